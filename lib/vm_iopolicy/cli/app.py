@@ -1,0 +1,68 @@
+"""Arguments in, exit status out. The only place where errors become messages."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+
+from vm_iopolicy import __version__
+from vm_iopolicy.cli.output import warn
+from vm_iopolicy.errors import Error
+from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
+
+# Each verb is a module here with configure(parser) and run(args, paths).
+VERBS = {
+    "check": "validate the policy files, or a candidate for one",
+    "render": "print a libvirt domain XML with the policy applied",
+    "explain": "show a domain's resolved policy, and where each value comes from",
+    "plan": "show what apply would change",
+    "apply": "put the policy in force",
+    "revert": "put back what was there before, until the next apply",
+    "status": "compare the policy with what the kernel and the hypervisor hold",
+    "calibrate": "measure a disk, so that weights hold on it",
+    "hook": "what the installed libvirt hook calls",
+    "service": "what vm-iopolicy.service runs",
+}
+
+
+def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
+    """Only the modules of `verbs` are imported, so one command does not pay for the others."""
+    parser = argparse.ArgumentParser(
+        prog="vm-iopolicy",
+        description="Per-guest disk I/O policy for virtual machine hosts.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("--config-dir", default=CONFIG_DIR, metavar="DIR", help="%(default)s")
+    parser.add_argument("--state-dir", default=STATE_DIR, metavar="DIR", help="%(default)s")
+    commands = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    for verb, summary in VERBS.items():
+        command = commands.add_parser(verb, help=summary, description=summary, allow_abbrev=False)
+        if verb in verbs:
+            module = importlib.import_module(f"vm_iopolicy.cli.{verb}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser(argv).parse_args(argv)
+    try:
+        status: int = args.run(args, Paths(args.config_dir, args.state_dir))
+        sys.stdout.flush()
+    except Error as error:
+        warn(str(error))
+        return error.status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        warn(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        if isinstance(error, PermissionError) and os.geteuid():
+            warn("hint: run it as root")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,1 @@
+"""Plan, transaction and journal. Knows no hypervisor."""

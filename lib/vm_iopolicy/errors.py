@@ -1,0 +1,33 @@
+"""The errors that an administrator meets, each with its exit status."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """A sentence that names the cause, and a hint at the remedy."""
+
+    status = 1
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class Refused(Error):
+    """The input is invalid or the host cannot do it. Nothing was changed."""
+
+
+class RolledBack(Error):
+    """A change failed, and everything before it was put back."""
+
+    status = 4
+
+
+class NeedsAdministrator(Error):
+    """A change failed, and so did putting things back."""
+
+    status = 5

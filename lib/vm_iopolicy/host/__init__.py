@@ -1,0 +1,1 @@
+"""Disks, cgroups, hugepages, CPUs and threads. Knows no policy."""

@@ -1,0 +1,34 @@
+"""Running the host's own tools."""
+
+from __future__ import annotations
+
+from vm_iopolicy.errors import Error
+
+
+class CommandFailed(Error):
+    pass
+
+
+def run(*argv: str, timeout: float = 60, package: str | None = None) -> str:
+    """The command's output. `package` is the Debian package to suggest when it is missing."""
+    import subprocess  # Costs a third of a bare interpreter start, and most hooks run nothing.
+
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+            check=False,
+        )
+    except FileNotFoundError:
+        hint = f"apt install {package}" if package else None
+        raise CommandFailed(f"{argv[0]} is not installed", hint) from None
+    except subprocess.TimeoutExpired:
+        raise CommandFailed(f"{argv[0]} did not finish within {timeout:g} s") from None
+    if done.returncode:
+        cause = done.stderr.strip() or f"exit status {done.returncode}"
+        raise CommandFailed(f"{argv[0]} failed: {cause}")
+    return done.stdout

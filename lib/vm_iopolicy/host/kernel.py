@@ -1,0 +1,51 @@
+"""Reading and writing the kernel's files under /sys and /proc."""
+
+from __future__ import annotations
+
+import os
+
+# Tests point this at a folder that imitates /sys, /proc and /run.
+ROOT = ""
+
+
+def path(name: str) -> str:
+    return ROOT + name
+
+
+def read(name: str) -> str:
+    with open(path(name), encoding="utf-8", errors="surrogateescape") as file:
+        return file.read().strip()
+
+
+def read_optional(name: str) -> str | None:
+    try:
+        return read(name)
+    except OSError:
+        return None
+
+
+def write(name: str, text: str) -> None:
+    """One write call, as the kernel expects. The error names the file."""
+    descriptor = os.open(path(name), os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, text.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None
+    finally:
+        os.close(descriptor)
+
+
+def exists(name: str) -> bool:
+    return os.path.exists(path(name))
+
+
+def entries(name: str) -> list[str]:
+    """The sorted names in a folder; none if it is absent."""
+    try:
+        return sorted(os.listdir(path(name)))
+    except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
+        return []
+
+
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id")

@@ -1,0 +1,1 @@
+"""A domain's description in, a definition out."""

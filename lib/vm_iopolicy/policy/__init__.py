@@ -1,0 +1,1 @@
+"""Files in, validated and resolved policy out. Knows no host."""

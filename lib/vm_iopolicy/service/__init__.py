@@ -1,0 +1,1 @@
+"""The service that follows policy files and hypervisor events."""
