@@ -69,7 +69,7 @@ def describe(name: str) -> Disk:
 
 def physical() -> list[Disk]:
     """Every disk of this host on which a controller can work."""
-    found = []
+    found: list[Disk] = []
     for name in kernel.entries(BLOCK):
         if not _has_controller_queue(name):
             continue
