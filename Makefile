@@ -1,0 +1,86 @@
+# Every target installs what it needs, with sudo unless run as root.
+
+# `make deb VERSION=0.1.1 OUT=/tmp/next` builds an upgrade of the same code.
+VERSION := $(shell sed -n '1s/.*(\(.*\)).*/\1/p' debian/changelog)
+OUT := build
+DEB = $(OUT)/vm-iopolicy_$(VERSION)_all.deb
+
+# Only Debian's interpreter sees Debian's python3-* packages.
+PYTHON := /usr/bin/python3
+VENV := build/venv
+NEED := tools/apt-need
+
+BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptools scdoc
+RUN_PACKAGES := python3-jsonschema python3-libvirt python3-pydantic python3-yaml
+# python3-libvirt brings libvirt's RelaxNG schemas with it.
+UNIT_PACKAGES := $(RUN_PACKAGES) python3-lxml python3-pytest
+LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
+
+SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks tests tools) completion/vm-iopolicy.bash
+
+.NOTPARALLEL:
+.PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \
+	bench clean need-test need-lab
+
+deb:
+	@$(NEED) $(BUILD_PACKAGES)
+	@tools/build-deb '$(VERSION)' '$(OUT)'
+
+test: need-test lint test-unit lintian
+
+lint: $(VENV)/ready
+	@$(NEED) $(RUN_PACKAGES) shellcheck
+	$(VENV)/bin/ruff check . bin/vm-iopolicy
+	$(VENV)/bin/mypy
+	shellcheck $(SCRIPTS)
+
+test-unit:
+	@$(NEED) $(UNIT_PACKAGES)
+	$(PYTHON) -m pytest -q
+
+lintian: deb
+	@$(NEED) lintian
+	lintian --fail-on error,warning '$(DEB)'
+
+# The releases in Debian 12 and Debian 13.
+test-other-pydantic:
+	@$(NEED) $(UNIT_PACKAGES) python3-venv
+	$(PYTHON) -m venv --system-site-packages build/other-pydantic
+	build/other-pydantic/bin/pip install --quiet "$$($(PYTHON) -c 'import pydantic; \
+		print("pydantic==" + ("2.10.6" if pydantic.VERSION.startswith("1.") else "1.10.4"))')"
+	build/other-pydantic/bin/python -m pytest -q
+
+demo: need-lab
+	$(PYTHON) -m tests.lab demo
+
+lab-shell: need-lab
+	$(PYTHON) -m tests.lab shell
+
+test-smoke: need-lab
+	@$(NEED) python3-pytest
+	$(PYTHON) -m pytest tests/lab -m smoke
+
+test-lab: need-lab
+	@$(NEED) python3-pytest
+	$(PYTHON) -m pytest tests/lab --release 13
+	$(PYTHON) -m pytest tests/lab --release 12
+
+bench:
+	@$(NEED) $(RUN_PACKAGES)
+	$(PYTHON) -m tests.bench
+
+clean:
+	rm -rf build
+
+# One run of apt is faster than one for each step.
+need-test:
+	@$(NEED) $(BUILD_PACKAGES) $(UNIT_PACKAGES) lintian python3-venv shellcheck
+
+need-lab:
+	@$(NEED) $(BUILD_PACKAGES) $(LAB_PACKAGES)
+
+$(VENV)/ready: tools/requirements.txt
+	@$(NEED) python3-venv
+	$(PYTHON) -m venv --system-site-packages $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@

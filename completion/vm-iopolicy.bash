@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+
+# Names are matched here and not by compgen -W, which would run any $(...) inside them.
+_vm_iopolicy_offer() {
+    local typed=$1 word quoted
+    shift
+    for word; do
+        printf -v quoted %q "$word"
+        if [[ $word && ($quoted == "$typed"* || $word == "$typed"*) ]]; then
+            COMPREPLY+=("$quoted")
+        fi
+    done
+}
+
+_vm_iopolicy_paths() {
+    compopt -o filenames 2>/dev/null
+    mapfile -t COMPREPLY < <(compgen "$1" -- "$2")
+}
+
+_vm_iopolicy_domains() {
+    local typed=$1 config=$2 file names
+    mapfile -t names < <(timeout 2 virsh --readonly --connect qemu:///system list --all --name 2>/dev/null)
+    for file in "$config"/domains.d/*.{yaml,yml,json}; do
+        if [[ -f $file ]]; then
+            file=${file##*/}
+            names+=("${file%.*}")
+        fi
+    done
+    _vm_iopolicy_offer "$typed" "${names[@]}"
+}
+
+_vm_iopolicy() {
+    local typed=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
+    local config=/etc/vm-iopolicy verb='' at flags disks
+    COMPREPLY=()
+
+    for ((at = 1; at < COMP_CWORD; at++)); do
+        case ${COMP_WORDS[at]} in
+        --config-dir) config=${COMP_WORDS[++at]} ;;
+        --state-dir) ((++at)) ;;
+        -*) ;;
+        *) verb=${COMP_WORDS[at]} && break ;;
+        esac
+    done
+
+    case $previous in
+    --config-dir | --state-dir) _vm_iopolicy_paths -d "$typed" && return ;;
+    --seconds | --size) return ;;
+    esac
+
+    if [[ $typed == -* ]]; then
+        case $verb in
+        '') flags=(--config-dir --state-dir --version) ;;
+        check) flags=(--as --json) ;;
+        calibrate) flags=(--seconds --size --json) ;;
+        revert) flags=(--for-removal --json) ;;
+        explain | plan | apply | status) flags=(--json) ;;
+        *) flags=() ;;
+        esac
+        _vm_iopolicy_offer "$typed" --help "${flags[@]}"
+        return
+    fi
+
+    case $verb in
+    '') _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate hook ;;
+    check | render) _vm_iopolicy_paths -f "$typed" ;;
+    explain | plan | apply | revert | status) _vm_iopolicy_domains "$typed" "$config" ;;
+    calibrate)
+        if [[ $typed == [./]* ]]; then
+            _vm_iopolicy_paths -f "$typed"
+        else
+            disks=(/sys/block/*)
+            _vm_iopolicy_offer "$typed" "${disks[@]##*/}"
+        fi
+        ;;
+    hook)
+        case $((COMP_CWORD - at)) in
+        1) _vm_iopolicy_offer "$typed" qemu ;;
+        2) _vm_iopolicy_domains "$typed" "$config" ;;
+        esac
+        ;;
+    esac
+}
+
+complete -F _vm_iopolicy vm-iopolicy
