@@ -1,0 +1,1 @@
+"""Emulated Debian hosts with real guests. docs/lab.md is the manual."""

@@ -1,0 +1,63 @@
+"""A lab host's Debian packages, installed into a directory."""
+
+import os
+import re
+from pathlib import Path
+
+from tests.lab import cache, process
+from tests.lab.errors import LabError
+
+SUITES = {13: "trixie", 12: "bookworm"}
+
+PACKAGES = [
+    *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
+    *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
+    *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
+    *("qemu-system-x86", "qemu-utils"),
+    *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+]
+
+# Left out to save time in the build and in udev. Packages installed later get all their files.
+EXCLUDED = [
+    *(f"/usr/share/{name}/*" for name in ("doc", "man", "locale")),
+    *(
+        f"*/lib/modules/*/kernel/{name}/*"
+        for name in (
+            *("sound", "drivers/gpu", "drivers/media", "drivers/iio", "drivers/staging"),
+            *("drivers/net/wireless", "drivers/net/ethernet", "drivers/infiniband"),
+            *("drivers/usb", "drivers/hid", "drivers/input", "drivers/comedi", "drivers/hwmon"),
+        )
+    ),
+]
+
+
+def mirror() -> str:
+    """The Debian archive that this machine's apt uses."""
+    targets = process.run(["apt-get", "indextargets", "--format", "$(LABEL)|$(REPO_URI)"])
+    if found := re.search(r"^Debian\|(.+)$", targets, re.MULTILINE):
+        return found[1]
+    raise LabError("apt knows no Debian archive; run: apt-get update")
+
+
+def tree(release: int) -> Path:
+    """The root directory of a freshly installed host."""
+    options = [
+        "--variant=apt",
+        "--architectures=amd64",
+        f"--include={','.join(PACKAGES)}",
+        "--dpkgopt=force-unsafe-io",
+        *(f"--dpkgopt=path-exclude={pattern}" for pattern in EXCLUDED),
+        SUITES[release],
+    ]
+
+    def build(output: Path) -> None:
+        if os.geteuid():
+            raise LabError("building a host image needs root")
+        process.progress(f"installing Debian {release} for the host image (once, 2 to 3 minutes)")
+        # With namespaces of its own, an interrupted build leaves no mount and no process behind.
+        isolated = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
+        # INITRD=No: the lab brings its own initramfs.
+        command = ["env", "INITRD=No", "mmdebstrap", *options, output / "root", mirror()]
+        process.run([*isolated, *command])
+
+    return cache.cached(f"tree-{release}", options, build) / "root"

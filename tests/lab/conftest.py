@@ -1,0 +1,139 @@
+"""Options, fixtures and reporting for the lab's tests."""
+
+import re
+import signal
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from tests.lab import bootstrap, product
+from tests.lab.errors import EmulatorError, LabError
+from tests.lab.host import Host
+from tests.lab.lab import Lab
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("lab")
+    group.addoption(
+        "--release",
+        type=int,
+        choices=bootstrap.SUITES,
+        default=13,
+        help="the hosts' Debian release",
+    )
+    group.addoption(
+        "--kept", action="store_true", help="share the host from `python3 -m tests.lab up`"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "smoke: the few lab tests that every CI run includes")
+    # Fixtures are torn down after an interrupt, but not after a plain SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+class SharedHost:
+    """One host for many tests, replaced when a test leaves it beyond repair."""
+
+    def __init__(self, lab: Lab, kept: bool) -> None:
+        self.lab = lab
+        self._kept = kept
+        self._host: Host | None = None
+
+    def take(self) -> Host:
+        if self._host:
+            try:
+                return self._clean(self._host)
+            except LabError:
+                self._host = None
+                self.lab.close()
+        self._host = self.lab.kept_host() if self._kept else self.lab.host()
+        return self._clean(self._host)
+
+    def _clean(self, host: Host) -> Host:
+        host.reset()
+        if not host.installed():
+            host.install()
+        return host
+
+
+@pytest.fixture(scope="session")
+def release(pytestconfig: pytest.Config) -> int:
+    return pytestconfig.getoption("release")
+
+
+@pytest.fixture
+def lab(release: int) -> Iterator[Lab]:
+    """Boots hosts that end with the test."""
+    with Lab(release) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def module_lab(release: int) -> Iterator[Lab]:
+    """Boots hosts that end with the module, for its own fixtures."""
+    with Lab(release) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def shared_host(release: int, pytestconfig: pytest.Config) -> Iterator[SharedHost]:
+    with Lab(release) as lab:
+        yield SharedHost(lab, pytestconfig.getoption("kept"))
+
+
+@pytest.fixture
+def host(shared_host: SharedHost) -> Host:
+    """The shared host: the package installed, no guests and no policy files."""
+    # Cleaning before a test, not after, leaves a kept host as a failure left it.
+    return shared_host.take()
+
+
+@pytest.fixture
+def fresh_host(lab: Lab) -> Host:
+    """A host of the test's own, with the package installed."""
+    host = lab.host()
+    host.install()
+    return host
+
+
+@pytest.fixture
+def figures(request: pytest.FixtureRequest) -> Callable[[str, object], None]:
+    """`figures(label, value)` prints a measurement in the summary, even if the test fails."""
+
+    def record(label: str, value: object) -> None:
+        text = f"{value:.2f}" if isinstance(value, float) else str(value)
+        request.node.user_properties.append((label, text))
+
+    return record
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Function, call: pytest.CallInfo) -> Iterator[None]:
+    report = (yield).get_result()
+    if not report.failed:
+        return
+    values = [getattr(value, "lab", value) for value in getattr(item, "funcargs", {}).values()]
+    hosts = [host for lab in values if isinstance(lab, Lab) for host in lab.hosts]
+    name = re.sub(r"[^\w.-]+", "_", f"{item.path.stem}.{item.name}")
+    directory = product.LOGS / f"debian{item.config.getoption('release')}" / name
+    for index, host in enumerate(hosts, 1):
+        host.save_logs(directory / str(index))
+    if hosts:
+        report.sections.append(("lab logs", str(directory)))
+    report.emulator_failed = bool(call.excinfo and call.excinfo.errisinstance(EmulatorError))
+
+
+def pytest_terminal_summary(terminalreporter) -> None:
+    outcomes = ("passed", "failed", "error", "xfailed")
+    reports = [report for key in outcomes for report in terminalreporter.stats.get(key, [])]
+    if measured := [each for each in reports if getattr(each, "user_properties", None)]:
+        terminalreporter.section("figures")
+        for report in measured:
+            terminalreporter.line(report.nodeid)
+            for label, text in report.user_properties:
+                terminalreporter.line(f"    {label}: {text}")
+    if crashed := [each for each in reports if getattr(each, "emulator_failed", False)]:
+        terminalreporter.section("emulator failures, which say nothing about the product")
+        for report in crashed:
+            terminalreporter.line(report.nodeid)

@@ -1,0 +1,109 @@
+"""The cached image from which hosts boot."""
+
+import os
+import shutil
+from pathlib import Path
+
+from tests.lab import bootstrap, cache, kernel, process, workspace
+from tests.lab.machine import Hardware, Machine
+
+OVERLAY = Path(__file__).parent / "overlay"
+GUEST_KERNEL = "/var/lib/libvirt/boot/lab-kernel"
+GUEST_INITRD = "/var/lib/libvirt/boot/lab-initrd"
+
+ENABLED = ["lab-network.service", "lab-ready.service", "lab-sink.socket", "lab-source.socket"]
+MASKED = [
+    *("timers.target", "getty.target", "e2scrub_reap.service", "systemd-pstore.service"),
+    *("lvm2-monitor.service", "blk-availability.service", "mdadm-shutdown.service"),
+    *("systemd-random-seed.service", "systemd-binfmt.service"),
+    *("systemd-update-utmp.service", "systemd-update-utmp-runlevel.service"),
+    *("systemd-user-sessions.service", "sshd-keygen.service", "ldconfig.service"),
+    *(f"modprobe@{name}.service" for name in ("drm", "efi_pstore", "fuse")),
+    *(f"sys-kernel-{name}.mount" for name in ("debug", "tracing")),
+    *("sys-fs-fuse-connections.mount", "dev-mqueue.mount", "tmp.mount"),
+]
+REMOVED = [
+    *("boot/*", "etc/hostname", "etc/resolv.conf", "etc/apt/sources.list", "etc/ssh/ssh_host_*"),
+    "var/lib/dbus/machine-id",
+    # libvirt would start each emulator twice to probe it.
+    "usr/bin/qemu-system-i386",
+    *(f"usr/lib/systemd/system-generators/systemd-{name}-*" for name in ("ssh", "gpt", "sysv")),
+]
+
+
+def image(release: int) -> Path:
+    """A directory holding `kernel`, `initrd`, `root.img` and the ssh `key`."""
+    tree = bootstrap.tree(release)
+    sources = [Path(__file__), Path(kernel.__file__), *kernel.INSIDE.glob("*.*")]
+    sources += [path for path in OVERLAY.rglob("*") if path.is_file()]
+
+    def build(output: Path) -> None:
+        process.progress(f"making the Debian {release} host image (once, about a minute)")
+        (output / "kernel").write_bytes(kernel.uncompressed(tree))
+        (output / "initrd").write_bytes(kernel.initramfs(tree, "host_init.c", kernel.HOST_MODULES))
+        process.run(["ssh-keygen", "-t", "ed25519", "-N", "", "-C", "lab", "-f", output / "key"])
+        root = output / "root"
+        process.run(["cp", "--archive", "--link", tree, root])
+        _customise(root, output)
+        process.run(["mke2fs", "-q", "-t", "ext4", "-d", root, output / "root.img", "6G"])
+        shutil.rmtree(root)
+        _warm_up(output)
+
+    recipe = [tree.parent.name, *(path.read_bytes() for path in sorted(sources))]
+    return cache.cached(f"image-{release}", recipe, build)
+
+
+def _customise(root: Path, output: Path) -> None:
+    def put(name: str, data: bytes, mode: int = 0o644) -> None:
+        path = root / name.lstrip("/")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # An existing file is a hard link into the cached tree.
+        path.unlink(missing_ok=True)
+        path.write_bytes(data)
+        path.chmod(mode)
+
+    for path in OVERLAY.rglob("*"):
+        if path.is_file():
+            mode = 0o755 if os.access(path, os.X_OK) else 0o644
+            put(str(path.relative_to(OVERLAY)), path.read_bytes(), mode)
+    probe = b"#!/usr/bin/python3 -IS\n" + (kernel.INSIDE / "probe.py").read_bytes()
+    put("usr/local/bin/lab-probe", probe, 0o755)
+    put(GUEST_KERNEL, (output / "kernel").read_bytes())
+    put(GUEST_INITRD, kernel.initramfs(root, "guest_agent.c", kernel.GUEST_MODULES))
+    put("root/.ssh/id_ed25519", (output / "key").read_bytes(), 0o600)
+    put("root/.ssh/authorized_keys", (output / "key.pub").read_bytes())
+    # Left empty, it takes the value on the kernel's command line.
+    put("etc/machine-id", b"")
+    put("etc/fstab", b"")
+    for pattern in REMOVED:
+        for path in root.glob(pattern):
+            path.unlink()
+    # Debian 13 names a hundred desktop programs in profiles that confine nothing.
+    for path in root.glob("etc/apparmor.d/*"):
+        if path.is_file() and "flags=(unconfined)" in path.read_text():
+            path.unlink()
+    units = root / "etc/systemd/system"
+    for name in MASKED:
+        (units / name).symlink_to("/dev/null")
+    for name in ENABLED:
+        (units / "multi-user.target.wants" / name).symlink_to(f"../{name}")
+    # sshd starts the login shell for every command, and dash starts sooner than bash.
+    passwd = (root / "etc/passwd").read_bytes()
+    put("etc/passwd", passwd.replace(b"/root:/bin/bash", b"/root:/bin/sh"))
+
+
+def _warm_up(output: Path) -> None:
+    """Boot once, so that AppArmor's and libvirt's caches are part of the image."""
+    with workspace.temporary() as directory:
+        machine = Machine.create(directory / "host1", output, Hardware())
+        try:
+            machine.start()
+            machine.connect()
+            machine.run(["virsh", "domcapabilities", "--virttype", "kvm"])
+            machine.run("journalctl --relinquish-var; rm -rf /var/log/journal/*")
+            # systemd has stored the id from the command line, which each host has its own of.
+            machine.run("umount /etc/machine-id || true; : >/etc/machine-id")
+            machine.power_off()
+        finally:
+            machine.stop()
+        process.run(["qemu-img", "commit", machine.directory / "root.qcow2"])
