@@ -1,0 +1,99 @@
+"""vm-iopolicy calibrate"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+from typing import Any
+
+from vm_iopolicy.cli.output import print_json, warn
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.calibration import scratch
+from vm_iopolicy.host.calibration.procedure import Result, calibrate
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.paths import Paths
+
+SECONDS = range(2, 3601)
+BY_ID = "/dev/disk/by-id"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "disk", metavar="DISK", help="a device, a kernel name, a volume group or a path"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=_seconds,
+        default=10,
+        metavar="N",
+        help="the length of each of the six measurements (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--size",
+        type=_size,
+        help="scratch space, such as 512M (default: 4G, or half of what is free if that is less)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    if os.geteuid():
+        raise Refused("calibrate needs root", "run it with sudo")
+    results = calibrate(paths, args.disk, args.seconds, args.size, say=warn)
+    if args.json:
+        print_json({"disks": [_report(result) for result in results]})
+        return 0
+    print("# Saved for this host. For an identical disk, put its path and this model in host.yaml.")
+    print("disks:")
+    for result in results:
+        model = ", ".join(f"{key}: {rate}" for key, rate in result.model.items())
+        print(f"  {json.dumps(_stable_path(result.disk))}:\n    model: {{{model}}}")
+    return 0
+
+
+def _report(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.disk.name,
+        "path": _stable_path(result.disk),
+        "identity": result.disk.identity,
+        "model": result.model,
+        "measured": {
+            direction: {
+                pattern: {"iops": round(rate.requests, 1), "bps": round(rate.bytes)}
+                for pattern, rate in capacity._asdict().items()
+            }
+            for direction, capacity in result.measured._asdict().items()
+        },
+    }
+
+
+def _stable_path(disk: Disk) -> str:
+    for link in kernel.entries(BY_ID):
+        target = os.path.basename(os.path.realpath(kernel.path(f"{BY_ID}/{link}")))
+        # LVM's link names what is on the disk, and goes when that does.
+        if target == disk.name and not link.startswith("lvm-pv-"):
+            return f"{BY_ID}/{link}"
+    return f"/dev/{disk.name}"
+
+
+def _seconds(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text) or int(text) not in SECONDS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from {SECONDS[0]} to {SECONDS[-1]}"
+        )
+    return int(text)
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch("([0-9]{1,9})([MGT])(IB)?", text.upper())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 4G")
+    size = int(match[1]) * scratch.MIB << 10 * "MGT".index(match[2])
+    if size < scratch.SMALLEST:
+        raise argparse.ArgumentTypeError(
+            f"{text} is less than the smallest size, {scratch.SMALLEST // scratch.MIB}M"
+        )
+    return size

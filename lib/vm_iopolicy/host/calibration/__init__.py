@@ -1,0 +1,1 @@
+"""Measuring a disk, on scratch space of our own, for iocost's model."""

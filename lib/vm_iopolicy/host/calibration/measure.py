@@ -1,0 +1,148 @@
+"""The six workloads, and whether a run of one can be trusted."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host.calibration import counters, fio
+from vm_iopolicy.host.calibration.counters import Counters
+from vm_iopolicy.host.calibration.fit import Capacity, Rate
+from vm_iopolicy.host.calibration.scratch import MIB, Scratch
+from vm_iopolicy.host.disks import Disk
+
+RAMP_SECONDS = 1.5
+# The last requests of a run meet a draining queue.
+TAIL = 0.03
+# Above this no heads are moving, and one CPU may be the limit in place of the disk.
+FAST = Rate(requests=20_000, bytes=1000 * MIB)
+MOST_JOBS = 32
+OTHERS_SHARE = 0.05
+OTHERS_REQUESTS = 10
+
+
+class Workload(NamedTuple):
+    direction: Literal["read", "write"]
+    pattern: Literal["random", "sequential", "large"]
+
+    def __str__(self) -> str:
+        kind = "1 MiB sequential" if self.pattern == "large" else f"4 KiB {self.pattern}"
+        return f"{kind} {self.direction}s"
+
+    def options(self) -> list[str]:
+        if self.pattern == "large":
+            return [f"--rw={self.direction}", "--bs=1m", "--iodepth=16"]
+        # The gaps keep the kernel, and whatever lies beneath it, from merging requests.
+        mode = f"rand{self.direction}" if self.pattern == "random" else f"{self.direction}:4k"
+        return [f"--rw={mode}", "--bs=4k", "--iodepth=64"]
+
+    def work(self, used: Counters) -> tuple[float, float]:
+        """In this direction and in the other, in the unit that limits this workload."""
+        if self.pattern == "large":
+            read, written = used.read_bytes, used.written_bytes
+        else:
+            read, written = used.reads, used.writes
+        return (read, written) if self.direction == "read" else (written, read)
+
+
+class Measured(NamedTuple):
+    read: Capacity
+    write: Capacity
+
+
+def measure(
+    scratch: Scratch, disks: Sequence[Disk], seconds: int, say: Callable[[str], None]
+) -> dict[Disk, Measured]:
+    """The capacity of `disks`, which are among those beneath `scratch`."""
+    # A disk answers a read of a block that was never written without doing any work.
+    fill = ["--rw=write", "--bs=1m", "--iodepth=8", f"--size={scratch.size}", "--end_fsync=1"]
+    fio.run(scratch, fill, timeout=120 + scratch.size / MIB)
+    counters.require_idle(scratch.disks)
+
+    rates: dict[Disk, list[Rate]] = {disk: [] for disk in disks}
+    for direction in ("read", "write"):
+        for pattern in ("random", "sequential", "large"):
+            workload = Workload(direction, pattern)
+            for disk, rate in _saturate(scratch, disks, workload, seconds).items():
+                rates[disk].append(rate)
+                speed = f"{rate.requests:.0f} requests/s, {rate.bytes / MIB:.1f} MiB/s"
+                say(f"{disk.name}: {workload}: {speed}")
+    counters.require_idle(scratch.disks)
+    return {disk: Measured(Capacity(*six[:3]), Capacity(*six[3:])) for disk, six in rates.items()}
+
+
+def _saturate(
+    scratch: Scratch, disks: Sequence[Disk], workload: Workload, seconds: int
+) -> dict[Disk, Rate]:
+    """One job comes first, since several make a spindle seek."""
+    rates = _attempt(scratch, workload, seconds, jobs=1)
+    # A mirror serves one sequential reader from one member.
+    jobs = 1 if rates.keys() >= set(disks) else len(scratch.disks)
+    if any(rate.requests > FAST.requests or rate.bytes > FAST.bytes for rate in rates.values()):
+        jobs = max(jobs, len(os.sched_getaffinity(0)))
+    if jobs > 1:
+        for disk, rate in _attempt(scratch, workload, seconds, min(jobs, MOST_JOBS)).items():
+            rates[disk] = max(rate, rates.get(disk, rate), key=lambda each: each.bytes)
+    for disk in disks:
+        if disk not in rates:
+            raise Refused(
+                f"{workload} on {scratch.description} did not keep {disk.name} busy",
+                "give it a volume group or filesystem of its own, or write its model in host.yaml",
+            )
+    return {disk: rates[disk] for disk in disks}
+
+
+def _attempt(scratch: Scratch, workload: Workload, seconds: int, jobs: int) -> dict[Disk, Rate]:
+    """The rates of those disks that the run kept busy."""
+    part = scratch.size // jobs // MIB * MIB
+    runtime = RAMP_SECONDS + seconds * (1 + TAIL)
+    options = [
+        *workload.options(),
+        *(f"--numjobs={jobs}", f"--size={part}", f"--offset_increment={part}"),
+        *("--time_based", f"--runtime={runtime * 1000:.0f}ms"),
+    ]
+    run = fio.run(scratch, options, timeout=runtime + 120)
+    totals = {disk: series[-1].since(series[0]) for disk, series in run.samples.items()}
+    if sum(used.read_bytes + used.written_bytes for used in totals.values()) < run.bytes / 2:
+        raise Refused(
+            f"most {workload} on {scratch.description} never reached a disk",
+            "a cache or compression lies between; name a path or volume group without one",
+        )
+    rates = {}
+    for disk, series in run.samples.items():
+        steady = _steady_part(series, workload, seconds)
+        # A member of an array that waits for a slower one shows that one's speed.
+        if not workload.work(steady)[0] or (len(totals) > 1 and steady.depth < 1):
+            continue
+        _require_alone(disk, workload, run, totals[disk], steady)
+        rates[disk] = Rate(
+            (steady.reads + steady.writes) / steady.seconds,
+            (steady.read_bytes + steady.written_bytes) / steady.seconds,
+        )
+    return rates
+
+
+def _steady_part(series: list[Counters], workload: Workload, seconds: int) -> Counters:
+    """Counted back from the end, since nothing tells how long fio took to start."""
+    done = [workload.work(sample.since(series[0]))[0] for sample in series]
+    last = max(at for at, work in enumerate(done) if work <= (1 - TAIL) * done[-1])
+    end = series[last]
+    earlier = [sample for sample in series if sample.seconds <= end.seconds - seconds]
+    return end.since(earlier[-1] if earlier else series[0])
+
+
+def _require_alone(
+    disk: Disk, workload: Workload, run: fio.Run, total: Counters, steady: Counters
+) -> None:
+    ours = run.bytes if workload.pattern == "large" else run.requests
+    along, against = workload.work(steady)
+    if (
+        workload.work(total)[0] > ours * (1 + OTHERS_SHARE) + OTHERS_REQUESTS
+        or against > along * OTHERS_SHARE + OTHERS_REQUESTS
+    ):
+        raise Refused(
+            f"other I/O reached {disk.name} during the {workload}, which spoils the measurement",
+            counters.BUSY_HINT,
+        )

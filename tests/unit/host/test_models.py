@@ -1,0 +1,40 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import models
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.paths import Paths
+
+MODEL = dict(zip(models.KEYS, range(1, 7), strict=True))
+DISK = Disk("sda", "8:0", "wwid:naa.5000", "1", None)
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return Paths(state=str(tmp_path))
+
+
+def test_a_model_follows_the_identity_and_not_the_name(paths):
+    models.save(paths, DISK, MODEL)
+    assert models.load(paths, DISK._replace(name="sdb", number="8:16", sequence="7")) == MODEL
+    assert models.load(paths, DISK._replace(identity="wwid:naa.5001")) is None
+
+
+@pytest.mark.parametrize("identity", ["serial:../../x", "serial:é\udcff", "wwid:" + "nvme/" * 90])
+def test_any_identity_stays_inside_the_folder(paths, tmp_path, identity):
+    disk = DISK._replace(identity=identity)
+    models.save(paths, disk, MODEL)
+    assert models.load(paths, disk) == MODEL
+    assert [path.parent for path in tmp_path.rglob("*.json")] == [tmp_path / "models"]
+
+
+@pytest.mark.parametrize("value", [0, -1, None, "9", True, 1.5])
+def test_a_model_with_a_bad_coefficient_is_never_used(paths, value):
+    models.save(paths, DISK, MODEL)
+    path = Path(models.record_path(paths, DISK))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "model": {**MODEL, "wbps": value}}))
+    with pytest.raises(Refused, match="calibrate sda"):
+        models.load(paths, DISK)
