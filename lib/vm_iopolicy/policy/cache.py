@@ -1,0 +1,43 @@
+"""The compiled policy on disk. It can always be rebuilt, so a damaged one counts as none."""
+
+from __future__ import annotations
+
+import marshal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.paths import Paths
+    from vm_iopolicy.policy.shapes import Compiled
+
+# Raise it with any change to shapes.Compiled, or to what that holds.
+FORMAT = 1
+
+
+class Cached:
+    def __init__(self, code: bytes, files: bytes, compiled: Compiled, retry_at: float = 0) -> None:
+        """`retry_at` is set when `compiled` only stands in, after the compiler hung."""
+        self.code = code
+        self.files = files
+        self.compiled = compiled
+        self.retry_at = retry_at
+
+    def dump(self) -> bytes:
+        return marshal.dumps((FORMAT, self.code, self.files, dict(self.compiled), self.retry_at))
+
+
+def state_path(paths: Paths, name: str) -> str:
+    """Apart for each config directory, so that trying one out costs /etc no last valid file."""
+    return paths.in_state("policy", paths.config.strip("/").replace("/", "-")[-200:], name)
+
+
+def path(paths: Paths) -> str:
+    return state_path(paths, "compiled")
+
+
+def read(paths: Paths) -> Cached | None:
+    try:
+        with open(path(paths), "rb") as file:
+            version, *fields = marshal.loads(file.read())
+        return Cached(*fields) if version == FORMAT else None
+    except (OSError, EOFError, ValueError, TypeError):
+        return None

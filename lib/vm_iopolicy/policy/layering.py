@@ -1,0 +1,94 @@
+"""Files laid over one another, lowest first, and the value that each key is left with."""
+
+from __future__ import annotations
+
+from vm_iopolicy.policy import patterns, spelling
+from vm_iopolicy.policy.problems import Fault, Problem
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from vm_iopolicy.policy.shapes import File, Position
+
+    # A section and a selector, as in an Assignment.
+    Scope = tuple[str, str]
+
+DOMAIN = ("", "")
+
+
+class Entry:
+    """A value and the place that set it. The value is None where the key was removed."""
+
+    def __init__(self, value: Any, file: File, position: Position, depth: int) -> None:
+        self.value = value
+        self.file = file
+        self.position = position
+        self.depth = depth
+
+    @property
+    def origin(self) -> str:
+        return f"{self.file['path']}:{self.position[0]}"
+
+    def problem(self, cause: str, hint: str | None) -> Problem:
+        return Problem.at(self.file["path"], self.file["text"], self.position, cause, hint)
+
+
+def settle(layers: list[File], section: str, applies: Callable[[str], bool]) -> dict[str, Entry]:
+    return {
+        key: Entry(value, file, position, depth)
+        for depth, file in enumerate(layers)
+        for its_section, selector, key, value, position in file["assignments"]
+        if its_section == section and (not selector or applies(selector))
+    }
+
+
+def present(entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {key: entry for key, entry in entries.items() if entry.value is not None}
+
+
+def selects(selector: str, names: list[str]) -> bool:
+    return any(patterns.matches(selector, name) for name in names)
+
+
+def scopes(layers: list[File]) -> list[Scope]:
+    """The domain itself, and each device name or glob that any layer has."""
+    named = {
+        (each[0], each[1] or "*") for file in layers for each in file["assignments"] if each[0]
+    }
+    return [DOMAIN, *sorted(named)]
+
+
+def settle_scope(layers: list[File], scope: Scope) -> dict[str, Entry]:
+    """For a glob, what a device gets that nothing narrower selects."""
+    section, selector = scope
+    if not patterns.is_glob(selector):
+        return settle(layers, section, lambda other: patterns.matches(other, selector))
+    name = patterns.witness(selector)
+    return settle(layers, section, lambda other: other != name and patterns.matches(other, name))
+
+
+def dotted(scope: Scope, key: str) -> str:
+    return key if scope == DOMAIN else ".".join((*scope, key))
+
+
+def refuse_conflicts(rivals: list[list[File]]) -> None:
+    """Each rival is a file above its profiles, and all of them are equally specific."""
+    for scope in scopes([file for layers in rivals for file in layers]):
+        seen: dict[str, tuple[Entry, str]] = {}
+        for layers in rivals:
+            path = layers[-1]["path"]
+            for key, entry in settle_scope(layers, scope).items():
+                other, other_path = seen.setdefault(key, (entry, path))
+                if other.value != entry.value:
+                    cause = (
+                        f"{dotted(scope, key)} is {spelling.setting(key, entry.value)} here "
+                        f"and {spelling.setting(key, other.value)} at {other.origin}"
+                    )
+                    hint = (
+                        f"{path} and {other_path} match equally well: "
+                        "make them agree, or make one match more specific"
+                    )
+                    culprits = [path, other_path, entry.file["path"], other.file["path"]]
+                    raise Fault(Fault.CONFLICT, entry.problem(cause, hint), culprits)

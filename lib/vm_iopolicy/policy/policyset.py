@@ -1,0 +1,146 @@
+"""Every file in force, and which of them a domain gets. On every hook's path."""
+
+from __future__ import annotations
+
+import marshal
+
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.policy import patterns
+from vm_iopolicy.policy.problems import Fault, Problem
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.shapes import Compiled, File, Rank, Violation
+
+
+def empty() -> Compiled:
+    return {
+        "files": {},
+        "names": {},
+        "globs": [],
+        "profiles": {},
+        "groups": {},
+        "rules": [],
+        "verdicts": marshal.dumps({}),
+        "blocked": {},
+        "host": {},
+        "problems": [],
+        "waiting": False,
+        "generation": "",
+    }
+
+
+class PolicySet:
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled = compiled
+        host: Any = compiled["host"]
+        self.host: HostSettings = host
+        self.problems = [Problem(*packed) for packed in compiled["problems"]]
+        self.waiting = compiled["waiting"]
+        self.generation = compiled["generation"]
+        self._files: dict[str, File] = {}
+        self._verdicts: dict[str, list[Violation]] | None = None
+
+    def concerns(self, name: str, uuid: str | None) -> bool:
+        return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
+
+    def resolve(self, name: str, uuid: str | None) -> Policy | None:
+        """None for a domain that no file matches. Raises Refused if its files are at fault."""
+        if path := self.compiled["blocked"].get(name):
+            raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
+        return self.combine(self.matching(name, uuid))
+
+    def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """The path and pattern of each match that none of these names and UUIDs answers to."""
+        keys = {key for name, uuid in domains for key in _keys(name, uuid)}
+        names = [
+            (path, name)
+            for name, files in self.compiled["names"].items()
+            if name not in keys
+            for path, _ in files
+        ]
+        globs = [
+            (path, glob)
+            for start, glob, path, _ in self.compiled["globs"]
+            if glob != "*"
+            if not any(n.startswith(start) and patterns.matches(glob, n) for n, _ in domains)
+        ]
+        return sorted(names + globs)
+
+    def matching(self, name: str, uuid: str | None, globs_only: bool = False) -> dict[str, Rank]:
+        """Each matching file's path, with the rank of its most specific match."""
+        found = [
+            (path, rank)
+            for start, glob, path, rank in self.compiled["globs"]
+            if name.startswith(start) and patterns.matches(glob, name)
+        ]
+        for key in () if globs_only else _keys(name, uuid):
+            found += self.compiled["names"].get(key, ())
+        return dict(sorted(found))
+
+    def combine(self, matching: dict[str, Rank]) -> Policy | None:
+        if not matching:
+            return None
+        from vm_iopolicy.policy import layering
+        from vm_iopolicy.policy.resolved import Policy
+
+        by_rank: dict[Rank, list[list[File]]] = {}
+        for path, rank in matching.items():
+            by_rank.setdefault(rank, []).append(self.with_profiles(path))
+        layers = []
+        for _, rivals in sorted(by_rank.items()):
+            if len(rivals) > 1:
+                layering.refuse_conflicts(rivals)
+            layers += [file for rival in rivals for file in rival]
+        policy = Policy(layers, lambda group: self.file(self.compiled["groups"][group]))
+        if self.compiled["rules"]:
+            self._enforce_rules(policy, layers[-1])
+        return policy
+
+    def file(self, path: str) -> File:
+        if path not in self._files:
+            self._files[path] = marshal.loads(self.compiled["files"][path])
+        return self._files[path]
+
+    def with_profiles(self, path: str) -> list[File]:
+        layers = [self.file(path)]
+        while profile := layers[-1]["profile"]:
+            layers.append(self.file(self.compiled["profiles"][profile[0]]))
+        return layers[::-1]
+
+    @property
+    def verdicts(self) -> dict[str, list[Violation]]:
+        if self._verdicts is None:
+            self._verdicts = marshal.loads(self.compiled["verdicts"])
+        return self._verdicts
+
+    def judge(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+        """Only for a mix of files that the compiler could not foresee."""
+        from vm_iopolicy.policy import worker
+
+        violations: list[Violation] = worker.call("judge", rules, document)
+        return violations
+
+    def _enforce_rules(self, policy: Policy, highest: File) -> None:
+        document = policy.document()
+        key = repr(document)
+        if key not in self.verdicts:
+            rules = {path: self.file(path)["text"] for path in self.compiled["rules"]}
+            self.verdicts[key] = self.judge(rules, document)
+        if not self.verdicts[key]:
+            return
+        rule, keys, cause, hint, missing = self.verdicts[key][0]
+        cause = f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
+        entry = None if missing else policy.entry_at(keys)
+        if entry:
+            raise Fault(Fault.FORBIDDEN, entry.problem(cause, hint), [entry.file["path"]])
+        problem = Problem.at(highest["path"], highest["text"], (1, 1), cause, hint)
+        raise Fault(Fault.INCOMPLETE, problem, [])
+
+
+def _keys(name: str, uuid: str | None) -> list[str]:
+    return [name.lower() if patterns.is_uuid(name) else name, (uuid or "").lower()]

@@ -1,0 +1,59 @@
+"""The policy in force. While no file has changed, this costs one stat a file and one read."""
+
+from __future__ import annotations
+
+import time
+
+from vm_iopolicy.policy import cache, layout
+from vm_iopolicy.policy.policyset import PolicySet
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.paths import Paths
+
+__all__ = ["PolicySet", "accept", "fingerprint", "load", "preview", "watched_folders"]
+
+
+def load(paths: Paths) -> PolicySet:
+    """Never fails: whatever went wrong is among the result's problems."""
+    cached = cache.read(paths)
+    if cached and _is_current(cached, paths):
+        return PolicySet(cached.compiled)
+    from vm_iopolicy.policy import refresh
+
+    return PolicySet(refresh.load(paths, lambda cached: _is_current(cached, paths)))
+
+
+def accept(paths: Paths) -> PolicySet:
+    """Takes the current files, even under `apply: manual`. Raises if that cannot be recorded."""
+    from vm_iopolicy.policy import refresh
+
+    return _settled(paths) or PolicySet(refresh.accept(paths))
+
+
+def preview(paths: Paths) -> PolicySet:
+    """What accept would give. Writes nothing."""
+    from vm_iopolicy.policy import refresh
+
+    return _settled(paths) or PolicySet(refresh.preview(paths))
+
+
+def fingerprint(paths: Paths) -> bytes:
+    return layout.code_fingerprint() + layout.files_fingerprint(paths.config)
+
+
+def watched_folders(paths: Paths) -> list[str]:
+    return layout.watched_folders(paths.config)
+
+
+def _is_current(cached: cache.Cached, paths: Paths) -> bool:
+    if cached.retry_at and time.time() >= cached.retry_at:
+        return False
+    return cached.code + cached.files == fingerprint(paths)
+
+
+def _settled(paths: Paths) -> PolicySet | None:
+    cached = cache.read(paths)
+    if not cached or cached.retry_at or cached.compiled["waiting"]:
+        return None
+    return PolicySet(cached.compiled) if _is_current(cached, paths) else None

@@ -1,0 +1,101 @@
+"""A document against the model, with each complaint put in the administrator's words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.policy import compat, forms, model
+from vm_iopolicy.policy.compat import Complaint, Section
+from vm_iopolicy.policy.document import Document, Route
+from vm_iopolicy.policy.problems import Invalid, Problem
+
+MAX_PROBLEMS = 10
+MAX_DEVICES = 256
+
+_BAD_SELECTOR = "bad selector"
+
+
+def validate(document: Document, root: type[Section]) -> dict[str, Any]:
+    """The document's keys, in base units. Raises Invalid."""
+    if not isinstance(document.data, dict):
+        complaints = [Complaint((), compat.NOT_A_MAPPING, "")]
+    elif not (complaints := list(_selector_complaints(document.data, root))):
+        try:
+            return compat.validate(root, document.data)
+        except compat.Rejected as error:
+            complaints = error.complaints
+    complaints.sort(key=lambda each: document.keys.get(each.route, (0, 0)))
+    raise Invalid(*(_problem(document, root, each) for each in complaints[:MAX_PROBLEMS]))
+
+
+def _selector_complaints(data: dict[str, Any], root: type[Section]) -> Iterator[Complaint]:
+    for name, key in model.keys(root).items():
+        if not key.doc.selector or not isinstance(data.get(name), dict):
+            continue
+        if len(data[name]) > MAX_DEVICES:
+            message = str(forms.bad(f"more than {MAX_DEVICES} entries", "use a glob"))
+            yield Complaint((name,), _BAD_SELECTOR, message)
+        for selector in data[name]:
+            try:
+                key.doc.selector[0].parse(selector)
+                if selector in model.keys(key.holds):  # type: ignore[arg-type]
+                    raise forms.bad(
+                        f"expected {key.doc.selector[0].noun}, not the setting {selector!r}",
+                        'put it beneath a device\'s name, or beneath "*" for all of them',
+                    )
+            except ValueError as error:
+                yield Complaint((name, selector), _BAD_SELECTOR, str(error))
+
+
+def _problem(document: Document, root: type[Section], complaint: Complaint) -> Problem:
+    route = complaint.route
+    name = ".".join(map(str, route))
+    if complaint.kind == compat.UNKNOWN_KEY:
+        return _unknown_key(document, root, route)
+    if complaint.kind == compat.MISSING:
+        hint = "a model needs all six figures that vm-iopolicy calibrate prints"
+        return document.problem(document.keys[route[:-1]], f"{name} is missing", hint)
+    if complaint.kind == compat.NOT_A_MAPPING:
+        value = document.data
+        for step in route:
+            value = value[step]
+        cause = f"{name or 'the file'} must hold keys and values, not {forms.show(value)}"
+        hint = "write key: value on each line, with a space after the colon and no dash before"
+        return document.problem(document.values[route], cause, hint)
+    cause, _, hint = complaint.message.partition("\n")
+    places = document.keys if complaint.kind == _BAD_SELECTOR else document.values
+    subject = route[0] if complaint.kind == _BAD_SELECTOR else name
+    return document.problem(places[route], f"{subject}: {cause}", hint or None)
+
+
+def _unknown_key(document: Document, root: type[Section], route: Route) -> Problem:
+    section: Any = root
+    steps = iter(route[:-1])
+    for step in steps:
+        key = model.keys(section)[str(step)]
+        section = key.holds
+        if key.doc.selector:
+            next(steps)
+    word, valid = str(route[-1]), model.keys(section)
+    if word in model.later(section):
+        cause = f"{'.'.join(map(str, route))} is not supported by this release"
+        hints = {"weight": "io.weight sets one weight for all of a domain's disks"}
+        hints["limit"] = hints["burst"] = f"set a {word} on each disk, under a domain's disks"
+        return document.problem(document.keys[route], cause, hints.get(word, "remove the key"))
+    homes = [home for home in _routes(root) if home.rpartition(".")[2] == word]
+    if homes:
+        hint = f"it belongs at {forms.either(homes)}; check the indentation"
+    elif word == "match" and section is root:
+        hint = "only a file in domains.d has a match"
+    else:
+        hint = forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
+    return document.problem(document.keys[route], f"unknown key {forms.show(word)}", hint)
+
+
+def _routes(section: type[Section]) -> Iterator[str]:
+    for name, key in model.keys(section).items():
+        yield name
+        if issubclass(key.holds, Section):
+            parent = f"{name}.{key.doc.selector[1]}" if key.doc.selector else name
+            yield from (f"{parent}.{route}" for route in _routes(key.holds))

@@ -1,0 +1,12 @@
+# The domain db1, since a file with no match applies to the domain that has its name.
+version: 1
+profile: database
+group: acme
+io:
+  weight: 300
+disks:
+  vdb:
+    limit: {iops: 5000, write_bandwidth: 200MB/s}
+    burst: {iops: 10000, for: 30s}
+network:
+  "*": {egress: 100Mbit/s, ingress: 1Gbit/s}
