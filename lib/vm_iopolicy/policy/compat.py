@@ -68,7 +68,10 @@ class Section(pydantic.BaseModel, extra="forbid", alias_generator=public_name):
         # Version 1 would take a list of pairs, or an empty string, for a mapping.
         @classmethod
         def validate(cls, value: Any) -> Any:
-            return cls(**_mapping(value))
+            values, given, error = _pydantic.validate_model(cls, _mapping(value))
+            if error:
+                raise error
+            return cls.construct(given, **values)
 
         @_pydantic.validator("*", pre=True)  # type: ignore[untyped-decorator]
         def _no_pairs(cls, value: Any, field: Any) -> Any:
@@ -85,7 +88,7 @@ def validate(model: type[Section], data: dict[str, Any]) -> dict[str, Any]:
     """The keys that `data` has, with their parsed values. Raises Rejected."""
     factory: Any = model
     try:
-        section = factory.parse_obj(data) if _V1 else factory.model_validate(data)
+        section = factory.validate(data) if _V1 else factory.model_validate(data)
     except pydantic.ValidationError as error:
         raise Rejected([_complaint(each) for each in error.errors()]) from None
     parsed: dict[str, Any] = _dump(section, data)

@@ -71,6 +71,9 @@ class Document:
                     roots.append(self._compose(event, 0))
         except yaml.MarkedYAMLError as error:
             raise Invalid(self._syntax_problem(error)) from None
+        except UnicodeDecodeError:
+            # libyaml passes on the %-escapes of a tag unchecked.
+            raise Invalid(self.problem((1, 1), "YAML tags are not allowed")) from None
         roots = [root for root in roots if not root.blank]
         if len(roots) > 1:
             cause, hint = "a second document starts here", "give each policy a file of its own"

@@ -244,8 +244,10 @@ class Name(Form):
 
     @classmethod
     def parse(cls, value: object) -> object:
+        if isinstance(value, int) and (isinstance(value, bool) or value < 0):
+            raise cls.mismatch(value, "put it in quotes")
         if not re.fullmatch(cls.pattern, _text(value)):
-            raise cls.mismatch(value, "put it in quotes" if isinstance(value, bool) else cls.hint)
+            raise cls.mismatch(value, cls.hint)
         return _text(value)
 
 

@@ -36,11 +36,13 @@ class Entry:
 
 
 def settle(layers: list[File], section: str, applies: Callable[[str], bool]) -> dict[str, Entry]:
+    selectors = {each[1] for file in layers for each in file["assignments"] if each[0] == section}
+    chosen = {selector for selector in selectors if not selector or applies(selector)}
     return {
         key: Entry(value, file, position, depth)
         for depth, file in enumerate(layers)
         for its_section, selector, key, value, position in file["assignments"]
-        if its_section == section and (not selector or applies(selector))
+        if its_section == section and selector in chosen
     }
 
 

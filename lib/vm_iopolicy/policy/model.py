@@ -2,12 +2,12 @@
 
 import functools
 import typing
+from collections.abc import Iterator
 from typing import Annotated, ClassVar, NamedTuple
 
-from vm_iopolicy.policy import forms, layout
+from vm_iopolicy.policy import forms, layout, values
 from vm_iopolicy.policy.compat import Section, public_name
-from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
-from vm_iopolicy.policy.forms import Bandwidth, Choice, Cpus, Duration, Match, Name, Rate, Whole
+from vm_iopolicy.policy.forms import Bandwidth, Cpus, Duration, Match, Name, Rate
 
 LIVE = "live"
 NEXT_START = "next start"
@@ -21,121 +21,15 @@ class Doc(NamedTuple):
     selector: tuple[type[Name], str] | None = None
 
 
-class Version(Whole):
-    highest = 1
-
-
-class Weight(Whole):
-    highest = 10000
-
-
-class Priority(Whole):
-    lowest, highest = 0, 7
-
-
-class ThreadCount(Whole):
-    highest = 64
-
-
-class Iops(Whole):
-    highest = QEMU_MAXIMUM
-    hint = "leave the key out for no limit on it; limit: {} lifts them all"
-
-
-class Measured(Whole):
-    highest = QEMU_MAXIMUM
-
-
-class Flag(Choice):
-    words = ("true", "false")
-    meanings: ClassVar = {
-        **dict.fromkeys(("true", "yes", "on"), True),
-        **dict.fromkeys(("false", "no", "off"), False),
-    }
-
-
-class OnFailure(Choice):
-    words = ("refuse", "start")
-
-
-class IoClass(Choice):
-    words = ("realtime", "best-effort", "idle")
-
-
-class Hugepages(Choice):
-    words = ("2M", "1G", "off")
-    # A tool that reads and writes YAML 1.1 turns off into false.
-    meanings: ClassVar = {
-        **dict.fromkeys(("2M", "2MB", "2MiB"), 2**21),
-        **dict.fromkeys(("1G", "1GB", "1GiB"), 2**30),
-        **dict.fromkeys(("off", "false"), 0),
-    }
-
-
-class Cache(Choice):
-    words = ("none", "directsync", "writethrough", "writeback", "unsafe")
-
-
-class Aio(Choice):
-    words = ("native", "threads", "io_uring")
-
-
-class Discard(Choice):
-    words = ("unmap", "ignore")
-
-
-class Backing(Choice):
-    words = ("phy", "tap", "loop", "auto")
-
-
-class Apply(Choice):
-    words = ("auto", "manual")
-
-
-class Controller(Choice):
-    words = ("auto", "iocost", "bfq", "off")
-    meanings: ClassVar = {"false": "off"}
-    later = ("dm-band",)
-
-
-class CpusOrAuto(Cpus):
-    words = ("auto",)
-
-
-class GroupName(Name):
-    noun, pattern = "a group's name", "[A-Za-z0-9][A-Za-z0-9_-]{0,47}"
-    hint = "use up to 48 letters, digits, _ and -, starting with a letter or digit"
-
-
-class ProfileName(Name):
-    noun, pattern = "a profile's name", r"[^/\x00\n]{1,250}"
-    hint = "name one file in profiles.d, without its folder or suffix"
-
-
-class DiskName(Name):
-    noun, pattern = "a guest device name or a glob", r"[a-z0-9*?!\[\]-]{1,32}"
-    hint = "use the target that virsh domblklist shows, such as vda"
-
-
-class NicName(Name):
-    noun, pattern = "a MAC address, netN, a bridge, a network or a glob", r"[^/\x00\n]{1,64}"
-    hint = "virsh domiflist shows the addresses, bridges and networks"
-
-
-class DevicePath(Name):
-    noun, pattern = "the path of a disk", r"/[^\x00\n]{1,1024}"
-    hint = "use a path that survives a reboot, such as one in /dev/disk/by-id"
-
-
 class Io(Section):
     later: ClassVar = ("limit", "burst")
 
     weight: Annotated[
-        Weight | None,
+        values.Weight | None,
         Doc("The domain's share of a busy disk, relative to others. Unset counts as 100.", LIVE),
     ] = None
     class_: Annotated[
-        IoClass | None,
+        values.IoClass | None,
         Doc(
             "The I/O class of every thread, as ionice has it. "
             "It ranks guests only on mq-deadline without iocost.",
@@ -143,26 +37,28 @@ class Io(Section):
         ),
     ] = None
     priority: Annotated[
-        Priority | None,
+        values.Priority | None,
         Doc("The level within the class; 0 is highest. It ranks nothing between guests.", LIVE),
     ] = None
 
 
 class IoThreads(Section):
     count: Annotated[
-        ThreadCount | None,
+        values.ThreadCount | None,
         Doc("How many iothreads serve the virtio-blk and virtio-scsi disks.", NEXT_START),
     ] = None
     cpus: Annotated[
-        CpusOrAuto | None,
+        values.CpusOrAuto | None,
         Doc("Where they run. auto is the disk's NUMA node, away from pinned vCPUs.", LIVE),
     ] = None
 
 
 class Limit(Section):
-    iops: Annotated[Iops | None, Doc("Requests a second, reads and writes together.", LIVE)] = None
-    read_iops: Annotated[Iops | None, Doc("Read requests a second.", LIVE)] = None
-    write_iops: Annotated[Iops | None, Doc("Write requests a second.", LIVE)] = None
+    iops: Annotated[
+        values.Iops | None, Doc("Requests a second, reads and writes together.", LIVE)
+    ] = None
+    read_iops: Annotated[values.Iops | None, Doc("Read requests a second.", LIVE)] = None
+    write_iops: Annotated[values.Iops | None, Doc("Write requests a second.", LIVE)] = None
     bandwidth: Annotated[Bandwidth | None, Doc("Reads and writes together.", LIVE)] = None
     read_bandwidth: Annotated[Bandwidth | None, Doc("Reads alone.", LIVE)] = None
     write_bandwidth: Annotated[Bandwidth | None, Doc("Writes alone.", LIVE)] = None
@@ -176,21 +72,21 @@ class Disk(Section):
     later: ClassVar = ("weight",)
 
     cache: Annotated[
-        Cache | None,
+        values.Cache | None,
         Doc("QEMU's cache mode. none and directsync bypass the host's page cache.", NEXT_START),
     ] = None
     aio: Annotated[
-        Aio | None,
+        values.Aio | None,
         Doc("How QEMU submits requests. native needs cache none or directsync.", NEXT_START),
     ] = None
     discard: Annotated[
-        Discard | None, Doc("Whether the guest's discards reach the storage.", NEXT_START)
+        values.Discard | None, Doc("Whether the guest's discards reach the storage.", NEXT_START)
     ] = None
     read_ahead: Annotated[
         forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.", LIVE)
     ] = None
     backing: Annotated[
-        Backing | None,
+        values.Backing | None,
         Doc(
             "What the disk must be: phy a block device, loop a loop device, "
             "tap an image file served by QEMU, auto any of them.",
@@ -213,30 +109,31 @@ class Nic(Section):
 
 
 class Versioned(Section):
-    version: Annotated[Version | None, Doc("The version of the file format.")] = None
+    version: Annotated[values.Version | None, Doc("The version of the file format.")] = None
 
 
 class Profile(Versioned):
     """Reusable settings, in profiles.d."""
 
     profile: Annotated[
-        ProfileName | None, Doc("A profile whose settings lie beneath this file's own.")
+        values.ProfileName | None, Doc("A profile whose settings lie beneath this file's own.")
     ] = None
     group: Annotated[
-        GroupName | None, Doc("The group in groups.d whose share the domain joins.", NEXT_START)
+        values.GroupName | None,
+        Doc("The group in groups.d whose share the domain joins.", NEXT_START),
     ] = None
     strict: Annotated[
-        Flag | None,
+        values.Flag | None,
         Doc("Refuse a start while any setting is pending or cannot be enforced. Default: false."),
     ] = None
     on_failure: Annotated[
-        OnFailure | None,
+        values.OnFailure | None,
         Doc("After a rollback: refuse the start (the default), or start without the policy."),
     ] = None
     io: Annotated[Io | None, Doc("The domain's standing against other domains.")] = None
     iothreads: Annotated[IoThreads | None, Doc("QEMU threads that do only disk I/O.")] = None
     hugepages: Annotated[
-        Hugepages | None,
+        values.Hugepages | None,
         Doc(
             "The page size of the guest's memory, reserved at start and freed at stop.", NEXT_START
         ),
@@ -245,14 +142,14 @@ class Profile(Versioned):
         dict[str, Disk | None] | None,
         Doc(
             "By guest device name or glob, each disk on its own. CD-ROMs only when named.",
-            selector=(DiskName, "DISK"),
+            selector=(values.DiskName, "DISK"),
         ),
     ] = None
     network: Annotated[
         dict[str, Nic | None] | None,
         Doc(
             "By MAC address, position (net0 is the first), bridge or network name, or glob.",
-            selector=(NicName, "NIC"),
+            selector=(values.NicName, "NIC"),
         ),
     ] = None
 
@@ -269,7 +166,7 @@ class GroupIo(Section):
     later: ClassVar = ("limit", "burst")
 
     weight: Annotated[
-        Weight | None,
+        values.Weight | None,
         Doc("The share of all members together, beside other groups and ungrouped domains.", LIVE),
     ] = None
 
@@ -281,17 +178,17 @@ class Group(Versioned):
 
 
 class CostModel(Section):
-    rbps: Annotated[Measured, Doc("Bytes a second of large sequential reads.")]
-    rseqiops: Annotated[Measured, Doc("Small sequential reads a second.")]
-    rrandiops: Annotated[Measured, Doc("Small random reads a second.")]
-    wbps: Annotated[Measured, Doc("Bytes a second of large sequential writes.")]
-    wseqiops: Annotated[Measured, Doc("Small sequential writes a second.")]
-    wrandiops: Annotated[Measured, Doc("Small random writes a second.")]
+    rbps: Annotated[values.Measured, Doc("Bytes a second of large sequential reads.")]
+    rseqiops: Annotated[values.Measured, Doc("Small sequential reads a second.")]
+    rrandiops: Annotated[values.Measured, Doc("Small random reads a second.")]
+    wbps: Annotated[values.Measured, Doc("Bytes a second of large sequential writes.")]
+    wseqiops: Annotated[values.Measured, Doc("Small sequential writes a second.")]
+    wrandiops: Annotated[values.Measured, Doc("Small random writes a second.")]
 
 
 class HostDisk(Section):
     controller: Annotated[
-        Controller | None,
+        values.Controller | None,
         Doc("What makes weights hold. off never touches the disk's scheduler or controller."),
     ] = None
     model: Annotated[
@@ -306,12 +203,13 @@ class Host(Versioned):
     later: ClassVar = ("xen", "migration")
 
     apply: Annotated[
-        Apply | None, Doc("With manual, edited files wait for vm-iopolicy apply. Default: auto.")
+        values.Apply | None,
+        Doc("With manual, edited files wait for vm-iopolicy apply. Default: auto."),
     ] = None
     io_cpus: Annotated[Cpus | None, Doc("Where cpus: auto may put iothreads.")] = None
     disks: Annotated[
         dict[str, HostDisk | None] | None,
-        Doc("The host's physical disks, by path.", selector=(DevicePath, "PATH")),
+        Doc("The host's physical disks, by path.", selector=(values.DevicePath, "PATH")),
     ] = None
 
 
@@ -343,6 +241,15 @@ def keys(section: type[Section]) -> dict[str, Key]:
                 holds = _without_none(typing.get_args(holds)[1])
             found[public_name(field)] = Key(doc, holds, required=holds is declared)
     return found
+
+
+def routes(section: type[Section]) -> Iterator[tuple[str, Key]]:
+    """Every key at any depth, as the manual names it: disks.DISK.limit.iops."""
+    for name, key in keys(section).items():
+        yield name, key
+        if issubclass(key.holds, Section):
+            parent = f"{name}.{key.doc.selector[1]}" if key.doc.selector else name
+            yield from ((f"{parent}.{route}", inner) for route, inner in routes(key.holds))
 
 
 def later(section: type[Section]) -> tuple[str, ...]:

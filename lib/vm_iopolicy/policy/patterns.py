@@ -31,6 +31,8 @@ def matches(glob: str, name: str) -> bool:
     """As the shell has it, and a name such as `db [old]` also matches its own spelling."""
     if glob in ("*", name):
         return True
+    if "*" not in glob and "?" not in glob and "[" not in glob:
+        return False
     tokens = _tokens(glob)
     token = letter = 0
     star = resume = -1

@@ -56,6 +56,17 @@ class Problem:
             self.last_valid_in_use,
         )
 
+    def report(self) -> dict[str, object]:
+        """For --json."""
+        return {
+            "path": self.path,
+            "line": self.line or None,
+            "column": self.column or None,
+            "cause": self.cause,
+            "hint": self.hint,
+            "last_valid_in_use": self.last_valid_in_use,
+        }
+
     def __str__(self) -> str:
         place = f"{self.path}:{self.line}:{self.column}" if self.line else self.path
         parts = [f"{place}: {self.cause}", self.excerpt, self.hint and f"hint: {self.hint}"]

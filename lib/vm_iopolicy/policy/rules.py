@@ -16,6 +16,13 @@ from vm_iopolicy.policy.shapes import File, Violation
 
 MAX_DEPTH = 64
 
+_DIALECTS = {
+    "draft-04": jsonschema.Draft4Validator,
+    "draft-06": jsonschema.Draft6Validator,
+    "draft-07": jsonschema.Draft7Validator,
+    "2019-09": jsonschema.Draft201909Validator,
+    "2020-12": jsonschema.Draft202012Validator,
+}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IDENTIFIERS = ("$id", "id")
 _ABOUT_ABSENCE = ("required", "dependentRequired", "minProperties")
@@ -72,8 +79,8 @@ def _validator(path: str, text: str) -> Any:
         raise Invalid(document.problem((1, 1), "a rule must be a JSON Schema object", hint))
     for key in _IDENTIFIERS:
         schema.pop(key, None)
+    dialect = _dialect(document, schema.pop("$schema", "/2020-12/schema"))
     _Inspection(document, schema).walk(schema, (), 0)
-    dialect = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
         dialect.check_schema(schema)
     except jsonschema.SchemaError as error:
@@ -81,6 +88,14 @@ def _validator(path: str, text: str) -> Any:
         cause = f"not a valid JSON Schema: {error.message[:300]}"
         raise Invalid(document.problem(position, cause)) from None
     return dialect(schema)
+
+
+def _dialect(document: Document, address: str) -> Any:
+    for name, dialect in _DIALECTS.items():
+        if address.removesuffix("#").endswith(f"/{name}/schema"):
+            return dialect
+    cause, hint = "unknown $schema", f"name one of {', '.join(_DIALECTS)}, or leave it out"
+    raise Invalid(document.problem(document.values["$schema",], cause, hint))
 
 
 class _Inspection:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.policy import contradictions, layering, layout, model, patterns, validation
+from vm_iopolicy.policy import contradictions, layering, layout, model, patterns, validation, values
 from vm_iopolicy.policy.compat import Section
 from vm_iopolicy.policy.document import Document, Route
 from vm_iopolicy.policy.problems import Invalid, Problem
@@ -45,10 +45,10 @@ def translate(path: str, text: str) -> File:
 
 def _check_group_name(path: str) -> None:
     try:
-        model.GroupName.parse(layout.stem(path))
+        values.GroupName.parse(layout.stem(path))
     except ValueError:
         cause = "the file's name cannot be a group's name"
-        raise Invalid(Problem.of_file(path, cause, model.GroupName.hint)) from None
+        raise Invalid(Problem.of_file(path, cause, values.GroupName.hint)) from None
 
 
 def _blank(document: Document, route: Route) -> Problem:

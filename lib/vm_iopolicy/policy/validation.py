@@ -83,7 +83,7 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         hints = {"weight": "io.weight sets one weight for all of a domain's disks"}
         hints["limit"] = hints["burst"] = f"set a {word} on each disk, under a domain's disks"
         return document.problem(document.keys[route], cause, hints.get(word, "remove the key"))
-    homes = [home for home in _routes(root) if home.rpartition(".")[2] == word]
+    homes = [home for home, _ in model.routes(root) if home.rpartition(".")[2] == word]
     if homes:
         hint = f"it belongs at {forms.either(homes)}; check the indentation"
     elif word == "match" and section is root:
@@ -91,11 +91,3 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
     else:
         hint = forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
     return document.problem(document.keys[route], f"unknown key {forms.show(word)}", hint)
-
-
-def _routes(section: type[Section]) -> Iterator[str]:
-    for name, key in model.keys(section).items():
-        yield name
-        if issubclass(key.holds, Section):
-            parent = f"{name}.{key.doc.selector[1]}" if key.doc.selector else name
-            yield from (f"{parent}.{route}" for route in _routes(key.holds))

@@ -1,0 +1,346 @@
+vm-iopolicy(5)
+
+# NAME
+
+vm-iopolicy - policy files for the disk I/O of virtual machines
+
+# DESCRIPTION
+
+A policy is a small YAML or JSON file. Every key is optional, and what no file names is left as
+it is. *vm-iopolicy check* validates the files, and *vm-iopolicy explain* _DOMAIN_ shows the
+result with the file and line of each value.
+
+# FILES
+
+_/etc/vm-iopolicy/host.yaml_
+	This host's disks, CPUs and habits.
+
+_/etc/vm-iopolicy/domains.d/NAME.yaml_
+	One policy.
+
+_/etc/vm-iopolicy/profiles.d/NAME.yaml_
+	Reusable settings: a domain's keys, except *match*. It replaces the shipped profile of that
+	name.
+
+_/etc/vm-iopolicy/groups.d/NAME.yaml_
+	A tenant's weight. NAME is 1 to 48 letters, digits, underscores and hyphens, and starts with
+	a letter or digit.
+
+_/etc/vm-iopolicy/rules.d/NAME.json_
+	A JSON Schema that every resolved policy must satisfy.
+
+_/var/lib/vm-iopolicy/policy/_
+	The last valid text of each file, and the compiled policy.
+
+In the folders, .yml and .json work in place of .yaml. Hidden files and other suffixes are
+ignored. A file is UTF-8 and has at most 256 KiB, 32 levels, 10,000 values once aliases are
+expanded, and 256 entries under *disks* or *network*.
+
+# VALUES
+
+Bandwidth
+	200MB/s, 1.5GB/s, 64MiB/s. kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare
+	number is bytes a second. At least 1kB/s.
+
+Network rate
+	100Mbit/s, 1Gbps, 10MB/s. A bare number is bits a second. From 8kbit/s to 1Tbit/s.
+
+Size
+	0, 128K, 2M, always in powers of 1024. Read-ahead needs a unit, and is a multiple of 4K up to
+	1G.
+
+Duration
+	30s, 5min, 1h. A bare number is seconds.
+
+CPUs
+	As in 2-3, in 0-7,^4 or in a list.
+
+YAML 1.1's guesses do not apply: off is a word, 010 is not eight and 1:30 is not ninety. Anchors
+and merges work; tags do not. A glob that starts with \* needs quotes.
+
+# MATCHING AND PRECEDENCE
+
+A file with no *match* applies to the domain that has the file's name, taken literally. Globs
+work as in the shell. Each file's profile is expanded beneath that file's own keys. The files
+that match are then layered, lowest first:
+
+. "\*"
+. other globs, those with more literal characters higher
+. names and UUIDs in a list
+. a single name or UUID, or the file's name
+
+Two equally specific files that give one key different values are an error.
+
+Within a file, devices are layered in the same way. For a NIC, its bridge or network comes before
+its position (net0), and that before its MAC address. A higher file's "\*" still outranks a lower
+file's named disk. A CD-ROM gets only what is set under its exact name.
+
+*null* removes an inherited key and all beneath it. A *limit* replaces the inherited limit and its
+burst as a whole, and *limit: {}* enforces that there is none.
+
+# KEYS
+
+A key marked live reaches a running guest. One marked next start is pending until then.
+
+; Start of generated keys
+
+## Domains and profiles
+
+*version*
+	The version of the file format. Value: 1.
+
+*profile*
+	A profile whose settings lie beneath this file's own. Value: a profile's name.
+
+*group* (next start)
+	The group in groups.d whose share the domain joins. Value: a group's name.
+
+*strict*
+	Refuse a start while any setting is pending or cannot be enforced. Default: false. Value:
+	true or false.
+
+*on\_failure*
+	After a rollback: refuse the start (the default), or start without the policy. Value:
+	refuse or start.
+
+*io*
+	The domain's standing against other domains.
+
+*io.weight* (live)
+	The domain's share of a busy disk, relative to others. Unset counts as 100. Value: a whole
+	number from 1 to 10000.
+
+*io.class* (live)
+	The I/O class of every thread, as ionice has it. It ranks guests only on mq-deadline
+	without iocost. Value: realtime, best-effort or idle.
+
+*io.priority* (live)
+	The level within the class; 0 is highest. It ranks nothing between guests. Value: a whole
+	number from 0 to 7.
+
+*iothreads*
+	QEMU threads that do only disk I/O.
+
+*iothreads.count* (next start)
+	How many iothreads serve the virtio-blk and virtio-scsi disks. Value: a whole number from
+	1 to 64.
+
+*iothreads.cpus* (live)
+	Where they run. auto is the disk's NUMA node, away from pinned vCPUs. Value: auto or CPUs
+	such as 2-3,8.
+
+*hugepages* (next start)
+	The page size of the guest's memory, reserved at start and freed at stop. Value: 2M, 1G or
+	off.
+
+*disks*
+	By guest device name or glob, each disk on its own. CD-ROMs only when named.
+
+*disks.DISK.cache* (next start)
+	QEMU's cache mode. none and directsync bypass the host's page cache. Value: none,
+	directsync, writethrough, writeback or unsafe.
+
+*disks.DISK.aio* (next start)
+	How QEMU submits requests. native needs cache none or directsync. Value: native, threads
+	or io\_uring.
+
+*disks.DISK.discard* (next start)
+	Whether the guest's discards reach the storage. Value: unmap or ignore.
+
+*disks.DISK.read\_ahead* (live)
+	The host's read-ahead on the disk's block device. Value: 0 or a size such as 128K.
+
+*disks.DISK.backing* (checked only)
+	What the disk must be: phy a block device, loop a loop device, tap an image file served by
+	QEMU, auto any of them. Value: phy, tap, loop or auto.
+
+*disks.DISK.limit* (live)
+	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit.
+
+*disks.DISK.limit.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.limit.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.limit.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.limit.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.limit.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.limit.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.burst* (live)
+	Higher rates, allowed for a while. Each needs the same key in the limit.
+
+*disks.DISK.burst.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.burst.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.burst.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*disks.DISK.burst.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.burst.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.burst.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*disks.DISK.burst.for* (live)
+	How long a burst may last. Default: 1s. Value: a duration such as 30s.
+
+*network*
+	By MAC address, position (net0 is the first), bridge or network name, or glob.
+
+*network.NIC.egress* (live)
+	What the guest may send. Value: a rate such as 100Mbit/s.
+
+*network.NIC.ingress* (live)
+	What the guest may receive. Value: a rate such as 100Mbit/s.
+
+*match*
+	The domains that get this policy. Default: the file's name. Value: a name, glob or UUID,
+	or a list of them.
+
+## Groups
+
+*version*
+	The version of the file format. Value: 1.
+
+*io*
+	The group's standing on a busy disk.
+
+*io.weight* (live)
+	The share of all members together, beside other groups and ungrouped domains. Value: a
+	whole number from 1 to 10000.
+
+## The host
+
+*version*
+	The version of the file format. Value: 1.
+
+*apply*
+	With manual, edited files wait for vm-iopolicy apply. Default: auto. Value: auto or
+	manual.
+
+*io\_cpus*
+	Where cpus: auto may put iothreads. Value: CPUs such as 2-3,8.
+
+*disks*
+	The host's physical disks, by path.
+
+*disks.PATH.controller*
+	What makes weights hold. off never touches the disk's scheduler or controller. Value:
+	auto, iocost, bfq or off.
+
+*disks.PATH.model*
+	All six figures as calibrate prints them, to reuse on identical disks.
+
+*disks.PATH.model.rbps*
+	Bytes a second of large sequential reads. Value: a whole number from 1 to 10^15.
+
+*disks.PATH.model.rseqiops*
+	Small sequential reads a second. Value: a whole number from 1 to 10^15.
+
+*disks.PATH.model.rrandiops*
+	Small random reads a second. Value: a whole number from 1 to 10^15.
+
+*disks.PATH.model.wbps*
+	Bytes a second of large sequential writes. Value: a whole number from 1 to 10^15.
+
+*disks.PATH.model.wseqiops*
+	Small sequential writes a second. Value: a whole number from 1 to 10^15.
+
+*disks.PATH.model.wrandiops*
+	Small random writes a second. Value: a whole number from 1 to 10^15.
+
+; End of generated keys
+
+## Not supported by this release
+
+*io.limit* for a domain or a group, a disk's *weight*, *controller: dm-band*, *xen* and
+*migration* are rejected.
+
+# PROFILES
+
+Each shipped profile sets cache none and discard unmap on every disk. None asks for hugepages or
+particular CPUs.
+
+*database*
+	Weight 400, two iothreads, aio native, no read-ahead.
+
+*general*
+	Weight 100, one iothread, aio native.
+
+*batch*
+	Weight 25, one iothread, aio native.
+
+*windows*
+	Weight 100, one iothread, aio threads.
+
+# GROUPS
+
+Groups and ungrouped domains compete as equals, and a group's share is divided among its members.
+With a group at 200 (members at 300 and 100) and an ungrouped guest at 200, all busy, the shares
+are 37.5%, 12.5% and 50%.
+
+# CONTRADICTIONS
+
+These are errors in one file, and again in the layered result:
+
+- aio native with a cache other than none or directsync
+- a priority with class idle
+- a total together with its read or write form, in one limit or burst
+- a burst with no rate, with a rate that the limit lacks, or under its limit
+- a burst whose rate times its length is above 10^15
+
+# RULES
+
+A rule sees the resolved policy as *vm-iopolicy explain --json* prints it under "policy": in bytes,
+bits a second and seconds, with CPUs as a list. No rule applies to a domain that no file matches.
+A rule's description becomes the error's hint. A $ref may point only into the same file and may
+not recurse, so nothing is ever fetched.
+
+# BROKEN FILES
+
+When a file becomes invalid or unreadable, its last valid version stays in use, across reboots and
+upgrades. So does a profile or group that is deleted while a file still names it. A file that was
+never valid blocks only the domain that has the file's name.
+
+An edit or a new file counts as invalid if it would put a domain in conflict, in contradiction or
+against a rule. The domain's start is refused instead when a new rule forbids its policy, or when
+it had no policy and its files conflict or lack a key that a rule requires. A running guest is not
+stopped.
+
+With *apply: manual* in host.yaml, edits wait for *vm-iopolicy apply*. The switch itself, in either
+direction, takes effect at once.
+
+# EXAMPLE
+
+_/etc/vm-iopolicy/domains.d/db1.yaml_:
+
+```
+profile: database
+io:
+  weight: 300
+disks:
+  vdb:
+    limit: {iops: 5000, write_bandwidth: 200MB/s}
+    burst: {iops: 10000, for: 30s}
+network:
+  "*": {egress: 100Mbit/s}
+```
+
+# SEE ALSO
+
+*vm-iopolicy*(8), *ionice*(1), *virsh*(1)

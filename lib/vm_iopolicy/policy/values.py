@@ -1,0 +1,114 @@
+"""The numbers, words and names that the keys accept."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
+from vm_iopolicy.policy.forms import Choice, Cpus, Name, Whole
+
+
+class Version(Whole):
+    highest = 1
+
+
+class Weight(Whole):
+    highest = 10000
+
+
+class Priority(Whole):
+    lowest, highest = 0, 7
+
+
+class ThreadCount(Whole):
+    highest = 64
+
+
+class Iops(Whole):
+    highest = QEMU_MAXIMUM
+    hint = "leave the key out for no limit on it; limit: {} lifts them all"
+
+
+class Measured(Whole):
+    highest = QEMU_MAXIMUM
+
+
+class Flag(Choice):
+    words = ("true", "false")
+    meanings: ClassVar = {
+        **dict.fromkeys(("true", "yes", "on"), True),
+        **dict.fromkeys(("false", "no", "off"), False),
+    }
+
+
+class OnFailure(Choice):
+    words = ("refuse", "start")
+
+
+class IoClass(Choice):
+    words = ("realtime", "best-effort", "idle")
+
+
+class Hugepages(Choice):
+    words = ("2M", "1G", "off")
+    # A tool that reads and writes YAML 1.1 turns off into false.
+    meanings: ClassVar = {
+        **dict.fromkeys(("2M", "2MB", "2MiB"), 2**21),
+        **dict.fromkeys(("1G", "1GB", "1GiB"), 2**30),
+        **dict.fromkeys(("off", "false"), 0),
+    }
+
+
+class Cache(Choice):
+    words = ("none", "directsync", "writethrough", "writeback", "unsafe")
+
+
+class Aio(Choice):
+    words = ("native", "threads", "io_uring")
+
+
+class Discard(Choice):
+    words = ("unmap", "ignore")
+
+
+class Backing(Choice):
+    words = ("phy", "tap", "loop", "auto")
+
+
+class Apply(Choice):
+    words = ("auto", "manual")
+
+
+class Controller(Choice):
+    words = ("auto", "iocost", "bfq", "off")
+    meanings: ClassVar = {"false": "off"}
+    later = ("dm-band",)
+
+
+class CpusOrAuto(Cpus):
+    words = ("auto",)
+
+
+class GroupName(Name):
+    noun, pattern = "a group's name", "[A-Za-z0-9][A-Za-z0-9_-]{0,47}"
+    hint = "use up to 48 letters, digits, _ and -, starting with a letter or digit"
+
+
+class ProfileName(Name):
+    noun, pattern = "a profile's name", r"[^/\x00\n]{1,250}"
+    hint = "name one file in profiles.d, without its folder or suffix"
+
+
+class DiskName(Name):
+    noun, pattern = "a guest device name or a glob", r"[a-z0-9*?!\[\]-]{1,32}"
+    hint = "use the target that virsh domblklist shows, such as vda"
+
+
+class NicName(Name):
+    noun, pattern = "a MAC address, netN, a bridge, a network or a glob", r"[^/\x00\n]{1,64}"
+    hint = "virsh domiflist shows the addresses, bridges and networks"
+
+
+class DevicePath(Name):
+    noun, pattern = "the path of a disk", r"/[^\x00\n]{1,1024}"
+    hint = "use a path that survives a reboot, such as one in /dev/disk/by-id"

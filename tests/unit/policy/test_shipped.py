@@ -1,0 +1,140 @@
+import json
+import random
+import re
+import shutil
+
+import jsonschema
+import pytest
+
+from vm_iopolicy.policy import compat, generate, model, settings, validation
+from vm_iopolicy.policy.document import Document
+from vm_iopolicy.policy.problems import Invalid
+
+# Text that is out of range is left out, since a schema cannot tell.
+SAMPLES = [
+    *(None, True, False, -1, 0, 1, 7, 8, 64, 65, 999, 8000, 10000, 10001, 10**15, 10**15 + 1),
+    *("", "x y", "010", "auto", "off", "yes", "none", "native", "idle", "unmap", "tap", "start"),
+    *("manual", "bfq", "dm-band", "2M", "128K", "200MB/s", "1Gbit/s", "30s", "2-3,8", "db*", "/a"),
+    *([], [1, "2-3"], ["db1"], [[]], [None], {}, {"x": 1}),
+]
+SELECTORS = {"DISK": "vda", "NIC": "net0", "PATH": "/dev/a"}
+FIGURES = dict.fromkeys(model.keys(model.CostModel), 1)
+
+
+def model_accepts(root, data):
+    try:
+        validation.validate(Document("x.json", json.dumps(data)), root)
+    except Invalid:
+        return False
+    return True
+
+
+def published(checkout, root):
+    schema = json.loads(
+        (checkout / f"policy/schema/{root.__name__.lower()}.schema.json").read_text()
+    )
+    jsonschema.Draft7Validator.check_schema(schema)
+    return jsonschema.Draft7Validator(schema)
+
+
+def nest(route, value):
+    for step in reversed(route.split(".")):
+        value = {**(FIGURES if step in FIGURES else {}), SELECTORS.get(step, step): value}
+    return value
+
+
+def test_generated_files_are_in_step_with_the_model(checkout):
+    stale = [str(p) for p, text in generate.expected(checkout).items() if p.read_text() != text]
+    assert not stale, "run: PYTHONPATH=lib python3 -m vm_iopolicy.policy.generate"
+
+
+@pytest.mark.parametrize("root", model.MODELS.values())
+def test_schema_and_model_agree_on_every_key(checkout, root):
+    schema = published(checkout, root)
+    for route, _ in model.routes(root):
+        verdicts = set()
+        for sample in SAMPLES:
+            data = nest(route, sample)
+            verdicts.add(verdict := model_accepts(root, data))
+            assert schema.is_valid(data) == verdict, data
+        assert verdicts == {True, False}, route
+
+
+def test_schema_and_model_agree_on_device_names(checkout):
+    rng = random.Random(4)
+    schema = published(checkout, model.Domain)
+    names = ["".join(rng.choices("vda1*?[]/ :Xя", k=rng.randrange(4))) for _ in range(200)]
+    for name in [*names, "cache", "egress"]:
+        for data in ({"disks": {name: {}}}, {"network": {name: {}}}):
+            assert schema.is_valid(data) == model_accepts(model.Domain, data), data
+
+
+@pytest.mark.parametrize("root", model.MODELS.values())
+def test_every_key_is_documented(checkout, root):
+    page = (checkout / "docs/policy.md").read_text()
+    manual = (checkout / "docs/man/vm-iopolicy.5.scd").read_text().replace("\\_", "_")
+    for route, key in model.routes(root):
+        assert key.doc.text.endswith("."), route
+        assert f"| `{route}` |" in page
+        assert f"\n*{route}*" in manual
+        if issubclass(key.holds, compat.Section):
+            assert documented_fields(key.holds)
+    assert documented_fields(root)
+
+
+def documented_fields(section):
+    fields = getattr(section, "model_fields", None) or section.__fields__
+    return set(map(compat.public_name, fields)) == set(model.keys(section))
+
+
+@pytest.mark.parametrize(
+    ("section", "shape"),
+    [
+        (model.IoThreads, settings.IoThreads),
+        (model.Disk, settings.DiskSettings),
+        (model.Nic, settings.NicSettings),
+        (model.HostDisk, settings.HostDisk),
+    ],
+)
+def test_resolved_shapes_have_the_models_keys(section, shape):
+    assert set(model.keys(section)) == set(shape.__annotations__)
+
+
+@pytest.mark.parametrize(
+    ("profile", "weight", "threads", "disk"),
+    [
+        ("database", 400, 2, {"aio": "native", "read_ahead": 0}),
+        ("general", 100, 1, {"aio": "native"}),
+        ("batch", 25, 1, {"aio": "native"}),
+        ("windows", 100, 1, {"aio": "threads"}),
+    ],
+)
+def test_an_upgrade_changes_no_shipped_profile(site, profile, weight, threads, disk):
+    site.domains(db1=f"profile: {profile}")
+    assert site.resolve("db1").document() == {
+        "io": {"weight": weight},
+        "iothreads": {"count": threads},
+        "disks": {"*": {"cache": "none", "discard": "unmap", **disk}},
+    }
+
+
+def test_the_installed_configuration_changes_nothing(site, checkout):
+    shutil.copytree(checkout / "etc", site.config, dirs_exist_ok=True)
+    assert site.run("check") == (0, "1 file is valid\n", "")
+    assert (site.load().host, site.resolve("README")) == ({}, None)
+    text = (site.config / "host.yaml").read_text()
+    site.write("host.yaml", re.sub(r"^#(?! [A-Z])", "", text, flags=re.MULTILINE))
+    assert set(site.load().host) == {"apply", "io_cpus", "disks"}
+
+
+def test_the_examples_are_valid(site, checkout):
+    shutil.copytree(checkout / "policy/examples", site.config, dirs_exist_ok=True)
+    assert site.run("check") == (0, "4 files are valid\n", "")
+    assert site.resolve("db1").group_weight == 200
+
+
+def test_the_guides_examples_are_valid(site, checkout):
+    page = (checkout / "docs/policy.md").read_text()
+    site.write("domains.d/db1.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    site.write("rules.d/weight.json", re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    assert site.run("check") == (0, "2 files are valid\n", "")
