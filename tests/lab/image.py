@@ -78,9 +78,9 @@ def _customise(root: Path, output: Path) -> None:
     for pattern in REMOVED:
         for path in root.glob(pattern):
             path.unlink()
-    # Debian 13 names a hundred desktop programs in profiles that confine nothing.
+    # Debian 13 names a hundred desktop programs in profiles, which each boot would load.
     for path in root.glob("etc/apparmor.d/*"):
-        if path.is_file() and "flags=(unconfined)" in path.read_text():
+        if path.is_file() and "libvirt" not in path.name:
             path.unlink()
     units = root / "etc/systemd/system"
     for name in MASKED:

@@ -205,7 +205,9 @@ class Machine:
         hardware = self.hardware
         kernel_arguments = [
             "console=ttyS0 quiet panic=-1 oops=panic mitigations=off net.ifnames=0 ipv6.disable=1",
-            "cryptomgr.notests init_on_alloc=0 tsc=reliable no_timer_check nowatchdog",
+            "cryptomgr.notests init_on_alloc=0 tsc=reliable no_timer_check nowatchdog pci=noearly",
+            # The emulator's translated code is only reused at the same virtual address.
+            "norandmaps",
             f"systemd.hostname={self.name} systemd.machine_id={hardware.uuid.replace('-', '')}",
         ]
         limits = f"throttling.iops-total={hardware.disk_iops}"

@@ -18,12 +18,14 @@ def ask(path, timeout, request):
     """Print a guest agent's answer to a request. Silence is exit status 3."""
     tag = os.urandom(3).hex().encode()
     console = _socket.socket(_socket.AF_UNIX)
+    deadline = time.monotonic() + float(timeout)
     console.settimeout(float(timeout))
     received = b""
     try:
         console.connect(path)
         console.sendall(b"\n%s %s\n" % (tag, request.encode()))
         while data := console.recv(4096):
+            console.settimeout(max(deadline - time.monotonic(), 0))
             *lines, received = (received + data).split(b"\n")
             for line in lines:
                 words = line.split()
