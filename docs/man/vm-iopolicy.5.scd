@@ -34,7 +34,8 @@ _/var/lib/vm-iopolicy/policy/_
 
 In the folders, .yml and .json work in place of .yaml. Hidden files and other suffixes are
 ignored. A file is UTF-8 and has at most 256 KiB, 32 levels, 10,000 values once aliases are
-expanded, and 256 entries under *disks* or *network*.
+expanded, and 256 entries under *disks* or *network*. Those two and *match* each take at most 32
+globs.
 
 # VALUES
 

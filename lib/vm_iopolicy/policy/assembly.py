@@ -76,9 +76,12 @@ class Assembly(PolicySet):
         return self.matching(probe.name, probe.uuid, probe.globs_only)
 
     def finish(self, blocked: dict[str, str]) -> Compiled:
-        self.compiled["files"] = {
-            path: marshal.dumps(dict(file)) for path, file in self._files.items()
-        }
+        bodies = bytearray()
+        for path, file in self._files.items():
+            start = len(bodies)
+            bodies += marshal.dumps(dict(file))
+            self.compiled["files"][path] = start, len(bodies)
+        self.compiled["bodies"] = bytes(bodies)
         self.compiled["verdicts"] = marshal.dumps(self.verdicts)
         self.compiled["blocked"] = blocked
         meaning = [sorted(blocked), *(_meaning(file) for _, file in sorted(self._files.items()))]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.shapes import Compiled
 
 # Raise it with any change to shapes.Compiled, or to what that holds.
-FORMAT = 1
+FORMAT = 2
 
 
 class Cached:
@@ -22,7 +22,9 @@ class Cached:
         self.retry_at = retry_at
 
     def dump(self) -> bytes:
-        return marshal.dumps((FORMAT, self.code, self.files, dict(self.compiled), self.retry_at))
+        compiled = {**self.compiled, "bodies": b""}
+        head = marshal.dumps((FORMAT, self.code, self.files, compiled, self.retry_at))
+        return len(head).to_bytes(4) + head + self.compiled["bodies"]
 
 
 def state_path(paths: Paths, name: str) -> str:
@@ -37,7 +39,15 @@ def path(paths: Paths) -> str:
 def read(paths: Paths) -> Cached | None:
     try:
         with open(path(paths), "rb") as file:
-            version, *fields = marshal.loads(file.read())
-        return Cached(*fields) if version == FORMAT else None
+            data = memoryview(file.read())
+        end = 4 + int.from_bytes(data[:4])
+        version, *fields = marshal.loads(data[4:end])
+        if version != FORMAT:
+            return None
+        cached = Cached(*fields)
     except (OSError, EOFError, ValueError, TypeError):
         return None
+    # A view, since copying what few hooks look at would slow all of them.
+    cached.compiled["bodies"] = data[end:]
+    size = max(cached.compiled["files"].values(), default=(0, 0))[1]
+    return cached if len(data) == end + size else None

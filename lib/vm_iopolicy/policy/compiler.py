@@ -200,10 +200,17 @@ class Compilation:
 
 
 def _faults(assembly: Assembly) -> Iterator[tuple[Probe, Fault]]:
+    outcomes: dict[object, Fault | None] = {}
     for probe in assembly.probes():
-        try:
-            assembly.combine(assembly.files_of(probe))
-        except Fault as fault:
+        files = assembly.files_of(probe)
+        mix = tuple(files.items())
+        if mix not in outcomes:
+            outcomes[mix] = None
+            try:
+                assembly.combine(files)
+            except Fault as error:
+                outcomes[mix] = error
+        if fault := outcomes[mix]:
             yield probe, fault
 
 

@@ -88,6 +88,13 @@ class Document:
             hint = _QUOTE_HINT
         elif "\t" in rest:
             hint = "indent with spaces, not tabs"
+        elif "\xa0" in self.text:
+            line = position_after(self.text.partition("\xa0")[0])[0]
+            hint = f"line {line} has a no-break space: type a plain one in its place"
+        elif "```" in rest:
+            hint = "remove the Markdown fence"
+        elif re.search(r"^ *//", self.text, re.MULTILINE):
+            hint = "// does not start a comment here"
         cause = f"syntax error: {error.problem}"
         if error.context and error.context_mark:
             cause += f", {error.context} from line {error.context_mark.line + 1}"
@@ -107,7 +114,7 @@ class Document:
         self._spend(position, depth)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                cause = f"the alias *{event.anchor} has no complete anchor before it"
+                cause = f"the alias *{event.anchor!s:.60} has no complete anchor before it"
                 raise Invalid(self.problem(position, cause, _QUOTE_HINT))
             return _Node(self._anchors[event.anchor].value, position)
         if event.tag not in (None, "tag:yaml.org,2002:str"):
@@ -132,7 +139,9 @@ class Document:
                 hint = "quote a glob that starts with * or [, and fill in any {{ template }}"
                 raise Invalid(self.problem(position, "a key must be plain text", hint))
             if key.value in members:
-                cause = f"duplicate key {key.value!r}, first on line {members[key.value][0][0]}"
+                cause = (
+                    f"duplicate key {key.value[:60]!r}, first on line {members[key.value][0][0]}"
+                )
                 raise Invalid(self.problem(position, cause, "keep one of them"))
             members[key.value] = position, self._compose(self._parser.get_event(), depth)
         if "<<" in members:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, ClassVar
 
 from vm_iopolicy import cpulist
-from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy import patterns, spelling
 from vm_iopolicy.policy.compat import Scalar
 from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
+
+MAX_GLOBS = 32
 
 _DIGITS = "0|[1-9][0-9]{0,30}"
 _NUMBER = rf"(?:{_DIGITS})(?:\.[0-9]{{1,12}})?"
@@ -30,7 +33,8 @@ def show(value: object) -> str:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str | None:
-    close = difflib.get_close_matches(word[:60].lower(), list(choices), n=1)
+    plain = unicodedata.normalize("NFKC", word[:60]).lower()
+    close = difflib.get_close_matches(plain, list(choices), n=1)
     return f"did you mean {close[0]!r}?" if close else None
 
 
@@ -79,12 +83,13 @@ class Whole(Form):
     def schemas(cls) -> list[dict[str, Any]]:
         return [
             {"type": "integer", "minimum": cls.lowest, "maximum": cls.highest},
-            _string(_DIGITS),
+            _string(rf"(?:{_DIGITS})(?:\.0)?"),
         ]
 
     @classmethod
     def parse(cls, value: object) -> int:
-        text = _text(value)
+        # Some tools write every JSON number with a point. 1.000 may mean a thousand, so not that.
+        text = _text(value).removesuffix(".0")
         if not re.fullmatch(f"-?(?:{_DIGITS})", text):
             raise cls.mismatch(value, "write plain digits, with no separator or leading zero")
         if text == "-0" or not cls.lowest <= int(text) <= cls.highest:
@@ -198,7 +203,7 @@ class ReadAhead(Quantity):
 
 class Cpus(Form):
     words: ClassVar[tuple[str, ...]] = ()
-    _ITEM = r" *\^? *[0-9]{1,5} *(?:- *[0-9]{1,5} *)?"
+    _ITEM = r" *(?:\^ *)?[0-9]{1,5} *(?:- *[0-9]{1,5} *)?"
     _LIST = f"{_ITEM}(?:,{_ITEM})*"
     _LONGEST = 2048
 
@@ -270,4 +275,9 @@ class Match(Form):
     def parse(cls, value: object) -> object:
         if value == []:
             raise bad("the list is empty", "name a domain, or remove the file")
-        return list(map(Pattern.parse, value)) if isinstance(value, list) else Pattern.parse(value)
+        if not isinstance(value, list):
+            return Pattern.parse(value)
+        members = [str(Pattern.parse(member)) for member in value]
+        if sum(map(patterns.is_glob, members)) > MAX_GLOBS:
+            raise bad(f"more than {MAX_GLOBS} globs", "use fewer and wider ones, or list names")
+        return members

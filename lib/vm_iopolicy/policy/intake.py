@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import marshal
 import os
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import cache, layout, sources
 from vm_iopolicy.policy.assembly import host_settings
 from vm_iopolicy.policy.compiler import Compilation, Translator
+from vm_iopolicy.policy.policyset import PolicySet
 from vm_iopolicy.policy.problems import Invalid, Problem
 from vm_iopolicy.policy.refresh import LAST_VALID
 from vm_iopolicy.policy.shapes import Compiled
@@ -50,7 +50,8 @@ def _translator(paths: Paths) -> Translator:
     cached = cache.read(paths)
     if not cached or cached.retry_at or cached.code != layout.code_fingerprint():
         return Translator([])
-    return Translator([marshal.loads(blob) for blob in cached.compiled["files"].values()])
+    previous = PolicySet(cached.compiled)
+    return Translator([previous.file(path) for path in cached.compiled["files"]])
 
 
 def _is_manual(translate: Translator, path: str, source: str | Problem | None, old: Record) -> bool:

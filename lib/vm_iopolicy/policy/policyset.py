@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 def empty() -> Compiled:
     return {
+        "bodies": b"",
         "files": {},
         "names": {},
         "globs": [],
@@ -103,7 +104,8 @@ class PolicySet:
 
     def file(self, path: str) -> File:
         if path not in self._files:
-            self._files[path] = marshal.loads(self.compiled["files"][path])
+            start, end = self.compiled["files"][path]
+            self._files[path] = marshal.loads(self.compiled["bodies"][start:end])
         return self._files[path]
 
     def with_profiles(self, path: str) -> list[File]:

@@ -31,7 +31,8 @@ class File(TypedDict):
 class Compiled(TypedDict):
     """Every file in force. What a domain with no policy does not need stays marshalled."""
 
-    files: dict[str, bytes]
+    bodies: bytes | memoryview  # Each File, marshalled, end to end.
+    files: dict[str, tuple[int, int]]  # Where in the bodies each starts and ends.
     names: dict[str, list[tuple[str, Rank]]]
     globs: list[tuple[str, str, str, Rank]]  # The literal prefix, the glob, the path and the rank.
     profiles: dict[str, str]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.policy import compat, forms, model
+from vm_iopolicy.policy import compat, forms, model, patterns
 from vm_iopolicy.policy.compat import Complaint, Section
 from vm_iopolicy.policy.document import Document, Route
 from vm_iopolicy.policy.problems import Invalid, Problem
@@ -33,9 +33,10 @@ def _selector_complaints(data: dict[str, Any], root: type[Section]) -> Iterator[
     for name, key in model.keys(root).items():
         if not key.doc.selector or not isinstance(data.get(name), dict):
             continue
-        if len(data[name]) > MAX_DEVICES:
-            message = str(forms.bad(f"more than {MAX_DEVICES} entries", "use a glob"))
-            yield Complaint((name,), _BAD_SELECTOR, message)
+        globs = [each for each in data[name] if patterns.is_glob(each[:100])]
+        if len(data[name]) > MAX_DEVICES or len(globs) > forms.MAX_GLOBS:
+            cause = f"more than {MAX_DEVICES} entries or {forms.MAX_GLOBS} globs"
+            yield Complaint((name,), _BAD_SELECTOR, str(forms.bad(cause, "use wider globs")))
         for selector in data[name]:
             try:
                 key.doc.selector[0].parse(selector)

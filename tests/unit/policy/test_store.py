@@ -91,11 +91,12 @@ def test_preview_writes_nothing(real_site):
     assert not real_site.state.exists()
 
 
-@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"N"])
-def test_a_damaged_cache_is_rebuilt(site, damage):
+@pytest.mark.parametrize("length", [0, 2, 100, -1])
+def test_a_truncated_cache_is_rebuilt(site, length):
     site.domains(db1="io: {weight: 5}")
     site.load()
-    Path(cache.path(site.paths)).write_bytes(damage)
+    compiled = Path(cache.path(site.paths))
+    compiled.write_bytes(compiled.read_bytes()[:length])
     assert (site.weight("db1"), site.problems()) == (5, [])
 
 

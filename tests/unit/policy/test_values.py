@@ -25,6 +25,7 @@ from vm_iopolicy.policy import forms, patterns, spelling, values
         (forms.Cpus, [5, "1-2"], [1, 2, 5]),
         (values.CpusOrAuto, "auto", "auto"),
         (values.Weight, "400", 400),
+        (values.Weight, "400.0", 400),
         (values.Hugepages, "2M", 2**21),
         (values.Hugepages, "off", 0),
         (values.Hugepages, False, 0),
