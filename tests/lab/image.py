@@ -11,7 +11,10 @@ OVERLAY = Path(__file__).parent / "overlay"
 GUEST_KERNEL = "/var/lib/libvirt/boot/lab-kernel"
 GUEST_INITRD = "/var/lib/libvirt/boot/lab-initrd"
 
-ENABLED = ["lab-network.service", "lab-ready.service", "lab-sink.socket", "lab-source.socket"]
+ENABLED = [
+    *("lab-kvm.service", "lab-network.service", "lab-ready.service"),
+    *("lab-sink.socket", "lab-source.socket"),
+]
 MASKED = [
     *("timers.target", "getty.target", "e2scrub_reap.service", "systemd-pstore.service"),
     *("lvm2-monitor.service", "blk-availability.service", "mdadm-shutdown.service"),
