@@ -9,6 +9,8 @@ DEB = $(OUT)/vm-iopolicy_$(VERSION)_all.deb
 PYTHON := /usr/bin/python3
 VENV := build/venv
 NEED := tools/apt-need
+# The lab needs root. -B leaves no byte code of root's in the tree.
+LAB_PYTHON = $(if $(filter 0,$(shell id -u)),,sudo) $(PYTHON) -B
 
 BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptools scdoc
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-pydantic python3-yaml
@@ -50,20 +52,18 @@ test-other-pydantic:
 		print("pydantic==" + ("2.10.6" if pydantic.VERSION.startswith("1.") else "1.10.4"))')"
 	build/other-pydantic/bin/python -m pytest -q
 
-demo: need-lab
-	$(PYTHON) -m tests.lab demo
+demo: need-lab deb
+	$(LAB_PYTHON) -m tests.lab demo
 
-lab-shell: need-lab
-	$(PYTHON) -m tests.lab shell
+lab-shell: need-lab deb
+	$(LAB_PYTHON) -m tests.lab shell
 
-test-smoke: need-lab
-	@$(NEED) python3-pytest
-	$(PYTHON) -m pytest tests/lab -m smoke
+test-smoke: need-lab deb
+	$(LAB_PYTHON) -m pytest tests/lab -m smoke
 
-test-lab: need-lab
-	@$(NEED) python3-pytest
-	$(PYTHON) -m pytest tests/lab --release 13
-	$(PYTHON) -m pytest tests/lab --release 12
+test-lab: need-lab deb
+	$(LAB_PYTHON) -m pytest tests/lab --release 13
+	$(LAB_PYTHON) -m pytest tests/lab --release 12
 
 bench:
 	@$(NEED) $(RUN_PACKAGES)

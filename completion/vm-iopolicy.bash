@@ -45,7 +45,7 @@ _vm_iopolicy() {
 
     case $previous in
     --config-dir | --state-dir) _vm_iopolicy_paths -d "$typed" && return ;;
-    --seconds | --size) return ;;
+    --seconds | --size | --uuid) return ;;
     esac
 
     if [[ $typed == -* ]]; then
@@ -54,7 +54,8 @@ _vm_iopolicy() {
         check) flags=(--as --json) ;;
         calibrate) flags=(--seconds --size --json) ;;
         revert) flags=(--for-removal --json) ;;
-        explain | plan | apply | status) flags=(--json) ;;
+        explain) flags=(--uuid --json) ;;
+        plan | apply | status) flags=(--json) ;;
         *) flags=() ;;
         esac
         _vm_iopolicy_offer "$typed" --help "${flags[@]}"

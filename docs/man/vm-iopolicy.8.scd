@@ -46,13 +46,15 @@ that takes _DOMAIN_... acts on every domain when none is named.
 
 *check* [_FILE_ *--as* _PATH_]
 	Validate the policy files. With _FILE_, validate them as if _FILE_ were
-	installed at _PATH_. An error gives file, line, column and cause.
+	installed at _PATH_; *-* reads it from standard input. An error gives file,
+	line, column and cause.
 
 *render* _FILE_
 	Print the libvirt domain XML in _FILE_ with the policy applied.
 
-*explain* _DOMAIN_
-	Show the domain's resolved policy, and the file and line of each value.
+*explain* _DOMAIN_ [*--uuid* _UUID_]
+	Show the domain's resolved policy, and the file and line of each value. Give
+	_UUID_ if a file matches the domain by that.
 
 *plan* [_DOMAIN_...]
 	Show what *apply* would change, now or at the next start. Changes nothing.
@@ -118,7 +120,8 @@ that takes _DOMAIN_... acts on every domain when none is named.
 # FILES
 
 _/etc/vm-iopolicy/host.yaml_
-	This host's disks, CPUs and habits. Optional.
+	This host's disks, CPUs and habits. Optional; there is one to copy in
+	_/usr/share/doc/vm-iopolicy/examples/_.
 
 _/etc/vm-iopolicy/domains.d/_
 	One policy in each file.
