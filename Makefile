@@ -44,12 +44,12 @@ lintian: deb
 	@$(NEED) lintian
 	lintian --fail-on error,warning '$(DEB)'
 
-# The releases in Debian 12 and Debian 13.
+# Debian 13's release, or one of Debian 12's series that runs on a newer Python.
 test-other-pydantic:
 	@$(NEED) $(UNIT_PACKAGES) python3-venv
 	$(PYTHON) -m venv --system-site-packages build/other-pydantic
 	build/other-pydantic/bin/pip install --quiet "$$($(PYTHON) -c 'import pydantic; \
-		print("pydantic==" + ("2.10.6" if pydantic.VERSION.startswith("1.") else "1.10.4"))')"
+		print("pydantic==" + ("2.10.6" if pydantic.VERSION.startswith("1.") else "1.10.22"))')"
 	build/other-pydantic/bin/python -m pytest -q
 
 demo: need-lab deb
