@@ -1,0 +1,31 @@
+"""What the engine needs to know of a guest, whatever its hypervisor."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vm_iopolicy.host.processes import Process
+
+
+class GuestDisk(NamedTuple):
+    name: str
+    path: str | None  # None for an empty drive, and for storage that this kernel does not see.
+    kind: str  # The hypervisor's word for the storage, for messages.
+    removable: bool
+    direct: bool  # Whether it bypasses the host's page cache.
+
+
+class PageDemand(NamedTuple):
+    size: int
+    pages: int
+    nodes: list[int] | None  # None: any.
+
+
+class Guest(NamedTuple):
+    name: str
+    uuid: str
+    disks: list[GuestDisk]
+    process: Process | None = None
+    scope: str | None = None  # The cgroup of its systemd scope.
+    group: str | None = None  # The group whose slice holds that scope.
+    pid_file: str | None = None  # Where its process will be named, once there is one.

@@ -1,0 +1,232 @@
+"""What we have changed on the host, for which domains, and what was there before.
+
+A claim is a running or starting domain. A holding is a knob with its original value and the
+domains that want it; it is put back when the last of them goes. The journal is in the same file,
+so one rename both commits a transaction and clears its undo records. Nothing here outlives a boot.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from vm_iopolicy import files, log
+from vm_iopolicy.engine import pools, transaction
+from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.engine.pools import Records
+from vm_iopolicy.engine.transaction import Change, Stuck
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import kernel, queues
+from vm_iopolicy.host.hugepages import Pool
+from vm_iopolicy.host.ioprio import IoPriority
+from vm_iopolicy.host.processes import Process
+from vm_iopolicy.host.weights import UnitWeight
+from vm_iopolicy.knob import Knob, Value, Want
+from vm_iopolicy.paths import LEDGER, Paths
+
+VERSION = 1
+KNOBS: dict[str, type[Knob]] = {
+    knob.kind: knob
+    for knob in (
+        queues.Scheduler,
+        queues.ReadAhead,
+        queues.CostModel,
+        queues.CostControl,
+        UnitWeight,
+        IoPriority,
+        Pool,
+    )
+}
+
+
+class Settlement(NamedTuple):
+    changes: list[Change]
+    claims: Records
+    holdings: Records
+
+
+def now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+@contextmanager
+def locked(paths: Paths) -> Iterator[Ledger]:
+    """The ledger, rid of whatever killed processes and vanished domains have left.
+
+    Hooks wait for this lock, so its holder must never call the hypervisor.
+    """
+    with files.Lock(paths.in_state("locks", "host")):
+        ledger = Ledger(paths)
+        ledger.recover()
+        yield ledger
+
+
+class Ledger:
+    """Anyone may read it and plan with it; changing anything takes `locked`."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._path = paths.in_state(LEDGER)
+        record = files.read_record(self._path, VERSION)
+        if not record or record["boot"] != kernel.boot_id():
+            record = {"claims": {}, "holdings": {}, "journal": []}
+        self.claims: Records = record["claims"]
+        self.holdings: Records = record["holdings"]
+        self._journal: list[dict[str, Any]] = record["journal"]
+
+    def plan(
+        self, guest: Guest, wants: Sequence[Want], demands: Sequence[PageDemand] = ()
+    ) -> Settlement:
+        """What it takes for the guest to have just these. `demands` are for a guest's start."""
+        claims, holdings = self._copy()
+        wanted = {want.knob.key: want for want in wants}
+        changes = []
+        for key, holding in reversed(list(holdings.items())):
+            if key not in wanted and holding.get("wants", {}).pop(guest.uuid, None) is not None:
+                changes += _give_back(holdings, key)
+        for key, (knob, value) in wanted.items():
+            found = knob.read()
+            fresh = {"knob": [knob.kind, *knob.address], "original": found, "wants": {}, "at": 0}
+            holding = holdings.setdefault(key, fresh)
+            holding["wants"][guest.uuid] = value
+            holding["written"] = knob.agree(value, list(holding["wants"].values()))
+            if not knob.holds(found, holding["written"]):
+                changes.append(Change(knob, found, holding["written"]))
+                holding["at"] = now()
+
+        earlier = claims.pop(guest.uuid, None)
+        same_run = earlier if guest.process else None
+        # A running guest has taken its pages, so it is owed none.
+        pages: Records = {size: {} for size in same_run["pages"]} if same_run else {}
+        if wanted or pages or demands:
+            claims[guest.uuid] = {
+                "name": guest.name,
+                "process": guest.process and list(guest.process),
+                "pid_file": guest.pid_file,
+                "since": same_run["since"] if same_run else now(),
+                "pages": pages,
+            }
+        if demands or (earlier and any(earlier["pages"].values())):
+            changes += pools.plan(claims, holdings, guest.uuid, list(demands))
+        return Settlement(changes, claims, holdings)
+
+    def settle(
+        self, guest: Guest, wants: Sequence[Want], demands: Sequence[PageDemand] = ()
+    ) -> list[Change]:
+        if guest.process and not guest.process.alive():
+            return []
+        return self._carry_out(self.plan(guest, wants, demands))
+
+    def release(self, uuid: str, claimed_before: float | None = None) -> list[Change]:
+        """Gives back all that the domain holds.
+
+        Whoever saw the domain shut off passes the time of looking: it may have started since.
+        """
+        claim = self.claims.get(uuid)
+        if not claim or (claimed_before is not None and claim["since"] >= claimed_before):
+            return []
+        del self.claims[uuid]
+        for holding in self.holdings.values():
+            holding.get("wants", {}).pop(uuid, None)
+        self._save([])
+        return self._tidy()
+
+    def recover(self) -> None:
+        if self._journal:
+            begun = [Change(knob_of(step), step["before"], step["after"]) for step in self._journal]
+            self._abandon(transaction.undo(begun))
+            log.emit("recovered", "undid the changes of an interrupted run", log.WARNING)
+        for uuid, claim in list(self.claims.items()):
+            if claim["process"] and not Process(*claim["process"]).alive():
+                self.release(uuid)
+        if self.leftovers():
+            self._tidy()
+
+    def is_open(self) -> bool:
+        return bool(self._journal)
+
+    def leftovers(self) -> list[Knob]:
+        """Knobs that no domain wants, and that have not been put back."""
+        sizes = {size for claim in self.claims.values() for size in claim["pages"]}
+        return [
+            knob_of(holding)
+            for holding in self.holdings.values()
+            if not (holding["wants"] if "wants" in holding else holding["knob"][2] in sizes)
+        ]
+
+    def held_for(self, uuid: str) -> list[Knob]:
+        return [knob_of(each) for each in self.holdings.values() if uuid in each.get("wants", ())]
+
+    def agreed(self, want: Want) -> Value:
+        wishes = self.holdings.get(want.knob.key, {}).get("wants", {})
+        return want.knob.agree(want.value, [*wishes.values(), want.value])
+
+    def changed_at(self, knob: Knob) -> float:
+        return float(self.holdings.get(knob.key, {}).get("at", 0))
+
+    def _tidy(self) -> list[Change]:
+        """One transaction a knob, so that one that is stuck holds up nothing else."""
+        done = []
+        unwanted = [key for key, holding in self.holdings.items() if holding.get("wants") == {}]
+        for key in [*reversed(unwanted), None]:
+            claims, holdings = self._copy()
+            try:
+                changes = _give_back(holdings, key) if key else pools.plan(claims, holdings, "", [])
+                done += self._carry_out(Settlement(changes, claims, holdings))
+            except (Error, OSError) as error:
+                log.emit("failed", transaction.cause(error), log.ERROR)
+        return done
+
+    def _carry_out(self, settlement: Settlement) -> list[Change]:
+        def commit() -> None:
+            self._write(settlement.claims, settlement.holdings, [])
+            self.claims, self.holdings = settlement.claims, settlement.holdings
+
+        if settlement != ([], self.claims, self.holdings):
+            transaction.carry_out(settlement.changes, self._save, commit, self._abandon)
+        return settlement.changes
+
+    def _abandon(self, stuck: list[Stuck]) -> None:
+        """What could not be undone becomes a holding, which later runs try to put back."""
+        for (knob, before, after, _), _cause in reversed(stuck):
+            fresh = {"knob": [knob.kind, *knob.address], "original": before}
+            if knob.kind != Pool.kind:
+                fresh |= {"wants": {}, "at": now()}
+            try:
+                found = knob.read()
+            except OSError:
+                found = after
+            self.holdings.setdefault(knob.key, fresh)["written"] = found
+        self._save([])
+
+    def _copy(self) -> tuple[Records, Records]:
+        claims, holdings = json.loads(json.dumps([self.claims, self.holdings]))
+        return claims, holdings
+
+    def _save(self, journal: list[Change]) -> None:
+        self._write(self.claims, self.holdings, [change.as_record() for change in journal])
+
+    def _write(self, claims: Records, holdings: Records, journal: list[dict[str, Any]]) -> None:
+        record = {"claims": claims, "holdings": holdings, "journal": journal}
+        files.write_record(self._path, VERSION, {"boot": kernel.boot_id(), **record})
+        self._journal = journal
+
+
+def knob_of(record: dict[str, Any]) -> Knob:
+    kind, *address = record["knob"]
+    return KNOBS[kind](*address)
+
+
+def _give_back(holdings: Records, key: str) -> list[Change]:
+    if holdings[key]["wants"]:
+        return []
+    holding = holdings.pop(key)
+    knob = knob_of(holding)
+    if not knob.exists():
+        return []
+    found = knob.read()
+    if knob.holds(found, holding["written"]) and not knob.holds(found, holding["original"]):
+        return [Change(knob, found, holding["original"])]
+    return []

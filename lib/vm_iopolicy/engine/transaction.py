@@ -1,0 +1,111 @@
+"""Changes that happen together or not at all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from vm_iopolicy.errors import Error, NeedsAdministrator, RolledBack
+from vm_iopolicy.knob import Knob, Value
+
+
+class Change(NamedTuple):
+    knob: Knob
+    before: Value
+    after: Value
+    # Words for a failed read-back, given the value found.
+    complaint: Callable[[Value], str] | None = None
+
+    def describe(self) -> str:
+        knob = self.knob
+        return f"{knob.describe()}: {knob.spell(self.before)} -> {knob.spell(self.after)}"
+
+    def as_record(self) -> dict[str, Any]:
+        knob = [self.knob.kind, *self.knob.address]
+        return {"knob": knob, "before": self.before, "after": self.after}
+
+    def make(self) -> None:
+        knob = self.knob
+        try:
+            knob.write(self.after)
+            found = knob.read()
+        except Exception as error:
+            raise Error(f"cannot set {knob.describe()}: {cause(error)}") from error
+        if knob.holds(found, self.after):
+            return
+        if self.complaint:
+            raise Error(self.complaint(found))
+        raise Error(
+            f"{knob.describe()} did not take: "
+            f"wanted {knob.spell(self.after)}, found {knob.spell(found)}"
+        )
+
+
+class Stuck(NamedTuple):
+    """A change that could not be undone."""
+
+    change: Change
+    cause: str
+
+
+def cause(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def carry_out(
+    changes: Sequence[Change],
+    note: Callable[[list[Change]], None],
+    commit: Callable[[], None],
+    abandon: Callable[[list[Stuck]], None],
+) -> None:
+    """Makes the changes in order, or leaves everything as it was.
+
+    `note` stores the undo records, and `commit` or `abandon` clears them.
+    """
+    begun: list[Change] = []
+    try:
+        for change in changes:
+            note([*begun, change])
+            begun.append(change)
+            change.make()
+        commit()
+    except BaseException as error:
+        if not begun:
+            raise
+        stuck = undo(begun)
+        try:
+            abandon(stuck)
+        except OSError as second:
+            # The records stay, and the next run finds nothing left to undo.
+            error.add_note(cause(second))
+        if stuck:
+            left = "; ".join(each.cause for each in stuck)
+            raise NeedsAdministrator(
+                f"{cause(error)}; and putting things back failed: {left}",
+                "remove the cause, then run: vm-iopolicy apply",
+            ) from error
+        if isinstance(error, RolledBack | NeedsAdministrator) or not isinstance(error, Exception):
+            raise
+        if isinstance(error, Error):
+            raise RolledBack(f"{error.message}; rolled back", error.hint) from error
+        raise RolledBack(f"{cause(error)}; rolled back") from error
+
+
+def undo(begun: Sequence[Change]) -> list[Stuck]:
+    """Puts back what it can, last first, and leaves alone what someone else has changed since."""
+    stuck = []
+    for change in reversed(begun):
+        knob = change.knob
+        try:
+            if not knob.exists():
+                continue
+            found = knob.read()
+            # Only the last change can have stopped half way, at a value that is neither.
+            ours = change is begun[-1] or knob.holds(found, change.after)
+            if ours and not knob.holds(found, change.before):
+                Change(knob, found, change.before).make()
+        except Exception as error:
+            stuck.append(Stuck(change, cause(error)))
+    return stuck

@@ -1,0 +1,116 @@
+"""The hugepage pools of each NUMA node."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vm_iopolicy import cpulist
+from vm_iopolicy.host import kernel
+from vm_iopolicy.knob import Knob, Value
+
+NODES = "/sys/devices/system/node"
+TRIES = 3
+
+# Left to the host and its guests whatever is asked: the kernel would swap them out to make pages.
+HEADROOM = 128 << 20
+
+
+class Usage(NamedTuple):
+    size: int  # Without surplus pages, which go when their user does.
+    used: int
+
+
+def spell_size(size: int) -> str:
+    for shift, unit in ((30, "G"), (20, "M")):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift}{unit}"
+    return f"{size >> 10}K"
+
+
+def nodes() -> list[int]:
+    return cpulist.parse(kernel.read_optional(f"{NODES}/has_memory") or "0")
+
+
+def supported(size: int) -> bool:
+    return kernel.exists(_host_folder(size))
+
+
+def default_size() -> int:
+    return _meminfo("/proc/meminfo").get("Hugepagesize", 2 << 20)
+
+
+def reserved(size: int) -> int:
+    """Pages that count as free, though a process has mapped them and may touch them any time."""
+    return int(kernel.read_optional(f"{_host_folder(size)}/resv_hugepages") or 0)
+
+
+def spare_memory(node: int | None = None) -> int:
+    """Bytes that could become hugepages without swapping, on one node or on the whole host."""
+    whole = max(0, _meminfo("/proc/meminfo").get("MemAvailable", 0) - HEADROOM)
+    local = {} if node is None else _meminfo(f"{NODES}/node{node}/meminfo")
+    parts = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+    return min(whole, sum(local.get(part, 0) for part in parts)) if local else whole
+
+
+def taken_by(pid: int, size: int) -> dict[int, int] | None:
+    """The pages that a process has touched, by node. None if it has mapped none of this size."""
+    taken: dict[int, int] | None = None
+    for line in (kernel.read_optional(f"/proc/{pid}/numa_maps") or "").splitlines():
+        words = line.split()
+        sizes = [word for word in words if word.startswith("kernelpagesize_kB=")]
+        # A mapping shows its page size only once a page is in it.
+        if "huge" in words and sizes in ([], [f"kernelpagesize_kB={size >> 10}"]):
+            taken = taken or {}
+            for name, _, count in (word.partition("=") for word in words):
+                if name[:1] == "N" and name[1:].isdigit():
+                    taken[int(name[1:])] = taken.get(int(name[1:]), 0) + int(count)
+    return taken
+
+
+class Pool(Knob):
+    """Address: the node, and the page size in bytes. Value: the number of pages."""
+
+    kind = "hugepages"
+    host_wide = True
+
+    @property
+    def folder(self) -> str:
+        node, size = self.address
+        if not kernel.exists(NODES):
+            return _host_folder(int(size))
+        return f"{NODES}/node{node}/hugepages/hugepages-{int(size) >> 10}kB"
+
+    def describe(self) -> str:
+        return f"the pool of {spell_size(int(self.address[1]))} hugepages on node {self.address[0]}"
+
+    def exists(self) -> bool:
+        return kernel.exists(self.folder)
+
+    def usage(self) -> Usage:
+        total, surplus, free = (
+            int(kernel.read(f"{self.folder}/{name}_hugepages"))
+            for name in ("nr", "surplus", "free")
+        )
+        return Usage(total - surplus, total - free)
+
+    def read(self) -> int:
+        return self.usage().size
+
+    def write(self, value: Value) -> None:
+        # The write succeeds however few pages the kernel finds.
+        compact = f"{NODES}/node{self.address[0]}/compact"
+        for attempt in range(TRIES):
+            if attempt and kernel.exists(compact):
+                kernel.write(compact, "1")
+            kernel.write(f"{self.folder}/nr_hugepages", str(value))
+            if self.read() >= value:
+                return
+
+
+def _host_folder(size: int) -> str:
+    return f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
+
+
+def _meminfo(path: str) -> dict[str, int]:
+    lines = (line.split() for line in (kernel.read_optional(path) or "").splitlines())
+    return {words[-3].rstrip(":"): int(words[-2]) << 10 for words in lines if words[-1:] == ["kB"]}

@@ -1,0 +1,103 @@
+"""The I/O class and priority of every thread of a process."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+
+from vm_iopolicy.host.processes import Process
+from vm_iopolicy.knob import Knob, Value
+
+CLASSES = ("none", "realtime", "best-effort", "idle")
+CLASS_SHIFT = 13
+DEFAULT_PRIORITY = 4
+WHO_THREAD = 1
+RESCANS = 20
+
+# The C library wraps neither call. ioprio_get follows ioprio_set on every architecture.
+IOPRIO_SET = {
+    "x86_64": 251,
+    "i386": 289,
+    "aarch64": 30,
+    "riscv64": 30,
+    "loongarch64": 30,
+    "arm": 314,
+    "powerpc64": 273,
+    "powerpc64le": 273,
+    "s390x": 282,
+    "mips64el": 5273,
+}
+ARCHITECTURE = getattr(sys.implementation, "_multiarch", "").partition("-")[0]
+
+
+def supported() -> bool:
+    return ARCHITECTURE in IOPRIO_SET
+
+
+def encode(io_class: str, priority: int | None) -> int:
+    level = DEFAULT_PRIORITY if priority is None else priority
+    return CLASSES.index(io_class) << CLASS_SHIFT | (0 if io_class == "idle" else level)
+
+
+class IoPriority(Knob):
+    """Address: the process's id and start time. Value: the distinct values of its threads."""
+
+    kind = "ioprio"
+
+    @property
+    def process(self) -> Process:
+        return Process(*map(int, self.address))
+
+    def describe(self) -> str:
+        return f"the I/O class of process {self.process.pid}"
+
+    def exists(self) -> bool:
+        return self.process.alive()
+
+    def read(self) -> list[int]:
+        return sorted(set(self._by_thread().values()))
+
+    def write(self, value: Value) -> None:
+        # A new thread copies its creator's value, so one may appear with the old value meanwhile.
+        for _ in range(RESCANS):
+            behind = [thread for thread, found in self._by_thread().items() if found != value[0]]
+            if not behind:
+                return
+            for thread in behind:
+                _call(0, thread, value[0])
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        return bool(found) and set(found) <= set(wanted)
+
+    def spell(self, value: Value) -> str:
+        return " and ".join(_spell(each) for each in value)
+
+    def _by_thread(self) -> dict[int, int]:
+        found = {thread: _call(1, thread) for thread in self.process.threads()}
+        # With no class the level means nothing, and the kernel refuses to have it written back.
+        return {t: v if v >> CLASS_SHIFT else 0 for t, v in found.items() if v is not None}
+
+
+def _spell(value: int) -> str:
+    name = CLASSES[value >> CLASS_SHIFT & 3]
+    return name if name in ("none", "idle") else f"{name} {value & 7}"
+
+
+def _call(offset: int, thread: int, value: int = 0) -> int | None:
+    """None if the thread has ended."""
+    import ctypes
+
+    if not _libraries:
+        _libraries.append(ctypes.CDLL(None, use_errno=True))
+    arguments = (IOPRIO_SET[ARCHITECTURE] + offset, WHO_THREAD, thread, value)
+    result: int = _libraries[0].syscall(*map(ctypes.c_long, arguments))
+    if result >= 0:
+        return result
+    number = ctypes.get_errno()
+    if number == errno.ESRCH:
+        return None
+    raise OSError(number, os.strerror(number))
+
+
+_libraries: list[Value] = []

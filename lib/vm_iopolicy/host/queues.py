@@ -1,0 +1,132 @@
+"""A block device's scheduler, read-ahead and iocost controller."""
+
+from __future__ import annotations
+
+import os
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.knob import Knob, Value
+
+COEFFICIENTS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
+
+# Weights bite only while the queue stands in iocost and not in the disk, so the rate is fixed
+# at the model's. The latencies set no target here; they only make iocost's period short.
+FIXED_RATE = "enable=1 ctrl=user rpct=0.00 rlat=25000 wpct=0.00 wlat=25000 min=100.00 max=100.00"
+
+# With low_latency on, BFQ multiplies some queues' weights by 30.
+FAIR_BFQ = "bfq low_latency=0"
+DEADLINE = "mq-deadline"
+
+
+class DiskKnob(Knob):
+    """Address: the device's name, number and sequence number."""
+
+    title = ""
+
+    @classmethod
+    def of(cls, disk: Disk) -> Knob:
+        return cls(disk.name, disk.number, disk.sequence)
+
+    @property
+    def number(self) -> str:
+        return self.address[1]
+
+    def describe(self) -> str:
+        return f"{self.title} of {self.address[0]}"
+
+    def exists(self) -> bool:
+        sequence = kernel.read_optional(f"/sys/dev/block/{self.number}/diskseq") or ""
+        return kernel.exists(self.attribute("")) and sequence == self.address[2]
+
+    def attribute(self, name: str) -> str:
+        return f"/sys/dev/block/{self.number}/queue/{name}"
+
+
+class Scheduler(DiskKnob):
+    kind = "scheduler"
+    title = "the scheduler"
+    host_wide = True
+
+    def read(self) -> str:
+        choices = kernel.read(self.attribute("scheduler"))
+        name = choices.partition("[")[2].partition("]")[0] or choices
+        if name == "bfq":
+            return f"bfq low_latency={kernel.read(self.attribute('iosched/low_latency'))}"
+        return name
+
+    def write(self, value: Value) -> None:
+        name, _, low_latency = value.partition(" low_latency=")
+        kernel.write(self.attribute("scheduler"), name)
+        if low_latency:
+            kernel.write(self.attribute("iosched/low_latency"), low_latency)
+
+
+class ReadAhead(DiskKnob):
+    """Value: KiB."""
+
+    kind = "read-ahead"
+    title = "the read-ahead"
+
+    @staticmethod
+    def in_whole_pages(size: int) -> int:
+        page = os.sysconf("SC_PAGE_SIZE")
+        return -(-size // page) * page // 1024
+
+    def read(self) -> int:
+        return int(kernel.read(self.attribute("read_ahead_kb")))
+
+    def write(self, value: Value) -> None:
+        kernel.write(self.attribute("read_ahead_kb"), str(value))
+
+    def spell(self, value: Value) -> str:
+        return f"{value}KiB"
+
+    def agree(self, latest: Value, wishes: list[Value]) -> Value:
+        return max(wishes)
+
+
+class CostKnob(DiskKnob):
+    """The device's line in one of the root cgroup's io.cost files."""
+
+    file = ""
+    untouched = ""
+    host_wide = True
+
+    def read(self) -> str:
+        for line in (kernel.read_optional(self.file) or "").splitlines():
+            number, _, rest = line.partition(" ")
+            if number == self.number:
+                # What follows ctrl=auto is the kernel's choice; writing it would fix it.
+                head, auto, _ = rest.partition("ctrl=auto")
+                return head + auto
+        return self.untouched
+
+    def write(self, value: Value) -> None:
+        kernel.write(self.file, f"{self.number} {value}")
+
+
+class CostModel(CostKnob):
+    kind = "iocost-model"
+    title = "the iocost model"
+    file = "/sys/fs/cgroup/io.cost.model"
+    untouched = "ctrl=auto"
+
+    @staticmethod
+    def line(model: dict[str, int]) -> str:
+        return "ctrl=user model=linear " + " ".join(f"{key}={model[key]}" for key in COEFFICIENTS)
+
+
+class CostControl(CostKnob):
+    kind = "iocost-qos"
+    title = "the iocost controller"
+    file = "/sys/fs/cgroup/io.cost.qos"
+    untouched = "enable=0 ctrl=auto"
+
+
+def has_iocost() -> bool:
+    return kernel.exists(CostControl.file)
+
+
+def iocost_is_on(disk: Disk) -> bool:
+    return bool(CostControl.of(disk).read().startswith("enable=1"))

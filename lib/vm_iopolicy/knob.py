@@ -1,0 +1,50 @@
+"""Something on the host or in a hypervisor that can be read and written."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+# Whatever JSON can hold, since values go into journals.
+Value = Any
+
+
+class Knob:
+    """`kind` and `address` are all that another process needs to find the same knob again."""
+
+    kind = ""
+    host_wide = False  # Whether it affects more than the domains that want it.
+
+    def __init__(self, *address: str) -> None:
+        self.address = address
+
+    @property
+    def key(self) -> str:
+        return " ".join((self.kind, *self.address))
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def exists(self) -> bool:
+        """False once the disk, process or domain is gone, even if another has its name."""
+        raise NotImplementedError
+
+    def read(self) -> Value:
+        raise NotImplementedError
+
+    def write(self, value: Value) -> None:
+        raise NotImplementedError
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        return bool(found == wanted)
+
+    def spell(self, value: Value) -> str:
+        return "unset" if value is None else str(value)
+
+    def agree(self, latest: Value, wishes: list[Value]) -> Value:
+        """The value to write when several domains share the knob."""
+        return latest
+
+
+class Want(NamedTuple):
+    knob: Knob
+    value: Value

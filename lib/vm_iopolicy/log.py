@@ -1,0 +1,40 @@
+"""Structured entries for journald."""
+
+from __future__ import annotations
+
+import sys
+
+from vm_iopolicy.host import kernel
+
+ERROR, WARNING, INFO = 3, 4, 6
+LONGEST = 16384
+
+# Whether entries go to standard error where there is no journal. Only the service wants that:
+# commands and hooks print their own messages.
+fallback = False
+
+
+def emit(event: str, message: str, priority: int = INFO, domain: str | None = None) -> None:
+    """Never fails, and never waits long."""
+    import socket
+
+    fields = {
+        "MESSAGE": f"{domain}: {message}" if domain else message,
+        "PRIORITY": str(priority),
+        "SYSLOG_IDENTIFIER": "vm-iopolicy",
+        "VM_IOPOLICY_EVENT": event,
+    }
+    if domain:
+        fields["VM_IOPOLICY_DOMAIN"] = domain
+    entry = b""
+    for name, text in fields.items():
+        # With its length in front, a value may hold newlines without forging a field.
+        data = text[:LONGEST].encode(errors="backslashreplace")
+        entry += name.encode() + b"\n" + len(data).to_bytes(8, "little") + data + b"\n"
+    try:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
+            journal.settimeout(1)
+            journal.sendto(entry, kernel.path("/run/systemd/journal/socket"))
+    except OSError:
+        if fallback:
+            print(fields["MESSAGE"], file=sys.stderr)
