@@ -1,0 +1,92 @@
+"""What apply and revert share: a transaction for each domain, and a report on them all."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.cli.output import print_json, printable, warn
+from vm_iopolicy.engine import notes
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt.connection import Busy, Domain, Gone, translated
+from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.store import PolicySet
+
+# How long the whole command waits for guests that are starting, stopping or migrating.
+PATIENCE = 30.0
+
+
+class Run:
+    def __init__(self, paths: Paths, as_json: bool) -> None:
+        self.paths = paths
+        self.as_json = as_json
+        self.status = 0
+        self._reports: dict[str, dict[str, Any]] = {}
+
+    def change(self, domains: list[Domain], policies: PolicySet, reverted: bool) -> None:
+        deadline = None
+        while domains:
+            last_try = deadline is not None and time.monotonic() > deadline
+            domains = [d for d in domains if not self._try(d, policies, reverted, last_try)]
+            if domains:
+                deadline = deadline or time.monotonic() + PATIENCE
+                time.sleep(0.5)
+
+    def finish(self, **more: Any) -> int:
+        reports = list(self._reports.values())
+        if self.as_json:
+            print_json({"domains": reports, **more})
+        elif not self.status and not any(report["changes"] for report in reports):
+            print("nothing to change")
+        return self.status
+
+    def _try(self, domain: Domain, policies: PolicySet, reverted: bool, last_try: bool) -> bool:
+        """False if the domain is busy, and worth another try."""
+        try:
+            steps, survey = reconcile.reconcile(domain, policies, self.paths, reverted)
+            notes.clear_incident(self.paths, domain.uuid, even_refusal=False)
+        except Gone:
+            return True
+        except (Error, OSError) as error:
+            if isinstance(error, Busy) and not last_try:
+                return False
+            self.status = max(self.status, error.status if isinstance(error, Error) else 1)
+            self._report(domain)["error"] = cause(error)
+            warn(f"{domain.name}: {cause(error)}")
+            return True
+        if steps or (survey and survey.policy):
+            report = self._report(domain)
+            report["changes"] += [step._asdict() for step in steps]
+            report["warnings"] = self._shortfalls(survey, policies) if survey else []
+            if not self.as_json:
+                for step in steps:
+                    print(printable(f"{domain.name}: {step.describe()}"), flush=True)
+                for warning in report["warnings"]:
+                    warn(f"{domain.name}: warning: {warning}")
+        return True
+
+    def _report(self, domain: Domain) -> dict[str, Any]:
+        empty: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
+        return self._reports.setdefault(
+            domain.uuid, {"name": domain.name, "uuid": domain.uuid, **empty}
+        )
+
+    def _shortfalls(self, before: Survey, policies: PolicySet) -> list[str]:
+        """Success must not read as though every setting held."""
+        if not before.policy:
+            return []
+        try:
+            with translated():
+                after = Survey(before.domain, before.policy, policies.host, self.paths)
+                findings = after.findings(Ledger(self.paths))
+        except (Error, OSError) as error:
+            return [f"cannot look at the result: {cause(error)}"]
+        states = (UNENFORCEABLE, PENDING) if after.live else (UNENFORCEABLE,)
+        return [each.describe() for each in findings if each.state in states] + after.warnings()

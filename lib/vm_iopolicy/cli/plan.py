@@ -1,0 +1,65 @@
+"""vm-iopolicy plan"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    from vm_iopolicy.hypervisors.libvirt.connection import Connection
+    from vm_iopolicy.hypervisors.libvirt.forecast import forecast
+
+    policies = store.preview(paths)
+    report = forecast(Connection(), args.domains, policies, paths)
+    report["problems"] = [str(problem) for problem in policies.problems]
+    for problem in report["problems"]:
+        warn(problem)
+    if args.json:
+        print_json(report)
+    else:
+        _print(report)
+    return int(bool(report["problems"]) or any(each["error"] for each in report["domains"]))
+
+
+def _print(report: dict[str, Any]) -> None:
+    for domain in report["domains"]:
+        print(printable(domain["name"]) + ("" if domain["running"] else " (shut off)"))
+        rows = [
+            (each["when"].replace("-", " "), f"{each['what']}: {each['before']} -> {each['after']}")
+            for each in domain["changes"]
+        ]
+        rows += [("warning", warning) for warning in domain["warnings"]]
+        rows += [("refused", domain["error"])] if domain["error"] else []
+        print_columns(rows or [("nothing to change", "")], "  ")
+    for disk in report["shares"]:
+        print(f"shares of {disk['disk']}, when all are busy" + (disk["obstacle"] and ": none hold"))
+        if disk["obstacle"]:
+            print(f"  {disk['obstacle']}")
+            continue
+        print_columns(
+            (
+                (
+                    each["domain"],
+                    f"{each['percent']:.1f}%",
+                    f"weight {each['weight']}" + (f" in {each['group']}" if each["group"] else ""),
+                    "" if each["running"] else "once started",
+                )
+                for each in disk["guests"]
+            ),
+            "  ",
+        )
+    for title, key in (("host-wide effects", "host_effects"), ("matches nothing", "unmatched")):
+        if report[key]:
+            print(printable("\n  ".join([title, *report[key]])))
+    if not report["domains"]:
+        print("nothing to change")

@@ -1,0 +1,112 @@
+"""Talking to libvirtd. Hooks must never import this: a call from one deadlocks the daemon."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+
+try:
+    import libvirt as _binding
+except ImportError:
+    raise Refused(
+        "libvirt's Python binding is not installed", "apt install python3-libvirt"
+    ) from None
+
+api: Any = _binding
+URI = "qemu:///system"
+SOCKET = "/run/libvirt/libvirt-sock"
+STALLED_MS = 10_000
+
+# The binding prints every error, besides raising it.
+api.registerErrorHandler(lambda *_: None, None)
+
+
+class Busy(Refused):
+    """The domain cannot be changed just now."""
+
+
+class Gone(Refused):
+    pass
+
+
+class Unreachable(Refused):
+    pass
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except api.libvirtError as error:
+        kind = Gone if error.get_error_code() == api.VIR_ERR_NO_DOMAIN else Error
+        raise kind(f"libvirt: {error}") from error
+
+
+class Connection:
+    def __init__(self, uri: str = URI) -> None:
+        try:
+            self.handle = api.open(uri)
+        except api.libvirtError as error:
+            hint = "systemctl start libvirtd" if os.geteuid() == 0 else "run it as root"
+            if not os.path.exists(SOCKET):
+                hint = "is libvirt-daemon-system installed, and its socket started?"
+            raise Unreachable(f"cannot connect to libvirt: {error}", hint) from None
+
+    def domains(self) -> list[Domain]:
+        with translated():
+            found = [Domain(self, handle) for handle in self.handle.listAllDomains()]
+        return sorted(found, key=lambda domain: domain.name)
+
+    def select(self, names: list[str]) -> list[Domain]:
+        """By name or UUID; all of them if there are no names."""
+        domains = self.domains()
+        known = {domain.uuid: domain for domain in domains} | {d.name: d for d in domains}
+        chosen = {}
+        for name in names:
+            domain = known.get(name) or known.get(name.lower() if len(name) == 36 else "")
+            if not domain:
+                raise Refused(f"libvirt has no domain {name!r}", "virsh list --all shows them")
+            chosen[domain.uuid] = domain
+        return list(chosen.values()) if names else domains
+
+
+class Domain:
+    def __init__(self, connection: Connection, handle: Any) -> None:
+        self.connection = connection
+        self.handle = handle
+        self.name: str = handle.name()
+        self.uuid: str = handle.UUIDString()
+
+    def stored_xml(self) -> str | None:
+        """With its secrets, which a redefinition would otherwise drop. None if transient."""
+        if not self.handle.isPersistent():
+            return None
+        return str(self.handle.XMLDesc(api.VIR_DOMAIN_XML_INACTIVE | api.VIR_DOMAIN_XML_SECURE))
+
+    def live_xml(self) -> str | None:
+        return str(self.handle.XMLDesc(0)) if self.handle.isActive() else None
+
+    def define(self, definition: Definition) -> None:
+        self.connection.handle.defineXML(definition.xml())
+
+    def occupation(self) -> str | None:
+        """What keeps a running domain from being changed, if anything."""
+        state, reason = self.handle.state()
+        if state == api.VIR_DOMAIN_SHUTOFF:
+            return None
+        if (state, reason) == (api.VIR_DOMAIN_PAUSED, api.VIR_DOMAIN_PAUSED_STARTING_UP):
+            return "is starting"
+        control, _, milliseconds = self.handle.controlInfo()
+        if control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STALLED_MS:
+            return "has a QEMU that does not answer"
+        try:
+            idle = self.handle.jobInfo()[0] == api.VIR_DOMAIN_JOB_NONE
+        except api.libvirtError as error:
+            # On the destination of a migration libvirt refuses the question itself.
+            idle = error.get_error_code() == api.VIR_ERR_NO_SUPPORT
+        return None if idle else "has a job running, such as a migration, save or backup"

@@ -1,0 +1,141 @@
+"""From a domain's XML, and libvirt's files under /run, to what the engine needs to know.
+
+Nothing here calls libvirt, so hooks can use it.
+"""
+
+from __future__ import annotations
+
+import os
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.engine.guest import Guest, GuestDisk, PageDemand
+from vm_iopolicy.host import hugepages, kernel, processes
+from vm_iopolicy.hypervisors.libvirt import xmltree
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
+
+DIRECT = ("none", "directsync")
+MIB = 1 << 20
+
+
+def partition_of(group: str) -> str:
+    return f"/machine/{group}"
+
+
+def guest_of(definition: Definition, running: bool) -> Guest:
+    pid_file = f"/run/libvirt/qemu/{definition.name}.pid"
+    process = processes.from_pid_file(pid_file) if running else None
+    if process and definition.uuid not in (
+        kernel.read_optional(f"/proc/{process.pid}/cmdline") or ""
+    ):
+        process = None
+    partition = definition.get("partition") or ""
+    within = partition_of("")
+    return Guest(
+        definition.name,
+        definition.uuid,
+        disks_of(definition),
+        process,
+        _scope(process.cgroup()) if process else None,
+        partition.removeprefix(within) if partition.startswith(within) else None,
+        pid_file,
+    )
+
+
+def disks_of(definition: Definition) -> list[GuestDisk]:
+    return [
+        GuestDisk(
+            name,
+            _path(disk),
+            disk.get("type", "file"),
+            disk.get("device") in ("cdrom", "floppy"),
+            definition.get(f"disk/{name}/cache") in DIRECT,
+        )
+        for name, disk in definition.disks.items()
+    ]
+
+
+def nic_names(key: str, nic: Element) -> list[str]:
+    """What a policy may call this interface."""
+    position, _, mac = key.partition(",")
+    sources = [attribute(nic, "source", name) for name in ("network", "bridge")]
+    return [name for name in (f"net{position}", mac, *sources) if name]
+
+
+def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
+    """The guest's memory as (its NUMA node, bytes). Each part has a backing of its own."""
+    root = definition.root
+    modules = []
+    plugged = 0
+    for device in children(definition.devices, "memory"):
+        size = _size(child(device, "target", "size"))
+        plugged += size
+        if device.get("model") == "dimm":
+            node = text(child(device, "target", "node"))
+            modules.append((None if node is None else number(node), size))
+    cells: list[tuple[int | None, int]] = [
+        (number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit")))
+        for position, cell in enumerate(children(child(root, "cpu", "numa"), "cell"))
+    ]
+    parts = (cells or [(None, _size(child(root, "memory")) - plugged)]) + modules
+    # libvirt rounds each up at start.
+    return [(node, -(-size // MIB) * MIB) for node, size in parts]
+
+
+def page_demands(definition: Definition) -> list[PageDemand]:
+    sizes = definition.get("hugepages")
+    if sizes is None:
+        return []
+    demands = []
+    for cell, amount in memory_parts(definition):
+        named = (size for nodes, size in sizes.items() if (cell or 0) in members(nodes))
+        size = number(next(named, sizes.get(""))) << 10 if sizes else hugepages.default_size()
+        if size and amount > 0:
+            demands.append(PageDemand(size, -(-amount // size), _host_nodes(definition, cell)))
+    return demands
+
+
+def pinned_vcpus(definition: Definition) -> set[int]:
+    pins = children(child(definition.root, "cputune"), "vcpupin")
+    return {cpu for pin in pins for cpu in members(pin.get("cpuset"))}
+
+
+def _size(element: Element | None) -> int:
+    return 0 if element is None else in_bytes(text(element), element.get("unit"))
+
+
+def _host_nodes(definition: Definition, cell: int | None) -> list[int] | None:
+    tuning = child(definition.root, "numatune")
+    own = [each for each in children(tuning, "memnode") if number(each.get("cellid")) == cell]
+    binding = next(iter(own + children(tuning, "memory")), None)
+    if binding is None or binding.get("mode") == "preferred":
+        return None
+    return members(binding.get("nodeset")) or None
+
+
+def _scope(cgroup: str | None) -> str | None:
+    parts = (cgroup or "").split("/")
+    for depth, part in enumerate(parts):
+        if part.startswith("machine-") and part.endswith(".scope"):
+            return "/".join(parts[: depth + 1])
+    return None
+
+
+def _path(disk: Element) -> str | None:
+    kind = disk.get("type", "file")
+    if kind == "volume":
+        return _volume(attribute(disk, "source", "pool"), attribute(disk, "source", "volume"))
+    if kind in ("file", "block"):
+        return attribute(disk, "source", "file" if kind == "file" else "dev") or None
+    return None
+
+
+def _volume(pool: str | None, volume: str | None) -> str | None:
+    """A hook may not ask libvirt, so the path comes from the running pool's own file."""
+    source = kernel.read_optional(f"/run/libvirt/storage/{pool}.xml")
+    if not source or not volume:
+        return None
+    described = next(xmltree.parse(source, f"pool {pool}").iter("pool"), None)
+    folder = text(child(described, "target", "path"))
+    path = os.path.join(folder, volume) if folder else None
+    return path if path and os.path.exists(path) else None

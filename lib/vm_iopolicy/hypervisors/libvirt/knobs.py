@@ -1,0 +1,214 @@
+"""What can be changed through libvirt: a stored definition, and a running guest's tunables."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from vm_iopolicy import cpulist
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import kernel, shaping
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, describe, originals, render
+from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, number, split
+from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT, IOTUNE
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
+from vm_iopolicy.knob import Knob, Value
+
+LIVE = api.VIR_DOMAIN_AFFECT_LIVE
+RATES = [field + form for field in IOTUNE.values() for form in ("", "_max", "_max_length")]
+THROTTLE = [*RATES, "size_iops_sec"]
+
+
+def as_value(entries: Originals) -> Value:
+    return {slot: list(entry) for slot, entry in entries.items()}
+
+
+def as_entries(value: Value) -> Originals:
+    return {slot: Entry(*pair) for slot, pair in value.items()}
+
+
+def run_of(guest: Guest) -> str:
+    """Names one run of a guest, so that no undo record reaches into the next."""
+    return " ".join([kernel.boot_id(), *map(str, guest.process or ())])
+
+
+class DomainKnob(Knob):
+    def __init__(self, domain: Domain, *address: str) -> None:
+        super().__init__(*address)
+        self.domain = domain
+
+
+class Stored(DomainKnob):
+    """Address: the slots. Value: theirs and our metadata, so no password reaches a journal."""
+
+    kind = "definition"
+
+    def describe(self) -> str:
+        return "the stored definition"
+
+    def exists(self) -> bool:
+        return self.domain.stored_xml() is not None
+
+    def value_in(self, definition: Definition) -> Value:
+        slots = {slot: definition.get(slot) for slot in self.address}
+        return {"slots": slots, "originals": as_value(originals.stored(definition))}
+
+    def read(self) -> Value:
+        return self.value_in(self._fetch())
+
+    def write(self, value: Value) -> None:
+        # Defining has no compare-and-swap, so the XML is read at the last moment.
+        definition = self._fetch()
+        for slot, content in value["slots"].items():
+            definition.put(slot, content)
+        originals.write(definition, as_entries(value["originals"]))
+        self.domain.define(definition)
+
+    def spell(self, value: Value) -> str:
+        return json.dumps(value["slots"])
+
+    def _fetch(self) -> Definition:
+        xml = self.domain.stored_xml()
+        if xml is None:
+            raise Error("the domain has been undefined")
+        return Definition(xml)
+
+
+class Running(DomainKnob):
+    """Address: the run, then the slot."""
+
+    @property
+    def slot(self) -> str:
+        return self.address[1]
+
+    def describe(self) -> str:
+        return self.slot
+
+    def exists(self) -> bool:
+        xml = self.domain.live_xml()
+        if xml is None:
+            return False
+        live = Definition(xml)
+        return run_of(describe.guest_of(live, True)) == self.address[0] and live.has(self.slot)
+
+    def read(self) -> Value:
+        return self.read_in(self.fetch())
+
+    def read_in(self, live: Definition) -> Value:
+        """What QEMU or the kernel holds, where `live` has only what libvirt last asked of it."""
+        raise NotImplementedError
+
+    def spell(self, value: Value) -> str:
+        return render.spell_whole(self.slot, value)
+
+    def fetch(self) -> Definition:
+        xml = self.domain.live_xml()
+        if xml is None:
+            raise Error("the guest has stopped")
+        return Definition(xml)
+
+
+class Metadata(Running):
+    kind = "metadata"
+
+    def read_in(self, live: Definition) -> Value:
+        return as_value(originals.stored(live))
+
+    def write(self, value: Value) -> None:
+        fragment = originals.fragment(as_entries(value))
+        element = api.VIR_DOMAIN_METADATA_ELEMENT
+        self.domain.handle.setMetadata(element, fragment, originals.PREFIX, NAMESPACE, LIVE)
+
+    def spell(self, value: Value) -> str:
+        return json.dumps(value)
+
+
+class Throttle(Running):
+    kind = "iotune"
+
+    def read_in(self, live: Definition) -> Value:
+        name = split(self.slot)[1]
+        asked = live.get(self.slot)
+        source = child(live.disks.get(name), "source")
+        if source is None or not source.attrib.keys() - {"index", "startupPolicy"}:
+            return asked  # An empty drive; libvirt applies the limit when a medium goes in.
+        held = self.domain.handle.blockIoTune(name, LIVE)
+        found = {field: str(held[field]) for field in THROTTLE if held.get(field)}
+        return asked if self.holds(found, asked) else found or None
+
+    def write(self, value: Value) -> None:
+        # What a call leaves out stays as it is, so every field is named.
+        parameters: dict[str, Any] = {f: number((value or {}).get(f)) for f in THROTTLE}
+        if value and "group_name" in value:
+            parameters["group_name"] = value["group_name"]
+        self.domain.handle.setBlockIoTune(split(self.slot)[1], parameters, LIVE)
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        return _significant(found) == _significant(wanted)
+
+
+def _significant(iotune: Value) -> dict[str, str]:
+    """QEMU fills in a group's name and a burst of one second by itself."""
+    return {
+        field: value
+        for field, value in (iotune or {}).items()
+        if field in THROTTLE and not (field.endswith("_length") and value == "1")
+    }
+
+
+class Pin(Running):
+    kind = "pin"
+
+    def read_in(self, live: Definition) -> Value:
+        for thread, allowed in self.domain.handle.ioThreadInfo(LIVE):
+            if str(thread) == split(self.slot)[1]:
+                return cpulist.spell(cpu for cpu, used in enumerate(allowed) if used)
+        return None
+
+    def write(self, value: Value) -> None:
+        chosen = set(cpulist.parse(value))
+        allowed = tuple(cpu in chosen for cpu in range(max(chosen) + 1))
+        self.domain.handle.pinIOThread(int(split(self.slot)[1]), allowed, LIVE)
+
+
+class Bandwidth(Running):
+    kind = "bandwidth"
+
+    def read_in(self, live: Definition) -> Value:
+        _, name, direction = split(self.slot)
+        asked = live.get(self.slot)
+        nic = live.nic(name)
+        tap = attribute(nic, "target", "dev")
+        # The other kinds are shaped by Open vSwitch, or with the directions swapped.
+        plain = nic is not None and nic.get("type") in ("network", "bridge")
+        if not (tap and plain) or child(nic, "virtualport") is not None:
+            return asked
+        bits = shaping.rate(tap, to_guest=direction == "inbound") or 0
+        expected = number((asked or {}).get("average")) * BITS_A_UNIT
+        if abs(bits - expected) <= expected // 200:
+            return asked
+        return {"average": str(bits // BITS_A_UNIT)} if bits else None
+
+    def write(self, value: Value) -> None:
+        _, name, direction = split(self.slot)
+        fields = ["average", "peak", "burst", *(["floor"] if "floor" in (value or {}) else [])]
+        parameters = {f"{direction}.{each}": number((value or {}).get(each)) for each in fields}
+        self.domain.handle.setInterfaceParameters(name.partition(",")[2], parameters, LIVE)
+
+
+BY_FIELD: dict[str, type[Running]] = {
+    "iotune": Throttle,
+    "pin": Pin,
+    "inbound": Bandwidth,
+    "outbound": Bandwidth,
+}
+KNOBS: dict[str, type[DomainKnob]] = {
+    knob.kind: knob for knob in (Stored, Metadata, Throttle, Pin, Bandwidth)
+}
+
+
+def for_slot(domain: Domain, run: str, slot: str) -> Running:
+    return BY_FIELD[split(slot)[2]](domain, run, slot)

@@ -1,0 +1,175 @@
+"""What the qemu hook does for a domain that has, or had, a policy. It never calls libvirt."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import assess, ledger, notes
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.engine.transaction import Change, cause
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.hypervisors.libvirt import describe, originals, render
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.libvirt.hook import Guard
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+
+def release(paths: Paths, name: str, uuid: str) -> None:
+    with ledger.locked(paths) as book:
+        _log(name, book.release(uuid))
+
+
+class Call:
+    def __init__(
+        self, paths: Paths, policies: PolicySet, name: str, uuid: str, phase: str, guard: Guard
+    ) -> None:
+        self.paths = paths
+        self.policies = policies
+        self.name = name
+        self.uuid = uuid
+        self.phase = phase
+        self.guard = guard
+        self.policy: Policy | None = None
+
+    def run(self, xml: bytes) -> int:
+        try:
+            self._resolve()
+            definition = Definition(xml)
+            if self.phase == "prepare":
+                self._prepare(definition)
+            elif self.phase == "started":
+                self._started(definition)
+            else:
+                self._rewrite(definition)
+        except Exception as error:
+            self._report(error)
+            return int(self.guard.raised)
+        return 0
+
+    def _resolve(self) -> None:
+        if notes.is_reverted(self.paths, self.uuid):
+            return
+        # At `started` the guest is already running, and a failure would kill it.
+        before_start = self.phase != "started"
+        try:
+            self.policy = self.policies.resolve(self.name, self.uuid)
+        except Refused:
+            self.guard.raise_if(before_start)
+            raise
+        if self.policy:
+            refuses = self.policy.settings.get("on_failure", "refuse") == "refuse"
+            self.guard.raise_if(self._strict or (before_start and refuses))
+
+    @property
+    def _strict(self) -> bool:
+        return bool(self.policy and self.policy.settings.get("strict"))
+
+    def _rewrite(self, definition: Definition) -> None:
+        """No side effects here: if libvirt gives up after this phase, no `release` follows."""
+        revision = render.revise(definition, self.policy, self.policies.host, render.ARRIVING)
+        revision.check()
+        if revision.alters(definition):
+            revision.write_to(definition)
+            sys.stdout.buffer.write(definition.xml().encode())
+            sys.stdout.buffer.flush()
+
+    def _prepare(self, definition: Definition) -> None:
+        guest = describe.guest_of(definition, running=False)
+        named = self.policy and self.policy.settings.get("hugepages")
+        ours = named or "hugepages" in originals.read(definition)
+        demands = describe.page_demands(definition) if ours else []
+        try:
+            settings = self._assess(guest)
+            if self.policy:
+                revision = render.revise(definition, self.policy, self.policies.host, render.STORED)
+                revision.check()
+                self._insist(definition, revision, settings)
+            self._settle(guest, settings, demands)
+        except Exception as error:
+            if self.guard.raised or not demands:
+                raise
+            # The definition already asks for hugepages, so without them there is no start at all.
+            self._report(error)
+            try:
+                self._settle(guest, [], demands)
+            except Error:
+                self.guard.raise_if(True)
+                raise
+
+    def _started(self, definition: Definition) -> None:
+        guest = describe.guest_of(definition, running=True)
+        if not guest.process:
+            raise Error(f"cannot find QEMU's process in {guest.pid_file}")
+        settings = self._assess(guest)
+        if self._strict:
+            _refuse_unless_met([Finding(s.key, s.wanted, s.state, s.reason) for s in settings])
+        self._settle(guest, settings, [])
+        notes.clear_incident(self.paths, self.uuid)
+
+    def _assess(self, guest: Guest) -> list[assess.HostSetting]:
+        if not self.policy:
+            return []
+        return assess.assess(guest, self.policy, assess.Host(self.policies.host, self.paths))
+
+    def _insist(
+        self, definition: Definition, revision: render.Revision, settings: list[assess.HostSetting]
+    ) -> None:
+        findings = [Finding(s.key, s.wanted, s.state, s.reason) for s in settings]
+        for setting in revision.wishes.settings:
+            found = {slot: definition.get(slot) for slot in setting.slots}
+            finding = render.judge(setting, found, running=True)
+            if finding.state in (PENDING, DRIFTED):
+                why = f"the definition has {finding.found}, not {finding.wanted}"
+                finding = finding._replace(state=PENDING, reason=why)
+            findings.append(finding)
+        if self._strict:
+            _refuse_unless_met(findings)
+        for finding in _unmet(findings):
+            log.emit(finding.state, finding.describe(), log.WARNING, self.name)
+
+    def _settle(
+        self, guest: Guest, settings: list[assess.HostSetting], demands: list[PageDemand]
+    ) -> None:
+        wants = assess.wants_of(settings)
+        before = ledger.Ledger(self.paths)
+        if wants or demands or guest.uuid in before.claims or before.is_open():
+            with ledger.locked(self.paths) as book:
+                _log(self.name, book.settle(guest, wants, demands))
+
+    def _report(self, error: Exception) -> None:
+        known = isinstance(error, Error | OSError)
+        message = cause(error) if known else f"{type(error).__name__}: {error}"
+        print(f"vm-iopolicy: {self.name}: {message}", file=sys.stderr)
+        refused = self.guard.raised
+        log.emit("refused" if refused else "failed", message, log.ERROR, self.name)
+        try:
+            notes.record_incident(self.paths, self.name, self.uuid, self.phase, message, refused)
+        except OSError as second:
+            print(f"vm-iopolicy: {cause(second)}", file=sys.stderr)
+
+
+def _unmet(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.state in (PENDING, UNENFORCEABLE)]
+
+
+def _refuse_unless_met(findings: list[Finding]) -> None:
+    if unmet := _unmet(findings):
+        pending = any(finding.state == PENDING for finding in unmet)
+        raise Refused(
+            "the policy is strict, and " + "; ".join(finding.describe() for finding in unmet),
+            "vm-iopolicy apply updates a definition, and render a transient domain's XML"
+            if pending
+            else None,
+        )
+
+
+def _log(name: str, changes: list[Change]) -> None:
+    for change in changes:
+        log.emit("changed", change.describe(), domain=name)

@@ -1,0 +1,185 @@
+"""Brings one domain in line with its policy, in one transaction. For the service and the CLI."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy import files, log
+from vm_iopolicy.engine import assess, ledger, notes, transaction
+from vm_iopolicy.engine.transaction import Change, Stuck
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs, render
+from vm_iopolicy.hypervisors.libvirt.connection import Busy, Connection, Domain, translated
+from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+JOURNAL_VERSION = 1
+JOURNALS = "journals"
+NOW, NEXT_START = "now", "next-start"
+
+
+class Step(NamedTuple):
+    """A change, in words."""
+
+    when: str
+    what: str
+    before: str
+    after: str
+    host_wide: bool = False
+
+    def describe(self) -> str:
+        later = " (from the next start)" if self.when == NEXT_START else ""
+        return f"{self.what}: {self.before} -> {self.after}{later}"
+
+
+class Outcome(NamedTuple):
+    steps: list[Step]
+    survey: Survey | None = None  # From before the changes. None for a domain that is left alone.
+
+
+def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
+    steps = []
+    for knob, before, after, _ in changes:
+        if isinstance(knob, knobs.Stored):
+            for slot, value in after["slots"].items():
+                old, new = (render.spell_whole(slot, v) for v in (before["slots"][slot], value))
+                steps.append(Step(NEXT_START, slot, old, new))
+        elif not isinstance(knob, knobs.Metadata):
+            old, new = knob.spell(before), knob.spell(after)
+            steps.append(Step(when, knob.describe(), old, new, knob.host_wide))
+    return steps
+
+
+def is_untouched(domain: Domain, paths: Paths) -> bool:
+    """Whether the domain has nothing of ours."""
+    return (
+        domain.uuid not in ledger.Ledger(paths).claims
+        and not _Journal(domain, paths).is_open()
+        and not any(NAMESPACE in (xml or "") for xml in (domain.stored_xml(), domain.live_xml()))
+    )
+
+
+def reconcile(
+    domain: Domain, policies: PolicySet, paths: Paths, reverted: bool | None = None
+) -> Outcome:
+    """`reverted` sets or lifts the mark that keeps a domain without its policy."""
+    with translated():
+        concerned = policies.concerns(domain.name, domain.uuid)
+        if reverted is None and not concerned and is_untouched(domain, paths):
+            return Outcome([])
+        with _lock(domain, paths):
+            was = notes.is_reverted(paths, domain.uuid)
+            wanted = was if reverted is None else reverted
+            policy = None if wanted else policies.resolve(domain.name, domain.uuid)
+            # The mark comes first: a start in between must not undo a revert.
+            notes.set_reverted(paths, domain.uuid, wanted)
+            try:
+                return _transact(domain, policy, policies.host, paths)
+            except BaseException:
+                notes.set_reverted(paths, domain.uuid, was)
+                raise
+
+
+def withdraw(domain: Domain, paths: Paths) -> Outcome:
+    """Puts back what was there before, whatever the files say, and leaves no mark."""
+    with translated():
+        if is_untouched(domain, paths):
+            return Outcome([])
+        with _lock(domain, paths):
+            return _transact(domain, None, {}, paths)
+
+
+def release_vanished(connection: Connection, paths: Paths) -> None:
+    """Gives back what is held for domains that libvirt no longer knows, or that have died."""
+    looked_at = ledger.now()
+    known = {domain.uuid for domain in connection.domains()}
+    book = ledger.Ledger(paths)
+    if book.claims or book.holdings or book.is_open():
+        with ledger.locked(paths) as book:
+            for uuid, claim in list(book.claims.items()):
+                # A live process is better evidence than a daemon that has just restarted.
+                if uuid not in known and not claim["process"]:
+                    book.release(uuid, looked_at)
+
+
+def _lock(domain: Domain, paths: Paths) -> files.Lock:
+    """Held across calls to libvirt, so no hook may ever take it."""
+    return files.Lock(paths.in_state("locks", domain.uuid))
+
+
+def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
+    journal = _Journal(domain, paths)
+    journal.recover()
+    looked_at = ledger.now()
+    survey = Survey(domain, policy, host, paths)
+    survey.check()
+    guest, wants = survey.guest, assess.wants_of(survey.host_settings)
+    changes = survey.live_changes() + survey.stored_changes()
+    if survey.busy:
+        if changes or not guest.process or ledger.Ledger(paths).plan(guest, wants).changes:
+            raise Busy(f"the domain {survey.busy}", "the service catches up when that is over")
+        return Outcome([], survey)
+    on_host: list[Change] = []
+
+    def finish() -> None:
+        with ledger.locked(paths) as book:
+            if guest.process:
+                on_host.extend(book.settle(guest, wants))
+            else:
+                on_host.extend(book.release(guest.uuid, looked_at))
+        journal.close([])
+
+    try:
+        transaction.carry_out(changes, journal.note, finish, journal.close)
+    except (Error, OSError) as error:
+        if guest.process and not guest.process.alive():
+            raise Busy("the guest stopped meanwhile") from error
+        raise
+    steps = steps_of(changes + on_host)
+    for step in steps:
+        log.emit("changed", step.describe(), domain=domain.name)
+    return Outcome(steps, survey)
+
+
+class _Journal:
+    """The undo records of changes made through libvirt. A definition's outlive a reboot."""
+
+    def __init__(self, domain: Domain, paths: Paths) -> None:
+        self._domain = domain
+        self._path = notes.path_of(paths, JOURNALS, domain.uuid)
+
+    def is_open(self) -> bool:
+        return files.read_record(self._path, JOURNAL_VERSION) is not None
+
+    def note(self, changes: list[Change]) -> None:
+        record = {"journal": [change.as_record() for change in changes]}
+        files.write_record(self._path, JOURNAL_VERSION, record)
+
+    def close(self, stuck: list[Stuck]) -> None:
+        if stuck:
+            self.note([each.change for each in reversed(stuck)])
+        else:
+            files.remove(self._path)
+
+    def recover(self) -> None:
+        record = files.read_record(self._path, JOURNAL_VERSION)
+        if record is None:
+            return
+        if busy := self._domain.occupation():
+            raise Busy(f"the domain {busy}")
+        begun = []
+        for step in record["journal"]:
+            kind, *address = step["knob"]
+            knob = knobs.KNOBS[kind](self._domain, *address)
+            begun.append(Change(knob, step["before"], step["after"]))
+        name = self._domain.name
+        # The transaction that follows works from what it finds, so a stuck change is no bar.
+        for stuck in transaction.undo(begun):
+            log.emit("failed", stuck.cause, log.ERROR, name)
+        files.remove(self._path)
+        log.emit("recovered", "undid the changes of an interrupted run", log.WARNING, name)

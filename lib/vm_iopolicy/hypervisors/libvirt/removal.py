@@ -1,0 +1,62 @@
+"""Taking everything back before the package goes, and saying what cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, originals, reconcile, render
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.paths import Paths
+
+
+def withdraw_all(paths: Paths) -> Iterator[str]:
+    """Yields what remains."""
+    try:
+        domains = Connection().domains()
+    except Error as error:
+        domains = []
+        yield f"any settings in libvirt's definitions ({error.message})"
+    for domain in domains:
+        for step in (_withdraw, _withdraw_from_saved_image, _snapshots):
+            try:
+                with translated():
+                    yield from (f"{domain.name}: {what}" for what in step(domain, paths))
+            except (Error, OSError) as error:
+                yield f"{domain.name}: {cause(error)}"
+
+
+def release_host(paths: Paths) -> Iterator[str]:
+    """Hugepages that are in use turn into surplus pages, which go when their guest stops."""
+    with ledger.locked(paths) as book:
+        for uuid in list(book.claims):
+            book.release(uuid)
+        yield from (knob.describe() for knob in book.leftovers())
+
+
+def _withdraw(domain: Domain, paths: Paths) -> Iterator[str]:
+    reconcile.withdraw(domain, paths)
+    xml = domain.live_xml()
+    if xml and (left := originals.read(Definition(xml))):
+        yield f"until it stops: {', '.join(sorted(left))}"
+
+
+def _withdraw_from_saved_image(domain: Domain, _paths: Paths) -> Iterator[str]:
+    if not domain.handle.hasManagedSaveImage():
+        return
+    saved = Definition(domain.handle.managedSaveGetXMLDesc(api.VIR_DOMAIN_XML_SECURE))
+    revision = render.revise(saved, None, {}, render.ARRIVING)
+    if revision.alters(saved):
+        revision.write_to(saved)
+        domain.handle.managedSaveDefineXML(saved.xml())
+    if revision.originals:
+        yield f"in its saved image: {', '.join(sorted(revision.originals))}"
+
+
+def _snapshots(domain: Domain, _paths: Paths) -> Iterator[str]:
+    for snapshot in domain.handle.listAllSnapshots():
+        if NAMESPACE in snapshot.getXMLDesc():
+            yield f"the settings in its snapshot {snapshot.getName()}"

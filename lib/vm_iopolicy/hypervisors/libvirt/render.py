@@ -1,0 +1,195 @@
+"""A definition and a policy in, the definition as it should be out.
+
+Our earlier changes are first taken back, so the result depends only on the administrator's own
+definition and today's policy. That makes rendering idempotent, and removing a key restores.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    DRIFTED,
+    ENFORCED,
+    PENDING,
+    Finding,
+)
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.hypervisors.libvirt import describe, originals
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, number, split
+from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.wish_devices import (
+    BITS_A_UNIT,
+    spell_limit,
+    wish_disks,
+    wish_nics,
+)
+from vm_iopolicy.hypervisors.libvirt.wish_iothreads import wish_iothreads
+from vm_iopolicy.hypervisors.libvirt.wish_memory import spell_hugepages, wish_hugepages
+from vm_iopolicy.hypervisors.libvirt.wishes import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.xmltree import child
+from vm_iopolicy.knob import Value
+from vm_iopolicy.policy import spelling
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+# What the XML describes.
+STORED = "stored"  # A definition that this host will start.
+ANYWHERE = "anywhere"  # The same, perhaps for another host.
+ARRIVING = "arriving"  # A guest in mid-run, from a migration or a saved image.
+RUNNING = "running"
+
+LIVE_FIELDS = ("iotune", "pin", "inbound", "outbound")
+WRITE_THROUGH = ("writethrough", "directsync")
+
+
+class Revision(NamedTuple):
+    wishes: Wishes
+    targets: dict[str, Value]  # Every slot that is ours to set or to put back now.
+    originals: Originals  # As they stand once that is done.
+
+    def changes(self, definition: Definition) -> dict[str, Value]:
+        return {slot: v for slot, v in self.targets.items() if definition.get(slot) != v}
+
+    def alters(self, definition: Definition) -> bool:
+        return bool(self.changes(definition)) or self.originals != originals.stored(definition)
+
+    def write_to(self, definition: Definition) -> None:
+        for slot, value in self.targets.items():
+            definition.put(slot, value)
+        originals.write(definition, self.originals)
+
+    def check(self) -> None:
+        if self.wishes.refusals:
+            raise Refused("; ".join(self.wishes.refusals))
+
+
+def revise(current: Definition, policy: Policy | None, host: HostSettings, use: str) -> Revision:
+    recorded = originals.read(current)
+    # A slot that someone has changed since is theirs now.
+    ours = {slot: entry for slot, entry in recorded.items() if current.get(slot) == entry.written}
+    base = current.copy() if ours else current
+    for slot, entry in ours.items():
+        base.put(slot, entry.original)
+
+    wishes = _wish(base, current, policy, host, use) if policy else Wishes()
+    wanted = wishes.slots()
+    targets = {slot: entry.original for slot, entry in ours.items()} | wanted
+    if use == RUNNING:
+        threads = [f"iothread/{thread}/pin" for thread in current.iothread_ids()]
+        targets = {
+            slot: value
+            for slot, value in targets.items()
+            if is_live(slot) and (split(slot)[2] != "pin" or slot in threads)
+        }
+    elif use == ARRIVING:
+        frozen = _frozen(current, targets)
+        targets = {slot: value for slot, value in targets.items() if slot not in frozen}
+    else:
+        _keep_what_is_needed(current, base, targets)
+
+    entries = {slot: entry for slot, entry in ours.items() if slot not in targets}
+    for slot, value in targets.items():
+        # On a running guest a foreign value is drift. In a definition it is the new original.
+        drifted = use == RUNNING and slot in recorded
+        original = recorded[slot].original if drifted else base.get(slot)
+        if value != original:
+            entries[slot] = Entry(original, value)
+    return Revision(wishes, targets, entries)
+
+
+def is_live(slot: str) -> bool:
+    return split(slot)[2] in LIVE_FIELDS
+
+
+def judge(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
+    """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
+    key, wanted, slots, state, reason = setting
+    if not slots:
+        return Finding(key, wanted, state, reason)
+    wrong = [slot for slot, value in slots.items() if found[slot] != value]
+    first = next(iter(wrong or slots))
+    shown = spell(first, found[first], key.endswith(".burst"))
+    if not wrong:
+        if running:
+            return Finding(key, wanted, ENFORCED, reason, shown)
+        return Finding(key, wanted, PENDING, AT_NEXT_START, shown)
+    if len(slots) > 1 and first not in ("iothreads", "hugepages"):
+        shown = f"{first}={shown}"
+    if not running:
+        return Finding(key, wanted, DRIFTED, f"the definition has {shown}", shown)
+    if all(map(is_live, wrong)):
+        return Finding(key, wanted, DRIFTED, f"the guest has {shown}", shown)
+    return Finding(key, wanted, PENDING, f"the guest has {shown}; {AT_NEXT_START}", shown)
+
+
+def spell(slot: str, value: Value, burst: bool = False) -> str:
+    kind, _, field = split(slot)
+    if field == "iotune":
+        return spell_limit(value, burst)
+    if kind == "hugepages":
+        return spell_hugepages(value)
+    if kind == "nic":
+        average = number((value or {}).get("average"))
+        return spelling.rate(average * BITS_A_UNIT) if average else "no limit"
+    if field == "cache" and value is None:
+        return "the default"
+    return "unset" if value is None else str(value)
+
+
+def spell_whole(slot: str, value: Value) -> str:
+    burst = spell(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
+    return spell(slot, value) + ("" if burst == "none" else f", burst {burst}")
+
+
+def _wish(
+    base: Definition, current: Definition, policy: Policy, host: HostSettings, use: str
+) -> Wishes:
+    wishes = Wishes()
+    if group := policy.settings.get("group"):
+        wishes.want("group", group, {"partition": describe.partition_of(group)})
+    if "hugepages" in policy.settings:
+        wish_hugepages(base, policy.settings["hugepages"], wishes, use != ANYWHERE)
+    wish_disks(base, policy, wishes)
+    wish_iothreads(base, current, policy, host, wishes, use == RUNNING)
+    wish_nics(base, policy, wishes)
+    return wishes
+
+
+def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
+    """The slots that cannot change under a guest in mid-run."""
+    frozen = {"memory-source"}
+    needs_memfd = targets.get("memory-source") not in (None, current.get("memory-source"))
+    # With guest NUMA, hugepages can change how QEMU names its memory in the stream.
+    if needs_memfd or child(current.root, "cpu", "numa") is not None:
+        frozen.add("hugepages")
+    for name in current.disks:
+        cache, io = f"disk/{name}/cache", f"disk/{name}/io"
+        now = current.get(cache)
+        # A guest that was told of no write cache sends no flushes.
+        if (targets.get(cache, now) in WRITE_THROUGH) != (now in WRITE_THROUGH):
+            frozen.add(cache)
+            if targets.get(io) == "native" and now not in describe.DIRECT:
+                frozen.add(io)
+    return frozen
+
+
+def _keep_what_is_needed(current: Definition, base: Definition, targets: dict[str, Value]) -> None:
+    """Someone may have built on what we wrote. Taking that back must leave a guest that starts."""
+    after = base.copy() if targets else base
+    for slot, value in targets.items():
+        after.put(slot, value)
+    devices = [] if after.devices is None else list(after.devices.iter())
+    used = {each.get("iothread") for each in devices if each.tag == "driver"}
+    used |= {each.get("id") for each in devices if each.tag == "iothread"}
+    used |= {pin.get("iothread") for pin in after.root.iter("iothreadpin")}
+    missing = {number(thread) for thread in used if thread}.difference(after.iothread_ids())
+    if "iothreads" in targets and missing.intersection(current.iothread_ids()):
+        del targets["iothreads"]
+    for name in after.disks:
+        cache = f"disk/{name}/cache"
+        if after.get(f"disk/{name}/io") == "native" and after.get(cache) not in describe.DIRECT:
+            targets.pop(cache, None)

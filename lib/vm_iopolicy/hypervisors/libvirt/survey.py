@@ -1,0 +1,160 @@
+"""One domain as it stands, beside what its policy asks. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import cpulist
+from vm_iopolicy.engine import assess
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.host import cpus
+from vm_iopolicy.hypervisors.libvirt import describe, knobs, originals, render
+from vm_iopolicy.hypervisors.libvirt.connection import Domain, Gone
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, split
+from vm_iopolicy.hypervisors.libvirt.originals import Entry
+from vm_iopolicy.hypervisors.libvirt.render import Revision
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute
+from vm_iopolicy.knob import Value
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+
+class Survey:
+    def __init__(
+        self, domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths
+    ) -> None:
+        self.domain = domain
+        self.policy = policy
+        self.busy = domain.occupation()
+        stored_xml, live_xml = domain.stored_xml(), domain.live_xml()
+        self.stored = Definition(stored_xml) if stored_xml else None
+        self.live = Definition(live_xml) if live_xml else None
+        definition = self.live or self.stored
+        if not definition:
+            raise Gone(f"{domain.name} has gone")
+        self.definition = definition
+        self.guest = describe.guest_of(definition, running=bool(self.live))
+        if self.live and not self.busy:
+            if not self.guest.process:
+                self.busy = "is starting or stopping"
+            elif next(self.live.root.iter("mirror"), None) is not None:
+                self.busy = "has a block job running"
+        self.next_start = self.stored and render.revise(self.stored, policy, host, render.STORED)
+        self.now = self.live and self._reachable(
+            self.live, render.revise(self.live, policy, host, render.RUNNING)
+        )
+        self.revisions = [each for each in (self.now, self.next_start) if each]
+        self.host = assess.Host(host, paths)
+        self.host_settings = assess.assess(self.guest, policy, self.host) if policy else []
+
+    def check(self) -> None:
+        for revision in self.revisions:
+            revision.check()
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(w for each in self.revisions for w in each.wishes.warnings))
+
+    def live_changes(self) -> list[Change]:
+        if not (self.live and self.now):
+            return []
+        run = knobs.run_of(self.guest)
+        changes = []
+        before, after = map(knobs.as_value, (originals.stored(self.live), self.now.originals))
+        if before != after:
+            changes.append(Change(knobs.Metadata(self.domain, run, "metadata"), before, after))
+        wanted = self.now.wishes.slots()
+        for slot, target in self.now.targets.items():
+            knob = knobs.for_slot(self.domain, run, slot)
+            asked = self.live.get(slot)
+            if knob.holds(asked, target) and slot not in wanted:
+                continue
+            found = self._held(slot)
+            if not (knob.holds(asked, target) and knob.holds(found, target)):
+                changes.append(Change(knob, found, target))
+        return changes
+
+    def stored_changes(self) -> list[Change]:
+        if not (self.stored and self.next_start and self.next_start.alters(self.stored)):
+            return []
+        slots = self.next_start.changes(self.stored)
+        knob = knobs.Stored(self.domain, *slots)
+        after = {"slots": slots, "originals": knobs.as_value(self.next_start.originals)}
+        return [Change(knob, knob.value_in(self.stored), after)]
+
+    def findings(self, ledger: Ledger) -> list[Finding]:
+        found = {each.key: each for each in self._in_definition()}
+        if self.now:
+            on_restart, found = found, {}
+            for setting in self.now.wishes.settings:
+                values = {slot: self._compared(slot, v) for slot, v in setting.slots.items()}
+                finding = render.judge(setting, values, running=True)
+                later = on_restart.get(setting.key)
+                if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
+                    finding = later._replace(found=finding.found)
+                found[setting.key] = finding
+        on_host = [assess.judge(setting, self.guest, ledger) for setting in self.host_settings]
+        return sorted([*on_host, *found.values()], key=_order)
+
+    def residue(self, ledger: Ledger) -> list[Finding]:
+        """Settings of ours that the policy no longer names, and that are still in place."""
+        found = {}
+        for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
+            if not (definition and revision):
+                continue
+            for slot in sorted(originals.read(definition).keys() - revision.wishes.slots().keys()):
+                shown = render.spell_whole(slot, definition.get(slot))
+                if slot in revision.changes(definition):
+                    found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not lifted yet", shown)
+                elif definition is self.live and not render.is_live(slot):
+                    found[slot] = Finding(
+                        slot, "-", PENDING, f"{shown} stays until it stops", shown
+                    )
+        wanted = {want.knob.key for want in assess.wants_of(self.host_settings)}
+        for knob in ledger.held_for(self.guest.uuid) if self.live else ():
+            if knob.key not in wanted and not knob.host_wide:
+                found[knob.key] = Finding(knob.describe(), "-", DRIFTED, "not put back yet")
+        return list(found.values())
+
+    def _in_definition(self) -> list[Finding]:
+        stored = self.stored
+        if not (stored and self.next_start):
+            return []
+        return [
+            render.judge(setting, {slot: stored.get(slot) for slot in setting.slots}, running=False)
+            for setting in self.next_start.wishes.settings
+        ]
+
+    def _held(self, slot: str) -> Value:
+        if self.busy:
+            return self.definition.get(slot)
+        return knobs.for_slot(self.domain, "", slot).read_in(self.definition)
+
+    def _compared(self, slot: str, wanted: Value) -> Value:
+        """What the running guest has in a slot; `wanted` itself if that comes to the same."""
+        if not (self.now and slot in self.now.targets):
+            return self.definition.get(slot)
+        found = self._held(slot)
+        return wanted if knobs.for_slot(self.domain, "", slot).holds(found, wanted) else found
+
+    def _reachable(self, live: Definition, revision: Revision) -> Revision:
+        """A running thread cannot be unpinned, only pinned to all the CPUs that it had.
+
+        That stays on record as ours, so that a host with fewer CPUs drops it on arrival.
+        """
+        for slot, target in list(revision.targets.items()):
+            if split(slot)[2] == "pin" and target is None:
+                default = members(attribute(live.root, "vcpu", "cpuset"))
+                everywhere = cpulist.spell(default or cpus.open_to(self.guest.scope))
+                revision.targets[slot] = everywhere
+                revision.originals[slot] = Entry(None, everywhere)
+        return revision
+
+
+def _order(finding: Finding) -> tuple[int, str]:
+    sections = ("group", "io", "iothreads", "hugepages", "disks", "network")
+    return sections.index(finding.key.partition(".")[0]), finding.key

@@ -1,0 +1,142 @@
+"""A policy's disk and network keys, as slots."""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.describe import DIRECT
+from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
+from vm_iopolicy.policy import spelling
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import DiskSettings
+
+IOTUNE = {
+    "bandwidth": "total_bytes_sec",
+    "read_bandwidth": "read_bytes_sec",
+    "write_bandwidth": "write_bytes_sec",
+    "iops": "total_iops_sec",
+    "read_iops": "read_iops_sec",
+    "write_iops": "write_iops_sec",
+}
+SHAPED_NICS = ("network", "bridge", "direct", "ethernet")
+# libvirt counts in units of 1000 bytes a second.
+BITS_A_UNIT = 8000
+NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
+
+
+def wish_disks(base: Definition, policy: Policy, wishes: Wishes) -> None:
+    for disk in describe.disks_of(base):
+        settings = policy.disk(disk.name, disk.removable)
+        _driver(base, disk, settings, wishes)
+        if "limit" in settings:
+            _limits(base, disk, settings, wishes)
+
+
+def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
+    for name, nic in base.nics.items():
+        names = describe.nic_names(name, nic)
+        settings = policy.nic(names)
+        rates = {"egress": settings.get("egress"), "ingress": settings.get("ingress")}
+        for direction, bits in rates.items():
+            if bits is None:
+                continue
+            key, wanted = f"network.{names[0]}.{direction}", spelling.rate(bits)
+            if nic.get("type") not in SHAPED_NICS:
+                why = f"libvirt cannot shape an interface of type {nic.get('type')}"
+                wishes.forgo(key, wanted, UNENFORCEABLE, why)
+                continue
+            slot = f"nic/{name}/{'outbound' if direction == 'egress' else 'inbound'}"
+            # An old peak and burst belong to the old rate. A floor is a setting of its own.
+            kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
+            wishes.want(key, wanted, {slot: {"average": str(max(1, bits // BITS_A_UNIT)), **kept}})
+
+
+def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
+    """An <iotune> in the policy's words."""
+    parts, seconds = [], 1
+    for key, field in IOTUNE.items():
+        if value := number((iotune or {}).get(f"{field}_max" if burst else field)):
+            parts.append(f"{key}={spelling.bandwidth(value) if 'bandwidth' in key else value}")
+            seconds = max(seconds, number((iotune or {}).get(f"{field}_max_length")))
+    return " ".join([*parts, f"for={seconds}s"] if burst and parts else parts) or "none"
+
+
+def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
+    place = f"disk/{disk.name}"
+    cache, aio = settings.get("cache"), settings.get("aio")
+    verdicts: dict[str, tuple[str, str]] = {}
+    if disk.kind in ("network", "nvme"):
+        verdicts["aio"] = NOT_APPLICABLE, f"QEMU has no choice of AIO for {disk.kind} storage"
+        aio = None
+    if cache in DIRECT and not disk.direct and not _opens_direct(disk.path):
+        verdicts["cache"] = UNENFORCEABLE, f"the filesystem of {disk.path} has no direct I/O"
+    elif cache and cache not in DIRECT:
+        if child(base.disks[disk.name], "shareable") is not None:
+            verdicts["cache"] = UNENFORCEABLE, "a host cache would corrupt a disk that is shared"
+        elif (aio or base.get(f"{place}/io")) == "native":
+            verdicts["cache"] = UNENFORCEABLE, "the disk has native AIO; set aio: threads as well"
+    resulting_cache = cache if cache and "cache" not in verdicts else base.get(f"{place}/cache")
+    if aio == "native" and resulting_cache not in DIRECT:
+        verdicts["aio"] = UNENFORCEABLE, "native AIO needs cache: none or directsync"
+
+    named = {"cache": cache, "aio": settings.get("aio"), "discard": settings.get("discard")}
+    for name, value in named.items():
+        key = f"disks.{disk.name}.{name}"
+        if value is None:
+            continue
+        if disk.kind in ("vhostuser", "vhostvdpa"):
+            wishes.forgo(key, value, NOT_APPLICABLE, NOT_SERVED_BY_QEMU)
+        elif name in verdicts:
+            wishes.forgo(key, value, *verdicts[name])
+        else:
+            wishes.want(key, value, {f"{place}/{'io' if name == 'aio' else name}": value})
+
+
+def _opens_direct(path: str | None) -> bool:
+    """Where this fails, QEMU would too, and the guest could not start."""
+    if path and os.path.isfile(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
+        except OSError as error:
+            return error.errno != errno.EINVAL
+    return True
+
+
+def _limits(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
+    slot = f"disk/{disk.name}/iotune"
+    limit, burst = settings["limit"], settings.get("burst", {})
+    iotune = {field: str(limit[key]) for key, field in IOTUNE.items() if limit.get(key)}
+    for key, field in IOTUNE.items():
+        if burst.get(key):
+            iotune |= {f"{field}_max": str(burst[key]), f"{field}_max_length": str(burst["for"])}
+    before = base.get(slot) or {}
+    if iotune:
+        iotune |= {key: before[key] for key in ("size_iops_sec", "group_name") if key in before}
+
+    element = base.disks[disk.name]
+    group = before.get("group_name")
+    others = (base.get(f"disk/{name}/iotune") or {} for name in base.disks if name != disk.name)
+    obstacle = None
+    if disk.kind in ("vhostuser", "vhostvdpa"):
+        obstacle = NOT_SERVED_BY_QEMU
+    elif attribute(element, "target", "bus") == "sd":
+        obstacle = "QEMU cannot limit an SD card"
+    elif child(element, "throttlefilters") is not None:
+        obstacle = "the disk has <throttlefilters>, which exclude a limit of its own"
+    elif group and any(other.get("group_name") == group for other in others):
+        obstacle = f"the disk shares the throttle group {group} with others"
+    for name in ("limit", "burst") if burst else ("limit",):
+        key, wanted = f"disks.{disk.name}.{name}", spell_limit(iotune, name == "burst")
+        if obstacle:
+            wishes.forgo(key, wanted, UNENFORCEABLE, obstacle)
+        else:
+            wishes.want(key, wanted, {slot: iotune or None})

@@ -1,0 +1,194 @@
+"""A policy's iothreads, as slots: how many, which device each serves, and where they run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy import cpulist
+from vm_iopolicy.engine.assess import is_weighted
+from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.host import cpus, disks
+from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number, split
+from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children
+from vm_iopolicy.knob import Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+VIRTIO_SCSI = ("virtio-scsi", "virtio-transitional", "virtio-non-transitional")
+DISKS_A_CONTROLLER = 7
+
+
+def wish_iothreads(
+    base: Definition,
+    current: Definition,
+    policy: Policy,
+    host: HostSettings,
+    wishes: Wishes,
+    running: bool,
+) -> None:
+    settings = policy.settings.get("iothreads", {})
+    threads = base.iothread_ids()
+    sleepers = _sleepers(base, wishes) if is_weighted(policy) else []
+    if "count" in settings:
+        threads = _count(base, current, settings["count"], _devices(base), wishes, "")
+    elif "cpus" in settings and not threads:
+        threads = _count(base, current, 1, _devices(base), wishes, "for iothreads.cpus")
+    elif sleepers:
+        why = "a weight puts the thread that submits native or io_uring I/O to sleep"
+        threads = _count(base, current, len(threads) or 1, sleepers, wishes, why)
+    if "cpus" in settings:
+        chosen = settings["cpus"]
+        listed = _choose_cpus(base, host) if chosen == "auto" else chosen
+        # A running guest's threads are the ones to pin, however many it will have next time.
+        _pin(base, (running and current.iothread_ids()) or threads, listed, wishes)
+
+
+def _count(
+    base: Definition,
+    current: Definition,
+    count: int,
+    devices: list[str],
+    wishes: Wishes,
+    reason: str,
+) -> list[int]:
+    before = base.iothread_ids()
+    unused = [each for each in range(1, count + 1) if each not in before]
+    threads = (before + unused)[:count]
+    dropped = before[count:]
+    if tied := sorted(_named_elsewhere(base).intersection(dropped)):
+        why = f"the definition has settings of its own for iothread {cpulist.spell(tied)}"
+        wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
+        return before
+
+    slots: dict[str, Value] = {"iothreads": str(count) if count else None}
+    for thread in dropped:
+        slots |= {f"iothread/{thread}/pin": None, f"iothread/{thread}/declaration": None}
+    load: Counter[int] = Counter(dict.fromkeys(threads, 0))
+    everything = [f"disk/{name}/iothread" for name in base.disks]
+    everything += [f"scsi/{index}/iothread" for index in base.scsi]
+    unassigned = []
+    for slot in everything:
+        thread = number(base.get(slot))
+        # Our own earlier choice stands too, so that a new disk does not move the others.
+        if thread not in threads and slot in devices and current.iothread_ids() == threads:
+            thread = number(current.get(slot))
+        if thread in threads:
+            load[thread] += 1
+            slots[slot] = str(thread)
+        elif slot in devices or thread in dropped:
+            unassigned.append(slot)
+    for slot in unassigned:
+        thread = min(threads, key=load.__getitem__, default=0)
+        load[thread] += 1
+        slots[slot] = str(thread) if thread else None
+    if not reason and (others := [d for d in _hard_disks(base) if not _carrier(base, d)]):
+        reason = f"only virtio disks use them, and not {', '.join(others)}"
+    wishes.want("iothreads.count", str(count), slots, reason)
+    return threads
+
+
+def _pin(base: Definition, threads: list[int], listed: list[int], wishes: Wishes) -> None:
+    spelled = cpulist.spell(listed)
+    if not threads:
+        wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
+        return
+    online = cpus.online()
+    if offline := set(listed).difference(online):
+        wishes.refusals.append(
+            f"iothreads.cpus names CPU {cpulist.spell(offline)}, "
+            f"and this host has only {cpulist.spell(online)} online"
+        )
+    if shared := describe.pinned_vcpus(base).intersection(listed):
+        wishes.warnings.append(f"iothreads share CPU {cpulist.spell(shared)} with pinned vCPUs")
+    wishes.want("iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads})
+
+
+def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
+    online = set(cpus.online())
+    allowed = set(host.get("io_cpus", online))
+    paths = [disk.path for disk in describe.disks_of(base) if disk.path and not disk.removable]
+    nodes = {disk.numa_node for path in paths for disk in disks.locate(path).disks}
+    near = {cpu for node in nodes if node is not None for cpu in cpus.of_node(node)}
+    usable = allowed & online
+    apart = usable - describe.pinned_vcpus(base)
+    return sorted(apart & near or apart or usable & near or usable or allowed)
+
+
+def _hard_disks(base: Definition) -> list[str]:
+    return [disk.name for disk in describe.disks_of(base) if not disk.removable]
+
+
+def _devices(base: Definition) -> list[str]:
+    """The slots of all that can take an iothread. An empty controller counts, for hot-plug."""
+    carriers = [_carrier(base, name) for name in base.disks]
+    carriers += [f"scsi/{i}/iothread" for i, each in base.scsi.items() if _is_virtio_scsi(each)]
+    return [slot for slot in dict.fromkeys(carriers) if slot and not _has_map(base, slot)]
+
+
+def _sleepers(base: Definition, wishes: Wishes) -> list[str]:
+    """The slots of devices that would submit I/O from QEMU's main loop, and stall its monitor."""
+    wanted = wishes.slots()
+    found = []
+    for name in _hard_disks(base):
+        slot = f"disk/{name}/io"
+        if wanted.get(slot, base.get(slot)) not in ("native", "io_uring"):
+            continue
+        carrier = _carrier(base, name)
+        if not carrier:
+            wishes.warnings.append(
+                f"{name} cannot have an iothread, so QEMU pauses while its weight holds it back; "
+                "aio: threads avoids that"
+            )
+        elif not base.get(carrier) and not _has_map(base, carrier):
+            found.append(carrier)
+    return found
+
+
+def _carrier(base: Definition, name: str) -> str | None:
+    """The slot that gives this disk its iothread."""
+    disk = base.disks[name]
+    implied = {"vd": "virtio", "sd": "scsi"}.get(name[:2])
+    bus = attribute(disk, "target", "bus") or implied
+    if bus == "virtio" and disk.get("type") != "vhostuser" and _on_capable_bus(disk):
+        return f"disk/{name}/iothread"
+    if bus != "scsi":
+        return None
+    position = 0
+    for letter in name[2:].rstrip("0123456789"):
+        position = position * 26 + ord(letter) - ord("a") + 1
+    address = child(disk, "address")
+    by_name = str((position - 1) // DISKS_A_CONTROLLER)
+    index = by_name if address is None else address.get("controller", "0")
+    usable = index in base.scsi and _is_virtio_scsi(base.scsi[index])
+    return f"scsi/{index}/iothread" if usable else None
+
+
+def _is_virtio_scsi(controller: Element) -> bool:
+    return controller.get("model") in VIRTIO_SCSI and _on_capable_bus(controller)
+
+
+def _on_capable_bus(device: Element) -> bool:
+    return attribute(device, "address", "type") in (None, "pci", "ccw")
+
+
+def _has_map(base: Definition, slot: str) -> bool:
+    """Whether the device spreads its queues over iothreads, which excludes having a single one."""
+    kind, name, _ = split(slot)
+    device = base.disks[name] if kind == "disk" else base.scsi[name]
+    return child(device, "driver", "iothreads") is not None
+
+
+def _named_elsewhere(base: Definition) -> set[int]:
+    """Threads that cannot go without losing a setting for which there is no slot."""
+    mapped = [] if base.devices is None else list(base.devices.iter("iothread"))
+    declared = children(child(base.root, "iothreadids"), "iothread")
+    named = {number(each.get("id")) for each in mapped + [d for d in declared if children(d)]}
+    for scheduling in children(child(base.root, "cputune"), "iothreadsched"):
+        named.update(members(scheduling.get("iothreads")))
+    return named

@@ -1,0 +1,153 @@
+"""XML that comes out as it went in, apart from the edits: comments, prefixes and layout stay.
+
+Hooks may import no third-party module, and ElementTree's own parser renames namespace prefixes,
+so its elements are filled from expat directly, with prefixes left as part of the names.
+"""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from vm_iopolicy.errors import Refused
+
+DEEPEST = 200
+INDENT = "  "
+# The tag of an element that stands for a comment or a processing instruction.
+VERBATIM = "!"
+IN_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"})
+IN_ATTRIBUTE = IN_TEXT | str.maketrans({"'": "&apos;", "\n": "&#10;", "\t": "&#9;"})
+
+
+def parse(source: str | bytes, origin: str) -> Element:
+    """A nameless element that holds the document's root and whatever stands around it."""
+    builder = TreeBuilder()
+    parser = expat.ParserCreate()
+    depth = 0
+
+    def refuse(cause: str) -> None:
+        raise Refused(f"{origin}:{parser.CurrentLineNumber}: {cause}")
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth > DEEPEST:
+            refuse(f"elements are nested more than {DEEPEST} deep")
+        builder.start(tag, attributes)
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
+
+    def verbatim(text: str) -> None:
+        builder.start(VERBATIM, {"text": text})
+        builder.end(VERBATIM)
+
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
+    parser.CharacterDataHandler = builder.data
+    parser.CommentHandler = lambda text: verbatim(f"<!--{text}-->")
+    parser.ProcessingInstructionHandler = lambda name, text: verbatim(f"<?{name} {text}?>")
+    parser.StartDoctypeDeclHandler = lambda *_: refuse("a domain's XML has no DOCTYPE")
+    builder.start("", {})
+    try:
+        parser.Parse(source, True)
+    except expat.ExpatError as error:
+        cause = expat.errors.messages[error.code]
+        raise Refused(f"{origin}:{error.lineno}:{error.offset + 1}: not XML: {cause}") from None
+    except (LookupError, ValueError) as error:
+        raise Refused(f"{origin}:1: not XML: {error}") from None
+    builder.end("")
+    return builder.close()
+
+
+def serialise(element: Element) -> str:
+    if element.tag == VERBATIM:
+        return element.attrib["text"]
+    if not element.tag:
+        return "".join(serialise(child) + "\n" for child in element)
+    attributes = "".join(f" {k}='{v.translate(IN_ATTRIBUTE)}'" for k, v in element.items())
+    inside = (element.text or "").translate(IN_TEXT) + "".join(
+        serialise(child) + (child.tail or "").translate(IN_TEXT) for child in element
+    )
+    opening = f"<{element.tag}{attributes}"
+    return f"{opening}>{inside}</{element.tag}>" if inside else f"{opening}/>"
+
+
+def children(parent: Element | None, tag: str | None = None) -> list[Element]:
+    found = () if parent is None else parent
+    return [child for child in found if (child.tag == tag if tag else child.tag != VERBATIM)]
+
+
+def child(parent: Element | None, *tags: str) -> Element | None:
+    for tag in tags:
+        parent = next(iter(children(parent, tag)), None)
+    return parent
+
+
+def attribute(parent: Element | None, tag: str, name: str) -> str | None:
+    element = child(parent, tag)
+    return None if element is None else element.get(name)
+
+
+def text(element: Element | None) -> str | None:
+    if element is None:
+        return None
+    return ((element.text or "") + "".join(each.tail or "" for each in element)).strip()
+
+
+class Editor:
+    """Adds and removes elements so that the result is indented like its surroundings."""
+
+    def __init__(self, root: Element) -> None:
+        self._parents = {child: parent for parent in root.iter() for child in parent}
+
+    def add(self, parent: Element, tag: str, before: Element | None = None) -> Element:
+        element = Element(tag)
+        self._parents[element] = parent
+        outer = self._indentation(parent)
+        inner = _blank(parent.text) if len(parent) else outer and outer + INDENT
+        position = len(parent) if before is None else list(parent).index(before)
+        if before is not None:
+            element.tail = inner
+        elif len(parent):
+            last = parent[-1]
+            element.tail = _blank(last.tail)
+            last.tail = last.tail if (last.tail or "").strip() else inner
+        else:
+            element.tail = outer
+            parent.text = parent.text if (parent.text or "").strip() else inner
+        parent.insert(position, element)
+        return element
+
+    def ensure(self, parent: Element, tag: str, before: Element | None = None) -> Element:
+        found = child(parent, tag)
+        return self.add(parent, tag, before) if found is None else found
+
+    def remove(self, element: Element) -> None:
+        parent = self._parents.pop(element)
+        position = list(parent).index(element)
+        parent.remove(element)
+        if position:
+            previous = parent[position - 1]
+            previous.tail = (previous.tail or "").rstrip() + (element.tail or "")
+        else:
+            parent.text = (parent.text or "").rstrip() + (element.tail or "")
+
+    def prune(self, element: Element) -> None:
+        """Removes the element if nothing is left in it, and so on upwards."""
+        while element in self._parents and not (len(element) or element.attrib or text(element)):
+            parent = self._parents[element]
+            self.remove(element)
+            element = parent
+
+    def _indentation(self, element: Element) -> str:
+        parent = self._parents.get(element)
+        return "\n" if parent is None else _blank(parent.text)
+
+
+def _blank(space: str | None) -> str:
+    """The line break and indentation that end `space`."""
+    _, newline, indent = (space or "").rpartition("\n")
+    return newline + indent if newline and not indent.strip() else ""

@@ -1,0 +1,124 @@
+"""Keeps domains in line one by one, so that no domain's trouble holds up or wears out the rest."""
+
+from __future__ import annotations
+
+import threading
+import time
+import traceback
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import notes
+from vm_iopolicy.engine.assess import HostSetting
+from vm_iopolicy.engine.findings import UNENFORCEABLE
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt.connection import Busy, Domain, Gone, translated
+from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.hypervisors.libvirt.wishes import Setting
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.store import PolicySet
+
+# A call to a hung QEMU has no timeout, so each domain gets a thread that can be left behind.
+PATIENCE = 20.0
+FIRST_RETRY = 1.0
+LONGEST_WHEN_BUSY = 15.0
+LONGEST_AFTER_FAILURE = 900.0
+
+
+class _Case:
+    """What the service remembers of one domain."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.retry_at: float | None = None
+        self.delay = FIRST_RETRY
+        self.failed = False
+        self.said: set[str] = set()
+        self.settled: int | None = None  # A hash of a shut-off domain's XML, known to be right.
+
+
+class Keeper:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._cases: dict[str, _Case] = {}
+
+    def start_afresh(self) -> None:
+        """The files or the daemon have changed, so what failed before may work now."""
+        for case in self._cases.values():
+            case.retry_at, case.delay, case.failed, case.settled = None, FIRST_RETRY, False, None
+
+    def keep_only(self, uuids: set[str]) -> None:
+        self._cases = {uuid: case for uuid, case in self._cases.items() if uuid in uuids}
+
+    def retries(self) -> dict[str, float]:
+        return {uuid: at for uuid, case in self._cases.items() if (at := case.retry_at)}
+
+    def wait(self) -> None:
+        for case in self._cases.values():
+            if case.thread:
+                case.thread.join(PATIENCE)
+
+    def tend(self, domain: Domain, policies: PolicySet) -> None:
+        case = self._cases.setdefault(domain.uuid, _Case())
+        if case.thread and case.thread.is_alive():
+            _postpone(case, LONGEST_WHEN_BUSY)
+            return
+        # A rollback raises events of its own, which must not set off the same failure at once.
+        if case.failed and time.monotonic() < (case.retry_at or 0):
+            return
+        case.retry_at = None
+        case.thread = threading.Thread(
+            target=self._work, args=(domain, policies, case), daemon=True
+        )
+        case.thread.start()
+        case.thread.join(PATIENCE)
+
+    def _work(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
+        try:
+            with translated():
+                xml = None if domain.handle.isActive() else domain.stored_xml()
+            if xml is None or hash(xml) != case.settled:
+                case.settled = None
+                survey = reconcile.reconcile(domain, policies, self._paths).survey
+                self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
+                if survey:
+                    notes.clear_incident(self._paths, domain.uuid, even_refusal=False)
+                case.settled = hash(xml) if xml else None
+            case.delay, case.failed = FIRST_RETRY, False
+        except Gone:
+            return
+        except Busy:
+            case.failed = False
+            _postpone(case, LONGEST_WHEN_BUSY)
+        except Refused as error:
+            self._say(domain, case, [str(error)], "refused")
+        except Exception as error:
+            case.failed = True
+            _postpone(case, LONGEST_AFTER_FAILURE)
+            message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
+            self._say(domain, case, [message], "failed")
+            notes.record_incident(self._paths, domain.name, domain.uuid, "service", message, False)
+
+    def _say(self, domain: Domain, case: _Case, messages: list[str], event: str) -> None:
+        """Once, not at every sweep."""
+        priority = log.WARNING if event == UNENFORCEABLE else log.ERROR
+        for message in messages:
+            if message not in case.said:
+                log.emit(event, message, priority, domain.name)
+        case.said = set(messages)
+
+
+def _postpone(case: _Case, longest: float) -> None:
+    case.retry_at = time.monotonic() + min(case.delay, longest)
+    case.delay = min(case.delay * 2, longest)
+
+
+def _shortfalls(survey: Survey) -> list[str]:
+    settings: list[HostSetting | Setting] = [*survey.host_settings]
+    settings += survey.revisions[0].wishes.settings
+    unmet = [f"{s.key} is {s.state} ({s.reason})" for s in settings if s.state == UNENFORCEABLE]
+    return unmet + survey.warnings()

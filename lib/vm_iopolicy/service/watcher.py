@@ -1,0 +1,41 @@
+"""Wakes the service when something in a set of folders changes."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+# From <sys/inotify.h>: modify, attrib, close_write, moved_from, moved_to, create, delete,
+# delete_self and move_self. What changed is found by looking, so events are never decoded.
+CHANGES = 0x002 | 0x004 | 0x008 | 0x040 | 0x080 | 0x100 | 0x200 | 0x400 | 0x800
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "inotify")
+        self._watches: set[int] = set()
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def watch(self, folders: list[str]) -> None:
+        """Just these, as they are now. For one that is missing, the nearest folder above it."""
+        watches = set()
+        for wanted in folders:
+            folder = wanted
+            while not os.path.isdir(folder):
+                folder = os.path.dirname(folder)
+            watches.add(self._libc.inotify_add_watch(self.fileno(), os.fsencode(folder), CHANGES))
+        for stale in self._watches - watches:
+            self._libc.inotify_rm_watch(self.fileno(), stale)
+        self._watches = watches
+
+    def drain(self) -> None:
+        try:
+            while os.read(self._descriptor, 65536):
+                continue
+        except BlockingIOError:
+            return
