@@ -28,10 +28,9 @@ def demo(lab: Lab) -> None:
         calibrate = ["vm-iopolicy", "calibrate", "lab", "--seconds", str(CALIBRATION_SECONDS)]
         step(" ".join(calibrate))
         print(host.run(calibrate).stdout, flush=True)
-        guests = []
-        for name in WEIGHTS:
-            step(f"Starting the guest {name}, which reads from its disk as fast as it can")
-            guests.append(host.guest(name, "randread").start())
+        step(f"Starting {', '.join(WEIGHTS)}: guests that read as fast as they can (a minute)")
+        guests = [host.guest(name, "randread") for name in WEIGHTS]
+        host.start_guests(guests)
         step(f"Measuring for {MEASURED_SECONDS} s, without policy files")
         _print_shares(host.measure(guests, MEASURED_SECONDS), weighted=False)
         for name, weight in WEIGHTS.items():

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 # Each workload, with the number of requests that it keeps in flight.
 WORKLOADS = {
     "idle": 0,
-    "randread": 8,
-    "randwrite": 8,
+    "randread": 16,
+    "randwrite": 16,
     "read": 2,
     "write": 2,
     "send": 1,

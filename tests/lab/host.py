@@ -3,7 +3,7 @@
 import ast
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tests.lab.domain import Disk
 from tests.lab.guest import Guest
@@ -13,8 +13,9 @@ from tests.lab.product import Product
 FILES = "/var/lib/libvirt/images"
 
 REMOVE_GUESTS = f"""
-for domain in $(virsh list --all --uuid); do
-    virsh "destroy $domain; undefine --managed-save --snapshots-metadata $domain" || true
+# Suspending all of them first frees the CPU for the rest.
+for step in suspend destroy 'undefine --managed-save --snapshots-metadata'; do
+    for domain in $(virsh list --all --uuid); do echo "$step $domain"; done | virsh || true
 done
 test -z "$(virsh list --all --uuid)"
 rm -f {FILES}/disk-*
@@ -29,14 +30,17 @@ class Host(Product):
         self.qmp("block_set_io_throttle", device="disk", iops=iops, bps=bps, **directions)
 
     @contextmanager
-    def unthrottled(self) -> Iterator[None]:
+    def throttled(self, iops: int = 0, bps: int = 0) -> Iterator[None]:
         disk = next(each for each in self.qmp("query-block") if each["device"] == "disk")
-        self.throttle()
+        self.throttle(iops, bps)
         try:
             yield
         finally:
             self.check_alive()
             self.throttle(disk["inserted"]["iops"], disk["inserted"]["bps"])
+
+    def unthrottled(self) -> AbstractContextManager[None]:
+        return self.throttled()
 
     def create_volume_group(self) -> None:
         with self.unthrottled():
@@ -63,8 +67,15 @@ class Host(Product):
         return guest.define() if define else guest
 
     def start_guests(self, guests: Sequence[Guest]) -> None:
+        """Quicker than one by one, where each busy guest slows the start of the next."""
         for guest in guests:
-            guest.start(wait=False)
+            guest.virsh("start", "--paused")
+        # A nearly still disk keeps the first guests to boot from taking the CPU from the rest.
+        with self.throttled(iops=5):
+            for guest in guests:
+                guest.virsh("resume")
+            for guest in guests:
+                guest.progress(timeout=60 * len(guests) + 120)
         for guest in guests:
             guest.wait_for_progress()
 
@@ -78,7 +89,6 @@ class Host(Product):
 
     def reset(self) -> None:
         """Remove all guests, their disks and all policy files, and restore the disk's speed."""
-        self.throttle()
         self.run(REMOVE_GUESTS)
         self.remove_all_policies()
         self.throttle(self.hardware.disk_iops, self.hardware.disk_bps)

@@ -206,6 +206,7 @@ class Machine:
         kernel_arguments = [
             "console=ttyS0 quiet panic=-1 oops=panic mitigations=off net.ifnames=0 ipv6.disable=1",
             "cryptomgr.notests init_on_alloc=0 tsc=reliable no_timer_check nowatchdog pci=noearly",
+            "kvm.halt_poll_ns=0",
             # The emulator's translated code is only reused at the same virtual address.
             "norandmaps",
             f"systemd.hostname={self.name} systemd.machine_id={hardware.uuid.replace('-', '')}",

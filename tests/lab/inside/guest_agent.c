@@ -82,6 +82,7 @@ static void use_disk(struct device *device, const char *workload, int depth)
 	long size = scattered ? SMALL : LARGE, blocks, next = 0, free_slots = depth;
 	char *buffer = scattered ? aligned_alloc(SMALL, SMALL) : contiguous_buffer();
 	struct io_event events[MAX_DEPTH];
+	struct iocb requests[MAX_DEPTH], *batch[MAX_DEPTH];
 	aio_context_t context = 0;
 
 	while ((disk = open_disk(device->name)) < 0)
@@ -90,21 +91,24 @@ static void use_disk(struct device *device, const char *workload, int depth)
 	memset(buffer, 0x5a, size);
 	syscall(SYS_io_setup, depth, &context);
 	for (;;) {
-		for (; free_slots > 0; free_slots--) {
-			struct iocb request = {
+		struct timespec patience = { .tv_sec = 1 };
+
+		for (long i = 0; i < free_slots; i++) {
+			requests[i] = (struct iocb){
 				.aio_lio_opcode = writing ? IOCB_CMD_PWRITE : IOCB_CMD_PREAD,
 				.aio_fildes = disk,
 				.aio_buf = (unsigned long)buffer,
 				.aio_nbytes = size,
 				.aio_offset = (scattered ? random() : next++) % blocks * size,
-			}, *batch = &request;
-
-			if (syscall(SYS_io_submit, context, 1, &batch) != 1) {
-				device->errors++;
-				return;
-			}
+			};
+			batch[i] = &requests[i];
 		}
-		free_slots = syscall(SYS_io_getevents, context, 1, depth, events, NULL);
+		if (free_slots > 0 && syscall(SYS_io_submit, context, free_slots, batch) != free_slots) {
+			device->errors++;
+			return;
+		}
+		/* Refilling half of the queue at a time saves the emulated host much of its CPU. */
+		free_slots = syscall(SYS_io_getevents, context, (depth + 1) / 2, depth, events, &patience);
 		for (long i = 0; i < free_slots; i++) {
 			if (events[i].res != size) {
 				device->errors++;
