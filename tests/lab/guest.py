@@ -120,7 +120,8 @@ class Guest:
 
     def attach_nic(self, *flags: str) -> str:
         """Plug in a NIC and return its name in the guest."""
-        xml = domain.interface_xml(self.mac(self.nics))
+        # AppArmor denies vhost-net to a guest that was started without a NIC.
+        xml = domain.interface_xml(self.mac(self.nics), "<driver name='qemu'/>")
         self.virsh("attach-device", "/dev/stdin", "--live", *flags, stdin=xml)
         self.nics += 1
         return f"eth{self.nics - 1}"
