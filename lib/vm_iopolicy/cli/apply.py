@@ -27,7 +27,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     for problem in policies.problems:
         warn(str(problem))
     applying = Run(paths, args.json)
-    release_vanished(connection, paths)
+    release_vanished(connection, paths, lift_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.
     for _ in range(ROUNDS):
         applying.change(domains, policies, reverted=False)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy import files, log
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 
 JOURNAL_VERSION = 1
 JOURNALS = "journals"
+LOCKS = "locks/domains"
+REMEMBERED = 7 * 24 * 3600
 NOW, NEXT_START = "now", "next-start"
 
 
@@ -70,7 +75,9 @@ def reconcile(
     """`reverted` sets or lifts the mark that keeps a domain without its policy."""
     with translated():
         concerned = policies.concerns(domain.name, domain.uuid)
-        if reverted is None and not concerned and is_untouched(domain, paths):
+        if not concerned and is_untouched(domain, paths):
+            if reverted is False:
+                notes.set_reverted(paths, domain.uuid, False)
             return Outcome([])
         with _lock(domain, paths):
             was = notes.is_reverted(paths, domain.uuid)
@@ -94,10 +101,17 @@ def withdraw(domain: Domain, paths: Paths) -> Outcome:
             return _transact(domain, None, {}, paths)
 
 
-def release_vanished(connection: Connection, paths: Paths) -> None:
-    """Gives back what is held for domains that libvirt no longer knows, or that have died."""
+def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = False) -> None:
+    """Gives back what is held for domains that libvirt no longer knows, or that have died.
+
+    A transient domain may come back, so what is noted of a vanished one is kept for a while.
+    """
     looked_at = ledger.now()
     known = {domain.uuid for domain in connection.domains()}
+    for folder in (JOURNALS, LOCKS, notes.INCIDENTS):
+        _forget(paths.in_state(folder), known, REMEMBERED)
+    if lift_marks:
+        _forget(paths.in_state(notes.REVERTED), known, 0)
     book = ledger.Ledger(paths)
     if book.claims or book.holdings or book.is_open():
         with ledger.locked(paths) as book:
@@ -107,9 +121,19 @@ def release_vanished(connection: Connection, paths: Paths) -> None:
                     book.release(uuid, looked_at)
 
 
+def _forget(folder: str, known: set[str], age: float) -> None:
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        path = os.path.join(folder, name)
+        if name.removesuffix(".json") in known or name.startswith("."):
+            continue
+        with suppress(FileNotFoundError):
+            if time.time() - os.path.getmtime(path) >= age:
+                os.unlink(path)
+
+
 def _lock(domain: Domain, paths: Paths) -> files.Lock:
     """Held across calls to libvirt, so no hook may ever take it."""
-    return files.Lock(paths.in_state("locks", domain.uuid))
+    return files.Lock(paths.in_state(LOCKS, domain.uuid))
 
 
 def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:

@@ -1,0 +1,89 @@
+import select
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import notes
+from vm_iopolicy.errors import RolledBack
+from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt.connection import Busy
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.service import keeper
+from vm_iopolicy.service.watcher import Watcher
+
+
+def domain(name, running=True):
+    handle = SimpleNamespace(isActive=lambda: running)
+    return SimpleNamespace(name=name, uuid=name, handle=handle, stored_xml=lambda: "<domain/>")
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    world = SimpleNamespace(calls=[], logged=[], trouble={}, paths=Paths(tmp_path, tmp_path))
+    world.keeper = keeper.Keeper(world.paths)
+
+    def fake(domain, *_):
+        world.calls.append(domain.name)
+        trouble = world.trouble.get(domain.name)
+        if isinstance(trouble, Exception):
+            raise trouble
+        if trouble:
+            trouble.wait()
+        return reconcile.Outcome([])
+
+    monkeypatch.setattr(reconcile, "reconcile", fake)
+    monkeypatch.setattr(log, "emit", lambda event, *_: world.logged.append(event))
+    monkeypatch.setattr(keeper, "FIRST_RETRY", 600)
+    return world
+
+
+def test_a_rollbacks_own_events_do_not_repeat_the_failure(world):
+    world.trouble["a"] = RolledBack("no")
+    for _ in range(3):
+        world.keeper.tend(domain("a"), None)
+    assert world.calls == ["a"] and list(world.keeper.retries()) == ["a"]
+    assert notes.incidents(world.paths)[0]["message"] == "no"
+    world.keeper.start_afresh()
+    world.keeper.tend(domain("a"), None)
+    assert world.calls == ["a", "a"] and world.logged == ["failed"]
+
+
+def test_a_busy_domain_is_tried_again_quietly(world):
+    world.trouble["a"] = Busy("migrating")
+    world.keeper.tend(domain("a"), None)
+    assert list(world.keeper.retries()) == ["a"] and not world.logged
+    world.trouble.clear()
+    world.keeper.tend(domain("a"), None)
+    assert world.calls == ["a", "a"] and not world.keeper.retries()
+
+
+def test_a_hung_domain_holds_up_no_other(world, monkeypatch):
+    monkeypatch.setattr(keeper, "PATIENCE", 0.01)
+    world.trouble["a"] = threading.Event()
+    for name in "aab":
+        world.keeper.tend(domain(name), None)
+    monkeypatch.setattr(keeper, "PATIENCE", 60)
+    world.trouble["a"].set()
+    world.keeper.wait()
+    assert sorted(world.calls) == ["a", "b"]
+
+
+def test_an_unchanged_definition_is_examined_once_for_each_policy(world):
+    for _ in range(2):
+        world.keeper.tend(domain("a", running=False), None)
+    assert world.calls == ["a"]
+    world.keeper.start_afresh()
+    world.keeper.tend(domain("a", running=False), None)
+    assert world.calls == ["a", "a"]
+
+
+def test_the_watcher_sees_a_folder_appear_and_then_its_files(tmp_path):
+    watcher, folder = Watcher(), tmp_path / "domains.d"
+    for change in (folder.mkdir, (folder / "a.yaml").touch, (folder / "a.yaml").unlink):
+        watcher.watch([str(folder)])
+        watcher.drain()
+        assert not select.select([watcher], [], [], 0)[0]
+        change()
+        assert select.select([watcher], [], [], 0)[0]
