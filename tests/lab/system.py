@@ -81,6 +81,8 @@ class System(Machine):
         self.start()
         self.connect()
         self.wait_for_boot()
+        # libvirt serves no client until it has started its autostart guests.
+        self.run(["virsh", "list"], check=False, timeout=900)
 
     def wait_for_boot(self) -> None:
         self.run(["systemctl", "is-system-running", "--wait"], check=False)
