@@ -45,6 +45,14 @@ def remove(path: str) -> None:
         return
 
 
+def remove_drafts(path: str) -> None:
+    """Those that killed writers have left. Only for a caller that has locked out the living."""
+    folder, name = os.path.split(path)
+    for entry in os.listdir(folder):
+        if entry.startswith(f".{name}."):
+            remove(os.path.join(folder, entry))
+
+
 def write_record(path: str, version: int, record: dict[str, Any]) -> None:
     import json
 

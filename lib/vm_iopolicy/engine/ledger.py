@@ -18,7 +18,6 @@ from vm_iopolicy.engine import pools, transaction
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.pools import Records
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel, queues
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.host.ioprio import IoPriority
@@ -98,8 +97,10 @@ class Ledger:
 
         earlier = claims.pop(guest.uuid, None)
         same_run = earlier if guest.process else None
-        # A running guest has taken its pages, so it is owed none.
-        pages: Records = {size: {} for size in same_run["pages"]} if same_run else {}
+        pages: Records = same_run["pages"] if same_run else {}
+        under_way = same_run and same_run["process"]
+        if guest.process and not under_way:
+            pages = pools.in_hand(guest.process, list(pages))
         if wanted or pages or demands:
             claims[guest.uuid] = {
                 "name": guest.name,
@@ -108,7 +109,7 @@ class Ledger:
                 "since": same_run["since"] if same_run else now(),
                 "pages": pages,
             }
-        if demands or (earlier and any(earlier["pages"].values())):
+        if demands or (earlier and earlier["pages"] and not under_way):
             changes += pools.plan(claims, holdings, guest.uuid, list(demands))
         return Settlement(changes, claims, holdings)
 
@@ -130,19 +131,21 @@ class Ledger:
         del self.claims[uuid]
         for holding in self.holdings.values():
             holding.get("wants", {}).pop(uuid, None)
+            if "wants" not in holding and holding["knob"][2] in claim["pages"]:
+                holding["recount"] = True
         self._save([])
         return self._tidy()
 
     def recover(self) -> None:
+        files.remove_drafts(self._path)
         if self._journal:
             begun = [Change(knob_of(step), step["before"], step["after"]) for step in self._journal]
-            self._abandon(transaction.undo(begun))
+            self._abandon(transaction.undo(begun, self._save))
             log.emit("recovered", "undid the changes of an interrupted run", log.WARNING)
         for uuid, claim in list(self.claims.items()):
             if claim["process"] and not Process(*claim["process"]).alive():
                 self.release(uuid)
-        if self.leftovers():
-            self._tidy()
+        self._tidy()
 
     def is_open(self) -> bool:
         return bool(self._journal)
@@ -169,13 +172,24 @@ class Ledger:
     def _tidy(self) -> list[Change]:
         """One transaction a knob, so that one that is stuck holds up nothing else."""
         done = []
-        unwanted = [key for key, holding in self.holdings.items() if holding.get("wants") == {}]
-        for key in [*reversed(unwanted), None]:
+        stuck: list[Knob] = []
+        due = {key: knob_of(each) for key, each in self.holdings.items() if _is_excess(each)}
+        for key, knob in reversed(due.items()):
+            if any(transaction.carries(knob, later) for later in stuck):
+                continue
             claims, holdings = self._copy()
             try:
-                changes = _give_back(holdings, key) if key else pools.plan(claims, holdings, "", [])
+                done += self._carry_out(Settlement(_give_back(holdings, key), claims, holdings))
+            except Exception as error:
+                stuck.append(knob)
+                log.emit("failed", transaction.cause(error), log.ERROR)
+        # Counting reads every guest's memory map, which is too much to do at every lock.
+        if self.leftovers() or any("recount" in holding for holding in self.holdings.values()):
+            claims, holdings = self._copy()
+            try:
+                changes = pools.plan(claims, holdings, "", [])
                 done += self._carry_out(Settlement(changes, claims, holdings))
-            except (Error, OSError) as error:
+            except Exception as error:
                 log.emit("failed", transaction.cause(error), log.ERROR)
         return done
 
@@ -191,14 +205,18 @@ class Ledger:
     def _abandon(self, stuck: list[Stuck]) -> None:
         """What could not be undone becomes a holding, which later runs try to put back."""
         for (knob, before, after, _), _cause in reversed(stuck):
-            fresh = {"knob": [knob.kind, *knob.address], "original": before}
-            if knob.kind != Pool.kind:
-                fresh |= {"wants": {}, "at": now()}
+            fresh = {"knob": [knob.kind, *knob.address], "original": before, "written": before}
             try:
                 found = knob.read()
             except OSError:
                 found = after
-            self.holdings.setdefault(knob.key, fresh)["written"] = found
+            if knob.kind == Pool.kind:
+                holding = self.holdings.setdefault(knob.key, fresh)
+                # By the difference, since part of `before` may be someone else's addition.
+                holding |= {"written": holding["written"] + found - before, "recount": True}
+            else:
+                fresh |= {"wants": {}, "at": now()}
+                self.holdings.setdefault(knob.key, fresh)["written"] = found
         self._save([])
 
     def _copy(self) -> tuple[Records, Records]:
@@ -219,14 +237,34 @@ def knob_of(record: dict[str, Any]) -> Knob:
     return KNOBS[kind](*address)
 
 
+def _due(holding: dict[str, Any]) -> Value:
+    """The value for the domains that are left, or the original."""
+    wishes = list(holding["wants"].values())
+    return knob_of(holding).agree(holding["written"], wishes) if wishes else holding["original"]
+
+
+def _is_excess(holding: dict[str, Any]) -> bool:
+    return "wants" in holding and (not holding["wants"] or _due(holding) != holding["written"])
+
+
 def _give_back(holdings: Records, key: str) -> list[Change]:
-    if holdings[key]["wants"]:
+    holding = holdings[key]
+    if not _is_excess(holding):
         return []
-    holding = holdings.pop(key)
-    knob = knob_of(holding)
+    knob, written, due = knob_of(holding), holding["written"], _due(holding)
+    if holding["wants"]:
+        holding |= {"written": due, "at": now()}
+    else:
+        del holdings[key]
     if not knob.exists():
         return []
     found = knob.read()
-    if knob.holds(found, holding["written"]) and not knob.holds(found, holding["original"]):
-        return [Change(knob, found, holding["original"])]
+    if knob.holds(found, due):
+        return []
+    if knob.holds(found, written):
+        return [Change(knob, found, due)]
+    if knob.kind == queues.CostControl.kind and found.startswith("enable=1 ctrl=user"):
+        # Someone has tuned our controller and keeps it on, so its model is theirs as well.
+        if model := holdings.get(queues.CostModel(*knob.address).key):
+            model["original"] = model["written"]
     return []

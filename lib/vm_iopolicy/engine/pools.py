@@ -1,8 +1,8 @@
 """How large each hugepage pool must be.
 
-A pool holds what is in use, plus what starting guests have been promised and have not yet taken,
-and never less than the administrator gave it. Working from the kernel's own count means that no
-page is counted twice, whichever node a guest ends up on and however often it is released.
+A pool holds what is in use, plus what guests have been promised and do not have in hand, and
+never less than the administrator gave it. Working from the kernel's own count means that no page
+is counted twice, whichever node a guest ends up on and however often it is released.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from vm_iopolicy import cpulist
 from vm_iopolicy.engine.guest import PageDemand
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import hugepages, processes
+from vm_iopolicy.host import hugepages, kernel, processes
 from vm_iopolicy.host.hugepages import Pool
 
 Records = dict[str, dict[str, Any]]
@@ -31,28 +31,69 @@ def plan(claims: Records, holdings: Records, owner: str, demands: list[PageDeman
         owed, owed_and_mapped = _outstanding(claims, size)
         pools = {node: Pool(str(node), str(size)) for node in hugepages.nodes()}
         usage = {node: pool.usage() for node, pool in pools.items() if pool.exists()}
+        floors = {node: _floor(holdings.get(pools[node].key), usage[node].size) for node in usage}
         needed = Counter({node: usage[node].used + owed[node] for node in usage})
+        asked = [demand for demand in demands if demand.size == size]
+
+        # The kernel's reservations belong to no node. They go where the guest has least need,
+        # and first on pages that stay anyway. The last resort is free surplus pages, which a
+        # growing pool takes in before it asks for new ones.
+        bound = {node for demand in asked for node in demand.nodes or ()}
+        others = max(0, hugepages.reserved(size) - owed_and_mapped)
+        sizes = {node: usage[node].size for node in usage}
+        lasting = {node: min(floors[node], sizes[node]) for node in usage}
+        present = {node: usage[node].used + _free(pools[node]) for node in usage}
+        if not asked:
+            # A guest that took the pages promised to another has left its own in their place.
+            others += (needed - Counter(present)).total()
+        order = sorted(usage, key=bound.__contains__)
+        for limits in (lasting, sizes, present):
+            set_aside = _draw(Counter(limits) - needed, order, others)
+            needed.update(set_aside)
+            others -= set_aside.total()
+
         promise: Counter[int] = Counter()
-        if asked := [demand for demand in demands if demand.size == size]:
-            spare = Counter({node: max(0, usage[node].size - needed[node]) for node in usage})
-            others = max(0, hugepages.reserved(size) - owed_and_mapped)
-            promise, set_aside = _place(asked, spare, others)
-            needed.update(promise + set_aside)
+        if asked:
+            promise = _place(asked, Counter({n: max(0, sizes[n] - needed[n]) for n in usage}))
+            needed.update(promise)
             claims[owner]["pages"][str(size)] = {str(node): n for node, n in promise.items()}
-        for node, (found, _) in usage.items():
-            pool = pools[node]
-            holding = holdings.pop(pool.key, None)
-            # What someone else has added or taken away since is theirs.
-            floor = max(0, holding["original"] + found - holding["written"]) if holding else found
+        for node, found in sizes.items():
+            pool, floor = pools[node], floors[node]
+            holding = holdings.pop(pool.key, {})
             target = max(floor, needed[node]) if size in claimed else floor
             if not asked:
                 target = min(target, found)
             if target != floor:
-                knob = [pool.kind, *pool.address]
-                holdings[pool.key] = {"knob": knob, "original": floor, "written": target}
+                holdings[pool.key] = {
+                    "knob": [pool.kind, *pool.address],
+                    "original": floor,
+                    "written": target,
+                    "least": min(floor, holding.get("least", floor)),
+                }
             if target != found:
                 changes.append(_resize(pool, found, target, promise[node]))
     return changes
+
+
+def in_hand(process: processes.Process, sizes: list[str]) -> Records:
+    """A running guest's pages, on the nodes where it really took them."""
+    taken = {size: hugepages.taken_by(process.pid, int(size)) or {} for size in sizes}
+    return {size: {str(node): n for node, n in taken[size].items()} for size in sizes}
+
+
+def _free(pool: Pool) -> int:
+    return int(kernel.read(f"{pool.folder}/free_hugepages"))
+
+
+def _floor(holding: dict[str, Any] | None, found: int) -> int:
+    """What someone else has added or taken away since is theirs.
+
+    Writing the boot size again, as `sysctl -p` does, takes away our pages and none of theirs.
+    """
+    if not holding:
+        return found
+    least = min(found, holding.get("least", holding["original"]))
+    return int(max(least, holding["original"] + found - holding["written"]))
 
 
 def _resize(pool: Pool, before: int, target: int, promised: int) -> Change:
@@ -72,33 +113,35 @@ def _shortage(size: int, needed: int, available: int, nodes: list[int]) -> str:
 
 
 def _outstanding(claims: Records, size: int) -> tuple[Counter[int], int]:
-    """Pages promised and not yet taken, by node; and how many of them the kernel has reserved."""
+    """Pages promised and not in hand, by node; and how many of them the kernel has reserved.
+
+    A running guest counts too: a balloon or a post-copy migration hands pages to the pool, and
+    QEMU dies of SIGBUS if they are gone when it touches them again.
+    """
     owed: Counter[int] = Counter()
     mapped = 0
     for claim in claims.values():
         promise = Counter({int(node): n for node, n in claim["pages"].get(str(size), {}).items()})
         if not promise:
             continue
-        process = claim["pid_file"] and processes.from_pid_file(claim["pid_file"])
+        running = claim["process"] and processes.Process(*claim["process"])
+        process = running or (claim["pid_file"] and processes.from_pid_file(claim["pid_file"]))
         taken = hugepages.taken_by(process.pid, size) if process else None
+        if running and taken is None:
+            continue
         left = promise - Counter(taken)
         _draw(left, list(left), (Counter(taken) - promise).total())
         owed += left
-        mapped += 0 if taken is None else left.total()
+        mapped += 0 if running or taken is None else left.total()
     return owed, mapped
 
 
-def _place(
-    demands: list[PageDemand], spare: Counter[int], reserved_by_others: int
-) -> tuple[Counter[int], Counter[int]]:
-    """Pages by node for the guest, and for what other processes have reserved. Free ones first."""
+def _place(demands: list[PageDemand], spare: Counter[int]) -> Counter[int]:
+    """Pages by node for the guest. Free ones first."""
     size = demands[0].size
     nodes = sorted(spare)
     room = Counter({node: hugepages.spare_memory(node) // size for node in nodes})
     host_room = hugepages.spare_memory() // size
-    # The kernel's reservations belong to no node, so they go where the guest has least need.
-    bound = {node for demand in demands for node in demand.nodes or ()}
-    set_aside = _draw(spare, sorted(nodes, key=bound.__contains__), reserved_by_others)
     promise: Counter[int] = Counter()
     for demand in sorted(demands, key=lambda each: len(each.nodes or nodes)):
         allowed = [node for node in nodes if demand.nodes is None or node in demand.nodes]
@@ -112,7 +155,7 @@ def _place(
                 "free some memory, or reserve the pages at boot",
             )
         promise += free + fresh
-    return promise, set_aside
+    return promise
 
 
 def _draw(stock: Counter[int], order: list[int], count: int) -> Counter[int]:

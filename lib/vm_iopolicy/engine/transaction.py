@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,11 +94,24 @@ def carry_out(
         raise RolledBack(f"{cause(error)}; rolled back") from error
 
 
-def undo(begun: Sequence[Change]) -> list[Stuck]:
+def carries(earlier: Knob, later: Knob) -> bool:
+    """Whether `earlier` must stay for as long as `later` does.
+
+    A fixed iocost rate that is left without its model throttles the whole disk.
+    """
+    return earlier.host_wide and later.host_wide and earlier.address == later.address
+
+
+def undo(
+    begun: Sequence[Change], note: Callable[[list[Change]], None] | None = None
+) -> list[Stuck]:
     """Puts back what it can, last first, and leaves alone what someone else has changed since."""
-    stuck = []
-    for change in reversed(begun):
+    stuck: list[Stuck] = []
+    for position, change in reversed(list(enumerate(begun))):
         knob = change.knob
+        if any(carries(knob, each.change.knob) for each in stuck):
+            stuck.append(Stuck(change, f"{knob.describe()} stays until then"))
+            continue
         try:
             if not knob.exists():
                 continue
@@ -105,6 +119,10 @@ def undo(begun: Sequence[Change]) -> list[Stuck]:
             # Only the last change can have stopped half way, at a value that is neither.
             ours = change is begun[-1] or knob.holds(found, change.after)
             if ours and not knob.holds(found, change.before):
+                # A kill can stop this write half way too, so it becomes the last on record.
+                if note and not stuck and change is not begun[-1]:
+                    with contextlib.suppress(OSError):
+                        note(list(begun[: position + 1]))
                 Change(knob, found, change.before).make()
         except Exception as error:
             stuck.append(Stuck(change, cause(error)))

@@ -1,0 +1,64 @@
+import os
+
+import pytest
+
+from tests.unit.fake_host import PAGE, FakeHost
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.paths import Paths
+
+
+class Engine:
+    """Each call is one run of a hook: it takes the lock and reads the ledger afresh."""
+
+    def __init__(self, host, paths):
+        self.host = host
+        self.paths = paths
+
+    def guest(self, name, process=None):
+        scope = process and self.host.scope(process.pid)
+        return Guest(
+            name, f"uuid-{name}", [], process, scope, None, f"/run/libvirt/qemu/{name}.pid"
+        )
+
+    def settle(self, name, wants=(), process=None, pages=0, nodes=None):
+        demands = [PageDemand(PAGE, pages, nodes)] if pages else []
+        with ledger.locked(self.paths) as book:
+            return book.settle(self.guest(name, process), wants, demands)
+
+    def start(self, name, pages, nodes=None):
+        self.settle(name, pages=pages, nodes=nodes)
+        process = self.host.spawn(name)
+        self.host.take(process, pages, nodes)
+        self.settle(name, process=process)
+        return process
+
+    def release(self, name, process=None):
+        if process:
+            self.host.end(process)
+        with ledger.locked(self.paths) as book:
+            return book.release(f"uuid-{name}")
+
+    def next_run(self):
+        with ledger.locked(self.paths) as book:
+            return book
+
+    def is_empty(self):
+        book = ledger.Ledger(self.paths)
+        return not (book.claims or book.holdings or book.is_open())
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    return FakeHost(tmp_path / "root", monkeypatch)
+
+
+@pytest.fixture
+def engine(host, tmp_path):
+    return Engine(host, Paths(str(tmp_path / "etc"), str(tmp_path / "state")))
+
+
+@pytest.fixture
+def sda(host):
+    return host.drive("sda")
