@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
 def release(paths: Paths, name: str, uuid: str) -> None:
     with ledger.locked(paths) as book:
-        _log(name, book.release(uuid))
+        changes = book.release(uuid)
+    _log(name, changes)
 
 
 class Call:
@@ -96,12 +98,14 @@ class Call:
             if self.guard.raised or not demands:
                 raise
             # The definition already asks for hugepages, so without them there is no start at all.
-            self._report(error)
             try:
                 self._settle(guest, [], demands)
-            except Error:
+            except Error as second:
+                if str(second) != str(error):
+                    self._report(error)
                 self.guard.raise_if(True)
                 raise
+            raise
 
     def _started(self, definition: Definition) -> None:
         guest = describe.guest_of(definition, running=True)
@@ -111,7 +115,9 @@ class Call:
         if self._strict:
             _refuse_unless_met([Finding(s.key, s.wanted, s.state, s.reason) for s in settings])
         self._settle(guest, settings, [])
-        notes.clear_incident(self.paths, self.uuid)
+        # Under `strict` an error here would kill a guest that has all of its policy.
+        with contextlib.suppress(OSError):
+            notes.clear_incident(self.paths, self.uuid)
 
     def _assess(self, guest: Guest) -> list[assess.HostSetting]:
         if not self.policy:
@@ -138,10 +144,19 @@ class Call:
         self, guest: Guest, settings: list[assess.HostSetting], demands: list[PageDemand]
     ) -> None:
         wants = assess.wants_of(settings)
-        before = ledger.Ledger(self.paths)
-        if wants or demands or guest.uuid in before.claims or before.is_open():
+        if wants or demands or self._has_unfinished_business():
             with ledger.locked(self.paths) as book:
-                _log(self.name, book.settle(guest, wants, demands))
+                changes = book.settle(guest, wants, demands)
+            _log(self.name, changes)
+
+    def _has_unfinished_business(self) -> bool:
+        try:
+            book = ledger.Ledger(self.paths)
+        except Refused as error:
+            # No reason to stop a guest that asks nothing of the host.
+            log.emit("failed", error.message, log.ERROR, self.name)
+            return False
+        return self.uuid in book.claims or book.is_open()
 
     def _report(self, error: Exception) -> None:
         known = isinstance(error, Error | OSError)
