@@ -1,0 +1,82 @@
+"""python3 -m tests.bench [ROUNDS]. Exits 1 if a target is missed."""
+
+import os
+import sys
+import tempfile
+import time
+
+from tests.bench.stage import FILES, MANAGED, PYTHON, Stage
+
+ROUNDS = 41
+ROUNDS_A_CHECK = 10
+MOST_MIB = 30
+
+
+class Case:
+    def __init__(self, title, argv, target=None, stdin=os.devnull):
+        self.title, self.argv, self.target, self.stdin = title, argv, target, stdin
+        self.seconds = []
+        self.mib = 0
+
+    def run(self):
+        streams = [
+            (os.POSIX_SPAWN_OPEN, 0, self.stdin, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+        ]
+        began = time.perf_counter()
+        pid = os.posix_spawn(self.argv[0], self.argv, {"LC_ALL": "C"}, file_actions=streams)
+        _, status, usage = os.wait4(pid, 0)
+        self.seconds.append(time.perf_counter() - began)
+        # Never below this process's own peak, which is why it imports so little.
+        self.mib = max(self.mib, usage.ru_maxrss / 1024)
+        if status:
+            sys.exit(f"{self.title} failed")
+
+    @property
+    def median(self):
+        return sorted(self.seconds)[len(self.seconds) // 2]
+
+
+def report(title, figure, target, unit):
+    verdict = "ok" if figure <= target else "MISSED"
+    print(f"{title:<46}{figure:6.1f}{unit:<5} target {f'{target}{unit}':<8}{verdict}")
+    return figure <= target
+
+
+def main(rounds):
+    with tempfile.TemporaryDirectory() as folder:
+        stage = Stage(folder)
+
+        def prepare(title, name, target):
+            argv = [*stage.program, "hook", "qemu", name, "prepare", "begin", "-"]
+            return Case(title, argv, target, stage.domain(name))
+
+        bare = Case("python3 -c pass", [PYTHON, "-c", "pass"])
+        without = prepare("prepare, no policy", "stranger", 3)
+        managed = prepare("prepare, with a policy", MANAGED, 6)
+        check = Case("check", [*stage.program, "check"], 100)
+        prepare("the first prepare, which compiles the files", MANAGED, None).run()
+        if not (stage.folder / "state/host.json").exists():
+            sys.exit("prepare did not get as far as the ledger")
+        for turn in range(rounds):
+            for case in (bare, without, managed):
+                case.run()
+            if turn % ROUNDS_A_CHECK == 0:
+                check.run()
+
+    print(f"{FILES} policy files; {bare.title} takes {bare.median * 1000:.1f} ms")
+    met = [
+        report(
+            f"{case.title} ({case.median * 1000:.1f} ms, {len(case.seconds)} runs)",
+            case.median / bare.median,
+            case.target,
+            "x",
+        )
+        for case in (without, managed, check)
+    ]
+    met.append(report(f"{managed.title}: peak RSS", managed.mib, MOST_MIB, " MiB"))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(int(sys.argv[1]) if sys.argv[1:] else ROUNDS))
