@@ -11,6 +11,7 @@ spelled as libvirt would print them, so that they still compare equal after it h
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy import cpulist
@@ -37,6 +38,11 @@ SLOTS: dict[tuple[str, str], type] = {
     ("partition", ""): str,
 }
 MOST_IOTHREADS = 4096
+UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
+    prefix + suffix: step**power
+    for power, prefix in enumerate("kmgtpe", 1)
+    for suffix, step in (("", 1024), ("ib", 1024), ("b", 1000))
+}
 
 
 def split(slot: str) -> tuple[str, str, str]:
@@ -47,36 +53,40 @@ def split(slot: str) -> tuple[str, str, str]:
 
 
 def number(spelled: str | None, default: int = 0) -> int:
-    try:
-        return default if spelled is None else int(spelled)
-    except ValueError:
-        raise Refused(f"the domain's XML has {spelled!r} where a number belongs") from None
+    if spelled is None:
+        return default
+    digits = spelled.strip().removeprefix("+")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
+        raise Refused(f"expected a whole number, found {spelled[:40]!r}")
+    return int(digits)
 
 
 def members(spelled: str | None) -> list[int]:
     try:
         return cpulist.parse(spelled or "")
     except ValueError as error:
-        raise Refused(f"the domain's XML has a bad list, {spelled!r}: {error}") from None
+        raise Refused(f"expected a list such as 0-3,8: {error}") from None
 
 
 def in_bytes(amount: str | None, unit: str | None) -> int:
-    unit = (unit or "KiB").lower()
-    power = "bkmgtpe".find(unit[0])
-    if power < 0:
-        raise Refused(f"the domain's XML has the unknown unit {unit!r}")
-    return number(amount) * int((1000 if unit[1:] == "b" else 1024) ** power)
+    unit = unit or "KiB"
+    if unit.lower() not in UNITS:
+        raise Refused(f"expected a unit such as KiB, MiB or GiB, found {unit[:40]!r}")
+    return number(amount) * int(UNITS[unit.lower()])
 
 
 class Definition:
     def __init__(self, source: str | bytes, origin: str = "the domain's XML") -> None:
-        self.document = xmltree.parse(source, origin)
+        self._origin = origin
+        self._lines: dict[Element, int] = {}
+        self.document = xmltree.parse(source, origin, self._lines)
         self.root = children(self.document)[0]
         if self.root.tag != "domain":
-            raise Refused(f"{origin}: expected a libvirt <domain>, found <{self.root.tag}>")
+            cause = f"expected a libvirt <domain>, found <{self.root.tag}>"
+            raise Refused(f"{self.place(self.root)}: {cause}")
         self.editor = xmltree.Editor(self.root)
         name = child(self.root, "name")
-        self.name = "" if name is None else name.text or ""
+        self.name = "" if name is None else xmltree.exact_text(name)
         self.uuid = _canonical_uuid(text(child(self.root, "uuid")) or "")
         self.devices = child(self.root, "devices")
         self.disks = {
@@ -85,11 +95,17 @@ class Definition:
             if (target := attribute(disk, "target", "dev"))
         }
         controllers = [c for c in children(self.devices, "controller") if c.get("type") == "scsi"]
-        self.scsi = {c.get("index", str(i)): c for i, c in enumerate(controllers)}
+        taken = {each.get("index") for each in controllers}
+        free = (str(index) for index in range(len(controllers)) if str(index) not in taken)
+        self.scsi = {each.get("index") or next(free): each for each in controllers}
         self.nics = {
             f"{position},{(attribute(nic, 'mac', 'address') or '').lower()}": nic
             for position, nic in enumerate(children(self.devices, "interface"))
         }
+
+    def place(self, element: Element) -> str:
+        line = self._lines.get(element)
+        return f"{self._origin}:{line}" if line else self._origin
 
     def xml(self) -> str:
         return xmltree.serialise(self.document)
@@ -99,11 +115,23 @@ class Definition:
 
     def iothread_ids(self) -> list[int]:
         """Those declared, then the lowest unused numbers up to the count, as libvirt has it."""
-        declared = children(child(self.root, "iothreadids"), "iothread")
-        ids = [number(each.get("id")) for each in declared]
+        ids = self.declared_iothreads()
         count = min(number(self.get("iothreads")), MOST_IOTHREADS)
-        unused = [each for each in range(1, count + 1) if each not in ids]
+        unused = sorted(set(range(1, count + 1)).difference(ids))
         return ids + unused[: max(0, count - len(ids))]
+
+    def declared_iothreads(self) -> list[int]:
+        """If there are any, libvirt prints a declaration for every thread."""
+        declared = children(child(self.root, "iothreadids"), "iothread")
+        return [number(each.get("id")) for each in declared]
+
+    def throttle_group(self, disk: str) -> list[str]:
+        """The other disks that share this one's limits."""
+        groups = (
+            (name, text(child(each, "iotune", "group_name"))) for name, each in self.disks.items()
+        )
+        own = text(child(self.disks[disk], "iotune", "group_name"))
+        return [name for name, group in groups if group == own and name != disk] if own else []
 
     def nic(self, name: str) -> Element | None:
         """By its address, if unplugging another has moved it."""
@@ -119,13 +147,14 @@ class Definition:
         owner = self._owner(slot)
         if field == "iotune":
             values = {each.tag: text(each) for each in children(child(owner, "iotune"))}
-            return {k: v for k, v in values.items() if v != "0" or k == "group_name"} or None
+            group = values.pop("group_name", None)
+            return _not_zero(values) | ({"group_name": group} if group else {}) or None
         if kind in ("disk", "scsi"):
             found = attribute(owner, "driver", field)
             return None if found == "default" else found
         if kind == "nic":
             rate = child(owner, "bandwidth", field)
-            return None if rate is None else dict(rate.attrib)
+            return None if rate is None else _not_zero(rate.attrib) or None
         if kind == "iothread":
             element = self._about_iothread(name, field)
             if element is None:
@@ -137,7 +166,9 @@ class Definition:
             # Page size in KiB, by the guest's nodes; no sizes at all means the host's default.
             pages = child(backing, "hugepages")
             sizes = {
-                page.get("nodeset", ""): str(in_bytes(page.get("size"), page.get("unit")) >> 10)
+                cpulist.spell(members(page.get("nodeset"))): str(
+                    -(-in_bytes(page.get("size"), page.get("unit")) // 1024)
+                )
                 for page in children(pages, "page")
             }
             return None if pages is None else sizes
@@ -145,13 +176,15 @@ class Definition:
             return attribute(backing, "source", "type")
         if kind == "partition":
             return text(child(self.root, "resource", "partition"))
-        count = text(child(self.root, "iothreads"))
-        return None if count == "0" else count
+        count = max(number(text(child(self.root, "iothreads"))), len(self.declared_iothreads()))
+        return str(count) if count else None
 
     def put(self, slot: str, value: Value) -> None:
         kind, name, field = split(slot)
         owner = self._owner(slot)
-        if owner is None or self.get(slot) == value:
+        # The count that `get` gives depends on declarations, which may be about to change too.
+        found = text(child(self.root, "iothreads")) if kind == "iothreads" else self.get(slot)
+        if owner is None or found == value:
             return
         editor = self.editor
         if field == "iotune":
@@ -175,7 +208,10 @@ class Definition:
             element = editor.ensure(self._section("memoryBacking"), "source")
             _set(element, "type", value)
         elif kind == "partition":
-            element = self._emptied(editor.ensure(self._section("resource"), "partition"))
+            resource = self._section("resource")
+            element = self._emptied(
+                editor.ensure(resource, "partition", next(iter(resource), None))
+            )
             element.text = value
         else:
             element = self._emptied(self._section("iothreads"))
@@ -184,6 +220,8 @@ class Definition:
             editor.prune(element)
         elif value is None:
             element.attrib.clear()
+            for each in list(element):
+                editor.remove(each)
             editor.prune(self._emptied(element))
 
     def _owner(self, slot: str) -> Element | None:
@@ -196,9 +234,13 @@ class Definition:
         return self.editor.ensure(self.root, tag, self.devices)
 
     def _emptied(self, element: Element) -> Element:
-        for each in list(element):
+        """Comments stay."""
+        for each in children(element):
             self.editor.remove(each)
-        element.text = None
+        if text(element) or not len(element):
+            element.text = None
+            for comment in element:
+                comment.tail = None
         return element
 
     def _about_iothread(self, thread: str, field: str) -> Element | None:
@@ -220,6 +262,10 @@ _IOTHREAD = {
     "pin": ("cputune", "iothreadpin", "iothread"),
     "declaration": ("iothreadids", "iothread", "id"),
 }
+
+
+def _not_zero(numbers: Mapping[str, str | None]) -> dict[str, str]:
+    return {key: str(value) for key, spelled in numbers.items() if (value := number(spelled))}
 
 
 def _set(element: Element, name: str, value: str | None) -> None:

@@ -6,6 +6,7 @@ Nothing here calls libvirt, so hooks can use it.
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, PageDemand
@@ -16,6 +17,15 @@ from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, 
 
 DIRECT = ("none", "directsync")
 MIB = 1 << 20
+LARGEST_SMALL_PAGE = 64 << 10
+
+
+class _Part(NamedTuple):
+    cell: int | None
+    size: int
+    # A memory module may have a page size and host nodes of its own.
+    page: int = 0
+    nodes: list[int] | None = None
 
 
 def partition_of(group: str) -> str:
@@ -63,7 +73,40 @@ def nic_names(key: str, nic: Element) -> list[str]:
 
 
 def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
-    """The guest's memory as (its NUMA node, bytes). Each part has a backing of its own."""
+    """The guest's memory as (its NUMA node, bytes). Each part has a backing of its own.
+
+    Modules that name their own page size are left out: <hugepages> does not reach them.
+    """
+    return [(part.cell, part.size) for part in _parts(definition) if not part.page]
+
+
+def page_demands(definition: Definition) -> list[PageDemand]:
+    sizes = definition.get("hugepages")
+    demands = []
+    for cell, amount, own_page, own_nodes in _parts(definition):
+        page = own_page or _page_size(sizes, cell or 0)
+        if page > LARGEST_SMALL_PAGE and amount > 0:
+            nodes = own_nodes or _host_nodes(definition, cell)
+            demands.append(PageDemand(page, -(-amount // page), nodes))
+    return demands
+
+
+def smallest_block(definition: Definition) -> int | None:
+    """Of the virtio-mem devices that <hugepages> reaches. QEMU refuses a larger page."""
+    blocks = (
+        _size(child(device, "target", "block"))
+        for device in children(definition.devices, "memory")
+        if device.get("model") == "virtio-mem" and child(device, "source", "pagesize") is None
+    )
+    return min(blocks, default=None)
+
+
+def pinned_vcpus(definition: Definition) -> set[int]:
+    pins = children(child(definition.root, "cputune"), "vcpupin")
+    return {cpu for pin in pins for cpu in members(pin.get("cpuset"))}
+
+
+def _parts(definition: Definition) -> list[_Part]:
     root = definition.root
     modules = []
     plugged = 0
@@ -72,32 +115,23 @@ def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
         plugged += size
         if device.get("model") == "dimm":
             node = text(child(device, "target", "node"))
-            modules.append((None if node is None else number(node), size))
-    cells: list[tuple[int | None, int]] = [
-        (number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit")))
+            page = _size(child(device, "source", "pagesize"))
+            nodes = members(text(child(device, "source", "nodemask")))
+            modules.append(_Part(None if node is None else number(node), size, page, nodes))
+    cells = [
+        _Part(number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit")))
         for position, cell in enumerate(children(child(root, "cpu", "numa"), "cell"))
     ]
-    parts = (cells or [(None, _size(child(root, "memory")) - plugged)]) + modules
+    parts = (cells or [_Part(None, _size(child(root, "memory")) - plugged)]) + modules
     # libvirt rounds each up at start.
-    return [(node, -(-size // MIB) * MIB) for node, size in parts]
+    return [part._replace(size=-(-part.size // MIB) * MIB) for part in parts]
 
 
-def page_demands(definition: Definition) -> list[PageDemand]:
-    sizes = definition.get("hugepages")
+def _page_size(sizes: dict[str, str] | None, cell: int) -> int:
     if sizes is None:
-        return []
-    demands = []
-    for cell, amount in memory_parts(definition):
-        named = (size for nodes, size in sizes.items() if (cell or 0) in members(nodes))
-        size = number(next(named, sizes.get(""))) << 10 if sizes else hugepages.default_size()
-        if size and amount > 0:
-            demands.append(PageDemand(size, -(-amount // size), _host_nodes(definition, cell)))
-    return demands
-
-
-def pinned_vcpus(definition: Definition) -> set[int]:
-    pins = children(child(definition.root, "cputune"), "vcpupin")
-    return {cpu for pin in pins for cpu in members(pin.get("cpuset"))}
+        return 0
+    named = (size for nodes, size in sizes.items() if cell in members(nodes))
+    return number(next(named, sizes.get(""))) << 10 if sizes else hugepages.default_size()
 
 
 def _size(element: Element | None) -> int:

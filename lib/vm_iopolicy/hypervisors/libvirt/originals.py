@@ -6,17 +6,21 @@ There it follows the domain through migrations, saves, snapshots and clones.
 from __future__ import annotations
 
 import json
+import re
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, xmltree
-from vm_iopolicy.hypervisors.libvirt.definition import SLOTS, Definition, split
+from vm_iopolicy.hypervisors.libvirt.definition import SLOTS, Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xmltree import child, children, text
 from vm_iopolicy.knob import Value
 
 VERSION = "1"
 PREFIX = "iopolicy"
+# Every other value is a number, or a pin's list.
+WORDS = ("cache", "io", "discard", "group_name", "memory-source", "partition")
+NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
 class Entry(NamedTuple):
@@ -45,9 +49,13 @@ def stored(definition: Definition) -> Originals:
     if element is None:
         return {}
     hint = f"to start afresh, run: virsh metadata DOMAIN {NAMESPACE} --remove"
-    if (version := element.get("version")) != VERSION:
+    ours = f"our metadata in {definition.name}"
+    version = element.get("version")
+    if version is None:
+        raise Refused(f"{definition.place(element)}: {ours} is damaged: it has no version", hint)
+    if version != VERSION:
         raise Refused(
-            f"our metadata in {definition.name} has format version {version}, "
+            f"{definition.place(element)}: {ours} has format version {version}, "
             f"and this release reads version {VERSION}",
             f"upgrade vm-iopolicy here; or, {hint}",
         )
@@ -56,10 +64,11 @@ def stored(definition: Definition) -> Originals:
         slot = each.get("name", "")
         try:
             entry = Entry(**json.loads(text(each) or ""))
-        except (ValueError, TypeError, RecursionError):
-            entry = None
-        if entry is None or not all(_fits(slot, value) for value in entry):
-            raise Refused(f"our metadata in {definition.name} is damaged at {slot!r}", hint)
+            for value in entry:
+                _check(slot, value)
+        except (ValueError, TypeError, RecursionError, Refused):
+            cause = f"{ours} is damaged at {slot!r}"
+            raise Refused(f"{definition.place(each)}: {cause}", hint) from None
         entries[slot] = entry
     return entries
 
@@ -107,27 +116,55 @@ def _element(definition: Definition) -> Element | None:
     return None
 
 
-def _fits(slot: str, value: Value) -> bool:
-    """The keys of a mapping become XML names, so they must be plain ones."""
-    kind, _, field = split(slot)
+def _check(slot: str, value: Value) -> None:
+    """Raises unless the value can be put in the slot and read back."""
+    kind, name, field = split(slot)
     if (kind, field) not in SLOTS or not isinstance(value, SLOTS[kind, field] | None):
-        return False
-    return not isinstance(value, dict) or all(
-        isinstance(content, str) and (kind == "hugepages" or (key.isascii() and key.isidentifier()))
-        for key, content in value.items()
-    )
+        raise TypeError(slot)
+    if kind == "iothread":
+        number(name)
+    if value is None:
+        return
+    for key, content in value.items() if isinstance(value, dict) else [(field or kind, value)]:
+        if not isinstance(content, str) or (
+            not content.isprintable() and re.search(NOT_IN_XML, content)
+        ):
+            raise TypeError(content)
+        if kind == "hugepages":
+            members(key)
+        elif isinstance(value, dict) and not (key.isascii() and key.isidentifier()):
+            raise ValueError(key)
+        if key == "pin":
+            members(content)
+        elif key not in WORDS:
+            number(content)
 
 
 def _nics_now(definition: Definition, entries: Originals) -> dict[str, str]:
     """By MAC address; failing that by position, since a clone has new addresses."""
-    recorded = {name for kind, name, _ in map(split, entries) if kind == "nic"}
+    written: dict[str, dict[str, Value]] = {}
+    for slot, entry in entries.items():
+        kind, name, field = split(slot)
+        if kind == "nic":
+            written.setdefault(name, {})[field] = entry.written
+
+    def is_same(name: str, key: str) -> bool:
+        return name == key and not name.endswith(",")
+
+    def has_moved(name: str, key: str) -> bool:
+        return name.partition(",")[2] == key.partition(",")[2] != ""
+
+    def is_copy(name: str, key: str) -> bool:
+        """A stranger in the place of an unplugged interface has none of our values."""
+        return name.partition(",")[0] == key.partition(",")[0] and any(
+            definition.get(f"nic/{key}/{field}") == value for field, value in written[name].items()
+        )
+
     free = list(definition.nics)
     renamed: dict[str, str] = {}
-    for part in (slice(0, 2), slice(1, 2), slice(0, 1)):
-        for name in sorted(recorded - renamed.keys()):
-            mark = name.split(",")[part]
-            match = next((key for key in free if any(mark) and key.split(",")[part] == mark), None)
-            if match:
+    for matches in (is_same, has_moved, is_copy):
+        for name in sorted(written.keys() - renamed.keys()):
+            if match := next((key for key in free if matches(name, key)), None):
                 renamed[name] = match
                 free.remove(match)
     return renamed

@@ -16,8 +16,9 @@ from vm_iopolicy.engine.findings import (
     Finding,
 )
 from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe, originals
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, number, split
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
 from vm_iopolicy.hypervisors.libvirt.wish_devices import (
     BITS_A_UNIT,
@@ -25,14 +26,20 @@ from vm_iopolicy.hypervisors.libvirt.wish_devices import (
     wish_disks,
     wish_nics,
 )
-from vm_iopolicy.hypervisors.libvirt.wish_iothreads import wish_iothreads
-from vm_iopolicy.hypervisors.libvirt.wish_memory import spell_hugepages, wish_hugepages
+from vm_iopolicy.hypervisors.libvirt.wish_iothreads import threads_in_use, wish_iothreads
+from vm_iopolicy.hypervisors.libvirt.wish_memory import (
+    conflict_with_hugepages,
+    spell_hugepages,
+    wish_hugepages,
+)
 from vm_iopolicy.hypervisors.libvirt.wishes import Setting, Wishes
 from vm_iopolicy.hypervisors.libvirt.xmltree import child
 from vm_iopolicy.knob import Value
 from vm_iopolicy.policy import spelling
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import HostSettings
 
@@ -71,13 +78,10 @@ def revise(current: Definition, policy: Policy | None, host: HostSettings, use: 
     recorded = originals.read(current)
     # A slot that someone has changed since is theirs now.
     ours = {slot: entry for slot, entry in recorded.items() if current.get(slot) == entry.written}
-    base = current.copy() if ours else current
-    for slot, entry in ours.items():
-        base.put(slot, entry.original)
+    base, put_back = _without(ours, current) if ours else (current, {})
 
     wishes = _wish(base, current, policy, host, use) if policy else Wishes()
-    wanted = wishes.slots()
-    targets = {slot: entry.original for slot, entry in ours.items()} | wanted
+    targets = put_back | wishes.slots()
     if use == RUNNING:
         threads = [f"iothread/{thread}/pin" for thread in current.iothread_ids()]
         targets = {
@@ -88,14 +92,12 @@ def revise(current: Definition, policy: Policy | None, host: HostSettings, use: 
     elif use == ARRIVING:
         frozen = _frozen(current, targets)
         targets = {slot: value for slot, value in targets.items() if slot not in frozen}
-    else:
-        _keep_what_is_needed(current, base, targets)
 
     entries = {slot: entry for slot, entry in ours.items() if slot not in targets}
     for slot, value in targets.items():
         # On a running guest a foreign value is drift. In a definition it is the new original.
-        drifted = use == RUNNING and slot in recorded
-        original = recorded[slot].original if drifted else base.get(slot)
+        known = recorded if use == RUNNING else ours
+        original = known[slot].original if slot in known else current.get(slot)
         if value != original:
             entries[slot] = Entry(original, value)
     return Revision(wishes, targets, entries)
@@ -177,19 +179,62 @@ def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
     return frozen
 
 
-def _keep_what_is_needed(current: Definition, base: Definition, targets: dict[str, Value]) -> None:
-    """Someone may have built on what we wrote. Taking that back must leave a guest that starts."""
-    after = base.copy() if targets else base
-    for slot, value in targets.items():
-        after.put(slot, value)
-    devices = [] if after.devices is None else list(after.devices.iter())
-    used = {each.get("iothread") for each in devices if each.tag == "driver"}
-    used |= {each.get("id") for each in devices if each.tag == "iothread"}
-    used |= {pin.get("iothread") for pin in after.root.iter("iothreadpin")}
-    missing = {number(thread) for thread in used if thread}.difference(after.iothread_ids())
-    if "iothreads" in targets and missing.intersection(current.iothread_ids()):
-        del targets["iothreads"]
-    for name in after.disks:
-        cache = f"disk/{name}/cache"
-        if after.get(f"disk/{name}/io") == "native" and after.get(cache) not in describe.DIRECT:
-            targets.pop(cache, None)
+def _without(ours: Originals, current: Definition) -> tuple[Definition, dict[str, Value]]:
+    """The administrator's own definition, and the slots to write to get there.
+
+    Someone may have built on what we wrote. Taking that back must leave a guest that starts.
+    """
+    base = current.copy()
+    for slot, entry in ours.items():
+        base.put(slot, entry.original)
+    for slot in [*_needed_by_disks(base, current), *_needed_by_memory(base, current)]:
+        if slot in ours:
+            base.put(slot, ours[slot].written)
+    threads = _missing_iothreads(base)
+    for slot, value in threads.items():
+        base.put(slot, value)
+    # libvirt would print these again, and the definition would never read back as written.
+    for thread in base.iothread_ids() if base.declared_iothreads() else ():
+        slot = f"iothread/{thread}/declaration"
+        if slot in ours and base.get(slot) is None:
+            base.put(slot, ours[slot].written)
+    return base, {slot: base.get(slot) for slot in [*ours, *threads]}
+
+
+def _needed_by_disks(base: Definition, current: Definition) -> Iterator[str]:
+    for name, disk in base.disks.items():
+        cache, io, iotune = (f"disk/{name}/{field}" for field in ("cache", "io", "iotune"))
+        if base.get(io) == "native" and base.get(cache) not in describe.DIRECT:
+            yield cache if current.get(cache) in describe.DIRECT else io
+        others = (base.get(f"disk/{other}/iotune") for other in base.throttle_group(name))
+        if child(disk, "throttlefilters") is not None or any(
+            other != base.get(iotune) for other in others
+        ):
+            yield iotune
+
+
+def _needed_by_memory(base: Definition, current: Definition) -> Iterator[str]:
+    sizes = base.get("hugepages")
+    if sizes is None:
+        return
+    cells = {cell or 0 for cell, _ in describe.memory_parts(base)}
+    named = {cell for nodes in sizes for cell in members(nodes)}
+    if conflict_with_hugepages(base) or not named <= cells:
+        yield "hugepages"
+    elif any(number(size) << 10 != hugepages.default_size() for size in sizes.values()):
+        # With `off`, memfd stood in for pages that did without it before.
+        if current.get("hugepages") is not None:
+            yield "memory-source"
+
+
+def _missing_iothreads(base: Definition) -> dict[str, Value]:
+    threads = base.iothread_ids()
+    missing = sorted(threads_in_use(base).difference(threads, [0]))
+    if not missing:
+        return {}
+    if not base.declared_iothreads():
+        return {"iothreads": str(missing[-1])}
+    slots: dict[str, Value] = {
+        f"iothread/{each}/declaration": {"id": str(each)} for each in missing
+    }
+    return slots | {"iothreads": str(len(threads) + len(missing))}

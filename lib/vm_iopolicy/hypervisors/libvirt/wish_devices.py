@@ -74,7 +74,9 @@ def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
     place = f"disk/{disk.name}"
     cache, aio = settings.get("cache"), settings.get("aio")
     verdicts: dict[str, tuple[str, str]] = {}
-    if disk.kind in ("network", "nvme"):
+    # libvirt demands a direct cache beside native even where QEMU ignores it.
+    leaves_native = base.get(f"{place}/io") == "native" and aio != "native"
+    if disk.kind in ("network", "nvme") and not leaves_native:
         verdicts["aio"] = NOT_APPLICABLE, f"QEMU has no choice of AIO for {disk.kind} storage"
         aio = None
     if cache in DIRECT and not disk.direct and not _opens_direct(disk.path):
@@ -119,20 +121,25 @@ def _limits(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
         if burst.get(key):
             iotune |= {f"{field}_max": str(burst[key]), f"{field}_max_length": str(burst["for"])}
     before = base.get(slot) or {}
-    if iotune:
-        iotune |= {key: before[key] for key in ("size_iops_sec", "group_name") if key in before}
+    # QEMU refuses a request size without a limit on requests.
+    if "size_iops_sec" in before and any("iops" in field for field in iotune):
+        iotune["size_iops_sec"] = before["size_iops_sec"]
+    group = before.get("group_name")
+    if iotune and group:
+        iotune["group_name"] = group
 
     element = base.disks[disk.name]
-    group = before.get("group_name")
-    others = (base.get(f"disk/{name}/iotune") or {} for name in base.disks if name != disk.name)
+    bus = attribute(element, "target", "bus")
     obstacle = None
     if disk.kind in ("vhostuser", "vhostvdpa"):
         obstacle = NOT_SERVED_BY_QEMU
-    elif attribute(element, "target", "bus") == "sd":
+    elif bus == "sd":
         obstacle = "QEMU cannot limit an SD card"
+    elif element.get("device") == "lun" and bus != "virtio":
+        obstacle = "a LUN's SCSI commands pass by QEMU's limits"
     elif child(element, "throttlefilters") is not None:
         obstacle = "the disk has <throttlefilters>, which exclude a limit of its own"
-    elif group and any(other.get("group_name") == group for other in others):
+    elif base.throttle_group(disk.name):
         obstacle = f"the disk shares the throttle group {group} with others"
     for name in ("limit", "burst") if burst else ("limit",):
         key, wanted = f"disks.{disk.name}.{name}", spell_limit(iotune, name == "burst")

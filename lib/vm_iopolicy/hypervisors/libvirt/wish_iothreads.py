@@ -36,7 +36,7 @@ def wish_iothreads(
     threads = base.iothread_ids()
     sleepers = _sleepers(base, wishes) if is_weighted(policy) else []
     if "count" in settings:
-        threads = _count(base, current, settings["count"], _devices(base), wishes, "")
+        threads = _count(base, current, settings["count"], _devices(base), wishes, "", running)
     elif "cpus" in settings and not threads:
         threads = _count(base, current, 1, _devices(base), wishes, "for iothreads.cpus")
     elif sleepers:
@@ -49,6 +49,15 @@ def wish_iothreads(
         _pin(base, (running and current.iothread_ids()) or threads, listed, wishes)
 
 
+def threads_in_use(definition: Definition) -> set[int]:
+    """Those that a device, a pin or another setting names."""
+    pins = children(child(definition.root, "cputune"), "iothreadpin")
+    devices = [*definition.disks.values(), *definition.scsi.values()]
+    named = [pin.get("iothread") for pin in pins]
+    named += [attribute(device, "driver", "iothread") for device in devices]
+    return {number(thread) for thread in named if thread} | _named_elsewhere(definition)
+
+
 def _count(
     base: Definition,
     current: Definition,
@@ -56,10 +65,11 @@ def _count(
     devices: list[str],
     wishes: Wishes,
     reason: str,
+    running: bool = False,
 ) -> list[int]:
-    before = base.iothread_ids()
-    unused = [each for each in range(1, count + 1) if each not in before]
-    threads = (before + unused)[:count]
+    before = sorted(base.iothread_ids())
+    added = sorted(set(range(1, count + 1)).difference(before))[: max(0, count - len(before))]
+    threads = sorted(before[:count] + added)
     dropped = before[count:]
     if tied := sorted(_named_elsewhere(base).intersection(dropped)):
         why = f"the definition has settings of its own for iothread {cpulist.spell(tied)}"
@@ -68,20 +78,28 @@ def _count(
 
     slots: dict[str, Value] = {"iothreads": str(count) if count else None}
     for thread in dropped:
-        slots |= {f"iothread/{thread}/pin": None, f"iothread/{thread}/declaration": None}
+        slots[f"iothread/{thread}/declaration"] = None
+        # A running guest keeps the thread until it stops, and so its pin.
+        if not running:
+            slots[f"iothread/{thread}/pin"] = None
+    # Otherwise libvirt would declare them, and they could not be told from the administrator's.
+    if set(base.declared_iothreads()).intersection(threads):
+        slots |= {f"iothread/{thread}/declaration": {"id": str(thread)} for thread in added}
     load: Counter[int] = Counter(dict.fromkeys(threads, 0))
     everything = [f"disk/{name}/iothread" for name in base.disks]
     everything += [f"scsi/{index}/iothread" for index in base.scsi]
+    capable = set(devices)
+    same_threads = sorted(current.iothread_ids()) == threads
     unassigned = []
     for slot in everything:
         thread = number(base.get(slot))
         # Our own earlier choice stands too, so that a new disk does not move the others.
-        if thread not in threads and slot in devices and current.iothread_ids() == threads:
+        if thread not in threads and slot in capable and same_threads:
             thread = number(current.get(slot))
         if thread in threads:
             load[thread] += 1
             slots[slot] = str(thread)
-        elif slot in devices or thread in dropped:
+        elif slot in capable or thread in dropped:
             unassigned.append(slot)
     for slot in unassigned:
         thread = min(threads, key=load.__getitem__, default=0)

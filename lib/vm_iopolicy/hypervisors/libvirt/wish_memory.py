@@ -7,34 +7,46 @@ from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children
 from vm_iopolicy.knob import Value
 
 
 def wish_hugepages(base: Definition, size: int, wishes: Wishes, for_this_host: bool) -> None:
+    before, source = base.get("hugepages"), base.get("memory-source")
+    slots: dict[str, Value] = {"hugepages": {"": str(size >> 10)} if size else None}
     if not size:
-        wishes.want("hugepages", "off", {"hugepages": None})
+        # libvirt would keep shared memory in a file on the host's disk.
+        if before is not None and source is None and _is_shared(base):
+            slots["memory-source"] = "memfd"
+        wishes.want("hugepages", "off", slots)
         return
     wanted = hugepages.spell_size(size)
-    source = base.get("memory-source")
-    obstacle = None
-    if source == "anonymous":
-        obstacle = "the definition asks for anonymous memory"
-    elif attribute(child(base.root, "memoryBacking"), "allocation", "mode") == "ondemand":
-        obstacle = "the definition asks for memory on demand"
+    # Only the default size has a hugetlbfs mount, and libvirt sees a new one only on restarting.
+    mounted = size == hugepages.default_size() or str(size >> 10) in (before or {}).values()
+    if conflict := conflict_with_hugepages(base):
+        obstacle = conflict
     elif any(amount % size for _, amount in describe.memory_parts(base)):
         obstacle = f"the guest's memory is not a whole number of {wanted} pages"
+    elif (describe.smallest_block(base) or size) < size:
+        obstacle = f"a virtio-mem device has blocks smaller than {wanted}"
     elif for_this_host and not hugepages.supported(size):
         obstacle = f"this host has no {wanted} hugepages"
-    if obstacle:
-        wishes.forgo("hugepages", wanted, UNENFORCEABLE, obstacle)
+    elif source == "file" and not mounted:
+        obstacle = f"{wanted} pages need memfd, and the definition asks for memory in a file"
+    else:
+        if source is None and not mounted:
+            slots["memory-source"] = "memfd"
+        wishes.want("hugepages", wanted, slots)
         return
-    slots: dict[str, Value] = {"hugepages": {"": str(size >> 10)}}
-    # Only the default size has a hugetlbfs mount, and libvirt sees a new one only on restarting.
-    already = str(size >> 10) in (base.get("hugepages") or {}).values()
-    if size != hugepages.default_size() and source is None and not already:
-        slots["memory-source"] = "memfd"
-    wishes.want("hugepages", wanted, slots)
+    wishes.forgo("hugepages", wanted, UNENFORCEABLE, obstacle)
+
+
+def conflict_with_hugepages(definition: Definition) -> str | None:
+    if definition.get("memory-source") == "anonymous":
+        return "the definition asks for anonymous memory"
+    if attribute(child(definition.root, "memoryBacking"), "allocation", "mode") == "ondemand":
+        return "the definition asks for memory on demand"
+    return None
 
 
 def spell_hugepages(sizes: dict[str, str] | None) -> str:
@@ -42,3 +54,9 @@ def spell_hugepages(sizes: dict[str, str] | None) -> str:
         return "off"
     spelled = sorted({hugepages.spell_size(int(size) << 10) for size in sizes.values()})
     return " and ".join(spelled) or "the default size"
+
+
+def _is_shared(base: Definition) -> bool:
+    cells = children(child(base.root, "cpu", "numa"), "cell")
+    modes = [attribute(child(base.root, "memoryBacking"), "access", "mode")]
+    return "shared" in modes + [cell.get("memAccess") for cell in cells]

@@ -12,6 +12,7 @@ from xml.parsers import expat
 from vm_iopolicy.errors import Refused
 
 DEEPEST = 200
+MOST_ELEMENTS = 100_000
 INDENT = "  "
 # The tag of an element that stands for a comment or a processing instruction.
 VERBATIM = "!"
@@ -19,10 +20,15 @@ IN_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"})
 IN_ATTRIBUTE = IN_TEXT | str.maketrans({"'": "&apos;", "\n": "&#10;", "\t": "&#9;"})
 
 
-def parse(source: str | bytes, origin: str) -> Element:
-    """A nameless element that holds the document's root and whatever stands around it."""
+def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = None) -> Element:
+    """A nameless element that holds the document's root and whatever stands around it.
+
+    `lines` is given the line on which each element starts.
+    """
     builder = TreeBuilder()
     parser = expat.ParserCreate()
+    parser.buffer_text = True
+    starts = {} if lines is None else lines
     depth = 0
 
     def refuse(cause: str) -> None:
@@ -33,7 +39,9 @@ def parse(source: str | bytes, origin: str) -> Element:
         depth += 1
         if depth > DEEPEST:
             refuse(f"elements are nested more than {DEEPEST} deep")
-        builder.start(tag, attributes)
+        if len(starts) >= MOST_ELEMENTS:
+            refuse(f"more than {MOST_ELEMENTS} elements")
+        starts[builder.start(tag, attributes)] = parser.CurrentLineNumber
 
     def end(tag: str) -> None:
         nonlocal depth
@@ -41,8 +49,8 @@ def parse(source: str | bytes, origin: str) -> Element:
         builder.end(tag)
 
     def verbatim(text: str) -> None:
-        builder.start(VERBATIM, {"text": text})
-        builder.end(VERBATIM)
+        start(VERBATIM, {"text": text})
+        end(VERBATIM)
 
     parser.StartElementHandler = start
     parser.EndElementHandler = end
@@ -54,12 +62,23 @@ def parse(source: str | bytes, origin: str) -> Element:
     try:
         parser.Parse(source, True)
     except expat.ExpatError as error:
-        cause = expat.errors.messages[error.code]
-        raise Refused(f"{origin}:{error.lineno}:{error.offset + 1}: not XML: {cause}") from None
+        place = f"{origin}:{error.lineno}:{error.offset + 1}"
+        if isinstance(source, bytes) and _is_not_utf8_at(source, parser.ErrorByteIndex):
+            hint = "save it as UTF-8, or name its encoding in the XML declaration"
+            raise Refused(f"{place}: not UTF-8 text", hint) from None
+        raise Refused(f"{place}: not XML: {expat.errors.messages[error.code]}") from None
     except (LookupError, ValueError) as error:
         raise Refused(f"{origin}:1: not XML: {error}") from None
     builder.end("")
     return builder.close()
+
+
+def _is_not_utf8_at(source: bytes, position: int) -> bool:
+    try:
+        source.decode()
+    except UnicodeDecodeError as error:
+        return error.start == position
+    return False
 
 
 def serialise(element: Element) -> str:
@@ -92,9 +111,11 @@ def attribute(parent: Element | None, tag: str, name: str) -> str | None:
 
 
 def text(element: Element | None) -> str | None:
-    if element is None:
-        return None
-    return ((element.text or "") + "".join(each.tail or "" for each in element)).strip()
+    return None if element is None else exact_text(element).strip()
+
+
+def exact_text(element: Element) -> str:
+    return (element.text or "") + "".join(each.tail or "" for each in element)
 
 
 class Editor:
