@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
@@ -14,13 +15,23 @@ def main() -> int:
     while len(words) > 1 and words[0] in folders:
         folders[words[0]], words = words[1], words[2:]
     if words[:2] == ["hook", "qemu"] and len(words) >= 4:
-        from vm_iopolicy.hypervisors.libvirt import hook
-
-        return hook.main(Paths(*folders.values()), words[2], words[3])
+        return _hook(Paths(*folders.values()), words[2], words[3])
 
     from vm_iopolicy.cli import app
 
     return app.main(sys.argv[1:])
+
+
+def _hook(paths: Paths, name: str, phase: str) -> int:
+    # Collecting, during the imports and again at exit, would be an eighth of a hook's time.
+    gc.disable()
+    try:
+        from vm_iopolicy.hypervisors.libvirt import hook
+
+        return hook.main(paths, name, phase)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 if __name__ == "__main__":
