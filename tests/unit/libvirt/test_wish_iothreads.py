@@ -82,6 +82,13 @@ def test_a_thread_with_a_scheduler_of_its_own_is_not_dropped(bench):
     assert (state, why) == (UNENFORCEABLE, "the definition has settings of its own for iothread 2")
 
 
+def test_a_weighted_disk_left_without_a_thread_is_a_warning(bench):
+    head = "<iothreads>2</iothreads><cputune><iothreadsched iothreads='2'/></cputune>"
+    policy = "{io: {weight: 50}, iothreads: {count: 1}}"
+    (warning,) = bench.revise(domain(disk(driver=NATIVE), head), policy).wishes.warnings
+    assert warning.startswith("no disk is given an iothread")
+
+
 def test_threads_added_beside_declared_ones_go_again(bench):
     xml = domain(head="<iothreadids><iothread id='5'/></iothreadids>")
     grown = through_libvirt(bench.render(xml, "iothreads: {count: 3}"))

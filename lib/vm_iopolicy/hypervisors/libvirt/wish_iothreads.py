@@ -42,6 +42,11 @@ def wish_iothreads(
     elif sleepers:
         why = "a weight puts the thread that submits native or io_uring I/O to sleep"
         threads = _count(base, current, len(threads) or 1, sleepers, wishes, why)
+    if set(sleepers).difference(wishes.slots()):
+        wishes.warnings.append(
+            "no disk is given an iothread while iothreads.count cannot hold, "
+            "so QEMU pauses when the weight holds one back"
+        )
     if "cpus" in settings:
         chosen = settings["cpus"]
         listed = _choose_cpus(base, host) if chosen == "auto" else chosen
