@@ -167,7 +167,7 @@ def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
         obstacles.append("the guest has no systemd scope; run: apt install systemd-container")
     mechanism = [want for control in controls.values() for want in control.wants]
     on_bfq = [disk.number for disk, control in controls.items() if control.controller == BFQ]
-    how = ", ".join(f"{control.controller} on {disk.name}" for disk, control in controls.items())
+    how = ", ".join(_how(disk, control) for disk, control in controls.items())
 
     def setting(key: str, weight: int, cgroup: str | None, bfq: list[str]) -> HostSetting:
         wants = list(mechanism)
@@ -195,6 +195,12 @@ def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
             found = found._replace(state=PENDING, reason="the guest joins at its next start")
         settings.append(found)
     return settings
+
+
+def _how(disk: Disk, control: Control) -> str:
+    both = control.controller == IOCOST and queues.Scheduler.of(disk).read().startswith(BFQ)
+    caveat = " (its BFQ scheduler may skew the shares)" if both else ""
+    return f"{control.controller} on {disk.name}{caveat}"
 
 
 def _io_class(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:

@@ -99,12 +99,16 @@ class Pool(Knob):
     def write(self, value: Value) -> None:
         # The write succeeds however few pages the kernel finds.
         compact = f"{NODES}/node{self.address[0]}/compact"
-        for attempt in range(TRIES):
-            if attempt and kernel.exists(compact):
+        asked, found = value, value
+        for _ in range(TRIES):
+            if found < value and kernel.exists(compact):
                 kernel.write(compact, "1")
-            kernel.write(f"{self.folder}/nr_hugepages", str(value))
-            if self.read() >= value:
+            kernel.write(f"{self.folder}/nr_hugepages", str(asked))
+            found = self.read()
+            if found == value:
                 return
+            # Older kernels add the other nodes' surplus pages to what is asked.
+            asked = max(0, asked - max(0, found - value))
 
 
 def _host_folder(size: int) -> str:

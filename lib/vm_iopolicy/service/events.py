@@ -9,8 +9,14 @@ from typing import Any
 
 from vm_iopolicy import log
 from vm_iopolicy.errors import Error
-from vm_iopolicy.host import kernel, processes
-from vm_iopolicy.hypervisors.libvirt.connection import SOCKET, Connection, api, translated
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.libvirt.connection import (
+    SOCKET,
+    Connection,
+    api,
+    daemon_is_running,
+    translated,
+)
 
 EVENTS = (
     api.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
@@ -44,16 +50,15 @@ class Events:
     def connect(self, may_start: bool) -> bool:
         """Whether a new connection was made.
 
-        Connecting starts libvirtd through its socket. That is for when there is work to do, and
-        never on a Xen host, where starting libvirtd stops xendomains and with it the guests.
+        Connecting starts libvirtd through its socket. That is only for when there is work to do,
+        so that an administrator who stops the daemon finds it stopped.
         """
         if self.connection and not self.connection.handle.isAlive():
             log.emit("disconnected", "lost the connection to libvirtd")
             self._close(self.connection)
         if self.connection or not kernel.exists(SOCKET):
             return False
-        running = processes.from_pid_file("/run/libvirtd.pid")
-        if not running and (not may_start or kernel.exists("/proc/xen/privcmd")):
+        if not (may_start or daemon_is_running()):
             return False
         try:
             connection = Connection()

@@ -11,6 +11,7 @@ from vm_iopolicy import log
 from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.assess import HostSetting
 from vm_iopolicy.engine.findings import UNENFORCEABLE
+from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.hypervisors.libvirt import reconcile
@@ -81,13 +82,14 @@ class Keeper:
         try:
             with translated():
                 xml = None if domain.handle.isActive() else domain.stored_xml()
-            if xml is None or hash(xml) != case.settled:
+            # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
+            if not xml or hash(xml) != case.settled or domain.uuid in Ledger(self._paths).claims:
                 case.settled = None
-                survey = reconcile.reconcile(domain, policies, self._paths).survey
+                steps, survey = reconcile.reconcile(domain, policies, self._paths)
                 self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
                 if survey:
                     notes.clear_incident(self._paths, domain.uuid, even_refusal=False)
-                case.settled = hash(xml) if xml else None
+                case.settled = hash(xml) if xml and not steps else None
             case.delay, case.failed = FIRST_RETRY, False
         except Gone:
             return

@@ -173,6 +173,14 @@ def test_removal_succeeds_without_libvirt(site, monkeypatch):
     assert "cannot connect" in site.run("revert", "--for-removal")
 
 
+def test_libvirtd_is_never_started_on_a_xen_host(site):
+    (site.folder / "proc/xen").mkdir()
+    (site.folder / "proc/xen/capabilities").write_text("control_d\n")
+    assert "could stop Xen's guests" in site.run("apply", expect=1)
+    assert "could stop Xen's guests" in site.run("revert", "--for-removal")
+    assert site.xml() == site.original
+
+
 def test_plan_names_what_matches_nothing(site):
     site.file.write_text("disks: {vdz: {cache: none}}")
     site.file.with_name("web.yaml").write_text("{}")

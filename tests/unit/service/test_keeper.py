@@ -22,6 +22,7 @@ def domain(name, running=True):
 @pytest.fixture
 def world(tmp_path, monkeypatch):
     world = SimpleNamespace(calls=[], logged=[], trouble={}, paths=Paths(tmp_path, tmp_path))
+    world.steps = []
     world.keeper = keeper.Keeper(world.paths)
 
     def fake(domain, *_):
@@ -31,7 +32,7 @@ def world(tmp_path, monkeypatch):
             raise trouble
         if trouble:
             trouble.wait()
-        return reconcile.Outcome([])
+        return reconcile.Outcome(world.steps)
 
     monkeypatch.setattr(reconcile, "reconcile", fake)
     monkeypatch.setattr(log, "emit", lambda event, *_: world.logged.append(event))
@@ -76,6 +77,13 @@ def test_an_unchanged_definition_is_examined_once_for_each_policy(world):
     assert world.calls == ["a"]
     world.keeper.start_afresh()
     world.keeper.tend(domain("a", running=False), None)
+    assert world.calls == ["a", "a"]
+
+
+def test_a_definition_that_needed_changing_is_changed_again_if_it_comes_back(world):
+    world.steps = ["a change"]
+    for _ in range(2):
+        world.keeper.tend(domain("a", running=False), None)
     assert world.calls == ["a", "a"]
 
 

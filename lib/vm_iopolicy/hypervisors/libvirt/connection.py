@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 
 try:
@@ -47,8 +48,16 @@ def translated() -> Iterator[None]:
         raise kind(f"libvirt: {error}") from error
 
 
+def daemon_is_running() -> bool:
+    return processes.from_pid_file("/run/libvirtd.pid") is not None
+
+
 class Connection:
     def __init__(self, uri: str = URI) -> None:
+        # Connecting starts libvirtd through its socket, and its unit conflicts with xendomains.
+        on_xen = "control_d" in (kernel.read_optional("/proc/xen/capabilities") or "")
+        if on_xen and not daemon_is_running():
+            raise Unreachable("libvirtd is not running, and starting it could stop Xen's guests")
         try:
             self.handle = api.open(uri)
         except api.libvirtError as error:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy import files, log
 from vm_iopolicy.engine import assess, ledger, notes, transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.errors import Error
+from vm_iopolicy.errors import Error, NeedsAdministrator
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs, render
 from vm_iopolicy.hypervisors.libvirt.connection import Busy, Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.survey import Survey
@@ -201,9 +201,13 @@ class _Journal:
             kind, *address = step["knob"]
             knob = knobs.KNOBS[kind](self._domain, *address)
             begun.append(Change(knob, step["before"], step["after"]))
+        # A definition carries its own originals. For a live value this record is the only copy.
+        stuck = [each for each in transaction.undo(begun) if each.change.knob.kind != "definition"]
+        self.close(stuck)
+        if stuck:
+            raise NeedsAdministrator(
+                f"an earlier change cannot be put back: {'; '.join(each.cause for each in stuck)}",
+                "remove the cause, or restart the guest",
+            )
         name = self._domain.name
-        # The transaction that follows works from what it finds, so a stuck change is no bar.
-        for stuck in transaction.undo(begun):
-            log.emit("failed", stuck.cause, log.ERROR, name)
-        files.remove(self._path)
         log.emit("recovered", "undid the changes of an interrupted run", log.WARNING, name)
