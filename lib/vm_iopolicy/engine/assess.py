@@ -114,7 +114,9 @@ def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
             obstacles.append(f"{disk.name} is {disk.kind} storage, past this host's disks")
             continue
         storage = disks.locate(disk.path)
-        if storage.obstacle:
+        if disk.passthrough:
+            obstacles.append(f"{disk.name} is a LUN, whose commands no controller sees")
+        elif storage.obstacle:
             obstacles.append(f"{disk.name}: {storage.obstacle}")
         else:
             found |= {each.number: each for each in storage.disks}

@@ -13,6 +13,7 @@ class GuestDisk(NamedTuple):
     kind: str  # The hypervisor's word for the storage, for messages.
     removable: bool
     direct: bool  # Whether it bypasses the host's page cache.
+    passthrough: bool = False  # Its commands go to the device past schedulers and controllers.
 
 
 class PageDemand(NamedTuple):

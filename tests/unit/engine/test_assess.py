@@ -119,6 +119,12 @@ def test_a_weight_on_nfs_or_network_storage_is_unenforceable(case):
     assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is network storage")
 
 
+def test_a_weight_on_a_lun_that_is_passed_through_is_unenforceable(case):
+    case.calibrate()
+    case.disk = case.disk._replace(passthrough=True)
+    assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is a LUN")
+
+
 def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
     case.calibrate()
     host.cgroup("/machine.slice")

@@ -60,6 +60,7 @@ def disks_of(definition: Definition) -> list[GuestDisk]:
             disk.get("type", "file"),
             disk.get("device") in ("cdrom", "floppy"),
             definition.get(f"disk/{name}/cache") in DIRECT,
+            disk.get("device") == "lun" and attribute(disk, "target", "bus") != "virtio",
         )
         for name, disk in definition.disks.items()
     ]
