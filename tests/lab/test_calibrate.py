@@ -1,6 +1,7 @@
 """calibrate on real disks. Its models go to a folder that the service does not watch."""
 
 import json
+from contextlib import contextmanager
 
 import pytest
 
@@ -29,6 +30,14 @@ def volume(host):
     return path
 
 
+@pytest.fixture
+def folder(host):
+    """A filesystem on the disk, which other tests must not find to fall back on."""
+    path = host.disk(backing="file", size=1).source.rpartition("/")[0]
+    yield path
+    host.run(["umount", path])
+
+
 @pytest.fixture(autouse=True)
 def stock_disk(host):
     request_size = host.read(REQUEST_SIZE)
@@ -51,14 +60,35 @@ def enable_iocost(host, model):
     host.write("/sys/fs/cgroup/io.cost.qos", f"{number} {QOS}")
 
 
-def throughput(host, volume, mode):
-    output = host.run(f"""
+def requests(host):
+    fields = host.read("/sys/block/vdb/stat").split()
+    return int(fields[0]) + int(fields[4])
+
+
+@contextmanager
+def load(host, volume, mode):
+    before = requests(host)
+    host.run(f"""
         echo $$ >{GROUP}/cgroup.procs
-        fio --name=load --thread --filename={volume} --rw={mode} --bs={WORKLOADS[mode]} \
-            --direct=1 --ioengine=libaio --iodepth=4 --ramp_time=1 --runtime=4 --time_based \
-            --output-format=json
-    """).stdout
-    return json.loads(output)["jobs"][0][mode.removeprefix("rand")]["bw_bytes"]
+        setsid --fork fio --name=load --thread --filename={volume} --rw={mode} \
+            --bs={WORKLOADS[mode]} --direct=1 --ioengine=libaio --iodepth=4 \
+            --time_based --runtime=600 >/dev/null 2>&1
+    """)
+    try:
+        host.wait_until(lambda: requests(host) > before + 20, "fio to reach the disk")
+        yield
+    finally:
+        host.write(f"{GROUP}/cgroup.kill", "1")
+        host.wait_until(f"grep 'populated 0' {GROUP}/cgroup.events")
+
+
+def throughput(host, volume, mode):
+    """Sectors a second. fio's own figure is a few percent off in so short a run."""
+    sample = "cat /proc/uptime /sys/block/vdb/stat"
+    with load(host, volume, mode):
+        lines = host.run(f"sleep 1; {sample}; sleep 4; {sample}").stdout.splitlines()
+    start, before, end, after = ([float(word) for word in line.split()] for line in lines)
+    return (after[2] + after[6] - before[2] - before[6]) / (end[0] - start[0])
 
 
 def scratch_volumes(host):
@@ -98,8 +128,7 @@ def test_the_model_keeps_the_throughput_and_the_data(host, volume, figures, kibi
     assert min(kept.values()) >= 93
 
 
-def test_a_filesystem_is_measured_past_an_earlier_model(host, figures):
-    folder = host.disk(backing="file", size=1).source.rpartition("/")[0]
+def test_a_filesystem_is_measured_past_an_earlier_model(host, folder, figures):
     listing = host.run(["ls", "-A", folder]).stdout
     slow = {"bps": 10_000_000, "seqiops": 30, "randiops": 30}
     enable_iocost(host, {way + key: rate for way in "rw" for key, rate in slow.items()})
@@ -110,19 +139,14 @@ def test_a_filesystem_is_measured_past_an_earlier_model(host, figures):
 
 
 def test_a_busy_disk_is_refused(host, volume):
-    load = f"--name=load --filename={volume} --rw=randread --direct=1 --time_based --runtime=600"
-    host.run(f"systemd-run --unit=load fio {load}")
-    try:
-        host.wait_until("grep '[1-9]' /sys/block/vdb/inflight")
+    with load(host, volume, "randread"):
         result = host.run(f"{CALIBRATE} vdb", check=False)
-    finally:
-        host.run("systemctl stop load")
     assert result.returncode == 1
     assert "vdb is busy with other I/O" in result.stderr
 
 
 def test_a_disk_that_a_process_writes_directly_is_refused(host):
-    result = host.run(f"exec 3<>/dev/vdb; {CALIBRATE} /dev/lab 3<&- || exit", check=False)
+    result = host.run(f"exec 3<>/dev/vdb; {CALIBRATE} /dev/lab 3<&-", check=False)
     assert result.returncode == 1
     assert "may be a guest's own" in result.stderr
 

@@ -19,6 +19,8 @@ TAIL = 0.03
 # Above this no heads are moving, and one CPU may be the limit in place of the disk.
 FAST = Rate(requests=20_000, bytes=1000 * MIB)
 MOST_JOBS = 32
+# Under 1, because the slower of two like mirrors holds the whole queue and the other none.
+BUSY_DEPTH = 0.5
 OTHERS_SHARE = 0.05
 OTHERS_REQUESTS = 10
 
@@ -114,7 +116,7 @@ def _attempt(scratch: Scratch, workload: Workload, seconds: int, jobs: int) -> d
     for disk, series in run.samples.items():
         steady = _steady_part(series, workload, seconds)
         # A member of an array that waits for a slower one shows that one's speed.
-        if not workload.work(steady)[0] or (len(totals) > 1 and steady.depth < 1):
+        if not workload.work(steady)[0] or (len(totals) > 1 and steady.depth < BUSY_DEPTH):
             continue
         _require_alone(disk, workload, run, totals[disk], steady)
         rates[disk] = Rate(

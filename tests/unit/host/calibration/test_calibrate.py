@@ -22,6 +22,7 @@ class Simulation:
     def __init__(self):
         self.runs = []
         self.background_depth = 0
+        self.depth = 16
         self.clock = 0
         self.iops = lambda disk, options: 100
         self.others = lambda options: {}
@@ -45,7 +46,7 @@ class Simulation:
 
     def _samples(self, iops, size, seconds, options):
         """A second to start, then a burst, the run, and a second to finish."""
-        rates = dict.fromkeys(Counters._fields[1:], 0) | {"queued_seconds": 16}
+        rates = dict.fromkeys(Counters._fields[1:], 0) | {"queued_seconds": self.depth}
         count, volume = ("reads", "read_bytes")
         if "write" in options["rw"]:
             count, volume = ("writes", "written_bytes")
@@ -134,6 +135,14 @@ def test_each_member_of_a_mirror_is_measured(fake, lvm, simulation):
     )
     assert calibrate("mirror") == 0
     assert saved("sdb") == saved("sdc") is not None
+
+
+@pytest.mark.parametrize(("depth", "status"), [(0.9, 0), (0.1, 1)])
+def test_a_member_that_mostly_waits_is_not_measured(fake, lvm, simulation, depth, status):
+    fake.virtual("md0", ["sdb", "sdc"], {"md/level": "raid1"})
+    lvm.physical("md0", "mirror")
+    simulation.depth = depth
+    assert calibrate("mirror") == status
 
 
 def test_no_model_is_saved_unless_all_are(lvm, simulation, capsys):
