@@ -50,7 +50,8 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	line, column and cause.
 
 *render* _FILE_
-	Print the libvirt domain XML in _FILE_ with the policy applied.
+	Print the libvirt domain XML in _FILE_ with the policy applied. *-* reads
+	it from standard input.
 
 *explain* _DOMAIN_ [*--uuid* _UUID_]
 	Show the domain's resolved policy, and the file and line of each value. Give
