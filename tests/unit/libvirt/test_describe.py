@@ -24,7 +24,7 @@ def test_disks_have_a_path_where_this_kernel_sees_them(bench):
         disk("vde", inside="<source protocol='rbd' name='a/b'/>", kind="network"),
         disk("sda", bus="sata", device="cdrom"),
     ]
-    assert describe.disks_of(Definition(domain("".join(devices)))) == [
+    assert [disk[:5] for disk in describe.disks_of(Definition(domain("".join(devices))))] == [
         ("vda", "/a b", "file", False, True),
         ("vdb", "/dev/x", "block", False, False),
         ("vdc", f"{bench.root}/pool/one", "volume", False, False),
