@@ -13,6 +13,7 @@ from tests.lab.errors import LabError
 from tests.lab.host import Host
 from tests.lab.image import image
 from tests.lab.lab import Lab
+from tests.lab.overhead import overhead
 
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
@@ -35,6 +36,11 @@ def shell(lab: Lab, options: argparse.Namespace) -> int:
 def run_demo(lab: Lab, _: argparse.Namespace) -> None:
     """Show three guests' shares of a disk, before and after policy files."""
     demo(lab)
+
+
+def bench(lab: Lab, _: argparse.Namespace) -> None:
+    """Measure what the package adds to a start, and what its idle service costs."""
+    overhead(lab)
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
@@ -79,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--release", type=int, choices=bootstrap.SUITES, default=13)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     actions = {"image": build_image, "shell": shell, "demo": run_demo, "up": up}
-    actions |= {"ssh": ssh, "install": install, "down": down}
+    actions |= {"ssh": ssh, "install": install, "down": down, "bench": bench}
     for name, action in actions.items():
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)

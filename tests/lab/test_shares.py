@@ -1,0 +1,82 @@
+"""Weights give shares, on a model that calibrate has measured."""
+
+import json
+from itertools import pairwise
+
+import pytest
+
+from tests.lab import observe
+from tests.lab.observe import cli, configure
+
+WEIGHTS = {"gold": 400, "silver": 200, "bronze": 100}
+IDEAL = [100 * weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
+KEPT = 0.93
+
+
+def test_three_guests_get_their_shares(host, figures):
+    cli(host, "calibrate", "lab", "--seconds", "4")
+    guests = [host.guest(name) for name in WEIGHTS]
+    host.start_guests(guests)
+
+    def measure(label, workload=None, seconds=15, settle=6):
+        for guest in guests if workload else ():
+            guest.work(workload)
+        found = host.measure(guests, seconds, settle)
+        figures(label, found)
+        assert found.idle > 3, "the emulated CPU is the bottleneck, not the disk"
+        return found
+
+    unmanaged = {
+        workload: measure(f"unmanaged {workload}", workload, 8, 2)
+        for workload in ("write", "read", "randwrite", "randread")
+    }
+    for guest in guests:
+        guest.virsh("blkiotune", "--weight", WEIGHTS[guest.name], "--live")
+    measure("virsh blkiotune alone", seconds=8, settle=2)
+    for guest in guests:
+        guest.virsh("blkiotune", "--weight", 100, "--live")
+
+    configure(host, **{name: f"io: {{weight: {weight}}}" for name, weight in WEIGHTS.items()})
+    found = measure("policy randread")
+    assert found.shares == pytest.approx(IDEAL, abs=1)
+    assert found.iops >= KEPT * unmanaged["randread"].iops
+    host.run(["systemctl", "daemon-reload"])
+    found = measure("after daemon-reload")
+    assert found.shares == pytest.approx(IDEAL, abs=1)
+    assert found.iops >= KEPT * unmanaged["randread"].iops
+    for workload in ("randwrite", "read", "write"):
+        found = measure(f"policy {workload}", workload, 12, 4)
+        figures(f"{workload} kept, %", 100 * found.bps / unmanaged[workload].bps)
+        assert found.bps >= KEPT * unmanaged[workload].bps
+
+
+def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures):
+    if not host.run("ls /var/lib/vm-iopolicy/models").stdout:
+        cli(host, "calibrate", "lab", "--seconds", "4")
+    guests = [host.guest(name, "randread") for name in ("large", "small", "alone")]
+    configure(
+        host,
+        group_acme="io: {weight: 200}",
+        large="group: acme\nio: {weight: 300}",
+        small="group: acme\nio: {weight: 100}",
+        alone="io: {weight: 200}\ndisks: {vda: {aio: native}}",
+    )
+    host.start_guests(guests)
+    found = host.measure(guests, 15, settle=6)
+    figures("300 and 100 in a group of 200, beside 200", found)
+    assert found.idle > 3
+    assert found.shares == pytest.approx([37.5, 12.5, 50], abs=1)
+    planned = json.loads(cli(host, "plan", "--json").stdout)["shares"][0]["guests"]
+    assert {each["domain"]: each["percent"] for each in planned}["small"] == 12.5
+
+    starved = guests[2]
+    assert observe.argument(starved, driver="virtio-blk-pci")["iothread"] == "iothread1"
+    configure(host, alone="io: {weight: 1}\ndisks: {vda: {aio: native}}")
+    found = host.measure(guests, 5, settle=5)
+    figures("weight 1", found)
+    assert found.shares[2] < 3
+    script = "for n in 1 2 3 4 5; do date +%s.%N; virsh domblkstat alone vda >&2; done; date +%s.%N"
+    answers = host.run(script)
+    times = [float(line) for line in answers.stdout.split()]
+    figures("slowest domblkstat, s", max(b - a for a, b in pairwise(times)))
+    assert answers.stderr.count("vda rd_req") == 5
