@@ -38,26 +38,32 @@ class UnitWeight(Knob):
         return kernel.exists(self._file(""))
 
     def read(self) -> Value:
-        bfq = self._lines("io.bfq.weight")
+        bfq, iocost = self._lines("io.bfq.weight"), self._lines("io.weight")
         bfq.pop("default", None)
-        return value_of(self._lines("io.weight").get("default", DEFAULT), []) | {"bfq": bfq}
+        value: Value = {"weight": iocost.pop("default", DEFAULT), "bfq": bfq}
+        # A device's own line outranks the weight, so one that we did not write must show.
+        if own := {number: weight for number, weight in iocost.items() if number not in bfq}:
+            value["iocost"] = own
+        return value
 
     def write(self, value: Value) -> None:
-        stale = self.read()["bfq"].keys() - value["bfq"].keys()
-        properties = [f"IOWeight={'' if value['weight'] == DEFAULT else value['weight']}"]
-        if stale:
-            properties.append("IODeviceWeight=")
-        for number, weight in value["bfq"].items():
-            properties.append(f"IODeviceWeight=/dev/block/{number} {unsqueezed(weight)}")
+        devices = {number: unsqueezed(weight) for number, weight in value["bfq"].items()}
+        devices |= value.get("iocost", {})
+        weight = "" if value["weight"] == DEFAULT else value["weight"]
+        # Always emptied first: systemd may hold a device of which the kernel shows nothing now.
+        properties = [f"IOWeight={weight}", "IODeviceWeight="]
+        properties += [f"IODeviceWeight=/dev/block/{n} {each}" for n, each in devices.items()]
         commands.run("systemctl", "set-property", "--runtime", "--", self.unit, *properties)
         # systemd forgets a device without taking its line out of the kernel.
         for name in ("io.weight", "io.bfq.weight"):
-            for number in stale & self._lines(name).keys():
+            for number in self._lines(name).keys() - {"default", *devices}:
                 kernel.write(self._file(name), f"{number} default")
 
     def spell(self, value: Value) -> str:
-        on_bfq = "".join(f", {weight} on BFQ {disk}" for disk, weight in value["bfq"].items())
-        return f"{value['weight']}{on_bfq}"
+        parts = [str(value["weight"])]
+        parts += [f"{weight} on BFQ {disk}" for disk, weight in value["bfq"].items()]
+        parts += [f"{weight} on {disk}" for disk, weight in value.get("iocost", {}).items()]
+        return ", ".join(parts)
 
     def _file(self, name: str) -> str:
         return f"/sys/fs/cgroup{self.address[0]}/{name}"
