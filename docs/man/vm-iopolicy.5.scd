@@ -248,7 +248,8 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	All six figures as calibrate prints them, to reuse on identical disks.
 
 *disks.PATH.model.rbps*
-	Bytes a second of large sequential reads. Value: a whole number from 1 to 10^15.
+	Bytes a second that reads are charged at. Fitted, not the bandwidth. Value: a whole number
+	from 1 to 10^15.
 
 *disks.PATH.model.rseqiops*
 	Small sequential reads a second. Value: a whole number from 1 to 10^15.
@@ -257,7 +258,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	Small random reads a second. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wbps*
-	Bytes a second of large sequential writes. Value: a whole number from 1 to 10^15.
+	The same for writes. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wseqiops*
 	Small sequential writes a second. Value: a whole number from 1 to 10^15.

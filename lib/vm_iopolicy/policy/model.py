@@ -178,10 +178,12 @@ class Group(Versioned):
 
 
 class CostModel(Section):
-    rbps: Annotated[values.Measured, Doc("Bytes a second of large sequential reads.")]
+    rbps: Annotated[
+        values.Measured, Doc("Bytes a second that reads are charged at. Fitted, not the bandwidth.")
+    ]
     rseqiops: Annotated[values.Measured, Doc("Small sequential reads a second.")]
     rrandiops: Annotated[values.Measured, Doc("Small random reads a second.")]
-    wbps: Annotated[values.Measured, Doc("Bytes a second of large sequential writes.")]
+    wbps: Annotated[values.Measured, Doc("The same for writes.")]
     wseqiops: Annotated[values.Measured, Doc("Small sequential writes a second.")]
     wrandiops: Annotated[values.Measured, Doc("Small random writes a second.")]
 
