@@ -1,1 +1,1 @@
-"""What the hook and `check` cost, as multiples of a bare interpreter start."""
+"""What the hook, `check` and the service cost, beside a bare interpreter start."""

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 
+from tests.bench import service
 from tests.bench.stage import FILES, MANAGED, PYTHON, Stage
 
 ROUNDS = 41
@@ -39,7 +40,7 @@ class Case:
 
 def report(title, figure, target, unit):
     verdict = "ok" if figure <= target else "MISSED"
-    print(f"{title:<46}{figure:6.1f}{unit:<5} target {f'{target}{unit}':<8}{verdict}")
+    print(f"{title:<46}{figure:6.2f}{unit:<5} target {f'{target}{unit}':<8}{verdict}")
     return figure <= target
 
 
@@ -63,6 +64,8 @@ def main(rounds):
                 case.run()
             if turn % ROUNDS_A_CHECK == 0:
                 check.run()
+        print("measuring the service for two minutes", file=sys.stderr)
+        delay, resident, busy = service.measure(stage)
 
     print(f"{FILES} policy files; {bare.title} takes {bare.median * 1000:.1f} ms")
     met = [
@@ -75,6 +78,9 @@ def main(rounds):
         for case in (without, managed, check)
     ]
     met.append(report(f"{managed.title}: peak RSS", managed.mib, MOST_MIB, " MiB"))
+    met.append(report("service: from an edit to its log entry", delay, 2, " s"))
+    met.append(report("idle service: RSS", resident, 60, " MiB"))
+    met.append(report("idle service: CPU", busy, 0.1, "%"))
     return 0 if all(met) else 1
 
 
