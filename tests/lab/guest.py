@@ -64,7 +64,10 @@ class Guest:
         memory: int = 160,
         extra: str = "",
         devices: str = "",
+        confined: bool = False,
     ) -> None:
+        # Compiling a guest's own AppArmor profile takes most of an emulated start.
+        extra += "" if confined else "<seclabel type='none'/>"
         self.host = host
         self.name = name
         self.uuid = str(domain.identity(name))

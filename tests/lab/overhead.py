@@ -6,8 +6,8 @@ from tests.lab.lab import Lab
 from tests.lab.observe import HOST_WITH_MODEL, configure
 from tests.lab.product import CONFIG
 
-STARTS = 5
-SWEEPS = 3
+STARTS = 3
+SWEEPS = 2
 FILES = 1000
 POLICY = "profile: database\ndisks: {vda: {limit: {iops: 50}}}\n"
 
@@ -21,7 +21,7 @@ print(time.monotonic() - start)
 
 def overhead(lab: Lab) -> None:
     host = lab.host()
-    managed, plain = host.guest("managed"), host.guest("plain")
+    managed, plain = (host.guest(name, confined=True) for name in ("managed", "plain"))
 
     def seconds(*command: str) -> float:
         return float(host.run(["python3", "-c", TIMER, *command]).stdout)

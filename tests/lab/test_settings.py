@@ -25,7 +25,7 @@ network:
 @pytest.mark.smoke
 def test_a_dropped_file_gives_every_setting_and_deleting_it_undoes_them(host, figures):
     disks = [host.disk(target, driver="") for target in ("vda", "sda")]
-    guest = host.guest("db1", "randread", disks=disks, nics=1)
+    guest = host.guest("db1", "randread", disks=disks, nics=1, confined=True)
     definition, untouched = guest.dumpxml(inactive=True), observe.host_state(host)
     assert "libvirtd (enforce)" in host.read("/sys/kernel/security/apparmor/profiles")
     configure(host, db1=EVERYTHING, group_acme="io: {weight: 200}", settings=HOST_WITH_MODEL)
@@ -84,7 +84,7 @@ def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
     host.drop_policy(
         "edited",
         "disks: {vda: {limit: {iops: 10}, burst: {iops: 40, for: 60s}, cache: directsync}}\n"
-        "network: {net0: {egress: 800kbit/s, ingress: 1600kbit/s}}",
+        "network: {net0: {egress: 8Mbit/s, ingress: 16Mbit/s}}",
     )
     bursting = host.measure([guest], 6, settle=1)
     figures("bursting at 40", bursting)
@@ -94,11 +94,15 @@ def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
     assert not host.run("grep -rl s3cret /var/lib/vm-iopolicy || true").stdout
 
     guest.work("idle")
-    for workload, rate, wanted in (("send", "sent_bps", 100e3), ("receive", "received_bps", 200e3)):
+    # On the bridge, since the tap device counts what the guest sends before any is dropped.
+    for workload, counter, wanted in (("send", "rx", 1e6), ("receive", "tx", 2e6)):
         guest.work(workload)
-        found = getattr(host.measure([guest], 10, settle=4)["edited"], rate)
+        look = f"cat /proc/uptime /sys/class/net/br0/statistics/{counter}_bytes"
+        start, _, first, end, _, last = host.run(f"sleep 3; {look}; sleep 8; {look}").stdout.split()
+        found = (int(last) - int(first)) / (float(end) - float(start))
         figures(f"{workload}, limited to {wanted:.0f} B/s", found)
         assert 0.5 * wanted < found < 1.15 * wanted
+    guest.work("idle", "eth0")
 
     host.drop_policy("edited", "disks: {vda: {limit: {}}}")
     assert observe.drives(guest)["vda"]["iops"] == 0
@@ -109,7 +113,7 @@ def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
 
 
 def test_class_ranks_guests_on_mq_deadline(host, figures):
-    guests = [host.guest(name, "randread") for name in ("urgent", "plain")]
+    guests = [host.guest(name) for name in ("urgent", "plain")]
     host.write("/sys/block/vdb/queue/scheduler", "none")
     untouched = observe.host_state(host)
     host.drop_policy("urgent", "io: {class: realtime}")
@@ -147,12 +151,12 @@ def test_bfq_gets_the_policys_ratio_and_keeps_it(host):
 def test_each_storage_layout_is_enforced_or_says_why_not(host):
     image = host.disk("vdb", "file", size=8)
     loop = host.run(["losetup", "--find", "--show", host.disk("vdc", "file", size=8).source])
-    host.run("truncate -s 8M /dev/shm/volatile.img")
+    host.run("mount -t tmpfs none /mnt; truncate -s 8M /mnt/volatile.img")
     kind = type(image)
     layouts = {
         "on-file": kind("vda", image.source),
         "on-loop": kind("vda", loop.stdout.strip()),
-        "on-tmpfs": kind("vda", "/dev/shm/volatile.img", driver=""),
+        "on-tmpfs": kind("vda", "/mnt/volatile.img", driver=""),
     }
     guests = {name: host.guest(name, disks=[disk]) for name, disk in layouts.items()}
     policy = 'match: "on-*"\nio: {weight: 300}\ndisks: {vda: {backing: loop}}'
@@ -170,3 +174,4 @@ def test_each_storage_layout_is_enforced_or_says_why_not(host):
             guest.destroy()
     finally:
         host.run(["losetup", "--detach", loop.stdout.strip()])
+        host.run(["umount", "--lazy", "/mnt"])
