@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from xml.sax.saxutils import escape
 
 from tests.lab import domain
 from tests.lab.domain import Disk
@@ -71,6 +72,7 @@ class Guest:
         self.host = host
         self.name = name
         self.uuid = str(domain.identity(name))
+        self._pid_name = escape(name, {"'": "&apos;", '"': "&quot;"})
         self.disks = list(disks)
         self.nics = nics
         if isinstance(workload, str):
@@ -111,11 +113,11 @@ class Guest:
         return self.virsh("dumpxml", *(["--inactive"] if inactive else [])).stdout
 
     def pid(self) -> int:
-        return int(self.host.read(f"/run/libvirt/qemu/{self.name}.pid"))
+        return int(self.host.read(f"/run/libvirt/qemu/{self._pid_name}.pid"))
 
     def cgroup(self) -> str:
         """The directory of the guest's systemd scope."""
-        return self.host.run(["lab-probe", "scope", self.name]).stdout.strip()
+        return self.host.run(["lab-probe", "scope", self._pid_name]).stdout.strip()
 
     def attach_disk(self, disk: Disk, *flags: str) -> None:
         self.virsh("attach-device", "/dev/stdin", "--live", *flags, stdin=disk.xml)

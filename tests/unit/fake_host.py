@@ -1,6 +1,7 @@
 """A host under kernel.ROOT whose files answer writes as Linux and systemd do."""
 
 import errno
+import html
 import os
 import shutil
 from collections import Counter
@@ -90,7 +91,8 @@ class FakeHost(FakeDisks):
         self.write(f"proc/{pid}/stat", f"{pid} (qemu) x) S {'0 ' * 18}{pid} 0")
         self.write(f"proc/{pid}/cmdline", f"qemu\0-uuid\0{uuid}")
         self.write(f"proc/{pid}/cgroup", f"0::{self.cgroup(self.scope(pid))}/libvirt/emulator")
-        self.write(f"run/libvirt/qemu/{name}.pid", pid)
+        escaped = html.escape(name).replace("&#x27;", "&apos;")
+        self.write(f"run/libvirt/qemu/{escaped}.pid", pid)
         for thread in (pid, pid + 1):
             self.write(f"proc/{pid}/task/{thread}/comm", "qemu")
             self.priorities[thread] = 0

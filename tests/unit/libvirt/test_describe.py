@@ -41,3 +41,9 @@ def test_a_guest_is_named_as_libvirt_names_it(partition, group):
     guest = describe.guest_of(Definition(xml), running=False)
     assert (guest.name, guest.group) == (" ab & c", group)
     assert guest.uuid == "abababab-abab-abab-abab-abababababab"
+
+
+def test_a_pid_file_has_the_name_as_libvirt_escapes_it():
+    definition = Definition('<domain><name>Bob\'s "R&amp;D" 数</name></domain>')
+    found = describe.guest_of(definition, running=False).pid_file
+    assert found == "/run/libvirt/qemu/Bob&apos;s &quot;R&amp;D&quot; 数.pid"

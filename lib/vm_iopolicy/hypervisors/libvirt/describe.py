@@ -18,6 +18,8 @@ from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, 
 DIRECT = ("none", "directsync")
 MIB = 1 << 20
 LARGEST_SMALL_PAGE = 64 << 10
+# libvirt escapes the name of a pid file as if it were XML.
+IN_PID_FILE = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
 
 
 class _Part(NamedTuple):
@@ -33,7 +35,7 @@ def partition_of(group: str) -> str:
 
 
 def guest_of(definition: Definition, running: bool) -> Guest:
-    pid_file = f"/run/libvirt/qemu/{definition.name}.pid"
+    pid_file = f"/run/libvirt/qemu/{definition.name.translate(IN_PID_FILE)}.pid"
     process = processes.from_pid_file(pid_file) if running else None
     if process and definition.uuid not in (
         kernel.read_optional(f"/proc/{process.pid}/cmdline") or ""
