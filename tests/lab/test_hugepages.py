@@ -35,7 +35,9 @@ def test_ten_guests_at_once_while_apply_and_edits_loop(host, figures):
             cat /run/next.yaml >{policy_path("many")}.tmp~
             mv {policy_path("many")}.tmp~ {policy_path("many")}; sleep 5
         done &
-        for n in 0 1 2 3 4 5 6 7 8 9; do virsh -q start many$n & starts="$starts $!"; done
+        for n in 0 1 2 3 4 5 6 7 8 9; do
+            virsh -q start --paused many$n & starts="$starts $!"
+        done
         for start in $starts; do wait $start || echo start failed; done
         rm /run/looping; wait
     """
@@ -44,8 +46,10 @@ def test_ten_guests_at_once_while_apply_and_edits_loop(host, figures):
         assert "start failed" not in result.stdout, result.stderr
         figures("applies that gave up on a starting guest", result.stdout.count("apply failed"))
         assert (observe.pages(host), observe.pages(host, kind="free")) == (640, 0)
+        # One by one: ten kernels booting on one emulated CPU starve each other into faults.
         for guest in guests:
-            guest.wait_for_progress(600)
+            guest.virsh("resume")
+            guest.wait_for_progress()
         host.drop_policy("many", policy % (500, 500))
         for guest in guests:
             assert observe.weight(host, guest.cgroup()) == {"default": 500}
