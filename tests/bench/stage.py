@@ -14,7 +14,7 @@ CHECKOUT = Path(__file__).parents[2]
 FILES = 1000
 MANAGED = "guest-0500"
 MODEL = dict.fromkeys(("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops"), 900000)
-QOS = "enable=1 ctrl=user rpct=0.00 rlat=25000 wpct=0.00 wlat=25000 min=100.00 max=100.00"
+QOS = "enable=1 ctrl=user rpct=90.00 rlat=25000 wpct=90.00 wlat=25000 min=90.00 max=100.00"
 
 POLICY = """\
 version: 1

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from vm_iopolicy.host.queues import CostControl
+
 STATE = "/tmp/calibration"
 CALIBRATE = f"vm-iopolicy --state-dir {STATE} calibrate --seconds 4 --size 64M"
-QOS = "enable=1 ctrl=user rpct=0 rlat=25000 wpct=0 wlat=25000 min=100 max=100"
 GROUP = "/sys/fs/cgroup/load"
 REQUEST_SIZE = "/sys/block/vdb/queue/max_sectors_kb"
 WORKLOADS = {"randread": "4k", "randwrite": "4k", "read": "1m", "write": "1m"}
@@ -57,7 +58,7 @@ def enable_iocost(host, model):
     number = host.read("/sys/block/vdb/dev").strip()
     rates = " ".join(f"{key}={rate}" for key, rate in model.items())
     host.write("/sys/fs/cgroup/io.cost.model", f"{number} {rates}")
-    host.write("/sys/fs/cgroup/io.cost.qos", f"{number} {QOS}")
+    host.write("/sys/fs/cgroup/io.cost.qos", f"{number} {CostControl.line(model)}")
 
 
 def requests(host):

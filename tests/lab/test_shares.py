@@ -18,7 +18,7 @@ def test_three_guests_get_their_shares(host, figures):
     guests = [host.guest(name) for name in WEIGHTS]
     host.start_guests(guests)
 
-    def measure(label, workload=None, seconds=15, settle=6):
+    def measure(label, workload=None, seconds=15, settle=8):
         for guest in guests if workload else ():
             guest.work(workload)
         found = host.measure(guests, seconds, settle)
@@ -62,9 +62,15 @@ def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures):
         alone="io: {weight: 200}\ndisks: {vda: {aio: native}}",
     )
     host.start_guests(guests)
-    found = host.measure(guests, 15, settle=6)
+    found = host.measure(guests, 15, settle=8)
     figures("300 and 100 in a group of 200, beside 200", found)
     assert found.idle > 3
+    assert found.shares == pytest.approx([37.5, 12.5, 50], abs=1)
+    # A disk that stumbles takes the whole queue in, and the shares must come back by themselves.
+    with host.throttled(40):
+        host.run(["sleep", "3"])
+    found = host.measure(guests, 10, settle=8)
+    figures("after the disk has been slow", found)
     assert found.shares == pytest.approx([37.5, 12.5, 50], abs=1)
     planned = json.loads(cli(host, "plan", "--json").stdout)["shares"][0]["guests"]
     assert {each["domain"]: each["percent"] for each in planned}["small"] == 12.5

@@ -92,7 +92,8 @@ class Host:
             return Control(None, (), f"{disk.name} has no {has}; {remedy}")
         # The model first: a fixed rate on the kernel's guess would throttle the whole disk.
         model_want = Want(queues.CostModel.of(disk), queues.CostModel.line(model))
-        return Control(IOCOST, [model_want, Want(queues.CostControl.of(disk), queues.FIXED_RATE)])
+        control_want = Want(queues.CostControl.of(disk), queues.CostControl.line(model))
+        return Control(IOCOST, [model_want, control_want])
 
 
 def is_weighted(policy: Policy) -> bool:

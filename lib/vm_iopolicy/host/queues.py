@@ -10,9 +10,12 @@ from vm_iopolicy.knob import Knob, Value
 
 COEFFICIENTS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
 
-# Weights bite only while the queue stands in iocost and not in the disk, so the rate is fixed
-# at the model's. The latencies set no target here; they only make iocost's period short.
-FIXED_RATE = "enable=1 ctrl=user rpct=0.00 rlat=25000 wpct=0.00 wlat=25000 min=100.00 max=100.00"
+# Weights bite only while the queue stands in iocost and not in the disk. Once it has got into the
+# disk, the kernel's lending of unused shares can keep it there for good at the model's own rate.
+# So the rate never exceeds the model's, and yields a little while this many requests wait there.
+TOLERATED_QUEUE = 10
+LOWEST_RATE = 90
+SHORTEST_LATENCY = 25_000  # Microseconds. iocost's period is twice the latency.
 
 # With low_latency on, BFQ multiplies some queues' weights by 30.
 FAIR_BFQ = "bfq low_latency=0"
@@ -122,6 +125,15 @@ class CostControl(CostKnob):
     title = "the iocost controller"
     file = "/sys/fs/cgroup/io.cost.qos"
     untouched = "enable=0 ctrl=auto"
+
+    @staticmethod
+    def line(model: dict[str, int]) -> str:
+        read, write = (
+            max(SHORTEST_LATENCY, TOLERATED_QUEUE * 1_000_000 // model[f"{way}randiops"])
+            for way in "rw"
+        )
+        targets = f"rpct=90.00 rlat={read} wpct=90.00 wlat={write}"
+        return f"enable=1 ctrl=user {targets} min={LOWEST_RATE}.00 max=100.00"
 
 
 def has_iocost() -> bool:

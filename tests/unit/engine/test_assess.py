@@ -71,6 +71,11 @@ def test_a_weight_sets_the_model_before_the_rate_on_the_disk_beneath(case, host)
     assert writes == ["io.cost.model", "io.cost.qos", "systemctl"]
 
 
+def test_the_rate_yields_once_ten_requests_wait_in_the_disk_and_never_passes_the_model():
+    line = queues.CostControl.line(MODEL | {"rrandiops": 100})
+    assert line.endswith("rpct=90.00 rlat=100000 wpct=90.00 wlat=25000 min=90.00 max=100.00")
+
+
 def test_a_weight_whose_controller_was_switched_off_has_drifted(case, sda):
     case.entry = {"model": MODEL}
     case.verdict(io=WEIGHT)
@@ -157,7 +162,7 @@ def test_a_class_cannot_rank_where_the_scheduler_may_not_change(case):
 def test_a_class_cannot_rank_where_weights_do(case, sda):
     case.calibrate()
     assert case.assess(io={"io_class": "idle", **WEIGHT})[1].state == "not-applicable"
-    queues.CostControl.of(sda).write(queues.FIXED_RATE)
+    queues.CostControl.of(sda).write(queues.CostControl.line(MODEL))
     assert case.verdict(io={"io_class": "idle"}) == (
         "unenforceable: set on every thread, but weights rank the guests on sda; "
         "give this guest an io.weight"

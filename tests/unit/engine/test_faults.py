@@ -14,6 +14,7 @@ from vm_iopolicy.host import ioprio, queues, weights
 from vm_iopolicy.knob import Want
 
 MODEL = queues.CostModel.line(dict.fromkeys(queues.COEFFICIENTS, 5000))
+RATE = queues.CostControl.line(dict.fromkeys(queues.COEFFICIENTS, 5000))
 
 
 class Killed(BaseException):
@@ -55,7 +56,7 @@ class Fault:
 def iocost(disk):
     return [
         Want(queues.CostModel.of(disk), MODEL),
-        Want(queues.CostControl.of(disk), queues.FIXED_RATE),
+        Want(queues.CostControl.of(disk), RATE),
     ]
 
 
@@ -226,7 +227,7 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
 
 def test_a_fixed_rate_that_someone_has_tuned_keeps_its_model(engine, sda):
     engine.settle("db", iocost(sda))
-    queues.CostControl.of(sda).write(queues.FIXED_RATE.replace("25000", "5000"))
+    queues.CostControl.of(sda).write(RATE.replace("25000", "5000"))
     engine.release("db")
     assert queues.CostModel.of(sda).read() == MODEL
     assert engine.is_empty()

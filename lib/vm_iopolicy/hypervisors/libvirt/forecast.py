@@ -85,7 +85,7 @@ def _foresee(survey: Survey, ledger: Ledger, report: dict[str, Any]) -> list[str
 
 def _effect(change: Change) -> str:
     knob, _, after, _ = change
-    if isinstance(knob, queues.CostControl) and after == queues.FIXED_RATE:
+    if isinstance(knob, queues.CostControl) and after.startswith("enable=1"):
         return (
             f"iocost on {knob.address[0]} holds all of its users, the host included, to the "
             "model's rate, and turns off its writeback throttling"
