@@ -7,8 +7,10 @@ from xml.sax.saxutils import escape, quoteattr
 from tests.lab.image import GUEST_INITRD, GUEST_KERNEL
 
 # A nested guest pays about a millisecond for each access to a port, so it probes for little.
+# It does without cmpxchg16b (feature 141), after which QEMU 7.2 can corrupt its flags register.
 KERNEL_ARGUMENTS = (
     "console=ttyS0 loglevel=1 panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 "
+    "clearcpuid=141 "
     "tsc=reliable no_timer_check nowatchdog ipv6.disable=1 audit=0 lsm=capability hugepages=1 "
     "pci=noearly,lastbus=0 8250.nr_uarts=1 initcall_blacklist=i8042_init,cmos_init,jent_mod_init,"
     "init_acpi_pm_clocksource,trace_eval_init,tracer_init_tracefs"
