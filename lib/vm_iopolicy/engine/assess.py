@@ -193,7 +193,7 @@ def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
         joined = guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
         # Members lie on different disks, and none may take another's off their common slice.
         every_bfq = on_bfq + [disk.number for disk in host.on_bfq()]
-        found = setting("group.io.weight", weight, joined, every_bfq)
+        found = setting("group.weight", weight, joined, every_bfq)
         if guest.process and not joined and found.state == ENFORCED:
             found = found._replace(state=PENDING, reason="the guest joins at its next start")
         settings.append(found)
