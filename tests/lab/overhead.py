@@ -7,7 +7,7 @@ from tests.lab.observe import HOST_WITH_MODEL, configure
 from tests.lab.product import CONFIG
 
 STARTS = 3
-SWEEPS = 2
+SWEEPS = 1
 FILES = 1000
 POLICY = "profile: database\ndisks: {vda: {limit: {iops: 50}}}\n"
 

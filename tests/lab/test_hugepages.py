@@ -19,6 +19,15 @@ def test_too_few_pages_refuse_the_start_with_both_numbers(host):
     assert observe.host_state(host) == untouched
 
 
+def test_a_name_that_libvirt_escapes_gets_its_pages_and_its_weight(host):
+    guest = host.guest('Bob\'s "R&D" 数')
+    policy = 'match: "Bob*"\nhugepages: 2M\nio: {weight: 300}'
+    configure(host, bob=policy, settings=HOST_WITH_MODEL)
+    guest.virsh("start", "--paused")
+    assert observe.weight(host, guest.cgroup()) == {"default": 300}
+    assert (observe.pages(host), observe.pages(host, kind="free")) == (80, 0)
+
+
 def test_ten_guests_at_once_while_apply_and_edits_loop(host, figures):
     disk = host.disk(extra="<shareable/>")
     guests = [host.guest(f"many{n}", disks=[disk], memory=128) for n in range(10)]

@@ -50,7 +50,7 @@ def test_three_guests_get_their_shares(host, figures):
         assert found.bps >= KEPT * unmanaged[workload].bps
 
 
-def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures):
+def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures, release):
     if not host.run("ls /var/lib/vm-iopolicy/models").stdout:
         cli(host, "calibrate", "lab", "--seconds", "4")
     guests = [host.guest(name, "randread") for name in ("large", "small", "alone")]
@@ -78,11 +78,23 @@ def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures):
     starved = guests[2]
     assert observe.argument(starved, driver="virtio-blk-pci")["iothread"] == "iothread1"
     configure(host, alone="io: {weight: 1}\ndisks: {vda: {aio: native}}")
+    if release == 12:
+        # Its QEMU would freeze, so the weight waits for a start without native AIO.
+        assert observe.weight(host, starved.cgroup()) == {"default": 20}
+        figures("slowest domblkstat while held at 20, s", slowest_answer(starved))
+        starved.destroy()
+        starved.start()
+    aio = observe.argument(starved, filename=starved.disks[0].source).get("aio", "threads")
+    assert aio == ("threads" if release == 12 else "native")
+    assert observe.weight(host, starved.cgroup()) == {"default": 1}
     found = host.measure(guests, 5, settle=5)
     figures("weight 1", found)
     assert found.shares[2] < 3
-    script = "for n in 1 2 3 4 5; do date +%s.%N; virsh domblkstat alone vda >&2; done; date +%s.%N"
-    answers = host.run(script)
-    times = [float(line) for line in answers.stdout.split()]
-    figures("slowest domblkstat, s", max(b - a for a, b in pairwise(times)))
-    assert answers.stderr.count("vda rd_req") == 5
+    figures("slowest domblkstat, s", slowest_answer(starved))
+
+
+def slowest_answer(guest):
+    ask = f"timeout 60 virsh domblkstat {guest.name} vda >&2"
+    answers = guest.host.run(f"for n in 1 2 3; do date +%s.%N; {ask}; done; date +%s.%N")
+    assert answers.stderr.count("vda rd_req") == 3
+    return max(b - a for a, b in pairwise(map(float, answers.stdout.split())))

@@ -15,7 +15,7 @@ from vm_iopolicy.engine.findings import (
     UNENFORCEABLE,
     Finding,
 )
-from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
 from vm_iopolicy.host import disks, ioprio, models, queues, weights
 from vm_iopolicy.host.disks import Disk, Storage
 from vm_iopolicy.knob import Want
@@ -187,7 +187,15 @@ def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
 
     settings = []
     if "weight" in (io := policy.settings.get("io", {})):
-        settings.append(setting("io.weight", io["weight"], guest.scope, on_bfq))
+        weight = io["weight"]
+        if guest.process and weight < LOWEST_SAFE_WEIGHT and guest.sleeps_with_requests():
+            found = setting("io.weight", LOWEST_SAFE_WEIGHT, guest.scope, on_bfq)
+            if found.state == ENFORCED:
+                why = f"held at {LOWEST_SAFE_WEIGHT} until the next start: less would freeze it"
+                found = found._replace(state=PENDING, reason=why)
+            settings.append(found._replace(wanted=str(weight)))
+        else:
+            settings.append(setting("io.weight", weight, guest.scope, on_bfq))
     if group := policy.settings.get("group"):
         weight = policy.group_weight or weights.DEFAULT
         joined = guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None

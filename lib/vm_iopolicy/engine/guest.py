@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from vm_iopolicy.host.processes import Process
+
+# Below this, a hypervisor that sleeps with the guest's requests stops answering.
+LOWEST_SAFE_WEIGHT = 20
 
 
 class GuestDisk(NamedTuple):
@@ -30,3 +34,4 @@ class Guest(NamedTuple):
     scope: str | None = None  # The cgroup of its systemd scope.
     group: str | None = None  # The group whose slice holds that scope.
     pid_file: str | None = None  # Where its process will be named, once there is one.
+    sleeps_with_requests: Callable[[], bool] = bool  # Asked only of a very low weight.

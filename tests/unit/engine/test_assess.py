@@ -16,6 +16,7 @@ class Case:
         self.process = self.host.spawn("db")
         self.entry = {}
         self.joined = None
+        self.exposed = False
         self.put_on(self.host.node("sda"))
 
     def put_on(self, path, direct=True, kind="block"):
@@ -33,7 +34,7 @@ class Case:
         settings = {"io": io or {}} | ({"group": group} if group else {})
         policy = SimpleNamespace(settings=settings, group_weight=200, disk=lambda *_: disk or {})
         self.guest = self.engine.guest("db", self.process)._replace(
-            disks=[self.disk], group=self.joined
+            disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
         )
         host = assess.Host({"disks": {self.host.node("sda"): self.entry}}, self.engine.paths)
         return assess.assess(self.guest, policy, host)
@@ -128,6 +129,16 @@ def test_a_weight_on_a_lun_that_is_passed_through_is_unenforceable(case):
     case.calibrate()
     case.disk = case.disk._replace(passthrough=True)
     assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is a LUN")
+
+
+@pytest.mark.parametrize(
+    ("exposed", "held", "state"), [(True, 20, "pending"), (False, 1, "enforced")]
+)
+def test_a_weight_that_would_freeze_a_running_guest_waits(case, exposed, held, state):
+    case.calibrate()
+    case.exposed = exposed
+    assert case.verdict(io={"weight": 1}).startswith(state)
+    assert case.assess(io={"weight": 1})[0].wants[-1].knob.read()["weight"] == held
 
 
 def test_a_groups_weight_waits_for_the_guest_to_join(case, host):

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, PageDemand
 from vm_iopolicy.host import hugepages, kernel, processes
-from vm_iopolicy.hypervisors.libvirt import xmltree
+from vm_iopolicy.hypervisors.libvirt import stalls, xmltree
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
 
@@ -51,6 +51,7 @@ def guest_of(definition: Definition, running: bool) -> Guest:
         _scope(process.cgroup()) if process else None,
         partition.removeprefix(within) if partition.startswith(within) else None,
         pid_file,
+        lambda: stalls.is_exposed(definition),
     )
 
 

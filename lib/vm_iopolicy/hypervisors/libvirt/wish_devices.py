@@ -7,8 +7,8 @@ import os
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
-from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
+from vm_iopolicy.hypervisors.libvirt import describe, stalls
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.describe import DIRECT
 from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
@@ -36,6 +36,8 @@ NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
 def wish_disks(base: Definition, policy: Policy, wishes: Wishes) -> None:
     for disk in describe.disks_of(base):
         settings = policy.disk(disk.name, disk.removable)
+        if not disk.removable and disk.kind in ("file", "block", "volume"):
+            _avoid_stall(base, disk.name, policy, settings, wishes)
         _driver(base, disk, settings, wishes)
         if "limit" in settings:
             _limits(base, disk, settings, wishes)
@@ -68,6 +70,21 @@ def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
             parts.append(f"{key}={spelling.bandwidth(value) if 'bandwidth' in key else value}")
             seconds = max(seconds, number((iotune or {}).get(f"{field}_max_length")))
     return " ".join([*parts, f"for={seconds}s"] if burst and parts else parts) or "none"
+
+
+def _avoid_stall(
+    base: Definition, name: str, policy: Policy, settings: DiskSettings, wishes: Wishes
+) -> None:
+    """Takes `aio` out of `settings` where the weight rules it out."""
+    slot = f"disk/{name}/io"
+    aio = settings.get("aio") or base.get(slot)
+    if aio not in stalls.SUBMITS_ITSELF or not stalls.needs_threads(base, name, policy):
+        return
+    why = f"with {aio} AIO, a weight under {LOWEST_SAFE_WEIGHT} would freeze this QEMU"
+    if settings.pop("aio", None):
+        wishes.forgo(f"disks.{name}.aio", aio, UNENFORCEABLE, f"{why}; set aio: threads")
+    if base.get(slot) in stalls.SUBMITS_ITSELF:
+        wishes.want(f"disks.{name}.aio_for_weight", "threads", {slot: "threads"}, why)
 
 
 def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:

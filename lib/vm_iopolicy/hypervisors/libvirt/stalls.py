@@ -1,0 +1,61 @@
+"""When a low weight would freeze QEMU.
+
+iocost puts the submitting thread to sleep, for longer the lower the weight. With native or
+io_uring AIO that thread is the main loop or an iothread, and before QEMU 9 a sleeping iothread
+holds a lock for which the main loop waits. Then the monitor and the vCPUs stand still.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+
+SUBMITS_ITSELF = ("native", "io_uring")
+FIRST_WITHOUT_LOCK = 9
+
+
+def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
+    """Whether this disk is safe only with the thread pool, whatever iothread it is given."""
+    weights = (policy.settings.get("io", {}).get("weight"), policy.group_weight)
+    if not any(weight and weight < LOWEST_SAFE_WEIGHT for weight in weights):
+        return False
+    return _bus(definition, name) not in ("virtio", "scsi") or _iothreads_hold_a_lock()
+
+
+def is_exposed(live: Definition) -> bool:
+    exposed = [name for name in live.disks if live.get(f"disk/{name}/io") in SUBMITS_ITSELF]
+    if not exposed:
+        return False
+    return not all(_has_iothread(live, name) for name in exposed) or _iothreads_hold_a_lock()
+
+
+def _bus(definition: Definition, name: str) -> str | None:
+    implied = {"vd": "virtio", "sd": "scsi"}.get(name[:2])
+    return attribute(definition.disks[name], "target", "bus") or implied
+
+
+def _has_iothread(live: Definition, name: str) -> bool:
+    disk = live.disks[name]
+    on_scsi = _bus(live, name) == "scsi"
+    device = live.scsi.get(attribute(disk, "address", "controller") or "0") if on_scsi else disk
+    mapped = child(device, "driver", "iothreads") is not None
+    return mapped or bool(attribute(device, "driver", "iothread"))
+
+
+def _iothreads_hold_a_lock() -> bool:
+    """Asks the installed QEMU, never the <emulator> of XML that may be anybody's."""
+    programs = [name for name in kernel.entries("/usr/bin") if name.startswith("qemu-system-")]
+    if not programs:
+        return True
+    try:
+        banner = commands.run(kernel.path(f"/usr/bin/{programs[0]}"), "--version")
+        return int(banner.partition("version ")[2].partition(".")[0]) < FIRST_WITHOUT_LOCK
+    except (commands.CommandFailed, ValueError):
+        return True
