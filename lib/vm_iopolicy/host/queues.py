@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel, models
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value
 
-COEFFICIENTS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
+COEFFICIENTS = models.KEYS
 
 # Weights bite only while the queue stands in iocost and not in the disk. Once it has got into the
 # disk, the kernel's lending of unused shares can keep it there for good at the model's own rate.

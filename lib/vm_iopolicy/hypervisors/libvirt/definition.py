@@ -133,6 +133,10 @@ class Definition:
         own = text(child(self.disks[disk], "iotune", "group_name"))
         return [name for name, group in groups if group == own and name != disk] if own else []
 
+    def bus(self, disk: str) -> str | None:
+        implied = {"vd": "virtio", "sd": "scsi"}.get(disk[:2])
+        return attribute(self.disks[disk], "target", "bus") or implied
+
     def nic(self, name: str) -> Element | None:
         """By its address, if unplugging another has moved it."""
         mac = name.partition(",")[2]

@@ -26,7 +26,7 @@ def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
     weights = (policy.settings.get("io", {}).get("weight"), policy.group_weight)
     if not any(weight and weight < LOWEST_SAFE_WEIGHT for weight in weights):
         return False
-    return _bus(definition, name) not in ("virtio", "scsi") or _iothreads_hold_a_lock()
+    return definition.bus(name) not in ("virtio", "scsi") or _iothreads_hold_a_lock()
 
 
 def is_exposed(live: Definition) -> bool:
@@ -36,14 +36,9 @@ def is_exposed(live: Definition) -> bool:
     return not all(_has_iothread(live, name) for name in exposed) or _iothreads_hold_a_lock()
 
 
-def _bus(definition: Definition, name: str) -> str | None:
-    implied = {"vd": "virtio", "sd": "scsi"}.get(name[:2])
-    return attribute(definition.disks[name], "target", "bus") or implied
-
-
 def _has_iothread(live: Definition, name: str) -> bool:
     disk = live.disks[name]
-    on_scsi = _bus(live, name) == "scsi"
+    on_scsi = live.bus(name) == "scsi"
     device = live.scsi.get(attribute(disk, "address", "controller") or "0") if on_scsi else disk
     mapped = child(device, "driver", "iothreads") is not None
     return mapped or bool(attribute(device, "driver", "iothread"))

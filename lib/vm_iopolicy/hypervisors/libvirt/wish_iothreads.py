@@ -10,7 +10,7 @@ from vm_iopolicy import cpulist
 from vm_iopolicy.engine.assess import is_weighted
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.host import cpus, disks
-from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.hypervisors.libvirt import describe, stalls
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children
@@ -160,7 +160,7 @@ def _sleepers(base: Definition, wishes: Wishes) -> list[str]:
     found = []
     for name in _hard_disks(base):
         slot = f"disk/{name}/io"
-        if wanted.get(slot, base.get(slot)) not in ("native", "io_uring"):
+        if wanted.get(slot, base.get(slot)) not in stalls.SUBMITS_ITSELF:
             continue
         carrier = _carrier(base, name)
         if not carrier:
@@ -176,8 +176,7 @@ def _sleepers(base: Definition, wishes: Wishes) -> list[str]:
 def _carrier(base: Definition, name: str) -> str | None:
     """The slot that gives this disk its iothread."""
     disk = base.disks[name]
-    implied = {"vd": "virtio", "sd": "scsi"}.get(name[:2])
-    bus = attribute(disk, "target", "bus") or implied
+    bus = base.bus(name)
     if bus == "virtio" and disk.get("type") != "vhostuser" and _on_capable_bus(disk):
         return f"disk/{name}/iothread"
     if bus != "scsi":
