@@ -10,23 +10,23 @@ from contextlib import suppress
 from tests.lab import bootstrap, process, product, workspace
 from tests.lab.demo import demo
 from tests.lab.errors import LabError
-from tests.lab.host import Host
 from tests.lab.image import image
 from tests.lab.lab import Lab
+from tests.lab.machine import Machine
 from tests.lab.overhead import overhead
 
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
 
-def build_image(lab: Lab, _: argparse.Namespace) -> None:
+def build_image(lab: Lab, options: argparse.Namespace) -> None:
     """Build the host image, unless it is cached."""
-    print(image(lab.release))
+    print(image(lab.release, options.xen))
 
 
 def shell(lab: Lab, options: argparse.Namespace) -> int:
     """Open a shell on a throwaway host, with the package if one is built."""
     process.progress("booting a host")
-    host = lab.host(**_hardware(options))
+    host = (lab.xen_host if options.xen else lab.host)(**_hardware(options))
     if product.built_packages():
         process.progress("installing the package")
         host.install()
@@ -48,7 +48,7 @@ def up(lab: Lab, options: argparse.Namespace) -> None:
     down(lab, options)
     process.progress("booting a host")
     try:
-        lab.keep_host(**_hardware(options))
+        lab.keep_host(options.xen, **_hardware(options))
     except BaseException:
         down(lab, options)
         raise
@@ -56,26 +56,26 @@ def up(lab: Lab, options: argparse.Namespace) -> None:
 
 def ssh(lab: Lab, options: argparse.Namespace) -> int:
     """Open a shell, or run a shell command, on the kept host."""
-    return _interact(lab.kept_host(), options.words)
+    return _interact(lab.kept_host(options.xen), options.words)
 
 
 def install(lab: Lab, options: argparse.Namespace) -> None:
     """Install a package, by default the newest in build/, on the kept host."""
-    lab.kept_host().install(options.package)
+    lab.kept_host(options.xen).install(options.package)
 
 
-def down(lab: Lab, _: argparse.Namespace) -> None:
+def down(lab: Lab, options: argparse.Namespace) -> None:
     """End the kept host and delete its disks."""
     with suppress(LabError):
-        lab.kept_host().stop()
-    shutil.rmtree(workspace.kept(lab.release), ignore_errors=True)
+        lab.kept_host(options.xen).stop()
+    shutil.rmtree(workspace.kept(lab.release, options.xen), ignore_errors=True)
 
 
 def _hardware(options: argparse.Namespace) -> dict[str, int]:
     return {key: value for key in HARDWARE if (value := getattr(options, key)) is not None}
 
 
-def _interact(host: Host, words: list[str]) -> int:
+def _interact(host: Machine, words: list[str]) -> int:
     command = host.ssh_command(" ".join(words) or "exec bash --login", terminal=not words)
     return subprocess.call(command)
 
@@ -92,6 +92,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--release", type=int, choices=bootstrap.SUITES, default=argparse.SUPPRESS
         )
+        if action not in (run_demo, bench):
+            command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
         if action in (shell, up):
             for key in HARDWARE:
                 command.add_argument(f"--{key.replace('_', '-')}", type=int, metavar="N")

@@ -17,6 +17,16 @@ PACKAGES = [
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
 ]
 
+XEN_PACKAGES = [
+    *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus"),
+    *("openssh-server", "iproute2", "procps", "lvm2", "e2fsprogs", "fio", "util-linux"),
+    *("xen-system-amd64", "xenstore-utils", "qemu-system-xen", "qemu-utils", "seabios"),
+    *("ipxe-qemu", "openvswitch-switch", "python3-pyxs"),
+    *("libvirt-daemon-system", "libvirt-daemon-driver-xen", "libvirt-clients"),
+    *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+]
+XEN_PACKAGES_OF_RELEASE = {13: [], 12: ["xen-tools"]}
+
 # Left out to save time in the build and in udev. Packages installed later get all their files.
 EXCLUDED = [
     *(f"/usr/share/{name}/*" for name in ("doc", "man", "locale")),
@@ -39,12 +49,13 @@ def mirror() -> str:
     raise LabError("apt knows no Debian archive; run: apt-get update")
 
 
-def tree(release: int) -> Path:
+def tree(release: int, xen: bool = False) -> Path:
     """The root directory of a freshly installed host."""
+    packages = XEN_PACKAGES + XEN_PACKAGES_OF_RELEASE[release] if xen else PACKAGES
     options = [
         "--variant=apt",
         "--architectures=amd64",
-        f"--include={','.join(PACKAGES)}",
+        f"--include={','.join(packages)}",
         "--dpkgopt=force-unsafe-io",
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in EXCLUDED),
         SUITES[release],
@@ -60,4 +71,4 @@ def tree(release: int) -> Path:
         command = ["env", "INITRD=No", "mmdebstrap", *options, output / "root", mirror()]
         process.run([*isolated, *command])
 
-    return cache.cached(f"tree-{release}", options, build) / "root"
+    return cache.cached(f"{'xen-' if xen else ''}tree-{release}", options, build) / "root"

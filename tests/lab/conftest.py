@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.lab import bootstrap, product
 from tests.lab.errors import EmulatorError, LabError
 from tests.lab.host import Host
 from tests.lab.lab import Lab
+from tests.lab.xen_host import XenHost
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,24 +35,30 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class SharedHost:
-    """One host for many tests, replaced when a test leaves it beyond repair."""
+    """One host for many tests, replaced when it is beyond repair or of the wrong hypervisor."""
 
     def __init__(self, lab: Lab, kept: bool) -> None:
         self.lab = lab
         self._kept = kept
-        self._host: Host | None = None
+        self._host: Host | XenHost | None = None
 
-    def take(self) -> Host:
-        if self._host:
-            try:
+    def take(self, xen: bool = False) -> Host | XenHost:
+        if self._host and isinstance(self._host, XenHost) == xen:
+            with suppress(LabError):
                 return self._clean(self._host)
-            except LabError:
-                self._host = None
-                self.lab.close()
-        self._host = self.lab.kept_host() if self._kept else self.lab.host()
+        self.end()
+        if self._kept:
+            self._host = self.lab.kept_host(xen)
+        else:
+            self._host = self.lab.xen_host() if xen else self.lab.host()
         return self._clean(self._host)
 
-    def _clean(self, host: Host) -> Host:
+    def end(self) -> None:
+        """A kept host goes on running."""
+        self._host = None
+        self.lab.close()
+
+    def _clean(self, host: Host | XenHost) -> Host | XenHost:
         host.reset()
         if not host.installed():
             host.install()
@@ -93,6 +101,22 @@ def host(shared_host: SharedHost) -> Host:
 def fresh_host(lab: Lab) -> Host:
     """A host of the test's own, with the package installed."""
     host = lab.host()
+    host.install()
+    return host
+
+
+@pytest.fixture
+def xen(shared_host: SharedHost) -> XenHost:
+    """The shared dom0: the package installed, no guests and no policy files."""
+    return shared_host.take(xen=True)
+
+
+@pytest.fixture
+def fresh_xen(lab: Lab, shared_host: SharedHost) -> XenHost:
+    """A dom0 of the test's own, with the package installed."""
+    # The last test's guests would go on working there.
+    shared_host.end()
+    host = lab.xen_host()
     host.install()
     return host
 

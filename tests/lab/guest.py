@@ -3,56 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from xml.sax.saxutils import escape
 
 from tests.lab import domain
+from tests.lab.agent import Agent
 from tests.lab.domain import Disk
-from tests.lab.errors import LabError, NoProgressError
 from tests.lab.machine import Result
 
 if TYPE_CHECKING:
     from tests.lab.host import Host
 
-# Each workload, with the number of requests that it keeps in flight.
-WORKLOADS = {
-    "idle": 0,
-    "randread": 16,
-    "randwrite": 16,
-    "read": 2,
-    "write": 2,
-    "send": 1,
-    "receive": 1,
-}
 
-
-@dataclass(frozen=True)
-class Counters:
-    requests: int = 0
-    bytes: int = 0
-    errors: int = 0
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A guest's own report. `boot` is a random number that changes when it boots again."""
-
-    boot: int
-    uptime: float
-    devices: dict[str, Counters]
-
-    @property
-    def requests(self) -> int:
-        return sum(counters.requests for counters in self.devices.values())
-
-    @property
-    def errors(self) -> int:
-        return sum(counters.errors for counters in self.devices.values())
-
-
-class Guest:
+class Guest(Agent):
     """Making one changes nothing on the host; `Host.guest` also makes its disks and defines it."""
+
+    host: Host
 
     def __init__(
         self,
@@ -69,22 +35,16 @@ class Guest:
     ) -> None:
         # Compiling a guest's own AppArmor profile takes most of an emulated start.
         extra += "" if confined else "<seclabel type='none'/>"
-        self.host = host
-        self.name = name
+        super().__init__(host, name, workload, disks[0].target if disks else "vda")
         self.uuid = str(domain.identity(name))
         self._pid_name = escape(name, {"'": "&apos;", '"': "&quot;"})
         self.disks = list(disks)
         self.nics = nics
-        if isinstance(workload, str):
-            workload = {self._usual_device(workload): workload}
-        self._busy_at_boot = {device: kind for device, kind in workload.items() if kind != "idle"}
-        self._busy = dict(self._busy_at_boot)
         if any(disk.target.startswith("sd") for disk in disks) and "'scsi'" not in devices:
             devices += "<controller type='scsi' model='virtio-scsi'/>"
         devices += "".join(disk.xml for disk in disks)
         devices += "".join(domain.interface_xml(self.mac(index)) for index in range(nics))
-        orders = [f"{device}:{kind}:{WORKLOADS[kind]}" for device, kind in workload.items()]
-        self.xml = domain.domain_xml(name, memory, orders, devices, extra)
+        self.xml = domain.domain_xml(name, memory, self._orders, devices, extra)
 
     def mac(self, index: int = 0) -> str:
         return domain.mac(self.name, index)
@@ -142,48 +102,5 @@ class Guest:
             self.host = destination
         return result
 
-    def work(self, workload: str, device: str | None = None, depth: int | None = None) -> None:
-        """Replace the workload of one device: by default the first disk, or eth0 for traffic."""
-        device = device or self._usual_device(workload)
-        self._ask(f"work {device} {workload} {depth or WORKLOADS[workload]}", 120)
-        self._busy[device] = workload
-        if workload == "idle":
-            del self._busy[device]
-
-    def progress(self, timeout: float = 120) -> Progress:
-        """Ask the guest itself. An answer is its heartbeat: a paused or hung guest gives none."""
-        return self._ask("status", timeout)
-
-    def wait_for_progress(self, timeout: float = 240) -> Progress:
-        """Wait until the guest answers, and completes new requests on each of its busy devices."""
-        first = self.progress(timeout)
-        if not self._busy:
-            return first
-
-        def advanced() -> Progress | None:
-            now = self.progress(timeout)
-            moved = {
-                device
-                for device, counters in now.devices.items()
-                if counters.requests > first.devices.get(device, Counters()).requests
-            }
-            return now if moved >= self._busy.keys() else None
-
-        return self.host.wait_until(advanced, f"{self.name} to work on {self._busy}", timeout)
-
-    def _usual_device(self, workload: str) -> str:
-        if workload not in WORKLOADS:
-            raise LabError(f"no workload {workload!r}; there are: {', '.join(WORKLOADS)}")
-        if workload in ("send", "receive"):
-            return "eth0"
-        return self.disks[0].target if self.disks else "vda"
-
-    def _ask(self, request: str, timeout: float) -> Progress:
-        command = ["lab-probe", "ask", domain.console_socket(self.name), str(timeout), request]
-        result = self.host.run(command, check=False, timeout=timeout + 60)
-        if result.returncode:
-            raise NoProgressError(f"guest {self.name} does not answer: {result.stderr}")
-        boot, uptime, *words = result.stdout.split()
-        fields = (word.split(":") for word in words)
-        devices = {name: Counters(*map(int, numbers)) for name, *numbers in fields}
-        return Progress(int(boot), int(uptime) / 1000, devices)
+    def _console(self) -> str:
+        return domain.console_socket(self.name)

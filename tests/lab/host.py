@@ -1,14 +1,12 @@
-"""A lab host: its throttled disk and its guests."""
+"""A libvirt host and its guests."""
 
 import ast
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Mapping, Sequence
 
 from tests.lab.domain import Disk
 from tests.lab.guest import Guest
 from tests.lab.measurement import Measurement, Rates
-from tests.lab.product import Product
+from tests.lab.storage import Storage
 
 FILES = "/var/lib/libvirt/images"
 
@@ -23,34 +21,12 @@ lvremove --yes --autobackup=n --select 'vg_name=lab && lv_name=~^disk-'
 """
 
 
-class Host(Product):
-    def throttle(self, iops: int = 0, bps: int = 0) -> None:
-        """Set the speed of /dev/vdb. Zero is no limit."""
-        directions = dict.fromkeys(["iops_rd", "iops_wr", "bps_rd", "bps_wr"], 0)
-        self.qmp("block_set_io_throttle", device="disk", iops=iops, bps=bps, **directions)
-
-    @contextmanager
-    def throttled(self, iops: int = 0, bps: int = 0) -> Iterator[None]:
-        disk = next(each for each in self.qmp("query-block") if each["device"] == "disk")
-        self.throttle(iops, bps)
-        try:
-            yield
-        finally:
-            self.check_alive()
-            self.throttle(disk["inserted"]["iops"], disk["inserted"]["bps"])
-
-    def unthrottled(self) -> AbstractContextManager[None]:
-        return self.throttled()
-
-    def create_volume_group(self) -> None:
-        with self.unthrottled():
-            self.run(["vgcreate", "lab", "/dev/vdb"])
+class Host(Storage):
+    files = FILES
 
     def disk(self, target: str = "vda", backing: str = "lv", size: int = 64, **xml: str) -> Disk:
         """A new disk of `size` MiB on /dev/vdb, backed by an "lv" or a "file"."""
-        name = f"disk-{uuid.uuid4().hex[:8]}"
-        create = {"lv": self._create_volume, "file": self._create_file}[backing]
-        return Disk(target, create(name, size), **xml)
+        return Disk(target, self._create_backing(backing, size), **xml)
 
     def guest(
         self,
@@ -87,27 +63,13 @@ class Host(Product):
         rates = {name: Rates(*(found[name][key] for key in keys)) for name in names}
         return Measurement(100 * idle, rates)
 
+    def reboot(self, crash: bool = False) -> None:
+        super().reboot(crash)
+        # libvirt serves no client until it has started its autostart guests.
+        self.run(["virsh", "list"], check=False, timeout=900)
+
     def reset(self) -> None:
         """Remove all guests, their disks and all policy files, and restore the disk's speed."""
         self.run(REMOVE_GUESTS)
         self.remove_all_policies()
         self.throttle(self.hardware.disk_iops, self.hardware.disk_bps)
-
-    def _create_volume(self, name: str, size: int) -> str:
-        options = ["--yes", "--zero=n", "--wipesignatures=n", "--autobackup=n", f"--size={size}m"]
-        self.run(["lvcreate", *options, "--name", name, "lab"])
-        return f"/dev/lab/{name}"
-
-    def _create_file(self, name: str, size: int) -> str:
-        with self.unthrottled():
-            if self.run(["mountpoint", FILES], check=False).returncode:
-                volume = self._create_volume(f"files-{self.name}", 2048)
-                # Lazy initialisation would use the disk in the background.
-                eager = "lazy_itable_init=0,lazy_journal_init=0,nodiscard"
-                self.run(["mkfs.ext4", "-qF", "-N", "1024", "-J", "size=8", "-E", eager, volume])
-                self.write("/etc/fstab", f"{volume} {FILES} ext4 noatime 0 0\n")
-                self.run(["mount", FILES])
-            # Reads of a hole would never reach the disk.
-            fill = ["if=/dev/zero", "bs=1M", f"count={size}", "oflag=direct", "conv=fsync"]
-            self.run(["dd", *fill, f"of={FILES}/{name}"])
-        return f"{FILES}/{name}"

@@ -4,17 +4,14 @@ import os
 import shutil
 from pathlib import Path
 
-from tests.lab import bootstrap, cache, kernel, process, workspace
+from tests.lab import bootstrap, cache, kernel, process, workspace, xen_image
 from tests.lab.machine import Hardware, Machine
 
 OVERLAY = Path(__file__).parent / "overlay"
 GUEST_KERNEL = "/var/lib/libvirt/boot/lab-kernel"
 GUEST_INITRD = "/var/lib/libvirt/boot/lab-initrd"
 
-ENABLED = [
-    *("lab-kvm.service", "lab-network.service", "lab-ready.service"),
-    *("lab-sink.socket", "lab-source.socket"),
-]
+ENABLED = ["lab-network.service", "lab-ready.service", "lab-sink.socket", "lab-source.socket"]
 MASKED = [
     *("timers.target", "getty.target", "e2scrub_reap.service", "systemd-pstore.service"),
     *("lvm2-monitor.service", "blk-availability.service", "mdadm-shutdown.service"),
@@ -30,33 +27,42 @@ REMOVED = [
     "var/lib/dbus/machine-id",
     # libvirt would start each emulator twice to probe it.
     "usr/bin/qemu-system-i386",
-    *(f"usr/lib/systemd/system-generators/systemd-{name}-*" for name in ("ssh", "gpt", "sysv")),
+    *(f"usr/lib/systemd/system-generators/systemd-{name}-*" for name in ("ssh", "gpt")),
 ]
 
 
-def image(release: int) -> Path:
-    """A directory holding `kernel`, `initrd`, `root.img` and the ssh `key`."""
-    tree = bootstrap.tree(release)
+def image(release: int, xen: bool = False) -> Path:
+    """A directory holding `kernel`, `initrd`, `root.img`, the ssh `key` and, if asked, `xen`."""
+    tree = bootstrap.tree(release, xen)
     sources = [Path(__file__), Path(kernel.__file__), *kernel.INSIDE.glob("*.*")]
-    sources += [path for path in OVERLAY.rglob("*") if path.is_file()]
+    sources += [Path(xen_image.__file__)] if xen else []
+    sources += [path for overlay in _overlays(xen) for path in overlay.rglob("*") if path.is_file()]
 
     def build(output: Path) -> None:
-        process.progress(f"making the Debian {release} host image (once, about a minute)")
+        kind = "Xen host" if xen else "host"
+        process.progress(f"making the Debian {release} {kind} image (once, about a minute)")
+        if xen:
+            (output / "xen").write_bytes(xen_image.hypervisor(tree))
         (output / "kernel").write_bytes(kernel.uncompressed(tree))
         (output / "initrd").write_bytes(kernel.initramfs(tree, "host_init.c", kernel.HOST_MODULES))
         process.run(["ssh-keygen", "-t", "ed25519", "-N", "", "-C", "lab", "-f", output / "key"])
         root = output / "root"
         process.run(["cp", "--archive", "--link", tree, root])
-        _customise(root, output)
+        _customise(root, tree, output, xen)
         process.run(["mke2fs", "-q", "-t", "ext4", "-d", root, output / "root.img", "6G"])
         shutil.rmtree(root)
-        _warm_up(output)
+        if not xen:
+            _warm_up(output)
 
     recipe = [tree.parent.name, *(path.read_bytes() for path in sorted(sources))]
-    return cache.cached(f"image-{release}", recipe, build)
+    return cache.cached(f"{'xen-' if xen else ''}image-{release}", recipe, build)
 
 
-def _customise(root: Path, output: Path) -> None:
+def _overlays(xen: bool) -> list[Path]:
+    return [OVERLAY, xen_image.OVERLAY] if xen else [OVERLAY]
+
+
+def _customise(root: Path, tree: Path, output: Path, xen: bool) -> None:
     def put(name: str, data: bytes, mode: int = 0o644) -> None:
         path = root / name.lstrip("/")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -65,14 +71,13 @@ def _customise(root: Path, output: Path) -> None:
         path.write_bytes(data)
         path.chmod(mode)
 
-    for path in OVERLAY.rglob("*"):
-        if path.is_file():
+    for overlay in _overlays(xen):
+        for path in filter(Path.is_file, overlay.rglob("*")):
             mode = 0o755 if os.access(path, os.X_OK) else 0o644
-            put(str(path.relative_to(OVERLAY)), path.read_bytes(), mode)
-    probe = b"#!/usr/bin/python3 -IS\n" + (kernel.INSIDE / "probe.py").read_bytes()
+            put(str(path.relative_to(overlay)), path.read_bytes(), mode)
+    source = kernel.INSIDE / ("xen_probe.py" if xen else "probe.py")
+    probe = b"#!/usr/bin/python3 -IS\n" + source.read_bytes()
     put("usr/local/bin/lab-probe", probe, 0o755)
-    put(GUEST_KERNEL, (output / "kernel").read_bytes())
-    put(GUEST_INITRD, kernel.initramfs(root, "guest_agent.c", kernel.GUEST_MODULES))
     put("root/.ssh/id_ed25519", (output / "key").read_bytes(), 0o600)
     put("root/.ssh/authorized_keys", (output / "key.pub").read_bytes())
     # Left empty, it takes the value on the kernel's command line.
@@ -81,6 +86,15 @@ def _customise(root: Path, output: Path) -> None:
     for pattern in REMOVED:
         for path in root.glob(pattern):
             path.unlink()
+    if xen:
+        for name, data in xen_image.files(tree).items():
+            put(name, data)
+        xen_image.arrange_services(root)
+    else:
+        put(GUEST_KERNEL, (output / "kernel").read_bytes())
+        put(GUEST_INITRD, kernel.initramfs(root, "guest_agent.c", kernel.GUEST_MODULES))
+        # It costs time at every boot, and only Debian 12's Xen has init scripts without units.
+        (root / "usr/lib/systemd/system-generators/systemd-sysv-generator").unlink()
     # Debian 13 names a hundred desktop programs in profiles, which each boot would load.
     for path in root.glob("etc/apparmor.d/*"):
         if path.is_file() and "libvirt" not in path.name:
@@ -88,7 +102,7 @@ def _customise(root: Path, output: Path) -> None:
     units = root / "etc/systemd/system"
     for name in MASKED:
         (units / name).symlink_to("/dev/null")
-    for name in ENABLED:
+    for name in [*ENABLED, "lab-volumes.service" if xen else "lab-kvm.service"]:
         (units / "multi-user.target.wants" / name).symlink_to(f"../{name}")
     # sshd starts the login shell for every command, and dash starts sooner than bash.
     passwd = (root / "etc/passwd").read_bytes()

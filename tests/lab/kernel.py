@@ -18,6 +18,7 @@ GUEST_MODULES = {
     "sd": ["virtio_scsi", "sd_mod"],
     "eth": ["virtio_net"],
 }
+XEN_GUEST_MODULES = {"xen": ["xen_blkfront", "xen_netfront"]}
 
 
 def uncompressed(root: Path) -> bytes:

@@ -2,12 +2,17 @@
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 from tests.lab import workspace
 from tests.lab.errors import LabError
 from tests.lab.host import Host
 from tests.lab.image import image
 from tests.lab.machine import Hardware
+from tests.lab.storage import Storage
+from tests.lab.xen_host import XenHost
+
+H = TypeVar("H", bound=Storage)
 
 
 class Lab:
@@ -15,7 +20,7 @@ class Lab:
 
     def __init__(self, release: int = 13) -> None:
         self.release = release
-        self.hosts: list[Host] = []
+        self.hosts: list[Storage] = []
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Lab":
@@ -30,24 +35,31 @@ class Lab:
 
     def host(self, **hardware: int) -> Host:
         """Boot a host without the package. The arguments are fields of `Hardware`."""
-        return self._boot([Hardware(**hardware)])[0]
+        return self._boot(Host, [Hardware(**hardware)])[0]
+
+    def xen_host(self, **hardware: int) -> XenHost:
+        """Boot a dom0, which gets half of the memory, without the package."""
+        return self._boot(XenHost, [Hardware(**hardware)])[0]
 
     def pair(self, **hardware: int) -> list[Host]:
         """Boot host1 and host2, which share /dev/vdb and reach each other by name."""
-        return self._boot([Hardware(number=number, **hardware) for number in (1, 2)])
+        return self._boot(Host, [Hardware(number=number, **hardware) for number in (1, 2)])
 
-    def kept_host(self) -> Host:
+    def kept_host(self, xen: bool = False) -> Host | XenHost:
         """The host that `keep_host` left running. It does not end with this lab."""
-        directory = workspace.kept(self.release) / "host1"
+        directory = workspace.kept(self.release, xen) / "host1"
         if not (directory / "hardware.json").exists() or not Host(directory).alive():
-            raise LabError(f"no host is up; run: python3 -m tests.lab up --release {self.release}")
-        self.hosts.append(Host(directory))
-        return self.hosts[-1]
+            options = f"--release {self.release}{' --xen' if xen else ''}"
+            raise LabError(f"no host is up; run: python3 -m tests.lab up {options}")
+        host = XenHost(directory) if xen else Host(directory)
+        self.hosts.append(host)
+        return host
 
-    def keep_host(self, **hardware: int) -> Host:
+    def keep_host(self, xen: bool = False, **hardware: int) -> Host | XenHost:
         """Boot a host that outlives this process."""
-        directory = workspace.kept(self.release) / "host1"
-        host = Host.create(directory, image(self.release), Hardware(**hardware), kept=True)
+        directory = workspace.kept(self.release, xen) / "host1"
+        kind = XenHost if xen else Host
+        host = kind.create(directory, image(self.release, xen), Hardware(**hardware), kept=True)
         _bring_up([host])
         return host
 
@@ -55,10 +67,10 @@ class Lab:
         for index, host in enumerate(self.hosts, 1):
             host.save_logs(directory / f"{prefix}-{index}")
 
-    def _boot(self, machines: list[Hardware]) -> list[Host]:
-        source = image(self.release)
+    def _boot(self, kind: type[H], machines: list[Hardware]) -> list[H]:
+        source = image(self.release, xen=kind is XenHost)
         directory = self._cleanup.enter_context(workspace.temporary())
-        hosts = [Host.create(directory / f"host{each.number}", source, each) for each in machines]
+        hosts = [kind.create(directory / f"host{each.number}", source, each) for each in machines]
         for host in hosts:
             self._cleanup.callback(host.stop)
         self.hosts += hosts
@@ -66,7 +78,7 @@ class Lab:
         return hosts
 
 
-def _bring_up(hosts: list[Host]) -> None:
+def _bring_up(hosts: list[H]) -> None:
     for host in hosts:
         host.start()
     for host in hosts:

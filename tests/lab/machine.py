@@ -201,16 +201,36 @@ class Machine:
         logs = (self.directory / f"{name}.log" for name in ("console", "emulator", "ssh"))
         return "".join(log.read_text(errors="replace")[-3000:] for log in logs if log.exists())
 
-    def _emulator_command(self) -> list[str]:
+    def _boot_options(self) -> list[tuple[str, str]]:
         hardware = self.hardware
         kernel_arguments = [
-            "console=ttyS0 quiet panic=-1 oops=panic mitigations=off net.ifnames=0 ipv6.disable=1",
+            "quiet panic=-1 oops=panic mitigations=off net.ifnames=0 ipv6.disable=1",
             "cryptomgr.notests init_on_alloc=0 tsc=reliable no_timer_check nowatchdog pci=noearly",
             "kvm.halt_poll_ns=0",
             # The emulator's translated code is only reused at the same virtual address.
             "norandmaps",
             f"systemd.hostname={self.name} systemd.machine_id={hardware.uuid.replace('-', '')}",
         ]
+        if not (self.directory / "image/xen").exists():
+            return [
+                ("-kernel", "image/kernel"),
+                ("-initrd", "image/initrd"),
+                ("-append", " ".join(["console=ttyS0", *kernel_arguments])),
+            ]
+        dom0 = hardware.memory // 2
+        xen_arguments = [
+            f"console=com1 com1=115200,8n1 loglvl=warning dom0_mem={dom0}M,max:{dom0}M",
+            "spec-ctrl=no xpti=no pv-l1tf=no bootscrub=no",
+        ]
+        # Multiboot: dom0's kernel, with its arguments, and its initramfs are modules.
+        return [
+            ("-kernel", "image/xen"),
+            ("-initrd", f"image/kernel console=hvc0 {' '.join(kernel_arguments)},image/initrd"),
+            ("-append", " ".join(xen_arguments)),
+        ]
+
+    def _emulator_command(self) -> list[str]:
+        hardware = self.hardware
         limits = f"throttling.iops-total={hardware.disk_iops}"
         limits += f",throttling.bps-total={hardware.disk_bps}"
         link = "local.type=unix,local.path=../link{},remote.type=unix,remote.path=../link{}"
@@ -223,9 +243,7 @@ class Machine:
             ("-display", "none"),
             ("-serial", "file:console.log"),
             ("-qmp", "unix:qmp,server=on,wait=off"),
-            ("-kernel", "image/kernel"),
-            ("-initrd", "image/initrd"),
-            ("-append", " ".join(kernel_arguments)),
+            *self._boot_options(),
             ("-drive", "if=none,id=root,file=root.qcow2,cache=unsafe"),
             ("-device", "virtio-blk-pci,drive=root"),
             (

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 LOGS = {
     "journal.log": "journalctl --no-pager --output short-precise",
-    "libvirt.log": "tail --verbose --lines 200 /var/log/libvirt/qemu/*.log",
+    "hypervisor.log": "tail -v -n 200 /var/log/libvirt/*/*.log /var/log/xen/*.log 2>/dev/null",
     "processes.log": "ps -eo pid,ppid,stat,wchan:20,time,args --forest",
 }
 
@@ -81,11 +81,9 @@ class System(Machine):
         self.start()
         self.connect()
         self.wait_for_boot()
-        # libvirt serves no client until it has started its autostart guests.
-        self.run(["virsh", "list"], check=False, timeout=900)
 
     def wait_for_boot(self) -> None:
-        self.run(["systemctl", "is-system-running", "--wait"], check=False)
+        self.run(["systemctl", "is-system-running", "--wait"], check=False, timeout=900)
 
     def save_logs(self, directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)

@@ -13,8 +13,8 @@ from tests.lab import cache
 PREFIX = "vm-iopolicy-lab-"
 
 
-def kept(release: int) -> Path:
-    return cache.directory() / f"kept-{release}"
+def kept(release: int, xen: bool = False) -> Path:
+    return cache.directory() / f"kept-{'xen-' if xen else ''}{release}"
 
 
 @contextmanager

@@ -2,36 +2,43 @@
  * A guest's only program. It reads lines on the console:
  *
  *     TAG status
- *     TAG work DEVICE WORKLOAD DEPTH
+ *     TAG work DEVICE WORKLOAD DEPTH FLOWS
+ *     TAG reconnect DEVICE
+ *     TAG reboot
  *
  * and answers each with "TAG BOOT UPTIME_MS" and a DEVICE:REQUESTS:BYTES:ERRORS for each device.
- * Each argument DEVICE:WORKLOAD:DEPTH starts a workload at boot.
+ * Each argument DEVICE:WORKLOAD:DEPTH:FLOWS starts a workload at boot.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <linux/aio_abi.h>
+#include <linux/sockios.h>
 #include <net/if.h>
+#include <netinet/tcp.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/reboot.h>
 #include <sys/stat.h>
 #include <termios.h>
 #include <time.h>
 
 #include "modules.h"
+#include "reconnect.h"
 
 enum { MAX_DEVICES = 16, MAX_DEPTH = 64, SMALL = 4096, LARGE = 1 << 20 };
 enum { SINK_PORT = 9, SOURCE_PORT = 19 };
 #define BRIDGE_ADDRESS "198.18.0.1"
 
-/* Shared between the agent and the one worker process that each busy device has. */
+/* Shared between the agent and the workers, which are one process group for each device. */
 static struct device {
 	char name[16];
 	pid_t worker;
-	unsigned long requests, bytes, errors;
+	_Atomic unsigned long requests, bytes, errors;
 } *devices;
 
 static int file_ends_with(const char *path, const char *suffix)
@@ -44,13 +51,20 @@ static int file_ends_with(const char *path, const char *suffix)
 	return length >= wanted && !memcmp(text + length - wanted, suffix, wanted);
 }
 
-/* By serial number, since the kernel's names follow the order of plugging and libvirt's do not. */
+/*
+ * By serial number, since the kernel's names follow the order of plugging and libvirt's do not.
+ * A Xen disk has the name that the host gave it.
+ */
 static int open_disk(const char *name)
 {
 	char path[128];
 	glob_t found;
 	int disk = -1;
 
+	if (name[0] == 'x') {
+		snprintf(path, sizeof path, "/dev/%s", name);
+		return open(path, O_RDWR | O_DIRECT);
+	}
 	if (glob("/sys/block/*", 0, NULL, &found))
 		return -1;
 	for (size_t i = 0; i < found.gl_pathc && disk < 0; i++) {
@@ -153,42 +167,73 @@ static void use_network(struct device *device, const char *workload)
 
 	for (;; sleep(1)) {
 		int stream = socket(AF_INET, SOCK_STREAM, 0);
+		int unacknowledged = 0;
 		ssize_t count;
 
 		configure_interface(device->name);
 		setsockopt(stream, SOL_SOCKET, SO_BINDTODEVICE, device->name, strlen(device->name));
 		setsockopt(stream, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+		/* A short backlog wakes a slow sender often enough to keep its counters fresh. */
+		setsockopt(stream, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){ sizeof buffer }, sizeof(int));
 		if (!connect(stream, (struct sockaddr *)&peer, sizeof peer))
 			while ((count = sending ? send(stream, buffer, sizeof buffer, MSG_NOSIGNAL)
 						: recv(stream, buffer, sizeof buffer, 0)) > 0) {
+				/* Sent bytes count once they have arrived. */
+				count += unacknowledged;
+				if (sending)
+					ioctl(stream, SIOCOUTQ, &unacknowledged);
 				device->requests++;
-				device->bytes += count;
+				device->bytes += count - unacknowledged;
 			}
 		device->errors++;
 		close(stream);
 	}
 }
 
-static void work(const char *name, const char *workload, int depth)
+static struct device *find(const char *name)
 {
 	struct device *device = devices;
-	int network = !strncmp(name, "eth", 3);
-	pid_t worker;
 
 	while (device < devices + MAX_DEVICES - 1 && *device->name && strcmp(device->name, name))
 		device++;
 	strcpy(device->name, name);
+	return device;
+}
+
+/* Returns in each of `flows` processes. A disk's ring is chosen by the CPU, so they spread out. */
+static void split(int flows)
+{
+	int flow = flows - 1;
+	cpu_set_t cpus;
+
+	while (flow > 0 && fork())
+		flow--;
+	srandom(random() + flow);
+	sched_getaffinity(0, sizeof cpus, &cpus);
+	if (flows > 1)
+		pin(0, flow % CPU_COUNT(&cpus));
+}
+
+static void work(const char *name, const char *workload, int depth, int flows)
+{
+	struct device *device = find(name);
+	int network = !strncmp(name, "eth", 3);
+	pid_t worker;
+
 	if (device->worker)
-		kill(device->worker, SIGKILL);
+		kill(-device->worker, SIGKILL);
 	device->worker = 0;
 	if (!strcmp(workload, "idle"))
 		return;
 	/* On demand, because each module adds to the boot of every guest. */
 	load_modules(network ? "eth" : name[0] == 's' ? "sd" : "vd");
 	if ((worker = fork())) {
+		setpgid(worker, worker);
 		device->worker = worker;
 		return;
 	}
+	setpgid(0, 0);
+	split(flows);
 	if (network)
 		use_network(device, workload);
 	else
@@ -213,7 +258,7 @@ int main(int argc, char **argv)
 	char line[128], tag[16], name[16], workload[16];
 	struct termios console;
 	struct timespec now;
-	int depth;
+	int depth, flows;
 	long boot;
 
 	mkdir("/sys", 0755);
@@ -229,17 +274,25 @@ int main(int argc, char **argv)
 	devices = mmap(NULL, MAX_DEVICES * sizeof *devices, PROT_READ | PROT_WRITE,
 		       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	load_modules("pci");
+	/* Even an idle Xen guest connects its devices, as a real one would. */
+	load_modules("xen");
 	for (int i = 1; i < argc; i++)
-		if (sscanf(argv[i], "%15[^:]:%15[^:]:%d", name, workload, &depth) == 3)
-			work(name, workload, depth);
+		if (sscanf(argv[i], "%15[^:]:%15[^:]:%d:%d", name, workload, &depth, &flows) == 4)
+			work(name, workload, depth, flows);
 	answer("ready", boot);
 	for (;;) {
 		if (!fgets(line, sizeof line, stdin) || sscanf(line, "%15s", tag) != 1) {
 			clearerr(stdin);
 			continue;
 		}
-		if (sscanf(line, "%*s work %15s %15s %d", name, workload, &depth) == 3)
-			work(name, workload, depth);
+		if (sscanf(line, "%*s work %15s %15s %d %d", name, workload, &depth, &flows) == 4)
+			work(name, workload, depth, flows);
+		if (sscanf(line, "%*s reconnect %15s", name) == 1 && reconnect(name, find(name)->worker))
+			find(name)->errors++;
 		answer(tag, boot);
+		if (strstr(line, " reboot")) {
+			tcdrain(1);
+			reboot(RB_AUTOBOOT);
+		}
 	}
 }
