@@ -12,6 +12,14 @@ from tests.lab.xen_image import GUEST_INITRD, PACKED_GUEST_KERNEL
 FILES = "/srv/xen"
 
 REMOVE_GUESTS = f"""
+if systemctl --quiet is-active libvirtd.service libvirtd.socket; then
+    for step in destroy 'undefine --managed-save'; do
+        for domain in $(virsh list --all --name | grep -vx Domain-0); do
+            echo "$step $domain"
+        done | virsh || true
+    done
+    systemctl stop libvirtd.service 'libvirtd*.socket'
+fi
 domains() {{ xl list | awk 'NR > 2 {{ print $(NF - 4) }}'; }}
 # Pausing all of them first frees the CPU for the rest.
 for step in pause destroy; do
@@ -23,6 +31,7 @@ losetup --detach-all
 [ ! -d {FILES} ] || find {FILES} -mindepth 1 -name lost+found -prune -o ! -type d -exec rm {{}} +
 udevadm settle
 lvremove --yes --autobackup=n --select 'vg_name=lab && lv_name!~^files-'
+systemctl start xendomains
 """
 
 INSTALL_KERNEL = f"""
@@ -72,8 +81,11 @@ class XenHost(Storage):
     def start_guests(self, guests: Sequence[XenGuest]) -> None:
         """Quicker than one by one, where each busy guest slows the start of the next."""
         # A nearly still disk keeps the first guests to boot from taking the CPU from the rest.
-        for guest in guests:
-            guest.create(wait=False)
+        with self.throttled(iops=5):
+            for guest in guests:
+                guest.create(wait=False)
+            for guest in guests:
+                guest.progress(timeout=60 * len(guests) + 120)
         for guest in guests:
             guest.wait_for_progress()
 
