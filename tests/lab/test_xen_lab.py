@@ -5,13 +5,6 @@ import pytest
 from tests.lab.errors import NoProgressError
 
 
-def threads(xen, guest, suffix):
-    """The process ids of a guest's backend threads, by name."""
-    pattern = f"^(vif)?{guest.domid()}[.]{suffix}$"
-    lines = xen.run(["pgrep", "--list-full", "--full", pattern], check=False).stdout.splitlines()
-    return {name.strip("[]"): int(pid) for pid, name in map(str.split, lines)}
-
-
 def test_three_guests_split_the_disk_equally(xen, figures):
     assert xen.run(["systemctl", "--failed", "--no-legend"]).stdout == ""
     guests = [xen.guest(f"guest{n}", "randread") for n in range(3)]
@@ -25,11 +18,11 @@ def test_three_guests_split_the_disk_equally(xen, figures):
 
 def test_a_guest_works_on_after_a_rebind_a_save_and_a_reboot(xen):
     guest = xen.guest("restless", "randwrite").start()
-    first, old_threads = guest.progress(), threads(xen, guest, "xvda2-0")
+    first, old_threads = guest.progress(), guest.ring_threads()
     guest.rebind()
     assert guest.wait_for_progress().errors == 0
-    new_threads = threads(xen, guest, "xvda2-0")
-    assert new_threads.keys() == old_threads.keys()
+    new_threads = guest.ring_threads()
+    assert list(new_threads) == list(old_threads) == [f"{guest.domid()}.xvda2-0"]
     assert new_threads != old_threads
 
     guest.save()
@@ -45,8 +38,9 @@ def test_a_guest_works_on_after_a_rebind_a_save_and_a_reboot(xen):
 
 
 def test_each_backend_can_be_plugged_in_and_measured(xen, figures):
-    guest = xen.guest("plugged").start()
     qdisk = "vdev={vdev},backendtype=qdisk,direct-io-safe,target={path}"
+    # Only a guest that was created with a qdisk has the QEMU to plug in another.
+    guest = xen.guest("plugged", disks=[xen.disk("xvda", spec=qdisk)]).start()
     for label, disk in {
         "qdisk on a volume": xen.disk("xvdb", spec=qdisk),
         "qdisk on a file": xen.disk("xvdc", "file", spec=qdisk),
@@ -64,7 +58,7 @@ def test_each_backend_can_be_plugged_in_and_measured(xen, figures):
 
 def test_two_vcpus_use_two_rings_and_two_queues(xen, figures):
     guest = xen.guest("wide", "randread", nics=["rate=200KB/s"], vcpus=2, flows=2).start()
-    assert len(threads(xen, guest, "xvda2-[0-9]")) == 2
+    assert len(guest.ring_threads()) == 2
     guest.rebind()
     assert guest.wait_for_progress().errors == 0
     guest.work("idle")

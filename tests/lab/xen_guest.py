@@ -86,6 +86,13 @@ class XenGuest(Agent):
     def exists(self) -> bool:
         return not self.xl("domid", check=False).returncode
 
+    def ring_threads(self) -> dict[str, int]:
+        """The process ids of blkback's threads for this guest, by names such as 7.xvda2-0."""
+        prefix = f"{self.domid()}."
+        listing = self.host.run(["ps", "--ppid", "2", "--no-headers", "-o", "pid,comm:32"]).stdout
+        rows = (line.split() for line in listing.splitlines())
+        return {name: int(pid) for pid, name, *_ in rows if name.startswith(prefix)}
+
     def reboot(self) -> None:
         """Reboot from inside, and wait for progress in the new domain."""
         old = self._ask("reboot", 120).boot
