@@ -9,3 +9,7 @@
 #disks:
 #  /dev/disk/by-id/nvme-EXAMPLE:
 #    controller: auto    # iocost, bfq, or off to leave the disk's scheduler and controller alone
+
+# The folders of xl configs, each with its auto subfolder. With [], none is read or edited.
+#xen:
+#  configs: [/etc/xen]

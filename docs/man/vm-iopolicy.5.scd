@@ -93,7 +93,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 *profile*
 	A profile whose settings lie beneath this file's own. Value: a profile's name.
 
-*group* (next start)
+*group* (next start under libvirt, live on Xen)
 	The group in groups.d whose share the domain joins. Value: a group's name.
 
 *strict*
@@ -123,27 +123,28 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	QEMU threads that do only disk I/O.
 
 *iothreads.count* (next start)
-	How many iothreads serve the virtio-blk and virtio-scsi disks. Value: a whole number from
-	1 to 64.
+	How many iothreads serve the virtio-blk and virtio-scsi disks. Not on Xen. Value: a whole
+	number from 1 to 64.
 
 *iothreads.cpus* (live)
-	Where they run. auto is the disk's NUMA node, away from pinned vCPUs. Value: auto or CPUs
-	such as 2-3,8.
+	Where they run. auto is the disk's NUMA node, away from pinned vCPUs. On Xen it pins
+	blkback's threads and the domain's QEMU. Value: auto or CPUs such as 2-3,8.
 
 *hugepages* (next start)
-	The page size of the guest's memory, reserved at start and freed at stop. Value: 2M, 1G or
-	off.
+	The page size of the guest's memory, reserved at start and freed at stop. Not on Xen.
+	Value: 2M, 1G or off.
 
 *disks*
 	By guest device name or glob, each disk on its own. CD-ROMs only when named.
 
 *disks.DISK.cache* (next start)
-	QEMU's cache mode. none and directsync bypass the host's page cache. Value: none,
-	directsync, writethrough, writeback or unsafe.
+	QEMU's cache mode. none and directsync bypass the host's page cache. On Xen they mean
+	direct I/O, and writeback means dom0's page cache. Value: none, directsync, writethrough,
+	writeback or unsafe.
 
 *disks.DISK.aio* (next start)
-	How QEMU submits requests. native needs cache none or directsync. Value: native, threads
-	or io\_uring.
+	How QEMU submits requests. native needs cache none or directsync. Not on Xen. Value:
+	native, threads or io\_uring.
 
 *disks.DISK.discard* (next start)
 	Whether the guest's discards reach the storage. Value: unmap or ignore.
@@ -151,9 +152,11 @@ A key marked live reaches a running guest. One marked next start is pending unti
 *disks.DISK.read\_ahead* (live)
 	The host's read-ahead on the disk's block device. Value: 0 or a size such as 128K.
 
-*disks.DISK.backing* (checked only)
-	What the disk must be: phy a block device, loop a loop device, tap an image file served by
-	QEMU, auto any of them. Value: phy, tap, loop or auto.
+*disks.DISK.backing* (next start on Xen, checked only under libvirt)
+	Under libvirt, what the disk must be: phy a block device, loop a loop device, tap an image
+	file served by QEMU, auto any of them. On Xen, what serves it: phy is blkback on a block
+	device; loop is blkback on a loop device, tap is QEMU's qdisk and auto is xl's own choice,
+	all three with direct I/O. Value: phy, tap, loop or auto.
 
 *disks.DISK.limit* (live)
 	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit.
@@ -177,7 +180,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	Writes alone. Value: a bandwidth such as 200MB/s.
 
 *disks.DISK.burst* (live)
-	Higher rates, allowed for a while. Each needs the same key in the limit.
+	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.
 
 *disks.DISK.burst.iops* (live)
 	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
@@ -265,6 +268,13 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 *disks.PATH.model.wrandiops*
 	Small random writes a second. Value: a whole number from 1 to 10^15.
+
+*xen*
+	Guests that xl starts.
+
+*xen.configs*
+	Where the guests' xl configs are; each folder's auto subfolder counts too. With [], none
+	is read or edited. Default: [/etc/xen]. Value: a list of absolute paths.
 
 ; End of generated keys
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.shapes import Compiled
 
 # Raise it with any change to shapes.Compiled, or to what that holds.
-FORMAT = 2
+FORMAT = 3
 
 
 class Cached:

@@ -45,11 +45,17 @@ class Io(Section):
 class IoThreads(Section):
     count: Annotated[
         values.ThreadCount | None,
-        Doc("How many iothreads serve the virtio-blk and virtio-scsi disks.", NEXT_START),
+        Doc(
+            "How many iothreads serve the virtio-blk and virtio-scsi disks. Not on Xen.", NEXT_START
+        ),
     ] = None
     cpus: Annotated[
         values.CpusOrAuto | None,
-        Doc("Where they run. auto is the disk's NUMA node, away from pinned vCPUs.", LIVE),
+        Doc(
+            "Where they run. auto is the disk's NUMA node, away from pinned vCPUs. "
+            "On Xen it pins blkback's threads and the domain's QEMU.",
+            LIVE,
+        ),
     ] = None
 
 
@@ -73,11 +79,18 @@ class Disk(Section):
 
     cache: Annotated[
         values.Cache | None,
-        Doc("QEMU's cache mode. none and directsync bypass the host's page cache.", NEXT_START),
+        Doc(
+            "QEMU's cache mode. none and directsync bypass the host's page cache. "
+            "On Xen they mean direct I/O, and writeback means dom0's page cache.",
+            NEXT_START,
+        ),
     ] = None
     aio: Annotated[
         values.Aio | None,
-        Doc("How QEMU submits requests. native needs cache none or directsync.", NEXT_START),
+        Doc(
+            "How QEMU submits requests. native needs cache none or directsync. Not on Xen.",
+            NEXT_START,
+        ),
     ] = None
     discard: Annotated[
         values.Discard | None, Doc("Whether the guest's discards reach the storage.", NEXT_START)
@@ -88,9 +101,12 @@ class Disk(Section):
     backing: Annotated[
         values.Backing | None,
         Doc(
-            "What the disk must be: phy a block device, loop a loop device, "
-            "tap an image file served by QEMU, auto any of them.",
-            CHECKED,
+            "Under libvirt, what the disk must be: phy a block device, loop a loop device, "
+            "tap an image file served by QEMU, auto any of them. "
+            "On Xen, what serves it: phy is blkback on a block device; "
+            "loop is blkback on a loop device, tap is QEMU's qdisk "
+            "and auto is xl's own choice, all three with direct I/O.",
+            f"{NEXT_START} on Xen, {CHECKED} under libvirt",
         ),
     ] = None
     limit: Annotated[
@@ -99,7 +115,10 @@ class Disk(Section):
     ] = None
     burst: Annotated[
         Burst | None,
-        Doc("Higher rates, allowed for a while. Each needs the same key in the limit.", LIVE),
+        Doc(
+            "Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.",
+            LIVE,
+        ),
     ] = None
 
 
@@ -120,7 +139,10 @@ class Profile(Versioned):
     ] = None
     group: Annotated[
         values.GroupName | None,
-        Doc("The group in groups.d whose share the domain joins.", NEXT_START),
+        Doc(
+            "The group in groups.d whose share the domain joins.",
+            f"{NEXT_START} under libvirt, {LIVE} on Xen",
+        ),
     ] = None
     strict: Annotated[
         values.Flag | None,
@@ -135,7 +157,8 @@ class Profile(Versioned):
     hugepages: Annotated[
         values.Hugepages | None,
         Doc(
-            "The page size of the guest's memory, reserved at start and freed at stop.", NEXT_START
+            "The page size of the guest's memory, reserved at start and freed at stop. Not on Xen.",
+            NEXT_START,
         ),
     ] = None
     disks: Annotated[
@@ -199,10 +222,20 @@ class HostDisk(Section):
     ] = None
 
 
+class Xen(Section):
+    configs: Annotated[
+        values.Folders | None,
+        Doc(
+            "Where the guests' xl configs are; each folder's auto subfolder counts too. "
+            "With [], none is read or edited. Default: [/etc/xen]."
+        ),
+    ] = None
+
+
 class Host(Versioned):
     """This host's disks, CPUs and habits, in host.yaml."""
 
-    later: ClassVar = ("xen", "migration")
+    later: ClassVar = ("migration",)
 
     apply: Annotated[
         values.Apply | None,
@@ -213,6 +246,7 @@ class Host(Versioned):
         dict[str, HostDisk | None] | None,
         Doc("The host's physical disks, by path.", selector=(values.DevicePath, "PATH")),
     ] = None
+    xen: Annotated[Xen | None, Doc("Guests that xl starts.")] = None
 
 
 MODELS: dict[str, type[Section]] = {

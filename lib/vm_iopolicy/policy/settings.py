@@ -50,7 +50,12 @@ class HostDisk(TypedDict, total=False):
     model: dict[str, int]  # All of rbps, rseqiops, rrandiops, wbps, wseqiops and wrandiops.
 
 
+class Xen(TypedDict, total=False):
+    configs: list[str]  # Absolute paths of folders. Empty means that no config is read or edited.
+
+
 class HostSettings(TypedDict, total=False):
     apply: Literal["auto", "manual"]
     io_cpus: list[int]
     disks: dict[str, HostDisk]
+    xen: Xen

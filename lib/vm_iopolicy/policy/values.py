@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
-from vm_iopolicy.policy.forms import Choice, Cpus, Name, Whole
+from vm_iopolicy.policy.forms import Choice, Cpus, Form, Name, Whole
 
 
 class Version(Whole):
@@ -101,14 +101,35 @@ class ProfileName(Name):
 
 class DiskName(Name):
     noun, pattern = "a guest device name or a glob", r"[a-z0-9*?!\[\]-]{1,32}"
-    hint = "use the target that virsh domblklist shows, such as vda"
+    hint = "use the target that virsh domblklist shows or the xl config's vdev: vda, xvda"
 
 
 class NicName(Name):
     noun, pattern = "a MAC address, netN, a bridge, a network or a glob", r"[^/\x00\n]{1,64}"
-    hint = "virsh domiflist shows the addresses, bridges and networks"
+    hint = "virsh domiflist or the xl config's vif shows the addresses, bridges and networks"
 
 
 class DevicePath(Name):
     noun, pattern = "the path of a disk", r"/[^\x00\n]{1,1024}"
     hint = "use a path that survives a reboot, such as one in /dev/disk/by-id"
+
+
+class Folder(Name):
+    noun, pattern = "the absolute path of a folder", r"/[^\x00\n]{0,1024}"
+    hint = "start the path with /, as in /etc/xen"
+
+
+class Folders(Form):
+    @classmethod
+    def expected(cls) -> str:
+        return "a list of absolute paths"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        path = {"type": "string", "pattern": f"^(?:{Folder.pattern})$"}
+        return [path, {"type": "array", "items": path}]
+
+    @classmethod
+    def parse(cls, value: object) -> object:
+        """One path alone is a list of one."""
+        return [Folder.parse(each) for each in (value if isinstance(value, list) else [value])]

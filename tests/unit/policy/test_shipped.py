@@ -124,7 +124,7 @@ def test_the_installed_configuration_changes_nothing(site, checkout):
     assert (site.load().host, site.resolve("README")) == ({}, None)
     text = (site.config / "host.yaml").read_text()
     site.write("host.yaml", re.sub(r"^#(?! [A-Z])", "", text, flags=re.MULTILINE))
-    assert set(site.load().host) == {"apply", "io_cpus", "disks"}
+    assert set(site.load().host) == {"apply", "io_cpus", "disks", "xen"}
 
 
 def test_the_examples_are_valid(site, checkout):

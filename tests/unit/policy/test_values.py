@@ -94,3 +94,17 @@ def test_globs_agree_with_fnmatch():
             name = "".join(rng.choices("aabbcя]-[\\", k=rng.randrange(5)))
             wanted = fnmatch.fnmatchcase(name, glob) or name == glob
             assert patterns.matches(glob, name) == wanted, (glob, name)
+
+
+@pytest.mark.parametrize(
+    ("written", "xen"),
+    [
+        ("[/etc/xen, /srv/my guests]", {"configs": ["/etc/xen", "/srv/my guests"]}),
+        ("/srv/xen", {"configs": ["/srv/xen"]}),
+        ("[]", {"configs": []}),
+        ("null", {}),
+    ],
+)
+def test_the_folders_of_xl_configs(site, written, xen):
+    site.write("host.yaml", f"xen: {{configs: {written}}}")
+    assert site.load().host == {"xen": xen}
