@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from vm_iopolicy.errors import Refused
 
-Fields = dict[str, str]
+Fields = Mapping[str, str]
 
 CHOICES = {
     "format": ("raw", "qcow", "qcow2", "vhd", "qed", "empty"),
@@ -77,6 +79,8 @@ def split(text: str) -> list[Word]:
     return words
 
 
+# One edit and its checks read the same few specs dozens of times.
+@functools.lru_cache(maxsize=256)
 def read(text: str) -> Fields:
     """Every field, with xl's defaults. Raises Refused."""
     if "\0" in text:
@@ -100,7 +104,7 @@ def read(text: str) -> Fields:
 
 class _Reader:
     def __init__(self) -> None:
-        self.fields: Fields = {}
+        self.fields: dict[str, str] = {}
         self.has_all_positions = False
 
     def take(self, word: Word) -> None:

@@ -11,6 +11,7 @@ from vm_iopolicy.hypervisors.xen import diskgrammar
 from vm_iopolicy.hypervisors.xen.diskgrammar import Fields, Word
 
 EDITABLE = ("script", "backendtype", "direct", "discard")
+COLO_KEYS = ("colo-host", "colo-port", "colo-export", "active-disk", "hidden-disk")
 
 
 class DiskSpec(NamedTuple):
@@ -58,7 +59,10 @@ def contradiction(text: str) -> str | None:
         return f"backendtype={kind} cannot have a script"
     if disk.script is not None and disk.format not in formats["phy"]:
         return f"the format {disk.format} cannot have a script"
-    if diskgrammar.read(text).get("specification") == "virtio":
+    fields = diskgrammar.read(text)
+    if kind == "phy" and (fields.get("colo") == "yes" or fields.keys() & COLO_KEYS):
+        return "backendtype=phy cannot serve COLO"
+    if fields.get("specification") == "virtio":
         return None if kind in (None, "standalone") else f"backendtype={kind} cannot serve virtio"
     needs_path = kind in (None, "phy") and disk.script is None and disk.backend is None
     if needs_path and re.match(r"[a-z][a-z0-9+]*:", disk.target):

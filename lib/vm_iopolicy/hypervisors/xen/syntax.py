@@ -17,7 +17,7 @@ _TOKEN = re.compile(
       | (?P<string>'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")
       | (?P<newline>(?:\#.*)?\n)
       | (?P<sign>\+=|[][,;=])
-      | (?P<end>\Z)
+      | (?P<end>[\x00-\x7f\udc80-\udcff]?\Z)  # xl overlooks one stray byte at the very end.
       | (?P<other>.)
     )""",
     re.VERBOSE,
