@@ -91,6 +91,9 @@ def test_any_byte_survives():
     ("text", "message"),
     [
         ("name = 'a'\r\n", "1:11: xl rejects a carriage return"),
+        ("# web\rname = 'a'\r", "1:6: xl rejects a carriage return"),
+        ("name\xa0= 'a'", "1:5: unexpected no-break space"),
+        ("name = \u201ca\u201d", "1:8: unexpected left double quotation mark"),
         ("\ufeffname = 'a'\n", "1:1: xl rejects a byte order mark"),
         ("name = 'a'\n# end", "2:1: the last line is a comment with no newline"),
         ("name = 'a\n'\n", "1:8: the string does not end"),

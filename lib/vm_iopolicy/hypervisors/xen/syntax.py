@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from vm_iopolicy.errors import Refused
@@ -161,9 +162,22 @@ class _Parser:
         self.kind = self.token if kind == "sign" else kind
         self.start, self.end = found.span(kind)
         if kind == "other":
-            hint = "write keys in lower case, and text in quotes" if self.token.isalpha() else None
-            usual = f"unexpected {self.token!r}", hint or _NOT_PYTHON
-            raise self._refusal(self.start, *_STRAYS.get(self.token, usual))
+            raise self._stray()
+
+    def _stray(self) -> Refused:
+        # With carriage returns for line ends, the first comment runs to the end of the file.
+        at = max(self.start, self.text.find("\r", self.start)) if self.token == "#" else self.start
+        stray = self.text[at]
+        if stray in _STRAYS:
+            return self._refusal(at, *_STRAYS[stray])
+        if not (stray.isascii() and stray.isprintable()):
+            hint = "retype the line with plain spaces and quotes"
+        elif stray.isalpha():
+            hint = "write keys in lower case, and text in quotes"
+        else:
+            hint = _NOT_PYTHON
+        name = "" if stray.isascii() else unicodedata.name(stray, "").lower()
+        return self._refusal(at, f"unexpected {name or repr(stray)}", hint)
 
     def _expected(self, what: str) -> Refused:
         # A string may be a password, so it is not shown.
