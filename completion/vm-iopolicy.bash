@@ -19,7 +19,12 @@ _vm_iopolicy_paths() {
 
 _vm_iopolicy_domains() {
     local typed=$1 config=$2 file names
-    mapfile -t names < <(timeout 2 virsh --readonly --connect qemu:///system list --all --name 2>/dev/null)
+    # On a Xen host virsh could start libvirtd, which stops xendomains.
+    if [[ -e /proc/xen/capabilities && $(</proc/xen/capabilities) == *control_d* ]]; then
+        mapfile -t names < <(timeout 2 xl list 2>/dev/null | awk 'NR > 2 { print $1 }')
+    else
+        mapfile -t names < <(timeout 2 virsh --readonly --connect qemu:///system list --all --name 2>/dev/null)
+    fi
     for file in "$config"/domains.d/*.{yaml,yml,json}; do
         if [[ -f $file ]]; then
             file=${file##*/}
@@ -76,7 +81,7 @@ _vm_iopolicy() {
         ;;
     hook)
         case $((COMP_CWORD - at)) in
-        1) _vm_iopolicy_offer "$typed" qemu ;;
+        1) _vm_iopolicy_offer "$typed" qemu libxl xen ;;
         2) _vm_iopolicy_domains "$typed" "$config" ;;
         esac
         ;;

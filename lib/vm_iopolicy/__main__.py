@@ -7,6 +7,12 @@ import sys
 
 from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
 
+HOOKS = {
+    "qemu": "vm_iopolicy.hypervisors.libvirt.hook",
+    "libxl": "vm_iopolicy.hypervisors.xen.libxl",
+    "xen": "vm_iopolicy.hypervisors.xen.script",
+}
+
 
 def main() -> int:
     # Hooks are on every guest's start path, and argparse alone costs a bare interpreter start.
@@ -14,21 +20,21 @@ def main() -> int:
     words = sys.argv[1:]
     while len(words) > 1 and words[0] in folders:
         folders[words[0]], words = words[1], words[2:]
-    if words[:2] == ["hook", "qemu"] and len(words) >= 4:
-        return _hook(Paths(*folders.values()), words[2], words[3])
+    if len(words) >= 4 and words[0] == "hook" and words[1] in HOOKS:
+        return run_hook(Paths(*folders.values()), *words[1:4])
 
     from vm_iopolicy.cli import app
 
     return app.main(sys.argv[1:])
 
 
-def _hook(paths: Paths, name: str, phase: str) -> int:
+def run_hook(paths: Paths, caller: str, name: str, phase: str) -> int:
     # Collecting, during the imports and again at exit, would be an eighth of a hook's time.
     gc.disable()
     try:
-        from vm_iopolicy.hypervisors.libvirt import hook
-
-        return hook.main(paths, name, phase)
+        __import__(HOOKS[caller])
+        status: int = sys.modules[HOOKS[caller]].main(paths, name, phase)
+        return status
     finally:
         gc.freeze()
         gc.enable()

@@ -21,6 +21,18 @@ class Refused(Error):
     """The input is invalid or the host cannot do it. Nothing was changed."""
 
 
+class Busy(Refused):
+    """The domain cannot be changed just now."""
+
+
+class Gone(Refused):
+    """The domain no longer exists."""
+
+
+class Unreachable(Refused):
+    """The hypervisor does not answer."""
+
+
 class RolledBack(Error):
     """A change failed, and everything before it was put back."""
 

@@ -15,14 +15,14 @@ from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
 # Each verb is a module here with configure(parser) and run(args, paths).
 VERBS = {
     "check": "validate the policy files, or a candidate for one",
-    "render": "print a libvirt domain XML with the policy applied",
+    "render": "print a libvirt domain XML or an xl config with the policy applied",
     "explain": "show a domain's resolved policy, and where each value comes from",
     "plan": "show what apply would change",
     "apply": "put the policy in force",
     "revert": "put back what was there before, until the next apply",
     "status": "compare the policy with what the kernel and the hypervisor hold",
     "calibrate": "measure a disk, so that weights hold on it",
-    "hook": "what the installed libvirt hook calls",
+    "hook": "what the installed libvirt hooks and Xen scripts call",
     "service": "what vm-iopolicy.service runs",
 }
 

@@ -18,22 +18,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.cli.changing import Run
-    from vm_iopolicy.hypervisors.libvirt.connection import Connection
-    from vm_iopolicy.hypervisors.libvirt.reconcile import release_vanished
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
-    connection = Connection()
-    domains = connection.select(args.domains)
+    inventory = Inventory.connect()
+    if args.domains:
+        # A name that is wrong must not leave the files accepted.
+        inventory.select(inventory.domains(store.load(paths).host), args.domains)
     policies = store.accept(paths)
+    domains = inventory.select(inventory.domains(policies.host), args.domains)
     for problem in policies.problems:
         warn(str(problem))
+    for unread in inventory.problems(policies.host):
+        warn(f"warning: {unread}")
     applying = Run(paths, args.json)
-    release_vanished(connection, paths, lift_marks=not args.domains)
+    inventory.tidy(policies, paths, lift_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.
     for _ in range(ROUNDS):
         applying.change(domains, policies, reverted=False)
         applied, policies = policies, store.load(paths)
         if policies.generation == applied.generation or applying.status:
             break
+    inventory.tidy(policies, paths)
     if policies.problems:
         applying.status = max(applying.status, 1)
     return applying.finish(problems=[str(problem) for problem in policies.problems])

@@ -10,13 +10,11 @@ from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error
-from vm_iopolicy.hypervisors.libvirt import reconcile
-from vm_iopolicy.hypervisors.libvirt.connection import Busy, Domain, Gone, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.errors import Busy, Error, Gone
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain, Survey
     from vm_iopolicy.policy.store import PolicySet
 
 # How long the whole command waits for guests that are starting, stopping or migrating.
@@ -50,8 +48,8 @@ class Run:
     def _try(self, domain: Domain, policies: PolicySet, reverted: bool, last_try: bool) -> bool:
         """False if the domain is busy, and worth another try."""
         try:
-            steps, survey = reconcile.reconcile(domain, policies, self.paths, reverted)
-            notes.clear_incident(self.paths, domain.uuid, even_refusal=False)
+            steps, survey = domain.reconcile(policies, self.paths, reverted)
+            notes.clear_incident(self.paths, domain.key, even_refusal=False)
         except Gone:
             return True
         except (Error, OSError) as error:
@@ -64,7 +62,7 @@ class Run:
         if steps or (survey and survey.policy):
             report = self._report(domain)
             report["changes"] += [step._asdict() for step in steps]
-            report["warnings"] = self._shortfalls(survey, policies) if survey else []
+            report["warnings"] = self._shortfalls(domain, survey, policies) if survey else []
             if not self.as_json:
                 for step in steps:
                     print(printable(f"{domain.name}: {step.describe()}"), flush=True)
@@ -75,18 +73,18 @@ class Run:
     def _report(self, domain: Domain) -> dict[str, Any]:
         empty: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
         return self._reports.setdefault(
-            domain.uuid, {"name": domain.name, "uuid": domain.uuid, **empty}
+            domain.key, {"name": domain.name, "uuid": domain.uuid, **empty}
         )
 
-    def _shortfalls(self, before: Survey, policies: PolicySet) -> list[str]:
+    def _shortfalls(self, domain: Domain, before: Survey, policies: PolicySet) -> list[str]:
         """Success must not read as though every setting held."""
         if not before.policy:
             return []
         try:
-            with translated():
-                after = Survey(before.domain, before.policy, policies.host, self.paths)
+            with domain.access():
+                after = domain.survey(before.policy, policies.host, self.paths)
                 findings = after.findings(Ledger(self.paths))
         except (Error, OSError) as error:
             return [f"cannot look at the result: {cause(error)}"]
-        states = (UNENFORCEABLE, PENDING) if after.live else (UNENFORCEABLE,)
+        states = (UNENFORCEABLE, PENDING) if after.running else (UNENFORCEABLE,)
         return [each.describe() for each in findings if each.state in states] + after.warnings()

@@ -16,11 +16,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.hypervisors.libvirt.connection import Connection
-    from vm_iopolicy.hypervisors.libvirt.forecast import forecast
+    from vm_iopolicy.hypervisors.forecast import forecast
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
     policies = store.preview(paths)
-    report = forecast(Connection(), args.domains, policies, paths)
+    report = forecast(Inventory.connect(), args.domains, policies, paths)
     report["problems"] = [str(problem) for problem in policies.problems]
     for problem in report["problems"]:
         warn(problem)

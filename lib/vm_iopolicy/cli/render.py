@@ -50,7 +50,9 @@ READ: list[tuple[str, list[str], Callable[[str], object]]] = [
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a domain's XML, or - for standard input")
+    parser.add_argument(
+        "file", metavar="FILE", help="a domain's XML or xl config, or - for standard input"
+    )
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
@@ -59,28 +61,57 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         source = file.read(LARGEST + 1)
     if len(source) > LARGEST:
         raise Refused(f"{origin}: larger than {LARGEST >> 20} MiB")
+    is_xml = source.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"<", b"")
+    sys.stdout.buffer.write((_xml if is_xml else _xl_config)(source, origin, paths))
+    return 0
+
+
+def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
+    from vm_iopolicy.hypervisors.xen import config, stored
+
+    found = config.Config(config.decode(source), origin)
+    if not found.name:
+        raise Refused(f"{origin}: the config has no name=")
+    policies = store.preview(paths)
+    policy = policies.resolve(found.name, found.uuid)
+    revision = stored.Revision(found, policy, here=False)
+    if revision.obstacle:
+        raise revision.obstacle
+    unmet = [
+        f"disks.{disk}.{wish.key} is {wish.state}: {wish.reason}"
+        for disk, wishes in revision.wishes.items()
+        for wish in wishes
+        if wish.state == UNENFORCEABLE
+    ]
+    _warn(policies, unmet + revision.warnings, None if policy else found.name)
+    return config.encode(revision.text)
+
+
+def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     definition = Definition(source, origin)
     _check(definition)
     policies = store.preview(paths)
     policy = policies.resolve(definition.name, definition.uuid)
     revision = render.revise(definition, policy, policies.host, render.ANYWHERE)
 
-    for problem in policies.problems:
-        warn(str(problem))
     wishes = revision.wishes
     unmet = [
         f"{s.key} is {s.state}: {s.reason}" for s in wishes.settings if s.state == UNENFORCEABLE
     ]
     # The XML may be meant for another host, so what this one lacks is only a warning.
-    for warning in (*unmet, *wishes.refusals, *wishes.warnings):
-        warn(f"warning: {warning}")
-    if not policy:
-        warn(f"warning: no policy matches {definition.name}")
+    warnings = [*unmet, *wishes.refusals, *wishes.warnings]
+    _warn(policies, warnings, None if policy else definition.name)
     if revision.alters(definition):
         revision.write_to(definition)
-        source = definition.xml().encode()
-    sys.stdout.buffer.write(source)
-    return 0
+        return definition.xml().encode()
+    return source
+
+
+def _warn(policies: store.PolicySet, warnings: list[str], unmatched: str | None) -> None:
+    for problem in policies.problems:
+        warn(str(problem))
+    for warning in warnings + ([f"no policy matches {unmatched}"] if unmatched else []):
+        warn(f"warning: {warning}")
 
 
 def _check(definition: Definition) -> None:
@@ -91,7 +122,7 @@ def _check(definition: Definition) -> None:
     if not definition.name:
         raise refusal(root, "the domain has no <name>")
     if root.get("type") in OTHER_HYPERVISORS:
-        raise refusal(root, f"the domain is for {root.get('type')}, and only QEMU is supported")
+        raise refusal(root, f"the domain is for {root.get('type')}, and only QEMU's XML is edited")
     for disk in children(definition.devices, "disk"):
         target = attribute(disk, "target", "dev")
         if not target:

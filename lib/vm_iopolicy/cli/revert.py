@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.host import kernel
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 
@@ -34,28 +35,50 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         return 0
 
     from vm_iopolicy.cli.changing import Run
-    from vm_iopolicy.hypervisors.libvirt.connection import Connection, translated
-    from vm_iopolicy.hypervisors.libvirt.reconcile import is_untouched
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
-    domains = Connection().select(args.domains)
+    inventory = Inventory.connect()
     policies = store.load(paths)
+    domains = inventory.select(inventory.domains(policies.host), args.domains)
     # Marking a domain that has no policy would silently keep a later one from it.
-    with translated():
-        ours = [
-            domain
-            for domain in domains
-            if policies.concerns(domain.name, domain.uuid) or not is_untouched(domain, paths)
-        ]
+    ours = []
+    for domain in domains:
+        with domain.access():
+            if policies.concerns(domain.name, domain.uuid) or not domain.is_untouched(paths):
+                ours.append(domain)
     reverting = Run(paths, args.json)
     reverting.change(ours, policies, reverted=True)
+    inventory.tidy(policies, paths)
     return reverting.finish()
 
 
 def _remove(paths: Paths) -> Iterator[str]:
-    try:
+    for part in (_withdraw_from_libvirt, _withdraw_from_xen, _release_host):
+        try:
+            yield from part(paths)
+        except (Error, OSError) as error:
+            yield f"whatever was not reached: {cause(error)}"
+
+
+def _withdraw_from_libvirt(paths: Paths) -> Iterator[str]:
+    stored = kernel.entries("/etc/libvirt/qemu") + kernel.entries("/run/libvirt/qemu")
+    if not kernel.is_dom0() or any(name.endswith(".xml") for name in stored):
         from vm_iopolicy.hypervisors.libvirt import removal
 
         yield from removal.withdraw_all(paths)
-        yield from removal.release_host(paths)
-    except (Error, OSError) as error:
-        yield f"whatever was not reached: {cause(error)}"
+
+
+def _withdraw_from_xen(paths: Paths) -> Iterator[str]:
+    from vm_iopolicy.hypervisors.xen.removal import withdraw_all
+
+    return withdraw_all(paths)
+
+
+def _release_host(paths: Paths) -> Iterator[str]:
+    """Hugepages that are in use turn into surplus pages, which go when their guest stops."""
+    from vm_iopolicy.engine import ledger
+
+    with ledger.locked(paths) as book:
+        for key in list(book.claims):
+            book.release(key)
+        yield from (knob.describe() for knob in book.leftovers())

@@ -10,12 +10,12 @@ from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error
+from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.libvirt.connection import Domain
+    from vm_iopolicy.hypervisors.driver import Domain
 
 NOT_AS_WANTED = 3
 
@@ -26,13 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.hypervisors.libvirt.connection import Connection
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
-    domains = Connection().select(args.domains)
+    inventory = Inventory.connect()
     policies = store.load(paths)
+    domains = inventory.select(inventory.domains(policies.host), args.domains)
     reports = [report for domain in domains if (report := _examine(domain, policies, paths))]
-    chosen = {domain.uuid for domain in domains}
-    incidents = [i for i in notes.incidents(paths) if not args.domains or i["uuid"] in chosen]
+    chosen = {domain.key for domain in domains}
+    incidents = [i for i in notes.incidents(paths) if not args.domains or notes.key_of(i) in chosen]
     report = {
         "domains": [each for each in reports if each["managed"]],
         "unmanaged": [each["name"] for each in reports if not each["managed"]],
@@ -44,30 +45,27 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         ],
         "waiting": policies.waiting,
         "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
+        "unreadable": inventory.problems(policies.host),
     }
     if args.json:
         print_json(report)
     else:
-        _print(report)
+        _print(report, inventory.title)
     states = {setting["state"] for each in reports for setting in each["settings"]}
     return NOT_AS_WANTED if states & {DRIFTED, UNENFORCEABLE} else 0
 
 
 def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
-    from vm_iopolicy.hypervisors.libvirt import reconcile
-    from vm_iopolicy.hypervisors.libvirt.connection import Gone, translated
-    from vm_iopolicy.hypervisors.libvirt.survey import Survey
-
-    reverted = notes.is_reverted(paths, domain.uuid)
+    reverted = notes.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
     running = False
     try:
-        with translated():
-            running = bool(domain.handle.isActive())
+        with domain.access():
+            running = domain.is_running()
             policy = policies.resolve(domain.name, domain.uuid)
-            if policy or not reconcile.is_untouched(domain, paths):
-                survey = Survey(domain, policy, policies.host, paths)
+            if policy or not domain.is_untouched(paths):
+                survey = domain.survey(policy, policies.host, paths)
                 warnings = survey.warnings()
                 survey.check()
                 book = Ledger(paths)
@@ -96,7 +94,7 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     }
 
 
-def _print(report: dict[str, Any]) -> None:
+def _print(report: dict[str, Any], hypervisor: str) -> None:
     print_columns(
         (domain["name"], setting["key"], setting["wanted"], setting["state"], setting["reason"])
         for domain in report["domains"]
@@ -112,6 +110,7 @@ def _print(report: dict[str, Any]) -> None:
         what = "start refused" if each["refused"] else "failed"
         lines.append(f"{each['domain']}: {what} at {each['time']}: {each['message']}")
     lines += [f"not put back yet: {what}" for what in report["leftovers"]]
+    lines += [f"warning: {problem}" for problem in report["unreadable"]]
     for problem in report["problems"]:
         lines.append(problem["message"])
         if problem["last_valid_in_use"]:
@@ -119,4 +118,4 @@ def _print(report: dict[str, Any]) -> None:
     if report["waiting"]:
         lines.append("edited files are waiting for: vm-iopolicy apply")
     if lines or not report["domains"]:
-        print(printable("\n".join(lines) or "libvirt has no domains"))
+        print(printable("\n".join(lines) or f"{hypervisor} has no domains"))

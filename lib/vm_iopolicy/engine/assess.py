@@ -38,6 +38,9 @@ class HostSetting(NamedTuple):
     reason: str = ""
     read_at_open: bool = False  # A process keeps the value that it found on opening the device.
 
+    def expectation(self) -> Finding:
+        return Finding(self.key, self.wanted, self.state, self.reason)
+
 
 class Control(NamedTuple):
     """How weights come to hold on one physical disk."""
@@ -72,6 +75,9 @@ class Host:
             if self.choice(disk) in (BFQ, "off")
             and queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
         ]
+
+    def shares_by_weight(self, disk: Disk) -> bool:
+        return queues.iocost_is_on(disk) or queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
 
     def control(self, disk: Disk) -> Control:
         choice = self.choice(disk)
@@ -124,7 +130,10 @@ def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
     return list(found.values()), obstacles
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+def assess(
+    guest: Guest, policy: Policy, host: Host, check_backing: bool = True
+) -> list[HostSetting]:
+    """A hypervisor that can choose a disk's backing judges that itself."""
     settings = []
     if is_weighted(policy):
         settings += _weights(guest, policy, host)
@@ -135,7 +144,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
         storage = disks.locate(disk.path) if disk.path else None
         if "read_ahead" in wished:
             settings.append(_read_ahead(disk, storage, wished["read_ahead"]))
-        if wished.get("backing", "auto") != "auto":
+        if check_backing and wished.get("backing", "auto") != "auto":
             settings.append(_backing(disk, storage, wished["backing"]))
     return settings
 
@@ -143,7 +152,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
 def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
     """Holds the setting against what the kernel has."""
     key, wanted, wants, state, reason, read_at_open = setting
-    if not guest.process:
+    if not guest.running:
         if state == ENFORCED:
             return Finding(key, wanted, PENDING, AT_NEXT_START)
         return Finding(key, wanted, state, reason)
@@ -157,9 +166,19 @@ def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
         if not knob.holds(found, value):
             why = "another guest on the same device asks for more"
             return Finding(key, wanted, UNENFORCEABLE, why, shown)
-        if read_at_open and ledger.changed_at(knob) > guest.process.started_at():
+        if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
             return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
     return Finding(key, wanted, state, reason, shown)
+
+
+def unwanted(guest: Guest, wants: Sequence[Want], ledger: Ledger) -> list[Finding]:
+    """What is still held for a running guest that no longer asks for it."""
+    keys = {want.knob.key for want in wants}
+    return [
+        Finding(knob.describe(), "-", DRIFTED, "not put back yet")
+        for knob in (ledger.held_for(guest.uuid) if guest.running else ())
+        if knob.key not in keys and not knob.host_wide and knob.exists()
+    ]
 
 
 def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
@@ -175,7 +194,7 @@ def _weights(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
     def setting(key: str, weight: int, cgroup: str | None, bfq: list[str]) -> HostSetting:
         wants = list(mechanism)
         if cgroup:
-            wants.append(Want(weights.UnitWeight(cgroup), weights.value_of(weight, bfq)))
+            wants.append(Want(weights.of(cgroup), weights.value_of(weight, bfq)))
         causes = list(obstacles)
         if on_bfq and weight > weights.BFQ_HIGHEST:
             causes.append(f"BFQ's highest weight is {weights.BFQ_HIGHEST}")
@@ -220,10 +239,8 @@ def _io_class(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
     if not ioprio.supported():
         why = f"there is no support for I/O classes on {ioprio.ARCHITECTURE}"
         return [HostSetting("io.class", io_class, (), UNENFORCEABLE, why)]
-    on_threads = []
-    if guest.process:
-        knob = ioprio.IoPriority(*map(str, guest.process))
-        on_threads.append(Want(knob, [ioprio.encode(io_class, io.get("priority"))]))
+    value = [ioprio.encode(io_class, io.get("priority"))]
+    on_threads = [Want(ioprio.IoPriority.of(worker), value) for worker in guest.workers]
 
     # Best effort is what every other guest has, so it needs nothing of the disks.
     beneath, obstacles = ([], []) if io_class == "best-effort" else physical_disks(guest)

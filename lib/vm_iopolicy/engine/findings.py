@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from vm_iopolicy.errors import Refused
 
 ENFORCED = "enforced"
 PENDING = "pending"
@@ -22,3 +25,21 @@ class Finding(NamedTuple):
 
     def describe(self) -> str:
         return f"{self.key} is {self.state}" + (f" ({self.reason})" if self.reason else "")
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    sections = ("group", "io", "iothreads", "hugepages", "disks", "network")
+    return sorted(findings, key=lambda each: (sections.index(each.key.partition(".")[0]), each.key))
+
+
+def unmet(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.state in (PENDING, UNENFORCEABLE)]
+
+
+def refuse_unless_met(findings: Iterable[Finding], hint_if_pending: str) -> None:
+    """For a strict policy."""
+    if short := unmet(findings):
+        raise Refused(
+            "the policy is strict, and " + "; ".join(finding.describe() for finding in short),
+            hint_if_pending if any(finding.state == PENDING for finding in short) else None,
+        )

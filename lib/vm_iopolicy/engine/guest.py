@@ -28,10 +28,20 @@ class PageDemand(NamedTuple):
 
 class Guest(NamedTuple):
     name: str
-    uuid: str
+    uuid: str  # Or whatever else names its claim in the ledger.
     disks: list[GuestDisk]
     process: Process | None = None
-    scope: str | None = None  # The cgroup of its systemd scope.
-    group: str | None = None  # The group whose slice holds that scope.
+    scope: str | None = None  # Its own cgroup.
+    group: str | None = None  # The group whose slice holds that cgroup.
     pid_file: str | None = None  # Where its process will be named, once there is one.
     sleeps_with_requests: Callable[[], bool] = bool  # Asked only of a very low weight.
+    # For a running guest that is no process of this host: those that do its I/O just now.
+    servants: tuple[Process, ...] | None = None
+
+    @property
+    def running(self) -> bool:
+        return bool(self.process) or self.servants is not None
+
+    @property
+    def workers(self) -> tuple[Process, ...]:
+        return (self.process,) if self.process else self.servants or ()

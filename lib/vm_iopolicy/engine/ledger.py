@@ -18,11 +18,12 @@ from vm_iopolicy.engine import pools, transaction
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.pools import Records
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.host import kernel, queues
+from vm_iopolicy.host import cgroups, kernel, queues, shaping, switch
+from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.host.ioprio import IoPriority
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.host.weights import UnitWeight
+from vm_iopolicy.host.weights import PlainWeight, UnitWeight
 from vm_iopolicy.knob import Knob, Value, Want
 from vm_iopolicy.paths import LEDGER, Paths
 
@@ -37,6 +38,16 @@ KNOBS: dict[str, type[Knob]] = {
         UnitWeight,
         IoPriority,
         Pool,
+        PlainWeight,
+        Affinity,
+        queues.LoopDirect,
+        cgroups.Folder,
+        cgroups.Member,
+        cgroups.Limit,
+        shaping.ToGuest,
+        shaping.FromGuest,
+        switch.ToGuest,
+        switch.FromGuest,
     )
 }
 
@@ -94,9 +105,10 @@ class Ledger:
             if not knob.holds(found, holding["written"]):
                 changes.append(Change(knob, found, holding["written"]))
                 holding["at"] = now()
+        changes.sort(key=lambda change: change.knob.lingers and change.knob.key not in wanted)
 
         earlier = claims.pop(guest.uuid, None)
-        same_run = earlier if guest.process else None
+        same_run = earlier if guest.running else None
         pages: Records = same_run["pages"] if same_run else {}
         under_way = same_run and same_run["process"]
         if guest.process and not under_way:
@@ -162,6 +174,10 @@ class Ledger:
     def held_for(self, uuid: str) -> list[Knob]:
         return [knob_of(each) for each in self.holdings.values() if uuid in each.get("wants", ())]
 
+    def has_weights(self) -> bool:
+        kinds = (UnitWeight.kind, PlainWeight.kind)
+        return any(each["knob"][0] in kinds and each["wants"] for each in self.holdings.values())
+
     def agreed(self, want: Want) -> Value:
         wishes = self.holdings.get(want.knob.key, {}).get("wants", {})
         return want.knob.agree(want.value, [*wishes.values(), want.value])
@@ -174,7 +190,8 @@ class Ledger:
         done = []
         stuck: list[Knob] = []
         due = {key: knob_of(each) for key, each in self.holdings.items() if _is_excess(each)}
-        for key, knob in reversed(due.items()):
+        last_first = list(due.items())[::-1]
+        for key, knob in sorted(last_first, key=lambda each: each[1].lingers):
             if any(transaction.carries(knob, later) for later in stuck):
                 continue
             claims, holdings = self._copy()

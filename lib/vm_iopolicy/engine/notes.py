@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vm_iopolicy import files
@@ -12,36 +14,91 @@ from vm_iopolicy.paths import Paths
 VERSION = 1
 REVERTED = "reverted"
 INCIDENTS = "incidents"
+JOURNALS = "journals"
+LOCKS = "locks/domains"
+REMEMBERED = 7 * 24 * 3600
+LONGEST_NAME = 200
+# A domain's key is its UUID. Xen invents one at each start, so there it is this and the name.
+XEN = "xen:"
 
 
-def path_of(paths: Paths, folder: str, uuid: str) -> str:
-    """Hex digits and dashes stand for themselves, and nothing else reaches the file's name."""
-    name = "".join(c if c in "0123456789abcdef-" else f"%{ord(c):x}" for c in uuid.lower())
-    return paths.in_state(folder, f"{name}.json")
+def file_name(key: str) -> str:
+    """Letters, digits and dashes stand for themselves, and nothing else reaches the name."""
+    name = "".join(c if c.isascii() and (c.isalnum() or c == "-") else f"%{ord(c):x}" for c in key)
+    if len(name) <= LONGEST_NAME:
+        return name
+    import hashlib
+
+    return name[: LONGEST_NAME - 64] + hashlib.sha256(name.encode()).hexdigest()
 
 
-def is_reverted(paths: Paths, uuid: str) -> bool:
-    return os.path.exists(path_of(paths, REVERTED, uuid))
+def path_of(paths: Paths, folder: str, key: str) -> str:
+    return paths.in_state(folder, f"{file_name(key)}.json")
 
 
-def set_reverted(paths: Paths, uuid: str, reverted: bool) -> None:
+def lock(paths: Paths, key: str) -> files.Lock:
+    """Held across calls to the hypervisor, so no hook may ever take it."""
+    return files.Lock(paths.in_state(LOCKS, file_name(key)))
+
+
+def forget_others(paths: Paths, known: list[str], xen: bool, lift_marks: bool) -> None:
+    """Drops what is noted of one hypervisor's vanished domains, after a while: they may return."""
+    kept = set(map(file_name, known))
+    ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS), REMEMBERED)
+    for name, age in (ages | ({REVERTED: 0} if lift_marks else {})).items():
+        folder = paths.in_state(name)
+        for entry in os.listdir(folder) if os.path.isdir(folder) else ():
+            stem, path = entry.removesuffix(".json"), os.path.join(folder, entry)
+            if stem in kept or entry.startswith(".") or entry.startswith(file_name(XEN)) != xen:
+                continue
+            with suppress(FileNotFoundError):
+                if time.time() - os.path.getmtime(path) >= age:
+                    os.unlink(path)
+
+
+def is_reverted(paths: Paths, key: str) -> bool:
+    return os.path.exists(path_of(paths, REVERTED, key))
+
+
+def set_reverted(paths: Paths, key: str, reverted: bool) -> None:
     if not reverted:
-        files.remove(path_of(paths, REVERTED, uuid))
-    elif not is_reverted(paths, uuid):
-        files.write_record(path_of(paths, REVERTED, uuid), VERSION, {"uuid": uuid})
+        files.remove(path_of(paths, REVERTED, key))
+    elif not is_reverted(paths, key):
+        files.write_record(path_of(paths, REVERTED, key), VERSION, {"uuid": key})
+
+
+@contextmanager
+def marking(paths: Paths, key: str, reverted: bool) -> Iterator[None]:
+    """The mark comes before the changes: a start in between must not undo a revert."""
+    was = is_reverted(paths, key)
+    set_reverted(paths, key, reverted)
+    try:
+        yield
+    except BaseException:
+        set_reverted(paths, key, was)
+        raise
 
 
 def record_incident(
-    paths: Paths, name: str, uuid: str, phase: str, message: str, refused: bool
+    paths: Paths, name: str, key: str, phase: str, message: str, refused: bool
 ) -> None:
     when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    incident = {"domain": name, "uuid": uuid, "time": when, "phase": phase}
-    incident_path = path_of(paths, INCIDENTS, uuid)
+    incident = {
+        "domain": name,
+        "uuid": None if key.startswith(XEN) else key,
+        "time": when,
+        "phase": phase,
+    }
+    incident_path = path_of(paths, INCIDENTS, key)
     files.write_record(incident_path, VERSION, {**incident, "message": message, "refused": refused})
 
 
-def clear_incident(paths: Paths, uuid: str, even_refusal: bool = True) -> None:
-    path = path_of(paths, INCIDENTS, uuid)
+def key_of(incident: dict[str, Any]) -> str:
+    return str(incident["uuid"] or XEN + incident["domain"])
+
+
+def clear_incident(paths: Paths, key: str, even_refusal: bool = True) -> None:
+    path = path_of(paths, INCIDENTS, key)
     if even_refusal or not (files.read_record(path, VERSION) or {}).get("refused"):
         files.remove(path)
 

@@ -31,8 +31,10 @@ class Change(NamedTuple):
             knob.write(self.after)
             found = knob.read()
         except Exception as error:
+            if knob.fleeting and not knob.exists():
+                return
             raise Error(f"cannot set {knob.describe()}: {cause(error)}") from error
-        if knob.holds(found, self.after):
+        if knob.holds(found, self.after) or (knob.fleeting and not knob.exists()):
             return
         if self.complaint:
             raise Error(self.complaint(found))

@@ -9,14 +9,14 @@ class CommandFailed(Error):
     pass
 
 
-def run(*argv: str, timeout: float = 60, package: str | None = None) -> str:
+def run(*argv: str, timeout: float = 60, package: str | None = None, feed: str = "") -> str:
     """The command's output. `package` is the Debian package to suggest when it is missing."""
     import subprocess  # Costs a third of a bare interpreter start, and most hooks run nothing.
 
     try:
         done = subprocess.run(
             argv,
-            stdin=subprocess.DEVNULL,
+            input=feed,
             capture_output=True,
             encoding="utf-8",
             errors="replace",

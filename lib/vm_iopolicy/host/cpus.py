@@ -17,6 +17,26 @@ def of_node(node: int) -> list[int]:
     return cpulist.parse(kernel.read_optional(f"/sys/devices/system/node/node{node}/cpulist") or "")
 
 
+def choose(allowed: list[int] | None, nodes: set[int | None], taken: set[int]) -> list[int]:
+    """Of the allowed CPUs, preferably those that are not taken, and then those on these nodes."""
+    listed = set(online() if allowed is None else allowed)
+    near = {cpu for node in nodes if node is not None for cpu in of_node(node)}
+    usable = listed.intersection(online())
+    apart = usable - taken
+    return sorted(apart & near or apart or usable & near or usable or listed)
+
+
+def complaint(listed: list[int]) -> str | None:
+    """Why iothreads cannot run on these CPUs."""
+    offline = set(listed).difference(online())
+    if not offline:
+        return None
+    return (
+        f"iothreads.cpus names CPU {cpulist.spell(offline)}, "
+        f"and this host has only {cpulist.spell(online())} online"
+    )
+
+
 def open_to(cgroup: str | None) -> list[int]:
     """The CPUs that a cgroup's threads may use."""
     text = cgroup and kernel.read_optional(f"/sys/fs/cgroup{cgroup}/cpuset.cpus.effective")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from typing import Literal, NamedTuple
@@ -42,7 +43,7 @@ def locate(path: str) -> Storage:
     except OSError as error:
         return Storage("missing", None, False, False, (), f"{path}: {error.strerror}")
     if stat.S_ISBLK(found.st_mode):
-        name = _name_of(found.st_rdev)
+        name = name_of(found.st_rdev)
         if name is None:
             return Storage("missing", None, False, False, (), f"{path}: no such device")
         return locate_device(name)
@@ -80,6 +81,16 @@ def physical() -> list[Disk]:
     return found
 
 
+def opens_direct(path: str | None) -> bool:
+    """False for a file on which a request for direct I/O would stop the guest's start."""
+    if path and os.path.isfile(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
+        except OSError as error:
+            return error.errno != errno.EINVAL
+    return True
+
+
 def mounts() -> list[Mount]:
     found = []
     for line in (kernel.read_optional("/proc/self/mountinfo") or "").split("\n"):
@@ -101,7 +112,7 @@ def _locate_file(path: str, device_number: int) -> Storage:
     mount = mount_of(path)
     if mount and mount.filesystem == "btrfs":
         return _locate_btrfs(path, mount)
-    name = _name_of(device_number)
+    name = name_of(device_number)
     filesystem = mount.filesystem if mount else "a filesystem without a disk"
     # A FUSE daemon does the I/O itself, even where it has a block device.
     if name is None or filesystem == "fuseblk":
@@ -210,7 +221,7 @@ def _numa_node(name: str) -> int | None:
     return None
 
 
-def _name_of(number: int) -> str | None:
+def name_of(number: int) -> str | None:
     link = f"/sys/dev/block/{os.major(number)}:{os.minor(number)}"
     return os.path.basename(_resolve(link)) if kernel.exists(link) else None
 

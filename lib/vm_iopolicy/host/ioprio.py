@@ -6,8 +6,8 @@ import errno
 import os
 import sys
 
-from vm_iopolicy.host.processes import Process
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.host.processes import ProcessKnob
+from vm_iopolicy.knob import Value
 
 CLASSES = ("none", "realtime", "best-effort", "idle")
 CLASS_SHIFT = 13
@@ -40,20 +40,13 @@ def encode(io_class: str, priority: int | None) -> int:
     return CLASSES.index(io_class) << CLASS_SHIFT | (0 if io_class == "idle" else level)
 
 
-class IoPriority(Knob):
-    """Address: the process's id and start time. Value: the distinct values of its threads."""
+class IoPriority(ProcessKnob):
+    """Value: the distinct values of its threads."""
 
     kind = "ioprio"
 
-    @property
-    def process(self) -> Process:
-        return Process(*map(int, self.address))
-
     def describe(self) -> str:
         return f"the I/O class of process {self.process.pid}"
-
-    def exists(self) -> bool:
-        return self.process.alive()
 
     def read(self) -> list[int]:
         return sorted(set(self._by_thread().values()))

@@ -6,6 +6,7 @@ import os
 
 # Tests point this at a folder that imitates /sys, /proc and /run.
 ROOT = ""
+XENFEAT_DOM0 = 1 << 11
 
 
 def path(name: str) -> str:
@@ -35,6 +36,26 @@ def write(name: str, text: str) -> None:
         os.close(descriptor)
 
 
+def control(device: str, request: int, argument: int) -> None:
+    """An ioctl. Read-only, since closing a writable device makes udev read it."""
+    import fcntl
+
+    descriptor = os.open(path(device), os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        fcntl.ioctl(descriptor, request, argument)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(name: str) -> None:
+    if not exists(name):
+        os.mkdir(path(name))
+
+
+def remove_folder(name: str) -> None:
+    os.rmdir(path(name))
+
+
 def exists(name: str) -> bool:
     return os.path.exists(path(name))
 
@@ -49,3 +70,10 @@ def entries(name: str) -> list[str]:
 
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id")
+
+
+def is_dom0() -> bool:
+    """Whether this is Xen's control domain. /proc/xen is mounted only once Xen's service runs."""
+    if "control_d" in (read_optional("/proc/xen/capabilities") or ""):
+        return True
+    return bool(int(read_optional("/sys/hypervisor/properties/features") or "0", 16) & XENFEAT_DOM0)

@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 from vm_iopolicy.host import kernel
+from vm_iopolicy.knob import Knob
 
 
 class Process(NamedTuple):
@@ -27,6 +28,23 @@ class Process(NamedTuple):
             if line.startswith("0::"):
                 return line[3:]
         return None
+
+
+class ProcessKnob(Knob):
+    """Address: the process's id and start time."""
+
+    fleeting = True
+
+    @classmethod
+    def of(cls, process: Process) -> Knob:
+        return cls(*map(str, process))
+
+    @property
+    def process(self) -> Process:
+        return Process(*map(int, self.address))
+
+    def exists(self) -> bool:
+        return self.process.alive()
 
 
 def find(pid: int) -> Process | None:

@@ -1,4 +1,4 @@
-"""A block device's scheduler, read-ahead and iocost controller."""
+"""A block device's scheduler, read-ahead, direct I/O and iocost controller."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ SHORTEST_LATENCY = 25_000  # Microseconds. iocost's period is twice the latency.
 # With low_latency on, BFQ multiplies some queues' weights by 30.
 FAIR_BFQ = "bfq low_latency=0"
 DEADLINE = "mq-deadline"
+LOOP_SET_DIRECT_IO = 0x4C08
 
 
 class DiskKnob(Knob):
@@ -87,6 +88,30 @@ class ReadAhead(DiskKnob):
 
     def agree(self, latest: Value, wishes: list[Value]) -> Value:
         return max(wishes)
+
+
+class LoopDirect(DiskKnob):
+    """Whether a loop device bypasses the page cache. The kernel flushes it before it switches."""
+
+    kind = "loop-direct"
+    title = "direct I/O"
+    fleeting = True
+
+    def exists(self) -> bool:
+        return super().exists() and kernel.exists(self._state)
+
+    def read(self) -> bool:
+        return kernel.read_optional(self._state) == "1"
+
+    def write(self, value: Value) -> None:
+        kernel.control(f"/dev/{self.address[0]}", LOOP_SET_DIRECT_IO, int(value))
+
+    def spell(self, value: Value) -> str:
+        return "on" if value else "off"
+
+    @property
+    def _state(self) -> str:
+        return f"/sys/dev/block/{self.number}/loop/dio"
 
 
 class CostKnob(DiskKnob):

@@ -1,7 +1,8 @@
-"""The weights of systemd's scopes and slices.
+"""The weights of cgroups.
 
-They are set as unit properties, because every daemon-reload rewrites the cgroup's files from
-those, and read from the kernel, because systemd keeps quiet when a write fails.
+Those of systemd's scopes and slices are set as unit properties, because every daemon-reload
+rewrites the cgroup's files from those, and read from the kernel, because systemd keeps quiet when
+a write fails.
 """
 
 from __future__ import annotations
@@ -20,6 +21,10 @@ def unsqueezed(weight: int) -> int:
 
 def value_of(weight: int, bfq_disks: list[str]) -> Value:
     return {"weight": weight, "bfq": dict.fromkeys(bfq_disks, min(weight, BFQ_HIGHEST))}
+
+
+def of(cgroup: str) -> Knob:
+    return UnitWeight(cgroup) if cgroup.endswith((".scope", ".slice")) else PlainWeight(cgroup)
 
 
 class UnitWeight(Knob):
@@ -56,14 +61,17 @@ class UnitWeight(Knob):
         commands.run("systemctl", "set-property", "--runtime", "--", self.unit, *properties)
         # systemd forgets a device without taking its line out of the kernel.
         for name in ("io.weight", "io.bfq.weight"):
-            for number in self._lines(name).keys() - {"default", *devices}:
-                kernel.write(self._file(name), f"{number} default")
+            self._clear(name, devices)
 
     def spell(self, value: Value) -> str:
         parts = [str(value["weight"])]
         parts += [f"{weight} on BFQ {disk}" for disk, weight in value["bfq"].items()]
         parts += [f"{weight} on {disk}" for disk, weight in value.get("iocost", {}).items()]
         return ", ".join(parts)
+
+    def _clear(self, name: str, but: dict[str, int]) -> None:
+        for number in self._lines(name).keys() - {"default", *but}:
+            kernel.write(self._file(name), f"{number} default")
 
     def _file(self, name: str) -> str:
         return f"/sys/fs/cgroup{self.address[0]}/{name}"
@@ -73,3 +81,17 @@ class UnitWeight(Knob):
             line.split() for line in (kernel.read_optional(self._file(name)) or "").split("\n")
         )
         return {words[0]: int(words[1]) for words in lines if len(words) == 2}
+
+
+class PlainWeight(UnitWeight):
+    """Of a cgroup that is no unit, whose files systemd leaves alone."""
+
+    kind = "plain-weight"
+
+    def write(self, value: Value) -> None:
+        kernel.write(self._file("io.weight"), f"default {value['weight']}")
+        files = {"io.weight": value.get("iocost", {}), "io.bfq.weight": value["bfq"]}
+        for name, devices in files.items():
+            for number, weight in devices.items():
+                kernel.write(self._file(name), f"{number} {weight}")
+            self._clear(name, devices)

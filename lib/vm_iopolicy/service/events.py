@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import queue
 import threading
 from typing import Any
 
@@ -17,6 +15,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     daemon_is_running,
     translated,
 )
+from vm_iopolicy.service.inbox import Inbox
 
 EVENTS = (
     api.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
@@ -26,26 +25,13 @@ EVENTS = (
 
 
 class Events:
-    def __init__(self) -> None:
+    def __init__(self, inbox: Inbox) -> None:
+        self._inbox = inbox
         self.connection: Connection | None = None
         self._callbacks: list[int] = []
         self._complaint = ""
-        self._domains: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         api.virEventRegisterDefaultImpl()
         threading.Thread(target=self._pump, daemon=True).start()
-
-    def fileno(self) -> int:
-        return self._bell
-
-    def ring(self) -> None:
-        os.eventfd_write(self._bell, 1)
-
-    def take(self) -> set[str]:
-        """The UUIDs of the domains to which something has happened."""
-        self.ring()  # So that there is something to read.
-        os.eventfd_read(self._bell)
-        return {self._domains.get() for _ in range(self._domains.qsize())}
 
     def connect(self, may_start: bool) -> bool:
         """Whether a new connection was made.
@@ -58,13 +44,13 @@ class Events:
             self._close(self.connection)
         if self.connection or not kernel.exists(SOCKET):
             return False
-        if not (may_start or daemon_is_running()):
+        if not ((may_start and not kernel.is_dom0()) or daemon_is_running()):
             return False
         try:
             connection = Connection()
             with translated():
                 handle = connection.handle
-                handle.registerCloseCallback(lambda *_: self.ring(), None)
+                handle.registerCloseCallback(lambda *_: self._inbox.ring(), None)
                 self._callbacks = [
                     handle.domainEventRegisterAny(None, event, self._on_event, None)
                     for event in EVENTS
@@ -90,8 +76,7 @@ class Events:
                 continue  # The daemon's half of it went with the daemon.
 
     def _on_event(self, _connection: Any, domain: Any, *_: Any) -> None:
-        self._domains.put(domain.UUIDString())
-        self.ring()
+        self._inbox.put(domain.UUIDString())
 
     def _pump(self) -> None:
         while True:

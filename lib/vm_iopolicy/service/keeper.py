@@ -9,18 +9,14 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
 from vm_iopolicy.engine import notes
-from vm_iopolicy.engine.assess import HostSetting
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Refused
-from vm_iopolicy.hypervisors.libvirt import reconcile
-from vm_iopolicy.hypervisors.libvirt.connection import Busy, Domain, Gone, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey
-from vm_iopolicy.hypervisors.libvirt.wishes import Setting
+from vm_iopolicy.errors import Busy, Error, Gone, Refused
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain, Survey
     from vm_iopolicy.policy.store import PolicySet
 
 # A call to a hung QEMU has no timeout, so each domain gets a thread that can be left behind.
@@ -39,7 +35,7 @@ class _Case:
         self.delay = FIRST_RETRY
         self.failed = False
         self.said: set[str] = set()
-        self.settled: int | None = None  # A hash of a shut-off domain's XML, known to be right.
+        self.settled: int | None = None  # A shut-off domain's stamp, known to be right.
 
 
 class Keeper:
@@ -52,11 +48,11 @@ class Keeper:
         for case in self._cases.values():
             case.retry_at, case.delay, case.failed, case.settled = None, FIRST_RETRY, False, None
 
-    def keep_only(self, uuids: set[str]) -> None:
-        self._cases = {uuid: case for uuid, case in self._cases.items() if uuid in uuids}
+    def keep_only(self, keys: set[str]) -> None:
+        self._cases = {key: case for key, case in self._cases.items() if key in keys}
 
     def retries(self) -> dict[str, float]:
-        return {uuid: at for uuid, case in self._cases.items() if (at := case.retry_at)}
+        return {key: at for key, case in self._cases.items() if (at := case.retry_at)}
 
     def wait(self) -> None:
         for case in self._cases.values():
@@ -64,7 +60,7 @@ class Keeper:
                 case.thread.join(PATIENCE)
 
     def tend(self, domain: Domain, policies: PolicySet) -> None:
-        case = self._cases.setdefault(domain.uuid, _Case())
+        case = self._cases.setdefault(domain.key, _Case())
         if case.thread and case.thread.is_alive():
             _postpone(case, LONGEST_WHEN_BUSY)
             return
@@ -80,16 +76,16 @@ class Keeper:
 
     def _work(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
         try:
-            with translated():
-                xml = None if domain.handle.isActive() else domain.stored_xml()
+            with domain.access():
+                stamp = domain.stamp()
             # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
-            if not xml or hash(xml) != case.settled or domain.uuid in Ledger(self._paths).claims:
+            if stamp is None or stamp != case.settled or domain.key in Ledger(self._paths).claims:
                 case.settled = None
-                steps, survey = reconcile.reconcile(domain, policies, self._paths)
+                steps, survey = domain.reconcile(policies, self._paths)
                 self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
                 if survey:
-                    notes.clear_incident(self._paths, domain.uuid, even_refusal=False)
-                case.settled = hash(xml) if xml and not steps else None
+                    notes.clear_incident(self._paths, domain.key, even_refusal=False)
+                case.settled = None if steps else stamp
             case.delay, case.failed = FIRST_RETRY, False
         except Gone:
             return
@@ -103,7 +99,7 @@ class Keeper:
             _postpone(case, LONGEST_AFTER_FAILURE)
             message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
             self._say(domain, case, [message], "failed")
-            notes.record_incident(self._paths, domain.name, domain.uuid, "service", message, False)
+            notes.record_incident(self._paths, domain.name, domain.key, "service", message, False)
 
     def _say(self, domain: Domain, case: _Case, messages: list[str], event: str) -> None:
         """Once, not at every sweep."""
@@ -120,7 +116,5 @@ def _postpone(case: _Case, longest: float) -> None:
 
 
 def _shortfalls(survey: Survey) -> list[str]:
-    settings: list[HostSetting | Setting] = [*survey.host_settings]
-    settings += survey.revisions[0].wishes.settings
-    unmet = [f"{s.key} is {s.state} ({s.reason})" for s in settings if s.state == UNENFORCEABLE]
+    unmet = [each.describe() for each in survey.expectations() if each.state == UNENFORCEABLE]
     return unmet + survey.warnings()

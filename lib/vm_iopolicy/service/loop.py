@@ -1,4 +1,4 @@
-"""The service: waits for files to settle, for libvirt's events, and for the next sweep."""
+"""The service: waits for files to settle, for the hypervisors' events, and for the next sweep."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from vm_iopolicy import log
 from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
-from vm_iopolicy.hypervisors.libvirt.reconcile import release_vanished
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
-from vm_iopolicy.service.events import Events
+from vm_iopolicy.service.inbox import Inbox
 from vm_iopolicy.service.keeper import Keeper
+from vm_iopolicy.service.links import Links
 from vm_iopolicy.service.watcher import Watcher
 
 SWEEP = 60.0
@@ -31,7 +31,9 @@ class Service:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._watcher = Watcher()
-        self._events = Events()
+        self._config_watcher = Watcher()
+        self._inbox = Inbox()
+        self._links = Links(paths, self._inbox)
         self._keeper = Keeper(paths)
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None
@@ -45,7 +47,7 @@ class Service:
             signal.signal(number, self._stop)
         for folder in self._state_folders:
             os.makedirs(folder, exist_ok=True)
-        # libvirt-guests waits for us, but not for as long as a slow libvirtd can make us wait.
+        # Guests' autostart waits for us, but not for as long as a slow libvirtd can make us wait.
         impatience = threading.Timer(LATEST_READY, _notify_ready)
         impatience.daemon = True
         impatience.start()
@@ -54,33 +56,42 @@ class Service:
         _notify_ready()
         while not self._stopping:
             self._round(self._wait())
+        self._links.stop()
         self._keeper.wait()
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
-        self._events.ring()
+        self._inbox.ring()
 
     def _wait(self) -> bool:
-        """Whether files have changed."""
-        until = time.monotonic() + RECONNECT
-        if self._events.connection:
-            until = min([self._next_sweep, *self._keeper.retries().values()])
-        sources: list[Watcher | Events] = [self._watcher, self._events]
-        ready = select.select(sources, [], [], max(0.05, until - time.monotonic()))[0]
-        if self._watcher not in ready:
-            return False
+        """Whether policy files have changed."""
+        now = time.monotonic()
+        until = [now + RECONNECT] if self._links.awaits_libvirt() else []
+        if self._links.drivers():
+            until += [self._next_sweep, *self._keeper.retries().values()]
+        watchers = [self._watcher, self._config_watcher]
+        sources: list[Watcher | Inbox] = [*watchers, self._inbox]
+        ready = select.select(sources, [], [], max(0.05, min(until, default=now + SWEEP) - now))[0]
+        stirred = set()
         give_up = time.monotonic() + LONGEST_UNSETTLED
-        while select.select([self._watcher], [], [], QUIET)[0] and time.monotonic() < give_up:
-            self._watcher.drain()
-        return True
+        unsettled = [watcher for watcher in watchers if watcher in ready]
+        while unsettled and time.monotonic() < give_up:
+            for watcher in unsettled:
+                watcher.drain()
+            stirred.update(unsettled)
+            unsettled = select.select(watchers, [], [], QUIET)[0]
+        # Our own edits of configs come this way too, so they must not end a failure's backoff.
+        if self._config_watcher in stirred:
+            self._next_sweep = 0
+        return self._watcher in stirred
 
     def _round(self, files_changed: bool) -> None:
-        due = self._events.take()
-        connected = self._events.connect(may_start=False)
+        due = self._inbox.take()
+        connected = self._links.connect(may_start=False)
         now = time.monotonic()
         sweep = files_changed or connected or now >= self._next_sweep
-        if self._events.connection:
-            due |= {uuid for uuid, at in self._keeper.retries().items() if at <= now}
+        if self._links.drivers():
+            due |= {key for key, at in self._keeper.retries().items() if at <= now}
         if self._stopping or not (sweep or due):
             return
         if sweep:
@@ -89,29 +100,31 @@ class Service:
         fingerprint = store.fingerprint(self._paths)
         policies = store.load(self._paths)
         fresh = (fingerprint, policies.generation) != self._loaded
+        if sweep or fresh:
+            self._config_watcher.watch(self._links.config_folders(policies.host))
         if fresh:
-            self._events.connect(may_start=True)
+            self._links.connect(may_start=True)
         if fresh or files_changed or connected:
             self._keeper.start_afresh()
-        try:
-            self._tend(policies, None if sweep or fresh else due)
-        except (Error, OSError) as error:
-            log.emit("failed", cause(error), log.ERROR)
-            self._keeper.start_afresh()
+        self._tend(policies, None if sweep or fresh else due)
         if fresh and not self._stopping:
             self._loaded = fingerprint, policies.generation
             _announce(policies)
 
     def _tend(self, policies: store.PolicySet, only: set[str] | None) -> None:
-        connection = self._events.connection
-        if not connection:
-            return
-        domains = connection.domains()
-        self._keeper.keep_only({domain.uuid for domain in domains})
-        for domain in domains:
-            if not self._stopping and (only is None or domain.uuid in only):
-                self._keeper.tend(domain, policies)
-        release_vanished(connection, self._paths)
+        known = set()
+        for driver in self._links.drivers():
+            try:
+                domains = driver.domains(policies.host)
+                known |= {domain.key for domain in domains}
+                for domain in domains:
+                    if not self._stopping and (only is None or domain.key in only):
+                        self._keeper.tend(domain, policies)
+                driver.tidy(policies, self._paths)
+            except (Error, OSError) as error:
+                log.emit("failed", cause(error), log.ERROR)
+                self._keeper.start_afresh()
+        self._keeper.keep_only(known)
 
 
 def _announce(policies: store.PolicySet) -> None:

@@ -35,7 +35,7 @@ class Stub:
         if body is not None:
             program.write_text(f"#!/bin/sh\n{body}\n")
             program.chmod(0o755)
-        text = (CHECKOUT / "hooks/libvirt/qemu").read_text()
+        text = (CHECKOUT / "hooks/libvirt/vm-iopolicy").read_text()
         assert text.count("=/usr/sbin/vm-iopolicy\n") == 1
         self.path = folder / name
         self.path.write_text(text.replace("/usr/sbin/vm-iopolicy", shlex.quote(str(program))))

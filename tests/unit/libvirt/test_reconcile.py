@@ -8,6 +8,7 @@ import pytest
 
 from vm_iopolicy.cli import app
 from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.hypervisors.libvirt import connection, knobs
 
 UUID = "0d5c1a52-7b1e-4c8a-9e3f-5a6b7c8d9e0f"
@@ -176,7 +177,9 @@ def test_removal_succeeds_without_libvirt(site, monkeypatch):
 def test_libvirtd_is_never_started_on_a_xen_host(site):
     (site.folder / "proc/xen").mkdir()
     (site.folder / "proc/xen/capabilities").write_text("control_d\n")
-    assert "could stop Xen's guests" in site.run("apply", expect=1)
+    (site.folder / "etc/libvirt/qemu").mkdir(parents=True)
+    (site.folder / "etc/libvirt/qemu/db 1.xml").touch()
+    assert [driver.title for driver in Inventory.connect().drivers] == ["Xen"]
     assert "could stop Xen's guests" in site.run("revert", "--for-removal")
     assert site.xml() == site.original
 

@@ -6,9 +6,10 @@ import pytest
 
 from vm_iopolicy import log
 from vm_iopolicy.engine import notes
-from vm_iopolicy.errors import RolledBack
+from vm_iopolicy.errors import Busy, RolledBack
+from vm_iopolicy.hypervisors.driver import Outcome
 from vm_iopolicy.hypervisors.libvirt import reconcile
-from vm_iopolicy.hypervisors.libvirt.connection import Busy
+from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.service import keeper
 from vm_iopolicy.service.watcher import Watcher
@@ -16,7 +17,8 @@ from vm_iopolicy.service.watcher import Watcher
 
 def domain(name, running=True):
     handle = SimpleNamespace(isActive=lambda: running)
-    return SimpleNamespace(name=name, uuid=name, handle=handle, stored_xml=lambda: "<domain/>")
+    inner = SimpleNamespace(name=name, uuid=name, handle=handle, stored_xml=lambda: "<domain/>")
+    return QemuDomain(inner)
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def world(tmp_path, monkeypatch):
             raise trouble
         if trouble:
             trouble.wait()
-        return reconcile.Outcome(world.steps)
+        return Outcome(world.steps)
 
     monkeypatch.setattr(reconcile, "reconcile", fake)
     monkeypatch.setattr(log, "emit", lambda event, *_: world.logged.append(event))

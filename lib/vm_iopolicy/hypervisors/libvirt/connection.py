@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 
@@ -27,18 +27,6 @@ STALLED_MS = 10_000
 api.registerErrorHandler(lambda *_: None, None)
 
 
-class Busy(Refused):
-    """The domain cannot be changed just now."""
-
-
-class Gone(Refused):
-    pass
-
-
-class Unreachable(Refused):
-    pass
-
-
 @contextmanager
 def translated() -> Iterator[None]:
     try:
@@ -55,8 +43,7 @@ def daemon_is_running() -> bool:
 class Connection:
     def __init__(self, uri: str = URI) -> None:
         # Connecting starts libvirtd through its socket, and its unit conflicts with xendomains.
-        on_xen = "control_d" in (kernel.read_optional("/proc/xen/capabilities") or "")
-        if on_xen and not daemon_is_running():
+        if kernel.is_dom0() and not daemon_is_running():
             raise Unreachable("libvirtd is not running, and starting it could stop Xen's guests")
         try:
             self.handle = api.open(uri)
@@ -70,18 +57,6 @@ class Connection:
         with translated():
             found = [Domain(self, handle) for handle in self.handle.listAllDomains()]
         return sorted(found, key=lambda domain: domain.name)
-
-    def select(self, names: list[str]) -> list[Domain]:
-        """By name or UUID; all of them if there are no names."""
-        domains = self.domains()
-        known = {domain.uuid: domain for domain in domains} | {d.name: d for d in domains}
-        chosen = {}
-        for name in names:
-            domain = known.get(name) or known.get(name.lower() if len(name) == 36 else "")
-            if not domain:
-                raise Refused(f"libvirt has no domain {name!r}", "virsh list --all shows them")
-            chosen[domain.uuid] = domain
-        return list(chosen.values()) if names else domains
 
 
 class Domain:

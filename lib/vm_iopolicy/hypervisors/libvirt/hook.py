@@ -5,30 +5,13 @@ Most domains of a host may have no policy, so this module imports next to nothin
 
 from __future__ import annotations
 
-import os
 import sys
 
+from vm_iopolicy.hypervisors.guard import Guard
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.paths import LEDGER, Paths
 
 PHASES = ("prepare", "started", "migrate", "restore", "release")
-
-
-class Guard:
-    """Whether a failure from here on must stop the guest.
-
-    The shell stub is told at once, because it must know even if this process is killed.
-    """
-
-    def __init__(self) -> None:
-        self.raised = False
-        self._descriptor = os.environ.pop("VM_IOPOLICY_GUARD_FD", None)
-
-    def raise_if(self, condition: bool) -> None:
-        if condition and not self.raised:
-            self.raised = True
-            if self._descriptor:
-                os.write(int(self._descriptor), b"1")
 
 
 def main(paths: Paths, name: str, phase: str) -> int:

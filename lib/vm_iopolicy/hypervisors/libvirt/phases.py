@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
 from vm_iopolicy.engine import assess, ledger, notes
-from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, refuse_unless_met, unmet
 from vm_iopolicy.engine.guest import Guest, PageDemand
-from vm_iopolicy.engine.transaction import Change, cause
+from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.hypervisors.guard import Guard, report_failure
 from vm_iopolicy.hypervisors.libvirt import describe, originals, render
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.libvirt.hook import Guard
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
+
+REMEDY = "vm-iopolicy apply updates a definition, and render a transient domain's XML"
 
 
 def release(paths: Paths, name: str, uuid: str) -> None:
@@ -59,15 +61,9 @@ class Call:
         if notes.is_reverted(self.paths, self.uuid):
             return
         # At `started` the guest is already running, and a failure would kill it.
-        before_start = self.phase != "started"
-        try:
-            self.policy = self.policies.resolve(self.name, self.uuid)
-        except Refused:
-            self.guard.raise_if(before_start)
-            raise
-        if self.policy:
-            refuses = self.policy.settings.get("on_failure", "refuse") == "refuse"
-            self.guard.raise_if(self._strict or (before_start and refuses))
+        self.policy = self.guard.resolve(
+            lambda: self.policies.resolve(self.name, self.uuid), self.phase != "started"
+        )
 
     @property
     def _strict(self) -> bool:
@@ -113,7 +109,7 @@ class Call:
             raise Error(f"cannot find QEMU's process in {guest.pid_file}")
         settings = self._assess(guest)
         if self._strict:
-            _refuse_unless_met([Finding(s.key, s.wanted, s.state, s.reason) for s in settings])
+            refuse_unless_met([setting.expectation() for setting in settings], REMEDY)
         self._settle(guest, settings, [])
         # Under `strict` an error here would kill a guest that has all of its policy.
         with contextlib.suppress(OSError):
@@ -127,7 +123,7 @@ class Call:
     def _insist(
         self, definition: Definition, revision: render.Revision, settings: list[assess.HostSetting]
     ) -> None:
-        findings = [Finding(s.key, s.wanted, s.state, s.reason) for s in settings]
+        findings = [setting.expectation() for setting in settings]
         for setting in revision.wishes.settings:
             found = {slot: definition.get(slot) for slot in setting.slots}
             finding = render.judge(setting, found, running=True)
@@ -136,8 +132,8 @@ class Call:
                 finding = finding._replace(state=PENDING, reason=why)
             findings.append(finding)
         if self._strict:
-            _refuse_unless_met(findings)
-        for finding in _unmet(findings):
+            refuse_unless_met(findings, REMEDY)
+        for finding in unmet(findings):
             log.emit(finding.state, finding.describe(), log.WARNING, self.name)
 
     def _settle(
@@ -159,30 +155,7 @@ class Call:
         return self.uuid in book.claims or book.is_open()
 
     def _report(self, error: Exception) -> None:
-        known = isinstance(error, Error | OSError)
-        message = cause(error) if known else f"{type(error).__name__}: {error}"
-        print(f"vm-iopolicy: {self.name}: {message}", file=sys.stderr)
-        refused = self.guard.raised
-        log.emit("refused" if refused else "failed", message, log.ERROR, self.name)
-        try:
-            notes.record_incident(self.paths, self.name, self.uuid, self.phase, message, refused)
-        except OSError as second:
-            print(f"vm-iopolicy: {cause(second)}", file=sys.stderr)
-
-
-def _unmet(findings: list[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.state in (PENDING, UNENFORCEABLE)]
-
-
-def _refuse_unless_met(findings: list[Finding]) -> None:
-    if unmet := _unmet(findings):
-        pending = any(finding.state == PENDING for finding in unmet)
-        raise Refused(
-            "the policy is strict, and " + "; ".join(finding.describe() for finding in unmet),
-            "vm-iopolicy apply updates a definition, and render a transient domain's XML"
-            if pending
-            else None,
-        )
+        report_failure(self.paths, self.name, self.uuid, self.phase, error, self.guard.raised)
 
 
 def _log(name: str, changes: list[Change]) -> None:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import time
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from vm_iopolicy import files, log
 from vm_iopolicy.engine import assess, ledger, notes, transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.errors import Error, NeedsAdministrator
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs, render
-from vm_iopolicy.hypervisors.libvirt.connection import Busy, Connection, Domain, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.errors import Busy, Error, NeedsAdministrator
+from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
+from vm_iopolicy.hypervisors.libvirt.survey import Survey, steps_of
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
@@ -22,42 +20,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 JOURNAL_VERSION = 1
-JOURNALS = "journals"
-LOCKS = "locks/domains"
-REMEMBERED = 7 * 24 * 3600
-NOW, NEXT_START = "now", "next-start"
-
-
-class Step(NamedTuple):
-    """A change, in words."""
-
-    when: str
-    what: str
-    before: str
-    after: str
-    host_wide: bool = False
-
-    def describe(self) -> str:
-        later = " (from the next start)" if self.when == NEXT_START else ""
-        return f"{self.what}: {self.before} -> {self.after}{later}"
-
-
-class Outcome(NamedTuple):
-    steps: list[Step]
-    survey: Survey | None = None  # From before the changes. None for a domain that is left alone.
-
-
-def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
-    steps = []
-    for knob, before, after, _ in changes:
-        if isinstance(knob, knobs.Stored):
-            for slot, value in after["slots"].items():
-                old, new = (render.spell_whole(slot, v) for v in (before["slots"][slot], value))
-                steps.append(Step(NEXT_START, slot, old, new))
-        elif not isinstance(knob, knobs.Metadata):
-            old, new = knob.spell(before), knob.spell(after)
-            steps.append(Step(when, knob.describe(), old, new, knob.host_wide))
-    return steps
 
 
 def is_untouched(domain: Domain, paths: Paths) -> bool:
@@ -79,17 +41,11 @@ def reconcile(
             if reverted is False:
                 notes.set_reverted(paths, domain.uuid, False)
             return Outcome([])
-        with _lock(domain, paths):
-            was = notes.is_reverted(paths, domain.uuid)
-            wanted = was if reverted is None else reverted
+        with notes.lock(paths, domain.uuid):
+            wanted = notes.is_reverted(paths, domain.uuid) if reverted is None else reverted
             policy = None if wanted else policies.resolve(domain.name, domain.uuid)
-            # The mark comes first: a start in between must not undo a revert.
-            notes.set_reverted(paths, domain.uuid, wanted)
-            try:
+            with notes.marking(paths, domain.uuid, wanted):
                 return _transact(domain, policy, policies.host, paths)
-            except BaseException:
-                notes.set_reverted(paths, domain.uuid, was)
-                raise
 
 
 def withdraw(domain: Domain, paths: Paths) -> Outcome:
@@ -97,43 +53,22 @@ def withdraw(domain: Domain, paths: Paths) -> Outcome:
     with translated():
         if is_untouched(domain, paths):
             return Outcome([])
-        with _lock(domain, paths):
+        with notes.lock(paths, domain.uuid):
             return _transact(domain, None, {}, paths)
 
 
 def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = False) -> None:
-    """Gives back what is held for domains that libvirt no longer knows, or that have died.
-
-    A transient domain may come back, so what is noted of a vanished one is kept for a while.
-    """
+    """Gives back what is held for domains that libvirt no longer knows, or that have died."""
     looked_at = ledger.now()
     known = {domain.uuid for domain in connection.domains()}
-    for folder in (JOURNALS, LOCKS, notes.INCIDENTS):
-        _forget(paths.in_state(folder), known, REMEMBERED)
-    if lift_marks:
-        _forget(paths.in_state(notes.REVERTED), known, 0)
+    notes.forget_others(paths, list(known), xen=False, lift_marks=lift_marks)
     book = ledger.Ledger(paths)
     if book.claims or book.holdings or book.is_open():
         with ledger.locked(paths) as book:
             for uuid, claim in list(book.claims.items()):
                 # A live process is better evidence than a daemon that has just restarted.
-                if uuid not in known and not claim["process"]:
+                if uuid not in known and not claim["process"] and not uuid.startswith(notes.XEN):
                     book.release(uuid, looked_at)
-
-
-def _forget(folder: str, known: set[str], age: float) -> None:
-    for name in os.listdir(folder) if os.path.isdir(folder) else ():
-        path = os.path.join(folder, name)
-        if name.removesuffix(".json") in known or name.startswith("."):
-            continue
-        with suppress(FileNotFoundError):
-            if time.time() - os.path.getmtime(path) >= age:
-                os.unlink(path)
-
-
-def _lock(domain: Domain, paths: Paths) -> files.Lock:
-    """Held across calls to libvirt, so no hook may ever take it."""
-    return files.Lock(paths.in_state(LOCKS, domain.uuid))
 
 
 def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
@@ -175,7 +110,7 @@ class _Journal:
 
     def __init__(self, domain: Domain, paths: Paths) -> None:
         self._domain = domain
-        self._path = notes.path_of(paths, JOURNALS, domain.uuid)
+        self._path = notes.path_of(paths, notes.JOURNALS, domain.uuid)
 
     def is_open(self) -> bool:
         return files.read_record(self._path, JOURNAL_VERSION) is not None

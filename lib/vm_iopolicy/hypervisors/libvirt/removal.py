@@ -1,10 +1,9 @@
-"""Taking everything back before the package goes, and saying what cannot be."""
+"""Taking all back from libvirt's domains before the package goes, and saying what cannot be."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, originals, reconcile, render
@@ -27,14 +26,6 @@ def withdraw_all(paths: Paths) -> Iterator[str]:
                     yield from (f"{domain.name}: {what}" for what in step(domain, paths))
             except (Error, OSError) as error:
                 yield f"{domain.name}: {cause(error)}"
-
-
-def release_host(paths: Paths) -> Iterator[str]:
-    """Hugepages that are in use turn into surplus pages, which go when their guest stops."""
-    with ledger.locked(paths) as book:
-        for uuid in list(book.claims):
-            book.release(uuid)
-        yield from (knob.describe() for knob in book.leftovers())
 
 
 def _withdraw(domain: Domain, paths: Paths) -> Iterator[str]:

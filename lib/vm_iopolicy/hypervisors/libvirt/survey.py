@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy import cpulist
 from vm_iopolicy.engine import assess
-from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.steps import NEXT_START, NOW, Step
 from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import cpus
+from vm_iopolicy.hypervisors.driver import Foresight
 from vm_iopolicy.hypervisors.libvirt import describe, knobs, originals, render
-from vm_iopolicy.hypervisors.libvirt.connection import Domain, Gone
+from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, split
 from vm_iopolicy.hypervisors.libvirt.originals import Entry
 from vm_iopolicy.hypervisors.libvirt.render import Revision
@@ -38,6 +41,7 @@ class Survey:
         if not definition:
             raise Gone(f"{domain.name} has gone")
         self.definition = definition
+        self.running = bool(self.live)
         self.guest = describe.guest_of(definition, running=bool(self.live))
         if self.live and not self.busy:
             if not self.guest.process:
@@ -58,6 +62,11 @@ class Survey:
 
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(w for each in self.revisions for w in each.wishes.warnings))
+
+    def expectations(self) -> list[Finding]:
+        in_xml = self.revisions[0].wishes.settings
+        on_host = [setting.expectation() for setting in self.host_settings]
+        return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
     def live_changes(self) -> list[Change]:
         if not (self.live and self.now):
@@ -98,10 +107,9 @@ class Survey:
                     finding = later._replace(found=finding.found)
                 found[setting.key] = finding
         on_host = [assess.judge(setting, self.guest, ledger) for setting in self.host_settings]
-        return sorted([*on_host, *found.values()], key=_order)
+        return in_order([*on_host, *found.values()])
 
     def residue(self, ledger: Ledger) -> list[Finding]:
-        """Settings of ours that the policy no longer names, and that are still in place."""
         found = {}
         for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
             if not (definition and revision):
@@ -114,11 +122,27 @@ class Survey:
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
                     )
-        wanted = {want.knob.key for want in assess.wants_of(self.host_settings)}
-        for knob in ledger.held_for(self.guest.uuid) if self.live else ():
-            if knob.key not in wanted and not knob.host_wide:
-                found[knob.key] = Finding(knob.describe(), "-", DRIFTED, "not put back yet")
-        return list(found.values())
+        wants = assess.wants_of(self.host_settings)
+        return [*found.values(), *assess.unwanted(self.guest, wants, ledger)]
+
+    def foresee(self, ledger: Ledger) -> Foresight:
+        steps = steps_of(self.live_changes() + self.stored_changes())
+        on_host = ledger.plan(self.guest, assess.wants_of(self.host_settings)).changes
+        warnings = []
+        if not self.live and self.policy and self.policy.settings.get("hugepages"):
+            definition = self.definition.copy()
+            for revision in self.revisions:
+                revision.write_to(definition)
+            try:
+                on_host += ledger.plan(self.guest, [], describe.page_demands(definition)).changes
+            except Error as error:
+                warnings.append(f"a start now would be refused: {error.message}")
+        steps += steps_of(on_host, NOW if self.live else NEXT_START)
+        return Foresight(steps, on_host, warnings)
+
+    def devices(self) -> tuple[list[str], list[list[str]]]:
+        nics = [describe.nic_names(*each) for each in self.definition.nics.items()]
+        return list(self.definition.disks), nics
 
     def _in_definition(self) -> list[Finding]:
         stored = self.stored
@@ -155,6 +179,14 @@ class Survey:
         return revision
 
 
-def _order(finding: Finding) -> tuple[int, str]:
-    sections = ("group", "io", "iothreads", "hugepages", "disks", "network")
-    return sections.index(finding.key.partition(".")[0]), finding.key
+def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
+    steps = []
+    for change in changes:
+        knob, before, after, _ = change
+        if isinstance(knob, knobs.Stored):
+            for slot, value in after["slots"].items():
+                old, new = (render.spell_whole(slot, v) for v in (before["slots"][slot], value))
+                steps.append(Step(NEXT_START, slot, old, new))
+        elif not isinstance(knob, knobs.Metadata):
+            steps.append(Step.of(change, when))
+    return steps

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
-import os
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
+from vm_iopolicy.host.disks import opens_direct
 from vm_iopolicy.hypervisors.libvirt import describe, stalls
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.describe import DIRECT
@@ -96,7 +95,7 @@ def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
     if disk.kind in ("network", "nvme") and not leaves_native:
         verdicts["aio"] = NOT_APPLICABLE, f"QEMU has no choice of AIO for {disk.kind} storage"
         aio = None
-    if cache in DIRECT and not disk.direct and not _opens_direct(disk.path):
+    if cache in DIRECT and not disk.direct and not opens_direct(disk.path):
         verdicts["cache"] = UNENFORCEABLE, f"the filesystem of {disk.path} has no direct I/O"
     elif cache and cache not in DIRECT:
         if child(base.disks[disk.name], "shareable") is not None:
@@ -118,16 +117,6 @@ def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
             wishes.forgo(key, value, *verdicts[name])
         else:
             wishes.want(key, value, {f"{place}/{'io' if name == 'aio' else name}": value})
-
-
-def _opens_direct(path: str | None) -> bool:
-    """Where this fails, QEMU would too, and the guest could not start."""
-    if path and os.path.isfile(path):
-        try:
-            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
-        except OSError as error:
-            return error.errno != errno.EINVAL
-    return True
 
 
 def _limits(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:

@@ -121,26 +121,17 @@ def _pin(base: Definition, threads: list[int], listed: list[int], wishes: Wishes
     if not threads:
         wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
         return
-    online = cpus.online()
-    if offline := set(listed).difference(online):
-        wishes.refusals.append(
-            f"iothreads.cpus names CPU {cpulist.spell(offline)}, "
-            f"and this host has only {cpulist.spell(online)} online"
-        )
+    if complaint := cpus.complaint(listed):
+        wishes.refusals.append(complaint)
     if shared := describe.pinned_vcpus(base).intersection(listed):
         wishes.warnings.append(f"iothreads share CPU {cpulist.spell(shared)} with pinned vCPUs")
     wishes.want("iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads})
 
 
 def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
-    online = set(cpus.online())
-    allowed = set(host.get("io_cpus", online))
     paths = [disk.path for disk in describe.disks_of(base) if disk.path and not disk.removable]
     nodes = {disk.numa_node for path in paths for disk in disks.locate(path).disks}
-    near = {cpu for node in nodes if node is not None for cpu in cpus.of_node(node)}
-    usable = allowed & online
-    apart = usable - describe.pinned_vcpus(base)
-    return sorted(apart & near or apart or usable & near or usable or allowed)
+    return cpus.choose(host.get("io_cpus"), nodes, describe.pinned_vcpus(base))
 
 
 def _hard_disks(base: Definition) -> list[str]:

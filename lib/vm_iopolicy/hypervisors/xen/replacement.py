@@ -33,6 +33,18 @@ def open_without_waiting(path: str) -> BinaryIO:
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
+def check(path: str) -> None:
+    """Raises Refused for a file that the administrator evidently wants left as it is."""
+    status = os.stat(path)
+    if status.st_nlink > 1:
+        hint = "make its other names symlinks, or edit it by hand"
+        raise Refused(f"{path} has {status.st_nlink} hard links", hint)
+    if not status.st_mode & 0o222:
+        raise Refused(f"{path} is read-only", "make it writable, or edit it by hand")
+    if os.statvfs(path).f_flag & os.ST_RDONLY:
+        raise Refused(f"{path} is on a read-only filesystem")
+
+
 def replace(path: str, before: bytes, after: bytes) -> None:
     """`path` is no symlink. After a crash it holds all of `before` or all of `after`."""
     try:
@@ -43,11 +55,7 @@ def replace(path: str, before: bytes, after: bytes) -> None:
             if after == before:
                 return
             attributes = _attributes(original.fileno())
-        if status.st_nlink > 1:
-            hint = "make its other names symlinks, or edit it by hand"
-            raise Refused(f"{path} has {status.st_nlink} hard links", hint)
-        if not status.st_mode & 0o222:
-            raise Refused(f"{path} is read-only", "make it writable, or edit it by hand")
+        check(path)
         _swap(path, status, attributes, after)
     except OSError as error:
         raise Refused(f"cannot rewrite {path}: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""What applying the files would do to libvirt's domains and to the host. Changes nothing."""
+"""What applying the files would do to the domains and to the host. Changes nothing."""
 
 from __future__ import annotations
 
@@ -8,53 +8,55 @@ from vm_iopolicy.engine import assess, shares
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change, cause
-from vm_iopolicy.errors import Error
+from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import queues, weights
 from vm_iopolicy.host.disks import Disk
-from vm_iopolicy.hypervisors.libvirt import describe, reconcile
-from vm_iopolicy.hypervisors.libvirt.connection import Connection, Gone, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain, Survey
+    from vm_iopolicy.hypervisors.inventory import Inventory
     from vm_iopolicy.policy.store import PolicySet
 
 
 def forecast(
-    connection: Connection, names: list[str], policies: PolicySet, paths: Paths
+    inventory: Inventory, names: list[str], policies: PolicySet, paths: Paths
 ) -> dict[str, Any]:
-    chosen = {domain.uuid for domain in connection.select(names)}
-    domains = connection.domains()
+    domains = inventory.domains(policies.host)
+    chosen = inventory.select(domains, names)
     ledger = Ledger(paths)
-    surveys, reports, effects = [], [], []
+    surveys: dict[Domain, Survey] = {}
+    reports, effects = [], []
     for domain in domains:
         report: dict[str, Any] = {"name": domain.name, "uuid": domain.uuid, "running": False}
         report |= {"changes": [], "warnings": [], "error": None}
         policy = None
         try:
-            with translated():
-                report["running"] = bool(domain.handle.isActive())
+            with domain.access():
+                report["running"] = domain.is_running()
                 policy = policies.resolve(domain.name, domain.uuid)
                 # Every domain competes for the disks, so every one is looked at.
-                surveys.append(Survey(domain, policy, policies.host, paths))
-                if domain.uuid in chosen:
-                    effects += _foresee(surveys[-1], ledger, report)
+                surveys[domain] = domain.survey(policy, policies.host, paths)
+                if domain in chosen:
+                    effects += _foresee(surveys[domain], ledger, report)
         except Gone:
             continue
         except (Error, OSError) as error:
             report["error"] = cause(error)
-        if domain.uuid in chosen and (policy or report["changes"] or report["error"]):
+        if domain in chosen and (policy or report["changes"] or report["error"]):
             reports.append(report)
 
     host = assess.Host(policies.host, paths)
-    unmatched = [line for s in surveys if s.domain.uuid in chosen for line in _unmatched(s)]
+    selected = [surveys[domain] for domain in chosen if domain in surveys]
+    unmatched = [line for survey in selected for line in _unmatched(survey)]
     if not names:
-        missed = policies.unmatched([(domain.name, domain.uuid) for domain in domains])
+        missed = policies.unmatched([(domain.name, domain.uuid or "") for domain in domains])
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in missed]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
+        unmatched += inventory.problems(policies.host)
     return {
         "domains": reports,
-        "shares": _shares(surveys, chosen, host),
+        "shares": _shares(list(surveys.values()), selected, host),
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
     }
@@ -66,21 +68,10 @@ def _foresee(survey: Survey, ledger: Ledger, report: dict[str, Any]) -> list[str
     report["warnings"] = survey.warnings() + [
         each.describe() for each in survey.findings(ledger) if each.state == UNENFORCEABLE
     ]
-    steps = reconcile.steps_of(survey.live_changes() + survey.stored_changes())
-    on_host = ledger.plan(survey.guest, assess.wants_of(survey.host_settings)).changes
-    steps += reconcile.steps_of(on_host, reconcile.NOW if survey.live else reconcile.NEXT_START)
-    pages: list[Change] = []
-    if not survey.live and survey.policy and survey.policy.settings.get("hugepages"):
-        definition = survey.definition.copy()
-        for revision in survey.revisions:
-            revision.write_to(definition)
-        try:
-            pages = ledger.plan(survey.guest, [], describe.page_demands(definition)).changes
-        except Error as error:
-            report["warnings"].append(f"a start now would be refused: {error.message}")
-        steps += reconcile.steps_of(pages, reconcile.NEXT_START)
+    steps, on_host, warnings = survey.foresee(ledger)
+    report["warnings"] += warnings
     report["changes"] = [step._asdict() for step in steps]
-    return [_effect(change) for change in on_host + pages if change.knob.host_wide]
+    return [_effect(change) for change in on_host if change.knob.host_wide]
 
 
 def _effect(change: Change) -> str:
@@ -98,21 +89,20 @@ def _effect(change: Change) -> str:
 def _unmatched(survey: Survey) -> list[str]:
     if not survey.policy:
         return []
-    nics = [describe.nic_names(*each) for each in survey.definition.nics.items()]
-    keys = survey.policy.unmatched_devices(list(survey.definition.disks), nics)
-    return [f"{survey.domain.name} has no {key}" for key in keys]
+    keys = survey.policy.unmatched_devices(*survey.devices())
+    return [f"{survey.guest.name} has no {key}" for key in keys]
 
 
-def _shares(surveys: list[Survey], chosen: set[str], host: assess.Host) -> list[dict[str, Any]]:
+def _shares(surveys: list[Survey], chosen: list[Survey], host: assess.Host) -> list[dict[str, Any]]:
     users: dict[Disk, list[Survey]] = {}
     for survey in surveys:
-        if survey.live or survey.policy:
+        if survey.running or survey.policy:
             for disk in assess.physical_disks(survey.guest)[0]:
                 users.setdefault(disk, []).append(survey)
     report = []
     for disk, guests in sorted(users.items()):
         weighted = any(each.policy and assess.is_weighted(each.policy) for each in guests)
-        if not weighted or not any(each.domain.uuid in chosen for each in guests):
+        if not weighted or not any(each in chosen for each in guests):
             continue
         control = host.control(disk)
         competitors = [_competitor(each, control.controller) for each in guests]
@@ -121,7 +111,7 @@ def _shares(surveys: list[Survey], chosen: set[str], host: assess.Host) -> list[
                 "domain": each.name,
                 "weight": each.weight,
                 "group": each.group,
-                "running": bool(survey.live),
+                "running": survey.running,
                 "percent": round(share, 2) if control.controller else None,
             }
             for each, survey, share in zip(
@@ -136,9 +126,9 @@ def _shares(surveys: list[Survey], chosen: set[str], host: assess.Host) -> list[
 def _competitor(survey: Survey, controller: str | None) -> shares.Competitor:
     policy = survey.policy
     if not policy:
-        return shares.Competitor(survey.domain.name, weights.DEFAULT)
+        return shares.Competitor(survey.guest.name, weights.DEFAULT)
     own = policy.settings.get("io", {}).get("weight", weights.DEFAULT)
     common = policy.group_weight or weights.DEFAULT
     if controller == assess.BFQ:
         own, common = min(own, weights.BFQ_HIGHEST), min(common, weights.BFQ_HIGHEST)
-    return shares.Competitor(survey.domain.name, own, policy.settings.get("group"), common)
+    return shares.Competitor(survey.guest.name, own, policy.settings.get("group"), common)

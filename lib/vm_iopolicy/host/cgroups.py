@@ -1,0 +1,159 @@
+"""Plain cgroups beneath systemd's slices, for kernel threads, which systemd refuses to take."""
+
+from __future__ import annotations
+
+import errno
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.processes import ProcessKnob
+from vm_iopolicy.knob import Knob, Value
+
+TOP = "/sys/fs/cgroup"
+MACHINES = "/machine.slice"
+ABSENT, LEAF, BRANCH = "absent", "present", "present with the io controller"
+LIMITS = ("rbps", "wbps", "riops", "wiops")
+TRIES = 50
+
+
+def has_io() -> bool:
+    return "io" in (kernel.read_optional(f"{TOP}/cgroup.controllers") or "").split()
+
+
+def slice_of(group: str | None) -> str:
+    """The same slice as libvirt uses for the group."""
+    escaped = (group or "").replace("-", r"\x2d")
+    return f"{MACHINES}/machine-{escaped}.slice" if group else MACHINES
+
+
+class Folder(Knob):
+    """Address: the cgroup.
+
+    At each reload systemd turns off the controllers of a slice that none of its units needs. The
+    kernel refuses that while a child hands the controller on, so a guest's cgroup is a branch,
+    and its threads lie in leaves beneath it.
+    """
+
+    kind = "cgroup"
+    lingers = True
+
+    def describe(self) -> str:
+        return f"the cgroup {self.address[0]}"
+
+    def exists(self) -> bool:
+        return True
+
+    def read(self) -> str:
+        if not kernel.exists(TOP + self.address[0]):
+            return ABSENT
+        return BRANCH if _hands_on_io(self.address[0]) else LEAF
+
+    def write(self, value: Value) -> None:
+        cgroup = self.address[0]
+        if value == ABSENT:
+            _insist(lambda: _remove(cgroup), errno.EBUSY)
+            return
+        parent = cgroup.rpartition("/")[0]
+        if parent.endswith(".slice") and not kernel.exists(TOP + parent):
+            commands.run("systemctl", "start", "--", parent.rpartition("/")[2])
+        kernel.make_folder(TOP + cgroup)
+        if value == BRANCH:
+            # Until the last step, systemd may turn an earlier one off again.
+            _insist(lambda: _enable_io(cgroup), errno.ENOENT)
+
+
+class Member(ProcessKnob):
+    """Value: the cgroup that holds the process."""
+
+    kind = "member"
+
+    def describe(self) -> str:
+        return f"the cgroup of process {self.process.pid}"
+
+    def read(self) -> str | None:
+        return self.process.cgroup()
+
+    def write(self, value: Value) -> None:
+        cgroup = value if kernel.exists(TOP + value) else ""
+        if self.exists():
+            # A kernel thread cannot be moved until it has first run.
+            _insist(lambda: _move(self.process.pid, cgroup), errno.EINVAL)
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        """The login session from which a process came may have ended since."""
+        if found == "/" and wanted and not wanted.startswith(MACHINES):
+            return wanted == "/" or not kernel.exists(TOP + wanted)
+        return bool(found == wanted)
+
+
+class Limit(Knob):
+    """Address: the cgroup, and a device's name, number and sequence number. Value: its io.max."""
+
+    kind = "io-max"
+    fleeting = True
+
+    def describe(self) -> str:
+        cgroup = "/".join(self.address[0].split("/")[-2:])
+        return f"the limit of {cgroup} on {self.address[1]}"
+
+    def exists(self) -> bool:
+        cgroup, _, number, sequence = self.address
+        device = f"/sys/dev/block/{number}"
+        same = (kernel.read_optional(f"{device}/diskseq") or "") == sequence
+        return same and kernel.exists(device) and kernel.exists(TOP + cgroup)
+
+    def read(self) -> dict[str, int]:
+        for line in (kernel.read_optional(self._file) or "").splitlines():
+            number, *fields = line.split()
+            if number == self.address[2]:
+                pairs = (field.split("=") for field in fields)
+                return {name: int(value) for name, value in pairs if value != "max"}
+        return {}
+
+    def write(self, value: Value) -> None:
+        fields = " ".join(f"{name}={value.get(name, 'max')}" for name in LIMITS)
+        kernel.write(self._file, f"{self.address[2]} {fields}")
+
+    def spell(self, value: Value) -> str:
+        return " ".join(f"{name}={value[name]}" for name in LIMITS if name in value) or "none"
+
+    @property
+    def _file(self) -> str:
+        return f"{TOP}{self.address[0]}/io.max"
+
+
+def _hands_on_io(cgroup: str) -> bool:
+    return "io" in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.subtree_control") or "").split()
+
+
+def _enable_io(cgroup: str) -> None:
+    parts = cgroup.split("/")
+    for depth in range(1, len(parts) + 1):
+        if not _hands_on_io(level := "/".join(parts[:depth])):
+            kernel.write(f"{TOP}{level}/cgroup.subtree_control", "+io")
+
+
+def _move(pid: int, cgroup: str) -> None:
+    kernel.write(f"{TOP}{cgroup.rstrip('/')}/cgroup.procs", str(pid))
+
+
+def _remove(cgroup: str) -> None:
+    """Whatever is still inside lives on, in the root."""
+    for pid in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.procs") or "").split():
+        with suppress(ProcessLookupError):
+            _move(int(pid), "")
+    with suppress(FileNotFoundError):
+        kernel.remove_folder(TOP + cgroup)
+
+
+def _insist(step: Callable[[], None], passing: int) -> None:
+    for left in reversed(range(TRIES)):
+        try:
+            step()
+            return
+        except OSError as error:
+            if error.errno != passing or not left:
+                raise
+            time.sleep(0.01)

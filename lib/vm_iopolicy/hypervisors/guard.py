@@ -1,0 +1,68 @@
+"""Whether a hook's failure stops the guest, and how it is reported. On every hook's path."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from vm_iopolicy.paths import Paths
+    from vm_iopolicy.policy.resolved import Policy
+
+
+class Guard:
+    """The shell stub is told at once, because it must know even if this process is killed."""
+
+    def __init__(self) -> None:
+        self.raised = False
+        descriptor = os.environ.pop("VM_IOPOLICY_GUARD_FD", None)
+        self._descriptor = int(descriptor) if descriptor else None
+        if self._descriptor is not None:
+            # The stub reads until the last copy is closed.
+            os.set_inheritable(self._descriptor, False)
+
+    def say(self, letter: str) -> None:
+        if self._descriptor is not None:
+            os.write(self._descriptor, letter.encode())
+
+    def raise_if(self, condition: bool) -> None:
+        if condition and not self.raised:
+            self.raised = True
+            self.say("1")
+
+    def resolve(self, find: Callable[[], Policy | None], before_start: bool) -> Policy | None:
+        """The domain's policy, with the guard raised as that policy asks."""
+        from vm_iopolicy.errors import Refused
+
+        try:
+            policy = find()
+        except Refused:
+            self.raise_if(before_start)
+            raise
+        if policy:
+            refuses = policy.settings.get("on_failure", "refuse") == "refuse"
+            self.raise_if(policy.settings.get("strict", False) or (before_start and refuses))
+        return policy
+
+
+def report_failure(
+    paths: Paths, name: str, key: str, phase: str, error: BaseException, refused: bool
+) -> str:
+    """To standard error, the journal and `status`. Returns the message."""
+    from vm_iopolicy import log
+    from vm_iopolicy.engine import notes
+    from vm_iopolicy.engine.transaction import cause
+    from vm_iopolicy.errors import Error
+
+    known = isinstance(error, Error | OSError) or not isinstance(error, Exception)
+    message = cause(error) if known else f"{type(error).__name__}: {error}"
+    print(f"vm-iopolicy: {name}: {message}", file=sys.stderr)
+    log.emit("refused" if refused else "failed", message, log.ERROR, name)
+    try:
+        notes.record_incident(paths, name, key, phase, message, refused)
+    except OSError as second:
+        print(f"vm-iopolicy: {cause(second)}", file=sys.stderr)
+    return message

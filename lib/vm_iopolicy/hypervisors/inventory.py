@@ -1,0 +1,65 @@
+"""This host's hypervisors, and their domains."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import kernel
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain, Driver
+    from vm_iopolicy.paths import Paths
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+UUID_LENGTH = 36
+
+
+class Inventory:
+    def __init__(self, drivers: list[Driver]) -> None:
+        self.drivers = drivers
+        self.title = " or ".join(driver.title for driver in drivers)
+
+    @classmethod
+    def connect(cls) -> Inventory:
+        if not kernel.is_dom0():
+            return cls([_libvirt()])
+        from vm_iopolicy.hypervisors.xen.driver import Xen
+
+        drivers: list[Driver] = [Xen()]
+        # Few Xen hosts have QEMU domains as well. Those of libvirt's libxl driver are Xen's.
+        with suppress(Refused):
+            drivers.append(_libvirt())
+        return cls(drivers)
+
+    def domains(self, host: HostSettings) -> list[Domain]:
+        found = [domain for driver in self.drivers for domain in driver.domains(host)]
+        return sorted(found, key=lambda domain: domain.name)
+
+    def select(self, domains: list[Domain], names: list[str]) -> list[Domain]:
+        """By name or UUID; all of them if there are no names."""
+        chosen: dict[str, Domain] = {}
+        for name in names:
+            uuid = name.lower() if len(name) == UUID_LENGTH else ""
+            found = [each for each in domains if each.name == name]
+            found = found or [each for each in domains if each.uuid == uuid]
+            if not found:
+                raise Refused(f"{self.title} has no domain {name!r}", self.drivers[0].listing)
+            chosen |= {each.key: each for each in found}
+        return list(chosen.values()) if names else domains
+
+    def problems(self, host: HostSettings) -> list[str]:
+        return [problem for driver in self.drivers for problem in driver.problems(host)]
+
+    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+        for driver in self.drivers:
+            driver.tidy(policies, paths, lift_marks)
+
+
+def _libvirt() -> Driver:
+    from vm_iopolicy.hypervisors.libvirt.connection import Connection
+    from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
+
+    return Libvirt(Connection())

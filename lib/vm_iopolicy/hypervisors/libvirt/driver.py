@@ -1,0 +1,61 @@
+"""libvirt's QEMU domains, as the commands and the service see them."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
+from vm_iopolicy.hypervisors.libvirt.survey import Survey
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+
+class Libvirt:
+    title = "libvirt"
+    listing = "virsh list --all shows them"
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def domains(self, host: HostSettings) -> list[QemuDomain]:
+        return [QemuDomain(domain) for domain in self._connection.domains()]
+
+    def problems(self, host: HostSettings) -> list[str]:
+        return []
+
+    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+        reconcile.release_vanished(self._connection, paths, lift_marks)
+
+
+class QemuDomain:
+    def __init__(self, domain: Domain) -> None:
+        self._domain = domain
+        self.name = domain.name
+        self.uuid: str | None = domain.uuid
+        self.key = domain.uuid
+
+    def access(self) -> AbstractContextManager[None]:
+        return translated()
+
+    def is_running(self) -> bool:
+        return bool(self._domain.handle.isActive())
+
+    def stamp(self) -> int | None:
+        xml = None if self.is_running() else self._domain.stored_xml()
+        return hash(xml) if xml else None
+
+    def is_untouched(self, paths: Paths) -> bool:
+        return reconcile.is_untouched(self._domain, paths)
+
+    def survey(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Survey:
+        return Survey(self._domain, policy, host, paths)
+
+    def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
+        return reconcile.reconcile(self._domain, policies, paths, reverted)

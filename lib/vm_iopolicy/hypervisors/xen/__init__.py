@@ -1,0 +1,4 @@
+"""Xen, under xl or libvirt's libxl driver."""
+
+BLOCK_SCRIPT = "block-iopolicy"
+VIF_SCRIPT = "vif-iopolicy"

@@ -1,0 +1,155 @@
+"""What a policy's backing, cache and discard ask of one disk. Only a config can give these."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.hypervisors.xen import machine
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.settings import DiskSettings
+
+DIRECT = {"none": True, "directsync": True, "writeback": False}
+QEMUS = ("/usr/libexec/xen-qemu-system-i386", "/usr/lib/xen/bin/qemu-system-i386")
+LOOP_SECTOR = 512
+HOW = {
+    PHY: "blkback on a block device",
+    LOOP: "blkback on a loop device",
+    TAP: "QEMU's qdisk",
+}
+
+
+class Wish(NamedTuple):
+    key: str
+    wanted: str
+    fields: dict[str, Any]  # What the `Disk` must have.
+    state: str = ENFORCED  # How it stands once it has.
+    reason: str = ""
+    loop_direct: bool | None = None  # This can be switched under a running guest.
+
+    def shortfall(self, disk: Disk) -> str | None:
+        """What the disk has instead."""
+        words = {
+            "backing": disk.backing,
+            "direct": "direct I/O" if disk.direct else "dom0's page cache",
+            "discard": "discards" if disk.discard else "no discards",
+        }
+        wrong = (field for field, value in self.fields.items() if getattr(disk, field) != value)
+        return next((words[field] for field in wrong), None)
+
+
+def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True) -> list[Wish]:
+    """Unless `here`, the disk may be meant for a host with other packages."""
+    named: dict[str, Any] = {**settings}
+    keys = [key for key in ("backing", "cache", "discard", "aio") if key in named]
+    if not disk.target or disk.backing == ELSEWHERE:
+        state = UNENFORCEABLE if disk.target else NOT_APPLICABLE
+        why = "neither blkback nor QEMU serves it in dom0" if disk.target else "the drive is empty"
+        return [Wish(key, named[key], {}, state, why) for key in keys]
+    found = []
+    backing = disk.backing
+    direct = DIRECT.get(settings.get("cache", ""), True if "backing" in keys else None)
+    if wanted := settings.get("backing"):
+        found.append(_backing(disk, wanted, bool(direct), here))
+        if not running:
+            backing = found[0].fields.get("backing", backing)
+    if cache := settings.get("cache"):
+        found.append(_cache(disk, backing, cache))
+    if discard := settings.get("discard"):
+        if disk.writable:
+            found.append(Wish("discard", discard, {"discard": discard == "unmap"}))
+        else:
+            found.append(Wish("discard", discard, {}, NOT_APPLICABLE, "the disk is read-only"))
+    if aio := settings.get("aio"):
+        why = (
+            "Xen has no such choice: qdisk uses native AIO with direct I/O, and blkback needs none"
+        )
+        found.append(Wish("aio", aio, {}, NOT_APPLICABLE, why))
+    return found
+
+
+def spec_edit(disk: Disk, found: list[Wish]) -> dict[str, Any]:
+    """The same, in the words of xl's disk spec."""
+    fields = {field: value for wish in found for field, value in wish.fields.items()}
+    edit = {f: value for f, value in fields.items() if getattr(disk, f) != value}
+    backing = edit.pop("backing", None)
+    if backing == TAP:
+        # xl refuses a script beside qdisk. Any here is the stock one or ours.
+        edit |= {"backendtype": "qdisk", "script": None}
+    elif backing:
+        edit["backendtype"] = "phy"
+    return edit
+
+
+def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> Wish:
+    backing = disk.backing if wanted == "auto" else wanted
+    if backing != disk.backing and (obstacle := _obstacle(disk, backing, here)):
+        return Wish("backing", wanted, {}, UNENFORCEABLE, obstacle)
+    wish = _with_direct(Wish("backing", wanted, {"backing": backing}), disk, backing, direct)
+    if wish.state != ENFORCED:
+        return wish
+    through = "" if backing == PHY else ", with direct I/O" if direct else ", cached by dom0"
+    return wish._replace(reason=HOW[backing] + through)
+
+
+def _cache(disk: Disk, backing: str, cache: str) -> Wish:
+    if cache not in DIRECT:
+        why = "Xen has only direct I/O (none) and dom0's page cache (writeback)"
+        return Wish("cache", cache, {}, NOT_APPLICABLE, why)
+    if backing == PHY and not DIRECT[cache]:
+        why = "blkback on a block device never uses dom0's page cache"
+        return Wish("cache", cache, {}, NOT_APPLICABLE, why)
+    why = "direct I/O; the guest still has to flush" if cache == "directsync" else ""
+    return _with_direct(Wish("cache", cache, {}, ENFORCED, why), disk, backing, DIRECT[cache])
+
+
+def _with_direct(wish: Wish, disk: Disk, backing: str, direct: bool) -> Wish:
+    if backing == PHY:
+        return wish
+    if direct and (obstacle := _direct_obstacle(disk, backing)):
+        return wish._replace(state=UNENFORCEABLE, reason=obstacle)
+    if backing == TAP:
+        return wish._replace(fields={**wish.fields, "direct": direct})
+    return wish._replace(loop_direct=direct)
+
+
+def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
+    if disk.script:
+        return f"the script {os.path.basename(disk.script)} provides this disk"
+    if backing == TAP:
+        if here and not any(map(kernel.exists, QEMUS)):
+            return "tap needs QEMU; run: apt install qemu-system-xen"
+        return None
+    if disk.format != "raw":
+        return f"only QEMU can serve {disk.format}; use backing: tap"
+    if not disk.target.startswith("/"):
+        return f"only QEMU can open {disk.target}; use backing: tap"
+    if disk.removable:
+        return "a CD-ROM that QEMU serves stays with QEMU"
+    if machine.blkback_on(disk.target) == backing:
+        return None
+    if backing == PHY:
+        return "the disk is an image file; use backing: loop or tap"
+    return "the disk is a block device; use backing: phy or tap"
+
+
+def _direct_obstacle(disk: Disk, backing: str) -> str | None:
+    image = disk.target
+    if disk.device:
+        image = kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/backing_file") or image
+    if not disks.opens_direct(image):
+        return f"the filesystem of {image} has no direct I/O"
+    if backing == LOOP and (beneath := disks.locate(image).device):
+        sector, own = (_sector(name) for name in (beneath.name, disk.device))
+        if sector > own:
+            return f"{beneath.name} has {sector}-byte sectors, and the loop device {own}-byte ones"
+    return None
+
+
+def _sector(device: str | None) -> int:
+    size = kernel.read_optional(f"{disks.BLOCK}/{device}/queue/logical_block_size")
+    return int(size or LOOP_SECTOR)

@@ -1,0 +1,215 @@
+"""What a Xen guest's policy asks of dom0, and whether dom0 can give it. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import cpulist
+from vm_iopolicy.engine import assess
+from vm_iopolicy.engine.assess import HostSetting
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import cgroups, cpus, disks, kernel, queues, shaping, switch, weights
+from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.hypervisors.xen import backing, placement
+from vm_iopolicy.hypervisors.xen.machine import LOOP, PHY, TAP, Disk, Machine, Nic
+from vm_iopolicy.knob import Want
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import spelling
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+AT_NEXT_CREATE = "takes effect at the next xl create"
+WEIGHTS = ("io.weight", "group.weight")
+OF_THREADS = (*WEIGHTS, "group", "io.class", "iothreads.cpus")
+
+
+class Demands:
+    def __init__(
+        self,
+        machine: Machine,
+        policy: Policy | None,
+        host: HostSettings,
+        paths: Paths,
+        host_has_weights: bool,
+    ) -> None:
+        self.machine = machine
+        self.settings: list[HostSetting] = []
+        self.warnings: list[str] = []
+        self._refusal: str | None = None
+        self._host = assess.Host(host, paths)
+        group = policy.settings.get("group") if policy else None
+        self._placement = placement.Placement(machine, group)
+        self.guest = _guest_of(machine, self._placement.cgroup, group)
+        limited = False
+        if policy:
+            limits = self._placement.limits(policy)
+            limited = any(setting.wants for setting in limits)
+            self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
+            for disk in machine.disks:
+                self.settings += self._backing(disk, policy)
+            for nic in machine.nics:
+                self.settings += self._rates(nic, policy)
+        # iocost skips the root cgroup, so there a guest without a weight would outrank all others.
+        self.is_adopted = (
+            limited
+            or bool(policy and assess.is_weighted(policy))
+            or (
+                host_has_weights
+                and any(map(self._host.shares_by_weight, assess.physical_disks(self.guest)[0]))
+            )
+        )
+
+    def check(self) -> None:
+        if self._refusal:
+            raise Refused(self._refusal)
+
+    def wants(self) -> list[Want]:
+        """A thread is moved before it is pinned, since a move can reset its CPUs."""
+        if self.guest.running and not (self.machine.disks or self.machine.nics):
+            return []
+        return self.placed() + assess.wants_of(self.settings)
+
+    def placed(self) -> list[Want]:
+        return self._placement.wants() if self.is_adopted else []
+
+    def is_of_threads(self, setting: HostSetting) -> bool:
+        return bool(self.machine.disks) and (
+            setting.key in OF_THREADS
+            or (setting.key.endswith(".limit") and setting.wanted != "none")
+        )
+
+    def needs_threads(self) -> bool:
+        """Whether the policy holds only while someone adopts the guest's new threads."""
+        by_blkback = any(disk.backing in (PHY, LOOP) for disk in self.machine.disks)
+        return by_blkback and any(map(self.is_of_threads, self.settings))
+
+    def _shared_with_libvirt(self, policy: Policy) -> list[HostSetting]:
+        found = []
+        for setting in assess.assess(self.guest, policy, self._host, check_backing=False):
+            if setting.key in WEIGHTS:
+                found.append(self._weight(setting))
+            elif setting.key == "io.class":
+                found.append(self._io_class(setting, policy))
+            else:
+                found.append(setting)
+        return found
+
+    def _weight(self, setting: HostSetting) -> HostSetting:
+        if not cgroups.has_io():
+            return setting._replace(wants=(), state=UNENFORCEABLE, reason=placement.NO_CONTROLLER)
+        wants = [*self._placement.wants(), *setting.wants]
+        stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
+        if stalls and setting.key == "io.weight" and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
+            if self._placement.cgroup:
+                knob, value = wants[-1]
+                wants[-1] = Want(knob, weights.value_of(LOWEST_SAFE_WEIGHT, list(value["bfq"])))
+            why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; use phy or loop"
+            setting = setting._replace(state=UNENFORCEABLE, reason=why)
+        return setting._replace(wants=wants)
+
+    def _io_class(self, setting: HostSetting, policy: Policy) -> HostSetting:
+        if setting.state != ENFORCED or setting.wanted == "best-effort":
+            return setting
+        cached = [
+            disk.name
+            for disk in self.machine.disks
+            if not (disk.removable or _will_be_direct(disk, policy, self.guest.running))
+        ]
+        if not cached:
+            return setting
+        why = f"dom0's page cache does the I/O of {', '.join(cached)}; set cache: none"
+        return setting._replace(state=UNENFORCEABLE, reason=why)
+
+    def _domain(self, policy: Policy, host: HostSettings) -> list[HostSetting]:
+        found = []
+        if group := policy.settings.get("group"):
+            found.append(HostSetting("group", group, self._placement.wants()))
+        if "hugepages" in policy.settings:
+            wanted = spelling.setting("hugepages", policy.settings["hugepages"])
+            why = "Xen has no page size for each domain: it uses the largest that it can"
+            found.append(HostSetting("hugepages", wanted, (), NOT_APPLICABLE, why))
+        iothreads = policy.settings.get("iothreads", {})
+        if "count" in iothreads:
+            why = "Xen has a thread for each ring, and the guest chooses how many rings"
+            wanted = str(iothreads["count"])
+            found.append(HostSetting("iothreads.count", wanted, (), NOT_APPLICABLE, why))
+        if listed := iothreads.get("cpus"):
+            if listed == "auto":
+                nodes = {disk.numa_node for disk in assess.physical_disks(self.guest)[0]}
+                listed = cpus.choose(host.get("io_cpus"), nodes, set())
+            self._refusal = cpus.complaint(listed)
+            wanted = cpulist.spell(listed)
+            pins = [Want(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
+            found.append(HostSetting("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs"))
+        return found
+
+    def _backing(self, disk: Disk, policy: Policy) -> list[HostSetting]:
+        found = []
+        running = self.guest.running
+        for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
+            wants, state, reason = [], wish.state, wish.reason
+            if wish.loop_direct is not None and disk.backing == LOOP and disk.device:
+                knob = queues.LoopDirect.of(disks.describe(disk.device))
+                wants.append(Want(knob, wish.loop_direct))
+            if running and state == ENFORCED and (has := wish.shortfall(disk)):
+                state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
+            key = f"disks.{disk.name}.{wish.key}"
+            found.append(HostSetting(key, wish.wanted, wants, state, reason))
+        return found
+
+    def _rates(self, nic: Nic, policy: Policy) -> list[HostSetting]:
+        found = []
+        wished = policy.nic(nic.names)
+        for direction, bits in ("egress", wished.get("egress")), ("ingress", wished.get("ingress")):
+            if bits is None:
+                continue
+            knobs = [_rate_knob(device, direction) for device in reversed(nic.devices)]
+            obstacles = ["its backend is in a driver domain"] if nic.remote else []
+            obstacles += [obstacle for knob in knobs if (obstacle := knob.obstacle())]
+            setting = HostSetting(f"network.{nic.names[0]}.{direction}", spelling.rate(bits))
+            if obstacles:
+                found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
+            else:
+                found.append(setting._replace(wants=[Want(knob, bits) for knob in knobs]))
+        if nic.own_rate and "egress" in wished:
+            self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
+        return found
+
+
+def _rate_knob(device: str, direction: str) -> shaping.Rate:
+    index = kernel.read_optional(f"/sys/class/net/{device}/ifindex") or ""
+    if switch.has_port(device):
+        return (switch.ToGuest if direction == "ingress" else switch.FromGuest)(device, index)
+    return (shaping.ToGuest if direction == "ingress" else shaping.FromGuest)(device, index)
+
+
+def _is_direct(disk: Disk) -> bool:
+    if disk.backing == LOOP:
+        return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+    return disk.backing != TAP or disk.direct
+
+
+def _will_be_direct(disk: Disk, policy: Policy, running: bool) -> bool:
+    for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
+        if wish.loop_direct is not None:
+            return wish.loop_direct
+        if not running and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
+            return bool(wish.fields.get("direct", True))
+    return _is_direct(disk)
+
+
+def _guest_of(machine: Machine, cgroup: str | None, group: str | None) -> Guest:
+    described = [
+        GuestDisk(disk.name, placement.path_of(disk), "remote", disk.removable, _is_direct(disk))
+        for disk in machine.disks
+        # Until its script has run, nothing tells where such a disk lies.
+        if disk.device or not disk.script
+    ]
+    servants = [thread for disk in machine.disks for thread in disk.threads]
+    servants += [machine.qemu] if machine.qemu else []
+    running = None if machine.domid is None else tuple(servants)
+    return Guest(machine.name, machine.claim, described, None, cgroup, group, servants=running)

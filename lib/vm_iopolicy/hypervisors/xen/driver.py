@@ -1,0 +1,153 @@
+"""Xen's domains, running or in a config, as the commands and the service see them."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import ledger, notes, transaction
+from vm_iopolicy.engine.steps import Step
+from vm_iopolicy.engine.transaction import Change, cause
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.xen import (
+    editing,
+    enforce,
+    folders,
+    identity,
+    observe,
+    stored,
+    xenstore,
+)
+from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.survey import Survey
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+
+def config_folders(host: HostSettings) -> list[str]:
+    return host.get("xen", {}).get("configs", [*map(kernel.path, folders.DEFAULT)])
+
+
+class Xen:
+    title = "Xen"
+    listing = "xl list shows those that run; host.yaml's xen.configs says where configs are"
+
+    def __init__(self) -> None:
+        self._regime: object = None
+
+    def domains(self, host: HostSettings) -> list[XenDomain]:
+        with xenstore.connect() as store:
+            running = identity.everyone(store)
+        runs: dict[str, list[Identity]] = {}
+        # The one that stays comes first.
+        for who in sorted(running, key=lambda who: (who.in_transit, -who.domid)):
+            runs.setdefault(who.name, []).append(who)
+        configs: dict[str, list[Config]] = {}
+        for config in folders.scan(config_folders(host)).configs:
+            configs.setdefault(config.name or "", []).append(config)
+        return [
+            XenDomain(name, runs.get(name, []), configs.get(name, []))
+            for name in sorted({*runs, *configs})
+        ]
+
+    def problems(self, host: HostSettings) -> list[str]:
+        return [error for _, error in folders.scan(config_folders(host)).broken]
+
+    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+        known = [domain.key for domain in self.domains(policies.host)]
+        notes.forget_others(paths, known, xen=True, lift_marks=lift_marks)
+        with xenstore.connect() as store:
+            enforce.release_vanished(store, paths)
+            regime = enforce.regime(paths)
+            earlier, self._regime = self._regime, regime
+            if earlier not in (None, regime):
+                for who in identity.everyone(store):
+                    try:
+                        enforce.follow(store, who, policies, paths)
+                    except (Error, OSError) as error:
+                        log.emit("failed", cause(error), log.ERROR, who.name)
+
+
+class XenDomain:
+    def __init__(self, name: str, runs: list[Identity], configs: list[Config]) -> None:
+        self.name = name
+        self.key = enforce.key_of(name)
+        uuids = [each.uuid for each in runs] + [each.uuid for each in configs]
+        self.uuid = next(filter(None, uuids), None)
+        self._runs = runs
+        self._configs = configs
+
+    def access(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def is_running(self) -> bool:
+        return bool(self._runs)
+
+    def stamp(self) -> int | None:
+        return None if self._runs else hash(tuple((c.origin, c.text) for c in self._configs))
+
+    def is_untouched(self, paths: Paths) -> bool:
+        """Never a running one: whether it counts as 100 is ours to see to."""
+        return not self._runs and not any(map(editing.is_edited, self._configs))
+
+    def survey(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Survey:
+        live = None
+        with xenstore.connect() as store:
+            if self._runs and identity.identify(store, self._runs[0].domid):
+                live = observe.observe(store, self._runs[0])
+        return Survey(live, self._configs, policy, host, paths)
+
+    def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
+        if not policies.concerns(self.name, self.uuid) and self.is_untouched(paths):
+            if reverted is False:
+                notes.set_reverted(paths, self.key, False)
+            return Outcome([])
+        with notes.lock(paths, self.key):
+            wanted = notes.is_reverted(paths, self.key) if reverted is None else reverted
+            try:
+                policy = None if wanted else policies.resolve(self.name, self.uuid)
+                with notes.marking(paths, self.key, wanted):
+                    return self._transact(policy, policies.host, paths)
+            except Error:
+                with xenstore.connect() as store:
+                    for who in self._runs:
+                        enforce.count_as_default(store, who, policies.host, paths)
+                raise
+
+    def _transact(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
+        # Another process may have edited them while we waited for the lock.
+        self._configs = [fresh for each in self._configs for fresh in self._reread(each)]
+        survey = self.survey(policy, host, paths)
+        survey.check()
+        edits = [each for each in survey.revisions if each.alters()]
+        changes = [Change(stored.File(each.config), each.config.text, each.text) for each in edits]
+        on_host: list[Change] = []
+
+        def finish() -> None:
+            if self._runs and (len(self._runs) > 1 or not survey.is_settled(ledger.Ledger(paths))):
+                with xenstore.connect() as store:
+                    for who in self._runs:
+                        on_host.extend(enforce.settle(store, who, policy, host, paths).changes)
+
+        transaction.carry_out(changes, lambda _: None, finish, lambda _: None)
+        steps = [step for each in edits for step in each.steps()]
+        for step in steps:
+            log.emit("changed", step.describe(), domain=self.name)
+        self._configs = [Config(each.text, each.config.origin) for each in survey.revisions]
+        return Outcome(steps + list(map(Step.of, on_host)), survey)
+
+    def _reread(self, config: Config) -> list[Config]:
+        try:
+            text = stored.File(config).read()
+        except FileNotFoundError:
+            return []
+        fresh = config if text == config.text else Config(text, config.origin)
+        return [fresh] if fresh.name == self.name else []

@@ -1,0 +1,113 @@
+"""Brings a running domain's threads, cgroups and devices in line. For scripts, service and CLI."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import ledger, notes
+from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import cgroups
+from vm_iopolicy.hypervisors.xen import identity, observe
+from vm_iopolicy.hypervisors.xen.demands import Demands
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.xenstore import Store
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+
+class Settled(NamedTuple):
+    changes: list[Change]
+    awaits_threads: bool = False
+
+
+def key_of(name: str) -> str:
+    return notes.XEN + name
+
+
+def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
+    if notes.is_reverted(paths, key_of(who.name)):
+        return None
+    return policies.resolve(who.name, who.uuid)
+
+
+def settle(
+    store: Store,
+    who: Identity,
+    policy: Policy | None,
+    host: HostSettings,
+    paths: Paths,
+    vet: Callable[[Demands], None] = Demands.check,
+    leaving: str = "",
+) -> Settled:
+    """One transaction. It looks under the lock, since a domain's scripts run side by side."""
+    with ledger.locked(paths) as book:
+        if not _exists(store, who.claim):
+            return Settled(book.release(who.claim))
+        machine = observe.observe(store, who, leaving)
+        demands = Demands(machine, policy, host, paths, book.has_weights())
+        vet(demands)
+        changes = book.settle(demands.guest, demands.wants())
+    report(who.name, changes)
+    return Settled(changes, machine.awaits_threads())
+
+
+def follow(store: Store, who: Identity, policies: PolicySet, paths: Paths) -> Settled:
+    """With the domain's own policy."""
+    try:
+        return settle(store, who, policy_of(who, policies, paths), policies.host, paths)
+    except Error:
+        count_as_default(store, who, policies.host, paths)
+        raise
+
+
+def count_as_default(store: Store, who: Identity, host: HostSettings, paths: Paths) -> None:
+    """A guest whose policy cannot be applied must not outrank the others for it."""
+    with suppress(Error, OSError):
+        held = ledger.Ledger(paths).held_for(who.claim)
+        if all(isinstance(knob, cgroups.Folder | cgroups.Member) for knob in held):
+            settle(store, who, None, host, paths)
+
+
+def release(who: Identity, paths: Paths) -> None:
+    with ledger.locked(paths) as book:
+        changes = book.release(who.claim)
+    report(who.name, changes)
+
+
+def release_vanished(store: Store, paths: Paths) -> None:
+    book = ledger.Ledger(paths)
+    if book.is_open() or book.leftovers() or _vanished(store, book):
+        with ledger.locked(paths) as book:
+            for claim in _vanished(store, book):
+                report(book.claims[claim]["name"], book.release(claim))
+
+
+def regime(paths: Paths) -> tuple[bool, list[str]]:
+    """When this changes, other guests than the one that changed it may need adopting or freeing."""
+    book = ledger.Ledger(paths)
+    return book.has_weights(), sorted(
+        key for key, holding in book.holdings.items() if ledger.knob_of(holding).host_wide
+    )
+
+
+def report(name: str, changes: list[Change]) -> None:
+    for change in changes:
+        log.emit("changed", change.describe(), domain=name)
+
+
+def _vanished(store: Store, book: ledger.Ledger) -> list[str]:
+    ours = (claim for claim in book.claims if identity.domid_of(claim))
+    return [claim for claim in ours if not _exists(store, claim)]
+
+
+def _exists(store: Store, claim: str) -> bool:
+    who = identity.identify(store, identity.domid_of(claim) or 0)
+    return bool(who and who.claim == claim)

@@ -1,0 +1,109 @@
+"""The hook of libvirt's libxl driver. It never calls libvirt.
+
+Such a domain runs Xen's stock scripts and has its threads adopted like any other. The hook adds a
+check before anything is built, and covers guests that run no script of ours.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from vm_iopolicy.hypervisors.guard import Guard
+from vm_iopolicy.paths import Paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.machine import Machine
+    from vm_iopolicy.policy.store import PolicySet
+
+CHECKING, STARTED, RELEASE = ("prepare", "migrate"), "started", "release"
+BY_QEMU = ("qemu", "file")
+
+
+def main(paths: Paths, name: str, phase: str) -> int:
+    if phase not in (*CHECKING, STARTED, RELEASE):
+        return 0
+    guard = Guard()
+    try:
+        xml = sys.stdin.buffer.read()
+        if phase == RELEASE:
+            from vm_iopolicy.hypervisors.xen import enforce, xenstore
+
+            with xenstore.connect() as store:
+                enforce.release_vanished(store, paths)
+            return 0
+        from vm_iopolicy.policy import store as policy_store
+
+        uuid = xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
+        policies = policy_store.load(paths)
+        if policies.concerns(name, uuid):
+            return _act(paths, policies, name, uuid, phase, xml, guard)
+    except Exception as error:
+        print(f"vm-iopolicy: {type(error).__name__}: {error}", file=sys.stderr)
+    return int(guard.raised)
+
+
+def _act(
+    paths: Paths, policies: PolicySet, name: str, uuid: str, phase: str, xml: bytes, guard: Guard
+) -> int:
+    import contextlib
+
+    from vm_iopolicy.engine import notes
+    from vm_iopolicy.hypervisors.guard import report_failure
+    from vm_iopolicy.hypervisors.xen import enforce, identity, phases, xenstore
+    from vm_iopolicy.hypervisors.xen.demands import Demands
+
+    key = enforce.key_of(name)
+    if notes.is_reverted(paths, key):
+        return 0
+    try:
+        # At `started` the guest is already running, and a failure would kill it.
+        policy = guard.resolve(lambda: policies.resolve(name, uuid), phase != STARTED)
+        if phase != STARTED:
+            phases.vet(Demands(_machine(xml), policy, policies.host, paths, False), policy)
+            return 0
+        with xenstore.connect() as store:
+            for who in identity.everyone(store):
+                if who.uuid == uuid:
+                    vet = lambda demands: phases.vet(demands, policy)  # noqa: E731
+                    enforce.settle(store, who, policy, policies.host, paths, vet)
+        with contextlib.suppress(OSError):
+            notes.clear_incident(paths, key)
+    except Exception as error:
+        report_failure(paths, name, key, phase, error, guard.raised)
+        return int(guard.raised)
+    return 0
+
+
+def _machine(xml: bytes) -> Machine:
+    from vm_iopolicy.hypervisors.libvirt import xmltree
+    from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
+    from vm_iopolicy.hypervisors.xen import machine
+
+    root = child(xmltree.parse(xml, "the domain's XML"), "domain")
+    devices = child(root, "devices")
+    disks = []
+    for disk in children(devices, "disk"):
+        target = attribute(disk, "source", "file") or attribute(disk, "source", "dev") or ""
+        form = attribute(disk, "driver", "type") or "raw"
+        by_qemu = form != "raw" or attribute(disk, "driver", "name") in BY_QEMU
+        disks.append(
+            machine.Disk(
+                attribute(disk, "target", "dev") or "",
+                target,
+                machine.TAP if by_qemu else machine.blkback_on(target),
+                form,
+                removable=disk.get("device") == "cdrom",
+                writable=child(disk, "readonly") is None,
+            )
+        )
+    nics = [
+        machine.Nic(
+            machine.nic_names(
+                n, attribute(nic, "mac", "address"), attribute(nic, "source", "bridge")
+            )
+        )
+        for n, nic in enumerate(children(devices, "interface"))
+    ]
+    is_hvm = text(child(root, "os", "type")) == "hvm"
+    return machine.Machine(text(child(root, "name")) or "", is_hvm, disks, nics)

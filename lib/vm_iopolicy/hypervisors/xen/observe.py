@@ -1,0 +1,136 @@
+"""From xenstore and the kernel to a running guest's devices. It reads only what dom0 writes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.hypervisors.xen import machine, threads
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine, Nic
+from vm_iopolicy.hypervisors.xen.xenstore import Store
+
+# Of a backend's `state`.
+WAITING = ("1", "2")
+CONNECTED, CLOSED = "4", "6"
+DOM0 = "/local/domain/0/"
+
+
+def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
+    """`leaving` is the node of a device whose script is removing it."""
+    domid = who.domid
+    nodes = [node for node in _nodes(store, domid) if node != leaving and _is_there(store, node)]
+    found = [_disk(store, node) for node in nodes if _kind(node) != "vif"]
+    nics = [_nic(store, domid, node) for node in nodes if _kind(node) == "vif"]
+    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in nodes):
+        found = _with_threads(domid, found, afresh=False)
+    qemu = threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
+    is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
+    seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu)
+    if seen.awaits_threads():
+        return seen._replace(disks=_with_threads(domid, found, afresh=True))
+    return seen
+
+
+def has_online_device(store: Store, domid: int) -> bool:
+    """When it destroys a domain, xl takes all of them offline before it runs a script."""
+    return any(store.read(f"{node}/online") == "1" for node in _nodes(store, domid))
+
+
+def _nodes(store: Store, domid: int) -> Iterator[str]:
+    for kind in ("vbd", "qdisk", "vbd3", "vif"):
+        folder = f"backend/{kind}/{domid}"
+        yield from (f"{folder}/{devid}" for devid in sorted(store.entries(folder), key=_number))
+    for kind in ("vbd", "vif"):
+        folder = f"/libxl/{domid}/device/{kind}"
+        for devid in store.entries(folder):
+            node = store.read(f"{folder}/{devid}/backend") or DOM0
+            if not node.startswith(DOM0):
+                yield node
+
+
+def _number(devid: str) -> tuple[int, str]:
+    return len(devid), devid
+
+
+def _kind(node: str) -> str:
+    return node.split("/")[-3]
+
+
+def _is_there(store: Store, node: str) -> bool:
+    """A guest can refuse to close an unplugged disk, which then still needs its limits."""
+    state = store.read(f"{node}/state")
+    if state is None or (state == CLOSED and store.read(f"{node}/online") != "1"):
+        return False
+    return state == CONNECTED or store.read(f"{node}/hotplug-status") not in ("error", "busy")
+
+
+def _disk(store: Store, node: str) -> Disk:
+    def read(key: str) -> str:
+        return store.read(f"{node}/{key}") or ""
+
+    target, form, device, script = read("params"), "raw", None, machine.foreign(read("script"))
+    if node.startswith("/") or _kind(node) == "vbd3":
+        backing = ELSEWHERE
+    elif _kind(node) == "qdisk":
+        form, _, target = target.partition(":")
+        backing, form = TAP, "raw" if form == "aio" else form or "empty"
+    elif device := _device(read("physical-device")):
+        backing = LOOP if device.startswith("loop") else PHY
+    else:
+        backing = PHY if script else machine.blkback_on(target)
+    return Disk(
+        read("dev"),
+        target,
+        backing,
+        form,
+        removable=read("device-type") == "cdrom",
+        writable=read("mode") != "r",
+        direct=read("direct-io-safe") == "1",
+        discard=read("discard-enable") != "0",
+        script=script,
+        devid=node.rpartition("/")[2],
+        device=device,
+        connected=read("state") == CONNECTED,
+    )
+
+
+def _device(number: str) -> str | None:
+    try:
+        major, minor = (int(part, 16) for part in number.split(":"))
+    except ValueError:
+        return None
+    return disks.name_of(os.makedev(major, minor))
+
+
+def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
+    """Threads whose cut names are the same cannot be told apart, and go with the first disk."""
+    rings = threads.rings(afresh)
+    given = set()
+    result = []
+    for disk in found:
+        prefix = threads.prefix_of(domid, disk.name)
+        if disk.backing not in (PHY, LOOP):
+            result.append(disk)
+        elif prefix in given:
+            result.append(disk._replace(connected=False, mistakable=True))
+        else:
+            given.add(prefix)
+            result.append(disk._replace(threads=tuple(rings.get(prefix, ()))))
+    return result
+
+
+def _nic(store: Store, domid: int, node: str) -> Nic:
+    devid = node.rpartition("/")[2]
+    names = machine.nic_names(devid, store.read(f"{node}/mac"), store.read(f"{node}/bridge"))
+    if node.startswith("/"):
+        return Nic(names, remote=True)
+    # A script is about to rename any other, and a device of the host's may have the wanted name.
+    name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
+    devices = []
+    if kernel.exists(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net/{name}"):
+        devices.append(name)
+        if kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
+            devices.append(f"{name}-emu")
+    return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")))

@@ -1,0 +1,162 @@
+"""What the scripts do for a domain that has a policy."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import findings, notes
+from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.hypervisors.guard import report_failure
+from vm_iopolicy.hypervisors.xen import deadline, enforce, machine, observe, script
+from vm_iopolicy.hypervisors.xen.demands import Demands
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.xenstore import Store
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.guard import Guard
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+STOCK_BLOCK = "/etc/xen/scripts/block"
+SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
+NO_SERVICE = "vm-iopolicy.service is not running, and only it adopts new blkback threads"
+CLOSING = "5"
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class _StockFailed(Exception):
+    """It has told xenstore why."""
+
+
+def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
+    from vm_iopolicy.policy import store as policy_store
+
+    with contextlib.suppress(deadline.Passed), deadline.after(time.monotonic() + deadline.OURS):
+        if who and observe.has_online_device(store, who.domid):
+            policies = policy_store.load(paths)
+            policy = enforce.policy_of(who, policies, paths)
+            enforce.settle(store, who, policy, policies.host, paths, leaving=node)
+        elif who:
+            enforce.release(who, paths)
+        enforce.release_vanished(store, paths)
+
+
+def vet(demands: Demands, policy: Policy | None) -> None:
+    """Raises Refused if the guest must not start."""
+    demands.check()
+    if not (policy and policy.settings.get("strict")):
+        return
+    expected = [setting.expectation() for setting in demands.settings]
+    if demands.needs_threads() and not service_is_running():
+        expected.append(Finding("the policy of its threads", "", UNENFORCEABLE, NO_SERVICE))
+    findings.refuse_unless_met(
+        expected, "vm-iopolicy apply updates a config, and render prints one"
+    )
+
+
+def service_is_running() -> bool:
+    return bool(kernel.read_optional(SERVICE))
+
+
+class Call:
+    def __init__(
+        self,
+        store: Store,
+        paths: Paths,
+        policies: PolicySet,
+        who: Identity,
+        node: str,
+        guard: Guard,
+        began: float,
+    ) -> None:
+        self.store = store
+        self.paths = paths
+        self.policies = policies
+        self.who = who
+        self.node = node
+        self.guard = guard
+        self.began = began
+        self.policy: Policy | None = None
+        self.attached = False
+
+    def run(self, kind: str) -> int:
+        key = enforce.key_of(self.who.name)
+        try:
+            self.policy = self.guard.resolve(
+                lambda: enforce.policy_of(self.who, self.policies, self.paths), before_start=True
+            )
+            if not self.policy:
+                return 0
+            # A block device is set up before the guest can have it. A loop device has to exist.
+            if kind == "block" and machine.is_file(self.store.read(f"{self.node}/params") or ""):
+                with deadline.after(self.began + deadline.OURS):
+                    self._vet(self._foresee())
+                self._attach()
+            limit = deadline.STOCK if self.attached else deadline.OURS
+            with deadline.after(self.began + limit):
+                host = self.policies.host
+                enforce.settle(self.store, self.who, self.policy, host, self.paths, self._vet)
+        except _StockFailed:
+            return 1
+        except (Exception, deadline.Passed) as error:
+            message = report_failure(self.paths, self.who.name, key, kind, error, self.guard.raised)
+            if self.guard.raised:
+                script.fail(self.store, self.node, f"{self.who.name}: {message}")
+                if self.attached:
+                    self._detach()
+            return int(self.guard.raised)
+        # An older one only: another of this start's scripts may just have refused it.
+        with contextlib.suppress(OSError):
+            noted = os.path.getmtime(notes.path_of(self.paths, notes.INCIDENTS, key))
+            if time.time() - noted > deadline.STOCK:
+                notes.clear_incident(self.paths, key)
+        return 0
+
+    def _foresee(self) -> Demands:
+        seen = observe.observe(self.store, self.who)
+        return Demands(seen, self.policy, self.policies.host, self.paths, False)
+
+    def _vet(self, demands: Demands) -> None:
+        vet(demands, self.policy)
+        if demands.needs_threads() and not service_is_running():
+            print(f"vm-iopolicy: {self.who.name}: warning: {NO_SERVICE}", file=sys.stderr)
+            log.emit(UNENFORCEABLE, NO_SERVICE, log.WARNING, self.who.name)
+
+    def _attach(self) -> None:
+        """No lock of ours is held here: the stock script waits for its own without a deadline."""
+        self.guard.say("S")
+        stock = kernel.path(STOCK_BLOCK)
+        child = os.posix_spawn(
+            stock, [stock, "add"], os.environ, setpgroup=0, setsigdef=IGNORED_BY_PYTHON
+        )
+        self.attached = True
+        try:
+            with deadline.after(self.began + deadline.STOCK):
+                status = os.waitpid(child, 0)[1]
+        except deadline.Passed:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child, signal.SIGKILL)
+            self.guard.raise_if(True)
+            raise
+        if status:
+            self.guard.raise_if(True)
+            raise _StockFailed
+
+    def _detach(self) -> None:
+        """xl runs no `remove` after a failed hot-plug, and the guest may have the disk already."""
+        loop = self.store.read(f"{self.node}/node")
+        if loop:
+            # First, or a later `remove` would detach whoever has that loop device by then.
+            self.store.remove(f"{self.node}/node")
+            commands.run("losetup", "--detach", loop, timeout=3)
+        if self.store.read(f"{self.node}/state") not in observe.WAITING:
+            self.store.write(f"{self.node}/online", "0")
+            self.store.write(f"{self.node}/state", CLOSING)

@@ -1,0 +1,159 @@
+"""A guest's cgroup: a leaf for each of blkback's disks and one for QEMU, and their limits."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.assess import HostSetting
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.host import cgroups, disks, kernel
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.knob import Want
+from vm_iopolicy.policy import spelling
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+
+IO_MAX = {
+    "iops": ("riops", "wiops"),
+    "read_iops": ("riops",),
+    "write_iops": ("wiops",),
+    "bandwidth": ("rbps", "wbps"),
+    "read_bandwidth": ("rbps",),
+    "write_bandwidth": ("wbps",),
+}
+LOWEST = 2
+UNLIMITED_IOPS = (1 << 32) - 1
+NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
+
+
+class Placement:
+    def __init__(self, machine: Machine, group: str | None) -> None:
+        self._machine = machine
+        running = machine.domid is not None and cgroups.has_io()
+        self.cgroup = f"{cgroups.slice_of(group)}/xen-{machine.domid}" if running else None
+        self._by_disk = {
+            disk.devid: self._leaf(f"disk-{disk.devid}", disk)
+            for disk in machine.disks
+            if disk.backing in (PHY, LOOP)
+        }
+        self._for_qemu = self._leaf("qemu", None) if machine.qemu else []
+
+    def wants(self) -> list[Want]:
+        """Each cgroup before those within it, and before any thread is moved."""
+        if not self.cgroup:
+            return []
+        leaves = [*self._by_disk.values(), self._for_qemu]
+        top = Want(cgroups.Folder(self.cgroup), cgroups.BRANCH)
+        return [top, *(want for leaf in leaves for want in leaf)]
+
+    def limits(self, policy: Policy) -> list[HostSetting]:
+        wished = {d.name: policy.disk(d.name, d.removable) for d in self._machine.disks}
+        limits = {name: each["limit"] for name, each in wished.items() if "limit" in each}
+        found = []
+        for disk in self._machine.disks:
+            if disk.name in limits:
+                found.append(self._limit(disk, limits))
+            if burst := wished[disk.name].get("burst"):
+                why = "the kernel's limits, which Xen's disks use, have no bursts"
+                key = f"disks.{disk.name}.burst"
+                found.append(HostSetting(key, _spell(burst), (), NOT_APPLICABLE, why))
+        return found
+
+    def _leaf(self, name: str, disk: Disk | None) -> list[Want]:
+        if not self.cgroup:
+            return []
+        leaf = f"{self.cgroup}/{name}"
+        members = disk.threads if disk else filter(None, [self._machine.qemu])
+        moves = [Want(cgroups.Member.of(member), leaf) for member in members]
+        return [Want(cgroups.Folder(leaf), cgroups.LEAF), *moves]
+
+    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]]) -> HostSetting:
+        limit = limits[disk.name]
+        setting = HostSetting(f"disks.{disk.name}.limit", _spell(limit))
+        if not limit:
+            return setting
+        if not disk.target:
+            return setting._replace(state=NOT_APPLICABLE, reason="the drive is empty")
+        wants, obstacles, caveats = [], [], []
+        if any(value < LOWEST for value in limit.values()):
+            obstacles.append(f"the kernel's lowest limit is {LOWEST}")
+        if limit.keys() & {"iops", "bandwidth"}:
+            caveats.append("reads and writes are each held to it")
+        if not cgroups.has_io():
+            obstacles.append(NO_CONTROLLER)
+        elif disk.backing == ELSEWHERE:
+            obstacles.append("neither blkback nor QEMU serves it in dom0")
+        elif disk.mistakable:
+            obstacles.append("its threads have the names of another disk's; shorten the names")
+        elif disk.device and (device := disks.locate_device(disk.device).device):
+            wants += _held(self._by_disk[disk.devid], device, _io_max(limit))
+        if self._is_opened_by_qemu(disk):
+            on_qemu, shortfall = self._through_qemu(disk, limits)
+            wants = on_qemu + wants
+            if shortfall and disk.backing == TAP:
+                obstacles.append(shortfall)
+            elif shortfall:
+                caveats.append(f"until the guest's PV driver takes over, {shortfall}")
+            elif disk.backing == TAP and not disk.direct:
+                caveats.append("it counts what leaves dom0's page cache")
+        state = UNENFORCEABLE if obstacles else ENFORCED
+        return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or caveats))
+
+    def _is_opened_by_qemu(self, disk: Disk) -> bool:
+        return disk.backing == TAP or (self._machine.is_hvm and disk.backing != ELSEWHERE)
+
+    def _through_qemu(
+        self, disk: Disk, limits: dict[str, dict[str, int]]
+    ) -> tuple[list[Want], str]:
+        """One process serves all of these disks, and a cgroup has one limit for each device."""
+        storage = disks.locate(disk.target)
+        device = storage.device
+        if not device:
+            return [], storage.obstacle or f"{disk.target} has no local device"
+        if len(storage.disks) > 1 and device in storage.disks:
+            return [], f"{disk.target} is on a filesystem with several devices"
+        sharing = [
+            other
+            for other in self._machine.disks
+            if self._is_opened_by_qemu(other) and (not other.removable or limits.get(other.name))
+            if other is disk or disks.locate(other.target).device == device
+        ]
+        each = [_io_max(limits.get(other.name, {})) for other in sharing]
+        total = {
+            key: sum(one[key] for one in each) for key in each[0] if all(key in o for o in each)
+        }
+        wants = _held(self._for_qemu, device, total) if total else []
+        if len(sharing) == 1:
+            return wants, ""
+        others = ", ".join(other.name for other in sharing if other is not disk)
+        held = "are held to the sum of their limits" if total else "cannot be limited apart"
+        return wants, f"it shares {device.name} with {others} under QEMU, and they {held}"
+
+
+def path_of(disk: Disk) -> str | None:
+    """What lies beneath the disk in dom0, if that is known."""
+    if disk.backing == ELSEWHERE:
+        return None
+    if disk.device:
+        image = kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/backing_file")
+        if image and not image.endswith(" (deleted)"):
+            return image
+        return kernel.path(f"/dev/{disk.device}")
+    return disk.target if disk.target.startswith("/") else None
+
+
+def _held(leaf: list[Want], device: disks.Disk, io_max: dict[str, int]) -> list[Want]:
+    if not leaf:
+        return []
+    knob = cgroups.Limit(leaf[0].knob.address[0], device.name, device.number, device.sequence)
+    kept = {key: n for key, n in io_max.items() if "bps" in key or n < UNLIMITED_IOPS}
+    return [*leaf, Want(knob, kept)]
+
+
+def _io_max(limit: dict[str, int]) -> dict[str, int]:
+    return {field: max(LOWEST, value) for key, value in limit.items() for field in IO_MAX[key]}
+
+
+def _spell(limit: dict[str, int]) -> str:
+    return " ".join(f"{key}={spelling.setting(key, n)}" for key, n in limit.items()) or "none"

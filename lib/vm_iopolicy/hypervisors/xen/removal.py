@@ -1,0 +1,31 @@
+"""Taking our edits out of xl's configs before the package goes, and saying what cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vm_iopolicy import files
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.xen import editing, folders
+from vm_iopolicy.hypervisors.xen.driver import config_folders
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store
+
+# For the package's purge, which looks there for configs that name our scripts.
+FOLDERS = "xen-config-folders"
+
+
+def withdraw_all(paths: Paths) -> Iterator[str]:
+    """Yields what remains. It needs no hypervisor: the host may have booted without Xen."""
+    host = store.load(paths).host
+    named = config_folders(host)
+    for config in folders.scan(named).configs:
+        if editing.is_edited(config):
+            try:
+                folders.rewrite(config.origin, config.text, editing.revise(config, {}))
+            except (Error, OSError) as error:
+                yield f"the edits in {config.origin} ({cause(error)})"
+    if "xen" in host:
+        listing = "".join(f"{folder}\n" for folder in ["# version 1", *named])
+        files.write_atomically(paths.in_state(FOLDERS), listing.encode(errors="surrogateescape"))

@@ -1,0 +1,135 @@
+"""One Xen domain as it stands, beside what its policy asks. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import assess
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    DRIFTED,
+    ENFORCED,
+    PENDING,
+    UNENFORCEABLE,
+    Finding,
+    in_order,
+)
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.steps import NEXT_START, NOW, Step
+from vm_iopolicy.errors import Gone
+from vm_iopolicy.hypervisors.driver import Foresight
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, phases, stored
+from vm_iopolicy.hypervisors.xen.demands import AT_NEXT_CREATE, Demands
+from vm_iopolicy.hypervisors.xen.machine import Machine
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.config import Config
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+
+class Survey:
+    def __init__(
+        self,
+        live: Machine | None,
+        configs: list[Config],
+        policy: Policy | None,
+        host: HostSettings,
+        paths: Paths,
+    ) -> None:
+        self.policy = policy
+        self.running = bool(live)
+        self.busy: str | None = None
+        self.revisions = [stored.Revision(config, policy) for config in configs]
+        if not (live or configs):
+            raise Gone("the domain has gone")
+        self._machine = live or self.revisions[0].base
+        self._demands = Demands(self._machine, policy, host, paths, Ledger(paths).has_weights())
+        self.guest = self._demands.guest
+
+    def check(self) -> None:
+        self._demands.check()
+
+    def warnings(self) -> list[str]:
+        found = [*self._demands.warnings]
+        for revision in self.revisions:
+            found += revision.warnings
+            found += (
+                [f"its config stays as it is: {revision.obstacle}"] if revision.obstacle else []
+            )
+        if self.running and self._demands.needs_threads() and not phases.service_is_running():
+            found.append(phases.NO_SERVICE)
+        if self.policy and self.policy.settings.get("strict") and self._runs_no_script():
+            found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
+        return list(dict.fromkeys(found))
+
+    def expectations(self) -> list[Finding]:
+        return [self._with_configs(each.expectation(), False) for each in self._demands.settings]
+
+    def findings(self, ledger: Ledger) -> list[Finding]:
+        found = []
+        for setting in self._demands.settings:
+            finding = assess.judge(setting, self.guest, ledger)
+            needs_threads = self._demands.is_of_threads(setting)
+            if finding.state == ENFORCED and needs_threads and not self.guest.workers:
+                finding = finding._replace(state=PENDING, reason="no disk is connected yet")
+            found.append(self._with_configs(finding, True))
+        return in_order(found) + self._adoption(ledger)
+
+    def residue(self, ledger: Ledger) -> list[Finding]:
+        left = assess.unwanted(self.guest, self._demands.wants(), ledger)
+        return left + [
+            Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
+            for revision in self.revisions
+            if revision.alters() and not revision.shortfalls()
+        ]
+
+    def is_settled(self, ledger: Ledger) -> bool:
+        settlement = ledger.plan(self.guest, self._demands.wants())
+        return settlement == ([], ledger.claims, ledger.holdings) and not ledger.is_open()
+
+    def foresee(self, ledger: Ledger) -> Foresight:
+        on_host = ledger.plan(self.guest, self._demands.wants()).changes
+        steps = [step for revision in self.revisions for step in revision.steps()]
+        steps += [Step.of(change, NOW if self.running else NEXT_START) for change in on_host]
+        return Foresight(steps, on_host, [])
+
+    def devices(self) -> tuple[list[str], list[list[str]]]:
+        return [disk.name for disk in self._machine.disks], [n.names for n in self._machine.nics]
+
+    def _with_configs(self, finding: Finding, as_they_are: bool) -> Finding:
+        """A setting that a config carries holds only if the next start will have it too."""
+        if finding.state not in (ENFORCED, PENDING):
+            return finding
+        for revision in self.revisions:
+            if has := revision.shortfalls().get(finding.key):
+                if revision.obstacle:
+                    return finding._replace(state=UNENFORCEABLE, reason=revision.obstacle.message)
+                if as_they_are:
+                    why = f"{revision.config.origin} has {has}"
+                    return finding._replace(state=DRIFTED, reason=why, found=has)
+        if finding.reason == AT_NEXT_START:
+            return finding._replace(reason=AT_NEXT_CREATE)
+        disk = finding.key.partition(".")[2].partition(".")[0]
+        if finding.reason.endswith(AT_NEXT_CREATE) and not any(
+            disk in revision.wishes for revision in self.revisions
+        ):
+            has = finding.reason.partition(";")[0]
+            why = f"{has}, and no xl config names this disk: change it where the disk is defined"
+            return finding._replace(state=UNENFORCEABLE, reason=why)
+        return finding
+
+    def _adoption(self, ledger: Ledger) -> list[Finding]:
+        """A guest with no weight of its own has to count as 100 all the same."""
+        if self.policy and assess.is_weighted(self.policy):
+            return []
+        setting = assess.HostSetting("io.weight", "100", self._demands.placed())
+        finding = assess.judge(setting, self.guest, ledger)
+        return [finding] if finding.state == DRIFTED else []
+
+    def _runs_no_script(self) -> bool:
+        return any(
+            not config.nics and not any(BLOCK_SCRIPT in (d.script or "") for d in config.disks)
+            for config in (revision.config for revision in self.revisions)
+        )

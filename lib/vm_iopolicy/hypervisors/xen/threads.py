@@ -1,0 +1,61 @@
+"""The processes that do a guest's disk I/O in dom0: blkback's threads, and its QEMU."""
+
+from __future__ import annotations
+
+from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host.processes import Process
+
+KTHREADD = 2
+PF_KTHREAD = 0x00200000
+LONGEST_PREFIX = 15
+
+# By pid: a ring thread's prefix and process, or None for any other kernel thread.
+_known: dict[str, tuple[str, Process] | None] = {}
+
+
+def prefix_of(domid: int, dev: str) -> str:
+    """blkback calls a thread PREFIX-RING."""
+    before, found, after = dev.partition("/dev/")
+    return f"{domid}.{after if found else before}"[:LONGEST_PREFIX]
+
+
+def rings(afresh: bool = False) -> dict[str, list[Process]]:
+    """By prefix. Unless `afresh`, a thread that was no ring at the last call is not read again."""
+    global _known  # noqa: PLW0603
+    children = (
+        None if afresh else kernel.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
+    )
+    pids = children.split() if children else filter(str.isdigit, kernel.entries("/proc"))
+    earlier = _known
+    known: dict[str, tuple[str, Process] | None] = {}
+    # The kernel's list can skip a thread while others end, so known rings are always looked up.
+    for pid in {*pids, *(pid for pid, ring in earlier.items() if ring)}:
+        if not afresh and earlier.get(pid, True) is None:
+            known[pid] = None
+        elif (thread := _kernel_thread(pid)) and thread[0] != "kthreadd":  # Not yet named.
+            prefix, _, ring = thread[0].rpartition("-")
+            is_ring = ring.isdigit() and prefix.partition(".")[0].isdigit()
+            known[pid] = (prefix, thread[1]) if is_ring else None
+    _known = known
+    found: dict[str, list[Process]] = {}
+    for prefix, process in sorted(filter(None, known.values())):
+        found.setdefault(prefix, []).append(process)
+    return found
+
+
+def qemu_of(domid: int, pid: str | None) -> Process | None:
+    """`pid` is xenstore's, and outlives a QEMU that has died."""
+    process = processes.find(int(pid)) if pid and pid.isdigit() else None
+    arguments = kernel.read_optional(f"/proc/{pid}/cmdline") if process else None
+    return process if f"\0-xen-domid\0{domid}\0" in (arguments or "") else None
+
+
+def _kernel_thread(pid: str) -> tuple[str, Process] | None:
+    """Any process can take any name, but none can take a kernel thread's flag."""
+    name, _, rest = (kernel.read_optional(f"/proc/{pid}/stat") or "").rpartition(")")
+    fields = rest.split()
+    if not fields or fields[0] in "ZX" or int(fields[1]) != KTHREADD:
+        return None
+    if not int(fields[6]) & PF_KTHREAD:
+        return None
+    return name.partition("(")[2], Process(int(pid), int(fields[19]))

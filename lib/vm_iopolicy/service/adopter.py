@@ -1,0 +1,123 @@
+"""Follows xenstore, and adopts each new blkback thread and QEMU.
+
+Until then they run unlimited, so this has a thread of its own and waits behind no sweep.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from vm_iopolicy import log
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Unreachable
+from vm_iopolicy.hypervisors.xen import enforce, identity, observe, xenstore
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store as policy_store
+
+WATCHED = ("backend", "device-model", "@releaseDomain")
+# blkback starts a disk's threads one by one, after it has said that the disk is connected and has
+# flushed it. These are the pauses between looks: all of them while a disk has no thread at all.
+PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 10, *[2.0] * 25)
+SECOND_LOOK = 1.0
+POLL = 0.01
+RECONNECT = 5.0
+
+
+class Adopter:
+    def __init__(self, paths: Paths, on_start: Callable[[str], None]) -> None:
+        """`on_start` is told the key of each domain that has been taken in hand."""
+        self._paths = paths
+        self._on_start = on_start
+        self._due: dict[int, tuple[float, int]] = {}  # By domid: when, and after how many looks.
+        self._regime: object = None
+        self._said: dict[int, str] = {}
+        self._working = threading.Lock()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def stop(self) -> None:
+        """Waits for a transaction that is under way, and lets no other begin."""
+        self._working.acquire(timeout=30)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                with xenstore.connect() as store:
+                    for path in WATCHED:
+                        store.watch(path)
+                    self._regime = None
+                    while True:
+                        self._round(store)
+            except Exception as error:
+                self._complain(0, None, error)
+                time.sleep(RECONNECT)
+
+    def _round(self, store: xenstore.Store) -> None:
+        if self._due:
+            time.sleep(POLL)
+        changed = store.changes(wait=not self._due)
+        for domid in {domid for path in set(changed) if (domid := _stirred(store, path))}:
+            self._due[domid] = 0, 0
+        now = time.monotonic()
+        ripe = [domid for domid, (when, _) in self._due.items() if when <= now]
+        if not (ripe or "@releaseDomain" in changed):
+            return
+        with self._working:
+            policies = policy_store.load(self._paths)
+            for domid in ripe:
+                self._look(store, domid, policies)
+            enforce.release_vanished(store, self._paths)
+        if (regime := enforce.regime(self._paths)) != self._regime:
+            self._regime = regime
+            for who in identity.everyone(store):
+                self._due.setdefault(who.domid, (0, len(PAUSES)))
+
+    def _look(self, store: xenstore.Store, domid: int, policies: policy_store.PolicySet) -> None:
+        looks = self._due.pop(domid)[1]
+        who = identity.identify(store, domid)
+        if not who:
+            self._said.pop(domid, None)
+            return
+        try:
+            changes, awaits_threads = enforce.follow(store, who, policies, self._paths)
+        except Unreachable:
+            raise
+        except Exception as error:
+            self._complain(domid, who.name, error)
+            changes, awaits_threads = [], False
+        if looks >= len(PAUSES):
+            if changes or looks == len(PAUSES) + 1:
+                self._on_start(enforce.key_of(who.name))
+        elif awaits_threads:
+            self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
+        else:
+            self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES) + 1
+
+    def _complain(self, domid: int, name: str | None, error: Exception) -> None:
+        message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
+        if self._said.get(domid) != message:
+            log.emit("failed", message, log.ERROR, name)
+        self._said[domid] = message
+
+
+def _stirred(store: xenstore.Store, path: str) -> int | None:
+    """The domain for which this change means work.
+
+    While its scripts run, a domain's nodes change often, and that time is downtime in a migration.
+    """
+    top, *parts = path.split("/")
+    if top == "device-model":
+        ready = parts[1:] == ["state"] and store.read(path) == "running"
+        return int(parts[0]) if ready and parts[0].isdigit() else None
+    if top != "backend" or len(parts) < 3 or not parts[1].isdigit():
+        return None
+    if parts[0] not in ("vbd", "qdisk", "vif"):
+        return None
+    wanted = {
+        "state": (observe.CONNECTED, observe.CLOSED),
+        "hotplug-status": ("error", "busy"),
+        "": (None,),
+    }.get("/".join(parts[3:]))
+    return int(parts[1]) if wanted and store.read(path) in wanted else None
