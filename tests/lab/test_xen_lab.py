@@ -38,12 +38,13 @@ def test_a_guest_works_on_after_a_rebind_a_save_and_a_reboot(xen):
 
 
 def test_each_backend_can_be_plugged_in_and_measured(xen, figures):
-    qdisk = "vdev={vdev},backendtype=qdisk,direct-io-safe,target={path}"
+    qdisk = "vdev={vdev},backendtype=qdisk,target={path}"
     # Only a guest that was created with a qdisk has the QEMU to plug in another.
     guest = xen.guest("plugged", disks=[xen.disk("xvda", spec=qdisk)]).start()
+    # A qdisk uses dom0's page cache, so these are too large to be read twice.
     for label, disk in {
-        "qdisk on a volume": xen.disk("xvdb", spec=qdisk),
-        "qdisk on a file": xen.disk("xvdc", "file", spec=qdisk),
+        "qdisk on a volume": xen.disk("xvdb", size=256, spec=qdisk),
+        "qdisk on a file": xen.disk("xvdc", "file", size=256, spec=qdisk),
         "loop device": xen.disk("xvdd", "file"),
     }.items():
         guest.attach_disk(disk)
