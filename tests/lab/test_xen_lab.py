@@ -94,3 +94,11 @@ def test_xendomains_carries_a_guest_over_a_reboot_of_the_host(xen):
     after = saved.wait_for_progress()
     assert (after.boot, after.errors) == (before.boot, 0)
     assert automatic.wait_for_progress().errors == 0
+
+
+def test_libvirt_can_take_over_until_a_reset(xen):
+    xen.run(["systemctl", "start", "libvirtd"])
+    assert xen.run(["virsh", "uri"], timeout=60).stdout.strip() == "xen:///system"
+    xen.reset()
+    states = xen.run(["systemctl", "is-active", "libvirtd", "xendomains"]).stdout
+    assert states.split() == ["inactive", "active"]

@@ -14,6 +14,10 @@ PACKED_GUEST_KERNEL = "/boot/lab-vmlinuz"
 # A plain dom0 runs none of these. A test can start them.
 DISABLED = ["libvirt*", "virtlo*", "openvswitch*", "uuidd*"]
 
+# libvirt's Xen driver must recognise the CPU to start. The emulated one matches no model,
+# and lacks only one feature of the oldest.
+CPU_MODEL = "usr/share/libvirt/cpu_map/x86_486.xml"
+
 
 def hypervisor(tree: Path) -> bytes:
     return gzip.decompress(next(tree.glob("boot/xen-*.gz")).read_bytes())
@@ -24,6 +28,7 @@ def files(tree: Path) -> dict[str, bytes]:
         GUEST_KERNEL: kernel.uncompressed(tree),
         PACKED_GUEST_KERNEL: next(tree.glob("boot/vmlinuz-*")).read_bytes(),
         GUEST_INITRD: kernel.initramfs(tree, "guest_agent.c", kernel.XEN_GUEST_MODULES),
+        CPU_MODEL: (tree / CPU_MODEL).read_bytes().replace(b"<feature name='vme'/>", b""),
         "etc/xen/xl.conf": (tree / "etc/xen/xl.conf").read_bytes() + b'autoballoon="off"\n',
     }
 
