@@ -1,0 +1,54 @@
+"""Xen's guests and libvirt's share one ledger, and neither driver tidies away the other's."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.unit.dom0.bench import WEIGHT
+from vm_iopolicy.engine import ledger, notes
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.host import queues
+from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
+from vm_iopolicy.knob import Want
+from vm_iopolicy.policy import store
+from vm_iopolicy.service import adopter
+from vm_iopolicy.service.inbox import Inbox
+from vm_iopolicy.service.links import Links
+
+UUID = "5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41"
+
+
+def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
+    site.policy(WEIGHT)
+    db = site.create()
+    site.apply()
+    notes.set_reverted(site.paths, "xen:web", True)
+    Libvirt(SimpleNamespace(domains=list)).tidy(store.load(site.paths), site.paths, lift_marks=True)
+    assert db.weight() == 400
+    assert notes.is_reverted(site.paths, "xen:web")
+
+
+def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
+    scheduler = queues.Scheduler.of(site.sda)
+    with ledger.locked(site.paths) as book:
+        book.settle(Guest("kvm", UUID, []), [Want(scheduler, queues.DEADLINE)])
+    notes.set_reverted(site.paths, UUID, True)
+    site.apply()
+    site.adopt()
+    assert scheduler.read() == queues.DEADLINE
+    assert notes.is_reverted(site.paths, UUID)
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "features", "is_dom0"),
+    [("control_d", "0", True), ("", "00000800", True), ("", "00002705", False)],
+    ids=["dom0", "dom0 before xenfs is mounted", "a Xen guest that runs KVM"],
+)
+def test_the_service_follows_xen_only_on_dom0(site, monkeypatch, capabilities, features, is_dom0):
+    adopters = []
+    monkeypatch.setattr(adopter, "Adopter", lambda *arguments: adopters.append(arguments))
+    site.host.write("proc/xen/capabilities", capabilities)
+    site.host.write("sys/hypervisor/properties/features", features)
+    links = Links(site.paths, Inbox())
+    assert len(adopters) == len(links.drivers()) == is_dom0
+    assert links.awaits_libvirt() != is_dom0
