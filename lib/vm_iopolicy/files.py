@@ -38,6 +38,14 @@ def write_atomically(path: str, data: bytes) -> None:
         os.close(descriptor)
 
 
+def flush(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        os.fdatasync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def remove(path: str) -> None:
     try:
         os.unlink(path)

@@ -33,6 +33,9 @@ class Knob:
     def read(self) -> Value:
         raise NotImplementedError
 
+    def prepare(self) -> None:
+        """Slow work that shortens a write, for a caller that holds no lock."""
+
     def write(self, value: Value) -> None:
         raise NotImplementedError
 

@@ -46,6 +46,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         with domain.access():
             if policies.concerns(domain.name, domain.uuid) or not domain.is_untouched(paths):
                 ours.append(domain)
+    inventory.tidy(policies, paths)
     reverting = Run(paths, args.json)
     reverting.change(ours, policies, reverted=True)
     inventory.tidy(policies, paths)

@@ -50,6 +50,8 @@ KNOBS: dict[str, type[Knob]] = {
         switch.FromGuest,
     )
 }
+# A hypervisor's own, imported by whoever meets one in the ledger.
+FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.hypervisors.xen.qdisk.Direct"}
 
 
 class Settlement(NamedTuple):
@@ -172,7 +174,11 @@ class Ledger:
         ]
 
     def held_for(self, uuid: str) -> list[Knob]:
-        return [knob_of(each) for each in self.holdings.values() if uuid in each.get("wants", ())]
+        return [want.knob for want in self.wants_of(uuid)]
+
+    def wants_of(self, uuid: str) -> list[Want]:
+        held = (each for each in self.holdings.values() if uuid in each.get("wants", ()))
+        return [Want(knob_of(each), each["wants"][uuid]) for each in held]
 
     def has_weights(self) -> bool:
         kinds = (UnitWeight.kind, PlainWeight.kind)
@@ -251,6 +257,9 @@ class Ledger:
 
 def knob_of(record: dict[str, Any]) -> Knob:
     kind, *address = record["knob"]
+    if kind not in KNOBS:
+        module, _, name = FOREIGN_KNOBS[kind].rpartition(".")
+        KNOBS[kind] = getattr(__import__(module, fromlist=[name]), name)
     return KNOBS[kind](*address)
 
 

@@ -31,17 +31,17 @@ class Process(NamedTuple):
 
 
 class ProcessKnob(Knob):
-    """Address: the process's id and start time."""
+    """Address: the process's id and start time, and whatever a subclass adds."""
 
     fleeting = True
 
     @classmethod
-    def of(cls, process: Process) -> Knob:
-        return cls(*map(str, process))
+    def of(cls, process: Process, *more: str) -> Knob:
+        return cls(*map(str, process), *more)
 
     @property
     def process(self) -> Process:
-        return Process(*map(int, self.address))
+        return Process(*map(int, self.address[:2]))
 
     def exists(self) -> bool:
         return self.process.alive()

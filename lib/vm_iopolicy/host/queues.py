@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from vm_iopolicy import files
 from vm_iopolicy.host import kernel, models
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value
@@ -102,6 +103,9 @@ class LoopDirect(DiskKnob):
 
     def read(self) -> bool:
         return kernel.read_optional(self._state) == "1"
+
+    def prepare(self) -> None:
+        files.flush(kernel.path(f"/dev/{self.address[0]}"))
 
     def write(self, value: Value) -> None:
         kernel.control(f"/dev/{self.address[0]}", LOOP_SET_DIRECT_IO, int(value))

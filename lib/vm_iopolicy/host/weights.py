@@ -62,6 +62,9 @@ class UnitWeight(Knob):
         # systemd forgets a device without taking its line out of the kernel.
         for name in ("io.weight", "io.bfq.weight"):
             self._clear(name, devices)
+            # Nor does it reset a weight that it no longer needs, where a child keeps the files.
+            if not weight and self._lines(name).get("default", DEFAULT) != DEFAULT:
+                kernel.write(self._file(name), f"default {DEFAULT}")
 
     def spell(self, value: Value) -> str:
         parts = [str(value["weight"])]

@@ -116,7 +116,7 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
     if parts[0] not in ("vbd", "qdisk", "vif"):
         return None
     wanted = {
-        "state": (observe.CONNECTED, observe.CLOSED),
+        "state": (observe.CONNECTED, observe.CLOSING, observe.CLOSED),
         "hotplug-status": ("error", "busy"),
         "": (None,),
     }.get("/".join(parts[3:]))

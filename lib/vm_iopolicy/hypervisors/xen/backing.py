@@ -1,4 +1,4 @@
-"""What a policy's backing, cache and discard ask of one disk. Only a config can give these."""
+"""What a policy's backing, cache and discard ask of one disk."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ class Wish(NamedTuple):
     fields: dict[str, Any]  # What the `Disk` must have.
     state: str = ENFORCED  # How it stands once it has.
     reason: str = ""
-    loop_direct: bool | None = None  # This can be switched under a running guest.
+    direct: bool | None = None  # What to switch its loop device or qdisk to, once that is there.
 
     def shortfall(self, disk: Disk) -> str | None:
         """What the disk has instead."""
         words = {
             "backing": disk.backing,
-            "direct": "direct I/O" if disk.direct else "dom0's page cache",
+            "direct": "direct-io-safe",
             "discard": "discards" if disk.discard else "no discards",
         }
         wrong = (field for field, value in self.fields.items() if getattr(disk, field) != value)
@@ -65,9 +65,7 @@ def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True)
         else:
             found.append(Wish("discard", discard, {}, NOT_APPLICABLE, "the disk is read-only"))
     if aio := settings.get("aio"):
-        why = (
-            "Xen has no such choice: qdisk uses native AIO with direct I/O, and blkback needs none"
-        )
+        why = "Xen offers no choice of it"
         found.append(Wish("aio", aio, {}, NOT_APPLICABLE, why))
     return found
 
@@ -112,9 +110,10 @@ def _with_direct(wish: Wish, disk: Disk, backing: str, direct: bool) -> Wish:
         return wish
     if direct and (obstacle := _direct_obstacle(disk, backing)):
         return wish._replace(state=UNENFORCEABLE, reason=obstacle)
-    if backing == TAP:
-        return wish._replace(fields={**wish.fields, "direct": direct})
-    return wish._replace(loop_direct=direct)
+    if backing == TAP and disk.direct and not direct:
+        # That brings native AIO, under which QEMU cannot switch.
+        return wish._replace(fields={**wish.fields, "direct": False})
+    return wish._replace(direct=direct)
 
 
 def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
@@ -139,6 +138,8 @@ def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
 
 def _direct_obstacle(disk: Disk, backing: str) -> str | None:
     image = disk.target
+    if backing == TAP and not image.startswith("/"):
+        return f"QEMU reaches {image} by a protocol of its own"
     if disk.device:
         image = kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/backing_file") or image
     if not disks.opens_direct(image):

@@ -14,7 +14,7 @@ from vm_iopolicy.host import cgroups, cpus, disks, kernel, queues, shaping, swit
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.hypervisors.xen import backing, placement
 from vm_iopolicy.hypervisors.xen.machine import LOOP, PHY, TAP, Disk, Machine, Nic
-from vm_iopolicy.knob import Want
+from vm_iopolicy.knob import Knob, Want
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import spelling
 
@@ -42,17 +42,19 @@ class Demands:
         self._refusal: str | None = None
         self._host = assess.Host(host, paths)
         group = policy.settings.get("group") if policy else None
-        self._placement = placement.Placement(machine, group)
-        self.guest = _guest_of(machine, self._placement.cgroup, group)
+        self._placement = placement.Placement(machine, placement.cgroup_of(machine, group))
+        self._direct = {d.name: _is_direct(d, policy, machine.is_final) for d in machine.disks}
+        self.guest = _guest_of(machine, self._direct, self._placement.cgroup, group)
         limited = False
         if policy:
-            limits = self._placement.limits(policy)
+            limits = self._placement.limits(policy, self._direct)
             limited = any(setting.wants for setting in limits)
             self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
             for disk in machine.disks:
                 self.settings += self._backing(disk, policy)
             for nic in machine.nics:
                 self.settings += self._rates(nic, policy)
+            self.settings = list(map(self._if_reachable, self.settings))
         # iocost skips the root cgroup, so there a guest without a weight would outrank all others.
         self.is_adopted = (
             limited
@@ -87,13 +89,23 @@ class Demands:
         by_blkback = any(disk.backing in (PHY, LOOP) for disk in self.machine.disks)
         return by_blkback and any(map(self.is_of_threads, self.settings))
 
+    def _if_reachable(self, setting: HostSetting) -> HostSetting:
+        served = any(disk.backing == TAP and disk.connected for disk in self.machine.disks)
+        if setting.state != ENFORCED or not self.is_of_threads(setting):
+            return setting
+        if served and not self.machine.qemu:
+            return setting._replace(state=UNENFORCEABLE, reason="xenstore names no QEMU of its own")
+        if setting.key == "group" and not cgroups.has_io():
+            return setting._replace(state=UNENFORCEABLE, reason=placement.NO_CONTROLLER)
+        return setting
+
     def _shared_with_libvirt(self, policy: Policy) -> list[HostSetting]:
         found = []
         for setting in assess.assess(self.guest, policy, self._host, check_backing=False):
             if setting.key in WEIGHTS:
                 found.append(self._weight(setting))
             elif setting.key == "io.class":
-                found.append(self._io_class(setting, policy))
+                found.append(self._io_class(setting))
             else:
                 found.append(setting)
         return found
@@ -102,22 +114,23 @@ class Demands:
         if not cgroups.has_io():
             return setting._replace(wants=(), state=UNENFORCEABLE, reason=placement.NO_CONTROLLER)
         wants = [*self._placement.wants(), *setting.wants]
+        # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
         if stalls and setting.key == "io.weight" and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
             if self._placement.cgroup:
                 knob, value = wants[-1]
                 wants[-1] = Want(knob, weights.value_of(LOWEST_SAFE_WEIGHT, list(value["bfq"])))
-            why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; use phy or loop"
+            why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
         return setting._replace(wants=wants)
 
-    def _io_class(self, setting: HostSetting, policy: Policy) -> HostSetting:
+    def _io_class(self, setting: HostSetting) -> HostSetting:
         if setting.state != ENFORCED or setting.wanted == "best-effort":
             return setting
         cached = [
             disk.name
             for disk in self.machine.disks
-            if not (disk.removable or _will_be_direct(disk, policy, self.guest.running))
+            if not (disk.removable or self._direct[disk.name])
         ]
         if not cached:
             return setting
@@ -149,17 +162,29 @@ class Demands:
 
     def _backing(self, disk: Disk, policy: Policy) -> list[HostSetting]:
         found = []
-        running = self.guest.running
+        running = self.machine.is_final
         for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
             wants, state, reason = [], wish.state, wish.reason
-            if wish.loop_direct is not None and disk.backing == LOOP and disk.device:
-                knob = queues.LoopDirect.of(disks.describe(disk.device))
-                wants.append(Want(knob, wish.loop_direct))
+            if wish.direct is not None and (knob := self._direct_knob(disk)):
+                wants.append(Want(knob, wish.direct))
+            elif wish.direct and disk.backing == TAP and disk.connected and not disk.direct:
+                state, reason = UNENFORCEABLE, f"QEMU cannot open {disk.target} again"
             if running and state == ENFORCED and (has := wish.shortfall(disk)):
                 state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
             key = f"disks.{disk.name}.{wish.key}"
             found.append(HostSetting(key, wish.wanted, wants, state, reason))
         return found
+
+    def _direct_knob(self, disk: Disk) -> Knob | None:
+        qemu = self.machine.qemu
+        if disk.backing == LOOP and disk.device:
+            return queues.LoopDirect.of(disks.describe(disk.device))
+        if disk.backing != TAP or disk.direct or not qemu:
+            return None
+        from vm_iopolicy.hypervisors.xen import qdisk
+
+        knob = qdisk.Direct.of(qemu, str(self.machine.domid), disk.target)
+        return knob if knob.exists() and not qdisk.is_confined(qemu) else None
 
     def _rates(self, nic: Nic, policy: Policy) -> list[HostSetting]:
         found = []
@@ -187,24 +212,24 @@ def _rate_knob(device: str, direction: str) -> shaping.Rate:
     return (shaping.ToGuest if direction == "ingress" else shaping.FromGuest)(device, index)
 
 
-def _is_direct(disk: Disk) -> bool:
+def _is_direct(disk: Disk, policy: Policy | None, final: bool) -> bool:
+    """Once the policy is applied."""
+    settings = policy.disk(disk.name, disk.removable) if policy else {}
+    for wish in backing.wishes(disk, settings, final):
+        if wish.direct is not None and (disk.backing != PHY or not final):
+            return wish.direct
+        if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
+            return "direct" not in wish.fields
     if disk.backing == LOOP:
         return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
     return disk.backing != TAP or disk.direct
 
 
-def _will_be_direct(disk: Disk, policy: Policy, running: bool) -> bool:
-    for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
-        if wish.loop_direct is not None:
-            return wish.loop_direct
-        if not running and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
-            return bool(wish.fields.get("direct", True))
-    return _is_direct(disk)
-
-
-def _guest_of(machine: Machine, cgroup: str | None, group: str | None) -> Guest:
+def _guest_of(
+    machine: Machine, direct: dict[str, bool], cgroup: str | None, group: str | None
+) -> Guest:
     described = [
-        GuestDisk(disk.name, placement.path_of(disk), "remote", disk.removable, _is_direct(disk))
+        GuestDisk(disk.name, placement.path_of(disk), "remote", disk.removable, direct[disk.name])
         for disk in machine.disks
         # Until its script has run, nothing tells where such a disk lies.
         if disk.device or not disk.script

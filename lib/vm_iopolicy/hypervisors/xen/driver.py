@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
 from vm_iopolicy.engine import ledger, notes, transaction
 from vm_iopolicy.engine.steps import Step
 from vm_iopolicy.engine.transaction import Change, cause
-from vm_iopolicy.errors import Error
+from vm_iopolicy.errors import Error, NeedsAdministrator
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.driver import Outcome
 from vm_iopolicy.hypervisors.xen import (
@@ -106,12 +106,15 @@ class XenDomain:
         return Survey(live, self._configs, policy, host, paths)
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
-        if not policies.concerns(self.name, self.uuid) and self.is_untouched(paths):
+        concerned = policies.concerns(self.name, self.uuid)
+        if not concerned and self.is_untouched(paths):
             if reverted is False:
                 notes.set_reverted(paths, self.key, False)
             return Outcome([])
         with notes.lock(paths, self.key):
             wanted = notes.is_reverted(paths, self.key) if reverted is None else reverted
+            # Marking a domain that has no policy would silently keep a later one from it.
+            wanted = wanted and (concerned or reverted is None)
             try:
                 policy = None if wanted else policies.resolve(self.name, self.uuid)
                 with notes.marking(paths, self.key, wanted):
@@ -119,7 +122,7 @@ class XenDomain:
             except Error:
                 with xenstore.connect() as store:
                     for who in self._runs:
-                        enforce.count_as_default(store, who, policies.host, paths)
+                        enforce.keep_as_it_is(store, who, policies.host, paths)
                 raise
 
     def _transact(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
@@ -127,15 +130,23 @@ class XenDomain:
         self._configs = [fresh for each in self._configs for fresh in self._reread(each)]
         survey = self.survey(policy, host, paths)
         survey.check()
+        if not policy and (stuck := [each.obstacle for each in survey.revisions if each.obstacle]):
+            self._settle(None, host, paths)
+            raise NeedsAdministrator(f"our edits stay: {stuck[0].message}", stuck[0].hint)
         edits = [each for each in survey.revisions if each.alters()]
         changes = [Change(stored.File(each.config), each.config.text, each.text) for each in edits]
         on_host: list[Change] = []
 
         def finish() -> None:
-            if self._runs and (len(self._runs) > 1 or not survey.is_settled(ledger.Ledger(paths))):
-                with xenstore.connect() as store:
-                    for who in self._runs:
-                        on_host.extend(enforce.settle(store, who, policy, host, paths).changes)
+            if not self._runs:
+                return
+            book = ledger.Ledger(paths)
+            planned = survey.plan(book)
+            for change in planned.changes:
+                with suppress(OSError):
+                    change.knob.prepare()
+            if len(self._runs) > 1 or planned != ([], book.claims, book.holdings) or book.is_open():
+                on_host.extend(self._settle(policy, host, paths))
 
         transaction.carry_out(changes, lambda _: None, finish, lambda _: None)
         steps = [step for each in edits for step in each.steps()]
@@ -143,6 +154,11 @@ class XenDomain:
             log.emit("changed", step.describe(), domain=self.name)
         self._configs = [Config(each.text, each.config.origin) for each in survey.revisions]
         return Outcome(steps + list(map(Step.of, on_host)), survey)
+
+    def _settle(self, policy: Policy | None, host: HostSettings, paths: Paths) -> list[Change]:
+        with xenstore.connect() as store:
+            runs = [enforce.settle(store, who, policy, host, paths) for who in self._runs]
+        return [change for run in runs for change in run.changes]
 
     def _reread(self, config: Config) -> list[Config]:
         try:

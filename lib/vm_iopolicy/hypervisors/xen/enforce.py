@@ -11,10 +11,14 @@ from vm_iopolicy.engine import ledger, notes
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups
+from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.host.ioprio import IoPriority
 from vm_iopolicy.hypervisors.xen import identity, observe
 from vm_iopolicy.hypervisors.xen.demands import Demands
 from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.placement import Placement
 from vm_iopolicy.hypervisors.xen.xenstore import Store
+from vm_iopolicy.knob import Want
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
@@ -64,16 +68,29 @@ def follow(store: Store, who: Identity, policies: PolicySet, paths: Paths) -> Se
     try:
         return settle(store, who, policy_of(who, policies, paths), policies.host, paths)
     except Error:
-        count_as_default(store, who, policies.host, paths)
+        keep_as_it_is(store, who, policies.host, paths)
         raise
 
 
-def count_as_default(store: Store, who: Identity, host: HostSettings, paths: Paths) -> None:
-    """A guest whose policy cannot be applied must not outrank the others for it."""
-    with suppress(Error, OSError):
-        held = ledger.Ledger(paths).held_for(who.claim)
-        if all(isinstance(knob, cgroups.Folder | cgroups.Member) for knob in held):
-            settle(store, who, None, host, paths)
+def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths) -> None:
+    """A guest whose policy cannot be applied must not escape with its next new thread."""
+    with suppress(Error, OSError), ledger.locked(paths) as book:
+        if not _exists(store, who.claim):
+            return
+        machine = observe.observe(store, who)
+        default = Demands(machine, None, host, paths, book.has_weights())
+        held = book.wants_of(who.claim)
+        top = [knob.address[0] for knob, value in held if value == cgroups.BRANCH]
+        rest = [want for want in held if not isinstance(want.knob, cgroups.Folder | cgroups.Member)]
+        wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
+        for knob, value in rest:
+            if isinstance(knob, IoPriority | Affinity):
+                # Between two connections, only a dead thread's want remembers the value.
+                knobs = [knob.of(worker) for worker in default.guest.workers] or [knob]
+                wants += [Want(each, value) for each in knobs]
+            elif knob.exists():
+                wants.append(Want(knob, value))
+        report(who.name, book.settle(default.guest, wants))
 
 
 def release(who: Identity, paths: Paths) -> None:

@@ -95,6 +95,7 @@ def _machine(xml: bytes) -> Machine:
                 form,
                 removable=disk.get("device") == "cdrom",
                 writable=child(disk, "readonly") is None,
+                discard=attribute(disk, "driver", "discard") != "ignore",
             )
         )
     nics = [
@@ -106,4 +107,4 @@ def _machine(xml: bytes) -> Machine:
         for n, nic in enumerate(children(devices, "interface"))
     ]
     is_hvm = text(child(root, "os", "type")) == "hvm"
-    return machine.Machine(text(child(root, "name")) or "", is_hvm, disks, nics)
+    return machine.Machine(text(child(root, "name")) or "", is_hvm, disks, nics, is_final=True)

@@ -24,7 +24,7 @@ class Disk(NamedTuple):
     format: str = "raw"
     removable: bool = False
     writable: bool = True
-    direct: bool = False  # Only of TAP. A loop device's is the kernel's to tell.
+    direct: bool = False  # xl's direct-io-safe, which only TAP heeds.
     discard: bool = True
     script: str | None = None  # Someone else's, which turns the target into a device.
     # Of a running guest:
@@ -51,6 +51,7 @@ class Machine(NamedTuple):
     domid: int | None = None
     claim: str = ""
     qemu: Process | None = None
+    is_final: bool = False  # Whether it is too late to choose its backends.
 
     def awaits_threads(self) -> bool:
         """blkback says that it is connected a moment before it starts them."""

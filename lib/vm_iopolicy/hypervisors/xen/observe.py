@@ -13,7 +13,7 @@ from vm_iopolicy.hypervisors.xen.xenstore import Store
 
 # Of a backend's `state`.
 WAITING = ("1", "2")
-CONNECTED, CLOSED = "4", "6"
+CONNECTED, CLOSING, CLOSED = "4", "5", "6"
 DOM0 = "/local/domain/0/"
 
 
@@ -27,7 +27,7 @@ def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
         found = _with_threads(domid, found, afresh=False)
     qemu = threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
-    seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu)
+    seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
     if seen.awaits_threads():
         return seen._replace(disks=_with_threads(domid, found, afresh=True))
     return seen
@@ -63,7 +63,8 @@ def _is_there(store: Store, node: str) -> bool:
     state = store.read(f"{node}/state")
     if state is None or (state == CLOSED and store.read(f"{node}/online") != "1"):
         return False
-    return state == CONNECTED or store.read(f"{node}/hotplug-status") not in ("error", "busy")
+    in_use = state == CONNECTED or (state == CLOSING and store.read(f"{node}/physical-device"))
+    return bool(in_use) or store.read(f"{node}/hotplug-status") not in ("error", "busy")
 
 
 def _disk(store: Store, node: str) -> Disk:
@@ -126,11 +127,11 @@ def _nic(store: Store, domid: int, node: str) -> Nic:
     names = machine.nic_names(devid, store.read(f"{node}/mac"), store.read(f"{node}/bridge"))
     if node.startswith("/"):
         return Nic(names, remote=True)
-    # A script is about to rename any other, and a device of the host's may have the wanted name.
+    # Not by its name alone, which a device of the host's may have.
+    devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
     name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
-    devices = []
-    if kernel.exists(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net/{name}"):
-        devices.append(name)
-        if kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
-            devices.append(f"{name}-emu")
+    if devices != [name] and store.read(f"{node}/hotplug-status") != "connected":
+        return Nic(names)  # Its script is about to rename it.
+    if devices and kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
+        devices.append(f"{name}-emu")
     return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")))

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 STOCK_BLOCK = "/etc/xen/scripts/block"
 SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
 NO_SERVICE = "vm-iopolicy.service is not running, and only it adopts new blkback threads"
-CLOSING = "5"
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -132,12 +131,12 @@ class Call:
 
     def _attach(self) -> None:
         """No lock of ours is held here: the stock script waits for its own without a deadline."""
-        self.guard.say("S")
         stock = kernel.path(STOCK_BLOCK)
         child = os.posix_spawn(
             stock, [stock, "add"], os.environ, setpgroup=0, setsigdef=IGNORED_BY_PYTHON
         )
         self.attached = True
+        self.guard.say("S")
         try:
             with deadline.after(self.began + deadline.STOCK):
                 status = os.waitpid(child, 0)[1]
@@ -159,4 +158,4 @@ class Call:
             commands.run("losetup", "--detach", loop, timeout=3)
         if self.store.read(f"{self.node}/state") not in observe.WAITING:
             self.store.write(f"{self.node}/online", "0")
-            self.store.write(f"{self.node}/state", CLOSING)
+            self.store.write(f"{self.node}/state", observe.CLOSING)

@@ -27,11 +27,15 @@ UNLIMITED_IOPS = (1 << 32) - 1
 NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
 
 
+def cgroup_of(machine: Machine, group: str | None) -> str | None:
+    running = machine.domid is not None and cgroups.has_io()
+    return f"{cgroups.slice_of(group)}/xen-{machine.domid}" if running else None
+
+
 class Placement:
-    def __init__(self, machine: Machine, group: str | None) -> None:
+    def __init__(self, machine: Machine, cgroup: str | None) -> None:
         self._machine = machine
-        running = machine.domid is not None and cgroups.has_io()
-        self.cgroup = f"{cgroups.slice_of(group)}/xen-{machine.domid}" if running else None
+        self.cgroup = cgroup
         self._by_disk = {
             disk.devid: self._leaf(f"disk-{disk.devid}", disk)
             for disk in machine.disks
@@ -47,13 +51,13 @@ class Placement:
         top = Want(cgroups.Folder(self.cgroup), cgroups.BRANCH)
         return [top, *(want for leaf in leaves for want in leaf)]
 
-    def limits(self, policy: Policy) -> list[HostSetting]:
+    def limits(self, policy: Policy, direct: dict[str, bool]) -> list[HostSetting]:
         wished = {d.name: policy.disk(d.name, d.removable) for d in self._machine.disks}
         limits = {name: each["limit"] for name, each in wished.items() if "limit" in each}
         found = []
         for disk in self._machine.disks:
             if disk.name in limits:
-                found.append(self._limit(disk, limits))
+                found.append(self._limit(disk, limits, direct[disk.name]))
             if burst := wished[disk.name].get("burst"):
                 why = "the kernel's limits, which Xen's disks use, have no bursts"
                 key = f"disks.{disk.name}.burst"
@@ -68,7 +72,7 @@ class Placement:
         moves = [Want(cgroups.Member.of(member), leaf) for member in members]
         return [Want(cgroups.Folder(leaf), cgroups.LEAF), *moves]
 
-    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]]) -> HostSetting:
+    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> HostSetting:
         limit = limits[disk.name]
         setting = HostSetting(f"disks.{disk.name}.limit", _spell(limit))
         if not limit:
@@ -95,7 +99,7 @@ class Placement:
                 obstacles.append(shortfall)
             elif shortfall:
                 caveats.append(f"until the guest's PV driver takes over, {shortfall}")
-            elif disk.backing == TAP and not disk.direct:
+            elif disk.backing == TAP and not direct:
                 caveats.append("it counts what leaves dom0's page cache")
         state = UNENFORCEABLE if obstacles else ENFORCED
         return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or caveats))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from vm_iopolicy import files
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
-from vm_iopolicy.hypervisors.xen import editing, folders
+from vm_iopolicy.hypervisors.xen import editing, folders, originals
+from vm_iopolicy.hypervisors.xen.config import decode
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
@@ -20,7 +22,12 @@ def withdraw_all(paths: Paths) -> Iterator[str]:
     """Yields what remains. It needs no hypervisor: the host may have booted without Xen."""
     host = store.load(paths).host
     named = config_folders(host)
-    for config in folders.scan(named).configs:
+    found = folders.scan(named)
+    for path, problem in found.broken:
+        with suppress(OSError), open(path, "rb") as file:
+            if originals.is_present(decode(file.read(folders.LARGEST))):
+                yield f"the edits in {path} ({problem})"
+    for config in found.configs:
         if editing.is_edited(config):
             try:
                 folders.rewrite(config.origin, config.text, editing.revise(config, {}))

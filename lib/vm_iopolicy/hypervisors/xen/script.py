@@ -49,10 +49,12 @@ def _run(
 
             phases.remove(store, paths, who, node)
         return 0
-    if kind == "block" and (fault := _fault_of_target(store, node)):
-        guard.raise_if(True)
-        fail(store, node, fault)
-        return 1
+    if kind == "block":
+        if fault := _fault_of_target(store, node):
+            guard.raise_if(True)
+            fail(store, node, fault)
+            return 1
+        guard.say("T")
     if not who:
         return 0
 

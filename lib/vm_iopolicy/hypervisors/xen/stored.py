@@ -64,7 +64,7 @@ class Revision:
             settings = policy.disk(disk.name, disk.removable) if policy else {}
             found = self.wishes[disk.name] = backing.wishes(disk, settings, False, here)
             says_tap = {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes)
-            chosen = any(w.fields.get("backing") == TAP or w.loop_direct for w in found)
+            chosen = any(w.fields.get("backing") == TAP or w.direct for w in found)
             if says_tap and disk.backing == LOOP and not chosen:
                 self.warnings.append(
                     f"{disk.name}: xl ignores {':'.join(spec.prefixes)}: and uses a loop device "

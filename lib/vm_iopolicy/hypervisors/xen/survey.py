@@ -14,7 +14,7 @@ from vm_iopolicy.engine.findings import (
     Finding,
     in_order,
 )
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.ledger import Ledger, Settlement
 from vm_iopolicy.engine.steps import NEXT_START, NOW, Step
 from vm_iopolicy.errors import Gone
 from vm_iopolicy.hypervisors.driver import Foresight
@@ -74,6 +74,12 @@ class Survey:
             needs_threads = self._demands.is_of_threads(setting)
             if finding.state == ENFORCED and needs_threads and not self.guest.workers:
                 finding = finding._replace(state=PENDING, reason="no disk is connected yet")
+            if (
+                finding.state == ENFORCED
+                and setting.key.startswith("network")
+                and not setting.wants
+            ):
+                finding = finding._replace(state=PENDING, reason="its device is not there yet")
             found.append(self._with_configs(finding, True))
         return in_order(found) + self._adoption(ledger)
 
@@ -85,12 +91,11 @@ class Survey:
             if revision.alters() and not revision.shortfalls()
         ]
 
-    def is_settled(self, ledger: Ledger) -> bool:
-        settlement = ledger.plan(self.guest, self._demands.wants())
-        return settlement == ([], ledger.claims, ledger.holdings) and not ledger.is_open()
+    def plan(self, ledger: Ledger) -> Settlement:
+        return ledger.plan(self.guest, self._demands.wants())
 
     def foresee(self, ledger: Ledger) -> Foresight:
-        on_host = ledger.plan(self.guest, self._demands.wants()).changes
+        on_host = self.plan(ledger).changes
         steps = [step for revision in self.revisions for step in revision.steps()]
         steps += [Step.of(change, NOW if self.running else NEXT_START) for change in on_host]
         return Foresight(steps, on_host, [])
