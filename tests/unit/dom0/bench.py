@@ -2,10 +2,12 @@
 
 import json
 import os
+import socket
 import threading
 from types import SimpleNamespace
 
 from tests.unit.dom0.fake_kernel import SERVICE, FakeKernel
+from tests.unit.dom0.fake_qemu import FakeSocket
 from tests.unit.dom0.fake_xenstore import Closed, FakeXenstore
 from tests.unit.dom0.fake_xl import STOCK, Disk, Domain
 from vm_iopolicy.cli import app
@@ -38,6 +40,7 @@ class Site:
         self.service = self.host.process("vm-iopolicy", cgroup=SERVICE)
         self.during_stock = lambda: None
         self.stock_children = []
+        self.qemus = []
         self.stock_command = None  # In place of an exit with the stock script's status.
         self.started = []  # The keys that the adopter has passed on.
         self.while_adopter_sleeps = lambda now: None
@@ -46,6 +49,7 @@ class Site:
         self.host.write(QEMU, "")
         models.save(self.paths, self.sda, dict.fromkeys(queues.COEFFICIENTS, 5000))
         monkeypatch.setattr(xenstore, "connect", lambda: self.store)
+        monkeypatch.setattr(socket, "socket", lambda *_: FakeSocket(self.qemus))
         monkeypatch.setattr(os, "posix_spawn", self._spawn_stock)
 
     def add_volume(self, name, disk="sda"):
@@ -79,7 +83,7 @@ class Site:
             domain.describe(disk)
         added = [domain.add(disk) for disk in disks]
         if all(added) and (domain.hvm or any(disk.qdisk for disk in disks)):
-            domain.start_qemu()
+            domain.start_qemu(disks)
         if not (all(added) and all(domain.add_nic(n, **nic) for n, nic in enumerate(nics))):
             domain.destroy()
         elif rings:

@@ -1,7 +1,6 @@
 import gc
 import os
 import signal
-import socket
 import subprocess
 
 import pytest
@@ -18,9 +17,9 @@ def _forbidden(*arguments, **_):
 @pytest.fixture
 def site(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(worker, "call", lambda _, *arguments: intake.take(*arguments))
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    for call in ("fsync", "fdatasync"):
+        monkeypatch.setattr(os, call, lambda descriptor: None)
     monkeypatch.setattr(subprocess, "run", _forbidden)
-    monkeypatch.setattr(socket, "socket", _forbidden)
     # Every test's kernel hands out the same pids.
     monkeypatch.setattr(threads, "_known", {}, raising=False)
     alarm = signal.getsignal(signal.SIGALRM)

@@ -262,6 +262,6 @@ class FakeKernel(FakeHost):
 
     def _stat(self, path, **options):
         """Only these folders hold devices and mounts, and resolving every path is slow."""
-        if str(path).startswith((f"{self.root}/dev", f"{self.root}/srv")):
+        if str(path).startswith((f"{self.root}/dev", f"{self.root}/srv")) or "/fd/" in str(path):
             return super()._stat(path, **options)
         return self.real_stat(path, **options)

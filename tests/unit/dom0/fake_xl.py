@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from tests.unit.dom0.fake_qemu import FakeQemu
 from vm_iopolicy.__main__ import run_hook
 
 OURS, STOCK = "/etc/xen/scripts/block-iopolicy", "/etc/xen/scripts/block"
@@ -94,9 +95,13 @@ class Domain:
             self.connect(disk.vdev)
         return added
 
-    def start_qemu(self):
-        arguments = "-xen-domid", str(self.domid), "-no-shutdown"
-        self.qemu = self.host.process("qemu-system-i386", *arguments, threads=2)
+    def start_qemu(self, disks):
+        qemu = FakeQemu(self.host, self.domid, "-no-shutdown")
+        self.site.qemus.append(qemu)
+        self.qemu = qemu.pid
+        for disk in disks:
+            if disk.qdisk or self.hvm:
+                qemu.open(disk.target, disk.direct)
         self.store.write(f"/local/domain/{self.domid}/image/device-model-pid", self.qemu)
         self.store.write(f"device-model/{self.domid}/state", "running")
 

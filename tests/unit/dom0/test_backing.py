@@ -13,12 +13,13 @@ SPECS = {
     "phy": "phy:{volume},xvda,w",
     "loop": "file:{image},xvda,w",
     "tap": "vdev=xvda,backendtype=qdisk,target={image}",
+    "direct": "vdev=xvda,backendtype=qdisk,direct-io-safe,target={image}",
     "qcow2": "{image},qcow2,xvda,w",
     "read-only": "phy:{volume},xvda,r",
     "ours": "script=block-iopolicy,phy:{volume},xvda,w",
     "drbd": "drbd:db,xvda,w",
 }
-DIRECT_QDISK = {"backendtype": "qdisk", "direct": True}
+QDISK = {"backendtype": "qdisk"}
 
 
 def spec_of(config):
@@ -37,11 +38,11 @@ def started_from(site, config):
 
 
 @pytest.mark.parametrize(
-    ("kind", "setting", "edit", "state", "loop_is_direct"),
+    ("kind", "setting", "edit", "state", "is_direct"),
     [
         ("phy", "backing: phy", {}, ENFORCED, None),
         ("phy", "backing: auto", {}, ENFORCED, None),
-        ("phy", "backing: tap", DIRECT_QDISK, ENFORCED, None),
+        ("phy", "backing: tap", QDISK, ENFORCED, True),
         ("phy", "backing: loop", {}, NEVER, None),
         ("phy", "cache: none", {}, ENFORCED, None),
         ("phy", "cache: writeback", {}, NO_SUCH, None),
@@ -51,22 +52,24 @@ def started_from(site, config):
         ("loop", "backing: phy", {}, NEVER, False),
         ("loop", "backing: loop", {}, ENFORCED, True),
         ("loop", "backing: auto", {}, ENFORCED, True),
-        ("loop", "backing: tap", DIRECT_QDISK, ENFORCED, None),
-        ("loop", "backing: tap, cache: writeback", {"backendtype": "qdisk"}, ENFORCED, None),
+        ("loop", "backing: tap", QDISK, ENFORCED, True),
+        ("loop", "backing: tap, cache: writeback", QDISK, ENFORCED, False),
         ("loop", "backing: loop, cache: writeback", {}, ENFORCED, False),
         ("loop", "cache: directsync", {}, ENFORCED, True),
         ("loop", "cache: writethrough", {}, NO_SUCH, False),
         ("loop", "cache: unsafe", {}, NO_SUCH, False),
         ("tap", "backing: loop", {"backendtype": "phy"}, ENFORCED, True),
-        ("tap", "cache: none", {"direct": True}, ENFORCED, None),
-        ("qcow2", "backing: auto", {"direct": True}, ENFORCED, None),
-        ("qcow2", "backing: loop", {}, NEVER, None),
+        ("tap", "cache: none", {}, ENFORCED, True),
+        ("qcow2", "backing: auto", {}, ENFORCED, True),
+        ("qcow2", "backing: loop", {}, NEVER, False),
+        ("direct", "cache: none", {}, ENFORCED, True),
+        ("direct", "cache: writeback", {"direct": False}, ENFORCED, False),
         ("read-only", "discard: unmap", {}, NO_SUCH, None),
-        ("ours", "backing: tap", {**DIRECT_QDISK, "script": None}, ENFORCED, None),
+        ("ours", "backing: tap", {**QDISK, "script": None}, ENFORCED, True),
         ("drbd", "backing: tap", {}, NEVER, None),
     ],
 )
-def test_a_setting_before_and_after_a_new_start(site, kind, setting, edit, state, loop_is_direct):
+def test_a_setting_before_and_after_a_new_start(site, kind, setting, edit, state, is_direct):
     config = site.config(SPECS[kind].format(volume=site.volume, image=site.image))
     text, before = config.read_text(), spec_of(config)
     db = started_from(site, config)
@@ -78,11 +81,15 @@ def test_a_setting_before_and_after_a_new_start(site, kind, setting, edit, state
     key = f"disks.xvda.{setting.partition(':')[0]}"
     assert site.states()[key] == (PENDING if edit else state)
     db.destroy()
-    started_from(site, config)
+    db = started_from(site, config)
+    site.adopt()
     found, reason = site.findings()[key]
     assert found == state
     assert reason or state == ENFORCED
-    assert next(map(site.host.is_direct, site.host.loops), None) == loop_is_direct
+    opened = (
+        site.qemus[-1].direct.values() if db.qemu else map(site.host.is_direct, site.host.loops)
+    )
+    assert next(iter(opened), None) == is_direct
     assert site.run("revert")[0] == 0
     assert (config.read_text(), site.host.traces()) == (text, [])
 

@@ -1,0 +1,49 @@
+"""Direct I/O for a qdisk, which is switched through the monitor of a running QEMU."""
+
+import os
+
+import pytest
+
+from tests.unit.dom0.bench import WEIGHT
+from tests.unit.dom0.fake_xl import Disk
+
+DIRECT = "disks: {xvda: {cache: none}}\n"
+
+
+def test_only_the_named_disk_is_switched_and_revert_switches_it_back(site):
+    site.policy(DIRECT)
+    site.create(Disk(site.image, qdisk="raw"), Disk(site.volume, "xvdb", qdisk="raw"), nics=[{}])
+    assert site.qemus[0].direct == {site.image: True, site.volume: False}
+    assert site.states() == {"disks.xvda.cache": "enforced"}
+    assert site.run("revert")[0] == 0
+    assert not any(site.qemus[0].direct.values())
+
+
+@pytest.mark.parametrize(
+    ("complaint", "cause"),
+    [("Could not reopen file", "Could not reopen"), (None, "does not answer")],
+)
+def test_a_qemu_that_does_not_switch_is_a_failure(site, complaint, cause):
+    site.create(Disk(site.image, qdisk="raw"))
+    site.qemus[0].complaint = complaint
+    site.policy(WEIGHT + DIRECT)
+    status, _, errors = site.run("apply")
+    assert (status, site.host.traces(), site.states()["disks.xvda.cache"]) == (4, [], "drifted")
+    assert cause in errors
+
+
+@pytest.mark.parametrize("obstacle", ["replaced", "confined"])
+def test_qemu_is_never_made_to_open_what_it_cannot_or_another_file(site, obstacle):
+    db = site.create(Disk(site.image, qdisk="raw"))
+    if obstacle == "confined":
+        arguments = "qemu", "-xen-domid", "7", "-xen-domid-restrict", ""
+        site.host.write(f"proc/{db.qemu}/cmdline", "\0".join(arguments))
+    else:
+        os.rename(site.image, f"{site.image}.old")
+        (site.host.root / f"proc/{db.qemu}/fd/0").unlink()
+        site.host.link(f"proc/{db.qemu}/fd/0", f"{site.image}.old")
+        site.add_image("db.img")
+    site.policy(DIRECT)
+    site.apply()
+    assert site.qemus[0].direct == {site.image: False}
+    assert site.states() == {"disks.xvda.cache": "unenforceable"}
