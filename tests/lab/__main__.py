@@ -7,7 +7,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from tests.lab import bootstrap, process, product, workspace
+from tests.lab import bootstrap, process, product, workspace, xen_bench
 from tests.lab.demo import demo
 from tests.lab.errors import LabError
 from tests.lab.image import image
@@ -38,9 +38,14 @@ def run_demo(lab: Lab, _: argparse.Namespace) -> None:
     demo(lab)
 
 
-def bench(lab: Lab, _: argparse.Namespace) -> None:
-    """Measure what the package adds to a start, and what its idle service costs."""
-    overhead(lab)
+def bench(lab: Lab, options: argparse.Namespace) -> None:
+    """Measure what the package costs: at a start and when idle, or on Xen."""
+    if options.xen:
+        host = lab.xen_host()
+        host.install()
+        xen_bench.bench(host)
+    else:
+        overhead(lab)
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
@@ -92,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--release", type=int, choices=bootstrap.SUITES, default=argparse.SUPPRESS
         )
-        if action not in (run_demo, bench):
+        if action is not run_demo:
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
         if action in (shell, up):
             for key in HARDWARE:

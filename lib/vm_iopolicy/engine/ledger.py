@@ -231,7 +231,7 @@ class Ledger:
             fresh = {"knob": [knob.kind, *knob.address], "original": before, "written": before}
             try:
                 found = knob.read()
-            except OSError:
+            except Exception:
                 found = after
             if knob.kind == Pool.kind:
                 holding = self.holdings.setdefault(knob.key, fresh)

@@ -12,8 +12,10 @@ from collections.abc import Callable
 
 from vm_iopolicy import log
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Unreachable
-from vm_iopolicy.hypervisors.xen import enforce, identity, observe, xenstore
+from vm_iopolicy.errors import Error, Refused, Unreachable
+from vm_iopolicy.hypervisors.xen import arrivals, enforce, identity, observe, phases, xenstore
+from vm_iopolicy.hypervisors.xen.demands import Demands
+from vm_iopolicy.hypervisors.xen.machine import Machine
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store as policy_store
 
@@ -34,6 +36,7 @@ class Adopter:
         self._due: dict[int, tuple[float, int]] = {}  # By domid: when, and after how many looks.
         self._regime: object = None
         self._said: dict[int, str] = {}
+        self._seen: dict[int, Machine] = {}
         self._working = threading.Lock()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -65,41 +68,78 @@ class Adopter:
         if not (ripe or "@releaseDomain" in changed):
             return
         with self._working:
-            policies = policy_store.load(self._paths)
             for domid in ripe:
-                self._look(store, domid, policies)
+                self._look(store, domid)
             enforce.release_vanished(store, self._paths)
+        if "@releaseDomain" in changed:
+            for domid in [each for each in self._seen if not identity.identify(store, each)]:
+                del self._seen[domid]
         if (regime := enforce.regime(self._paths)) != self._regime:
             self._regime = regime
             for who in identity.everyone(store):
-                self._due.setdefault(who.domid, (0, len(PAUSES)))
+                if who.domid not in ripe:
+                    self._due.setdefault(who.domid, (0, len(PAUSES)))
 
-    def _look(self, store: xenstore.Store, domid: int, policies: policy_store.PolicySet) -> None:
+    def _look(self, store: xenstore.Store, domid: int) -> None:
         looks = self._due.pop(domid)[1]
         who = identity.identify(store, domid)
         if not who:
             self._said.pop(domid, None)
+            self._seen.pop(domid, None)
+            return
+        waiting = arrivals.announce(store, domid)
+        # While a script works on a device, this would otherwise take the CPU from it.
+        if looks and waiting and observe.observe(store, who) == self._seen.get(domid):
+            self._look_again(domid, looks)
             return
         try:
-            changes, awaits_threads = enforce.follow(store, who, policies, self._paths)
+            changes, demands = enforce.follow(
+                store, who, policy_store.load(self._paths), self._paths
+            )
         except Unreachable:
             raise
         except Exception as error:
             self._complain(domid, who.name, error)
-            changes, awaits_threads = [], False
-        if looks >= len(PAUSES):
-            if changes or looks == len(PAUSES) + 1:
-                self._on_start(enforce.key_of(who.name))
-        elif awaits_threads:
-            self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
-        else:
+            arrivals.hand_back(store, waiting)
+            changes, demands, waiting = [], None, []
+            if looks < len(PAUSES):
+                self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES)
+        if not demands:
+            return
+        machine = self._seen[domid] = demands.machine
+        waiting = self._confirm(store, waiting, demands)
+        if machine.awaits_threads() or any("/vif/" in node for node in waiting):
+            self._look_again(domid, looks)
+        elif looks < len(PAUSES) and _is_under_way(store, domid):
             self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES) + 1
+        elif looks > len(PAUSES) or (changes and looks == len(PAUSES)):
+            self._on_start(enforce.key_of(who.name))
+
+    def _look_again(self, domid: int, looks: int) -> None:
+        if looks < len(PAUSES):
+            self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
+
+    def _confirm(self, store: xenstore.Store, waiting: list[str], demands: Demands) -> list[str]:
+        if not waiting:
+            return []
+        try:
+            phases.vet(demands)
+        except Refused:
+            arrivals.hand_back(store, waiting)
+            return []
+        phases.forget_incident(self._paths, enforce.key_of(demands.machine.name))
+        return arrivals.confirm(store, waiting, demands.machine)
 
     def _complain(self, domid: int, name: str | None, error: Exception) -> None:
         message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
         if self._said.get(domid) != message:
             log.emit("failed", message, log.ERROR, name)
         self._said[domid] = message
+
+
+def _is_under_way(store: xenstore.Store, domid: int) -> bool:
+    states = (store.read(f"{node}/state") for node in observe.nodes(store, domid))
+    return any(state not in observe.WAITING for state in states)
 
 
 def _stirred(store: xenstore.Store, path: str) -> int | None:
@@ -115,9 +155,15 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
         return None
     if parts[0] not in ("vbd", "qdisk", "vif"):
         return None
-    wanted = {
-        "state": (observe.CONNECTED, observe.CLOSING, observe.CLOSED),
-        "hotplug-status": ("error", "busy"),
-        "": (None,),
-    }.get("/".join(parts[3:]))
-    return int(parts[1]) if wanted and store.read(path) in wanted else None
+    key, node = "/".join(parts[3:]), "/".join([top, *parts[:3]])
+    if key not in ("", "state", "physical-device", "hotplug-status"):
+        return None
+    value = store.read(path)
+    if key == "":
+        stirs = value is None
+    elif value in (observe.CONNECTED, observe.CLOSING, observe.CLOSED, "error", "busy"):
+        stirs = True
+    else:
+        expected = (None, arrivals.WORKING) if key == "state" else (arrivals.WORKING,)
+        stirs = parts[0] != "qdisk" and store.read(f"{node}/{arrivals.KEY}") in expected
+    return int(parts[1]) if stirs else None

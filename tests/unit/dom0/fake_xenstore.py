@@ -46,6 +46,11 @@ class FakeXenstore:
         self.nodes[absolute(path)] = str(value)
         self.fire(path)
 
+    def write_into(self, folder, key, value):
+        if exists := self.read(folder) is not None:
+            self.write(f"{folder}/{key}", value)
+        return exists
+
     def update(self, folder, values):
         for key, value in values.items():
             self.write(f"{folder}/{key}", value)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.unit.dom0.bench import WEIGHT
+from tests.unit.dom0.bench import LIMIT, WEIGHT
 from tests.unit.dom0.fake_xl import Disk
 
 DIRECT = "disks: {xvda: {cache: none}}\n"
@@ -47,3 +47,20 @@ def test_qemu_is_never_made_to_open_what_it_cannot_or_another_file(site, obstacl
     site.apply()
     assert site.qemus[0].direct == {site.image: False}
     assert site.states() == {"disks.xvda.cache": "unenforceable"}
+
+
+def test_a_write_limit_behind_dom0s_cache_holds_only_with_the_memory_controller(site):
+    """Write-back is charged to the I/O cgroup of the page's memory cgroup."""
+    db = site.create(Disk(site.image, qdisk="raw"))
+    site.policy(LIMIT.replace("read_", "write_"))
+    site.apply()
+    is_charged = "memory" in site.host.controllers[db.cgroup()]
+    assert site.states() == {"disks.xvda.limit": "enforced" if is_charged else "unenforceable"}
+
+
+def test_a_class_does_not_hold_where_qemu_cannot_switch(site):
+    db = site.create(Disk(site.image, qdisk="raw"))
+    site.host.write(f"proc/{db.qemu}/cmdline", "qemu\0-xen-domid\x007\0-xen-domid-restrict\0")
+    site.policy(DIRECT + "io: {class: idle}\n")
+    site.apply()
+    assert site.states() == {"disks.xvda.cache": "unenforceable", "io.class": "unenforceable"}

@@ -13,6 +13,7 @@ CHECKOUT = Path(__file__).parents[3]
 REAL_TOOLS = ("cat", "cut", "grep", "head", "install", "md5sum", "rm", "sed", "timeout")
 # One file a key stands for the device's folder in xenstore.
 STAND_INS = {
+    "sleep": 'echo sleep >>"$RAN"',
     "xenstore-read": 'cat "$STORE/${1##*/}"',
     "xenstore-exists": '[ -e "$STORE/${1##*/}" ]',
     "xenstore-rm": 'rm "$STORE/${1##*/}"',
@@ -234,3 +235,28 @@ def test_what_a_script_imports(tmp_path):
     costly = {"re", "json", "enum", "typing", "argparse", "subprocess", "socket"}
     for command in ("block add", "block remove"):
         assert imported("plain", command) & (costly | {"vm_iopolicy.engine"}) == set()
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ran"),
+    [
+        ("ready", ["stock"]),
+        ("declined", ["program", "stock"]),
+        ("working", ["stock", *["sleep"] * 7, "program", "stock"]),
+    ],
+)
+def test_the_block_stub_skips_the_program_only_once_the_service_is_ready(root, verdict, ran):
+    root.write("store/iopolicy", verdict)
+    root.script(root.scripts / "block", 'echo stock >>"$RAN"')
+    root.script("program", 'echo program >>"$RAN"')
+    assert root.run(root.scripts / "block-iopolicy", "add") == (0, ran)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "ran"),
+    [("ready", []), ("declined", ["program"]), ("working", [*["sleep"] * 7, "program"])],
+)
+def test_the_vif_hook_skips_the_program_only_once_the_service_is_ready(root, verdict, ran):
+    root.write("store/iopolicy", verdict)
+    root.script("program", 'echo program >>"$RAN"')
+    assert root.run(root.scripts / "vif-bridge", "online") == (0, [*ran, "vif-bridge online"])

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` would import enum for every guest.
+import os
 import time
 
 # Seconds from the script's start. What is left is for a rollback.
 OURS = 25.0
 STOCK = 35.0
+
+
+def start_of_script() -> float:
+    """On the monotonic clock. The stock script may have run for a while before this process."""
+    try:
+        with open(f"/proc/{int(os.environ['VM_IOPOLICY_SCRIPT_PID'])}/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+    except (KeyError, ValueError, OSError):
+        return time.monotonic()
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - age
 
 
 class Passed(BaseException):

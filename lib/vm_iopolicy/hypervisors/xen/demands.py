@@ -37,13 +37,14 @@ class Demands:
         host_has_weights: bool,
     ) -> None:
         self.machine = machine
+        self.policy = policy
         self.settings: list[HostSetting] = []
         self.warnings: list[str] = []
         self._refusal: str | None = None
         self._host = assess.Host(host, paths)
         group = policy.settings.get("group") if policy else None
         self._placement = placement.Placement(machine, placement.cgroup_of(machine, group))
-        self._direct = {d.name: _is_direct(d, policy, machine.is_final) for d in machine.disks}
+        self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
         self.guest = _guest_of(machine, self._direct, self._placement.cgroup, group)
         limited = False
         if policy:
@@ -175,6 +176,19 @@ class Demands:
             found.append(HostSetting(key, wish.wanted, wants, state, reason))
         return found
 
+    def _is_direct(self, disk: Disk) -> bool:
+        """Once the policy is applied."""
+        final = self.machine.is_final
+        settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
+        for wish in backing.wishes(disk, settings, final):
+            if wish.direct is not None and not (disk.connected and not self._direct_knob(disk)):
+                return wish.direct or (final and disk.backing == PHY)
+            if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
+                return "direct" not in wish.fields
+        if disk.backing == LOOP:
+            return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+        return disk.backing != TAP or disk.direct
+
     def _direct_knob(self, disk: Disk) -> Knob | None:
         qemu = self.machine.qemu
         if disk.backing == LOOP and disk.device:
@@ -210,19 +224,6 @@ def _rate_knob(device: str, direction: str) -> shaping.Rate:
     if switch.has_port(device):
         return (switch.ToGuest if direction == "ingress" else switch.FromGuest)(device, index)
     return (shaping.ToGuest if direction == "ingress" else shaping.FromGuest)(device, index)
-
-
-def _is_direct(disk: Disk, policy: Policy | None, final: bool) -> bool:
-    """Once the policy is applied."""
-    settings = policy.disk(disk.name, disk.removable) if policy else {}
-    for wish in backing.wishes(disk, settings, final):
-        if wish.direct is not None and (disk.backing != PHY or not final):
-            return wish.direct
-        if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
-            return "direct" not in wish.fields
-    if disk.backing == LOOP:
-        return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
-    return disk.backing != TAP or disk.direct
 
 
 def _guest_of(

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 class Settled(NamedTuple):
     changes: list[Change]
-    awaits_threads: bool = False
+    demands: Demands | None = None  # None if the domain has gone.
 
 
 def key_of(name: str) -> str:
@@ -60,7 +60,7 @@ def settle(
         vet(demands)
         changes = book.settle(demands.guest, demands.wants())
     report(who.name, changes)
-    return Settled(changes, machine.awaits_threads())
+    return Settled(changes, demands)
 
 
 def follow(store: Store, who: Identity, policies: PolicySet, paths: Paths) -> Settled:

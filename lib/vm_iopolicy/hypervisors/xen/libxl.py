@@ -60,13 +60,12 @@ def _act(
         # At `started` the guest is already running, and a failure would kill it.
         policy = guard.resolve(lambda: policies.resolve(name, uuid), phase != STARTED)
         if phase != STARTED:
-            phases.vet(Demands(_machine(xml), policy, policies.host, paths, False), policy)
+            phases.vet(Demands(_machine(xml), policy, policies.host, paths, False))
             return 0
         with xenstore.connect() as store:
             for who in identity.everyone(store):
                 if who.uuid == uuid:
-                    vet = lambda demands: phases.vet(demands, policy)  # noqa: E731
-                    enforce.settle(store, who, policy, policies.host, paths, vet)
+                    enforce.settle(store, who, policy, policies.host, paths, phases.vet)
         with contextlib.suppress(OSError):
             notes.clear_incident(paths, key)
     except Exception as error:

@@ -40,6 +40,7 @@ class Nic(NamedTuple):
     devices: tuple[str, ...] = ()  # In dom0. An emulated NIC has a second one.
     remote: bool = False
     own_rate: bool = False  # Whether it has xl's rate=.
+    devid: str = ""
 
 
 class Machine(NamedTuple):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Iterator
 
-from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.host import disks, kernel, switch
 from vm_iopolicy.hypervisors.xen import machine, threads
 from vm_iopolicy.hypervisors.xen.identity import Identity
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine, Nic
@@ -20,10 +21,10 @@ DOM0 = "/local/domain/0/"
 def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
     """`leaving` is the node of a device whose script is removing it."""
     domid = who.domid
-    nodes = [node for node in _nodes(store, domid) if node != leaving and _is_there(store, node)]
-    found = [_disk(store, node) for node in nodes if _kind(node) != "vif"]
-    nics = [_nic(store, domid, node) for node in nodes if _kind(node) == "vif"]
-    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in nodes):
+    there = [node for node in nodes(store, domid) if node != leaving and _is_there(store, node)]
+    found = [_disk(store, node) for node in there if _kind(node) != "vif"]
+    nics = [_nic(store, domid, node) for node in there if _kind(node) == "vif"]
+    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in there):
         found = _with_threads(domid, found, afresh=False)
     qemu = threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
@@ -35,10 +36,10 @@ def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
 
 def has_online_device(store: Store, domid: int) -> bool:
     """When it destroys a domain, xl takes all of them offline before it runs a script."""
-    return any(store.read(f"{node}/online") == "1" for node in _nodes(store, domid))
+    return any(store.read(f"{node}/online") == "1" for node in nodes(store, domid))
 
 
-def _nodes(store: Store, domid: int) -> Iterator[str]:
+def nodes(store: Store, domid: int) -> Iterator[str]:
     for kind in ("vbd", "qdisk", "vbd3", "vif"):
         folder = f"backend/{kind}/{domid}"
         yield from (f"{folder}/{devid}" for devid in sorted(store.entries(folder), key=_number))
@@ -77,7 +78,7 @@ def _disk(store: Store, node: str) -> Disk:
     elif _kind(node) == "qdisk":
         form, _, target = target.partition(":")
         backing, form = TAP, "raw" if form == "aio" else form or "empty"
-    elif device := _device(read("physical-device")):
+    elif device := _device(read("physical-device")) or (None if script else _named(target)):
         backing = LOOP if device.startswith("loop") else PHY
     else:
         backing = PHY if script else machine.blkback_on(target)
@@ -105,6 +106,15 @@ def _device(number: str) -> str | None:
     return disks.name_of(os.makedev(major, minor))
 
 
+def _named(target: str) -> str | None:
+    """The stock script hands blkback a block device as it is."""
+    try:
+        found = os.stat(target)
+    except OSError:
+        return None
+    return disks.name_of(found.st_rdev) if stat.S_ISBLK(found.st_mode) else None
+
+
 def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
     """Threads whose cut names are the same cannot be told apart, and go with the first disk."""
     rings = threads.rings(afresh)
@@ -124,14 +134,19 @@ def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
 
 def _nic(store: Store, domid: int, node: str) -> Nic:
     devid = node.rpartition("/")[2]
-    names = machine.nic_names(devid, store.read(f"{node}/mac"), store.read(f"{node}/bridge"))
+    bridge = store.read(f"{node}/bridge")
+    names = machine.nic_names(devid, store.read(f"{node}/mac"), bridge)
     if node.startswith("/"):
         return Nic(names, remote=True)
     # Not by its name alone, which a device of the host's may have.
     devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
     name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
-    if devices != [name] and store.read(f"{node}/hotplug-status") != "connected":
-        return Nic(names)  # Its script is about to rename it.
+    switches = bridge and kernel.exists("/sys/class/net/ovs-system")
+    joins_switch = switches and not kernel.exists(f"/sys/class/net/{bridge}/bridge")
+    # Its script may be about to rename it, or to give it to a switch that clears its settings.
+    unfinished = devices != [name] or (joins_switch and not switch.has_port(name))
+    if unfinished and store.read(f"{node}/hotplug-status") != "connected":
+        return Nic(names, devid=devid)
     if devices and kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
         devices.append(f"{name}-emu")
-    return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")))
+    return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")), devid=devid)

@@ -48,10 +48,10 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
         enforce.release_vanished(store, paths)
 
 
-def vet(demands: Demands, policy: Policy | None) -> None:
+def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
     demands.check()
-    if not (policy and policy.settings.get("strict")):
+    if not (demands.policy and demands.policy.settings.get("strict")):
         return
     expected = [setting.expectation() for setting in demands.settings]
     if demands.needs_threads() and not service_is_running():
@@ -59,6 +59,14 @@ def vet(demands: Demands, policy: Policy | None) -> None:
     findings.refuse_unless_met(
         expected, "vm-iopolicy apply updates a config, and render prints one"
     )
+
+
+def forget_incident(paths: Paths, key: str) -> None:
+    """An older one only: another of this start's scripts may just have refused it."""
+    with contextlib.suppress(OSError):
+        noted = os.path.getmtime(notes.path_of(paths, notes.INCIDENTS, key))
+        if time.time() - noted > deadline.STOCK:
+            notes.clear_incident(paths, key)
 
 
 def service_is_running() -> bool:
@@ -112,11 +120,7 @@ class Call:
                 if self.attached:
                     self._detach()
             return int(self.guard.raised)
-        # An older one only: another of this start's scripts may just have refused it.
-        with contextlib.suppress(OSError):
-            noted = os.path.getmtime(notes.path_of(self.paths, notes.INCIDENTS, key))
-            if time.time() - noted > deadline.STOCK:
-                notes.clear_incident(self.paths, key)
+        forget_incident(self.paths, key)
         return 0
 
     def _foresee(self) -> Demands:
@@ -124,7 +128,7 @@ class Call:
         return Demands(seen, self.policy, self.policies.host, self.paths, False)
 
     def _vet(self, demands: Demands) -> None:
-        vet(demands, self.policy)
+        vet(demands)
         if demands.needs_threads() and not service_is_running():
             print(f"vm-iopolicy: {self.who.name}: warning: {NO_SERVICE}", file=sys.stderr)
             log.emit(UNENFORCEABLE, NO_SERVICE, log.WARNING, self.who.name)

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 
 from vm_iopolicy.hypervisors.guard import Guard
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, identity, xenstore
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, deadline, identity, xenstore
 from vm_iopolicy.paths import LEDGER, Paths
 
 ADDING, REMOVING = ("add", "online"), ("remove", "offline")
@@ -21,7 +20,7 @@ LONGEST_ERROR = 2000  # xenstore takes 2048 bytes.
 def main(paths: Paths, kind: str, command: str) -> int:
     if command not in ADDING + REMOVING:
         return 0
-    guard, began = Guard(), time.monotonic()
+    guard, began = Guard(), deadline.start_of_script()
     try:
         with xenstore.connect() as store:
             return _run(store, paths, kind, command, guard, began)
@@ -58,7 +57,6 @@ def _run(
     if not who:
         return 0
 
-    from vm_iopolicy.hypervisors.xen import deadline
     from vm_iopolicy.policy import store as policy_store
 
     try:

@@ -23,12 +23,14 @@ CALLS: dict[str, tuple[Any, ...]] = {
     "xs_directory": (TEXTS, HANDLE, NUMBER, TEXT, LENGTH),
     "xs_write": (ctypes.c_bool, HANDLE, NUMBER, TEXT, TEXT, NUMBER),
     "xs_rm": (ctypes.c_bool, HANDLE, NUMBER, TEXT),
+    "xs_transaction_start": (NUMBER, HANDLE),
+    "xs_transaction_end": (ctypes.c_bool, HANDLE, NUMBER, ctypes.c_bool),
     "xs_watch": (ctypes.c_bool, HANDLE, TEXT, TEXT),
     "xs_read_watch": (TEXTS, HANDLE, LENGTH),
     "xs_check_watch": (TEXTS, HANDLE),
     "free": (None, HANDLE),
 }
-NO_TRANSACTION = 0
+TRIES = 20
 
 _libraries: list[Any] = []
 
@@ -42,6 +44,7 @@ class Store:
 
     def __init__(self) -> None:
         self._library = _library()
+        self._transaction = 0
         self._handle = self._library.xs_open(0)
         if not self._handle:
             hint = "run it as root" if os.geteuid() else "systemctl status xen"
@@ -71,6 +74,22 @@ class Store:
         data = value.encode(errors="backslashreplace")
         self._call("xs_write", path, data, len(data))
 
+    def write_into(self, folder: str, key: str, value: str) -> bool:
+        """False if the folder has gone, which a plain write would bring back."""
+        for _ in range(TRIES):
+            self._transaction = self._library.xs_transaction_start(self._handle)
+            if not self._transaction:
+                break
+            try:
+                if exists := self.read(folder) is not None:
+                    self.write(f"{folder}/{key}", value)
+            finally:
+                done = self._library.xs_transaction_end(self._handle, self._transaction, False)
+                self._transaction = 0
+            if done:
+                return exists
+        raise _failure(folder)
+
     def remove(self, path: str) -> None:
         self._call("xs_rm", path)
 
@@ -92,7 +111,7 @@ class Store:
     def _call(self, name: str, path: str, *more: Any) -> Any:
         """Only a missing node is an answer. A lost connection must not look like a dead guest."""
         call = getattr(self._library, name)
-        result = call(self._handle, NO_TRANSACTION, os.fsencode(path), *more)
+        result = call(self._handle, self._transaction, os.fsencode(path), *more)
         if not result and ctypes.get_errno() != errno.ENOENT:
             raise _failure(path)
         return result

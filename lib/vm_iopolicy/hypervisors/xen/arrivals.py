@@ -1,0 +1,47 @@
+"""The service does a starting guest's work while the stock scripts run, and tells ours so.
+
+That spares them a start of Python, which in a migration is downtime. It is only a short cut: a
+script that does not find READY in its device's folder does the work itself, and reports failures.
+"""
+
+from __future__ import annotations
+
+from vm_iopolicy.hypervisors.xen import observe
+from vm_iopolicy.hypervisors.xen.machine import Machine
+from vm_iopolicy.hypervisors.xen.xenstore import Store
+
+KEY = "iopolicy"
+WORKING, READY = "working", "ready"
+
+
+def announce(store: Store, domid: int) -> list[str]:
+    """The folders of the devices that wait for us.
+
+    Not a hot-plugged one's: its script has to refuse before the stock one hands it to the guest.
+    """
+    states = {node: store.read(f"{node}/state") for node in observe.nodes(store, domid)}
+    is_starting = observe.CONNECTED not in states.values()
+    waiting = []
+    for node, state in states.items():
+        if not node.startswith(("backend/vbd/", "backend/vif/")):
+            continue
+        said = store.read(f"{node}/{KEY}")
+        if not said and is_starting and state in observe.WAITING:
+            said = WORKING if store.write_into(node, KEY, WORKING) else None
+        if said == WORKING:
+            waiting.append(node)
+    return waiting
+
+
+def confirm(store: Store, waiting: list[str], settled: Machine) -> list[str]:
+    """Returns those that still lack their loop device, or their network device's final name."""
+    whole = {f"backend/vbd/{settled.domid}/{d.devid}" for d in settled.disks if d.device}
+    whole |= {f"backend/vif/{settled.domid}/{n.devid}" for n in settled.nics if n.devices}
+    for node in whole.intersection(waiting):
+        store.write_into(node, KEY, READY)
+    return [node for node in waiting if node not in whole]
+
+
+def hand_back(store: Store, waiting: list[str]) -> None:
+    for node in waiting:
+        store.write_into(node, KEY, "declined")
