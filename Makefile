@@ -22,7 +22,7 @@ SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks tests tools) co
 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \
-	bench clean need-test need-lab
+	bench bench-native bench-xen clean need-test need-lab
 
 deb:
 	@$(NEED) $(BUILD_PACKAGES)
@@ -65,9 +65,14 @@ test-lab: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab --release 13
 	$(LAB_PYTHON) -m pytest tests/lab --release 12
 
-bench:
+bench: bench-native bench-xen
+
+bench-native:
 	@$(NEED) $(RUN_PACKAGES)
 	$(PYTHON) -m tests.bench
+
+bench-xen: need-lab deb
+	$(LAB_PYTHON) -m tests.lab bench --xen
 
 clean:
 	rm -rf build

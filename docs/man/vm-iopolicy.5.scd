@@ -137,7 +137,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 *disks*
 	By guest device name or glob, each disk on its own. CD-ROMs only when named.
 
-*disks.DISK.cache* (next start)
+*disks.DISK.cache* (next start under libvirt, live on Xen)
 	QEMU's cache mode. none and directsync bypass the host's page cache. On Xen they mean
 	direct I/O, and writeback means dom0's page cache. Value: none, directsync, writethrough,
 	writeback or unsafe.
@@ -280,7 +280,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 ## Not supported by this release
 
-*io.limit* for a domain or a group, a disk's *weight*, *controller: dm-band*, *xen* and
+*io.limit* for a domain or a group, a disk's *weight*, *controller: dm-band* and
 *migration* are rejected.
 
 # PROFILES
@@ -355,4 +355,4 @@ network:
 
 # SEE ALSO
 
-*vm-iopolicy*(8), *ionice*(1), *virsh*(1)
+*vm-iopolicy*(8), *ionice*(1), *virsh*(1), *xl.cfg*(5)

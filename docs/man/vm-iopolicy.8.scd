@@ -10,12 +10,13 @@ vm-iopolicy - per-guest disk I/O policy for virtual machine hosts
 
 # DESCRIPTION
 
-*vm-iopolicy* gives each libvirt/QEMU guest the disk behaviour that its file in
+*vm-iopolicy* gives each libvirt/QEMU or Xen guest the disk behaviour that its file in
 _/etc/vm-iopolicy/domains.d_ describes. *vm-iopolicy*(5) describes those files.
 
-Dropping a file is enough. The service keeps stored definitions and running
-guests in line with the files, and a libvirt hook prepares the host at each
-start, restore and incoming migration. The commands below check a policy, take
+Dropping a file is enough. The service keeps stored definitions, xl configs and
+running guests in line with the files, and libvirt hooks and Xen scripts prepare
+the host at each start, restore and incoming migration.
+The commands below check a policy, take
 the same steps at once, and show what holds.
 
 A setting counts only when it takes effect: every change is read back, and
@@ -50,8 +51,8 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	line, column and cause.
 
 *render* _FILE_
-	Print the libvirt domain XML in _FILE_ with the policy applied. *-* reads
-	it from standard input.
+	Print the libvirt domain XML or xl config in _FILE_ with the policy applied.
+	*-* reads it from standard input.
 
 *explain* _DOMAIN_ [*--uuid* _UUID_]
 	Show the domain's resolved policy, and the file and line of each value. Give
@@ -87,13 +88,17 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	The model is a ceiling on everything that uses the disk, the host's own
 	services included.
 
-*hook* *qemu* _NAME_ _OPERATION_ _SUB-OPERATION_ _EXTRA_
-	What the installed libvirt hook calls, with the domain's XML on standard
+*hook* *qemu*|*libxl* _NAME_ _OPERATION_ _SUB-OPERATION_ _EXTRA_
+	What the installed libvirt hooks call, with the domain's XML on standard
 	input.
 
+*hook* *xen* *block*|*vif* _COMMAND_
+	What the installed Xen scripts call, in the environment that *xl* gave them.
+
 *service*
-	What _vm-iopolicy.service_ runs. It follows the policy files and libvirt's
-	events, and repairs drift. Read its log with *journalctl -u vm-iopolicy*.
+	What _vm-iopolicy.service_ runs. It follows the policy files, libvirt's
+	events and xenstore, adopts Xen's disk threads, and repairs drift.
+	Read its log with *journalctl -u vm-iopolicy*.
 
 # EXIT STATUS
 
@@ -116,7 +121,7 @@ that takes _DOMAIN_... acts on every domain when none is named.
 *5*
 	A change failed and could not be rolled back. It needs the administrator.
 
-*hook* follows libvirt's rules: a status other than 0 refuses the operation.
+*hook* follows its caller's rules: a status other than 0 refuses the operation.
 
 # FILES
 
@@ -136,8 +141,15 @@ _/etc/vm-iopolicy/groups.d/_
 _/etc/vm-iopolicy/rules.d/_
 	JSON Schemas that every resolved policy must satisfy.
 
-_/etc/libvirt/hooks/qemu.d/vm-iopolicy_
-	The hook. It runs beside any other hook.
+_/etc/libvirt/hooks/qemu.d/vm-iopolicy_, _/etc/libvirt/hooks/libxl.d/vm-iopolicy_
+	libvirt's hooks. They run beside any other hook.
+
+_/etc/xen/scripts/vif-post.d/vm-iopolicy.hook_
+	Runs in Xen's stock vif scripts.
+
+_/etc/xen/scripts/block-iopolicy_, _/etc/xen/scripts/vif-iopolicy_
+	Optional scripts to name in an xl config: for a guest with no network
+	interface, and for Open vSwitch.
 
 _/var/lib/vm-iopolicy/_
 	Undo records, the last valid policy and, in _models/_, what *calibrate*
@@ -163,4 +175,4 @@ vm-iopolicy status db1
 
 # SEE ALSO
 
-*vm-iopolicy*(5), *virsh*(1), *fio*(1), *systemd.resource-control*(5)
+*vm-iopolicy*(5), *virsh*(1), *xl*(1), *fio*(1), *systemd.resource-control*(5)

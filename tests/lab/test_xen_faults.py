@@ -20,7 +20,8 @@ network: {'*': {egress: 2Mbit/s, ingress: 3Mbit/s}}
 
 def refusal(guest):
     result = guest.create(check=False)
-    assert result.returncode and xen_observe.remains(guest.host) == []
+    assert result.returncode
+    xen_observe.wait_until_clean(guest.host)
     return result.stderr
 
 

@@ -19,6 +19,8 @@ disks:
 network:
   br0: {egress: 2Mbit/s, ingress: 3Mbit/s}
 """
+# The guest counts TCP's payload, and a rate counts whole frames.
+PAYLOAD = 1448 / 1514
 NOT_ON_XEN = ("hugepages", "iothreads.count", "io.priority", ".aio", ".burst")
 
 
@@ -108,16 +110,16 @@ def test_network_rates_hold_over_several_queues(xen, figures, switch):
             guest.work(workload, flows=6)
             guest.wait_for_progress()
             rate = 8 * getattr(xen.measure([guest], 30, settle=8)[guest.name], field)
-            # The guest counts TCP's payload, and the rate whole frames.
             figures(f"{workload}, payload as % of the rate", 100 * rate / bits)
-            assert rate == pytest.approx(bits, rel=0.05)
+            assert rate == pytest.approx(bits * PAYLOAD, rel=0.05)
         assert set(states(guest).values()) == {"enforced"}
         configure(xen, wide="network: {'*': {ingress: 5Mbit/s}}")
         shaped = xen_observe.shaping(guest, "wide0")
         assert "rate 5Mbit" in shaped and "police" not in shaped
         guest.destroy()
         if switch:
-            assert xen.run("ovs-vsctl list qos; ovs-vsctl list queue").stdout == ""
+            records = "ovs-vsctl list qos; ovs-vsctl list queue"
+            xen.wait_until(lambda: not xen.run(records).stdout, "the QoS records to go", 30)
     finally:
         if switch:
             xen.run("ovs-vsctl del-br ovs0; ip link del up0; systemctl stop openvswitch-switch")
@@ -136,7 +138,7 @@ def test_pygrub_and_concurrent_disks_pass_through_our_block_script(xen):
     assert guest.wait_for_progress().errors == 0
     wait_for(guest, limit="riops=50 wiops=50")
     guest.destroy()
-    assert xen_observe.remains(xen) == []
+    xen_observe.wait_until_clean(xen)
 
 
 def test_an_hvm_guests_qemu_is_adopted_before_it_runs(xen):
@@ -151,7 +153,7 @@ def test_an_hvm_guests_qemu_is_adopted_before_it_runs(xen):
         assert "rate 1Mbit" in xen_observe.shaping(guest, device)
     assert set(states(guest).values()) == {"enforced"}
     guest.destroy()
-    xen.wait_until(lambda: not xen_observe.remains(xen), "the cgroup to go", 30)
+    xen_observe.wait_until_clean(xen)
 
 
 def test_threads_are_pinned_and_a_user_process_is_left_alone(lab, shared_host):
@@ -184,7 +186,7 @@ def test_libvirts_libxl_domains_get_their_policy(xen):
     configure(xen, managed="strict: true\nio: {weight: 300}")
     refusal = xen.run([*virsh, "start", "managed"], check=False)
     assert refusal.returncode and "vm-iopolicy calibrate vdb" in refusal.stderr
-    assert xen_observe.remains(xen) == []
+    xen_observe.wait_until_clean(xen)
 
     policy = "strict: true\nio: {weight: 300}\nnetwork: {br0: {egress: 1Mbit/s}}"
     configure(xen, managed=policy, settings=HOST_WITH_MODEL)
@@ -194,4 +196,30 @@ def test_libvirts_libxl_domains_get_their_policy(xen):
     assert "rate 1Mbit" in xen_observe.shaping(guest)
     assert set(states(guest).values()) == {"enforced"}
     xen.run([*virsh, "destroy", "managed"])
-    xen.wait_until(lambda: not xen_observe.remains(xen), "the cgroup to go", 30)
+    xen_observe.wait_until_clean(xen)
+
+
+@pytest.mark.parametrize("backing", ["loop", "tap"])
+def test_a_write_limit_holds_behind_dom0s_cache_and_direct_io_can_follow(xen, figures, backing):
+    guest = xen.guest("cached", disks=[xen.disk(backing="file")])
+    policy = "disks: {xvda2: {backing: %s, cache: %s, limit: {write_bandwidth: 4MB/s}}}"
+    configure(xen, cached=policy % (backing, "writeback"))
+    with xen.unthrottled():
+        guest.start()
+        wait_for(guest, limit="wbps=4000000")
+        guest.work("write")
+        written = "awk '{ print $7 * 512 }' /sys/block/vdb/stat; cut -d' ' -f1 /proc/uptime"
+        flushing = f"timeout 20 sh -c 'while :; do sync {guest.disks[0].path}; done' || true"
+        first, began, last, ended = map(
+            float, xen.run(f"sync; {written}; {flushing}; {written}").stdout.split()
+        )
+        figures("to the disk under a limit of 4, MB/s", (last - first) / (ended - began) / 1e6)
+        assert 1e6 < (last - first) / (ended - began) < 4.2e6
+        xen.run(["sleep", 40 if backing == "tap" else 0])  # Until QEMU has not just started.
+        configure(xen, cached=policy % (backing, "none"))
+        if backing == "tap":
+            assert states(guest)["disks.xvda2.cache"] == "pending"
+            guest.work("randread")
+            xen.run("sync; vm-iopolicy apply")
+        is_direct = [*loops(xen).values(), *xen_observe.opened_direct(guest, guest.disks[0].path)]
+        assert is_direct == [True] and guest.wait_for_progress().errors == 0

@@ -53,7 +53,7 @@ def test_the_policy_is_back_after_everything_that_makes_new_threads(xen, figures
     cli(xen, "apply")
     wait_for(guest, **HELD)
     guest.destroy()
-    xen.wait_until(lambda: not xen_observe.remains(xen), "the cgroup to go", 30)
+    xen_observe.wait_until_clean(xen)
 
 
 def test_an_incoming_guest_has_its_policy_before_it_resumes(xen):

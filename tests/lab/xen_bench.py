@@ -14,6 +14,12 @@ profile: database
 disks: {'*': {backing: auto, limit: {iops: 50}}}
 network: {'*': {egress: 10Mbit/s, ingress: 10Mbit/s}}
 """
+# The guest, and its block script. None runs nothing of ours.
+CASES = {
+    "stock": ("plain", None),
+    "no policy, block-iopolicy": ("plain", "block-iopolicy"),
+    "a policy, block-iopolicy": ("managed", "block-iopolicy"),
+}
 
 # It has the name of the script that it times, and takes the time without starting a process.
 TIMER = """#!/bin/bash
@@ -26,15 +32,17 @@ exit $status
 
 # The kernel's own record of when a ring's thread is born, and when it is moved.
 TRACE = """
+mountpoint -q /sys/kernel/tracing || mount -t tracefs tracefs /sys/kernel/tracing
 cd /sys/kernel/tracing
-echo 1 >events/task/task_rename/enable
+echo 'common_pid == 2' >events/task/task_newtask/filter
+echo 1 >events/task/task_newtask/enable
 echo 1 >events/cgroup/cgroup_attach_task/enable
 : >trace
 """
 
 
 def bench(xen: XenHost) -> None:
-    for part in (scripts, unmanaged_time, backings):
+    for part in (unmanaged_time, backings, scripts):
         xen.reset()
         part(xen)
 
@@ -45,37 +53,36 @@ def scripts(xen: XenHost) -> None:
         xen.write(f"/run/timed/{name}", TIMER, 0o755)
     configure(xen, managed=POLICY, settings=HOST_WITH_MODEL)
 
-    def times(name: str, made: XenDisk, script: str | None) -> dict[str, float]:
+    def time_once(name: str, script: str | None, made: XenDisk) -> tuple[float, ...]:
+        """Of the block script and of the vif script."""
         spec = f"script=/run/timed/{script or 'block'},phy:{{path}},{{vdev}},w"
         disk = XenDisk(made.vdev, made.path, spec)
-        guest = xen.guest(name, disks=[disk], nics=["script=/run/timed/vif-bridge"])
+        guest = xen.guest(name, disks=[disk], nics=["script=/run/timed/vif-bridge"], define=False)
+        xen.write("/run/timed/guest.cfg", guest.config)
         xen.run(["chmod", "+x" if script else "-x", HOOK])
-        taken: dict[str, list[float]] = {"vbd": [], "vif": []}
-        for _ in range(ROUNDS):
-            # The pause lets the service finish with the last one.
-            xen.run(f"sleep 2; : >/run/timed/log; xl create -p {guest.config_path}")
-            guest.destroy()
-            for kind, began, ended in map(str.split, xen.read("/run/timed/log").splitlines()):
-                taken[kind].append(float(ended) - float(began))
-        return {kind: statistics.median(each) for kind, each in taken.items()}
+        # The service works for every starting guest, so the stock scripts are timed without it.
+        xen.run(["systemctl", "thaw" if script else "freeze", "vm-iopolicy"])
+        xen.run("sleep 2; : >/run/timed/log; xl create -p /run/timed/guest.cfg")
+        guest.destroy()
+        lines = sorted(map(str.split, xen.read("/run/timed/log").splitlines()))
+        return tuple(float(ended) - float(began) for _, began, ended in lines)
 
     try:
         for backing in ("lv", "file"):
             disk = xen.disk(backing=backing)
-            stock = times("plain", disk, None)
-            print(f"stock scripts, {backing}: block {stock['vbd']:.2f} s, vif {stock['vif']:.2f} s")
-            for label, name, script in (
-                ("no policy, block-iopolicy", "plain", "block-iopolicy"),
-                ("a policy, the vif hook alone", "managed", "block"),
-                ("a policy, block-iopolicy", "managed", "block-iopolicy"),
-            ):
-                ours = times(name, disk, script)
-                added = {kind: 100 * (ours[kind] / stock[kind] - 1) for kind in ours}
-                both = 100 * (sum(ours.values()) / sum(stock.values()) - 1)
-                shown = f"block {added['vbd']:+.0f}%, vif {added['vif']:+.0f}%, both {both:+.0f}%"
-                print(f"  {label}: {shown}", flush=True)
+            # In turns, since the emulator's speed wanders.
+            rounds = [[time_once(*case, disk) for case in CASES.values()] for _ in range(ROUNDS)]
+            stock, *ours = (
+                [statistics.median(each) for each in zip(*case, strict=True)]
+                for case in zip(*rounds, strict=True)
+            )
+            print(f"stock scripts, {backing}: block {stock[0]:.2f} s, vif {stock[1]:.2f} s")
+            for label, times in zip(list(CASES)[1:], ours, strict=True):
+                block, vif = (100 * (new / old - 1) for new, old in zip(times, stock, strict=True))
+                both = 100 * (sum(times) / sum(stock) - 1)
+                print(f"  {label}: block {block:+.0f}%, vif {vif:+.0f}%, both {both:+.0f}%")
     finally:
-        xen.run(["chmod", "+x", HOOK])
+        xen.run(f"chmod +x {HOOK}; systemctl thaw vm-iopolicy")
 
 
 def unmanaged_time(xen: XenHost) -> None:
@@ -89,12 +96,12 @@ def unmanaged_time(xen: XenHost) -> None:
         xen.run("sleep 4")
         wait_for(guest, weight=400)
     born, delays = {}, []
-    trace = xen.run(f"grep ={guest.domid()}.xvda2- /sys/kernel/tracing/trace").stdout
+    trace = xen.run("grep -v '^#' /sys/kernel/tracing/trace").stdout
     xen.run("echo 0 >/sys/kernel/tracing/events/enable")
     for line in trace.splitlines():
         head, _, event = line.partition(": ")
         when, pid = float(head.split()[-1]), event.partition(" pid=")[2].split()[0]
-        if event.startswith("task_rename"):
+        if event.startswith("task_newtask"):
             born[pid] = when
         elif pid in born:
             delays.append(when - born.pop(pid))

@@ -80,7 +80,7 @@ def loops(host):
 def opened_direct(guest, path):
     """For each time that the guest's QEMU has the file open, whether with O_DIRECT."""
     script = """
-        qemu=/proc/$(xenstore-read "/local/domain/$1/image/device-model-pid")
+        qemu=/proc/$(xenstore-read "/local/domain/$1/image/device-model-pid") || exit 0
         for fd in $(find "$qemu/fd" -lname "$2"); do grep flags "$qemu/fdinfo/${fd##*/}"; done
     """
     flags = guest.host.run(["sh", "-c", script, "sh", guest.domid(), path]).stdout
@@ -102,3 +102,8 @@ def remains(host):
         grep -h -e enable=1 -e ctrl=user /sys/fs/cgroup/io.cost.* || true
     """
     return host.run(script).stdout.splitlines()
+
+
+def wait_until_clean(host):
+    """The service hears of a domain's end a moment after xl has returned."""
+    host.wait_until(lambda: not remains(host), "the domain's remains to go", 20)

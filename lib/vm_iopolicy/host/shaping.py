@@ -12,6 +12,7 @@ RATE = r"\b(?:htb|tbf|police)\b.*?\brate (\d+)([KMGT]?)bit"
 HANDLE = "10f0"  # Tells our queueing discipline and our filter from others'.
 LARGEST_PACKET = 128 << 10
 LARGEST_BUCKET = 1 << 28
+SHAPING_BURST = 0.02  # Seconds. With less, every late timer costs some of the rate.
 PRINTED_WITHIN = 0.002
 
 
@@ -72,7 +73,8 @@ class Rate(Knob):
 class ToGuest(Rate):
     kind = "rate-to-guest"
     direction = "to"
-    _seen: str | None = None  # Spares the read that follows `obstacle` a process.
+    _SHOW = "qdisc show dev {} root"
+    _seen: str | None = None  # Spares the read that follows `obstacle` or `write` a process.
 
     def obstacle(self) -> str | None:
         self._seen = self._root()
@@ -89,12 +91,14 @@ class ToGuest(Rate):
         if value is None:
             self._tc("qdisc del dev {} root")
             return
-        burst = bucket(value, 0.02)
+        burst = bucket(value, SHAPING_BURST)
         shape = f"rate {value}bit burst {burst} limit {burst + bucket(value, 0.05)}"
-        self._tc(f"qdisc replace dev {{}} root handle {HANDLE}: tbf {shape}")
+        self._seen = self._tc(
+            f"qdisc replace dev {{}} root handle {HANDLE}: tbf {shape}", self._SHOW
+        )
 
     def _root(self) -> str:
-        return self._tc("qdisc show dev {} root")
+        return self._tc(self._SHOW)
 
 
 class FromGuest(Rate):
@@ -102,10 +106,14 @@ class FromGuest(Rate):
 
     kind = "rate-from-guest"
     direction = "from"
+    _SHOW = ("qdisc show dev {}", "filter show dev {} ingress")
     _shown = ""  # As last read.
+    _is_fresh = False  # Spares the read that follows `write` a process.
 
     def read(self) -> int | None:
-        self._shown = self._tc("qdisc show dev {}", "filter show dev {} ingress")
+        if not self._is_fresh:
+            self._shown = self._tc(*self._SHOW)
+        self._is_fresh = False
         return _rate_in(self._ours() or "")
 
     def write(self, value: Value) -> None:
@@ -125,7 +133,7 @@ class FromGuest(Rate):
         }:
             steps = ["qdisc del dev {} ingress"] if steps else []
         self._shown = ""
-        self._tc(*steps)
+        self._shown, self._is_fresh = self._tc(*steps, *self._SHOW), True
 
     def _ours(self) -> str | None:
         filters = self._shown.split("\nfilter ")

@@ -5,6 +5,8 @@ from __future__ import annotations
 from vm_iopolicy.host import commands, kernel, shaping
 from vm_iopolicy.knob import Value
 
+DATABASE = "/run/openvswitch/db.sock"
+
 
 def has_port(device: str) -> bool:
     return kernel.exists(f"/sys/class/net/{device}/upper_ovs-system")
@@ -31,7 +33,7 @@ class ToGuest(shaping.Rate):
     direction = "to"
 
     def exists(self) -> bool:
-        return True
+        return super().exists() or kernel.exists(DATABASE)
 
     def obstacle(self) -> str | None:
         used = _vsctl("--if-exists", "get", "port", self.device, "qos").strip("[]\n")
@@ -60,7 +62,8 @@ class ToGuest(shaping.Rate):
             steps += ["--", "--id=@qos", "create", "qos", "type=linux-htb", ceiling, self._mark]
             # Without a queue 0 the port's traffic passes by the ceiling.
             steps += ["queues:0=@queue", "--", "--id=@queue", "create", "queue", ceiling]
-            steps += [f"other-config:min-rate={value}", self._mark]
+            burst = f"other-config:burst={shaping.bucket(value, shaping.SHAPING_BURST) * 8}"
+            steps += [f"other-config:min-rate={value}", burst, self._mark]
         if steps:
             _vsctl(*steps)
 

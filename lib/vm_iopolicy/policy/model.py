@@ -82,7 +82,7 @@ class Disk(Section):
         Doc(
             "QEMU's cache mode. none and directsync bypass the host's page cache. "
             "On Xen they mean direct I/O, and writeback means dom0's page cache.",
-            NEXT_START,
+            f"{NEXT_START} under libvirt, {LIVE} on Xen",
         ),
     ] = None
     aio: Annotated[

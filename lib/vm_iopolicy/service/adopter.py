@@ -89,8 +89,9 @@ class Adopter:
             return
         waiting = arrivals.announce(store, domid)
         # While a script works on a device, this would otherwise take the CPU from it.
-        if looks and waiting and observe.observe(store, who) == self._seen.get(domid):
-            self._look_again(domid, looks)
+        if waiting and observe.observe(store, who) == self._seen.get(domid):
+            if _has_nic(waiting):
+                self._look_again(domid, looks)
             return
         try:
             changes, demands = enforce.follow(
@@ -108,7 +109,7 @@ class Adopter:
             return
         machine = self._seen[domid] = demands.machine
         waiting = self._confirm(store, waiting, demands)
-        if machine.awaits_threads() or any("/vif/" in node for node in waiting):
+        if machine.awaits_threads() or _has_nic(waiting):
             self._look_again(domid, looks)
         elif looks < len(PAUSES) and _is_under_way(store, domid):
             self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES) + 1
@@ -137,6 +138,11 @@ class Adopter:
         self._said[domid] = message
 
 
+def _has_nic(nodes: list[str]) -> bool:
+    """xenstore does not tell when one gets its name or joins its switch."""
+    return any("/vif/" in node for node in nodes)
+
+
 def _is_under_way(store: xenstore.Store, domid: int) -> bool:
     states = (store.read(f"{node}/state") for node in observe.nodes(store, domid))
     return any(state not in observe.WAITING for state in states)
@@ -163,6 +169,8 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
         stirs = value is None
     elif value in (observe.CONNECTED, observe.CLOSING, observe.CLOSED, "error", "busy"):
         stirs = True
+    elif (parts[0], key, value) == ("vif", "state", observe.WAITING[0]):
+        stirs = False  # It has no network device yet.
     else:
         expected = (None, arrivals.WORKING) if key == "state" else (arrivals.WORKING,)
         stirs = parts[0] != "qdisk" and store.read(f"{node}/{arrivals.KEY}") in expected

@@ -27,7 +27,9 @@ def xenstore(operation, path):
 
 
 def console_path(name):
-    for domid in sorted(map(int, xenstore(XS_DIRECTORY, "/local/domain").split("\0")[:-1]))[::-1]:
+    # Xen's vif scripts leave a renamed device's name among the domids.
+    listed = filter(str.isdigit, xenstore(XS_DIRECTORY, "/local/domain").split("\0"))
+    for domid in sorted(map(int, listed), reverse=True):
         if xenstore(XS_READ, f"/local/domain/{domid}/name") == name:
             return xenstore(XS_READ, f"/local/domain/{domid}/console/tty")
     return ""

@@ -54,6 +54,7 @@ class FakeNetwork:
         device = self.devices[name] = Device(self.devices[name].folder)
         device.on_switch = True
         self.host.write(f"{device.folder}/upper_ovs-system/ifindex", 2)
+        self.host.write("run/openvswitch/db.sock", "")
 
     def rates(self, name):
         """Egress and ingress, as the guest sees them."""

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.unit.dom0.fake_xl import Disk
+from vm_iopolicy.host import commands
 
 RATES = "network: {'*': {egress: 100Mbit/s, ingress: 1234567kbit/s}}\n"
 BITS = 100_000_000, 1_234_567_000
@@ -95,3 +96,22 @@ def test_xls_own_rate_is_pointed_out(site):
     site.policy(RATES)
     site.create(nics=[{"rate": "62500,50000"}])
     assert "xl's rate=" in site.run("status")[1]
+
+
+def test_a_switch_that_has_stopped_answering_holds_up_no_other_guest(site, monkeypatch):
+    site.policy(RATES)
+    db = site.create(nics=[{"switch": True}])
+    run = commands.run
+
+    def dies_in_mid_change(*argv, **options):
+        if argv[0] == "ovs-vsctl" and ("destroy" in argv or dead):
+            dead.append(argv)
+            raise commands.CommandFailed("database connection failed")
+        return run(*argv, **options)
+
+    dead = []
+    monkeypatch.setattr(commands, "run", dies_in_mid_change)
+    db.destroy()
+    site.policy("io: {weight: 300}", "web")
+    web = site.create(name="web", domid=8)
+    assert dead and web.error is None and site.host.weight("/machine.slice/xen-8") == 300

@@ -6,6 +6,7 @@ import pytest
 
 from tests.unit.dom0.bench import LIMIT, WEIGHT
 from tests.unit.dom0.fake_xl import Disk
+from vm_iopolicy.hypervisors.xen import qdisk
 
 DIRECT = "disks: {xvda: {cache: none}}\n"
 
@@ -49,18 +50,20 @@ def test_qemu_is_never_made_to_open_what_it_cannot_or_another_file(site, obstacl
     assert site.states() == {"disks.xvda.cache": "unenforceable"}
 
 
-def test_a_write_limit_behind_dom0s_cache_holds_only_with_the_memory_controller(site):
-    """Write-back is charged to the I/O cgroup of the page's memory cgroup."""
-    db = site.create(Disk(site.image, qdisk="raw"))
-    site.policy(LIMIT.replace("read_", "write_"))
-    site.apply()
-    is_charged = "memory" in site.host.controllers[db.cgroup()]
-    assert site.states() == {"disks.xvda.limit": "enforced" if is_charged else "unenforceable"}
-
-
 def test_a_class_does_not_hold_where_qemu_cannot_switch(site):
     db = site.create(Disk(site.image, qdisk="raw"))
     site.host.write(f"proc/{db.qemu}/cmdline", "qemu\0-xen-domid\x007\0-xen-domid-restrict\0")
     site.policy(DIRECT + "io: {class: idle}\n")
     site.apply()
     assert site.states() == {"disks.xvda.cache": "unenforceable", "io.class": "unenforceable"}
+
+
+def test_the_switch_waits_while_it_would_stall_the_guest(site, monkeypatch):
+    monkeypatch.setattr(qdisk, "JUST_STARTED", -1e9)
+    site.create(Disk(site.image, qdisk="raw"))
+    site.policy(DIRECT)
+    for dirty, state in (900_000, "pending"), (12, "enforced"), (900_000, "enforced"):
+        site.host.write("proc/meminfo", f"Dirty: {dirty} kB\nWriteback: 0 kB")
+        site.apply()
+        assert site.states() == {"disks.xvda.cache": state}
+        assert site.qemus[0].direct == {site.image: state == "enforced"}

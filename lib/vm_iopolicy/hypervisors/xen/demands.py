@@ -167,7 +167,10 @@ class Demands:
         for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
             wants, state, reason = [], wish.state, wish.reason
             if wish.direct is not None and (knob := self._direct_knob(disk)):
-                wants.append(Want(knob, wish.direct))
+                if wish.direct and self._must_wait(disk, knob):
+                    state, reason = PENDING, "direct I/O waits until dom0's cache has been written"
+                else:
+                    wants.append(Want(knob, wish.direct))
             elif wish.direct and disk.backing == TAP and disk.connected and not disk.direct:
                 state, reason = UNENFORCEABLE, f"QEMU cannot open {disk.target} again"
             if running and state == ENFORCED and (has := wish.shortfall(disk)):
@@ -188,6 +191,13 @@ class Demands:
         if disk.backing == LOOP:
             return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
         return disk.backing != TAP or disk.direct
+
+    def _must_wait(self, disk: Disk, knob: Knob) -> bool:
+        if disk.backing != TAP or not (disk.connected and self.machine.qemu):
+            return False
+        from vm_iopolicy.hypervisors.xen import qdisk
+
+        return not knob.read() and qdisk.would_stall(self.machine.qemu)
 
     def _direct_knob(self, disk: Disk) -> Knob | None:
         qemu = self.machine.qemu

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy import files
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.processes import Process, ProcessKnob
@@ -23,6 +23,8 @@ MONITOR = "/run/xen/qmp-libxenstat-{}"
 PATIENCE = 10.0
 LONGEST_REPLY = 1 << 20
 PROTOCOLS = ("file", "host_device")
+LITTLE_UNWRITTEN = 8 << 10  # KiB
+JUST_STARTED = 60.0
 
 
 def descriptors(qemu: Process, image: str) -> list[bool]:
@@ -44,6 +46,15 @@ def is_confined(qemu: Process) -> bool:
     return "-xen-domid-restrict" in arguments
 
 
+def would_stall(qemu: Process) -> bool:
+    """To switch, QEMU holds the guest's requests until all that it has cached is on the disk."""
+    if time.clock_gettime(time.CLOCK_BOOTTIME) - qemu.started_at() < JUST_STARTED:
+        return False
+    lines = (line.split() for line in kernel.read("/proc/meminfo").splitlines())
+    unwritten = sum(int(words[1]) for words in lines if words[0] in ("Dirty:", "Writeback:"))
+    return unwritten > LITTLE_UNWRITTEN
+
+
 class Direct(ProcessKnob):
     """Address: QEMU's process, the domid and the image."""
 
@@ -62,10 +73,6 @@ class Direct(ProcessKnob):
 
     def read(self) -> bool:
         return set(descriptors(self.process, self.image)) == {True}
-
-    def prepare(self) -> None:
-        """QEMU flushes too, but holds the guest's requests meanwhile."""
-        files.flush(self.image)
 
     def write(self, value: Value) -> None:
         if not self.exists():
