@@ -28,8 +28,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     domains = inventory.select(inventory.domains(policies.host), args.domains)
     for problem in policies.problems:
         warn(str(problem))
-    for unread in inventory.problems(policies.host):
-        warn(f"warning: {unread}")
+    for warning in () if args.domains else inventory.warnings(policies):
+        warn(f"warning: {warning}")
     applying = Run(paths, args.json)
     inventory.tidy(policies, paths, lift_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.

@@ -9,6 +9,12 @@ from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 
+SECTIONS = (
+    ("host-wide effects", "host_effects"),
+    ("matches nothing", "unmatched"),
+    ("warnings", "warnings"),
+)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
@@ -58,7 +64,7 @@ def _print(report: dict[str, Any]) -> None:
             ),
             "  ",
         )
-    for title, key in (("host-wide effects", "host_effects"), ("matches nothing", "unmatched")):
+    for title, key in SECTIONS:
         if report[key]:
             print(printable("\n  ".join([title, *report[key]])))
     if not report["domains"]:

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         ],
         "waiting": policies.waiting,
         "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
-        "unreadable": inventory.problems(policies.host),
+        "warnings": [] if args.domains else inventory.warnings(policies),
     }
     if args.json:
         print_json(report)
@@ -110,7 +110,7 @@ def _print(report: dict[str, Any], hypervisor: str) -> None:
         what = "start refused" if each["refused"] else "failed"
         lines.append(f"{each['domain']}: {what} at {each['time']}: {each['message']}")
     lines += [f"not put back yet: {what}" for what in report["leftovers"]]
-    lines += [f"warning: {problem}" for problem in report["unreadable"]]
+    lines += [f"warning: {warning}" for warning in report["warnings"]]
     for problem in report["problems"]:
         lines.append(problem["message"])
         if problem["last_valid_in_use"]:

@@ -6,14 +6,13 @@ import errno
 import os
 import sys
 
-from vm_iopolicy.host.processes import ProcessKnob
+from vm_iopolicy.host.processes import ThreadsKnob
 from vm_iopolicy.knob import Value
 
 CLASSES = ("none", "realtime", "best-effort", "idle")
 CLASS_SHIFT = 13
 DEFAULT_PRIORITY = 4
 WHO_THREAD = 1
-RESCANS = 20
 
 # The C library wraps neither call. ioprio_get follows ioprio_set on every architecture.
 IOPRIO_SET = {
@@ -40,31 +39,17 @@ def encode(io_class: str, priority: int | None) -> int:
     return CLASSES.index(io_class) << CLASS_SHIFT | (0 if io_class == "idle" else level)
 
 
-class IoPriority(ProcessKnob):
-    """Value: the distinct values of its threads."""
-
+class IoPriority(ThreadsKnob):
     kind = "ioprio"
 
     def describe(self) -> str:
         return f"the I/O class of process {self.process.pid}"
 
-    def read(self) -> list[int]:
-        return sorted(set(self._by_thread().values()))
-
-    def write(self, value: Value) -> None:
-        # A new thread copies its creator's value, so one may appear with the old value meanwhile.
-        for _ in range(RESCANS):
-            behind = [thread for thread, found in self._by_thread().items() if found != value[0]]
-            if not behind:
-                return
-            for thread in behind:
-                _call(0, thread, value[0])
-
-    def holds(self, found: Value, wanted: Value) -> bool:
-        return bool(found) and set(found) <= set(wanted)
-
     def spell(self, value: Value) -> str:
         return " and ".join(_spell(each) for each in value)
+
+    def _set(self, thread: int, value: Value) -> None:
+        _call(0, thread, value)
 
     def _by_thread(self) -> dict[int, int]:
         found = {thread: _call(1, thread) for thread in self.process.threads()}

@@ -6,7 +6,9 @@ import os
 from typing import NamedTuple
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.knob import Knob
+from vm_iopolicy.knob import Knob, Value
+
+RESCANS = 20
 
 
 class Process(NamedTuple):
@@ -45,6 +47,32 @@ class ProcessKnob(Knob):
 
     def exists(self) -> bool:
         return self.process.alive()
+
+
+class ThreadsKnob(ProcessKnob):
+    """Something that each thread has. Value: the distinct values of the process's threads."""
+
+    def read(self) -> list[Value]:
+        return sorted(set(self._by_thread().values()))
+
+    def write(self, value: Value) -> None:
+        # A new thread copies its creator's value, so one may appear with the old value meanwhile.
+        for _ in range(RESCANS):
+            behind = [thread for thread, found in self._by_thread().items() if found != value[0]]
+            if not behind:
+                return
+            for thread in behind:
+                self._set(thread, value[0])
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        return bool(found) and set(found) <= set(wanted)
+
+    def _by_thread(self) -> dict[int, Value]:
+        raise NotImplementedError
+
+    def _set(self, thread: int, value: Value) -> None:
+        """A thread that has ended is no failure."""
+        raise NotImplementedError
 
 
 def find(pid: int) -> Process | None:

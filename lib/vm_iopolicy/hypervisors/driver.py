@@ -85,8 +85,8 @@ class Driver(Protocol):
 
     def domains(self, host: HostSettings) -> Sequence[Domain]: ...
 
-    def problems(self, host: HostSettings) -> list[str]:
-        """Definitions that cannot be read."""
+    def warnings(self, policies: PolicySet) -> list[str]:
+        """About definitions that cannot be read, or that no policy concerns."""
 
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
         """What concerns no single domain, such as giving back what vanished ones held."""

@@ -53,12 +53,12 @@ def forecast(
         missed = policies.unmatched([(domain.name, domain.uuid or "") for domain in domains])
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in missed]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
-        unmatched += inventory.problems(policies.host)
     return {
         "domains": reports,
         "shares": _shares(list(surveys.values()), selected, host),
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
+        "warnings": [] if names else inventory.warnings(policies),
     }
 
 

@@ -1,15 +1,16 @@
-"""Whether a hook's failure stops the guest, and how it is reported. On every hook's path."""
+"""What all hooks share: whether a failure stops the guest, and how it is reported."""
 
 from __future__ import annotations
 
 import os
 import sys
 
+from vm_iopolicy.paths import LEDGER, Paths
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from vm_iopolicy.paths import Paths
     from vm_iopolicy.policy.resolved import Policy
 
 
@@ -46,6 +47,16 @@ class Guard:
             refuses = policy.settings.get("on_failure", "refuse") == "refuse"
             self.raise_if(policy.settings.get("strict", False) or (before_start and refuses))
         return policy
+
+
+def has_business(paths: Paths, claim: str) -> bool:
+    """Whether the ledger has a claim that starts so, or an open journal. It imports no json."""
+    try:
+        with open(paths.in_state(LEDGER), "rb") as file:
+            ledger = file.read()
+    except FileNotFoundError:
+        return False
+    return f'"{claim}'.encode() in ledger or b'"journal": []' not in ledger
 
 
 def report_failure(

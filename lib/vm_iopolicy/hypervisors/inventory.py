@@ -50,8 +50,8 @@ class Inventory:
             chosen |= {each.key: each for each in found}
         return list(chosen.values()) if names else domains
 
-    def problems(self, host: HostSettings) -> list[str]:
-        return [problem for driver in self.drivers for problem in driver.problems(host)]
+    def warnings(self, policies: PolicySet) -> list[str]:
+        return [warning for driver in self.drivers for warning in driver.warnings(policies)]
 
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
         for driver in self.drivers:

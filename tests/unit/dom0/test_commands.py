@@ -120,7 +120,7 @@ def test_a_broken_config_is_named_and_holds_up_no_other(site, config):
     broken = site.config("nonsense", name="web")
     assert str(broken) in site.run("apply")[2]
     assert "qdisk" in config.read_text()
-    assert str(broken) in site.report("status")["unreadable"][0]
+    assert str(broken) in site.report("status")["warnings"][0]
     assert str(broken) in site.report("plan")["unmatched"][0]
 
 
@@ -247,3 +247,10 @@ def test_removal_lists_the_edits_that_remain(site, config, spoil):
     status, out, _ = site.run("revert", "--for-removal")
     assert status == 0
     assert f"the edits in {config}" in out
+
+
+@pytest.mark.parametrize("command", ["status", "plan"])
+def test_tap_aio_is_reported_for_a_guest_without_a_policy(site, command):
+    site.config(f"tap:aio:{site.image},xvda,w")
+    (warning,) = site.report(command)["warnings"]
+    assert "db.cfg: xvda: xl ignores tap:aio:" in warning and warning in site.run(command)[1]

@@ -27,7 +27,7 @@ class Libvirt:
     def domains(self, host: HostSettings) -> list[QemuDomain]:
         return [QemuDomain(domain) for domain in self._connection.domains()]
 
-    def problems(self, host: HostSettings) -> list[str]:
+    def warnings(self, policies: PolicySet) -> list[str]:
         return []
 
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard
+from vm_iopolicy.hypervisors.guard import Guard, has_business
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.paths import LEDGER, Paths
+from vm_iopolicy.paths import Paths
 
 PHASES = ("prepare", "started", "migrate", "restore", "release")
 
@@ -22,7 +22,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
         xml = sys.stdin.buffer.read()
         uuid = xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
         if phase == "release":
-            if _has_business(paths, uuid):
+            if has_business(paths, uuid):
                 from vm_iopolicy.hypervisors.libvirt import phases
 
                 phases.release(paths, name, uuid)
@@ -38,13 +38,3 @@ def main(paths: Paths, name: str, phase: str) -> int:
     except Exception as error:
         print(f"vm-iopolicy: {type(error).__name__}: {error}", file=sys.stderr)
         return int(guard.raised)
-
-
-def _has_business(paths: Paths, uuid: str) -> bool:
-    """Whether the ledger names the domain or has an open journal, found without importing json."""
-    try:
-        with open(paths.in_state(LEDGER), "rb") as file:
-            ledger = file.read()
-    except FileNotFoundError:
-        return False
-    return f'"{uuid}"'.encode() in ledger or b'"journal": []' not in ledger

@@ -58,8 +58,14 @@ class Xen:
             for name in sorted({*runs, *configs})
         ]
 
-    def problems(self, host: HostSettings) -> list[str]:
-        return [error for _, error in folders.scan(config_folders(host)).broken]
+    def warnings(self, policies: PolicySet) -> list[str]:
+        found = folders.scan(config_folders(policies.host))
+        return [error for _, error in found.broken] + [
+            f"{config.origin}: {warning}"
+            for config in found.configs
+            if not policies.concerns(config.name or "", config.uuid)
+            for warning in stored.Revision(config, None).warnings
+        ]
 
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
         known = [domain.key for domain in self.domains(policies.host)]

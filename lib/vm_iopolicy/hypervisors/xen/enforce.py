@@ -11,8 +11,7 @@ from vm_iopolicy.engine import ledger, notes
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups
-from vm_iopolicy.host.affinity import Affinity
-from vm_iopolicy.host.ioprio import IoPriority
+from vm_iopolicy.host.processes import ThreadsKnob
 from vm_iopolicy.hypervisors.xen import identity, observe
 from vm_iopolicy.hypervisors.xen.demands import Demands
 from vm_iopolicy.hypervisors.xen.identity import Identity
@@ -84,7 +83,7 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         rest = [want for want in held if not isinstance(want.knob, cgroups.Folder | cgroups.Member)]
         wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
         for knob, value in rest:
-            if isinstance(knob, IoPriority | Affinity):
+            if isinstance(knob, ThreadsKnob):
                 # Between two connections, only a dead thread's want remembers the value.
                 knobs = [knob.of(worker) for worker in default.guest.workers] or [knob]
                 wants += [Want(each, value) for each in knobs]

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard
+from vm_iopolicy.hypervisors.guard import Guard, has_business
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, deadline, identity, xenstore
-from vm_iopolicy.paths import LEDGER, Paths
+from vm_iopolicy.paths import Paths
 
 ADDING, REMOVING = ("add", "online"), ("remove", "offline")
 LONGEST_ERROR = 2000  # xenstore takes 2048 bytes.
@@ -43,7 +43,7 @@ def _run(
     # None for dom0 too, to which xl attaches a disk for pygrub.
     who = identity.identify(store, int(node.split("/")[-2]))
     if command in REMOVING:
-        if _is_claimed(paths, who.claim if who else identity.CLAIM):
+        if has_business(paths, who.claim if who else identity.CLAIM):
             from vm_iopolicy.hypervisors.xen import phases
 
             phases.remove(store, paths, who, node)
@@ -82,13 +82,3 @@ def _fault_of_target(store: xenstore.Store, node: str) -> str | None:
     if mode in (0o060000, 0o100000):
         return None
     return f"{target} is neither a block device nor a file, which {BLOCK_SCRIPT} needs"
-
-
-def _is_claimed(paths: Paths, claim: str) -> bool:
-    """Without importing json."""
-    try:
-        with open(paths.in_state(LEDGER), "rb") as file:
-            ledger = file.read()
-    except FileNotFoundError:
-        return False
-    return f'"{claim}'.encode() in ledger or b'"journal": []' not in ledger
