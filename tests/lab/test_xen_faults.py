@@ -54,9 +54,9 @@ def test_a_fault_at_each_step_leaves_nothing(xen, figures, mode):
     configure(xen, victim=POLICY, settings=HOST_WITH_MODEL)
     struck = []
     with service_stopped(xen), saboteur(xen) as (arm, hit):
-        for script in ("block", "vif"):
+        for command in ("add", "online"):
             for step in itertools.count(1):
-                arm(script, step, mode)
+                arm(command, step, mode)
                 result = xen.run(["xl", "create", "-p", guest.config_path], check=False)
                 if not (kind := hit()):
                     break

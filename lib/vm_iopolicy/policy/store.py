@@ -5,13 +5,21 @@ from __future__ import annotations
 import time
 
 from vm_iopolicy.policy import cache, layout
-from vm_iopolicy.policy.policyset import PolicySet
+from vm_iopolicy.policy.policyset import PolicySet, empty
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.paths import Paths
 
-__all__ = ["PolicySet", "accept", "fingerprint", "load", "preview", "watched_folders"]
+__all__ = [
+    "PolicySet",
+    "accept",
+    "fingerprint",
+    "last_loaded",
+    "load",
+    "preview",
+    "watched_folders",
+]
 
 
 def load(paths: Paths) -> PolicySet:
@@ -22,6 +30,12 @@ def load(paths: Paths) -> PolicySet:
     from vm_iopolicy.policy import refresh
 
     return PolicySet(refresh.load(paths, lambda cached: _is_current(cached, paths)))
+
+
+def last_loaded(paths: Paths) -> PolicySet:
+    """For a caller that cannot wait for `load`."""
+    cached = cache.read(paths)
+    return PolicySet(cached.compiled if cached else empty())
 
 
 def accept(paths: Paths) -> PolicySet:

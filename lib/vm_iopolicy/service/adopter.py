@@ -9,13 +9,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 
 from vm_iopolicy import log
-from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, Refused, Unreachable
 from vm_iopolicy.hypervisors.xen import arrivals, enforce, identity, observe, phases, xenstore
 from vm_iopolicy.hypervisors.xen.demands import Demands
-from vm_iopolicy.hypervisors.xen.machine import Machine
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store as policy_store
 
@@ -36,7 +36,7 @@ class Adopter:
         self._due: dict[int, tuple[float, int]] = {}  # By domid: when, and after how many looks.
         self._regime: object = None
         self._said: dict[int, str] = {}
-        self._seen: dict[int, Machine] = {}
+        self._unconfirmed: dict[int, Demands] = {}  # As last applied.
         self._working = threading.Lock()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -72,8 +72,9 @@ class Adopter:
                 self._look(store, domid)
             enforce.release_vanished(store, self._paths)
         if "@releaseDomain" in changed:
-            for domid in [each for each in self._seen if not identity.identify(store, each)]:
-                del self._seen[domid]
+            for kept in (self._unconfirmed, self._said):
+                for domid in [each for each in kept if each and not identity.identify(store, each)]:
+                    del kept[domid]
         if (regime := enforce.regime(self._paths)) != self._regime:
             self._regime = regime
             for who in identity.everyone(store):
@@ -85,51 +86,48 @@ class Adopter:
         who = identity.identify(store, domid)
         if not who:
             self._said.pop(domid, None)
-            self._seen.pop(domid, None)
+            self._unconfirmed.pop(domid, None)
             return
         waiting = arrivals.announce(store, domid)
-        # While a script works on a device, this would otherwise take the CPU from it.
-        if waiting and observe.observe(store, who) == self._seen.get(domid):
-            if _has_nic(waiting):
-                self._look_again(domid, looks)
-            return
-        try:
-            changes, demands = enforce.follow(
-                store, who, policy_store.load(self._paths), self._paths
-            )
-        except Unreachable:
-            raise
-        except Exception as error:
-            self._complain(domid, who.name, error)
-            arrivals.hand_back(store, waiting)
-            changes, demands, waiting = [], None, []
-            if looks < len(PAUSES):
-                self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES)
-        if not demands:
-            return
-        machine = self._seen[domid] = demands.machine
-        waiting = self._confirm(store, waiting, demands)
-        if machine.awaits_threads() or _has_nic(waiting):
+        demands = self._unconfirmed.pop(domid, None)
+        changes: list[Change] = []
+        # While a script works on a device, doing it all again would take the CPU from it.
+        if not (waiting and demands and demands.machine == observe.observe(store, who)):
+            changes, demands = self._settle(store, who)
+        left = self._confirm(store, waiting, demands)
+        if demands and left:
+            self._unconfirmed[domid] = demands
+        machine = demands.machine if demands else observe.observe(store, who)
+        if machine.awaits_threads() or _has_nic(left):
             self._look_again(domid, looks)
         elif looks < len(PAUSES) and _is_under_way(store, domid):
             self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES) + 1
         elif looks > len(PAUSES) or (changes and looks == len(PAUSES)):
             self._on_start(enforce.key_of(who.name))
 
+    def _settle(self, store: xenstore.Store, who: identity.Identity) -> enforce.Settled:
+        try:
+            return enforce.follow(store, who, policy_store.load(self._paths), self._paths)
+        except Unreachable:
+            raise
+        except Exception as error:
+            self._complain(who.domid, who.name, error)
+            return enforce.Settled([])
+
     def _look_again(self, domid: int, looks: int) -> None:
         if looks < len(PAUSES):
             self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
 
-    def _confirm(self, store: xenstore.Store, waiting: list[str], demands: Demands) -> list[str]:
-        if not waiting:
-            return []
-        try:
-            phases.vet(demands)
-        except Refused:
-            arrivals.hand_back(store, waiting)
-            return []
-        phases.forget_incident(self._paths, enforce.key_of(demands.machine.name))
-        return arrivals.confirm(store, waiting, demands.machine)
+    def _confirm(
+        self, store: xenstore.Store, waiting: dict[str, bool], demands: Demands | None
+    ) -> list[str]:
+        if waiting and demands:
+            with suppress(Refused):
+                phases.vet(demands)
+                phases.forget_incident(self._paths, enforce.key_of(demands.machine.name))
+                return arrivals.confirm(store, waiting, demands.machine, demands.is_strict)
+        arrivals.hand_back(store, waiting)
+        return []
 
     def _complain(self, domid: int, name: str | None, error: Exception) -> None:
         message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
@@ -167,7 +165,7 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
     value = store.read(path)
     if key == "":
         stirs = value is None
-    elif value in (observe.CONNECTED, observe.CLOSING, observe.CLOSED, "error", "busy"):
+    elif value in (observe.CONNECTED, observe.CLOSING, observe.CLOSED, *observe.FAILED):
         stirs = True
     elif (parts[0], key, value) == ("vif", "state", observe.WAITING[0]):
         stirs = False  # It has no network device yet.

@@ -31,7 +31,7 @@ class Service:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._watcher = Watcher()
-        self._config_watcher = Watcher()
+        self._config_watcher = Watcher(each_write=False)
         self._inbox = Inbox()
         self._links = Links(paths, self._inbox)
         self._keeper = Keeper(paths)
@@ -113,6 +113,7 @@ class Service:
 
     def _tend(self, policies: store.PolicySet, only: set[str] | None) -> None:
         known = set()
+        heard_all = not self._links.awaits_libvirt()
         for driver in self._links.drivers():
             try:
                 domains = driver.domains(policies.host)
@@ -124,7 +125,9 @@ class Service:
             except (Error, OSError) as error:
                 log.emit("failed", cause(error), log.ERROR)
                 self._keeper.start_afresh()
-        self._keeper.keep_only(known)
+                heard_all = False
+        if heard_all:
+            self._keeper.keep_only(known)
 
 
 def _announce(policies: store.PolicySet) -> None:

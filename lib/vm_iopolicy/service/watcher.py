@@ -8,10 +8,13 @@ import os
 # From <sys/inotify.h>: modify, attrib, close_write, moved_from, moved_to, create, delete,
 # delete_self and move_self. What changed is found by looking, so events are never decoded.
 CHANGES = 0x002 | 0x004 | 0x008 | 0x040 | 0x080 | 0x100 | 0x200 | 0x400 | 0x800
+MODIFY = 0x002
 
 
 class Watcher:
-    def __init__(self) -> None:
+    def __init__(self, each_write: bool = True) -> None:
+        """Not `each_write` for folders that may also hold guests' images."""
+        self._mask = CHANGES if each_write else CHANGES & ~MODIFY
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:
@@ -28,7 +31,9 @@ class Watcher:
             folder = wanted
             while not os.path.isdir(folder):
                 folder = os.path.dirname(folder)
-            watches.add(self._libc.inotify_add_watch(self.fileno(), os.fsencode(folder), CHANGES))
+            watches.add(
+                self._libc.inotify_add_watch(self.fileno(), os.fsencode(folder), self._mask)
+            )
         for stale in self._watches - watches:
             self._libc.inotify_rm_watch(self.fileno(), stale)
         self._watches = watches

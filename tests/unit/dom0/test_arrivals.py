@@ -30,8 +30,8 @@ def test_a_file_is_ready_only_once_it_has_its_loop_device(site):
     assert verdict(domain) == "ready" and site.states() == {"disks.xvda.backing": "enforced"}
 
 
-def test_a_missing_target_is_never_ready(site):
-    assert verdict(arriving(site, LIMIT, "/dev/typo")) == "working"
+def test_a_missing_target_is_left_to_the_script(site):
+    assert verdict(arriving(site, LIMIT, "/dev/typo")) is None
 
 
 def test_a_refusal_is_left_to_the_script(site):
@@ -49,3 +49,27 @@ def test_a_hot_plugged_disk_is_left_to_its_script(site):
     domain.describe(Disk(site.image, "xvdb"))
     site.adopt()
     assert verdict(domain, "xvdb") is None
+
+
+def test_under_strict_a_disk_is_ready_only_once_all_disks_are_known(site):
+    domain = arriving(site, "strict: true\ndisks: {'*': {backing: phy}}", site.volume)
+    assert verdict(domain) == "working"
+    domain.describe(Disk(site.image, "xvdb"))
+    site.stock_add(domain.nodes["xvda"])
+    site.adopt()
+    assert verdict(domain) == "declined"
+
+
+def test_under_strict_a_disk_is_ready_once_the_stock_script_has_run(site):
+    domain = arriving(site, "strict: true\ndisks: {'*': {backing: phy}}", site.volume)
+    site.stock_add(domain.nodes["xvda"])
+    site.adopt()
+    assert verdict(domain) == "ready"
+
+
+def test_a_refusal_after_the_stock_script_takes_the_disk_away_again(site):
+    domain = arriving(site, IMPOSSIBLE, site.image)
+    node = domain.nodes["xvda"]
+    site.stock_add(node)
+    assert domain.hook("block", "add", node)[0] == 1
+    assert not site.host.loops and site.store.read(f"{node}/online") == "0"

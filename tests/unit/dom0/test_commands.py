@@ -121,7 +121,7 @@ def test_a_broken_config_is_named_and_holds_up_no_other(site, config):
     assert str(broken) in site.run("apply")[2]
     assert "qdisk" in config.read_text()
     assert str(broken) in site.report("status")["warnings"][0]
-    assert str(broken) in site.report("plan")["unmatched"][0]
+    assert str(broken) in site.report("plan")["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.unit.dom0.bench import LIMIT, WEIGHT
+from tests.unit.dom0.bench import WEIGHT
 from tests.unit.dom0.fake_xl import Disk
 from vm_iopolicy.hypervisors.xen import qdisk
 
@@ -67,3 +67,21 @@ def test_the_switch_waits_while_it_would_stall_the_guest(site, monkeypatch):
         site.apply()
         assert site.states() == {"disks.xvda.cache": state}
         assert site.qemus[0].direct == {site.image: state == "enforced"}
+
+
+def test_a_silent_qemu_costs_the_guest_only_its_direct_io(site, monkeypatch):
+    db = site.create(Disk(site.image, qdisk="raw"))
+    monkeypatch.setattr(qdisk, "answers", lambda _: False)
+    site.policy(DIRECT + "io: {weight: 300}\n")
+    site.apply()
+    assert site.states() == {"disks.xvda.cache": "pending", "io.weight": "enforced"}
+    assert db.weight() == 300
+
+
+def test_an_emulated_disk_is_not_called_direct(site):
+    site.policy(DIRECT + "io: {class: idle}\nstrict: true\n")
+    db = site.create(hvm=True, rings=0, nics=[{}])
+    assert db.error is None and set(site.states().values()) == {"pending"}
+    db.connect("xvda")
+    site.apply()
+    assert set(site.states().values()) == {"enforced"}

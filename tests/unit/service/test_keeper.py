@@ -97,3 +97,13 @@ def test_the_watcher_sees_a_folder_appear_and_then_its_files(tmp_path):
         assert not select.select([watcher], [], [], 0)[0]
         change()
         assert select.select([watcher], [], [], 0)[0]
+
+
+def test_writes_to_an_image_beside_a_config_wake_nobody(tmp_path):
+    watcher = Watcher(each_write=False)
+    with open(tmp_path / "disk.img", "wb", buffering=0) as image:
+        watcher.watch([str(tmp_path)])
+        image.write(b"data")
+        assert not select.select([watcher], [], [], 0)[0]
+        (tmp_path / "db.cfg").write_text("name = 'db'")
+        assert select.select([watcher], [], [], 0)[0]

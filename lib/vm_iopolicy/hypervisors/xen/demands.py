@@ -38,6 +38,8 @@ class Demands:
     ) -> None:
         self.machine = machine
         self.policy = policy
+        self.is_strict = bool(policy and policy.settings.get("strict"))
+        self._answers: bool | None = None
         self.settings: list[HostSetting] = []
         self.warnings: list[str] = []
         self._refusal: str | None = None
@@ -135,7 +137,7 @@ class Demands:
         ]
         if not cached:
             return setting
-        why = f"dom0's page cache does the I/O of {', '.join(cached)}; set cache: none"
+        why = f"dom0's page cache does the I/O of {', '.join(cached)}; it needs cache: none"
         return setting._replace(state=UNENFORCEABLE, reason=why)
 
     def _domain(self, policy: Policy, host: HostSettings) -> list[HostSetting]:
@@ -167,11 +169,11 @@ class Demands:
         for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
             wants, state, reason = [], wish.state, wish.reason
             if wish.direct is not None and (knob := self._direct_knob(disk)):
-                if wish.direct and self._must_wait(disk, knob):
-                    state, reason = PENDING, "direct I/O waits until dom0's cache has been written"
+                if delay := self._delay(disk, wish.direct):
+                    state, reason = PENDING, delay
                 else:
                     wants.append(Want(knob, wish.direct))
-            elif wish.direct and disk.backing == TAP and disk.connected and not disk.direct:
+            elif wish.direct and self._cannot_switch(disk):
                 state, reason = UNENFORCEABLE, f"QEMU cannot open {disk.target} again"
             if running and state == ENFORCED and (has := wish.shortfall(disk)):
                 state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
@@ -184,7 +186,9 @@ class Demands:
         final = self.machine.is_final
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
         for wish in backing.wishes(disk, settings, final):
-            if wish.direct is not None and not (disk.connected and not self._direct_knob(disk)):
+            if wish.direct is not None and not self._cannot_switch(disk):
+                if self._delay(disk, wish.direct):
+                    return not wish.direct
                 return wish.direct or (final and disk.backing == PHY)
             if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
                 return "direct" not in wish.fields
@@ -192,12 +196,25 @@ class Demands:
             return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
         return disk.backing != TAP or disk.direct
 
-    def _must_wait(self, disk: Disk, knob: Knob) -> bool:
-        if disk.backing != TAP or not (disk.connected and self.machine.qemu):
+    def _delay(self, disk: Disk, direct: bool) -> str | None:
+        """Why QEMU must not be asked to switch just now."""
+        knob = self._direct_knob(disk) if disk.backing == TAP else None
+        if not (knob and self.machine.qemu) or knob.read() == direct:
+            return None
+        from vm_iopolicy.hypervisors.xen import qdisk
+
+        if direct and disk.connected and qdisk.would_stall(self.machine.qemu):
+            return "direct I/O waits until dom0's cache has been written"
+        if self._answers is None:
+            self._answers = qdisk.answers(str(self.machine.domid))
+        return None if self._answers else "QEMU's monitor does not answer"
+
+    def _cannot_switch(self, disk: Disk) -> bool:
+        if disk.backing != TAP or disk.direct or self._direct_knob(disk):
             return False
         from vm_iopolicy.hypervisors.xen import qdisk
 
-        return not knob.read() and qdisk.would_stall(self.machine.qemu)
+        return disk.connected or bool(self.machine.qemu and qdisk.is_confined(self.machine.qemu))
 
     def _direct_knob(self, disk: Disk) -> Knob | None:
         qemu = self.machine.qemu

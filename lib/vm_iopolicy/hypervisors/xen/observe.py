@@ -15,6 +15,7 @@ from vm_iopolicy.hypervisors.xen.xenstore import Store
 # Of a backend's `state`.
 WAITING = ("1", "2")
 CONNECTED, CLOSING, CLOSED = "4", "5", "6"
+FAILED = ("error", "busy")  # Of its `hotplug-status`.
 DOM0 = "/local/domain/0/"
 
 
@@ -30,8 +31,11 @@ def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
     seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
     if seen.awaits_threads():
-        return seen._replace(disks=_with_threads(domid, found, afresh=True))
-    return seen
+        found = _with_threads(domid, found, afresh=True)
+    # A disk that was refused counts only if the guest has got hold of it.
+    refused = {node.rpartition("/")[2] for node in there if _has_failed(store, node)}
+    kept = [d for d in found if d.devid not in refused or d.connected or d.threads]
+    return seen._replace(disks=kept)
 
 
 def has_online_device(store: Store, domid: int) -> bool:
@@ -65,7 +69,11 @@ def _is_there(store: Store, node: str) -> bool:
     if state is None or (state == CLOSED and store.read(f"{node}/online") != "1"):
         return False
     in_use = state == CONNECTED or (state == CLOSING and store.read(f"{node}/physical-device"))
-    return bool(in_use) or store.read(f"{node}/hotplug-status") not in ("error", "busy")
+    return bool(in_use) or not _has_failed(store, node)
+
+
+def _has_failed(store: Store, node: str) -> bool:
+    return store.read(f"{node}/hotplug-status") in FAILED
 
 
 def _disk(store: Store, node: str) -> Disk:

@@ -51,7 +51,7 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
 def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
     demands.check()
-    if not (demands.policy and demands.policy.settings.get("strict")):
+    if not demands.is_strict:
         return
     expected = [setting.expectation() for setting in demands.settings]
     if demands.needs_threads() and not service_is_running():
@@ -117,7 +117,8 @@ class Call:
             message = report_failure(self.paths, self.who.name, key, kind, error, self.guard.raised)
             if self.guard.raised:
                 script.fail(self.store, self.node, f"{self.who.name}: {message}")
-                if self.attached:
+                # The stub runs the stock script first when it expects the service's answer.
+                if self.attached or self.store.read(f"{self.node}/physical-device"):
                     self._detach()
             return int(self.guard.raised)
         forget_incident(self.paths, key)
@@ -160,6 +161,5 @@ class Call:
             # First, or a later `remove` would detach whoever has that loop device by then.
             self.store.remove(f"{self.node}/node")
             commands.run("losetup", "--detach", loop, timeout=3)
-        if self.store.read(f"{self.node}/state") not in observe.WAITING:
-            self.store.write(f"{self.node}/online", "0")
-            self.store.write(f"{self.node}/state", observe.CLOSING)
+        self.store.write(f"{self.node}/online", "0")
+        self.store.write(f"{self.node}/state", observe.CLOSING)

@@ -20,7 +20,7 @@ from vm_iopolicy.knob import Value
 
 # QEMU serves one client on each socket. The other one is xl's, which must never find it taken.
 MONITOR = "/run/xen/qmp-libxenstat-{}"
-PATIENCE = 10.0
+GREETING, PATIENCE = 2.0, 10.0
 LONGEST_REPLY = 1 << 20
 PROTOCOLS = ("file", "host_device")
 LITTLE_UNWRITTEN = 8 << 10  # KiB
@@ -44,6 +44,15 @@ def is_confined(qemu: Process) -> bool:
     """With dm_restrict it can open no file again."""
     arguments = (kernel.read_optional(f"/proc/{qemu.pid}/cmdline") or "").split("\0")
     return "-xen-domid-restrict" in arguments
+
+
+def answers(domid: str) -> bool:
+    """Asked first, since a switch that times out would take the guest's other settings with it."""
+    try:
+        with _monitor(domid, GREETING):
+            return True
+    except (Error, OSError):
+        return False
 
 
 def would_stall(qemu: Process) -> bool:
@@ -91,7 +100,7 @@ class Direct(ProcessKnob):
 
 
 @contextmanager
-def _monitor(domid: str) -> Iterator[Any]:
+def _monitor(domid: str, patience: float = PATIENCE) -> Iterator[Any]:
     import socket
 
     with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
@@ -103,7 +112,7 @@ def _monitor(domid: str) -> Iterator[Any]:
                     raise Error(f"QEMU: {reply['error']['desc']}")
             return reply["return"]
 
-        link.settimeout(PATIENCE)
+        link.settimeout(patience)
         try:
             link.connect(kernel.path(MONITOR.format(domid)))
             call("qmp_capabilities", {})

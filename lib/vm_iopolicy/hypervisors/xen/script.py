@@ -49,7 +49,7 @@ def _run(
             phases.remove(store, paths, who, node)
         return 0
     if kind == "block":
-        if fault := _fault_of_target(store, node):
+        if fault := fault_of_target(store, node):
             guard.raise_if(True)
             fail(store, node, fault)
             return 1
@@ -63,8 +63,7 @@ def _run(
         with deadline.after(began + deadline.OURS):
             policies = policy_store.load(paths)
     except deadline.Passed:
-        print("vm-iopolicy: the policy files could not be read in time", file=sys.stderr)
-        return 0
+        policies = policy_store.last_loaded(paths)
     if not policies.concerns(who.name, who.uuid):
         return 0
     from vm_iopolicy.hypervisors.xen import phases
@@ -72,8 +71,8 @@ def _run(
     return phases.Call(store, paths, policies, who, node, guard, began).run(kind)
 
 
-def _fault_of_target(store: xenstore.Store, node: str) -> str | None:
-    """With a script named, xl skips this check, and the stock script reports success."""
+def fault_of_target(store: xenstore.Store, node: str) -> str | None:
+    """With a script named, xl skips this check, and the stock script gives no cause."""
     target = store.read(f"{node}/params") or ""
     try:
         mode = os.stat(target).st_mode & 0o170000

@@ -20,13 +20,16 @@ from vm_iopolicy.errors import Gone
 from vm_iopolicy.hypervisors.driver import Foresight
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, phases, stored
 from vm_iopolicy.hypervisors.xen.demands import AT_NEXT_CREATE, Demands
-from vm_iopolicy.hypervisors.xen.machine import Machine
+from vm_iopolicy.hypervisors.xen.machine import TAP, Machine
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.config import Config
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import HostSettings
+
+RANKING = (("io.class", "realtime"), ("io.class", "idle"))
+DIRECT = ("none", "directsync")
 
 
 class Survey:
@@ -60,7 +63,7 @@ class Survey:
             )
         if self.running and self._demands.needs_threads() and not phases.service_is_running():
             found.append(phases.NO_SERVICE)
-        if self.policy and self.policy.settings.get("strict") and self._runs_no_script():
+        if self._demands.is_strict and self._runs_no_script():
             found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
         return list(dict.fromkeys(found))
 
@@ -80,6 +83,9 @@ class Survey:
                 and not setting.wants
             ):
                 finding = finding._replace(state=PENDING, reason="its device is not there yet")
+            if finding.state == ENFORCED and self._is_emulated(setting):
+                why = "QEMU emulates the disk through dom0's cache, until a PV driver takes over"
+                finding = finding._replace(state=PENDING, reason=why)
             found.append(self._with_configs(finding, True))
         return in_order(found) + self._adoption(ledger)
 
@@ -124,6 +130,15 @@ class Survey:
             why = f"{has}, and no xl config names this disk: change it where the disk is defined"
             return finding._replace(state=UNENFORCEABLE, reason=why)
         return finding
+
+    def _is_emulated(self, setting: assess.HostSetting) -> bool:
+        """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
+        return self._machine.is_hvm and any(
+            (setting.key, setting.wanted)
+            in (*RANKING, *((f"disks.{d.name}.cache", w) for w in DIRECT))
+            for d in self._machine.disks
+            if not (d.connected or d.removable or d.backing == TAP)
+        )
 
     def _adoption(self, ledger: Ledger) -> list[Finding]:
         """A guest with no weight of its own has to count as 100 all the same."""
