@@ -42,10 +42,14 @@ def test_a_refused_start_gives_the_cause_and_leaves_nothing(xen):
     assert named.start().progress().errors == 0
 
     # The stock script's own refusal comes through as it is.
-    twin = xen.guest("twin", disks=named.disks)
-    configure(xen, twin="disks: {xvda2: {limit: {iops: 9}}}")
+    volume = xen.disk("xvdb", spec=OURS)
+    named.attach_disk(volume)
+    twin = xen.guest("twin", disks=[volume])
+    configure(xen, twin="disks: {xvdb: {limit: {iops: 9}}}")
     assert "mounted in a guest domain" in twin.create(check=False).stderr
-    assert not twin.exists() and len(xen_observe.remains(xen)) == 2
+    xen.wait_until(
+        lambda: len(xen_observe.remains(xen)) == 2, "only the first guest to be left", 20
+    )
 
 
 @pytest.mark.parametrize("mode", ["fail", "kill"])

@@ -21,6 +21,7 @@ network:
 """
 # The guest counts TCP's payload, and a rate counts whole frames.
 PAYLOAD = 1448 / 1514
+QOS = "(ovs-vsctl list qos; ovs-vsctl list queue) | sort"
 NOT_ON_XEN = ("hugepages", "iothreads.count", "io.priority", ".aio", ".burst")
 
 
@@ -97,6 +98,7 @@ def test_network_rates_hold_over_several_queues(xen, figures, switch):
             ovs-vsctl --may-exist add-port ovs0 up1
         """)
         nic += ",bridge=ovs0,script=vif-iopolicy"
+        records = xen.run(QOS).stdout
     try:
         guest = xen.guest("wide", nics=[nic], vcpus=2)
         configure(xen, wide="network: {'*': {egress: 2Mbit/s, ingress: 3Mbit/s}}")
@@ -118,8 +120,7 @@ def test_network_rates_hold_over_several_queues(xen, figures, switch):
         assert "rate 5Mbit" in shaped and "police" not in shaped
         guest.destroy()
         if switch:
-            records = "ovs-vsctl list qos; ovs-vsctl list queue"
-            xen.wait_until(lambda: not xen.run(records).stdout, "the QoS records to go", 30)
+            xen.wait_until(lambda: xen.run(QOS).stdout == records, "the QoS records to go", 30)
     finally:
         if switch:
             xen.run("ovs-vsctl del-br ovs0; ip link del up0; systemctl stop openvswitch-switch")
