@@ -23,6 +23,8 @@ WATCHED = ("backend", "device-model", "@releaseDomain")
 # blkback starts a disk's threads one by one, after it has said that the disk is connected and has
 # flushed it. These are the pauses between looks: all of them while a disk has no thread at all.
 PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 10, *[2.0] * 25)
+# Counts of looks past the pauses: for a single look, and for the one that finds the later rings.
+ONCE, LAST = len(PAUSES), len(PAUSES) + 1
 SECOND_LOOK = 1.0
 POLL = 0.01
 RECONNECT = 5.0
@@ -79,7 +81,7 @@ class Adopter:
             self._regime = regime
             for who in identity.everyone(store):
                 if who.domid not in ripe:
-                    self._due.setdefault(who.domid, (0, len(PAUSES)))
+                    self._due.setdefault(who.domid, (0, ONCE))
 
     def _look(self, store: xenstore.Store, domid: int) -> None:
         looks = self._due.pop(domid)[1]
@@ -100,9 +102,9 @@ class Adopter:
         machine = demands.machine if demands else observe.observe(store, who)
         if machine.awaits_threads() or _has_nic(left):
             self._look_again(domid, looks)
-        elif looks < len(PAUSES) and _is_under_way(store, domid):
-            self._due[domid] = time.monotonic() + SECOND_LOOK, len(PAUSES) + 1
-        elif looks > len(PAUSES) or (changes and looks == len(PAUSES)):
+        elif looks < ONCE and _is_under_way(store, domid):
+            self._due[domid] = time.monotonic() + SECOND_LOOK, LAST
+        elif looks == LAST or (changes and looks == ONCE):
             self._on_start(enforce.key_of(who.name))
 
     def _settle(self, store: xenstore.Store, who: identity.Identity) -> enforce.Settled:
@@ -115,7 +117,7 @@ class Adopter:
             return enforce.Settled([])
 
     def _look_again(self, domid: int, looks: int) -> None:
-        if looks < len(PAUSES):
+        if looks < ONCE:
             self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
 
     def _confirm(
