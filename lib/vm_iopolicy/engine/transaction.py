@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from vm_iopolicy import log
 from vm_iopolicy.errors import Error, NeedsAdministrator, RolledBack
 from vm_iopolicy.knob import Knob, Value
 
@@ -55,6 +56,11 @@ def cause(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) or type(error).__name__
+
+
+def log_changes(name: str, changes: Sequence[Change]) -> None:
+    for change in changes:
+        log.emit("changed", change.describe(), domain=name)
 
 
 def carry_out(

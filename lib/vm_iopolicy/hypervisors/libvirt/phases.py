@@ -10,7 +10,7 @@ from vm_iopolicy import log
 from vm_iopolicy.engine import assess, ledger, notes
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, refuse_unless_met, unmet
 from vm_iopolicy.engine.guest import Guest, PageDemand
-from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.hypervisors.guard import Guard, report_failure
 from vm_iopolicy.hypervisors.libvirt import describe, originals, render
@@ -27,7 +27,7 @@ REMEDY = "vm-iopolicy apply updates a definition, and render a transient domain'
 def release(paths: Paths, name: str, uuid: str) -> None:
     with ledger.locked(paths) as book:
         changes = book.release(uuid)
-    _log(name, changes)
+    log_changes(name, changes)
 
 
 class Call:
@@ -143,7 +143,7 @@ class Call:
         if wants or demands or self._has_unfinished_business():
             with ledger.locked(self.paths) as book:
                 changes = book.settle(guest, wants, demands)
-            _log(self.name, changes)
+            log_changes(self.name, changes)
 
     def _has_unfinished_business(self) -> bool:
         try:
@@ -156,8 +156,3 @@ class Call:
 
     def _report(self, error: Exception) -> None:
         report_failure(self.paths, self.name, self.uuid, self.phase, error, self.guard.raised)
-
-
-def _log(name: str, changes: list[Change]) -> None:
-    for change in changes:
-        log.emit("changed", change.describe(), domain=name)

@@ -1,4 +1,3 @@
 """Xen, under xl or libvirt's libxl driver."""
 
 BLOCK_SCRIPT = "block-iopolicy"
-VIF_SCRIPT = "vif-iopolicy"

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy import log
 from vm_iopolicy.engine import ledger, notes
-from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups
 from vm_iopolicy.host.processes import ThreadsKnob
@@ -58,7 +57,7 @@ def settle(
         demands = Demands(machine, policy, host, paths, book.has_weights())
         vet(demands)
         changes = book.settle(demands.guest, demands.wants())
-    report(who.name, changes)
+    log_changes(who.name, changes)
     return Settled(changes, demands)
 
 
@@ -89,13 +88,13 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
                 wants += [Want(each, value) for each in knobs]
             elif knob.exists():
                 wants.append(Want(knob, value))
-        report(who.name, book.settle(default.guest, wants))
+        log_changes(who.name, book.settle(default.guest, wants))
 
 
 def release(who: Identity, paths: Paths) -> None:
     with ledger.locked(paths) as book:
         changes = book.release(who.claim)
-    report(who.name, changes)
+    log_changes(who.name, changes)
 
 
 def release_vanished(store: Store, paths: Paths) -> None:
@@ -103,7 +102,7 @@ def release_vanished(store: Store, paths: Paths) -> None:
     if book.is_open() or book.leftovers() or _vanished(store, book):
         with ledger.locked(paths) as book:
             for claim in _vanished(store, book):
-                report(book.claims[claim]["name"], book.release(claim))
+                log_changes(book.claims[claim]["name"], book.release(claim))
 
 
 def regime(paths: Paths) -> tuple[bool, list[str]]:
@@ -112,11 +111,6 @@ def regime(paths: Paths) -> tuple[bool, list[str]]:
     return book.has_weights(), sorted(
         key for key, holding in book.holdings.items() if ledger.knob_of(holding).host_wide
     )
-
-
-def report(name: str, changes: list[Change]) -> None:
-    for change in changes:
-        log.emit("changed", change.describe(), domain=name)
 
 
 def _vanished(store: Store, book: ledger.Ledger) -> list[str]:

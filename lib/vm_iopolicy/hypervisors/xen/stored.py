@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.steps import NEXT_START, Step
@@ -40,6 +41,7 @@ class Revision:
     def alters(self) -> bool:
         return self.text != self.config.text
 
+    @cached_property
     def shortfalls(self) -> dict[str, str]:
         """By key: what the file has now in place of what is wanted."""
         return {

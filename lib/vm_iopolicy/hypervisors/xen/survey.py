@@ -18,7 +18,7 @@ from vm_iopolicy.engine.ledger import Ledger, Settlement
 from vm_iopolicy.engine.steps import NEXT_START, NOW, Step
 from vm_iopolicy.errors import Gone
 from vm_iopolicy.hypervisors.driver import Foresight
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, phases, stored
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, phases, stored
 from vm_iopolicy.hypervisors.xen.demands import AT_NEXT_CREATE, Demands
 from vm_iopolicy.hypervisors.xen.machine import TAP, Machine
 from vm_iopolicy.paths import Paths
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import HostSettings
 
 RANKING = (("io.class", "realtime"), ("io.class", "idle"))
-DIRECT = ("none", "directsync")
+DIRECT = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
 
 
 class Survey:
@@ -94,7 +94,7 @@ class Survey:
         return left + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions
-            if revision.alters() and not revision.shortfalls()
+            if revision.alters() and not revision.shortfalls
         ]
 
     def plan(self, ledger: Ledger) -> Settlement:
@@ -114,7 +114,7 @@ class Survey:
         if finding.state not in (ENFORCED, PENDING):
             return finding
         for revision in self.revisions:
-            if has := revision.shortfalls().get(finding.key):
+            if has := revision.shortfalls.get(finding.key):
                 if revision.obstacle:
                     return finding._replace(state=UNENFORCEABLE, reason=revision.obstacle.message)
                 if as_they_are:
