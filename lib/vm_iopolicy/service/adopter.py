@@ -171,6 +171,8 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
         stirs = True
     elif (parts[0], key, value) == ("vif", "state", observe.WAITING[0]):
         stirs = False  # It has no network device yet.
+    elif key == "physical-device" and store.read(f"{node}/{arrivals.KEY}") == arrivals.READY:
+        stirs = store.read(f"{node}/node") is not None  # A new loop device.
     else:
         expected = (None, arrivals.WORKING) if key == "state" else (arrivals.WORKING,)
         stirs = parts[0] != "qdisk" and store.read(f"{node}/{arrivals.KEY}") in expected

@@ -22,8 +22,16 @@ def test_a_block_device_is_ready_before_its_script_has_run(site):
     assert verdict(domain) == "ready" and site.host.weight("/machine.slice/xen-7") == 400
 
 
-def test_a_file_is_ready_only_once_it_has_its_loop_device(site):
+def test_a_files_loop_device_is_set_up_before_the_guest_connects(site):
     domain = arriving(site, "disks: {xvda: {backing: loop}}", site.image)
+    assert verdict(domain) == "ready"
+    site.stock_add(domain.nodes["xvda"])
+    site.adopt()
+    assert site.states() == {"disks.xvda.backing": "enforced"}
+
+
+def test_under_strict_a_file_is_ready_only_once_it_has_its_loop_device(site):
+    domain = arriving(site, "strict: true\ndisks: {xvda: {backing: loop}}", site.image)
     assert verdict(domain) == "working"
     site.stock_add(domain.nodes["xvda"])
     site.adopt()

@@ -7,7 +7,7 @@ script that does not find READY in its device's folder does the work itself, and
 from __future__ import annotations
 
 from vm_iopolicy.hypervisors.xen import observe, script
-from vm_iopolicy.hypervisors.xen.machine import Machine
+from vm_iopolicy.hypervisors.xen.machine import LOOP, Machine
 from vm_iopolicy.hypervisors.xen.xenstore import Store
 
 KEY = "iopolicy"
@@ -37,8 +37,12 @@ def announce(store: Store, domid: int) -> dict[str, bool]:
 
 
 def confirm(store: Store, waiting: dict[str, bool], settled: Machine, strict: bool) -> list[str]:
-    """Returns those that still lack their loop device, or their network device's final name."""
-    whole = {f"backend/vbd/{settled.domid}/{d.devid}" for d in settled.disks if d.device}
+    """Returns those that still lack their device, or their network device's final name.
+
+    A file's script need not wait for the loop device's settings: they follow while xl goes on.
+    """
+    known = (d for d in settled.disks if d.device or (d.backing == LOOP and not strict))
+    whole = {f"backend/vbd/{settled.domid}/{disk.devid}" for disk in known}
     if strict:
         # Any other disk can be a reason to refuse, and xl lists them all before it runs a script.
         whole = set(filter(waiting.get, whole))
