@@ -5,15 +5,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab import bootstrap, process, product, workspace, xen_bench
+from tests.lab import bootstrap, cluster, process, product, workspace, xen_bench
 from tests.lab.demo import demo
 from tests.lab.errors import LabError
+from tests.lab.hardware import NUMBERS
 from tests.lab.image import image
 from tests.lab.lab import Lab
 from tests.lab.machine import Machine
 from tests.lab.overhead import overhead
+from tests.lab.storage import Storage
 
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
@@ -49,31 +51,48 @@ def bench(lab: Lab, options: argparse.Namespace) -> None:
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
-    """Boot a host that stays until `down`, in place of any earlier one."""
+    """Boot a host or a cluster that stays until `down`, in place of any earlier one."""
     down(lab, options)
-    process.progress("booting a host")
+    process.progress(f"booting a {'cluster' if options.cluster else 'host'}")
     try:
-        lab.keep_host(options.xen, **_hardware(options))
+        if options.cluster:
+            lab.keep_cluster(options.cluster, options.xen, **_hardware(options))
+        else:
+            lab.keep_host(options.xen, **_hardware(options))
     except BaseException:
         down(lab, options)
         raise
 
 
 def ssh(lab: Lab, options: argparse.Namespace) -> int:
-    """Open a shell, or run a shell command, on the kept host."""
-    return _interact(lab.kept_host(options.xen), options.words)
+    """Open a shell, or run a shell command, on a kept host."""
+    return _interact(_kept(lab, options)[0], options.words)
 
 
 def install(lab: Lab, options: argparse.Namespace) -> None:
-    """Install a package, by default the newest in build/, on the kept host."""
-    lab.kept_host(options.xen).install(options.package)
+    """Install a package, by default the newest in build/, on the kept hypervisors."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda host: host.install(options.package), _kept(lab, options)))
 
 
 def down(lab: Lab, options: argparse.Namespace) -> None:
-    """End the kept host and delete its disks."""
-    with suppress(LabError):
-        lab.kept_host(options.xen).stop()
-    shutil.rmtree(workspace.kept(lab.release, options.xen), ignore_errors=True)
+    """End the kept host or cluster and delete its disks."""
+    find = workspace.kept_cluster if options.cluster else workspace.kept
+    directory = find(lab.release, options.xen)
+    for host in cluster.existing(directory, options.xen):
+        host.stop()
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def _kept(lab: Lab, options: argparse.Namespace) -> list[Storage]:
+    """The hosts that the options mean, booted if they belong to a cluster and are off."""
+    if not (options.cluster or options.host):
+        return [lab.kept_host(options.xen)]
+    lab.kept_cluster(options.xen)
+    numbers = [options.host] if options.host else [1, 2]
+    hosts = [host for host in lab.hosts if host.hardware.number in numbers]
+    cluster.power_on(hosts)
+    return hosts
 
 
 def _hardware(options: argparse.Namespace) -> dict[str, int]:
@@ -99,6 +118,12 @@ def _parser() -> argparse.ArgumentParser:
         )
         if action is not run_demo:
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
+        if action in (up, ssh, install, down):
+            command.add_argument(
+                "--cluster", type=int, choices=cluster.SIZES, nargs="?", const=2, help="its size"
+            )
+        if action in (ssh, install):
+            command.add_argument("--host", type=int, choices=NUMBERS, help="one host of a cluster")
         if action in (shell, up):
             for key in HARDWARE:
                 command.add_argument(f"--{key.replace('_', '-')}", type=int, metavar="N")

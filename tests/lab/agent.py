@@ -13,6 +13,7 @@ WORKLOADS = {
     "randwrite": 16,
     "read": 2,
     "write": 2,
+    "journal": 1,
     "send": 1,
     "receive": 1,
 }
@@ -23,6 +24,13 @@ class Counters:
     requests: int = 0
     bytes: int = 0
     errors: int = 0
+    # Of a journal's writes, each with its flush, since the workload was last started.
+    longest_ms: int = 0
+
+    @property
+    def flushed(self) -> int:
+        """The last of a journal's writes that is known to have been flushed."""
+        return self.requests - self.requests % 8
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,18 @@ from tests.lab.errors import LabError
 
 SUITES = {13: "trixie", 12: "bookworm"}
 
+MIGRATION_PACKAGES = [
+    *("open-iscsi", "python3-rtslib-fb", "python3-rich", "thin-provisioning-tools"),
+    *("openssh-client", "netcat-openbsd"),
+]
+
 PACKAGES = [
     *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
     *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
     *("qemu-system-x86", "qemu-utils"),
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+    *MIGRATION_PACKAGES,
 ]
 
 XEN_PACKAGES = [
@@ -24,6 +30,7 @@ XEN_PACKAGES = [
     *("ipxe-qemu", "openvswitch-switch", "python3-pyxs"),
     *("libvirt-daemon-system", "libvirt-daemon-driver-xen", "libvirt-clients"),
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+    *MIGRATION_PACKAGES,
 ]
 XEN_PACKAGES_OF_RELEASE = {13: [], 12: ["xen-tools"]}
 

@@ -3,14 +3,14 @@
 import re
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
 import pytest
 
 from tests.lab import bootstrap, product
-from tests.lab.errors import EmulatorError, LabError
+from tests.lab.errors import EmulatorError
 from tests.lab.host import Host
 from tests.lab.lab import Lab
+from tests.lab.shared import SharedHosts
 from tests.lab.xen_host import XenHost
 
 
@@ -24,7 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="the hosts' Debian release",
     )
     group.addoption(
-        "--kept", action="store_true", help="share the host from `python3 -m tests.lab up`"
+        "--kept", action="store_true", help="share the hosts from `python3 -m tests.lab up`"
     )
 
 
@@ -32,37 +32,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "smoke: the few lab tests that every CI run includes")
     # Fixtures are torn down after an interrupt, but not after a plain SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-
-
-class SharedHost:
-    """One host for many tests, replaced when it is beyond repair or of the wrong hypervisor."""
-
-    def __init__(self, lab: Lab, kept: bool) -> None:
-        self.lab = lab
-        self._kept = kept
-        self._host: Host | XenHost | None = None
-
-    def take(self, xen: bool = False) -> Host | XenHost:
-        if self._host and isinstance(self._host, XenHost) == xen:
-            with suppress(LabError):
-                return self._clean(self._host)
-        self.end()
-        if self._kept:
-            self._host = self.lab.kept_host(xen)
-        else:
-            self._host = self.lab.xen_host() if xen else self.lab.host()
-        return self._clean(self._host)
-
-    def end(self) -> None:
-        """A kept host goes on running."""
-        self._host = None
-        self.lab.close()
-
-    def _clean(self, host: Host | XenHost) -> Host | XenHost:
-        host.reset()
-        if not host.installed():
-            host.install()
-        return host
 
 
 @pytest.fixture(scope="session")
@@ -85,13 +54,13 @@ def module_lab(release: int) -> Iterator[Lab]:
 
 
 @pytest.fixture(scope="session")
-def shared_host(release: int, pytestconfig: pytest.Config) -> Iterator[SharedHost]:
+def shared_host(release: int, pytestconfig: pytest.Config) -> Iterator[SharedHosts]:
     with Lab(release) as lab:
-        yield SharedHost(lab, pytestconfig.getoption("kept"))
+        yield SharedHosts(lab, pytestconfig.getoption("kept"))
 
 
 @pytest.fixture
-def host(shared_host: SharedHost) -> Host:
+def host(shared_host: SharedHosts) -> Host:
     """The shared host: the package installed, no guests and no policy files."""
     # Cleaning before a test, not after, leaves a kept host as a failure left it.
     return shared_host.take()
@@ -106,19 +75,39 @@ def fresh_host(lab: Lab) -> Host:
 
 
 @pytest.fixture
-def xen(shared_host: SharedHost) -> XenHost:
+def xen(shared_host: SharedHosts) -> XenHost:
     """The shared dom0: the package installed, no guests and no policy files."""
     return shared_host.take(xen=True)
 
 
 @pytest.fixture
-def fresh_xen(lab: Lab, shared_host: SharedHost) -> XenHost:
+def fresh_xen(lab: Lab, shared_host: SharedHosts) -> XenHost:
     """A dom0 of the test's own, with the package installed."""
     # The last test's guests would go on working there.
     shared_host.end()
     host = lab.xen_host()
     host.install()
     return host
+
+
+@pytest.fixture
+def cluster(shared_host: SharedHosts) -> list[Host]:
+    """The shared host1 and host2: on, linked, and each as clean as `host`."""
+    return shared_host.take_cluster()
+
+
+@pytest.fixture
+def xen_cluster(shared_host: SharedHosts) -> list[XenHost]:
+    """The same for Xen, able to run and migrate PVH guests."""
+    return shared_host.take_cluster(xen=True)
+
+
+@pytest.fixture
+def storage_server(shared_host: SharedHosts, request: pytest.FixtureRequest) -> Host:
+    """host3 of the test's cluster, without the package."""
+    for name in {"cluster", "xen_cluster"}.intersection(request.fixturenames):
+        request.getfixturevalue(name)
+    return shared_host.take_storage_server()
 
 
 @pytest.fixture

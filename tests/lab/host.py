@@ -24,9 +24,11 @@ lvremove --yes --autobackup=n --select 'vg_name=lab && lv_name=~^disk-'
 class Host(Storage):
     files = FILES
 
-    def disk(self, target: str = "vda", backing: str = "lv", size: int = 64, **xml: str) -> Disk:
+    def disk(
+        self, target: str = "vda", backing: str = "lv", size: int = 64, name: str = "", **xml: str
+    ) -> Disk:
         """A new disk of `size` MiB on /dev/vdb, backed by an "lv" or a "file"."""
-        return Disk(target, self._create_backing(backing, size), **xml)
+        return Disk(target, self._create_backing(backing, size, name), **xml)
 
     def guest(
         self,
@@ -63,10 +65,12 @@ class Host(Storage):
         rates = {name: Rates(*(found[name][key] for key in keys)) for name in names}
         return Measurement(100 * idle, rates)
 
-    def reboot(self, crash: bool = False) -> None:
-        super().reboot(crash)
-        # libvirt serves no client until it has started its autostart guests.
-        self.run(["virsh", "list"], check=False, timeout=900)
+    def finish_boot(self) -> None:
+        again = self.has_booted()
+        super().finish_boot()
+        if again:
+            # libvirt serves no client until it has started its autostart guests.
+            self.run(["virsh", "list"], check=False, timeout=900)
 
     def reset(self) -> None:
         """Remove all guests, their disks and all policy files, and restore the disk's speed."""

@@ -5,13 +5,18 @@ import shutil
 from pathlib import Path
 
 from tests.lab import bootstrap, cache, kernel, process, workspace, xen_image
-from tests.lab.machine import Hardware, Machine
+from tests.lab.hardware import NUMBERS, Hardware
+from tests.lab.machine import Machine
 
 OVERLAY = Path(__file__).parent / "overlay"
 GUEST_KERNEL = "/var/lib/libvirt/boot/lab-kernel"
 GUEST_INITRD = "/var/lib/libvirt/boot/lab-initrd"
+INITIATOR_NAME = "etc/iscsi/initiatorname.iscsi"
 
-ENABLED = ["lab-network.service", "lab-ready.service", "lab-sink.socket", "lab-source.socket"]
+ENABLED = [
+    *("lab-network.service", "lab-initiator.service", "lab-ready.service"),
+    *("lab-sink.socket", "lab-source.socket"),
+]
 MASKED = [
     *("timers.target", "getty.target", "e2scrub_reap.service", "systemd-pstore.service"),
     *("lvm2-monitor.service", "blk-availability.service", "mdadm-shutdown.service"),
@@ -24,7 +29,9 @@ MASKED = [
 ]
 REMOVED = [
     *("boot/*", "etc/hostname", "etc/resolv.conf", "etc/apt/sources.list", "etc/ssh/ssh_host_*"),
-    "var/lib/dbus/machine-id",
+    *("var/lib/dbus/machine-id", INITIATOR_NAME),
+    # It would start Python and load LIO at every boot. A test can enable it.
+    *("etc/systemd/system/*.wants/rtslib-fb-*", "etc/rc?.d/S??rtslib-fb-*"),
     # libvirt would start each emulator twice to probe it.
     "usr/bin/qemu-system-i386",
     *(f"usr/lib/systemd/system-generators/systemd-{name}-*" for name in ("ssh", "gpt")),
@@ -34,7 +41,8 @@ REMOVED = [
 def image(release: int, xen: bool = False) -> Path:
     """A directory holding `kernel`, `initrd`, `root.img`, the ssh `key` and, if asked, `xen`."""
     tree = bootstrap.tree(release, xen)
-    sources = [Path(__file__), Path(kernel.__file__), *kernel.INSIDE.glob("*.*")]
+    keys = cache.cached("key", [], _make_key)
+    sources = [keys / "key.pub", Path(__file__), Path(kernel.__file__), *kernel.INSIDE.glob("*.*")]
     sources += [Path(xen_image.__file__)] if xen else []
     sources += [path for overlay in _overlays(xen) for path in overlay.rglob("*") if path.is_file()]
 
@@ -45,7 +53,7 @@ def image(release: int, xen: bool = False) -> Path:
             (output / "xen").write_bytes(xen_image.hypervisor(tree))
         (output / "kernel").write_bytes(kernel.uncompressed(tree))
         (output / "initrd").write_bytes(kernel.initramfs(tree, "host_init.c", kernel.HOST_MODULES))
-        process.run(["ssh-keygen", "-t", "ed25519", "-N", "", "-C", "lab", "-f", output / "key"])
+        shutil.copytree(keys, output, dirs_exist_ok=True)
         root = output / "root"
         process.run(["cp", "--archive", "--link", tree, root])
         _customise(root, tree, output, xen)
@@ -56,6 +64,11 @@ def image(release: int, xen: bool = False) -> Path:
 
     recipe = [tree.parent.name, *(path.read_bytes() for path in sorted(sources))]
     return cache.cached(f"{'xen-' if xen else ''}image-{release}", recipe, build)
+
+
+def _make_key(output: Path) -> None:
+    """Every host's key, as a client and as a server, since a cluster can mix images."""
+    process.run(["ssh-keygen", "-t", "ed25519", "-N", "", "-C", "lab", "-f", output / "key"])
 
 
 def _overlays(xen: bool) -> list[Path]:
@@ -78,8 +91,11 @@ def _customise(root: Path, tree: Path, output: Path, xen: bool) -> None:
     source = kernel.INSIDE / ("xen_probe.py" if xen else "probe.py")
     probe = b"#!/usr/bin/python3 -IS\n" + source.read_bytes()
     put("usr/local/bin/lab-probe", probe, 0o755)
+    put("usr/local/bin/lab-journal", kernel.compiled("journal_tool.c", "-O2"), 0o755)
     put("root/.ssh/id_ed25519", (output / "key").read_bytes(), 0o600)
     put("root/.ssh/authorized_keys", (output / "key.pub").read_bytes())
+    names = ",".join(f"host{number},192.0.2.{number}" for number in NUMBERS)
+    put("etc/ssh/ssh_known_hosts", f"{names} {(output / 'key.pub').read_text()}".encode())
     # Left empty, it takes the value on the kernel's command line.
     put("etc/machine-id", b"")
     put("etc/fstab", b"")
@@ -120,6 +136,7 @@ def _warm_up(output: Path) -> None:
             machine.run("journalctl --relinquish-var; rm -rf /var/log/journal/*")
             # systemd has stored the id from the command line, which each host has its own of.
             machine.run("umount /etc/machine-id || true; : >/etc/machine-id")
+            machine.run(["rm", f"/{INITIATOR_NAME}"])
             machine.power_off()
         finally:
             machine.stop()

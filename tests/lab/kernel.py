@@ -32,11 +32,16 @@ def uncompressed(root: Path) -> bytes:
     return process.output(["zstd", "--decompress"], payload)
 
 
+def compiled(program: str, optimisation: str = "-Os") -> bytes:
+    with tempfile.NamedTemporaryFile() as binary:
+        options = ["-static", optimisation, "-s", "-Wall"]
+        process.run(["gcc", *options, "-o", binary.name, INSIDE / program])
+        return Path(binary.name).read_bytes()
+
+
 def initramfs(root: Path, program: str, module_sets: Mapping[str, list[str]]) -> bytes:
     """An archive of a C program as /init, with sets of modules as inside/modules.h expects."""
-    with tempfile.NamedTemporaryFile() as binary:
-        process.run(["gcc", "-static", "-Os", "-s", "-Wall", "-o", binary.name, INSIDE / program])
-        files = {"init": Path(binary.name).read_bytes()}
+    files = {"init": compiled(program)}
     directory = next(root.glob("lib/modules/*"))
     packed: set[Path] = set()
     for name, modules in module_sets.items():

@@ -1,14 +1,15 @@
 """The owner of a set of hosts."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from tests.lab import workspace
+from tests.lab import cluster, workspace
 from tests.lab.errors import LabError
+from tests.lab.hardware import Hardware
 from tests.lab.host import Host
 from tests.lab.image import image
-from tests.lab.machine import Hardware
 from tests.lab.storage import Storage
 from tests.lab.xen_host import XenHost
 
@@ -45,6 +46,42 @@ class Lab:
         """Boot host1 and host2, which share /dev/vdb and reach each other by name."""
         return self._boot(Host, [Hardware(number=number, **hardware) for number in (1, 2)])
 
+    def cluster(self, size: int = 2, xen: bool = False, **hardware: int) -> list[Host | XenHost]:
+        """Boot host1 and host2, each with its own disk, and at size 3 their storage server."""
+        _check_size(size)
+        directory = self._cleanup.enter_context(workspace.temporary())
+        hosts = cluster.create(directory, self.release, xen, kept=False, **hardware)
+        self._own(hosts)
+        cluster.power_on(hosts[:size])
+        return hosts[:size]
+
+    def storage_server(self, hosts: Sequence[Storage]) -> Host:
+        """A cluster's host3, booted if it is off."""
+        directory = hosts[0].directory.with_name("host3")
+        server = next(host for host in self.hosts if host.directory == directory)
+        server.power_on()
+        return server
+
+    def kept_cluster(self, xen: bool = False) -> list[Host | XenHost]:
+        """The hosts that `keep_cluster` left, on or off: host3 too, once it has been booted."""
+        hosts = cluster.existing(workspace.kept_cluster(self.release, xen), xen)
+        if not (booted := [host for host in hosts if host.has_booted()]):
+            options = f"--release {self.release}{' --xen' if xen else ''}"
+            raise LabError(f"no cluster is up; run: python3 -m tests.lab up --cluster 2 {options}")
+        self.hosts += hosts
+        return booted
+
+    def keep_cluster(
+        self, size: int = 2, xen: bool = False, **hardware: int
+    ) -> list[Host | XenHost]:
+        """Boot a cluster that outlives this process."""
+        _check_size(size)
+        directory = workspace.kept_cluster(self.release, xen)
+        hosts = cluster.create(directory, self.release, xen, kept=True, **hardware)
+        self.hosts += hosts
+        cluster.power_on(hosts[:size])
+        return hosts[:size]
+
     def kept_host(self, xen: bool = False) -> Host | XenHost:
         """The host that `keep_host` left running. It does not end with this lab."""
         directory = workspace.kept(self.release, xen) / "host1"
@@ -60,7 +97,7 @@ class Lab:
         directory = workspace.kept(self.release, xen) / "host1"
         kind = XenHost if xen else Host
         host = kind.create(directory, image(self.release, xen), Hardware(**hardware), kept=True)
-        _bring_up([host])
+        host.power_on()
         return host
 
     def save_logs(self, directory: Path, prefix: str) -> None:
@@ -71,17 +108,16 @@ class Lab:
         source = image(self.release, xen=kind is XenHost)
         directory = self._cleanup.enter_context(workspace.temporary())
         hosts = [kind.create(directory / f"host{each.number}", source, each) for each in machines]
+        self._own(hosts)
+        cluster.power_on(hosts)
+        return hosts
+
+    def _own(self, hosts: Sequence[Storage]) -> None:
         for host in hosts:
             self._cleanup.callback(host.stop)
         self.hosts += hosts
-        _bring_up(hosts)
-        return hosts
 
 
-def _bring_up(hosts: list[H]) -> None:
-    for host in hosts:
-        host.start()
-    for host in hosts:
-        host.connect()
-        host.wait_for_boot()
-    hosts[0].create_volume_group()
+def _check_size(size: int) -> None:
+    if size not in cluster.SIZES:
+        raise LabError(f"a cluster has 2 or 3 hosts, not {size}")

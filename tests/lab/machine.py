@@ -11,30 +11,25 @@ import signal
 import socket
 import subprocess
 import time
-import uuid
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tests.lab import process
+from tests.lab import emulator, process
 from tests.lab.errors import CommandError, EmulatorError
+from tests.lab.hardware import Hardware
 
 BOOT_TIMEOUT = 400
 DISK_SIZE = 16 << 30
 
+# An emulator spins while its peer's queue of datagrams is full, but sleeps on its own send buffer.
+PREPARE_NAMESPACE = """
+echo 1024 >/proc/sys/net/unix/max_dgram_qlen
+ip link set lo up && exec "$@"
+"""
+
 Command = str | process.Arguments
-
-
-@dataclass(frozen=True)
-class Hardware:
-    cpus: int = 1
-    memory: int = 4096
-    numa_nodes: int = 1
-    disk_iops: int = 100
-    disk_bps: int = 0
-    number: int = 1
-    uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
 @dataclass(frozen=True)
@@ -54,26 +49,28 @@ class Machine:
 
     @classmethod
     def create(cls, directory: Path, image: Path, hardware: Hardware, kept: bool = False):
-        """Machines whose directories are siblings share their second disk and a link."""
+        """Machines whose directories are siblings have links to each other."""
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "hardware.json").write_text(json.dumps(asdict(hardware)))
         (directory / "image").symlink_to(image)
         backing = ["-F", "raw", "-b", image / "root.img"]
         process.run(["qemu-img", "create", "-f", "qcow2", *backing, directory / "root.qcow2"])
-        with open(directory.parent / "disk.img", "ab") as disk:
+        with open(directory / hardware.disk, "ab") as disk:
             disk.truncate(DISK_SIZE)
         if kept:
             (directory / "kept").touch()
         return cls(directory)
 
     def start(self) -> None:
+        self.stop()
         console = self.directory / "console.log"
         if console.exists():
             console.rename(self.directory / f"console-{time.time_ns()}.log")
         console.touch()
-        isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        emulator = self._spawn([*isolated, *self._emulator_command()], "emulator.log")
-        (self.directory / "pid").write_text(str(emulator.pid))
+        isolated = ["unshare", "--net", "sh", "-c", PREPARE_NAMESPACE, "sh"]
+        command = emulator.command(self.hardware, xen=(self.directory / "image/xen").exists())
+        child = self._spawn([*isolated, *command], "emulator.log")
+        (self.directory / "pid").write_text(str(child.pid))
 
     def connect(self) -> None:
         """Wait for the boot, then open the ssh connection that all commands share."""
@@ -89,6 +86,7 @@ class Machine:
             pause()
         (self.directory / "ssh").unlink(missing_ok=True)
         ssh = ["ssh", "-F", Path(__file__).resolve().parent / "overlay/etc/ssh/ssh_config"]
+        ssh += ["-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null"]
         ssh += ["-i", "image/key", "-o", "BatchMode=yes", "-M", "-N", "-S", "ssh", "root@127.0.0.1"]
         self._spawn(["nsenter", "--net", "--target", self._pid(), *ssh], "ssh.log")
         while not (self.directory / "ssh").exists():
@@ -165,9 +163,9 @@ class Machine:
         """Pull the plug."""
         with suppress(ProcessLookupError):
             if self.alive():
-                with open(os.pidfd_open(self._pid()), "rb", buffering=0) as emulator:
-                    signal.pidfd_send_signal(emulator.fileno(), signal.SIGKILL)
-                    select.select([emulator], [], [])
+                with open(os.pidfd_open(self._pid()), "rb", buffering=0) as handle:
+                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    select.select([handle], [], [])
         while self._children:
             child = self._children.pop()
             child.kill()
@@ -200,74 +198,3 @@ class Machine:
     def _last_words(self) -> str:
         logs = (self.directory / f"{name}.log" for name in ("console", "emulator", "ssh"))
         return "".join(log.read_text(errors="replace")[-3000:] for log in logs if log.exists())
-
-    def _boot_options(self) -> list[tuple[str, str]]:
-        hardware = self.hardware
-        kernel_arguments = [
-            "quiet panic=-1 oops=panic mitigations=off net.ifnames=0 ipv6.disable=1",
-            "cryptomgr.notests init_on_alloc=0 tsc=reliable no_timer_check nowatchdog pci=noearly",
-            "kvm.halt_poll_ns=0",
-            # The emulator's translated code is only reused at the same virtual address.
-            "norandmaps",
-            f"systemd.hostname={self.name} systemd.machine_id={hardware.uuid.replace('-', '')}",
-        ]
-        if not (self.directory / "image/xen").exists():
-            return [
-                ("-kernel", "image/kernel"),
-                ("-initrd", "image/initrd"),
-                ("-append", " ".join(["console=ttyS0", *kernel_arguments])),
-            ]
-        dom0 = hardware.memory // 2
-        xen_arguments = [
-            f"console=com1 com1=115200,8n1 loglvl=warning dom0_mem={dom0}M,max:{dom0}M",
-            "spec-ctrl=no xpti=no pv-l1tf=no bootscrub=no",
-        ]
-        # Multiboot: dom0's kernel, with its arguments, and its initramfs are modules.
-        return [
-            ("-kernel", "image/xen"),
-            ("-initrd", f"image/kernel console=hvc0 {' '.join(kernel_arguments)},image/initrd"),
-            ("-append", " ".join(xen_arguments)),
-        ]
-
-    def _emulator_command(self) -> list[str]:
-        hardware = self.hardware
-        limits = f"throttling.iops-total={hardware.disk_iops}"
-        limits += f",throttling.bps-total={hardware.disk_bps}"
-        link = "local.type=unix,local.path=../link{},remote.type=unix,remote.path=../link{}"
-        options = [
-            ("-accel", "tcg,tb-size=1024"),
-            ("-cpu", "qemu64,+svm,+npt,+pdpe1gb,+rdrand"),
-            ("-smp", f"{hardware.cpus},sockets={hardware.cpus}"),
-            ("-m", hardware.memory),
-            ("-uuid", hardware.uuid),
-            ("-display", "none"),
-            ("-serial", "file:console.log"),
-            ("-qmp", "unix:qmp,server=on,wait=off"),
-            *self._boot_options(),
-            ("-drive", "if=none,id=root,file=root.qcow2,cache=unsafe"),
-            ("-device", "virtio-blk-pci,drive=root"),
-            (
-                "-drive",
-                f"if=none,id=disk,file=../disk.img,format=raw,cache=unsafe,file.locking=off,{limits}",
-            ),
-            (
-                "-device",
-                "virtio-blk-pci,drive=disk,serial=lab-disk,request-merging=off,num-queues=1",
-            ),
-            ("-netdev", "user,id=ssh,restrict=on,hostfwd=tcp:127.0.0.1:22-:22"),
-            ("-device", "virtio-net-pci,netdev=ssh,romfile="),
-            ("-netdev", f"dgram,id=link,{link.format(hardware.number, 3 - hardware.number)}"),
-            (
-                "-device",
-                f"virtio-net-pci,netdev=link,romfile=,mac=02:00:00:00:01:0{hardware.number}",
-            ),
-        ]
-        for node in range(hardware.numa_nodes if hardware.numa_nodes > 1 else 0):
-            size = hardware.memory // hardware.numa_nodes
-            cpus = "".join(f",cpus={n}" for n in range(node, hardware.cpus, hardware.numa_nodes))
-            options += [
-                ("-object", f"memory-backend-ram,id=node{node},size={size}M"),
-                ("-numa", f"node,nodeid={node},memdev=node{node}{cpus}"),
-            ]
-        words = [str(word) for option in options for word in option]
-        return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *words]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.lab.errors import LabError
-from tests.lab.system import System
+from tests.lab.links import Links
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 LOGS = BUILD / "lab-logs"
@@ -23,7 +23,7 @@ def newest_package() -> Path:
     return max(packages, key=lambda path: path.stat().st_mtime)
 
 
-class Product(System):
+class Product(Links):
     def install(self, package: Path | str | None = None) -> None:
         """Install a package with apt, over any installed version."""
         path = Path(package or newest_package())

@@ -3,8 +3,17 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 from tests.lab.product import Product
+
+
+@dataclass(frozen=True)
+class Audit:
+    """The highest of a journal's writes on a disk, and up to ten complaints about its blocks."""
+
+    highest: int
+    bad: list[str]
 
 
 class Storage(Product):
@@ -29,9 +38,26 @@ class Storage(Product):
     def unthrottled(self) -> AbstractContextManager[None]:
         return self.throttled()
 
-    def create_volume_group(self) -> None:
-        with self.unthrottled():
-            self.run(["vgcreate", "lab", "/dev/vdb"])
+    def stamp(self, path: str) -> None:
+        """Fill a disk with valid blocks that no write of the `journal` workload has reached."""
+        self.run(["lab-journal", "stamp", path])
+
+    def audit(self, path: str) -> Audit:
+        """Check a stamped disk against the writes of a `journal` workload that has stopped."""
+        highest, *bad = self.run(["lab-journal", "audit", path]).stdout.splitlines()
+        return Audit(int(highest), bad)
+
+    def has_booted(self) -> bool:
+        return (self.directory / "booted").exists()
+
+    def finish_boot(self) -> None:
+        super().finish_boot()
+        if not self.has_booted() and (self.hardware.own_disk or self.hardware.number == 1):
+            with self.unthrottled():
+                self.run(["vgcreate", "lab", "/dev/vdb"])
+            # A test may pull the plug at once.
+            self.run(["sync"])
+        (self.directory / "booted").touch()
 
     def _create_backing(self, backing: str, size: int, name: str = "") -> str:
         create = {"lv": self._create_volume, "file": self._create_file}[backing]

@@ -78,11 +78,16 @@ class System(Machine):
         if not crash:
             self.power_off()
         self.stop()
-        self.start()
-        self.connect()
-        self.wait_for_boot()
+        self.power_on()
 
-    def wait_for_boot(self) -> None:
+    def power_on(self) -> None:
+        """Boot, unless the host is on."""
+        if not self.alive():
+            self.start()
+            self.finish_boot()
+
+    def finish_boot(self) -> None:
+        self.connect()
         self.run(["systemctl", "is-system-running", "--wait"], check=False, timeout=900)
 
     def save_logs(self, directory: Path) -> None:

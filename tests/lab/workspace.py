@@ -17,6 +17,10 @@ def kept(release: int, xen: bool = False) -> Path:
     return cache.directory() / f"kept-{'xen-' if xen else ''}{release}"
 
 
+def kept_cluster(release: int, xen: bool = False) -> Path:
+    return cache.directory() / f"kept-{'xen-' if xen else ''}cluster-{release}"
+
+
 @contextmanager
 def temporary() -> Iterator[Path]:
     """A directory that goes with the block, or on a later call if this process is killed."""

@@ -49,6 +49,9 @@ class XenGuest(Agent):
         specs = [disk.spec for disk in disks]
         boot = "bootloader  = 'pygrub'" if pygrub else self._direct_boot(type)
         self.config = xen_config.config_text(name, boot, vcpus, memory, specs, vifs)
+        if type == "pvh" and host.hardware.pvh:
+            # On a CPU that it shares with dom0, it can triple-fault.
+            self.config += f"cpus        = '{host.hardware.cpus}'\n"
         self.config += f"{extra}\n" if extra else ""
 
     def mac(self, index: int = 0) -> str:
@@ -126,6 +129,14 @@ class XenGuest(Agent):
         result = self.host.run(["xl", "restore", f"{SAVED}/{self.name}"], check=check)
         if wait and not result.returncode:
             self.wait_for_progress()
+        return result
+
+    def migrate(self, destination: XenHost, *flags: str, check: bool = True) -> Result:
+        """Migrate live. After a success, this object follows the guest to its new host."""
+        command = ["xl", "migrate", *flags, self.name, destination.name]
+        result = self.host.run(command, check=check)
+        if not result.returncode:
+            self.host = destination
         return result
 
     def workload(self, device: str) -> str:

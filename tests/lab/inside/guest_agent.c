@@ -6,7 +6,8 @@
  *     TAG reconnect DEVICE
  *     TAG reboot
  *
- * and answers each with "TAG BOOT UPTIME_MS" and a DEVICE:REQUESTS:BYTES:ERRORS for each device.
+ * and answers each with "TAG BOOT UPTIME_MS" and, for each device,
+ * DEVICE:REQUESTS:BYTES:ERRORS:LONGEST_MS.
  * Each argument DEVICE:WORKLOAD:DEPTH:FLOWS starts a workload at boot.
  */
 #define _GNU_SOURCE
@@ -27,6 +28,8 @@
 #include <termios.h>
 #include <time.h>
 
+#include "device.h"
+#include "journal_writer.h"
 #include "modules.h"
 #include "reconnect.h"
 
@@ -34,12 +37,7 @@ enum { MAX_DEVICES = 16, MAX_DEPTH = 64, SMALL = 4096, LARGE = 1 << 20 };
 enum { SINK_PORT = 9, SOURCE_PORT = 19 };
 #define BRIDGE_ADDRESS "198.18.0.1"
 
-/* Shared between the agent and the workers, which are one process group for each device. */
-static struct device {
-	char name[16];
-	pid_t worker;
-	_Atomic unsigned long requests, bytes, errors;
-} *devices;
+static struct device *devices;
 
 static int file_ends_with(const char *path, const char *suffix)
 {
@@ -81,6 +79,15 @@ static int open_disk(const char *name)
 	return disk;
 }
 
+static int wait_for_disk(const char *name)
+{
+	int disk;
+
+	while ((disk = open_disk(name)) < 0)
+		usleep(300000);
+	return disk;
+}
+
 /* One huge page where possible, so that no layer below has to split a large request. */
 static char *contiguous_buffer(void)
 {
@@ -99,8 +106,7 @@ static void use_disk(struct device *device, const char *workload, int depth)
 	struct iocb requests[MAX_DEPTH], *batch[MAX_DEPTH];
 	aio_context_t context = 0;
 
-	while ((disk = open_disk(device->name)) < 0)
-		usleep(300000);
+	disk = wait_for_disk(device->name);
 	blocks = lseek(disk, 0, SEEK_END) / size;
 	memset(buffer, 0x5a, size);
 	syscall(SYS_io_setup, depth, &context);
@@ -214,15 +220,30 @@ static void split(int flows)
 		pin(0, flow % CPU_COUNT(&cpus));
 }
 
+static void end_worker(struct device *device)
+{
+	unsigned long deadline = milliseconds() + 1000 * PATIENCE;
+
+	if (!device->worker)
+		return;
+	while (device->journalling && !kill(device->worker, SIGTERM) && milliseconds() < deadline)
+		usleep(20000);
+	kill(-device->worker, SIGKILL);
+	device->worker = 0;
+}
+
 static void work(const char *name, const char *workload, int depth, int flows)
 {
 	struct device *device = find(name);
 	int network = !strncmp(name, "eth", 3);
 	pid_t worker;
 
-	if (device->worker)
-		kill(-device->worker, SIGKILL);
-	device->worker = 0;
+	end_worker(device);
+	if ((device->journalling = !strcmp(workload, "journal"))) {
+		device->requests = device->journalled;
+		device->longest_ms = 0;
+		flows = 1;
+	}
 	if (!strcmp(workload, "idle"))
 		return;
 	/* On demand, because each module adds to the boot of every guest. */
@@ -236,6 +257,8 @@ static void work(const char *name, const char *workload, int depth, int flows)
 	split(flows);
 	if (network)
 		use_network(device, workload);
+	else if (device->journalling)
+		write_journal(device, wait_for_disk(name));
 	else
 		use_disk(device, workload, depth < MAX_DEPTH ? depth : MAX_DEPTH);
 	_exit(1);
@@ -243,12 +266,9 @@ static void work(const char *name, const char *workload, int depth, int flows)
 
 static void answer(const char *tag, long boot)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	printf("%s %ld %ld", tag, boot, now.tv_sec * 1000 + now.tv_nsec / 1000000);
+	printf("%s %ld %lu", tag, boot, milliseconds());
 	for (struct device *d = devices; d < devices + MAX_DEVICES && *d->name; d++)
-		printf(" %s:%lu:%lu:%lu", d->name, d->requests, d->bytes, d->errors);
+		printf(" %s:%lu:%lu:%lu:%lu", d->name, d->requests, d->bytes, d->errors, d->longest_ms);
 	printf("\n");
 	fflush(stdout);
 }
