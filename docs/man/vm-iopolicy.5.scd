@@ -276,6 +276,13 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	Where the guests' xl configs are; each folder's auto subfolder counts too. With [], none
 	is read or edited. Default: [/etc/xen]. Value: a list of absolute paths.
 
+*migration*
+	Guests that come from other hosts.
+
+*migration.address*
+	This host's IP address on the network over which guests' disks and memory arrive. Default:
+	the one at which ssh has reached it. Value: an IP address.
+
 ; End of generated keys
 
 ## Not supported by this release

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 LOCK_DEADLINE = 120.0
 
 
-def write_atomically(path: str, data: bytes) -> None:
+def write_atomically(path: str, data: bytes, mode: int = 0o666) -> None:
     """After a crash or power cut, `path` holds all of the old content or all of the new."""
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
     draft = os.path.join(folder, f".{name}.{os.getpid()}")
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -31,6 +31,10 @@ def write_atomically(path: str, data: bytes) -> None:
     except OSError:
         remove(draft)
         raise
+    flush_folder(folder)
+
+
+def flush_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
@@ -53,6 +57,12 @@ def remove(path: str) -> None:
         return
 
 
+def remove_durably(path: str) -> None:
+    if os.path.lexists(path):
+        remove(path)
+        flush_folder(os.path.dirname(path))
+
+
 def remove_drafts(path: str) -> None:
     """Those that killed writers have left. Only for a caller that has locked out the living."""
     folder, name = os.path.split(path)
@@ -61,10 +71,10 @@ def remove_drafts(path: str) -> None:
             remove(os.path.join(folder, entry))
 
 
-def write_record(path: str, version: int, record: dict[str, Any]) -> None:
+def write_record(path: str, version: int, record: dict[str, Any], mode: int = 0o666) -> None:
     import json
 
-    write_atomically(path, json.dumps({"version": version, **record}).encode() + b"\n")
+    write_atomically(path, json.dumps({"version": version, **record}).encode() + b"\n", mode)
 
 
 def read_record(path: str, version: int) -> dict[str, Any] | None:

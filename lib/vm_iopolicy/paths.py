@@ -6,6 +6,7 @@ import os
 
 CONFIG_DIR = "/etc/vm-iopolicy"
 STATE_DIR = "/var/lib/vm-iopolicy"
+RUN_DIR = "/run/vm-iopolicy"
 LEDGER = "host.json"
 
 

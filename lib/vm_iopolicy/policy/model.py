@@ -232,10 +232,18 @@ class Xen(Section):
     ] = None
 
 
+class Migration(Section):
+    address: Annotated[
+        values.Address | None,
+        Doc(
+            "This host's IP address on the network over which guests' disks and memory arrive. "
+            "Default: the one at which ssh has reached it."
+        ),
+    ] = None
+
+
 class Host(Versioned):
     """This host's disks, CPUs and habits, in host.yaml."""
-
-    later: ClassVar = ("migration",)
 
     apply: Annotated[
         values.Apply | None,
@@ -247,6 +255,7 @@ class Host(Versioned):
         Doc("The host's physical disks, by path.", selector=(values.DevicePath, "PATH")),
     ] = None
     xen: Annotated[Xen | None, Doc("Guests that xl starts.")] = None
+    migration: Annotated[Migration | None, Doc("Guests that come from other hosts.")] = None
 
 
 MODELS: dict[str, type[Section]] = {

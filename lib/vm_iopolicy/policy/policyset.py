@@ -10,6 +10,7 @@ from vm_iopolicy.policy.problems import Fault, Problem
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from vm_iopolicy.policy.resolved import Policy
@@ -36,8 +37,12 @@ def empty() -> Compiled:
 
 
 class PolicySet:
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(
+        self, compiled: Compiled, travelled: Callable[[str], PolicySet | None] = lambda _: None
+    ) -> None:
+        """`travelled` finds the files that came with a domain from another host."""
         self.compiled = compiled
+        self._travelled = travelled
         host: Any = compiled["host"]
         self.host: HostSettings = host
         self.problems = [Problem(*packed) for packed in compiled["problems"]]
@@ -47,13 +52,19 @@ class PolicySet:
         self._verdicts: dict[str, list[Violation]] | None = None
 
     def concerns(self, name: str, uuid: str | None) -> bool:
+        return self.has_own(name, uuid) or self._travelled(name) is not None
+
+    def has_own(self, name: str, uuid: str | None) -> bool:
         return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
 
     def resolve(self, name: str, uuid: str | None) -> Policy | None:
         """None for a domain that no file matches. Raises Refused if its files are at fault."""
         if path := self.compiled["blocked"].get(name):
             raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
-        return self.combine(self.matching(name, uuid))
+        matching = self.matching(name, uuid)
+        if not matching and (travelled := self._travelled(name)):
+            return travelled.resolve(name, uuid)
+        return self.combine(matching)
 
     def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """The path and pattern of each match that none of these names and UUIDs answers to."""

@@ -28,7 +28,8 @@ class Policy:
         group = [group_file(own["group"].value)] if "group" in own else []
         self._group_weight = present(layering.settle_scope(group, DOMAIN)).get("io.weight")
         self.group_weight: int | None = self._group_weight.value if self._group_weight else None
-        self.files = list(dict.fromkeys(file["path"] for file in layers + group))
+        self.texts = {file["path"]: file["text"] for file in layers + group}
+        self.files = list(self.texts)
         self.settings: DomainSettings = _plain(
             {"io.io_class" if key == "io.class" else key: entry for key, entry in own.items()}
         )

@@ -54,8 +54,13 @@ class Xen(TypedDict, total=False):
     configs: list[str]  # Absolute paths of folders. Empty means that no config is read or edited.
 
 
+class Migration(TypedDict, total=False):
+    address: str
+
+
 class HostSettings(TypedDict, total=False):
     apply: Literal["auto", "manual"]
     io_cpus: list[int]
     disks: dict[str, HostDisk]
     xen: Xen
+    migration: Migration

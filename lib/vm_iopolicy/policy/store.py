@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import time
 
-from vm_iopolicy.policy import cache, layout
+from vm_iopolicy.policy import cache, layout, travelled
 from vm_iopolicy.policy.policyset import PolicySet, empty
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from vm_iopolicy.paths import Paths
+    from vm_iopolicy.policy.shapes import Compiled
 
 __all__ = [
     "PolicySet",
@@ -26,30 +29,30 @@ def load(paths: Paths) -> PolicySet:
     """Never fails: whatever went wrong is among the result's problems."""
     cached = cache.read(paths)
     if cached and _is_current(cached, paths):
-        return PolicySet(cached.compiled)
+        return _in_force(cached.compiled, paths, load)
     from vm_iopolicy.policy import refresh
 
-    return PolicySet(refresh.load(paths, lambda cached: _is_current(cached, paths)))
+    return _in_force(refresh.load(paths, lambda cached: _is_current(cached, paths)), paths, load)
 
 
 def last_loaded(paths: Paths) -> PolicySet:
     """For a caller that cannot wait for `load`."""
     cached = cache.read(paths)
-    return PolicySet(cached.compiled if cached else empty())
+    return _in_force(cached.compiled if cached else empty(), paths, last_loaded)
 
 
 def accept(paths: Paths) -> PolicySet:
     """Takes the current files, even under `apply: manual`. Raises if that cannot be recorded."""
     from vm_iopolicy.policy import refresh
 
-    return _settled(paths) or PolicySet(refresh.accept(paths))
+    return _in_force(_settled(paths) or refresh.accept(paths), paths, load)
 
 
 def preview(paths: Paths) -> PolicySet:
     """What accept would give. Writes nothing."""
     from vm_iopolicy.policy import refresh
 
-    return _settled(paths) or PolicySet(refresh.preview(paths))
+    return _in_force(_settled(paths) or refresh.preview(paths), paths, preview)
 
 
 def fingerprint(paths: Paths) -> bytes:
@@ -60,14 +63,22 @@ def watched_folders(paths: Paths) -> list[str]:
     return layout.watched_folders(paths.config)
 
 
+def _in_force(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
+    def find(name: str) -> PolicySet | None:
+        own = travelled.find(paths, name)
+        return PolicySet(read(own).compiled) if own else None
+
+    return PolicySet(compiled, find)
+
+
 def _is_current(cached: cache.Cached, paths: Paths) -> bool:
     if cached.retry_at and time.time() >= cached.retry_at:
         return False
     return cached.code + cached.files == fingerprint(paths)
 
 
-def _settled(paths: Paths) -> PolicySet | None:
+def _settled(paths: Paths) -> Compiled | None:
     cached = cache.read(paths)
     if not cached or cached.retry_at or cached.compiled["waiting"]:
         return None
-    return PolicySet(cached.compiled) if _is_current(cached, paths) else None
+    return cached.compiled if _is_current(cached, paths) else None

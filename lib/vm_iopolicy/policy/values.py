@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 from typing import Any, ClassVar
 
 from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
@@ -117,6 +118,25 @@ class DevicePath(Name):
 class Folder(Name):
     noun, pattern = "the absolute path of a folder", r"/[^\x00\n]{0,1024}"
     hint = "start the path with /, as in /etc/xen"
+
+
+class Address(Name):
+    noun, pattern = "an IP address", "[0-9A-Fa-f:.]{2,45}"
+    hint = "use one of this host's own, as `ip address` shows them, without a port or a prefix"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        return super().schemas()[:1]
+
+    @classmethod
+    def parse(cls, value: object) -> str:
+        try:
+            address = ipaddress.ip_address(str(super().parse(value)))
+        except ValueError:
+            raise cls.mismatch(value, cls.hint) from None
+        if address.is_unspecified:
+            raise cls.mismatch(value, cls.hint)
+        return str(address)
 
 
 class Folders(Form):

@@ -1,0 +1,78 @@
+"""Policies that came with migrated guests. Each is a config directory in the state directory.
+
+One counts only while none of this host's own files matches its domain.
+"""
+
+from __future__ import annotations
+
+import os
+
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import layout
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+
+FOLDER = "travelled"
+
+
+def find(paths: Paths, name: str) -> Paths | None:
+    """On every hook's path."""
+    if not os.path.isdir(paths.in_state(FOLDER)):
+        return None
+    own = _paths(paths, name)
+    return own if os.path.isdir(own.config) else None
+
+
+def pack(policy: Policy) -> dict[str, str]:
+    """Each file's text, by its path in a config directory. Every host has the shipped profiles."""
+    return {
+        "/".join(path.split("/")[-2:]): text
+        for path, text in policy.texts.items()
+        if not path.startswith(f"{layout.SHIPPED}/")
+    }
+
+
+def receive(paths: Paths, name: str, texts: dict[str, str]) -> None:
+    discard(paths, name)
+    unpack(paths.config, _paths(paths, name).config, texts)
+
+
+def unpack(config: str, folder: str, texts: dict[str, str]) -> None:
+    """This host's rules hold for it too, and so does its own weight for a group that it knows."""
+    from vm_iopolicy import files
+    from vm_iopolicy.errors import Refused
+
+    groups = os.path.join(config, layout.GROUPS)
+    known = {layout.stem(each): each for each in layout.listing(groups, layout.SUFFIXES)}
+    for path, text in texts.items():
+        kind, _, file = path.partition("/")
+        if kind not in (layout.DOMAINS, layout.PROFILES, layout.GROUPS) or "/" in file:
+            raise Refused(f"{path!r} is not the name of a policy file")
+        if kind == layout.GROUPS and (own := known.get(layout.stem(file))):
+            os.makedirs(os.path.join(folder, kind), exist_ok=True)
+            os.symlink(os.path.join(groups, own), os.path.join(folder, kind, own))
+        else:
+            files.write_atomically(os.path.join(folder, path), text.encode())
+    if os.path.isdir(rules := os.path.join(config, layout.RULES)):
+        os.symlink(rules, os.path.join(folder, layout.RULES))
+
+
+def discard(paths: Paths, name: str) -> None:
+    import contextlib
+    import shutil
+
+    from vm_iopolicy.policy import cache
+
+    own = _paths(paths, name)
+    for folder in (own.config, os.path.dirname(cache.path(own))):
+        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.rmdir(paths.in_state(FOLDER))
+
+
+def _paths(paths: Paths, name: str) -> Paths:
+    from vm_iopolicy.engine.notes import file_name
+
+    return Paths(paths.in_state(FOLDER, file_name(name)), paths.state)
