@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from vm_iopolicy.engine import bars
 from vm_iopolicy.paths import LEDGER, Paths
 
 TYPE_CHECKING = False
@@ -47,6 +48,13 @@ class Guard:
             refuses = policy.settings.get("on_failure", "refuse") == "refuse"
             self.raise_if(policy.settings.get("strict", False) or (before_start and refuses))
         return policy
+
+
+def is_barred(paths: Paths, name: str, guard: Guard) -> str | None:
+    """Why the domain must not start here, whatever its policy."""
+    why = bars.reason(paths, name)
+    guard.raise_if(why is not None)
+    return why
 
 
 def has_business(paths: Paths, claim: str) -> bool:

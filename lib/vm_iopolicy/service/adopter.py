@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vm_iopolicy import log
+from vm_iopolicy.engine import bars
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, Refused, Unreachable
 from vm_iopolicy.hypervisors.xen import arrivals, enforce, identity, observe, phases, xenstore
@@ -123,7 +124,7 @@ class Adopter:
     def _confirm(
         self, store: xenstore.Store, waiting: dict[str, bool], demands: Demands | None
     ) -> list[str]:
-        if waiting and demands:
+        if waiting and demands and not bars.reason(self._paths, demands.machine.name):
             with suppress(Refused):
                 phases.vet(demands)
                 phases.forget_incident(self._paths, enforce.key_of(demands.machine.name))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard, has_business
+from vm_iopolicy.hypervisors.guard import Guard, has_business, is_barred
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.paths import Paths
 
@@ -27,6 +27,9 @@ def main(paths: Paths, name: str, phase: str) -> int:
 
                 phases.release(paths, name, uuid)
             return 0
+        if phase != "started" and (why := is_barred(paths, name, guard)):
+            print(f"vm-iopolicy: {name} cannot start here: {why}", file=sys.stderr)
+            return 1
         from vm_iopolicy.policy import store
 
         policies = store.load(paths)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard, has_business
+from vm_iopolicy.hypervisors.guard import Guard, has_business, is_barred
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, deadline, identity, xenstore
 from vm_iopolicy.paths import Paths
 
@@ -56,6 +56,9 @@ def _run(
         guard.say("T")
     if not who:
         return 0
+    if why := is_barred(paths, who.name, guard):
+        fail(store, node, f"{who.name} can neither start nor get a device here: {why}")
+        return 1
 
     from vm_iopolicy.policy import store as policy_store
 
