@@ -9,7 +9,7 @@ class CommandFailed(Error):
     pass
 
 
-def run(*argv: str, timeout: float = 60, package: str | None = None, feed: str = "") -> str:
+def run(*argv: str, timeout: float | None = 60, package: str | None = None, feed: str = "") -> str:
     """The command's output. `package` is the Debian package to suggest when it is missing."""
     import subprocess  # Costs a third of a bare interpreter start, and most hooks run nothing.
 

@@ -71,6 +71,19 @@ def revise(config: Config, wanted: Wanted) -> str:
     return result.text
 
 
+def repoint(config: Config, vdev: str, device: str) -> str:
+    """The text with our edits taken back, and this disk on a block device. Raises Refused."""
+    base = own(config)
+    literals = {}
+    for at, disk in enumerate(base.disks):
+        if disk.vdev == vdev:
+            options = [f"script={disk.script}"] if disk.script else []
+            options += ["no-discard"] if disk.discard is False else []
+            access = "w" if disk.writable else "r"
+            literals[at] = f"'{','.join([*options, f'phy:{device}', vdev, access])}'"
+    return Config(_splice(base, literals), config.origin).text
+
+
 @contextmanager
 def _editing(config: Config, at: int) -> Iterator[None]:
     """Puts the disk's place before a refusal."""

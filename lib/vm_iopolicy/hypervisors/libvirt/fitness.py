@@ -1,0 +1,139 @@
+"""Whether this host could run a QEMU domain that another has described. Changes nothing."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.host import hugepages, kernel
+from vm_iopolicy.hypervisors.libvirt import describe, originals, portrait, render, xmltree
+from vm_iopolicy.hypervisors.libvirt.connection import api
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
+from vm_iopolicy.hypervisors.mover import OFF, Portrait
+from vm_iopolicy.storage import spell_size
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+
+def objections(
+    handle: Any, guest: Portrait, policy: Policy | None, host: HostSettings
+) -> Iterator[str]:
+    for other in handle.listAllDomains():
+        if guest.name == other.name() or guest.uuid == other.UUIDString():
+            yield f"the domain {other.name()} has its name or UUID"
+    definitions = portrait.definitions(guest)
+    theirs, ours = (_root(xml) for xml in (guest.details["host"], handle.getCapabilities()))
+    if text(child(theirs, "host", "uuid")) == text(child(ours, "host", "uuid")):
+        yield "both hosts have the same UUID; set host_uuid in /etc/libvirt/libvirtd.conf"
+    for definition in definitions:
+        yield from _machine(ours, definition)
+        yield from _networks(handle, definition)
+        for tag in ("kernel", "initrd", "loader"):
+            if (path := text(child(definition.root, "os", tag))) and not os.path.exists(path):
+                yield f"its {tag} {path} is missing"
+    if guest.state != OFF:
+        if not any(_machine(ours, definitions[0])):
+            yield from _cpu(handle, definitions[0], theirs, ours)
+        yield from _memory(arriving(definitions[0], policy, host), guest.memory, policy)
+
+
+def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
+    """As the hook will rewrite it. Raises Refused."""
+    revision = render.revise(definition, policy, host, render.ARRIVING)
+    revision.check()
+    revision.write_to(definition)
+    return definition
+
+
+def _machine(capabilities: Element, definition: Definition) -> Iterator[str]:
+    kind, arch, machine = _platform(definition)
+    offers = [
+        each
+        for guest in children(capabilities, "guest")
+        for each in children(guest, "arch")
+        if each.get("name") == arch
+    ]
+    emulator = text(child(definition.devices, "emulator"))
+    if not any(domain.get("type") == kind for each in offers for domain in each.iter("domain")):
+        yield f"libvirt cannot run {kind} domains for {arch}"
+    elif emulator and not os.path.exists(emulator):
+        yield f"its emulator {emulator} is missing"
+    elif machine not in (text(offer) for each in offers for offer in each.iter("machine")):
+        yield f"QEMU does not have the machine type {machine}"
+
+
+def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) -> Iterator[str]:
+    cpu = child(definition.root, "cpu")
+    if cpu is None:
+        return
+    if cpu.get("mode") in ("host-passthrough", "maximum"):
+        if lacking := sorted(_traits(theirs) - _traits(ours)):
+            yield f"it uses its host's CPU as it is, and this one lacks {', '.join(lacking)}"
+        return
+    kind, arch, machine = _platform(definition)
+    emulator = text(child(definition.devices, "emulator"))
+    fail = api.VIR_CONNECT_COMPARE_CPU_FAIL_INCOMPATIBLE
+    try:
+        handle.compareHypervisorCPU(emulator, arch, machine, kind, _required(cpu), fail)
+    except api.libvirtError as error:
+        if error.get_error_code() == api.VIR_ERR_CPU_INCOMPATIBLE:
+            yield str(error)
+
+
+def _required(cpu: Element) -> str:
+    bare = Element("cpu", {"mode": "custom", "match": "exact"})
+    bare.extend(each for each in children(cpu) if each.tag in ("model", "vendor", "feature"))
+    return xmltree.serialise(bare)
+
+
+def _traits(capabilities: Element) -> set[str]:
+    cpu = child(capabilities, "host", "cpu")
+    found = {each.get("name", "") for each in children(cpu, "feature")}
+    return found | {f"the {tag} {text(child(cpu, tag))}" for tag in ("vendor", "model")}
+
+
+def _networks(handle: Any, definition: Definition) -> Iterator[str]:
+    for nic in definition.nics.values():
+        kind = nic.get("type")
+        if kind == "network" and (name := attribute(nic, "source", "network")):
+            if name not in handle.listNetworks():
+                yield f"the network {name} is missing or not started"
+        elif kind in ("bridge", "direct"):
+            name = attribute(nic, "source", "bridge" if kind == "bridge" else "dev")
+            if name not in kernel.entries("/sys/class/net"):
+                yield f"the {'bridge' if kind == 'bridge' else 'interface'} {name} is missing"
+
+
+def _memory(definition: Definition, memory: int, policy: Policy | None) -> Iterator[str]:
+    grows = bool(policy and policy.settings.get("hugepages"))
+    grows = grows or "hugepages" in originals.read(definition)
+    wanted: Counter[int] = Counter()
+    for demand in describe.page_demands(definition):
+        wanted[demand.size] += demand.pages
+    for size, pages in wanted.items():
+        spelled = hugepages.spell_size(size)
+        if not hugepages.supported(size):
+            yield f"it needs {spelled} hugepages, which this CPU or kernel does not have"
+            continue
+        free = min(pages, hugepages.available(size))
+        memory -= size * (free if grows else pages)
+        if free < pages and not grows:
+            yield f"it needs {pages} hugepages of {spelled}, and {free} are free"
+    if memory > (spare := hugepages.spare_memory()):
+        yield f"it needs {spell_size(memory)} of memory, and {spell_size(spare)} is spare"
+
+
+def _platform(definition: Definition) -> tuple[str | None, str | None, str | None]:
+    system = child(definition.root, "os")
+    arch, machine = (attribute(system, "type", name) for name in ("arch", "machine"))
+    return definition.root.get("type"), arch, machine
+
+
+def _root(xml: str) -> Element:
+    return children(xmltree.parse(xml, "libvirt's capabilities"))[0]

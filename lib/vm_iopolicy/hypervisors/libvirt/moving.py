@@ -1,0 +1,264 @@
+"""Moving QEMU domains, and changing their disks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from vm_iopolicy.engine import assess, notes
+from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.host import hugepages
+from vm_iopolicy.hypervisors.libvirt import describe, fitness, portrait
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xmltree import child, children
+from vm_iopolicy.hypervisors.mover import (
+    IN_TRANSIT,
+    OFF,
+    PAUSED,
+    RUNNING,
+    SSH,
+    Departure,
+    Passage,
+    Portrait,
+    Traffic,
+)
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store
+from vm_iopolicy.threads import in_background
+
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.findings import Finding
+    from vm_iopolicy.policy.resolved import Policy
+
+MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
+JOB_PATIENCE = 60.0
+
+
+@functools.cache
+def _pump_events() -> None:
+    def pump() -> None:
+        while True:
+            api.virEventRunDefaultImpl()
+
+    api.virEventRegisterDefaultImpl()
+    in_background(pump)
+
+
+class QemuMover:
+    hypervisor = portrait.HYPERVISOR
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._changed = threading.Event()
+        self._stopped_at: dict[str, float] = {}
+        _pump_events()
+        self._connection = self._connect()
+
+    def names(self) -> list[str]:
+        return [domain.name for domain in self._live().domains()]
+
+    def portray(self, name: str) -> Portrait:
+        with self._domain(name) as domain:
+            return portrait.portray(domain, _state(domain))
+
+    def state(self, name: str) -> str:
+        with suppress(Gone), self._domain(name) as domain:
+            return _state(domain)
+        return OFF
+
+    def is_defined(self, name: str) -> bool:
+        with suppress(Gone), self._domain(name) as domain:
+            return bool(domain.handle.isPersistent())
+        return False
+
+    def repoint(self, name: str, disk: str, device: str) -> None:
+        with self._domain(name) as domain, notes.lock(self._paths, domain.uuid):
+            definition = Definition(domain.stored_xml() or "")
+            element, editor = definition.disks[disk], definition.editor
+            element.set("type", "block")
+            editor.ensure(element, "driver").set("type", "raw")
+            for backing in children(element, "backingStore"):
+                editor.remove(backing)
+            editor.ensure(element, "source").attrib = {"dev": device}
+            domain.define(definition)
+
+    def resized(self, name: str, device: str, size: int) -> None:
+        with suppress(Gone), self._domain(name) as domain:
+            if xml := domain.live_xml():
+                definition = Definition(xml)
+                for disk in describe.disks_of(definition):
+                    driver = child(definition.disks[disk.name], "driver")
+                    is_raw = driver is not None and driver.get("type") == "raw"
+                    if is_raw and os.path.realpath(disk.path or "/") == os.path.realpath(device):
+                        domain.handle.blockResize(
+                            disk.name, size, api.VIR_DOMAIN_BLOCK_RESIZE_BYTES
+                        )
+
+    def obstacles(self, guest: Portrait, suspend: bool, copying: bool) -> list[str]:
+        found = list(portrait.obstacles(guest))
+        if suspend:
+            found.append("can move live; --suspend is for Xen")
+        with self._domain(guest.name) as domain:
+            return found + list(filter(None, [domain.occupation()]))
+
+    def send(
+        self, guest: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
+    ) -> Departure:
+        self._stopped_at.pop(guest.name, None)
+        with self._domain(guest.name) as domain, closing(_remote(passage.host)) as there:
+            parameters, flags = _parameters(guest, passage)
+            moving: Future[Any] = in_background(domain.handle.migrate3, there, parameters, flags)
+            while not moving.done():
+                with suppress(api.libvirtError, TimeoutError):
+                    moving.exception(0.5)
+                if not moving.done() and not watch(_traffic(domain)):
+                    with suppress(api.libvirtError):
+                        domain.handle.abortJob()
+            arrived = moving.result()
+            done: dict[str, int] = {}
+            with suppress(api.libvirtError):
+                done = arrived.jobStats(api.VIR_DOMAIN_JOB_STATS_COMPLETED)
+        downtime = done["downtime"] / 1000 if "downtime" in done else None
+        return Departure(done.get("memory_processed"), self._stopped_at.get(guest.name), downtime)
+
+    def wake(self, guest: Portrait) -> None:
+        give_up = time.monotonic() + JOB_PATIENCE
+        with suppress(Gone), self._domain(guest.name) as domain:
+            while domain.handle.isActive() and domain.occupation():
+                if time.monotonic() > give_up:
+                    raise Error(f"{guest.name} {domain.occupation()}")
+                with suppress(api.libvirtError):
+                    domain.handle.abortJob()
+                time.sleep(0.5)
+            if _state(domain) == IN_TRANSIT and guest.state == RUNNING:
+                domain.handle.resume()
+
+    def remove(self, guest: Portrait) -> None:
+        keep = api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | api.VIR_DOMAIN_UNDEFINE_KEEP_TPM
+        with suppress(Gone), self._domain(guest.name) as domain:
+            if domain.handle.isPersistent() and domain.uuid == guest.uuid:
+                domain.handle.undefineFlags(keep)
+
+    def spare_memory(self) -> int:
+        size = hugepages.default_size()
+        return hugepages.spare_memory() + size * hugepages.available(size)
+
+    def objections(self, guest: Portrait, policy: Policy | None) -> list[str]:
+        with translated():
+            host = store.load(self._paths).host
+            return list(fitness.objections(self._live().handle, guest, policy, host))
+
+    def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
+        host = store.load(self._paths).host
+        seen = describe.guest_of(portrait.definitions(guest)[0], running=False)
+        disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
+        settings = assess.assess(seen._replace(disks=disks), policy, assess.Host(host, self._paths))
+        return [setting.expectation() for setting in settings]
+
+    def await_change(self, name: str, seconds: float) -> None:
+        self._changed.wait(seconds)
+        self._changed.clear()
+
+    def resume(self, name: str) -> None:
+        with self._domain(name) as domain:
+            domain.handle.resume()
+
+    def start(self, guest: Portrait) -> None:
+        if guest.details["stored"]:
+            with self._domain(guest.name) as domain:
+                domain.handle.create()
+        else:
+            with translated():
+                self._live().handle.createXML(guest.details["live"])
+
+    def conceal(self, guest: Portrait) -> None:
+        """The hook sees every start."""
+
+    def reveal(self, guest: Portrait) -> None:
+        """Nothing was concealed."""
+
+    def install(self, guest: Portrait) -> None:
+        if stored := guest.details["stored"]:
+            with translated(), notes.lock(self._paths, guest.uuid or ""):
+                self._live().handle.defineXML(stored).setAutostart(guest.details["autostart"])
+            # libvirt does not flush the folder, and the source is about to delete its own.
+            os.sync()
+
+    def destroy(self, name: str) -> None:
+        try:
+            with self._domain(name) as domain:
+                if domain.handle.isActive():
+                    domain.handle.destroy()
+        except Error:
+            if self.state(name) != OFF:
+                raise
+
+    def _connect(self) -> Connection:
+        connection = Connection()
+        lifecycle = api.VIR_DOMAIN_EVENT_ID_LIFECYCLE
+        connection.handle.domainEventRegisterAny(None, lifecycle, self._on_event, None)
+        return connection
+
+    def _live(self) -> Connection:
+        if not self._connection.handle.isAlive():
+            self._connection = self._connect()
+        return self._connection
+
+    def _on_event(self, _: Any, handle: Any, event: int, *_more: Any) -> None:
+        if event == api.VIR_DOMAIN_EVENT_SUSPENDED:
+            self._stopped_at.setdefault(handle.name(), time.monotonic())
+        self._changed.set()
+
+    @contextmanager
+    def _domain(self, name: str) -> Iterator[Domain]:
+        connection = self._live()
+        with translated():
+            yield Domain(connection, connection.handle.lookupByName(name))
+
+
+def _state(domain: Domain) -> str:
+    state, reason = domain.handle.state()
+    if state == api.VIR_DOMAIN_PAUSED:
+        return IN_TRANSIT if reason in MIGRATING else PAUSED
+    return OFF if state == api.VIR_DOMAIN_SHUTOFF else RUNNING
+
+
+def _bracketed(host: str) -> str:
+    user, at, name = host.rpartition("@")
+    return f"{user}{at}[{name}]" if ":" in name else host
+
+
+def _remote(host: str) -> Any:
+    there = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
+    there.setKeepAlive(5, 5)
+    return there
+
+
+def _parameters(guest: Portrait, passage: Passage) -> tuple[dict[str, Any], int]:
+    parameters: dict[str, Any] = {"migrate_uri": f"tcp://{_bracketed(passage.address)}"}
+    if passage.bandwidth:
+        parameters["bandwidth"] = max(1, passage.bandwidth >> 20)
+    flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
+    if passage.copied is None:
+        return parameters, flags | api.VIR_MIGRATE_PAUSED
+    # The definition is then the lasting sign that the whole guest has arrived.
+    flags |= api.VIR_MIGRATE_PERSIST_DEST
+    if passage.copied:
+        parameters["migrate_disks"] = passage.copied
+        flags |= api.VIR_MIGRATE_NON_SHARED_DISK | api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
+    return parameters, flags
+
+
+def _traffic(domain: Domain) -> Traffic | None:
+    with suppress(api.libvirtError, KeyError):
+        job = domain.handle.jobStats()
+        return Traffic(job["data_processed"], job["data_total"])
+    return None

@@ -1,0 +1,121 @@
+"""A Xen guest as the source of a migration describes it, and whether a host could run it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.mover import OFF, Drive, Portrait
+from vm_iopolicy.hypervisors.xen import machine, toolstack
+from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, PHY, Disk, Machine
+from vm_iopolicy.storage import MIB, spell_size
+
+HYPERVISOR = "xen"
+SAVED = "/var/lib/xen/save"
+
+
+def portray(
+    name: str,
+    uuid: str | None,
+    state: str,
+    live: Machine | None,
+    configs: list[Config],
+    links: list[str],
+) -> Portrait:
+    built = toolstack.configuration(live.domid) if live and live.domid else {}
+    drives: dict[tuple[str, str], Drive] = {}
+    for seen in [*filter(None, [live]), *map(machine.of_config, configs)]:
+        for disk in seen.disks:
+            drives.setdefault((disk.name, disk.target), _drive(disk, seen))
+    bridges = [nic.get("bridge") for nic in built.get("nics", [])]
+    bridges += [nic.get("bridge") for config in configs for nic in config.nics]
+    boot = [built.get("b_info", {}).get(key) for key in ("kernel", "ramdisk")]
+    boot += [config.string(key) for config in configs for key in ("kernel", "ramdisk")]
+    loaded = built.get("b_info", {}).get("bootloader") or any(
+        c.string("bootloader") for c in configs
+    )
+    host = toolstack.info()
+    return Portrait(
+        HYPERVISOR,
+        name,
+        uuid,
+        state,
+        built.get("b_info", {}).get("target_memkb", 0) << 10,
+        list(drives.values()),
+        ["has a saved image; restore it"] if name in kernel.entries(SAVED) and not live else [],
+        {
+            "configs": {config.origin: config.text for config in configs},
+            "links": {link: os.path.realpath(link) for link in links},
+            "type": built.get("c_info", {}).get("type"),
+            "passthrough": bool(built.get("pcidevs") or built.get("usbdevs")),
+            "own_cpu": bool(built.get("b_info", {}).get("cpuid")),
+            "bridges": sorted({each for each in bridges if each}),
+            "boot": [] if loaded else sorted({each for each in boot if each}),
+            "host": {
+                key: host.get(key, "") for key in ("xen_major", "xen_minor", "hw_caps", "virt_caps")
+            },
+        },
+    )
+
+
+def obstacles(guest: Portrait, suspend: bool) -> Iterator[str]:
+    details = guest.details
+    if details["passthrough"]:
+        yield "has a device of the host's passed through; detach it"
+    if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
+        yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
+    can_log_writes = "shadow" in details["host"]["virt_caps"].split()
+    if details["type"] == "pv" and not (suspend or can_log_writes):
+        yield (
+            "is a PV guest, which this Xen cannot migrate live: it has no shadow paging. "
+            "With --suspend its disks move live, and it stops while its memory does"
+        )
+
+
+def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
+    details = guest.details
+    for bridge in details["bridges"]:
+        if not {*machine.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
+            yield f"the bridge {bridge} is missing"
+    yield from (f"{path} is missing" for path in details["boot"] if not os.path.exists(path))
+    if guest.state == OFF:
+        return
+    theirs = details["host"]
+    if _version(host) < _version(theirs):
+        yield f"Xen {host['xen_major']}.{host['xen_minor']} is older than the source's"
+    if ("pv" if details["type"] == "pv" else "hvm") not in host["virt_caps"].split():
+        yield f"Xen cannot run {details['type']} guests"
+    words = zip(*(each["hw_caps"].split(":") for each in (theirs, host)), strict=False)
+    if not details["own_cpu"] and any(int(a or "0", 16) & ~int(b or "0", 16) for a, b in words):
+        yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
+    if guest.memory > (spare := spare_memory(host)):
+        yield f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free"
+
+
+def spare_memory(host: dict[str, str]) -> int:
+    """Without what dom0 could be made to give up."""
+    return (int(host["free_memory"]) - int(host.get("outstanding_claims", 0))) * MIB
+
+
+def _version(host: dict[str, Any]) -> tuple[int, int]:
+    return int(host["xen_major"]), int(host["xen_minor"])
+
+
+def _drive(disk: Disk, seen: Machine) -> Drive:
+    unsafe = None
+    if disk.backing != PHY:
+        unsafe = f"is served by {disk.backing}, not phy; set backing: phy, and restart it"
+    elif seen.is_hvm and seen.domid and not disk.connected:
+        unsafe = "is emulated, through dom0's page cache; install PV drivers in the guest"
+    is_foreign = disk.script or disk.backing == ELSEWHERE or not disk.target.startswith("/")
+    return Drive(
+        disk.name,
+        "" if is_foreign else disk.target,
+        {"vhd": "vpc"}.get(disk.format, disk.format),
+        disk.removable,
+        disk.writable,
+        unsafe=unsafe,
+    )
