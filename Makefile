@@ -18,7 +18,7 @@ RUN_PACKAGES := python3-jsonschema python3-libvirt python3-pydantic python3-yaml
 UNIT_PACKAGES := $(RUN_PACKAGES) libxen-dev python3-lxml python3-pytest
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
-SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks tests tools) completion/vm-iopolicy.bash
+SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \

@@ -22,8 +22,12 @@ VERBS = {
     "revert": "put back what was there before, until the next apply",
     "status": "compare the policy with what the kernel and the hypervisor hold",
     "calibrate": "measure a disk, so that weights hold on it",
+    "volume": "make and manage two-tier disks, which can move to another host",
+    "migrate": "move a guest and its local disks to another host",
     "hook": "what the installed libvirt hooks and Xen scripts call",
     "service": "what vm-iopolicy.service runs",
+    "worker": "what migrate runs in a unit of its own",
+    "peer": "what migrate runs on the other host",
 }
 
 

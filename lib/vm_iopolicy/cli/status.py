@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.cli.output import print_columns, print_json, printable
@@ -13,6 +14,7 @@ from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
+from vm_iopolicy.storage.migration import journal, unit
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.driver import Domain
@@ -43,6 +45,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             {"path": each.path, "message": str(each), "last_valid_in_use": each.last_valid_in_use}
             for each in policies.problems
         ],
+        "migrations": list(_migrations(paths, args.domains)),
         "waiting": policies.waiting,
         "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
         "warnings": [] if args.domains else inventory.warnings(policies),
@@ -94,6 +97,20 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     }
 
 
+def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
+    for each in journal.everything(paths):
+        if not names or each.name in names:
+            is_running = unit.running(each.name) is not None
+            under_way = f"is being migrated to {each.peer}, at the step {each.step}"
+            yield {
+                "domain": each.name,
+                "role": each.role,
+                "peer": each.peer,
+                "running": is_running,
+                "message": under_way if is_running else each.describe(),
+            }
+
+
 def _print(report: dict[str, Any], hypervisor: str) -> None:
     print_columns(
         (domain["name"], setting["key"], setting["wanted"], setting["state"], setting["reason"])
@@ -109,6 +126,7 @@ def _print(report: dict[str, Any], hypervisor: str) -> None:
     for each in report["refused"] + report["failures"]:
         what = "start refused" if each["refused"] else "failed"
         lines.append(f"{each['domain']}: {what} at {each['time']}: {each['message']}")
+    lines += [f"{each['domain']}: {each['message']}" for each in report["migrations"]]
     lines += [f"not put back yet: {what}" for what in report["leftovers"]]
     lines += [f"warning: {warning}" for warning in report["warnings"]]
     for problem in report["problems"]:

@@ -1,0 +1,158 @@
+"""A stopped guest's disks into the two-tier layout, and out of it. The originals always stay."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from vm_iopolicy.engine import bars
+from vm_iopolicy.errors import Error, Refused, RolledBack
+from vm_iopolicy.host import commands
+from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.storage import blocks, spell_size, volumes
+from vm_iopolicy.storage.lvm import HOST
+
+Say = Callable[[str], None]
+
+
+class Converted(NamedTuple):
+    disk: str
+    original: str
+    path: str
+    size: int
+
+
+def adopt(
+    mover: Mover,
+    paths: Paths,
+    domain: str,
+    names: list[str],
+    where: volumes.Placement,
+    read_ahead: int | None,
+    say: Say,
+) -> Iterator[Converted]:
+    with _stopped(mover, paths, domain, names, two_tier=False) as drives:
+        sizes = [_size(drive) for drive in drives]
+        for drive, size in zip(drives, sizes, strict=True):
+            made = volumes.create(domain, drive.name, size, where, read_ahead)
+            try:
+                _transfer(mover, domain, drive, made.path, say)
+            except BaseException:
+                outer = volumes.owned(domain)
+                volumes.remove(outer, made._replace(attributes="-" * 10))
+                raise
+            mover.repoint(domain, drive.name, made.path)
+            yield Converted(drive.name, drive.path, made.path, made.size)
+
+
+def release(
+    mover: Mover, paths: Paths, domain: str, names: list[str], group: str | None, say: Say
+) -> Iterator[Converted]:
+    outer = volumes.owned(domain)
+    group = group or outer.group
+    with _stopped(mover, paths, domain, names, two_tier=True) as drives:
+        for drive in drives:
+            name = f"{outer.name.removeprefix(volumes.PREFIX)}-{drive.name}"
+            path, size = f"/dev/{group}/{name}", _size(drive)
+            HOST.create(group, name, f"--size={size}b")
+            try:
+                _transfer(mover, domain, drive, path, say)
+            except BaseException:
+                HOST.run("lvremove", "--yes", f"{group}/{name}")
+                raise
+            mover.repoint(domain, drive.name, path)
+            yield Converted(drive.name, drive.path, path, size)
+
+
+@contextmanager
+def _stopped(
+    mover: Mover, paths: Paths, domain: str, names: list[str], two_tier: bool
+) -> Iterator[list[Drive]]:
+    """The disks to convert, of a guest that cannot start meanwhile."""
+    with bars.while_running(paths, domain, "its disks are being copied"):
+        portrait = mover.portray(domain)
+        if portrait.state != OFF:
+            raise Refused(f"{domain} is running", "shut it down first")
+        if portrait.ties:
+            raise Refused(f"{domain} {portrait.ties[0]}")
+        fitting = {
+            drive.name: drive
+            for drive in portrait.drives
+            if drive.is_local and not drive.removable and not drive.shared
+            if volumes.holds(domain, drive.path) == two_tier
+        }
+        kind = "two-tier disk" if two_tier else "plain local disk"
+        if wrong := [name for name in names if name not in fitting]:
+            raise Refused(f"{domain} has no {kind} {wrong[0]}")
+        if not fitting:
+            raise Refused(f"{domain} has no {kind}")
+        yield [fitting[name] for name in dict.fromkeys(names or fitting)]
+
+
+def _size(drive: Drive) -> int:
+    if drive.format == "raw":
+        with blocks.opened(drive.path) as device:
+            return device.size
+    return int(
+        json.loads(_qemu_img("info", "--output=json", "-f", drive.format, drive.path))[
+            "virtual-size"
+        ]
+    )
+
+
+def _transfer(mover: Mover, domain: str, drive: Drive, path: str, say: Say) -> None:
+    """The new volume may be larger by part of an extent, which is zeroed."""
+    size = _size(drive)
+    try:
+        if os.path.exists(drive.path) and not os.path.isfile(drive.path):
+            _check_sectors(drive.path, path)
+        say(f"{domain}: copying {drive.name}, {spell_size(size)}, to {path}")
+        if drive.format == "raw":
+            _copy(drive.path, path)
+        else:
+            _copy_image(drive, path, size)
+        say(f"{domain}: comparing {drive.name} with its copy")
+        if drive.format == "raw":
+            _compare(drive.path, path)
+        else:
+            _qemu_img("compare", "-T", "none", "-f", drive.format, "-F", "raw", drive.path, path)
+        if mover.state(domain) != OFF:
+            raise Error(f"{domain} was started during the copy")
+    except (Error, OSError) as error:
+        raise RolledBack(f"{error}; {drive.name} stays on {drive.path}") from None
+
+
+def _check_sectors(old: str, new: str) -> None:
+    before, after = blocks.sector_size(old), blocks.sector_size(new)
+    if before != after:
+        raise Error(f"{old} has {before}-byte sectors, and {new} {after}-byte ones")
+
+
+def _copy(old: str, new: str) -> None:
+    with blocks.opened(old) as source, blocks.opened(new, writable=True) as copy:
+        for chunk in blocks.chunks(0, copy.size):
+            copy.write(chunk[0], source.read(*chunk))
+        copy.flush()
+
+
+def _compare(old: str, new: str) -> None:
+    with blocks.opened(old) as source, blocks.opened(new) as copy:
+        for chunk in blocks.chunks(0, copy.size):
+            if bytes(source.read(*chunk)) != bytes(copy.read(*chunk)):
+                raise Error(f"the copy differs from the original near byte {chunk[0]}")
+
+
+def _copy_image(drive: Drive, new: str, size: int) -> None:
+    with blocks.opened(new, writable=True) as copy:
+        end = size - size % blocks.CHUNK
+        if end < copy.size:
+            copy.zero(end, copy.size - end)
+    _qemu_img("convert", "-n", "-t", "directsync", "-f", drive.format, "-O", "raw", drive.path, new)
+
+
+def _qemu_img(*arguments: str) -> str:
+    return commands.run("qemu-img", *arguments, timeout=None, package="qemu-utils")

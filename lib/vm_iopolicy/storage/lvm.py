@@ -1,0 +1,164 @@
+"""LVM's commands: on the host's own volume groups, and on the one inside a two-tier volume.
+
+None has a timeout. Killed between a suspend and its resume, lvm would leave a guest frozen.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from typing import NamedTuple
+
+from vm_iopolicy import files
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.storage import MIB
+from vm_iopolicy.storage.layout import Layout
+
+# Ahead of the first extent. It is a whole chunk of a thin pool, so the extents stay aligned.
+HEAD = 4 * MIB
+# A host without this system ID keeps off an inner group, even if it comes to see one.
+INNER = (
+    'global/system_id_source="lvmlocal" local/system_id="vm-iopolicy" global/use_lvmpolld=0 '
+    'devices/scan_lvs=1 devices/filter=["a|.*|"] devices/global_filter=["a|.*|"] '
+    'devices/hints="none" devices/issue_discards=0 devices/allow_mixed_block_sizes=0 '
+    "devices/md_component_detection=0 devices/multipath_component_detection=0"
+)
+# Mirrors copy one region at a time, and a guest's write to that region waits for it.
+MOVING = "backup/backup=0 backup/archive=0 activation/raid_region_size=8192"
+
+
+class Volume(NamedTuple):
+    group: str
+    name: str
+    uuid: str
+    size: int
+    tags: list[str]
+    attributes: str
+    origin: str
+    pool: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.group}/{self.name}"
+
+    @property
+    def path(self) -> str:
+        return f"/dev/{self.title}"
+
+    @property
+    def is_active(self) -> bool:
+        return self.attributes[4] != "-"
+
+    @property
+    def is_open(self) -> bool:
+        return self.attributes[5] == "o"
+
+
+class Group(NamedTuple):
+    name: str
+    free: int
+    extent: int
+    devices: list[str]
+
+    def rounded(self, size: int) -> int:
+        return -(-size // self.extent) * self.extent
+
+
+class Lvm:
+    """The host's own view."""
+
+    options: tuple[str, ...] = ()
+
+    def argv(self, command: str, *arguments: str) -> list[str]:
+        return ["lvm", command, *self.options, *arguments]
+
+    def run(self, command: str, *arguments: str) -> str:
+        return commands.run(*self.argv(command, *arguments), timeout=None, package="lvm2")
+
+    def report(self, kind: str, fields: str, *arguments: str) -> list[dict[str, str]]:
+        form = ("--reportformat", "json", "--units", "b", "--nosuffix", "-o", fields)
+        rows: list[dict[str, str]] = json.loads(self.run(f"{kind}s", *form, *arguments))["report"][
+            0
+        ][kind]
+        return rows
+
+    def volumes(self) -> list[Volume]:
+        rows = self.report("lv", "vg_name,lv_name,lv_uuid,lv_size,lv_tags,lv_attr,origin,pool_lv")
+        return [
+            Volume(
+                row["vg_name"],
+                row["lv_name"],
+                row["lv_uuid"],
+                int(row["lv_size"]),
+                row["lv_tags"].split(","),
+                row["lv_attr"],
+                row["origin"],
+                row["pool_lv"],
+            )
+            for row in rows
+        ]
+
+    def groups(self) -> dict[str, Group]:
+        found: dict[str, Group] = {}
+        for row in self.report("pv", "vg_name,vg_free,vg_extent_size,pv_name"):
+            if name := row["vg_name"]:
+                group = Group(name, int(row["vg_free"]), int(row["vg_extent_size"]), [])
+                found.setdefault(name, group).devices.append(row["pv_name"])
+        return found
+
+    def create(self, group: str, name: str, *options: str) -> None:
+        # udev would assemble whatever a deleted volume has left in the extents.
+        self.run(
+            "lvcreate", "--yes", "--zero=y", "--wipesignatures=y", f"--name={name}", *options, group
+        )
+
+    def scans_volumes(self) -> bool:
+        setting = self.run("config", "--typeconfig=full", "devices/scan_lvs")
+        return setting.strip() != "scan_lvs=0"
+
+
+class Inner(Lvm):
+    """Sees these devices and no others, so that it can never wander into a guest's disk."""
+
+    def __init__(self, *devices: str, moving: bool = False) -> None:
+        self.devices = devices
+        config = f"{INNER} {MOVING}" if moving else INNER
+        self.options = ("--devices", ",".join(devices), "--config", config)
+
+    def label(self, device: str, uuid: str | None = None) -> None:
+        """Makes a PV of a device whose content is ours to destroy."""
+        identity = ("--uuid", uuid, "--norestorefile") if uuid else ()
+        self.run("pvcreate", "-ff", "--yes", f"--dataalignment={HEAD}b", *identity, device)
+
+    def activate(self, group: str) -> None:
+        # A poller would commit a move that nobody has checked.
+        self.run("vgchange", "--activate=y", "--poll=n", "--monitor=n", group)
+
+    def layout(self, group: str) -> Layout:
+        with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
+            path = os.path.join(folder, "metadata")
+            self.run("vgcfgbackup", f"--file={path}", group)
+            with open(path, encoding="utf-8", errors="surrogateescape") as file:
+                return Layout.parse(file.read())
+
+    def restore(self, layout: Layout) -> None:
+        """Writes the metadata, and waits until it is on the disks: LVM itself does not flush."""
+        with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
+            path = os.path.join(folder, "metadata")
+            with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
+                file.write(layout.text())
+            self.run("vgcfgrestore", "--yes", f"--file={path}", layout.name)
+        self.flush()
+
+    def flush(self) -> None:
+        for device in self.devices:
+            files.flush(kernel.path(device))
+
+
+HOST = Lvm()
+
+
+def new_uuid() -> str:
+    digits = os.urandom(16).hex()
+    return "-".join([digits[:6], *(digits[at : at + 4] for at in range(6, 26, 4)), digits[26:]])

@@ -1,0 +1,50 @@
+"""An arriving guest's policy, on the destination."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import findings
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.inventory import Inventory
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store, travelled
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+
+
+def foresee_policy(
+    paths: Paths, name: str, uuid: str | None, texts: dict[str, str]
+) -> Policy | None:
+    """What these files would give the guest here. Raises Refused."""
+    with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
+        trial = Paths(f"{folder}/config", f"{folder}/state")
+        travelled.unpack(paths.config, trial.config, texts)
+        policies = store.preview(trial)
+        if policies.problems:
+            raise Error(str(policies.problems[0]).replace(f"{trial.config}/", ""))
+        return policies.resolve(name, uuid)
+
+
+def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
+    """Now, so that no hook has to while the guest waits."""
+    store.load(paths).resolve(name, uuid)
+
+
+def apply_policy(paths: Paths, name: str) -> list[str]:
+    """For its stored definition, and for disks that have moved again. Returns what falls short."""
+    try:
+        policies, inventory = store.load(paths), Inventory.connect()
+        found = []
+        for domain in inventory.domains(policies.host):
+            if domain.name == name and (before := domain.reconcile(policies, paths).survey):
+                with domain.access():
+                    after = domain.survey(before.policy, policies.host, paths)
+                    found += findings.unmet(after.findings(Ledger(paths))) if after.running else []
+        return [finding.describe() for finding in found]
+    except (Error, OSError) as error:
+        return [f"its policy could not be applied: {cause(error)}"]

@@ -1,0 +1,238 @@
+"""What only the host that a guest comes to does."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vm_iopolicy import files
+from vm_iopolicy.engine import bars
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING
+from vm_iopolicy.paths import RUN_DIR
+from vm_iopolicy.policy import travelled
+from vm_iopolicy.storage import initiator, lvm, target, volumes
+from vm_iopolicy.storage.initiator import Link
+from vm_iopolicy.storage.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, arrival
+from vm_iopolicy.storage.migration import journal as journals
+from vm_iopolicy.storage.migration.journal import DESTINATION, Journal
+from vm_iopolicy.storage.migration.site import Site, operation
+
+TARGET = "iqn.2026-12.invalid.vm-iopolicy"
+
+
+class Destination(Site):
+    @operation
+    def begin(
+        self,
+        id: str,
+        peer: str,
+        mode: str,
+        guest: dict[str, Any],
+        options: dict[str, Any],
+        volumes: dict[str, dict[str, Any]],
+        policy: dict[str, str] | None,
+    ) -> None:
+        if other := journals.load(self.paths, self.name):
+            raise Refused(f"{self.name}: {other.describe()}")
+        journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
+        journals.save(self.paths, journal)
+        self.record = journal
+        bars.place(self.paths, self.name, journal.describe())
+        self.mover.conceal(journal.portrait)
+        travelled.discard(self.paths, self.name)
+        if policy:
+            travelled.receive(self.paths, self.name, policy)
+            arrival.compile_policy(self.paths, self.name, journal.portrait.uuid)
+
+    @operation
+    def look(self, volumes: list[str]) -> dict[str, Any]:
+        seen = {
+            "boot": kernel.boot_id(),
+            "state": self.mover.state(self.name),
+            "defined": self.mover.is_defined(self.name),
+            "known": self.record is not None,
+        }
+        if not self.record:
+            return seen | {"owned": _are_owned(volumes)}
+        landed = self.journal.place == LOCAL
+        return seen | {"taken": self.is_taken(), "landed": landed, "mirroring": self.is_mirroring()}
+
+    @operation
+    def allocate(self) -> None:
+        tags = [self._tag, *([] if self.journal.mode == PLAIN else [volumes.MOVING])]
+        for title, volume in self.journal.volumes.items():
+            options = [f"--addtag={tag}" for tag in tags]
+            lvm.HOST.create(*title.split("/"), f"--size={volume['size']}b", *options)
+
+    @operation
+    def export(self, address: str, port: int, client: str) -> dict[str, Any]:
+        """After a reboot it is another target, which the source's old session cannot find."""
+        if self.is_taken():
+            raise Error(f"{self.name} has been handed over")
+        if not self._exported():
+            names = {key: secrets.token_urlsafe(24) for key in initiator.SECRETS}
+            link = Link(address, port, f"{TARGET}:{secrets.token_hex(12)}", 0, names)
+            data = json.dumps([link, client]).encode()
+            files.write_atomically(kernel.path(self._volatile("export")), data, 0o600)
+        self.revive()
+        return {"link": self._exported(), "boot": kernel.boot_id()}
+
+    def revive(self) -> None:
+        """An upgrade of rtslib clears every target."""
+        if (link := self._exported()) and not self.is_taken():
+            client = json.loads(kernel.read(self._volatile("export")))[1]
+            target.export(self._shim, self.device(LOCAL), link, client)
+
+    @operation
+    def promise(self, layout: str) -> None:
+        """From now on this copy may be the only one."""
+        self.note(fallback=layout)
+
+    @operation
+    def activate(self, layout: str, repair: bool) -> None:
+        """`repair` is for metadata that the source may not have finished writing."""
+        if not (self.is_taken() and self.journal.layout):
+            self.note(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
+        if self.journal.place == LUN:
+            self.note(labels=self.layout.physical_uuids)
+            self.attach()
+        if repair:
+            self.settle()
+        else:
+            group = lvm.Inner(self.device(self.journal.place), moving=True)
+            group.activate(self.layout.name)
+
+    @operation
+    def expect(self, guest: dict[str, Any]) -> None:
+        self.note(guest=guest, offered=True)
+        bars.lift(self.paths, self.name)
+
+    def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
+        while self.mover.state(self.name) != PAUSED:
+            self.mover.await_change(self.name, 3)
+            if is_abandoned():
+                raise Error("the source has stopped waiting")
+
+    @operation
+    def take(self) -> float:
+        """From here the guest is this host's. Returns the seconds spent since it runs again."""
+        was_recorded = self.journal.taken
+        # This is downtime, so the mark is in memory. After a reboot the source goes by the boot id.
+        files.write_atomically(kernel.path(self._volatile("taken")), b"")
+        if link := self._exported():
+            target.fence(link)
+        is_waiting = self.journal.offered and not was_recorded
+        if is_waiting and self.journal.portrait.state == RUNNING:
+            if self.mover.state(self.name) == PAUSED:
+                self.mover.resume(self.name)
+        resumed = time.monotonic()
+        self.note(taken=True)
+        bars.place(self.paths, self.name, self.journal.describe())
+        return time.monotonic() - resumed
+
+    @operation
+    def recall(self) -> None:
+        """Afterwards nothing that the source has sent can ever run here."""
+        if not self.record:
+            return
+        if self.is_taken():
+            raise Error(f"{self.name} has been handed over")
+        bars.place(self.paths, self.name, self.journal.describe())
+        if self.journal.offered:
+            self.mover.destroy(self.name)
+            if self.journal.mode == PLAIN:
+                self.mover.remove(self.journal.portrait)
+        if self.journal.layout:
+            self.deactivate()
+        if self.journal.link:
+            initiator.forget(self.link.target)
+        self.note(offered=False, place=None, layout=None)
+
+    @operation
+    def own(self, volumes: list[str], start: bool) -> dict[str, Any]:
+        """`owned` is the proof on which the source deletes its copy."""
+        warnings = []
+        if self.record:
+            guest = self.journal.portrait
+            warnings += self._keep()
+            if start and self.mover.state(self.name) == OFF:
+                try:
+                    self.mover.start(guest)
+                except Error as error:
+                    warnings.append(f"it could not be started: {cause(error)}")
+            warnings += arrival.apply_policy(self.paths, self.name)
+        owned, state = _are_owned(volumes), self.mover.state(self.name)
+        return {"owned": owned, "state": state, "warnings": warnings}
+
+    @operation
+    def discard(self) -> None:
+        """Only for a source that has the data on its own disk."""
+        if not self.record:
+            return
+        self.recall()
+        target.withdraw(self._shim, self._exported())
+        for volume in lvm.HOST.volumes():
+            if self._tag in volume.tags:
+                lvm.HOST.run("lvremove", "--yes", volume.title)
+        travelled.discard(self.paths, self.name)
+        self.mover.reveal(self.journal.portrait)
+        self._close()
+
+    def is_taken(self) -> bool:
+        return self.journal.taken or kernel.exists(self._volatile("taken"))
+
+    def _keep(self) -> list[str]:
+        journal = self.journal
+        if not self.is_taken() or (journal.mode != PLAIN and journal.place != LOCAL):
+            raise Error(f"{self.name} has not arrived")
+        if journal.mode == DIRECT:
+            target.withdraw(self._shim, self._exported())
+        left = self.leave_lun()
+        if journal.mode != PLAIN:
+            volumes.retag(*journal.volumes, volumes.OWNED, f"--deltag={self._tag}")
+        elif journal.volumes:
+            lvm.HOST.run("lvchange", f"--deltag={self._tag}", *journal.volumes)
+        if journal.mode == PLAIN and not journal.portrait.details["stored"]:
+            self.mover.remove(journal.portrait)
+        self.mover.install(journal.portrait)
+        self._close()
+        return [left] if left else []
+
+    def _close(self) -> None:
+        volatile = [kernel.path(self._volatile(what)) for what in ("export", "taken")]
+        bars.lift(self.paths, self.name)
+        journals.delete(self.paths, self.name)
+        self.record = None
+        for path in volatile:
+            files.remove(path)
+
+    def _exported(self) -> Link | None:
+        text = kernel.read_optional(self._volatile("export"))
+        return Link(*json.loads(text)[0]) if text else None
+
+    def _volatile(self, what: str) -> str:
+        return f"{RUN_DIR}/{what}-{self.journal.id}"
+
+    @property
+    def _shim(self) -> str:
+        return f"vmiopolicy_{self.journal.id}"
+
+    @property
+    def _tag(self) -> str:
+        return f"{volumes.TAG}incoming.{self.journal.id}"
+
+
+def _are_owned(titles: list[str]) -> bool:
+    unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
+    whole = {
+        volume.title
+        for volume in (lvm.HOST.volumes() if titles else [])
+        if not any(tag.startswith(unfinished) for tag in volume.tags)
+    }
+    return whole.issuperset(titles)

@@ -1,0 +1,243 @@
+"""One host's part in one migration: what the source and the destination both do.
+
+Every operation can be repeated, and takes and returns only what JSON can hold.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vm_iopolicy import log
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.mover import Mover
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.storage import (
+    blocks,
+    comparison,
+    initiator,
+    lvm,
+    mapper,
+    mirror,
+    throttle,
+    volumes,
+)
+from vm_iopolicy.storage.initiator import Link
+from vm_iopolicy.storage.layout import Layout, Pair
+from vm_iopolicy.storage.migration import LOCAL, LUN, VIA, borrowed
+from vm_iopolicy.storage.migration import journal as journals
+from vm_iopolicy.storage.migration.journal import Journal
+from vm_iopolicy.storage.migration.options import Options
+
+F = TypeVar("F", bound=Callable[..., Any])
+OPERATIONS: set[str] = set()
+
+
+def operation(method: F) -> F:
+    """The source may call it over the wire. Its name and arguments are part of the protocol."""
+    OPERATIONS.add(method.__name__)
+    return method
+
+
+class Site:
+    def __init__(self, paths: Paths, mover: Mover, name: str) -> None:
+        self.paths = paths
+        self.mover = mover
+        self.name = name
+        self.record: Journal | None = None
+        self._deciding = threading.RLock()
+        self._given_up = False
+        self._failing_since: float | None = None
+
+    @property
+    def journal(self) -> Journal:
+        if not self.record:
+            raise Error(f"there is no record of this migration of {self.name}")
+        return self.record
+
+    def note(self, **changes: Any) -> None:
+        with self._deciding:
+            changed = dataclasses.replace(self.journal, **changes)
+            if changed != self.journal:
+                journals.save(self.paths, changed)
+                self.record = changed
+
+    @property
+    def options(self) -> Options:
+        return Options.of(self.journal.options)
+
+    @property
+    def link(self) -> Link:
+        assert self.journal.link
+        return Link(*self.journal.link)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.journal.layout or "")
+
+    def device(self, place: str | None) -> str:
+        if place == LUN:
+            if found := initiator.device(self.link):
+                return found
+            raise Error(f"there is no session with {self.link}")
+        (title,) = self.journal.volumes
+        if not kernel.exists(f"/dev/{title}"):
+            lvm.HOST.run("lvchange", "--activate=y", title)
+        return f"/dev/{title}"
+
+    def attach(self) -> None:
+        self._given_up, self._failing_since = False, None
+        initiator.log_in(self.link)
+
+    def deactivate(self) -> None:
+        mapper.remove(mapper.of_group(volumes.group_name(self.name)))
+
+    def leave_lun(self) -> str | None:
+        """For a host whose data is on its own disk. Returns what could not be done."""
+        if not self.journal.link:
+            return None
+        try:
+            if self.journal.mode == VIA and self.journal.labels:
+                if self._given_up:
+                    raise Error("it does not answer")
+                self.attach()
+                borrowed.wipe(self.device(LUN), self.journal.labels, self.layout.used)
+        except (Error, OSError) as error:
+            return f"{self.link} may still hold a copy of the guest's disks: {error}"
+        finally:
+            initiator.forget(self.link.target)
+        return None
+
+    def mind_link(self) -> None:
+        """Called often, from another thread. Ends a dead session that holds up the guest's writes.
+
+        Never while the LUN has the only copy: then those writes must wait.
+        """
+        with self._deciding:
+            record = self.record
+            if not (record and record.link and record.place != LUN):
+                return
+            if not initiator.is_failing(self.link.target):
+                self._failing_since = None
+                return
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since < self.options.link_timeout:
+                return
+            self._given_up = True
+            link = self.link
+        log.emit("migration", f"giving up {link}, which is silent", log.WARNING, self.name)
+        initiator.log_out(link.target)
+
+    def is_mirroring(self) -> bool:
+        hop = self.journal.hop
+        if not (hop and hop["moved"] and mirror.is_live(self.layout)):
+            return False
+        state = mapper.mirror(self.layout.name)
+        is_connected = initiator.device(self.link) and not initiator.is_failing(self.link.target)
+        return bool(state and state.is_healthy and is_connected)
+
+    @operation
+    def extend(self, to: str) -> None:
+        old, new, uuid = self.device(self.journal.place), self.device(to), lvm.new_uuid()
+        if to == LUN and self.journal.mode == VIA:
+            borrowed.check(new, self.layout.used, blocks.sector_size(old), thoroughly=True)
+            self.note(labels=[*self.journal.labels, uuid])
+        self.note(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
+        lvm.Inner(new, moving=True).label(new, uuid)
+        mirror.extend(self.layout, old, new)
+
+    @operation
+    def start_copy(self, percent: int | None) -> int:
+        """Returns the number of bytes."""
+        hop = self._hop
+        if not hop["moved"]:
+            self._throttle(percent)
+            moved = mirror.start(self.layout, *self._legs, hop["uuid"])
+            self.note(hop={**hop, "moved": moved.text()})
+        return self.layout.used
+
+    @operation
+    def progress(self, percent: int | None) -> float:
+        self._check_link()
+        self._throttle(percent)
+        return mirror.progress(self.layout)
+
+    @operation
+    def pairs(self) -> list[Pair]:
+        """Of a finished copy, which is flushed."""
+        throttle.restore()
+        lvm.Inner(self._legs[1]).flush()
+        return list(self.layout.pairs(Layout.parse(self._hop["moved"])))
+
+    @operation
+    def digests(self, offset: int, length: int) -> list[str]:
+        return blocks.digests(self.device(LOCAL), offset, length)
+
+    @operation
+    def compare(self, old: int, new: int, length: int) -> None:
+        comparison.compare(*self._legs, Pair(old, new, length))
+
+    @operation
+    def commit(self) -> None:
+        hop, before, new = self._hop, self.journal.layout, self._legs[1]
+
+        def record() -> None:
+            with self._deciding:
+                self._check_link()
+                fallback = before if hop["to"] == LUN else None
+                self.note(place=hop["to"], layout=hop["moved"], hop=None, fallback=fallback)
+
+        lvm.Inner(new).flush()
+        try:
+            mirror.switch(self.layout, Layout.parse(hop["moved"]), new, record)
+        finally:
+            # A journal whose writing failed at the last moment may say either.
+            self.record = journals.load(self.paths, self.name)
+            self.settle()
+
+    def fetch(self) -> None:
+        """A whole copy from the LUN to this host's disk, with no other host to drive it."""
+        self.extend(LOCAL)
+        self.start_copy(None)
+        while self.progress(None) < 1:
+            time.sleep(1)
+        for pair in self.pairs():
+            self.compare(*pair)
+        self.commit()
+
+    @operation
+    def settle(self) -> None:
+        """Ends any copy, and leaves the disks active where the journal has them."""
+        self.note(hop=None)
+        throttle.restore()
+        place = self.journal.place
+        if place == LOCAL and self.journal.link and initiator.is_failing(self.link.target):
+            self._given_up = True
+            initiator.log_out(self.link.target)
+        device, layout = self.device(place), self.layout
+        if blocks.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
+            raise Error(f"{device} is not the volume that holds the disks of {self.name}")
+        mirror.settle(layout, device)
+
+    @property
+    def _hop(self) -> dict[str, Any]:
+        if not self.journal.hop:
+            raise Error("no copy is under way")
+        return self.journal.hop
+
+    @property
+    def _legs(self) -> tuple[str, str]:
+        self._check_link()
+        return self.device(self.journal.place), self.device(self._hop["to"])
+
+    def _check_link(self) -> None:
+        if self._given_up:
+            raise Error(f"{self.link.portal} did not answer for {self.options.link_timeout} s")
+
+    def _throttle(self, percent: int | None) -> None:
+        if percent:
+            throttle.set_percent(percent)

@@ -1,0 +1,126 @@
+"""What only the host that a guest leaves does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vm_iopolicy.engine import bars
+from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING
+from vm_iopolicy.policy import travelled
+from vm_iopolicy.storage import initiator, lvm, mapper, throttle, volumes
+from vm_iopolicy.storage.layout import Layout
+from vm_iopolicy.storage.migration import DIRECT, LOCAL, PLAIN
+from vm_iopolicy.storage.migration import journal as journals
+from vm_iopolicy.storage.migration.journal import Journal
+from vm_iopolicy.storage.migration.site import Site
+
+
+class Source(Site):
+    def begin(self, journal: Journal) -> None:
+        journals.save(self.paths, journal)
+        self.record = journal
+
+    def prepare(self) -> None:
+        journal = self.journal
+        bars.place(self.paths, self.name, journal.describe())
+        self.mover.conceal(journal.portrait)
+        if journal.mode != PLAIN:
+            volumes.retag(*journal.volumes, volumes.MOVING)
+            # Read only now that the tag keeps `volume` from changing it.
+            group, name = lvm.Inner(self.device(LOCAL), moving=True), volumes.group_name(self.name)
+            layout = group.layout(name)
+            if obstacles := layout.obstacles():
+                raise Error(obstacles[0])
+            if len(mapper.of_group(name)) < len(layout.names):
+                group.activate(name)
+            self.note(place=LOCAL, layout=layout.text())
+
+    def link_to(self, link: list[Any], peer_boot: str) -> None:
+        if self.journal.link and self.journal.link != link:
+            initiator.forget(self.link.target)
+        self.note(link=link, peer_boot=peer_boot)
+
+    def offer(self) -> None:
+        """The guest may have changed while its disks were copied."""
+        before, now = self.journal.portrait, self.mover.portray(self.name)
+        if new := {d.path for d in now.drives if d.writable} - {d.path for d in before.drives}:
+            raise Error(f"{self.name} has been given the disk {min(new)} since the preflight")
+        if now.state not in (RUNNING, PAUSED):
+            raise Error(f"{self.name} is {now.state}")
+        # What was concealed is not found.
+        fresh = {key: value for key, value in now.details.items() if value or value is False}
+        guest = before._replace(state=now.state, details=before.details | fresh)
+        self.note(guest=guest.as_record(), offered=True, sent=False)
+
+    def wake(self) -> None:
+        """Only once the destination has said that it will never run what it was sent."""
+        if self.journal.offered:
+            self.note(sent=False)
+            self.mover.wake(self.journal.portrait)
+            self.note(offered=False)
+
+    def evict(self) -> None:
+        """Ends a guest whose memory no longer fits its disks."""
+        if self.mover.state(self.name) == OFF:
+            return
+        self.note(evicted=self.journal.portrait.state == RUNNING)
+        if self.journal.mode == DIRECT:
+            # A process cannot end while its requests wait.
+            initiator.log_out(self.link.target)
+            for name in filter(mapper.is_suspended, mapper.of_group(self.layout.name)):
+                mapper.resume([name])
+        self.mover.destroy(self.name)
+
+    def detach(self) -> None:
+        if self.mover.state(self.name) != OFF:
+            raise Error(f"{self.name} still runs here")
+        throttle.restore()
+        # First, since udev may have a disk open, with a request that would wait for ever.
+        initiator.forget(self.link.target)
+        self.deactivate()
+
+    def restore(self) -> str | None:
+        """The disks are on this host alone again. Returns what could not be done."""
+        if self.journal.layout:
+            self.settle()
+        return self.leave_lun()
+
+    def reinstate(self) -> None:
+        # First: once `volume` may change the group, the journal's layout must never be written.
+        was_settled = self.journal.layout is not None
+        self.note(link=None, place=None, layout=None)
+        if self.journal.mode != PLAIN:
+            volumes.retag(*self.journal.volumes, volumes.OWNED)
+            if not was_settled:
+                lvm.Inner(self.device(LOCAL)).activate(volumes.group_name(self.name))
+        self.mover.reveal(self.journal.portrait)
+        bars.lift(self.paths, self.name)
+        self.note(released=True)
+
+    def retire(self, keep: bool) -> list[str]:
+        """The last of the guest here. Returns the LVs that are kept."""
+        self.mover.remove(self.journal.portrait)
+        travelled.discard(self.paths, self.name)
+        uuids = {each["uuid"]: title for title, each in self.journal.volumes.items()}
+        kept = []
+        for volume in lvm.HOST.volumes():
+            if volume.uuid not in uuids:
+                continue
+            if not (keep or volume.is_open):
+                lvm.HOST.run("lvremove", "--yes", volume.title)
+                continue
+            if self.journal.fallback:
+                lvm.Inner(volume.path, moving=True).restore(Layout.parse(self.journal.fallback))
+            old = f"{uuids[volume.uuid]}.old-{self.journal.id[:8]}"
+            if volume.title != old:
+                lvm.HOST.run("lvrename", volume.title, old)
+            if self.journal.mode != PLAIN:
+                volumes.retag(old, volumes.OLD)
+            kept.append(old)
+        return kept
+
+    def close(self) -> None:
+        bars.lift(self.paths, self.name)
+        journals.delete(self.paths, self.name)
+        self.record = None

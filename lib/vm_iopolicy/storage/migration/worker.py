@@ -1,0 +1,76 @@
+"""The process that does a migration, in a unit of its own, so that it outlives the command."""
+
+from __future__ import annotations
+
+import json
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from vm_iopolicy import files
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.hypervisors import mover
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.storage.migration import locks, summary
+from vm_iopolicy.storage.migration.decision import BACK
+from vm_iopolicy.storage.migration.events import Reporter
+from vm_iopolicy.storage.migration.options import Options
+from vm_iopolicy.storage.migration.runner import Runner
+from vm_iopolicy.storage.migration.transport import Wire
+from vm_iopolicy.storage.migration.unit import ABORT
+from vm_iopolicy.threads import in_background
+
+
+def work(request_path: str) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {ABORT, signal.SIGTERM})
+    with open(request_path, encoding="utf-8") as file:
+        request = json.load(file)
+    files.remove(request_path)
+    paths, name = Paths(*request["paths"]), request["domain"]
+    with locks.of_domain(paths, name, deadline=5):
+        report = Reporter(name)
+        try:
+            result = _run(paths, name, request, report)
+        except (Error, OSError) as error:
+            result = summary.of_refusal(name, error, cause(error))
+        report.result(result)
+    return 0
+
+
+def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> dict[str, Any]:
+    options = Options.of(request["options"]) if request["options"] else None
+    wire = Wire(options.host) if options else None
+    runner = Runner(paths, mover.connect(paths), name, report)
+
+    def abort(*_: object) -> None:
+        runner.goal = BACK
+
+    def end(*_: object) -> None:
+        runner.must_end = True
+
+    signal.signal(ABORT, abort)
+    signal.signal(signal.SIGTERM, end)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {ABORT, signal.SIGTERM})
+    in_background(_mind_link, runner)
+    if request["abort"]:
+        abort()
+    try:
+        if options:
+            outcome = runner.start(options, wire)
+        elif runner.here.record:
+            outcome = runner.resolve()
+        else:
+            raise Refused(f"{name} has no unresolved migration")
+    finally:
+        runner.steps.hang_up()
+    report.step("")
+    return summary.of_run(runner, outcome, report)
+
+
+def _mind_link(runner: Runner) -> None:
+    while True:
+        time.sleep(0.5)
+        with suppress(Exception):
+            runner.mind_link()

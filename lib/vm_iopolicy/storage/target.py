@@ -1,0 +1,96 @@
+"""Exporting one volume to one initiator with LIO. Nothing is saved, so none comes back at boot."""
+
+from __future__ import annotations
+
+import glob
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.storage import blocks, mapper
+from vm_iopolicy.storage.initiator import Link
+from vm_iopolicy.storage.layout import SECTOR
+
+CONFIGFS = "/sys/kernel/config/target"
+MODULES = ("configfs", "target_core_iblock", "iscsi_target_mod")
+
+
+def check_installed() -> None:
+    if not importlib.util.find_spec("rtslib_fb"):
+        raise Refused("rtslib is not installed", "apt install python3-rtslib-fb")
+
+
+def is_exported(link: Link) -> bool:
+    return kernel.read_optional(f"{_portal_group(link)}/enable") == "1"
+
+
+def has_portal(portal: str) -> bool:
+    return bool(glob.glob(kernel.path(f"{CONFIGFS}/iscsi/*/tpgt_*/np/{glob.escape(portal)}")))
+
+
+def export(name: str, volume: str, link: Link, initiator: str) -> None:
+    if is_exported(link):
+        return
+    _remove_target(name, link)
+    if name not in mapper.devices():
+        # LIO claims its device exclusively. Behind a mapping, the inner group can share the volume.
+        with blocks.opened(volume) as device:
+            table = f"0 {device.size // SECTOR} linear {mapper.number_of(volume)} 0"
+        mapper.run("create", "--noudevrules", "--noudevsync", "--", name, feed=table)
+    commands.run("modprobe", "--all", *MODULES, package="kmod")
+    with _rtslib() as lio:
+        lio.utils.mount_configfs()
+        # The same serial number each time, so that a rebuilt export is the same disk.
+        store = lio.BlockStorageObject(name, dev=f"/dev/{mapper.devices()[name]}", wwn=name[-32:])
+        group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
+        for attribute, value in (("authentication", "1"), ("generate_node_acls", "0")):
+            group.set_attribute(attribute, value)
+        access = lio.NodeACL(group, initiator, "create")
+        access.chap_userid = link.secrets["username"]
+        access.chap_password = link.secrets["password"]
+        access.chap_mutual_userid = link.secrets["username_in"]
+        access.chap_mutual_password = link.secrets["password_in"]
+        lio.MappedLUN(access, link.lun, lio.LUN(group, link.lun, store))
+        lio.NetworkPortal(group, link.portal.rpartition(":")[0], link.port, "create")
+        group.enable = True
+
+
+def fence(link: Link) -> None:
+    """Returns when the session has ended, and none of its writes can land any more."""
+    if is_exported(link):
+        kernel.write(f"{_portal_group(link)}/enable", "0")
+
+
+def withdraw(name: str, link: Link | None) -> None:
+    if link:
+        _remove_target(name, link)
+    if name in mapper.devices():
+        mapper.remove([name])
+
+
+def _remove_target(name: str, link: Link) -> None:
+    if kernel.exists(f"{CONFIGFS}/iscsi/{link.target}"):
+        with _rtslib() as lio:
+            lio.Target(lio.FabricModule("iscsi"), link.target, "lookup").delete()
+    if any(
+        kernel.exists(f"{CONFIGFS}/core/{h}/{name}") for h in kernel.entries(f"{CONFIGFS}/core")
+    ):
+        with _rtslib() as lio:
+            lio.BlockStorageObject(name).delete()
+
+
+def _portal_group(link: Link) -> str:
+    return f"{CONFIGFS}/iscsi/{link.target}/tpgt_1"
+
+
+@contextmanager
+def _rtslib() -> Iterator[Any]:
+    check_installed()
+    lio: Any = importlib.import_module("rtslib_fb")
+    try:
+        yield lio
+    except lio.RTSLibError as error:
+        raise Error(f"LIO: {error}") from None

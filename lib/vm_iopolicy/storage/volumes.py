@@ -1,0 +1,273 @@
+"""Two-tier volumes: an outer LV for each domain, which holds a group whose LVs are its disks.
+
+All that is known of one is in LVM's own metadata, so it outlives this package.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vm_iopolicy.errors import Error, Refused, RolledBack
+from vm_iopolicy.host import kernel
+from vm_iopolicy.storage import MIB, lvm, mapper, spell_size
+from vm_iopolicy.storage.lvm import HOST, Volume
+
+PREFIX = "vm-"
+LONGEST = 64  # Of a group's name as device-mapper spells it, which leaves room for a volume's.
+# The outer LV's tags, with the format's version. Only an owned one is activated at boot.
+TAG = "vm-iopolicy."
+OWNED, MOVING, OLD = (f"{TAG}1.{state}" for state in ("owned", "moving", "old"))
+# Behind the last extent, so that what a guest keeps at the end of a disk is never at the end here.
+TAIL = 4 * MIB
+EXTENT = 4 * MIB
+THIN_CHUNK = 4 * MIB
+# What LVM refuses after an underscore in a volume's name.
+RESERVED = "[ctv]data|[cirt]meta|w?corig|cpool|cvol|iorig|[mr]image|mlog|pmspare|vorigin"
+SCANNING = (
+    "this host's LVM looks inside logical volumes, where it would find guests' own volume groups"
+)
+STOP_SCANNING = "set devices/scan_lvs = 0 in /etc/lvm/lvm.conf"
+
+
+class Placement(NamedTuple):
+    """Where and how to make a domain's outer LV, should it have none."""
+
+    group: str | None = None
+    extent: int | None = None
+    pool: str | None = None
+
+
+def group_name(domain: str) -> str:
+    """Of the inner group, and of the outer LV. Characters that LVM refuses become +XX."""
+    spelled = re.sub(
+        rb"[^A-Za-z0-9.-]", lambda m: b"+%02x" % m[0][0], domain.encode(errors="surrogateescape")
+    ).decode()
+    spelled = re.sub(rf"\+5f(?!{RESERVED})", "_", spelled)
+    if not domain or len(mapper.name_of(PREFIX + spelled, "")) > LONGEST:
+        raise Refused(f"{domain!r} is too long or too short a name for a volume group")
+    return PREFIX + spelled
+
+
+def domain_of(outer: Volume) -> str:
+    spelled = outer.name.removeprefix(PREFIX)
+    spelled = spelled.rpartition(".old-")[0] if OLD in outer.tags else spelled
+    data = re.sub(rb"\+([0-9a-f]{2})", lambda m: bytes.fromhex(m[1].decode()), spelled.encode())
+    return data.decode(errors="surrogateescape")
+
+
+def state_of(outer: Volume) -> str | None:
+    """None for an LV that is not an outer one."""
+    ours = [tag for tag in outer.tags if re.fullmatch(rf"{re.escape(TAG)}\d+\.[a-z]+", tag)]
+    if ours and ours[0] not in (OWNED, MOVING, OLD):
+        return "from a later release"
+    return ours[0].rpartition(".")[2] if ours else None
+
+
+def find(domain: str, volumes: list[Volume]) -> Volume | None:
+    name = group_name(domain)
+    found = [each for each in volumes if each.name == name and state_of(each)]
+    if len(found) > 1:
+        raise Refused(f"{domain} has several volumes: {', '.join(each.title for each in found)}")
+    return found[0] if found else None
+
+
+def holds(domain: str, path: str) -> bool:
+    """Whether the path names one of the domain's two-tier disks, as it would on any host."""
+    name = group_name(domain)
+    mapped = path.removeprefix(f"/dev/mapper/{mapper.name_of(name, '')}")
+    return path.startswith(f"/dev/{name}/") or (mapped != path and not mapped.startswith("-"))
+
+
+def owned(domain: str) -> Volume:
+    outer = find(domain, HOST.volumes())
+    if not outer:
+        raise Refused(f"{domain} has no two-tier volume", "vm-iopolicy volume list shows them")
+    return _usable(outer)
+
+
+def old_copies(domain: str) -> list[Volume]:
+    found = [each for each in HOST.volumes() if OLD in each.tags and domain_of(each) == domain]
+    if not found:
+        raise Refused(f"{domain} has no old copy", "vm-iopolicy volume list shows them")
+    return found
+
+
+def listing() -> Iterator[dict[str, Any]]:
+    for outer in filter(state_of, HOST.volumes()):
+        disks, error = [], None
+        try:
+            disks = inner(outer).volumes() if OWNED in outer.tags else []
+        except Error as failure:
+            error = failure.message
+        yield {
+            "domain": domain_of(outer),
+            "outer": outer.title,
+            "size": outer.size,
+            "pool": outer.pool or None,
+            "state": state_of(outer),
+            "error": error,
+            "disks": [
+                {"name": each.name, "path": each.path, "size": each.size, "open": each.is_open}
+                for each in disks
+            ],
+        }
+
+
+def inner(outer: Volume) -> lvm.Inner:
+    return lvm.Inner(outer.path)
+
+
+def outer_size(used: int) -> int:
+    return lvm.HEAD + used + TAIL
+
+
+def retag(title: str, state: str, *options: str) -> None:
+    others = (f"--deltag={tag}" for tag in (OWNED, MOVING, OLD) if tag != state)
+    HOST.run("lvchange", *others, f"--addtag={state}", *options, title)
+
+
+def create(domain: str, name: str, size: int, where: Placement, read_ahead: int | None) -> Volume:
+    _check_name(domain, name)
+    if HOST.scans_volumes():
+        raise Refused(SCANNING, STOP_SCANNING)
+    volumes = HOST.volumes()
+    outer = find(domain, volumes)
+    is_new = outer is None
+    if outer:
+        _check_placement(_usable(outer), where)
+        if name in inner(outer).layout(outer.name).names:
+            raise Refused(f"{domain} already has a volume {name}")
+        _make_room(outer, size)
+    else:
+        outer = _create_outer(domain, size, where, volumes)
+    ahead = [] if read_ahead is None else [f"--readahead={read_ahead // 512 or 'none'}"]
+    try:
+        if is_new:
+            inner(outer).label(outer.path)
+            extent = f"--physicalextentsize={where.extent or EXTENT}b"
+            inner(outer).run("vgcreate", "--setautoactivation=n", extent, outer.name, outer.path)
+        size = _rounded(size, inner(outer).groups()[outer.name].extent)
+        inner(outer).create(outer.name, name, "--type=linear", f"--size={size}b", *ahead)
+        inner(outer).flush()
+    except Error as error:
+        if is_new:
+            _remove_outer(outer)
+        raise RolledBack(f"{error.message}; rolled back", error.hint) from None
+    return disk(outer, name)
+
+
+def disk(outer: Volume, name: str) -> Volume:
+    for each in inner(outer).volumes():
+        if each.name == name:
+            return each
+    raise Refused(f"{domain_of(outer)} has no volume {name}", "vm-iopolicy volume list shows them")
+
+
+def grow(outer: Volume, volume: Volume, size: int) -> Volume:
+    if size < volume.size:
+        raise Refused(f"{volume.path} has {spell_size(volume.size)}, and volumes never shrink")
+    size = _rounded(size, inner(outer).groups()[outer.name].extent)
+    if size > volume.size:
+        _make_room(outer, size - volume.size)
+        inner(outer).run("lvextend", f"--size={size}b", volume.title)
+        inner(outer).flush()
+    return volume._replace(size=size)
+
+
+def remove(outer: Volume, volume: Volume) -> None:
+    """The outer LV goes with its last disk."""
+    if volume.is_open:
+        raise Refused(f"{volume.path} is in use")
+    inner(outer).run("lvremove", "--yes", volume.title)
+    if not inner(outer).volumes():
+        _remove_outer(outer)
+
+
+def _usable(outer: Volume) -> Volume:
+    if MOVING in outer.tags:
+        raise Refused(
+            f"a migration of {domain_of(outer)} is unresolved",
+            "vm-iopolicy status shows what to run",
+        )
+    if OWNED not in outer.tags:
+        raise Refused(f"{outer.title} is {state_of(outer)}")
+    if not outer.is_active:
+        HOST.run("lvchange", "--activate=y", outer.title)
+    return outer
+
+
+def _check_name(domain: str, name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,29}", name) or name.startswith(
+        ("pvmove", "snapshot")
+    ):
+        raise Refused(
+            f"{name!r} cannot name a volume of {domain}",
+            "use up to 30 letters, digits, _, . and -, and start with neither pvmove nor snapshot",
+        )
+
+
+def _check_placement(outer: Volume, where: Placement) -> None:
+    has = Placement(outer.group, inner(outer).groups()[outer.name].extent, outer.pool)
+    for option, wanted, found in zip(("--vg", "--extent-size", "--thin"), where, has, strict=True):
+        if wanted not in (None, found):
+            raise Refused(
+                f"all disks of {domain_of(outer)} are in {outer.title}, which was not made with "
+                f"this {option}",
+                f"leave {option} out",
+            )
+
+
+def _create_outer(domain: str, size: int, where: Placement, volumes: list[Volume]) -> Volume:
+    name, groups = group_name(domain), HOST.groups()
+    if not where.group:
+        raise Refused(f"{domain} has no two-tier volume yet", "say where to make it, with --vg")
+    if where.group not in groups:
+        raise Refused(f"there is no volume group {where.group}", "vgs lists them")
+    if name in groups or kernel.exists(f"/dev/{name}"):
+        raise Refused(f"this host already has a volume group or a device called {name}")
+    group = groups[where.group]
+    beside = {each.name: each for each in volumes if each.group == group.name}
+    if name in beside:
+        raise Refused(f"{group.name}/{name} exists, and is not a two-tier volume")
+    size = group.rounded(outer_size(_rounded(size, where.extent or EXTENT)))
+    if where.pool not in beside:
+        _check_space(group, size)
+    if not where.pool:
+        HOST.create(group.name, name, f"--addtag={OWNED}", f"--size={size}b")
+    else:
+        if where.pool not in beside:
+            pool = (f"--chunksize={THIN_CHUNK}b", f"--size={_rounded(size, THIN_CHUNK)}b")
+            HOST.run("lvcreate", "--type=thin-pool", *pool, f"--name={where.pool}", group.name)
+        thin = (f"--virtualsize={size}b", f"--thinpool={where.pool}", f"--addtag={OWNED}")
+        HOST.run("lvcreate", "--yes", f"--name={name}", *thin, group.name)
+    return owned(domain)
+
+
+def _make_room(outer: Volume, more: int) -> None:
+    layout = inner(outer).layout(outer.name)
+    group = HOST.groups()[outer.group]
+    size = group.rounded(outer_size(layout.used + _rounded(more, layout.extent)))
+    if size > outer.size:
+        if not outer.pool:
+            _check_space(group, size - outer.size)
+        HOST.run("lvextend", f"--size={size}b", outer.title)
+    # Also after an earlier run that was cut short between the two.
+    inner(outer).run("pvresize", outer.path)
+
+
+def _check_space(group: lvm.Group, size: int) -> None:
+    if size > group.free:
+        raise Refused(
+            f"{spell_size(size)} is needed, and {group.name} has {spell_size(group.free)} free"
+        )
+
+
+def _remove_outer(outer: Volume) -> None:
+    mapper.remove(mapper.of_group(outer.name))
+    HOST.run("lvremove", "--yes", outer.title)
+
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
