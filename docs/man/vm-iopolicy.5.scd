@@ -287,8 +287,8 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 ## Not supported by this release
 
-*io.limit* for a domain or a group, a disk's *weight*, *controller: dm-band* and
-*migration* are rejected.
+*io.limit* for a domain or a group, a disk's *weight* and *controller: dm-band*
+are rejected.
 
 # PROFILES
 

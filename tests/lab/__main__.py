@@ -7,7 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab import bootstrap, cluster, process, product, workspace, xen_bench
+from tests.lab import bootstrap, cluster, move_bench, moving, process, product, workspace, xen_bench
 from tests.lab.demo import demo
 from tests.lab.errors import LabError
 from tests.lab.hardware import NUMBERS
@@ -41,8 +41,12 @@ def run_demo(lab: Lab, _: argparse.Namespace) -> None:
 
 
 def bench(lab: Lab, options: argparse.Namespace) -> None:
-    """Measure what the package costs: at a start and when idle, or on Xen."""
-    if options.xen:
+    """Measure what the package costs: at a start and when idle, on Xen, or in a migration."""
+    if options.cluster:
+        hosts = lab.cluster()
+        moving.on_each(hosts, lambda host: host.install())
+        move_bench.bench(lab, hosts)
+    elif options.xen:
         host = lab.xen_host()
         host.install()
         xen_bench.bench(host)
@@ -118,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         if action is not run_demo:
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
-        if action in (up, ssh, install, down):
+        if action in (up, ssh, install, down, bench):
             command.add_argument(
                 "--cluster", type=int, choices=cluster.SIZES, nargs="?", const=2, help="its size"
             )

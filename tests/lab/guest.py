@@ -58,6 +58,7 @@ class Guest(Agent):
 
     def start(self, wait: bool = True) -> Guest:
         self.virsh("start")
+        self._busy = dict(self._busy_at_boot)
         if wait:
             self.wait_for_progress()
         return self

@@ -1,0 +1,42 @@
+"""The crash matrix. One guest goes from cell to cell, and is replaced only after a failure."""
+
+import pytest
+
+from tests.lab import crashes, moving
+from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, decision
+
+ANSWERS = ("--resume", "--abort")
+
+
+def cells(mode, faults=crashes.FAULTS):
+    """The answers alternate, so that each step and each fault meets both."""
+    return [
+        pytest.param(mode, step, fault, answer, id=f"{mode}-{step}-{fault}{answer[1:]}")
+        for column, fault in enumerate(faults)
+        for row, step in enumerate(decision.route(mode))
+        for answer in [ANSWERS[(row + column) % 2]]
+    ]
+
+
+@pytest.fixture(scope="module")
+def kept():
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("mode", "step", "fault", "answer"), [*cells(DIRECT), *cells(VIA), *cells(PLAIN)]
+)
+def test_one_host_has_the_guest_and_every_flushed_write(
+    shared_host, kept, figures, mode, step, fault, answer
+):
+    flags = moving.VIA if mode == VIA else ()
+    traveller, seconds = kept.pop(mode, (None, None))
+    kept.clear()
+    if not traveller:
+        hosts = shared_host.take_cluster()
+        if mode == VIA:
+            moving.lend_lun(shared_host.take_storage_server(), hosts)
+        traveller = moving.Traveller(hosts, plain=mode == PLAIN).start()
+        seconds = traveller.migrate(*flags)["steps"]
+    figures("result", crashes.strike(traveller, step, seconds[step] / 2, fault, answer, flags))
+    kept[mode] = traveller, seconds
