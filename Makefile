@@ -22,7 +22,7 @@ SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests t
 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \
-	bench bench-native bench-xen clean need-test need-lab
+	bench bench-native bench-xen bench-migration clean need-test need-lab
 
 deb:
 	@$(NEED) $(BUILD_PACKAGES)
@@ -65,7 +65,7 @@ test-lab: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab --release 13
 	$(LAB_PYTHON) -m pytest tests/lab --release 12
 
-bench: bench-native bench-xen
+bench: bench-native bench-xen bench-migration
 
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
@@ -73,6 +73,9 @@ bench-native:
 
 bench-xen: need-lab deb
 	$(LAB_PYTHON) -m tests.lab bench --xen
+
+bench-migration: need-lab deb
+	$(LAB_PYTHON) -m tests.lab bench --cluster
 
 clean:
 	rm -rf build

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
-import hashlib
+import functools
 import mmap
 import os
 import struct
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel
@@ -74,10 +76,20 @@ def chunks(offset: int, length: int, size: int = CHUNK) -> Iterator[tuple[int, i
 def digests(path: str, offset: int, length: int) -> list[str]:
     """One a chunk. Not a CRC, which is blind to a stale block that carries its own."""
     with opened(path) as device:
-        return [
-            hashlib.blake2b(device.read(*chunk), digest_size=16).hexdigest()
-            for chunk in chunks(offset, length)
-        ]
+        return [_digest(device.read(*chunk)) for chunk in chunks(offset, length)]
+
+
+def _digest(data: memoryview) -> str:
+    return f"{_xxh64()(ctypes.byref(ctypes.c_char.from_buffer(data)), len(data), 0):016x}"
+
+
+@functools.cache
+def _xxh64() -> Any:
+    """Faster than any disk, which hashlib's digests are not. apt itself needs the library."""
+    function = ctypes.CDLL("libxxhash.so.0").XXH64
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64]
+    function.restype = ctypes.c_uint64
+    return function
 
 
 def first_data(path: str, offset: int, length: int) -> int | None:

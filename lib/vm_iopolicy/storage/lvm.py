@@ -11,6 +11,7 @@ import tempfile
 from typing import NamedTuple
 
 from vm_iopolicy import files
+from vm_iopolicy.errors import Error
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.storage import MIB
 from vm_iopolicy.storage.layout import Layout
@@ -153,7 +154,10 @@ class Inner(Lvm):
 
     def flush(self) -> None:
         for device in self.devices:
-            files.flush(kernel.path(device))
+            try:
+                files.flush(kernel.path(device))
+            except OSError as error:
+                raise Error(f"cannot flush the copy on {device}: {error.strerror}") from None
 
 
 HOST = Lvm()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import importlib.util
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from vm_iopolicy.storage.initiator import Link
 from vm_iopolicy.storage.layout import SECTOR
 
 CONFIGFS = "/sys/kernel/config/target"
+DATABASE = "/etc/rtslib-fb-target"
 MODULES = ("configfs", "target_core_iblock", "iscsi_target_mod")
 
 
@@ -90,6 +92,8 @@ def _portal_group(link: Link) -> str:
 def _rtslib() -> Iterator[Any]:
     check_installed()
     lio: Any = importlib.import_module("rtslib_fb")
+    # rtslib fails without this folder, which only targetcli's package makes.
+    os.makedirs(kernel.path(DATABASE), 0o700, exist_ok=True)
     try:
         yield lio
     except lio.RTSLibError as error:
