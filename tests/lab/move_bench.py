@@ -1,6 +1,8 @@
 """Migration beside `virsh migrate --live --copy-storage-all`: time, bytes, downtime and memory."""
 
 import re
+import subprocess
+import threading
 import time
 from contextlib import contextmanager
 
@@ -16,6 +18,18 @@ while :; do
     sleep 2
 done >/run/peaks 2>&1 </dev/null &
 echo $!
+"""
+
+
+EVENTS = """
+import libvirt
+libvirt.virEventRegisterDefaultImpl()
+words = {libvirt.VIR_DOMAIN_EVENT_SUSPENDED: "suspended", libvirt.VIR_DOMAIN_EVENT_RESUMED: "resumed"}
+connection = libvirt.openReadOnly("qemu:///system")
+connection.domainEventRegister(lambda *event: print(words.get(event[2]), flush=True), None)
+print("ready", flush=True)
+while True:
+    libvirt.virEventRunDefaultImpl()
 """
 
 
@@ -41,10 +55,11 @@ def _run(hosts, label, size, migrate, plain=False):
     if plain:
         hosts[1].disk(size=size, name="mover-vda")
     before, peaks = _bytes(hosts), []
-    with _sampling(hosts, peaks):
+    with _sampling(hosts, peaks), _events(hosts[0]) as here, _events(hosts[1]) as there:
         began = time.monotonic()
         found = migrate(traveller)
         found["seconds"] = time.monotonic() - began
+    found["downtime"] = there["resumed"] - here["suspended"]
     found |= {"bytes": _bytes(hosts) - before, "peak": max(peaks, default=0)}
     longest = traveller.check().devices["vda"].longest_ms
     print(
@@ -63,14 +78,34 @@ def _with_ours(traveller, *flags):
 def _with_virsh(traveller):
     guest = traveller.guest
     guest.migrate(traveller.other, "--copy-storage-all", "--persistent", "--undefinesource")
-    job = guest.virsh("domjobinfo", "--completed").stdout
-    return {"downtime": int(re.search(r"Total downtime:\s+(\d+)", job)[1]) / 1000}
+    return {}
 
 
 def _bytes(hosts):
     """Each byte once: what the two have sent, and what the storage server has sent them."""
     script = "cd /sys/class/net; cat eth[12]/statistics/tx_bytes eth2/statistics/rx_bytes"
     return sum(int(count) for host in hosts for count in host.run(script).stdout.split())
+
+
+@contextmanager
+def _events(host):
+    """When libvirt last told of each, by this machine's clock: the hosts' own differ."""
+    seen, command = {}, host.ssh_command(["python3", "-c", EVENTS])
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+
+        def listen():
+            for line in child.stdout:
+                seen[line.decode().strip()] = time.monotonic()
+
+        listener = threading.Thread(target=listen)
+        listener.start()
+        try:
+            yield seen
+        finally:
+            host.run(["pkill", "--full", "[v]irEventRegisterDefaultImpl"], check=False)
+            child.kill()
+            listener.join()
 
 
 @contextmanager

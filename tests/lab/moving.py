@@ -31,6 +31,7 @@ ls /etc/libvirt/qemu/*.xml /etc/xen/*.cfg /etc/xen/auto/* /var/lib/vm-iopolicy/t
     2>/dev/null || true
 """
 
+CLEAR = "import rtslib_fb; rtslib_fb.RTSRoot().clear_existing(confirm=True)"
 SCRUB = r"""
 systemctl kill --signal=KILL 'vm-iopolicy-migrate-*' || true
 pkill --signal KILL --full 'vm-iopolicy [p]eer' || true
@@ -44,18 +45,17 @@ if [ -d /sys/kernel/config/target/iscsi ]; then
     python3 -c 'import rtslib_fb; rtslib_fb.RTSRoot().clear_existing(confirm=True)'
 fi
 for round in 1 2 3; do
-    for name in $(cat /sys/block/dm-*/dm/name 2>/dev/null | grep ^vm); do
+    for name in $(cat /sys/block/dm-*/dm/name 2>/dev/null | grep -e ^vm -e ^bad); do
         dmsetup remove "$name" 2>/dev/null || true
     done
 done
 for folder in migrations barred travelled; do rm -rf /var/lib/vm-iopolicy/$folder; done
 rm -rf /run/vm-iopolicy /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* /etc/xen/.*.migrating
-lvremove --yes --force --autobackup=n --select 'lv_name!~^files-'
+lvremove --yes --force --autobackup=n --select 'lv_name!~^files-' lab
 """
 
 EXPORT = f"""
 import rtslib_fb as lio
-lio.RTSRoot().clear_existing(confirm=True)
 store = lio.BlockStorageObject("scratch", dev="{LUN}")
 group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), "{TARGET}"), 1)
 lio.LUN(group, 0, store)
@@ -88,8 +88,9 @@ def scrub(host):
 
 def lend_lun(server, hosts, size=512):
     """An empty one, behind CHAP."""
-    server.run(f"[ -e {LUN} ] || lvcreate --yes --size={size}m --name=lun lab")
     server.run(["mkdir", "-p", "/etc/rtslib-fb-target"])
+    server.run(["python3", "-c", CLEAR])
+    server.run(f"[ ! -e {LUN} ] || lvremove --yes {LUN}; lvcreate --yes -L {size}m -n lun lab")
     server.run(["python3", "-c", EXPORT])
     server.run(["blkdiscard", "--force", "--zeroout", LUN])
     for host in hosts:

@@ -23,6 +23,7 @@ DAMAGE = {
 def bad_group(cluster, damage):
     host = cluster[1]
     device = host.disk(size=WHOLE // 2048).source
+    host.run(["wipefs", "--all", device])
     table = [
         f"0 {START} linear {device} 0",
         f"{START} {LENGTH} {DAMAGE[damage].format(device, START)}",
@@ -63,9 +64,7 @@ def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(clus
     assert "run on host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
 
     # As an upgrade of rtslib does.
-    destination.run(
-        ["python3", "-c", "import rtslib_fb as r; r.RTSRoot().clear_existing(confirm=True)"]
-    )
+    destination.run(["python3", "-c", moving.CLEAR])
     cli(source, "migrate", "--abort", "mover")
     traveller.check()
     traveller.check_tidy()

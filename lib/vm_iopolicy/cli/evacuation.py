@@ -127,7 +127,11 @@ def _lines(proposal: Proposal) -> list[str]:
     if proposal.reasons:
         return [str(proposal.refusal()), *warnings]
     plan = _plan(proposal)
-    how = "QEMU copies" if proposal.mode == PLAIN else "LVM copies every extent, used or not, of"
+    how = (
+        "QEMU copies, with no comparison,"
+        if proposal.mode == PLAIN
+        else "LVM copies every extent, used or not, of"
+    )
     return [
         f"{plan['domain']}, which is {plan['state']}, can move to {plan['host']} "
         f"({proposal.destination['address']}):",

@@ -60,8 +60,7 @@ class Passage(NamedTuple):
     address: str  # For the guest's memory, where the hypervisor has a stream of its own for it.
     bandwidth: int | None
     suspend: bool
-    # Disks for the hypervisor to copy. With None they are shared, and the guest arrives paused.
-    copied: list[str] | None
+    copied: list[str]  # Disks for the hypervisor to copy.
 
 
 class Traffic(NamedTuple):
@@ -72,7 +71,6 @@ class Traffic(NamedTuple):
 class Departure(NamedTuple):
     sent: int | None  # Bytes.
     stopped_at: float | None  # By the monotonic clock.
-    downtime: float | None  # As the hypervisor counts it.
 
 
 class Mover(Protocol):
@@ -85,8 +83,6 @@ class Mover(Protocol):
 
     def state(self, name: str) -> str:
         """OFF also for a domain that is not defined."""
-
-    def is_defined(self, name: str) -> bool: ...
 
     def repoint(self, name: str, disk: str, device: str) -> None:
         """Has a stopped guest's disk use a block device with raw data."""
@@ -101,7 +97,13 @@ class Mover(Protocol):
     def send(
         self, portrait: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
     ) -> Departure:
-        """Returns when the guest has left. `watch` is called often, and cancels with False."""
+        """Leaves it paused on the destination. `watch` is called often, and cancels with False."""
+
+    def may_run_on(self, name: str) -> bool:
+        """During `send`: whether the hypervisor may have given up, and resumed the guest here."""
+
+    def has_left(self, name: str) -> bool:
+        """Whether a live `send` whose end was not seen has stopped the guest here for good."""
 
     def wake(self, portrait: Portrait) -> None:
         """Lets a guest run on that a failed migration has left stopped."""

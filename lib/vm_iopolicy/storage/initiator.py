@@ -16,7 +16,9 @@ RECORDS = ("/var/lib/iscsi/nodes", "/etc/iscsi/nodes")
 AUTH = "node.session.auth."
 SECRETS = ("username", "password", "username_in", "password_in")
 PATIENCE = 60.0
+BURST = 1 << 20
 SETTINGS = {
+    "node.session.iscsi.FirstBurstLength": str(BURST),
     "node.startup": "manual",
     "node.conn[0].startup": "manual",
     # Requests wait for ever. A mirror would hide their failure, and a guest must not see it.

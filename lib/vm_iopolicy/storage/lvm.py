@@ -25,8 +25,7 @@ INNER = (
     'devices/hints="none" devices/issue_discards=0 devices/allow_mixed_block_sizes=0 '
     "devices/md_component_detection=0 devices/multipath_component_detection=0"
 )
-# Mirrors copy one region at a time, and a guest's write to that region waits for it.
-MOVING = "backup/backup=0 backup/archive=0 activation/raid_region_size=8192"
+MOVING = "backup/backup=0 backup/archive=0"
 
 
 class Volume(NamedTuple):
@@ -122,9 +121,9 @@ class Lvm:
 class Inner(Lvm):
     """Sees these devices and no others, so that it can never wander into a guest's disk."""
 
-    def __init__(self, *devices: str, moving: bool = False) -> None:
+    def __init__(self, *devices: str, moving: bool = False, config: str = "") -> None:
         self.devices = devices
-        config = f"{INNER} {MOVING}" if moving else INNER
+        config = " ".join(filter(None, [INNER, MOVING if moving else "", config]))
         self.options = ("--devices", ",".join(devices), "--config", config)
 
     def label(self, device: str, uuid: str | None = None) -> None:

@@ -17,15 +17,18 @@ from vm_iopolicy.storage.layout import Layout
 
 # pvmove sleeps this many seconds before it first looks whether it could commit.
 NEVER = "+2000000000"
+# In KiB. The kernel copies one region at a time, and a guest's write to that one waits for it.
+REGION, THROTTLED_REGION = 32768, 2048
 
 
 def extend(layout: Layout, old: str, new: str) -> None:
     lvm.Inner(old, new, moving=True).run("vgextend", layout.name, new)
 
 
-def start(layout: Layout, old: str, new: str, uuid: str) -> Layout:
+def start(layout: Layout, old: str, new: str, uuid: str, throttled: bool) -> Layout:
     """Returns the group as it will be on `new`, whose label has this UUID."""
-    group = lvm.Inner(old, new, moving=True)
+    region = f"activation/raid_region_size={THROTTLED_REGION if throttled else REGION}"
+    group = lvm.Inner(old, new, moving=True, config=region)
     argv = group.argv("pvmove", "--atomic", f"--interval={NEVER}", old, new)
     with subprocess.Popen(
         argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE

@@ -12,11 +12,17 @@ from typing import Any
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.storage import blocks, mapper
-from vm_iopolicy.storage.initiator import Link
+from vm_iopolicy.storage.initiator import BURST, Link
 from vm_iopolicy.storage.layout import SECTOR
 
 CONFIGFS = "/sys/kernel/config/target"
 DATABASE = "/etc/rtslib-fb-target"
+# LIO's defaults cut each of the mirror's writes into 8 KiB pieces, and make it wait to be asked.
+BULK = {
+    **dict.fromkeys(("MaxBurstLength", "FirstBurstLength", "MaxRecvDataSegmentLength"), str(BURST)),
+    "MaxXmitDataSegmentLength": str(BURST),
+    "InitialR2T": "No",
+}
 MODULES = ("configfs", "target_core_iblock", "iscsi_target_mod")
 
 
@@ -50,6 +56,8 @@ def export(name: str, volume: str, link: Link, initiator: str) -> None:
         group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
         for attribute, value in (("authentication", "1"), ("generate_node_acls", "0")):
             group.set_attribute(attribute, value)
+        for parameter, value in BULK.items():
+            group.set_parameter(parameter, value)
         access = lio.NodeACL(group, initiator, "create")
         access.chap_userid = link.secrets["username"]
         access.chap_password = link.secrets["password"]

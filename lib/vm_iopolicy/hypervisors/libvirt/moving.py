@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
 
 MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
+MIGRATED = api.VIR_DOMAIN_SHUTOFF, api.VIR_DOMAIN_SHUTOFF_MIGRATED
 JOB_PATIENCE = 60.0
 
 
@@ -59,6 +60,9 @@ class QemuMover:
         self._paths = paths
         self._changed = threading.Event()
         self._stopped_at: dict[str, float] = {}
+        self._sending = threading.Lock()
+        self._there: Any = None
+        self._has_sent = False
         _pump_events()
         self._connection = self._connect()
 
@@ -73,11 +77,6 @@ class QemuMover:
         with suppress(Gone), self._domain(name) as domain:
             return _state(domain)
         return OFF
-
-    def is_defined(self, name: str) -> bool:
-        with suppress(Gone), self._domain(name) as domain:
-            return bool(domain.handle.isPersistent())
-        return False
 
     def repoint(self, name: str, disk: str, device: str) -> None:
         with self._domain(name) as domain, notes.lock(self._paths, domain.uuid):
@@ -113,7 +112,7 @@ class QemuMover:
         self, guest: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
     ) -> Departure:
         self._stopped_at.pop(guest.name, None)
-        with self._domain(guest.name) as domain, closing(_remote(passage.host)) as there:
+        with self._domain(guest.name) as domain, self._remote(passage.host) as there:
             parameters, flags = _parameters(guest, passage)
             moving: Future[Any] = in_background(domain.handle.migrate3, there, parameters, flags)
             while not moving.done():
@@ -122,12 +121,21 @@ class QemuMover:
                 if not moving.done() and not watch(_traffic(domain)):
                     with suppress(api.libvirtError):
                         domain.handle.abortJob()
-            arrived = moving.result()
+            arrived, self._has_sent = moving.result(), True
             done: dict[str, int] = {}
             with suppress(api.libvirtError):
                 done = arrived.jobStats(api.VIR_DOMAIN_JOB_STATS_COMPLETED)
-        downtime = done["downtime"] / 1000 if "downtime" in done else None
-        return Departure(done.get("memory_processed"), self._stopped_at.get(guest.name), downtime)
+        return Departure(done.get("memory_processed"), self._stopped_at.get(guest.name))
+
+    def may_run_on(self, name: str) -> bool:
+        """libvirt resumes it when the connection fails, without knowing what the other has done."""
+        with self._sending:
+            return not self._has_sent and not (self._there and self._there.isAlive())
+
+    def has_left(self, name: str) -> bool:
+        with suppress(Gone), self._domain(name) as domain:
+            return tuple(domain.handle.state()) == MIGRATED
+        return False
 
     def wake(self, guest: Portrait) -> None:
         give_up = time.monotonic() + JOB_PATIENCE
@@ -218,6 +226,19 @@ class QemuMover:
         self._changed.set()
 
     @contextmanager
+    def _remote(self, host: str) -> Iterator[Any]:
+        there = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
+        self._there, self._has_sent = there, False
+        try:
+            there.setKeepAlive(5, 5)
+            yield there
+        finally:
+            with self._sending:
+                self._there = None
+            with suppress(api.libvirtError):
+                there.close()
+
+    @contextmanager
     def _domain(self, name: str) -> Iterator[Domain]:
         connection = self._live()
         with translated():
@@ -236,21 +257,12 @@ def _bracketed(host: str) -> str:
     return f"{user}{at}[{name}]" if ":" in name else host
 
 
-def _remote(host: str) -> Any:
-    there = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
-    there.setKeepAlive(5, 5)
-    return there
-
-
 def _parameters(guest: Portrait, passage: Passage) -> tuple[dict[str, Any], int]:
     parameters: dict[str, Any] = {"migrate_uri": f"tcp://{_bracketed(passage.address)}"}
     if passage.bandwidth:
         parameters["bandwidth"] = max(1, passage.bandwidth >> 20)
     flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
-    if passage.copied is None:
-        return parameters, flags | api.VIR_MIGRATE_PAUSED
-    # The definition is then the lasting sign that the whole guest has arrived.
-    flags |= api.VIR_MIGRATE_PERSIST_DEST
+    flags |= api.VIR_MIGRATE_PAUSED
     if passage.copied:
         parameters["migrate_disks"] = passage.copied
         flags |= api.VIR_MIGRATE_NON_SHARED_DISK | api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES

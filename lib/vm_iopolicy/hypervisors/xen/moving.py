@@ -83,9 +83,6 @@ class XenMover:
             return OFF
         return IN_TRANSIT if "ss" in flags else PAUSED if "p" in flags else RUNNING
 
-    def is_defined(self, name: str) -> bool:
-        return bool(self._configs(name))
-
     def repoint(self, name: str, disk: str, device: str) -> None:
         with notes.lock(self._paths, enforce.key_of(name)):
             for config in self._configs(name):
@@ -121,7 +118,14 @@ class XenMover:
                 said.seek(0)
                 lines = said.read().decode(errors="replace").strip().splitlines()
                 raise Error("\n".join(["xl could not move the guest:", *lines[-8:]]))
-        return Departure(None, stopped_at, None)
+        return Departure(None, stopped_at)
+
+    def may_run_on(self, name: str) -> bool:
+        """xl gives the other domain its own name only after it has promised not to."""
+        return False
+
+    def has_left(self, name: str) -> bool:
+        return self.state(name) in (OFF, IN_TRANSIT)
 
     def wake(self, guest: Portrait) -> None:
         for who in _runs(guest.name):
@@ -193,8 +197,7 @@ class XenMover:
         self.reveal(guest)
         for path, text in guest.details["configs"].items():
             if not os.path.lexists(path):
-                # It may hold a VNC password.
-                files.write_atomically(path, encode(text), 0o600 if "passwd" in text else 0o644)
+                files.write_atomically(path, encode(text), guest.details["modes"][path])
         for link, path in guest.details["links"].items():
             if not os.path.lexists(link):
                 os.makedirs(os.path.dirname(link), exist_ok=True)

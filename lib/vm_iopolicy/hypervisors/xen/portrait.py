@@ -48,6 +48,7 @@ def portray(
         ["has a saved image; restore it"] if name in kernel.entries(SAVED) and not live else [],
         {
             "configs": {config.origin: config.text for config in configs},
+            "modes": {each.origin: os.stat(each.origin).st_mode & 0o644 for each in configs},
             "links": {link: os.path.realpath(link) for link in links},
             "type": built.get("c_info", {}).get("type"),
             "passthrough": bool(built.get("pcidevs") or built.get("usbdevs")),

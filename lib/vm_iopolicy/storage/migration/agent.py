@@ -92,7 +92,7 @@ class Agent:
                 return site.revive() if site.record else None
         if operation == "arrive":
             self._site(name, request["id"]).await_guest(lambda: self._is_abandoned(name))
-            operation = "take"
+            operation = "fence"
         if operation not in OPERATIONS:
             raise Error(f"release {__version__} cannot {operation}")
         with locks.of_domain(self._paths, name):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Any
 
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.errors import NeedsAdministrator, Refused
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.storage import initiator
@@ -23,7 +23,6 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
     if is_source:
         here = Source(paths, mover.connect(paths), name)
         here.record = journal
-        _check_return(here)
         unit.send(name, signal.SIGKILL)
         if journal.mode == DIRECT and journal.link:
             # The worker cannot end while it waits for the LUN.
@@ -33,72 +32,72 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
         site = (Source if is_source else Destination)(paths, mover.connect(paths), name)
         site.record = journals.load(paths, name)
         if isinstance(site, Source):
-            return summary.result(name, summary.STAYED, 0, _take_back(site))
+            return _take_back(site)
         assert isinstance(site, Destination)
         if abort:
             return summary.result(name, summary.STAYED, 0, _give_up(site))
         return summary.result(name, summary.MOVED, 0, _take_over(site))
 
 
-def _check_return(here: Source) -> None:
-    journal = here.journal
-    if journal.place == LUN and journal.mode == DIRECT and not journal.fallback:
-        raise Refused(f"this host no longer has a whole copy of the disks of {here.name}")
-
-
-def _take_back(here: Source) -> str:
+def _take_back(here: Source) -> dict[str, Any]:
     journal, message = here.journal, f"{here.name} stays on this host"
-    if journal.place == LUN and journal.mode == VIA and _lun_has_disks(here):
+    if journal.taken or (journal.place == LUN and journal.mode == DIRECT):
+        here.evict()
+        message += ", shut off, and without what it wrote on the other host's disk"
+    if journal.place == LUN and journal.mode == VIA and not journal.surrendered:
+        here.attach()
         here.settle()
         here.fetch()
     elif journal.place == LUN:
-        if not journal.fallback:
-            raise Refused(f"this host no longer has a whole copy of the disks of {here.name}")
-        here.evict()
         here.detach()
-        here.note(place=LOCAL, layout=journal.fallback, link=None, taken=False)
-        message += ", shut off, and without what it wrote after the copy was committed"
+        if not journal.fallback:
+            return _give_up_disks(here)
+        here.note(place=LOCAL, layout=journal.fallback, link=None)
+    here.note(taken=False)
     if not journal.released:
         here.restore()
         here.wake()
         here.reinstate()
     here.close()
-    return message
+    return summary.result(here.name, summary.STAYED, 0, message)
 
 
-def _lun_has_disks(here: Source) -> bool:
-    """Once the destination has had the guest, it may have moved them on, and begun to wipe."""
-    if here.journal.taken:
-        return False
-    here.attach()
-    return True
+def _give_up_disks(here: Source) -> dict[str, Any]:
+    kept = here.dispose(keep=True)
+    here.mover.reveal(here.journal.portrait)
+    here.close()
+    message = (
+        f"this host has no whole copy of the disks of {here.name}: the copy back had begun\n"
+        f"what there is of them is kept as {', '.join(kept)}"
+    )
+    return summary.result(here.name, summary.STAYED, NeedsAdministrator.status, message, kept=kept)
 
 
 def _give_up(there: Destination) -> str:
-    if there.is_taken() or (there.journal.fallback and there.journal.mode == DIRECT):
+    if _may_be_whole(there.journal) and (there.journal.mode != VIA or there.journal.taken):
         raise Refused(
             f"this host may have the only copy of the disks of {there.name}",
-            "keep it with --resume; vm-iopolicy volume remove can delete it afterwards",
+            "keep it with --resume; it can be deleted afterwards",
         )
     there.discard()
     return f"nothing of {there.name} is left on this host"
 
 
+def _may_be_whole(journal: Journal) -> bool:
+    return bool(journal.taken or journal.offered or journal.fallback)
+
+
 def _take_over(there: Destination) -> str:
-    journal = there.journal
-    if journal.mode == PLAIN:
-        if not (there.is_taken() or there.mover.is_defined(there.name)):
-            raise Refused(f"{there.name} has not arrived", "clear its copy with --abort")
-        there.take()
-    else:
-        layout = journal.layout or journal.fallback
-        if not layout:
-            raise Refused(f"the disks of {there.name} have not arrived", "clear them with --abort")
-        if not there.is_taken() and there.mover.state(there.name) != mover.RUNNING:
-            there.recall()
-        there.take()
-        there.activate(layout, repair=True)
+    journal, lines = there.journal, [f"{there.name} now belongs to this host"]
+    if not _may_be_whole(journal):
+        raise Refused(f"the disks of {there.name} have not arrived", "clear them with --abort")
+    if not journal.taken and (state := there.mover.state(there.name)) != mover.RUNNING:
+        if journal.mode == PLAIN and state != mover.PAUSED:
+            lines.append("QEMU may not have finished copying its disks: check them")
+        there.recall()
+    there.take()
+    if journal.mode != PLAIN:
+        there.activate(journal.layout or journal.fallback or "", repair=True)
         if there.journal.place == LUN:
             there.fetch()
-    warnings = there.own([*journal.volumes], start=False)["warnings"]
-    return "\n".join([f"{there.name} now belongs to this host", *warnings])
+    return "\n".join(lines + there.own([*journal.volumes], start=False)["warnings"])

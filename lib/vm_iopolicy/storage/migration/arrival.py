@@ -35,12 +35,13 @@ def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
     store.load(paths).resolve(name, uuid)
 
 
-def apply_policy(paths: Paths, name: str) -> list[str]:
+def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
     """For its stored definition, and for disks that have moved again. Returns what falls short."""
     try:
-        policies, inventory = store.load(paths), Inventory.connect()
-        found = []
-        for domain in inventory.domains(policies.host):
+        policies, found = store.load(paths), []
+        if not policies.concerns(name, uuid):
+            return []
+        for domain in Inventory.connect().domains(policies.host):
             if domain.name == name and (before := domain.reconcile(policies, paths).survey):
                 with domain.access():
                     after = domain.survey(before.policy, policies.host, paths)

@@ -39,7 +39,6 @@ class Facts(NamedTuple):
     mirroring: bool = False  # A healthy copy is under way: on the source, or once taken, there.
     known: bool = True  # The destination has its journal.
     owned: bool = False  # It has none, and has the disks as its own.
-    defined: bool = False  # The guest is defined there.
     severed: bool = False  # It has rebooted since it exported its volume.
     landed: bool = False  # The data is on its own disk.
 
@@ -71,7 +70,7 @@ def _with_everything_here(facts: Facts, goal: str) -> Plan:
     undo = () if facts.released else UNDO
     if facts.there is None:
         return Plan(undo, STAYED_UNTIDY)
-    if facts.owned and facts.mode != PLAIN:
+    if facts.owned:
         return Plan((), CONFLICT)
     if goal == FORWARD and facts.mirroring and facts.known and not facts.severed:
         steps = route(facts.mode)
@@ -80,19 +79,18 @@ def _with_everything_here(facts: Facts, goal: str) -> Plan:
 
 
 def _of_plain(facts: Facts, goal: str) -> Plan:
-    """Each host has disks of its own, so the truth is where the guest has last run."""
-    stayed = facts.here in (RUNNING, PAUSED)
-    arrived = facts.there in (RUNNING, PAUSED)
-    if stayed and arrived:
-        return Plan((), CONFLICT)
-    if (
-        facts.taken
-        or facts.sent
-        or arrived
-        or (facts.defined and facts.there == OFF and not stayed)
-    ):
+    """Each host has disks of its own, and the source's are whole until the guest is taken."""
+    if not facts.known and (facts.taken or facts.owned):
+        # Without the source's own record, the guest may have run on here.
+        return Plan(("evict", "own", "clean"), MOVED) if facts.taken else Plan((), CONFLICT)
+    if facts.taken or _has_arrived(facts):
         return Plan(("evict", "take", "own", "clean"), MOVED)
     return Plan(("recall", "wake", *UNDO, *CLEAR), AGAIN if goal == FORWARD else STAYED)
+
+
+def _has_arrived(facts: Facts) -> bool:
+    """Without `sent`, the guest may have run on here, and the memory there not fit the disks."""
+    return (facts.there == PAUSED and facts.sent) or (facts.there == RUNNING and facts.offered)
 
 
 def _of_two_tier(facts: Facts, goal: str) -> Plan:
@@ -100,9 +98,7 @@ def _of_two_tier(facts: Facts, goal: str) -> Plan:
         if facts.taken or facts.owned:
             return Plan(("evict", "detach", "own", "clean"), MOVED)
         return Plan((), FORGOTTEN)
-    # Without `sent`, the guest may have run on here, and the memory there would not fit the disk.
-    arrived = (facts.there == PAUSED and facts.sent) or (facts.there == RUNNING and facts.offered)
-    if facts.taken or arrived:
+    if facts.taken or _has_arrived(facts):
         if goal == HOLD:
             return Plan(("evict", "take", "detach", "repair"), HELD)
         return Plan(("evict", "take", "detach", *_rest(facts)), MOVED)

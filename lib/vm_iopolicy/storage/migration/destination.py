@@ -11,7 +11,7 @@ from typing import Any
 from vm_iopolicy import files
 from vm_iopolicy.engine import bars
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING
 from vm_iopolicy.paths import RUN_DIR
@@ -38,10 +38,8 @@ class Destination(Site):
         volumes: dict[str, dict[str, Any]],
         policy: dict[str, str] | None,
     ) -> None:
-        if other := journals.load(self.paths, self.name):
-            raise Refused(f"{self.name}: {other.describe()}")
         journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
-        journals.save(self.paths, journal)
+        journals.begin(self.paths, journal)
         self.record = journal
         bars.place(self.paths, self.name, journal.describe())
         self.mover.conceal(journal.portrait)
@@ -55,13 +53,16 @@ class Destination(Site):
         seen = {
             "boot": kernel.boot_id(),
             "state": self.mover.state(self.name),
-            "defined": self.mover.is_defined(self.name),
             "known": self.record is not None,
         }
         if not self.record:
-            return seen | {"owned": _are_owned(volumes)}
+            return seen | {"owned": bool(volumes) and _are_owned(volumes)}
         landed = self.journal.place == LOCAL
-        return seen | {"taken": self.is_taken(), "landed": landed, "mirroring": self.is_mirroring()}
+        return seen | {
+            "taken": self.journal.taken,
+            "landed": landed,
+            "mirroring": self.is_mirroring(),
+        }
 
     @operation
     def allocate(self) -> None:
@@ -73,20 +74,21 @@ class Destination(Site):
     @operation
     def export(self, address: str, port: int, client: str) -> dict[str, Any]:
         """After a reboot it is another target, which the source's old session cannot find."""
-        if self.is_taken():
+        if self.journal.taken:
             raise Error(f"{self.name} has been handed over")
         if not self._exported():
             names = {key: secrets.token_urlsafe(24) for key in initiator.SECRETS}
             link = Link(address, port, f"{TARGET}:{secrets.token_hex(12)}", 0, names)
             data = json.dumps([link, client]).encode()
-            files.write_atomically(kernel.path(self._volatile("export")), data, 0o600)
+            files.write_atomically(kernel.path(self._export_file), data, 0o600)
         self.revive()
         return {"link": self._exported(), "boot": kernel.boot_id()}
 
     def revive(self) -> None:
         """An upgrade of rtslib clears every target."""
-        if (link := self._exported()) and not self.is_taken():
-            client = json.loads(kernel.read(self._volatile("export")))[1]
+        is_arriving = self.journal.offered and self.mover.state(self.name) == PAUSED
+        if (link := self._exported()) and not (self.journal.taken or is_arriving):
+            client = json.loads(kernel.read(self._export_file))[1]
             target.export(self._shim, self.device(LOCAL), link, client)
 
     @operation
@@ -97,7 +99,7 @@ class Destination(Site):
     @operation
     def activate(self, layout: str, repair: bool) -> None:
         """`repair` is for metadata that the source may not have finished writing."""
-        if not (self.is_taken() and self.journal.layout):
+        if not (self.journal.taken and self.journal.layout):
             self.note(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
         if self.journal.place == LUN:
             self.note(labels=self.layout.physical_uuids)
@@ -120,19 +122,19 @@ class Destination(Site):
                 raise Error("the source has stopped waiting")
 
     @operation
-    def take(self) -> float:
-        """From here the guest is this host's. Returns the seconds spent since it runs again."""
-        was_recorded = self.journal.taken
-        # This is downtime, so the mark is in memory. After a reboot the source goes by the boot id.
-        files.write_atomically(kernel.path(self._volatile("taken")), b"")
+    def fence(self) -> None:
         if link := self._exported():
             target.fence(link)
-        is_waiting = self.journal.offered and not was_recorded
-        if is_waiting and self.journal.portrait.state == RUNNING:
-            if self.mover.state(self.name) == PAUSED:
-                self.mover.resume(self.name)
-        resumed = time.monotonic()
+
+    @operation
+    def take(self) -> float:
+        """From here the guest is this host's. Returns the seconds spent since it runs again."""
         self.note(taken=True)
+        self.fence()
+        is_waiting = self.journal.offered and self.journal.portrait.state == RUNNING
+        if is_waiting and self.mover.state(self.name) == PAUSED:
+            self.mover.resume(self.name)
+        resumed = time.monotonic()
         bars.place(self.paths, self.name, self.journal.describe())
         return time.monotonic() - resumed
 
@@ -141,13 +143,11 @@ class Destination(Site):
         """Afterwards nothing that the source has sent can ever run here."""
         if not self.record:
             return
-        if self.is_taken():
+        if self.journal.taken:
             raise Error(f"{self.name} has been handed over")
         bars.place(self.paths, self.name, self.journal.describe())
         if self.journal.offered:
             self.mover.destroy(self.name)
-            if self.journal.mode == PLAIN:
-                self.mover.remove(self.journal.portrait)
         if self.journal.layout:
             self.deactivate()
         if self.journal.link:
@@ -166,7 +166,7 @@ class Destination(Site):
                     self.mover.start(guest)
                 except Error as error:
                     warnings.append(f"it could not be started: {cause(error)}")
-            warnings += arrival.apply_policy(self.paths, self.name)
+            warnings += arrival.apply_policy(self.paths, self.name, guest.uuid)
         owned, state = _are_owned(volumes), self.mover.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 
@@ -184,12 +184,9 @@ class Destination(Site):
         self.mover.reveal(self.journal.portrait)
         self._close()
 
-    def is_taken(self) -> bool:
-        return self.journal.taken or kernel.exists(self._volatile("taken"))
-
     def _keep(self) -> list[str]:
         journal = self.journal
-        if not self.is_taken() or (journal.mode != PLAIN and journal.place != LOCAL):
+        if not self.journal.taken or (journal.mode != PLAIN and journal.place != LOCAL):
             raise Error(f"{self.name} has not arrived")
         if journal.mode == DIRECT:
             target.withdraw(self._shim, self._exported())
@@ -198,26 +195,25 @@ class Destination(Site):
             volumes.retag(*journal.volumes, volumes.OWNED, f"--deltag={self._tag}")
         elif journal.volumes:
             lvm.HOST.run("lvchange", f"--deltag={self._tag}", *journal.volumes)
-        if journal.mode == PLAIN and not journal.portrait.details["stored"]:
-            self.mover.remove(journal.portrait)
         self.mover.install(journal.portrait)
         self._close()
         return [left] if left else []
 
     def _close(self) -> None:
-        volatile = [kernel.path(self._volatile(what)) for what in ("export", "taken")]
+        export = kernel.path(self._export_file)
         bars.lift(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
-        for path in volatile:
-            files.remove(path)
+        files.remove(export)
 
     def _exported(self) -> Link | None:
-        text = kernel.read_optional(self._volatile("export"))
+        text = kernel.read_optional(self._export_file)
         return Link(*json.loads(text)[0]) if text else None
 
-    def _volatile(self, what: str) -> str:
-        return f"{RUN_DIR}/{what}-{self.journal.id}"
+    @property
+    def _export_file(self) -> str:
+        """It holds the secrets, and must go with a reboot."""
+        return f"{RUN_DIR}/export-{self.journal.id}"
 
     @property
     def _shim(self) -> str:

@@ -54,6 +54,7 @@ def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, An
     if mode == VIA:
         with reasons.gathering():
             found["initiator"] = initiator.own_name()
+            journals.check_lun_is_free(paths, request["via"])
             borrowed.examine(Link(*request["via"]), request["used"], request["sector"])
     if guest.hypervisor != mover.hypervisor:
         reasons.append(f"it runs {mover.hypervisor} guests, and this is a {guest.hypervisor} one")

@@ -9,8 +9,10 @@ from typing import Any
 
 from vm_iopolicy import files
 from vm_iopolicy.engine import notes
+from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors.mover import Portrait
 from vm_iopolicy.paths import Paths
+from vm_iopolicy.storage.initiator import Link
 
 VERSION = 1
 FOLDER = "migrations"
@@ -46,6 +48,7 @@ class Journal:
     offered: bool = False  # The destination may hold the guest's memory.
     sent: bool = False  # It holds all of it, and the guest has not run here since.
     taken: bool = False  # The guest belongs to the destination.
+    surrendered: bool = False  # The destination may have begun to wipe the LUN.
     evicted: bool = False  # We ended a guest that was meant to be running.
     released: bool = False  # The guest stays, and only the destination is left to clear.
 
@@ -74,6 +77,21 @@ def everything(paths: Paths) -> list[Journal]:
     folder = paths.in_state(FOLDER)
     names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
     return [j for each in names if each[0] != "." and (j := _read(os.path.join(folder, each)))]
+
+
+def begin(paths: Paths, journal: Journal) -> None:
+    with files.Lock(paths.in_state("locks", FOLDER)):
+        if other := load(paths, journal.name):
+            raise Refused(f"{journal.name}: {other.describe()}")
+        check_lun_is_free(paths, journal.link)
+        save(paths, journal)
+
+
+def check_lun_is_free(paths: Paths, link: list[Any] | None) -> None:
+    """Clearing up after one migration would end the other's session."""
+    for other in everything(paths) if link else ():
+        if link and other.link and Link(*other.link).target == Link(*link).target:
+            raise Refused(f"the LUN is still that of {other.name}: {other.describe()}")
 
 
 def save(paths: Paths, journal: Journal) -> None:

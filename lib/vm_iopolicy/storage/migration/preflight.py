@@ -64,6 +64,7 @@ def propose(paths: Paths, mover: Mover, wire: Wire, name: str, options: Options)
         with reasons.gathering():
             proposal.initiator = initiator.own_name()
             if options.via:
+                journals.check_lun_is_free(paths, options.via)
                 borrowed.examine(Link(*options.via), proposal.used, sector)
     with reasons.gathering():
         _consult(wire, proposal, sector, document)

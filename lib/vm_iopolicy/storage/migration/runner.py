@@ -145,19 +145,19 @@ class Runner:
             there = IN_TRANSIT
         taken = journal.taken or seen.get("taken", False)
         here.note(taken=taken)
+        may_have_left = journal.offered and not here.options.suspend
         self.facts = Facts(
             journal.mode,
             here.mover.state(here.name),
             there,
             committed=journal.place == LUN,
             offered=journal.offered,
-            sent=journal.sent,
+            sent=journal.sent or (may_have_left and here.mover.has_left(here.name)),
             taken=taken,
             released=journal.released,
             mirroring=seen.get("mirroring", False) if taken else here.is_mirroring(),
             known=seen.get("known", True),
             owned=seen.get("owned", False),
-            defined=seen.get("defined", False),
             severed=journal.peer_boot not in (None, seen.get("boot")),
             landed=seen.get("landed", False),
         )

@@ -144,7 +144,9 @@ class Site:
     def extend(self, to: str) -> None:
         old, new, uuid = self.device(self.journal.place), self.device(to), lvm.new_uuid()
         if to == LUN and self.journal.mode == VIA:
-            borrowed.check(new, self.layout.used, blocks.sector_size(old), thoroughly=True)
+            # The short check again, since another host may have taken it during the long one.
+            for thoroughly in (True, False):
+                borrowed.check(new, self.layout.used, blocks.sector_size(old), thoroughly)
             self.note(labels=[*self.journal.labels, uuid])
         self.note(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
         lvm.Inner(new, moving=True).label(new, uuid)
@@ -156,7 +158,7 @@ class Site:
         hop = self._hop
         if not hop["moved"]:
             self._throttle(percent)
-            moved = mirror.start(self.layout, *self._legs, hop["uuid"])
+            moved = mirror.start(self.layout, *self._legs, hop["uuid"], bool(percent))
             self.note(hop={**hop, "moved": moved.text()})
         return self.layout.used
 

@@ -18,7 +18,7 @@ from vm_iopolicy.storage.migration.site import Site
 
 class Source(Site):
     def begin(self, journal: Journal) -> None:
-        journals.save(self.paths, journal)
+        journals.begin(self.paths, journal)
         self.record = journal
 
     def prepare(self) -> None:
@@ -102,6 +102,9 @@ class Source(Site):
         """The last of the guest here. Returns the LVs that are kept."""
         self.mover.remove(self.journal.portrait)
         travelled.discard(self.paths, self.name)
+        return self.dispose(keep)
+
+    def dispose(self, keep: bool) -> list[str]:
         uuids = {each["uuid"]: title for title, each in self.journal.volumes.items()}
         kept = []
         for volume in lvm.HOST.volumes():

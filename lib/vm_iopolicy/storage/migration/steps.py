@@ -22,7 +22,7 @@ from vm_iopolicy.storage.migration.transport import Remote, Wire
 from vm_iopolicy.threads import in_background
 
 BATCH = 64 * MIB
-POLL = 0.5
+POLL = 1.0
 
 
 class Cancelled(Error):
@@ -116,12 +116,13 @@ class Steps:
     def _copy(self, way: str = "") -> None:
         site, rate = self._site(way), self.here.options.bandwidth
         governor = throttle.Governor(rate)
-        total = site.start_copy(percent=governor.setting)
+        total, began = site.start_copy(percent=governor.setting), time.monotonic()
         while (part := site.progress(percent=governor.setting)) < 1:
             self._check()
             self._report.progress(int(part * total), total)
             governor.steer(time.monotonic(), int(part * total))
-            time.sleep(POLL)
+            left = (time.monotonic() - began) * (1 - part) / part if part else 0
+            time.sleep(min(POLL, max(POLL / 10, left / 2)) if part else POLL / 4)
         self.tally.disk_bytes += total
 
     def _verify(self, way: str = "") -> None:
@@ -179,8 +180,8 @@ class Steps:
         self.there.expect(guest=here.journal.guest)
         # Only an export of ours can be shut to this host. Otherwise the guest must end here first.
         is_fenced = mode == DIRECT and not options.suspend
-        arriving = in_background(self._arrive) if is_fenced else None
-        copied = self._terms["copied"] if mode == PLAIN else None
+        arriving = in_background(self._arrive, self.there) if is_fenced else None
+        copied = self._terms["copied"]
         passage = Passage(
             options.host, self._terms["address"], options.bandwidth, options.suspend, copied
         )
@@ -193,9 +194,8 @@ class Steps:
             here.mover.destroy(here.name)
             resumed_at = self._take()
         if mode == PLAIN:
-            self.tally.downtime = departure.downtime
             self.tally.disk_bytes = sum(each["size"] for each in here.journal.volumes.values())
-        elif departure.stopped_at:
+        if departure.stopped_at:
             self.tally.downtime = resumed_at - departure.stopped_at
         if departure.sent:
             self.tally.memory_bytes = departure.sent
@@ -205,8 +205,13 @@ class Steps:
             self._report.progress(*traffic)
         return not self._is_cancelled()
 
-    def _arrive(self) -> float:
-        since: float = cast(Any, self.there).arrive()
+    def _arrive(self, there: Any) -> float:
+        """Beside the hypervisor's own last steps, which would be downtime."""
+        there.arrive()
+        # No write of this host's can land any more, so one look covers all that could have.
+        if self.here.mover.may_run_on(self.here.name):
+            raise Error(f"{self.here.name} may have run on here")
+        since: float = there.take()
         return time.monotonic() - since
 
     def _take(self) -> float:
@@ -233,6 +238,7 @@ class Steps:
         self.here.detach()
 
     def _own(self) -> None:
+        self.here.note(surrendered=True)
         found = self.there.own(volumes=[*self._terms["volumes"]], start=self.here.journal.evicted)
         self._is_owned_there, self.tally.state = found["owned"], found["state"]
         self.tally.warnings += [f"on {self.here.journal.peer}: {w}" for w in found["warnings"]]
