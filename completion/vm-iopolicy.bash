@@ -34,23 +34,33 @@ _vm_iopolicy_domains() {
     _vm_iopolicy_offer "$typed" "${names[@]}"
 }
 
+_vm_iopolicy_hosts() {
+    if declare -F _known_hosts_real >/dev/null; then
+        _known_hosts_real -a -- "$1"
+    fi
+}
+
 _vm_iopolicy() {
     local typed=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-    local config=/etc/vm-iopolicy verb='' at flags disks
+    local config=/etc/vm-iopolicy verb at flags disks operands=()
     COMPREPLY=()
 
     for ((at = 1; at < COMP_CWORD; at++)); do
         case ${COMP_WORDS[at]} in
         --config-dir) config=${COMP_WORDS[++at]} ;;
-        --state-dir) ((++at)) ;;
+        --state-dir | --vg | --extent-size | --read-ahead | --thin | --via | --via-secrets | \
+            --bandwidth | --link-timeout) ((++at)) ;;
         -*) ;;
-        *) verb=${COMP_WORDS[at]} && break ;;
+        *) operands+=("${COMP_WORDS[at]}") ;;
         esac
     done
+    verb=${operands[0]-}
 
     case $previous in
     --config-dir | --state-dir) _vm_iopolicy_paths -d "$typed" && return ;;
-    --seconds | --size | --uuid) return ;;
+    --via-secrets) _vm_iopolicy_paths -f "$typed" && return ;;
+    --seconds | --size | --uuid | --vg | --extent-size | --read-ahead | --thin | --via | \
+        --bandwidth | --link-timeout) return ;;
     esac
 
     if [[ $typed == -* ]]; then
@@ -61,6 +71,19 @@ _vm_iopolicy() {
         revert) flags=(--for-removal --json) ;;
         explain) flags=(--uuid --json) ;;
         plan | apply | status) flags=(--json) ;;
+        volume)
+            case ${operands[1]-} in
+            create | adopt) flags=(--vg --extent-size --read-ahead --thin --json) ;;
+            list | grow) flags=(--json) ;;
+            remove) flags=(--old --yes --json) ;;
+            release) flags=(--vg --json) ;;
+            *) flags=() ;;
+            esac
+            ;;
+        migrate)
+            flags=(--all --resume --abort --dry-run --via --via-secrets --vg --bandwidth --suspend
+                --keep-source --link-timeout --peer-lost --json)
+            ;;
         *) flags=() ;;
         esac
         _vm_iopolicy_offer "$typed" --help "${flags[@]}"
@@ -68,7 +91,10 @@ _vm_iopolicy() {
     fi
 
     case $verb in
-    '') _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate hook ;;
+    '')
+        _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate \
+            volume migrate hook
+        ;;
     check | render) _vm_iopolicy_paths -f "$typed" ;;
     explain | plan | apply | revert | status) _vm_iopolicy_domains "$typed" "$config" ;;
     calibrate)
@@ -79,8 +105,21 @@ _vm_iopolicy() {
             _vm_iopolicy_offer "$typed" "${disks[@]##*/}"
         fi
         ;;
+    volume)
+        case ${#operands[@]} in
+        1) _vm_iopolicy_offer "$typed" create list grow remove adopt release ;;
+        2) _vm_iopolicy_domains "$typed" "$config" ;;
+        esac
+        ;;
+    migrate)
+        case "${#operands[@]} ${COMP_WORDS[*]} " in
+        2*' --all '* | 2*' --resume '* | 2*' --abort '*) ;;
+        1*' --all '* | 2*) _vm_iopolicy_hosts "$typed" ;;
+        1*) _vm_iopolicy_domains "$typed" "$config" ;;
+        esac
+        ;;
     hook)
-        case $((COMP_CWORD - at)) in
+        case ${#operands[@]} in
         1) _vm_iopolicy_offer "$typed" qemu libxl xen ;;
         2) _vm_iopolicy_domains "$typed" "$config" ;;
         esac

@@ -22,6 +22,8 @@ the same steps at once, and show what holds.
 A setting counts only when it takes effect: every change is read back, and
 *status* says when the host cannot honour one.
 
+*volume* and *migrate* move a running guest, with its local disks, to another host.
+
 # OPTIONS
 
 *--config-dir* _DIR_
@@ -43,7 +45,8 @@ A setting counts only when it takes effect: every change is read back, and
 # COMMANDS
 
 *check*, *render* and *explain* need neither root nor a hypervisor. A command
-that takes _DOMAIN_... acts on every domain when none is named.
+that takes _DOMAIN_... acts on every domain when none is named. A _SIZE_ is written
+as *512M* or *20G*, in powers of 1024.
 
 *check* [_FILE_ *--as* _PATH_]
 	Validate the policy files. With _FILE_, validate them as if _FILE_ were
@@ -88,6 +91,66 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	The model is a ceiling on everything that uses the disk, the host's own
 	services included.
 
+*volume create* _DOMAIN_ _NAME_ _SIZE_ [*--vg* _VG_] [*--extent-size* _SIZE_] [*--read-ahead* _SIZE_] [*--thin* _POOL_]
+	Make a two-tier disk, and print its path. A domain's two-tier disks are the
+	logical volumes of a group of its own, which lies in one logical volume of the
+	host's group _VG_. Extents are 4M by default. With *--thin* the outer volume
+	is in the thin pool _POOL_, which is made if it is missing.
+	See _/usr/share/doc/vm-iopolicy/volumes.md_.
+
+*volume list* [_DOMAIN_]
+	Show the two-tier disks, and the old copies that migrations have kept.
+
+*volume grow* _DOMAIN_ _NAME_ [*+*]_SIZE_
+	Enlarge a disk to _SIZE_, or by it, also while its guest runs.
+
+*volume remove* _DOMAIN_ _NAME_|*--old* [*--yes*]
+	Delete a disk and its data, or the copies that *--keep-source* has kept. It
+	asks first, unless *--yes* is given.
+
+*volume adopt* _DOMAIN_ [_DISK_...] [*--vg* _VG_] [*--extent-size* _SIZE_] [*--read-ahead* _SIZE_] [*--thin* _POOL_]
+	Copy a stopped guest's disks into two-tier ones, verify them, and have the
+	guest use those. _DISK_ is a name such as *vda*; the default is all of them.
+	The originals are kept.
+
+*volume release* _DOMAIN_ [_DISK_...] [*--vg* _VG_]
+	The way back: the same, from two-tier disks into plain logical volumes.
+
+*migrate* [_OPTION_...] _DOMAIN_|*--all* _HOST_
+	Move a guest to _HOST_ with its local disks, its definition and its policy.
+	*--all* moves every guest, one after another, and can be run again. Root must
+	be able to *ssh*(1) to _HOST_ without a question. Ctrl-C ends only the
+	display. See _/usr/share/doc/vm-iopolicy/migration.md_.
+
+	*--dry-run*
+		Check both hosts, and print the plan.
+
+	*--via* *iscsi://*_HOST_[*:*_PORT_]*/*_TARGET_*/*_LUN_ [*--via-secrets* _FILE_]
+		Copy twice, through a third machine's LUN, which must be empty. _FILE_ has
+		its CHAP settings, in the form of _iscsid.conf_.
+
+	*--vg* _VG_
+		The destination's volume group. Default: the one of the same name as here.
+
+	*--bandwidth* _RATE_
+		Hold the copy to a rate such as *100MB/s* or *1Gbit/s*.
+
+	*--suspend*
+		On Xen, stop the guest while its memory moves. Its disks still move live.
+
+	*--keep-source*
+		Keep this host's copy of the disks.
+
+	*--link-timeout* _SECONDS_
+		How long a dead link may hold up the guest's writes during a copy, before
+		that copy is given up. Default: 20.
+
+*migrate* *--resume*|*--abort* _DOMAIN_ [*--peer-lost*]
+	On the source: finish an unresolved migration, or follow one that runs; or end
+	it with the guest on this host, unless the destination already has the guest.
+	Until then neither host starts it. *--peer-lost* decides on either host alone,
+	and is only for when the other is gone for good.
+
 *hook* *qemu*|*libxl* _NAME_ _OPERATION_ _SUB-OPERATION_ _EXTRA_
 	What the installed libvirt hooks call, with the domain's XML on standard
 	input.
@@ -99,6 +162,12 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	What _vm-iopolicy.service_ runs. It follows the policy files, libvirt's
 	events and xenstore, adopts Xen's disk threads, and repairs drift.
 	Read its log with *journalctl -u vm-iopolicy*.
+
+*worker* _FILE_
+	What *migrate* runs in a transient unit, so that the work outlives the command.
+
+*peer*
+	What *migrate* runs on the other host, through *ssh*(1).
 
 # EXIT STATUS
 
@@ -116,10 +185,17 @@ that takes _DOMAIN_... acts on every domain when none is named.
 	*status* found a setting that has drifted or is unenforceable.
 
 *4*
-	A change failed and was rolled back.
+	A change failed and was rolled back. For *migrate*: the guest has stayed on
+	this host, with all of its data.
 
 *5*
-	A change failed and could not be rolled back. It needs the administrator.
+	A change failed and could not be rolled back. It needs the administrator. For
+	*migrate*: the migration is unresolved, and the message says what to run next.
+
+*130*
+	Ctrl-C. A migration goes on in the background.
+
+*migrate --all* exits with the highest status of its guests.
 
 *hook* follows its caller's rules: a status other than 0 refuses the operation.
 
@@ -153,7 +229,21 @@ _/etc/xen/scripts/block-iopolicy_, _/etc/xen/scripts/vif-iopolicy_
 
 _/var/lib/vm-iopolicy/_
 	Undo records, the last valid policy and, in _models/_, what *calibrate*
-	measured. Purging the package removes it.
+	measured. Purging the package removes it, unless a migration is unresolved.
+
+_/var/lib/vm-iopolicy/migrations/_
+	The journal of each unresolved migration. Only it says which copy of the
+	guest's disks is the true one.
+
+_/var/lib/vm-iopolicy/travelled/_
+	Policies that came with migrated guests. One counts only while none of this
+	host's own files matches its domain.
+
+_/var/lib/vm-iopolicy/barred/_
+	The domains that must not start here while their disks are moved or converted.
+
+_vm-iopolicy-volumes.service_
+	Activates this host's two-tier disks at boot, before guests start.
 
 _/usr/share/vm-iopolicy/schema/_
 	JSON Schemas of the policy files, for editors.
@@ -173,6 +263,14 @@ vm-iopolicy apply db1
 vm-iopolicy status db1
 ```
 
+Give the stopped guest db1 two-tier disks, start it, and move it to host2:
+
+```
+vm-iopolicy volume adopt db1 --vg vg0
+virsh start db1
+vm-iopolicy migrate db1 host2
+```
+
 # SEE ALSO
 
-*vm-iopolicy*(5), *virsh*(1), *xl*(1), *fio*(1), *systemd.resource-control*(5)
+*vm-iopolicy*(5), *virsh*(1), *xl*(1), *fio*(1), *lvm*(8), *systemd.resource-control*(5)

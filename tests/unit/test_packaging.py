@@ -1,31 +1,38 @@
 """What ships beside the code must describe that code."""
 
 import argparse
-import importlib
 import os
-import pkgutil
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from vm_iopolicy import __version__, cli
-from vm_iopolicy.cli.app import VERBS
+from vm_iopolicy import __version__
+from vm_iopolicy.cli.app import VERBS, build_parser
 
 TOP = Path(__file__).resolve().parents[2]
-COMMANDS = [module.name for module in pkgutil.iter_modules(cli.__path__) if module.name in VERBS]
+INTERNAL = {"service", "worker", "peer"}
 
 
-def flags(verb):
-    parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"vm_iopolicy.cli.{verb}").configure(parser)
-    return set(re.findall(r"--[a-z-]+", parser.format_usage()))
+def commands(parser, *words):
+    """The flags of each command, by its words. A usage line may leave some out."""
+    found, flags = {}, set()
+    for action in parser._actions:
+        flags |= {flag for flag in action.option_strings if flag.startswith("--")}
+        if isinstance(action, argparse._SubParsersAction):
+            for word, child in action.choices.items():
+                found |= commands(child, *words, word)
+    return found or {" ".join(words): flags}
+
+
+FLAGS = commands(build_parser(list(VERBS)))
 
 
 def complete(folder, *words):
     script = """
         timeout() { printf '%s\\n' "$DOMAINS"; }
+        _known_hosts_real() { COMPREPLY=(host2); }
         . "$0"; COMP_WORDS=(vm-iopolicy "$@"); COMP_CWORD=$#
         _vm_iopolicy; printf '%s\\n' "${COMPREPLY[@]}"
     """
@@ -37,28 +44,50 @@ def complete(folder, *words):
         text=True,
         check=True,
     )
-    return set(done.stdout.splitlines())
+    return set(done.stdout.splitlines()) - {""}
 
 
 def test_the_changelog_has_the_version_of_the_code():
     assert (TOP / "debian/changelog").read_text().startswith(f"vm-iopolicy ({__version__}) ")
 
 
-@pytest.mark.parametrize("verb", COMMANDS)
-def test_the_manual_has_every_command_and_flag(verb):
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_manual_has_every_command_and_flag(command):
     manual = (TOP / "docs/man/vm-iopolicy.8.scd").read_text()
-    synopses = " ".join(re.findall(rf"^\*{verb}\b.*", manual, re.MULTILINE))
+    entries = "".join(re.findall(rf"^\*{command}\b.*\n(?:\t.*\n|\n)*", manual, re.MULTILINE))
+    synopses = " ".join(re.findall(r"^(?:\*|\t\*--).*", entries, re.MULTILINE))
     assert synopses
-    assert flags(verb) - {"--json"} <= set(re.findall(r"--[a-z-]+", synopses))
+    assert set(re.findall(r"--[a-z-]+", synopses)) == FLAGS[command] - {"--json", "--help"}
 
 
-@pytest.mark.parametrize("verb", COMMANDS)
-def test_completion_offers_every_flag(tmp_path, verb):
-    assert complete(tmp_path, verb, "--") >= flags(verb)
+@pytest.mark.parametrize("command", FLAGS)
+def test_completion_offers_every_flag(tmp_path, command):
+    assert complete(tmp_path, *command.split(), "--") == FLAGS[command]
 
 
 def test_completion_offers_every_command_for_people(tmp_path):
-    assert complete(tmp_path, "--state-dir", "check", "") == VERBS.keys() - {"service"}
+    assert complete(tmp_path, "--state-dir", "check", "") == VERBS.keys() - INTERNAL
+    actions = {each.split()[1] for each in FLAGS if each.startswith("volume ")}
+    assert complete(tmp_path, "volume", "") == actions
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("volume create --vg vg0 we", {r"web\ 1"}),
+        ("volume create db1 we", set()),
+        ("migrate --bandwidth 1Gbit/s we", {r"web\ 1"}),
+        ("migrate --vg we", set()),
+        ("migrate db1 h", {"host2"}),
+        ("migrate --all h", {"host2"}),
+        ("migrate --resume we", {r"web\ 1"}),
+        ("migrate --resume db1 h", set()),
+        ("hook q", {"qemu"}),
+        ("hook qemu we", {r"web\ 1"}),
+    ],
+)
+def test_completion_knows_which_operand_is_next(tmp_path, line, offered):
+    assert complete(tmp_path, "--config-dir", ".", *line.split()) == offered
 
 
 def test_completion_treats_domain_names_as_data(tmp_path):
