@@ -13,3 +13,7 @@
 # The folders of xl configs, each with its auto subfolder. With [], none is read or edited.
 #xen:
 #  configs: [/etc/xen]
+
+# Where migrating guests' disks and memory arrive. Default: the address at which ssh came in.
+#migration:
+#  address: 192.0.2.10
