@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.paths import Paths
+
+
+def _forbidden(*arguments, **_):
+    pytest.fail(f"this would reach the real host: {arguments}")
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    """What stands for / on the host."""
+    folder = tmp_path / "root"
+    folder.mkdir()
+    monkeypatch.setattr(kernel, "ROOT", str(folder))
+    monkeypatch.setattr(commands, "run", _forbidden)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    return folder
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return Paths(str(tmp_path / "etc"), str(tmp_path / "state"))
