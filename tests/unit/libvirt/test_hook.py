@@ -9,7 +9,7 @@ import pytest
 
 from tests.unit.fake_host import FakeHost, refuse
 from vm_iopolicy.__main__ import main
-from vm_iopolicy.engine import ledger, notes
+from vm_iopolicy.engine import bars, ledger, notes
 from vm_iopolicy.host import kernel, models, queues
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.paths import Paths
@@ -270,3 +270,23 @@ def test_a_damaged_ledger_blocks_only_a_domain_that_needs_it(site):
     status, _, errors = site.call("prepare")
     assert status == 1
     assert "host.json is damaged" in errors
+
+
+@pytest.mark.parametrize("phase", ["migrate", "restore", "prepare"])
+def test_a_barred_guest_is_refused_though_it_has_no_policy(site, phase):
+    bars.place(site.paths, "db", "it is being moved")
+    assert site.call(phase) == (1, "", "vm-iopolicy: db cannot start here: it is being moved\n")
+    assert site.call(phase, "web") == SILENCE
+    bars.lift(site.paths, "db")
+    assert site.call(phase) == SILENCE
+
+
+def test_a_bar_does_not_touch_a_guest_that_is_already_there(site):
+    site.policy(WEIGHT)
+    before = site.host.snapshot()
+    site.call("prepare")
+    site.launch()
+    bars.place(site.paths, "db", "it is being moved")
+    assert (site.call("started"), site.weight()) == (SILENCE, "default 400")
+    site.host.end(site.process)
+    assert (site.call("release"), site.host.snapshot()) == (SILENCE, before)

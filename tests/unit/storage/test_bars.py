@@ -1,0 +1,53 @@
+"""How long a bar on a domain's starts lasts."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.unit.fake_host import FakeHost
+from vm_iopolicy.engine import bars
+from vm_iopolicy.errors import Busy
+
+STAT = f"proc/{os.getpid()}/stat"
+ENDINGS = {
+    "a reboot": ("proc/sys/kernel/random/boot_id", "second-boot"),
+    "a kill": (STAT, f"1 (python) Z {'0 ' * 18}55 0"),
+    "another process with its id": (STAT, f"1 (sh) S {'0 ' * 18}99 0"),
+}
+
+
+@pytest.fixture(autouse=True)
+def host(root, monkeypatch):
+    host = FakeHost(root, monkeypatch)
+    host.write(STAT, f"1 (python) S {'0 ' * 18}55 0")
+    return host
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_migrations_bar_outlasts_what_ends_a_commands(paths, host, ending):
+    bars.place(paths, "db", "moving")
+    bars.while_running(paths, "web", "copying")
+    assert [bars.reason(paths, name) for name in ("db", "web", "x")] == ["moving", "copying", None]
+    host.write(*ENDINGS[ending])
+    assert [bars.reason(paths, name) for name in ("db", "web")] == ["moving", None]
+
+
+def test_a_command_that_fails_lifts_its_bar(paths):
+    with pytest.raises(KeyboardInterrupt), bars.while_running(paths, "db", "copying"):
+        raise KeyboardInterrupt
+    assert bars.reason(paths, "db") is None
+
+
+def test_a_command_cannot_replace_a_migrations(paths):
+    bars.place(paths, "db", "moving")
+    with pytest.raises(Busy, match="db: moving"):
+        bars.while_running(paths, "db", "copying")
+    assert bars.reason(paths, "db") == "moving"
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"version": 2}', "version 2")])
+def test_one_that_cannot_be_read_still_holds(paths, text, cause):
+    bars.place(paths, "db", "moving")
+    Path(paths.in_state("barred/db.json")).write_text(text)
+    assert cause in bars.reason(paths, "db")
