@@ -39,7 +39,7 @@ while True:
             due = time.monotonic() + float(delay)
     if due and (time.monotonic() >= due or step != wanted):
         break
-    time.sleep(0.05)
+    time.sleep(0.02)
 open(f"{cgroup}/cgroup.freeze", "w").write("1")
 print(cgroup, step, follower.pid)
 """

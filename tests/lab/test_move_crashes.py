@@ -38,5 +38,11 @@ def test_one_host_has_the_guest_and_every_flushed_write(
             moving.lend_lun(shared_host.take_storage_server(), hosts)
         traveller = moving.Traveller(hosts, plain=mode == PLAIN).start()
         seconds = traveller.migrate(*flags)["steps"]
-    figures("result", crashes.strike(traveller, step, seconds[step] / 2, fault, answer, flags))
+    # The step can be over sooner than it was, and the fault then strikes the next one.
+    for delay in (seconds[step] / 4, 0):
+        cell = crashes.strike(traveller, step, delay, fault, answer, flags)
+        figures("result", cell)
+        if cell.step == step:
+            break
+    assert cell.step == step
     kept[mode] = traveller, seconds

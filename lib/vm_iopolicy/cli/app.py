@@ -51,8 +51,20 @@ def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = build_parser(argv)
+    args, rest = parser.parse_known_args(argv)
+    # argparse ends a list of operands at the first flag.
+    lists = [vars(args)[name] for name in ("domains", "names", "disks") if name in args]
+    if rest and (not lists or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    for operands in lists:
+        operands.extend(rest)
+    return args
+
+
 def main(argv: list[str]) -> int:
-    args = build_parser(argv).parse_args(argv)
+    args = parse(argv)
     try:
         status: int = args.run(args, Paths(args.config_dir, args.state_dir))
         sys.stdout.flush()

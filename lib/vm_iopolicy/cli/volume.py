@@ -37,9 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("name", metavar="NAME")
     create.add_argument("size", metavar="SIZE", type=quantities.size, help="such as 20G")
     grow.add_argument("size", metavar="[+]SIZE", type=_growth, help="the new size, or what to add")
-    what = remove.add_mutually_exclusive_group(required=True)
-    what.add_argument("name", metavar="NAME", nargs="?")
-    what.add_argument("--old", action="store_true", help="the copies that --keep-source has kept")
+    remove.set_defaults(complain=remove.error)
+    remove.add_argument("names", metavar="NAME", nargs="*")
+    remove.add_argument("--old", action="store_true", help="the copies that --keep-source has kept")
     remove.add_argument("--yes", action="store_true", help="do not ask")
     for action in (adopt, release):
         action.add_argument("disks", nargs="*", metavar="DISK", help="such as vda; default: all")
@@ -52,6 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.action == "remove" and len(args.names) + args.old != 1:
+        args.complain("expected one NAME, or --old")
     if os.geteuid():
         raise Refused("volume needs root", "run it with sudo")
     if args.action == "list":
@@ -92,7 +94,7 @@ def _remove(args: argparse.Namespace, paths: Paths) -> None:
         lvm.HOST.run("lvremove", "--yes", *(each.title for each in doomed))
     else:
         outer = volumes.owned(args.domain)
-        doomed = [volumes.disk(outer, args.name)]
+        doomed = [volumes.disk(outer, args.names[0])]
         with suppress(Gone, Unreachable):
             for drive in mover.connect(paths).portray(args.domain).drives:
                 if os.path.realpath(drive.path or "/") == os.path.realpath(doomed[0].path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 from vm_iopolicy.paths import LEDGER, Paths
 
 TYPE_CHECKING = False

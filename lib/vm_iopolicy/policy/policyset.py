@@ -63,7 +63,10 @@ class PolicySet:
             raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
         matching = self.matching(name, uuid)
         if not matching and (travelled := self._travelled(name)):
-            return travelled.resolve(name, uuid)
+            policy = travelled.combine(travelled.matching(name, uuid), groups=self)
+            if not policy and travelled.problems:
+                raise Refused("\n".join(map(str, travelled.problems)))
+            return policy
         return self.combine(matching)
 
     def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -94,7 +97,8 @@ class PolicySet:
             found += self.compiled["names"].get(key, ())
         return dict(sorted(found))
 
-    def combine(self, matching: dict[str, Rank]) -> Policy | None:
+    def combine(self, matching: dict[str, Rank], groups: PolicySet | None = None) -> Policy | None:
+        """A group that `groups` has too is taken from there."""
         if not matching:
             return None
         from vm_iopolicy.policy import layering
@@ -108,7 +112,12 @@ class PolicySet:
             if len(rivals) > 1:
                 layering.refuse_conflicts(rivals)
             layers += [file for rival in rivals for file in rival]
-        policy = Policy(layers, lambda group: self.file(self.compiled["groups"][group]))
+
+        def group_file(group: str) -> File:
+            owner = groups if groups and group in groups.compiled["groups"] else self
+            return owner.file(owner.compiled["groups"][group])
+
+        policy = Policy(layers, group_file)
         if self.compiled["rules"]:
             self._enforce_rules(policy, layers[-1])
         return policy

@@ -40,21 +40,16 @@ def receive(paths: Paths, name: str, texts: dict[str, str]) -> None:
 
 
 def unpack(config: str, folder: str, texts: dict[str, str]) -> None:
-    """This host's rules hold for it too, and so does its own weight for a group that it knows."""
+    """This host's rules hold for it too."""
     from vm_iopolicy import files
     from vm_iopolicy.errors import Refused
 
-    groups = os.path.join(config, layout.GROUPS)
-    known = {layout.stem(each): each for each in layout.listing(groups, layout.SUFFIXES)}
     for path, text in texts.items():
         kind, _, file = path.partition("/")
-        if kind not in (layout.DOMAINS, layout.PROFILES, layout.GROUPS) or "/" in file:
+        is_plain = "/" not in file and file.endswith(layout.SUFFIXES)
+        if kind not in (layout.DOMAINS, layout.PROFILES, layout.GROUPS) or not is_plain:
             raise Refused(f"{path!r} is not the name of a policy file")
-        if kind == layout.GROUPS and (own := known.get(layout.stem(file))):
-            os.makedirs(os.path.join(folder, kind), exist_ok=True)
-            os.symlink(os.path.join(groups, own), os.path.join(folder, kind, own))
-        else:
-            files.write_atomically(os.path.join(folder, path), text.encode())
+        files.write_atomically(os.path.join(folder, path), text.encode())
     if os.path.isdir(rules := os.path.join(config, layout.RULES)):
         os.symlink(rules, os.path.join(folder, layout.RULES))
 

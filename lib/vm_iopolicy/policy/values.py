@@ -121,7 +121,7 @@ class Folder(Name):
 
 
 class Address(Name):
-    noun, pattern = "an IP address", "[0-9A-Fa-f:.]{2,45}"
+    noun, pattern = "an IP address", "[0-9A-Fa-f]{0,4}[:.][0-9A-Fa-f:.]{1,44}"
     hint = "use one of this host's own, as `ip address` shows them, without a port or a prefix"
 
     @classmethod

@@ -11,8 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy import log
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars, log
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, Refused, Unreachable
 from vm_iopolicy.hypervisors.xen import arrivals, enforce, identity, observe, phases, xenstore

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import commands
 from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover

@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.dom0.bench import WEIGHT
 from tests.unit.dom0.fake_xl import STOCK, Disk, Domain
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 
 WHY = "it is being moved"
 

@@ -213,7 +213,6 @@ def test_a_new_install_finds_no_file_that_dpkg_would_ask_about(root, is_same_rel
     assert root.read(root.scripts / "vif-iopolicy") == "the administrator's"
 
 
-@pytest.mark.xfail(strict=True, reason="the bars bring the engine package into every script")
 def test_what_a_script_imports(tmp_path):
     def imported(name, command):
         folders = ["--config-dir", tmp_path / "etc", "--state-dir", tmp_path / "state"]

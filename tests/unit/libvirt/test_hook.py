@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from tests.unit.fake_host import FakeHost, refuse
+from vm_iopolicy import bars
 from vm_iopolicy.__main__ import main
-from vm_iopolicy.engine import bars, ledger, notes
+from vm_iopolicy.engine import ledger, notes
 from vm_iopolicy.host import kernel, models, queues
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.paths import Paths

@@ -49,12 +49,9 @@ def test_generated_files_are_in_step_with_the_model(checkout):
     assert not stale, "run: PYTHONPATH=lib python3 -m vm_iopolicy.policy.generate"
 
 
-LOOSE = pytest.mark.xfail(strict=True, reason="the schema takes 010 for migration.address")
-
-
 @pytest.mark.parametrize(
     "root",
-    [pytest.param(r, marks=[LOOSE] if r is model.Host else []) for r in model.MODELS.values()],
+    model.MODELS.values(),
 )
 def test_schema_and_model_agree_on_every_key(checkout, root):
     schema = published(checkout, root)

@@ -65,7 +65,6 @@ def test_a_group_that_this_host_knows_has_this_hosts_weight(site):
     assert site.resolve("db1").group_weight == 60
 
 
-@pytest.mark.xfail(strict=True, reason="this host's groups are looked for only on arrival")
 def test_so_has_one_that_it_comes_to_know(site):
     arrive(site)
     site.write("groups.d/shop.yaml", "io: {weight: 50}")
@@ -77,9 +76,7 @@ def test_so_has_one_that_it_comes_to_know(site):
     "texts",
     [
         {"domains.d/db1.yaml": "io: {weight: 400}"},
-        pytest.param(
-            TEXTS, marks=pytest.mark.xfail(strict=True, reason="only the first problem is shown")
-        ),
+        TEXTS,
     ],
     ids=["in its file", "in its profile"],
 )
@@ -99,7 +96,6 @@ def test_a_rule_that_is_added_later_holds_for_it(site):
         site.resolve("db1")
 
 
-@pytest.mark.xfail(strict=True, reason="the problems of travelled files are dropped")
 def test_files_that_were_never_valid_here_do_not_pass_for_no_policy(site):
     site.write("rules.d/modest.json", MODEST)
     arrive(site)
@@ -132,14 +128,11 @@ def test_discarding_one_keeps_the_others(site):
     assert (site.weight("db1"), site.resolve("../db")) == (400, None)
 
 
-NO_FILE = pytest.mark.xfail(strict=True, reason="only the folder is checked")
-
-
 @pytest.mark.parametrize(
     "name",
     [
         *("host.yaml", "rules.d/a.json", "../a.yaml", "/domains.d/a.yaml", "domains.d/../a.yaml"),
-        *(pytest.param(name, marks=NO_FILE) for name in ("domains.d", "domains.d/..")),
+        *(pytest.param(name) for name in ("domains.d", "domains.d/..")),
     ],
 )
 def test_what_is_not_the_name_of_a_policy_file(site, name):

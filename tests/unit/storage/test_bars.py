@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.unit.fake_host import FakeHost
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 from vm_iopolicy.errors import Busy
 
 STAT = f"proc/{os.getpid()}/stat"

@@ -140,10 +140,7 @@ def test_an_impasse_changes_nothing(cases):
     assert {plan.steps for _, _, plan in cases if plan.outcome in impasses} == {()}
 
 
-STUCK = pytest.mark.xfail(strict=True, reason="a namesake there counts as the guest's arrival")
-
-
-@pytest.mark.parametrize("mode", [DIRECT, VIA, pytest.param(PLAIN, marks=STUCK)])
+@pytest.mark.parametrize("mode", [DIRECT, VIA, PLAIN])
 def test_a_destination_without_its_journal_is_asked_for_nothing_that_needs_one(cases, mode):
     for facts, _, plan in where(cases, lambda f: f.mode == mode and not f.known):
         assert not {"export", "activate", "repair", "handover", "take"} & {*plan.steps}, facts

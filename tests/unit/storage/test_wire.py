@@ -90,10 +90,7 @@ def test_only_the_latest_claim_is_obeyed(dial):
     "noise",
     [
         r"Welcome\n\n \377 you have mail\n",
-        pytest.param(
-            r"\033]0;host2\007",
-            marks=pytest.mark.xfail(strict=True, reason="the answer is taken for part of it"),
-        ),
+        r"\033]0;host2\007",
     ],
     ids=["lines", "no newline"],
 )

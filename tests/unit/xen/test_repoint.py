@@ -32,11 +32,7 @@ def test_nothing_else_changes():
         ("tap:aio:/srv/root.img,xvda,w", ""),
         ("script=block-iopolicy,vdev=xvda,target=/srv/root.img", ",w,script=block-iopolicy"),
         ("/srv/root.img,raw,xvda,w,no-discard", ",w,no-discard"),
-        pytest.param(
-            "/srv/root.img,raw,xvda,w,untrusted",
-            ",w,untrusted",
-            marks=pytest.mark.xfail(strict=True, reason="the guest then trusts its backend"),
-        ),
+        pytest.param("/srv/root.img,raw,xvda,w,untrusted", ",w,untrusted"),
     ],
 )
 def test_what_described_the_old_storage_goes_and_the_rest_stays(spec, kept):

@@ -79,6 +79,7 @@ def repoint(config: Config, vdev: str, device: str) -> str:
         if disk.vdev == vdev:
             options = [f"script={disk.script}"] if disk.script else []
             options += ["no-discard"] if disk.discard is False else []
+            options += ["untrusted"] if diskgrammar.read(disk.text).get("trusted") == "no" else []
             access = "w" if disk.writable else "r"
             literals[at] = f"'{','.join([*options, f'phy:{device}', vdev, access])}'"
     return Config(_splice(base, literals), config.origin).text

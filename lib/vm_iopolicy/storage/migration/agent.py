@@ -37,6 +37,8 @@ def serve(paths: Paths) -> None:
     agent = Agent(paths)
     in_background(agent.mind_links)
     with suppress(BrokenPipeError), answers:
+        # A login script may have left its last line unfinished.
+        print(file=answers, flush=True)
         for line in sys.stdin:
             print(json.dumps(agent.answer(json.loads(line))), file=answers, flush=True)
 

@@ -26,7 +26,7 @@ def foresee_policy(
         travelled.unpack(paths.config, trial.config, texts)
         policies = store.preview(trial)
         if policies.problems:
-            raise Error(str(policies.problems[0]).replace(f"{trial.config}/", ""))
+            raise Error("\n".join(map(str, policies.problems)).replace(f"{trial.config}/", ""))
         return policies.resolve(name, uuid)
 
 

@@ -80,7 +80,7 @@ def _with_everything_here(facts: Facts, goal: str) -> Plan:
 
 def _of_plain(facts: Facts, goal: str) -> Plan:
     """Each host has disks of its own, and the source's are whole until the guest is taken."""
-    if not facts.known and (facts.taken or facts.owned):
+    if not facts.known and (facts.taken or facts.owned or _has_arrived(facts)):
         # Without the source's own record, the guest may have run on here.
         return Plan(("evict", "own", "clean"), MOVED) if facts.taken else Plan((), CONFLICT)
     if facts.taken or _has_arrived(facts):

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vm_iopolicy import files
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars, files
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover, Portrait

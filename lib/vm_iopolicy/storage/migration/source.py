@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vm_iopolicy.engine import bars
+from vm_iopolicy import bars
 from vm_iopolicy.errors import Error
 from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING
 from vm_iopolicy.policy import travelled
