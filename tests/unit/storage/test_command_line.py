@@ -67,8 +67,8 @@ def test_a_rate_that_is_ambiguous_or_too_low(text):
         ("migrate --via-secrets chap db host2.invalid", "--via-secrets goes only with --via"),
         ("migrate --link-timeout 0 db host2.invalid", "from 1 to 3600"),
         ("migrate --dry db host2.invalid", "unrecognized arguments: --dry"),
-        ("volume remove db", "NAME --old is required"),
-        ("volume remove db root --old", "not allowed with"),
+        ("volume remove db", "one NAME, or --old"),
+        ("volume remove db root --old", "one NAME, or --old"),
         ("volume create db root 1G --extent-size 3M", "not a power of two"),
         ("volume create db root 1G --read-ahead 1K", "not a multiple of 4K"),
         ("volume grow db root +0G", "is not a size"),
@@ -93,3 +93,16 @@ def test_a_wrong_command_line(run, line, cause):
 def test_a_right_one_gets_as_far_as_needing_root(run, line):
     status, errors = run(line)
     assert status == 1 and "needs root" in errors
+
+
+@pytest.mark.parametrize(
+    ("words", "field", "operands"),
+    [
+        ("migrate db --dry-run host", "names", ["db", "host"]),
+        ("volume adopt db --vg vg0 vda vdb", "disks", ["vda", "vdb"]),
+        ("volume remove db --yes root", "names", ["root"]),
+        ("status db --json web", "domains", ["db", "web"]),
+    ],
+)
+def test_a_flag_may_stand_between_operands(words, field, operands):
+    assert vars(app.parse(words.split()))[field] == operands
