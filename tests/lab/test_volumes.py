@@ -8,6 +8,17 @@ from tests.lab.moving import Traveller, two_tier
 from tests.lab.observe import cli
 
 
+# On the other host, which has no /dev/lab to stop vgcreate.
+NEST = """
+rm -f /run/nested; truncate --size=16M /run/nested
+loop=$(losetup --find --show /run/nested)
+own="--devices $loop --config backup/backup=0"
+vgcreate $own "$1" "$loop"; lvcreate $own --activate=n --zero=n --extents=1 --name=secret "$1"
+losetup --detach "$loop"
+ssh host1 dd of="$2" conv=fsync </run/nested
+"""
+
+
 def size_of(host, path):
     return int(host.run(["blockdev", "--getsize64", path]).stdout) >> 20
 
@@ -87,8 +98,7 @@ def test_guests_find_their_disks_after_an_upgrade_a_purge_and_reboots(cluster):
     # Inside guests' disks: groups that have the name of the host's own, and of an inner one.
     for group in ("lab", "vm-mover"):
         path = two_tier(host, "nested", group, 16)
-        own = f"--devices {path} --config devices/scan_lvs=1 --driverloaded n"
-        host.run(f"vgcreate {own} {group} {path}; lvcreate {own} -an -Zn -l1 -n secret {group}")
+        cluster[1].run(["sh", "-ec", NEST, "sh", group, path])
     two_tier(host, "leaving", "root", 4)
     host.run("lvchange --deltag vm-iopolicy.1.owned --addtag vm-iopolicy.1.moving lab/vm-leaving")
     traveller.guest.virsh("autostart")

@@ -37,6 +37,7 @@ class Runner:
         self.failure: str | None = None
         self.facts: Facts | None = None
         self.last: Journal | None = self.here.record
+        self.is_aborted = False
         self.must_end = False  # The host is shutting down.
         self._report = report
         self._pursued = FORWARD

@@ -38,15 +38,14 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
     state = tally.state
     if outcome == decision.MOVED:
         word, status, lines = MOVED, 0, [f"{name} has moved to {host}{_figures(runner, seconds)}"]
-        if runner.goal == decision.BACK:
+        if runner.is_aborted:
             lines.append(f"it was too late to abort; migrate it back from {host}")
         if state == OFF:
             lines.append(f"it is shut off, and can be started on {host}")
         lines += [f"the old copy is kept as {title}" for title in tally.kept]
     elif outcome in (decision.STAYED, decision.STAYED_UNTIDY, decision.AGAIN):
         is_untidy = outcome == decision.STAYED_UNTIDY
-        was_wanted = runner.goal == decision.BACK and not runner.failure
-        word, status = STAYED, 0 if was_wanted else RolledBack.status
+        word, status = STAYED, 0 if runner.is_aborted else RolledBack.status
         state = runner.here.mover.state(name)
         lines = [
             *filter(None, [runner.failure]),

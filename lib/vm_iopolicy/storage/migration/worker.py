@@ -45,7 +45,7 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
     runner = Runner(paths, mover.connect(paths), name, report)
 
     def abort(*_: object) -> None:
-        runner.goal = BACK
+        runner.goal, runner.is_aborted = BACK, True
 
     def end(*_: object) -> None:
         runner.must_end = True
