@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.cli import quantities
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
-from vm_iopolicy.errors import Gone, Refused, Unreachable
+from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.storage import MIB, conversion, lvm, spell_size, volumes
@@ -90,17 +90,16 @@ def _grow(args: argparse.Namespace, paths: Paths) -> None:
 def _remove(args: argparse.Namespace, paths: Paths) -> None:
     if args.old:
         doomed = volumes.old_copies(args.domain)
+        volumes.check_no_snapshots(doomed)
         _confirm(args, doomed)
         lvm.HOST.run("lvremove", "--yes", *(each.title for each in doomed))
     else:
         outer = volumes.owned(args.domain)
         doomed = [volumes.disk(outer, args.names[0])]
-        with suppress(Gone, Unreachable):
-            for drive in mover.connect(paths).portray(args.domain).drives:
-                if os.path.realpath(drive.path or "/") == os.path.realpath(doomed[0].path):
-                    raise Refused(
-                        f"{args.domain} has {drive.path} as {drive.name}", "detach it first"
-                    )
+        if mover.is_installed():
+            for name, path in mover.connect(paths).named_disks():
+                if os.path.realpath(path) == os.path.realpath(doomed[0].path):
+                    raise Refused(f"{name} has the disk {path}", "detach it first")
         _confirm(args, doomed)
         volumes.remove(outer, doomed[0])
     if args.json:

@@ -84,6 +84,9 @@ class Mover(Protocol):
     def state(self, name: str) -> str:
         """OFF also for a domain that is not defined."""
 
+    def named_disks(self) -> list[tuple[str, str]]:
+        """Each domain's name with each path in its definition."""
+
     def repoint(self, name: str, disk: str, device: str) -> None:
         """Has a stopped guest's disk use a block device with raw data."""
 
@@ -120,6 +123,9 @@ class Mover(Protocol):
     def expectations(self, portrait: Portrait, policy: Policy, device: str) -> list[Finding]:
         """How its policy would stand with its disks on this device. Raises Refused."""
 
+    def make_ready(self, portrait: Portrait) -> None:
+        """Just before the guest is sent."""
+
     def await_change(self, name: str, seconds: float) -> None:
         """Returns early when the domain's state may have changed."""
 
@@ -138,6 +144,10 @@ class Mover(Protocol):
     def reveal(self, portrait: Portrait) -> None: ...
 
     def destroy(self, name: str) -> None: ...
+
+
+def is_installed() -> bool:
+    return kernel.is_dom0() or kernel.exists("/etc/libvirt/qemu")
 
 
 def connect(paths: Paths) -> Mover:

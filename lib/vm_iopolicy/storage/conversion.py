@@ -37,8 +37,10 @@ def adopt(
 ) -> Iterator[Converted]:
     with _stopped(mover, paths, domain, names, two_tier=False) as drives:
         sizes = [_size(drive) for drive in drives]
+        room = sum(size + (where.extent or volumes.EXTENT) for size in sizes)
+        volumes.check_pool(domain, where, room)
         for drive, size in zip(drives, sizes, strict=True):
-            made = volumes.create(domain, drive.name, size, where, read_ahead)
+            made = volumes.create(domain, drive.name, size, where, read_ahead, room)
             try:
                 _transfer(mover, domain, drive, made.path, say)
             except BaseException:

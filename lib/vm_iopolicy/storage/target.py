@@ -47,12 +47,13 @@ def export(name: str, volume: str, link: Link, initiator: str) -> None:
         # LIO claims its device exclusively. Behind a mapping, the inner group can share the volume.
         with blocks.opened(volume) as device:
             table = f"0 {device.size // SECTOR} linear {mapper.number_of(volume)} 0"
-        mapper.run("create", "--noudevrules", "--noudevsync", "--", name, feed=table)
+        mapper.run("create", "--", name, feed=table)
     commands.run("modprobe", "--all", *MODULES, package="kmod")
     with _rtslib() as lio:
         lio.utils.mount_configfs()
-        # The same serial number each time, so that a rebuilt export is the same disk.
-        store = lio.BlockStorageObject(name, dev=f"/dev/{mapper.devices()[name]}", wwn=name[-32:])
+        # The same serial number each time, so that a rebuilt export is the same disk. Should
+        # targetcli save it, the path leads nowhere after a reboot.
+        store = lio.BlockStorageObject(name, dev=f"/dev/mapper/{name}", wwn=name[-32:])
         group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
         for attribute, value in (("authentication", "1"), ("generate_node_acls", "0")):
             group.set_attribute(attribute, value)

@@ -128,7 +128,37 @@ def retag(title: str, state: str, *options: str) -> None:
     HOST.run("lvchange", *others, f"--addtag={state}", *options, title)
 
 
-def create(domain: str, name: str, size: int, where: Placement, read_ahead: int | None) -> Volume:
+def snapshots(volume: Volume, present: list[Volume]) -> list[Volume]:
+    """lvremove would take them along."""
+    return [each for each in present if (each.group, each.origin) == (volume.group, volume.name)]
+
+
+def check_no_snapshots(doomed: list[Volume]) -> None:
+    present = HOST.volumes()
+    for volume in doomed:
+        if found := snapshots(volume, present):
+            raise Refused(f"{volume.title} has the snapshot {found[0].name}", "remove that first")
+
+
+def check_pool(domain: str, where: Placement, size: int) -> None:
+    """Before this much is written. A full pool stops every guest in it."""
+    present = HOST.volumes()
+    outer = find(domain, present)
+    title = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
+    if title in (each.title for each in present):
+        (row,) = HOST.report("lv", "lv_size,data_percent", title)
+        if not row["data_percent"]:
+            HOST.run("lvchange", "--activate=y", title)
+            (row,) = HOST.report("lv", "lv_size,data_percent", title)
+        used = float(row["data_percent"].replace(",", ".") or 0)
+        if outer_size(size) > (free := int(row["lv_size"]) * (1 - used / 100)):
+            raise Refused(f"{spell_size(size)} is needed, and {title} has {spell_size(free)} free")
+
+
+def create(
+    domain: str, name: str, size: int, where: Placement, read_ahead: int | None, room: int = 0
+) -> Volume:
+    """`room` is what a new thin pool must hold, if that is more than this disk."""
     _check_name(domain, name)
     if HOST.scans_volumes():
         raise Refused(SCANNING, STOP_SCANNING)
@@ -141,7 +171,7 @@ def create(domain: str, name: str, size: int, where: Placement, read_ahead: int 
             raise Refused(f"{domain} already has a volume {name}")
         _make_room(outer, size)
     else:
-        outer = _create_outer(domain, size, where, volumes)
+        outer = _create_outer(domain, size, where, volumes, room)
     ahead = [] if read_ahead is None else [f"--readahead={read_ahead // 512 or 'none'}"]
     try:
         if is_new:
@@ -151,9 +181,11 @@ def create(domain: str, name: str, size: int, where: Placement, read_ahead: int 
         size = _rounded(size, inner(outer).groups()[outer.name].extent)
         inner(outer).create(outer.name, name, "--type=linear", f"--size={size}b", *ahead)
         inner(outer).flush()
-    except Error as error:
+    except BaseException as error:
         if is_new:
             _remove_outer(outer)
+        if not isinstance(error, Error):
+            raise
         raise RolledBack(f"{error.message}; rolled back", error.hint) from None
     return disk(outer, name)
 
@@ -180,8 +212,12 @@ def remove(outer: Volume, volume: Volume) -> None:
     """The outer LV goes with its last disk."""
     if volume.is_open:
         raise Refused(f"{volume.path} is in use")
+    # Not a report, which is also empty when the group cannot be read.
+    is_last = inner(outer).layout(outer.name).names == [volume.name]
+    if is_last:
+        check_no_snapshots([outer])
     inner(outer).run("lvremove", "--yes", volume.title)
-    if not inner(outer).volumes():
+    if is_last:
         _remove_outer(outer)
 
 
@@ -209,7 +245,12 @@ def _check_name(domain: str, name: str) -> None:
 
 
 def _check_placement(outer: Volume, where: Placement) -> None:
-    has = Placement(outer.group, inner(outer).groups()[outer.name].extent, outer.pool)
+    if not (group := inner(outer).groups().get(outer.name)):
+        raise Refused(
+            f"{outer.title} holds no volume group that can be read",
+            f"if making it was interrupted, run: lvremove {outer.title}",
+        )
+    has = Placement(outer.group, group.extent, outer.pool)
     for option, wanted, found in zip(("--vg", "--extent-size", "--thin"), where, has, strict=True):
         if wanted not in (None, found):
             raise Refused(
@@ -219,7 +260,9 @@ def _check_placement(outer: Volume, where: Placement) -> None:
             )
 
 
-def _create_outer(domain: str, size: int, where: Placement, volumes: list[Volume]) -> Volume:
+def _create_outer(
+    domain: str, size: int, where: Placement, volumes: list[Volume], room: int
+) -> Volume:
     name, groups = group_name(domain), HOST.groups()
     if not where.group:
         raise Refused(f"{domain} has no two-tier volume yet", "say where to make it, with --vg")
@@ -232,13 +275,14 @@ def _create_outer(domain: str, size: int, where: Placement, volumes: list[Volume
     if name in beside:
         raise Refused(f"{group.name}/{name} exists, and is not a two-tier volume")
     size = group.rounded(outer_size(_rounded(size, where.extent or EXTENT)))
+    pool_size = _rounded(max(size, outer_size(room)), THIN_CHUNK)
     if where.pool not in beside:
-        _check_space(group, size)
+        _check_space(group, pool_size if where.pool else size)
     if not where.pool:
         HOST.create(group.name, name, f"--addtag={OWNED}", f"--size={size}b")
     else:
         if where.pool not in beside:
-            pool = (f"--chunksize={THIN_CHUNK}b", f"--size={_rounded(size, THIN_CHUNK)}b")
+            pool = (f"--chunksize={THIN_CHUNK}b", f"--size={pool_size}b")
             HOST.run("lvcreate", "--type=thin-pool", *pool, f"--name={where.pool}", group.name)
         thin = (f"--virtualsize={size}b", f"--thinpool={where.pool}", f"--addtag={OWNED}")
         HOST.run("lvcreate", "--yes", f"--name={name}", *thin, group.name)

@@ -129,7 +129,7 @@ def test_its_name_or_uuid_is_in_use(here, name, uuid):
 def test_a_cpu_that_is_passed_through_must_be_matched(here):
     here.features = ["aes", "sha-ni"]
     (objection,) = here.objections(extra=PASSTHROUGH)
-    assert objection.endswith("this one lacks avx2")
+    assert "this one lacks avx2;" in objection
 
 
 def test_libvirt_judges_a_named_cpu_by_its_model_alone(here):

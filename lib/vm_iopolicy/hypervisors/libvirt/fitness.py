@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -34,13 +35,39 @@ def objections(
     for definition in definitions:
         yield from _machine(ours, definition)
         yield from _networks(handle, definition)
+        for pool in pools(definition):
+            if pool not in handle.listStoragePools():
+                yield f"the storage pool {pool} is missing or not started"
         for tag in ("kernel", "initrd", "loader"):
             if (path := text(child(definition.root, "os", tag))) and not os.path.exists(path):
                 yield f"its {tag} {path} is missing"
     if guest.state != OFF:
         if not any(_machine(ours, definitions[0])):
-            yield from _cpu(handle, definitions[0], theirs, ours)
+            running = guest.details.get("running")
+            yield from _cpu(
+                handle, Definition(running) if running else definitions[0], theirs, ours
+            )
+        yield from _displays(definitions[0])
         yield from _memory(arriving(definitions[0], policy, host), guest.memory, policy)
+
+
+def pools(definition: Definition) -> list[str]:
+    return sorted({p for d in definition.disks.values() if (p := attribute(d, "source", "pool"))})
+
+
+def _displays(definition: Definition) -> Iterator[str]:
+    for display in children(definition.devices, "graphics"):
+        address, port = display.get("listen"), display.get("port", "")
+        is_fixed = display.get("autoport") == "no" and port.isdigit()
+        if not address or attribute(display, "listen", "type") == "network":
+            continue
+        try:
+            with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind((address, int(port) if is_fixed else 0))
+        except OSError as error:
+            where = f"{address}, port {port}" if is_fixed else address
+            yield f"its display cannot listen on {where}: {error.strerror}"
 
 
 def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
@@ -74,7 +101,10 @@ def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) ->
         return
     if cpu.get("mode") in ("host-passthrough", "maximum"):
         if lacking := sorted(_traits(theirs) - _traits(ours)):
-            yield f"it uses its host's CPU as it is, and this one lacks {', '.join(lacking)}"
+            yield (
+                f"it uses its host's CPU as it is, and this one lacks {', '.join(lacking)}; "
+                "restart it with a named CPU model that both hosts have"
+            )
         return
     kind, arch, machine = _platform(definition)
     emulator = text(child(definition.devices, "emulator"))

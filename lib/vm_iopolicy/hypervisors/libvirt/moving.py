@@ -78,6 +78,15 @@ class QemuMover:
             return _state(domain)
         return OFF
 
+    def named_disks(self) -> list[tuple[str, str]]:
+        found = []
+        for domain in self._live().domains():
+            with suppress(Gone), translated():
+                xml = domain.stored_xml() or domain.live_xml()
+                disks = describe.disks_of(Definition(xml)) if xml else []
+                found += [(domain.name, disk.path) for disk in disks if disk.path]
+        return found
+
     def repoint(self, name: str, disk: str, device: str) -> None:
         with self._domain(name) as domain, notes.lock(self._paths, domain.uuid):
             definition = Definition(domain.stored_xml() or "")
@@ -170,6 +179,12 @@ class QemuMover:
         disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
         settings = assess.assess(seen._replace(disks=disks), policy, assess.Host(host, self._paths))
         return [setting.expectation() for setting in settings]
+
+    def make_ready(self, guest: Portrait) -> None:
+        """A storage pool knows nothing of an LV that was made beside it."""
+        with translated():
+            for pool in fitness.pools(portrait.definitions(guest)[0]):
+                self._live().handle.storagePoolLookupByName(pool).refresh()
 
     def await_change(self, name: str, seconds: float) -> None:
         self._changed.wait(seconds)

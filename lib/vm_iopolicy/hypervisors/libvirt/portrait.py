@@ -35,6 +35,9 @@ def portray(domain: Domain, state: str) -> Portrait:
         {
             "live": live,
             "stored": stored,
+            # The one above has the CPU that was asked for, and this the one that it has got.
+            "running": domain.live_xml(),
+            "stranded": _stranded(definitions[0]),
             "autostart": bool(stored and handle.autostart()),
             "host": domain.connection.handle.getCapabilities().partition("</host>")[0]
             + "</host></capabilities>",
@@ -51,14 +54,22 @@ def obstacles(portrait: Portrait) -> Iterator[str]:
     definition = definitions(portrait)[0]
     devices = definition.devices
     if portrait.state == OFF:
-        if child(definition.root, "os", "nvram") is not None or children(devices, "tpm"):
-            yield "has UEFI variables or a TPM, which move only while it runs; start it"
+        if portrait.details["stranded"]:
+            yield f"has {portrait.details['stranded']}, which can move only while it runs; start it"
         return
     passed = [nic for nic in definition.nics.values() if nic.get("type") == "hostdev"]
     if passed or children(devices, "hostdev"):
         yield "has a device of the host's passed through; detach it"
     if children(devices, "filesystem"):
         yield "shares a folder with the host"
+
+
+def _stranded(definition: Definition) -> str | None:
+    """What only QEMU's own stream carries."""
+    nvram = child(definition.root, "os", "nvram")
+    found = [] if nvram is None else [f"UEFI variables in {text(nvram) or 'a file'}"]
+    found += ["a TPM in /var/lib/libvirt/swtpm"] if children(definition.devices, "tpm") else []
+    return " and ".join(found) or None
 
 
 def _drives(definition: Definition) -> Iterator[Drive]:

@@ -83,6 +83,9 @@ class XenMover:
             return OFF
         return IN_TRANSIT if "ss" in flags else PAUSED if "p" in flags else RUNNING
 
+    def named_disks(self) -> list[tuple[str, str]]:
+        return [(c.name or "", d.target) for c in self._configs() for d in c.disks if d.target]
+
     def repoint(self, name: str, disk: str, device: str) -> None:
         with notes.lock(self._paths, enforce.key_of(name)):
             for config in self._configs(name):
@@ -162,6 +165,9 @@ class XenMover:
             demands.check()
             found += [setting.expectation() for setting in demands.settings]
         return found
+
+    def make_ready(self, guest: Portrait) -> None:
+        """xl needs nothing."""
 
     def await_change(self, name: str, seconds: float) -> None:
         give_up, before = time.monotonic() + seconds, _full_names(name)

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.mover import OFF, Drive, Portrait
+from vm_iopolicy.hypervisors.mover import OFF, PAUSED, Drive, Portrait
 from vm_iopolicy.hypervisors.xen import machine, toolstack
 from vm_iopolicy.hypervisors.xen.config import Config
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, PHY, Disk, Machine
 from vm_iopolicy.storage import MIB, spell_size
 
 HYPERVISOR = "xen"
+DEFAULT_BRIDGE = "xenbr0"
 SAVED = "/var/lib/xen/save"
 
 
@@ -30,7 +31,9 @@ def portray(
     for seen in [*filter(None, [live]), *map(machine.of_config, configs)]:
         for disk in seen.disks:
             drives.setdefault((disk.name, disk.target), _drive(disk, seen))
-    bridges = [nic.get("bridge") for nic in built.get("nics", [])]
+    bridges = [
+        nic.get("bridge", DEFAULT_BRIDGE) for nic in built.get("nics", []) if _is_bridged(nic)
+    ]
     bridges += [nic.get("bridge") for config in configs for nic in config.nics]
     boot = [built.get("b_info", {}).get(key) for key in ("kernel", "ramdisk")]
     boot += [config.string(key) for config in configs for key in ("kernel", "ramdisk")]
@@ -64,6 +67,8 @@ def portray(
 
 def obstacles(guest: Portrait, suspend: bool) -> Iterator[str]:
     details = guest.details
+    if guest.state == PAUSED:
+        yield "is paused, and cannot answer Xen's request to suspend; unpause it"
     if details["passthrough"]:
         yield "has a device of the host's passed through; detach it"
     if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
@@ -93,12 +98,19 @@ def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
     if not details["own_cpu"] and any(int(a or "0", 16) & ~int(b or "0", 16) for a, b in words):
         yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
     if guest.memory > (spare := spare_memory(host)):
-        yield f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free"
+        yield (
+            f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free; "
+            "if dom0 holds the rest, shrink it with xl mem-set"
+        )
 
 
 def spare_memory(host: dict[str, str]) -> int:
     """Without what dom0 could be made to give up."""
     return (int(host["free_memory"]) - int(host.get("outstanding_claims", 0))) * MIB
+
+
+def _is_bridged(nic: dict[str, Any]) -> bool:
+    return not os.path.basename(nic.get("script", "")).startswith(("vif-route", "vif-nat"))
 
 
 def _version(host: dict[str, Any]) -> tuple[int, int]:

@@ -100,4 +100,4 @@ def _take_over(there: Destination) -> str:
         there.activate(journal.layout or journal.fallback or "", repair=True)
         if there.journal.place == LUN:
             there.fetch()
-    return "\n".join(lines + there.own([*journal.volumes], start=False)["warnings"])
+    return "\n".join(lines + there.own([*journal.volumes], False, journal.guest)["warnings"])

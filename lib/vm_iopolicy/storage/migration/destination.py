@@ -112,6 +112,7 @@ class Destination(Site):
     @operation
     def expect(self, guest: dict[str, Any]) -> None:
         self.note(guest=guest, offered=True)
+        self.mover.make_ready(self.journal.portrait)
         bars.lift(self.paths, self.name)
 
     def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
@@ -154,18 +155,22 @@ class Destination(Site):
         self.note(offered=False, place=None, layout=None)
 
     @operation
-    def own(self, volumes: list[str], start: bool) -> dict[str, Any]:
+    def own(self, volumes: list[str], start: bool, guest: dict[str, Any]) -> dict[str, Any]:
         """`owned` is the proof on which the source deletes its copy."""
         warnings = []
         if self.record:
-            guest = self.journal.portrait
+            self.note(guest=guest)
+            portrait = self.journal.portrait
             warnings += self._keep()
-            if start and self.mover.state(self.name) == OFF:
+            is_off = self.mover.state(self.name) == OFF
+            if is_off and (stranded := portrait.details.get("stranded")):
+                warnings.append(f"it had {stranded} on the source: copy that before starting it")
+            elif is_off and start:
                 try:
-                    self.mover.start(guest)
+                    self.mover.start(portrait)
                 except Error as error:
                     warnings.append(f"it could not be started: {cause(error)}")
-            warnings += arrival.apply_policy(self.paths, self.name, guest.uuid)
+            warnings += arrival.apply_policy(self.paths, self.name, portrait.uuid)
         owned, state = _are_owned(volumes), self.mover.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 

@@ -59,7 +59,7 @@ def _secrets(path: str) -> dict[str, str]:
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         pairs = [[part.strip() for part in line.partition("=")] for line in file]
     found = {
-        name: value
+        name: value.removeprefix('"').removesuffix('"') if value[0] == value[-1] else value
         for key, _, value in pairs
         if value and (name := key.removeprefix(initiator.AUTH)) in initiator.SECRETS
     }

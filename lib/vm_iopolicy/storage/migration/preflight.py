@@ -54,6 +54,12 @@ def propose(paths: Paths, mover: Mover, wire: Wire, name: str, options: Options)
     with reasons.gathering():
         _survey_disks(proposal)
     with reasons.gathering():
+        own = {os.path.realpath(f"/dev/{title}") for title in proposal.here}
+        for other, path in mover.named_disks():
+            is_inside = proposal.mode != PLAIN and volumes.holds(name, path)
+            if other != name and (is_inside or os.path.realpath(path) in own):
+                reasons.append(f"{path} is also a disk of {other}")
+    with reasons.gathering():
         traits = [*guest.ties, *mover.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
         reasons += [f"it {trait}" for trait in traits]
     with reasons.gathering():
@@ -164,11 +170,10 @@ def _add(proposal: Proposal, volume: lvm.Volume, there: str, present: list[lvm.V
     sector = blocks.sector_size(volume.path)
     proposal.here[volume.title] = {"size": volume.size, "uuid": volume.uuid}
     proposal.there[there] = {"size": volume.size, "sector": sector}
-    for other in present:
-        if (other.group, other.origin) == (volume.group, volume.name):
-            proposal.reasons.append(
-                f"{volume.title} has the snapshot {other.name}, which would be left behind"
-            )
+    for other in volumes.snapshots(volume, present):
+        proposal.reasons.append(
+            f"{volume.title} has the snapshot {other.name}, which would be left behind"
+        )
 
 
 def _is_medium(drive: Drive) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy import bars
-from vm_iopolicy.errors import Error
-from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING
+from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.hypervisors.mover import OFF, PAUSED, RUNNING, Portrait
 from vm_iopolicy.policy import travelled
 from vm_iopolicy.storage import initiator, lvm, mapper, throttle, volumes
 from vm_iopolicy.storage.layout import Layout
@@ -48,10 +49,23 @@ class Source(Site):
             raise Error(f"{self.name} has been given the disk {min(new)} since the preflight")
         if now.state not in (RUNNING, PAUSED):
             raise Error(f"{self.name} is {now.state}")
-        # What was concealed is not found.
-        fresh = {key: value for key, value in now.details.items() if value or value is False}
-        guest = before._replace(state=now.state, details=before.details | fresh)
+        guest = _updated(before, now)._replace(state=now.state)
         self.note(guest=guest.as_record(), offered=True, sent=False)
+
+    def latest(self) -> Portrait:
+        """With any edits to its definition since the preflight."""
+        with suppress(Gone):
+            return _updated(self.journal.portrait, self.mover.portray(self.name))
+        return self.journal.portrait
+
+    def note_recall(self) -> None:
+        """A guest that has no definition would be lost with the copy that is recalled."""
+        journal = self.journal
+        try:
+            if journal.offered and journal.portrait.state == RUNNING:
+                self.mover.portray(self.name)
+        except Gone:
+            self.note(evicted=True)
 
     def wake(self) -> None:
         """Only once the destination has said that it will never run what it was sent."""
@@ -106,11 +120,11 @@ class Source(Site):
 
     def dispose(self, keep: bool) -> list[str]:
         uuids = {each["uuid"]: title for title, each in self.journal.volumes.items()}
-        kept = []
-        for volume in lvm.HOST.volumes():
+        kept, present = [], lvm.HOST.volumes()
+        for volume in present:
             if volume.uuid not in uuids:
                 continue
-            if not (keep or volume.is_open):
+            if not (keep or volume.is_open or volumes.snapshots(volume, present)):
                 lvm.HOST.run("lvremove", "--yes", volume.title)
                 continue
             if self.journal.fallback:
@@ -127,3 +141,9 @@ class Source(Site):
         bars.lift(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
+
+
+def _updated(before: Portrait, now: Portrait) -> Portrait:
+    """What was concealed is not found, and so stays as it was."""
+    fresh = {key: value for key, value in now.details.items() if value or value is False}
+    return before._replace(details=before.details | fresh)

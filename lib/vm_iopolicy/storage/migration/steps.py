@@ -222,6 +222,7 @@ class Steps:
         return resumed_at
 
     def _recall(self) -> None:
+        self.here.note_recall()
         self.there.recall()
         self.here.note(sent=False)
 
@@ -239,7 +240,11 @@ class Steps:
 
     def _own(self) -> None:
         self.here.note(surrendered=True)
-        found = self.there.own(volumes=[*self._terms["volumes"]], start=self.here.journal.evicted)
+        found = self.there.own(
+            volumes=[*self._terms["volumes"]],
+            start=self.here.journal.evicted,
+            guest=self.here.latest().as_record(),
+        )
         self._is_owned_there, self.tally.state = found["owned"], found["state"]
         self.tally.warnings += [f"on {self.here.journal.peer}: {w}" for w in found["warnings"]]
 
