@@ -100,7 +100,7 @@ def log_in(link: Link) -> str:
         host = os.path.realpath(kernel.path(f"{SESSIONS}/{name}/device")).split("/")[-2]
         kernel.write(f"/sys/class/scsi_host/{host}/scan", f"- - {link.lun}")
     give_up = time.monotonic() + PATIENCE
-    while not ((found := device(link)) and kernel.exists(found)):
+    while not ((found := device(link)) and _opens(found)):
         if time.monotonic() > give_up:
             raise Error(f"{link.target} has no disk with the LUN {link.lun}")
         time.sleep(0.1)
@@ -124,6 +124,15 @@ def forget(target: str) -> None:
     log_out(target)
     if _records(target):
         _run("--mode=node", f"--targetname={target}", "--op=delete")
+
+
+def _opens(path: str) -> bool:
+    """The node appears a moment before the disk behind it is ready."""
+    try:
+        os.close(os.open(kernel.path(path), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 def _configure(link: Link) -> None:
