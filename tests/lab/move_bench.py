@@ -14,7 +14,9 @@ SIZE = 1280  # MiB.
 PEAKS = """
 set +e
 while :; do
-    for pid in $(pgrep --full 'vm-iopolicy ([w]orker|[p]eer)'); do grep -s VmHWM /proc/$pid/status; done
+    for pid in $(pgrep --full 'vm-iopolicy ([w]orker|[p]eer)'); do
+        grep -s VmHWM /proc/$pid/status
+    done
     sleep 2
 done >/run/peaks 2>&1 </dev/null &
 echo $!
@@ -24,7 +26,8 @@ echo $!
 EVENTS = """
 import libvirt
 libvirt.virEventRegisterDefaultImpl()
-words = {libvirt.VIR_DOMAIN_EVENT_SUSPENDED: "suspended", libvirt.VIR_DOMAIN_EVENT_RESUMED: "resumed"}
+words = {libvirt.VIR_DOMAIN_EVENT_SUSPENDED: "suspended"}
+words[libvirt.VIR_DOMAIN_EVENT_RESUMED] = "resumed"
 connection = libvirt.openReadOnly("qemu:///system")
 connection.domainEventRegister(lambda *event: print(words.get(event[2]), flush=True), None)
 print("ready", flush=True)

@@ -150,7 +150,7 @@ class Traveller:
         return result
 
     def check(self):
-        """It has run throughout, had no error, and has every acknowledged write. It stops writing."""
+        """It has run throughout with no error, and has every acknowledged write. It goes idle."""
         self.guest.wait_for_progress()
         for target in self.paths:
             self.guest.work("idle", target)

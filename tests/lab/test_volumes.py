@@ -7,7 +7,6 @@ from tests.lab.domain import Disk
 from tests.lab.moving import Traveller, two_tier
 from tests.lab.observe import cli
 
-
 # On the other host, which has no /dev/lab to stop vgcreate.
 NEST = """
 rm -f /run/nested; truncate --size=16M /run/nested
