@@ -78,9 +78,8 @@ class Lvm:
 
     def report(self, kind: str, fields: str, *arguments: str) -> list[dict[str, str]]:
         form = ("--reportformat", "json", "--units", "b", "--nosuffix", "-o", fields)
-        rows: list[dict[str, str]] = json.loads(self.run(f"{kind}s", *form, *arguments))["report"][
-            0
-        ][kind]
+        output = self.run(f"{kind}s", *form, *arguments)
+        rows: list[dict[str, str]] = json.loads(output)["report"][0][kind]
         return rows
 
     def volumes(self) -> list[Volume]:

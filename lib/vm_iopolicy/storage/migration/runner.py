@@ -35,7 +35,6 @@ class Runner:
         self.steps = Steps(self.here, report, self._is_cancelled)
         self.goal = FORWARD
         self.failure: str | None = None
-        self.facts: Facts | None = None
         self.last: Journal | None = self.here.record
         self.is_aborted = False
         self.must_end = False  # The host is shutting down.
@@ -147,7 +146,7 @@ class Runner:
         taken = journal.taken or seen.get("taken", False)
         here.note(taken=taken)
         may_have_left = journal.offered and not here.options.suspend
-        self.facts = Facts(
+        return Facts(
             journal.mode,
             here.mover.state(here.name),
             there,
@@ -162,7 +161,6 @@ class Runner:
             severed=journal.peer_boot not in (None, seen.get("boot")),
             landed=seen.get("landed", False),
         )
-        return self.facts
 
 
 def _journal(proposal: preflight.Proposal) -> Journal:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import json
 import signal
 import time
-from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy import files
+from vm_iopolicy import files, log
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.hypervisors import mover
@@ -70,7 +69,13 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
 
 
 def _mind_link(runner: Runner) -> None:
+    """It outlives any failure: nothing else frees a guest that waits for a dead link."""
+    said = None
     while True:
         time.sleep(0.5)
-        with suppress(Exception):
+        try:
             runner.mind_link()
+        except Exception as error:
+            if (message := f"while watching the link: {cause(error)}") != said:
+                log.emit("migration", message, log.WARNING, runner.here.name)
+            said = message
