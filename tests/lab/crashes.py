@@ -1,8 +1,10 @@
 """One cell of the crash matrix: a fault in the middle of a step, and the recovery from it."""
 
 import json
+import math
 import time
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from tests.lab import moving
@@ -14,7 +16,8 @@ JOURNAL = "/var/lib/vm-iopolicy/migrations/mover.json"
 # Long enough for iSCSI to be given up, and for ssh to notice.
 OUTAGE = 35
 
-# Starts the command, and freezes the worker's unit some time into a step. Prints where it stands.
+# Starts the command, and freezes the worker's unit some time into a step. Prints where it stands,
+# and when each step began.
 TRIPWIRE = """
 import json, os, subprocess, sys, time
 
@@ -26,7 +29,7 @@ quiet = dict(stdin=subprocess.DEVNULL, stdout=open("/run/said", "w"), stderr=sub
 follower = subprocess.Popen(command, start_new_session=True, **quiet)
 while not os.path.exists(path):
     time.sleep(0.1)
-events, step, due = open(path), None, None
+events, step, due, began = open(path), None, None, {}
 worker = json.loads(events.readline())["process"][0]
 cgroup = "/sys/fs/cgroup" + open(f"/proc/{worker}/cgroup").read()[3:].strip()
 while True:
@@ -35,13 +38,16 @@ while True:
         if event["kind"] == "result":
             sys.exit(line)
         step = event.get("step", step)
+        began.setdefault(step, time.monotonic())
         if step == wanted and not due:
             due = time.monotonic() + float(delay)
     if due and (time.monotonic() >= due or step != wanted):
         break
-    time.sleep(0.02)
+    time.sleep(0.03)
 open(f"{cgroup}/cgroup.freeze", "w").write("1")
-print(cgroup, step, follower.pid)
+for line in events.readlines():
+    step = json.loads(line).get("step", step)
+print(json.dumps([cgroup, step, follower.pid, list(began.items())]))
 """
 
 
@@ -52,15 +58,18 @@ class Cell(NamedTuple):
     statuses: list[int]  # Of each command that it took.
 
 
-def strike(traveller, step, delay, fault, answer, flags=()):
-    """`answer` is --resume or --abort."""
+def strike(traveller, step, seconds, fault, answer, flags=()):
+    """`answer` is --resume or --abort. `seconds` has each step's best time, and is updated."""
+    delay = seconds.get(step, 0) / 3
     source, destination = traveller.host, traveller.other
     before = traveller.guest.progress()
     command = ["vm-iopolicy", "migrate", f"--link-timeout={LINK_TIMEOUT}", *flags]
     tripped = source.run(
         ["python3", "-c", TRIPWIRE, step, delay, *command, "mover", destination.name]
     )
-    cgroup, struck, follower = tripped.stdout.split()
+    cgroup, struck, follower, began = json.loads(tripped.stdout)
+    for (name, start), (_, end) in pairwise(began):
+        seconds[name] = min(seconds.get(name, math.inf), end - start)
     if fault.endswith("off"):
         before = _latest(traveller, [source, destination]) or before
     if "cut" in fault:
@@ -107,10 +116,14 @@ def _latest(traveller, hosts):
 
 
 def _sit_out(source, cgroup):
-    """Until the worker has given up or is waiting, or the sessions have failed without one."""
+    """Until the worker has given up or is waiting, or no session is left to fail without one."""
+    time.sleep(LINK_TIMEOUT)
     give_up = time.monotonic() + OUTAGE
     script = f"""
-        grep -qs FAILED /sys/class/iscsi_session/*/state && [ ! -d {cgroup} ] && exit
+        if [ ! -d {cgroup} ]; then
+            grep -qs vm-iopolicy /sys/class/iscsi_session/*/targetname || exit 0
+            grep -qs FAILED /sys/class/iscsi_session/*/state && exit
+        fi
         tail -n 1 /run/vm-iopolicy/events/mover | grep -q -e '"wait"' -e '"result"'
     """
     while time.monotonic() < give_up and source.run(script, check=False).returncode:

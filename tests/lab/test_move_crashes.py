@@ -9,11 +9,14 @@ ANSWERS = ("--resume", "--abort")
 
 
 def cells(mode, faults=crashes.FAULTS):
-    """The answers alternate, so that each step and each fault meets both."""
+    """The answers alternate, so that each step and each fault meets both.
+
+    Late steps come first, and time the earlier ones on their way.
+    """
     return [
         pytest.param(mode, step, fault, answer, id=f"{mode}-{step}-{fault}{answer[1:]}")
         for column, fault in enumerate(faults)
-        for row, step in enumerate(decision.route(mode))
+        for row, step in reversed([*enumerate(decision.route(mode))])
         for answer in [ANSWERS[(row + column) % 2]]
     ]
 
@@ -30,17 +33,16 @@ def test_one_host_has_the_guest_and_every_flushed_write(
     shared_host, kept, figures, mode, step, fault, answer
 ):
     flags = moving.VIA if mode == VIA else ()
-    traveller, seconds = kept.pop(mode, (None, None))
+    traveller, seconds = kept.pop(mode, (None, {}))
     kept.clear()
     if not traveller:
         hosts = shared_host.take_cluster()
         if mode == VIA:
             moving.lend_lun(shared_host.take_storage_server(), hosts)
         traveller = moving.Traveller(hosts, plain=mode == PLAIN).start()
-        seconds = traveller.migrate(*flags)["steps"]
     # The step can be over sooner than it was, and the fault then strikes the next one.
-    for delay in (seconds[step] / 4, 0):
-        cell = crashes.strike(traveller, step, delay, fault, answer, flags)
+    for known in (seconds, {}):
+        cell = crashes.strike(traveller, step, known, fault, answer, flags)
         figures("result", cell)
         if cell.step == step:
             break
