@@ -42,14 +42,14 @@ _vm_iopolicy_hosts() {
 
 _vm_iopolicy() {
     local typed=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
-    local config=/etc/vm-iopolicy verb at flags disks operands=()
+    local config=/etc/vm-iopolicy verb at flags disks groups operands=()
     COMPREPLY=()
 
     for ((at = 1; at < COMP_CWORD; at++)); do
         case ${COMP_WORDS[at]} in
         --config-dir) config=${COMP_WORDS[++at]} ;;
         --state-dir | --vg | --extent-size | --read-ahead | --thin | --via | --via-secrets | \
-            --bandwidth | --link-timeout) ((++at)) ;;
+            --bandwidth | --link-timeout | --group | --user) ((++at)) ;;
         -*) ;;
         *) operands+=("${COMP_WORDS[at]}") ;;
         esac
@@ -58,6 +58,15 @@ _vm_iopolicy() {
 
     case $previous in
     --config-dir | --state-dir) _vm_iopolicy_paths -d "$typed" && return ;;
+    --user) _vm_iopolicy_paths -u "$typed" && return ;;
+    --group)
+        groups=("$config"/groups.d/*.{yaml,yml,json})
+        for at in "${!groups[@]}"; do
+            [[ -f ${groups[at]} ]] || unset 'groups[at]'
+        done
+        groups=("${groups[@]##*/}")
+        _vm_iopolicy_offer "$typed" "${groups[@]%.*}" && return
+        ;;
     --via-secrets) _vm_iopolicy_paths -f "$typed" && return ;;
     --seconds | --size | --uuid | --vg | --extent-size | --read-ahead | --thin | --via | \
         --bandwidth | --link-timeout) return ;;
@@ -67,7 +76,9 @@ _vm_iopolicy() {
         case $verb in
         '') flags=(--config-dir --state-dir --version) ;;
         check) flags=(--as --json) ;;
-        calibrate) flags=(--seconds --size --json) ;;
+        calibrate) flags=(--seconds --size --online --json) ;;
+        run) flags=(--group --user) ;;
+        service) flags=(--ended) ;;
         revert) flags=(--for-removal --json) ;;
         explain) flags=(--uuid --json) ;;
         plan | apply | status) flags=(--json) ;;
@@ -93,8 +104,9 @@ _vm_iopolicy() {
     case $verb in
     '')
         _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate \
-            volume migrate hook
+            run volume migrate hook
         ;;
+    run) _vm_iopolicy_paths -c "$typed" ;;
     check | render) _vm_iopolicy_paths -f "$typed" ;;
     explain | plan | apply | revert | status) _vm_iopolicy_domains "$typed" "$config" ;;
     calibrate)

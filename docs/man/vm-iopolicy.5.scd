@@ -119,6 +119,86 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	The level within the class; 0 is highest. It ranks nothing between guests. Value: a whole
 	number from 0 to 7.
 
+*io.minimum* (live)
+	What the domain gets of each physical disk beneath it, however busy that is. A start that
+	would promise more than the disk has is refused.
+
+*io.minimum.iops* (live)
+	Random requests of 4 KiB a second. Value: a whole number from 1 to 10^15.
+
+*io.limit* (live)
+	Ceilings for all of its disks together. Replaces an inherited limit and burst.
+
+*io.limit.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*io.limit.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*io.limit.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.request\_size* (live)
+	A larger request counts as several of this size. Needs a limit on requests. Value: a size
+	such as 64K.
+
+*io.limit.per\_gib* (live)
+	Rates for each GiB of disk. The limit's own rates are then their ceilings.
+
+*io.limit.per\_gib.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*io.limit.per\_gib.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.per\_gib.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.per\_gib.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*io.limit.per\_gib.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.per\_gib.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.floor* (live)
+	The least that per\_gib gives a small disk. It has the keys of io.limit.per\_gib.
+
+*io.burst* (live)
+	As a disk's burst. Not on Xen, nor beside a disk that has a limit of its own.
+
+*io.burst.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*io.burst.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*io.burst.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*io.burst.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*io.burst.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*io.burst.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*io.burst.for* (live)
+	How long a burst may last. Default: 1s. Value: a duration such as 30s.
+
 *iothreads*
 	QEMU threads that do only disk I/O.
 
@@ -136,6 +216,10 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 *disks*
 	By guest device name or glob, each disk on its own. CD-ROMs only when named.
+
+*disks.DISK.weight* (live)
+	In place of io.weight, on the physical disks beneath this one. Value: a whole number from
+	1 to 10000.
 
 *disks.DISK.cache* (next start under libvirt, live on Xen)
 	QEMU's cache mode. none and directsync bypass the host's page cache. On Xen they mean
@@ -159,49 +243,12 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	all three with direct I/O. Value: phy, tap, loop or auto.
 
 *disks.DISK.limit* (live)
-	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit.
-
-*disks.DISK.limit.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.limit.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.limit.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.limit.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*disks.DISK.limit.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*disks.DISK.limit.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit. It has the
+	keys of io.limit.
 
 *disks.DISK.burst* (live)
-	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.
-
-*disks.DISK.burst.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.burst.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.burst.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*disks.DISK.burst.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*disks.DISK.burst.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*disks.DISK.burst.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
-
-*disks.DISK.burst.for* (live)
-	How long a burst may last. Default: 1s. Value: a duration such as 30s.
+	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen. It
+	has the keys of io.burst.
 
 *network*
 	By MAC address, position (net0 is the first), bridge or network name, or glob.
@@ -228,6 +275,31 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	The share of all members together, beside other groups and ungrouped domains. Value: a
 	whole number from 1 to 10000.
 
+*io.limit* (live)
+	Ceilings for all members together, divided among them by their weights.
+
+*io.limit.iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*io.limit.read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*io.limit.bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*io.limit.read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
+
+*io.limit.request\_size* (live)
+	A larger request counts as several of this size. Needs a limit on requests. Value: a size
+	such as 64K.
+
 ## The host
 
 *version*
@@ -244,8 +316,17 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	The host's physical disks, by path.
 
 *disks.PATH.controller*
-	What makes weights hold. off never touches the disk's scheduler or controller. Value:
-	auto, iocost, bfq or off.
+	What makes weights hold. dm-band shares by the number of requests, whatever their size.
+	off never touches the disk's scheduler or controller. Value: auto, iocost, bfq, dm-band or
+	off.
+
+*disks.PATH.latency*
+	How long nine in ten requests may spend in the disk. Busy guests wait outside it. Value: a
+	time such as 20ms.
+
+*disks.PATH.adaptive*
+	Whether the rate follows a disk that strays from its model. Default: true. Value: true or
+	false.
 
 *disks.PATH.model*
 	All six figures as calibrate prints them, to reuse on identical disks.
@@ -284,11 +365,6 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	the one at which ssh has reached it. Value: an IP address.
 
 ; End of generated keys
-
-## Not supported by this release
-
-*io.limit* for a domain or a group, a disk's *weight* and *controller: dm-band*
-are rejected.
 
 # PROFILES
 

@@ -79,17 +79,23 @@ as *512M* or *20G*, in powers of 1024.
 	*enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, with
 	the reason.
 
-*calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_]
+*calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_] [*--online*]
 	Measure each physical disk beneath _DISK_ with *fio*(1) and save its model,
 	so that weights hold there. _DISK_ is a device, a kernel name such as
-	*nvme0n1*, a volume group or a path. The disk must be idle.
+	*nvme0n1*, a volume group or a path. The disk must be idle, unless *--online*
+	is given: then its other I/O is counted in, and is slow meanwhile.
 
 	It writes only to scratch space of its own, a logical volume or a nameless
 	file of _SIZE_ (default: 4G, or half of the free space if that is less).
 	Each of the six measurements lasts _N_ seconds (default: 10).
 
 	The model is a ceiling on everything that uses the disk, the host's own
-	services included.
+	services included, until the service finds the disk slower or faster.
+
+*run* *--group* _NAME_ [*--user* _USER_] *--* _COMMAND_ [_ARGUMENT_...]
+	Run a command of the host's as a member of a group, with that group's weight
+	and limit. The exit status is the command's, or 126 or 127 if it cannot be run.
+	See _/usr/share/doc/vm-iopolicy/qos.md_.
 
 *volume create* _DOMAIN_ _NAME_ _SIZE_ [*--vg* _VG_] [*--extent-size* _SIZE_] [*--read-ahead* _SIZE_] [*--thin* _POOL_]
 	Make a two-tier disk, and print its path. A domain's two-tier disks are the
@@ -158,9 +164,11 @@ as *512M* or *20G*, in powers of 1024.
 *hook* *xen* *block*|*vif* _COMMAND_
 	What the installed Xen scripts call, in the environment that *xl* gave them.
 
-*service*
+*service* [*--ended*]
 	What _vm-iopolicy.service_ runs. It follows the policy files, libvirt's
-	events and xenstore, adopts Xen's disk threads, and repairs drift.
+	events and xenstore, adopts Xen's disk threads, and repairs drift. It also
+	keeps minimums, divides tenants' limits and follows disks' speed; *--ended*
+	lifts those adjustments once it has stopped.
 	Read its log with *journalctl -u vm-iopolicy*.
 
 *worker* _FILE_

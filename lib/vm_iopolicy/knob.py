@@ -15,6 +15,7 @@ class Knob:
     host_wide = False  # Whether it affects more than the domains that want it.
     fleeting = False  # Whether it can go at any moment, which is then no failure.
     lingers = False  # Whether others lie inside it, so that it is the last to be put back.
+    on_record = False  # Whether it is only an entry in the ledger, on which the governor acts.
 
     def __init__(self, *address: str) -> None:
         self.address = address

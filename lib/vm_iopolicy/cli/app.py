@@ -22,6 +22,7 @@ VERBS = {
     "revert": "put back what was there before, until the next apply",
     "status": "compare the policy with what the kernel and the hypervisor hold",
     "calibrate": "measure a disk, so that weights hold on it",
+    "run": "run a command of the host's as a member of a group",
     "volume": "make and manage two-tier disks, which can move to another host",
     "migrate": "move a guest and its local disks to another host",
     "hook": "what the installed libvirt hooks and Xen scripts call",

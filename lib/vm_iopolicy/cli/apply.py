@@ -34,6 +34,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     inventory.tidy(policies, paths, lift_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.
     for _ in range(ROUNDS):
+        applying.change_host(policies, reverted=None if args.domains else False)
         applying.change(domains, policies, reverted=False)
         applied, policies = policies, store.load(paths)
         if policies.generation == applied.generation or applying.status:

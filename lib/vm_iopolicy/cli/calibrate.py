@@ -36,13 +36,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_size,
         help="scratch space, such as 512M (default: 4G, or half of what is free if that is less)",
     )
+    parser.add_argument(
+        "--online", action="store_true", help="measure a disk that is in use, counting that I/O"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if os.geteuid():
         raise Refused("calibrate needs root", "run it with sudo")
-    results = calibrate(paths, args.disk, args.seconds, args.size, say=warn)
+    results = calibrate(paths, args.disk, args.seconds, args.size, warn, args.online)
     if args.json:
         print_json({"disks": [_report(result) for result in results]})
         return 0

@@ -6,9 +6,10 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.cli.output import print_json, printable, warn
-from vm_iopolicy.engine import notes
+from vm_iopolicy.engine import hostwide, notes
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.steps import Step
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Busy, Error, Gone
 from vm_iopolicy.paths import Paths
@@ -26,6 +27,7 @@ class Run:
         self.paths = paths
         self.as_json = as_json
         self.status = 0
+        self._host: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
         self._reports: dict[str, dict[str, Any]] = {}
 
     def change(self, domains: list[Domain], policies: PolicySet, reverted: bool) -> None:
@@ -37,11 +39,22 @@ class Run:
                 deadline = deadline or time.monotonic() + PATIENCE
                 time.sleep(0.5)
 
+    def change_host(self, policies: PolicySet, reverted: bool | None) -> None:
+        name = hostwide.CLAIMANT.name
+        try:
+            steps = list(map(Step.of, hostwide.settle(policies, self.paths, reverted)))
+            findings = hostwide.findings(policies, self.paths)
+        except (Error, OSError) as error:
+            self._fail(name, self._host, error)
+            return
+        unmet = [f"{about}: {f.describe()}" for about, f in findings if f.state == UNENFORCEABLE]
+        self._note(name, self._host, steps, unmet)
+
     def finish(self, **more: Any) -> int:
         reports = list(self._reports.values())
         if self.as_json:
-            print_json({"domains": reports, **more})
-        elif not self.status and not any(report["changes"] for report in reports):
+            print_json({"domains": reports, "host": self._host, **more})
+        elif not self.status and not any(report["changes"] for report in [*reports, self._host]):
             print("nothing to change")
         return self.status
 
@@ -55,20 +68,28 @@ class Run:
         except (Error, OSError) as error:
             if isinstance(error, Busy) and not last_try:
                 return False
-            self.status = max(self.status, error.status if isinstance(error, Error) else 1)
-            self._report(domain)["error"] = cause(error)
-            warn(f"{domain.name}: {cause(error)}")
+            self._fail(domain.name, self._report(domain), error)
             return True
         if steps or (survey and survey.policy):
-            report = self._report(domain)
-            report["changes"] += [step._asdict() for step in steps]
-            report["warnings"] = self._shortfalls(domain, survey, policies) if survey else []
-            if not self.as_json:
-                for step in steps:
-                    print(printable(f"{domain.name}: {step.describe()}"), flush=True)
-                for warning in report["warnings"]:
-                    warn(f"{domain.name}: warning: {warning}")
+            warnings = self._shortfalls(domain, survey, policies) if survey else []
+            self._note(domain.name, self._report(domain), steps, warnings)
         return True
+
+    def _fail(self, name: str, report: dict[str, Any], error: Exception) -> None:
+        self.status = max(self.status, error.status if isinstance(error, Error) else 1)
+        report["error"] = cause(error)
+        warn(f"{name}: {cause(error)}")
+
+    def _note(
+        self, name: str, report: dict[str, Any], steps: list[Step], warnings: list[str]
+    ) -> None:
+        report["changes"] += [step._asdict() for step in steps]
+        report["warnings"] = warnings
+        if not self.as_json:
+            for step in steps:
+                print(printable(f"{name}: {step.describe()}"), flush=True)
+            for warning in warnings:
+                warn(f"{name}: warning: {warning}")
 
     def _report(self, domain: Domain) -> dict[str, Any]:
         empty: dict[str, Any] = {"changes": [], "warnings": [], "error": None}

@@ -71,6 +71,8 @@ def _settings(policy: Policy) -> Iterator[dict[str, Any]]:
             yield row(layering.dotted(scope, key), entry.value, entry.origin)
             if key == "group" and policy.group_weight is not None:
                 yield row("group.weight", policy.group_weight, policy.origin("group.weight"))
+            if key == "group" and policy.group_limit:
+                yield row("group.limit", policy.group_limit, policy.origin("group.limit"))
 
 
 def _uuid(text: str) -> str:

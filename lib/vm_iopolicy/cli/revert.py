@@ -49,6 +49,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     inventory.tidy(policies, paths)
     reverting = Run(paths, args.json)
     reverting.change(ours, policies, reverted=True)
+    if not args.domains:
+        reverting.change_host(policies, reverted=True)
     inventory.tidy(policies, paths)
     return reverting.finish()
 

@@ -8,10 +8,18 @@ from vm_iopolicy.paths import Paths
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes no arguments."""
+    parser.add_argument(
+        "--ended", action="store_true", help="lift what the service was adjusting as it ran"
+    )
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.ended:
+        from vm_iopolicy.service.governor import lift_all
+
+        lift_all(paths)
+        return 0
+
     from vm_iopolicy.service.loop import Service
 
     Service(paths).run()

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.cli.output import print_columns, print_json, printable
-from vm_iopolicy.engine import notes
+from vm_iopolicy.engine import hostwide, notes, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.host import disks
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 from vm_iopolicy.storage.migration import journal, unit
@@ -36,8 +37,11 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     reports = [report for domain in domains if (report := _examine(domain, policies, paths))]
     chosen = {domain.key for domain in domains}
     incidents = [i for i in notes.incidents(paths) if not args.domains or notes.key_of(i) in chosen]
+    own = [] if args.domains else _of_host(policies, paths)
     report = {
         "domains": [each for each in reports if each["managed"]],
+        "host": own,
+        "disks": _paced(),
         "unmanaged": [each["name"] for each in reports if not each["managed"]],
         "refused": [each for each in incidents if each["refused"]],
         "failures": [each for each in incidents if not each["refused"]],
@@ -55,6 +59,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     else:
         _print(report, inventory.title)
     states = {setting["state"] for each in reports for setting in each["settings"]}
+    states |= {setting["state"] for setting in own}
     return NOT_AS_WANTED if states & {DRIFTED, UNENFORCEABLE} else 0
 
 
@@ -97,6 +102,20 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     }
 
 
+def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
+    try:
+        found = hostwide.findings(policies, paths)
+    except (Error, OSError) as error:
+        found = [("host.yaml", Finding("policy", "-", UNENFORCEABLE, cause(error)))]
+    return [{"name": name, **finding._asdict()} for name, finding in found]
+
+
+def _paced() -> list[dict[str, Any]]:
+    seen = terms.report()
+    paced = [disk for disk in disks.physical() if disk.number in seen] if seen else []
+    return [{"name": disk.name, "percent_of_model": seen[disk.number]["rate"]} for disk in paced]
+
+
 def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
     for each in journal.everything(paths):
         if not names or each.name in names:
@@ -112,14 +131,19 @@ def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _print(report: dict[str, Any], hypervisor: str) -> None:
+    rows = [{"name": d["name"], **each} for d in report["domains"] for each in d["settings"]]
     print_columns(
-        (domain["name"], setting["key"], setting["wanted"], setting["state"], setting["reason"])
-        for domain in report["domains"]
-        for setting in domain["settings"]
+        (row["name"], row["key"], row["wanted"], row["state"], row["reason"])
+        for row in rows + report["host"]
     )
     lines = [f"{d['name']}: warning: {w}" for d in report["domains"] for w in d["warnings"]]
     lines += [
         f"{d['name']}: its policy sets nothing" for d in report["domains"] if not d["settings"]
+    ]
+    lines += [
+        f"{disk['name']} is run at {disk['percent_of_model']}% of its model, to follow its speed"
+        for disk in report["disks"]
+        if disk["percent_of_model"] != 100
     ]
     if report["unmanaged"]:
         lines.append(f"unmanaged: {', '.join(report['unmanaged'])}")

@@ -18,6 +18,7 @@ class GuestDisk(NamedTuple):
     removable: bool
     direct: bool  # Whether it bypasses the host's page cache.
     passthrough: bool = False  # Its commands go to the device past schedulers and controllers.
+    format: str = "raw"
 
 
 class PageDemand(NamedTuple):

@@ -14,11 +14,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from vm_iopolicy import files, log
-from vm_iopolicy.engine import pools, transaction
+from vm_iopolicy.engine import pools, terms, transaction
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.pools import Records
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.host import cgroups, kernel, queues, shaping, switch
+from vm_iopolicy.host import cgroups, jobs, kernel, queues, shaping, switch
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.host.ioprio import IoPriority
@@ -48,6 +48,8 @@ KNOBS: dict[str, type[Knob]] = {
         shaping.FromGuest,
         switch.ToGuest,
         switch.FromGuest,
+        jobs.Accounting,
+        *terms.KINDS,
     )
 }
 # A hypervisor's own, imported by whoever meets one in the ledger.
@@ -64,13 +66,17 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def lock(paths: Paths, deadline: float = files.LOCK_DEADLINE) -> files.Lock:
+    return files.Lock(paths.in_state("locks", "host"), deadline)
+
+
 @contextmanager
 def locked(paths: Paths) -> Iterator[Ledger]:
     """The ledger, rid of whatever killed processes and vanished domains have left.
 
     Hooks wait for this lock, so its holder must never call the hypervisor.
     """
-    with files.Lock(paths.in_state("locks", "host")):
+    with lock(paths):
         ledger = Ledger(paths)
         ledger.recover()
         yield ledger
@@ -93,7 +99,7 @@ class Ledger:
     ) -> Settlement:
         """What it takes for the guest to have just these. `demands` are for a guest's start."""
         claims, holdings = self._copy()
-        wanted = {want.knob.key: want for want in wants}
+        wanted = {want.knob.key: want for want in self._admitted(guest, wants)}
         changes = []
         for key, holding in reversed(list(holdings.items())):
             if key not in wanted and holding.get("wants", {}).pop(guest.uuid, None) is not None:
@@ -181,8 +187,11 @@ class Ledger:
         return [Want(knob_of(each), each["wants"][uuid]) for each in held]
 
     def has_weights(self) -> bool:
-        kinds = (UnitWeight.kind, PlainWeight.kind)
+        kinds = (UnitWeight.kind, PlainWeight.kind, queues.CostControl.kind)
         return any(each["knob"][0] in kinds and each["wants"] for each in self.holdings.values())
+
+    def wish(self, knob: Knob, uuid: str) -> Value:
+        return self.holdings.get(knob.key, {}).get("wants", {}).get(uuid)
 
     def agreed(self, want: Want) -> Value:
         wishes = self.holdings.get(want.knob.key, {}).get("wants", {})
@@ -190,6 +199,13 @@ class Ledger:
 
     def changed_at(self, knob: Knob) -> float:
         return float(self.holdings.get(knob.key, {}).get("at", 0))
+
+    def _admitted(self, guest: Guest, wants: Sequence[Want]) -> Sequence[Want]:
+        """A running guest that asks for more than can be promised keeps what it was promised."""
+        if not terms.overdraft(self.holdings, wants):
+            return wants
+        earlier = [w for w in self.wants_of(guest.uuid) if isinstance(w.knob, terms.Promise)]
+        return [want for want in wants if not isinstance(want.knob, terms.Promise)] + earlier
 
     def _tidy(self) -> list[Change]:
         """One transaction a knob, so that one that is stuck holds up nothing else."""

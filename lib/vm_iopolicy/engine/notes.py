@@ -20,6 +20,8 @@ REMEMBERED = 7 * 24 * 3600
 LONGEST_NAME = 200
 # A domain's key is its UUID. Xen invents one at each start, so there it is this and the name.
 XEN = "xen:"
+# The key of what the host holds for no guest in particular.
+HOST = "host"
 
 
 def file_name(key: str) -> str:
@@ -43,7 +45,7 @@ def lock(paths: Paths, key: str) -> files.Lock:
 
 def forget_others(paths: Paths, known: list[str], xen: bool, lift_marks: bool) -> None:
     """Drops what is noted of one hypervisor's vanished domains, after a while: they may return."""
-    kept = set(map(file_name, known))
+    kept = set(map(file_name, [*known, HOST]))
     ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS), REMEMBERED)
     for name, age in (ages | ({REVERTED: 0} if lift_marks else {})).items():
         folder = paths.in_state(name)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel, trims
 from vm_iopolicy.host.processes import ProcessKnob
 from vm_iopolicy.knob import Knob, Value
 
@@ -15,6 +16,8 @@ TOP = "/sys/fs/cgroup"
 MACHINES = "/machine.slice"
 ABSENT, LEAF, BRANCH = "absent", "present", "present with the io controller"
 LIMITS = ("rbps", "wbps", "riops", "wiops")
+LOWEST_LIMIT = 2
+UNLIMITED_IOPS = (1 << 32) - 1
 TRIES = 50
 
 
@@ -26,6 +29,34 @@ def slice_of(group: str | None) -> str:
     """The same slice as libvirt uses for the group."""
     escaped = (group or "").replace("-", r"\x2d")
     return f"{MACHINES}/machine-{escaped}.slice" if group else MACHINES
+
+
+def children(cgroup: str) -> list[str]:
+    try:
+        with os.scandir(kernel.path(TOP + cgroup)) as entries:
+            return sorted(f"{cgroup}/{each.name}" for each in entries if each.is_dir())
+    except FileNotFoundError:
+        return []
+
+
+def counters(cgroup: str) -> dict[str, dict[str, float]]:
+    """Its io.stat, by device number."""
+    return {
+        device: {key: float(value) for key, _, value in _fields(line) if value[:1].isdigit()}
+        for device, line in trims.lines(f"{TOP}{cgroup}/io.stat").items()
+    }
+
+
+def limits_in(line: str) -> dict[str, int]:
+    return {name: int(value) for name, _, value in _fields(line) if value != "max"}
+
+
+def limit_line(limits: dict[str, int]) -> str:
+    return " ".join(f"{name}={limits.get(name, 'max')}" for name in LIMITS)
+
+
+def _fields(line: str) -> list[tuple[str, str, str]]:
+    return [field.partition("=") for field in line.split()]
 
 
 class Folder(Knob):
@@ -105,16 +136,11 @@ class Limit(Knob):
         return same and kernel.exists(device) and kernel.exists(TOP + cgroup)
 
     def read(self) -> dict[str, int]:
-        for line in (kernel.read_optional(self._file) or "").splitlines():
-            number, *fields = line.split()
-            if number == self.address[2]:
-                pairs = (field.split("=") for field in fields)
-                return {name: int(value) for name, value in pairs if value != "max"}
-        return {}
+        return limits_in(trims.beneath(self._file).get(self.address[2], ""))
 
     def write(self, value: Value) -> None:
-        fields = " ".join(f"{name}={value.get(name, 'max')}" for name in LIMITS)
-        kernel.write(self._file, f"{self.address[2]} {fields}")
+        trims.lift([(self._file, self.address[2])])
+        kernel.write(self._file, f"{self.address[2]} {limit_line(value)}")
 
     def spell(self, value: Value) -> str:
         return " ".join(f"{name}={value[name]}" for name in LIMITS if name in value) or "none"

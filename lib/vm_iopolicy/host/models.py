@@ -14,6 +14,7 @@ KEYS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
 FOLDER = "models"
 VERSION = 1
 LONGEST_NAME = 200
+FREE_BYTES = 10**15
 
 
 def load(paths: Paths, disk: Disk) -> dict[str, int] | None:
@@ -35,6 +36,17 @@ def load(paths: Paths, disk: Disk) -> dict[str, int] | None:
 def save(paths: Paths, disk: Disk, model: dict[str, int]) -> None:
     record = {"identity": disk.identity, "model": {key: model[key] for key in KEYS}}
     files.write_record(record_path(paths, disk), VERSION, record)
+
+
+def small_requests(model: dict[str, int]) -> int:
+    """How many random ones a second the disk can be counted on for, in either direction."""
+    return min(model["rrandiops"], model["wrandiops"])
+
+
+def by_count(model: dict[str, int]) -> dict[str, int]:
+    """A model in which every request costs the same. The faster direction is not held back."""
+    rate = max(model["rrandiops"], model["wrandiops"])
+    return {key: FREE_BYTES if key.endswith("bps") else rate for key in KEYS}
 
 
 def record_path(paths: Paths, disk: Disk) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from vm_iopolicy import files
-from vm_iopolicy.host import kernel, models
+from vm_iopolicy.host import kernel, models, trims
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value
 
@@ -126,15 +126,13 @@ class CostKnob(DiskKnob):
     host_wide = True
 
     def read(self) -> str:
-        for line in (kernel.read_optional(self.file) or "").splitlines():
-            number, _, rest = line.partition(" ")
-            if number == self.number:
-                # What follows ctrl=auto is the kernel's choice; writing it would fix it.
-                head, auto, _ = rest.partition("ctrl=auto")
-                return head + auto
-        return self.untouched
+        line = trims.beneath(self.file).get(self.number, self.untouched)
+        # What follows ctrl=auto is the kernel's choice; writing it would fix it.
+        head, auto, _ = line.partition("ctrl=auto")
+        return head + auto
 
     def write(self, value: Value) -> None:
+        trims.lift([(self.file, self.number)])
         kernel.write(self.file, f"{self.number} {value}")
 
 
@@ -156,9 +154,9 @@ class CostControl(CostKnob):
     untouched = "enable=0 ctrl=auto"
 
     @staticmethod
-    def line(model: dict[str, int]) -> str:
+    def line(model: dict[str, int], latency: int | None = None) -> str:
         read, write = (
-            max(SHORTEST_LATENCY, TOLERATED_QUEUE * 1_000_000 // model[f"{way}randiops"])
+            latency or max(SHORTEST_LATENCY, TOLERATED_QUEUE * 1_000_000 // model[f"{way}randiops"])
             for way in "rw"
         )
         targets = f"rpct=90.00 rlat={read} wpct=90.00 wlat={write}"

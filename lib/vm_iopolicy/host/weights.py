@@ -7,10 +7,11 @@ a write fails.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel, trims
 from vm_iopolicy.knob import Knob, Value
 
 DEFAULT = 100
+HIGHEST = 10000
 BFQ_HIGHEST = 1000
 
 
@@ -19,8 +20,22 @@ def unsqueezed(weight: int) -> int:
     return weight if weight <= DEFAULT else DEFAULT + (weight - DEFAULT) * 11
 
 
-def value_of(weight: int, bfq_disks: list[str]) -> Value:
-    return {"weight": weight, "bfq": dict.fromkeys(bfq_disks, min(weight, BFQ_HIGHEST))}
+def value_of(weight: int, bfq_disks: list[str], by_disk: dict[str, int] | None = None) -> Value:
+    """Disks go by their numbers."""
+    own = {disk: each for disk, each in (by_disk or {}).items() if each != weight}
+    bfq = {disk: min(own.pop(disk, weight), BFQ_HIGHEST) for disk in dict.fromkeys(bfq_disks)}
+    return {"weight": weight, "bfq": bfq} | ({"iocost": own} if own else {})
+
+
+def at_least(lowest: int, value: Value) -> Value:
+    by_disk = {disk: max(w, lowest) for disk, w in (value["bfq"] | value.get("iocost", {})).items()}
+    return value_of(max(value["weight"], lowest), list(value["bfq"]), by_disk)
+
+
+def on_disk(cgroup: str, disk: str) -> int:
+    """What iocost would go by without the governor."""
+    found = trims.beneath(f"/sys/fs/cgroup{cgroup}/io.weight")
+    return int(found.get(disk) or found.get("default") or DEFAULT)
 
 
 def of(cgroup: str) -> Knob:
@@ -52,6 +67,7 @@ class UnitWeight(Knob):
         return value
 
     def write(self, value: Value) -> None:
+        self._lift_trims()
         devices = {number: unsqueezed(weight) for number, weight in value["bfq"].items()}
         devices |= value.get("iocost", {})
         weight = "" if value["weight"] == DEFAULT else value["weight"]
@@ -80,10 +96,10 @@ class UnitWeight(Knob):
         return f"/sys/fs/cgroup{self.address[0]}/{name}"
 
     def _lines(self, name: str) -> dict[str, int]:
-        lines = (
-            line.split() for line in (kernel.read_optional(self._file(name)) or "").split("\n")
-        )
-        return {words[0]: int(words[1]) for words in lines if len(words) == 2}
+        return {device: int(weight) for device, weight in trims.beneath(self._file(name)).items()}
+
+    def _lift_trims(self) -> None:
+        trims.lift(place for place in trims.places() if place[0] == self._file("io.weight"))
 
 
 class PlainWeight(UnitWeight):
@@ -92,6 +108,7 @@ class PlainWeight(UnitWeight):
     kind = "plain-weight"
 
     def write(self, value: Value) -> None:
+        self._lift_trims()
         kernel.write(self._file("io.weight"), f"default {value['weight']}")
         files = {"io.weight": value.get("iocost", {}), "io.bfq.weight": value["bfq"]}
         for name, devices in files.items():

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger
     from vm_iopolicy.engine.steps import Step
     from vm_iopolicy.engine.transaction import Change
+    from vm_iopolicy.knob import Want
     from vm_iopolicy.paths import Paths
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import HostSettings
@@ -47,6 +48,9 @@ class Survey(Protocol):
         """Settings of ours that the policy no longer names, and that are still in place."""
 
     def foresee(self, ledger: Ledger) -> Foresight: ...
+
+    def wants(self) -> list[Want]:
+        """Of the host."""
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
         """The name of each disk, and the names of each interface."""

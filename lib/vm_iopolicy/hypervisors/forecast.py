@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.engine import assess, shares
+from vm_iopolicy.engine import controls, hostwide, promises, shares, sharing, terms
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, Gone
-from vm_iopolicy.host import queues, weights
+from vm_iopolicy.host import models, queues, weights
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.paths import Paths
 
@@ -26,7 +27,8 @@ def forecast(
     chosen = inventory.select(domains, names)
     ledger = Ledger(paths)
     surveys: dict[Domain, Survey] = {}
-    reports, effects = [], []
+    reports: dict[Domain, dict[str, Any]] = {}
+    effects = []
     for domain in domains:
         report: dict[str, Any] = {"name": domain.name, "uuid": domain.uuid, "running": False}
         report |= {"changes": [], "warnings": [], "error": None}
@@ -44,9 +46,14 @@ def forecast(
         except (Error, OSError) as error:
             report["error"] = cause(error)
         if domain in chosen and (policy or report["changes"] or report["error"]):
-            reports.append(report)
+            reports[domain] = report
+    for domain, why in _overdrafts(surveys, ledger):
+        if domain in reports:
+            reports[domain]["error"] = reports[domain]["error"] or why
+    own = ledger.plan(hostwide.CLAIMANT, hostwide.wants(policies, paths)).changes
+    effects += map(_effect, own)
 
-    host = assess.Host(policies.host, paths)
+    host = controls.Host(policies.host, paths)
     selected = [surveys[domain] for domain in chosen if domain in surveys]
     unmatched = [line for survey in selected for line in _unmatched(survey)]
     if not names:
@@ -54,11 +61,12 @@ def forecast(
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in missed]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
     return {
-        "domains": reports,
+        "domains": list(reports.values()),
         "shares": _shares(list(surveys.values()), selected, host),
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
-        "warnings": [] if names else inventory.warnings(policies),
+        "warnings": _rivalries(list(surveys.values()), selected, host)
+        + ([] if names else inventory.warnings(policies) + _host_warnings(policies, paths)),
     }
 
 
@@ -72,6 +80,60 @@ def _foresee(survey: Survey, ledger: Ledger, report: dict[str, Any]) -> list[str
     report["warnings"] += warnings
     report["changes"] = [step._asdict() for step in steps]
     return [_effect(change) for change in on_host if change.knob.host_wide]
+
+
+def _overdrafts(surveys: dict[Domain, Survey], ledger: Ledger) -> Iterator[tuple[Domain, str]]:
+    """As if all were started. Those that have been given their promise come first."""
+    promised = {
+        domain: [want for want in survey.wants() if isinstance(want.knob, terms.Promise)]
+        for domain, survey in surveys.items()
+    }
+
+    def is_new(domain: Domain) -> bool:
+        claim = surveys[domain].guest.uuid
+        return any(ledger.wish(knob, claim) != value for knob, value in promised[domain])
+
+    made: dict[str, Any] = {}
+    for domain in sorted(surveys, key=lambda each: (is_new(each), not surveys[each].running)):
+        if why := terms.overdraft(made, promised[domain]):
+            yield domain, why
+            continue
+        for knob, value in promised[domain]:
+            made.setdefault(knob.key, {"wants": {}})["wants"][domain.key] = value
+
+
+def _rivalries(surveys: list[Survey], chosen: list[Survey], host: controls.Host) -> list[str]:
+    """A class that holds today, and that another guest's start will take the effect from."""
+    found = []
+    for disk, guests in _users(surveys).items():
+        weighted = [each.guest.name for each in guests if _is_weighted(each) and not each.running]
+        if weighted and host.control(disk).controller and not host.shares_by_weight(disk):
+            found += [
+                f"{each.guest.name}: io.class ranks nothing on {disk.name} once {weighted[0]} "
+                "runs, whose weight turns iocost on; give it an io.weight"
+                for each in guests
+                if each in chosen and each.policy and not _is_weighted(each)
+                if each.policy.settings.get("io", {}).get("io_class") in ("realtime", "idle")
+            ]
+    return found
+
+
+def _host_warnings(policies: PolicySet, paths: Paths) -> list[str]:
+    found = hostwide.findings(policies, paths)
+    return [f"{about}: {each.describe()}" for about, each in found if each.state == UNENFORCEABLE]
+
+
+def _is_weighted(survey: Survey) -> bool:
+    return bool(survey.policy and controls.is_weighted(survey.policy))
+
+
+def _users(surveys: list[Survey]) -> dict[Disk, list[Survey]]:
+    users: dict[Disk, list[Survey]] = {}
+    for survey in surveys:
+        if survey.running or survey.policy:
+            for disk in controls.physical_disks(survey.guest)[0]:
+                users.setdefault(disk, []).append(survey)
+    return users
 
 
 def _effect(change: Change) -> str:
@@ -93,19 +155,15 @@ def _unmatched(survey: Survey) -> list[str]:
     return [f"{survey.guest.name} has no {key}" for key in keys]
 
 
-def _shares(surveys: list[Survey], chosen: list[Survey], host: assess.Host) -> list[dict[str, Any]]:
-    users: dict[Disk, list[Survey]] = {}
-    for survey in surveys:
-        if survey.running or survey.policy:
-            for disk in assess.physical_disks(survey.guest)[0]:
-                users.setdefault(disk, []).append(survey)
+def _shares(
+    surveys: list[Survey], chosen: list[Survey], host: controls.Host
+) -> list[dict[str, Any]]:
     report = []
-    for disk, guests in sorted(users.items()):
-        weighted = any(each.policy and assess.is_weighted(each.policy) for each in guests)
-        if not weighted or not any(each in chosen for each in guests):
+    for disk, guests in sorted(_users(surveys).items()):
+        if not any(map(_is_weighted, guests)) or not any(each in chosen for each in guests):
             continue
         control = host.control(disk)
-        competitors = [_competitor(each, control.controller) for each in guests]
+        competitors = [_competitor(each, disk, host) for each in guests]
         rows = [
             {
                 "domain": each.name,
@@ -123,12 +181,16 @@ def _shares(surveys: list[Survey], chosen: list[Survey], host: assess.Host) -> l
     return report
 
 
-def _competitor(survey: Survey, controller: str | None) -> shares.Competitor:
+def _competitor(survey: Survey, disk: Disk, host: controls.Host) -> shares.Competitor:
     policy = survey.policy
     if not policy:
         return shares.Competitor(survey.guest.name, weights.DEFAULT)
     own = policy.settings.get("io", {}).get("weight", weights.DEFAULT)
+    own = sharing.by_disk(survey.guest, policy).get(disk, (own,))[0]
     common = policy.group_weight or weights.DEFAULT
-    if controller == assess.BFQ:
+    model = host.model(disk)
+    promised = promises.iops_of(policy) / models.small_requests(model) if model else 0
+    if host.control(disk).controller == controls.BFQ:
+        promised = 0
         own, common = min(own, weights.BFQ_HIGHEST), min(common, weights.BFQ_HIGHEST)
-    return shares.Competitor(survey.guest.name, own, policy.settings.get("group"), common)
+    return shares.Competitor(survey.guest.name, own, policy.settings.get("group"), common, promised)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy import spelling, tiers
 from vm_iopolicy.policy.problems import Fault
+from vm_iopolicy.policy.tiers import QEMU_MAXIMUM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.layering import Entry
 
-# QEMU's THROTTLE_VALUE_MAX, which also bounds a burst's rate times its length.
-QEMU_MAXIMUM = 10**15
-
 
 def refuse(entries: dict[str, Entry], complete: bool = True) -> None:
-    """`entries` are a domain's or a disk's. Unless `complete`, a lower file may add to them."""
+    """`entries` are those of one scope. Unless `complete`, a lower file may add to them."""
     io_class, priority = entries.get("io.class"), entries.get("io.priority")
     if io_class and priority and io_class.value == "idle":
         raise _fault(
@@ -31,18 +29,46 @@ def refuse(entries: dict[str, Entry], complete: bool = True) -> None:
             aio,
             cache,
         )
-    limit, burst = entries.get("limit"), entries.get("burst")
+    limit, burst = (entries.get(key) or entries.get(f"io.{key}") for key in ("limit", "burst"))
     if limit:
         _refuse_mixed_forms("limit", limit)
+        _refuse_bad_tier(limit)
     if burst:
         _refuse_mixed_forms("burst", burst)
         _refuse_bad_burst(burst, limit, complete)
+    if limit and (minimum := entries.get("io.minimum")):
+        refuse_minimum_above(minimum, limit)
+
+
+def refuse_minimum_above(minimum: Entry, limit: Entry) -> None:
+    promised = minimum.value.get("iops", 0)
+    for key, value in tiers.ceilings(limit.value).items():
+        if "iops" in key and value < promised:
+            cause = f"the minimum of {promised} iops is above the limit of {value} {key}"
+            raise _fault(cause, "lower the minimum, or raise the limit", minimum, limit)
+
+
+def _limited(entry: Entry) -> list[str]:
+    return [*tiers.ceilings(entry.value), *entry.value.get("per_gib", ())]
+
+
+def _refuse_bad_tier(limit: Entry) -> None:
+    if "request_size" in limit.value and not any("iops" in key for key in _limited(limit)):
+        raise _fault("request_size has no limit on requests to count for", "add iops", limit)
+    for key, floor in limit.value.get("floor", {}).items():
+        shown = f"the floor's {key}, {spelling.setting(key, floor)},"
+        if key not in limit.value.get("per_gib", ()):
+            hint = f"add {key} to per_gib; what a guest is sure to get is io.minimum"
+            raise _fault(f"{shown} has no rate per GiB to hold up", hint, limit)
+        if floor > limit.value.get(key, floor):
+            cause = f"{shown} is above its ceiling of {spelling.setting(key, limit.value[key])}"
+            raise _fault(cause, "lower the floor, or raise the limit", limit)
 
 
 def _refuse_mixed_forms(name: str, entry: Entry) -> None:
-    for key in entry.value:
+    for key in _limited(entry):
         total = key.partition("_")[2]
-        if total in entry.value:
+        if total in _limited(entry):
             raise _fault(
                 f"a {name} cannot have both {total} and {key}",
                 f"QEMU takes either {total}, or read_{total} and write_{total}",
@@ -61,10 +87,10 @@ def _refuse_bad_burst(burst: Entry, limit: Entry | None, complete: bool) -> None
             raise _fault(cause, "lower the rate, or shorten the burst", burst)
         if limit is None and not complete:
             continue
-        if limit is None or key not in limit.value:
+        if limit is None or key not in _limited(limit):
             cause = f"{shown} has no limit on {key} to rise above"
             raise _fault(cause, f"add {key} to the limit", burst, limit)
-        if value < limit.value[key]:
+        if key not in limit.value.get("per_gib", ()) and value < limit.value[key]:
             cause = f"{shown} is under its limit of {spelling.setting(key, limit.value[key])}"
             raise _fault(cause, "a burst is a higher rate, allowed for a while", burst, limit)
 

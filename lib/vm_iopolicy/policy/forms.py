@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from vm_iopolicy import cpulist
 from vm_iopolicy.policy import patterns, spelling
 from vm_iopolicy.policy.compat import Scalar
-from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
+from vm_iopolicy.policy.tiers import QEMU_MAXIMUM
 
 MAX_GLOBS = 32
 
@@ -101,7 +101,6 @@ class Choice(Form):
     words: ClassVar[tuple[str, ...]]
     # What a word stands for, if not itself, and further spellings of it.
     meanings: ClassVar[dict[str, object]] = {}
-    later: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def expected(cls) -> str:
@@ -116,8 +115,6 @@ class Choice(Form):
     @classmethod
     def parse(cls, value: object) -> object:
         word = show(value) if isinstance(value, bool) else _text(value)
-        if word in cls.later:
-            raise bad(f"{word} is not supported by this release", f"choose {cls.expected()}")
         if word not in cls.words and word not in cls.meanings:
             raise cls.mismatch(value, suggest(word, cls.words))
         return cls.meanings.get(word, word)
@@ -199,6 +196,28 @@ class ReadAhead(Quantity):
     # The kernel counts it in pages.
     lowest, highest, step = 0, 2**30, 4096
     hint = "write K or M after the number: other tools count this in sectors or in kilobytes"
+
+
+class RequestSize(Quantity):
+    noun, key = "a size such as 64K", "request_size"
+    units = ReadAhead.units
+    lowest, highest, step = 4096, 2**30, 512
+    hint = "write K or M after the number"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        return super().schemas()[1:]
+
+
+class Latency(Quantity):
+    noun, key = "a time such as 20ms", "latency"
+    units: ClassVar = {"us": 1, "ms": 10**3, "s": 10**6}
+    lowest, highest = 100, 60 * 10**6
+    hint = "write us, ms or s after the number"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        return super().schemas()[1:]
 
 
 class Cpus(Form):

@@ -43,6 +43,19 @@ def _values(key: model.Key) -> str:
     return "" if issubclass(key.holds, Section) else key.holds.expected()
 
 
+def _rows(root: type[Section]) -> Iterator[tuple[str, model.Key, str]]:
+    """Each key with its text. A kind of section is spelled out only where it first comes."""
+    first: dict[type, str] = {}
+    skipped = "\0"
+    for route, key in model.routes(root):
+        if route.startswith(skipped):
+            continue
+        text = key.doc.text
+        if issubclass(key.holds, Section) and first.setdefault(key.holds, route) != route:
+            skipped, text = f"{route}.", f"{text} It has the keys of {first[key.holds]}."
+        yield route, key, text
+
+
 def _markdown() -> Iterator[str]:
     for title, root in CHAPTERS.items():
         yield from (
@@ -51,8 +64,8 @@ def _markdown() -> Iterator[str]:
             "| Key | Value | Takes effect | Meaning |",
             "|---" * 4 + "|",
         )
-        for route, key in model.routes(root):
-            yield f"| `{route}` | {_values(key)} | {key.doc.lands} | {key.doc.text} |"
+        for route, key, text in _rows(root):
+            yield f"| `{route}` | {_values(key)} | {key.doc.lands} | {text} |"
         yield ""
 
 
@@ -62,9 +75,9 @@ def _scdoc() -> Iterator[str]:
 
     for title, root in CHAPTERS.items():
         yield from (f"## {title}", "")
-        for route, key in model.routes(root):
+        for route, key, meaning in _rows(root):
             yield f"*{escape(route)}*" + (f" ({key.doc.lands})" if key.doc.lands else "")
-            text = key.doc.text + (f" Value: {_values(key)}." if _values(key) else "")
+            text = meaning + (f" Value: {_values(key)}." if _values(key) else "")
             lines = textwrap.wrap(escape(text), 90, break_on_hyphens=False)
             yield from (f"\t{line}" for line in lines)
             yield ""

@@ -3,7 +3,7 @@
 import functools
 import typing
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, NamedTuple
 
 from vm_iopolicy.policy import forms, layout, values
 from vm_iopolicy.policy.compat import Section, public_name
@@ -21,9 +21,41 @@ class Doc(NamedTuple):
     selector: tuple[type[Name], str] | None = None
 
 
-class Io(Section):
-    later: ClassVar = ("limit", "burst")
+class Rates(Section):
+    iops: Annotated[
+        values.Iops | None, Doc("Requests a second, reads and writes together.", LIVE)
+    ] = None
+    read_iops: Annotated[values.Iops | None, Doc("Read requests a second.", LIVE)] = None
+    write_iops: Annotated[values.Iops | None, Doc("Write requests a second.", LIVE)] = None
+    bandwidth: Annotated[Bandwidth | None, Doc("Reads and writes together.", LIVE)] = None
+    read_bandwidth: Annotated[Bandwidth | None, Doc("Reads alone.", LIVE)] = None
+    write_bandwidth: Annotated[Bandwidth | None, Doc("Writes alone.", LIVE)] = None
 
+
+class FixedLimit(Rates):
+    request_size: Annotated[
+        forms.RequestSize | None,
+        Doc("A larger request counts as several of this size. Needs a limit on requests.", LIVE),
+    ] = None
+
+
+class Limit(FixedLimit):
+    per_gib: Annotated[
+        Rates | None,
+        Doc("Rates for each GiB of disk. The limit's own rates are then their ceilings.", LIVE),
+    ] = None
+    floor: Annotated[Rates | None, Doc("The least that per_gib gives a small disk.", LIVE)] = None
+
+
+class Burst(Rates):
+    for_: Annotated[Duration | None, Doc("How long a burst may last. Default: 1s.", LIVE)] = None
+
+
+class Minimum(Section):
+    iops: Annotated[values.Promised | None, Doc("Random requests of 4 KiB a second.", LIVE)] = None
+
+
+class Io(Section):
     weight: Annotated[
         values.Weight | None,
         Doc("The domain's share of a busy disk, relative to others. Unset counts as 100.", LIVE),
@@ -39,6 +71,22 @@ class Io(Section):
     priority: Annotated[
         values.Priority | None,
         Doc("The level within the class; 0 is highest. It ranks nothing between guests.", LIVE),
+    ] = None
+    minimum: Annotated[
+        Minimum | None,
+        Doc(
+            "What the domain gets of each physical disk beneath it, however busy that is. "
+            "A start that would promise more than the disk has is refused.",
+            LIVE,
+        ),
+    ] = None
+    limit: Annotated[
+        Limit | None,
+        Doc("Ceilings for all of its disks together. Replaces an inherited limit and burst.", LIVE),
+    ] = None
+    burst: Annotated[
+        Burst | None,
+        Doc("As a disk's burst. Not on Xen, nor beside a disk that has a limit of its own.", LIVE),
     ] = None
 
 
@@ -59,24 +107,11 @@ class IoThreads(Section):
     ] = None
 
 
-class Limit(Section):
-    iops: Annotated[
-        values.Iops | None, Doc("Requests a second, reads and writes together.", LIVE)
-    ] = None
-    read_iops: Annotated[values.Iops | None, Doc("Read requests a second.", LIVE)] = None
-    write_iops: Annotated[values.Iops | None, Doc("Write requests a second.", LIVE)] = None
-    bandwidth: Annotated[Bandwidth | None, Doc("Reads and writes together.", LIVE)] = None
-    read_bandwidth: Annotated[Bandwidth | None, Doc("Reads alone.", LIVE)] = None
-    write_bandwidth: Annotated[Bandwidth | None, Doc("Writes alone.", LIVE)] = None
-
-
-class Burst(Limit):
-    for_: Annotated[Duration | None, Doc("How long a burst may last. Default: 1s.", LIVE)] = None
-
-
 class Disk(Section):
-    later: ClassVar = ("weight",)
-
+    weight: Annotated[
+        values.Weight | None,
+        Doc("In place of io.weight, on the physical disks beneath this one.", LIVE),
+    ] = None
     cache: Annotated[
         values.Cache | None,
         Doc(
@@ -186,11 +221,13 @@ class Domain(Profile):
 
 
 class GroupIo(Section):
-    later: ClassVar = ("limit", "burst")
-
     weight: Annotated[
         values.Weight | None,
         Doc("The share of all members together, beside other groups and ungrouped domains.", LIVE),
+    ] = None
+    limit: Annotated[
+        FixedLimit | None,
+        Doc("Ceilings for all members together, divided among them by their weights.", LIVE),
     ] = None
 
 
@@ -214,7 +251,18 @@ class CostModel(Section):
 class HostDisk(Section):
     controller: Annotated[
         values.Controller | None,
-        Doc("What makes weights hold. off never touches the disk's scheduler or controller."),
+        Doc(
+            "What makes weights hold. dm-band shares by the number of requests, whatever their "
+            "size. off never touches the disk's scheduler or controller."
+        ),
+    ] = None
+    latency: Annotated[
+        forms.Latency | None,
+        Doc("How long nine in ten requests may spend in the disk. Busy guests wait outside it."),
+    ] = None
+    adaptive: Annotated[
+        values.Flag | None,
+        Doc("Whether the rate follows a disk that strays from its model. Default: true."),
     ] = None
     model: Annotated[
         CostModel | None,
@@ -295,11 +343,6 @@ def routes(section: type[Section]) -> Iterator[tuple[str, Key]]:
         if issubclass(key.holds, Section):
             parent = f"{name}.{key.doc.selector[1]}" if key.doc.selector else name
             yield from ((f"{parent}.{route}", inner) for route, inner in routes(key.holds))
-
-
-def later(section: type[Section]) -> tuple[str, ...]:
-    """Keys of the design that this release does not implement."""
-    return getattr(section, "later", ())
 
 
 def _without_none(hint: typing.Any) -> typing.Any:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.settings import GroupIo, HostSettings
     from vm_iopolicy.policy.shapes import Compiled, File, Rank, Violation
 
 
@@ -68,6 +68,11 @@ class PolicySet:
                 raise Refused("\n".join(map(str, travelled.problems)))
             return policy
         return self.combine(matching)
+
+    def group(self, name: str) -> GroupIo:
+        from vm_iopolicy.policy.resolved import of_group
+
+        return of_group(self.file(self.compiled["groups"][name]))
 
     def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """The path and pattern of each match that none of these names and UUIDs answers to."""

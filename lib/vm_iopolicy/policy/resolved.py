@@ -10,7 +10,13 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from vm_iopolicy.policy.settings import DiskSettings, DomainSettings, NicSettings
+    from vm_iopolicy.policy.settings import (
+        DiskSettings,
+        DomainSettings,
+        GroupIo,
+        Limit,
+        NicSettings,
+    )
     from vm_iopolicy.policy.shapes import File
 
 
@@ -26,8 +32,15 @@ class Policy:
             contradictions.refuse(entries)
         own = self.scopes[DOMAIN]
         group = [group_file(own["group"].value)] if "group" in own else []
-        self._group_weight = present(layering.settle_scope(group, DOMAIN)).get("io.weight")
-        self.group_weight: int | None = self._group_weight.value if self._group_weight else None
+        self._of_group = present(layering.settle_scope(group, DOMAIN))
+        if "io.minimum" in own and "io.limit" in self._of_group:
+            contradictions.refuse_minimum_above(own["io.minimum"], self._of_group["io.limit"])
+        shared = _plain(self._of_group).get("io", {})
+        self.group_weight: int | None = shared.get("weight")
+        self.group_limit: Limit = shared.get("limit", {})
+        self.disk_weights: list[int] = [
+            entries["weight"].value for entries in self.scopes.values() if "weight" in entries
+        ]
         self.texts = {file["path"]: file["text"] for file in layers + group}
         self.files = list(self.texts)
         self.settings: DomainSettings = _plain(
@@ -67,8 +80,8 @@ class Policy:
     def origin(self, key: str) -> str | None:
         """The file:line behind a key such as io.weight, disks.vda.limit or group.weight."""
         section, _, rest = key.partition(".")
-        if key == "group.weight":
-            entry = self._group_weight
+        if section == "group" and rest:
+            entry = self._of_group.get(f"io.{rest}")
         elif section in ("disks", "network"):
             # A bridge's name may hold a dot, and a disk's may be followed by limit.iops.
             name, _, leaf = rest.partition(".") if section == "disks" else rest.rpartition(".")
@@ -95,6 +108,11 @@ class Policy:
                 if all(ours == theirs for ours, theirs in zip(route, keys, strict=False)):
                     found.append(entry)
         return max(found, key=lambda entry: entry.depth, default=None)
+
+
+def of_group(file: File) -> GroupIo:
+    found: GroupIo = _plain(present(layering.settle_scope([file], DOMAIN))).get("io", {})
+    return found
 
 
 def _nic_names(names: list[str]) -> list[str]:

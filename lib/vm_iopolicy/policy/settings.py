@@ -5,13 +5,25 @@ A key that the files do not name is absent, never None.
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
+
+# Requests or bytes a second, under iops, bandwidth and their read_ and write_ forms; the same again
+# under per_gib and floor; and request_size, in bytes. An empty limit means none at all.
+Limit = dict[str, Any]
 
 
 class Io(TypedDict, total=False):
     weight: int
     io_class: str  # The files' `class`: realtime, best-effort or idle.
     priority: int
+    minimum: dict[str, int]
+    limit: Limit
+    burst: dict[str, int]
+
+
+class GroupIo(TypedDict, total=False):
+    weight: int
+    limit: Limit
 
 
 class IoThreads(TypedDict, total=False):
@@ -34,10 +46,9 @@ class DiskSettings(TypedDict, total=False):
     discard: str
     read_ahead: int  # Bytes.
     backing: str
-    # Requests or bytes a second, under iops, bandwidth and their read_ and write_ forms.
-    # An empty limit means none at all.
-    limit: dict[str, int]
-    burst: dict[str, int]  # The same keys, and always `for`, in seconds.
+    weight: int
+    limit: Limit
+    burst: dict[str, int]  # A limit's rates, and always `for`, in seconds.
 
 
 class NicSettings(TypedDict, total=False):
@@ -46,7 +57,9 @@ class NicSettings(TypedDict, total=False):
 
 
 class HostDisk(TypedDict, total=False):
-    controller: Literal["auto", "iocost", "bfq", "off"]
+    controller: Literal["auto", "iocost", "bfq", "dm-band", "off"]
+    latency: int  # Microseconds.
+    adaptive: bool
     model: dict[str, int]  # All of rbps, rseqiops, rrandiops, wbps, wseqiops and wrandiops.
 
 

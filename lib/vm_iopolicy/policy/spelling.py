@@ -43,9 +43,16 @@ def setting(key: str, value: Any) -> str:
         return rate(value)
     if name == "hugepages":
         return size(value) if value else "off"
-    if name == "read_ahead":
+    if name in ("read_ahead", "request_size"):
         return size(value)
+    if name == "latency":
+        return f"{value}us" if value % 1000 else f"{value // 1000}ms"
     return f"{value}s" if name == "for" else str(value)
+
+
+def limit(rates: dict[str, Any]) -> str:
+    """For a column of a report."""
+    return " ".join(f"{key}={setting(key, value)}" for key, value in rates.items()) or "none"
 
 
 def _scaled(number: int, prefixes: dict[str, int]) -> str:

@@ -36,7 +36,7 @@ def translate(path: str, text: str) -> File:
         "assignments": assignments,
         "warnings": [_blank(document, route).pack() for route in document.blanks[:10]],
     }
-    if kind in (layout.DOMAINS, layout.PROFILES):
+    if kind != layout.HOST:
         for scope in layering.scopes([file]):
             entries = layering.present(layering.settle_scope([file], scope))
             contradictions.refuse(entries, complete=False)
@@ -93,7 +93,7 @@ def _members(
     if data is None:
         yield from ((key, None, document.keys[route]) for key in model.keys(section))
         return
-    if "limit" in data and "burst" not in data:
+    if "limit" in data and "burst" not in data and "burst" in model.keys(section):
         yield "burst", None, document.keys[*route, "limit"]
     for key, value in data.items():
         setting = _without_nulls(value)

@@ -12,6 +12,7 @@ from vm_iopolicy.policy.problems import Invalid, Problem
 
 MAX_PROBLEMS = 10
 MAX_DEVICES = 256
+MAX_HOMES = 4
 
 _BAD_SELECTOR = "bad selector"
 
@@ -79,14 +80,11 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         if key.doc.selector:
             next(steps)
     word, valid = str(route[-1]), model.keys(section)
-    if word in model.later(section):
-        cause = f"{'.'.join(map(str, route))} is not supported by this release"
-        hints = {"weight": "io.weight sets one weight for all of a domain's disks"}
-        hints["limit"] = hints["burst"] = f"set a {word} on each disk, under a domain's disks"
-        return document.problem(document.keys[route], cause, hints.get(word, "remove the key"))
     homes = [home for home, _ in model.routes(root) if home.rpartition(".")[2] == word]
-    if homes:
+    if homes and len(homes) <= MAX_HOMES:
         hint = f"it belongs at {forms.either(homes)}; check the indentation"
+    elif homes:
+        hint = f"it belongs at {homes[0]}, or a place like it; check the indentation"
     elif word == "match" and section is root:
         hint = "only a file in domains.d has a match"
     else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ipaddress
 from typing import Any, ClassVar
 
-from vm_iopolicy.policy.contradictions import QEMU_MAXIMUM
 from vm_iopolicy.policy.forms import Choice, Cpus, Form, Name, Whole
+from vm_iopolicy.policy.tiers import QEMU_MAXIMUM
 
 
 class Version(Whole):
@@ -28,6 +28,11 @@ class ThreadCount(Whole):
 class Iops(Whole):
     highest = QEMU_MAXIMUM
     hint = "leave the key out for no limit on it; limit: {} lifts them all"
+
+
+class Promised(Whole):
+    highest = QEMU_MAXIMUM
+    hint = "leave the key out, or write null, for no minimum"
 
 
 class Measured(Whole):
@@ -81,9 +86,8 @@ class Apply(Choice):
 
 
 class Controller(Choice):
-    words = ("auto", "iocost", "bfq", "off")
+    words = ("auto", "iocost", "bfq", "dm-band", "off")
     meanings: ClassVar = {"false": "off"}
-    later = ("dm-band",)
 
 
 class CpusOrAuto(Cpus):

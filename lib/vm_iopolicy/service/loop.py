@@ -10,11 +10,12 @@ import threading
 import time
 
 from vm_iopolicy import log
-from vm_iopolicy.engine import notes
+from vm_iopolicy.engine import hostwide, notes
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
+from vm_iopolicy.service.governor import Governor
 from vm_iopolicy.service.inbox import Inbox
 from vm_iopolicy.service.keeper import Keeper
 from vm_iopolicy.service.links import Links
@@ -35,6 +36,8 @@ class Service:
         self._inbox = Inbox()
         self._links = Links(paths, self._inbox)
         self._keeper = Keeper(paths)
+        self._governor = Governor(paths, lambda: self._inbox.put(notes.HOST))
+        self._host_failure: str | None = None
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None
         self._next_sweep = 0.0
@@ -51,11 +54,13 @@ class Service:
         impatience = threading.Timer(LATEST_READY, _notify_ready)
         impatience.daemon = True
         impatience.start()
+        self._governor.start()
         self._round(files_changed=True)
         impatience.cancel()
         _notify_ready()
         while not self._stopping:
             self._round(self._wait())
+        self._governor.stop()
         self._links.stop()
         self._keeper.wait()
 
@@ -106,10 +111,22 @@ class Service:
             self._links.connect(may_start=True)
         if fresh or files_changed or connected:
             self._keeper.start_afresh()
+        if sweep or fresh or notes.HOST in due:
+            self._tend_host(policies)
         self._tend(policies, None if sweep or fresh else due)
         if fresh and not self._stopping:
             self._loaded = fingerprint, policies.generation
             _announce(policies)
+
+    def _tend_host(self, policies: store.PolicySet) -> None:
+        self._governor.groups = list(policies.compiled["groups"])
+        try:
+            hostwide.settle(policies, self._paths)
+            self._host_failure = None
+        except (Error, OSError) as error:
+            if cause(error) != self._host_failure:
+                log.emit("failed", cause(error), log.ERROR)
+            self._host_failure = cause(error)
 
     def _tend(self, policies: store.PolicySet, only: set[str] | None) -> None:
         known = set()

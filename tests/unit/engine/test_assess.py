@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vm_iopolicy.engine import assess, ledger
+from vm_iopolicy.engine import controls, assess, ledger
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import ioprio, kernel, models, queues
 
@@ -32,11 +32,12 @@ class Case:
 
     def assess(self, io=None, disk=None, group=None):
         settings = {"io": io or {}} | ({"group": group} if group else {})
-        policy = SimpleNamespace(settings=settings, group_weight=200, disk=lambda *_: disk or {})
+        shares = {"group_weight": 200, "group_limit": {}, "disk_weights": []}
+        policy = SimpleNamespace(settings=settings, disk=lambda *_: disk or {}, **shares)
         self.guest = self.engine.guest("db", self.process)._replace(
             disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
         )
-        host = assess.Host({"disks": {self.host.node("sda"): self.entry}}, self.engine.paths)
+        host = controls.Host({"disks": {self.host.node("sda"): self.entry}}, self.engine.paths)
         return assess.assess(self.guest, policy, host)
 
     def judge(self, setting):

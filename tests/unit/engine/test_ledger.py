@@ -164,5 +164,6 @@ def test_only_a_start_clears_a_refusal(engine):
 
 def test_a_groups_share_is_divided_among_its_members():
     members = [shares.Competitor(n, w, "acme", 200) for n, w in (("a", 300), ("b", 100))]
-    assert shares.divide([*members, shares.Competitor("c", 200)]) == [37.5, 12.5, 50]
+    found = shares.divide([*members, shares.Competitor("c", 200)])
+    assert found == pytest.approx([37.5, 12.5, 50])
     assert shares.divide([]) == []

@@ -91,16 +91,14 @@ def test_a_bad_domain_file(site, text, place, cause):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        (DB1, "io: {limit: {iops: 5}}", "io.limit is not supported by this release"),
-        (DB1, "disks: {vda: {weight: 5}}", "disks.vda.weight is not supported by this release"),
-        ("groups.d/a.yaml", "io: {limit: {iops: 5}}", "not supported by this release"),
+        ("groups.d/a.yaml", "io: {limit: {iops: 5, read_iops: 5}}", "cannot have both"),
         ("host.yaml", "xen: {configs: [etc/xen]}", "the absolute path of a folder"),
         ("host.yaml", "xen: {configs: [[/etc/xen]]}", "the absolute path of a folder"),
         ("host.yaml", "xen: [/etc/xen]", "xen must hold keys and values"),
         ("host.yaml", "migration: {address: host2}", "an IP address"),
         ("host.yaml", "migration: {address: 192.0.2.10/24}", "an IP address"),
         ("host.yaml", "migration: {address: 0.0.0.0}", "an IP address"),
-        ("host.yaml", "disks: {/dev/a: {controller: dm-band}}", "not supported by this release"),
+        ("host.yaml", "disks: {/dev/a: {latency: 20}}", "a time such as 20ms"),
         ("host.yaml", "disks: {/dev/a: {model: {rbps: 1}}}", "model.wbps is missing"),
         ("host.yaml", "disks: {sda: {}}", "the path of a disk"),
         ("groups.d/a b.yaml", "", "cannot be a group's name"),
@@ -109,7 +107,7 @@ def test_a_bad_domain_file(site, text, place, cause):
         ("profiles.d/a.yaml", "io: {class: idle, priority: 1}", "no meaning"),
     ],
 )
-def test_other_files_and_later_keys(site, name, text, cause):
+def test_other_files(site, name, text, cause):
     site.write(name, text)
     status, _, err = site.run("check")
     assert (status, err.startswith(name), cause in err) == (1, True, True), err

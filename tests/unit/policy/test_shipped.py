@@ -77,10 +77,13 @@ def test_schema_and_model_agree_on_device_names(checkout):
 def test_every_key_is_documented(checkout, root):
     page = (checkout / "docs/policy.md").read_text()
     manual = (checkout / "docs/man/vm-iopolicy.5.scd").read_text().replace("\\_", "_")
+    first = {}
     for route, key in model.routes(root):
         assert key.doc.text.endswith("."), route
-        assert f"| `{route}` |" in page
-        assert f"\n*{route}*" in manual
+        # A kind of section is spelled out once.
+        if first.setdefault(key, route) == route:
+            assert f"| `{route}` |" in page
+            assert f"\n*{route}*" in manual
         if issubclass(key.holds, compat.Section):
             assert documented_fields(key.holds)
     assert documented_fields(root)

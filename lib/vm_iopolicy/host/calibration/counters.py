@@ -15,7 +15,7 @@ SECTOR = 512
 IDLE_DEPTH = 0.05
 IDLE_SECONDS = 1.5
 IDLE_TRIES = 4
-BUSY_HINT = "pause or stop whatever uses it, or copy the model of an identical disk to host.yaml"
+BUSY_HINT = "add --online, pause or stop whatever uses it, or copy an identical disk's model"
 
 
 class Counters(NamedTuple):
@@ -47,12 +47,16 @@ def read(disk: Disk) -> Counters:
     )
 
 
-def require_idle(disks: Sequence[Disk]) -> None:
-    """Looks more than once, so that one flush of a log refuses nothing."""
+def require_counted(disks: Sequence[Disk]) -> None:
     for disk in disks:
         switch = f"{BLOCK}/{disk.name}/queue/iostats"
         if kernel.read_optional(switch) == "0":
             raise Refused(f"the kernel does not count {disk.name}'s I/O", f"write 1 to {switch}")
+
+
+def require_idle(disks: Sequence[Disk]) -> None:
+    """Looks more than once, so that one flush of a log refuses nothing."""
+    require_counted(disks)
     for _ in range(IDLE_TRIES):
         before = {disk: read(disk) for disk in disks}
         signals.pause(IDLE_SECONDS)

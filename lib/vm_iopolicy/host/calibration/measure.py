@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host.calibration import counters, fio
+from vm_iopolicy.host.calibration import counters, crowd, fio
 from vm_iopolicy.host.calibration.counters import Counters
 from vm_iopolicy.host.calibration.fit import Capacity, Rate
 from vm_iopolicy.host.calibration.scratch import MIB, Scratch
@@ -55,49 +55,71 @@ class Measured(NamedTuple):
 
 
 def measure(
-    scratch: Scratch, disks: Sequence[Disk], seconds: int, say: Callable[[str], None]
+    scratch: Scratch,
+    disks: Sequence[Disk],
+    seconds: int,
+    say: Callable[[str], None],
+    online: bool = False,
 ) -> dict[Disk, Measured]:
-    """The capacity of `disks`, which are among those beneath `scratch`."""
+    """The capacity of `disks`, which are among those beneath `scratch`. `online`: with others."""
     # A disk answers a read of a block that was never written without doing any work.
     fill = ["--rw=write", "--bs=1m", "--iodepth=8", f"--size={scratch.size}", "--end_fsync=1"]
     fio.run(scratch, fill, timeout=120 + scratch.size / MIB)
-    counters.require_idle(scratch.disks)
+    if not online:
+        counters.require_idle(scratch.disks)
 
-    rates: dict[Disk, list[Rate]] = {disk: [] for disk in disks}
+    runs: dict[Disk, list[Counters]] = {disk: [] for disk in disks}
     for direction in ("read", "write"):
         for pattern in ("random", "sequential", "large"):
             workload = Workload(direction, pattern)
-            for disk, rate in _saturate(scratch, disks, workload, seconds).items():
-                rates[disk].append(rate)
+            for disk, used in _saturate(scratch, disks, workload, seconds, online).items():
+                runs[disk].append(used)
+                rate = _rate(used)
                 speed = f"{rate.requests:.0f} requests/s, {rate.bytes / MIB:.1f} MiB/s"
                 say(f"{disk.name}: {workload}: {speed}")
+    if online:
+        return {
+            disk: Measured(*crowd.separate(disk.name, crowd.Runs(*six[:3]), crowd.Runs(*six[3:])))
+            for disk, six in runs.items()
+        }
     counters.require_idle(scratch.disks)
+    rates = {disk: list(map(_rate, six)) for disk, six in runs.items()}
     return {disk: Measured(Capacity(*six[:3]), Capacity(*six[3:])) for disk, six in rates.items()}
 
 
+def _rate(used: Counters) -> Rate:
+    requests, size = used.reads + used.writes, used.read_bytes + used.written_bytes
+    return Rate(requests / used.seconds, size / used.seconds)
+
+
 def _saturate(
-    scratch: Scratch, disks: Sequence[Disk], workload: Workload, seconds: int
-) -> dict[Disk, Rate]:
+    scratch: Scratch, disks: Sequence[Disk], workload: Workload, seconds: int, online: bool
+) -> dict[Disk, Counters]:
     """One job comes first, since several make a spindle seek."""
-    rates = _attempt(scratch, workload, seconds, jobs=1)
+    runs = _attempt(scratch, workload, seconds, 1, online)
     # A mirror serves one sequential reader from one member.
-    jobs = 1 if rates.keys() >= set(disks) else len(scratch.disks)
-    if any(rate.requests > FAST.requests or rate.bytes > FAST.bytes for rate in rates.values()):
+    jobs = 1 if runs.keys() >= set(disks) else len(scratch.disks)
+    rates = map(_rate, runs.values())
+    if any(rate.requests > FAST.requests or rate.bytes > FAST.bytes for rate in rates):
         jobs = max(jobs, len(os.sched_getaffinity(0)))
     if jobs > 1:
-        for disk, rate in _attempt(scratch, workload, seconds, min(jobs, MOST_JOBS)).items():
-            rates[disk] = max(rate, rates.get(disk, rate), key=lambda each: each.bytes)
+        for disk, used in _attempt(
+            scratch, workload, seconds, min(jobs, MOST_JOBS), online
+        ).items():
+            runs[disk] = max(used, runs.get(disk, used), key=lambda each: _rate(each).bytes)
     for disk in disks:
-        if disk not in rates:
+        if disk not in runs:
             raise Refused(
                 f"{workload} on {scratch.description} did not keep {disk.name} busy",
                 "give it a volume group or filesystem of its own, or write its model in host.yaml",
             )
-    return {disk: rates[disk] for disk in disks}
+    return {disk: runs[disk] for disk in disks}
 
 
-def _attempt(scratch: Scratch, workload: Workload, seconds: int, jobs: int) -> dict[Disk, Rate]:
-    """The rates of those disks that the run kept busy."""
+def _attempt(
+    scratch: Scratch, workload: Workload, seconds: int, jobs: int, online: bool
+) -> dict[Disk, Counters]:
+    """The counters of those disks that the run kept busy."""
     part = scratch.size // jobs // MIB * MIB
     runtime = RAMP_SECONDS + seconds * (1 + TAIL)
     options = [
@@ -112,18 +134,32 @@ def _attempt(scratch: Scratch, workload: Workload, seconds: int, jobs: int) -> d
             f"most {workload} on {scratch.description} never reached a disk",
             "a cache or compression lies between; name a path or volume group without one",
         )
-    rates = {}
+    found = {}
     for disk, series in run.samples.items():
-        steady = _steady_part(series, workload, seconds)
+        steady = (
+            _busiest_part(series, seconds) if online else _steady_part(series, workload, seconds)
+        )
         # A member of an array that waits for a slower one shows that one's speed.
         if not workload.work(steady)[0] or (len(totals) > 1 and steady.depth < BUSY_DEPTH):
             continue
-        _require_alone(disk, workload, run, totals[disk], steady)
-        rates[disk] = Rate(
-            (steady.reads + steady.writes) / steady.seconds,
-            (steady.read_bytes + steady.written_bytes) / steady.seconds,
+        if not online:
+            _require_alone(disk, workload, run, totals[disk], steady)
+        found[disk] = steady
+    return found
+
+
+def _busiest_part(series: list[Counters], seconds: int) -> Counters:
+    """Beside others' I/O, only the depth of the queue tells when fio ran."""
+    parts = (
+        next(
+            (end.since(start) for end in series[at:] if end.seconds >= start.seconds + seconds),
+            None,
         )
-    return rates
+        for at, start in enumerate(series)
+    )
+    return max(
+        filter(None, parts), key=lambda part: part.depth, default=series[-1].since(series[0])
+    )
 
 
 def _steady_part(series: list[Counters], workload: Workload, seconds: int) -> Counters:

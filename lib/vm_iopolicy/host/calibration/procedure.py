@@ -25,7 +25,12 @@ class Result(NamedTuple):
 
 
 def calibrate(
-    paths: Paths, name: str, seconds: int, size: int | None, say: Callable[[str], None]
+    paths: Paths,
+    name: str,
+    seconds: int,
+    size: int | None,
+    say: Callable[[str], None],
+    online: bool = False,
 ) -> list[Result]:
     """Saves a model for every disk beneath `name`, or for none."""
     fio.require()
@@ -39,13 +44,16 @@ def calibrate(
             say(f"removed {volume}, left by a calibration that was killed")
 
         jobs = places.plan(name, size)
-        counters.require_idle([disk for job in jobs for disk in job.place.disks])
+        require = counters.require_counted if online else counters.require_idle
+        require([disk for job in jobs for disk in job.place.disks])
+        if online:
+            say("guests on these disks will be slow until the measurement is over")
         results = []
         for job in jobs:
             names = ", ".join(disk.name for disk in job.disks)
             say(f"{names}: writing {job.size // scratch.MIB} MiB of scratch space in {job.place}")
             with scratch.allocate(job.place, job.size) as space:
-                for disk, measured in measure(space, job.disks, seconds, say).items():
+                for disk, measured in measure(space, job.disks, seconds, say, online).items():
                     results.append(Result(disk, measured, fit.model(*measured)))
 
         signals.pause(0)

@@ -64,6 +64,7 @@ def disks_of(definition: Definition) -> list[GuestDisk]:
             disk.get("device") in ("cdrom", "floppy"),
             definition.get(f"disk/{name}/cache") in DIRECT,
             disk.get("device") == "lun" and attribute(disk, "target", "bus") != "virtio",
+            attribute(disk, "driver", "type") or "raw",
         )
         for name, disk in definition.disks.items()
     ]

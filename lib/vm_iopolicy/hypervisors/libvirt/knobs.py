@@ -13,13 +13,14 @@ from vm_iopolicy.hypervisors.libvirt import NAMESPACE, describe, originals, rend
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number, split
 from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
-from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT, IOTUNE
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.wish_limits import GROUP, IOTUNE, REQUEST_SIZE, is_common
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
 from vm_iopolicy.knob import Knob, Value
 
 LIVE = api.VIR_DOMAIN_AFFECT_LIVE
 RATES = [field + form for field in IOTUNE.values() for form in ("", "_max", "_max_length")]
-THROTTLE = [*RATES, "size_iops_sec"]
+THROTTLE = [*RATES, REQUEST_SIZE]
 
 
 def as_value(entries: Originals) -> Value:
@@ -137,14 +138,20 @@ class Throttle(Running):
             return asked  # An empty drive; libvirt applies the limit when a medium goes in.
         held = self.domain.handle.blockIoTune(name, LIVE)
         found = {field: str(held[field]) for field in THROTTLE if held.get(field)}
+        if found and is_common(held):
+            found["group_name"] = GROUP
         return asked if self.holds(found, asked) else found or None
 
     def write(self, value: Value) -> None:
+        name = split(self.slot)[1]
+        # A disk leaves a group only with no limit at all. Any other would be the whole group's.
+        if value and not is_common(value) and is_common(self.fetch().get(self.slot)):
+            self.write(None)
         # What a call leaves out stays as it is, so every field is named.
         parameters: dict[str, Any] = {f: number((value or {}).get(f)) for f in THROTTLE}
         if value and "group_name" in value:
             parameters["group_name"] = value["group_name"]
-        self.domain.handle.setBlockIoTune(split(self.slot)[1], parameters, LIVE)
+        self.domain.handle.setBlockIoTune(name, parameters, LIVE)
 
     def holds(self, found: Value, wanted: Value) -> bool:
         return _significant(found) == _significant(wanted)
@@ -155,7 +162,8 @@ def _significant(iotune: Value) -> dict[str, str]:
     return {
         field: value
         for field, value in (iotune or {}).items()
-        if field in THROTTLE and not (field.endswith("_length") and value == "1")
+        if (field in THROTTLE and not (field.endswith("_length") and value == "1"))
+        or (field, value) == ("group_name", GROUP)
     }
 
 

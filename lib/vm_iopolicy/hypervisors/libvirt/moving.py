@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from vm_iopolicy.engine import assess, notes
+from vm_iopolicy.engine import assess, controls, notes
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe, fitness, portrait
@@ -177,7 +177,9 @@ class QemuMover:
         host = store.load(self._paths).host
         seen = describe.guest_of(portrait.definitions(guest)[0], running=False)
         disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
-        settings = assess.assess(seen._replace(disks=disks), policy, assess.Host(host, self._paths))
+        settings = assess.assess(
+            seen._replace(disks=disks), policy, controls.Host(host, self._paths)
+        )
         return [setting.expectation() for setting in settings]
 
     def make_ready(self, guest: Portrait) -> None:

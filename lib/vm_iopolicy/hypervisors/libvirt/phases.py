@@ -7,13 +7,13 @@ import sys
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
-from vm_iopolicy.engine import assess, ledger, notes
+from vm_iopolicy.engine import assess, controls, ledger, notes, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, refuse_unless_met, unmet
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.hypervisors.guard import Guard, report_failure
-from vm_iopolicy.hypervisors.libvirt import describe, originals, render
+from vm_iopolicy.hypervisors.libvirt import describe, originals, render, wish_limits
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.paths import Paths
 
@@ -28,6 +28,15 @@ def release(paths: Paths, name: str, uuid: str) -> None:
     with ledger.locked(paths) as book:
         changes = book.release(uuid)
     log_changes(name, changes)
+
+
+def host_settings(
+    definition: Definition, guest: Guest, policy: Policy | None, host: controls.Host
+) -> list[controls.HostSetting]:
+    if not policy:
+        return []
+    by_kernel = not wish_limits.holds_total(definition, policy)
+    return assess.assess(guest, policy, host, hold_total=by_kernel)
 
 
 class Call:
@@ -84,7 +93,7 @@ class Call:
         ours = named or "hugepages" in originals.read(definition)
         demands = describe.page_demands(definition) if ours else []
         try:
-            settings = self._assess(guest)
+            settings = self._assess(definition, guest)
             if self.policy:
                 revision = render.revise(definition, self.policy, self.policies.host, render.STORED)
                 revision.check()
@@ -107,7 +116,7 @@ class Call:
         guest = describe.guest_of(definition, running=True)
         if not guest.process:
             raise Error(f"cannot find QEMU's process in {guest.pid_file}")
-        settings = self._assess(guest)
+        settings = self._assess(definition, guest)
         if self._strict:
             refuse_unless_met([setting.expectation() for setting in settings], REMEDY)
         self._settle(guest, settings, [])
@@ -115,13 +124,15 @@ class Call:
         with contextlib.suppress(OSError):
             notes.clear_incident(self.paths, self.uuid)
 
-    def _assess(self, guest: Guest) -> list[assess.HostSetting]:
-        if not self.policy:
-            return []
-        return assess.assess(guest, self.policy, assess.Host(self.policies.host, self.paths))
+    def _assess(self, definition: Definition, guest: Guest) -> list[controls.HostSetting]:
+        host = controls.Host(self.policies.host if self.policy else {}, self.paths)
+        return host_settings(definition, guest, self.policy, host)
 
     def _insist(
-        self, definition: Definition, revision: render.Revision, settings: list[assess.HostSetting]
+        self,
+        definition: Definition,
+        revision: render.Revision,
+        settings: list[controls.HostSetting],
     ) -> None:
         findings = [setting.expectation() for setting in settings]
         for setting in revision.wishes.settings:
@@ -137,11 +148,13 @@ class Call:
             log.emit(finding.state, finding.describe(), log.WARNING, self.name)
 
     def _settle(
-        self, guest: Guest, settings: list[assess.HostSetting], demands: list[PageDemand]
+        self, guest: Guest, settings: list[controls.HostSetting], demands: list[PageDemand]
     ) -> None:
         wants = assess.wants_of(settings)
         if wants or demands or self._has_unfinished_business():
             with ledger.locked(self.paths) as book:
+                if not guest.running:
+                    terms.refuse_overdraft(book.holdings, wants)
                 changes = book.settle(guest, wants, demands)
             log_changes(self.name, changes)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import files, log
-from vm_iopolicy.engine import assess, ledger, notes, transaction
+from vm_iopolicy.engine import ledger, notes, transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.errors import Busy, Error, NeedsAdministrator
 from vm_iopolicy.hypervisors.driver import Outcome
@@ -67,7 +67,11 @@ def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = Fa
         with ledger.locked(paths) as book:
             for uuid, claim in list(book.claims.items()):
                 # A live process is better evidence than a daemon that has just restarted.
-                if uuid not in known and not claim["process"] and not uuid.startswith(notes.XEN):
+                if (
+                    uuid not in (*known, notes.HOST)
+                    and not claim["process"]
+                    and not uuid.startswith(notes.XEN)
+                ):
                     book.release(uuid, looked_at)
 
 
@@ -77,7 +81,7 @@ def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: 
     looked_at = ledger.now()
     survey = Survey(domain, policy, host, paths)
     survey.check()
-    guest, wants = survey.guest, assess.wants_of(survey.host_settings)
+    guest, wants = survey.guest, survey.wants()
     changes = survey.live_changes() + survey.stored_changes()
     if survey.busy:
         if changes or not guest.process or ledger.Ledger(paths).plan(guest, wants).changes:

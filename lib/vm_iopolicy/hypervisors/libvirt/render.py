@@ -22,11 +22,11 @@ from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, numb
 from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
 from vm_iopolicy.hypervisors.libvirt.wish_devices import (
     BITS_A_UNIT,
-    spell_limit,
     wish_disks,
     wish_nics,
 )
 from vm_iopolicy.hypervisors.libvirt.wish_iothreads import threads_in_use, wish_iothreads
+from vm_iopolicy.hypervisors.libvirt.wish_limits import is_common, spell_limit, wish_limits
 from vm_iopolicy.hypervisors.libvirt.wish_memory import (
     conflict_with_hugepages,
     spell_hugepages,
@@ -76,8 +76,13 @@ class Revision(NamedTuple):
 
 def revise(current: Definition, policy: Policy | None, host: HostSettings, use: str) -> Revision:
     recorded = originals.read(current)
-    # A slot that someone has changed since is theirs now.
-    ours = {slot: entry for slot, entry in recorded.items() if current.get(slot) == entry.written}
+    # A slot that someone has changed since is theirs now, unless it is in our throttle group.
+    ours = {
+        slot: entry
+        for slot, entry in recorded.items()
+        if (found := current.get(slot)) == entry.written
+        or (split(slot)[2] == "iotune" and is_common(found))
+    }
     base, put_back = _without(ours, current) if ours else (current, {})
 
     wishes = _wish(base, current, policy, host, use) if policy else Wishes()
@@ -156,6 +161,7 @@ def _wish(
     if "hugepages" in policy.settings:
         wish_hugepages(base, policy.settings["hugepages"], wishes, use != ANYWHERE)
     wish_disks(base, policy, wishes)
+    wish_limits(base, policy, wishes)
     wish_iothreads(base, current, policy, host, wishes, use == RUNNING)
     wish_nics(base, policy, wishes)
     return wishes

@@ -23,7 +23,8 @@ FIRST_WITHOUT_LOCK = 9
 
 def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
     """Whether this disk is safe only with the thread pool, whatever iothread it is given."""
-    weights = (policy.settings.get("io", {}).get("weight"), policy.group_weight)
+    own = policy.settings.get("io", {}).get("weight")
+    weights = (own, policy.group_weight, *policy.disk_weights)
     if not any(weight and weight < LOWEST_SAFE_WEIGHT for weight in weights):
         return False
     return definition.bus(name) not in ("virtio", "scsi") or _iothreads_hold_a_lock()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import cpulist
-from vm_iopolicy.engine import assess
+from vm_iopolicy.engine import assess, controls
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.steps import NEXT_START, NOW, Step
@@ -17,9 +17,10 @@ from vm_iopolicy.hypervisors.libvirt import describe, knobs, originals, render
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, split
 from vm_iopolicy.hypervisors.libvirt.originals import Entry
+from vm_iopolicy.hypervisors.libvirt.phases import host_settings
 from vm_iopolicy.hypervisors.libvirt.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute
-from vm_iopolicy.knob import Value
+from vm_iopolicy.knob import Value, Want
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ class Survey:
             self.live, render.revise(self.live, policy, host, render.RUNNING)
         )
         self.revisions = [each for each in (self.now, self.next_start) if each]
-        self.host = assess.Host(host, paths)
-        self.host_settings = assess.assess(self.guest, policy, self.host) if policy else []
+        self.host = controls.Host(host, paths)
+        self.host_settings = host_settings(definition, self.guest, policy, self.host)
 
     def check(self) -> None:
         for revision in self.revisions:
@@ -122,12 +123,11 @@ class Survey:
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
                     )
-        wants = assess.wants_of(self.host_settings)
-        return [*found.values(), *assess.unwanted(self.guest, wants, ledger)]
+        return [*found.values(), *assess.unwanted(self.guest, self.wants(), ledger)]
 
     def foresee(self, ledger: Ledger) -> Foresight:
         steps = steps_of(self.live_changes() + self.stored_changes())
-        on_host = ledger.plan(self.guest, assess.wants_of(self.host_settings)).changes
+        on_host = ledger.plan(self.guest, self.wants()).changes
         warnings = []
         if not self.live and self.policy and self.policy.settings.get("hugepages"):
             definition = self.definition.copy()
@@ -139,6 +139,9 @@ class Survey:
                 warnings.append(f"a start now would be refused: {error.message}")
         steps += steps_of(on_host, NOW if self.live else NEXT_START)
         return Foresight(steps, on_host, warnings)
+
+    def wants(self) -> list[Want]:
+        return assess.wants_of(self.host_settings)
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
         nics = [describe.nic_names(*each) for each in self.definition.nics.items()]

@@ -8,28 +8,20 @@ from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
 from vm_iopolicy.host.disks import opens_direct
 from vm_iopolicy.hypervisors.libvirt import describe, stalls
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.describe import DIRECT
+from vm_iopolicy.hypervisors.libvirt.wish_limits import NOT_SERVED_BY_QEMU
 from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
+from vm_iopolicy.hypervisors.libvirt.xmltree import child
 from vm_iopolicy.policy import spelling
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import DiskSettings
 
-IOTUNE = {
-    "bandwidth": "total_bytes_sec",
-    "read_bandwidth": "read_bytes_sec",
-    "write_bandwidth": "write_bytes_sec",
-    "iops": "total_iops_sec",
-    "read_iops": "read_iops_sec",
-    "write_iops": "write_iops_sec",
-}
 SHAPED_NICS = ("network", "bridge", "direct", "ethernet")
 # libvirt counts in units of 1000 bytes a second.
 BITS_A_UNIT = 8000
-NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
 
 
 def wish_disks(base: Definition, policy: Policy, wishes: Wishes) -> None:
@@ -38,8 +30,6 @@ def wish_disks(base: Definition, policy: Policy, wishes: Wishes) -> None:
         if not disk.removable and disk.kind in ("file", "block", "volume"):
             _avoid_stall(base, disk.name, policy, settings, wishes)
         _driver(base, disk, settings, wishes)
-        if "limit" in settings:
-            _limits(base, disk, settings, wishes)
 
 
 def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
@@ -59,16 +49,6 @@ def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
             # An old peak and burst belong to the old rate. A floor is a setting of its own.
             kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
             wishes.want(key, wanted, {slot: {"average": str(max(1, bits // BITS_A_UNIT)), **kept}})
-
-
-def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
-    """An <iotune> in the policy's words."""
-    parts, seconds = [], 1
-    for key, field in IOTUNE.items():
-        if value := number((iotune or {}).get(f"{field}_max" if burst else field)):
-            parts.append(f"{key}={spelling.bandwidth(value) if 'bandwidth' in key else value}")
-            seconds = max(seconds, number((iotune or {}).get(f"{field}_max_length")))
-    return " ".join([*parts, f"for={seconds}s"] if burst and parts else parts) or "none"
 
 
 def _avoid_stall(
@@ -117,39 +97,3 @@ def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
             wishes.forgo(key, value, *verdicts[name])
         else:
             wishes.want(key, value, {f"{place}/{'io' if name == 'aio' else name}": value})
-
-
-def _limits(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
-    slot = f"disk/{disk.name}/iotune"
-    limit, burst = settings["limit"], settings.get("burst", {})
-    iotune = {field: str(limit[key]) for key, field in IOTUNE.items() if limit.get(key)}
-    for key, field in IOTUNE.items():
-        if burst.get(key):
-            iotune |= {f"{field}_max": str(burst[key]), f"{field}_max_length": str(burst["for"])}
-    before = base.get(slot) or {}
-    # QEMU refuses a request size without a limit on requests.
-    if "size_iops_sec" in before and any("iops" in field for field in iotune):
-        iotune["size_iops_sec"] = before["size_iops_sec"]
-    group = before.get("group_name")
-    if iotune and group:
-        iotune["group_name"] = group
-
-    element = base.disks[disk.name]
-    bus = attribute(element, "target", "bus")
-    obstacle = None
-    if disk.kind in ("vhostuser", "vhostvdpa"):
-        obstacle = NOT_SERVED_BY_QEMU
-    elif bus == "sd":
-        obstacle = "QEMU cannot limit an SD card"
-    elif element.get("device") == "lun" and bus != "virtio":
-        obstacle = "a LUN's SCSI commands pass by QEMU's limits"
-    elif child(element, "throttlefilters") is not None:
-        obstacle = "the disk has <throttlefilters>, which exclude a limit of its own"
-    elif base.throttle_group(disk.name):
-        obstacle = f"the disk shares the throttle group {group} with others"
-    for name in ("limit", "burst") if burst else ("limit",):
-        key, wanted = f"disks.{disk.name}.{name}", spell_limit(iotune, name == "burst")
-        if obstacle:
-            wishes.forgo(key, wanted, UNENFORCEABLE, obstacle)
-        else:
-            wishes.want(key, wanted, {slot: iotune or None})

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy import cpulist
-from vm_iopolicy.engine.assess import is_weighted
+from vm_iopolicy.engine.controls import is_weighted
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.host import cpus, disks
 from vm_iopolicy.hypervisors.libvirt import describe, stalls

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import cpulist
-from vm_iopolicy.engine import assess
-from vm_iopolicy.engine.assess import HostSetting
+from vm_iopolicy.engine import assess, controls, totals
+from vm_iopolicy.engine.controls import HostSetting
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import cgroups, cpus, disks, kernel, queues, shaping, switch, weights
 from vm_iopolicy.host.affinity import Affinity
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import HostSettings
 
 AT_NEXT_CREATE = "takes effect at the next xl create"
-WEIGHTS = ("io.weight", "group.weight")
-OF_THREADS = (*WEIGHTS, "group", "io.class", "iothreads.cpus")
+OF_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")
 
 
 class Demands:
@@ -37,13 +36,14 @@ class Demands:
         host_has_weights: bool,
     ) -> None:
         self.machine = machine
+        self.paths = paths
         self.policy = policy
         self.is_strict = bool(policy and policy.settings.get("strict"))
         self._answers: bool | None = None
         self.settings: list[HostSetting] = []
         self.warnings: list[str] = []
         self._refusal: str | None = None
-        self._host = assess.Host(host, paths)
+        self._host = controls.Host(host, paths)
         group = policy.settings.get("group") if policy else None
         self._placement = placement.Placement(machine, placement.cgroup_of(machine, group))
         self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
@@ -51,8 +51,8 @@ class Demands:
         limited = False
         if policy:
             limits = self._placement.limits(policy, self._direct)
-            limited = any(setting.wants for setting in limits)
             self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
+            limited = any(each.wants for each in self.settings if each.key.endswith(".limit"))
             for disk in machine.disks:
                 self.settings += self._backing(disk, policy)
             for nic in machine.nics:
@@ -61,10 +61,10 @@ class Demands:
         # iocost skips the root cgroup, so there a guest without a weight would outrank all others.
         self.is_adopted = (
             limited
-            or bool(policy and assess.is_weighted(policy))
+            or bool(policy and controls.is_weighted(policy))
             or (
                 host_has_weights
-                and any(map(self._host.shares_by_weight, assess.physical_disks(self.guest)[0]))
+                and any(map(self._host.shares_by_weight, controls.physical_disks(self.guest)[0]))
             )
         )
 
@@ -84,6 +84,7 @@ class Demands:
     def is_of_threads(self, setting: HostSetting) -> bool:
         return bool(self.machine.disks) and (
             setting.key in OF_THREADS
+            or setting.key.endswith(".weight")
             or (setting.key.endswith(".limit") and setting.wanted != "none")
         )
 
@@ -99,14 +100,16 @@ class Demands:
         if served and not self.machine.qemu:
             return setting._replace(state=UNENFORCEABLE, reason="xenstore names no QEMU of its own")
         if setting.key == "group" and not cgroups.has_io():
-            return setting._replace(state=UNENFORCEABLE, reason=placement.NO_CONTROLLER)
+            return setting._replace(state=UNENFORCEABLE, reason=totals.NO_CONTROLLER)
         return setting
 
     def _shared_with_libvirt(self, policy: Policy) -> list[HostSetting]:
         found = []
         for setting in assess.assess(self.guest, policy, self._host, check_backing=False):
-            if setting.key in WEIGHTS:
+            if setting.key.endswith(".weight"):
                 found.append(self._weight(setting))
+            elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.wants:
+                found.append(setting._replace(wants=[*self._placement.wants(), *setting.wants]))
             elif setting.key == "io.class":
                 found.append(self._io_class(setting))
             else:
@@ -115,14 +118,15 @@ class Demands:
 
     def _weight(self, setting: HostSetting) -> HostSetting:
         if not cgroups.has_io():
-            return setting._replace(wants=(), state=UNENFORCEABLE, reason=placement.NO_CONTROLLER)
+            return setting._replace(wants=(), state=UNENFORCEABLE, reason=totals.NO_CONTROLLER)
         wants = [*self._placement.wants(), *setting.wants]
         # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
-        if stalls and setting.key == "io.weight" and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
-            if self._placement.cgroup:
-                knob, value = wants[-1]
-                wants[-1] = Want(knob, weights.value_of(LOWEST_SAFE_WEIGHT, list(value["bfq"])))
+        stalls = stalls and setting.key != "group.weight"
+        if stalls and self._placement.cgroup:
+            knob, value = wants[-1]
+            wants[-1] = Want(knob, weights.at_least(LOWEST_SAFE_WEIGHT, value))
+        if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
             why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
         return setting._replace(wants=wants)
@@ -155,7 +159,7 @@ class Demands:
             found.append(HostSetting("iothreads.count", wanted, (), NOT_APPLICABLE, why))
         if listed := iothreads.get("cpus"):
             if listed == "auto":
-                nodes = {disk.numa_node for disk in assess.physical_disks(self.guest)[0]}
+                nodes = {disk.numa_node for disk in controls.physical_disks(self.guest)[0]}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
             self._refusal = cpus.complaint(listed)
             wanted = cpulist.spell(listed)
@@ -257,7 +261,7 @@ def _guest_of(
     machine: Machine, direct: dict[str, bool], cgroup: str | None, group: str | None
 ) -> Guest:
     described = [
-        GuestDisk(disk.name, placement.path_of(disk), "remote", disk.removable, direct[disk.name])
+        placement.describe(disk, direct[disk.name])
         for disk in machine.disks
         # Until its script has run, nothing tells where such a disk lies.
         if disk.device or not disk.script

@@ -10,8 +10,9 @@ import time
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
-from vm_iopolicy.engine import findings, notes
+from vm_iopolicy.engine import findings, notes, terms
 from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
+from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.hypervisors.guard import report_failure
 from vm_iopolicy.hypervisors.xen import deadline, enforce, machine, observe, script
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 STOCK_BLOCK = "/etc/xen/scripts/block"
-SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
 NO_SERVICE = "vm-iopolicy.service is not running, and only it adopts new blkback threads"
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -51,6 +51,8 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
 def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
     demands.check()
+    if promises := [want for want in demands.wants() if isinstance(want.knob, terms.Promise)]:
+        terms.refuse_overdraft(Ledger(demands.paths).holdings, promises)
     if not demands.is_strict:
         return
     expected = [setting.expectation() for setting in demands.settings]
@@ -70,7 +72,7 @@ def forget_incident(paths: Paths, key: str) -> None:
 
 
 def service_is_running() -> bool:
-    return bool(kernel.read_optional(SERVICE))
+    return terms.is_governed()
 
 
 class Call:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.assess import HostSetting
+from vm_iopolicy.engine import totals
+from vm_iopolicy.engine.controls import HostSetting
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import cgroups, disks, kernel
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
 from vm_iopolicy.knob import Want
@@ -13,18 +15,6 @@ from vm_iopolicy.policy import spelling
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
-
-IO_MAX = {
-    "iops": ("riops", "wiops"),
-    "read_iops": ("riops",),
-    "write_iops": ("wiops",),
-    "bandwidth": ("rbps", "wbps"),
-    "read_bandwidth": ("rbps",),
-    "write_bandwidth": ("wbps",),
-}
-LOWEST = 2
-UNLIMITED_IOPS = (1 << 32) - 1
-NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
 
 
 def cgroup_of(machine: Machine, group: str | None) -> str | None:
@@ -53,15 +43,22 @@ class Placement:
 
     def limits(self, policy: Policy, direct: dict[str, bool]) -> list[HostSetting]:
         wished = {d.name: policy.disk(d.name, d.removable) for d in self._machine.disks}
-        limits = {name: each["limit"] for name, each in wished.items() if "limit" in each}
-        found = []
+        limits, found = {}, []
+        for disk in (each for each in self._machine.disks if "limit" in wished[each.name]):
+            limit = wished[disk.name]["limit"]
+            rates, unsized = totals.sized(limit, [describe(disk, direct[disk.name])])
+            if rates or not unsized:
+                limits[disk.name] = rates
+            if unsized:
+                key, wanted = f"disks.{disk.name}.limit.per_gib", spelling.limit(limit["per_gib"])
+                found.append(HostSetting(key, wanted, (), UNENFORCEABLE, unsized))
         for disk in self._machine.disks:
             if disk.name in limits:
                 found.append(self._limit(disk, limits, direct[disk.name]))
             if burst := wished[disk.name].get("burst"):
                 why = "the kernel's limits, which Xen's disks use, have no bursts"
                 key = f"disks.{disk.name}.burst"
-                found.append(HostSetting(key, _spell(burst), (), NOT_APPLICABLE, why))
+                found.append(HostSetting(key, spelling.limit(burst), (), NOT_APPLICABLE, why))
         return found
 
     def _leaf(self, name: str, disk: Disk | None) -> list[Want]:
@@ -74,24 +71,26 @@ class Placement:
 
     def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> HostSetting:
         limit = limits[disk.name]
-        setting = HostSetting(f"disks.{disk.name}.limit", _spell(limit))
+        setting = HostSetting(f"disks.{disk.name}.limit", spelling.limit(limit))
         if not limit:
             return setting
         if not disk.target:
             return setting._replace(state=NOT_APPLICABLE, reason="the drive is empty")
         wants, obstacles, caveats = [], [], []
-        if any(value < LOWEST for value in limit.values()):
-            obstacles.append(f"the kernel's lowest limit is {LOWEST}")
+        if min(limit.values()) < cgroups.LOWEST_LIMIT:
+            obstacles.append(totals.TOO_LOW)
         if limit.keys() & {"iops", "bandwidth"}:
             caveats.append("reads and writes are each held to it")
+        if "request_size" in limit:
+            caveats.append(totals.AS_BANDWIDTH)
         if not cgroups.has_io():
-            obstacles.append(NO_CONTROLLER)
+            obstacles.append(totals.NO_CONTROLLER)
         elif disk.backing == ELSEWHERE:
             obstacles.append("neither blkback nor QEMU serves it in dom0")
         elif disk.mistakable:
             obstacles.append("its threads have the names of another disk's; shorten the names")
         elif disk.device and (device := disks.locate_device(disk.device).device):
-            wants += _held(self._by_disk[disk.devid], device, _io_max(limit))
+            wants += _held(self._by_disk[disk.devid], device, totals.io_max(limit))
         if self._is_opened_by_qemu(disk):
             on_qemu, shortfall = self._through_qemu(disk, limits)
             wants = on_qemu + wants
@@ -123,7 +122,7 @@ class Placement:
             if self._is_opened_by_qemu(other) and (not other.removable or limits.get(other.name))
             if other is disk or disks.locate(other.target).device == device
         ]
-        each = [_io_max(limits.get(other.name, {})) for other in sharing]
+        each = [totals.io_max(limits.get(other.name, {})) for other in sharing]
         total = {
             key: sum(one[key] for one in each) for key in each[0] if all(key in o for o in each)
         }
@@ -133,6 +132,10 @@ class Placement:
         others = ", ".join(other.name for other in sharing if other is not disk)
         held = "are held to the sum of their limits" if total else "cannot be limited apart"
         return wants, f"it shares {device.name} with {others} under QEMU, and they {held}"
+
+
+def describe(disk: Disk, direct: bool) -> GuestDisk:
+    return GuestDisk(disk.name, path_of(disk), "remote", disk.removable, direct, format=disk.format)
 
 
 def path_of(disk: Disk) -> str | None:
@@ -148,16 +151,4 @@ def path_of(disk: Disk) -> str | None:
 
 
 def _held(leaf: list[Want], device: disks.Disk, io_max: dict[str, int]) -> list[Want]:
-    if not leaf:
-        return []
-    knob = cgroups.Limit(leaf[0].knob.address[0], device.name, device.number, device.sequence)
-    kept = {key: n for key, n in io_max.items() if "bps" in key or n < UNLIMITED_IOPS}
-    return [*leaf, Want(knob, kept)]
-
-
-def _io_max(limit: dict[str, int]) -> dict[str, int]:
-    return {field: max(LOWEST, value) for key, value in limit.items() for field in IO_MAX[key]}
-
-
-def _spell(limit: dict[str, int]) -> str:
-    return " ".join(f"{key}={spelling.setting(key, n)}" for key, n in limit.items()) or "none"
+    return [*leaf, totals.limit_want(leaf[0].knob.address[0], device, io_max)] if leaf else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import assess
+from vm_iopolicy.engine import assess, controls
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
     DRIFTED,
@@ -21,6 +21,7 @@ from vm_iopolicy.hypervisors.driver import Foresight
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, phases, stored
 from vm_iopolicy.hypervisors.xen.demands import AT_NEXT_CREATE, Demands
 from vm_iopolicy.hypervisors.xen.machine import TAP, Machine
+from vm_iopolicy.knob import Want
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
@@ -97,6 +98,9 @@ class Survey:
             if revision.alters() and not revision.shortfalls
         ]
 
+    def wants(self) -> list[Want]:
+        return self._demands.wants()
+
     def plan(self, ledger: Ledger) -> Settlement:
         return ledger.plan(self.guest, self._demands.wants())
 
@@ -131,7 +135,7 @@ class Survey:
             return finding._replace(state=UNENFORCEABLE, reason=why)
         return finding
 
-    def _is_emulated(self, setting: assess.HostSetting) -> bool:
+    def _is_emulated(self, setting: controls.HostSetting) -> bool:
         """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
         return self._machine.is_hvm and any(
             (setting.key, setting.wanted)
@@ -142,9 +146,9 @@ class Survey:
 
     def _adoption(self, ledger: Ledger) -> list[Finding]:
         """A guest with no weight of its own has to count as 100 all the same."""
-        if self.policy and assess.is_weighted(self.policy):
+        if self.policy and controls.is_weighted(self.policy):
             return []
-        setting = assess.HostSetting("io.weight", "100", self._demands.placed())
+        setting = controls.HostSetting("io.weight", "100", self._demands.placed())
         finding = assess.judge(setting, self.guest, ledger)
         return [finding] if finding.state == DRIFTED else []
 

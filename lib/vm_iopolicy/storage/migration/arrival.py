@@ -5,7 +5,8 @@ from __future__ import annotations
 import tempfile
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import findings
+from vm_iopolicy.engine import assess, controls, findings, promises, terms
+from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
@@ -28,6 +29,13 @@ def foresee_policy(
         if policies.problems:
             raise Error("\n".join(map(str, policies.problems)).replace(f"{trial.config}/", ""))
         return policies.resolve(name, uuid)
+
+
+def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
+    """Why its minimum could not be promised on this device."""
+    guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
+    settings = promises.assess(guest, policy, controls.Host(store.load(paths).host, paths))
+    return terms.overdraft(Ledger(paths).holdings, assess.wants_of(settings))
 
 
 def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:

@@ -75,6 +75,9 @@ def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, An
             reasons += [f"the policy is strict, and {each}" for each in short]
         else:
             found["warnings"] = short
+    with reasons.gathering():
+        if policy and device:
+            reasons += filter(None, [arrival.overdraft(paths, guest.name, policy, device)])
     return found
 
 

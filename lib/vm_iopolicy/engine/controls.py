@@ -1,0 +1,132 @@
+"""The physical disks beneath guests, and the controller that each is to have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy.engine import terms
+from vm_iopolicy.engine.findings import ENFORCED, Finding
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.host import disks, models, queues
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.knob import Want
+from vm_iopolicy.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostDisk, HostSettings
+
+IOCOST, BFQ, BAND = "iocost", "bfq", "dm-band"
+
+
+class HostSetting(NamedTuple):
+    key: str
+    wanted: str
+    wants: Sequence[Want] = ()  # The last one is the setting itself, the others its mechanism.
+    state: str = ENFORCED  # How it stands once those hold.
+    reason: str = ""
+    read_at_open: bool = False  # A process keeps the value that it found on opening the device.
+
+    def expectation(self) -> Finding:
+        return Finding(self.key, self.wanted, self.state, self.reason)
+
+
+class Control(NamedTuple):
+    """How weights come to hold on one physical disk."""
+
+    controller: str | None
+    wants: Sequence[Want] = ()
+    obstacle: str = ""
+
+
+class Host:
+    """host.yaml and the stored models, applied to this host's disks."""
+
+    def __init__(self, settings: HostSettings, paths: Paths) -> None:
+        self._paths = paths
+        self._named: dict[Disk, HostDisk] = {}
+        self.unmatched: list[str] = []
+        for path, entry in settings.get("disks", {}).items():
+            beneath = disks.locate(os.path.join("/dev", path)).disks
+            if not beneath:
+                self.unmatched.append(path)
+            for disk in beneath:
+                self._named[disk] = {**self._named.get(disk, {}), **entry}
+
+    def choice(self, disk: Disk) -> str:
+        return self._named.get(disk, {}).get("controller", "auto")
+
+    def model(self, disk: Disk) -> dict[str, int] | None:
+        return self._named.get(disk, {}).get("model") or models.load(self._paths, disk)
+
+    def latencies(self) -> dict[Disk, int]:
+        return {disk: entry["latency"] for disk, entry in self._named.items() if "latency" in entry}
+
+    def on_bfq(self) -> list[Disk]:
+        """The disks that share by BFQ now."""
+        return [
+            disk
+            for disk in self._named
+            if self.choice(disk) in (BFQ, "off")
+            and queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
+        ]
+
+    def shares_by_weight(self, disk: Disk) -> bool:
+        return queues.iocost_is_on(disk) or queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
+
+    def control(self, disk: Disk) -> Control:
+        choice = self.choice(disk)
+        if choice == BFQ:
+            return Control(BFQ, [Want(queues.Scheduler.of(disk), queues.FAIR_BFQ)])
+        if choice == "off":
+            if queues.iocost_is_on(disk) and "ctrl=user" in queues.CostModel.of(disk).read():
+                return Control(IOCOST)
+            if queues.Scheduler.of(disk).read() == queues.FAIR_BFQ:
+                return Control(BFQ)
+            return Control(None, (), f"{disk.name} has no I/O controller, and host.yaml says off")
+        if not queues.has_iocost():
+            return Control(None, (), "this kernel has no iocost, or cgroup v2 is not in use")
+        model = self.model(disk)
+        if not model:
+            has = "measured model" if queues.iocost_is_on(disk) else "I/O controller"
+            remedy = f"run: vm-iopolicy calibrate {disk.name}"
+            return Control(None, (), f"{disk.name} has no {has}; {remedy}")
+        entry = self._named.get(disk, {})
+        charged = models.by_count(model) if choice == BAND else model
+        targets = queues.CostControl.line(model, entry.get("latency"))
+        # The model first: a fixed rate on the kernel's guess would throttle the whole disk.
+        wants = [
+            Want(queues.CostModel.of(disk), queues.CostModel.line(charged)),
+            *([Want(terms.Pace.of(disk), True)] if entry.get("adaptive", True) else []),
+            Want(queues.CostControl.of(disk), targets),
+        ]
+        return Control(BAND if choice == BAND else IOCOST, wants)
+
+
+def is_weighted(policy: Policy) -> bool:
+    io = policy.settings.get("io", {})
+    return bool(
+        "weight" in io or io.get("minimum") or policy.disk_weights or "group" in policy.settings
+    )
+
+
+def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
+    """The disks beneath the guest's, and why some of its disks have none."""
+    found: dict[str, Disk] = {}
+    obstacles = []
+    for disk in guest.disks:
+        if disk.removable:
+            continue
+        if disk.path is None:
+            obstacles.append(f"{disk.name} is {disk.kind} storage, past this host's disks")
+            continue
+        storage = disks.locate(disk.path)
+        if disk.passthrough:
+            obstacles.append(f"{disk.name} is a LUN, whose commands no controller sees")
+        elif storage.obstacle:
+            obstacles.append(f"{disk.name}: {storage.obstacle}")
+        else:
+            found |= {each.number: each for each in storage.disks}
+    return list(found.values()), obstacles

@@ -1,0 +1,100 @@
+"""What the host holds for no guest in particular: latency targets, and groups that have jobs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import assess, ledger, notes, sharing, totals
+from vm_iopolicy.engine.controls import BFQ, Host, HostSetting
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.transaction import Change, log_changes
+from vm_iopolicy.host import cgroups, disks, jobs, weights
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.knob import Want
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import spelling, tiers
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.store import PolicySet
+
+CLAIMANT = Guest("this host", notes.HOST, [], servants=())
+NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
+
+
+def groups_with_jobs(policies: PolicySet) -> list[str]:
+    return [name for name in policies.compiled["groups"] if jobs.of_group(name)]
+
+
+def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
+    """Each with the disk or group that it is about."""
+    host = Host(policies.host, paths)
+    found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
+    for group in groups_with_jobs(policies):
+        found += [(group, setting) for setting in _group(group, policies, host)]
+    return found
+
+
+def wants(policies: PolicySet, paths: Paths) -> list[Want]:
+    return assess.wants_of([setting for _, setting in demands(policies, paths)])
+
+
+def settle(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
+    """`reverted` sets or lifts the mark that keeps the host without them."""
+    is_idle = not wants(policies, paths) and notes.HOST not in ledger.Ledger(paths).claims
+    if reverted is not None:
+        notes.set_reverted(paths, notes.HOST, reverted and not is_idle)
+    if is_idle:
+        return []
+    with ledger.locked(paths) as book:
+        wanted = [] if notes.is_reverted(paths, notes.HOST) else wants(policies, paths)
+        changes = book.settle(CLAIMANT, wanted)
+    log_changes(CLAIMANT.name, changes)
+    return changes
+
+
+def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
+    book, found = ledger.Ledger(paths), []
+    for subject, setting in demands(policies, paths):
+        finding = assess.judge(setting, CLAIMANT, book)
+        if finding.state == DRIFTED and notes.is_reverted(paths, notes.HOST):
+            finding = finding._replace(state=PENDING, reason="reverted until the next apply")
+        found.append((subject, finding))
+    return found
+
+
+def _latency(disk: Disk, latency: int, host: Host) -> HostSetting:
+    setting = HostSetting("latency", spelling.setting("latency", latency))
+    if host.choice(disk) in (BFQ, "off"):
+        why = f"it takes iocost, and host.yaml says {host.choice(disk)}"
+        return setting._replace(state=UNENFORCEABLE, reason=why)
+    control = host.control(disk)
+    if control.obstacle:
+        return setting._replace(state=UNENFORCEABLE, reason=control.obstacle)
+    return setting._replace(wants=control.wants, reason=sharing.how(disk, control))
+
+
+def _group(name: str, policies: PolicySet, host: Host) -> list[HostSetting]:
+    """Nothing tells which disks a job will use, so it is every one that can be controlled."""
+    io, cgroup, every = policies.group(name), cgroups.slice_of(name), disks.physical()
+    weight = io.get("weight", weights.DEFAULT)
+    if not cgroups.has_io():
+        return [HostSetting("io.weight", str(weight), (), UNENFORCEABLE, totals.NO_CONTROLLER)]
+    controls = {disk: each for disk in every if (each := host.control(disk)).controller}
+    counted = Want(jobs.Accounting(cgroup), True)
+    value = weights.value_of(weight, [disk.number for disk in host.on_bfq()])
+    mechanism = [want for control in controls.values() for want in control.wants]
+    means = ", ".join(sharing.how(disk, control) for disk, control in controls.items())
+    found = [
+        HostSetting(
+            "io.weight",
+            str(weight),
+            [counted, *mechanism, Want(weights.of(cgroup), value)],
+            ENFORCED if controls else UNENFORCEABLE,
+            means or NO_DISK,
+        )
+    ]
+    if rates := tiers.rates(io.get("limit", {}), None):
+        held = [counted, *totals.wants(name, cgroup, rates, every)]
+        found.append(HostSetting("io.limit", spelling.limit(rates), held))
+    return found

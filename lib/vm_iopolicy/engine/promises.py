@@ -1,0 +1,60 @@
+"""A guest's minimum: a promise on each physical disk beneath it, which the governor keeps."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import sharing, terms
+from vm_iopolicy.engine.controls import BFQ, Host, HostSetting, physical_disks
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.host import cgroups, models
+from vm_iopolicy.knob import Want
+from vm_iopolicy.policy import spelling, tiers
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+
+# Of a disk's model. The rest keeps the host, and guests with no minimum, alive.
+PROMISABLE = 0.9
+NO_SERVICE = "vm-iopolicy.service is not running, and only it keeps minimums"
+
+
+def iops_of(policy: Policy) -> int:
+    return policy.settings.get("io", {}).get("minimum", {}).get("iops", 0)
+
+
+def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+    iops = iops_of(policy)
+    if not iops:
+        return []
+    promise = {"name": guest.name, "cgroup": guest.scope, "iops": iops}
+    beneath, obstacles = physical_disks(guest)
+    wants: list[Want] = []
+    means = []
+    for disk in beneath:
+        control, model = host.control(disk), host.model(disk)
+        if control.obstacle:
+            obstacles.append(control.obstacle)
+        elif control.controller == BFQ:
+            obstacles.append(f"{disk.name} shares by BFQ, which is too rough for a promise")
+        elif not model:
+            obstacles.append(f"{disk.name} has no model; run: vm-iopolicy calibrate {disk.name}")
+        else:
+            most = int(PROMISABLE * models.small_requests(model))
+            wants += [*control.wants, Want(terms.Promise.of(disk), promise | {"of": most})]
+            means.append(sharing.how(disk, control))
+    if limits := [n for key, n in tiers.ceilings(policy.group_limit).items() if "iops" in key]:
+        group = policy.settings["group"]
+        knob = terms.Promise(f"the group {group}", cgroups.slice_of(group))
+        wants.append(Want(knob, promise | {"of": min(limits)}))
+    if guest.process and not guest.scope:
+        obstacles.append(sharing.NO_SCOPE)
+    if not terms.is_governed():
+        obstacles.append(NO_SERVICE)
+    setting = HostSetting("io.minimum", spelling.limit({"iops": iops}), wants)
+    if obstacles:
+        return [setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))]
+    if not beneath:
+        return [setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")]
+    return [setting._replace(state=ENFORCED, reason=", ".join(means))]

@@ -1,0 +1,117 @@
+"""What the service's governor is to see to. These are entries in the ledger, and nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from vm_iopolicy import files
+from vm_iopolicy.errors import Refused
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.knob import Knob, Value, Want
+from vm_iopolicy.paths import RUN_DIR
+
+SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
+REPORT = f"{RUN_DIR}/governor.json"
+REPORT_VERSION = 1
+
+
+class Term(Knob):
+    """Address: a name for people, then a disk's number and sequence number, or a cgroup."""
+
+    on_record = True
+    title = ""
+
+    @classmethod
+    def of(cls, disk: Disk) -> Knob:
+        return cls(disk.name, disk.number, disk.sequence)
+
+    def describe(self) -> str:
+        return f"{self.title} {self.address[0]}"
+
+    def exists(self) -> bool:
+        return True
+
+    def read(self) -> None:
+        return None
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        return True
+
+
+class Pace(Term):
+    """iocost's rate on the disk is to follow its real speed."""
+
+    kind = "pace"
+    title = "the pacing of"
+
+
+class Allowance(Term):
+    """A limit on a cgroup, to be divided among those in it.
+
+    Value: the `limit`, a `member` (a cgroup, or None), that member's `devices` and `minimum`, and
+    the physical `disks` on which any other member is counted.
+    """
+
+    kind = "allowance"
+    title = "the division of the limit of"
+
+
+class Promise(Term):
+    """Value: the guest's `name` and `cgroup`, its `iops`, and what there is to promise, `of`."""
+
+    kind = "promise"
+    title = "the minimum on"
+
+
+KINDS = (Pace, Allowance, Promise)
+
+
+def is_governed() -> bool:
+    return bool(kernel.read_optional(SERVICE))
+
+
+def overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> str | None:
+    """Why these promises cannot be added to those in the ledger's holdings."""
+    for knob, value in wants:
+        if not isinstance(knob, Promise):
+            continue
+        # By name, since a Xen guest that reboots is two domains for a moment.
+        made = holdings.get(knob.key, {}).get("wants", {}).values()
+        others = {each["name"]: each["iops"] for each in made}
+        if others.pop(value["name"], 0) >= value["iops"]:
+            continue
+        if sum(others.values()) + value["iops"] > value["of"]:
+            taken = ", ".join(f"{iops} to {name}" for name, iops in sorted(others.items()))
+            return (
+                f"{knob.address[0]} cannot keep a minimum of {value['iops']} iops: "
+                f"it has {value['of']} to promise" + (taken and f", and has promised {taken}")
+            )
+    return None
+
+
+def refuse_overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> None:
+    if why := overdraft(holdings, wants):
+        raise Refused(why, "lower io.minimum, here or for another guest")
+
+
+def report() -> dict[str, Any]:
+    """What the governor last saw, by disk number: its `rate`, `latency`, and `unmet` cgroups."""
+    found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_governed() else None
+    disks: dict[str, Any] = (found or {}).get("disks", {})
+    return disks
+
+
+def shortfall(key: str, wants: Sequence[Want]) -> str | None:
+    """Of a setting that is in place, and that the disk does not live up to."""
+    for knob, value in wants:
+        if isinstance(knob, Promise):
+            seen = report().get(knob.address[1], {})
+            if (possible := seen.get("unmet", {}).get(value["cgroup"])) is not None:
+                speed = f"{knob.address[0]} runs at {seen['rate']}% of its model"
+                return f"unmet: {speed}, which leaves about {possible} iops"
+        elif isinstance(knob, Pace) and key == "latency":
+            if latency := report().get(knob.address[1], {}).get("latency"):
+                return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
+    return None

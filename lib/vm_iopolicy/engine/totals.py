@@ -1,0 +1,147 @@
+"""Limits that the kernel holds for several disks or guests together.
+
+io.max knows one device and one direction at a time. So each physical disk gets the whole limit
+in each direction, which holds at all times, and the governor divides the true total within that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import promises, sharing, terms
+from vm_iopolicy.engine.controls import HostSetting, physical_disks
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.host import cgroups, disks, sizes
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.knob import Want
+from vm_iopolicy.policy import spelling, tiers
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import Limit
+
+IO_MAX = {
+    "iops": ("riops", "wiops"),
+    "read_iops": ("riops",),
+    "write_iops": ("wiops",),
+    "bandwidth": ("rbps", "wbps"),
+    "read_bandwidth": ("rbps",),
+    "write_bandwidth": ("wbps",),
+}
+NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
+TOO_LOW = f"the kernel's lowest limit is {cgroups.LOWEST_LIMIT}"
+AS_BANDWIDTH = "large requests are held by their bandwidth"
+UNGOVERNED = "while vm-iopolicy.service is not running, each disk and direction is held to it alone"
+
+
+def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | None]:
+    """The limit's rates for these disks together, and why those per GiB are missing."""
+    if not limit.get("per_gib"):
+        return tiers.rates(limit, None), None
+    found = {disk.name: sizes.of(disk.path, disk.format) for disk in of}
+    if unknown := [name for name, size in found.items() if not size]:
+        return tiers.rates(limit, None), f"the size of {', '.join(unknown)} cannot be read here"
+    return tiers.rates(limit, sum(filter(None, found.values()))), None
+
+
+def counted(guest_disks: Sequence[GuestDisk]) -> list[GuestDisk]:
+    """Those that share `io.limit`."""
+    return [disk for disk in guest_disks if not disk.removable]
+
+
+def for_kernel(rates: dict[str, int]) -> dict[str, int]:
+    """The kernel has no request size, but a bandwidth does the same to requests of one size."""
+    found = tiers.ceilings(rates)
+    for key, value in rates.items() if "request_size" in rates else ():
+        if "iops" in key:
+            wide, most = key.replace("iops", "bandwidth"), value * rates["request_size"]
+            found[wide] = min(most, found.get(wide, tiers.QEMU_MAXIMUM))
+    return found
+
+
+def io_max(rates: dict[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for key, value in for_kernel(rates).items():
+        for field in IO_MAX[key]:
+            found[field] = max(cgroups.LOWEST_LIMIT, min(value, found.get(field, value)))
+    return found
+
+
+def limit_want(cgroup: str, device: Disk, limits: dict[str, int]) -> Want:
+    kept = {key: n for key, n in limits.items() if "bps" in key or n < cgroups.UNLIMITED_IOPS}
+    return Want(cgroups.Limit(cgroup, device.name, device.number, device.sequence), kept)
+
+
+def wants(
+    title: str,
+    cgroup: str,
+    rates: dict[str, int],
+    beneath: Sequence[Disk],
+    member: Guest | None = None,
+    minimum: int = 0,
+) -> list[Want]:
+    paths = [disk.path for disk in counted(member.disks) if disk.path] if member else []
+    tops = {top.number for path in paths if (top := disks.locate(path).device)}
+    allowance = {
+        "limit": for_kernel(rates),
+        "member": member and member.scope,
+        "devices": sorted(tops),
+        "minimum": minimum,
+        "disks": [disk.number for disk in beneath],
+    }
+    held = [limit_want(cgroup, disk, io_max(rates)) for disk in beneath]
+    return [Want(terms.Allowance(title, cgroup), allowance), *held]
+
+
+def of_group(guest: Guest, policy: Policy) -> list[HostSetting]:
+    if not policy.group_limit:
+        return []
+    group, rates = policy.settings["group"], tiers.rates(policy.group_limit, None)
+    joined = sharing.slice_of(guest, group)
+    found = _setting("group.limit", group, joined, rates, guest, promises.iops_of(policy))
+    if guest.process and not joined and found.state == ENFORCED:
+        found = found._replace(state=PENDING, reason=sharing.NOT_JOINED)
+    return [found]
+
+
+def of_domain(guest: Guest, policy: Policy) -> list[HostSetting]:
+    io, found = policy.settings.get("io", {}), []
+    rates, unsized = sized(io.get("limit", {}), counted(guest.disks))
+    if rates or io.get("limit") == {}:
+        found.append(_setting("io.limit", guest.name, guest.scope, rates, guest))
+    if unsized:
+        wanted = spelling.limit(io["limit"]["per_gib"])
+        found.append(HostSetting("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
+    if burst := io.get("burst"):
+        why = "the kernel holds this guest's io.limit, and has no bursts"
+        found.append(HostSetting("io.burst", spelling.limit(burst), (), NOT_APPLICABLE, why))
+    return found
+
+
+def _setting(
+    key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest, minimum: int = 0
+) -> HostSetting:
+    setting = HostSetting(key, spelling.limit(rates))
+    if not rates:
+        return setting
+    if not cgroups.has_io():
+        return setting._replace(state=UNENFORCEABLE, reason=NO_CONTROLLER)
+    beneath, obstacles = physical_disks(guest)
+    if cgroup:
+        setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest, minimum))
+    if guest.process and not guest.scope:
+        obstacles.append(sharing.NO_SCOPE)
+    if min(rates.values()) < cgroups.LOWEST_LIMIT:
+        obstacles.append(TOO_LOW)
+    if obstacles:
+        return setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
+    if not beneath:
+        return setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")
+    caveats = [] if terms.is_governed() else [UNGOVERNED]
+    if "request_size" in rates:
+        caveats.append(AS_BANDWIDTH)
+    if cached := [disk.name for disk in counted(guest.disks) if not disk.direct]:
+        caveats.append(f"for {', '.join(cached)} it counts what leaves the host's page cache")
+    return setting._replace(reason="; ".join(caveats))

@@ -1,0 +1,52 @@
+"""The weights that give guests their minimums on one disk, among those who are using it. Pure."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from vm_iopolicy.governor.division import Claim, level
+from vm_iopolicy.host.weights import HIGHEST
+
+MARGIN = 1.02
+# At each level of the tree, those with no minimum keep the rest.
+MOST = 0.95
+
+
+class Node(NamedTuple):
+    cgroup: str
+    weight: int
+    promised: float = 0  # As a part of the disk.
+    children: tuple[Node, ...] = ()
+
+    @property
+    def need(self) -> float:
+        return MARGIN * self.promised + sum(child.need for child in self.children) / self.most
+
+    @property
+    def most(self) -> float:
+        return 1 if all(child.need for child in self.children) else MOST
+
+
+class Boosts(NamedTuple):
+    weights: dict[str, int]  # Only those that differ from the policy's.
+    shares: dict[str, float]  # When all are busy.
+
+
+def plan(node: Node, share: float = 1) -> Boosts:
+    found = Boosts({}, {node.cgroup: share})
+    needs = [child.need for child in node.children]
+    if not needs:
+        return found
+    scale = min(1, node.most * share / sum(needs)) if any(needs) else 1
+    claims = [Claim(c.weight, floor=scale * n) for c, n in zip(node.children, needs, strict=True)]
+    common = level(share, claims)
+    wanted = [claim.allowed(common) / common for claim in claims]
+    shrink = min(1, HIGHEST / max(wanted))
+    for child, claim, weight in zip(node.children, claims, wanted, strict=True):
+        if (whole := min(HIGHEST, math.ceil(weight * shrink - 1e-6))) != child.weight:
+            found.weights[child.cgroup] = max(1, whole)
+        below = plan(child, claim.allowed(common))
+        found.weights.update(below.weights)
+        found.shares.update(below.shares)
+    return found

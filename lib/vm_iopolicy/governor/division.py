@@ -1,0 +1,30 @@
+"""Dividing a rate by weight, where some need less than their part and some are owed more. Pure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    weight: float = 1
+    demand: float = math.inf
+    floor: float = 0
+
+    def allowed(self, level: float) -> float:
+        return max(self.floor, level * self.weight)
+
+
+def level(total: float, claims: Collection[Claim]) -> float:
+    """What one unit of weight is allowed when the total is used up; infinite if it never is."""
+    if sum(claim.demand for claim in claims) <= total:
+        return math.inf
+    low, high = 0.0, total / min(claim.weight for claim in claims)
+    for _ in range(60):
+        middle = (low + high) / 2
+        if sum(min(claim.demand, claim.allowed(middle)) for claim in claims) > total:
+            high = middle
+        else:
+            low = middle
+    return high

@@ -1,0 +1,84 @@
+"""The kernel's counters, as rates since the last round."""
+
+from __future__ import annotations
+
+import time
+
+from vm_iopolicy.governor.pacer import Sample
+from vm_iopolicy.host import cgroups, kernel
+
+PAGE, SECTOR = 4096, 512
+COUNTED_AS = {"riops": "rios", "wiops": "wios", "rbps": "rbytes", "wbps": "wbytes"}
+# A cgroup still counts as using a disk for this many seconds after its last request.
+LINGER = 10
+
+Counters = dict[str, dict[str, float]]
+
+
+class Gauges:
+    """Each source is read once a round, and forgotten after a round in which nobody asked."""
+
+    def __init__(self) -> None:
+        self._now: dict[str, tuple[float, Counters]] = {}
+        self._before: dict[str, tuple[float, Counters]] = {}
+        self._last_used: dict[tuple[str, str], float] = {}
+
+    def next_round(self) -> None:
+        self._before, self._now = self._now, {}
+        recent = time.monotonic() - LINGER
+        self._last_used = {key: at for key, at in self._last_used.items() if at > recent}
+
+    def used(self, cgroup: str, device: str, field: str) -> float:
+        """`field` is one of io.max's."""
+        return self._of_cgroup(cgroup, device).get(COUNTED_AS[field], 0)
+
+    def is_using(self, cgroup: str, disk: str) -> bool:
+        if self.used(cgroup, disk, "riops") or self.used(cgroup, disk, "wiops"):
+            self._last_used[cgroup, disk] = time.monotonic()
+        return (cgroup, disk) in self._last_used
+
+    def sample(self, disk: str, model: dict[str, int]) -> Sample | None:
+        """None in the first round."""
+        if disk not in self._now:
+            names = ("rios", "", "rsectors", "rms", "wios", "", "wsectors", "wms", "", "", "queued")
+            stat = map(float, kernel.read(f"/sys/dev/block/{disk}/stat").split())
+            self._now[disk] = time.monotonic(), {disk: dict(zip(names, stat, strict=False))}
+        charged = self._of_cgroup("", disk).get("cost.usage", 0) / 1e6
+        if not (rates := self._rates(disk, disk)):
+            return None
+        requests = rates["rios"] + rates["wios"] or 1
+        # iocost's own figure is coarse, but only it knows which requests were sequential.
+        least, most = (_cost(rates, model, pattern) for pattern in ("seq", "rand"))
+        return Sample(
+            at=self._now[disk][0],
+            delivered=min(max(charged, least), most),
+            charged=charged,
+            depth=rates["queued"] / 1000,
+            latency=(rates["rms"] + rates["wms"]) / 1000 / requests,
+            size=(rates["rsectors"] + rates["wsectors"]) * SECTOR / requests,
+        )
+
+    def _of_cgroup(self, cgroup: str, device: str) -> dict[str, float]:
+        if cgroup not in self._now:
+            self._now[cgroup] = time.monotonic(), cgroups.counters(cgroup)
+        return self._rates(cgroup, device)
+
+    def _rates(self, source: str, device: str) -> dict[str, float]:
+        if source not in self._before:
+            return {}
+        (then, before), (now, after) = self._before[source], self._now[source]
+        earlier = before.get(device, {})
+        return {
+            name: max(0, count - earlier.get(name, 0)) / (now - then)
+            for name, count in after.get(device, {}).items()
+        }
+
+
+def _cost(rates: dict[str, float], model: dict[str, int], pattern: str) -> float:
+    """As iocost would charge them."""
+    total = 0.0
+    for way in "rw":
+        page = PAGE / model[f"{way}bps"]
+        total += rates[f"{way}ios"] * max(1 / model[f"{way}{pattern}iops"] - page, 0)
+        total += rates[f"{way}sectors"] * SECTOR / PAGE * page
+    return total

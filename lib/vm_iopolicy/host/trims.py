@@ -1,0 +1,81 @@
+"""The governor's passing adjustments, laid over single lines of cgroup files.
+
+Knobs read what lies beneath, so a trim is never drift and never becomes an original value. A trim
+is void once anyone else has written its line. Every change needs the ledger's lock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from vm_iopolicy import files
+from vm_iopolicy.host import kernel
+from vm_iopolicy.paths import RUN_DIR
+
+VERSION = 1
+RECORD = f"{RUN_DIR}/trims.json"
+# What takes a device's line out of each file.
+BLANK = {"io.weight": "default", "io.max": "rbps=max wbps=max riops=max wiops=max"}
+
+Place = tuple[str, str]  # A file, and a device's number.
+
+
+def lines(file: str) -> dict[str, str]:
+    """As the kernel has them, by their first word."""
+    parts = (line.partition(" ") for line in (kernel.read_optional(file) or "").splitlines())
+    return {device: rest for device, _, rest in parts if rest}
+
+
+def beneath(file: str) -> dict[str, str]:
+    found = lines(file)
+    for device, trim in _load().get(file, {}).items():
+        if found.get(device) in trim["written"]:
+            found[device] = trim["beneath"]
+    return {device: line for device, line in found.items() if line is not None}
+
+
+def places() -> list[Place]:
+    return [(file, device) for file, trims in _load().items() for device in trims]
+
+
+def lay(file: str, device: str, line: str) -> None:
+    """`line` must be spelled as the kernel prints it."""
+    found, record = lines(file).get(device), _load()
+    trim = record.get(file, {}).get(device)
+    is_trimmed = trim and found in trim["written"]
+    # The record comes first and knows both lines, for readers without the lock and for a crash.
+    record.setdefault(file, {})[device] = {
+        "beneath": trim["beneath"] if trim and is_trimmed else found,
+        "written": [found, line] if is_trimmed else [line],
+    }
+    _save(record)
+    kernel.write(file, f"{device} {line}")
+
+
+def lift(chosen: Iterable[Place]) -> None:
+    record = _load()
+    for file, device in chosen:
+        trim = record.get(file, {}).pop(device, None)
+        if not trim:
+            continue
+        if lines(file).get(device) in trim["written"]:
+            # The cgroup or the disk can go at any moment.
+            with suppress(OSError):
+                original = trim["beneath"] or BLANK[file.rpartition("/")[2]]
+                kernel.write(file, f"{device} {original}")
+        _save(record)
+
+
+def _load() -> dict[str, Any]:
+    found: dict[str, Any] = (files.read_record(kernel.path(RECORD), VERSION) or {}).get("files", {})
+    return found
+
+
+def _save(record: dict[str, Any]) -> None:
+    kept = {file: trims for file, trims in record.items() if trims}
+    if kept:
+        files.write_record(kernel.path(RECORD), VERSION, {"files": kept})
+    else:
+        files.remove(kernel.path(RECORD))

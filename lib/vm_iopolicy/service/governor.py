@@ -1,0 +1,115 @@
+"""Runs the governor's rounds in a thread of their own, and lays their trims."""
+
+from __future__ import annotations
+
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from vm_iopolicy import files, log
+from vm_iopolicy.engine import ledger, terms
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Refused
+from vm_iopolicy.governor import rounds
+from vm_iopolicy.host import jobs, kernel, trims
+from vm_iopolicy.paths import LEDGER, Paths
+
+ROUND = 2.0
+
+
+class Governor:
+    def __init__(self, paths: Paths, on_jobs: Callable[[], None]) -> None:
+        """`on_jobs` is called when a group gets its first host job, or loses its last."""
+        self.groups: list[str] = []
+        self._paths = paths
+        self._on_jobs = on_jobs
+        self._with_jobs: list[str] = []
+        self._rounds = rounds.Rounds()
+        self._holdings: rounds.Holdings = {}
+        self._read_at: tuple[int, int] | None = None
+        self._reported: dict[str, Any] | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(ROUND)
+
+    def run_round(self) -> None:
+        with_jobs = [group for group in self.groups if jobs.of_group(group)]
+        if with_jobs != self._with_jobs:
+            self._with_jobs = with_jobs
+            self._on_jobs()
+        self._refresh()
+        if self._holdings or self._reported != {}:
+            self._rounds.run(self._holdings)
+            if self._lay(self._rounds.lines) and self._rounds.disks != self._reported:
+                self._report(self._rounds.disks)
+
+    def _run(self) -> None:
+        said = None
+        while not self._stopping.wait(ROUND):
+            try:
+                self.run_round()
+            except Exception as error:
+                is_foreseen = isinstance(error, Error | OSError)
+                message = cause(error) if is_foreseen else traceback.format_exc()
+                if message != said:
+                    log.emit("failed", f"the governor: {message}", log.ERROR)
+                said, self._reported = message, None
+                # A cap that nobody minds any more could starve a guest.
+                with suppress(Error, OSError):
+                    lift_all(self._paths)
+
+    def _refresh(self) -> None:
+        stamp = self._stamp()
+        if stamp != self._read_at:
+            holdings = ledger.Ledger(self._paths).holdings
+            self._holdings = holdings if rounds.has_terms(holdings) else {}
+            self._read_at, self._reported = stamp, None
+
+    def _stamp(self) -> tuple[int, int] | None:
+        with suppress(FileNotFoundError):
+            found = os.stat(self._paths.in_state(LEDGER))
+            return found.st_ino, found.st_mtime_ns
+        return None
+
+    def _lay(self, wanted: dict[trims.Place, str]) -> bool:
+        """False if that has to wait for the next round."""
+        stale = [place for place in trims.places() if place not in wanted]
+        due = {p: line for p, line in wanted.items() if trims.lines(p[0]).get(p[1]) != line}
+        if not (stale or due):
+            return True
+        try:
+            with ledger.lock(self._paths, deadline=ROUND / 4):
+                if self._stamp() != self._read_at:
+                    return False
+                trims.lift(stale)
+                for (file, device), line in due.items():
+                    # A guest can stop, or a disk go, at any moment.
+                    with suppress(FileNotFoundError):
+                        if kernel.exists(f"/sys/dev/block/{device}"):
+                            trims.lay(file, device, line)
+        except Refused:
+            return False
+        return True
+
+    def _report(self, disks: dict[str, Any]) -> None:
+        if disks:
+            files.write_record(kernel.path(terms.REPORT), terms.REPORT_VERSION, {"disks": disks})
+        else:
+            files.remove(kernel.path(terms.REPORT))
+        self._reported = disks
+
+
+def lift_all(paths: Paths) -> None:
+    files.remove(kernel.path(terms.REPORT))
+    if trims.places():
+        with ledger.lock(paths):
+            trims.lift(trims.places())
