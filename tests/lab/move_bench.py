@@ -10,6 +10,7 @@ from tests.lab import moving
 from tests.lab.moving import Traveller
 
 SIZE = 1280  # MiB.
+SLOW_LINK = "200mbit"
 # The peak of each of our processes that is alive, every two seconds.
 PEAKS = """
 set +e
@@ -50,6 +51,20 @@ def bench(lab, hosts):
     print(f"bytes beside virsh: {ours['bytes'] / peer['bytes']:.2f}")
     print(f"bytes beside --via: {ours['bytes'] / via['bytes']:.2f}")
     print(f"memory at ten times the disk: {ours['peak'] / small['peak']:.2f}")
+    on_a_slow_link(hosts)
+
+
+def on_a_slow_link(hosts):
+    """The link is then the bottleneck, as between real hosts, and not the emulated CPU."""
+    shape = ["tc", "qdisc", "add", "dev", "eth1", "root", "tbf", "rate", SLOW_LINK]
+    hosts[0].run([*shape, "burst", "1m", "latency", "100ms"])
+    try:
+        peer = _run(hosts, f"virsh at {SLOW_LINK}/s", SIZE, _with_virsh, plain=True)
+        ours = _run(hosts, f"vm-iopolicy at {SLOW_LINK}/s", SIZE, _with_ours)
+    finally:
+        hosts[0].run(["tc", "qdisc", "del", "dev", "eth1", "root"])
+    print(f"time beside virsh: {ours['seconds'] / peer['seconds']:.2f}")
+    print(f"downtime beside virsh: {ours['downtime'] / peer['downtime']:.2f}")
 
 
 def _run(hosts, label, size, migrate, plain=False):
