@@ -22,7 +22,7 @@ SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests t
 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \
-	bench bench-native bench-xen bench-migration clean need-test need-lab
+	bench bench-native bench-xen bench-migration bench-qos bench-tuning clean need-test need-lab
 
 deb:
 	@$(NEED) $(BUILD_PACKAGES)
@@ -65,7 +65,7 @@ test-lab: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab --release 13
 	$(LAB_PYTHON) -m pytest tests/lab --release 12
 
-bench: bench-native bench-xen bench-migration
+bench: bench-qos bench-tuning bench-native bench-xen bench-migration
 
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
@@ -76,6 +76,15 @@ bench-xen: need-lab deb
 
 bench-migration: need-lab deb
 	$(LAB_PYTHON) -m tests.lab bench --cluster
+
+bench-qos: need-lab deb
+	@$(NEED) python3-matplotlib
+	$(LAB_PYTHON) -m tests.lab qos
+	$(LAB_PYTHON) -m tests.lab qos --xen
+
+# `make bench-tuning VG=vg0` uses this machine's own libvirt, and scratch volumes in that group.
+bench-tuning: need-lab deb
+	$(LAB_PYTHON) -m tests.lab tuning $(if $(VG),--here '$(VG)')
 
 clean:
 	rm -rf build

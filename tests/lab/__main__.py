@@ -7,7 +7,18 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.lab import bootstrap, cluster, move_bench, moving, process, product, workspace, xen_bench
+from tests.lab import (
+    bootstrap,
+    cluster,
+    move_bench,
+    moving,
+    process,
+    product,
+    qos_bench,
+    tuning_bench,
+    workspace,
+    xen_bench,
+)
 from tests.lab.demo import demo
 from tests.lab.errors import LabError
 from tests.lab.hardware import NUMBERS
@@ -52,6 +63,30 @@ def bench(lab: Lab, options: argparse.Namespace) -> None:
         xen_bench.bench(host)
     else:
         overhead(lab)
+
+
+def qos(lab: Lab, options: argparse.Namespace) -> None:
+    """Measure shares, latency, tenants, minimums and density, beside an unmanaged host."""
+    host = (
+        lab.kept_host(options.xen)
+        if options.kept
+        else (lab.xen_host if options.xen else lab.host)()
+    )
+    host.reset()
+    if not host.installed():
+        host.install()
+    qos_bench.bench(host, options.only or list(qos_bench.SECTIONS))
+
+
+def tuning(lab: Lab, options: argparse.Namespace) -> None:
+    """Measure the published KVM tuning, one setting at a time."""
+    if options.here:
+        tuning_bench.here(lab.release, options.here)
+    else:
+        host = lab.kept_host(False) if options.kept else lab.host()
+        if not host.installed():
+            host.install()
+        tuning_bench.in_lab(host)
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
@@ -114,13 +149,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     actions = {"image": build_image, "shell": shell, "demo": run_demo, "up": up}
     actions |= {"ssh": ssh, "install": install, "down": down, "bench": bench}
+    actions |= {"qos": qos, "tuning": tuning}
     for name, action in actions.items():
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
         command.add_argument(
             "--release", type=int, choices=bootstrap.SUITES, default=argparse.SUPPRESS
         )
-        if action is not run_demo:
+        if action not in (run_demo, tuning):
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
         if action in (up, ssh, install, down, bench):
             command.add_argument(
@@ -128,7 +164,13 @@ def _parser() -> argparse.ArgumentParser:
             )
         if action in (ssh, install):
             command.add_argument("--host", type=int, choices=NUMBERS, help="one host of a cluster")
-        if action in (shell, up):
+        if action in (qos, tuning):
+            command.add_argument("--kept", action="store_true", help="on the host from `up`")
+        if action is qos:
+            command.add_argument("--only", action="append", choices=qos_bench.SECTIONS)
+        elif action is tuning:
+            command.add_argument("--here", metavar="VG", help="on this machine's own libvirt")
+        elif action in (shell, up):
             for key in HARDWARE:
                 command.add_argument(f"--{key.replace('_', '-')}", type=int, metavar="N")
         elif action is ssh:

@@ -11,6 +11,7 @@ WORKLOADS = {
     "idle": 0,
     "randread": 16,
     "randwrite": 16,
+    "randmixed": 16,
     "read": 2,
     "write": 2,
     "journal": 1,
@@ -26,6 +27,8 @@ class Counters:
     errors: int = 0
     # Of a journal's writes, each with its flush, since the workload was last started.
     longest_ms: int = 0
+    # Of a workload with one request in flight, since it was last started.
+    p99_ms: int = 0
 
     @property
     def flushed(self) -> int:

@@ -18,7 +18,7 @@ PACKAGES = [
     *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
     *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
-    *("qemu-system-x86", "qemu-utils"),
+    *("qemu-system-x86", "qemu-utils", "xfsprogs"),
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
     *MIGRATION_PACKAGES,
 ]

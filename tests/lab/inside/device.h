@@ -2,6 +2,8 @@
 #pragma once
 #include <sys/types.h>
 
+enum { SLOWEST_MS = 8191 };
+
 struct device {
 	char name[16];
 	pid_t worker;
@@ -9,4 +11,6 @@ struct device {
 	_Atomic unsigned long requests, bytes, errors, longest_ms;
 	/* The journal's last write, which outlasts other workloads. */
 	unsigned long journalled;
+	/* How many requests took each number of milliseconds, in a workload of depth 1. */
+	unsigned took[SLOWEST_MS + 1];
 };

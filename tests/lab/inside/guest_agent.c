@@ -7,7 +7,7 @@
  *     TAG reboot
  *
  * and answers each with "TAG BOOT UPTIME_MS" and, for each device,
- * DEVICE:REQUESTS:BYTES:ERRORS:LONGEST_MS.
+ * DEVICE:REQUESTS:BYTES:ERRORS:LONGEST_MS:P99_MS.
  * Each argument DEVICE:WORKLOAD:DEPTH:FLOWS starts a workload at boot.
  */
 #define _GNU_SOURCE
@@ -23,6 +23,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
+#include <sys/param.h>
 #include <sys/reboot.h>
 #include <sys/stat.h>
 #include <termios.h>
@@ -100,11 +101,13 @@ static char *contiguous_buffer(void)
 static void use_disk(struct device *device, const char *workload, int depth)
 {
 	int disk, scattered = !strncmp(workload, "rand", 4), writing = !!strstr(workload, "write");
+	int mixed = !!strstr(workload, "mixed");
 	long size = scattered ? SMALL : LARGE, blocks, next = 0, free_slots = depth;
 	char *buffer = scattered ? aligned_alloc(SMALL, SMALL) : contiguous_buffer();
 	struct io_event events[MAX_DEPTH];
 	struct iocb requests[MAX_DEPTH], *batch[MAX_DEPTH];
 	aio_context_t context = 0;
+	unsigned long sent = 0;
 
 	disk = wait_for_disk(device->name);
 	blocks = lseek(disk, 0, SEEK_END) / size;
@@ -113,7 +116,10 @@ static void use_disk(struct device *device, const char *workload, int depth)
 	for (;;) {
 		struct timespec patience = { .tv_sec = 1 };
 
+		if (free_slots > 0)
+			sent = milliseconds();
 		for (long i = 0; i < free_slots; i++) {
+			writing ^= mixed;
 			requests[i] = (struct iocb){
 				.aio_lio_opcode = writing ? IOCB_CMD_PWRITE : IOCB_CMD_PREAD,
 				.aio_fildes = disk,
@@ -136,6 +142,8 @@ static void use_disk(struct device *device, const char *workload, int depth)
 			}
 			device->requests++;
 			device->bytes += size;
+			if (depth == 1)
+				device->took[MIN(milliseconds() - sent, SLOWEST_MS)]++;
 		}
 	}
 }
@@ -239,6 +247,7 @@ static void work(const char *name, const char *workload, int depth, int flows)
 	pid_t worker;
 
 	end_worker(device);
+	memset(device->took, 0, sizeof device->took);
 	if ((device->journalling = !strcmp(workload, "journal"))) {
 		device->requests = device->journalled;
 		device->longest_ms = 0;
@@ -264,11 +273,25 @@ static void work(const char *name, const char *workload, int depth, int flows)
 	_exit(1);
 }
 
+/* Rounded up. */
+static int percentile_99(const struct device *device)
+{
+	unsigned long all = 0, slower = 0;
+	int ms = SLOWEST_MS;
+
+	for (int i = 0; i <= SLOWEST_MS; i++)
+		all += device->took[i];
+	while (ms > 0 && (slower += device->took[ms]) * 100 <= all)
+		ms--;
+	return all ? ms + 1 : 0;
+}
+
 static void answer(const char *tag, long boot)
 {
 	printf("%s %ld %lu", tag, boot, milliseconds());
 	for (struct device *d = devices; d < devices + MAX_DEVICES && *d->name; d++)
-		printf(" %s:%lu:%lu:%lu:%lu", d->name, d->requests, d->bytes, d->errors, d->longest_ms);
+		printf(" %s:%lu:%lu:%lu:%lu:%d", d->name, d->requests, d->bytes, d->errors,
+		       d->longest_ms, percentile_99(d));
 	printf("\n");
 	fflush(stdout);
 }
