@@ -118,6 +118,27 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     assert moving.on_each(cluster, moving.traces) == [[], []]
 
 
+def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
+    source = cluster[0]
+    traveller = Traveller(cluster).start()
+    twin = source.guest("twin", disks=[moving.Disk("vda", traveller.paths["vda"])])
+    assert "also a disk of twin" in cli(source, "migrate", "mover", "host2", expect=1).stderr
+    twin.virsh("undefine")
+    script = """
+        vm-iopolicy migrate --json mover host2 >/run/said &
+        until grep -qs '"handover"' /run/vm-iopolicy/events/mover; do sleep 0.3; done
+        lvcreate --snapshot --size=8m --name=late lab/vm-mover >&2
+        wait $!; cat /run/said
+    """
+    (result,) = json.loads(source.run(f"rm -f /run/vm-iopolicy/events/*; {script}").stdout)[
+        "migrations"
+    ]
+    assert result["outcome"] == "moved"
+    assert {"late", result["kept"][0].removeprefix("lab/")} <= set(moving.holdings(source))
+    traveller.guest.host = cluster[1]
+    traveller.check()
+
+
 def test_an_unknown_host_key_is_refused(cluster):
     source = cluster[0]
     Traveller(cluster)

@@ -8,3 +8,7 @@ def spell_size(size: float) -> str:
         if size >= 1 << shift:
             return f"{size / (1 << shift):.1f}".removesuffix(".0") + f" {unit}"
     return f"{size / 1024:.0f} KiB"
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

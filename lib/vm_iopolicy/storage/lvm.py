@@ -13,7 +13,7 @@ from typing import NamedTuple
 from vm_iopolicy import files
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.storage import MIB
+from vm_iopolicy.storage import MIB, round_up
 from vm_iopolicy.storage.layout import Layout
 
 # Ahead of the first extent. It is a whole chunk of a thin pool, so the extents stay aligned.
@@ -62,7 +62,7 @@ class Group(NamedTuple):
     devices: list[str]
 
     def rounded(self, size: int) -> int:
-        return -(-size // self.extent) * self.extent
+        return round_up(size, self.extent)
 
 
 class Lvm:

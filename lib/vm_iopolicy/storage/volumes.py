@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import kernel
-from vm_iopolicy.storage import MIB, lvm, mapper, spell_size
+from vm_iopolicy.storage import MIB, lvm, mapper, round_up, spell_size
 from vm_iopolicy.storage.lvm import HOST, Volume
 
 PREFIX = "vm-"
@@ -178,7 +178,7 @@ def create(
             inner(outer).label(outer.path)
             extent = f"--physicalextentsize={where.extent or EXTENT}b"
             inner(outer).run("vgcreate", "--setautoactivation=n", extent, outer.name, outer.path)
-        size = _rounded(size, inner(outer).groups()[outer.name].extent)
+        size = round_up(size, inner(outer).groups()[outer.name].extent)
         inner(outer).create(outer.name, name, "--type=linear", f"--size={size}b", *ahead)
         inner(outer).flush()
     except BaseException as error:
@@ -200,7 +200,7 @@ def disk(outer: Volume, name: str) -> Volume:
 def grow(outer: Volume, volume: Volume, size: int) -> Volume:
     if size < volume.size:
         raise Refused(f"{volume.path} has {spell_size(volume.size)}, and volumes never shrink")
-    size = _rounded(size, inner(outer).groups()[outer.name].extent)
+    size = round_up(size, inner(outer).groups()[outer.name].extent)
     if size > volume.size:
         _make_room(outer, size - volume.size)
         inner(outer).run("lvextend", f"--size={size}b", volume.title)
@@ -274,8 +274,8 @@ def _create_outer(
     beside = {each.name: each for each in volumes if each.group == group.name}
     if name in beside:
         raise Refused(f"{group.name}/{name} exists, and is not a two-tier volume")
-    size = group.rounded(outer_size(_rounded(size, where.extent or EXTENT)))
-    pool_size = _rounded(max(size, outer_size(room)), THIN_CHUNK)
+    size = group.rounded(outer_size(round_up(size, where.extent or EXTENT)))
+    pool_size = round_up(max(size, outer_size(room)), THIN_CHUNK)
     if where.pool not in beside:
         _check_space(group, pool_size if where.pool else size)
     if not where.pool:
@@ -292,7 +292,7 @@ def _create_outer(
 def _make_room(outer: Volume, more: int) -> None:
     layout = inner(outer).layout(outer.name)
     group = HOST.groups()[outer.group]
-    size = group.rounded(outer_size(layout.used + _rounded(more, layout.extent)))
+    size = group.rounded(outer_size(layout.used + round_up(more, layout.extent)))
     if size > outer.size:
         if not outer.pool:
             _check_space(group, size - outer.size)
@@ -311,7 +311,3 @@ def _check_space(group: lvm.Group, size: int) -> None:
 def _remove_outer(outer: Volume) -> None:
     mapper.remove(mapper.of_group(outer.name))
     HOST.run("lvremove", "--yes", outer.title)
-
-
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
