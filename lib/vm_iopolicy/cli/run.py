@@ -22,15 +22,20 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--group", required=True, metavar="NAME", help="one in groups.d")
     parser.add_argument("--user", help="a name or a number; default: root")
-    parser.add_argument("command", nargs="+", metavar="COMMAND", help="put -- before it")
+    # Whatever follows is the command's, even if it looks like one of our flags.
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.set_defaults(usage_error=parser.error)
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        args.usage_error("name a command after --")
     policies = store.load(paths)
     if args.group not in (groups := sorted(policies.compiled["groups"])):
         known = f"there are: {', '.join(groups)}" if groups else "vm-iopolicy check shows any error"
         raise Refused(f"groups.d has no valid group {args.group!r}", known)
-    user = _user(args.user) if args.user else None
+    user = None if args.user is None else _user(args.user)
     if os.geteuid():
         raise Refused("run needs root", "run it with sudo, and name the job's user with --user")
     jobs.join(args.group, f"A job in the I/O group {args.group}")
@@ -41,9 +46,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if user:
         _become(user)
     try:
-        _execute(args.command)
+        _execute(command)
     except OSError as error:
-        warn(f"{args.command[0]}: {error.strerror}")
+        warn(f"{command[0]}: {error.strerror}")
         return NOT_FOUND if isinstance(error, FileNotFoundError) else NOT_EXECUTABLE
 
 

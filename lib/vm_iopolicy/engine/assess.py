@@ -79,7 +79,7 @@ def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
             return Finding(key, wanted, UNENFORCEABLE, why, shown)
         if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
             return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
-    if state == ENFORCED and (why := terms.shortfall(key, wants)):
+    if state == ENFORCED and (why := terms.shortfall(ledger.holdings, key, wants)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
     return Finding(key, wanted, state, reason, shown)
 

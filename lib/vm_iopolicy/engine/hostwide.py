@@ -9,7 +9,7 @@ from vm_iopolicy.engine.controls import BFQ, Host, HostSetting
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.transaction import Change, log_changes
-from vm_iopolicy.host import cgroups, disks, jobs, weights
+from vm_iopolicy.host import cgroups, disks, jobs, queues, weights
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Want
 from vm_iopolicy.paths import Paths
@@ -31,7 +31,7 @@ def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     for group in groups_with_jobs(policies):
-        found += [(group, setting) for setting in _group(group, policies, host)]
+        found += [(group, setting) for setting in _group(group, policies, host, paths)]
     return found
 
 
@@ -74,14 +74,19 @@ def _latency(disk: Disk, latency: int, host: Host) -> HostSetting:
     return setting._replace(wants=control.wants, reason=sharing.how(disk, control))
 
 
-def _group(name: str, policies: PolicySet, host: Host) -> list[HostSetting]:
+def _group(name: str, policies: PolicySet, host: Host, paths: Paths) -> list[HostSetting]:
     """Nothing tells which disks a job will use, so it is every one that can be controlled."""
     io, cgroup, every = policies.group(name), cgroups.slice_of(name), disks.physical()
     weight = io.get("weight", weights.DEFAULT)
     if not cgroups.has_io():
         return [HostSetting("io.weight", str(weight), (), UNENFORCEABLE, totals.NO_CONTROLLER)]
     controls = {disk: each for disk in every if (each := host.control(disk)).controller}
-    counted = Want(jobs.Accounting(cgroup), True)
+    # iocost would end the ranking by class that running guests have.
+    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, paths)]
+    controls = {disk: each for disk, each in controls.items() if disk not in ranked}
+    obstacles = [f"{disk.name} is left to its guests' classes; use ionice" for disk in ranked]
+    obstacles += [] if controls or ranked else [NO_DISK]
+    counted = jobs.accounted(name)
     value = weights.value_of(weight, [disk.number for disk in host.on_bfq()])
     mechanism = [want for control in controls.values() for want in control.wants]
     means = ", ".join(sharing.how(disk, control) for disk, control in controls.items())
@@ -89,12 +94,17 @@ def _group(name: str, policies: PolicySet, host: Host) -> list[HostSetting]:
         HostSetting(
             "io.weight",
             str(weight),
-            [counted, *mechanism, Want(weights.of(cgroup), value)],
-            ENFORCED if controls else UNENFORCEABLE,
-            means or NO_DISK,
+            [*counted, *mechanism, Want(weights.of(cgroup), value)],
+            UNENFORCEABLE if obstacles else ENFORCED,
+            "; ".join(obstacles) or means,
         )
     ]
     if rates := tiers.rates(io.get("limit", {}), None):
-        held = [counted, *totals.wants(name, cgroup, rates, every)]
-        found.append(HostSetting("io.limit", spelling.limit(rates), held))
+        held = [*counted, *totals.wants(name, cgroup, rates, every)]
+        found.append(totals.qualified(HostSetting("io.limit", spelling.limit(rates), held), rates))
     return found
+
+
+def _is_ranked_by_class(disk: Disk, host: Host, paths: Paths) -> bool:
+    wishes = ledger.Ledger(paths).holdings.get(queues.Scheduler.of(disk).key, {}).get("wants", {})
+    return queues.DEADLINE in wishes.values() and not host.shares_by_weight(disk)

@@ -15,7 +15,7 @@ from vm_iopolicy.policy import spelling, tiers
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
 
-# Of a disk's model. The rest keeps the host, and guests with no minimum, alive.
+# Of a disk's model, or a group's limit. The rest keeps the host, and guests with no minimum, alive.
 PROMISABLE = 0.9
 NO_SERVICE = "vm-iopolicy.service is not running, and only it keeps minimums"
 
@@ -47,7 +47,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
     if limits := [n for key, n in tiers.ceilings(policy.group_limit).items() if "iops" in key]:
         group = policy.settings["group"]
         knob = terms.Promise(f"the group {group}", cgroups.slice_of(group))
-        wants.append(Want(knob, promise | {"of": min(limits)}))
+        wants.append(Want(knob, promise | {"of": int(PROMISABLE * min(limits))}))
     if guest.process and not guest.scope:
         obstacles.append(sharing.NO_SCOPE)
     if not terms.is_governed():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from vm_iopolicy.paths import RUN_DIR
 SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
 REPORT = f"{RUN_DIR}/governor.json"
 REPORT_VERSION = 1
+# The governor touches its report in each round that goes well. In seconds.
+LONGEST_SILENCE = 30
 
 
 class Term(Knob):
@@ -50,8 +54,8 @@ class Pace(Term):
 class Allowance(Term):
     """A limit on a cgroup, to be divided among those in it.
 
-    Value: the `limit`, a `member` (a cgroup, or None), that member's `devices` and `minimum`, and
-    the physical `disks` on which any other member is counted.
+    Value: the `limit`, a `member` (a cgroup, or None), that member's `devices`, and the
+    physical `disks` on which any other member is counted.
     """
 
     kind = "allowance"
@@ -77,9 +81,7 @@ def overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> str | None:
     for knob, value in wants:
         if not isinstance(knob, Promise):
             continue
-        # By name, since a Xen guest that reboots is two domains for a moment.
-        made = holdings.get(knob.key, {}).get("wants", {}).values()
-        others = {each["name"]: each["iops"] for each in made}
+        others = _promised(holdings, knob)
         if others.pop(value["name"], 0) >= value["iops"]:
             continue
         if sum(others.values()) + value["iops"] > value["of"]:
@@ -103,10 +105,14 @@ def report() -> dict[str, Any]:
     return disks
 
 
-def shortfall(key: str, wants: Sequence[Want]) -> str | None:
-    """Of a setting that is in place, and that the disk does not live up to."""
+def shortfall(holdings: dict[str, Any], key: str, wants: Sequence[Want]) -> str | None:
+    """Of a setting that is in place, and that is not being kept all the same."""
     for knob, value in wants:
+        if isinstance(knob, Promise | Allowance) and (why := _trouble()):
+            return why
         if isinstance(knob, Promise):
+            if (total := sum(_promised(holdings, knob).values())) > value["of"]:
+                return f"unmet: {knob.address[0]} now has {value['of']} iops for {total} promised"
             seen = report().get(knob.address[1], {})
             if (possible := seen.get("unmet", {}).get(value["cgroup"])) is not None:
                 speed = f"{knob.address[0]} runs at {seen['rate']}% of its model"
@@ -115,3 +121,19 @@ def shortfall(key: str, wants: Sequence[Want]) -> str | None:
             if latency := report().get(knob.address[1], {}).get("latency"):
                 return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
     return None
+
+
+def _promised(holdings: dict[str, Any], knob: Knob) -> dict[str, int]:
+    """By name, since a Xen guest that reboots is two domains for a moment."""
+    made = holdings.get(knob.key, {}).get("wants", {}).values()
+    return {each["name"]: each["iops"] for each in made}
+
+
+def _trouble() -> str | None:
+    try:
+        silence = time.time() - os.path.getmtime(kernel.path(REPORT))
+    except FileNotFoundError:
+        return None
+    if silence < LONGEST_SILENCE or not is_governed():
+        return None
+    return f"the governor has done nothing for {silence:.0f} s; see: journalctl -u vm-iopolicy"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import promises, sharing, terms
+from vm_iopolicy.engine import sharing, terms
 from vm_iopolicy.engine.controls import HostSetting, physical_disks
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.guest import Guest, GuestDisk
@@ -80,15 +80,15 @@ def wants(
     rates: dict[str, int],
     beneath: Sequence[Disk],
     member: Guest | None = None,
-    minimum: int = 0,
 ) -> list[Want]:
     paths = [disk.path for disk in counted(member.disks) if disk.path] if member else []
-    tops = {top.number for path in paths if (top := disks.locate(path).device)}
+    stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
+    # A request is counted on every device that it passes.
+    is_nested = any(top in under for top in stacks for at, under in stacks.items() if at != top)
     allowance = {
         "limit": for_kernel(rates),
         "member": member and member.scope,
-        "devices": sorted(tops),
-        "minimum": minimum,
+        "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
         "disks": [disk.number for disk in beneath],
     }
     held = [limit_want(cgroup, disk, io_max(rates)) for disk in beneath]
@@ -100,7 +100,7 @@ def of_group(guest: Guest, policy: Policy) -> list[HostSetting]:
         return []
     group, rates = policy.settings["group"], tiers.rates(policy.group_limit, None)
     joined = sharing.slice_of(guest, group)
-    found = _setting("group.limit", group, joined, rates, guest, promises.iops_of(policy))
+    found = _setting("group.limit", group, joined, rates, guest)
     if guest.process and not joined and found.state == ENFORCED:
         found = found._replace(state=PENDING, reason=sharing.NOT_JOINED)
     return [found]
@@ -121,7 +121,7 @@ def of_domain(guest: Guest, policy: Policy) -> list[HostSetting]:
 
 
 def _setting(
-    key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest, minimum: int = 0
+    key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest
 ) -> HostSetting:
     setting = HostSetting(key, spelling.limit(rates))
     if not rates:
@@ -130,18 +130,23 @@ def _setting(
         return setting._replace(state=UNENFORCEABLE, reason=NO_CONTROLLER)
     beneath, obstacles = physical_disks(guest)
     if cgroup:
-        setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest, minimum))
+        setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest))
     if guest.process and not guest.scope:
         obstacles.append(sharing.NO_SCOPE)
-    if min(rates.values()) < cgroups.LOWEST_LIMIT:
-        obstacles.append(TOO_LOW)
     if obstacles:
         return setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
     if not beneath:
         return setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")
-    caveats = [] if terms.is_governed() else [UNGOVERNED]
-    if "request_size" in rates:
-        caveats.append(AS_BANDWIDTH)
     if cached := [disk.name for disk in counted(guest.disks) if not disk.direct]:
-        caveats.append(f"for {', '.join(cached)} it counts what leaves the host's page cache")
-    return setting._replace(reason="; ".join(caveats))
+        why = f"for {', '.join(cached)} it counts what leaves the host's page cache"
+        setting = setting._replace(reason=why)
+    return qualified(setting, rates)
+
+
+def qualified(setting: HostSetting, rates: dict[str, int]) -> HostSetting:
+    """With what the kernel makes of these rates."""
+    if min(rates.values()) < cgroups.LOWEST_LIMIT:
+        return setting._replace(state=UNENFORCEABLE, reason=TOO_LOW)
+    caveats = [] if terms.is_governed() else [UNGOVERNED]
+    caveats += [AS_BANDWIDTH] if "request_size" in rates else []
+    return setting._replace(reason="; ".join(filter(None, [*caveats, setting.reason])))

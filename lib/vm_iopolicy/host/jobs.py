@@ -7,52 +7,55 @@ import time
 
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups, commands, kernel
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.knob import Knob, Value, Want
 
 SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
+OWN = "vm-iopolicy-run-"
+UNITS = (".service", ".scope")
 PATIENCE = 60.0
 
 
 class Accounting(Knob):
-    """Address: a slice. Without a guest in it, nothing else gives it the io controller."""
+    """Address: a unit's cgroup. Without it the unit, and even its slice, may have no io files."""
 
     kind = "io-accounting"
+    fleeting = True
     lingers = True
 
     def describe(self) -> str:
-        return f"the io controller of {self._unit}"
+        return f"the I/O accounting of {self._unit}"
 
     def exists(self) -> bool:
         return kernel.exists(cgroups.TOP + self.address[0])
 
-    def read(self) -> bool:
-        return kernel.exists(f"{cgroups.TOP}{self.address[0]}/io.max")
+    def read(self) -> str:
+        show = ("systemctl", "show", "--value", "--property=IOAccounting")
+        return commands.run(*show, "--", self._unit).strip()
 
     def write(self, value: Value) -> None:
-        setting = f"IOAccounting={self.spell(value)}"
+        setting = f"IOAccounting={value}"
         commands.run("systemctl", "set-property", "--runtime", "--", self._unit, setting)
-
-    def holds(self, found: Value, wanted: Value) -> bool:
-        """Other units may need the controller, so its absence cannot be insisted on."""
-        return bool(found or not wanted)
-
-    def spell(self, value: Value) -> str:
-        return "on" if value else "off"
 
     @property
     def _unit(self) -> str:
-        return self.address[0].rpartition("/")[2]
+        """systemd puts _ before a name that could be one of the kernel's files."""
+        return self.address[0].rpartition("/")[2].removeprefix("_")
+
+
+def accounted(group: str) -> list[Want]:
+    units = (name for name in of_group(group) if not name.startswith(OWN))
+    return [Want(Accounting(f"{cgroups.slice_of(group)}/{name}"), "yes") for name in units]
 
 
 def of_group(group: str) -> list[str]:
     """The units in its slice that are no guests."""
     names = (each.rpartition("/")[2] for each in cgroups.children(cgroups.slice_of(group)))
-    return [name for name in names if not name.startswith(("machine-qemu", "xen-"))]
+    return [name for name in names if name.endswith(UNITS) and not name.startswith("machine-qemu")]
 
 
 def join(group: str, description: str) -> None:
     """Moves this process into a new scope in the group's slice."""
-    parent, scope = cgroups.slice_of(group), f"vm-iopolicy-run-{os.urandom(6).hex()}.scope"
+    parent, scope = cgroups.slice_of(group), f"{OWN}{os.urandom(6).hex()}.scope"
     properties = [
         ("Description", "s", description),
         ("Slice", "s", parent.rpartition("/")[2]),

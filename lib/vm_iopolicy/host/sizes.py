@@ -33,8 +33,6 @@ def _of_raw(path: str) -> int | None:
 def _of_qcow(path: str) -> int | None:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        # QEMU may have grown the image past the page cache.
-        os.posix_fadvise(descriptor, 0, 1 << 16, os.POSIX_FADV_DONTNEED)
         header = os.pread(descriptor, 32, 0)
     finally:
         os.close(descriptor)

@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from vm_iopolicy.engine import assess, controls, notes
+from vm_iopolicy.engine import controls, notes
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe, fitness, portrait
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.phases import host_settings
 from vm_iopolicy.hypervisors.libvirt.xmltree import child, children
 from vm_iopolicy.hypervisors.mover import (
     IN_TRANSIT,
@@ -175,10 +176,11 @@ class QemuMover:
 
     def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
         host = store.load(self._paths).host
-        seen = describe.guest_of(portrait.definitions(guest)[0], running=False)
+        definition = portrait.definitions(guest)[0]
+        seen = describe.guest_of(definition, running=False)
         disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
-        settings = assess.assess(
-            seen._replace(disks=disks), policy, controls.Host(host, self._paths)
+        settings = host_settings(
+            definition, seen._replace(disks=disks), policy, controls.Host(host, self._paths)
         )
         return [setting.expectation() for setting in settings]
 

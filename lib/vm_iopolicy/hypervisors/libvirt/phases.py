@@ -137,6 +137,8 @@ class Call:
         findings = [setting.expectation() for setting in settings]
         for setting in revision.wishes.settings:
             found = {slot: definition.get(slot) for slot in setting.slots}
+            if setting.follows_size and all(found.values()):
+                continue
             finding = render.judge(setting, found, running=True)
             if finding.state in (PENDING, DRIFTED):
                 why = f"the definition has {finding.found}, not {finding.wanted}"

@@ -114,7 +114,7 @@ def is_live(slot: str) -> bool:
 
 def judge(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
     """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
-    key, wanted, slots, state, reason = setting
+    key, wanted, slots, state, reason, _ = setting
     if not slots:
         return Finding(key, wanted, state, reason)
     wrong = [slot for slot, value in slots.items() if found[slot] != value]

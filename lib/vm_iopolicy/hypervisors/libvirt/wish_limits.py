@@ -44,7 +44,8 @@ def wish_limits(base: Definition, policy: Policy, wishes: Wishes) -> None:
         shared = iotune | {"group_name": GROUP} if iotune else None
         for name in _named(io, iotune):
             slots = {f"disk/{disk.name}/iotune": shared for disk in together}
-            wishes.want(f"io.{name}", spell_limit(iotune, name == "burst"), slots)
+            wanted = spell_limit(iotune, name == "burst")
+            wishes.limit(f"io.{name}", wanted, slots, "per_gib" in io["limit"])
 
 
 def holds_total(definition: Definition, policy: Policy) -> bool:
@@ -98,7 +99,7 @@ def _own(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wish
         if obstacle:
             wishes.forgo(key, wanted, UNENFORCEABLE, obstacle)
         else:
-            wishes.want(key, wanted, {slot: iotune or None})
+            wishes.limit(key, wanted, {slot: iotune or None}, "per_gib" in settings["limit"])
 
 
 def _named(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:

@@ -16,6 +16,7 @@ class Setting(NamedTuple):
     slots: dict[str, Value]
     state: str = ENFORCED  # How it stands once the slots hold.
     reason: str = ""
+    follows_size: bool = False  # A definition lags when a disk is resized, until the guest runs.
 
 
 class Wishes:
@@ -27,6 +28,9 @@ class Wishes:
 
     def want(self, key: str, wanted: str, slots: dict[str, Value], reason: str = "") -> None:
         self.settings.append(Setting(key, wanted, slots, ENFORCED, reason))
+
+    def limit(self, key: str, wanted: str, slots: dict[str, Value], follows_size: bool) -> None:
+        self.settings.append(Setting(key, wanted, slots, follows_size=follows_size))
 
     def forgo(self, key: str, wanted: str, state: str, reason: str) -> None:
         self.settings.append(Setting(key, wanted, {}, state, reason))

@@ -51,7 +51,9 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
 def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
     demands.check()
-    if promises := [want for want in demands.wants() if isinstance(want.knob, terms.Promise)]:
+    promises = [want for want in demands.wants() if isinstance(want.knob, terms.Promise)]
+    # With a disk connected it is a hot-plug, and the guest has started.
+    if promises and not any(disk.connected for disk in demands.machine.disks):
         terms.refuse_overdraft(Ledger(demands.paths).holdings, promises)
     if not demands.is_strict:
         return

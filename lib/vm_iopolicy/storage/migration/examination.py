@@ -70,6 +70,8 @@ def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, An
         reasons += mover.objections(guest, policy)
     with reasons.gathering():
         expected = mover.expectations(guest, policy, device) if policy and device else []
+        # The device stands in for disks that are not there yet, and says nothing of their size.
+        expected = [each for each in expected if not each.key.endswith(".per_gib")]
         short = [each.describe() for each in expected if each.state == UNENFORCEABLE]
         if policy and policy.settings.get("strict"):
             reasons += [f"the policy is strict, and {each}" for each in short]
