@@ -9,8 +9,11 @@ from vm_iopolicy.governor.division import Claim, level
 from vm_iopolicy.host.weights import HIGHEST
 
 MARGIN = 1.02
-# At each level of the tree, those with no minimum keep the rest.
-MOST = 0.95
+# At each level of the tree, those with no minimum keep the rest. What a disk can promise,
+# with the margin, has to fit through three levels.
+MOST = 0.975
+# The most that rounding up may add to the weights at one level, as a part of their sum.
+ROUNDING = 0.005
 
 
 class Node(NamedTuple):
@@ -41,12 +44,19 @@ def plan(node: Node, share: float = 1) -> Boosts:
     scale = min(1, node.most * share / sum(needs)) if any(needs) else 1
     claims = [Claim(c.weight, floor=scale * n) for c, n in zip(node.children, needs, strict=True)]
     common = level(share, claims)
-    wanted = [claim.allowed(common) / common for claim in claims]
-    shrink = min(1, HIGHEST / max(wanted))
-    for child, claim, weight in zip(node.children, claims, wanted, strict=True):
-        if (whole := min(HIGHEST, math.ceil(weight * shrink - 1e-6))) != child.weight:
-            found.weights[child.cgroup] = max(1, whole)
+    weights = _whole([claim.allowed(common) / common for claim in claims])
+    for child, claim, weight in zip(node.children, claims, weights, strict=True):
+        if weight != child.weight:
+            found.weights[child.cgroup] = weight
         below = plan(child, claim.allowed(common))
         found.weights.update(below.weights)
         found.shares.update(below.shares)
     return found
+
+
+def _whole(weights: list[float]) -> list[int]:
+    """In the same proportions, and within the kernel's range."""
+    fractions = sum(abs(weight - round(weight)) > 1e-6 for weight in weights)
+    finer = max(1, math.ceil(fractions / ROUNDING / sum(weights)))
+    scale = min(finer, HIGHEST / max(weights))
+    return [max(1, math.ceil(weight * scale - 1e-6)) for weight in weights]

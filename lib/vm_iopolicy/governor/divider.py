@@ -11,14 +11,17 @@ import math
 from typing import NamedTuple
 
 from vm_iopolicy.governor.division import Claim, level
+from vm_iopolicy.host.cgroups import LOWEST_LIMIT
 
-FILLED = 0.85
-ROOM = 1.15
-TAKEN = 1.07
+# A cap is filled at the first part, and stays so at the second for some rounds.
+FILLED, NEARLY, ROUNDS_NEARLY = 0.96, 0.85, 3
+# Without the headroom, each count that comes out low would be given away for good.
+HEADROOM, ROOM, TAKEN = 1.03, 1.15, 1.07
 ROUNDS_BETWEEN_OFFERS = 6
+ONE = 0.5  # One request in a round, by which any count can be short.
 
 Flow = tuple[str, str]  # A device's number, and a field of io.max.
-Caps = dict[str, dict[Flow, float]]
+Caps = dict[str, dict[Flow, int]]
 
 
 class Member(NamedTuple):
@@ -35,44 +38,49 @@ class Divider:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self._caps: Caps = {}
-        self._offered: dict[str, float] = {}  # What each used when it was given room.
+        self._totals: dict[str, float] = {}
+        self._short: dict[str, int] = {}  # For how many rounds each has only nearly filled its cap.
+        self._offered: set[str] = set()
         self._next_offer = 0
 
     def divide(self, members: dict[str, Member]) -> Caps:
-        filled = {name: self._filled(name, member) for name, member in members.items()}
-        demands = self._demands(members, filled)
+        demands = self._demands(members)
         claims = {name: Claim(m.weight, demands[name], m.floor) for name, m in members.items()}
         common = level(self.limit, claims.values())
+        self._totals = {name: member.total for name, member in members.items()}
         self._caps = {}
         for name, member in members.items():
-            allowed = min(self.limit, claims[name].allowed(common))
-            flows = [
-                Claim(demand=math.inf if flow in filled[name] else used)
-                for flow, used in member.used.items()
-            ]
-            self._caps[name] = dict.fromkeys(member.used, min(allowed, level(allowed, flows)))
+            # Holding the busiest flow to its part holds the total, whether the rest follow or not.
+            part = max(member.used.values()) / member.total if member.total else 1
+            cap = round(part * min(self.limit, claims[name].allowed(common)))
+            self._caps[name] = dict.fromkeys(member.used, max(LOWEST_LIMIT, cap))
         return self._caps
 
-    def _filled(self, name: str, member: Member) -> set[Flow]:
-        caps = self._caps.get(name, {})
-        return {flow for flow, used in member.used.items() if used >= FILLED * caps.get(flow, 1e30)}
-
-    def _demands(
-        self, members: dict[str, Member], filled: dict[str, set[Flow]]
-    ) -> dict[str, float]:
-        is_full = sum(member.total for member in members.values()) >= FILLED * self.limit
-        # The kernel serves those that wait for the common limit in turns, so they lead together.
-        lead = max((member.total for member in members.values()), default=0)
-        offered, self._offered = self._offered, {}
-        self._next_offer -= 1
-        demands = {}
+    def _filled(self, members: dict[str, Member]) -> set[str]:
+        earlier, self._short = self._short, {}
         for name, member in members.items():
-            demands[name] = member.total
-            if filled[name] or member.total >= TAKEN * offered.get(name, math.inf):
-                demands[name] = math.inf
-            elif is_full and self._next_offer <= 0 and member.total >= FILLED * lead:
-                self._offered[name] = member.total
-                demands[name] *= ROOM
+            caps = self._caps.get(name, {})
+            fill = max(((member.used.get(f, 0) + ONE) / cap for f, cap in caps.items()), default=0)
+            if fill >= NEARLY:
+                self._short[name] = 0 if fill >= FILLED else earlier.get(name, ROUNDS_NEARLY) + 1
+        return {name for name, rounds in self._short.items() if rounds < ROUNDS_NEARLY}
+
+    def _demands(self, members: dict[str, Member]) -> dict[str, float]:
+        used = {name: member.total for name, member in members.items() if member.total}
+        growth = {name: n / (self._totals.get(name) or 1e-9) for name, n in used.items()}
+        hungry = self._filled(members) | {n for n in self._offered if growth.get(n, 0) >= TAKEN}
+        demands = {name: math.inf if name in hungry else used.get(name, 0) for name in members}
+        leaders = set()
+        if sum(used.values()) >= NEARLY * self.limit:
+            # Those that wait for the common limit are served in turns, so they lead together.
+            lead = NEARLY * max(used.values())
+            leaders = {name for name in used if used[name] + ONE >= lead} - hungry
+        self._next_offer -= 1
+        is_due = self._next_offer <= 0 or any(growth[name] >= ROOM for name in leaders)
+        self._offered = leaders if is_due else set()
+        for name in leaders:
+            # Caps are whole numbers, so the room has to be enough to move the others'.
+            demands[name] = ROOM * used[name] + len(used) / 2 if is_due else HEADROOM * used[name]
         if self._offered:
             self._next_offer = ROUNDS_BETWEEN_OFFERS
         return demands

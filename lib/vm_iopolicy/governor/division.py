@@ -21,6 +21,8 @@ def level(total: float, claims: Collection[Claim]) -> float:
     if sum(claim.demand for claim in claims) <= total:
         return math.inf
     low, high = 0.0, total / min(claim.weight for claim in claims)
+    # Floors that add up to the total may pass it by a rounding error.
+    total *= 1 + 1e-12
     for _ in range(60):
         middle = (low + high) / 2
         if sum(min(claim.demand, claim.allowed(middle)) for claim in claims) > total:

@@ -11,6 +11,8 @@ PAGE, SECTOR = 4096, 512
 COUNTED_AS = {"riops": "rios", "wiops": "wios", "rbps": "rbytes", "wbps": "wbytes"}
 # A cgroup still counts as using a disk for this many seconds after its last request.
 LINGER = 10
+# How far iocost's sum of charges can be off in one round.
+COARSE = 0.15
 
 Counters = dict[str, dict[str, float]]
 
@@ -38,21 +40,21 @@ class Gauges:
         return (cgroup, disk) in self._last_used
 
     def sample(self, disk: str, model: dict[str, int]) -> Sample | None:
-        """None in the first round."""
+        """None in the first round, and once the disk has gone."""
         if disk not in self._now:
             names = ("rios", "", "rsectors", "rms", "wios", "", "wsectors", "wms", "", "", "queued")
-            stat = map(float, kernel.read(f"/sys/dev/block/{disk}/stat").split())
+            stat = map(float, (kernel.read_optional(f"/sys/dev/block/{disk}/stat") or "").split())
             self._now[disk] = time.monotonic(), {disk: dict(zip(names, stat, strict=False))}
         charged = self._of_cgroup("", disk).get("cost.usage", 0) / 1e6
         if not (rates := self._rates(disk, disk)):
             return None
         requests = rates["rios"] + rates["wios"] or 1
-        # iocost's own figure is coarse, but only it knows which requests were sequential.
         least, most = (_cost(rates, model, pattern) for pattern in ("seq", "rand"))
         return Sample(
             at=self._now[disk][0],
-            delivered=min(max(charged, least), most),
+            delivered=delivered(charged, least, most),
             charged=charged,
+            load=most,
             depth=rates["queued"] / 1000,
             latency=(rates["rms"] + rates["wms"]) / 1000 / requests,
             size=(rates["rsectors"] + rates["wsectors"]) * SECTOR / requests,
@@ -72,6 +74,13 @@ class Gauges:
             name: max(0, count - earlier.get(name, 0)) / (now - then)
             for name, count in after.get(device, {}).items()
         }
+
+
+def delivered(charged: float, least: float, most: float) -> float:
+    """iocost's own figure is coarse, but only it knows which requests were sequential."""
+    if charged >= (1 - COARSE) * most:
+        return most
+    return least if charged <= (1 + COARSE) * least else charged
 
 
 def _cost(rates: dict[str, float], model: dict[str, int], pattern: str) -> float:

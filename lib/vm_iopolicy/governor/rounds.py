@@ -80,11 +80,9 @@ class Rounds:
     def _tree(self, cgroup: str, disk: str, owed: dict[str, float]) -> boosts.Node:
         """Those who are using the disk, down to the guests that have a minimum."""
         is_above = any(each.startswith(f"{cgroup}/") for each in owed)
-        children = [
-            self._tree(child, disk, owed)
-            for child in (cgroups.children(cgroup) if is_above else ())
-            if self._gauges.is_using(child, disk)
-        ]
+        # All are looked at, since a rate takes two readings.
+        below = [self._tree(c, disk, owed) for c in (cgroups.children(cgroup) if is_above else ())]
+        children = [child for child in below if self._gauges.is_using(child.cgroup, disk)]
         return boosts.Node(cgroup, weights.on_disk(cgroup, disk), owed.get(cgroup, 0), (*children,))
 
     def _divide(self, allowances: dict[str, list[dict[str, Any]]]) -> None:
@@ -97,8 +95,7 @@ class Rounds:
                 for member, flows in divider.divide(self._members(cgroup, wishes, key)).items():
                     for (device, field), cap in flows.items():
                         line = caps.setdefault((f"{cgroups.TOP}{member}/io.max", device), {})
-                        whole = max(cgroups.LOWEST_LIMIT, round(cap))
-                        line[field] = min(whole, line.get(field, whole))
+                        line[field] = min(cap, line.get(field, cap))
         self._hold(caps)
 
     def _hold(self, caps: dict[Place, dict[str, int]]) -> None:

@@ -6,8 +6,8 @@ is void once anyone else has written its line. Every change needs the ledger's l
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy import files
@@ -29,8 +29,11 @@ def lines(file: str) -> dict[str, str]:
 
 
 def beneath(file: str) -> dict[str, str]:
-    found = lines(file)
-    for device, trim in _load().get(file, {}).items():
+    found, trims = lines(file), _load().get(file, {})
+    # For a reader without the lock: a trim that was lifted meanwhile is no longer on record.
+    while (again := lines(file)) != found:
+        found, trims = again, _load().get(file, {})
+    for device, trim in trims.items():
         if found.get(device) in trim["written"]:
             found[device] = trim["beneath"]
     return {device: line for device, line in found.items() if line is not None}
@@ -51,21 +54,34 @@ def lay(file: str, device: str, line: str) -> None:
         "written": [found, line] if is_trimmed else [line],
     }
     _save(record)
-    kernel.write(file, f"{device} {line}")
+    _write(file, device, line)
 
 
 def lift(chosen: Iterable[Place]) -> None:
-    record = _load()
+    """One that the kernel refuses stays on record, and is raised after the rest are lifted."""
+    record, refusals = _load(), []
     for file, device in chosen:
-        trim = record.get(file, {}).pop(device, None)
-        if not trim:
+        if not (trim := record.get(file, {}).get(device)):
             continue
-        if lines(file).get(device) in trim["written"]:
-            # The cgroup or the disk can go at any moment.
-            with suppress(OSError):
-                original = trim["beneath"] or BLANK[file.rpartition("/")[2]]
-                kernel.write(file, f"{device} {original}")
+        try:
+            if lines(file).get(device) in trim["written"]:
+                _write(file, device, trim["beneath"] or BLANK[file.rpartition("/")[2]])
+        except OSError as error:
+            refusals.append(error)
+            continue
+        del record[file][device]
         _save(record)
+    if refusals:
+        raise refusals[0]
+
+
+def _write(file: str, device: str, line: str) -> None:
+    try:
+        kernel.write(file, f"{device} {line}")
+    except OSError as error:
+        # The cgroup or the disk can go at any moment.
+        if error.errno not in (errno.ENOENT, errno.ENODEV):
+            raise
 
 
 def _load() -> dict[str, Any]:

@@ -82,6 +82,7 @@ class Governor:
 
     def _lay(self, wanted: dict[trims.Place, str]) -> bool:
         """False if that has to wait for the next round."""
+        wanted = {p: line for p, line in wanted.items() if kernel.exists(f"/sys/dev/block/{p[1]}")}
         stale = [place for place in trims.places() if place not in wanted]
         due = {p: line for p, line in wanted.items() if trims.lines(p[0]).get(p[1]) != line}
         if not (stale or due):
@@ -92,10 +93,7 @@ class Governor:
                     return False
                 trims.lift(stale)
                 for (file, device), line in due.items():
-                    # A guest can stop, or a disk go, at any moment.
-                    with suppress(FileNotFoundError):
-                        if kernel.exists(f"/sys/dev/block/{device}"):
-                            trims.lay(file, device, line)
+                    trims.lay(file, device, line)
         except Refused:
             return False
         return True

@@ -1,0 +1,112 @@
+"""A host with one calibrated disk and two guests in a group, whose counters and clock run."""
+
+import os
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+from tests.unit.dom0.fake_kernel import FakeKernel
+from vm_iopolicy.engine import ledger, terms, totals
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.governor import gauges
+from vm_iopolicy.host import cgroups, kernel, queues, trims, weights
+from vm_iopolicy.knob import Want
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.service.governor import Governor
+
+GROUP = "/machine.slice/machine-acme.slice"
+A, B = f"{GROUP}/xen-a", f"{GROUP}/xen-b"
+MODEL = {"rbps": 10**8, "rseqiops": 9000, "rrandiops": 1000}
+MODEL |= {f"w{key[1:]}": value for key, value in MODEL.items()}
+QOS = queues.CostControl.file
+
+
+class GovernedHost(FakeKernel):
+    def __init__(self, folder, monkeypatch):
+        super().__init__(folder / "root", monkeypatch)
+        monkeypatch.setattr(os, "stat", self.real_stat)
+        monkeypatch.setattr(gauges, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.now = 1000
+        self.paths = Paths(str(folder / "etc"), str(folder / "state"))
+        self.sda = self.drive("sda")
+        self.governor = Governor(self.paths, lambda: self.journal.append("jobs"))
+        self._requests, self._waited = defaultdict(Counter), 0
+        self.write(terms.SERVICE[1:], 1)
+        for cgroup in (GROUP, A, B):
+            self._add_cgroup(cgroup)
+        for cgroup in ("/machine.slice", GROUP, A, B):
+            self._add_io_files(cgroup)
+
+    def settle(self, cgroup, *wants):
+        with ledger.locked(self.paths) as book:
+            return book.settle(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
+
+    def release(self, cgroup):
+        with ledger.locked(self.paths) as book:
+            book.release(cgroup)
+
+    def paced(self):
+        return [
+            Want(queues.CostModel.of(self.sda), queues.CostModel.line(MODEL)),
+            Want(queues.CostControl.of(self.sda), queues.CostControl.line(MODEL)),
+            Want(terms.Pace.of(self.sda), True),
+        ]
+
+    def promised(self, cgroup, iops):
+        promise = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}
+        return [*self.paced(), Want(terms.Promise.of(self.sda), promise)]
+
+    def limited(self, member, weight=100, cgroup=GROUP, iops=400):
+        on = [self.sda.number]
+        terms_ = {"limit": {"iops": iops}, "member": member, "minimum": 0}
+        return [
+            Want(weights.of(member), weights.value_of(weight, [])),
+            Want(terms.Allowance("acme", cgroup), terms_ | {"devices": on, "disks": on}),
+            totals.limit_want(cgroup, self.sda, totals.io_max({"iops": iops})),
+        ]
+
+    def rounds(self, count, reads=(), writes=(), latency=0.001):
+        """`reads` and `writes` are random requests a second, by cgroup."""
+        for _ in range(count):
+            self.now += 2
+            for way, rates in (("r", reads), ("w", writes)):
+                for cgroup, rate in dict(rates).items():
+                    parts = cgroup.split("/")
+                    for depth in range(len(parts)):
+                        self._requests["/".join(parts[: depth + 1])][way] += 2 * rate
+                    self._waited += round(2000 * rate * latency)
+            self._publish_counters()
+            self.governor.run_round()
+
+    def line(self, file):
+        return trims.lines(file).get(self.sda.number)
+
+    def cap(self, cgroup):
+        return self.limits.get((cgroup, self.sda.number), {})
+
+    def boost(self, cgroup):
+        return self.line(f"{cgroups.TOP}{cgroup}/io.weight")
+
+    def remove(self, cgroup):
+        self._remove_folder(cgroups.TOP + cgroup)
+
+    def unplug(self):
+        os.unlink(kernel.path(f"/sys/dev/block/{self.sda.number}"))
+
+    def vanish_at_next_write(self, gone):
+        """A cgroup, or "disk"."""
+
+        def vanish(name, text):
+            self.before_write = lambda name, text: None
+            self.unplug() if gone == "disk" else self.remove(gone)
+
+        self.before_write = vanish
+
+    def _publish_counters(self):
+        for cgroup in self._requests.keys() & self.controllers.keys():
+            r, w = (self._requests[cgroup][way] for way in "rw")
+            line = f"rbytes={r * 4096} wbytes={w * 4096} rios={r} wios={w} dbytes=0 dios=0"
+            usage = f"cost.usage={(r + w) * 1000}"
+            self.write(f"sys/fs/cgroup{cgroup}/io.stat", f"{self.sda.number} {line} {usage}")
+        r, w = (self._requests[""][way] for way in "rw")
+        stat = f"{r} 0 {r * 8} {self._waited} {w} 0 {w * 8} 0 0 0 {self._waited} 0 0 0 0 0 0"
+        self.set("sda", "stat", stat)

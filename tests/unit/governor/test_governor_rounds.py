@@ -1,0 +1,163 @@
+import pytest
+
+from tests.unit.fake_host import refuse
+from tests.unit.governor.governed_host import GROUP, QOS, A, B
+from vm_iopolicy.engine import ledger, terms
+from vm_iopolicy.host import cgroups, kernel, trims
+from vm_iopolicy.service import governor
+
+
+def both(iops):
+    return {"riops": iops, "wiops": iops}
+
+
+@pytest.fixture
+def tenant(host):
+    host.settle(A, *host.limited(A, 300))
+    host.settle(B, *host.limited(B, 100))
+    host.rounds(2, {A: 200, B: 200})
+    host.rounds(1, {A: 230, B: 170})
+    return host
+
+
+@pytest.fixture
+def slowed(host):
+    host.settle(A, *host.promised(A, 800))
+    host.rounds(3, {A: 250, B: 250}, latency=0.06)
+    host.rounds(1, {A: 240, B: 240})
+    return host
+
+
+def test_without_terms_nothing_is_written(host):
+    host.before_write = refuse(lambda name, text: True)
+    host.rounds(2, {A: 100})
+    assert not kernel.exists("/run/vm-iopolicy")
+
+
+def test_a_groups_limit_is_divided_and_then_left_alone(tenant):
+    assert [tenant.cap(each) for each in (GROUP, A, B)] == [both(400), both(300), both(100)]
+    tenant.before_write = refuse(lambda name, text: True)
+    tenant.rounds(2, {A: 298, B: 101})
+    assert tenant.settle(A, *tenant.limited(A, 300)) == []
+
+
+def test_a_guests_own_limit_is_a_total_and_is_never_exceeded_by_a_trim(host):
+    host.settle(A, *host.limited(A, cgroup=A))
+    host.rounds(2, {A: 400}, {A: 400})
+    assert host.cap(A) == both(200)
+    assert host.settle(A, *host.limited(A, cgroup=A)) == []
+    host.settle(A, *host.limited(A, cgroup=A, iops=100))
+    assert host.cap(A) == both(100)
+    host.release(A)
+    assert (host.cap(A), trims.places()) == ({}, [])
+
+
+def test_caps_go_with_their_terms(tenant):
+    tenant.release(A)
+    tenant.release(B)
+    tenant.rounds(1)
+    assert (tenant.limits, trims.places()) == ({}, [])
+
+
+def test_a_cap_that_someone_removes_is_laid_again(tenant):
+    kernel.write(f"{cgroups.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
+    tenant.rounds(1, {A: 300, B: 100})
+    assert tenant.cap(B) == {"riops": 100, "wiops": 50}
+    governor.lift_all(tenant.paths)
+    assert (tenant.cap(A), tenant.cap(B)) == ({}, {"wiops": 50})
+
+
+def test_a_minimum_raises_a_weight_only_while_others_compete(host):
+    host.settle(A, *host.promised(A, 800))
+    host.rounds(2, {A: 100, B: 100})
+    assert (host.boost(A), host.boost(B), host.boost(GROUP)) == ("444", None, None)
+    assert terms.report() == {host.sda.number: {"rate": 100, "latency": None, "unmet": {}}}
+    host.rounds(6, {A: 100})
+    assert (host.boost(A), trims.places()) == (None, [])
+
+
+def test_a_slow_disk_is_paced_and_reported(slowed):
+    assert slowed.line(QOS).endswith(" min=43.20 max=48.00")
+    assert terms.report() == {slowed.sda.number: {"rate": 48, "latency": None, "unmet": {A: 468}}}
+    assert slowed.settle(A, *slowed.promised(A, 800)) == []
+    governor.lift_all(slowed.paths)
+    assert slowed.line(QOS).endswith(" min=90.00 max=100.00")
+    assert (slowed.boost(A), terms.report()) == (None, {})
+
+
+def test_pacing_and_boosts_go_with_their_terms(slowed):
+    slowed.release(A)
+    slowed.rounds(1)
+    assert slowed.line(QOS).startswith("enable=0 ctrl=auto")
+    assert (slowed.boost(A), trims.places(), terms.report()) == (None, [], {})
+
+
+def test_a_controller_that_someone_turns_off_stays_off(slowed):
+    kernel.write(QOS, f"{slowed.sda.number} enable=0 ctrl=auto")
+    slowed.rounds(1, {A: 240})
+    assert slowed.line(QOS).startswith("enable=0 ctrl=auto")
+    assert (QOS, slowed.sda.number) not in trims.places()
+
+
+def test_a_round_gives_way_to_whoever_holds_the_lock(tenant, monkeypatch):
+    monkeypatch.setattr(governor, "ROUND", 0)
+    with ledger.lock(tenant.paths):
+        tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(100)
+    tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(400)
+
+
+def test_trims_for_terms_that_went_in_mid_round_are_not_laid(host, monkeypatch):
+    host.settle(A, *host.limited(A))
+    counters = cgroups.counters
+    monkeypatch.setattr(cgroups, "counters", lambda cgroup: host.release(A) or counters(cgroup))
+    host.rounds(1)
+    assert host.limits == {}
+
+
+def test_a_cgroup_that_vanishes_in_mid_round_holds_up_no_other(tenant):
+    tenant.vanish_at_next_write(A)
+    tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(400)
+    tenant.rounds(1, {B: 400})
+    assert trims.places() == [(f"{cgroups.TOP}{B}/io.max", tenant.sda.number)]
+
+
+def test_a_disk_that_vanishes_at_a_write_is_no_failure(tenant):
+    tenant.vanish_at_next_write("disk")
+    tenant.rounds(2, {B: 100})
+    assert trims.places() == []
+
+
+def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(slowed, monkeypatch):
+    beneath = trims.beneath
+
+    def unplug_and_read(file):
+        monkeypatch.setattr(trims, "beneath", beneath)
+        slowed.unplug()
+        return beneath(file)
+
+    monkeypatch.setattr(trims, "beneath", unplug_and_read)
+    slowed.rounds(2)
+    assert (trims.places(), terms.report()) == ([], {})
+
+
+def test_a_lasting_failure_is_said_once_and_lifts_every_trim(tenant, monkeypatch):
+    stops = iter([False, False, True])
+    monkeypatch.setattr(tenant.governor._stopping, "wait", lambda seconds: next(stops))
+    tenant.write("sys/fs/cgroup" + A + "/io.weight", "default heavy")
+    tenant.governor._run()
+    assert [entry[0] for entry in tenant.journal] == ["failed"]
+    assert (tenant.cap(A), tenant.cap(B), trims.places()) == ({}, {}, [])
+
+
+def test_a_groups_first_and_last_job_are_announced(host):
+    host.governor.groups = ["acme"]
+    host.rounds(1)
+    kernel.make_folder(f"{cgroups.TOP}{GROUP}/backup.service")
+    host.rounds(2)
+    assert host.journal == ["jobs"]
+    host.remove(f"{GROUP}/backup.service")
+    host.rounds(2)
+    assert host.journal == ["jobs", "jobs"]
