@@ -122,7 +122,7 @@ def test_a_disk_has_a_weight_of_its_own_and_a_class_says_what_it_does(host, figu
     found = rates(host, guests, 15, settle=8)
     figures("a disk's 300 beside a realtime guest", found)
     assert found.error((300, 100)) < 1
-    assert states(guests[0]) == {"io.weight": "enforced", "disks.vda.weight": "enforced"}
+    assert states(guests[0]) == {"io.weight": "not-applicable", "disks.vda.weight": "enforced"}
     assert states(guests[1], expect=3) == {"io.class": "unenforceable"}
     configure(host, heavy="io: {weight: 50}")
     assert observe.weight(host, guests[0].cgroup()) == {"default": 50}

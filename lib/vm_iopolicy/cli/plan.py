@@ -67,5 +67,5 @@ def _print(report: dict[str, Any]) -> None:
     for title, key in SECTIONS:
         if report[key]:
             print(printable("\n  ".join([title, *report[key]])))
-    if not report["domains"]:
+    if not (report["domains"] or report["host_effects"]):
         print("nothing to change")

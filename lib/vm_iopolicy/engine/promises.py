@@ -44,7 +44,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
             most = int(PROMISABLE * models.small_requests(model))
             wants += [*control.wants, Want(terms.Promise.of(disk), promise | {"of": most})]
             means.append(sharing.how(disk, control))
-    if limits := [n for key, n in tiers.ceilings(policy.group_limit).items() if "iops" in key]:
+    if limits := tiers.small_requests(policy.group_limit).values():
         group = policy.settings["group"]
         knob = terms.Promise(f"the group {group}", cgroups.slice_of(group))
         wants.append(Want(knob, promise | {"of": int(PROMISABLE * min(limits))}))

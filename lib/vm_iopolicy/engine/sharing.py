@@ -69,7 +69,9 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Ho
         for disk in chosen
         if disk.number not in on_bfq and queues.Scheduler.of(disk).read().startswith(BFQ)
     ]
-    special = {disk.number: weight for disk, (weight, _) in chosen.items() if disk not in skewed}
+    # The kernel refuses a weight for a disk that has no controller.
+    usable = [disk for disk in chosen if disk not in skewed and host.control(disk).controller]
+    special = {disk.number: chosen[disk][0] for disk in usable}
     value = weights.value_of(own or weights.DEFAULT, on_bfq, special)
     is_low = min([own or weights.DEFAULT, *special.values()]) < LOWEST_SAFE_WEIGHT
     is_held = bool(is_low and guest.process and guest.sleeps_with_requests())
@@ -84,6 +86,10 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Ho
         return found
 
     settings = [setting("io.weight", own, guest)] if own else []
+    if settings and usable and settings[0].state == ENFORCED:
+        replaced = "; ".join(f"on {d.name} it gives way to {chosen[d][1]}'s" for d in usable)
+        state = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
+        settings[0] = settings[0]._replace(state=state, reason=replaced)
     for disk, weight in _of_disks(guest, policy):
         part = guest._replace(disks=[disk])
         found, beneath = setting(f"disks.{disk.name}.weight", weight, part), physical_disks(part)[0]

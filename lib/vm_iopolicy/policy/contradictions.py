@@ -42,9 +42,10 @@ def refuse(entries: dict[str, Entry], complete: bool = True) -> None:
 
 def refuse_minimum_above(minimum: Entry, limit: Entry) -> None:
     promised = minimum.value.get("iops", 0)
-    for key, value in tiers.ceilings(limit.value).items():
-        if "iops" in key and value < promised:
-            cause = f"the minimum of {promised} iops is above the limit of {value} {key}"
+    for key, requests in tiers.small_requests(limit.value).items():
+        if requests < promised:
+            shown = f"{spelling.setting(key, limit.value[key])} {key}"
+            cause = f"the minimum of {promised} iops is above the limit of {shown}"
             raise _fault(cause, "lower the minimum, or raise the limit", minimum, limit)
 
 

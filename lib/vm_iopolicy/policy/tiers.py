@@ -16,6 +16,11 @@ def ceilings(limit: Limit) -> dict[str, int]:
     return {key: value for key, value in limit.items() if key in RATES}
 
 
+def small_requests(limit: Limit) -> dict[str, int]:
+    """How many requests of 4 KiB a second each of its ceilings lets through."""
+    return {key: n if "iops" in key else n // 4096 for key, n in ceilings(limit).items()}
+
+
 def rates(limit: Limit, size: int | None) -> dict[str, int]:
     """For a disk of this many bytes. Where that is unknown, the ceilings are all that is left."""
     found = ceilings(limit)

@@ -101,3 +101,8 @@ def test_guests_with_no_policy_are_adopted_on_a_disk_with_a_latency_target(dom0)
     assert (late.weight(), elsewhere.homes()) == (100, {""})
     assert dom0.run("revert")[0] == 0
     assert dom0.leftovers() == []
+
+
+def test_a_weight_on_an_uncalibrated_disk_refuses_no_start(dom0):
+    dom0.policy("disks: {'*': {weight: 300}}")
+    assert dom0.create(*two_disks(dom0, calibrated=False)).error is None

@@ -10,7 +10,7 @@ def test_a_disks_weight_replaces_the_guests_on_its_own_physical_disk_only(kvm):
     scope = kvm.boot("db", "io: {weight: 400}\ndisks: {vdb: {weight: 50}}", on=BOTH)
     assert kvm.host.weights(scope) == {"default": 400, "sdb": 50}
     assert kvm.findings("db") == {
-        "io.weight": ("enforced", "iocost on sda, iocost on sdb"),
+        "io.weight": ("enforced", "on sdb it gives way to vdb's"),
         "disks.vdb.weight": ("enforced", "iocost on sdb"),
     }
     kvm.policy("db", "disks: {vda: {weight: 700}}")
@@ -69,3 +69,17 @@ def test_a_weight_that_would_freeze_qemu_is_held_at_20(kvm):
         "pending",
         "held at 20 until the next start: less would freeze it",
     )
+
+
+def test_a_weight_on_an_uncalibrated_disk_costs_the_guest_nothing_else(kvm):
+    kvm.host.drive("sdc")
+    scope = kvm.boot("db", "disks: {vda: {weight: 300}, vdb: {weight: 50}}", on=["sda", "sdc"])
+    assert kvm.host.weights(scope) == {"default": 100, "sda": 300}
+    assert kvm.findings("db")["disks.vdb.weight"][0] == "unenforceable"
+
+
+def test_io_weight_says_when_a_disks_weight_has_taken_its_only_physical_disk(kvm):
+    kvm.host.virtual("dm-0", ["sda"])
+    scope = kvm.boot("db", "io: {weight: 800}\ndisks: {vdb: {weight: 50}}", on=["sda", "dm-0"])
+    assert kvm.host.weights(scope) == {"default": 800, "sda": 50}
+    assert kvm.findings("db")["io.weight"] == ("not-applicable", "on sda it gives way to vdb's")

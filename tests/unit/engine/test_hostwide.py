@@ -111,3 +111,17 @@ def test_a_job_leaves_a_disk_to_its_running_guests_classes(kvm):
     assert "sda is left to its guests' classes" in kvm.apply()
     assert (target(kvm), kvm.host.cost("qos", kvm.sdb)["enable"]) == (None, "1")
     assert kvm.findings("db")["io.class"][0] == "enforced"
+
+
+def test_a_groups_first_job_on_bfq_has_its_weight_at_once(kvm):
+    kvm.disks(sda="{controller: bfq}")
+    kvm.file("groups.d/acme.yaml", "io: {weight: 500}")
+    kvm.host.unit("backup.service", "acme")
+    kvm.apply()
+    assert kvm.host.weights(ACME, "io.bfq.weight").get("sda") == 500
+
+
+def test_plan_does_not_call_turning_iocost_on_nothing(kvm):
+    kvm.disks(sda="{latency: 2ms}")
+    out = kvm.run("plan")[1]
+    assert "iocost on sda" in out and "nothing to change" not in out

@@ -97,3 +97,12 @@ def test_a_cdrom_stays_outside_and_may_have_a_limit_of_its_own(bench):
     named = bench.render(xml, TOTAL + "disks: {sda: {limit: {iops: 5}}}")
     assert (limits(named, "vda"), limits(named, "sda")) == (COMMON, {"total_iops_sec": "5"})
     assert not by_qemu(bench, domain(CDROM), TOTAL)
+
+
+def test_a_disk_copied_from_a_member_leaves_our_group_with_the_others(tmp_path, monkeypatch):
+    bench = Bench(tmp_path, monkeypatch)
+    xml = bench.render(domain(disk("vda")), TOTAL)
+    copy = disk("vdb", inside=iotune(**limits(xml)))
+    xml = bench.render(edited(xml, "</devices>", f"{copy}</devices>"), TOTAL)
+    xml = bench.render(xml, None)
+    assert (limits(xml, "vda"), limits(xml, "vdb")) == ({}, {})

@@ -6,13 +6,13 @@ import pytest
 
 GOLD = """
 io:
-  limit: {iops: 5000, bandwidth: 1MB/s}
+  limit: {iops: 5000, bandwidth: 9MB/s}
   burst: {iops: 9000, for: 1min}
   minimum: {iops: 500}
 disks:
   "*": {weight: 50, limit: {per_gib: {iops: 3}, floor: {iops: 100}, request_size: 256K}}
 """
-LIMIT, MINIMUM = {"iops": 5000, "bandwidth": 10**6}, {"iops": 500}
+LIMIT, MINIMUM = {"iops": 5000, "bandwidth": 9 * 10**6}, {"iops": 500}
 INHERITED = {"limit": LIMIT, "burst": {"iops": 9000, "for": 60}, "minimum": MINIMUM}
 
 
@@ -80,7 +80,7 @@ def test_explain_spells_each_value_and_names_its_line(site):
         "group.weight": ("200", "groups.d/acme.yaml:2"),
         "group.limit": ("{bandwidth: 500MB/s}", "groups.d/acme.yaml:3"),
         "io.minimum": ("{iops: 700}", "domains.d/db.yaml:3"),
-        "io.limit": ("{bandwidth: 1MB/s, iops: 5000}", "profiles.d/ours.yaml:3"),
+        "io.limit": ("{bandwidth: 9MB/s, iops: 5000}", "profiles.d/ours.yaml:3"),
         "io.burst": ("{for: 60s, iops: 9000}", "profiles.d/ours.yaml:4"),
         "disks.*.weight": ("50", "profiles.d/ours.yaml:7"),
         "disks.*.limit": (

@@ -98,3 +98,8 @@ def test_a_burst_needs_a_limit_from_some_layer(site):
     site.domains(db="io: {burst: {iops: 100}}")
     with pytest.raises(Refused, match="has no limit on iops to rise above"):
         site.resolve("db")
+
+
+def test_a_minimum_above_a_limit_on_bandwidth_is_refused(site):
+    site.domains(db="io: {minimum: {iops: 2000}, limit: {bandwidth: 1MB/s}}")
+    assert site.problems() == [("db.yaml", False)]

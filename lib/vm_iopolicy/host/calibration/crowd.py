@@ -16,7 +16,7 @@ from vm_iopolicy.host.calibration.fit import PAGE, Capacity, Rate
 ROUNDS = 50
 # Beyond this, the workload says too little about its own direction.
 LEAST_TIME = 0.3
-LEAST_CONTRAST = 3
+LEAST_CONTRAST = 1.5
 
 
 class Runs(NamedTuple):
@@ -43,8 +43,8 @@ def separate(name: str, read: Runs, write: Runs) -> tuple[Capacity, Capacity]:
         reading = _solve(name, _alone(name, read, True, writing, least=0.01))
         writing = _solve(name, _alone(name, write, False, reading, least=0.01))
     return (
-        _pure(_alone(name, read, True, writing), reading),
-        _pure(_alone(name, write, False, reading), writing),
+        _pure(name, _alone(name, read, True, writing), reading),
+        _pure(name, _alone(name, write, False, reading), writing),
     )
 
 
@@ -74,11 +74,13 @@ def _solve(name: str, alone: Capacity) -> Cost:
     return Cost(request, byte) if request >= 0 else Cost(byte=1 / large.bytes)
 
 
-def _pure(alone: Capacity, cost: Cost) -> Capacity:
+def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
     """As if the small runs had had no larger requests among them."""
 
     def small(rate: Rate) -> Rate:
-        left = max(LEAST_TIME, 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests))
+        left = 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests)
+        if left < LEAST_TIME:
+            raise _too_busy(name)
         return Rate(rate.requests / left, PAGE * rate.requests / left)
 
     return Capacity(small(alone.random), small(alone.sequential), alone.large)

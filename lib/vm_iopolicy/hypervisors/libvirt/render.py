@@ -103,6 +103,9 @@ def revise(current: Definition, policy: Policy | None, host: HostSettings, use: 
         # On a running guest a foreign value is drift. In a definition it is the new original.
         known = recorded if use == RUNNING else ours
         original = known[slot].original if slot in known else current.get(slot)
+        # A disk that was copied from another of the guest's has brought our throttle along.
+        if split(slot)[2] == "iotune" and is_common(original):
+            original = None
         if value != original:
             entries[slot] = Entry(original, value)
     return Revision(wishes, targets, entries)

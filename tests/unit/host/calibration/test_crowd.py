@@ -1,20 +1,18 @@
 """Calibration beside guests gives the model of the idle disk."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
 from tests.unit.host.calibration.crowded_disk import DISKS, MIXES, error
 from vm_iopolicy.errors import Refused
 
-# Requests of one size hide what this disk is limited by, and are refused from a third of its time.
-HIDING = {("requests", "large"), ("bandwidth", "small")}
-
 
 @pytest.mark.parametrize("disk", DISKS)
 def test_steady_guests_leave_the_model_within_5_percent(disk):
     for mix in MIXES:
-        for part in (0, 0.1, 0.3) if (disk, mix.split()[0]) in HIDING else (0, 0.1, 0.3, 0.5):
+        for part in (0, 0.1, 0.3, 0.5):
             assert error(disk, [(mix, part)] * 6) < 0.05, (mix, part)
 
 
@@ -33,6 +31,22 @@ def test_guests_that_change_from_run_to_run_give_a_true_model_or_none(disk):
 
 @pytest.mark.parametrize("disk", DISKS)
 def test_a_measurement_that_is_drowned_out_is_refused(disk):
+    refusals = []
     for mix in MIXES:
-        with pytest.raises(Refused, match="the other I/O on sda drowns out the measurement"):
-            error(disk, [(mix, 0.99)] * 6)
+        try:
+            assert error(disk, [(mix, 0.99)] * 6) < 0.05, mix
+        except Refused as refusal:
+            refusals.append(refusal.message)
+    assert set(refusals) == {"the other I/O on sda drowns out the measurement"}
+
+
+def test_guests_that_take_most_of_the_disk_give_a_true_model_or_none():
+    with suppress(Refused):
+        assert error("bandwidth", [("copy", 0.95)] * 6) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("disk", "mix"), [("requests", "large reads"), ("bandwidth", "small reads")]
+)
+def test_guests_that_take_half_of_the_disk_drown_out_nothing(disk, mix):
+    assert error(disk, [(mix, 0.5)] * 6) < 0.05
