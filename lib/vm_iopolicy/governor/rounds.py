@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.engine import terms, totals
 from vm_iopolicy.governor import boosts
 from vm_iopolicy.governor.divider import Divider, Member
-from vm_iopolicy.governor.gauges import Gauges
+from vm_iopolicy.governor.gauges import PAGE, Gauges
 from vm_iopolicy.governor.pacer import Pacer
 from vm_iopolicy.host import cgroups, kernel, models, queues, trims, weights
 from vm_iopolicy.host.trims import Place
@@ -26,17 +26,22 @@ class Rounds:
     def __init__(self) -> None:
         self.lines: dict[Place, str] = {}
         self.disks: dict[str, dict[str, Any]] = {}  # For `terms.report`.
+        self.stalled: set[str] = set()  # Disks that have requests and have completed none.
         self._gauges = Gauges()
         self._pacers: dict[tuple[str, ...], Pacer] = {}
         self._dividers: dict[tuple[str, str, int], Divider] = {}
+        self._floors: dict[str, float] = {}
         self._caps: dict[tuple[Place, str], int] = {}
 
     def run(self, holdings: Holdings) -> None:
         self._gauges.next_round()
-        self.lines, self.disks = {}, {}
+        self.lines, self.disks, self.stalled = {}, {}, set()
         self._pace([address[1] for address, _ in _terms(holdings, terms.Pace)])
+        self._floors = {}
         for address, promises in _terms(holdings, terms.Promise):
-            if not address[1].startswith("/"):
+            if address[1].startswith("/"):
+                self._floors |= _floors(promises)
+            else:
                 self._keep(address[1], promises)
         self._divide({address[1]: each for address, each in _terms(holdings, terms.Allowance)})
 
@@ -54,6 +59,9 @@ class Rounds:
             pacer = self._pacers[key] = known.get(key) or Pacer(target, lowest)
             if sample := self._gauges.sample(disk, model):
                 pacer.observe(sample)
+                waiting = (kernel.read_optional(f"/sys/dev/block/{disk}/inflight") or "").split()
+                if not sample.load and any(map(int, waiting)):
+                    self.stalled.add(disk)
             missed = pacer.missed and round(pacer.missed * 1e6)
             self.disks[disk] = {"rate": round(100 * pacer.rate), "latency": missed}
             if pacer.rate != 1:
@@ -119,11 +127,11 @@ class Rounds:
         for member in [cgroup] if cgroup in named else cgroups.children(cgroup):
             if not kernel.exists(f"{cgroups.TOP}{member}/io.max"):
                 continue
-            wish = named.get(member, {"devices": disks, "disks": disks, "minimum": 0})
+            wish = named.get(member, {"devices": disks, "disks": disks})
             flows = [(device, field) for device in wish["devices"] for field in totals.IO_MAX[key]]
             found[member] = Member(
                 max((weights.on_disk(member, disk) for disk in wish["disks"]), default=1),
-                wish["minimum"] if "iops" in key else 0,
+                self._floors.get(member, 0) * (1 if "iops" in key else PAGE),
                 {flow: self._gauges.used(member, *flow) for flow in flows},
             )
         return found
@@ -139,6 +147,12 @@ def _terms(holdings: Holdings, kind: type[terms.Term]) -> Iterator[tuple[list[st
             # The latest wish comes last.
             wishes = sorted(holding["wants"].values(), key=lambda v: v == holding["written"])
             yield holding["knob"][1:], wishes
+
+
+def _floors(promises: list[dict[str, Any]]) -> dict[str, float]:
+    """Within a group's limit, which may have been lowered since they were made."""
+    scale = min(1, promises[-1]["of"] / sum(each["iops"] for each in promises))
+    return {each["cgroup"]: scale * each["iops"] for each in promises}
 
 
 def _model(disk: str) -> dict[str, int] | None:

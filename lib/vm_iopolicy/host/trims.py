@@ -21,6 +21,8 @@ BLANK = {"io.weight": "default", "io.max": "rbps=max wbps=max riops=max wiops=ma
 
 Place = tuple[str, str]  # A file, and a device's number.
 
+_cache: dict[str, Any] = {}
+
 
 def lines(file: str) -> dict[str, str]:
     """As the kernel has them, by their first word."""
@@ -29,10 +31,10 @@ def lines(file: str) -> dict[str, str]:
 
 
 def beneath(file: str) -> dict[str, str]:
-    found, trims = lines(file), _load().get(file, {})
+    found, trims = lines(file), _of_file(file)
     # For a reader without the lock: a trim that was lifted meanwhile is no longer on record.
     while (again := lines(file)) != found:
-        found, trims = again, _load().get(file, {})
+        found, trims = again, _of_file(file)
     for device, trim in trims.items():
         if found.get(device) in trim["written"]:
             found[device] = trim["beneath"]
@@ -82,6 +84,15 @@ def _write(file: str, device: str, line: str) -> None:
         # The cgroup or the disk can go at any moment.
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise
+
+
+def _of_file(file: str) -> dict[str, Any]:
+    """The record is parsed only when it has changed, since a round asks for every member."""
+    text = kernel.read_optional(RECORD)
+    if text != _cache.get("text", ""):
+        _cache.update(files=_load(), text=text)
+    found: dict[str, Any] = _cache.get("files", {}).get(file, {})
+    return found
 
 
 def _load() -> dict[str, Any]:

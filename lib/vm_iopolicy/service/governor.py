@@ -14,7 +14,7 @@ from vm_iopolicy.engine import ledger, terms
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.governor import rounds
-from vm_iopolicy.host import jobs, kernel, trims
+from vm_iopolicy.host import jobs, kernel, queues, trims
 from vm_iopolicy.paths import LEDGER, Paths
 
 ROUND = 2.0
@@ -22,11 +22,11 @@ ROUND = 2.0
 
 class Governor:
     def __init__(self, paths: Paths, on_jobs: Callable[[], None]) -> None:
-        """`on_jobs` is called when a group gets its first host job, or loses its last."""
+        """`on_jobs` is called when a host job has come into a group, or left it."""
         self.groups: list[str] = []
         self._paths = paths
         self._on_jobs = on_jobs
-        self._with_jobs: list[str] = []
+        self._with_jobs: list[tuple[str, str]] = []
         self._rounds = rounds.Rounds()
         self._holdings: rounds.Holdings = {}
         self._read_at: tuple[int, int] | None = None
@@ -42,14 +42,14 @@ class Governor:
         self._thread.join(ROUND)
 
     def run_round(self) -> None:
-        with_jobs = [group for group in self.groups if jobs.of_group(group)]
+        with_jobs = [(group, job) for group in self.groups for job in jobs.of_group(group)]
         if with_jobs != self._with_jobs:
             self._with_jobs = with_jobs
             self._on_jobs()
         self._refresh()
-        if self._holdings or self._reported != {}:
+        if self._holdings or self._reported is None:
             self._rounds.run(self._holdings)
-            if self._lay(self._rounds.lines) and self._rounds.disks != self._reported:
+            if self._lay(self._rounds.lines):
                 self._report(self._rounds.disks)
 
     def _run(self) -> None:
@@ -65,7 +65,7 @@ class Governor:
                 said, self._reported = message, None
                 # A cap that nobody minds any more could starve a guest.
                 with suppress(Error, OSError):
-                    lift_all(self._paths)
+                    _lift_trims(self._paths)
 
     def _refresh(self) -> None:
         stamp = self._stamp()
@@ -85,6 +85,10 @@ class Governor:
         wanted = {p: line for p, line in wanted.items() if kernel.exists(f"/sys/dev/block/{p[1]}")}
         stale = [place for place in trims.places() if place not in wanted]
         due = {p: line for p, line in wanted.items() if trims.lines(p[0]).get(p[1]) != line}
+        # Changing iocost waits for the disk's queue, which must not happen under the hooks' lock.
+        stuck = {(queues.CostControl.file, disk) for disk in self._rounds.stalled}
+        stale = [place for place in stale if place not in stuck]
+        due = {place: line for place, line in due.items() if place not in stuck}
         if not (stale or due):
             return True
         try:
@@ -99,15 +103,22 @@ class Governor:
         return True
 
     def _report(self, disks: dict[str, Any]) -> None:
-        if disks:
-            files.write_record(kernel.path(terms.REPORT), terms.REPORT_VERSION, {"disks": disks})
+        path = kernel.path(terms.REPORT)
+        if not self._holdings:
+            files.remove(path)
+        elif disks == self._reported and os.path.exists(path):
+            os.utime(path)
         else:
-            files.remove(kernel.path(terms.REPORT))
+            files.write_record(path, terms.REPORT_VERSION, {"disks": disks})
         self._reported = disks
 
 
 def lift_all(paths: Paths) -> None:
     files.remove(kernel.path(terms.REPORT))
+    _lift_trims(paths)
+
+
+def _lift_trims(paths: Paths) -> None:
     if trims.places():
         with ledger.lock(paths):
             trims.lift(trims.places())

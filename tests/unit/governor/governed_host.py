@@ -57,7 +57,7 @@ class GovernedHost(FakeKernel):
 
     def limited(self, member, weight=100, cgroup=GROUP, iops=400):
         on = [self.sda.number]
-        terms_ = {"limit": {"iops": iops}, "member": member, "minimum": 0}
+        terms_ = {"limit": {"iops": iops}, "member": member}
         return [
             Want(weights.of(member), weights.value_of(weight, [])),
             Want(terms.Allowance("acme", cgroup), terms_ | {"devices": on, "disks": on}),

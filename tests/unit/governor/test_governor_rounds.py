@@ -1,9 +1,12 @@
+import os
+
 import pytest
 
 from tests.unit.fake_host import refuse
 from tests.unit.governor.governed_host import GROUP, QOS, A, B
 from vm_iopolicy.engine import ledger, terms
 from vm_iopolicy.host import cgroups, kernel, trims
+from vm_iopolicy.knob import Want
 from vm_iopolicy.service import governor
 
 
@@ -161,3 +164,32 @@ def test_a_groups_first_and_last_job_are_announced(host):
     host.remove(f"{GROUP}/backup.service")
     host.rounds(2)
     assert host.journal == ["jobs", "jobs"]
+
+
+def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(host):
+    promise = {"name": A, "cgroup": A, "iops": 900, "of": 1000}
+    knob = terms.Promise("the group acme", GROUP)
+    host.settle(A, *host.limited(A), Want(knob, promise))
+    host.settle(A, *host.limited(A), Want(knob, promise | {"of": 360}))
+    host.settle(B, *host.limited(B))
+    host.rounds(2, {A: 200, B: 200})
+    host.rounds(1, {A: 230, B: 230})
+    assert (host.cap(A), host.cap(B)) == (both(360), both(40))
+
+
+def test_iocost_is_not_written_while_the_disk_completes_nothing(slowed):
+    slowed.set("sda", "inflight", "3 0")
+    slowed.rounds(20)
+    assert slowed.line(QOS).endswith(" max=48.00")
+    slowed.set("sda", "inflight", "0 0")
+    slowed.rounds(1)
+    assert slowed.line(QOS).endswith(" max=100.00")
+
+
+def test_a_governor_that_has_fallen_silent_keeps_no_limit(tenant):
+    wants = tenant.limited(A, 300)
+    assert terms.shortfall({}, "group.limit", wants) is None
+    os.utime(kernel.path(terms.REPORT), (0, 0))
+    assert "the governor has done nothing" in terms.shortfall({}, "group.limit", wants)
+    tenant.rounds(1, {A: 300, B: 100})
+    assert terms.shortfall({}, "group.limit", wants) is None

@@ -16,7 +16,7 @@ from vm_iopolicy.host.calibration.fit import PAGE, Capacity, Rate
 ROUNDS = 50
 # Beyond this, the workload says too little about its own direction.
 LEAST_TIME = 0.3
-LEAST_CONTRAST = 1.5
+LEAST_CONTRAST = 1.8
 
 
 class Runs(NamedTuple):
@@ -64,7 +64,7 @@ def _alone(name: str, runs: Runs, is_read: bool, other: Cost, least: float = 0) 
 
 def _solve(name: str, alone: Capacity) -> Cost:
     small, _, large = alone
-    if large.bytes * small.requests < LEAST_CONTRAST * small.bytes * large.requests:
+    if large.bytes * small.requests <= LEAST_CONTRAST * small.bytes * large.requests:
         raise _too_busy(name)
     determinant = small.requests * large.bytes - large.requests * small.bytes
     request = (large.bytes - small.bytes) / determinant
