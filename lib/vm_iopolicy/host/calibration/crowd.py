@@ -17,6 +17,8 @@ ROUNDS = 50
 # Beyond this, the workload says too little about its own direction.
 LEAST_TIME = 0.3
 LEAST_CONTRAST = 1.8
+# Few disks split a request into smaller pieces, so a smaller mean is the guests' doing.
+LARGE = 32 * PAGE
 
 
 class Runs(NamedTuple):
@@ -75,7 +77,7 @@ def _solve(name: str, alone: Capacity) -> Cost:
 
 
 def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
-    """As if the small runs had had no larger requests among them."""
+    """As if the small runs had had no larger requests among them, nor the large one smaller."""
 
     def small(rate: Rate) -> Rate:
         left = 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests)
@@ -83,7 +85,11 @@ def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
             raise _too_busy(name)
         return Rate(rate.requests / left, PAGE * rate.requests / left)
 
-    return Capacity(small(alone.random), small(alone.sequential), alone.large)
+    large = alone.large
+    if large.bytes < LARGE * large.requests:
+        requests = 1 / cost.of(Rate(1, LARGE))
+        large = Rate(requests, LARGE * requests)
+    return Capacity(small(alone.random), small(alone.sequential), large)
 
 
 def _too_busy(name: str) -> Refused:
