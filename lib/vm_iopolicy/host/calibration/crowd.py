@@ -15,10 +15,8 @@ from vm_iopolicy.host.calibration.fit import PAGE, Capacity, Rate
 
 ROUNDS = 50
 # Beyond this, the workload says too little about its own direction.
-LEAST_TIME = 0.3
+LEAST_TIME, LEAST_SHIFT = 0.3, 0.2
 LEAST_CONTRAST = 1.8
-# Few disks split a request into smaller pieces, so a smaller mean is the guests' doing.
-LARGE = 32 * PAGE
 
 
 class Runs(NamedTuple):
@@ -44,6 +42,10 @@ def separate(name: str, read: Runs, write: Runs) -> tuple[Capacity, Capacity]:
     for _ in range(ROUNDS):
         reading = _solve(name, _alone(name, read, True, writing, least=0.01))
         writing = _solve(name, _alone(name, write, False, reading, least=0.01))
+    # The same mix in every run would fit any split between the two directions.
+    in_read, in_write = (reading.of(_ways(runs.random)[0]) for runs in (read, write))
+    if in_read - in_write < LEAST_SHIFT:
+        raise _too_busy(name)
     return (
         _pure(name, _alone(name, read, True, writing), reading),
         _pure(name, _alone(name, write, False, reading), writing),
@@ -54,14 +56,20 @@ def _alone(name: str, runs: Runs, is_read: bool, other: Cost, least: float = 0) 
     """As if the time spent on the other direction had gone to this one."""
     found = []
     for run in runs:
-        reads = Rate(run.reads / run.seconds, run.read_bytes / run.seconds)
-        writes = Rate(run.writes / run.seconds, run.written_bytes / run.seconds)
+        reads, writes = _ways(run)
         along, against = (reads, writes) if is_read else (writes, reads)
         left = 1 - other.of(against)
         if not least and left < LEAST_TIME:
             raise _too_busy(name)
         found.append(Rate(*(each / max(left, least) for each in along)))
     return Capacity(*found)
+
+
+def _ways(run: Counters) -> tuple[Rate, Rate]:
+    return (
+        Rate(run.reads / run.seconds, run.read_bytes / run.seconds),
+        Rate(run.writes / run.seconds, run.written_bytes / run.seconds),
+    )
 
 
 def _solve(name: str, alone: Capacity) -> Cost:
@@ -77,7 +85,7 @@ def _solve(name: str, alone: Capacity) -> Cost:
 
 
 def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
-    """As if the small runs had had no larger requests among them, nor the large one smaller."""
+    """As if the small runs had had no larger requests among them."""
 
     def small(rate: Rate) -> Rate:
         left = 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests)
@@ -85,11 +93,7 @@ def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
             raise _too_busy(name)
         return Rate(rate.requests / left, PAGE * rate.requests / left)
 
-    large = alone.large
-    if large.bytes < LARGE * large.requests:
-        requests = 1 / cost.of(Rate(1, LARGE))
-        large = Rate(requests, LARGE * requests)
-    return Capacity(small(alone.random), small(alone.sequential), large)
+    return Capacity(small(alone.random), small(alone.sequential), alone.large)
 
 
 def _too_busy(name: str) -> Refused:

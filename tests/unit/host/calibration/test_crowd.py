@@ -31,13 +31,9 @@ def test_guests_that_change_from_run_to_run_give_a_true_model_or_none(disk):
 
 @pytest.mark.parametrize("disk", DISKS)
 def test_a_measurement_that_is_drowned_out_is_refused(disk):
-    refusals = []
     for mix in MIXES:
-        try:
-            assert error(disk, [(mix, 0.99)] * 6) < 0.05, mix
-        except Refused as refusal:
-            refusals.append(refusal.message)
-    assert set(refusals) == {"the other I/O on sda drowns out the measurement"}
+        with pytest.raises(Refused, match="the other I/O on sda drowns out the measurement"):
+            error(disk, [(mix, 0.99)] * 6)
 
 
 def test_guests_that_take_most_of_the_disk_give_a_true_model_or_none():
