@@ -18,10 +18,10 @@ def test_limits_for_tiers(xen, figures):
 
     guest.work("idle", "xvdb")
     guest.work("randread", "xvda2")
-    configure(xen, tier="disks: {xvda2: {limit: {per_gib: {iops: 160}, floor: {iops: 25}}}}")
+    configure(xen, tier="disks: {xvda2: {limit: {per_gib: {iops: 160}, floor: {iops: 30}}}}")
     found = rates(xen, disks, 12, settle=6)
-    figures("a floor of 25", found)
-    assert found.total == pytest.approx(25, rel=0.05)
+    figures("a floor of 30", found)
+    assert found.total == pytest.approx(30, rel=0.05)
     assert not xen.run("cat /sys/fs/cgroup/machine.slice/xen-*/io.max").stdout
 
 

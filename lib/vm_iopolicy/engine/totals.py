@@ -91,7 +91,12 @@ def wants(
         "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
         "disks": [disk.number for disk in beneath],
     }
-    held = [limit_want(cgroup, disk, io_max(rates)) for disk in beneath]
+    # Rounded up, or the kernel would round it down past what the governor can make up for.
+    outer = {
+        field: -(-n // cgroups.IOPS_STEP) * cgroups.IOPS_STEP if "iops" in field else n
+        for field, n in io_max(rates).items()
+    }
+    held = [limit_want(cgroup, disk, outer) for disk in beneath]
     return [Want(terms.Allowance(title, cgroup), allowance), *held]
 
 

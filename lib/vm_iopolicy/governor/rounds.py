@@ -8,7 +8,8 @@ from typing import Any
 
 from vm_iopolicy.engine import terms, totals
 from vm_iopolicy.governor import boosts
-from vm_iopolicy.governor.divider import Divider, Member
+from vm_iopolicy.governor.dither import Rationer
+from vm_iopolicy.governor.divider import Member
 from vm_iopolicy.governor.gauges import PAGE, Gauges
 from vm_iopolicy.governor.pacer import Pacer
 from vm_iopolicy.host import cgroups, kernel, models, queues, trims, weights
@@ -29,7 +30,7 @@ class Rounds:
         self.stalled: set[str] = set()  # Disks that have requests and have completed none.
         self._gauges = Gauges()
         self._pacers: dict[tuple[str, ...], Pacer] = {}
-        self._dividers: dict[tuple[str, str, int], Divider] = {}
+        self._dividers: dict[tuple[str, str, int], Rationer] = {}
         self._floors: dict[str, float] = {}
         self._caps: dict[tuple[Place, str], int] = {}
 
@@ -99,7 +100,7 @@ class Rounds:
         for cgroup, wishes in allowances.items():
             for key, limit in wishes[-1]["limit"].items():
                 name = cgroup, key, limit
-                divider = self._dividers[name] = known.get(name) or Divider(limit)
+                divider = self._dividers[name] = known.get(name) or Rationer(limit, "iops" in key)
                 for member, flows in divider.divide(self._members(cgroup, wishes, key)).items():
                     for (device, field), cap in flows.items():
                         line = caps.setdefault((f"{cgroups.TOP}{member}/io.max", device), {})

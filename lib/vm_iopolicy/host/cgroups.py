@@ -17,6 +17,8 @@ MACHINES = "/machine.slice"
 ABSENT, LEAF, BRANCH = "absent", "present", "present with the io controller"
 LIMITS = ("rbps", "wbps", "riops", "wiops")
 LOWEST_LIMIT = 2
+# The kernel rounds a limit on requests down to a whole number in each tenth of a second.
+IOPS_STEP = 10
 UNLIMITED_IOPS = (1 << 32) - 1
 TRIES = 50
 

@@ -322,7 +322,8 @@ int main(int argc, char **argv)
 	for (int i = 1; i < argc; i++)
 		if (sscanf(argv[i], "%15[^:]:%15[^:]:%d:%d", name, workload, &depth, &flows) == 4)
 			work(name, workload, depth, flows);
-	answer("ready", boot);
+	/* A line of its own: the console may have echoed part of an order. */
+	answer("\nready", boot);
 	for (;;) {
 		if (!fgets(line, sizeof line, stdin) || sscanf(line, "%15s", tag) != 1) {
 			clearerr(stdin);

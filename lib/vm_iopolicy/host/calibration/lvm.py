@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+from contextlib import suppress
 from typing import NamedTuple
 
 from vm_iopolicy.errors import NeedsAdministrator
@@ -74,6 +75,10 @@ def create_scratch(on: PhysicalVolume, size: int) -> str:
 def remove_scratch() -> list[str]:
     """Removes every scratch volume that this host made. The caller holds the calibration lock."""
     names = [f"{each.group}/{each.name}" for each in logical_volumes() if each.is_our_scratch]
+    if names:
+        # udev reads a volume that has been written, which takes long on a busy disk.
+        with suppress(commands.CommandFailed):
+            commands.run("udevadm", "settle", timeout=130)
     for name in names:
         try:
             commands.run("lvm", "lvremove", "--yes", name, timeout=600)

@@ -81,6 +81,11 @@ class Placement:
             obstacles.append(totals.TOO_LOW)
         if limit.keys() & {"iops", "bandwidth"}:
             caveats.append("reads and writes are each held to it")
+        caveats += [
+            f"the kernel rounds {n} down to {n - n % cgroups.IOPS_STEP}"
+            for key, n in limit.items()
+            if "iops" in key and n > cgroups.IOPS_STEP and n % cgroups.IOPS_STEP > n / 100
+        ]
         if "request_size" in limit:
             caveats.append(totals.AS_BANDWIDTH)
         if not cgroups.has_io():
