@@ -1,6 +1,7 @@
 """Storage QoS with real guests, each case beside the unmanaged host and `virsh blkiotune`."""
 
 import json
+import math
 
 from tests.lab import product, volumes_probe
 from tests.lab.observe import cli, configure
@@ -61,7 +62,7 @@ class Bench:
         modes = self.results.setdefault(case, {})
         modes[mode] = row
         kept = 100 * found.total / sum(modes.get(UNMANAGED, row)["iops"])
-        words = "".join(f", {name} {value:.3g}" for name, value in figures.items())
+        words = "".join(f", {name} {value:.1f}" for name, value in figures.items())
         print(f"{case}, {mode}: {found}; {kept:.1f}% of unmanaged{words}", flush=True)
 
     def _blkiotune(self, weights):
@@ -136,15 +137,23 @@ def slowdown(bench):
     for mode in bench.modes(dict(zip(guests, WEIGHTS, strict=True))):
         rates(host, guests, 8 if mode == OURS else 1)
         with host.throttled(host.hardware.disk_iops // 2):
-            seen = volumes_probe.series(host, guests, 45 if mode == OURS else 10)
+            seen = volumes_probe.series(host, guests, 75 if mode == OURS else 10)
         if mode != OURS:
             found = volumes_probe.between(seen[2], seen[-1])
             bench.report("half speed", mode, found, error=found.error(WEIGHTS))
             continue
         windows = [volumes_probe.between(*seen[at : at + 6 : 5]) for at in range(len(seen) - 5)]
-        back = 1 + max((at for at, w in enumerate(windows) if w.error(WEIGHTS) > 3), default=-1)
+        errors = [window.error(WEIGHTS) for window in windows]
+        back = next((at + 5 for at, error in enumerate(errors) if error <= 3), math.inf)
         found = volumes_probe.between(seen[30], seen[-1])
-        bench.report("half speed", mode, found, error=found.error(WEIGHTS), back_after_s=back)
+        bench.report(
+            "half speed",
+            mode,
+            found,
+            error=found.error(WEIGHTS),
+            back_after_s=back,
+            worst_5_s=max(errors[30:]),
+        )
         found = rates(host, guests, 15, settle=75)
         bench.report("75 s after full speed", mode, found, error=found.error(WEIGHTS))
 

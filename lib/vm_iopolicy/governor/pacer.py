@@ -25,8 +25,10 @@ DRAIN_SECONDS, DEEPEST_DRAIN = 3, 0.3
 FIRST_STEP = 0.1
 # In seconds.
 CONFIRM, TRIAL, SETTLE, LAPSE, TOLERANCE = 3, 15, 5, 30, 600
-# Between tries at more: under the model's rate, and at or above it.
-PATIENCE_UNDER, PATIENCE_ABOVE = (8, 40), (60, 900)
+STEADY_PERIOD = 0.25
+# Between tries at more: under the model's rate, and at or above it. At each change of rate the
+# kernel first lets through all that waits, whatever its weight.
+PATIENCE_UNDER, PATIENCE_ABOVE = (20, 40), (60, 900)
 
 
 class Sample(NamedTuple):
@@ -59,6 +61,7 @@ class Pacer:
         self._bound, self._lowest = target / 2, lowest
         self._period = 2 * target
         self._in_force = 0.0  # When the kernel will have reached the rate.
+        self._charged = 0.0
         self._cut: Cut | None = None
         self._probe: Probe | None = None
         self._state, self._since = "", 0.0
@@ -71,6 +74,10 @@ class Pacer:
             self._tolerated = 0
         if not self._tolerated or seen.latency <= 2 * self._bound:
             self.missed = None
+        # iocost sums its charges once a period, so with a long one a single round says little.
+        self._charged += min(1, STEADY_PERIOD / self._period) * (seen.charged - self._charged)
+        if self._charged >= SATURATED * seen.load:
+            seen = seen._replace(delivered=seen.load)
         state = self._classify(seen)
         if state != self._state:
             self._state, self._since = state, seen.at
@@ -104,7 +111,7 @@ class Pacer:
         is_deep = seen.depth >= LONG_QUEUE and not self._reaches(seen, REACHED)
         if (is_slow or is_deep) and seen.latency > self._tolerated:
             return "queued"
-        is_saturated = self._reaches(seen, SATURATED) and seen.charged >= SHORT * YIELD * self.rate
+        is_saturated = self._reaches(seen, SATURATED) and self._charged >= SHORT * YIELD * self.rate
         return "saturated" if is_saturated else "calm"
 
     def _set(self, rate: float, seen: Sample) -> None:
