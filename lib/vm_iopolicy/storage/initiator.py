@@ -69,7 +69,10 @@ def session(target: str) -> str | None:
 
 
 def is_known(target: str) -> bool:
-    return bool(session(target) or _records(target))
+    """Not by a record of ours alone, which a power cut has left."""
+    ours = {f"{key} = {value}" for key, value in SETTINGS.items()}
+    texts = (kernel.read(path) for path in _records(target))
+    return bool(session(target) or any(t and not ours <= set(t.splitlines()) for t in texts))
 
 
 def is_failing(target: str) -> bool:
@@ -120,10 +123,12 @@ def log_out(target: str) -> None:
 
 
 def forget(target: str) -> None:
-    """Logs out, and deletes the record with its secrets."""
+    """Logs out, and deletes the record with its secrets, so that no power cut brings it back."""
     log_out(target)
     if _records(target):
         _run("--mode=node", f"--targetname={target}", "--op=delete")
+        for folder in filter(kernel.exists, RECORDS):
+            files.flush_folder(kernel.path(folder))
 
 
 def _opens(path: str) -> bool:

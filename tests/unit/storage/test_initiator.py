@@ -1,0 +1,36 @@
+"""open-iscsi's records, across a power cut."""
+
+import shutil
+
+import pytest
+
+from vm_iopolicy import files
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.storage import initiator
+
+TARGET = "iqn.2026-12.invalid.example:lun"
+THEIRS = "node.startup = manual\nnode.session.timeo.replacement_timeout = 120\n"
+OURS = "".join(f"{key} = {value}\n" for key, value in initiator.SETTINGS.items())
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    path = tmp_path / "var/lib/iscsi/nodes" / TARGET / "192.0.2.3,3260"
+    path.parent.mkdir(parents=True)
+    return path
+
+
+@pytest.mark.parametrize(("text", "is_known"), [(THEIRS, True), (OURS, False), ("", False)])
+def test_only_someone_elses_record_keeps_a_target_from_us(record, text, is_known):
+    record.write_text(text)
+    assert initiator.is_known(TARGET) is is_known
+
+
+def test_a_record_is_deleted_durably(record, monkeypatch):
+    record.write_text(OURS)
+    flushed = []
+    monkeypatch.setattr(commands, "run", lambda *_, **__: shutil.rmtree(record.parent))
+    monkeypatch.setattr(files, "flush_folder", lambda f: flushed.append((f, record.exists())))
+    initiator.forget(TARGET)
+    assert flushed == [(str(record.parent.parent), False)]
