@@ -26,7 +26,7 @@ def test_one_limit_for_all_disks_comes_and_goes_live(host, figures):
         configure(host, tier=policy)
         assert set(states(guest).values()) == {"enforced"}
         assert throttles(guest) == in_qemu
-        found = label and rates(host, disks, 15, settle)
+        found = label and rates(host, disks, 24, settle)
         if label:
             figures(label, found)
         return found
@@ -86,6 +86,7 @@ def test_a_promise_that_is_too_much_is_refused(host):
 
 
 def test_jobs_of_the_host_have_their_groups_weight_and_limit(host, figures):
+    job = Job(host, "night-ly", "nobody")
     before = observe.host_state(host)
     configure(host, settings=HOST_WITH_MODEL, **{"group_night-ly": "io: {limit: {iops: 30}}"})
     run = ["run", "--group", "night-ly", "--user", "nobody", "--"]
@@ -93,12 +94,11 @@ def test_jobs_of_the_host_have_their_groups_weight_and_limit(host, figures):
     assert said.stdout.split() == ["nobody", "65534", "$HOME"]
     cli(host, *run, "no-such-command", expect=127)
 
-    job = Job(host, "night-ly", "nobody")
     unit = ["systemd-run", "--unit=nightly", r"--property=Slice=machine-night\x2dly.slice"]
     host.run([*unit, *volumes_probe.FIO, f"--filename={job.path}"])
     try:
         host.wait_until("grep -qs riops=30 /sys/fs/cgroup/machine.slice/*/io.max", "its limit", 30)
-        found = rates(host, [job.path], 15, settle=10)
+        found = rates(host, [job.path], 24, settle=10)
         figures("a unit under a group's limit of 30", found)
         assert found.total == pytest.approx(30, rel=0.05)
         own = json.loads(cli(host, "status", "--json").stdout)["host"]
