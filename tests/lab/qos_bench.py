@@ -55,7 +55,7 @@ class Bench:
         self.host.remove_all_policies()
 
     def measure(self, mode, users, seconds=20):
-        return rates(self.host, users, *((seconds, 8) if mode == OURS else (8, 2)))
+        return rates(self.host, users, *((seconds, 15) if mode == OURS else (8, 2)))
 
     def report(self, case, mode, found, **figures):
         row = {"iops": [round(each, 2) for each in found.iops], **figures}

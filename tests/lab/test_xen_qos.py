@@ -26,7 +26,7 @@ def test_limits_for_tiers(xen, figures):
 
 
 def test_a_promise_that_is_too_much_is_refused(xen):
-    first, second = xen.guest("first"), xen.guest("second")
+    first, second = xen.guest("first", nics=1), xen.guest("second", nics=1)
     promise = "io: {minimum: {iops: 50}}"
     configure(xen, settings=HOST_WITH_MODEL, first=promise, second=promise)
     first.start()

@@ -63,6 +63,7 @@ class Pacer:
         self._in_force = 0.0  # When the kernel will have reached the rate.
         self._charged = 0.0
         self._cut: Cut | None = None
+        self._cut_at = -math.inf
         self._probe: Probe | None = None
         self._state, self._since = "", 0.0
         self._tolerated, self._tolerated_until = 0.0, 0.0
@@ -121,7 +122,10 @@ class Pacer:
         self.rate, self._since = rate, seen.at
 
     def _begin_cut(self, seen: Sample, before: float) -> None:
-        speed = min(seen.delivered, self.rate)
+        # One queue may be from before iocost was on. Another soon after is the rate's fault.
+        is_first = seen.at - self._cut_at > LAPSE
+        speed = min(seen.delivered, self.rate / MARGIN if is_first else self.rate)
+        self._cut_at = seen.at
         goal = self._bound if seen.latency > self._bound else seen.latency / 2
         self._cut = Cut(seen, speed, max(goal, self._tolerated), before)
         self._size = seen.size

@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 from tests.unit.governor.disk_model import Disk, queue_free, served, ssd
+from vm_iopolicy.governor.pacer import Pacer, Sample
 
 
 def usual_rate(history):
@@ -135,3 +136,12 @@ def test_a_stall_is_soon_forgotten(start, seed):
     assert served(history[3:]) >= 0.93 * 96
     assert history[-1].rate == 1
     assert history[-1].backlog == 0
+
+
+def test_a_queue_from_before_iocost_costs_nothing_once_it_is_drained():
+    pacer = Pacer(target=0.104, lowest=0.1)
+    for at in (0, 2):
+        pacer.observe(Sample(at, 1.04, 1, 1.04, 30, 0.3, 4096))
+    assert pacer.rate < 1
+    pacer.observe(Sample(4, 0.9, 0.9, 0.9, 0.5, 0.005, 4096))
+    assert pacer.rate == 1
