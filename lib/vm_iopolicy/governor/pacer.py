@@ -123,7 +123,7 @@ class Pacer:
 
     def _begin_cut(self, seen: Sample, before: float) -> None:
         # One queue may be from before iocost was on. Another soon after is the rate's fault.
-        is_first = seen.at - self._cut_at > LAPSE
+        is_first = self.rate == 1 and seen.at - self._cut_at > LAPSE
         speed = min(seen.delivered, self.rate / MARGIN if is_first else self.rate)
         self._cut_at = seen.at
         goal = self._bound if seen.latency > self._bound else seen.latency / 2
