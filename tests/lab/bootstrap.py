@@ -10,16 +10,21 @@ from tests.lab.errors import LabError
 SUITES = {13: "trixie", 12: "bookworm"}
 
 MIGRATION_PACKAGES = [
-    *("open-iscsi", "python3-rtslib-fb", "python3-rich", "thin-provisioning-tools"),
+    *("open-iscsi", "python3-rtslib-fb", "thin-provisioning-tools"),
     *("openssh-client", "netcat-openbsd"),
+]
+# Lab hosts have no package archive, so they come with all that ours depends on.
+DEPENDENCIES = [
+    *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+    *("python3-rich", "python3-prometheus-client"),
 ]
 
 PACKAGES = [
     *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
     *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
-    *("qemu-system-x86", "qemu-utils", "xfsprogs"),
-    *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+    *("qemu-system-x86", "qemu-utils", "xfsprogs", "util-linux-extra"),
+    *DEPENDENCIES,
     *MIGRATION_PACKAGES,
 ]
 
@@ -29,7 +34,7 @@ XEN_PACKAGES = [
     *("xen-system-amd64", "xenstore-utils", "qemu-system-xen", "qemu-utils", "seabios"),
     *("ipxe-qemu", "openvswitch-switch", "python3-pyxs"),
     *("libvirt-daemon-system", "libvirt-daemon-driver-xen", "libvirt-clients"),
-    *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
+    *DEPENDENCIES,
     *MIGRATION_PACKAGES,
 ]
 XEN_PACKAGES_OF_RELEASE = {13: [], 12: ["xen-tools"]}
