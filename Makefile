@@ -13,7 +13,8 @@ NEED := tools/apt-need
 LAB_PYTHON = $(if $(filter 0,$(shell id -u)),,sudo) $(PYTHON) -B
 
 BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptools scdoc
-RUN_PACKAGES := python3-jsonschema python3-libvirt python3-pydantic python3-yaml
+RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
+	python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
 UNIT_PACKAGES := $(RUN_PACKAGES) libxen-dev python3-lxml python3-pytest
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)

@@ -21,6 +21,13 @@ VERBS = {
     "apply": "put the policy in force",
     "revert": "put back what was there before, until the next apply",
     "status": "compare the policy with what the kernel and the hypervisor hold",
+    "top": "watch each guest's I/O, and who is the noisy neighbour",
+    "metrics": "print I/O counters and the state of settings, for Prometheus",
+    "doctor": "check the installation, and advise on each guest",
+    "import": "write policy files from the settings that guests have now",
+    "override": "give a domain settings that outrank its files, for a time",
+    "pause": "stop all repairs and refusals, without undoing anything",
+    "resume": "end a pause",
     "calibrate": "measure a disk, so that weights hold on it",
     "run": "run a command of the host's as a member of a group",
     "volume": "make and manage two-tier disks, which can move to another host",
@@ -30,6 +37,7 @@ VERBS = {
     "worker": "what migrate runs in a unit of its own",
     "peer": "what migrate runs on the other host",
 }
+MODULES = {"import": "importing"}
 
 
 def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
@@ -46,7 +54,7 @@ def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
     for verb, summary in VERBS.items():
         command = commands.add_parser(verb, help=summary, description=summary, allow_abbrev=False)
         if verb in verbs:
-            module = importlib.import_module(f"vm_iopolicy.cli.{verb}")
+            module = importlib.import_module(f"vm_iopolicy.cli.{MODULES.get(verb, verb)}")
             module.configure(command)
             command.set_defaults(run=module.run)
     return parser

@@ -1,0 +1,119 @@
+"""How every setting stands: the report behind `status` and `metrics`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.engine import hostwide, notes, terms
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.host import disks
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store
+from vm_iopolicy.storage.migration import journal, unit
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain
+    from vm_iopolicy.hypervisors.inventory import Inventory
+
+
+def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, Any]:
+    """As `status --json` prints it. With no names, of every domain and the host."""
+    policies = store.load(paths)
+    domains = inventory.select(inventory.domains(policies.host), names)
+    reports = [each for domain in domains if (each := _examine(domain, policies, paths))]
+    chosen = {domain.key for domain in domains}
+    incidents = [i for i in notes.incidents(paths) if not names or notes.key_of(i) in chosen]
+    own = [] if names else _of_host(policies, paths)
+    return {
+        "domains": [each for each in reports if each["managed"]],
+        "host": own,
+        "disks": _paced(),
+        "unmanaged": [each["name"] for each in reports if not each["managed"]],
+        "refused": [each for each in incidents if each["refused"]],
+        "failures": [each for each in incidents if not each["refused"]],
+        "problems": [
+            {"path": each.path, "message": str(each), "last_valid_in_use": each.last_valid_in_use}
+            for each in policies.problems
+        ],
+        "migrations": list(_migrations(paths, names)),
+        "waiting": policies.waiting,
+        "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
+        "warnings": [] if names else inventory.warnings(policies),
+    }
+
+
+def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of the domains and the host alike, each with the `name` of what it belongs to."""
+    rows = [{"name": d["name"], **each} for d in report["domains"] for each in d["settings"]]
+    return [*rows, *report["host"]]
+
+
+def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
+    reverted = notes.is_reverted(paths, domain.key)
+    findings: list[Finding] = []
+    warnings = []
+    running = False
+    try:
+        with domain.access():
+            running = domain.is_running()
+            policy = policies.resolve(domain.name, domain.uuid)
+            if policy or not domain.is_untouched(paths):
+                survey = domain.survey(policy, policies.host, paths)
+                warnings = survey.warnings()
+                survey.check()
+                book = Ledger(paths)
+                findings = survey.findings(book) + survey.residue(book)
+                if survey.busy:
+                    warnings.append(f"changes wait while the domain {survey.busy}")
+    except Gone:
+        return None
+    except (Error, OSError) as error:
+        policy = None
+        findings = [Finding("policy", "-", UNENFORCEABLE, cause(error))]
+    if reverted:
+        why = "reverted until the next apply"
+        findings = [
+            each._replace(state=PENDING, reason=why) if each.state in (DRIFTED, PENDING) else each
+            for each in findings
+        ]
+    return {
+        "name": domain.name,
+        "uuid": domain.uuid,
+        "running": running,
+        "managed": bool(policy or findings),
+        "reverted": reverted,
+        "settings": [finding._asdict() for finding in findings],
+        "warnings": warnings,
+    }
+
+
+def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
+    try:
+        found = hostwide.findings(policies, paths)
+    except (Error, OSError) as error:
+        found = [("host.yaml", Finding("policy", "-", UNENFORCEABLE, cause(error)))]
+    return [{"name": name, **finding._asdict()} for name, finding in found]
+
+
+def _paced() -> list[dict[str, Any]]:
+    seen = terms.report()
+    paced = [disk for disk in disks.physical() if disk.number in seen] if seen else []
+    return [{"name": disk.name, "percent_of_model": seen[disk.number]["rate"]} for disk in paced]
+
+
+def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
+    for each in journal.everything(paths):
+        if not names or each.name in names:
+            is_running = unit.running(each.name) is not None
+            under_way = f"is being migrated to {each.peer}, at the step {each.step}"
+            yield {
+                "domain": each.name,
+                "role": each.role,
+                "peer": each.peer,
+                "running": is_running,
+                "message": under_way if is_running else each.describe(),
+            }
