@@ -13,8 +13,7 @@ MIB = 2048  # Sectors.
 # Each guest's disk in each layout is /srv/GUEST-LAYOUT.
 BUILD = f"""
 vgremove --yes lab; wipefs -aq /dev/vdb
-addpart /dev/vdb 1 {MIB} {64 * MIB}; addpart /dev/vdb 2 {65 * MIB} {64 * MIB}
-addpart /dev/vdb 3 {129 * MIB} {4096 * MIB}
+printf '%s\\n' ,64M ,64M ,4G | sfdisk --quiet /dev/vdb
 udevadm settle; vgcreate lab /dev/vdb3
 lv() {{ lvcreate --yes --autobackup=n --size "$2"m --name "$1" lab; }}
 fill() {{ dd if=/dev/zero of="$1" bs=1M count=64 oflag=direct conv=fsync status=none; }}
