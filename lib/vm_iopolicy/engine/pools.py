@@ -14,7 +14,7 @@ from vm_iopolicy import cpulist
 from vm_iopolicy.engine.guest import PageDemand
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import hugepages, kernel, processes
+from vm_iopolicy.host import hugepages, processes
 from vm_iopolicy.host.hugepages import Pool
 
 Records = dict[str, dict[str, Any]]
@@ -42,7 +42,7 @@ def plan(claims: Records, holdings: Records, owner: str, demands: list[PageDeman
         others = max(0, hugepages.reserved(size) - owed_and_mapped)
         sizes = {node: usage[node].size for node in usage}
         lasting = {node: min(floors[node], sizes[node]) for node in usage}
-        present = {node: usage[node].used + _free(pools[node]) for node in usage}
+        present = {node: usage[node].used + pools[node].free() for node in usage}
         if not asked:
             # A guest that took the pages promised to another has left its own in their place.
             others += (needed - Counter(present)).total()
@@ -79,10 +79,6 @@ def in_hand(process: processes.Process, sizes: list[str]) -> Records:
     """A running guest's pages, on the nodes where it really took them."""
     taken = {size: hugepages.taken_by(process.pid, int(size)) or {} for size in sizes}
     return {size: {str(node): n for node, n in taken[size].items()} for size in sizes}
-
-
-def _free(pool: Pool) -> int:
-    return int(kernel.read(f"{pool.folder}/free_hugepages"))
 
 
 def _floor(holding: dict[str, Any] | None, found: int) -> int:

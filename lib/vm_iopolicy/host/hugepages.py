@@ -97,6 +97,9 @@ class Pool(Knob):
         )
         return Usage(total - surplus, total - free)
 
+    def free(self) -> int:
+        return int(kernel.read(f"{self.folder}/free_hugepages"))
+
     def read(self) -> int:
         return self.usage().size
 

@@ -17,6 +17,8 @@ DOMAIN = """<domain type='{kind}'>
 </domain>"""
 USUAL = {"kind": "kvm", "machine": "pc-q35-7.2", "boot": "", "extra": "", "devices": "", "mib": 64}
 PAGES = "<memoryBacking><hugepages><page size='{}' unit='MiB'/></hugepages></memoryBacking>"
+ON_NODE = "<numatune><memory mode='strict' nodeset='{}'/></numatune>"
+PINNED = "<cputune><vcpupin vcpu='0' cpuset='{}'/></cputune>"
 PASSTHROUGH = "<cpu mode='host-passthrough'/>"
 NAMED_CPU = "<cpu mode='custom'><model>EPYC</model><topology sockets='1'/></cpu>"
 
@@ -88,6 +90,7 @@ def here(tmp_path, monkeypatch):
     [
         {"mib": 1024},
         {"extra": PAGES.format(2)},
+        {"extra": PAGES.format(2) + ON_NODE.format(0) + PINNED.format("3-9")},
         {"extra": PASSTHROUGH},
         {"devices": nic("bridge", "br0")},
         {"devices": nic("network", "default")},
@@ -110,6 +113,8 @@ def test_a_domain_that_fits(here, changes):
         ({"devices": nic("direct", "eth9")}, "the interface eth9 is missing"),
         ({"devices": nic("network", "shop")}, "the network shop is missing"),
         ({"stored": {"devices": nic("bridge", "br1")}}, "the bridge br1 is missing"),
+        ({"extra": ON_NODE.format("0-1")}, "NUMA node 1, which is missing"),
+        ({"extra": PINNED.format("8-9")}, "CPU 8-9, of which none is online"),
         ({"mib": 2048}, "needs 2 GiB of memory, and 1 GiB is spare"),
         ({"mib": 66, "extra": PAGES.format(2)}, "33 hugepages of 2M, and 32 are free"),
         ({"mib": 1024, "extra": PAGES.format(1024)}, "1G hugepages, which this CPU or kernel"),
@@ -118,6 +123,16 @@ def test_a_domain_that_fits(here, changes):
 def test_one_that_does_not(here, changes, cause):
     (objection,) = here.objections(**changes)
     assert cause in objection
+
+
+def test_a_full_node_is_refused_though_another_has_the_pages(tmp_path, monkeypatch):
+    host = FakeHost(tmp_path, monkeypatch)
+    host.boot_with(64, 8)
+    host.write(f"sys/kernel/mm/{POOL}/free_hugepages", 72)
+    assert Handle().objections(extra=PAGES.format(2) + ON_NODE.format("0-1")) == []
+    assert Handle().objections(extra=PAGES.format(2) + ON_NODE.format(1)) == [
+        "it needs 32 hugepages of 2M on NUMA node 1, and 8 can be had there"
+    ]
 
 
 @pytest.mark.parametrize(("name", "uuid"), [("db", "another"), ("web", UUID)])

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.host import hugepages, kernel
+from vm_iopolicy import cpulist
+from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import describe, originals, portrait, render, xmltree
 from vm_iopolicy.hypervisors.libvirt.connection import api
-from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
 from vm_iopolicy.hypervisors.mover import OFF, Portrait
 from vm_iopolicy.storage import spell_size
@@ -48,7 +49,9 @@ def objections(
                 handle, Definition(running) if running else definitions[0], theirs, ours
             )
         yield from _displays(definitions[0])
-        yield from _memory(arriving(definitions[0], policy, host), guest.memory, policy)
+        coming = arriving(definitions[0], policy, host)
+        yield from _pins(coming)
+        yield from _memory(coming, guest.memory, policy)
 
 
 def pools(definition: Definition) -> list[str]:
@@ -140,12 +143,32 @@ def _networks(handle: Any, definition: Definition) -> Iterator[str]:
                 yield f"the {'bridge' if kind == 'bridge' else 'interface'} {name} is missing"
 
 
+def _pins(definition: Definition) -> Iterator[str]:
+    tuning, numa = child(definition.root, "cputune"), child(definition.root, "numatune")
+    online = set(cpus.online())
+    for pin in [*children(definition.root, "vcpu"), *children(tuning)]:
+        if (listed := members(pin.get("cpuset"))) and online.isdisjoint(listed):
+            yield f"it is pinned to CPU {cpulist.spell(listed)}, of which none is online"
+    bound = {node for each in children(numa) for node in members(each.get("nodeset"))}
+    if missing := bound.difference(hugepages.nodes()):
+        yield f"its memory is bound to NUMA node {cpulist.spell(missing)}, which is missing"
+
+
 def _memory(definition: Definition, memory: int, policy: Policy | None) -> Iterator[str]:
     grows = bool(policy and policy.settings.get("hugepages"))
     grows = grows or "hugepages" in originals.read(definition)
     wanted: Counter[int] = Counter()
+    bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
     for demand in describe.page_demands(definition):
         wanted[demand.size] += demand.pages
+        if demand.nodes and hugepages.supported(demand.size):
+            bound[demand.size, tuple(demand.nodes)] += demand.pages
+    for (size, nodes), pages in bound.items():
+        if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
+            yield (
+                f"it needs {pages} hugepages of {hugepages.spell_size(size)} on NUMA node "
+                f"{cpulist.spell(nodes)}, and {free} can be had there"
+            )
     for size, pages in wanted.items():
         spelled = hugepages.spell_size(size)
         if not hugepages.supported(size):
@@ -157,6 +180,13 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
             yield f"it needs {pages} hugepages of {spelled}, and {free} are free"
     if memory > (spare := hugepages.spare_memory()):
         yield f"it needs {spell_size(memory)} of memory, and {spell_size(spare)} is spare"
+
+
+def _room(node: int, size: int, grows: bool) -> int:
+    pool = hugepages.Pool(str(node), str(size))
+    if not pool.exists():
+        return 0
+    return pool.free() + (hugepages.spare_memory(node) // size if grows else 0)
 
 
 def _platform(definition: Definition) -> tuple[str | None, str | None, str | None]:
