@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vm_iopolicy.engine import controls, assess, ledger
+from vm_iopolicy.engine import assess, controls, ledger
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import ioprio, kernel, models, queues
 

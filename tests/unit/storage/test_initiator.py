@@ -34,3 +34,20 @@ def test_a_record_is_deleted_durably(record, monkeypatch):
     monkeypatch.setattr(files, "flush_folder", lambda f: flushed.append((f, record.exists())))
     initiator.forget(TARGET)
     assert flushed == [(str(record.parent.parent), False)]
+
+
+def test_a_lun_number_is_looked_up_in_its_own_session_each_time(record, tmp_path):
+    def connect(number, target, name):
+        folder = tmp_path / f"sys/class/iscsi_session/session{number}"
+        (folder / f"device/target{number}:0:0/{number}:0:0:0/block/{name}").mkdir(parents=True)
+        (folder / "targetname").write_text(target)
+        return folder
+
+    link = initiator.Link("192.0.2.3", 3260, TARGET, 0, {})
+    ours = connect(1, TARGET, "sda")
+    assert initiator.device(link) == "/dev/sda"
+    shutil.rmtree(ours)
+    connect(2, f"{TARGET}-other", "sda")
+    assert initiator.device(link) is None
+    connect(3, TARGET, "sdb")
+    assert initiator.device(link) == "/dev/sdb"
