@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 
+from vm_iopolicy.hypervisors import HOOKS, run_hook
 from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
-
-HOOKS = {
-    "qemu": "vm_iopolicy.hypervisors.libvirt.hook",
-    "libxl": "vm_iopolicy.hypervisors.xen.libxl",
-    "xen": "vm_iopolicy.hypervisors.xen.script",
-}
 
 
 def main() -> int:
@@ -26,18 +20,6 @@ def main() -> int:
     from vm_iopolicy.cli import app
 
     return app.main(sys.argv[1:])
-
-
-def run_hook(paths: Paths, caller: str, name: str, phase: str) -> int:
-    # Collecting, during the imports and again at exit, would be an eighth of a hook's time.
-    gc.disable()
-    try:
-        __import__(HOOKS[caller])
-        status: int = sys.modules[HOOKS[caller]].main(paths, name, phase)
-        return status
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from vm_iopolicy.__main__ import HOOKS, run_hook
+from vm_iopolicy.hypervisors import HOOKS, run_hook
 from vm_iopolicy.paths import Paths
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vm_iopolicy import cpulist
+from vm_iopolicy import cpulist, units
 from vm_iopolicy.host import kernel
 from vm_iopolicy.knob import Knob, Value
 
@@ -21,10 +21,7 @@ class Usage(NamedTuple):
 
 
 def spell_size(size: int) -> str:
-    for shift, unit in ((30, "G"), (20, "M")):
-        if size % (1 << shift) == 0:
-            return f"{size >> shift}{unit}"
-    return f"{size >> 10}K"
+    return units.size(size)
 
 
 def nodes() -> list[int]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from vm_iopolicy import units
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.knob import Knob, Value
-from vm_iopolicy.policy import spelling
 
 RATE = r"\b(?:htb|tbf|police)\b.*?\brate (\d+)([KMGT]?)bit"
 HANDLE = "10f0"  # Tells our queueing discipline and our filter from others'.
@@ -60,7 +60,7 @@ class Rate(Knob):
         return bool(abs(found - wanted) <= max(1000, wanted * PRINTED_WITHIN))
 
     def spell(self, value: Value) -> str:
-        return spelling.rate(value) if value else "no limit"
+        return units.rate(value) if value else "no limit"
 
     def _tc(self, *lines: str) -> str:
         """One process for several steps: on Xen this time is downtime in a migration."""

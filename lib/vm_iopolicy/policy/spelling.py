@@ -3,29 +3,13 @@
 from __future__ import annotations
 
 from vm_iopolicy import cpulist
+from vm_iopolicy.units import bandwidth, rate, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
-_BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
-
-
-def rate(bits_per_second: int) -> str:
-    return _scaled(bits_per_second, _DECIMAL) + "bit/s"
-
-
-def bandwidth(bytes_per_second: int) -> str:
-    forms = _scaled(bytes_per_second, _DECIMAL), _scaled(bytes_per_second, {"": 1, **_BINARY})
-    return min(forms, key=len) + "B/s"
-
-
-def size(count: int) -> str:
-    for unit, factor in (("G", 2**30), ("M", 2**20), ("K", 2**10), ("B", 1)):
-        if count and count % factor == 0:
-            return f"{count // factor}{unit}"
-    return "0"
+__all__ = ["bandwidth", "limit", "rate", "setting", "size"]
 
 
 def setting(key: str, value: Any) -> str:
@@ -53,12 +37,3 @@ def setting(key: str, value: Any) -> str:
 def limit(rates: dict[str, Any]) -> str:
     """For a column of a report."""
     return " ".join(f"{key}={setting(key, value)}" for key, value in rates.items()) or "none"
-
-
-def _scaled(number: int, prefixes: dict[str, int]) -> str:
-    """With the largest prefix that needs no more than two decimals."""
-    for prefix, factor in reversed(prefixes.items()):
-        if number >= factor and number * 100 % factor == 0:
-            whole, hundredths = divmod(number * 100 // factor, 100)
-            return f"{whole}.{hundredths:02}".rstrip("0").rstrip(".") + prefix
-    return str(number)

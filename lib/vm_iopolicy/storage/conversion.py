@@ -44,8 +44,7 @@ def adopt(
             try:
                 _transfer(mover, domain, drive, made.path, say)
             except BaseException:
-                outer = volumes.owned(domain)
-                volumes.remove(outer, made._replace(attributes="-" * 10))
+                volumes.discard(volumes.owned(domain), made)
                 raise
             mover.repoint(domain, drive.name, made.path)
             yield Converted(drive.name, drive.path, made.path, made.size)

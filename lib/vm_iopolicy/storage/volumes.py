@@ -209,9 +209,13 @@ def grow(outer: Volume, volume: Volume, size: int) -> Volume:
 
 
 def remove(outer: Volume, volume: Volume) -> None:
-    """The outer LV goes with its last disk."""
     if volume.is_open:
         raise Refused(f"{volume.path} is in use")
+    discard(outer, volume)
+
+
+def discard(outer: Volume, volume: Volume) -> None:
+    """The outer LV goes with its last disk."""
     # Not a report, which is also empty when the group cannot be read.
     is_last = inner(outer).layout(outer.name).names == [volume.name]
     if is_last:

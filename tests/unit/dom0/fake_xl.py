@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from tests.unit.dom0.fake_qemu import FakeQemu
-from vm_iopolicy.__main__ import run_hook
+from vm_iopolicy.hypervisors import run_hook
 
 OURS, STOCK = "/etc/xen/scripts/block-iopolicy", "/etc/xen/scripts/block"
 

@@ -16,7 +16,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
 from vm_iopolicy.hypervisors.mover import OFF, Portrait
-from vm_iopolicy.storage import spell_size
+from vm_iopolicy.units import spell_size
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy

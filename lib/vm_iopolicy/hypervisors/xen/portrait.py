@@ -11,7 +11,7 @@ from vm_iopolicy.hypervisors.mover import OFF, PAUSED, Drive, Portrait
 from vm_iopolicy.hypervisors.xen import machine, toolstack
 from vm_iopolicy.hypervisors.xen.config import Config
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, PHY, Disk, Machine
-from vm_iopolicy.storage import MIB, spell_size
+from vm_iopolicy.units import MIB, spell_size
 
 HYPERVISOR = "xen"
 DEFAULT_BRIDGE = "xenbr0"

@@ -9,6 +9,7 @@ from vm_iopolicy.errors import NeedsAdministrator, Refused
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.storage import initiator
+from vm_iopolicy.storage.initiator import Link
 from vm_iopolicy.storage.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, locks, summary, unit
 from vm_iopolicy.storage.migration import journal as journals
 from vm_iopolicy.storage.migration.destination import Destination
@@ -21,12 +22,10 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
     if is_source and not abort:
         raise Refused(f"without {journal.peer} the migration cannot go on", "use --abort")
     if is_source:
-        here = Source(paths, mover.connect(paths), name)
-        here.record = journal
         unit.send(name, signal.SIGKILL)
         if journal.mode == DIRECT and journal.link:
             # The worker cannot end while it waits for the LUN.
-            initiator.log_out(here.link.target)
+            initiator.log_out(Link(*journal.link).target)
     locks.claim(name)
     with locks.of_domain(paths, name):
         site = (Source if is_source else Destination)(paths, mover.connect(paths), name)
