@@ -1,0 +1,4 @@
+group: acme
+disks:
+  vda:
+    limit: {iops: 5000}
