@@ -8,6 +8,7 @@ CONFIG_DIR = "/etc/vm-iopolicy"
 STATE_DIR = "/var/lib/vm-iopolicy"
 RUN_DIR = "/run/vm-iopolicy"
 LEDGER = "host.json"
+LONGEST_NAME = 200
 
 
 class Paths:
@@ -17,3 +18,13 @@ class Paths:
 
     def in_state(self, *parts: str) -> str:
         return os.path.join(self.state, *parts)
+
+
+def file_name(key: str) -> str:
+    """Letters, digits and dashes stand for themselves, and nothing else reaches the name."""
+    name = "".join(c if c.isascii() and (c.isalnum() or c == "-") else f"%{ord(c):x}" for c in key)
+    if len(name) <= LONGEST_NAME:
+        return name
+    import hashlib
+
+    return name[: LONGEST_NAME - 64] + hashlib.sha256(name.encode()).hexdigest()

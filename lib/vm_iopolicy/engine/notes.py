@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from vm_iopolicy import files
+from vm_iopolicy import files, times
 from vm_iopolicy.paths import Paths
+from vm_iopolicy.paths import file_name as file_name
 
 VERSION = 1
 REVERTED = "reverted"
@@ -17,21 +18,10 @@ INCIDENTS = "incidents"
 JOURNALS = "journals"
 LOCKS = "locks/domains"
 REMEMBERED = 7 * 24 * 3600
-LONGEST_NAME = 200
 # A domain's key is its UUID. Xen invents one at each start, so there it is this and the name.
 XEN = "xen:"
 # The key of what the host holds for no guest in particular.
 HOST = "host"
-
-
-def file_name(key: str) -> str:
-    """Letters, digits and dashes stand for themselves, and nothing else reaches the name."""
-    name = "".join(c if c.isascii() and (c.isalnum() or c == "-") else f"%{ord(c):x}" for c in key)
-    if len(name) <= LONGEST_NAME:
-        return name
-    import hashlib
-
-    return name[: LONGEST_NAME - 64] + hashlib.sha256(name.encode()).hexdigest()
 
 
 def path_of(paths: Paths, folder: str, key: str) -> str:
@@ -84,11 +74,10 @@ def marking(paths: Paths, key: str, reverted: bool) -> Iterator[None]:
 def record_incident(
     paths: Paths, name: str, key: str, phase: str, message: str, refused: bool
 ) -> None:
-    when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     incident = {
         "domain": name,
         "uuid": None if key.startswith(XEN) else key,
-        "time": when,
+        "time": times.moment(time.time()),
         "phase": phase,
     }
     incident_path = path_of(paths, INCIDENTS, key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from vm_iopolicy import pause
 from vm_iopolicy.engine import hostwide, notes, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
@@ -12,7 +13,8 @@ from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import disks
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import store
+from vm_iopolicy.policy import overrides, store
+from vm_iopolicy.policy.problems import Problem
 from vm_iopolicy.storage.migration import journal, unit
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
     incidents = [i for i in notes.incidents(paths) if not names or notes.key_of(i) in chosen]
     own = [] if names else _of_host(policies, paths)
     return {
+        **interventions(paths, [domain.name for domain in domains] if names else None),
+        "service_running": terms.is_governed(),
         "domains": [each for each in reports if each["managed"]],
         "host": own,
         "disks": _paced(),
@@ -37,13 +41,24 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
         "failures": [each for each in incidents if not each["refused"]],
         "problems": [
             {"path": each.path, "message": str(each), "last_valid_in_use": each.last_valid_in_use}
-            for each in policies.problems
+            for each in [*policies.problems, *_unreadable_overrides(paths)]
         ],
         "migrations": list(_migrations(paths, names)),
         "waiting": policies.waiting,
         "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
         "warnings": [] if names else inventory.warnings(policies),
     }
+
+
+def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any]:
+    """The pause, the overrides in force, and those that have ended and are not lifted yet."""
+    paused = pause.current(paths)
+    in_force, unlifted = [], []
+    for name, given in overrides.everything(paths)[0].items():
+        if names is None or name in names:
+            in_force += overrides.report(name, overrides.in_force(given))
+            unlifted += overrides.report(name, [each for each in given if each.has_ended()])
+    return {"paused": paused and paused.report(), "overrides": in_force, "unlifted": unlifted}
 
 
 def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -89,6 +104,12 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
         "settings": [finding._asdict() for finding in findings],
         "warnings": warnings,
     }
+
+
+def _unreadable_overrides(paths: Paths) -> list[Problem]:
+    cause = "these overrides cannot be read, and do not count"
+    hint = "install the release that wrote the file, or remove it"
+    return [Problem.of_file(path, cause, hint) for path in overrides.everything(paths)[1]]
 
 
 def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.paths import Paths, file_name
 from vm_iopolicy.policy import layout
 
 TYPE_CHECKING = False
@@ -68,6 +68,4 @@ def discard(paths: Paths, name: str) -> None:
 
 
 def _paths(paths: Paths, name: str) -> Paths:
-    from vm_iopolicy.engine.notes import file_name
-
     return Paths(paths.in_state(FOLDER, file_name(name)), paths.state)
