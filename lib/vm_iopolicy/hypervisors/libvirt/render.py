@@ -167,7 +167,22 @@ def _wish(
     wish_limits(base, policy, wishes)
     wish_iothreads(base, current, policy, host, wishes, use == RUNNING)
     wish_nics(base, policy, wishes)
+    for setting in wishes.settings:
+        for slot, value in setting.slots.items():
+            own = base.get(slot)
+            if current.get(slot) != value and _is_respelling(slot, own, value, use != ANYWHERE):
+                setting.slots[slot] = own
     return wishes
+
+
+def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) -> bool:
+    """Whether `wanted` only writes out defaults that the administrator's value leaves unsaid."""
+    if slot == "hugepages":
+        return for_this_host and own == {} and wanted == {"": str(hugepages.default_size() >> 10)}
+    if split(slot)[2] != "iotune" or not (own and wanted) or is_common(wanted):
+        return False
+    one_second = {f"{field}_length": "1" for field in own if field.endswith("_max")}
+    return bool(one_second | own == wanted)
 
 
 def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
