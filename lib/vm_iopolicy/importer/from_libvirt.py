@@ -1,0 +1,170 @@
+"""A QEMU domain's settings, from its stored definition, its saved image and the running guest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.engine import controls
+from vm_iopolicy.engine.findings import ENFORCED
+from vm_iopolicy.host import hugepages, weights
+from vm_iopolicy.hypervisors.libvirt import describe, originals, render
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
+from vm_iopolicy.hypervisors.libvirt.wish_memory import spell_hugepages
+from vm_iopolicy.hypervisors.libvirt.xmltree import child, children, text
+from vm_iopolicy.importer.reading import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.policy import forms, spelling, tiers
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.libvirt.survey import Survey
+    from vm_iopolicy.policy.settings import HostSettings
+
+SAVED = "its saved image"
+DRIVER = {"cache": "cache", "aio": "io", "discard": "discard"}
+DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
+
+
+def read(survey: Survey, host: HostSettings) -> Reading:
+    handle = survey.domain.handle
+    saved = None
+    if not survey.live and handle.hasManagedSaveImage():
+        saved = Definition(handle.managedSaveGetXMLDesc(0))
+    beneath = controls.physical_disks(survey.guest)[0]
+    on_bfq = any(survey.host.control(disk).controller == controls.BFQ for disk in beneath)
+    definitions = {"the definition": survey.stored, RUNNING: survey.live, SAVED: saved}
+    views = [_view(title, _own(each), on_bfq) for title, each in definitions.items() if each]
+    return Reading(views, lambda trial: list(_unplanned(trial, saved, host)))
+
+
+def _unplanned(survey: Survey, saved: Definition | None, host: HostSettings) -> Iterator[str]:
+    """A plan is silent on saved images, on metadata, and on devices that only a start brings."""
+    if saved:
+        restored = render.revise(saved, survey.policy, host, render.ARRIVING)
+        for slot in restored.changes(saved):
+            yield f"it would change {slot} in {SAVED}"
+    definitions = filter(None, (survey.live, survey.stored))
+    for definition, revision in zip(definitions, survey.revisions, strict=True):
+        yield from (each.reason for each in revision.wishes.settings if each.state != ENFORCED)
+        for slot in sorted(revision.originals.keys() - originals.read(definition).keys()):
+            yield f"it would add {slot} to the domain's <metadata>"
+
+
+def _own(definition: Definition) -> Definition:
+    """Without what an earlier policy has written."""
+    own = definition.copy()
+    render.revise(definition, None, {}, render.STORED).write_to(own)
+    return own
+
+
+def _view(title: str, definition: Definition, on_bfq: bool) -> View:
+    disks = {disk.name: disk.removable for disk in describe.disks_of(definition)}
+    settings = [*_iothreads(definition), *_hugepages(definition)]
+    for name in disks:
+        settings += _disk(definition, name)
+    nics = {}
+    for slot, nic in definition.nics.items():
+        names = describe.nic_names(slot, nic)
+        # Its position changes when another is unplugged.
+        selector = slot.partition(",")[2] or names[0]
+        nics[selector] = names
+        settings += _rates(definition, slot, selector)
+    return View(title, disks, nics, [*settings, *_shares(definition, on_bfq)])
+
+
+def _shares(definition: Definition, on_bfq: bool) -> Iterator[Setting]:
+    tuning = child(definition.root, "blkiotune")
+    if weight := number(text(child(tuning, "weight"))):
+        setting = Setting(("io",), {"weight": weight})
+        if on_bfq and weight > weights.DEFAULT:
+            setting = setting.but("BFQ now gets less than that from systemd, and would get it all")
+        yield setting
+    by_device = [
+        " ".join(f"{each.tag}={text(each)}" for each in children(device))
+        for device in children(tuning, "device")
+    ]
+    if by_device:
+        why = "no key names a device of the host's; the nearest are io.limit and a disk's weight"
+        yield Setting((), {"<blkiotune><device>": "; ".join(by_device)}, why)
+    if group := describe.guest_of(definition, running=False).group:
+        why = "a group would set the weight of its partition, and a controller on its disks"
+        yield Setting((), {"group": group}, why)
+
+
+def _iothreads(definition: Definition) -> Iterator[Setting]:
+    threads = definition.iothread_ids()
+    if threads:
+        yield Setting(("iothreads",), {"count": len(threads)})
+    pins = {thread: definition.get(f"iothread/{thread}/pin") for thread in threads}
+    if len(set(pins.values())) > 1:
+        found = "; ".join(f"thread {thread} on {cpus or 'any'}" for thread, cpus in pins.items())
+        yield Setting(("iothreads",), {"cpus": found}, "a policy pins all iothreads alike")
+    elif any(pins.values()):
+        yield Setting(("iothreads",), {"cpus": members(pins[threads[0]])})
+
+
+def _hugepages(definition: Definition) -> Iterator[Setting]:
+    sizes = definition.get("hugepages")
+    if sizes is None:
+        return
+    if sizes.keys() - {""}:
+        why = "a policy cannot give page sizes to single NUMA nodes"
+        yield Setting((), {"hugepages": spell_hugepages(sizes)}, why)
+    else:
+        yield Setting((), {"hugepages": number(sizes.get("")) << 10 or hugepages.default_size()})
+
+
+def _disk(definition: Definition, name: str) -> Iterator[Setting]:
+    route = DISKS, name
+    for key, field in DRIVER.items():
+        if value := definition.get(f"disk/{name}/{field}"):
+            yield Setting(route, {key: value})
+    yield from _limit(route, definition.get(f"disk/{name}/iotune") or {})
+    if (filters := child(definition.disks[name], "throttlefilters")) is not None:
+        groups = ", ".join(each.get("group", "") for each in children(filters))
+        yield Setting(route, {"<throttlefilters>": groups}, "no key says that")
+
+
+def _limit(route: tuple[str, str], iotune: dict[str, str]) -> Iterator[Setting]:
+    def rates(form: str) -> dict[str, int]:
+        fields = {key: IOTUNE[key] + form for key in tiers.RATES}
+        return {key: int(iotune[field]) for key, field in fields.items() if field in iotune}
+
+    limit, burst = rates(""), rates("_max")
+    # A limit that names no request size leaves the disk the one that it has.
+    if size := number(iotune.get(REQUEST_SIZE)):
+        if obstacle := _request_size_obstacle(size, limit):
+            yield Setting((*route, "limit"), {"request_size": size}, obstacle)
+        else:
+            limit["request_size"] = size
+    if not limit:
+        return
+    lengths = {rates("_max_length").get(key, 1) for key in burst}
+    values: dict[str, Any] = {"limit": limit}
+    if len(lengths) > 1:
+        values["burst"] = burst
+        lasting = " and ".join(f"{each}s" for each in sorted(lengths))
+        yield Setting(route, values, f"its bursts last {lasting}, and a policy has one length")
+    else:
+        yield Setting(route, values | ({"burst": burst | {"for": min(lengths)}} if burst else {}))
+
+
+def _request_size_obstacle(size: int, limit: dict[str, int]) -> str | None:
+    if not any("iops" in key for key in limit):
+        return "the disk has no limit on requests"
+    try:
+        forms.RequestSize.parse(spelling.size(size))
+    except ValueError as error:
+        return str(error).partition("\n")[0]
+    return None
+
+
+def _rates(definition: Definition, slot: str, selector: str) -> Iterator[Setting]:
+    for key, field in DIRECTIONS.items():
+        found = definition.get(f"nic/{slot}/{field}") or {}
+        if "average" in found:
+            setting = Setting((NETWORK, selector), {key: int(found["average"]) * BITS_A_UNIT})
+            if lost := [f"{name}={found[name]}" for name in ("peak", "burst") if name in found]:
+                setting = setting.but(f"it would lose its {' and '.join(lost)}")
+            yield setting

@@ -1,0 +1,100 @@
+"""A Xen domain's settings, from its xl configs and the running guest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.hypervisors.xen import editing, identity, machine, observe, xenstore
+from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.importer.reading import DISKS, NETWORK, RUNNING, Reading, Setting, View
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.survey import Survey
+
+XL_RATE = re.compile(r"([0-9]{1,10})([GMK]?)([Bb])/s(?:@.*)?")
+PER_QUEUE = "xl's rate= holds for each queue; this would add a limit on all of them together"
+
+
+def read(survey: Survey) -> Reading:
+    views = [_of_config(editing.own(revision.config)) for revision in survey.revisions]
+    return Reading([*views, *_of_guest(survey)], lambda _: [])
+
+
+def _of_config(config: Config) -> View:
+    described, settings = machine.of_config(config), []
+    for spec, disk in zip(config.disks, described.disks, strict=True):
+        for setting in _backing(disk, disk.backing == TAP and disk.direct):
+            if disk.backing == LOOP and not machine.is_file(disk.target):
+                why = "the loop device is set up elsewhere, with or without direct I/O"
+            elif disk.backing == LOOP and {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes):
+                why = f"the config says {':'.join(spec.prefixes)}:, which xl ignores"
+            else:
+                why = setting.obstacle
+            settings.append(setting.but(why))
+        settings += _discard(disk, implied=spec.discard is None)
+    rates = [_in_config(nic["rate"]) if "rate" in nic else None for nic in config.nics]
+    return _view(config.origin, described, settings, rates)
+
+
+def _of_guest(survey: Survey) -> Iterator[View]:
+    domid = identity.domid_of(survey.guest.uuid)
+    if domid is None:
+        return
+    with xenstore.connect() as store:
+        if not (who := identity.identify(store, domid)):
+            return
+        live = observe.observe(store, who)
+        rates = [
+            _in_xenstore(store.read(f"backend/vif/{domid}/{nic.devid}/rate")) for nic in live.nics
+        ]
+    direct = {disk.name for disk in survey.guest.disks if disk.direct}
+    settings: list[Setting] = []
+    for disk in live.disks:
+        settings += [*_backing(disk, disk.name in direct), *_discard(disk, implied=disk.discard)]
+    yield _view(RUNNING, live, settings, rates)
+
+
+def _view(
+    title: str, described: Machine, settings: list[Setting], rates: Sequence[int | str | None]
+) -> View:
+    # xl invents an address at each start unless a config has one, so a position lasts longer.
+    nics = {nic.names[0]: nic.names for nic in described.nics}
+    limited = [
+        Setting((NETWORK, nic.names[0]), {"egress": rate}, PER_QUEUE)
+        for nic, rate in zip(described.nics, rates, strict=True)
+        if rate
+    ]
+    disks = {disk.name: disk.removable for disk in described.disks}
+    return View(title, disks, nics, settings + limited)
+
+
+def _backing(disk: Disk, direct: bool) -> Iterator[Setting]:
+    """Named alone, loop and tap would mean direct I/O."""
+    if disk.removable or not disk.target or disk.backing == ELSEWHERE or disk.script:
+        return
+    cache = {} if disk.backing == PHY else {"cache": "none" if direct else "writeback"}
+    yield Setting((DISKS, disk.name), {"backing": disk.backing, **cache})
+
+
+def _discard(disk: Disk, implied: bool) -> Iterator[Setting]:
+    if disk.writable and not disk.removable:
+        word = "unmap" if disk.discard else "ignore"
+        yield Setting((DISKS, disk.name), {"discard": word}, implied=implied)
+
+
+def _in_config(spelled: str) -> int | str:
+    """Bits a second."""
+    found = XL_RATE.fullmatch(spelled)
+    if not found:
+        return spelled
+    unit: int = 1000 ** " KMG".index(found[2] or " ")
+    return int(found[1]) * unit * (8 if found[3] == "B" else 1)
+
+
+def _in_xenstore(spelled: str | None) -> int | None:
+    """From bytes an interval, and its microseconds. netback takes anything else as no limit."""
+    found = re.fullmatch(r"([0-9]{1,20}),([1-9][0-9]{0,19})", spelled or "")
+    return int(found[1]) * 8 * 10**6 // int(found[2]) if found else None
