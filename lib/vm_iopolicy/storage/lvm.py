@@ -5,14 +5,13 @@ None has a timeout. Killed between a suspend and its resume, lvm would leave a g
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
 from typing import NamedTuple
 
 from vm_iopolicy import files
 from vm_iopolicy.errors import Error
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel, lvmreport
 from vm_iopolicy.storage import MIB, round_up
 from vm_iopolicy.storage.layout import Layout
 
@@ -77,10 +76,7 @@ class Lvm:
         return commands.run(*self.argv(command, *arguments), timeout=None, package="lvm2")
 
     def report(self, kind: str, fields: str, *arguments: str) -> list[dict[str, str]]:
-        form = ("--reportformat", "json", "--units", "b", "--nosuffix", "-o", fields)
-        output = self.run(f"{kind}s", *form, *arguments)
-        rows: list[dict[str, str]] = json.loads(output)["report"][0][kind]
-        return rows
+        return lvmreport.rows(kind, fields, *self.options, *arguments, timeout=None)
 
     def volumes(self) -> list[Volume]:
         rows = self.report("lv", "vg_name,lv_name,lv_uuid,lv_size,lv_tags,lv_attr,origin,pool_lv")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 from contextlib import suppress
 from typing import NamedTuple
 
 from vm_iopolicy.errors import NeedsAdministrator
-from vm_iopolicy.host import commands
+from vm_iopolicy.host import commands, lvmreport
 
 TAG = "vm-iopolicy-scratch"
 
@@ -90,13 +89,7 @@ def remove_scratch() -> list[str]:
 
 
 def _report(kind: str, fields: str) -> list[dict[str, str]]:
-    if not shutil.which("lvm"):
-        return []
-    output = commands.run(
-        "lvm", f"{kind}s", "--reportformat", "json", "--units", "b", "--nosuffix", "-o", fields
-    )
-    rows: list[dict[str, str]] = json.loads(output)["report"][0][kind]
-    return rows
+    return lvmreport.rows(kind, fields) if shutil.which("lvm") else []
 
 
 def _letters(attributes: str, *positions: int) -> str:
