@@ -14,7 +14,7 @@ from vm_iopolicy.importer.composing import compose
 from vm_iopolicy.importer.reading import DISKS, NETWORK, Reading, Setting
 from vm_iopolicy.importer.trial import Trial, at_rest
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import patterns
+from vm_iopolicy.policy import overrides, patterns, travelled
 from vm_iopolicy.policy.problems import Invalid
 
 if TYPE_CHECKING:
@@ -52,9 +52,8 @@ class Importer:
         """Those that name the domain, or came with it from another host. A glob names none."""
         policies = self._policies
         matching = policies.matching(domain.name, domain.uuid)
-        if not matching:
-            travelled = policies.resolve(domain.name, domain.uuid)
-            return travelled.files if travelled else []
+        if not matching and (brought := travelled.find(self._paths, domain.name)):
+            return [brought.config]
         return [
             path
             for path, rank in matching.items()
@@ -64,6 +63,8 @@ class Importer:
 
     def draft(self, domain: Domain) -> Draft:
         """A file that would change nothing. Raises Refused if there can be none."""
+        if overrides.of(self._paths, domain.name):
+            raise Busy("an override hides the domain's own settings", "import it once that ends")
         path, match = self._namer.place(domain.name)
         with domain.access():
             inherited = self._policies.resolve(domain.name, domain.uuid)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
@@ -25,7 +26,8 @@ Effect = tuple[str, str]
 def at_rest(survey: Survey) -> Survey:
     """Of a busy domain, a survey has only what was asked for, and not what is held."""
     if survey.busy:
-        raise Busy(f"the domain {survey.busy}", "import it as root, when that is over")
+        hint = "run it as root" if os.geteuid() else "import it when that is over"
+        raise Busy(f"the domain {survey.busy}", hint)
     return survey
 
 
@@ -39,7 +41,8 @@ class Trial:
         self._reading = reading
         self._policies = policies
         self._paths = paths
-        self._before = {each for effects in self._effects(before) for each in effects}
+        self._planned, further = self._effects(before)
+        self._before = {*self._planned, *further}
 
     def objection(self, path: str, text: str) -> str | None:
         """Why the file would not leave the domain just as it is. Rules are not asked."""
@@ -59,6 +62,8 @@ class Trial:
         for effects in ranked:
             if added := [each[1] for each in effects if each not in self._before]:
                 return "; ".join(dict.fromkeys(added))
+        if set(self._planned).difference(ranked[0]):
+            return "it would hold up a change that plan shows now"
         return None
 
     def beside_others(self, path: str, text: str, with_rules: bool) -> PolicySet:

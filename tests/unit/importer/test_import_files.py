@@ -9,7 +9,7 @@ import pytest
 from tests.unit.importer.hand_made import define, files, imported, outcome
 from tests.unit.libvirt.xml_bench import iotune
 from vm_iopolicy.importer import naming, procedure
-from vm_iopolicy.policy import patterns, travelled
+from vm_iopolicy.policy import overrides, patterns, travelled
 
 LIMITED = ("cache='none'", iotune(total_iops_sec=100))
 WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
@@ -72,6 +72,16 @@ def test_a_policy_that_came_with_the_guest_is_not_shadowed(kvm):
     define(kvm, LIMITED)
     travelled.receive(kvm.paths, "db", {"domains.d/db.yaml": "io: {weight: 7}"})
     assert kvm.report("import")["domains"][0]["result"] == "has-policy" and not files(kvm)
+
+
+def test_a_domain_under_an_override_is_not_imported(kvm):
+    define(kvm, LIMITED)
+    capped = [("disks", "vda", "limit", {"iops": 5})]
+    overrides.save(
+        kvm.paths, "db", [overrides.Override("disks.vda.limit.iops", "5", 2**40, capped)]
+    )
+    status, _, errors = kvm.run("import")
+    assert (status, files(kvm)) == (1, {}) and "an override hides" in errors
 
 
 def test_beneath_a_glob_only_the_keys_that_it_does_not_set_are_taken(kvm):

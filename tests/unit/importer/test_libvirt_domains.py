@@ -232,14 +232,16 @@ def test_what_a_restore_would_change_is_left_out(kvm, monkeypatch):
     assert left_out["iothreads.count"] == "it would change disk/vda/iothread in its saved image"
 
 
-def test_editing_and_then_deleting_the_file_brings_the_hand_made_value_back(kvm):
+@pytest.mark.parametrize("removal", [["apply"], ["revert", "--for-removal"]])
+def test_after_an_edit_deleting_the_file_or_the_package_brings_the_tuning_back(kvm, removal):
     domain = define(kvm, ("", iotune(total_iops_sec=100, total_iops_sec_max=200)))
     original = domain.XMLDesc(EVERYTHING)
     kvm.policy("db", imported(kvm)[0]["text"].replace("iops: 100", "iops: 50"))
     kvm.apply()
     assert "<total_iops_sec>50<" in domain.XMLDesc(EVERYTHING)
-    (kvm.etc / "domains.d/db.yaml").unlink()
-    kvm.apply()
+    if removal == ["apply"]:
+        (kvm.etc / "domains.d/db.yaml").unlink()
+    assert kvm.run(*removal)[0] == 0
     assert domain.XMLDesc(EVERYTHING) == original
 
 

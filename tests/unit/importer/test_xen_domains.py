@@ -52,6 +52,14 @@ def test_direct_io_that_was_switched_on_by_hand_is_taken_only_without_a_config(s
     assert outcome(site) == ({}, {"disks.xvda.backing": differs})
 
 
+def test_direct_io_that_a_deleted_policy_has_left_is_not_taken(site):
+    policy = site.policy("disks: {xvda: {cache: none}}")
+    site.create(Disk(site.image))
+    policy.unlink()
+    (report,) = site.report("import")["domains"]
+    assert report["imported"] == [] and "hold up" in report["left_out"][0]["reason"]
+
+
 def test_two_configs_that_disagree_give_only_what_they_share(site):
     site.config(f"phy:{site.volume},xvda,w,no-discard")
     site.host.write("etc/xen/rescue.cfg", f"name = 'db'\ndisk = ['phy:{site.volume},xvda,w']")
