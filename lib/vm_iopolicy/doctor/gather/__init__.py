@@ -1,0 +1,86 @@
+"""From the host to facts. Whatever fails or hangs costs only the facts that depend on it."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+
+from vm_iopolicy import pause, times
+from vm_iopolicy.doctor.facts import (
+    LIBVIRT,
+    XEN,
+    Backing,
+    Facts,
+    Hypervisor,
+    Unknown,
+    guests_of,
+)
+from vm_iopolicy.doctor.gather import (
+    installation,
+    libvirtd,
+    policies,
+    qemu,
+    resources,
+    storage,
+    tuned,
+    udev,
+    xen,
+)
+from vm_iopolicy.doctor.gather.attempts import attempt, attempt_each
+from vm_iopolicy.host import kernel
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.store import PolicySet
+
+
+def facts(paths: Paths) -> Facts:
+    is_dom0 = kernel.is_dom0()
+    # Not `load`, which would save what it compiles.
+    files = store.preview(paths)
+    hypervisors = _hypervisors(files, is_dom0)
+    guests = guests_of(hypervisors)
+    disks = {disk.path for guest in guests for shape in guest.shapes for disk in shape.disks}
+    backings = attempt_each({path: partial(storage.backing, path) for path in disks if path})
+    seen = [each for each in backings.values() if isinstance(each, Backing)]
+    devices = sorted({device for each in seen for device in each.devices})
+    by_udev, by_tuned = (attempt(partial(each.rivals, devices)) for each in (udev, tuned))
+    has_rivals = any(isinstance(each, list) and each for each in (by_udev, by_tuned))
+    # Only now: an idle libvirtd exits, and the connection above has brought it back.
+    uses_libvirt = not is_dom0 or libvirtd.process() is not None
+    drivers = ["libxl"] * is_dom0 + ["qemu"] * (LIBVIRT in hypervisors)
+    paused = pause.current(paths)
+    return Facts(
+        is_root=os.geteuid() == 0,
+        is_dom0=is_dom0,
+        has_xen=kernel.exists(xen.STOCK_SCRIPT),
+        hypervisors=hypervisors,
+        hooks=attempt(lambda: installation.hooks(drivers)) if uses_libvirt else None,
+        loading=attempt(lambda: libvirtd.loading(drivers)) if uses_libvirt else None,
+        confinement=attempt(lambda: libvirtd.confinement(drivers)) if uses_libvirt else None,
+        xen_scripts=attempt(installation.xen_scripts),
+        service=attempt(lambda: installation.unit("vm-iopolicy.service")),
+        paused=times.moment(paused.since) if paused else None,
+        controllers=attempt(installation.controllers),
+        problems=attempt(lambda: policies.problems(files, guests)),
+        backings=backings,
+        volumes=attempt(storage.volumes) if any(each.volumes for each in seen) else {},
+        udev=by_udev,
+        tuned=by_tuned,
+        wishes=attempt(lambda: policies.wishes(files, paths)) if has_rivals else [],
+        interfaces=attempt(resources.interfaces),
+        memory=attempt(resources.memory),
+        mitigations=attempt(resources.mitigations),
+    )
+
+
+def _hypervisors(files: PolicySet, is_dom0: bool) -> dict[str, Hypervisor | Unknown]:
+    found: dict[str, Hypervisor | Unknown] = {}
+    if is_dom0:
+        found[XEN] = attempt(lambda: xen.hypervisor(files))
+    beside_xen = is_dom0 and libvirtd.process() is not None
+    if not is_dom0 or beside_xen:
+        seen = attempt(lambda: qemu.hypervisor(files))
+        # Most often that libvirtd is there for Xen, and has no QEMU driver to ask.
+        if not (beside_xen and isinstance(seen, Unknown) and not qemu.has_definitions()):
+            found[LIBVIRT] = seen
+    return found

@@ -1,0 +1,150 @@
+"""libvirt's QEMU domains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.doctor.facts import (
+    GIB,
+    LIBVIRT,
+    VIRTIO_BLK,
+    VIRTIO_SCSI,
+    Attachment,
+    Disk,
+    Guest,
+    Hypervisor,
+    Shape,
+)
+from vm_iopolicy.doctor.gather import policies, resources
+from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.host import cpus, kernel
+from vm_iopolicy.hypervisors.libvirt import describe, xmltree
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, number
+from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, text
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.libvirt.connection import Domain
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+# By the type of an interface: the attribute of its source, and what that names.
+SOURCES = {
+    "bridge": ("bridge", "bridge"),
+    "direct": ("dev", "interface"),
+    "network": ("network", "network"),
+}
+
+
+def has_definitions() -> bool:
+    try:
+        return any(name.endswith(".xml") for name in kernel.entries("/etc/libvirt/qemu"))
+    except PermissionError:
+        return True
+
+
+def hypervisor(files: PolicySet) -> Hypervisor:
+    # Raises if the binding is not installed, as on most Xen hosts.
+    from vm_iopolicy.hypervisors.libvirt.connection import Connection, api, translated
+
+    connection = Connection()
+    with translated():
+        started = connection.handle.listAllNetworks(api.VIR_CONNECT_LIST_NETWORKS_ACTIVE)
+        bridges = {each.name(): _bridge_of(each.XMLDesc(0)) for each in started}
+    guests, unreadable = [], []
+    for domain in connection.domains():
+        try:
+            with translated():
+                guests.append(_guest(domain, files, bridges))
+        except Gone:
+            continue
+        except Error as error:
+            unreadable.append(f"{domain.name}: {error.message}")
+    memory = resources.amount(kernel.read("/proc/meminfo"))
+    return Hypervisor(guests, len(cpus.online()), memory, tuple(unreadable), frozenset(bridges))
+
+
+def shape(definition: Definition, policy: Policy | None, bridges: dict[str, str | None]) -> Shape:
+    """`bridges` has the bridge of each network that is started."""
+    vcpu, memory = (child(definition.root, tag) for tag in ("vcpu", "memory"))
+    return Shape(
+        1 if vcpu is None else number(vcpu.get("current") or text(vcpu)),
+        0 if memory is None else in_bytes(text(memory), memory.get("unit")),
+        tuple(_disks(definition, policy)),
+        tuple(_attachments(definition, bridges)),
+        number(definition.get("iothreads")),
+        tuple(describe.page_demands(definition)),
+    )
+
+
+def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageDemand, ...]:
+    """Whether or not the policy has reached the definition, or this host could honour it."""
+    if policy and (size := policy.settings.get("hugepages")) is not None:
+        definition = definition.copy()
+        definition.put("hugepages", {"": str(size >> 10)} if size else None)
+    return tuple(each for each in describe.page_demands(definition) if each.size == GIB)
+
+
+def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> Guest:
+    live, stored = (xml and Definition(xml) for xml in (domain.live_xml(), domain.stored_xml()))
+    if not (next_start := stored or live):
+        raise Gone(f"{domain.name} has gone")
+    policy = policies.of(files, domain.name, domain.uuid)
+    guest = Guest(
+        domain.name,
+        domain.uuid,
+        LIBVIRT,
+        shape(live, policy, bridges) if live else None,
+        shape(stored, policy, bridges) if stored else None,
+        autostart=bool(stored and domain.handle.autostart()),
+        gigantic=gigantic(next_start, policy),
+    )
+    return policies.marked(guest, policy)
+
+
+def _disks(definition: Definition, policy: Policy | None) -> Iterator[Disk]:
+    for seen in describe.disks_of(definition):
+        if seen.removable:
+            continue
+        element = definition.disks[seen.name]
+        bus, server = _connection(definition, seen.name)
+        shared = child(element, "shareable") is not None
+        yield Disk(
+            seen.name,
+            seen.path,
+            bus,
+            seen.format,
+            definition.get(f"disk/{seen.name}/cache") or ("none" if shared else "writeback"),
+            writable=child(element, "readonly") is None,
+            shared=shared,
+            is_lun=element.get("device") == "lun",
+            is_vhost_user=seen.kind == "vhostuser",
+            has_iothread=bool(attribute(server, "driver", "iothread"))
+            or child(server, "driver", "iothreads") is not None,
+            has_read_ahead_policy="read_ahead" in policies.of_disk(policy, seen.name),
+        )
+
+
+def _connection(definition: Definition, name: str) -> tuple[str, Element | None]:
+    """The disk's bus, and the element that would name its iothread."""
+    element, bus = definition.disks[name], definition.bus(name) or "ide"
+    if bus != "scsi":
+        return VIRTIO_BLK if bus == "virtio" else bus.upper(), element
+    controller = definition.scsi.get(attribute(element, "address", "controller") or "0")
+    model = "" if controller is None else controller.get("model", "")
+    return VIRTIO_SCSI if model.startswith("virtio") else f"{model} SCSI".strip(), controller
+
+
+def _attachments(definition: Definition, bridges: dict[str, str | None]) -> Iterator[Attachment]:
+    for nic in definition.nics.values():
+        key, kind = SOURCES.get(nic.get("type", ""), ("", ""))
+        if name := attribute(nic, "source", key):
+            yield Attachment(kind, name)
+            if kind == "network" and (bridge := bridges.get(name)):
+                yield Attachment("bridge", bridge)
+
+
+def _bridge_of(network: str) -> str | None:
+    return attribute(child(xmltree.parse(network, "a network's XML"), "network"), "bridge", "name")

@@ -1,0 +1,66 @@
+"""What lies beneath guests' disks."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from vm_iopolicy.doctor.facts import Backing, Pool, Volume
+from vm_iopolicy.doctor.gather.attempts import need_root
+from vm_iopolicy.host import disks, kernel, lvmreport
+
+FIELDS = "vg_name,vg_uuid,vg_extent_size,lv_name,lv_uuid,segtype,pool_lv,chunk_size,zero"
+LVM = "LVM-"
+ID_LENGTH = 64  # The group's UUID and the volume's. A layer, such as -tpool, may follow.
+
+
+def backing(path: str) -> Backing:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return Backing("missing")
+    found = disks.locate(path)
+    if not found.device:
+        return Backing(found.kind, is_local=False)
+    name = found.device.name
+    is_own = found.kind == "block" and not found.is_partition
+    ahead = kernel.read_optional(f"{disks.BLOCK}/{name}/queue/read_ahead_kb") if is_own else None
+    return Backing(
+        found.kind,
+        read_ahead=int(ahead) if ahead else None,
+        volumes=tuple(dict.fromkeys(_volumes_beneath(name))),
+        devices=tuple(dict.fromkeys([name] * is_own + [disk.name for disk in found.disks])),
+    )
+
+
+def volumes() -> dict[str, Volume]:
+    need_root("LVM's metadata")
+    # Without --readonly it would take locks, and might rewrite its hints or repair metadata.
+    rows = lvmreport.rows("lv", FIELDS, "--readonly", "--binary")
+    pools = {
+        (row["vg_uuid"], row["lv_name"]): Pool(
+            f"{row['vg_name']}/{row['lv_name']}", int(row["chunk_size"]), row["zero"] == "1"
+        )
+        for row in rows
+        if row["segtype"] == "thin-pool"
+    }
+    return {
+        (row["vg_uuid"] + row["lv_uuid"]).replace("-", ""): Volume(
+            row["vg_name"], int(row["vg_extent_size"]), pools.get((row["vg_uuid"], row["pool_lv"]))
+        )
+        for row in rows
+    }
+
+
+def title(device: str) -> str:
+    name = kernel.read_optional(f"{disks.BLOCK}/{device}/dm/name")
+    return f"/dev/mapper/{name}" if name else device
+
+
+def _volumes_beneath(device: str) -> Iterator[str]:
+    """Not only the topmost: a two-tier disk's own group is hidden from the host's LVM."""
+    uuid = kernel.read_optional(f"{disks.BLOCK}/{device}/dm/uuid") or ""
+    if uuid.startswith(LVM):
+        yield uuid.removeprefix(LVM)[:ID_LENGTH]
+    for member in kernel.entries(f"{disks.BLOCK}/{device}/slaves"):
+        yield from _volumes_beneath(member)

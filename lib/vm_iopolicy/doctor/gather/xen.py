@@ -1,0 +1,199 @@
+"""Xen's guests, running or in a config."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.doctor.facts import (
+    XEN,
+    XEN_EMULATED,
+    XEN_PV,
+    Attachment,
+    Disk,
+    Guest,
+    Hypervisor,
+    Shape,
+)
+from vm_iopolicy.doctor.gather import policies
+from vm_iopolicy.doctor.gather.attempts import need_root
+from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.hypervisors.xen import (
+    BLOCK_SCRIPT,
+    backing,
+    folders,
+    identity,
+    machine,
+    observe,
+    qdisk,
+    toolstack,
+    xenstore,
+)
+from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.hypervisors.xen.driver import config_folders
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, TAP, Machine
+from vm_iopolicy.hypervisors.xen.portrait import DEFAULT_BRIDGE
+from vm_iopolicy.storage import MIB
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+STOCK_SCRIPT = "/etc/xen/scripts/block"
+XL_CONF = "/etc/xen/xl.conf"
+BRIDGING = ("vif-bridge", "vif-openvswitch", VIF_SCRIPT)
+WITH_OUR_HOOK = ("vif-bridge", "vif-route", "vif-nat", VIF_SCRIPT)
+DEFAULT_MEMORY = 32  # MiB
+
+
+def hypervisor(files: PolicySet) -> Hypervisor:
+    need_root("xenstore")
+    places = config_folders(files.host)
+    found = folders.scan(places)
+    configs = {config.name or "": config for config in reversed(found.configs)}
+    autostarted = {
+        os.path.realpath(os.path.join(folder, name))
+        for folder in (os.path.join(place, folders.AUTO) for place in places)
+        if os.path.isdir(folder)
+        for name in os.listdir(folder)
+    }
+    defaults = _nic_defaults()
+    guests, unreadable = [], [error.partition("\n")[0] for _, error in found.broken]
+    with xenstore.connect() as store:
+        everyone = identity.everyone(store)
+        # After the names, so that only a domain which has gone since lacks a size.
+        sizes = _sizes()
+        runs = {w.name: w for w in sorted(everyone, key=lambda w: not w.in_transit)}
+        runs = {name: who for name, who in runs.items() if who.domid in sizes}
+        for name in sorted({*runs, *configs}):
+            who, config = runs.get(name), configs.get(name)
+            uuid = who.uuid if who else configs[name].uuid
+            policy = policies.of(files, name, uuid)
+            try:
+                live = _live(store, who, policy, *sizes[who.domid]) if who else None
+                stored = _stored(config, policy, defaults, live) if config else None
+            except Error as error:
+                unreadable.append(f"{name}: {error.message}")
+                continue
+            autostart = config is not None and config.origin in autostarted
+            guests.append(policies.marked(Guest(name, uuid, XEN, live, stored, autostart), policy))
+    host = toolstack.info()
+    # Without dom0_mem, xl shrinks dom0 to make room for a guest.
+    kept = sizes[0][1] if "dom0_mem=" in host.get("xen_commandline", "") else 0
+    memory = int(host["total_memory"]) * MIB - kept
+    return Hypervisor(guests, int(host["nr_cpus"]), memory, tuple(unreadable))
+
+
+def _sizes() -> dict[int, tuple[int, int]]:
+    """The vCPUs and memory of each domain that runs, by its id."""
+    rows = (line.split()[-5:-2] for line in toolstack.xl("list").splitlines()[1:])
+    return {int(domid): (int(vcpus), int(memory) * MIB) for domid, memory, vcpus in rows}
+
+
+def _nic_defaults() -> dict[str, str]:
+    conf = Config(f"{kernel.read_optional(XL_CONF) or ''}\n", XL_CONF)
+    return {
+        "bridge": conf.string("vif.default.bridge")
+        or conf.string("defaultbridge")
+        or DEFAULT_BRIDGE,
+        "script": conf.string("vif.default.script") or conf.string("vifscript") or "vif-bridge",
+    }
+
+
+def _live(
+    store: xenstore.Store, who: Identity, policy: Policy | None, vcpus: int, memory: int
+) -> Shape:
+    seen = observe.observe(store, who)
+    nics = [
+        {key: store.read(f"{node}/{key}") or "" for key in ("bridge", "script")}
+        for node in observe.nodes(store, who.domid)
+        if node.startswith("backend/vif/")
+    ]
+    found = (
+        _disk(disk, policy, seen.is_hvm and not disk.connected, _is_direct(disk, seen))
+        for disk in _fixed(seen)
+    )
+    return Shape(vcpus, memory, tuple(found), tuple(_attachments(nics)))
+
+
+def _stored(
+    config: Config, policy: Policy | None, defaults: dict[str, str], live: Shape | None
+) -> Shape:
+    seen = machine.of_config(config)
+    nics = [defaults | nic for nic, it in zip(config.nics, seen.nics, strict=True) if not it.remote]
+    # A guest that lacks PV drivers now will lack them at its next start.
+    emulated = {disk.name for disk in (live.disks if live else ()) if disk.bus == XEN_EMULATED}
+    bars_pv = config.string("xen_platform_pci") == "0"
+    found = []
+    for disk in _fixed(seen):
+        wishes = backing.wishes(disk, policies.of_disk(policy, disk.name), running=False)
+        direct = disk.backing not in (LOOP, TAP) or any(wish.direct for wish in wishes)
+        is_emulated = seen.is_hvm and (bars_pv or disk.name in emulated)
+        found.append(
+            _disk(disk, policy, is_emulated, direct or (disk.backing == TAP and disk.direct))
+        )
+    return Shape(
+        _number(config, "vcpus", 1),
+        _number(config, "memory", DEFAULT_MEMORY) * MIB,
+        tuple(found),
+        tuple(_attachments(nics)),
+        runs_our_script=any(_name(nic["script"]) in WITH_OUR_HOOK for nic in nics)
+        or any(_name(spec.script or "") == BLOCK_SCRIPT for spec in config.disks),
+    )
+
+
+def _fixed(seen: Machine) -> list[machine.Disk]:
+    return [disk for disk in seen.disks if disk.target and not disk.removable]
+
+
+def _disk(disk: machine.Disk, policy: Policy | None, is_emulated: bool, direct: bool) -> Disk:
+    is_here = disk.target.startswith("/") and not disk.script and disk.backing != ELSEWHERE
+    return Disk(
+        disk.name,
+        disk.target if is_here else None,
+        XEN_EMULATED if is_emulated else XEN_PV,
+        disk.format,
+        "none" if direct else "writeback",
+        disk.writable,
+        has_read_ahead_policy="read_ahead" in policies.of_disk(policy, disk.name),
+    )
+
+
+def _is_direct(disk: machine.Disk, seen: Machine) -> bool:
+    if disk.backing == LOOP:
+        return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+    if disk.backing == TAP and seen.qemu:
+        return disk.direct or set(qdisk.descriptors(seen.qemu, disk.target)) == {True}
+    return True
+
+
+def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
+    for nic in nics:
+        bridge, script = nic["bridge"], _name(nic["script"])
+        if not bridge or script not in BRIDGING:
+            continue
+        # The scripts take BRIDGE.VLAN for Open vSwitch, and ethN in place of a missing xenbrN.
+        names = [bridge] if script == "vif-bridge" else machine.nic_names("", None, bridge)[1:]
+        if bridge.startswith("xenbr"):
+            older = f"eth{bridge.removeprefix('xenbr')}"
+            names += [older] if kernel.exists(f"/sys/class/net/{older}/bridge") else []
+        present = (name for name in names if kernel.exists(f"/sys/class/net/{name}"))
+        yield Attachment("bridge", next(present, bridge))
+
+
+def _name(script: str) -> str:
+    return os.path.basename(script)
+
+
+def _number(config: Config, key: str, default: int) -> int:
+    """As strtol reads it. xl warns of anything else, and takes its default."""
+    spelled = (config.string(key) or "").strip().lower()
+    base = 16 if spelled.startswith("0x") else 8 if spelled.startswith("0") else 10
+    try:
+        return int(spelled, base)
+    except ValueError:
+        return default

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+
+from tests.unit.doctor.clinic import KvmClinic, XenClinic
+from vm_iopolicy.hypervisors.xen import threads
+from vm_iopolicy.policy import intake, worker
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(worker, "call", lambda _, *arguments: intake.take(*arguments))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    monkeypatch.delenv("COLUMNS", raising=False)
+
+
+@pytest.fixture
+def kvm(tmp_path, monkeypatch, capsys):
+    clinic = KvmClinic(tmp_path, monkeypatch, capsys)
+    yield clinic
+    clinic.libvirt.close()
+
+
+@pytest.fixture
+def xen(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(threads, "_known", {}, raising=False)
+    return XenClinic(tmp_path, monkeypatch, capsys)
