@@ -15,11 +15,11 @@ def parse(text: str) -> list[int]:
     for part in text.split(",") if text.strip() else ():
         item = part.strip()
         ends = [end.strip() for end in item.removeprefix("^").split("-")]
-        if len(ends) > 2 or not all(end.isascii() and end.isdigit() for end in ends):
-            raise ValueError(f"{item!r} is neither a number nor a range such as 2-3")
+        if len(ends) > 2 or not all(e.isascii() and e.isdigit() and len(e) <= 20 for e in ends):
+            raise ValueError(f"{item[:40]!r} is neither a number nor a range such as 2-3")
         first, last = int(ends[0]), int(ends[-1])
         if first > last:
-            raise ValueError(f"the range {item} runs backwards")
+            raise ValueError(f"the range {first}-{last} runs backwards")
         if last > HIGHEST:
             raise ValueError(f"{last} is above the highest possible number, {HIGHEST}")
         if item.startswith("^"):

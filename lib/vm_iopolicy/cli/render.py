@@ -61,7 +61,11 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         source = file.read(LARGEST + 1)
     if len(source) > LARGEST:
         raise Refused(f"{origin}: larger than {LARGEST >> 20} MiB")
-    is_xml = source.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"<", b"")
+    start = source.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
+    if not start:
+        raise Refused(f"{origin}: is empty", "expected a libvirt domain's XML, or an xl config")
+    # What is pasted from a page or a terminal may have a line of something else in front.
+    is_xml = start == b"<" or b"\n<domain" in source
     sys.stdout.buffer.write((_xml if is_xml else _xl_config)(source, origin, paths))
     return 0
 
@@ -82,6 +86,11 @@ def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
         for disk, wishes in revision.wishes.items()
         for wish in wishes
         if wish.state == UNENFORCEABLE
+    ]
+    unmet += [
+        f"{found.place(found.starts[key])}: xl ignores {key}, which is not a [list]"
+        for key in ("disk", "vif")
+        if found.string(key) is not None
     ]
     _warn(policies, unmet + revision.warnings, None if policy else found.name)
     return config.encode(revision.text)
@@ -110,8 +119,11 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
 def _warn(policies: store.PolicySet, warnings: list[str], unmatched: str | None) -> None:
     for problem in policies.problems:
         warn(str(problem))
-    for warning in warnings + ([f"no policy matches {unmatched}"] if unmatched else []):
+    for warning in warnings:
         warn(f"warning: {warning}")
+    if unmatched:
+        shown = unmatched if unmatched == unmatched.strip() else repr(unmatched)
+        warn(f"warning: no policy matches {shown}")
 
 
 def _check(definition: Definition) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from vm_iopolicy.policy import layout
 from vm_iopolicy.policy.problems import Invalid, Problem
 from vm_iopolicy.policy.shapes import Position
 from vm_iopolicy.policy.sources import position_after
@@ -62,7 +63,7 @@ class Document:
             cause = f"the control character U+{ord(control[0]):04X} is not allowed"
             position = position_after(self.text[: control.start()])
             raise Invalid(self.problem(position, cause, "save the file as plain UTF-8 text"))
-        text = _json_as_yaml(self.text) if self.path.endswith(".json") else self.text
+        text = _json_as_yaml(self.text) if self.path.endswith(layout.JSON) else self.text
         self._parser = _LOADER(text)
         roots = []
         try:

@@ -10,11 +10,13 @@ from fractions import Fraction
 from typing import Any, ClassVar
 
 from vm_iopolicy import cpulist
-from vm_iopolicy.policy import patterns, spelling
+from vm_iopolicy.policy import patterns, spelling, units
 from vm_iopolicy.policy.compat import Scalar
 from vm_iopolicy.policy.tiers import QEMU_MAXIMUM
 
 MAX_GLOBS = 32
+ON, OFF = ("true", "yes", "on"), ("false", "no", "off")
+UNLIMITED = (*OFF, "none", "unlimited", "max")
 
 _DIGITS = "0|[1-9][0-9]{0,30}"
 _NUMBER = rf"(?:{_DIGITS})(?:\.[0-9]{{1,12}})?"
@@ -34,8 +36,9 @@ def show(value: object) -> str:
 
 def suggest(word: str, choices: Iterable[str]) -> str | None:
     plain = unicodedata.normalize("NFKC", word[:60]).lower()
-    close = difflib.get_close_matches(plain, list(choices), n=1)
-    return f"did you mean {close[0]!r}?" if close else None
+    spelled = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(plain, spelled, n=1)
+    return f"did you mean {spelled[close[0]]!r}?" if close else None
 
 
 def either(words: Iterable[str]) -> str:
@@ -46,6 +49,11 @@ def either(words: Iterable[str]) -> str:
 def _text(value: object) -> str:
     """A whole number was written in its one canonical way, so this is the text in the file."""
     return str(value) if type(value) in (str, int) else ""
+
+
+def _word(value: object) -> str:
+    """A tool that reads and writes YAML 1.1 turns off and no into false."""
+    return show(value) if isinstance(value, bool) else _text(value).lower()
 
 
 def _string(pattern: str) -> dict[str, Any]:
@@ -91,39 +99,67 @@ class Whole(Form):
         # Some tools write every JSON number with a point. 1.000 may mean a thousand, so not that.
         text = _text(value).removesuffix(".0")
         if not re.fullmatch(f"-?(?:{_DIGITS})", text):
-            raise cls.mismatch(value, "write plain digits, with no separator or leading zero")
+            hint = cls.hint if _word(value) in UNLIMITED else None
+            raise cls.mismatch(
+                value, hint or "write plain digits, with no separator or leading zero"
+            )
         if text == "-0" or not cls.lowest <= int(text) <= cls.highest:
             raise cls.mismatch(value, cls.hint if int(text) <= cls.lowest else None)
         return int(text)
 
 
+class Count(Whole):
+    """Also as 5k or 1.5M."""
+
+    _SHORT = f"({_NUMBER}) *([kKmM])"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        return [*super().schemas(), _string(cls._SHORT)]
+
+    @classmethod
+    def parse(cls, value: object) -> int:
+        if short := re.fullmatch(cls._SHORT, _text(value)):
+            count = Fraction(short[1]) * (10**3 if short[2] in "kK" else 10**6)
+            if count.denominator > 1 or not cls.lowest <= count <= cls.highest:
+                raise cls.mismatch(value, None if count else cls.hint)
+            return int(count)
+        return super().parse(value)
+
+
 class Choice(Form):
     words: ClassVar[tuple[str, ...]]
-    # What a word stands for, if not itself, and further spellings of it.
+    # In lower case: what a word stands for, if not itself, and further spellings of it.
     meanings: ClassVar[dict[str, object]] = {}
+    hint: ClassVar[str | None] = None
 
     @classmethod
     def expected(cls) -> str:
         return either(cls.words)
 
     @classmethod
+    def spellings(cls) -> dict[str, object]:
+        return {word.lower(): word for word in cls.words} | cls.meanings
+
+    @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        words = dict.fromkeys([*cls.words, *cls.meanings])
-        flags = [flag for flag in (True, False) if show(flag) in words]
-        return [{"enum": [*words, *flags]}]
+        flags = [flag for flag in (True, False) if show(flag) in cls.spellings()]
+        # Editors offer the members of the enum.
+        return [{"enum": [*cls.words, *flags]}, _string(units.any_case("|".join(cls.spellings())))]
 
     @classmethod
     def parse(cls, value: object) -> object:
-        word = show(value) if isinstance(value, bool) else _text(value)
-        if word not in cls.words and word not in cls.meanings:
-            raise cls.mismatch(value, suggest(word, cls.words))
-        return cls.meanings.get(word, word)
+        word = _word(value)
+        if word not in cls.spellings():
+            raise cls.mismatch(value, cls.hint or suggest(word, cls.words))
+        return cls.spellings()[word]
 
 
 class Quantity(Form):
     noun: ClassVar[str]
     key: ClassVar[str]  # Any key that spells its values in this form.
-    units: ClassVar[dict[str, int]]  # With "" if a bare number will do.
+    unit: ClassVar[str]  # A pattern, as those in `units`.
+    bare: ClassVar[bool] = False  # Whether a number alone will do.
     lowest: ClassVar[int]
     highest: ClassVar[int]
     step: ClassVar[int] = 1
@@ -135,23 +171,20 @@ class Quantity(Form):
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        units = "|".join(unit for unit in cls.units if unit)
-        highest = cls.highest if "" in cls.units else 0
-        bare = _NUMBER if highest else "0"
-        return [
-            {"type": "integer", "minimum": cls.lowest, "maximum": highest},
-            _string(f"{bare}|{_NUMBER} ?(?:{units})"),
-        ]
+        unit = f"(?: *(?:{units.any_case(cls.unit)}))"
+        if not cls.bare:
+            return [_string(_NUMBER + unit)]
+        whole = {"type": "integer", "minimum": cls.lowest, "maximum": cls.highest}
+        return [whole, _string(f"{_NUMBER}{unit}?")]
 
     @classmethod
     def parse(cls, value: object) -> int:
-        text = _text(value)
-        if text == "0" and not cls.lowest:
-            return 0
-        found = re.fullmatch(rf"({_NUMBER})(?: ?([A-Za-z/]+))?", text)
-        if not found or (found[2] or "") not in cls.units:
+        found = re.fullmatch(rf"({_NUMBER})(?: *([A-Za-z/]{{1,12}}))?", _text(value))
+        if not found or not (found[2] or cls.bare):
             raise cls.mismatch(value, cls.hint)
-        amount = Fraction(found[1]) * cls.units[found[2] or ""]
+        amount = cls.scale(found[1], found[2]) if found[2] else Fraction(found[1])
+        if amount is None:
+            raise cls.mismatch(value, cls.hint)
         if not cls.lowest <= amount <= cls.highest:
             ends = (spelling.setting(cls.key, end) for end in (cls.lowest, cls.highest))
             raise bad(f"{show(value)} is outside the range {' to '.join(ends)}", cls.hint)
@@ -160,64 +193,107 @@ class Quantity(Form):
             raise bad(f"{show(value)} is not a multiple of {step}", "round it")
         return int(amount)
 
-
-_DECIMAL = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
-_BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
-_BYTE_RATES = {f"{prefix}B/s": factor for prefix, factor in (_DECIMAL | _BINARY).items()}
-_BIT_RATES = {p + unit: n for p, n in _DECIMAL.items() for unit in ("bit/s", "bit", "bps", "b/s")}
-_SIZES = {p[0] + end: n for p, n in _BINARY.items() for end in ("", "B", "iB")}
+    @classmethod
+    def scale(cls, number: str, unit: str) -> Fraction | int | None:
+        """In base units. None for a unit of another kind."""
+        raise NotImplementedError
 
 
-class Bandwidth(Quantity):
-    noun, key = "a bandwidth such as 200MB/s", "bandwidth"
-    units = _BYTE_RATES | {unit.removesuffix("/s"): n for unit, n in _BYTE_RATES.items()} | {"": 1}
+class Throughput(Quantity):
+    unit, bare = units.RATE, True
+    of_disk: ClassVar[bool]
+
+    @classmethod
+    def parse(cls, value: object) -> int:
+        if _word(value) in (*UNLIMITED, "0"):
+            raise cls.mismatch(value, "leave the key out, or write null, for no limit on it")
+        return super().parse(value)
+
+    @classmethod
+    def scale(cls, number: str, unit: str) -> int | None:
+        if bits := units.bits(unit, cls.of_disk):
+            return Fraction(number) * bits // (8 if cls.of_disk else 1)
+        if not re.fullmatch(f"[kmgt]i?(?:/s)?|{units.RATE}", unit.lower()):
+            return None
+        prefix = unit.lower().partition("b")[0].removesuffix("/s")
+        amount = number + prefix.title()
+        if cls.of_disk and "b" not in unit.lower() and "i" not in prefix:
+            cause = f"{number}{unit} could be in powers of 1000 or of 1024"
+            raise bad(cause, f"write {amount}B/s or {amount}iB/s")
+        cause = f"{number}{unit} could be bits or bytes a second"
+        raise bad(cause, f"write {amount}bit/s for bits, or {amount}B/s for bytes")
+
+
+class Bandwidth(Throughput):
+    noun, key, of_disk = "a bandwidth such as 200MB/s", "bandwidth", True
     lowest, highest = 1000, QEMU_MAXIMUM
     hint = "write kB/s, MB/s or GB/s for powers of 1000, and KiB/s, MiB/s or GiB/s for 1024"
 
 
-class Rate(Quantity):
-    noun, key = "a rate such as 100Mbit/s", "egress"
-    units = _BIT_RATES | {unit: 8 * factor for unit, factor in _BYTE_RATES.items()} | {"": 1}
+class Rate(Throughput):
+    noun, key, of_disk = "a rate such as 100Mbit/s", "egress", False
     # libvirt counts in whole kilobytes a second.
     lowest, highest = 8000, 10**12
     hint = "write kbit/s, Mbit/s or Gbit/s for bits, and kB/s, MB/s or GB/s for bytes"
 
 
-class Duration(Quantity):
-    noun, key = "a duration such as 30s", "for"
-    units: ClassVar = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+class Size(Quantity):
+    unit, highest = units.SIZE, 2**30
+
+    @classmethod
+    def scale(cls, number: str, unit: str) -> Fraction | None:
+        return Fraction(number) * units.size(unit) if re.fullmatch(cls.unit, unit.lower()) else None
+
+
+class ReadAhead(Size):
+    noun, key = "0 or a size such as 128K", "read_ahead"
+    # The kernel counts it in pages.
+    lowest, step = 0, 4096
+    hint = "write K or M after the number: other tools count this in sectors or in kilobytes"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        nothing = _string(units.any_case("|".join(("0", *OFF))))
+        return [{"enum": [0, False]}, nothing, *super().schemas()]
+
+    @classmethod
+    def parse(cls, value: object) -> int:
+        return 0 if _word(value) in ("0", *OFF) else super().parse(value)
+
+
+class RequestSize(Size):
+    noun, key = "a size such as 64K", "request_size"
+    lowest, step = 4096, 512
+    hint = "write K or M after the number"
+
+
+class Time(Quantity):
+    factors: ClassVar[dict[str, int]]
+
+    @classmethod
+    def scale(cls, number: str, unit: str) -> Fraction | None:
+        factor = cls.factors.get(unit.lower())
+        return Fraction(number) * factor if factor else None
+
+
+class Duration(Time):
+    noun, key, bare = "a duration such as 30s", "for", True
+    factors: ClassVar = {
+        **dict.fromkeys(("s", "sec", "second", "seconds"), 1),
+        **dict.fromkeys(("m", "min", "minute", "minutes"), 60),
+        **dict.fromkeys(("h", "hour", "hours"), 3600),
+    }
+    unit = "|".join(factors)
     lowest, highest = 1, 2**32 - 1
     hint = "write one number with s, min or h, as in 90s"
 
 
-class ReadAhead(Quantity):
-    noun, key = "0 or a size such as 128K", "read_ahead"
-    units = _SIZES | {"k": 2**10, "kB": 2**10}
-    # The kernel counts it in pages.
-    lowest, highest, step = 0, 2**30, 4096
-    hint = "write K or M after the number: other tools count this in sectors or in kilobytes"
-
-
-class RequestSize(Quantity):
-    noun, key = "a size such as 64K", "request_size"
-    units = ReadAhead.units
-    lowest, highest, step = 4096, 2**30, 512
-    hint = "write K or M after the number"
-
-    @classmethod
-    def schemas(cls) -> list[dict[str, Any]]:
-        return super().schemas()[1:]
-
-
-class Latency(Quantity):
+class Latency(Time):
     noun, key = "a time such as 20ms", "latency"
-    units: ClassVar = {"us": 1, "ms": 10**3, "s": 10**6}
+    factors: ClassVar = {"us": 1, "usec": 1, "ms": 10**3, "msec": 10**3, "s": 10**6}
+    unit = "|".join(factors)
     lowest, highest = 100, 60 * 10**6
     hint = "write us, ms or s after the number"
-
-    @classmethod
-    def schemas(cls) -> list[dict[str, Any]]:
-        return super().schemas()[1:]
 
 
 class Cpus(Form):
@@ -234,13 +310,13 @@ class Cpus(Form):
     def schemas(cls) -> list[dict[str, Any]]:
         number = {"type": "integer", "minimum": 0, "maximum": cpulist.HIGHEST}
         items = {"anyOf": [number, _string(cls._LIST)]}
-        text = _string("|".join([*cls.words, cls._LIST]))
+        text = _string("|".join([*map(units.any_case, cls.words), cls._LIST]))
         return [number, text, {"type": "array", "items": items, "minItems": 1}]
 
     @classmethod
     def parse(cls, value: object) -> object:
-        if value in cls.words:
-            return value
+        if _word(value) in cls.words:
+            return _word(value)
         text = ",".join(map(_text, value)) if isinstance(value, list) else _text(value)
         if len(text) > cls._LONGEST or not re.fullmatch(cls._LIST, text):
             raise cls.mismatch(value, "write numbers and ranges, with commas between them")

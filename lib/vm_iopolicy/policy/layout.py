@@ -16,8 +16,9 @@ DOMAINS = "domains.d"
 PROFILES = "profiles.d"
 GROUPS = "groups.d"
 RULES = "rules.d"
-SUFFIXES = (".yaml", ".yml", ".json")
-FOLDERS = {DOMAINS: SUFFIXES, PROFILES: SUFFIXES, GROUPS: SUFFIXES, RULES: (".json",)}
+JSON = (".json", ".JSON")
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML", *JSON)
+FOLDERS = {DOMAINS: SUFFIXES, PROFILES: SUFFIXES, GROUPS: SUFFIXES, RULES: JSON}
 
 CODE = os.path.dirname(os.path.abspath(__file__))
 SHIPPED = os.path.join(CODE, "profiles")

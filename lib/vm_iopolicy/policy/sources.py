@@ -59,17 +59,19 @@ def decode(path: str, data: bytes) -> str:
     if len(data) > MAX_BYTES:
         cause = f"is larger than {MAX_BYTES // 1024} KiB"
         raise Invalid(Problem.of_file(path, cause, "split it, or move what repeats to a profile"))
-    hint = "save the file as UTF-8"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise Invalid(Problem(path, 1, 1, "the text is UTF-16, not UTF-8", "", hint))
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if is_wide else "UTF-8"
     try:
-        return data.decode()
+        return _plain(data.decode(encoding))
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode()
-        cause = f"the byte 0x{data[error.start]:02x} is not valid UTF-8"
-        text = data.decode(errors="replace")
-        raise Invalid(Problem.at(path, text, position_after(before), cause, hint)) from None
+        position = position_after(_plain(data[: error.start].decode(encoding, "replace")))
+        cause = f"the byte 0x{data[error.start]:02x} is not valid {encoding}"
+        text = _plain(data.decode(encoding, "replace"))
+        raise Invalid(Problem.at(path, text, position, cause, "save the file as UTF-8")) from None
+
+
+def _plain(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def position_after(text: str) -> tuple[int, int]:

@@ -64,11 +64,21 @@ def _problem(document: Document, root: type[Section], complaint: Complaint) -> P
             value = value[step]
         cause = f"{name or 'the file'} must hold keys and values, not {forms.show(value)}"
         hint = "write key: value on each line, with a space after the colon and no dash before"
+        if route[-1:] == ("limit",) and _is_word_for_none(value):
+            hint = "write {} to enforce no limit, or null to leave the guest's own"
+        elif route and _is_word_for_none(value):
+            hint = "write null to remove what is inherited"
+        elif route[-1:] == ("limit",) and not isinstance(value, list):
+            hint = "say what is limited, as in {iops: 5000} or {bandwidth: 200MB/s}"
         return document.problem(document.values[route], cause, hint)
     cause, _, hint = complaint.message.partition("\n")
     places = document.keys if complaint.kind == _BAD_SELECTOR else document.values
     subject = route[0] if complaint.kind == _BAD_SELECTOR else name
     return document.problem(places[route], f"{subject}: {cause}", hint or None)
+
+
+def _is_word_for_none(value: object) -> bool:
+    return str(value).lower() in (*forms.UNLIMITED, "0")
 
 
 def _unknown_key(document: Document, root: type[Section], route: Route) -> Problem:
@@ -87,6 +97,13 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         hint = f"it belongs at {homes[0]}, or a place like it; check the indentation"
     elif word == "match" and section is root:
         hint = "only a file in domains.d has a match"
+    elif word[:1].isdigit() or word[:1] == "^":
+        hint = "within { }, a comma ends a value: write 5000 for 5,000, and [2, 3] for 2,3"
+    elif word.partition(":")[0] in valid:
+        hint = "put a space after the colon"
+    elif word.partition(".")[0] in valid:
+        outer, _, inner = word[:60].partition(".")
+        hint = f"each dot stands for a level: write {outer}: {{{inner.partition('.')[0]}: ...}}"
     else:
         hint = forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
     return document.problem(document.keys[route], f"unknown key {forms.show(word)}", hint)

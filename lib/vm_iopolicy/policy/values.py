@@ -5,7 +5,8 @@ from __future__ import annotations
 import ipaddress
 from typing import Any, ClassVar
 
-from vm_iopolicy.policy.forms import Choice, Cpus, Form, Name, Whole
+from vm_iopolicy.policy import units
+from vm_iopolicy.policy.forms import OFF, ON, Choice, Count, Cpus, Form, Name, Whole
 from vm_iopolicy.policy.tiers import QEMU_MAXIMUM
 
 
@@ -13,7 +14,7 @@ class Version(Whole):
     highest = 1
 
 
-class Weight(Whole):
+class Weight(Count):
     highest = 10000
 
 
@@ -25,12 +26,12 @@ class ThreadCount(Whole):
     highest = 64
 
 
-class Iops(Whole):
+class Iops(Count):
     highest = QEMU_MAXIMUM
     hint = "leave the key out for no limit on it; limit: {} lifts them all"
 
 
-class Promised(Whole):
+class Promised(Count):
     highest = QEMU_MAXIMUM
     hint = "leave the key out, or write null, for no minimum"
 
@@ -41,10 +42,7 @@ class Measured(Whole):
 
 class Flag(Choice):
     words = ("true", "false")
-    meanings: ClassVar = {
-        **dict.fromkeys(("true", "yes", "on"), True),
-        **dict.fromkeys(("false", "no", "off"), False),
-    }
+    meanings: ClassVar = dict.fromkeys(ON, True) | dict.fromkeys(OFF, False)
 
 
 class OnFailure(Choice):
@@ -57,12 +55,13 @@ class IoClass(Choice):
 
 class Hugepages(Choice):
     words = ("2M", "1G", "off")
-    # A tool that reads and writes YAML 1.1 turns off into false.
-    meanings: ClassVar = {
-        **dict.fromkeys(("2M", "2MB", "2MiB"), 2**21),
-        **dict.fromkeys(("1G", "1GB", "1GiB"), 2**30),
-        **dict.fromkeys(("off", "false"), 0),
+    meanings: ClassVar = dict.fromkeys(OFF, 0) | {
+        f"{number}{space}{prefix}{end}": number * units.size(prefix)
+        for number, prefix in ((2, "m"), (2048, "k"), (1, "g"), (1024, "m"), (1048576, "k"))
+        for space in ("", " ")
+        for end in ("", "b", "i", "ib")
     }
+    hint = "name the size of one page, with its unit; how many follows from the guest's memory"
 
 
 class Cache(Choice):
@@ -75,6 +74,8 @@ class Aio(Choice):
 
 class Discard(Choice):
     words = ("unmap", "ignore")
+    # As QEMU has them.
+    meanings: ClassVar = dict.fromkeys(ON, "unmap") | dict.fromkeys(OFF, "ignore")
 
 
 class Backing(Choice):
@@ -87,7 +88,7 @@ class Apply(Choice):
 
 class Controller(Choice):
     words = ("auto", "iocost", "bfq", "dm-band", "off")
-    meanings: ClassVar = {"false": "off"}
+    meanings: ClassVar = dict.fromkeys(OFF, "off")
 
 
 class CpusOrAuto(Cpus):

@@ -44,8 +44,13 @@ def declared(encoding):
         declared("ISO-8859-1").encode("latin-1"),
         declared("windows-1252").encode("cp1252"),
         PLAIN + "\r\n\r\n",
+        PLAIN.replace("><", ">\r\n\t<").replace("'", '"'),
+        ("\ufeff" + PLAIN).encode("utf-16-be"),
+        declared("UTF-8").encode("utf-16"),
+        declared("UTF-16"),
+        declared("utf8"),
     ],
-    ids=["bom", "utf-16", "latin-1", "windows", "crlf"],
+    ids=range(10),
 )
 def test_any_encoding_comes_out_as_utf8(run, content):
     status, out, err = run(content)
@@ -69,7 +74,7 @@ def test_what_cannot_hold_here_is_a_warning(bench, run):
 
 LAUGHS = "".join(f"<!ENTITY e{n + 1} '{f'&e{n};' * 10}'>" for n in range(9))
 BAD = {
-    "empty": ("", "1:1: not XML: no element found"),
+    "empty": ("", " is empty"),
     "unclosed": ("<domain>\n<name>it</domain>", "2:11: not XML: mismatched tag"),
     "two roots": (PLAIN + "\n" + PLAIN, "2:1: not XML: junk after document element"),
     "bomb": (
@@ -87,7 +92,6 @@ BAD = {
     "nameless": ("<domain/>", "1: the domain has no <name>"),
     "xen": (PLAIN.replace("kvm", "xen"), "1: the domain is for xen"),
     "undeclared": (b"<domain>\n<name>caf\xe9</name></domain>", "2:10: not UTF-8 text"),
-    "misdeclared": (declared("UTF-16"), "1:31: not XML: encoding specified"),
     "unknown encoding": (declared("klingon"), "1: not XML: unknown encoding"),
     "multibyte": (declared("Shift_JIS"), "1: not XML: multi-byte encodings are not supported"),
     "no target": (domain("\n<disk/>"), "2: the disk has no <target"),
@@ -120,6 +124,27 @@ def test_bad_input_gets_its_place_and_its_cause(run, case):
     assert (status, out) == (1, "")
     assert err.startswith(f"in.xml:{message}")
     assert len(err) < 200
+
+
+@pytest.mark.parametrize(
+    ("content", "hint"),
+    [
+        (PLAIN.replace("'kvm'", "\u2018kvm\u2019"), "U+2018 is out of place"),
+        (PLAIN.replace("<disk ", "<disk\xa0").encode("utf-16"), "U+00A0 is out of place"),
+        (PLAIN.replace("café", "café & bar"), "write & as &amp;"),
+        ("\n" + declared("UTF-8"), "before <?xml"),
+        (f"```xml\n{PLAIN}\n```", "before <domain>"),
+        (f"# virsh dumpxml it\n{PLAIN}", "before <domain>"),
+    ],
+    ids=range(6),
+)
+def test_pasted_xml_gets_a_hint(run, content, hint):
+    status, _, err = run(content)
+    assert status == 1 and hint in err.partition("\nhint: ")[2], err
+
+
+def test_blanks_are_part_of_a_name_as_they_are_to_libvirt(run):
+    assert run("<domain><name> it</name></domain>")[2] == "warning: no policy matches ' it'\n"
 
 
 def test_a_missing_file_is_named(run):

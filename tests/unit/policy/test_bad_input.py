@@ -70,7 +70,7 @@ def test_an_error_has_a_place_a_caret_and_a_hint(site):
         ("disks: {vda: {burst: {for: 3s}}}", "1:15", "names no rate"),
         ("disks: {vda: {burst: {bandwidth: 9TB/s, for: 1h}}}", "1:15", "QEMU's maximum"),
         (b"# \xd0\xb1\n# caf\xe9", "2:6", "0xe9 is not valid UTF-8"),
-        ("strict: true".encode("utf-16"), "1:1", "UTF-16"),
+        ("\r\nstrict: true".encode("utf-16")[:-1], "2:12", "not valid UTF-16"),
         ("strict: true\n\x1b[31m", "2:1", "U+001B"),
         ("io: " + "[" * 500, "1:37", "levels deep"),
         (TOWER, "2:10", "levels deep"),

@@ -41,8 +41,8 @@ def test_human_forms(form, given, parsed):
 @pytest.mark.parametrize(
     ("form", "given", "cause"),
     [
-        (forms.Bandwidth, "200M", "expected a bandwidth"),
-        (forms.Bandwidth, "200Mb/s", "expected a bandwidth"),
+        (forms.Bandwidth, "200M", "powers of 1000 or of 1024"),
+        (forms.Bandwidth, "200Mb/s", "bits or bytes"),
         (forms.Bandwidth, "1,5GB/s", "expected a bandwidth"),
         (forms.Bandwidth, 200, "outside the range 1kB/s to"),
         (forms.Bandwidth, "1001TB/s", "outside the range"),

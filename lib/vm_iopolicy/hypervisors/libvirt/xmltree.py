@@ -16,6 +16,7 @@ MOST_ELEMENTS = 100_000
 INDENT = "  "
 # The tag of an element that stands for a comment or a processing instruction.
 VERBATIM = "!"
+UTF16_MARKS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 IN_TEXT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"})
 IN_ATTRIBUTE = IN_TEXT | str.maketrans({"'": "&apos;", "\n": "&#10;", "\t": "&#9;"})
 
@@ -26,7 +27,7 @@ def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = N
     `lines` is given the line on which each element starts.
     """
     builder = TreeBuilder()
-    parser = expat.ParserCreate()
+    parser = expat.ParserCreate(_encoding(source))
     parser.buffer_text = True
     starts = {} if lines is None else lines
     depth = 0
@@ -66,11 +67,40 @@ def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = N
         if isinstance(source, bytes) and _is_not_utf8_at(source, parser.ErrorByteIndex):
             hint = "save it as UTF-8, or name its encoding in the XML declaration"
             raise Refused(f"{place}: not UTF-8 text", hint) from None
-        raise Refused(f"{place}: not XML: {expat.errors.messages[error.code]}") from None
+        cause = expat.errors.messages[error.code]
+        raise Refused(f"{place}: not XML: {cause}", _hint(source, error)) from None
     except (LookupError, ValueError) as error:
         raise Refused(f"{origin}:1: not XML: {error}") from None
     builder.end("")
     return builder.close()
+
+
+def _encoding(source: str | bytes) -> str | None:
+    """Where the bytes are a better witness than the declaration, which editors leave as it was."""
+    if isinstance(source, str):
+        return None
+    if source[:2] in UTF16_MARKS:
+        return "UTF-16"
+    declaration = source[:100].partition(b"?>")[0].lower()
+    return "UTF-8" if b"<?xml" in declaration and b"utf" in declaration else None
+
+
+def _hint(source: str | bytes, error: expat.ExpatError) -> str | None:
+    if isinstance(source, bytes):
+        # These codecs keep a byte order mark, which expat counts as a column.
+        source = source.decode(UTF16_MARKS.get(source[:2], "utf-8"), "replace")
+    lines = source.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    line = "".join(lines[error.lineno - 1 : error.lineno])
+    before, rest = line[: error.offset], line[error.offset :]
+    if rest.startswith("<?xml"):
+        return "remove what stands before <?xml, even blank lines"
+    if "<" not in "".join([*lines[: error.lineno - 1], before, rest[:1]]):
+        return "remove what stands before <domain>"
+    if not rest[:1].isascii():
+        return f"U+{ord(rest[0]):04X} is out of place: retype the line with plain spaces and quotes"
+    if "&" in before.rpartition(";")[2]:
+        return "write & as &amp;"
+    return None
 
 
 def _is_not_utf8_at(source: bytes, position: int) -> bool:

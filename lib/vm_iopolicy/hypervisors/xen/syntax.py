@@ -23,6 +23,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 _NOT_PYTHON = "xl reads no Python: a value is a quoted string, a whole number or a [list]"
 _STRAYS = {
     "#": ("the last line is a comment with no newline after it", "end the file with a newline"),
@@ -165,6 +166,8 @@ class _Parser:
             raise self._stray()
 
     def _stray(self) -> Refused:
+        if self.text.startswith(_UTF16_MARKS):
+            return self._refusal(0, "xl rejects UTF-16", "save the file as UTF-8")
         # With carriage returns for line ends, the first comment runs to the end of the file.
         at = max(self.start, self.text.find("\r", self.start)) if self.token == "#" else self.start
         stray = self.text[at]

@@ -14,7 +14,7 @@
   vars:
     vm_iopolicy_found: >-
       {{ query('ansible.builtin.fileglob', item.1 ~ '/' ~ item.0)
-         | select('search', '(?i)[.](ya?ml|json)$') | sort }}
+         | select('search', '[.](ya?ml|json|YA?ML|JSON)$') | sort }}
   ansible.builtin.set_fact:
     vm_iopolicy_files: >-
       {{ vm_iopolicy_files

@@ -1,0 +1,45 @@
+"""The units of rates and sizes, for the files and the command line alike.
+
+Patterns are in lower case and have no character classes, so that `any_case` can rewrite them.
+"""
+
+from __future__ import annotations
+
+import re
+
+RATE = "(?:(k|m|g|t)(i?))?(bits?|bytes?|b)(/s|/sec|ps)?"
+SIZE = "(?:k|m|g|t)(?:i?b|i)?"
+# Where the prefix is in the wrong case, that of a b or B cannot be trusted.
+_MISCASED = ("m", "g", "t")
+
+
+def any_case(pattern: str) -> str:
+    """JSON Schema has no flag for it."""
+    return re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+
+
+def size(unit: str) -> int:
+    """Always a power of 1024, as LVM and the kernel have it."""
+    return 1 << 10 * _power(unit[0])
+
+
+def bits(unit: str, of_disk: bool = False) -> int | None:
+    """Bits a second. None if it is not a rate, or may mean either bits or bytes."""
+    found = re.fullmatch(any_case(RATE), unit)
+    if not found:
+        return None
+    prefix, binary, base, per = found.groups("")
+    factor: int = (1024 if binary else 1000) ** _power(prefix)
+    if len(base) > 1:
+        return factor if base.lower().startswith("bit") else 8 * factor
+    if base == "B":
+        return None if per == "PS" or prefix in _MISCASED else 8 * factor
+    if of_disk:
+        # Typed with no capital at all, the b says nothing, and disks are measured in bytes.
+        return 8 * factor if unit.islower() and per != "ps" else None
+    # To tc, mbps is megabytes a second.
+    return None if binary or prefix in _MISCASED else factor
+
+
+def _power(prefix: str) -> int:
+    return ("", "k", "m", "g", "t").index(prefix.lower())
