@@ -30,10 +30,10 @@ def hugepages_1g(facts: Facts) -> Results:
         remedy += "A guest must be shut down and started for that."
     else:
         remedy = (
-            f"Add `{_spell(pages)}` to the end of GRUB_CMDLINE_LINUX in /etc/default/grub, in "
-            "place of any earlier count of 1G pages. Run `update-grub`, and reboot the host, which "
-            "stops its guests. Nothing else can then use that memory. A guest's memory must be a "
-            "whole number of GiB."
+            f"Add `{_spell(pages)}` to the end of GRUB_CMDLINE_LINUX_DEFAULT in /etc/default/grub, "
+            "in place of any earlier count of 1G pages. Run `update-grub`, and reboot the host, "
+            "which stops its guests. Nothing else can then use that memory. A guest's memory must "
+            "be a whole number of GiB."
         )
     for name, count in wanting.items():
         if count:
