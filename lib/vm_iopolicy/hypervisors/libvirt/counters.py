@@ -1,0 +1,124 @@
+"""QEMU's own counts for each disk of the running domains, and the limits that it holds."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Any
+
+from vm_iopolicy.engine import totals
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.errors import Busy, Gone
+from vm_iopolicy.host import traffic
+from vm_iopolicy.host.traffic import Cap, Reading, Served
+from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
+
+# A question to a stuck QEMU keeps one of libvirtd's 20 workers, even after we have exited, and one
+# of the five calls that a connection may have open.
+MOST_OPEN = 4
+STUCK_MS = 2000
+TRIES, PAUSE = 10, 0.1
+SILENT = "its QEMU does not answer"
+
+
+class Source:
+    title = "libvirt"
+
+    def __init__(self) -> None:
+        self._connection: Connection | None = None
+        self._turns = threading.Semaphore(MOST_OPEN)
+
+    def running(self) -> list[Tap]:
+        connection, self._connection = self._connection or Connection(), None
+        # Not isActive(), which would be one more call for each domain.
+        domains = [each for each in connection.domains() if each.handle.ID() >= 0]
+        self._connection = connection
+        stuck = [each for each in domains if _is_stuck(each)]
+        spared = f"not asked, while {len(stuck)} other QEMUs do not answer"
+        others = spared if len(stuck) >= MOST_OPEN else None
+        return [Tap(each, self._turns, SILENT if each in stuck else others) for each in domains]
+
+
+class Tap:
+    def __init__(self, domain: Domain, turns: threading.Semaphore, obstacle: str | None) -> None:
+        self.name = domain.name
+        self.uuid: str | None = domain.uuid
+        self.key = domain.uuid
+        self.run = f"{domain.uuid}:{domain.handle.ID()}"
+        self.trouble = obstacle
+        self._domain = domain
+        self._turns = turns
+        self._obstacle = obstacle
+
+    def describe(self) -> Guest:
+        with translated():
+            xml = self._domain.live_xml()
+        if not xml:
+            raise Gone(f"{self.name} has stopped")
+        self._live = Definition(xml)
+        return describe.guest_of(self._live, running=True)
+
+    def read(self) -> dict[str, Served]:
+        readings: dict[str, Reading] = {}
+        try:
+            readings = {} if self._obstacle else self._ask()
+        except Busy as error:
+            self.trouble = error.message
+        return {name: self._served(name, readings) for name in self._live.disks}
+
+    def _ask(self) -> dict[str, Reading]:
+        """Without the flag, libvirt would wait 30 s for whoever else has the monitor."""
+        hurried = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
+        ask = self._domain.connection.handle.domainListGetStats
+        for _ in range(TRIES):
+            with self._turns, translated():
+                answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, hurried)
+            readings = _readings(answers[0][1]) if answers else {}
+            if readings or not self._live.disks:
+                return readings
+            time.sleep(PAUSE)
+        raise Busy("libvirt gives no counts for it just now")
+
+    def _served(self, name: str, readings: dict[str, Reading]) -> Served:
+        iotune = self._live.get(f"disk/{name}/iotune") or {}
+        limit, burst = (_rates(iotune, suffix) for suffix in ("", "_max"))
+        caps = {}
+        if name in readings:
+            sharing = [name, *self._live.throttle_group(name)]
+            used = traffic.together(readings[each] for each in sharing if each in readings)
+            size = {"request_size": number(iotune[REQUEST_SIZE])} if REQUEST_SIZE in iotune else {}
+            bursts = totals.for_kernel(burst | size)
+            for key, rate in totals.for_kernel(limit | size).items():
+                count = sum(used.counts[traffic.IO_MAX[field]] for field in totals.IO_MAX[key])
+                caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
+        return Served(readings.get(name), limit, caps)
+
+
+def _is_stuck(domain: Domain) -> bool:
+    try:
+        control, _, milliseconds = domain.handle.controlInfo()
+    except api.libvirtError:
+        return False
+    return bool(control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STUCK_MS)
+
+
+def _rates(iotune: dict[str, str], suffix: str) -> dict[str, int]:
+    fields = {key: field + suffix for key, field in IOTUNE.items()}
+    return {key: number(iotune[field]) for key, field in fields.items() if field in iotune}
+
+
+def _readings(stats: dict[str, Any]) -> dict[str, Reading]:
+    found = {}
+    for block in (f"block.{n}" for n in range(stats.get("block.count", 0))):
+        if f"{block}.rd.reqs" not in stats:
+            continue
+        counts = {}
+        for way, theirs in (("read", f"{block}.rd"), ("write", f"{block}.wr")):
+            counts[f"{way}s"] = counts[f"timed_{way}s"] = stats[f"{theirs}.reqs"]
+            counts[f"{way}_bytes"] = stats[f"{theirs}.bytes"]
+            counts[f"{way}_time"] = stats[f"{theirs}.times"] / 1e9
+        found[stats[f"{block}.name"]] = Reading.now(counts)
+    return found

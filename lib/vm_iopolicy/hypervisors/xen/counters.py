@@ -1,0 +1,130 @@
+"""The backends' own counts for each disk of the running domains, which need no cgroup."""
+
+from __future__ import annotations
+
+from vm_iopolicy.engine import totals
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.errors import Error
+from vm_iopolicy.host import cgroups, disks, kernel, traffic, trims
+from vm_iopolicy.host.processes import Process
+from vm_iopolicy.host.traffic import Counts, Reading, Served
+from vm_iopolicy.hypervisors.xen import enforce, identity, observe, placement, qdisk, xenstore
+from vm_iopolicy.hypervisors.xen.identity import Identity
+from vm_iopolicy.hypervisors.xen.machine import LOOP, PHY, TAP, Disk, Machine
+
+STATISTICS = "/sys/bus/xen-backend/devices/vbd-{}-{}/statistics"
+PATIENCE = 1.0
+
+
+class Source:
+    title = "Xen"
+
+    def running(self) -> list[Tap]:
+        with xenstore.connect() as store:
+            # Of two domains with one name, the one that stays comes last.
+            order = sorted(identity.everyone(store), key=lambda w: (not w.in_transit, w.domid))
+            named = {who.name: who for who in order}
+            return [Tap(who, observe.observe(store, who)) for who in named.values()]
+
+
+class Tap:
+    def __init__(self, who: Identity, machine: Machine) -> None:
+        self.name = who.name
+        self.uuid = who.uuid
+        self.key = enforce.key_of(who.name)
+        self.run = who.claim
+        self.trouble: str | None = None
+        self._machine = machine
+
+    def describe(self) -> Guest:
+        machine = self._machine
+        described = [placement.describe(disk, self._is_direct(disk)) for disk in machine.disks]
+        leaf = next(filter(None, map(self._leaf, machine.disks)), None)
+        return Guest(self.name, self.run, described, scope=leaf and leaf.rpartition("/")[0])
+
+    def read(self) -> dict[str, Served]:
+        by_image: dict[str, Reading] = {}
+        if self._machine.qemu and any(map(self._is_qemus, self._machine.disks)):
+            try:
+                by_image = self._ask_qemu()
+            except (Error, OSError):
+                self.trouble = "its QEMU does not answer"
+        return {
+            disk.name: self._served(
+                disk, by_image.get(disk.target) if self._is_qemus(disk) else self._blkback(disk)
+            )
+            for disk in self._machine.disks
+        }
+
+    def _served(self, disk: Disk, reading: Reading | None) -> Served:
+        leaf = self._leaf(disk)
+        device = (
+            leaf
+            and (
+                disks.locate_device(disk.device) if disk.device else disks.locate(disk.target)
+            ).device
+        )
+        if not (leaf and device):
+            return Served(reading, {}, {})
+        held = cgroups.limits_in(
+            trims.beneath(f"{cgroups.TOP}{leaf}/io.max").get(device.number, "")
+        )
+        limit = {
+            key: held[fields[0]]
+            for key, fields in totals.IO_MAX.items()
+            if len(fields) == 1 and fields[0] in held
+        }
+        caps = {key: cap for key, cap in traffic.caps(leaf).items() if f" {device.number} " in key}
+        return Served(reading, limit, caps, leaf)
+
+    def _is_qemus(self, disk: Disk) -> bool:
+        """It emulates an HVM guest's disks until a PV driver takes over."""
+        is_emulated = self._machine.is_hvm and not (disk.connected or disk.mistakable)
+        return bool(disk.target) and (disk.backing == TAP or is_emulated)
+
+    def _is_direct(self, disk: Disk) -> bool:
+        if self._is_qemus(disk):
+            qemu = self._machine.qemu
+            return bool(qemu and set(qdisk.descriptors(qemu, disk.target)) == {True})
+        if disk.backing == LOOP:
+            return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+        return disk.backing == PHY
+
+    def _leaf(self, disk: Disk) -> str | None:
+        """The cgroup of whatever serves the disk, if the guest has been adopted."""
+        servant: Process | None = next(iter(disk.threads), None)
+        servant = self._machine.qemu if self._is_qemus(disk) else servant
+        cgroup = (servant and servant.cgroup()) or ""
+        return cgroup if cgroup.split("/")[-2:-1] == [f"xen-{self._machine.domid}"] else None
+
+    def _blkback(self, disk: Disk) -> Reading | None:
+        folder = STATISTICS.format(self._machine.domid, disk.devid)
+        counts: Counts = {}
+        for way, theirs in (("read", "rd"), ("write", "wr")):
+            requests, sectors = (
+                kernel.read_optional(f"{folder}/{theirs}_{what}") for what in ("req", "sect")
+            )
+            if not (requests and sectors):
+                return None
+            counts |= {f"{way}s": int(requests), f"{way}_bytes": int(sectors) * traffic.SECTOR}
+        # blkback times nothing.
+        if device := disk.device and traffic.of_device(disk.device):
+            counts |= {key: device.counts[key] for key in traffic.TIMES}
+        return Reading.now(counts)
+
+    def _ask_qemu(self) -> dict[str, Reading]:
+        with qdisk._monitor(str(self._machine.domid), PATIENCE) as call:
+            nodes = call("query-named-block-nodes", {"flat": True})
+            backends = call("query-blockstats", {})
+        images = {node["node-name"]: node["file"] for node in nodes}
+        found: dict[str, list[Reading]] = {}
+        for backend in backends:
+            stats, counts = backend["stats"], {}
+            for way, theirs in (("read", "rd"), ("write", "wr")):
+                counts[f"{way}s"] = counts[f"timed_{way}s"] = stats[f"{theirs}_operations"]
+                counts[f"{way}_bytes"] = stats[f"{theirs}_bytes"]
+                counts[f"{way}_time"] = stats[f"{theirs}_total_time_ns"] / 1e9
+            if image := images.get(backend.get("node-name")):
+                found.setdefault(image, []).append(Reading.now(counts))
+        # An HVM guest has an image twice: as an emulated disk, and as a PV one.
+        return {image: traffic.together(each) for image, each in found.items()}

@@ -1,0 +1,215 @@
+"""From two samples to rates and shares, as `top --json` prints them. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from vm_iopolicy.engine.controls import IOCOST
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.host.traffic import AMOUNTS, Counts, rates
+from vm_iopolicy.monitor.limits import Stopwatch
+from vm_iopolicy.monitor.sample import GUEST, HOST, Drive, Sample, User, wanted
+
+BY_COST, BY_TRAFFIC = "iocost", "traffic"
+FIGURES = {"read_iops": "reads", "write_iops": "writes"}
+FIGURES |= {"read_bandwidth": "read_bytes", "write_bandwidth": "write_bytes"}
+
+
+class _Division:
+    """Who had what of one physical disk."""
+
+    def __init__(self, disk: Disk, before: Sample, after: Sample) -> None:
+        self.disk, self.name = disk, disk.name
+        earlier = {(user.run, user.counted_by): user.uses.get(disk) for user in before.users}
+        then = before.disks.get(disk)
+        reading, self.controller = after.disks[disk]
+        self.total = rates(then.reading if then else None, reading)
+        self.used: dict[str, Counts] = {}
+        for user in after.users:
+            if found := rates(earlier.get((user.run, user.counted_by)), user.uses.get(disk)):
+                self.used[user.run] = found
+        own = self.used.pop(HOST, {})
+        on_it = [user for user in after.users if disk in user.claims]
+        busy = [user for user in on_it if _requests(self.used.get(user.run, {}))]
+        self.is_shown = bool(busy) or any(user.kind == GUEST for user in on_it)
+        self.wanted = wanted(busy, disk)
+
+        # What a guest with no count for this round has done must not be put down to the host.
+        is_known = all(self._is_accounted_for(user) for user in after.users if user.kind != HOST)
+        rest: Counts = {}
+        if self.total and is_known and not after.failures:
+            for key in ("read_bytes", "write_bytes"):
+                rest[key] = max(0, self.total[key] - sum(each[key] for each in self.used.values()))
+        charges = {run: each.get("charged", 0) for run, each in self.used.items()}
+        is_charged = all(user.counted_by for user in on_it) and any(charges.values())
+        if self.controller == IOCOST and is_charged:
+            self.measure, self.parts = BY_COST, _parts(charges | {HOST: own.get("charged", 0)})
+        else:
+            self.measure, self.parts = BY_TRAFFIC, self._by_traffic(_bytes(rest))
+        if own or rest:
+            self.used[HOST] = own | rest
+        if not (rest or (own and self.measure == BY_COST)):
+            del self.parts[HOST]
+
+    @property
+    def busy(self) -> float | None:
+        return min(1, self.total["busy"]) if self.total else None
+
+    def _is_accounted_for(self, user: User) -> bool:
+        if self.disk in user.uses:
+            return user.run in self.used and self.disk not in user.spread
+        return not (user.trouble and (self.disk in user.claims or not user.drives))
+
+    def _by_traffic(self, of_host: float) -> dict[str, float]:
+        """Requests are split and merged on their way, so only bytes tell what the host has done."""
+        host = of_host / (of_host + sum(map(_bytes, self.used.values())) or 1)
+        return {run: (1 - host) * part for run, part in _traffic(self.used).items()} | {HOST: host}
+
+
+def between(before: Sample, after: Sample, watches: Mapping[str, Stopwatch]) -> dict[str, Any]:
+    divisions = {disk: _Division(disk, before, after) for disk in after.disks}
+    shown = {disk: each for disk, each in divisions.items() if each.is_shown}
+    earlier = {user.run: user for user in before.users}
+    served = {user.run: _served(earlier.get(user.run), user) for user in after.users}
+    overall = _traffic({run: _sum(each) for run, each in served.items()})
+    users = []
+    for user in after.users:
+        then, watch = earlier.get(user.run), watches.get(user.run) or Stopwatch()
+        on = [each for disk, each in shown.items() if disk in user.claims or user.kind == HOST]
+        if user.kind == GUEST:
+            drives = [_drive(each, then, served[user.run], watch) for each in user.drives]
+        else:
+            on = [each for each in on if any(each.used.get(user.run, {}).values())]
+            drives = [_on_disk(each, user, watch) for each in on]
+        noises = [
+            each.parts[user.run] * (1 if each.busy is None else each.busy)
+            for each in on
+            if user.run in each.parts
+        ]
+        stalled = (rates(then and then.pressure, user.pressure) or {}).get("stalled")
+        users.append(
+            {
+                "kind": user.kind,
+                "name": user.name,
+                "group": user.group,
+                "managed": user.managed,
+                "noise": _percent(max(noises, default=overall[user.run])),
+                "stalled_percent": _percent(stalled),
+                "trouble": user.trouble,
+                "disks": drives,
+                "shares": [_share(each, user) for each in on],
+            }
+        )
+    users.sort(key=rank)
+    disks = [
+        {"name": each.name, **_figures(each.total), "busy_percent": _percent(each.busy)}
+        | {"controller": each.controller, "shares_by": each.measure}
+        for each in shown.values()
+    ]
+    return {
+        "seconds": round(after.at - before.at, 3),
+        "disks": sorted(disks, key=lambda each: -(each["busy_percent"] or 0)),
+        "guests": [each for each in users if each["kind"] == GUEST],
+        "others": [each for each in users if each["kind"] != GUEST and each["disks"]],
+        "errors": list(map(cause, after.failures)),
+    }
+
+
+def rank(user: dict[str, Any]) -> tuple[float, float, str]:
+    """The noisiest first."""
+    return -user["noise"], -sum(each["iops"] or 0 for each in user["disks"]), user["name"]
+
+
+def _served(then: User | None, now: User) -> dict[str, Counts]:
+    earlier = {each.name: each.served.reading for each in then.drives} if then else {}
+    found = {each.name: rates(earlier.get(each.name), each.served.reading) for each in now.drives}
+    return {name: counts for name, counts in found.items() if counts}
+
+
+def _drive(
+    drive: Drive, then: User | None, served: dict[str, Counts], watch: Stopwatch
+) -> dict[str, Any]:
+    earlier = {(d.name, d.served.cgroup): d.costs for d in then.drives} if then else {}
+    costs = rates(earlier.get((drive.name, drive.served.cgroup)), drive.costs) or {}
+    own = served.get(drive.name)
+    return {
+        "name": drive.name,
+        "on": [disk.name for disk in drive.beneath],
+        "removable": drive.removable,
+        **_figures(own),
+        "limit": drive.served.limit,
+        **_throttled(own, watch.percent(drive.name), costs.get("held")),
+    }
+
+
+def _on_disk(division: _Division, user: User, watch: Stopwatch) -> dict[str, Any]:
+    used = division.used[user.run]
+    return {
+        "name": division.name,
+        "on": [division.name],
+        "removable": False,
+        **_figures(used),
+        "limit": {},
+        **_throttled(used, watch.percent(""), used.get("held")),
+    }
+
+
+def _throttled(used: Counts | None, at_limit: float | None, held: float | None) -> dict[str, Any]:
+    """A limit or a weight that several disks have in common does not hold back an idle one."""
+    part = 0 if used and "reads" in used and not _requests(used) else 1
+    return {
+        "at_limit_percent": None if at_limit is None else round(part * at_limit, 1),
+        "weight_wait_percent": None if held is None else _percent(part * held),
+    }
+
+
+def _share(division: _Division, user: User) -> dict[str, Any]:
+    wish, claims = division.wanted.get(user.run), user.claims.get(division.disk)
+    return {
+        "disk": division.name,
+        "percent": _percent(division.parts.get(user.run)),
+        "wanted_percent": None if wish is None else round(wish, 1),
+        "weight": claims[0].weight if claims and user.kind == GUEST else None,
+    }
+
+
+def _figures(found: Counts | None) -> dict[str, float | None]:
+    counts = found or {}
+    timed = counts.get("timed_reads", 0) + counts.get("timed_writes", 0)
+    seconds = counts.get("read_time", 0) + counts.get("write_time", 0)
+    return {
+        "iops": round(_requests(counts), 1) if "reads" in counts else None,
+        **{name: round(counts[key], 1) if key in counts else None for name, key in FIGURES.items()},
+        "latency_ms": round(1000 * seconds / timed, 3) if timed else None,
+    }
+
+
+def _traffic(used: dict[str, Counts]) -> dict[str, float]:
+    """The mean of the parts of requests and of bytes: either alone would hide one kind of noise."""
+    requests, sizes = (
+        _parts({run: of(each) for run, each in used.items()}) for of in (_requests, _bytes)
+    )
+    return _parts({run: requests[run] + sizes[run] for run in used})
+
+
+def _parts(amounts: dict[str, float]) -> dict[str, float]:
+    total = sum(amounts.values()) or 1
+    return {run: amount / total for run, amount in amounts.items()}
+
+
+def _sum(served: dict[str, Counts]) -> Counts:
+    return {key: sum(each[key] for each in served.values()) for key in AMOUNTS}
+
+
+def _requests(counts: Counts) -> float:
+    return counts.get("reads", 0) + counts.get("writes", 0)
+
+
+def _bytes(counts: Counts) -> float:
+    return counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
+
+
+def _percent(part: float | None) -> float | None:
+    return None if part is None else round(100 * min(1, part), 1)

@@ -1,0 +1,118 @@
+"""`top` on a whole terminal. Samples come from a thread, so that keys never wait for a guest."""
+
+from __future__ import annotations
+
+import os
+import re
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from rich.console import Console
+from rich.text import Text
+
+from vm_iopolicy.monitor import table
+from vm_iopolicy.monitor.table import Tables
+from vm_iopolicy.threads import in_background
+
+TICK = 0.1
+KEY = re.compile(r"\x1b[\[O][0-9;]*.|.", re.DOTALL)
+FAR = 1 << 20
+LINES = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
+LINES |= dict.fromkeys(("g", "\x1b[H", "\x1bOH", "\x1b[1~"), -FAR)
+LINES |= dict.fromkeys(("G", "\x1b[F", "\x1bOF", "\x1b[4~"), FAR)
+PAGES = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
+SIGNALS = (signal.SIGTSTP, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class View:
+    """The latest tables, and how far they are scrolled."""
+
+    def __init__(self) -> None:
+        self.tables: Tables | None = None
+        self.time = ""
+        self._first = 0
+        self._page = 1
+
+    def press(self, key: str) -> None:
+        self._first = max(0, self._first + LINES.get(key, 0) + PAGES.get(key, 0) * self._page)
+
+    def lines(self, width: int, height: int) -> list[Text]:
+        if not self.tables:
+            return [Text("measuring; q quits")]
+        disks, guests, notes = self.tables
+        # The guests keep at least half of a low terminal.
+        quarter = height // 4
+        above = table.fitted(table.DISKS, disks[: quarter - 1], width) if quarter > 1 else []
+        above += [Text()] if above else []
+        if len(notes) > (most := max(1, quarter - 1)):
+            notes = [*notes[: most - 1], f"({len(notes) - most} more) {notes[most - 1]}"]
+        heading, *rows = table.fitted(table.GUESTS, guests, width) or [Text()]
+        self._page = max(1, height - len(above) - len(notes) - 2)
+        self._first = max(0, min(self._first, len(rows) - self._page))
+        shown = rows[self._first : self._first + self._page]
+        status = f"{self.time}  q quits"
+        if len(shown) < len(rows):
+            status += f"  {self._first + 1}-{self._first + len(shown)} of {len(rows)}, j/k scroll"
+        below = [Text(note, "yellow") for note in notes]
+        return [Text(status, "bold"), *above, heading, *shown, *below][:height]
+
+
+def show(console: Console, rounds: Iterator[Tables]) -> int:
+    """The exit status."""
+    view, caught = View(), list[int]()
+    earlier = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in SIGNALS}
+    try:
+        coming = in_background(next, rounds)
+        while True:
+            with ExitStack() as stack:
+                keyboard = _take_keyboard(stack)
+                screen, drawn = stack.enter_context(console.screen()), None
+                while not caught:
+                    if coming.done():
+                        view.tables, view.time = coming.result(), time.strftime("%H:%M:%S")
+                        coming, drawn = in_background(next, rounds), None
+                    if drawn != (size := console.size):
+                        text = Text("\n", no_wrap=True, overflow="crop", end="")
+                        screen.update(text.join(view.lines(*size)))
+                        drawn = size
+                    for key in _keys(keyboard):
+                        if key in "qQ":
+                            return 0
+                        view.press(key)
+                        drawn = None
+            if (number := caught.pop()) != signal.SIGTSTP:
+                return 128 + number
+            # The shell has its terminal back, until fg.
+            os.kill(os.getpid(), signal.SIGSTOP)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def _take_keyboard(stack: ExitStack) -> int | None:
+    if not (sys.stdin and sys.stdin.isatty()):
+        return None
+    keyboard = sys.stdin.fileno()
+    settings = termios.tcgetattr(keyboard)
+
+    def restore() -> None:
+        with suppress(termios.error):
+            termios.tcsetattr(keyboard, termios.TCSAFLUSH, settings)
+
+    stack.callback(restore)
+    tty.setcbreak(keyboard, termios.TCSANOW)
+    return keyboard
+
+
+def _keys(keyboard: int | None) -> list[str]:
+    if keyboard is None or not select.select([keyboard], [], [], TICK)[0]:
+        time.sleep(TICK if keyboard is None else 0)
+        return []
+    # Nothing comes from a terminal that has hung up.
+    return KEY.findall(os.read(keyboard, 1024).decode("latin-1")) or ["q"]

@@ -1,0 +1,208 @@
+"""A report of activity as cells, and as lines that fit a width."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from vm_iopolicy.monitor import activity
+from vm_iopolicy.monitor.sample import GUEST, HOST
+
+ABSENT = "-"
+GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
+GUESTS += ["LATENCY", "SHARE", "WANTED", "THROTTLED", "STALLED", "WEIGHT", "GROUP", "LIMIT"]
+DISKS = ["PHYSICAL", "IOPS", "READ/S", "WRITE/S", "LATENCY", "BUSY", "CONTROLLER"]
+# As the terminal narrows, columns go in this order.
+EXPENDABLE = ["R-IOPS W-IOPS", "LIMIT", "GROUP", "STALLED", "WEIGHT", "READ/S WRITE/S", "ON"]
+EXPENDABLE += ["CONTROLLER", "DISK", "WANTED", "LATENCY", "BYTES/S", "THROTTLED", "BUSY"]
+WORDS = {"GUEST", "DISK", "ON", "GROUP", "LIMIT", "PHYSICAL", "CONTROLLER"}
+SHORT = {"THROTTLED": "THR", "LATENCY": "LAT", "BYTES/S": "B/S", "WANTED": "WANT"}
+NARROW = 70
+# A longer name is cut before a column goes.
+ENOUGH_OF_A_NAME, IN_NARROW = 18, 11
+NOISY = 40
+
+
+class Row(NamedTuple):
+    cells: dict[str, str]
+    style: str = ""
+
+
+class Tables(NamedTuple):
+    disks: list[Row]
+    guests: list[Row]
+    notes: list[str]
+
+
+def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
+    def safe(text: str) -> str:
+        return printable(text).replace("\n", "\\n")
+
+    users = sorted(report["guests"] + report["others"], key=activity.rank)
+    rows = [
+        Row({title: safe(cell) for title, cell in cells.items()}, _style(user, user is users[0]))
+        for user in users
+        for cells in _of_user(user)
+    ]
+    disks = [
+        Row(
+            {"PHYSICAL": each["name"], **_rates(each), "BUSY": _percent(each["busy_percent"])}
+            | {"CONTROLLER": each["controller"] or "none"}
+        )
+        for each in report["disks"]
+    ]
+    notes = [error.replace("\n", "; ") for error in report["errors"]]
+    notes += [f"{each['name']}: {each['trouble']}" for each in users if each["trouble"]]
+    notes += [] if report["guests"] or report["errors"] else ["no guest is running"]
+    return Tables(disks, rows, list(map(safe, notes)))
+
+
+def plain(titles: Sequence[str], rows: list[Row]) -> list[list[str]]:
+    cells = [[row.cells.get(title, ABSENT) for title in titles] for row in rows]
+    return [list(titles), *cells] if rows else []
+
+
+def fitted(titles: Sequence[str], rows: list[Row], width: int) -> list[Text]:
+    """A heading and a line a row. The first column gives way in its middle."""
+    if not rows:
+        return []
+    is_narrow = width < NARROW
+    gap = 1 if width < 100 else 2
+    heading = Row(
+        {each: SHORT.get(each, each) if is_narrow else each for each in titles}, "reverse"
+    )
+    if is_narrow:
+        rows = [row._replace(cells=_terse(row.cells)) for row in rows]
+    lines = [heading, *rows]
+    widths = {t: max(cell_len(row.cells.get(t, ABSENT)) for row in lines) for t in titles}
+    first = widths.pop(titles[0])
+    least = min(first, IN_NARROW if is_narrow else ENOUGH_OF_A_NAME)
+
+    def room() -> int:
+        return width - sum(each + gap for each in widths.values())
+
+    for names in EXPENDABLE:
+        if room() < least:
+            widths = {title: each for title, each in widths.items() if title not in names.split()}
+    widths = {titles[0]: max(1, min(first, room()))} | widths
+    return [_line(row, widths, gap, width) for row in lines]
+
+
+def _line(row: Row, widths: dict[str, int], gap: int, width: int) -> Text:
+    cells = []
+    for title, room in widths.items():
+        cell = _cut(row.cells.get(title, ABSENT), room)
+        padding = " " * (room - cell_len(cell))
+        is_held = title == "THROTTLED" and cell[:1] in "123456789"
+        cells.append(
+            Text.assemble(
+                ("" if title in WORDS else padding),
+                (cell, "yellow" if is_held else ""),
+                (padding if title in WORDS else ""),
+            )
+        )
+    line = Text(" " * gap, style=row.style).join(cells)
+    line.truncate(width)
+    return line
+
+
+def _cut(text: str, room: int) -> str:
+    """Guests' names tend to differ at their ends."""
+    if cell_len(text) <= room:
+        return text
+    for kept in range(min(room, len(text)) - 1, 0, -1):
+        shorter = f"{text[: kept // 2]}~{text[kept // 2 - kept :]}"
+        if cell_len(shorter) <= room:
+            return shorter
+    return "~"
+
+
+def _terse(cells: dict[str, str]) -> dict[str, str]:
+    return cells | {"THROTTLED": cells.get("THROTTLED", ABSENT).partition(":")[0]}
+
+
+def _of_user(user: dict[str, Any]) -> Iterator[dict[str, str]]:
+    name = {GUEST: user["name"], HOST: "(host)"}.get(user["kind"], f"(jobs:{user['name']})")
+    own = {"GUEST": name, "GROUP": user["group"] or ABSENT}
+    own |= {"STALLED": _percent(user["stalled_percent"])}
+    disks = [each for each in user["disks"] if each["iops"] or not each["removable"]]
+    if not disks:
+        yield own
+    untold = sorted(user["shares"], key=lambda each: -(each["percent"] or 0))
+    for disk in sorted(disks, key=lambda each: -(each["iops"] or 0)):
+        cells = own | _rates(disk) | {"ON": "+".join(disk["on"]) or ABSENT}
+        cells |= {"DISK": disk["name"] if user["kind"] == GUEST else ABSENT}
+        cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["limit"])}
+        # A guest has one share of a physical disk, for all of its own disks there.
+        if shares := [each for each in untold if each["disk"] in disk["on"]]:
+            untold = [each for each in untold if each not in shares]
+            cells |= {"SHARE": _percent(shares[0]["percent"])}
+            cells |= {"WANTED": _percent(shares[0]["wanted_percent"])}
+            cells |= {"WEIGHT": str(shares[0]["weight"] or ABSENT)}
+        elif any(each["disk"] in disk["on"] for each in user["shares"]):
+            cells |= dict.fromkeys(("SHARE", "WANTED", "WEIGHT"), '"')
+        yield cells
+
+
+def _style(user: dict[str, Any], is_first: bool) -> str:
+    if is_first and user["noise"] >= NOISY:
+        return "bold red"
+    return "" if user["noise"] or any(each["iops"] for each in user["disks"]) else "dim"
+
+
+def _rates(figures: dict[str, Any]) -> dict[str, str]:
+    read, written = figures["read_bandwidth"], figures["write_bandwidth"]
+    return {
+        "IOPS": _amount(figures["iops"]),
+        "R-IOPS": _amount(figures["read_iops"]),
+        "W-IOPS": _amount(figures["write_iops"]),
+        "BYTES/S": _amount(None if read is None else read + written, "B"),
+        "READ/S": _amount(read, "B"),
+        "WRITE/S": _amount(written, "B"),
+        "LATENCY": _time(figures["latency_ms"]),
+    }
+
+
+def _throttled(disk: dict[str, Any]) -> str:
+    causes = {"limit": disk["at_limit_percent"], "weight": disk["weight_wait_percent"]}
+    known = {why: percent for why, percent in causes.items() if percent is not None}
+    if not known:
+        return ABSENT
+    why = max(known, key=known.__getitem__)
+    return _percent(known[why]) + (f":{why}" if round(known[why]) else "")
+
+
+def _limit(limit: dict[str, int]) -> str:
+    rates = (f"{key}={n if 'iops' in key else _amount(n, 'B')}" for key, n in limit.items())
+    return ",".join(rates) or ABSENT
+
+
+def _amount(value: float | None, unit: str = "") -> str:
+    """In powers of 1000. Requests are whole up to four digits."""
+    if value is None:
+        return ABSENT
+    if value < (999.5 if unit else 9999.5):
+        return f"{value:.1f}" if 0 < value < 9.95 and not unit else f"{value:.0f}{unit}"
+    power = next((n for n in range(1, 4) if value < 999.5 * 1000**n), 4)
+    return _short(value / 1000**power) + "kMGT"[power - 1] + unit
+
+
+def _time(milliseconds: float | None) -> str:
+    if milliseconds is None:
+        return ABSENT
+    if milliseconds < 0.9995:
+        return f"{1000 * milliseconds:.0f}us"
+    return (
+        f"{_short(milliseconds)}ms" if milliseconds < 999.5 else f"{_short(milliseconds / 1000)}s"
+    )
+
+
+def _short(value: float) -> str:
+    return f"{value:.1f}" if value < 9.95 else f"{value:.0f}"
+
+
+def _percent(value: float | None) -> str:
+    return ABSENT if value is None else f"{value:.0f}%"
