@@ -8,6 +8,7 @@ DEB = $(OUT)/vm-iopolicy_$(VERSION)_all.deb
 # Only Debian's interpreter sees Debian's python3-* packages.
 PYTHON := /usr/bin/python3
 VENV := build/venv
+PROMTOOL := build/promtool
 NEED := tools/apt-need
 # The lab needs root. -B leaves no byte code of root's in the tree.
 LAB_PYTHON = $(if $(filter 0,$(shell id -u)),,sudo) $(PYTHON) -B
@@ -16,7 +17,7 @@ BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptool
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
 	python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
-UNIT_PACKAGES := $(RUN_PACKAGES) libxen-dev python3-lxml python3-pytest
+UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-pyte python3-pytest
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
 SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
@@ -37,7 +38,7 @@ lint: $(VENV)/ready
 	$(VENV)/bin/mypy
 	shellcheck $(SCRIPTS)
 
-test-unit:
+test-unit: $(PROMTOOL)
 	@$(NEED) $(UNIT_PACKAGES)
 	$(PYTHON) -m pytest -q
 
@@ -46,7 +47,7 @@ lintian: deb
 	lintian --fail-on error,warning '$(DEB)'
 
 # Debian 13's release, or one of Debian 12's series that runs on a newer Python.
-test-other-pydantic:
+test-other-pydantic: $(PROMTOOL)
 	@$(NEED) $(UNIT_PACKAGES) python3-venv
 	$(PYTHON) -m venv --system-site-packages build/other-pydantic
 	build/other-pydantic/bin/pip install --quiet "$$($(PYTHON) -c 'import pydantic; \
@@ -96,6 +97,9 @@ need-test:
 
 need-lab:
 	@$(NEED) $(BUILD_PACKAGES) $(LAB_PACKAGES)
+
+$(PROMTOOL):
+	@tools/fetch-promtool $@
 
 $(VENV)/ready: tools/requirements.txt
 	@$(NEED) python3-venv
