@@ -186,6 +186,14 @@ def test_stuck_qemus_take_few_of_libvirts_workers(watched, never, monkeypatch):
     assert watched.asked.total() == counters.MOST_OPEN
 
 
+@pytest.mark.parametrize(("on", "is_trouble"), [(["sda"], True), ([], False)])
+def test_no_counts_are_trouble_only_where_there_is_a_disk(watched, monkeypatch, on, is_trouble):
+    watched.boot("db", on=on)
+    monkeypatch.setattr(counters, "PAUSE", 0)
+    monkeypatch.setattr(watched.site.libvirt, "domainListGetStats", lambda *_: [(None, {})])
+    assert bool(watched.top()["guests"][0]["trouble"]) == is_trouble
+
+
 def test_a_silent_libvirt_is_an_error(watched, never, monkeypatch):
     monkeypatch.setattr(connection.api, "open", lambda _: never())
     assert watched.site.run("top") == (1, "", "libvirt: no answer within 1 s\n")

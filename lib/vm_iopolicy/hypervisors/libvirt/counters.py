@@ -21,6 +21,7 @@ from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
 MOST_OPEN = 4
 STUCK_MS = 2000
 TRIES, PAUSE = 10, 0.1
+PAST_QEMU = ("vhostuser", "vhostvdpa")
 SILENT = "its QEMU does not answer"
 
 
@@ -59,7 +60,9 @@ class Tap:
         if not xml:
             raise Gone(f"{self.name} has stopped")
         self._live = Definition(xml)
-        return describe.guest_of(self._live, running=True)
+        guest = describe.guest_of(self._live, running=True)
+        self._has_counts = any(not (d.removable or d.kind in PAST_QEMU) for d in guest.disks)
+        return guest
 
     def read(self) -> dict[str, Served]:
         readings: dict[str, Reading] = {}
@@ -77,7 +80,7 @@ class Tap:
             with self._turns, translated():
                 answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, hurried)
             readings = _readings(answers[0][1]) if answers else {}
-            if readings or not self._live.disks:
+            if readings or not self._has_counts:
                 return readings
             time.sleep(PAUSE)
         raise Busy("libvirt gives no counts for it just now")
