@@ -13,7 +13,8 @@ def moment(seconds: float) -> str:
 
 def period(seconds: float) -> str:
     """In its two largest units, as in 1h59m."""
-    left, parts = max(0, round(seconds)), []
+    left = max(0, round(seconds))
+    parts: list[str] = []
     for unit, length in UNITS.items():
         count, left = divmod(left, length)
         if count or parts:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from vm_iopolicy import pause
+from vm_iopolicy.cli import interventions
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
@@ -30,6 +32,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         warn(str(problem))
     for warning in () if args.domains else inventory.warnings(policies):
         warn(f"warning: {warning}")
+    if paused := pause.current(paths):
+        warn(f"warning: {interventions.of_pause(paused.report())}")
     applying = Run(paths, args.json)
     inventory.tidy(policies, paths, lift_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.

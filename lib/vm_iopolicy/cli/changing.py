@@ -1,4 +1,4 @@
-"""What apply and revert share: a transaction for each domain, and a report on them all."""
+"""What the commands that change domains share: a transaction for each, and a report on them all."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.steps import Step
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Busy, Error, Gone
+from vm_iopolicy.hypervisors import lifting
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.driver import Domain, Survey
+    from collections.abc import Callable
+
+    from vm_iopolicy.hypervisors.driver import Domain, Outcome, Survey
     from vm_iopolicy.policy.store import PolicySet
+
+    Act = Callable[[Domain], Outcome]
 
 # How long the whole command waits for guests that are starting, stopping or migrating.
 PATIENCE = 30.0
@@ -30,14 +35,21 @@ class Run:
         self._host: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
         self._reports: dict[str, dict[str, Any]] = {}
 
-    def change(self, domains: list[Domain], policies: PolicySet, reverted: bool) -> None:
-        deadline = None
-        while domains:
-            last_try = deadline is not None and time.monotonic() > deadline
-            domains = [d for d in domains if not self._try(d, policies, reverted, last_try)]
-            if domains:
-                deadline = deadline or time.monotonic() + PATIENCE
-                time.sleep(0.5)
+    def change(self, domains: list[Domain], policies: PolicySet, reverted: bool | None) -> None:
+        def reconcile(domain: Domain) -> Outcome:
+            if lifted := lifting.lift(domain, policies, self.paths).steps:
+                self._note(domain.name, self._report(domain), lifted, [])
+            outcome = domain.reconcile(policies, self.paths, reverted)
+            notes.clear_incident(self.paths, domain.key, even_refusal=False)
+            return outcome
+
+        self._each(domains, policies, reconcile)
+
+    def end_overrides(self, domains: list[Domain], policies: PolicySet, keys: list[str]) -> None:
+        """All of them, if there are no keys."""
+        for domain in domains:
+            lifting.end_early(domain, self.paths, keys)
+        self._each(domains, policies, lambda domain: lifting.lift(domain, policies, self.paths))
 
     def change_host(self, policies: PolicySet, reverted: bool | None) -> None:
         name = hostwide.CLAIMANT.name
@@ -58,11 +70,19 @@ class Run:
             print("nothing to change")
         return self.status
 
-    def _try(self, domain: Domain, policies: PolicySet, reverted: bool, last_try: bool) -> bool:
+    def _each(self, domains: list[Domain], policies: PolicySet, act: Act) -> None:
+        deadline = None
+        while domains:
+            last_try = deadline is not None and time.monotonic() > deadline
+            domains = [d for d in domains if not self._try(d, policies, act, last_try)]
+            if domains:
+                deadline = deadline or time.monotonic() + PATIENCE
+                time.sleep(0.5)
+
+    def _try(self, domain: Domain, policies: PolicySet, act: Act, last_try: bool) -> bool:
         """False if the domain is busy, and worth another try."""
         try:
-            steps, survey = domain.reconcile(policies, self.paths, reverted)
-            notes.clear_incident(self.paths, domain.key, even_refusal=False)
+            steps, survey = act(domain)
         except Gone:
             return True
         except (Error, OSError) as error:

@@ -6,10 +6,11 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
+from vm_iopolicy.cli import interventions
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import layering, patterns, spelling, store
+from vm_iopolicy.policy import layering, overrides, patterns, spelling, store
 from vm_iopolicy.policy.resolved import Policy
 
 
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         refusal = str(error)
     files = policy.files if policy else []
     settings = list(_settings(policy)) if policy else []
+    given = overrides.report(args.domain, overrides.in_force(overrides.of(paths, args.domain)))
     if args.json:
         print_json(
             {
@@ -37,6 +39,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
                 "files": files,
                 "policy": policy.document() if policy else None,
                 "settings": settings,
+                "overrides": given,
                 "refused": refusal,
                 "problems": [problem.report() for problem in policies.problems],
             }
@@ -48,13 +51,15 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             if not refusal and problem.last_valid_in_use:
                 warn("note: its last valid version is in use")
         _print(args.domain, files, settings, refusal)
+        # A key that an override has removed has no row.
+        interventions.show({"paused": None, "overrides": given, "unlifted": []})
     return 1 if refusal or any(problem.path in files for problem in policies.problems) else 0
 
 
 def _print(domain: str, files: list[str], settings: list[dict[str, Any]], why: str | None) -> None:
     if why:
         warn(why)
-    elif not files:
+    elif not (files or settings):
         print(printable(f"no file matches {domain}, so it is left alone"))
     elif not settings:
         print(printable(f"{domain} is matched, and nothing is set: {', '.join(files)}"))

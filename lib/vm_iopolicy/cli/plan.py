@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from vm_iopolicy.cli import interventions
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
@@ -24,10 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.hypervisors.forecast import forecast
     from vm_iopolicy.hypervisors.inventory import Inventory
+    from vm_iopolicy.monitor import standing
 
     policies = store.preview(paths)
     report = forecast(Inventory.connect(), args.domains, policies, paths)
     report["problems"] = [str(problem) for problem in policies.problems]
+    named = [each["name"] for each in report["domains"]] if args.domains else None
+    report |= standing.interventions(paths, named)
     for problem in report["problems"]:
         warn(problem)
     if args.json:
@@ -38,6 +42,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _print(report: dict[str, Any]) -> None:
+    interventions.show(report)
     for domain in report["domains"]:
         print(printable(domain["name"]) + ("" if domain["running"] else " (shut off)"))
         rows = [

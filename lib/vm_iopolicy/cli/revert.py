@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
+from vm_iopolicy import pause
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.host import kernel
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import store
+from vm_iopolicy.policy import overrides, store
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +41,18 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     inventory = Inventory.connect()
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), args.domains)
+    reverting = Run(paths, args.json)
+    overridden = [domain for domain in domains if overrides.of(paths, domain.name)]
+    reverting.end_overrides(overridden, policies, [])
     # Marking a domain that has no policy would silently keep a later one from it.
     ours = []
     for domain in domains:
         with domain.access():
-            if policies.concerns(domain.name, domain.uuid) or not domain.is_untouched(paths):
+            if policies.has_files(domain.name, domain.uuid) or not (
+                domain in overridden or domain.is_untouched(paths)
+            ):
                 ours.append(domain)
     inventory.tidy(policies, paths)
-    reverting = Run(paths, args.json)
     reverting.change(ours, policies, reverted=True)
     if not args.domains:
         reverting.change_host(policies, reverted=True)
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _remove(paths: Paths) -> Iterator[str]:
-    for part in (_withdraw_from_libvirt, _withdraw_from_xen, _release_host):
+    for part in (_withdraw_from_libvirt, _withdraw_from_xen, _release_host, _end_interventions):
         try:
             yield from part(paths)
         except (Error, OSError) as error:
@@ -75,6 +80,13 @@ def _withdraw_from_xen(paths: Paths) -> Iterator[str]:
     from vm_iopolicy.hypervisors.xen.removal import withdraw_all
 
     return withdraw_all(paths)
+
+
+def _end_interventions(paths: Paths) -> Iterator[str]:
+    """Or they would come back with the package."""
+    overrides.discard_all(paths)
+    pause.end(paths)
+    return iter(())
 
 
 def _release_host(paths: Paths) -> Iterator[str]:

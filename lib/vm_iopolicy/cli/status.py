@@ -5,9 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from vm_iopolicy.cli import interventions
 from vm_iopolicy.cli.output import print_columns, print_json, printable
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
-from vm_iopolicy.monitor import standing
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.hypervisors.inventory import Inventory
+from vm_iopolicy.monitor import standing, verdict
 from vm_iopolicy.paths import Paths
 
 NOT_AS_WANTED = 3
@@ -16,11 +19,14 @@ NOT_AS_WANTED = 3
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--check", action="store_true", help="as a monitoring plugin: exit 0, 1, 2 or 3"
+    )
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.hypervisors.inventory import Inventory
-
+    if args.check:
+        return _check(args, paths)
     inventory = Inventory.connect()
     report = standing.report(inventory, paths, args.domains)
     if args.json:
@@ -31,11 +37,49 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     return NOT_AS_WANTED if states & {DRIFTED, UNENFORCEABLE} else 0
 
 
+def _check(args: argparse.Namespace, paths: Paths) -> int:
+    try:
+        report = standing.report(Inventory.connect(), paths, args.domains)
+        found = verdict.judge(report)
+    except Exception as error:  # A traceback's status would read as a warning.
+        report, found = {}, verdict.Verdict(verdict.UNKNOWN, cause(error), {})
+    state = verdict.NAMES[found.status]
+    if args.json:
+        print_json({**report, "check": {"state": state, **found._asdict()}})
+        return found.status
+    figures = " ".join(f"{name}={count};;;0" for name, count in found.figures.items())
+    print(f"VM-IOPOLICY {state} - {_plain(found.summary)}" + (figures and f" | {figures}"))
+    for line in _details(report) if report else ():
+        print(_plain(line))
+    return found.status
+
+
+def _details(report: dict[str, Any]) -> list[str]:
+    short = [
+        f"{row['name']}: {row['key']} is {row['state']}: {row['reason']}"
+        for row in standing.settings(report)
+        if row["state"] in (DRIFTED, UNENFORCEABLE)
+    ]
+    return interventions.lines(report) + short + _remarks(report)
+
+
+def _plain(text: str) -> str:
+    """On one line, and without the bar at which a plugin's performance data begins."""
+    return printable(text).replace("\n", "; ").replace("|", "\\x7c")
+
+
 def _print(report: dict[str, Any], hypervisor: str) -> None:
+    interventions.show(report)
     print_columns(
         (row["name"], row["key"], row["wanted"], row["state"], row["reason"])
         for row in standing.settings(report)
     )
+    lines = _remarks(report)
+    if lines or not report["domains"]:
+        print(printable("\n".join(lines) or f"{hypervisor} has no domains"))
+
+
+def _remarks(report: dict[str, Any]) -> list[str]:
     lines = [f"{d['name']}: warning: {w}" for d in report["domains"] for w in d["warnings"]]
     lines += [
         f"{d['name']}: its policy sets nothing" for d in report["domains"] if not d["settings"]
@@ -58,6 +102,6 @@ def _print(report: dict[str, Any], hypervisor: str) -> None:
         if problem["last_valid_in_use"]:
             lines.append(f"the last valid version of {problem['path']} is in use")
     if report["waiting"]:
-        lines.append("edited files are waiting for: vm-iopolicy apply")
-    if lines or not report["domains"]:
-        print(printable("\n".join(lines) or f"{hypervisor} has no domains"))
+        remedy = "resume" if report["paused"] else "apply"
+        lines.append(f"edited files are waiting for: vm-iopolicy {remedy}")
+    return lines

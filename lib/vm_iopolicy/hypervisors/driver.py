@@ -61,6 +61,13 @@ class Outcome(NamedTuple):
     survey: Survey | None = None  # From before the changes. None for a domain that is left alone.
 
 
+class Narrow(NamedTuple):
+    """Keeps a transaction from repairing what it is not about."""
+
+    earlier: Policy | None  # What this policy asked for too is left as it is,
+    repaired: frozenset[str]  # except for these keys.
+
+
 class Domain(Protocol):
     name: str
     uuid: str | None
@@ -81,6 +88,11 @@ class Domain(Protocol):
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
         """Brings it in line. `reverted` sets or lifts the mark that keeps it without its policy."""
+
+    def transact(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
+    ) -> Outcome:
+        """Gives it this policy, for a caller that holds its lock, and within `access`."""
 
 
 class Driver(Protocol):

@@ -12,6 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.policy.resolved import Policy
 
 
@@ -35,10 +36,14 @@ class Guard:
             self.raised = True
             self.say("1")
 
-    def resolve(self, find: Callable[[], Policy | None], before_start: bool) -> Policy | None:
-        """The domain's policy, with the guard raised as that policy asks."""
+    def resolve(
+        self, find: Callable[[], Policy | None], before_start: bool, paused: bool = False
+    ) -> Policy | None:
+        """The domain's policy, with the guard raised as that policy asks unless `paused`."""
         from vm_iopolicy.errors import Refused
 
+        if paused:
+            return find()
         try:
             policy = find()
         except Refused:
@@ -55,6 +60,18 @@ def is_barred(paths: Paths, name: str, guard: Guard) -> str | None:
     why = bars.reason(paths, name)
     guard.raise_if(why is not None)
     return why
+
+
+def binding(findings: list[Finding], paths: Paths, name: str) -> list[Finding]:
+    """Those by which a strict policy refuses a start.
+
+    Until an override that has ended is lifted, the definition lags through no fault of the guest's.
+    """
+    from vm_iopolicy.engine.findings import PENDING
+    from vm_iopolicy.policy import overrides
+
+    lags = overrides.has_unlifted(paths, name)
+    return [each for each in findings if not (lags and each.state == PENDING)]
 
 
 def has_business(paths: Paths, claim: str) -> bool:

@@ -10,7 +10,7 @@ from vm_iopolicy.engine import hostwide, notes, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Gone
+from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import disks
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import overrides, store
@@ -71,11 +71,12 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     reverted = notes.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
-    running = False
+    running = unseen = False
     try:
         with domain.access():
             running = domain.is_running()
-            policy = policies.resolve(domain.name, domain.uuid)
+            alone = reverted and overrides.in_force(overrides.of(paths, domain.name))
+            policy = policies.resolve(domain.name, domain.uuid, bool(alone))
             if policy or not domain.is_untouched(paths):
                 survey = domain.survey(policy, policies.host, paths)
                 warnings = survey.warnings()
@@ -87,9 +88,11 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     except Gone:
         return None
     except (Error, OSError) as error:
-        policy = None
+        policy, unseen = None, isinstance(error, Unreachable) or not isinstance(error, Refused)
         findings = [Finding("policy", "-", UNENFORCEABLE, cause(error))]
-    if reverted:
+    if reverted and policy and policy.has_overrides:
+        warnings.append("its files are reverted until the next apply")
+    elif reverted:
         why = "reverted until the next apply"
         findings = [
             each._replace(state=PENDING, reason=why) if each.state in (DRIFTED, PENDING) else each
@@ -101,6 +104,7 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
         "running": running,
         "managed": bool(policy or findings),
         "reverted": reverted,
+        "unseen": unseen,
         "settings": [finding._asdict() for finding in findings],
         "warnings": warnings,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy import patterns, spelling
+from vm_iopolicy.policy.overrides import NOWHERE
 from vm_iopolicy.policy.problems import Fault, Problem
 
 TYPE_CHECKING = False
@@ -26,24 +27,50 @@ class Entry:
         self.file = file
         self.position = position
         self.depth = depth
+        self.is_override = position == NOWHERE
+        self.beneath: Entry | None = None  # A file's value, of which an override has kept a part.
 
     @property
     def origin(self) -> str:
-        return f"{self.file['path']}:{self.position[0]}"
+        if not self.is_override:
+            return f"{self.file['path']}:{self.position[0]}"
+        return self.file["path"] + (f", over {self.beneath.origin}" if self.beneath else "")
+
+    def over(self, lower: Entry | None, value: Any) -> Entry:
+        """This override's entry for a value that it has made out of a lower one."""
+        entry = Entry(value, self.file, self.position, self.depth)
+        if lower and lower.value is not None:
+            entry.beneath = lower.beneath if lower.is_override else lower
+        return entry
 
     def problem(self, cause: str, hint: str | None) -> Problem:
+        if self.is_override:
+            return Problem.of_file(self.file["text"], cause, hint)
         return Problem.at(self.file["path"], self.file["text"], self.position, cause, hint)
 
 
-def settle(layers: list[File], section: str, applies: Callable[[str], bool]) -> dict[str, Entry]:
+def settle(
+    layers: list[File],
+    section: str,
+    applies: Callable[[str], bool],
+    own: dict[str, Any] | None = None,
+) -> dict[str, Entry]:
+    """`own` is what the device has been given by hand, for an override to build on."""
     selectors = {each[1] for file in layers for each in file["assignments"] if each[0] == section}
     chosen = {selector for selector in selectors if not selector or applies(selector)}
-    return {
-        key: Entry(value, file, position, depth)
-        for depth, file in enumerate(layers)
-        for its_section, selector, key, value, position in file["assignments"]
-        if its_section == section and selector in chosen
-    }
+    entries: dict[str, Entry] = {}
+    for depth, file in enumerate(layers):
+        for its_section, selector, key, value, position in file["assignments"]:
+            if its_section != section or selector not in chosen:
+                continue
+            entry = Entry(value, file, position, depth)
+            if entry.is_override:
+                from vm_iopolicy.policy import overlay
+
+                overlay.lay(entries, key, entry, patterns.is_glob(selector), own or {})
+            else:
+                entries[key] = entry
+    return entries
 
 
 def present(entries: dict[str, Entry]) -> dict[str, Entry]:

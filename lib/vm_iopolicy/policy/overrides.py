@@ -14,7 +14,7 @@ from vm_iopolicy.paths import Paths, file_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Container, Iterable
     from typing import Any
 
     from vm_iopolicy.policy.shapes import File
@@ -93,6 +93,17 @@ def add(earlier: list[Override], later: list[Override]) -> list[Override]:
         )
 
     return [each for each in earlier if not is_replaced(each)] + later
+
+
+def ended(overrides: list[Override], keys: Container[str] = ()) -> list[Override]:
+    """The same, with those of these keys ended now. With no keys, all of them."""
+    now = time.time()
+    return [
+        Override(each.key, each.value, min(each.until, now), each.assignments)
+        if not keys or each.key in keys
+        else each
+        for each in overrides
+    ]
 
 
 def save(paths: Paths, name: str, overrides: list[Override]) -> None:

@@ -6,6 +6,7 @@ import marshal
 
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.policy import patterns
+from vm_iopolicy.policy.overrides import in_force
 from vm_iopolicy.policy.problems import Fault, Problem
 
 TYPE_CHECKING = False
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from vm_iopolicy.policy.overrides import Override
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import GroupIo, HostSettings
     from vm_iopolicy.policy.shapes import Compiled, File, Rank, Violation
@@ -38,11 +40,15 @@ def empty() -> Compiled:
 
 class PolicySet:
     def __init__(
-        self, compiled: Compiled, travelled: Callable[[str], PolicySet | None] = lambda _: None
+        self,
+        compiled: Compiled,
+        travelled: Callable[[str], PolicySet | None] = lambda _: None,
+        overrides_of: Callable[[str], list[Override]] = lambda _: [],
     ) -> None:
         """`travelled` finds the files that came with a domain from another host."""
         self.compiled = compiled
         self._travelled = travelled
+        self._overrides_of = overrides_of
         host: Any = compiled["host"]
         self.host: HostSettings = host
         self.problems = [Problem(*packed) for packed in compiled["problems"]]
@@ -52,13 +58,59 @@ class PolicySet:
         self._verdicts: dict[str, list[Violation]] | None = None
 
     def concerns(self, name: str, uuid: str | None) -> bool:
+        return self.has_files(name, uuid) or bool(self._overrides_of(name))
+
+    def has_files(self, name: str, uuid: str | None) -> bool:
         return self.has_own(name, uuid) or self._travelled(name) is not None
 
     def has_own(self, name: str, uuid: str | None) -> bool:
         return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
 
-    def resolve(self, name: str, uuid: str | None) -> Policy | None:
-        """None for a domain that no file matches. Raises Refused if its files are at fault."""
+    def resolve(self, name: str, uuid: str | None, reverted: bool = False) -> Policy | None:
+        """None for a domain with neither file nor override. Raises Refused if files are at fault.
+
+        A domain that is `reverted` has only the overrides that it has been given since.
+        """
+        base = None if reverted else self.of_files(name, uuid)
+        return self.overlay(base, in_force(self._overrides_of(name)))
+
+    def overlay(
+        self, base: Policy | None, overrides: list[Override], yielding: bool = True
+    ) -> Policy | None:
+        """Rules are not asked: that takes jsonschema, and was done when these were given."""
+        if not overrides:
+            return base
+        from vm_iopolicy.policy.resolved import Policy
+
+        latest = {each.key: each for each in overrides}
+        layers = [
+            each.as_layer()
+            for each in overrides
+            if latest[each.key] is each and not self.lacks_group(each)
+        ]
+        if base:
+            return Policy(base.layers, base.group_file, layers, yielding)
+        return Policy([], self._group_file, layers, yielding)
+
+    def lacks_group(self, override: Override) -> bool:
+        named = (value for _, _, key, value in override.assignments if key == "group" and value)
+        return any(group not in self.compiled["groups"] for group in named)
+
+    def salvage(self, name: str, uuid: str | None) -> Policy | None:
+        """What there is to lay an override over, even where the domain's files are at fault."""
+        try:
+            return self.of_files(name, uuid)
+        except Refused:
+            matching = self.matching(name, uuid)
+        for highest in sorted(set(matching.values()), reverse=True):
+            lower = {path: rank for path, rank in matching.items() if rank <= highest}
+            try:
+                return self._layered(lower, None)
+            except Fault:
+                continue
+        return None
+
+    def of_files(self, name: str, uuid: str | None) -> Policy | None:
         if path := self.compiled["blocked"].get(name):
             raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
         matching = self.matching(name, uuid)
@@ -72,7 +124,7 @@ class PolicySet:
     def group(self, name: str) -> GroupIo:
         from vm_iopolicy.policy.resolved import of_group
 
-        return of_group(self.file(self.compiled["groups"][name]))
+        return of_group(self._group_file(name))
 
     def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """The path and pattern of each match that none of these names and UUIDs answers to."""
@@ -106,6 +158,12 @@ class PolicySet:
         """A group that `groups` has too is taken from there."""
         if not matching:
             return None
+        policy = self._layered(matching, groups)
+        if self.compiled["rules"]:
+            self._enforce_rules(policy)
+        return policy
+
+    def _layered(self, matching: dict[str, Rank], groups: PolicySet | None) -> Policy:
         from vm_iopolicy.policy import layering
         from vm_iopolicy.policy.resolved import Policy
 
@@ -120,12 +178,12 @@ class PolicySet:
 
         def group_file(group: str) -> File:
             owner = groups if groups and group in groups.compiled["groups"] else self
-            return owner.file(owner.compiled["groups"][group])
+            return owner._group_file(group)
 
-        policy = Policy(layers, group_file)
-        if self.compiled["rules"]:
-            self._enforce_rules(policy, layers[-1])
-        return policy
+        return Policy(layers, group_file)
+
+    def _group_file(self, group: str) -> File:
+        return self.file(self.compiled["groups"][group])
 
     def file(self, path: str) -> File:
         if path not in self._files:
@@ -152,21 +210,28 @@ class PolicySet:
         violations: list[Violation] = worker.call("judge", rules, document)
         return violations
 
-    def _enforce_rules(self, policy: Policy, highest: File) -> None:
+    def rules(self) -> dict[str, str]:
+        return {path: self.file(path)["text"] for path in self.compiled["rules"]}
+
+    def _enforce_rules(self, policy: Policy) -> None:
         document = policy.document()
         key = repr(document)
         if key not in self.verdicts:
-            rules = {path: self.file(path)["text"] for path in self.compiled["rules"]}
-            self.verdicts[key] = self.judge(rules, document)
+            self.verdicts[key] = self.judge(self.rules(), document)
         if not self.verdicts[key]:
             return
-        rule, keys, cause, hint, missing = self.verdicts[key][0]
-        cause = f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
+        _, keys, _, hint, missing = violation = self.verdicts[key][0]
+        cause, highest = describe(violation), policy.layers[-1]
         entry = None if missing else policy.entry_at(keys)
         if entry:
             raise Fault(Fault.FORBIDDEN, entry.problem(cause, hint), [entry.file["path"]])
         problem = Problem.at(highest["path"], highest["text"], (1, 1), cause, hint)
         raise Fault(Fault.INCOMPLETE, problem, [])
+
+
+def describe(violation: Violation) -> str:
+    rule, keys, cause, *_ = violation
+    return f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
 
 
 def _keys(name: str, uuid: str | None) -> list[str]:

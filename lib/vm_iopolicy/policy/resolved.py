@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from vm_iopolicy.policy import contradictions, layering, patterns
 from vm_iopolicy.policy.layering import DOMAIN, Entry, present
+from vm_iopolicy.policy.problems import Fault
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from vm_iopolicy.policy.settings import (
@@ -19,22 +20,42 @@ if TYPE_CHECKING:
     )
     from vm_iopolicy.policy.shapes import File
 
+    # By section and device: settings in the policy's words.
+    ByHand = dict[tuple[str, str], dict[str, Any]]
+
 
 class Policy:
-    def __init__(self, layers: list[File], group_file: Callable[[str], File]) -> None:
-        """`layers` come lowest first. Raises Refused if they contradict one another."""
-        self._layers = layers
+    def __init__(
+        self,
+        layers: list[File],
+        group_file: Callable[[str], File],
+        overrides: Sequence[File] = (),
+        yielding: bool = False,
+    ) -> None:
+        """`layers` come lowest first. Raises Refused if they contradict one another.
+
+        With `yielding`, a value that contradicts an override is left out instead.
+        """
+        self.layers = layers
+        self.group_file = group_file
+        self.has_overrides = bool(overrides)
+        self._layers = [*layers, *overrides]
+        self._yielding = yielding
+        self._by_hand: ByHand = {}
         self.scopes = {
-            scope: present(layering.settle_scope(layers, scope))
-            for scope in layering.scopes(layers)
+            scope: self._consistent(layering.settle_scope(self._layers, scope))
+            for scope in layering.scopes(self._layers)
         }
-        for entries in self.scopes.values():
-            contradictions.refuse(entries)
         own = self.scopes[DOMAIN]
         group = [group_file(own["group"].value)] if "group" in own else []
         self._of_group = present(layering.settle_scope(group, DOMAIN))
         if "io.minimum" in own and "io.limit" in self._of_group:
-            contradictions.refuse_minimum_above(own["io.minimum"], self._of_group["io.limit"])
+            try:
+                contradictions.refuse_minimum_above(own["io.minimum"], self._of_group["io.limit"])
+            except Fault:
+                if not yielding:
+                    raise
+                del own["io.minimum"]
         shared = _plain(self._of_group).get("io", {})
         self.group_weight: int | None = shared.get("weight")
         self.group_limit: Limit = shared.get("limit", {})
@@ -49,24 +70,32 @@ class Policy:
 
     def disk(self, name: str, removable: bool) -> DiskSettings:
         """Raises Refused if two globs that overlap on this disk contradict each other."""
-        entries = present(
-            layering.settle(
-                self._layers,
-                "disks",
-                lambda selector: (
-                    selector == name if removable else patterns.matches(selector, name)
-                ),
-            )
-        )
-        contradictions.refuse(entries)
-        settings: DiskSettings = _plain(entries)
+        settings: DiskSettings = _plain(self._consistent(self._of_disk(name, removable)))
         return settings
 
     def nic(self, names: list[str]) -> NicSettings:
-        known = _nic_names(names)
-        entries = layering.settle(self._layers, "network", lambda it: layering.selects(it, known))
-        settings: NicSettings = _plain(present(entries))
+        settings: NicSettings = _plain(present(self._of_nic(names)))
         return settings
+
+    def over(self, by_hand: ByHand) -> Policy:
+        """The same policy, for a definition whose devices have these limits of their own."""
+        import copy
+
+        policy = copy.copy(self)
+        policy._by_hand = by_hand
+        return policy
+
+    def overridden(self, disks: list[str], nics: list[list[str]]) -> set[str]:
+        """The keys of these devices and of the domain, as reports name them."""
+        places = {DOMAIN: self.scopes[DOMAIN]}
+        places |= {("disks", name): self._of_disk(name, False) for name in disks}
+        places |= {("network", names[0]): self._of_nic(names) for names in nics}
+        return {
+            layering.dotted(scope, key)
+            for scope, entries in places.items()
+            for key, entry in entries.items()
+            if entry.is_override
+        }
 
     def unmatched_devices(self, disks: list[str], nics: list[list[str]]) -> list[str]:
         known = {"disks": disks, "network": _nic_names([name for nic in nics for name in nic])}
@@ -108,6 +137,26 @@ class Policy:
                 if all(ours == theirs for ours, theirs in zip(route, keys, strict=False)):
                     found.append(entry)
         return max(found, key=lambda entry: entry.depth, default=None)
+
+    def _of_disk(self, name: str, removable: bool) -> dict[str, Entry]:
+        def applies(selector: str) -> bool:
+            return selector == name if removable else patterns.matches(selector, name)
+
+        return layering.settle(self._layers, "disks", applies, self._by_hand.get(("disks", name)))
+
+    def _of_nic(self, names: list[str]) -> dict[str, Entry]:
+        known = _nic_names(names)
+        own = self._by_hand.get(("network", names[0])) if names else None
+        return layering.settle(self._layers, "network", lambda it: layering.selects(it, known), own)
+
+    def _consistent(self, settled: dict[str, Entry]) -> dict[str, Entry]:
+        entries = present(settled)
+        if self._yielding and any(entry.is_override for entry in entries.values()):
+            from vm_iopolicy.policy import overlay
+
+            return overlay.make_way(entries)
+        contradictions.refuse(entries)
+        return entries
 
 
 def of_group(file: File) -> GroupIo:

@@ -42,7 +42,12 @@ def translate(path: str, text: str) -> File:
 
 
 def judge(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-    """The first violation, if any. One that a value is to blame for comes before a missing key."""
+    """The first violation, if any."""
+    return every_violation(rules, document)[:1]
+
+
+def every_violation(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+    """Those that a value is to blame for come before missing keys."""
     violations: list[Violation] = []
     for path, text in rules.items():
         validator = _validator(path, text)
@@ -52,7 +57,7 @@ def judge(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
             violations.append((path, (), f"it cannot be evaluated: {failure!r}", None, True))
             continue
         violations += [_violation(path, validator.schema, error) for error in errors]
-    return sorted(violations, key=lambda each: (each[4], each[:3]))[:1]
+    return sorted(violations, key=lambda each: (each[4], each[:3]))
 
 
 def _violation(path: str, root: Any, error: jsonschema.ValidationError) -> Violation:

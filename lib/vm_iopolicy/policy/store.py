@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from vm_iopolicy.policy import cache, layout, travelled
+from vm_iopolicy.policy import cache, layout, overrides, travelled
 from vm_iopolicy.policy.policyset import PolicySet, empty
 
 TYPE_CHECKING = False
@@ -26,9 +26,17 @@ __all__ = [
 
 
 def load(paths: Paths) -> PolicySet:
-    """Never fails: whatever went wrong is among the result's problems."""
+    """Never fails: whatever went wrong is among the result's problems.
+
+    During a pause, edited files are not read.
+    """
     cached = cache.read(paths)
     if cached and _is_current(cached, paths):
+        return _in_force(cached.compiled, paths, load)
+    from vm_iopolicy import pause
+
+    if cached and pause.current(paths):
+        cached.compiled["waiting"] |= cached.files != layout.files_fingerprint(paths.config)
         return _in_force(cached.compiled, paths, load)
     from vm_iopolicy.policy import refresh
 
@@ -68,7 +76,7 @@ def _in_force(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySe
         own = travelled.find(paths, name)
         return PolicySet(read(own).compiled) if own else None
 
-    return PolicySet(compiled, find)
+    return PolicySet(compiled, find, lambda name: overrides.of(paths, name))
 
 
 def _is_current(cached: cache.Cached, paths: Paths) -> bool:

@@ -7,12 +7,13 @@ import time
 import traceback
 from typing import TYPE_CHECKING
 
-from vm_iopolicy import log
+from vm_iopolicy import log, pause
 from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Busy, Error, Gone, Refused
+from vm_iopolicy.hypervisors import lifting
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
@@ -76,16 +77,9 @@ class Keeper:
 
     def _work(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
         try:
-            with domain.access():
-                stamp = domain.stamp()
-            # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
-            if stamp is None or stamp != case.settled or domain.key in Ledger(self._paths).claims:
-                case.settled = None
-                steps, survey = domain.reconcile(policies, self._paths)
-                self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
-                if survey:
-                    notes.clear_incident(self._paths, domain.key, even_refusal=False)
-                case.settled = None if steps else stamp
+            lifting.lift(domain, policies, self._paths)
+            if not pause.current(self._paths):
+                self._repair(domain, policies, case)
             case.delay, case.failed = FIRST_RETRY, False
         except Gone:
             return
@@ -100,6 +94,18 @@ class Keeper:
             message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
             self._say(domain, case, [message], "failed")
             notes.record_incident(self._paths, domain.name, domain.key, "service", message, False)
+
+    def _repair(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
+        with domain.access():
+            stamp = domain.stamp()
+        # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
+        if stamp is None or stamp != case.settled or domain.key in Ledger(self._paths).claims:
+            case.settled = None
+            steps, survey = domain.reconcile(policies, self._paths)
+            self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
+            if survey:
+                notes.clear_incident(self._paths, domain.key, even_refusal=False)
+            case.settled = None if steps else stamp
 
     def _say(self, domain: Domain, case: _Case, messages: list[str], event: str) -> None:
         """Once, not at every sweep."""

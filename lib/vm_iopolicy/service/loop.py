@@ -8,13 +8,17 @@ import signal
 import socket
 import threading
 import time
+from contextlib import suppress
 
-from vm_iopolicy import log
+from vm_iopolicy import log, pause
 from vm_iopolicy.engine import hostwide, notes
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
+from vm_iopolicy.hypervisors import lifting
+from vm_iopolicy.hypervisors.driver import Domain
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import store
+from vm_iopolicy.policy import overrides, store
+from vm_iopolicy.service.alarm import Alarm
 from vm_iopolicy.service.governor import Governor
 from vm_iopolicy.service.inbox import Inbox
 from vm_iopolicy.service.keeper import Keeper
@@ -36,13 +40,15 @@ class Service:
         self._inbox = Inbox()
         self._links = Links(paths, self._inbox)
         self._keeper = Keeper(paths)
+        self._alarm = Alarm(paths)
         self._governor = Governor(paths, lambda: self._inbox.put(notes.HOST))
         self._host_failure: str | None = None
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None
         self._next_sweep = 0.0
-        # Besides the files: what calibrate and revert leave.
-        self._state_folders = [paths.in_state(name) for name in ("models", notes.REVERTED)]
+        # Besides the files: what calibrate, revert, override and pause leave.
+        folders = ("models", notes.REVERTED, overrides.FOLDER, pause.FOLDER)
+        self._state_folders = [paths.in_state(name) for name in folders]
 
     def run(self) -> None:
         log.fallback = True
@@ -74,6 +80,8 @@ class Service:
         until = [now + RECONNECT] if self._links.awaits_libvirt() else []
         if self._links.drivers():
             until += [self._next_sweep, *self._keeper.retries().values()]
+        if (left := self._alarm.left()) is not None:
+            until.append(now + min(left, SWEEP))
         watchers = [self._watcher, self._config_watcher]
         sources: list[Watcher | Inbox] = [*watchers, self._inbox]
         ready = select.select(sources, [], [], max(0.05, min(until, default=now + SWEEP) - now))[0]
@@ -92,7 +100,9 @@ class Service:
 
     def _round(self, files_changed: bool) -> None:
         due = self._inbox.take()
-        connected = self._links.connect(may_start=False)
+        has_rung = self._alarm.has_rung()
+        files_changed |= has_rung
+        connected = self._links.connect(may_start=has_rung)
         now = time.monotonic()
         sweep = files_changed or connected or now >= self._next_sweep
         if self._links.drivers():
@@ -102,24 +112,28 @@ class Service:
         if sweep:
             self._next_sweep = now + SWEEP
             self._watcher.watch(store.watched_folders(self._paths) + self._state_folders)
+            self._alarm.set()
+        paused = pause.current(self._paths) is not None
         fingerprint = store.fingerprint(self._paths)
         policies = store.load(self._paths)
         fresh = (fingerprint, policies.generation) != self._loaded
         if sweep or fresh:
             self._config_watcher.watch(self._links.config_folders(policies.host))
-        if fresh:
+        if fresh and not paused:
             self._links.connect(may_start=True)
         if fresh or files_changed or connected:
             self._keeper.start_afresh()
         if sweep or fresh or notes.HOST in due:
-            self._tend_host(policies)
+            self._tend_host(policies, paused)
         self._tend(policies, None if sweep or fresh else due)
         if fresh and not self._stopping:
             self._loaded = fingerprint, policies.generation
-            _announce(policies)
+            _announce(policies, paused)
 
-    def _tend_host(self, policies: store.PolicySet) -> None:
+    def _tend_host(self, policies: store.PolicySet, paused: bool) -> None:
         self._governor.groups = list(policies.compiled["groups"])
+        if paused:
+            return
         try:
             hostwide.settle(policies, self._paths)
             self._host_failure = None
@@ -129,13 +143,13 @@ class Service:
             self._host_failure = cause(error)
 
     def _tend(self, policies: store.PolicySet, only: set[str] | None) -> None:
-        known = set()
+        known: list[Domain] = []
         heard_all = not self._links.awaits_libvirt()
         for driver in self._links.drivers():
             try:
                 domains = driver.domains(policies.host)
-                known |= {domain.key for domain in domains}
-                for domain in domains:
+                known += domains
+                for domain in sorted(domains, key=self._can_wait):
                     if not self._stopping and (only is None or domain.key in only):
                         self._keeper.tend(domain, policies)
                 driver.tidy(policies, self._paths)
@@ -144,14 +158,20 @@ class Service:
                 self._keeper.start_afresh()
                 heard_all = False
         if heard_all:
-            self._keeper.keep_only(known)
+            self._keeper.keep_only({domain.key for domain in known})
+            with suppress(OSError):
+                lifting.forget_others(self._paths, {domain.name for domain in known})
+
+    def _can_wait(self, domain: Domain) -> bool:
+        return not overrides.has_unlifted(self._paths, domain.name)
 
 
-def _announce(policies: store.PolicySet) -> None:
+def _announce(policies: store.PolicySet, paused: bool) -> None:
     for problem in policies.problems:
         kept = "\nits last valid version stays in use" if problem.last_valid_in_use else ""
         log.emit("invalid", f"{problem}{kept}", log.ERROR)
-    waiting = "; edited files wait for: vm-iopolicy apply" if policies.waiting else ""
+    remedy = "resume" if paused else "apply"
+    waiting = f"; edited files wait for: vm-iopolicy {remedy}" if policies.waiting else ""
     log.emit("loaded", f"policy loaded{waiting}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.driver import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import reconcile
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.survey import Survey
@@ -59,3 +59,8 @@ class QemuDomain:
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
         return reconcile.reconcile(self._domain, policies, paths, reverted)
+
+    def transact(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
+    ) -> Outcome:
+        return reconcile.transact(self._domain, policy, host, paths, narrow)

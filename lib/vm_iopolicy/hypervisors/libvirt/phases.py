@@ -6,14 +6,14 @@ import contextlib
 import sys
 from typing import TYPE_CHECKING
 
-from vm_iopolicy import log
-from vm_iopolicy.engine import assess, controls, ledger, notes, terms
+from vm_iopolicy import log, pause
+from vm_iopolicy.engine import assess, controls, ledger, notes, sparing, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, refuse_unless_met, unmet
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.errors import Error, Refused
-from vm_iopolicy.hypervisors.guard import Guard, report_failure
-from vm_iopolicy.hypervisors.libvirt import describe, originals, render, wish_limits
+from vm_iopolicy.hypervisors.guard import Guard, binding, report_failure
+from vm_iopolicy.hypervisors.libvirt import describe, handmade, originals, render, wish_limits
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.paths import Paths
 
@@ -50,6 +50,7 @@ class Call:
         self.phase = phase
         self.guard = guard
         self.policy: Policy | None = None
+        self.paused = pause.current(paths) is not None
 
     def run(self, xml: bytes) -> int:
         try:
@@ -67,20 +68,30 @@ class Call:
         return 0
 
     def _resolve(self) -> None:
-        if notes.is_reverted(self.paths, self.uuid):
-            return
-        # At `started` the guest is already running, and a failure would kill it.
-        self.policy = self.guard.resolve(
-            lambda: self.policies.resolve(self.name, self.uuid), self.phase != "started"
-        )
+        reverted = notes.is_reverted(self.paths, self.uuid)
+        try:
+            self.policy = self.guard.resolve(
+                lambda: self.policies.resolve(self.name, self.uuid, reverted),
+                # At `started` the guest is already running, and a failure would kill it.
+                self.phase != "started",
+                self.paused,
+            )
+        except Refused as error:
+            # It is going to start, and its definition may ask for hugepages.
+            if not (self.paused and self.phase == "prepare"):
+                raise
+            self._report(error)
 
     @property
     def _strict(self) -> bool:
-        return bool(self.policy and self.policy.settings.get("strict"))
+        return bool(self.policy and self.policy.settings.get("strict") and not self.paused)
+
+    def _revise(self, definition: Definition, use: str) -> render.Revision:
+        return handmade.revise(definition, self.policy, self.policies.host, use)
 
     def _rewrite(self, definition: Definition) -> None:
         """No side effects here: if libvirt gives up after this phase, no `release` follows."""
-        revision = render.revise(definition, self.policy, self.policies.host, render.ARRIVING)
+        revision = self._revise(definition, render.ARRIVING)
         revision.check()
         if revision.alters(definition):
             revision.write_to(definition)
@@ -95,7 +106,7 @@ class Call:
         try:
             settings = self._assess(definition, guest)
             if self.policy:
-                revision = render.revise(definition, self.policy, self.policies.host, render.STORED)
+                revision = self._revise(definition, render.STORED)
                 revision.check()
                 self._insist(definition, revision, settings)
             self._settle(guest, settings, demands)
@@ -108,7 +119,7 @@ class Call:
             except Error as second:
                 if str(second) != str(error):
                     self._report(error)
-                self.guard.raise_if(True)
+                self.guard.raise_if(not self.paused)
                 raise
             raise
 
@@ -145,7 +156,7 @@ class Call:
                 finding = finding._replace(state=PENDING, reason=why)
             findings.append(finding)
         if self._strict:
-            refuse_unless_met(findings, REMEDY)
+            refuse_unless_met(binding(findings, self.paths, self.name), REMEDY)
         for finding in unmet(findings):
             log.emit(finding.state, finding.describe(), log.WARNING, self.name)
 
@@ -155,7 +166,9 @@ class Call:
         wants = assess.wants_of(settings)
         if wants or demands or self._has_unfinished_business():
             with ledger.locked(self.paths) as book:
-                if not guest.running:
+                if self.paused:
+                    wants = sparing.spare(book, wants)
+                elif not guest.running:
                     terms.refuse_overdraft(book.holdings, wants)
                 changes = book.settle(guest, wants, demands)
             log_changes(self.name, changes)

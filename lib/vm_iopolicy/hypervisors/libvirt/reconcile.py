@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import files, log
-from vm_iopolicy.engine import ledger, notes, transaction
+from vm_iopolicy.engine import ledger, notes, sparing, transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.errors import Busy, Error, NeedsAdministrator
-from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.driver import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.survey import Survey, steps_of
@@ -43,9 +43,9 @@ def reconcile(
             return Outcome([])
         with notes.lock(paths, domain.uuid):
             wanted = notes.is_reverted(paths, domain.uuid) if reverted is None else reverted
-            policy = None if wanted else policies.resolve(domain.name, domain.uuid)
+            policy = policies.resolve(domain.name, domain.uuid, wanted)
             with notes.marking(paths, domain.uuid, wanted):
-                return _transact(domain, policy, policies.host, paths)
+                return transact(domain, policy, policies.host, paths)
 
 
 def withdraw(domain: Domain, paths: Paths) -> Outcome:
@@ -54,7 +54,7 @@ def withdraw(domain: Domain, paths: Paths) -> Outcome:
         if is_untouched(domain, paths):
             return Outcome([])
         with notes.lock(paths, domain.uuid):
-            return _transact(domain, None, {}, paths)
+            return transact(domain, None, {}, paths)
 
 
 def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = False) -> None:
@@ -75,11 +75,20 @@ def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = Fa
                     book.release(uuid, looked_at)
 
 
-def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
+def transact(
+    domain: Domain,
+    policy: Policy | None,
+    host: HostSettings,
+    paths: Paths,
+    narrow: Narrow | None = None,
+) -> Outcome:
+    """For a caller that holds the domain's lock."""
     journal = _Journal(domain, paths)
     journal.recover()
     looked_at = ledger.now()
     survey = Survey(domain, policy, host, paths)
+    if narrow:
+        survey.spare(Survey(domain, narrow.earlier, host, paths), narrow.repaired)
     survey.check()
     guest, wants = survey.guest, survey.wants()
     changes = survey.live_changes() + survey.stored_changes()
@@ -91,7 +100,10 @@ def _transact(domain: Domain, policy: Policy | None, host: HostSettings, paths: 
 
     def finish() -> None:
         with ledger.locked(paths) as book:
-            if guest.process:
+            if guest.process and narrow:
+                spared = sparing.spare(book, wants, survey.host_settings, narrow.repaired)
+                on_host.extend(book.settle(guest, spared))
+            elif guest.process:
                 on_host.extend(book.settle(guest, wants))
             else:
                 on_host.extend(book.release(guest.uuid, looked_at))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import cpulist
@@ -13,7 +14,7 @@ from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.driver import Foresight
-from vm_iopolicy.hypervisors.libvirt import describe, knobs, originals, render
+from vm_iopolicy.hypervisors.libvirt import describe, handmade, knobs, originals, render
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, split
 from vm_iopolicy.hypervisors.libvirt.originals import Entry
@@ -49,9 +50,9 @@ class Survey:
                 self.busy = "is starting or stopping"
             elif next(self.live.root.iter("mirror"), None) is not None:
                 self.busy = "has a block job running"
-        self.next_start = self.stored and render.revise(self.stored, policy, host, render.STORED)
+        self.next_start = self.stored and handmade.revise(self.stored, policy, host, render.STORED)
         self.now = self.live and self._reachable(
-            self.live, render.revise(self.live, policy, host, render.RUNNING)
+            self.live, handmade.revise(self.live, policy, host, render.RUNNING)
         )
         self.revisions = [each for each in (self.now, self.next_start) if each]
         self.host = controls.Host(host, paths)
@@ -68,6 +69,14 @@ class Survey:
         in_xml = self.revisions[0].wishes.settings
         on_host = [setting.expectation() for setting in self.host_settings]
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
+
+    def spare(self, earlier: Survey, repaired: frozenset[str]) -> None:
+        """Leaves out of the changes each slot that an earlier policy wanted the same."""
+        if self.live and self.now and earlier.now:
+            self.now = _spared(self.live, self.now, earlier.now, repaired)
+        if self.stored and self.next_start and earlier.next_start:
+            self.next_start = _spared(self.stored, self.next_start, earlier.next_start, repaired)
+        self.revisions = [each for each in (self.now, self.next_start) if each]
 
     def live_changes(self) -> list[Change]:
         if not (self.live and self.now):
@@ -180,6 +189,23 @@ class Survey:
                 revision.targets[slot] = everywhere
                 revision.originals[slot] = Entry(None, everywhere)
         return revision
+
+
+def _spared(
+    definition: Definition, revision: Revision, earlier: Revision, repaired: frozenset[str]
+) -> Revision:
+    needed = {slot for s in revision.wishes.settings if s.key in repaired for slot in s.slots}
+    spared = {
+        slot
+        for slot, target in earlier.targets.items()
+        if slot in revision.targets and revision.targets[slot] == target and slot not in needed
+    }
+    targets = {slot: each for slot, each in revision.targets.items() if slot not in spared}
+    entries = {slot: each for slot, each in revision.originals.items() if slot not in spared}
+    entries |= {slot: each for slot, each in originals.read(definition).items() if slot in spared}
+    wishes = copy.copy(revision.wishes)
+    wishes.refusals = [each for each in wishes.refusals if each not in earlier.wishes.refusals]
+    return Revision(wishes, targets, entries)
 
 
 def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:

@@ -11,7 +11,7 @@ from vm_iopolicy.engine.steps import Step
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, NeedsAdministrator
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.driver import Outcome
+from vm_iopolicy.hypervisors.driver import Narrow, Outcome
 from vm_iopolicy.hypervisors.xen import (
     editing,
     enforce,
@@ -120,26 +120,28 @@ class XenDomain:
         with notes.lock(paths, self.key):
             wanted = notes.is_reverted(paths, self.key) if reverted is None else reverted
             # Marking a domain that has no policy would silently keep a later one from it.
-            wanted = wanted and (concerned or reverted is None)
+            wanted = wanted and (policies.has_files(self.name, self.uuid) or reverted is None)
             try:
-                policy = None if wanted else policies.resolve(self.name, self.uuid)
+                policy = policies.resolve(self.name, self.uuid, wanted)
                 with notes.marking(paths, self.key, wanted):
-                    return self._transact(policy, policies.host, paths)
+                    return self.transact(policy, policies.host, paths)
             except Error:
                 with xenstore.connect() as store:
                     for who in self._runs:
                         enforce.keep_as_it_is(store, who, policies.host, paths)
                 raise
 
-    def _transact(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Outcome:
+    def transact(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
+    ) -> Outcome:
         # Another process may have edited them while we waited for the lock.
         self._configs = [fresh for each in self._configs for fresh in self._reread(each)]
         survey = self.survey(policy, host, paths)
         survey.check()
         if not policy and (stuck := [each.obstacle for each in survey.revisions if each.obstacle]):
-            self._settle(None, host, paths)
+            self._settle(None, host, paths, narrow)
             raise NeedsAdministrator(f"our edits stay: {stuck[0].message}", stuck[0].hint)
-        edits = [each for each in survey.revisions if each.alters()]
+        edits = [each for each in survey.revisions if each.alters() and _is_due(each, narrow)]
         changes = [Change(stored.File(each.config), each.config.text, each.text) for each in edits]
         on_host: list[Change] = []
 
@@ -152,18 +154,27 @@ class XenDomain:
                 with suppress(OSError):
                     change.knob.prepare()
             if len(self._runs) > 1 or planned != ([], book.claims, book.holdings) or book.is_open():
-                on_host.extend(self._settle(policy, host, paths))
+                on_host.extend(self._settle(policy, host, paths, narrow))
 
         transaction.carry_out(changes, lambda _: None, finish, lambda _: None)
         steps = [step for each in edits for step in each.steps()]
         for step in steps:
             log.emit("changed", step.describe(), domain=self.name)
-        self._configs = [Config(each.text, each.config.origin) for each in survey.revisions]
+        self._configs = [
+            Config(each.text, each.config.origin) if each in edits else each.config
+            for each in survey.revisions
+        ]
         return Outcome(steps + list(map(Step.of, on_host)), survey)
 
-    def _settle(self, policy: Policy | None, host: HostSettings, paths: Paths) -> list[Change]:
+    def _settle(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None
+    ) -> list[Change]:
+        repaired = narrow.repaired if narrow else None
         with xenstore.connect() as store:
-            runs = [enforce.settle(store, who, policy, host, paths) for who in self._runs]
+            runs = [
+                enforce.settle(store, who, policy, host, paths, repaired=repaired)
+                for who in self._runs
+            ]
         return [change for run in runs for change in run.changes]
 
     def _reread(self, config: Config) -> list[Config]:
@@ -173,3 +184,9 @@ class XenDomain:
             return []
         fresh = config if text == config.text else Config(text, config.origin)
         return [fresh] if fresh.name == self.name else []
+
+
+def _is_due(revision: stored.Revision, narrow: Narrow | None) -> bool:
+    if not narrow or not narrow.repaired.isdisjoint(revision.shortfalls):
+        return True
+    return stored.Revision(revision.config, narrow.earlier).text != revision.text

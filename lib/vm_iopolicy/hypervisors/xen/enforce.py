@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine import ledger, notes
+from vm_iopolicy import pause
+from vm_iopolicy.engine import ledger, notes, sparing
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups
@@ -35,9 +36,7 @@ def key_of(name: str) -> str:
 
 
 def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
-    if notes.is_reverted(paths, key_of(who.name)):
-        return None
-    return policies.resolve(who.name, who.uuid)
+    return policies.resolve(who.name, who.uuid, notes.is_reverted(paths, key_of(who.name)))
 
 
 def settle(
@@ -48,15 +47,22 @@ def settle(
     paths: Paths,
     vet: Callable[[Demands], None] = Demands.check,
     leaving: str = "",
+    repaired: Container[str] | None = (),
 ) -> Settled:
-    """One transaction. It looks under the lock, since a domain's scripts run side by side."""
+    """One transaction. It looks under the lock, since a domain's scripts run side by side.
+
+    During a pause it repairs only the `repaired` keys; None is all of them.
+    """
     with ledger.locked(paths) as book:
         if not _exists(store, who.claim):
             return Settled(book.release(who.claim))
         machine = observe.observe(store, who, leaving)
         demands = Demands(machine, policy, host, paths, book.has_weights())
         vet(demands)
-        changes = book.settle(demands.guest, demands.wants())
+        wants = demands.wants()
+        if repaired is not None and pause.current(paths):
+            wants = sparing.spare(book, wants, demands.settings, repaired)
+        changes = book.settle(demands.guest, wants)
     log_changes(who.name, changes)
     return Settled(changes, demands)
 
@@ -88,6 +94,8 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
                 wants += [Want(each, value) for each in knobs]
             elif knob.exists():
                 wants.append(Want(knob, value))
+        if pause.current(paths):
+            wants = sparing.spare(book, wants)
         log_changes(who.name, book.settle(default.guest, wants))
 
 

@@ -48,17 +48,21 @@ def _act(
 ) -> int:
     import contextlib
 
+    from vm_iopolicy import pause
     from vm_iopolicy.engine import notes
     from vm_iopolicy.hypervisors.guard import report_failure
     from vm_iopolicy.hypervisors.xen import enforce, identity, phases, xenstore
     from vm_iopolicy.hypervisors.xen.demands import Demands
 
     key = enforce.key_of(name)
-    if notes.is_reverted(paths, key):
-        return 0
+    reverted, paused = notes.is_reverted(paths, key), pause.current(paths) is not None
     try:
         # At `started` the guest is already running, and a failure would kill it.
-        policy = guard.resolve(lambda: policies.resolve(name, uuid), phase != STARTED)
+        policy = guard.resolve(
+            lambda: policies.resolve(name, uuid, reverted), phase != STARTED, paused
+        )
+        if reverted and not policy:
+            return 0
         if phase != STARTED:
             phases.vet(Demands(_machine(xml), policy, policies.host, paths, False))
             return 0

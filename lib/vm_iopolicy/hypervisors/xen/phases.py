@@ -9,12 +9,12 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from vm_iopolicy import log
+from vm_iopolicy import log, pause
 from vm_iopolicy.engine import findings, notes, terms
 from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.hypervisors.guard import report_failure
+from vm_iopolicy.hypervisors.guard import binding, report_failure
 from vm_iopolicy.hypervisors.xen import deadline, enforce, machine, observe, script
 from vm_iopolicy.hypervisors.xen.demands import Demands
 from vm_iopolicy.hypervisors.xen.identity import Identity
@@ -51,6 +51,8 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
 def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
     demands.check()
+    if pause.current(demands.paths):
+        return
     promises = [want for want in demands.wants() if isinstance(want.knob, terms.Promise)]
     # With a disk connected it is a hot-plug, and the guest has started.
     if promises and not any(disk.connected for disk in demands.machine.disks):
@@ -61,7 +63,8 @@ def vet(demands: Demands) -> None:
     if demands.needs_threads() and not service_is_running():
         expected.append(Finding("the policy of its threads", "", UNENFORCEABLE, NO_SERVICE))
     findings.refuse_unless_met(
-        expected, "vm-iopolicy apply updates a config, and render prints one"
+        binding(expected, demands.paths, demands.machine.name),
+        "vm-iopolicy apply updates a config, and render prints one",
     )
 
 
@@ -102,7 +105,9 @@ class Call:
         key = enforce.key_of(self.who.name)
         try:
             self.policy = self.guard.resolve(
-                lambda: enforce.policy_of(self.who, self.policies, self.paths), before_start=True
+                lambda: enforce.policy_of(self.who, self.policies, self.paths),
+                before_start=True,
+                paused=pause.current(self.paths) is not None,
             )
             if not self.policy:
                 return 0

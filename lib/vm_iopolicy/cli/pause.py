@@ -1,0 +1,29 @@
+"""vm-iopolicy pause"""
+
+from __future__ import annotations
+
+import argparse
+
+from vm_iopolicy import log, pause
+from vm_iopolicy.cli import interventions, periods
+from vm_iopolicy.cli.output import print_json, printable
+from vm_iopolicy.paths import Paths
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--for", dest="period", type=periods.period, metavar="TIME", help="default: until resume"
+    )
+    parser.add_argument("--reason", metavar="TEXT", help="for status to show")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    paused = pause.begin(paths, args.period, args.reason).report()
+    message = interventions.of_pause(paused)
+    log.emit("paused", message, log.WARNING)
+    if args.json:
+        print_json({"paused": paused})
+    else:
+        print(printable(message))
+    return 0

@@ -1,0 +1,56 @@
+"""The limits that an administrator has written into a definition, for an override to build on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.hypervisors.libvirt import describe, originals, render
+from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, is_common
+from vm_iopolicy.knob import Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.settings import HostSettings
+
+DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
+
+
+def revise(
+    definition: Definition, policy: Policy | None, host: HostSettings, use: str
+) -> render.Revision:
+    if policy and policy.has_overrides:
+        policy = policy.over(_by_hand(definition, running=use == render.RUNNING))
+    return render.revise(definition, policy, host, use)
+
+
+def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
+    recorded = originals.read(definition)
+
+    def own(slot: str) -> Value:
+        found = definition.get(slot)
+        # On a running guest a foreign value is drift. In a definition it is the new original.
+        if slot in recorded and (running or found == recorded[slot].written or is_common(found)):
+            found = recorded[slot].original
+        return {} if is_common(found) else found or {}
+
+    found = {("disks", name): _limit(own(f"disk/{name}/iotune")) for name in definition.disks}
+    for name, nic in definition.nics.items():
+        found["network", describe.nic_names(name, nic)[0]] = {
+            key: number(own(f"nic/{name}/{field}").get("average")) * BITS_A_UNIT
+            for key, field in DIRECTIONS.items()
+        }
+    return found
+
+
+def _limit(iotune: dict[str, str]) -> dict[str, Any]:
+    def rates(form: str) -> dict[str, int]:
+        return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
+
+    burst = rates("_max")
+    if burst:
+        # A policy has one length for them all.
+        lengths = rates("_max_length")
+        burst["for"] = min(lengths.get(key, 1) for key in burst)
+    return {"limit": rates(""), "burst": burst}

@@ -1,0 +1,65 @@
+"""Takes overrides off a domain once they have ended. For the service and the commands."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy import log
+from vm_iopolicy.engine import notes
+from vm_iopolicy.hypervisors.driver import Domain, Narrow, Outcome
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import overrides
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+
+def lift(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:
+    """If this fails they stay on record, for the next try."""
+    if not overrides.has_unlifted(paths, domain.name):
+        return Outcome([])
+    with notes.lock(paths, domain.key), domain.access():
+        recorded = overrides.of(paths, domain.name)
+        kept = overrides.in_force(recorded)
+        if kept == recorded:
+            return Outcome([])
+        base = beneath(domain, policies, paths)
+        before, after = policies.overlay(base, recorded), policies.overlay(base, kept)
+        outcome = change(domain, before, after, policies, paths)
+        overrides.save(paths, domain.name, kept)
+    ended = " ".join(str(each) for each in recorded if each not in kept)
+    log.emit("lifted", f"the override has ended: {ended}", domain=domain.name)
+    return outcome
+
+
+def end_early(domain: Domain, paths: Paths, keys: list[str]) -> None:
+    """All of its overrides, if there are no keys. `lift` does the rest."""
+    with notes.lock(paths, domain.key):
+        recorded = overrides.of(paths, domain.name)
+        overrides.save(paths, domain.name, overrides.ended(recorded, keys))
+
+
+def forget_others(paths: Paths, known: set[str]) -> None:
+    """A domain that has gone, as to another host, has nothing to be lifted."""
+    for name, recorded in overrides.everything(paths)[0].items():
+        if name not in known and not overrides.in_force(recorded):
+            overrides.save(paths, name, [])
+
+
+def beneath(domain: Domain, policies: PolicySet, paths: Paths) -> Policy | None:
+    if notes.is_reverted(paths, domain.key):
+        return None
+    return policies.salvage(domain.name, domain.uuid)
+
+
+def change(
+    domain: Domain,
+    before: Policy | None,
+    after: Policy | None,
+    policies: PolicySet,
+    paths: Paths,
+    repaired: frozenset[str] = frozenset(),
+) -> Outcome:
+    """Only what differs between the two, and the `repaired` keys: there may be a pause."""
+    return domain.transact(after, policies.host, paths, Narrow(before, repaired))

@@ -1,0 +1,156 @@
+"""Gives a domain an override: all of it, applied and read back, or none of it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy import log, pause, times
+from vm_iopolicy.engine import notes
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.steps import Step
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack
+from vm_iopolicy.hypervisors import lifting
+from vm_iopolicy.paths import Paths
+from vm_iopolicy.policy import assigning, overrides
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.driver import Domain, Survey
+    from vm_iopolicy.policy.overrides import Override
+    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.store import PolicySet
+
+STRICT = (
+    "the policy is strict: while a setting is pending, the guest cannot be restored or "
+    "migrated, nor on Xen rebooted"
+)
+
+
+class Result(NamedTuple):
+    steps: list[Step]
+    findings: list[Finding]  # Of the override's keys, and of others that it has a bearing on.
+    warnings: list[str]
+
+
+def give(domain: Domain, new: list[Override], policies: PolicySet, paths: Paths) -> Result:
+    with notes.lock(paths, domain.key), domain.access():
+        result = _Attempt(domain, new, policies, paths).run()
+    given = " ".join(map(str, new))
+    log.emit("overridden", f"{given} until {times.moment(new[0].until)}", domain=domain.name)
+    return result
+
+
+class _Attempt:
+    def __init__(
+        self, domain: Domain, new: list[Override], policies: PolicySet, paths: Paths
+    ) -> None:
+        self.domain = domain
+        self.new = new
+        self.policies = policies
+        self.paths = paths
+        self.base = lifting.beneath(domain, policies, paths)
+        self.recorded = overrides.of(paths, domain.name)
+        self.all = overrides.add(overrides.in_force(self.recorded), new)
+        self.before = policies.overlay(self.base, self.recorded)
+        self.after = assigning.admit(policies, self.base, self.all, new)
+
+    def run(self) -> Result:
+        was, planned = self._survey(self.before), self._survey(self.after)
+        keys = self._own_keys(planned)
+        known, stood = was.expectations(), was.findings(Ledger(self.paths))
+        if _passes(was):
+            planned.check()
+        if planned.busy:
+            raise Busy(f"the domain {planned.busy}", "try again when that is over")
+        if short := _shortfalls(planned.expectations(), keys, known):
+            raise Refused(short, _hint(keys))
+        if pause.current(self.paths):
+            self._refuse_to_undo_by_hand(stood, keys)
+        # The record comes first, or a hook or the adopter would take the changes back.
+        overrides.save(self.paths, self.domain.name, self.all)
+        try:
+            steps = self._change(self.before, self.after, keys)
+            result = self._survey(self.after)
+            found = result.findings(Ledger(self.paths))
+            if short := _shortfalls(found, keys, known + stood):
+                raise RolledBack(f"{short}; rolled back")
+        except BaseException as error:
+            self._take_back(error)
+            raise
+        changed = {each.key for each in planned.expectations() if each not in known}
+        shown = [each for each in found if each.key in keys | changed]
+        warnings = result.warnings()
+        is_pending = result.running and any(each.state == PENDING for each in shown)
+        if is_pending and self.after.settings.get("strict"):
+            warnings.append(STRICT)
+        return Result(steps, shown, warnings)
+
+    def _survey(self, policy: Policy | None) -> Survey:
+        return self.domain.survey(policy, self.policies.host, self.paths)
+
+    def _own_keys(self, survey: Survey) -> frozenset[str]:
+        disks, nics = survey.devices()
+        if missing := assigning.unmatched(self.new, disks, nics):
+            has = ", ".join([*disks, *(names[0] for names in nics)]) or "no device"
+            raise Refused(f"no device matches {', '.join(missing)}", f"it has {has}")
+        alone = self.policies.overlay(None, self.new)
+        return frozenset(alone.overridden(disks, nics) if alone else ())
+
+    def _refuse_to_undo_by_hand(self, stood: list[Finding], keys: frozenset[str]) -> None:
+        """A cap builds on the policy's limit, and would drop what has been put in its place."""
+        if not any(map(assigning.amends, self.new)):
+            return
+        for each in stood:
+            if each.state == DRIFTED and each.key in keys and each.key.endswith(".limit"):
+                hint = f"give the whole limit, as in '{each.key}={{iops: 200}}'"
+                raise Refused(f"{each.key} has been changed by hand: {each.reason}", hint)
+
+    def _change(
+        self, before: Policy | None, after: Policy | None, keys: frozenset[str]
+    ) -> list[Step]:
+        return lifting.change(self.domain, before, after, self.policies, self.paths, keys).steps
+
+    def _take_back(self, error: BaseException) -> None:
+        """After a rollback too: on Xen the adopter may have acted on the record meanwhile."""
+        name = self.domain.name
+        overrides.save(self.paths, name, self.recorded)
+        try:
+            self._change(self.after, self.before, frozenset())
+        except (Error, OSError) as second:
+            if isinstance(error, Refused | NeedsAdministrator):
+                return
+            # As ended ones, so that the service goes on trying, even during a pause.
+            with suppress(OSError):
+                overrides.save(self.paths, name, self.recorded + overrides.ended(self.new))
+            raise NeedsAdministrator(
+                f"{cause(error).removesuffix('; rolled back')}; "
+                f"and taking the override back failed: {cause(second)}",
+                "remove the cause, then run: vm-iopolicy apply",
+            ) from error
+
+
+def _passes(survey: Survey) -> bool:
+    try:
+        survey.check()
+    except Refused:
+        return False
+    return True
+
+
+def _shortfalls(findings: list[Finding], keys: frozenset[str], known: list[Finding]) -> str:
+    """Of the override's own keys, and of any setting that would stop holding because of it."""
+    excused = {each.key for each in known if each.state == UNENFORCEABLE} - keys
+    return "; ".join(
+        each.describe()
+        for each in findings
+        if (each.state == UNENFORCEABLE and each.key not in excused)
+        or (each.state == DRIFTED and each.key in keys)
+    )
+
+
+def _hint(keys: frozenset[str]) -> str | None:
+    if keys & {"io.limit", "io.weight"}:
+        return "a limit for each disk needs less of the host, as in 'disks.*.limit.iops=200'"
+    return None

@@ -1,0 +1,175 @@
+"""override and pause on Xen, and the service's part in both."""
+
+import pytest
+
+from tests.unit import clock
+from tests.unit.dom0 import test_commands, test_libxl
+from tests.unit.dom0.bench import IMPOSSIBLE, LIMIT, WEIGHT
+from tests.unit.dom0.fake_xl import Disk
+from vm_iopolicy import bars
+from vm_iopolicy.host import cgroups
+from vm_iopolicy.policy import overrides, store
+from vm_iopolicy.service import loop
+
+later, serve = clock.later, test_commands.serve
+CAP = "disks.xvda.limit.write_iops=200"
+UNMET = "strict: true\ndisks: {xvda: {backing: tap}}\n"
+
+
+def give(site, *words, name="db", period="1h"):
+    status, _, errors = site.run("override", name, *words, "--for", period)
+    assert status == 0, errors
+
+
+def limit_by_hand(site, domain, text):
+    (leaf,) = domain.homes()
+    site.host.kernel_write(f"{cgroups.TOP}{leaf}/io.max", f"{site.host.number('dm-0')} {text}")
+
+
+def test_a_cap_holds_on_new_threads_and_after_a_restart(site):
+    site.policy(LIMIT)
+    db = site.create()
+    give(site, CAP)
+    assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
+    db.reconnect(rings=2)
+    site.adopt()
+    assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
+    db.destroy()
+    db = site.create(domid=8)
+    site.adopt()
+    assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
+
+
+def test_a_script_applies_none_that_has_ended(site, later):
+    site.config(f"phy:{site.volume},xvda,w")
+    give(site, CAP)
+    later(3601)
+    assert (site.create().error, site.host.traces()) == (None, [])
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_the_service_lifts_it_when_it_ends(site, serve, later, paused):
+    config = site.config(f"phy:{site.volume},xvda,w")
+    text, db, seen = config.read_text(), site.create(), []
+    give(site, CAP, "disks.xvda.discard=ignore")
+    if paused:
+        site.run("pause")
+
+    def look_and_wait(seconds):
+        seen.append((db.limit("dm-0"), config.read_text() == text))
+        later(seconds)
+
+    serve(lambda: look_and_wait(3500), lambda: look_and_wait(101))
+    assert seen == [({"wiops": 200}, False)] * 2
+    assert (config.read_text(), site.host.traces(), overrides.of(site.paths, "db")) == (
+        text,
+        [],
+        [],
+    )
+
+
+def test_the_service_sleeps_no_longer_than_until_the_end(site, serve, monkeypatch, later):
+    site.create()
+    give(site, CAP, period="1d")
+    service, waits = loop.Service(site.paths), []
+    service._round(files_changed=True)
+    later(86400 - 5)
+    monkeypatch.setattr(loop.select, "select", lambda *given: waits.append(given[3]) or [[]])
+    service._wait()
+    assert waits[0] <= 6
+
+
+def test_the_service_forgets_that_of_a_guest_that_has_left(site, serve, later):
+    db = site.create()
+    give(site, CAP)
+    db.destroy()
+    kept = []
+    serve(lambda: (kept.extend(overrides.of(site.paths, "db")), later(3601)))
+    assert (len(kept), overrides.of(site.paths, "db")) == (1, [])
+
+
+def test_a_paused_service_repairs_nothing_and_catches_up_when_the_pause_ends(site, serve, later):
+    site.policy(LIMIT + WEIGHT)
+    db, seen = site.create(), []
+    site.apply()
+    site.run("pause", "--for", "1h")
+    limit_by_hand(site, db, "riops=50")
+    site.policy(LIMIT + "io: {weight: 200}")
+
+    def look():
+        seen.append((db.limit("dm-0"), db.weight()))
+
+    serve(look, lambda: later(3601), look)
+    assert seen == [({"riops": 50}, 400), ({"riops": 500}, 200)]
+
+
+def test_during_a_pause_new_threads_get_what_is_in_force(site):
+    site.policy(LIMIT + "io: {weight: 400, class: idle}")
+    db = site.create()
+    site.adopt()
+    site.run("pause")
+    limit_by_hand(site, db, "riops=50")
+    site.policy("{}")
+    db.reconnect(rings=2)
+    site.adopt()
+    assert (db.limit("dm-0"), db.weight()) == ({"riops": 50}, 400)
+    assert all(site.host.priorities[pid] for pid in db.threads)
+    give(site, "io.weight=30")
+    assert (db.limit("dm-0"), db.weight()) == ({"riops": 50}, 30)
+    db.destroy()
+    site.adopt()
+    assert site.leftovers() == []
+
+
+def test_apply_still_repairs_during_a_pause(site):
+    site.policy(LIMIT)
+    db = site.create()
+    site.apply()
+    site.run("pause")
+    limit_by_hand(site, db, "riops=50")
+    site.apply()
+    assert db.limit("dm-0") == {"riops": 500}
+
+
+def test_during_a_pause_it_leaves_a_config_that_it_is_not_about(site):
+    site.policy(test_commands.TAP)
+    store.load(site.paths)
+    config = site.config(f"phy:{site.volume},xvda,w")
+    text = config.read_text()
+    site.run("pause")
+    give(site, "io.weight=10")
+    assert config.read_text() == text
+
+
+@pytest.mark.parametrize("policy", [UNMET, IMPOSSIBLE, "io: [", "io: {minimum: {iops: 9999}}"])
+def test_during_a_pause_nothing_refuses_a_start(site, policy):
+    site.policy(policy)
+    assert site.create(nics=[{}]).error
+    assert test_libxl.call(site, "prepare")[0] == 1
+    site.run("pause")
+    assert test_libxl.call(site, "prepare")[0] == 0
+    assert site.create(Disk(site.image), nics=[{}], domid=8).error is None
+
+
+def test_a_strict_guest_that_starts_during_a_pause_gets_the_rest_of_its_policy(site):
+    site.policy(UNMET + WEIGHT)
+    site.run("pause")
+    db = site.create()
+    site.adopt()
+    assert db.weight() == 400
+
+
+def test_a_pause_lifts_no_bar(site):
+    site.run("pause")
+    bars.place(site.paths, "db", "it is being migrated")
+    assert "it is being migrated" in site.create().error
+
+
+def test_removal_takes_an_override_out_of_a_config_while_paused(site):
+    config = site.config(f"phy:{site.volume},xvda,w")
+    text = config.read_text()
+    site.create()
+    give(site, CAP, "disks.xvda.discard=ignore")
+    site.run("pause")
+    assert site.report("revert", "--for-removal")["remaining"] == []
+    assert (config.read_text(), site.host.traces()) == (text, [])

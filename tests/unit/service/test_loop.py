@@ -1,0 +1,57 @@
+"""The service's care of what the host holds for no guest, and what it leaves when it ends."""
+
+import pytest
+
+from tests.unit.fake_host import refuse
+from tests.unit.libvirt import kvm_bench
+from vm_iopolicy import log
+from vm_iopolicy.engine import terms
+from vm_iopolicy.host import cgroups, kernel, trims
+from vm_iopolicy.policy import store
+from vm_iopolicy.service import loop
+
+kvm = kvm_bench.kvm
+
+
+@pytest.fixture
+def service(kvm):
+    kvm.disks(sda="{latency: 2ms}")
+    kvm.file("groups.d/acme.yaml", "{}")
+    return loop.Service(kvm.paths)
+
+
+def latency(kvm):
+    return kvm.host.cost("qos", kvm.sda).get("rlat")
+
+
+def test_it_sets_a_latency_target_and_tells_the_governor_of_groups(kvm, service):
+    service._tend_host(store.load(kvm.paths), paused=False)
+    assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
+
+
+def test_during_a_pause_only_the_governor_is_told(kvm, service):
+    service._tend_host(store.load(kvm.paths), paused=True)
+    assert (latency(kvm), service._governor.groups) == (None, ["acme"])
+
+
+def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch):
+    events = []
+    monkeypatch.setattr(log, "emit", lambda event, *_, **__: events.append(event))
+    for target, fails in ((2, True), (2, True), (2, False), (3, True)):
+        kvm.disks(sda=f"{{latency: {target}ms}}")
+        is_wanted = f"rlat={target}000" if fails else "nothing"
+        kvm.host.before_write = refuse(lambda _, text, wanted=is_wanted: wanted in text)
+        service._tend_host(store.load(kvm.paths), paused=False)
+    assert (events.count("failed"), latency(kvm)) == (2, "2000")
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_its_end_lifts_the_governors_trims_and_nothing_else(kvm, paused):
+    scope = kvm.boot("db", "io: {weight: 400}")
+    trims.lay(f"{cgroups.TOP}{scope}/io.weight", kvm.sda.number, "900")
+    kvm.host.governor_saw(kvm.sda, rate=80)
+    if paused:
+        kvm.run("pause")
+    assert kvm.run("service", "--ended")[0] == 0
+    assert trims.lines(f"{cgroups.TOP}{scope}/io.weight") == {"default": "400"}
+    assert not (trims.places() or kernel.exists(terms.REPORT))
