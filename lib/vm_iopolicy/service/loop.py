@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from vm_iopolicy import log, pause
 from vm_iopolicy.engine import hostwide, notes
+from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
 from vm_iopolicy.hypervisors import lifting
@@ -132,10 +133,10 @@ class Service:
 
     def _tend_host(self, policies: store.PolicySet, paused: bool) -> None:
         self._governor.groups = list(policies.compiled["groups"])
-        if paused:
-            return
         try:
-            hostwide.settle(policies, self._paths)
+            # After a reboot, what was in force has to be set up again.
+            if not (paused and notes.HOST in Ledger(self._paths).claims):
+                hostwide.settle(policies, self._paths)
             self._host_failure = None
         except (Error, OSError) as error:
             if cause(error) != self._host_failure:

@@ -29,9 +29,13 @@ def test_it_sets_a_latency_target_and_tells_the_governor_of_groups(kvm, service)
     assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
 
 
-def test_during_a_pause_only_the_governor_is_told(kvm, service):
+def test_during_a_pause_it_is_set_up_after_a_boot_and_then_not_repaired(kvm, service):
     service._tend_host(store.load(kvm.paths), paused=True)
-    assert (latency(kvm), service._governor.groups) == (None, ["acme"])
+    assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
+    kvm.host.kernel_write("/sys/fs/cgroup/io.cost.qos", f"{kvm.sda.number} enable=1 rlat=9000")
+    for paused, found in ((True, "9000"), (False, "2000")):
+        service._tend_host(store.load(kvm.paths), paused)
+        assert latency(kvm) == found
 
 
 def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch):
