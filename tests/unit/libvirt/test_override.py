@@ -245,6 +245,15 @@ def test_during_a_pause_it_repairs_nothing_else(kvm):
     assert iotune(kvm, "vdb") == {"total_iops_sec": 500}
 
 
+def test_it_writes_no_setting_without_those_that_it_needs(kvm):
+    kvm.define("db", "disks: {vda: {cache: directsync}}")
+    kvm.apply()
+    kvm.run("pause")
+    kvm.libvirt.defineXML(stored(kvm).replace("cache='directsync'", "cache='writeback'"))
+    give(kvm, "disks.vda.aio=native")
+    assert "cache='directsync' io='native'" in stored(kvm)
+
+
 def test_a_start_during_a_pause_leaves_what_was_changed_by_hand_on_the_host(kvm):
     kvm.boot("db", "io: {weight: 400}")
     kvm.define("web", "io: {weight: 200}")

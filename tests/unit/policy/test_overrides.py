@@ -1,6 +1,7 @@
 """Overrides as a layer over the files: parsing, caps, time, and the pause's hold on files."""
 
 import argparse
+import itertools
 import json
 import time
 
@@ -10,7 +11,7 @@ from tests.unit import clock
 from vm_iopolicy import pause, times
 from vm_iopolicy.cli import periods
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.policy import assigning, overrides, store, travelled
+from vm_iopolicy.policy import assigning, caps, overrides, store, tiers, travelled
 
 later = clock.later
 MB = 10**6
@@ -66,6 +67,23 @@ def test_a_cap_loosens_only_what_it_names(site, limit, words, expected):
     site.domains(db=f"disks: {{vda: {{limit: {limit}}}}}")
     give(site, f"disks.{words}")
     assert vda(site).get("limit") == expected
+
+
+def test_a_glob_never_lets_a_direction_go_faster():
+    def speeds(limit, size):
+        held = tiers.rates(limit, size)
+        return [held.get(key, held.get("iops", 10**9)) for key in ("read_iops", "write_iops")]
+
+    forms = [["iops"], ["read_iops"], ["write_iops"], ["read_iops", "write_iops"]]
+    for keys, rate, earned in itertools.product(forms, (50, 500), (False, True)):
+        limit = dict.fromkeys(keys, rate)
+        if earned:
+            limit |= {"per_gib": dict.fromkeys(keys, 3), "floor": dict.fromkeys(keys, 40)}
+        for key, cap, size in itertools.product(tiers.RATES[:3], (20, 200), (2**30, 2**40)):
+            before, after = speeds(limit, size), speeds(caps.cap(limit, key, cap, False), size)
+            capped = [key != "write_iops", key != "read_iops"]
+            for old, new, is_capped in zip(before, after, capped, strict=True):
+                assert new <= (min(old, cap) if is_capped else old), (limit, key, cap)
 
 
 def test_no_burst_gets_past_a_cap_and_others_stay(site):

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import HostSettings
 
+RATES = ("iotune", "inbound", "outbound")
+
 
 class Survey:
     def __init__(
@@ -200,11 +202,15 @@ def _spared(
         for slot, target in earlier.targets.items()
         if slot in revision.targets and revision.targets[slot] == target and slot not in needed
     }
+    wishes = copy.copy(revision.wishes)
+    # The other slots depend on one another, and some without the rest might not start.
+    if all(split(slot)[2] in RATES for slot in revision.changes(definition).keys() - spared):
+        wishes.refusals = [each for each in wishes.refusals if each not in earlier.wishes.refusals]
+    else:
+        spared = {slot for slot in spared if split(slot)[2] in RATES}
     targets = {slot: each for slot, each in revision.targets.items() if slot not in spared}
     entries = {slot: each for slot, each in revision.originals.items() if slot not in spared}
     entries |= {slot: each for slot, each in originals.read(definition).items() if slot in spared}
-    wishes = copy.copy(revision.wishes)
-    wishes.refusals = [each for each in wishes.refusals if each not in earlier.wishes.refusals]
     return Revision(wishes, targets, entries)
 
 
