@@ -4,7 +4,6 @@ xen/test_config.py and xen/test_diskspec.py compare the xl parsers with Xen's ow
 """
 
 import argparse
-
 import random
 from contextlib import suppress
 from pathlib import Path

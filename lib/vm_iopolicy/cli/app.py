@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import sys
 
 from vm_iopolicy import __version__
+from vm_iopolicy.cli import streams
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.errors import Error
 from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
@@ -73,20 +73,26 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: list[str]) -> int:
-    args = parse(argv)
+    streams.prepare()
     try:
-        status: int = args.run(args, Paths(args.config_dir, args.state_dir))
-        sys.stdout.flush()
+        try:
+            args = parse(argv)
+            status: int = args.run(args, Paths(args.config_dir, args.state_dir))
+        finally:
+            streams.flush()
     except Error as error:
         warn(str(error))
         return error.status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         warn(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         if isinstance(error, PermissionError) and os.geteuid():
             warn("hint: run it as root")
+        return 1
+    except UnicodeEncodeError as error:
+        cause = f"{error.object[:200]!r} cannot be written in {error.encoding}"
+        warn(f"{cause}\nhint: use a UTF-8 locale, and names in UTF-8")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vm_iopolicy.cli import streams
+
 JSON_VERSION = 1
 
 
@@ -29,4 +31,8 @@ def print_columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
 
 
 def warn(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    """Never fails: a message that nobody reads is no reason to stop halfway."""
+    try:
+        print(printable(message), file=sys.stderr)
+    except OSError:
+        streams.discard(sys.stderr)
