@@ -23,8 +23,8 @@ _/etc/vm-iopolicy/profiles.d/NAME.yaml_
 	name.
 
 _/etc/vm-iopolicy/groups.d/NAME.yaml_
-	A tenant's weight. NAME is 1 to 48 letters, digits, underscores and hyphens, and starts with
-	a letter or digit.
+	A tenant's weight and limit. NAME is 1 to 48 letters, digits, underscores and hyphens, and
+	starts with a letter or digit.
 
 _/etc/vm-iopolicy/rules.d/NAME.json_
 	A JSON Schema that every resolved policy must satisfy.
@@ -32,32 +32,50 @@ _/etc/vm-iopolicy/rules.d/NAME.json_
 _/var/lib/vm-iopolicy/policy/_
 	The last valid text of each file, and the compiled policy.
 
-In the folders, .yml and .json work in place of .yaml. Hidden files and other suffixes are
-ignored. A file is UTF-8 and has at most 256 KiB, 32 levels, 10,000 values once aliases are
-expanded, and 256 entries under *disks* or *network*. Those two and *match* each take at most 32
-globs.
+In the folders, .yml and .json work in place of .yaml, in lower or upper case. Hidden files and
+other suffixes are ignored. A file is UTF-8, or UTF-16 with a byte-order mark, with any line
+ending, and has at most 256 KiB. An empty one sets nothing.
 
 # VALUES
 
-Bandwidth
-	200MB/s, 1.5GB/s, 64MiB/s. kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare
-	number is bytes a second. At least 1kB/s.
+Words and units take any case, except that b is bits and B bytes in a rate. Keys and names are
+case-sensitive.
 
-Network rate
-	100Mbit/s, 1Gbps, 10MB/s. A bare number is bits a second. From 8kbit/s to 1Tbit/s.
+; Start of generated values
 
-Size
-	0, 128K, 2M, always in powers of 1024. Read-ahead needs a unit, and is a multiple of 4K up to
-	1G.
+*Count*
+	5000 = "5000" = 5k. k is a thousand and M a million. Separators, as in 5,000, are refused.
 
-Duration
-	30s, 5min, 1h. A bare number is seconds.
+*Bandwidth*
+	200MB/s = 200 MB/s = 200mb = 0.2GB/s = 1600Mbit/s. kB, MB and GB are powers of 1000; KiB,
+	MiB and GiB of 1024. A bare number is bytes a second. 200M, 200Mb/s and 200mbps are
+	refused as unclear. From 1kB/s to 1000TB/s.
 
-CPUs
-	As in 2-3, in 0-7,^4 or in a list.
+*Network rate*
+	100Mbit/s = 100mbit = 100Mbps = 12.5MB/s. A bare number is bits a second. 100M and 100mbps
+	are refused: they may mean bytes. From 8kbit/s to 1Tbit/s.
 
-YAML 1.1's guesses do not apply: off is a word, 010 is not eight and 1:30 is not ninety. Anchors
-and merges work; tags do not. A glob that starts with \* needs quotes.
+*Size*
+	2M = 2MiB = 2mb = 2048K. Always powers of 1024, and with a unit. Read-ahead is a multiple
+	of 4K. From 0 to 1G.
+
+*Duration*
+	120 = 120s = 2m = 2 min. Whole seconds; h is hours. From 1s to 4294967295s.
+
+*Latency*
+	20ms = 0.02s = 20000us. Always with a unit. From 100us to 60000ms.
+
+*CPUs*
+	2-3 = 2,3 = [2, 3] = 1-3,^1. Within braces a comma ends the value, so use a list there.
+
+*Off*
+	false = off = no. These also turn off hugepages, read-ahead, discard and a controller.
+	Their opposites are true, on and yes.
+
+; End of generated values
+
+YAML 1.1's guesses do not apply: 010 is not eight and 1:30 is not ninety. Anchors and merges work;
+tags do not. A glob that starts with \* needs quotes. Indent with spaces.
 
 # MATCHING AND PRECEDENCE
 
@@ -69,6 +87,7 @@ that match are then layered, lowest first:
 . other globs, those with more literal characters higher
 . names and UUIDs in a list
 . a single name or UUID, or the file's name
+. what *vm-iopolicy override* has set
 
 Two equally specific files that give one key different values are an error.
 
@@ -81,11 +100,16 @@ burst as a whole, and *limit: {}* enforces that there is none.
 
 # KEYS
 
-A key marked live reaches a running guest. One marked next start is pending until then.
+A key marked live reaches a running guest. One marked next start is pending until then. Where
+the value is "rates", the key holds any of those under *Rates*.
 
 ; Start of generated keys
 
 ## Domains and profiles
+
+*match*
+	The domains that get this policy. Default: the file's name. Value: a name, glob or UUID,
+	or a list of them.
 
 *version*
 	The version of the file format. Value: 1.
@@ -127,74 +151,22 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	Random requests of 4 KiB a second. Value: a whole number from 1 to 10^15.
 
 *io.limit* (live)
-	Ceilings for all of its disks together. Replaces an inherited limit and burst.
-
-*io.limit.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*io.limit.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*io.limit.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*io.limit.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+	Ceilings for all of its disks together. Replaces an inherited limit and burst. Value:
+	rates.
 
 *io.limit.request\_size* (live)
 	A larger request counts as several of this size. Needs a limit on requests. Value: a size
 	such as 64K.
 
 *io.limit.per\_gib* (live)
-	Rates for each GiB of disk. The limit's own rates are then their ceilings.
-
-*io.limit.per\_gib.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*io.limit.per\_gib.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.per\_gib.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.per\_gib.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*io.limit.per\_gib.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*io.limit.per\_gib.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+	Rates for each GiB of disk. The limit's own rates are then their ceilings. Value: rates.
 
 *io.limit.floor* (live)
-	The least that per\_gib gives a small disk. It has the keys of io.limit.per\_gib.
+	The least that per\_gib gives a small disk. Value: rates.
 
 *io.burst* (live)
-	As a disk's burst. Not on Xen, nor beside a disk that has a limit of its own.
-
-*io.burst.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*io.burst.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*io.burst.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*io.burst.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*io.burst.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*io.burst.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+	As a disk's burst. Not on Xen, nor beside a disk that has a limit of its own. Value:
+	rates.
 
 *io.burst.for* (live)
 	How long a burst may last. Default: 1s. Value: a duration such as 30s.
@@ -243,12 +215,12 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	all three with direct I/O. Value: phy, tap, loop or auto.
 
 *disks.DISK.limit* (live)
-	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit. It has the
-	keys of io.limit.
+	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit. Value: as
+	io.limit.
 
 *disks.DISK.burst* (live)
-	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen. It
-	has the keys of io.burst.
+	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.
+	Value: as io.burst.
 
 *network*
 	By MAC address, position (net0 is the first), bridge or network name, or glob.
@@ -259,9 +231,25 @@ A key marked live reaches a running guest. One marked next start is pending unti
 *network.NIC.ingress* (live)
 	What the guest may receive. Value: a rate such as 100Mbit/s.
 
-*match*
-	The domains that get this policy. Default: the file's name. Value: a name, glob or UUID,
-	or a list of them.
+## Rates
+
+*iops* (live)
+	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+
+*read\_iops* (live)
+	Read requests a second. Value: a whole number from 1 to 10^15.
+
+*write\_iops* (live)
+	Write requests a second. Value: a whole number from 1 to 10^15.
+
+*bandwidth* (live)
+	Reads and writes together. Value: a bandwidth such as 200MB/s.
+
+*read\_bandwidth* (live)
+	Reads alone. Value: a bandwidth such as 200MB/s.
+
+*write\_bandwidth* (live)
+	Writes alone. Value: a bandwidth such as 200MB/s.
 
 ## Groups
 
@@ -276,25 +264,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	whole number from 1 to 10000.
 
 *io.limit* (live)
-	Ceilings for all members together, divided among them by their weights.
-
-*io.limit.iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
-
-*io.limit.read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
-
-*io.limit.bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
-
-*io.limit.read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
-
-*io.limit.write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+	Ceilings for all members together, divided among them by their weights. Value: rates.
 
 *io.limit.request\_size* (live)
 	A larger request counts as several of this size. Needs a limit on requests. Value: a size
@@ -317,8 +287,8 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 *disks.PATH.controller*
 	What makes weights hold. dm-band shares by the number of requests, whatever their size.
-	off never touches the disk's scheduler or controller. Value: auto, iocost, bfq, dm-band or
-	off.
+	off never touches the disk's scheduler or controller. Default: auto. Value: auto, iocost,
+	bfq, dm-band or off.
 
 *disks.PATH.latency*
 	How long nine in ten requests may spend in the disk. Busy guests wait outside it. Value: a
@@ -342,7 +312,7 @@ A key marked live reaches a running guest. One marked next start is pending unti
 	Small random reads a second. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wbps*
-	The same for writes. Value: a whole number from 1 to 10^15.
+	As rbps, for writes. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wseqiops*
 	Small sequential writes a second. Value: a whole number from 1 to 10^15.
@@ -368,36 +338,30 @@ A key marked live reaches a running guest. One marked next start is pending unti
 
 # PROFILES
 
-Each shipped profile sets cache none and discard unmap on every disk. None asks for hugepages or
-particular CPUs.
+These are shipped. Their settings for disks apply to every disk.
 
-*database*
-	Weight 400, two iothreads, aio native, no read-ahead.
-
-*general*
-	Weight 100, one iothread, aio native.
+; Start of generated profiles
 
 *batch*
-	Weight 25, one iothread, aio native.
+	io.weight: 25, iothreads.count: 1, cache: none, aio: native, discard: unmap
+
+*database*
+	io.weight: 400, iothreads.count: 2, cache: none, aio: native, discard: unmap, read\_ahead:
+	0
+
+*general*
+	io.weight: 100, iothreads.count: 1, cache: none, aio: native, discard: unmap
 
 *windows*
-	Weight 100, one iothread, aio threads.
+	io.weight: 100, iothreads.count: 1, cache: none, aio: threads, discard: unmap
+
+; End of generated profiles
 
 # GROUPS
 
 Groups and ungrouped domains compete as equals, and a group's share is divided among its members.
 With a group at 200 (members at 300 and 100) and an ungrouped guest at 200, all busy, the shares
 are 37.5%, 12.5% and 50%.
-
-# CONTRADICTIONS
-
-These are errors in one file, and again in the layered result:
-
-- aio native with a cache other than none or directsync
-- a priority with class idle
-- a total together with its read or write form, in one limit or burst
-- a burst with no rate, with a rate that the limit lacks, or under its limit
-- a burst whose rate times its length is above 10^15
 
 # RULES
 
@@ -439,3 +403,5 @@ network:
 # SEE ALSO
 
 *vm-iopolicy*(8), *ionice*(1), *virsh*(1), *xl.cfg*(5)
+
+_/usr/share/doc/vm-iopolicy/policy.md_ also lists the settings that contradict each other.

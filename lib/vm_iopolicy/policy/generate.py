@@ -1,4 +1,4 @@
-"""Rewrites the JSON Schemas and both key references of a checkout from the model.
+"""Rewrites the JSON Schemas and the tables of both references of a checkout from the model.
 
 PYTHONPATH=lib python3 -m vm_iopolicy.policy.generate
 """
@@ -8,17 +8,10 @@ from __future__ import annotations
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vm_iopolicy.policy import model, schema
-from vm_iopolicy.policy.compat import Section
-
-CHAPTERS: dict[str, type[Section]] = {
-    "Domains and profiles": model.Domain,
-    "Groups": model.Group,
-    "The host": model.Host,
-}
+from vm_iopolicy.policy import model, reference, schema
 
 
 def expected(checkout: Path) -> dict[Path, str]:
@@ -29,58 +22,59 @@ def expected(checkout: Path) -> dict[Path, str]:
         )
         for root in model.MODELS.values()
     }
-    for name, marker, lines in (
-        ("docs/policy.md", "<!-- {} of generated keys -->", _markdown()),
-        ("docs/man/vm-iopolicy.5.scd", "; {} of generated keys", _scdoc()),
+    for name, marker, parts in (
+        ("docs/policy.md", "<!-- {} of generated {} -->", _markdown()),
+        ("docs/man/vm-iopolicy.5.scd", "; {} of generated {}", _scdoc()),
     ):
-        start, end = marker.format("Start"), marker.format("End")
-        before, rest = (checkout / name).read_text(encoding="utf-8").split(start)
-        texts[checkout / name] = "\n".join([before + start, "", *lines, end + rest.split(end)[1]])
+        text = (checkout / name).read_text(encoding="utf-8")
+        for part, lines in parts.items():
+            start, end = marker.format("Start", part), marker.format("End", part)
+            before, rest = text.split(start)
+            text = "\n".join([before + start, "", *lines, end + rest.split(end)[1]])
+        texts[checkout / name] = text
     return texts
 
 
-def _values(key: model.Key) -> str:
-    return "" if issubclass(key.holds, Section) else key.holds.expected()
+def _markdown() -> dict[str, list[str]]:
+    def code(words: Iterable[str]) -> str:
+        return ", ".join(f"`{word}`" for word in words)
+
+    def table(titles: list[str], rows: Iterable[Iterable[str]]) -> list[str]:
+        head, *body = (f"| {' | '.join(row)} |" for row in [titles, *rows])
+        return [head, "|---" * len(titles) + "|", *body, ""]
+
+    keys = []
+    for title, root in reference.CHAPTERS.items():
+        rows = [(f"`{row.route}`", *row[1:]) for row in reference.rows(root)]
+        keys += [f"### {title}", "", *table(["Key", "Value", "Takes effect", "Meaning"], rows)]
+    kinds = [(each.name, code(each.spellings), reference.note(each)) for each in reference.KINDS]
+    profiles = [(f"`{name}`", code(settings)) for name, settings in reference.profiles()]
+    return {
+        "keys": keys,
+        "values": table(["Kind", "These are the same", "Notes"], kinds),
+        "profiles": table(["Profile", "Sets, for the domain and on every disk"], profiles),
+    }
 
 
-def _rows(root: type[Section]) -> Iterator[tuple[str, model.Key, str]]:
-    """Each key with its text. A kind of section is spelled out only where it first comes."""
-    first: dict[type, str] = {}
-    skipped = "\0"
-    for route, key in model.routes(root):
-        if route.startswith(skipped):
-            continue
-        text = key.doc.text
-        if issubclass(key.holds, Section) and first.setdefault(key.holds, route) != route:
-            skipped, text = f"{route}.", f"{text} It has the keys of {first[key.holds]}."
-        yield route, key, text
-
-
-def _markdown() -> Iterator[str]:
-    for title, root in CHAPTERS.items():
-        yield from (
-            f"### {title}",
-            "",
-            "| Key | Value | Takes effect | Meaning |",
-            "|---" * 4 + "|",
-        )
-        for route, key, text in _rows(root):
-            yield f"| `{route}` | {_values(key)} | {key.doc.lands} | {text} |"
-        yield ""
-
-
-def _scdoc() -> Iterator[str]:
+def _scdoc() -> dict[str, list[str]]:
     def escape(text: str) -> str:
         return re.sub(r"([*_\\])", r"\\\1", text)
 
-    for title, root in CHAPTERS.items():
-        yield from (f"## {title}", "")
-        for route, key, meaning in _rows(root):
-            yield f"*{escape(route)}*" + (f" ({key.doc.lands})" if key.doc.lands else "")
-            text = meaning + (f" Value: {_values(key)}." if _values(key) else "")
-            lines = textwrap.wrap(escape(text), 90, break_on_hyphens=False)
-            yield from (f"\t{line}" for line in lines)
-            yield ""
+    def entry(term: str, text: str, aside: str = "") -> Iterator[str]:
+        yield f"*{escape(term)}*" + (f" ({aside})" if aside else "")
+        yield from (f"\t{line}" for line in textwrap.wrap(escape(text), 90, break_on_hyphens=False))
+        yield ""
+
+    parts: dict[str, list[str]] = {"keys": [], "values": [], "profiles": []}
+    for title, root in reference.CHAPTERS.items():
+        parts["keys"] += [f"## {title}", ""]
+        for route, value, lands, meaning in reference.rows(root):
+            parts["keys"] += entry(route, meaning + (f" Value: {value}." if value else ""), lands)
+    for kind in reference.KINDS:
+        parts["values"] += entry(kind.name, f"{' = '.join(kind.spellings)}. {reference.note(kind)}")
+    for name, settings in reference.profiles():
+        parts["profiles"] += entry(name, ", ".join(settings))
+    return parts
 
 
 if __name__ == "__main__":

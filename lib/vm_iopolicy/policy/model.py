@@ -243,7 +243,7 @@ class CostModel(Section):
     ]
     rseqiops: Annotated[values.Measured, Doc("Small sequential reads a second.")]
     rrandiops: Annotated[values.Measured, Doc("Small random reads a second.")]
-    wbps: Annotated[values.Measured, Doc("The same for writes.")]
+    wbps: Annotated[values.Measured, Doc("As rbps, for writes.")]
     wseqiops: Annotated[values.Measured, Doc("Small sequential writes a second.")]
     wrandiops: Annotated[values.Measured, Doc("Small random writes a second.")]
 
@@ -253,7 +253,7 @@ class HostDisk(Section):
         values.Controller | None,
         Doc(
             "What makes weights hold. dm-band shares by the number of requests, whatever their "
-            "size. off never touches the disk's scheduler or controller."
+            "size. off never touches the disk's scheduler or controller. Default: auto."
         ),
     ] = None
     latency: Annotated[

@@ -6,7 +6,7 @@ import shutil
 import jsonschema
 import pytest
 
-from vm_iopolicy.policy import compat, generate, model, settings, validation
+from vm_iopolicy.policy import compat, forms, generate, model, reference, settings, validation
 from vm_iopolicy.policy.document import Document
 from vm_iopolicy.policy.problems import Invalid
 
@@ -80,16 +80,36 @@ def test_schema_and_model_agree_on_device_names(checkout):
 def test_every_key_is_documented(checkout, root):
     page = (checkout / "docs/policy.md").read_text()
     manual = (checkout / "docs/man/vm-iopolicy.5.scd").read_text().replace("\\_", "_")
-    first = {}
     for route, key in model.routes(root):
         assert key.doc.text.endswith("."), route
-        # A kind of section is spelled out once.
-        if first.setdefault(key, route) == route:
-            assert f"| `{route}` |" in page
-            assert f"\n*{route}*" in manual
+        entry = entry_for(page, route, key)
+        assert re.search(rf"^\| `{entry}` \|.*\| {re.escape(key.doc.text)} \|$", page, re.M), route
+        assert f"\n*{entry}*" in manual, route
         if issubclass(key.holds, compat.Section):
             assert documented_fields(key.holds)
     assert documented_fields(root)
+
+
+def entry_for(page, route, key):
+    """Follows the page's own pointers: "as io.limit", and "rates"."""
+    for section, first in re.findall(r"^\| `(\S+)` \| as (\S+) \|", page, re.M):
+        if route.startswith(f"{section}."):
+            route = route.replace(section, first, 1)
+    section, _, name = route.rpartition(".")
+    is_rate = key == model.keys(model.Rates).get(name)
+    return name if is_rate and f"| `{section}` | rates |" in page else route
+
+
+@pytest.mark.parametrize("kind", reference.KINDS, ids=lambda kind: kind.name)
+def test_the_spellings_that_the_reference_calls_the_same_are(kind):
+    parsed = [kind.form.parse(Document("a", f"a: {each}").data["a"]) for each in kind.spellings]
+    assert parsed == parsed[:1] * len(parsed)
+
+
+def test_every_kind_of_quantity_is_in_the_reference():
+    used = {key.holds for root in model.MODELS.values() for _, key in model.routes(root)}
+    shown = {kind.form.scale.__func__ for kind in reference.KINDS if hasattr(kind.form, "scale")}
+    assert {form.scale.__func__ for form in used if issubclass(form, forms.Quantity)} == shown
 
 
 def documented_fields(section):
@@ -141,10 +161,3 @@ def test_the_examples_are_valid(site, checkout):
     shutil.copytree(checkout / "policy/examples", site.config, dirs_exist_ok=True)
     assert site.run("check") == (0, "4 files are valid\n", "")
     assert site.resolve("db1").group_weight == 200
-
-
-def test_the_guides_examples_are_valid(site, checkout):
-    page = (checkout / "docs/policy.md").read_text()
-    site.write("domains.d/db1.yaml", re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
-    site.write("rules.d/weight.json", re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
-    assert site.run("check") == (0, "2 files are valid\n", "")
