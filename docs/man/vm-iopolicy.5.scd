@@ -366,7 +366,8 @@ are 37.5%, 12.5% and 50%.
 # RULES
 
 A rule sees the resolved policy as *vm-iopolicy explain --json* prints it under "policy": in bytes,
-bits a second and seconds, with CPUs as a list. No rule applies to a domain that no file matches.
+bits a second and seconds, with CPUs as a list and words in lower case. No rule applies to a
+domain that no file matches.
 A rule's description becomes the error's hint. A $ref may point only into the same file and may
 not recurse, so nothing is ever fetched.
 
