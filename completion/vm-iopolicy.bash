@@ -25,7 +25,7 @@ _vm_iopolicy_domains() {
     else
         mapfile -t names < <(timeout 2 virsh --readonly --connect qemu:///system list --all --name 2>/dev/null)
     fi
-    for file in "$config"/domains.d/*.{yaml,yml,json}; do
+    for file in "$config"/domains.d/*.{yaml,yml,json,YAML,YML,JSON}; do
         if [[ -f $file ]]; then
             file=${file##*/}
             names+=("${file%.*}")
@@ -49,7 +49,7 @@ _vm_iopolicy() {
         case ${COMP_WORDS[at]} in
         --config-dir) config=${COMP_WORDS[++at]} ;;
         --state-dir | --vg | --extent-size | --read-ahead | --thin | --via | --via-secrets | \
-            --bandwidth | --link-timeout | --group | --user) ((++at)) ;;
+            --bandwidth | --link-timeout | --group | --user | --for | --reason) ((++at)) ;;
         -*) ;;
         *) operands+=("${COMP_WORDS[at]}") ;;
         esac
@@ -60,16 +60,16 @@ _vm_iopolicy() {
     --config-dir | --state-dir) _vm_iopolicy_paths -d "$typed" && return ;;
     --user) _vm_iopolicy_paths -u "$typed" && return ;;
     --group)
-        groups=("$config"/groups.d/*.{yaml,yml,json})
+        groups=("$config"/groups.d/*.{yaml,yml,json,YAML,YML,JSON})
         for at in "${!groups[@]}"; do
             [[ -f ${groups[at]} ]] || unset 'groups[at]'
         done
         groups=("${groups[@]##*/}")
         _vm_iopolicy_offer "$typed" "${groups[@]%.*}" && return
         ;;
-    --via-secrets) _vm_iopolicy_paths -f "$typed" && return ;;
+    --via-secrets | --output) _vm_iopolicy_paths -f "$typed" && return ;;
     --seconds | --size | --uuid | --vg | --extent-size | --read-ahead | --thin | --via | \
-        --bandwidth | --link-timeout) return ;;
+        --bandwidth | --link-timeout | --for | --reason | --interval | --rounds | --timeout) return ;;
     esac
 
     if [[ $typed == -* ]]; then
@@ -81,7 +81,13 @@ _vm_iopolicy() {
         service) flags=(--ended) ;;
         revert) flags=(--for-removal --json) ;;
         explain) flags=(--uuid --json) ;;
-        plan | apply | status) flags=(--json) ;;
+        plan | apply | doctor | resume) flags=(--json) ;;
+        status) flags=(--check --json) ;;
+        import) flags=(--dry-run --json) ;;
+        override) flags=(--for --end --list --json) ;;
+        pause) flags=(--for --reason --json) ;;
+        top) flags=(--interval --rounds --once --json) ;;
+        metrics) flags=(--output --timeout --json) ;;
         volume)
             case ${operands[1]-} in
             create | adopt) flags=(--vg --extent-size --read-ahead --thin --json) ;;
@@ -104,11 +110,14 @@ _vm_iopolicy() {
     case $verb in
     '')
         _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate \
-            run volume migrate hook
+            top metrics doctor import override pause resume run volume migrate hook
         ;;
     run) _vm_iopolicy_paths -c "$typed" ;;
     check | render) _vm_iopolicy_paths -f "$typed" ;;
-    explain | plan | apply | revert | status) _vm_iopolicy_domains "$typed" "$config" ;;
+    explain | plan | apply | revert | status | doctor | import)
+        _vm_iopolicy_domains "$typed" "$config"
+        ;;
+    override) ((${#operands[@]} > 1)) || _vm_iopolicy_domains "$typed" "$config" ;;
     calibrate)
         if [[ $typed == [./]* ]]; then
             _vm_iopolicy_paths -f "$typed"

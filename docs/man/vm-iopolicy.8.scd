@@ -61,6 +61,13 @@ as *512M* or *20G*, in powers of 1024.
 	Show the domain's resolved policy, and the file and line of each value. Give
 	_UUID_ if a file matches the domain by that.
 
+*import* [_DOMAIN_...] [*--dry-run*]
+	Write a policy file for each domain that has none of its own, from what its
+	definition or xl config and the running guest hold. The files change nothing:
+	a setting that would is left as a comment with the reason. No file is
+	replaced. *--dry-run* prints the files and writes none. Exits 1 if a domain
+	could not be imported.
+
 *plan* [_DOMAIN_...]
 	Show what *apply* would change, now or at the next start. Changes nothing.
 
@@ -68,16 +75,60 @@ as *512M* or *20G*, in powers of 1024.
 	Put the policy in force, in one transaction for each domain.
 
 *revert* [_DOMAIN_...]
-	Put back what was there before, until the next *apply*.
+	Put back what was there before, until the next *apply*. It ends the domain's
+	overrides.
 
 *revert --for-removal*
 	Revert everything that can be reverted, and list what remains. Removing the
 	package runs this. No guest is stopped.
 
-*status* [_DOMAIN_...]
+*status* [_DOMAIN_...] [*--check*]
 	Show each wanted setting beside what the kernel and the hypervisor hold:
 	*enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, with
-	the reason.
+	the reason. A pause and overrides come first. With *--check* it is a
+	monitoring plugin: one line of summary and performance data, then details.
+
+*override* _DOMAIN_ _KEY_*=*_VALUE_... *--for* _TIME_
+	Give a domain settings that outrank its files for a _TIME_ such as *30m* or
+	*2h*. _KEY_ is a file's key with dots, such as *io.limit.iops* or
+	*disks.vda.cache*. One key inside a limit is a cap, and keeps the rest of
+	that limit. What cannot be enforced is not stored. An override stays on this
+	host when its guest migrates. See _/usr/share/doc/vm-iopolicy/operations.md_.
+
+*override* *--end* _DOMAIN_ [_KEY_...]
+	End the domain's overrides now, or those of the keys named.
+
+*override* [*--list*] [_DOMAIN_]
+	Show the overrides.
+
+*pause* [*--for* _TIME_] [*--reason* _TEXT_]
+	Stop all repairs and refusals, and the reading of edited files, without
+	undoing anything. It lasts across reboots. Commands still act.
+
+*resume*
+	End a pause, and catch up with the files and with drift.
+
+*top* [*--interval* _SECONDS_] [*--once* | *--rounds* _N_]
+	Show each running guest's requests, bandwidth, latency, actual and wanted
+	share of its physical disks and time throttled, the noisiest first. It needs
+	no policy and no calibration. In a terminal it takes the whole screen: *q*
+	quits, and *j* and *k* scroll. Each report covers _SECONDS_, by default 2.
+	With *--once* or *--rounds* it prints that many reports and ends. In JSON, each
+	report is one line.
+
+*metrics* [*--output* _FILE_] [*--timeout* _SECONDS_]
+	Print guests' I/O counters and the state of settings in Prometheus's text
+	format, or replace _FILE_ with them in one step. The counters and the settings
+	each get _SECONDS_, by default 25. A part that cannot be collected is left out
+	and marked as failed, and the exit status is 1.
+
+*doctor* [_DOMAIN_...]
+	Check the installation, and advise on each guest. Each finding has a stable id,
+	a severity (*error*, *warning*, *advice* or *note*), the guests that share it
+	and a remedy. A check that cannot run says why. If guests want 1 GiB pages,
+	print the kernel's arguments that reserve them. Changes nothing, and never
+	starts libvirtd on a Xen host.
+	See _/usr/share/doc/vm-iopolicy/troubleshooting.md_.
 
 *calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_] [*--online*]
 	Measure each physical disk beneath _DISK_ with *fio*(1) and save its model,
@@ -185,12 +236,14 @@ as *512M* or *20G*, in powers of 1024.
 
 *1*
 	The input is invalid, or the request was refused. Nothing was changed.
+	For *doctor*: it found no error, but a check could not run.
 
 *2*
 	The command line is wrong.
 
 *3*
-	*status* found a setting that has drifted or is unenforceable.
+	*status* found a setting that has drifted or is unenforceable, or *doctor*
+	found the installation broken.
 
 *4*
 	A change failed and was rolled back. For *migrate*: the guest has stayed on
@@ -204,6 +257,9 @@ as *512M* or *20G*, in powers of 1024.
 	Ctrl-C. A migration goes on in the background.
 
 *migrate --all* exits with the highest status of its guests.
+
+*status --check* exits as a monitoring plugin does: 0 OK, 1 warning, 2 critical,
+3 unknown.
 
 *hook* follows its caller's rules: a status other than 0 refuses the operation.
 
@@ -220,7 +276,7 @@ _/etc/vm-iopolicy/profiles.d/_
 	Reusable settings. A file here overrides the shipped profile of that name.
 
 _/etc/vm-iopolicy/groups.d/_
-	Tenants: one weight for several domains together.
+	Tenants: one weight and one limit for several domains together.
 
 _/etc/vm-iopolicy/rules.d/_
 	JSON Schemas that every resolved policy must satisfy.
@@ -250,6 +306,12 @@ _/var/lib/vm-iopolicy/travelled/_
 _/var/lib/vm-iopolicy/barred/_
 	The domains that must not start here while their disks are moved or converted.
 
+_/var/lib/vm-iopolicy/overrides/_, _/var/lib/vm-iopolicy/paused/_
+	The overrides, and the pause. Removing the package ends both.
+
+_/var/lib/prometheus/node-exporter/vm-iopolicy.prom_
+	Written every minute by *vm-iopolicy-metrics.timer*, if that directory exists.
+
 _vm-iopolicy-volumes.service_
 	Activates this host's two-tier disks at boot, before guests start.
 
@@ -260,6 +322,13 @@ _/usr/share/doc/vm-iopolicy/_
 	Guides and examples.
 
 # EXAMPLES
+
+Find the noisy guest, and hold it to 100 requests a second for two hours:
+
+```
+vm-iopolicy top
+vm-iopolicy override web1 io.limit.iops=100 --for 2h
+```
 
 Give the guest db1 four times the default share of the disks of the volume group
 vg0:

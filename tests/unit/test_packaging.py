@@ -82,6 +82,8 @@ def test_completion_offers_every_command_for_people(tmp_path):
         ("migrate --all h", {"host2"}),
         ("migrate --resume we", {r"web\ 1"}),
         ("migrate --resume db1 h", set()),
+        ("override --for 2h we", {r"web\ 1"}),
+        ("override db1 we", set()),
         ("hook q", {"qemu"}),
         ("hook qemu we", {r"web\ 1"}),
     ],
