@@ -1,5 +1,6 @@
 """What the lab knows about vm-iopolicy: its package, its files and its journal entries."""
 
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,13 @@ def newest_package() -> Path:
     if not (packages := built_packages()):
         raise LabError(f"there is no package in {BUILD}; run: make deb")
     return max(packages, key=lambda path: path.stat().st_mtime)
+
+
+def build_upgrade(folder: Path) -> Path:
+    """The same code, as version 99.0."""
+    build = ["make", "deb", "VERSION=99.0", f"OUT={folder}"]
+    subprocess.run(build, cwd=BUILD.parent, check=True, capture_output=True)
+    return next(folder.glob("*.deb"))
 
 
 class Product(Links):

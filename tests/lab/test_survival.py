@@ -1,10 +1,8 @@
 """Guests outlive the package's installation, its faults, its upgrade and its removal."""
 
-import subprocess
-
 from tests.lab import observe
 from tests.lab.observe import GROUP_SLICE, HOST_WITH_MODEL, cli, configure
-from tests.lab.product import BUILD
+from tests.lab.product import build_upgrade
 
 CODE = "/usr/lib/python3/dist-packages/vm_iopolicy"
 MEMBER = "group: acme\nhugepages: 2M\nio: {weight: 300}\ndisks: {vda: {limit: {iops: 20}}}"
@@ -61,8 +59,7 @@ def test_autostart_after_a_reboot_has_the_last_valid_policy(host):
 
 
 def test_install_upgrade_and_purge_under_running_guests(lab, tmp_path):
-    build = ["make", "deb", "VERSION=99.0", f"OUT={tmp_path}"]
-    subprocess.run(build, cwd=BUILD.parent, check=True, capture_output=True)
+    upgrade = build_upgrade(tmp_path)
     host = lab.host()
     own_hook = "#!/bin/sh\necho $1 $2 >>/run/own-hook\n"
     guests = early, member = host.guest("early", "randread"), host.guest("member", "randread")
@@ -83,7 +80,7 @@ def test_install_upgrade_and_purge_under_running_guests(lab, tmp_path):
     enforced = [*map(held, guests)], observe.host_state(host)
 
     cursor = host.journal_cursor()
-    host.install(next(tmp_path.glob("*.deb")))
+    host.install(upgrade)
     assert host.journal("VM_IOPOLICY_EVENT=loaded", after=cursor)
     assert not host.journal("VM_IOPOLICY_EVENT=changed", after=cursor)
     assert ([*map(held, guests)], observe.host_state(host)) == enforced
