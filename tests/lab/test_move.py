@@ -95,6 +95,7 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     guest = source.guest("mover", disks=[cached, source.disk("vdb")], devices=nic)
     guest.virsh("start", "--paused")
     configure(destination, mover="strict: true\nio: {weight: 300}\nhugepages: 2M")
+    cli(source, "override", "mover", "disks.vda.limit.iops=50", "--for=1h")
     destination.run(["lvcreate", "--yes", "--name=filler", "--extents=100%FREE", "lab"])
     name = "/etc/iscsi/initiatorname.iscsi"
     own, before = destination.read(name), moving.on_each(cluster, moving.holdings)
@@ -104,6 +105,8 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
         refusal = cli(source, "migrate", *VIA, "mover", "host2", expect=1).stderr
     finally:
         destination.write(name, own)
+        cli(source, "override", "--end", "mover")
+    assert "its override stays on this host: disks.vda.limit.iops=50" in said
     for reason in (
         *("uses writeback", "outside the volume group", "the snapshot snap", "the LUN holds data"),
         *(

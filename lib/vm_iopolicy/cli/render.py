@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.libvirt import render, xmltree
+from vm_iopolicy.hypervisors.libvirt import handmade, render, xmltree
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, children, text
 from vm_iopolicy.paths import Paths
@@ -101,7 +101,7 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     _check(definition)
     policies = store.preview(paths)
     policy = policies.resolve(definition.name, definition.uuid)
-    revision = render.revise(definition, policy, policies.host, render.ANYWHERE)
+    revision = handmade.revise(definition, policy, policies.host, render.ANYWHERE)
 
     wishes = revision.wishes
     unmet = [

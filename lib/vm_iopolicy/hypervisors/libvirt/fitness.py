@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy import cpulist
 from vm_iopolicy.host import cpus, hugepages, kernel
-from vm_iopolicy.hypervisors.libvirt import describe, originals, portrait, render, xmltree
+from vm_iopolicy.hypervisors.libvirt import describe, handmade, originals, portrait, render, xmltree
 from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
@@ -75,7 +75,7 @@ def _displays(definition: Definition) -> Iterator[str]:
 
 def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
     """As the hook will rewrite it. Raises Refused."""
-    revision = render.revise(definition, policy, host, render.ARRIVING)
+    revision = handmade.revise(definition, policy, host, render.ARRIVING)
     revision.check()
     revision.write_to(definition)
     return definition

@@ -12,7 +12,7 @@ from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover, Portrait
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import store, travelled
+from vm_iopolicy.policy import overrides, store, travelled
 from vm_iopolicy.storage import blocks, initiator, lvm, volumes
 from vm_iopolicy.storage.initiator import Link
 from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, borrowed
@@ -63,8 +63,10 @@ def propose(paths: Paths, mover: Mover, wire: Wire, name: str, options: Options)
         traits = [*guest.ties, *mover.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
         reasons += [f"it {trait}" for trait in traits]
     with reasons.gathering():
-        if policy := store.load(paths).resolve(name, guest.uuid):
+        if policy := store.load(paths).of_files(name, guest.uuid):
             proposal.policy, document = travelled.pack(policy), policy.document()
+    if given := overrides.in_force(overrides.of(paths, name)):
+        proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
     sector = next((each["sector"] for each in proposal.there.values()), 0)
     if proposal.mode != PLAIN:
         with reasons.gathering():
