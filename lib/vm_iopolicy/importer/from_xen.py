@@ -47,6 +47,7 @@ def _of_guest(survey: Survey) -> Iterator[View]:
         if not (who := identity.identify(store, domid)):
             return
         live = observe.observe(store, who)
+        live = live._replace(disks=sorted(live.disks, key=lambda disk: disk.name))
         rates = [
             _in_xenstore(store.read(f"backend/vif/{domid}/{nic.devid}/rate")) for nic in live.nics
         ]
