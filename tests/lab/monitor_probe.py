@@ -89,6 +89,18 @@ def through_the_timer(host):
         host.run(["rm", "-r", os.path.dirname(FOLDER)])
 
 
+def said_on_failure(host):
+    """The service's own lines in the journal, when its file cannot be replaced."""
+    cursor = host.journal_cursor()
+    try:
+        host.run(["mkdir", "-p", FILE])
+        host.run(["systemctl", "start", UNIT], check=False)
+        return [each["MESSAGE"] for each in host.journal(f"SYSLOG_IDENTIFIER={UNIT}", after=cursor)]
+    finally:
+        host.run(["rm", "-r", os.path.dirname(FOLDER)])
+        host.run(["systemctl", "reset-failed", UNIT], check=False)
+
+
 def on_a_terminal(host, columns, expected):
     """The exit status after q, and the last screen."""
     ours, theirs = pty.openpty()

@@ -37,11 +37,13 @@ def test_the_noisy_guest_is_found_and_seen_to_be_held(host, figures):
     series, counted = values(text), loud.progress().requests
     figures("the timer's file", f"{condition} {mode}, loud's own count {counted}\n{text}")
 
+    figures("in the journal", said := monitor_probe.said_on_failure(host))
+
     host.run(["kill", "-STOP", pid := calm.pid()])
     try:
         stuck = [
             host.run(["timeout", "100", "vm-iopolicy", *words], check=False)
-            for words in (["top", "--once", "--json"], ["metrics"])
+            for words in (["top", "--once", "--json"], ["metrics", "--timeout=15"], ["metrics"])
         ]
     finally:
         host.run(["kill", "-CONT", pid])
@@ -65,8 +67,10 @@ def test_the_noisy_guest_is_found_and_seen_to_be_held(host, figures):
     assert weighted.shares("wanted_percent") == {"loud": 25, "calm": 75}
     assert weighted.shares() == pytest.approx({"loud": 25, "calm": 75}, abs=5)
     assert weighted.disks["loud", "vda"]["weight_wait_percent"] > 50
+    assert weighted.report["disks"][0]["busy_percent"] > 90
 
     assert (condition, mode) == ("no", "644")
+    assert "is no plain file" in said[0]
     # The guest does not count what was in flight when a workload ended.
     assert requests(series, loud, "vda") == pytest.approx(counted, abs=40)
     assert series['guest_wanted_share_ratio{device="vdb",domain="calm"}'] == 0.75
@@ -77,4 +81,5 @@ def test_the_noisy_guest_is_found_and_seen_to_be_held(host, figures):
     assert not troubles["loud"]
     assert values(stuck[1].stdout)['guest_responsive{domain="calm"}'] == 0
     assert requests(values(stuck[1].stdout), loud, "vda") == requests(series, loud, "vda")
+    assert values(stuck[2].stdout)['collection_success{part="settings"}'] == 1
     assert is_same_run(calm, run)

@@ -56,6 +56,7 @@ def test_the_noisy_guest_is_found_and_seen_to_be_held(xen, figures):
     assert weighted.shares("wanted_percent") == {"loud": 25, "calm": 75}
     assert weighted.shares() == pytest.approx({"loud": 25, "calm": 75}, abs=5)
     assert weighted.disks["loud", "xvda2"]["weight_wait_percent"] > 50
+    assert weighted.report["disks"][0]["busy_percent"] > 90
 
     assert (condition, mode) == ("no", "644")
     for disk in ("xvda2", "xvdb", "xvdc"):

@@ -13,6 +13,8 @@ from vm_iopolicy.monitor.limits import Stopwatch
 from vm_iopolicy.monitor.sample import GUEST, HOST, Drive, Sample, User, wanted
 
 BY_COST, BY_TRAFFIC = "iocost", "traffic"
+# Guests' requests are counted when they begin and a disk's when they end, so the sums differ.
+IN_FLIGHT = 0.02
 FIGURES = {"read_iops": "reads", "write_iops": "writes"}
 FIGURES |= {"read_bandwidth": "read_bytes", "write_bandwidth": "write_bytes"}
 
@@ -48,14 +50,16 @@ class _Division:
             self.measure, self.parts = BY_COST, _parts(charges | {HOST: own.get("charged", 0)})
         else:
             self.measure, self.parts = BY_TRAFFIC, self._by_traffic(_bytes(rest))
-        if own or rest:
+        # iocost can be holding guests back from a disk that seldom has a request.
+        self._charged = sum(charges.values()) + own.get("charged", 0)
+        if any(own.values()) or _bytes(rest) > IN_FLIGHT * _bytes(self.total or {}):
             self.used[HOST] = own | rest
-        if not (rest or (own and self.measure == BY_COST)):
+        if HOST not in self.used or not (rest or self.measure == BY_COST):
             del self.parts[HOST]
 
     @property
     def busy(self) -> float | None:
-        return min(1, self.total["busy"]) if self.total else None
+        return min(1, max(self.total["busy"], self._charged)) if self.total else None
 
     def _is_accounted_for(self, user: User) -> bool:
         if self.disk in user.uses:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from rich.console import Console
+from rich.control import Control
 from rich.text import Text
 
 from vm_iopolicy.monitor import table
@@ -79,6 +80,7 @@ def show(console: Console, rounds: Iterator[Tables]) -> int:
                         coming, drawn = in_background(next, rounds), None
                     if drawn != (size := console.size):
                         text = Text("\n", no_wrap=True, overflow="crop", end="")
+                        console.control(Control.home())
                         screen.update(text.join(view.lines(*size)))
                         drawn = size
                     for key in _keys(keyboard):

@@ -91,6 +91,7 @@ def test_every_width_has_the_noisy_guest_first_and_q_quits():
                 rf"^\S+  q quits[^\n]*\n.*\n{heading}\nnoisy [^\n]* 81%.*\nguest14 [^\n]*$"
             )
             assert re.search(r"\ncust\S*17 .* 100%", terminal.text)
+        assert terminal.raw.rpartition(b"\x1b[H")[2].count(b"q quits") <= 1
         terminal.resize(3, 2)
         terminal.shows(r"^\d\d:\n")
         terminal.press("q")

@@ -78,6 +78,17 @@ def test_with_iocost_shares_are_of_time_and_wanted_among_the_busy(watched):
     assert waits == [None, 60, None]
 
 
+def test_a_disk_is_as_busy_as_iocost_has_charged_and_a_request_in_flight_is_not_the_hosts(watched):
+    watched.boot("db", "io: {weight: 300}")
+    scope = watched.site.scopes["db"]
+    watched.in_cgroup(scope, "sda", 0, usage=0)
+    watched.each_second.append(lambda: watched.in_cgroup(scope, "sda", 99, usage=900_000))
+    watched.each_second.append(lambda: watched.on_device("sda", 100, busy=30))
+    report = watched.top()
+    assert (report["disks"][0]["busy_percent"], report["guests"][0]["noise"]) == (90, 90)
+    assert report["others"] == []
+
+
 def test_host_jobs_and_the_rest_of_the_host_have_rows(watched):
     watched.site.file("groups.d/backup.yaml", "io: {weight: 300}")
     job = watched.host.unit("restic.service", "backup")
