@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine import controls, promises, sharing
+from vm_iopolicy.engine import boosts, controls, promises, sharing
+from vm_iopolicy.engine.boosts import Node
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.governor import boosts
-from vm_iopolicy.governor.boosts import Node
 from vm_iopolicy.host import models, weights
 from vm_iopolicy.host.disks import Disk
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from vm_iopolicy.governor.division import Claim, level
+from vm_iopolicy.engine.division import Claim, level
 from vm_iopolicy.host.cgroups import LOWEST_LIMIT
 
 # A cap is filled at the first part, and stays so at the second for some rounds.

@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.engine import terms, totals
-from vm_iopolicy.governor import boosts
+from vm_iopolicy.engine import boosts, terms, totals
 from vm_iopolicy.governor.dither import Rationer
 from vm_iopolicy.governor.divider import Member
 from vm_iopolicy.governor.gauges import PAGE, Gauges

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.engine import controls, hostwide, promises, shares, sharing, terms
+from vm_iopolicy.engine import controls, hostwide, shares, terms
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.errors import Error, Gone
-from vm_iopolicy.host import models, queues, weights
+from vm_iopolicy.host import queues
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.paths import Paths
 
@@ -163,7 +163,7 @@ def _shares(
         if not any(map(_is_weighted, guests)) or not any(each in chosen for each in guests):
             continue
         control = host.control(disk)
-        competitors = [_competitor(each, disk, host) for each in guests]
+        competitors = [shares.competitor(each.guest, each.policy, disk, host) for each in guests]
         rows = [
             {
                 "domain": each.name,
@@ -179,18 +179,3 @@ def _shares(
         described = {"controller": control.controller, "obstacle": control.obstacle}
         report.append({"disk": disk.name, **described, "guests": rows})
     return report
-
-
-def _competitor(survey: Survey, disk: Disk, host: controls.Host) -> shares.Competitor:
-    policy = survey.policy
-    if not policy:
-        return shares.Competitor(survey.guest.name, weights.DEFAULT)
-    own = policy.settings.get("io", {}).get("weight", weights.DEFAULT)
-    own = sharing.by_disk(survey.guest, policy).get(disk, (own,))[0]
-    common = policy.group_weight or weights.DEFAULT
-    model = host.model(disk)
-    promised = promises.iops_of(policy) / models.small_requests(model) if model else 0
-    if host.control(disk).controller == controls.BFQ:
-        promised = 0
-        own, common = min(own, weights.BFQ_HIGHEST), min(common, weights.BFQ_HIGHEST)
-    return shares.Competitor(survey.guest.name, own, policy.settings.get("group"), common, promised)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from vm_iopolicy.governor.division import Claim, level
+from vm_iopolicy.engine.division import Claim, level
 from vm_iopolicy.host.weights import HIGHEST
 
 MARGIN = 1.02

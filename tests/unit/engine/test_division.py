@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import pytest
 
-from vm_iopolicy.governor import boosts
-from vm_iopolicy.governor.boosts import Node
-from vm_iopolicy.governor.division import Claim, level
+from vm_iopolicy.engine import boosts
+from vm_iopolicy.engine.boosts import Node
+from vm_iopolicy.engine.division import Claim, level
 
 WEIGHTS = (1, 2, 3, 10, 50, 100, 100, 100, 500, 10000)
 
