@@ -26,7 +26,7 @@ def reason(paths: Paths, name: str) -> str | None:
     from vm_iopolicy.host.processes import Process
 
     try:
-        bar = files.read_record(_path(paths, name), VERSION)
+        bar = files.read_record(paths.record(FOLDER, name), VERSION)
     except (Refused, OSError) as error:
         return str(error)
     if not bar:
@@ -44,13 +44,13 @@ def place(paths: Paths, name: str, why: str, ends_with_process: bool = False) ->
 
     process = processes.find(os.getpid()) if ends_with_process else None
     bar = {"reason": why, "process": process, "boot": kernel.boot_id()}
-    files.write_record(_path(paths, name), VERSION, bar)
+    files.write_record(paths.record(FOLDER, name), VERSION, bar)
 
 
 def lift(paths: Paths, name: str) -> None:
     from vm_iopolicy import files
 
-    files.remove_durably(_path(paths, name))
+    files.remove_durably(paths.record(FOLDER, name))
 
 
 def while_running(paths: Paths, name: str, why: str) -> AbstractContextManager[object]:
@@ -65,9 +65,3 @@ def while_running(paths: Paths, name: str, why: str) -> AbstractContextManager[o
     stack = ExitStack()
     stack.callback(lift, paths, name)
     return stack
-
-
-def _path(paths: Paths, name: str) -> str:
-    from vm_iopolicy.engine import notes
-
-    return notes.path_of(paths, FOLDER, name)

@@ -19,6 +19,15 @@ class Paths:
     def in_state(self, *parts: str) -> str:
         return os.path.join(self.state, *parts)
 
+    def record(self, folder: str, key: str) -> str:
+        return self.in_state(folder, f"{file_name(key)}.json")
+
+    def records(self, folder: str) -> list[str]:
+        """All that the folder has, sorted, and without the drafts of writers."""
+        found = self.in_state(folder)
+        names = os.listdir(found) if os.path.isdir(found) else []
+        return [os.path.join(found, name) for name in sorted(names) if not name.startswith(".")]
+
 
 def file_name(key: str) -> str:
     """Letters, digits and dashes stand for themselves, and nothing else reaches the name."""

@@ -23,9 +23,7 @@ XEN = "xen:"
 # The key of what the host holds for no guest in particular.
 HOST = "host"
 
-
-def path_of(paths: Paths, folder: str, key: str) -> str:
-    return paths.in_state(folder, f"{file_name(key)}.json")
+path_of = Paths.record
 
 
 def lock(paths: Paths, key: str) -> files.Lock:
@@ -38,10 +36,9 @@ def forget_others(paths: Paths, known: list[str], xen: bool, lift_marks: bool) -
     kept = set(map(file_name, [*known, HOST]))
     ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS), REMEMBERED)
     for name, age in (ages | ({REVERTED: 0} if lift_marks else {})).items():
-        folder = paths.in_state(name)
-        for entry in os.listdir(folder) if os.path.isdir(folder) else ():
-            stem, path = entry.removesuffix(".json"), os.path.join(folder, entry)
-            if stem in kept or entry.startswith(".") or entry.startswith(file_name(XEN)) != xen:
+        for path in paths.records(name):
+            stem = os.path.basename(path).removesuffix(".json")
+            if stem in kept or stem.startswith(file_name(XEN)) != xen:
                 continue
             with suppress(FileNotFoundError):
                 if time.time() - os.path.getmtime(path) >= age:
@@ -49,14 +46,14 @@ def forget_others(paths: Paths, known: list[str], xen: bool, lift_marks: bool) -
 
 
 def is_reverted(paths: Paths, key: str) -> bool:
-    return os.path.exists(path_of(paths, REVERTED, key))
+    return os.path.exists(paths.record(REVERTED, key))
 
 
 def set_reverted(paths: Paths, key: str, reverted: bool) -> None:
     if not reverted:
-        files.remove(path_of(paths, REVERTED, key))
+        files.remove(paths.record(REVERTED, key))
     elif not is_reverted(paths, key):
-        files.write_record(path_of(paths, REVERTED, key), VERSION, {"uuid": key})
+        files.write_record(paths.record(REVERTED, key), VERSION, {"uuid": key})
 
 
 @contextmanager
@@ -80,7 +77,7 @@ def record_incident(
         "time": times.moment(time.time()),
         "phase": phase,
     }
-    incident_path = path_of(paths, INCIDENTS, key)
+    incident_path = paths.record(INCIDENTS, key)
     files.write_record(incident_path, VERSION, {**incident, "message": message, "refused": refused})
 
 
@@ -89,18 +86,12 @@ def key_of(incident: dict[str, Any]) -> str:
 
 
 def clear_incident(paths: Paths, key: str, even_refusal: bool = True) -> None:
-    path = path_of(paths, INCIDENTS, key)
+    path = paths.record(INCIDENTS, key)
     if even_refusal or not (files.read_record(path, VERSION) or {}).get("refused"):
         files.remove(path)
 
 
 def incidents(paths: Paths) -> list[dict[str, Any]]:
     """The latest for each domain, oldest first."""
-    folder = paths.in_state(INCIDENTS)
-    names = os.listdir(folder) if os.path.isdir(folder) else []
-    found = [
-        files.read_record(os.path.join(folder, name), VERSION)
-        for name in names
-        if not name.startswith(".")
-    ]
+    found = (files.read_record(path, VERSION) for path in paths.records(INCIDENTS))
     return sorted(filter(None, found), key=lambda incident: incident["time"])

@@ -189,7 +189,7 @@ def test_a_refusal_is_listed_until_a_later_start_succeeds(site):
     site.policy(IMPOSSIBLE)
     site.create()
     assert "db: start refused" in site.run("status")[1]
-    os.utime(notes.path_of(site.paths, notes.INCIDENTS, "xen:db"), (0, 0))
+    os.utime(site.paths.record(notes.INCIDENTS, "xen:db"), (0, 0))
     site.policy(WEIGHT)
     site.create(domid=8)
     assert site.report("status")["refused"] == []

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy import log
-from vm_iopolicy.engine import notes
 from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.paths import RUN_DIR
+from vm_iopolicy.paths import RUN_DIR, file_name
 
 VERSION = 1
 POLL = 0.2
@@ -20,7 +19,7 @@ Event = dict[str, Any]
 
 
 def path_of(name: str) -> str:
-    return kernel.path(f"{RUN_DIR}/events/{notes.file_name(name)}")
+    return kernel.path(f"{RUN_DIR}/events/{file_name(name)}")
 
 
 class Reporter:

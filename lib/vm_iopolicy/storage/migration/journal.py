@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vm_iopolicy import files
-from vm_iopolicy.engine import notes
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors.mover import Portrait
 from vm_iopolicy.paths import Paths
@@ -70,13 +69,11 @@ class Journal:
 
 
 def load(paths: Paths, name: str) -> Journal | None:
-    return _read(notes.path_of(paths, FOLDER, name))
+    return _read(paths.record(FOLDER, name))
 
 
 def everything(paths: Paths) -> list[Journal]:
-    folder = paths.in_state(FOLDER)
-    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-    return [j for each in names if each[0] != "." and (j := _read(os.path.join(folder, each)))]
+    return [journal for path in paths.records(FOLDER) if (journal := _read(path))]
 
 
 def begin(paths: Paths, journal: Journal) -> None:
@@ -96,7 +93,7 @@ def check_lun_is_free(paths: Paths, link: list[Any] | None) -> None:
 
 def save(paths: Paths, journal: Journal) -> None:
     # It holds the definition, with any passwords, and the secrets of a LUN.
-    path = notes.path_of(paths, FOLDER, journal.name)
+    path = paths.record(FOLDER, journal.name)
     is_first = not os.path.isdir(os.path.dirname(path))
     files.write_record(path, VERSION, dataclasses.asdict(journal), mode=0o600)
     if is_first:
@@ -104,7 +101,7 @@ def save(paths: Paths, journal: Journal) -> None:
 
 
 def delete(paths: Paths, name: str) -> None:
-    files.remove_durably(notes.path_of(paths, FOLDER, name))
+    files.remove_durably(paths.record(FOLDER, name))
 
 
 def _read(path: str) -> Journal | None:

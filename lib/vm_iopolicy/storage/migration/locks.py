@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 
 from vm_iopolicy import files
-from vm_iopolicy.engine import notes
 from vm_iopolicy.host import kernel
-from vm_iopolicy.paths import RUN_DIR, Paths
+from vm_iopolicy.paths import RUN_DIR, Paths, file_name
 
 
 def of_domain(paths: Paths, name: str, deadline: float = files.LOCK_DEADLINE) -> files.Lock:
-    return files.Lock(paths.in_state("locks", "volumes", notes.file_name(name)), deadline)
+    return files.Lock(paths.in_state("locks", "volumes", file_name(name)), deadline)
 
 
 def claim(name: str) -> str:
@@ -26,4 +25,4 @@ def is_current(name: str, token: str | None) -> bool:
 
 
 def _path(name: str) -> str:
-    return f"{RUN_DIR}/claims/{notes.file_name(name)}"
+    return f"{RUN_DIR}/claims/{file_name(name)}"

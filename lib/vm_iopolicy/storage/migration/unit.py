@@ -10,11 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy import files
-from vm_iopolicy.engine import notes
 from vm_iopolicy.errors import Busy, Error
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.paths import RUN_DIR, Paths
+from vm_iopolicy.paths import RUN_DIR, Paths, file_name
 from vm_iopolicy.storage.migration import events
 
 ABORT = signal.SIGUSR1
@@ -50,7 +49,7 @@ def send(name: str, number: int) -> bool:
 
 def launch(paths: Paths, name: str, options: dict[str, Any] | None, abort: bool = False) -> None:
     """Without options it resolves an earlier migration. Returns once the worker can be followed."""
-    with files.Lock(paths.in_state("locks", "launches", notes.file_name(name))):
+    with files.Lock(paths.in_state("locks", "launches", file_name(name))):
         if running(name):
             raise Busy(
                 f"{name} is being migrated", f"follow it: vm-iopolicy migrate --resume {name}"
