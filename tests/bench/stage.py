@@ -69,7 +69,8 @@ class Stage:
         self._imitate_disk()
         self._write_policy()
         config, state = str(self.folder / "etc"), str(self.folder / "state")
-        self.program = [PYTHON, "-I", self._install(), "--config-dir", config, "--state-dir", state]
+        folders = ["--config-dir", config, "--state-dir", state]
+        self.program = [PYTHON, "-IXutf8", self._install(), *folders]
 
     def domain(self, name):
         """A file with the definition as the service would have left it."""

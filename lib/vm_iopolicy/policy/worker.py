@@ -35,11 +35,13 @@ def call(job: str, *arguments: Any) -> Any:
 
     search_path = [folder for folder in sys.path if os.path.isabs(folder)]
     search_path.append(os.path.dirname(os.path.dirname(layout.CODE)))
-    options = "-IB" if sys.dont_write_bytecode else "-I"
+    options = ["-IB" if sys.dont_write_bytecode else "-I"]
+    # Both processes must read the bytes of a file's name alike.
+    options += ["-Xutf8"] if sys.flags.utf8_mode else []
     hint = "vm-iopolicy check shows more"
     try:
         done = subprocess.run(
-            [sys.executable, options, "-c", _PROGRAM, *search_path],
+            [sys.executable, *options, "-c", _PROGRAM, *search_path],
             input=marshal.dumps((job, arguments)),
             capture_output=True,
             timeout=DEADLINE,
