@@ -1,14 +1,14 @@
 """`vm-iopolicy run` on an imitated host, up to the moment at which it would become the command."""
 
 import os
-import pwd
 from types import SimpleNamespace
 
 import pytest
 
 from vm_iopolicy.cli import run
 
-BACKUP = pwd.struct_passwd(("backup", "x", 34, 35, "", "/var/backups", "/bin/false"))
+# Not a struct_passwd: Python 3.11 prints a SystemError at exit if one outlives its type.
+BACKUP = SimpleNamespace(pw_name="backup", pw_uid=34, pw_gid=35, pw_dir="/var/backups")
 
 
 class Replaced(BaseException):
