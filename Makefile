@@ -17,7 +17,8 @@ BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptool
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
 	python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
-UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-pyte python3-pytest
+UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-markdown-it \
+	python3-pyte python3-pytest
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
 SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
@@ -36,6 +37,7 @@ lint: $(VENV)/ready
 	@$(NEED) $(RUN_PACKAGES) shellcheck
 	$(VENV)/bin/ruff check . bin/vm-iopolicy
 	$(VENV)/bin/mypy
+	PYTHONPATH=lib $(VENV)/bin/lint-imports --no-cache --no-logo
 	shellcheck $(SCRIPTS)
 
 test-unit: $(PROMTOOL)
