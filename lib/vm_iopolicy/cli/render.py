@@ -4,49 +4,16 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
-from xml.etree.ElementTree import Element
 
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.libvirt import handmade, render, xmltree
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, children, text
+from vm_iopolicy.hypervisors.libvirt import handmade, render, vetting
+from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 
 LARGEST = 10 << 20  # What libvirt takes.
-OTHER_HYPERVISORS = ("xen", "lxc", "vbox", "vmware", "hyperv", "bhyve", "openvz", "vz")
-TEXT = ""
-# What rendering reads: the path, the attributes, and how. Only here has libvirt not seen it first.
-READ: list[tuple[str, list[str], Callable[[str], object]]] = [
-    ("memory", [TEXT], number),
-    ("iothreads", [TEXT], number),
-    ("iothreadids/iothread", ["id", "thread_pool_min", "thread_pool_max"], number),
-    ("cputune/iothreadpin", ["iothread"], number),
-    ("cputune/*", ["cpuset", "iothreads"], members),
-    ("memoryBacking/hugepages/page", ["size"], number),
-    ("memoryBacking/hugepages/page", ["nodeset"], members),
-    ("cpu/numa/cell", ["id", "memory"], number),
-    ("devices/controller", ["index"], number),
-    ("devices/*/driver", ["iothread"], number),
-    ("devices/*/driver/iothreads/iothread", ["id"], number),
-    ("devices/disk/iotune/*", [TEXT], number),
-    ("devices/interface/bandwidth/*", ["average", "peak", "burst", "floor"], number),
-    *((f"devices/memory/target/{tag}", [TEXT], number) for tag in ("size", "node", "block")),
-    ("devices/memory/source/pagesize", [TEXT], number),
-    ("devices/memory/source/nodemask", [TEXT], members),
-    *(
-        (path, ["unit"], lambda unit: in_bytes(None, unit))
-        for path in (
-            "memory",
-            "memoryBacking/hugepages/page",
-            "cpu/numa/cell",
-            "devices/memory/*/*",
-        )
-    ),
-]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -98,7 +65,7 @@ def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
 
 def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     definition = Definition(source, origin)
-    _check(definition)
+    vetting.check(definition)
     policies = store.preview(paths)
     policy = policies.resolve(definition.name, definition.uuid)
     revision = handmade.revise(definition, policy, policies.host, render.ANYWHERE)
@@ -124,32 +91,3 @@ def _warn(policies: store.PolicySet, warnings: list[str], unmatched: str | None)
     if unmatched:
         shown = unmatched if unmatched == unmatched.strip() else repr(unmatched)
         warn(f"warning: no policy matches {shown}")
-
-
-def _check(definition: Definition) -> None:
-    def refusal(element: Element, cause: str) -> Refused:
-        return Refused(f"{definition.place(element)}: {cause}")
-
-    root = definition.root
-    if not definition.name:
-        raise refusal(root, "the domain has no <name>")
-    if root.get("type") in OTHER_HYPERVISORS:
-        raise refusal(root, f"the domain is for {root.get('type')}, and only QEMU's XML is edited")
-    for disk in children(definition.devices, "disk"):
-        target = attribute(disk, "target", "dev")
-        if not target:
-            raise refusal(disk, "the disk has no <target dev=...>")
-        if definition.disks[target] is not disk:
-            raise refusal(definition.disks[target], f"a second disk has the target {target}")
-    for path, names, read in READ:
-        for element in root.iterfind(path):
-            if element.tag in ("group_name", xmltree.VERBATIM):
-                continue
-            for name in names:
-                spelled = element.get(name) if name else text(element)
-                try:
-                    if spelled is not None:
-                        read(spelled)
-                except Refused as error:
-                    where = f"<{element.tag} {name}>" if name else f"<{element.tag}>"
-                    raise refusal(element, f"{where}: {error.message}") from None
