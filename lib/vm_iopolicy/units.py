@@ -1,5 +1,6 @@
 """Numbers as text. All but `spell_size` are exact, so that the text reads back the same."""
 
+SECTOR = 512
 MIB = 1 << 20
 _DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}

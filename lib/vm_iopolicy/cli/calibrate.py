@@ -15,6 +15,7 @@ from vm_iopolicy.host.calibration import scratch
 from vm_iopolicy.host.calibration.procedure import Result, calibrate
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.paths import Paths
+from vm_iopolicy.units import MIB
 
 SECONDS = range(2, 3601)
 BY_ID = "/dev/disk/by-id"
@@ -94,9 +95,9 @@ def _size(text: str) -> int:
     match = re.fullmatch("([0-9]{1,9})([MGT])(IB)?", text.upper())
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 4G")
-    size = int(match[1]) * scratch.MIB << 10 * "MGT".index(match[2])
+    size = int(match[1]) * MIB << 10 * "MGT".index(match[2])
     if size < scratch.SMALLEST:
         raise argparse.ArgumentTypeError(
-            f"{text} is less than the smallest size, {scratch.SMALLEST // scratch.MIB}M"
+            f"{text} is less than the smallest size, {scratch.SMALLEST // MIB}M"
         )
     return size

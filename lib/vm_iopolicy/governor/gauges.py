@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 
 from vm_iopolicy.governor.pacer import Sample
-from vm_iopolicy.host import cgroups, kernel
+from vm_iopolicy.host import blockstat, cgroups, kernel
 
-PAGE, SECTOR = 4096, 512
+PAGE = 4096
 COUNTED_AS = {"riops": "rios", "wiops": "wios", "rbps": "rbytes", "wbps": "wbytes"}
 # A cgroup still counts as using a disk for this many seconds after its last request.
 LINGER = 10
@@ -42,22 +42,22 @@ class Gauges:
     def sample(self, disk: str, model: dict[str, int]) -> Sample | None:
         """None in the first round, and once the disk has gone."""
         if disk not in self._now:
-            names = ("rios", "", "rsectors", "rms", "wios", "", "wsectors", "wms", "", "", "queued")
-            stat = map(float, (kernel.read_optional(f"/sys/dev/block/{disk}/stat") or "").split())
-            self._now[disk] = time.monotonic(), {disk: dict(zip(names, stat, strict=False))}
+            text = kernel.read_optional(f"/sys/dev/block/{disk}/stat")
+            counts = blockstat.parse(text)._asdict() if text else {}
+            self._now[disk] = time.monotonic(), {disk: counts}
         charged = self._of_cgroup("", disk).get("cost.usage", 0) / 1e6
         if not (rates := self._rates(disk, disk)):
             return None
-        requests = rates["rios"] + rates["wios"] or 1
+        requests = rates["reads"] + rates["writes"] or 1
         least, most = (_cost(rates, model, pattern) for pattern in ("seq", "rand"))
         return Sample(
             at=self._now[disk][0],
             delivered=delivered(charged, least, most),
             charged=charged,
             load=most,
-            depth=rates["queued"] / 1000,
-            latency=(rates["rms"] + rates["wms"]) / 1000 / requests,
-            size=(rates["rsectors"] + rates["wsectors"]) * SECTOR / requests,
+            depth=rates["queued_time"] / 1000,
+            latency=(rates["read_time"] + rates["write_time"]) / 1000 / requests,
+            size=(rates["read_bytes"] + rates["write_bytes"]) / requests,
         )
 
     def _of_cgroup(self, cgroup: str, device: str) -> dict[str, float]:
@@ -86,8 +86,8 @@ def delivered(charged: float, least: float, most: float) -> float:
 def _cost(rates: dict[str, float], model: dict[str, int], pattern: str) -> float:
     """As iocost would charge them."""
     total = 0.0
-    for way in "rw":
+    for way, name in (("r", "read"), ("w", "write")):
         page = PAGE / model[f"{way}bps"]
-        total += rates[f"{way}ios"] * max(1 / model[f"{way}{pattern}iops"] - page, 0)
-        total += rates[f"{way}sectors"] * SECTOR / PAGE * page
+        total += rates[f"{name}s"] * max(1 / model[f"{way}{pattern}iops"] - page, 0)
+        total += rates[f"{name}_bytes"] / PAGE * page
     return total

@@ -91,6 +91,15 @@ def opens_direct(path: str | None) -> bool:
     return True
 
 
+def loop_image(name: str) -> str | None:
+    """The file behind a loop device, as the kernel spells it. None for any other device."""
+    return _attribute(name, "loop/backing_file") or None
+
+
+def is_direct_loop(name: str | None) -> bool:
+    return name is not None and _attribute(name, "loop/dio") == "1"
+
+
 def mounts() -> list[Mount]:
     found = []
     for line in (kernel.read_optional("/proc/self/mountinfo") or "").split("\n"):
@@ -154,7 +163,7 @@ def _beneath(device: Disk) -> tuple[tuple[Disk, ...], str | None]:
 
 
 def _beneath_loop(name: str) -> tuple[tuple[Disk, ...], str | None]:
-    backing = _attribute(name, "loop/backing_file")
+    backing = loop_image(name)
     if not backing:
         return (), f"{name} has no backing file"
     storage = locate(os.path.dirname(backing) if backing.endswith(" (deleted)") else backing)

@@ -6,8 +6,8 @@ import os
 import stat
 
 from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.units import SECTOR
 
-SECTOR = 512
 QCOW_MAGIC = b"QFI\xfb"
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import cgroups, kernel, trims
+from vm_iopolicy.host import blockstat, cgroups, kernel, trims
 from vm_iopolicy.host.disks import BLOCK, Disk
 
 SECTOR = 512
@@ -67,13 +67,15 @@ def together(readings: Iterable[Reading], part: float = 1) -> Reading:
 
 def of_device(name: str) -> Reading | None:
     """With `busy`, the seconds in which it had a request."""
-    fields = [int(each) for each in (kernel.read_optional(f"{BLOCK}/{name}/stat") or "").split()]
-    if not fields or kernel.read_optional(f"{BLOCK}/{name}/queue/iostats") == "0":
+    text = kernel.read_optional(f"{BLOCK}/{name}/stat")
+    if not text or kernel.read_optional(f"{BLOCK}/{name}/queue/iostats") == "0":
         return None
-    counts: Counts = {"busy": fields[9] / 1000}
-    for way, (requests, _, sectors, milliseconds) in (("read", fields[:4]), ("write", fields[4:8])):
-        counts |= {f"{way}s": requests, f"{way}_bytes": sectors * SECTOR}
-        counts |= {f"timed_{way}s": requests, f"{way}_time": milliseconds / 1000}
+    stat = blockstat.parse(text)._asdict()
+    counts: Counts = {"busy": stat["busy_time"] / 1000}
+    for way in ("read", "write"):
+        counts[f"{way}s"] = counts[f"timed_{way}s"] = stat[f"{way}s"]
+        counts[f"{way}_bytes"] = stat[f"{way}_bytes"]
+        counts[f"{way}_time"] = stat[f"{way}_time"] / 1000
     return Reading.now(counts)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from vm_iopolicy.errors import Error
 from vm_iopolicy.storage import blocks
-from vm_iopolicy.storage.layout import SECTOR, Pair
+from vm_iopolicy.storage.layout import Pair
+from vm_iopolicy.units import SECTOR
 
 # Between looks at a chunk that differs. A write reaches one leg before the other.
 PAUSES = (0, 0.01, 0.05, 0.1, 0.2, 0.5, 1, 1, 2, 2, 3)

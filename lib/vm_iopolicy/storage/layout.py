@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vm_iopolicy.errors import Error
+from vm_iopolicy.units import SECTOR
 
-SECTOR = 512
 Section = dict[str, Any]
 
 _TOKEN = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|[][{}=,]|[^\s\][{}=,#"]+', re.DOTALL)

@@ -13,7 +13,7 @@ from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.storage import blocks, mapper
 from vm_iopolicy.storage.initiator import BURST, Link
-from vm_iopolicy.storage.layout import SECTOR
+from vm_iopolicy.units import SECTOR
 
 CONFIGFS = "/sys/kernel/config/target"
 DATABASE = "/etc/rtslib-fb-target"

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import blockstat, kernel
 from vm_iopolicy.host.calibration import signals
 from vm_iopolicy.host.disks import BLOCK, Disk
 
-SECTOR = 512
 IDLE_DEPTH = 0.05
 IDLE_SECONDS = 1.5
 IDLE_TRIES = 4
@@ -36,14 +35,14 @@ class Counters(NamedTuple):
 
 
 def read(disk: Disk) -> Counters:
-    fields = [int(field) for field in kernel.read(f"{BLOCK}/{disk.name}/stat").split()]
+    stat = blockstat.parse(kernel.read(f"{BLOCK}/{disk.name}/stat"))
     return Counters(
         seconds=time.monotonic(),
-        reads=fields[0],
-        read_bytes=fields[2] * SECTOR,
-        writes=fields[4],
-        written_bytes=fields[6] * SECTOR,
-        queued_seconds=fields[10] / 1000,
+        reads=stat.reads,
+        read_bytes=stat.read_bytes,
+        writes=stat.writes,
+        written_bytes=stat.write_bytes,
+        queued_seconds=stat.queued_time / 1000,
     )
 
 

@@ -10,8 +10,9 @@ from vm_iopolicy.errors import Refused
 from vm_iopolicy.host.calibration import counters, crowd, fio
 from vm_iopolicy.host.calibration.counters import Counters
 from vm_iopolicy.host.calibration.fit import Capacity, Rate
-from vm_iopolicy.host.calibration.scratch import MIB, Scratch
+from vm_iopolicy.host.calibration.scratch import Scratch
 from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.units import MIB
 
 RAMP_SECONDS = 1.5
 # The last requests of a run meet a draining queue.

@@ -13,6 +13,7 @@ from vm_iopolicy.host.calibration import counters, fio, fit, lvm, places, scratc
 from vm_iopolicy.host.calibration.measure import Measured, measure
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.paths import Paths
+from vm_iopolicy.units import MIB
 
 # Not in the state folder: there is one set of disks, however many of those there are.
 LOCK = "/run/vm-iopolicy/calibrate.lock"
@@ -51,7 +52,7 @@ def calibrate(
         results = []
         for job in jobs:
             names = ", ".join(disk.name for disk in job.disks)
-            say(f"{names}: writing {job.size // scratch.MIB} MiB of scratch space in {job.place}")
+            say(f"{names}: writing {job.size // MIB} MiB of scratch space in {job.place}")
             with scratch.allocate(job.place, job.size) as space:
                 for disk, measured in measure(space, job.disks, seconds, say, online).items():
                     results.append(Result(disk, measured, fit.model(*measured)))

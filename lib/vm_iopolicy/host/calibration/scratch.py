@@ -12,8 +12,8 @@ from typing import NamedTuple
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host.calibration import lvm
 from vm_iopolicy.host.disks import Disk
+from vm_iopolicy.units import MIB
 
-MIB = 1 << 20
 SMALLEST = 64 * MIB
 DEFAULT = 4096 * MIB
 FS_IOC_SETFLAGS = 0x40006602 | struct.calcsize("l") << 16

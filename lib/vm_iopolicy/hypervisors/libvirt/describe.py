@@ -14,9 +14,9 @@ from vm_iopolicy.host import hugepages, kernel, processes
 from vm_iopolicy.hypervisors.libvirt import stalls, xmltree
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
+from vm_iopolicy.units import MIB
 
 DIRECT = ("none", "directsync")
-MIB = 1 << 20
 LARGEST_SMALL_PAGE = 64 << 10
 # libvirt escapes the name of a pid file as if it were XML.
 IN_PID_FILE = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})

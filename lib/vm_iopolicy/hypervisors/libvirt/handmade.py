@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.hypervisors.libvirt import describe, originals, render
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
-from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, is_common
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.wish_limits import is_common, rates_in
 from vm_iopolicy.knob import Value
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.settings import HostSettings
-
-DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 
 
 def revise(
@@ -45,12 +43,9 @@ def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dic
 
 
 def _limit(iotune: dict[str, str]) -> dict[str, Any]:
-    def rates(form: str) -> dict[str, int]:
-        return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
-
-    burst = rates("_max")
+    burst = rates_in(iotune, "_max")
     if burst:
         # A policy has one length for them all.
-        lengths = rates("_max_length")
+        lengths = rates_in(iotune, "_max_length")
         burst["for"] = min(lengths.get(key, 1) for key in burst)
-    return {"limit": rates(""), "burst": burst}
+    return {"limit": rates_in(iotune), "burst": burst}

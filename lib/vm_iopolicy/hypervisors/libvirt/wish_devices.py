@@ -10,7 +10,7 @@ from vm_iopolicy.host.disks import opens_direct
 from vm_iopolicy.hypervisors.libvirt import describe, stalls
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.describe import DIRECT
-from vm_iopolicy.hypervisors.libvirt.wish_limits import NOT_SERVED_BY_QEMU
+from vm_iopolicy.hypervisors.libvirt.wish_limits import NOT_SERVED_BY_QEMU, PAST_QEMU
 from vm_iopolicy.hypervisors.libvirt.wishes import Wishes
 from vm_iopolicy.hypervisors.libvirt.xmltree import child
 from vm_iopolicy.policy import spelling
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import DiskSettings
 
 SHAPED_NICS = ("network", "bridge", "direct", "ethernet")
+DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 # libvirt counts in units of 1000 bytes a second.
 BITS_A_UNIT = 8000
 
@@ -45,7 +46,7 @@ def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
                 why = f"libvirt cannot shape an interface of type {nic.get('type')}"
                 wishes.forgo(key, wanted, UNENFORCEABLE, why)
                 continue
-            slot = f"nic/{name}/{'outbound' if direction == 'egress' else 'inbound'}"
+            slot = f"nic/{name}/{DIRECTIONS[direction]}"
             # An old peak and burst belong to the old rate. A floor is a setting of its own.
             kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
             wishes.want(key, wanted, {slot: {"average": str(max(1, bits // BITS_A_UNIT)), **kept}})
@@ -91,7 +92,7 @@ def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: W
         key = f"disks.{disk.name}.{name}"
         if value is None:
             continue
-        if disk.kind in ("vhostuser", "vhostvdpa"):
+        if disk.kind in PAST_QEMU:
             wishes.forgo(key, value, NOT_APPLICABLE, NOT_SERVED_BY_QEMU)
         elif name in verdicts:
             wishes.forgo(key, value, *verdicts[name])

@@ -28,6 +28,7 @@ IOTUNE = {
 }
 REQUEST_SIZE = "size_iops_sec"
 GROUP = "vm-iopolicy"
+PAST_QEMU = ("vhostuser", "vhostvdpa")
 NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
 
 
@@ -65,6 +66,11 @@ def holds_total(definition: Definition, policy: Policy) -> bool:
 
 def is_common(iotune: Value) -> bool:
     return bool(iotune and iotune.get("group_name") == GROUP)
+
+
+def rates_in(iotune: dict[str, str], form: str = "") -> dict[str, int]:
+    """By the policy's keys. `form` is _max for the bursts, and _max_length for their seconds."""
+    return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
 
 
 def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
@@ -129,7 +135,7 @@ def _iotune(
 
 def _obstacle(base: Definition, disk: GuestDisk) -> str | None:
     element = base.disks[disk.name]
-    if disk.kind in ("vhostuser", "vhostvdpa"):
+    if disk.kind in PAST_QEMU:
         return NOT_SERVED_BY_QEMU
     if attribute(element, "target", "bus") == "sd":
         return "QEMU cannot limit an SD card"

@@ -141,7 +141,7 @@ def _direct_obstacle(disk: Disk, backing: str) -> str | None:
     if backing == TAP and not image.startswith("/"):
         return f"QEMU reaches {image} by a protocol of its own"
     if disk.device:
-        image = kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/backing_file") or image
+        image = disks.loop_image(disk.device) or image
     if not disks.opens_direct(image):
         return f"the filesystem of {image} has no direct I/O"
     if backing == LOOP and (beneath := disks.locate(image).device):

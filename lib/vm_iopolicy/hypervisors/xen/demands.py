@@ -197,7 +197,7 @@ class Demands:
             if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
                 return "direct" not in wish.fields
         if disk.backing == LOOP:
-            return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+            return disks.is_direct_loop(disk.device)
         return disk.backing != TAP or disk.direct
 
     def _delay(self, disk: Disk, direct: bool) -> str | None:

@@ -148,7 +148,7 @@ def path_of(disk: Disk) -> str | None:
     if disk.backing == ELSEWHERE:
         return None
     if disk.device:
-        image = kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/backing_file")
+        image = disks.loop_image(disk.device)
         if image and not image.endswith(" (deleted)"):
             return image
         return kernel.path(f"/dev/{disk.device}")

@@ -40,6 +40,10 @@ def descriptors(qemu: Process, image: str) -> list[bool]:
     return found
 
 
+def is_direct(qemu: Process, image: str) -> bool:
+    return set(descriptors(qemu, image)) == {True}
+
+
 def is_confined(qemu: Process) -> bool:
     """With dm_restrict it can open no file again."""
     arguments = (kernel.read_optional(f"/proc/{qemu.pid}/cmdline") or "").split("\0")
@@ -81,7 +85,7 @@ class Direct(ProcessKnob):
         return super().exists() and bool(descriptors(self.process, self.image))
 
     def read(self) -> bool:
-        return set(descriptors(self.process, self.image)) == {True}
+        return is_direct(self.process, self.image)
 
     def write(self, value: Value) -> None:
         if not self.exists():

@@ -59,11 +59,7 @@ def replace(path: str, before: bytes, after: bytes) -> None:
         _swap(path, status, attributes, after)
     except OSError as error:
         raise Refused(f"cannot rewrite {path}: {error.strerror}") from error
-    folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    files.flush_folder(os.path.dirname(path))
 
 
 def _swap(path: str, status: os.stat_result, attributes: dict[str, bytes], data: bytes) -> None:
