@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from vm_iopolicy.errors import Busy
 from vm_iopolicy.hypervisors.xen import editing, identity, machine, observe, xenstore
 from vm_iopolicy.hypervisors.xen.config import Config
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
@@ -46,6 +47,8 @@ def _of_guest(survey: Survey) -> Iterator[View]:
     with xenstore.connect() as store:
         if not (who := identity.identify(store, domid)):
             return
+        if observe.is_starting(store, domid):
+            raise Busy("the domain is starting", "import it when that is over")
         live = observe.observe(store, who)
         live = live._replace(disks=sorted(live.disks, key=lambda disk: disk.name))
         rates = [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.unit.dom0.fake_xl import STOCK, Disk
+from tests.unit.dom0.fake_xl import STOCK, Disk, Domain
 from tests.unit.importer.hand_made import outcome
 from vm_iopolicy.host import disks, queues
 
@@ -106,3 +106,13 @@ def test_a_name_that_is_not_text_is_refused(site):
     (site.host.root / "etc/xen/odd.cfg").write_bytes(b"name = 'caf\xe9'\n")
     status, output, errors = site.run("import")
     assert status == 1 and "cannot hold its name" in errors and "db: wrote" in output
+
+
+def test_a_guest_is_not_imported_until_its_scripts_have_run(site):
+    guest, disk = Domain(site, "db", 7), Disk(site.image, script=STOCK)
+    guest.describe(disk)
+    status, _, errors = site.run("import")
+    assert status != 0 and "db: not imported: the domain is starting" in errors
+    assert not (site.etc / "domains.d/db.yaml").exists()
+    assert guest.add(disk)
+    assert outcome(site)[0] == {"disks": {"xvda": CACHED_LOOP}}

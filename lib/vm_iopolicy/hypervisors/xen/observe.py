@@ -43,6 +43,19 @@ def has_online_device(store: Store, domid: int) -> bool:
     return any(store.read(f"{node}/online") == "1" for node in nodes(store, domid))
 
 
+def has_connected_device(store: Store, domid: int) -> bool:
+    return any(store.read(f"{node}/state") == CONNECTED for node in nodes(store, domid))
+
+
+def is_starting(store: Store, domid: int) -> bool:
+    """Whether a script has yet to give blkback one of the domain's disks."""
+    return any(
+        store.read(f"{node}/state") in WAITING and not store.read(f"{node}/physical-device")
+        for node in nodes(store, domid)
+        if node.startswith("backend/vbd/") and not _has_failed(store, node)
+    )
+
+
 def nodes(store: Store, domid: int) -> Iterator[str]:
     for kind in ("vbd", "qdisk", "vbd3", "vif"):
         folder = f"backend/{kind}/{domid}"
