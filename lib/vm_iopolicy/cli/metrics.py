@@ -28,7 +28,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
     if args.output is not None:
         collection.check_destination(args.output)
-    metrics, causes = collection.collect(paths, args.timeout)
+    metrics, causes = collection.collect(paths, args.timeout, may_start=args.output is None)
     if args.output is not None:
         collection.publish(args.output, metrics.text())
     elif args.json:

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 def _check(args: argparse.Namespace, paths: Paths) -> int:
     try:
-        report = standing.report(Inventory.connect(), paths, args.domains)
+        report = standing.report(Inventory.connect().unless_congested(), paths, args.domains)
         found = verdict.judge(report)
     except Exception as error:  # A traceback's status would read as a warning.
         report, found = {}, verdict.Verdict(verdict.UNKNOWN, cause(error), {})

@@ -101,6 +101,9 @@ class Driver(Protocol):
 
     def domains(self, host: HostSettings) -> Sequence[Domain]: ...
 
+    def congestion(self) -> str | None:
+        """Why more questions about running domains could leave the hypervisor with no worker."""
+
     def warnings(self, policies: PolicySet) -> list[str]:
         """About definitions that cannot be read, or that no policy concerns."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.errors import Refused, Unreachable
 from vm_iopolicy.host import kernel
 
 if TYPE_CHECKING:
@@ -34,6 +34,13 @@ class Inventory:
             drivers.append(_libvirt())
         return cls(drivers)
 
+    def unless_congested(self) -> Inventory:
+        """For a report that a timer repeats: each run could take one more of libvirtd's workers."""
+        for driver in self.drivers:
+            if why := driver.congestion():
+                raise Unreachable(f"no domain is asked, while {why}")
+        return self
+
     def domains(self, host: HostSettings) -> list[Domain]:
         found = [domain for driver in self.drivers for domain in driver.domains(host)]
         return sorted(found, key=lambda domain: domain.name)
@@ -56,6 +63,15 @@ class Inventory:
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
         for driver in self.drivers:
             driver.tidy(policies, paths, lift_marks)
+
+
+def refuse_to_start_libvirtd() -> None:
+    """Connecting would, through its socket. On dom0 a connection never does."""
+    if not kernel.is_dom0():
+        from vm_iopolicy.hypervisors.libvirt.connection import daemon_is_running
+
+        if not daemon_is_running():
+            raise Unreachable("libvirtd is not running")
 
 
 def _libvirt() -> Driver:

@@ -12,25 +12,33 @@ from vm_iopolicy import files
 from vm_iopolicy.engine import terms
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.inventory import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory, refuse_to_start_libvirtd
 from vm_iopolicy.monitor import exposition, standing
 from vm_iopolicy.monitor.errands import Errands
 from vm_iopolicy.monitor.exposition import Exposition
+from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
 from vm_iopolicy.paths import Paths
 
 
-def collect(paths: Paths, patience: float) -> tuple[Exposition, list[str]]:
-    """With the cause of each failure."""
+def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition, list[str]]:
+    """With the cause of each failure. `may_start` is about a libvirtd that is stopped."""
     out, errands, causes = Exposition(), Errands(patience), []
 
+    def count() -> Sample:
+        if not may_start:
+            refuse_to_start_libvirtd()
+        return Sampler(paths).take()
+
     def report() -> dict[str, Any]:
-        return standing.report(Inventory.connect(), paths, [])
+        if not may_start:
+            refuse_to_start_libvirtd()
+        return standing.report(Inventory.connect().unless_congested(), paths, [])
 
     out.add("collected_timestamp_seconds", round(time.time(), 3))
     out.add("service_up", terms.is_governed())
     # One after the other: each would find the monitors taken by the other.
-    (sample,) = errands.run({"counters": lambda: Sampler(paths).take()}).values()
+    (sample,) = errands.run({"counters": count}).values()
     if not isinstance(sample, BaseException):
         exposition.add_sample(out, sample)
     failures = [sample] if isinstance(sample, BaseException) else sample.failures

@@ -66,6 +66,7 @@ class Watched(Traffic):
     def __init__(self, site, monkeypatch):
         super().__init__(site.host, monkeypatch)
         self.site = site
+        self.host.write("run/libvirtd.pid", self.host.process("libvirtd"))
         self.reads = defaultdict(Counter)
         self.asked = Counter()
         self.before_answer = lambda name: None

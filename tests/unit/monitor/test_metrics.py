@@ -189,3 +189,28 @@ def test_the_timers_file_goes_with_the_package(tmp_path, action, stays):
     environment = {"DPKG_ROOT": str(tmp_path), "PATH": os.defpath}
     subprocess.run(["sh", TOP / "debian/postrm", action], env=environment, check=True)
     assert (ours.exists(), other.exists()) == (stays, True)
+
+
+def test_the_timer_starts_no_libvirtd_that_is_stopped(watched, tmp_path, monkeypatch):
+    (watched.host.root / "run/libvirtd.pid").unlink()
+    opened = []
+    monkeypatch.setattr(connection.api, "open", opened.append)
+    status, _, errors = watched.site.run("metrics", f"--output={tmp_path}/a.prom")
+    assert (status, opened, errors.count("libvirtd is not running")) == (1, [], 1)
+    assert values((tmp_path / "a.prom").read_text())['collection_success{part="settings"}'] == 0
+
+
+@pytest.mark.parametrize(("command", "expected"), [("metrics", 1), ("status --check", 3)])
+def test_repeated_reports_ask_no_qemu_while_four_are_stuck(watched, monkeypatch, command, expected):
+    for name in ("a", "b", "c", "d", "well"):
+        watched.boot(name, "io: {weight: 300}")
+
+    def control(domain):
+        return [libvirt.VIR_DOMAIN_CONTROL_OCCUPIED * (domain.name() != "well"), 0, 60_000]
+
+    asked = []
+    monkeypatch.setattr(libvirt.virDomain, "controlInfo", control)
+    monkeypatch.setattr(libvirt.virDomain, "jobInfo", lambda domain: asked.append(domain) or [0])
+    status, out, errors = watched.site.run(*command.split())
+    assert (status, asked, watched.asked.total()) == (expected, [], 0)
+    assert "the QEMUs of a, b, c, d do not answer" in out + errors

@@ -22,6 +22,10 @@ api: Any = _binding
 URI = "qemu:///system"
 SOCKET = "/run/libvirt/libvirt-sock"
 STALLED_MS = 10_000
+# A question to a stuck QEMU keeps one of libvirtd's 20 workers, even after we have exited, and one
+# of the five calls that a connection may have open.
+MOST_OPEN = 4
+STUCK_MS = 2000
 
 # The binding prints every error, besides raising it.
 api.registerErrorHandler(lambda *_: None, None)
@@ -77,6 +81,13 @@ class Domain:
 
     def define(self, definition: Definition) -> None:
         self.connection.handle.defineXML(definition.xml())
+
+    def is_stuck(self) -> bool:
+        try:
+            control, _, milliseconds = self.handle.controlInfo()
+        except api.libvirtError:
+            return False
+        return bool(control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STUCK_MS)
 
     def occupation(self) -> str | None:
         """What keeps a running domain from being changed, if anything."""

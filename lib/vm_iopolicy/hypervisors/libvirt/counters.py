@@ -12,14 +12,16 @@ from vm_iopolicy.errors import Busy, Gone
 from vm_iopolicy.host import traffic
 from vm_iopolicy.host.traffic import Cap, Reading, Served
 from vm_iopolicy.hypervisors.libvirt import describe
-from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.connection import (
+    MOST_OPEN,
+    Connection,
+    Domain,
+    api,
+    translated,
+)
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
 
-# A question to a stuck QEMU keeps one of libvirtd's 20 workers, even after we have exited, and one
-# of the five calls that a connection may have open.
-MOST_OPEN = 4
-STUCK_MS = 2000
 TRIES, PAUSE = 10, 0.1
 PAST_QEMU = ("vhostuser", "vhostvdpa")
 SILENT = "its QEMU does not answer"
@@ -37,7 +39,7 @@ class Source:
         # Not isActive(), which would be one more call for each domain.
         domains = [each for each in connection.domains() if each.handle.ID() >= 0]
         self._connection = connection
-        stuck = [each for each in domains if _is_stuck(each)]
+        stuck = [each for each in domains if each.is_stuck()]
         spared = f"not asked, while {len(stuck)} other QEMUs do not answer"
         others = spared if len(stuck) >= MOST_OPEN else None
         return [Tap(each, self._turns, SILENT if each in stuck else others) for each in domains]
@@ -98,14 +100,6 @@ class Tap:
                 count = sum(used.counts[traffic.IO_MAX[field]] for field in totals.IO_MAX[key])
                 caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
         return Served(readings.get(name), limit, caps)
-
-
-def _is_stuck(domain: Domain) -> bool:
-    try:
-        control, _, milliseconds = domain.handle.controlInfo()
-    except api.libvirtError:
-        return False
-    return bool(control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STUCK_MS)
 
 
 def _rates(iotune: dict[str, str], suffix: str) -> dict[str, int]:

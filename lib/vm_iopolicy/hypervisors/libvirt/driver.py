@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.hypervisors.driver import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import reconcile
-from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
+from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.survey import Survey
 from vm_iopolicy.paths import Paths
 
@@ -26,6 +26,10 @@ class Libvirt:
 
     def domains(self, host: HostSettings) -> list[QemuDomain]:
         return [QemuDomain(domain) for domain in self._connection.domains()]
+
+    def congestion(self) -> str | None:
+        stuck = [each.name for each in self._connection.domains() if each.is_stuck()]
+        return f"the QEMUs of {', '.join(stuck)} do not answer" if len(stuck) >= MOST_OPEN else None
 
     def warnings(self, policies: PolicySet) -> list[str]:
         return []
