@@ -24,13 +24,11 @@ def revise(
 
 
 def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
-    recorded = originals.read(definition)
+    # On a running guest a foreign value is drift. In a definition it is the new original.
+    known = originals.read(definition) if running else render.still_ours(definition)
 
     def own(slot: str) -> Value:
-        found = definition.get(slot)
-        # On a running guest a foreign value is drift. In a definition it is the new original.
-        if slot in recorded and (running or found == recorded[slot].written or is_common(found)):
-            found = recorded[slot].original
+        found = known[slot].original if slot in known else definition.get(slot)
         return {} if is_common(found) else found or {}
 
     found = {("disks", name): _limit(own(f"disk/{name}/iotune")) for name in definition.disks}

@@ -26,7 +26,7 @@ from vm_iopolicy.hypervisors.libvirt.wish_devices import (
     wish_nics,
 )
 from vm_iopolicy.hypervisors.libvirt.wish_iothreads import threads_in_use, wish_iothreads
-from vm_iopolicy.hypervisors.libvirt.wish_limits import is_common, spell_limit, wish_limits
+from vm_iopolicy.hypervisors.libvirt.wish_limits import edited, is_common, spell_limit, wish_limits
 from vm_iopolicy.hypervisors.libvirt.wish_memory import (
     conflict_with_hugepages,
     spell_hugepages,
@@ -76,13 +76,7 @@ class Revision(NamedTuple):
 
 def revise(current: Definition, policy: Policy | None, host: HostSettings, use: str) -> Revision:
     recorded = originals.read(current)
-    # A slot that someone has changed since is theirs now, unless it is in our throttle group.
-    ours = {
-        slot: entry
-        for slot, entry in recorded.items()
-        if (found := current.get(slot)) == entry.written
-        or (split(slot)[2] == "iotune" and is_common(found))
-    }
+    ours = still_ours(current)
     base, put_back = _without(ours, current) if ours else (current, {})
 
     wishes = _wish(base, current, policy, host, use) if policy else Wishes()
@@ -109,6 +103,18 @@ def revise(current: Definition, policy: Policy | None, host: HostSettings, use: 
         if value != original:
             entries[slot] = Entry(original, value)
     return Revision(wishes, targets, entries)
+
+
+def still_ours(current: Definition) -> Originals:
+    """A slot that someone has changed since is theirs now, but for what is left of our limit."""
+    ours = {}
+    for slot, entry in originals.read(current).items():
+        found, is_limit = current.get(slot), split(slot)[2] == "iotune"
+        if found == entry.written or (is_limit and is_common(found)):
+            ours[slot] = entry
+        elif is_limit and (own := edited(entry.original, entry.written, found)) != found:
+            ours[slot] = Entry(own, found)
+    return ours
 
 
 def is_live(slot: str) -> bool:

@@ -68,6 +68,24 @@ def is_common(iotune: Value) -> bool:
     return bool(iotune and iotune.get("group_name") == GROUP)
 
 
+def edited(original: Value, written: Value, found: Value) -> Value:
+    """The original <iotune>, with the edits that have made `found` of what we wrote.
+
+    Requests and bytes each go as a whole, since libvirt refuses most mixtures within them.
+    """
+
+    def part(iotune: Value, unit: str) -> dict[str, str]:
+        return {field: n for field, n in (iotune or {}).items() if f"_{unit}_" in field}
+
+    if not found or "group_name" in (original or {}) | found:
+        return found
+    own: dict[str, str] = {}
+    for unit in ("iops", "bytes"):
+        is_untouched = part(found, unit) == part(written, unit) != {}
+        own |= part(original if is_untouched else found, unit)
+    return own or None
+
+
 def rates_in(iotune: dict[str, str], form: str = "") -> dict[str, int]:
     """By the policy's keys. `form` is _max for the bursts, and _max_length for their seconds."""
     return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
