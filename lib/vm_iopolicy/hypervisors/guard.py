@@ -62,16 +62,22 @@ def is_barred(paths: Paths, name: str, guard: Guard) -> str | None:
     return why
 
 
-def binding(findings: list[Finding], paths: Paths, name: str) -> list[Finding]:
+def binding(
+    findings: list[Finding], policy: Policy | None, paths: Paths, name: str
+) -> list[Finding]:
     """Those by which a strict policy refuses a start.
 
-    Until an override that has ended is lifted, the definition lags through no fault of the guest's.
+    No override is one for being pending, nor a definition that lags until an ended one is lifted.
     """
     from vm_iopolicy.engine.findings import PENDING
     from vm_iopolicy.policy import overrides
 
     lags = overrides.has_unlifted(paths, name)
-    return [each for each in findings if not (lags and each.state == PENDING)]
+    return [
+        each
+        for each in findings
+        if each.state != PENDING or not (lags or (policy and policy.is_overridden(each.key)))
+    ]
 
 
 def has_business(paths: Paths, claim: str) -> bool:

@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy import log
 from vm_iopolicy.engine import notes
+from vm_iopolicy.engine.findings import DRIFTED
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors.driver import Domain, Narrow, Outcome
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import overrides
@@ -48,9 +51,25 @@ def forget_others(paths: Paths, known: set[str]) -> None:
 
 
 def beneath(domain: Domain, policies: PolicySet, paths: Paths) -> Policy | None:
+    """Raises Refused if the domain holds more than can be salvaged from files at fault."""
     if notes.is_reverted(paths, domain.key):
         return None
-    return policies.salvage(domain.name, domain.uuid)
+    try:
+        return policies.of_files(domain.name, domain.uuid)
+    except Refused as error:
+        fault = error.message.partition("\n")[0]
+    base = policies.salvage(domain.name, domain.uuid)
+    recorded = overrides.of(paths, domain.name)
+    known = policies.overlay(base, recorded)
+    survey, book = domain.survey(known, policies.host, paths), Ledger(paths)
+    found = survey.findings(book) + survey.residue(book)
+    drifted = [each.key for each in found if each.state == DRIFTED]
+    if keys := drifted or policies.hidden(domain.name, domain.uuid, recorded):
+        raise Refused(
+            f"its files are at fault, and without them {', '.join(keys)} would change: {fault}",
+            "mend the files first; vm-iopolicy check names every fault",
+        )
+    return base
 
 
 def change(

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy import log, pause, times
 from vm_iopolicy.engine import notes
-from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.steps import Step
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack
+from vm_iopolicy.host import cgroups
 from vm_iopolicy.hypervisors import lifting
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import assigning, overrides
@@ -22,10 +24,8 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
-STRICT = (
-    "the policy is strict: while a setting is pending, the guest cannot be restored or "
-    "migrated, nor on Xen rebooted"
-)
+CAPPED = (".limit", ".egress", ".ingress")
+WHOLE = "give a whole limit, as in 'disks.vda.limit={iops: 200}', or name the interface"
 
 
 class Result(NamedTuple):
@@ -66,8 +66,9 @@ class _Attempt:
             raise Busy(f"the domain {planned.busy}", "try again when that is over")
         if short := _shortfalls(planned.expectations(), keys, known):
             raise Refused(short, _hint(keys))
-        if pause.current(self.paths):
+        if any(map(assigning.is_cap, self.new)):
             self._refuse_to_undo_by_hand(stood, keys)
+            self._refuse_to_loosen(was, planned)
         # The record comes first, or a hook or the adopter would take the changes back.
         overrides.save(self.paths, self.domain.name, self.all)
         try:
@@ -81,11 +82,7 @@ class _Attempt:
             raise
         changed = {each.key for each in planned.expectations() if each not in known}
         shown = [each for each in found if each.key in keys | changed]
-        warnings = result.warnings()
-        is_pending = result.running and any(each.state == PENDING for each in shown)
-        if is_pending and self.after.settings.get("strict"):
-            warnings.append(STRICT)
-        return Result(steps, shown, warnings)
+        return Result(steps, shown, result.warnings())
 
     def _survey(self, policy: Policy | None) -> Survey:
         return self.domain.survey(policy, self.policies.host, self.paths)
@@ -100,12 +97,22 @@ class _Attempt:
 
     def _refuse_to_undo_by_hand(self, stood: list[Finding], keys: frozenset[str]) -> None:
         """A cap builds on the policy's limit, and would drop what has been put in its place."""
-        if not any(map(assigning.amends, self.new)):
-            return
-        for each in stood:
-            if each.state == DRIFTED and each.key in keys and each.key.endswith(".limit"):
-                hint = f"give the whole limit, as in '{each.key}={{iops: 200}}'"
-                raise Refused(f"{each.key} has been changed by hand: {each.reason}", hint)
+        for each in stood if pause.current(self.paths) else ():
+            if each.state == DRIFTED and each.key in keys and each.key.endswith(CAPPED):
+                raise Refused(f"{each.key} has been changed by hand: {each.reason}", WHOLE)
+
+    def _refuse_to_loosen(self, was: Survey, planned: Survey) -> None:
+        """Nor does it know of a limit in the kernel that no policy has set."""
+        book = Ledger(self.paths)
+        anyway = [(each.knob.key, each.after) for each in was.foresee(book).on_host]
+        for knob, before, after, _ in planned.foresee(book).on_host:
+            is_foreign = isinstance(knob, cgroups.Limit) and knob.key not in book.holdings
+            if not is_foreign or (knob.key, after) in anyway:
+                continue
+            if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):
+                raise Refused(
+                    f"{knob.describe()} has been set by hand: {knob.spell(before)}", WHOLE
+                )
 
     def _change(
         self, before: Policy | None, after: Policy | None, keys: frozenset[str]

@@ -66,8 +66,12 @@ def unmatched(new: list[Override], disks: list[str], nics: list[list[str]]) -> l
     )
 
 
-def amends(override: Override) -> bool:
-    return any(caps.INSIDE in key for _, _, key, _ in override.assignments)
+def is_cap(override: Override) -> bool:
+    """Whether it builds on the limit beneath it."""
+    return any(
+        caps.INSIDE in key or (section == "network" and patterns.is_glob(selector))
+        for section, selector, key, _ in override.assignments
+    )
 
 
 def _parse(word: str, until: float) -> Override:

@@ -110,6 +110,24 @@ class PolicySet:
                 continue
         return None
 
+    def hidden(self, name: str, uuid: str | None, overrides: list[Override]) -> list[str]:
+        """The keys of the overrides beneath which lies a file that `salvage` leaves out."""
+        from vm_iopolicy.policy.caps import INSIDE
+
+        kept = base.files if (base := self.salvage(name, uuid)) else []
+        left_out = (path for path in self.matching(name, uuid) if path not in kept)
+        files = (file for path in left_out for file in self.with_profiles(path))
+        named = {(each[0], each[2]) for file in files for each in file["assignments"]}
+        return [
+            override.key
+            for override in overrides
+            if any((a[0], a[2].partition(INSIDE)[0]) in named for a in override.assignments)
+        ]
+
+    def make_do(self, name: str, uuid: str | None) -> Policy | None:
+        """For a start that a pause lets through, though the domain's files are at fault."""
+        return self.overlay(self.salvage(name, uuid), in_force(self._overrides_of(name)))
+
     def of_files(self, name: str, uuid: str | None) -> Policy | None:
         if path := self.compiled["blocked"].get(name):
             raise Refused("\n".join(str(each) for each in self.problems if each.path == path))

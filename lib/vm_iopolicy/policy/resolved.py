@@ -120,6 +120,13 @@ class Policy:
             entry = self.scopes[DOMAIN].get(key)
         return entry.origin if entry else None
 
+    def is_overridden(self, key: str) -> bool:
+        """For a key as reports name it, whichever glob gave the value."""
+        section, _, rest = key.partition(".")
+        if section != "disks":
+            return key in self.overridden([], [[rest.rpartition(".")[0]]] if rest else [])
+        return key in self.overridden([rest.partition(".")[0]], [])
+
     def document(self) -> dict[str, Any]:
         """In the shape of a file and in base units: what rules are checked against."""
         document: dict[str, Any] = _plain(self.scopes[DOMAIN])

@@ -1,5 +1,7 @@
 """override and pause on Xen, and the service's part in both."""
 
+import os
+
 import pytest
 
 from tests.unit import clock
@@ -173,3 +175,54 @@ def test_removal_takes_an_override_out_of_a_config_while_paused(site):
     site.run("pause")
     assert site.report("revert", "--for-removal")["remaining"] == []
     assert (config.read_text(), site.host.traces()) == (text, [])
+
+
+def test_it_comes_and_goes_beside_an_impossible_file_and_leaves_the_pins(site):
+    site.policy(LIMIT + "iothreads: {cpus: 1}")
+    db = site.create()
+    site.adopt()
+    site.policy(LIMIT + IMPOSSIBLE)
+    give(site, CAP)
+    assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
+    assert site.run("override", "--end", "db")[0] == 0
+    assert db.limit("dm-0") == {"riops": 500}
+    assert [os.sched_getaffinity(pid) for pid in db.threads] == [{1}]
+
+
+@pytest.mark.parametrize(("policy", "more"), [("io: [", {}), (LIMIT + IMPOSSIBLE, {"riops": 500})])
+def test_a_start_during_a_pause_has_its_override_beside_a_file_at_fault(site, policy, more):
+    site.config(f"phy:{site.volume},xvda,w")
+    give(site, CAP)
+    site.policy(policy)
+    assert site.create().error
+    site.run("pause")
+    db = site.create(domid=8)
+    site.adopt()
+    assert db.limit("dm-0") == {"wiops": 200, **more}
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_cap_loosens_no_limit_that_was_set_by_hand_alone(site, paused):
+    site.policy(WEIGHT)
+    db = site.create()
+    site.adopt()
+    if paused:
+        site.run("pause")
+    limit_by_hand(site, db, "riops=50")
+    status, _, errors = site.run("override", "db", "disks.*.limit.read_iops=200", "--for", "1h")
+    assert (status, db.limit("dm-0")) == (1, {"riops": 50}) and "set by hand: riops=50" in errors
+    give(site, "disks.*.limit.read_iops=20")
+    assert db.limit("dm-0") == {"riops": 20}
+
+
+@pytest.mark.parametrize("disk", ["xvda", "*"])
+def test_one_that_waits_for_a_restart_refuses_no_strict_guests_reboot(site, disk):
+    site.policy("strict: true\n")
+    site.config(f"phy:{site.volume},xvda,w")
+    db = site.create()
+    give(site, f"disks.{disk}.discard=ignore")
+    db.destroy()
+    # xl reboots a guest with the config that it was created with.
+    assert site.create(domid=8).error is None
+    site.policy("strict: true\ndisks: {xvda: {backing: tap}}")
+    assert site.create(domid=9).error

@@ -373,3 +373,45 @@ def test_check_is_unknown_when_it_cannot_look(kvm, monkeypatch, part, error):
     monkeypatch.setattr(*part, fail)
     status, summary, *_ = check(kvm)
     assert (status, summary.startswith("VM-IOPOLICY UNKNOWN - ")) == (3, True)
+
+
+@pytest.mark.parametrize("given_first", [False, True])
+def test_beside_files_that_disagree_it_takes_away_none_of_their_settings(kvm, given_first):
+    scope = kvm.boot("db", "match: 'd*'\nio: {weight: 400}")
+    if given_first:
+        give(kvm, "io.weight=10")
+    kvm.policy("rival", "match: '*b'\nio: {weight: 2}")
+    before = stored(kvm), kvm.host.weight(scope)
+    if given_first:
+        status, _, said = kvm.run("override", "--end", "db")
+        assert status != 0 and "is not lifted yet" in kvm.run("status")[1]
+    else:
+        said = give(kvm, CAP, expect=1)
+    assert "its files are at fault" in said and "rival.yaml" in said
+    assert (stored(kvm), kvm.host.weight(scope)) == before
+
+
+@pytest.mark.parametrize("own", [{}, {"total_iops_sec": 900}, {"read_iops_sec": 50}])
+def test_a_cap_ends_though_the_definition_was_edited_beside_it(kvm, own):
+    unmanaged(kvm)
+    if own:
+        by_hand(kvm, **own)
+    give(kvm, CAP)
+    capped = iotune(kvm)
+    by_hand(kvm, **capped, write_bytes_sec=7000)
+    kvm.apply()
+    assert iotune(kvm) == {**capped, "write_bytes_sec": 7000}
+    by_hand(kvm, **capped, write_bytes_sec=8000)
+    assert kvm.run("override", "--end", "db")[0] == 0
+    assert iotune(kvm) == {**own, "write_bytes_sec": 8000}
+
+
+@pytest.mark.parametrize("policy", ["io: [", "iothreads: {cpus: 4000}"])
+def test_a_start_during_a_pause_has_its_override_beside_a_file_at_fault(kvm, policy):
+    unmanaged(kvm)
+    give(kvm, "io.weight=10")
+    kvm.policy("db", policy)
+    assert kvm.start("db")
+    kvm.run("pause")
+    assert kvm.start("db") is None
+    assert kvm.host.weight(kvm.scopes["db"]) == 10

@@ -50,6 +50,7 @@ class Call:
         self.phase = phase
         self.guard = guard
         self.policy: Policy | None = None
+        self._is_whole = True
         self.paused = pause.current(paths) is not None
 
     def run(self, xml: bytes) -> int:
@@ -77,10 +78,11 @@ class Call:
                 self.paused,
             )
         except Refused as error:
-            # It is going to start, and its definition may ask for hugepages.
-            if not (self.paused and self.phase == "prepare"):
+            # It is going to start. A rewrite would take the broken files' settings out of its XML.
+            if not (self.paused and self.phase in ("prepare", "started")):
                 raise
             self._report(error)
+            self.policy, self._is_whole = self.policies.make_do(self.name, self.uuid), False
 
     @property
     def _strict(self) -> bool:
@@ -132,8 +134,9 @@ class Call:
             refuse_unless_met([setting.expectation() for setting in settings], REMEDY)
         self._settle(guest, settings, [])
         # Under `strict` an error here would kill a guest that has all of its policy.
-        with contextlib.suppress(OSError):
-            notes.clear_incident(self.paths, self.uuid)
+        if self._is_whole:
+            with contextlib.suppress(OSError):
+                notes.clear_incident(self.paths, self.uuid)
 
     def _assess(self, definition: Definition, guest: Guest) -> list[controls.HostSetting]:
         host = controls.Host(self.policies.host if self.policy else {}, self.paths)
@@ -156,7 +159,7 @@ class Call:
                 finding = finding._replace(state=PENDING, reason=why)
             findings.append(finding)
         if self._strict:
-            refuse_unless_met(binding(findings, self.paths, self.name), REMEDY)
+            refuse_unless_met(binding(findings, self.policy, self.paths, self.name), REMEDY)
         for finding in unmet(findings):
             log.emit(finding.state, finding.describe(), log.WARNING, self.name)
 

@@ -42,7 +42,7 @@ class Demands:
         self._answers: bool | None = None
         self.settings: list[HostSetting] = []
         self.warnings: list[str] = []
-        self._refusal: str | None = None
+        self.refusal: str | None = None  # Of CPUs that dom0 lacks.
         self._host = controls.Host(host, paths)
         group = policy.settings.get("group") if policy else None
         self._placement = placement.Placement(machine, placement.cgroup_of(machine, group))
@@ -69,8 +69,8 @@ class Demands:
         )
 
     def check(self) -> None:
-        if self._refusal:
-            raise Refused(self._refusal)
+        if self.refusal:
+            raise Refused(self.refusal)
 
     def wants(self) -> list[Want]:
         """A thread is moved before it is pinned, since a move can reset its CPUs."""
@@ -161,10 +161,13 @@ class Demands:
             if listed == "auto":
                 nodes = {disk.numa_node for disk in controls.physical_disks(self.guest)[0]}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
-            self._refusal = cpus.complaint(listed)
+            self.refusal = cpus.complaint(listed)
             wanted = cpulist.spell(listed)
             pins = [Want(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
-            found.append(HostSetting("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs"))
+            setting = HostSetting("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
+            if self.refusal:
+                setting = setting._replace(wants=(), state=UNENFORCEABLE, reason=self.refusal)
+            found.append(setting)
         return found
 
     def _backing(self, disk: Disk, policy: Policy) -> list[HostSetting]:

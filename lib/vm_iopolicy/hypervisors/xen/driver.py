@@ -58,6 +58,9 @@ class Xen:
             for name in sorted({*runs, *configs})
         ]
 
+    def congestion(self) -> None:
+        return None
+
     def warnings(self, policies: PolicySet) -> list[str]:
         found = folders.scan(config_folders(policies.host))
         return [error for _, error in found.broken] + [
@@ -137,7 +140,9 @@ class XenDomain:
         # Another process may have edited them while we waited for the lock.
         self._configs = [fresh for each in self._configs for fresh in self._reread(each)]
         survey = self.survey(policy, host, paths)
-        survey.check()
+        # An override must come and go even beside a file that asks for the impossible.
+        if not narrow:
+            survey.check()
         if not policy and (stuck := [each.obstacle for each in survey.revisions if each.obstacle]):
             self._settle(None, host, paths, narrow)
             raise NeedsAdministrator(f"our edits stay: {stuck[0].message}", stuck[0].hint)
@@ -172,7 +177,7 @@ class XenDomain:
         repaired = narrow.repaired if narrow else None
         with xenstore.connect() as store:
             runs = [
-                enforce.settle(store, who, policy, host, paths, repaired=repaired)
+                enforce.settle(store, who, policy, host, paths, lambda _: None, repaired=repaired)
                 for who in self._runs
             ]
         return [change for run in runs for change in run.changes]

@@ -11,6 +11,7 @@ from vm_iopolicy.engine import ledger, notes, sparing
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import cgroups
+from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.processes import ThreadsKnob
 from vm_iopolicy.hypervisors.xen import identity, observe
 from vm_iopolicy.hypervisors.xen.demands import Demands
@@ -39,13 +40,18 @@ def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None
     return policies.resolve(who.name, who.uuid, notes.is_reverted(paths, key_of(who.name)))
 
 
+def check_unless_paused(demands: Demands) -> None:
+    if not pause.current(demands.paths):
+        demands.check()
+
+
 def settle(
     store: Store,
     who: Identity,
     policy: Policy | None,
     host: HostSettings,
     paths: Paths,
-    vet: Callable[[Demands], None] = Demands.check,
+    vet: Callable[[Demands], None] = check_unless_paused,
     leaving: str = "",
     repaired: Container[str] | None = (),
 ) -> Settled:
@@ -60,6 +66,9 @@ def settle(
         demands = Demands(machine, policy, host, paths, book.has_weights())
         vet(demands)
         wants = demands.wants()
+        if demands.refusal:
+            pins = [want for want in book.wants_of(who.claim) if isinstance(want.knob, Affinity)]
+            wants += _carried_over(pins, demands)
         if repaired is not None and pause.current(paths):
             wants = sparing.spare(book, wants, demands.settings, repaired)
         changes = book.settle(demands.guest, wants)
@@ -87,13 +96,7 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         top = [knob.address[0] for knob, value in held if value == cgroups.BRANCH]
         rest = [want for want in held if not isinstance(want.knob, cgroups.Folder | cgroups.Member)]
         wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
-        for knob, value in rest:
-            if isinstance(knob, ThreadsKnob):
-                # Between two connections, only a dead thread's want remembers the value.
-                knobs = [knob.of(worker) for worker in default.guest.workers] or [knob]
-                wants += [Want(each, value) for each in knobs]
-            elif knob.exists():
-                wants.append(Want(knob, value))
+        wants += _carried_over(rest, default)
         if pause.current(paths):
             wants = sparing.spare(book, wants)
         log_changes(who.name, book.settle(default.guest, wants))
@@ -119,6 +122,19 @@ def regime(paths: Paths) -> tuple[bool, list[str]]:
     return book.has_weights(), sorted(
         key for key, holding in book.holdings.items() if ledger.knob_of(holding).host_wide
     )
+
+
+def _carried_over(held: list[Want], demands: Demands) -> list[Want]:
+    """To the threads that the guest has now."""
+    wants = []
+    for knob, value in held:
+        if isinstance(knob, ThreadsKnob):
+            # Between two connections, only a dead thread's want remembers the value.
+            knobs = [knob.of(worker) for worker in demands.guest.workers] or [knob]
+            wants += [Want(each, value) for each in knobs]
+        elif knob.exists():
+            wants.append(Want(knob, value))
+    return wants
 
 
 def _vanished(store: Store, book: ledger.Ledger) -> list[str]:

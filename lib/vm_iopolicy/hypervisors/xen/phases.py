@@ -13,6 +13,7 @@ from vm_iopolicy import log, pause
 from vm_iopolicy.engine import findings, notes, terms
 from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.hypervisors.guard import binding, report_failure
 from vm_iopolicy.hypervisors.xen import deadline, enforce, machine, observe, script
@@ -50,9 +51,9 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
 
 def vet(demands: Demands) -> None:
     """Raises Refused if the guest must not start."""
-    demands.check()
     if pause.current(demands.paths):
         return
+    demands.check()
     promises = [want for want in demands.wants() if isinstance(want.knob, terms.Promise)]
     # With a disk connected it is a hot-plug, and the guest has started.
     if promises and not any(disk.connected for disk in demands.machine.disks):
@@ -63,7 +64,7 @@ def vet(demands: Demands) -> None:
     if demands.needs_threads() and not service_is_running():
         expected.append(Finding("the policy of its threads", "", UNENFORCEABLE, NO_SERVICE))
     findings.refuse_unless_met(
-        binding(expected, demands.paths, demands.machine.name),
+        binding(expected, demands.policy, demands.paths, demands.machine.name),
         "vm-iopolicy apply updates a config, and render prints one",
     )
 
@@ -104,11 +105,7 @@ class Call:
     def run(self, kind: str) -> int:
         key = enforce.key_of(self.who.name)
         try:
-            self.policy = self.guard.resolve(
-                lambda: enforce.policy_of(self.who, self.policies, self.paths),
-                before_start=True,
-                paused=pause.current(self.paths) is not None,
-            )
+            self.policy = self._resolve(key, kind)
             if not self.policy:
                 return 0
             # A block device is set up before the guest can have it. A loop device has to exist.
@@ -132,6 +129,19 @@ class Call:
             return int(self.guard.raised)
         forget_incident(self.paths, key)
         return 0
+
+    def _resolve(self, key: str, kind: str) -> Policy | None:
+        who, paused = self.who, pause.current(self.paths) is not None
+        try:
+            return self.guard.resolve(
+                lambda: enforce.policy_of(who, self.policies, self.paths), True, paused
+            )
+        except Refused as error:
+            # At a hot-plug the guest may hold more than can be salvaged.
+            if not paused or observe.has_connected_device(self.store, who.domid):
+                raise
+            report_failure(self.paths, who.name, key, kind, error, refused=False)
+            return self.policies.make_do(who.name, who.uuid)
 
     def _foresee(self) -> Demands:
         seen = observe.observe(self.store, self.who)
