@@ -69,7 +69,8 @@ def _give(args: argparse.Namespace, paths: Paths) -> int:
     try:
         result = _give_patiently(domain, new, args.period, policies, paths)
     except Error as error:
-        raise type(error)(f"{domain.name}: {error.message}", error.hint) from error
+        error.message = f"{domain.name}: {error.message}"
+        raise
     warnings = result.warnings + ([] if terms.is_governed() else [NO_SERVICE])
     until = times.moment(new[0].until)
     if args.json:
