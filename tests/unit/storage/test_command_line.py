@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 
 import pytest
 
@@ -106,3 +107,15 @@ def test_a_right_one_gets_as_far_as_needing_root(run, line):
 )
 def test_a_flag_may_stand_between_operands(words, field, operands):
     assert vars(app.parse(words.split()))[field] == operands
+
+
+@pytest.mark.parametrize("content", [b"", b"db: {}", b"\xff", b"[]", b'{"io": {"weight": 10}}'])
+def test_the_worker_refuses_and_keeps_a_file_that_is_no_request(
+    run, tmp_path, monkeypatch, content
+):
+    monkeypatch.setattr(signal, "pthread_sigmask", lambda *_: None)
+    file = tmp_path / "other.json"
+    file.write_bytes(content)
+    status, errors = run(f"worker {file}")
+    assert status == 1 and errors.startswith(f"{file} is not a request from migrate\n")
+    assert file.read_bytes() == content

@@ -126,3 +126,8 @@ def test_so_is_a_wire_that_was_closed(dial):
     wire.close()
     with pytest.raises(Lost):
         there.look(volumes=[])
+
+
+def test_a_request_that_is_cut_short_ends_the_peer_with_a_sentence(dial):
+    with pytest.raises(Lost, match=r": peer was sent a line that is not a request from migrate$"):
+        dial("head -c 10 | {peer}").greet()

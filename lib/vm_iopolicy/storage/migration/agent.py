@@ -17,7 +17,7 @@ from typing import Any
 
 from vm_iopolicy import __version__, log
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error
+from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
@@ -40,7 +40,14 @@ def serve(paths: Paths) -> None:
         # A login script may have left its last line unfinished.
         print(file=answers, flush=True)
         for line in sys.stdin:
-            print(json.dumps(agent.answer(json.loads(line))), file=answers, flush=True)
+            print(json.dumps(agent.answer(_request(line))), file=answers, flush=True)
+
+
+def _request(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        raise Refused("peer was sent a line that is not a request from migrate") from None
 
 
 class Agent:

@@ -24,10 +24,14 @@ from vm_iopolicy.threads import in_background
 
 def work(request_path: str) -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {ABORT, signal.SIGTERM})
-    with open(request_path, encoding="utf-8") as file:
-        request = json.load(file)
+    try:
+        with open(request_path, encoding="utf-8") as file:
+            request = json.load(file)
+        paths, name = Paths(*request["paths"]), request["domain"]
+    except (ValueError, LookupError, TypeError):
+        hint = "see: vm-iopolicy migrate --help"
+        raise Refused(f"{request_path} is not a request from migrate", hint) from None
     files.remove(request_path)
-    paths, name = Paths(*request["paths"]), request["domain"]
     with locks.of_domain(paths, name, deadline=5):
         report = Reporter(name)
         try:
