@@ -1,5 +1,6 @@
 """`top` and `metrics` on Xen."""
 
+import ssl  # noqa: F401 (metrics need it, and it cannot be imported once the socket is a fake)
 from collections import Counter
 
 import pytest
