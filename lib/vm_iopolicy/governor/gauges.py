@@ -5,10 +5,9 @@ from __future__ import annotations
 import time
 
 from vm_iopolicy.governor.pacer import Sample
-from vm_iopolicy.host import blockstat, cgroups, kernel
+from vm_iopolicy.host import blockstat, cgroups, kernel, traffic
 
 PAGE = 4096
-COUNTED_AS = {"riops": "rios", "wiops": "wios", "rbps": "rbytes", "wbps": "wbytes"}
 # A cgroup still counts as using a disk for this many seconds after its last request.
 LINGER = 10
 # How far iocost's sum of charges can be off in one round.
@@ -32,7 +31,7 @@ class Gauges:
 
     def used(self, cgroup: str, device: str, field: str) -> float:
         """`field` is one of io.max's."""
-        return self._of_cgroup(cgroup, device).get(COUNTED_AS[field], 0)
+        return self._of_cgroup(cgroup, device).get(traffic.AMOUNTS[traffic.IO_MAX[field]], 0)
 
     def is_using(self, cgroup: str, disk: str) -> bool:
         if self.used(cgroup, disk, "riops") or self.used(cgroup, disk, "wiops"):

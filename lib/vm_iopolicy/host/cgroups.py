@@ -53,6 +53,10 @@ def limits_in(line: str) -> dict[str, int]:
     return {name: int(value) for name, _, value in _fields(line) if value != "max"}
 
 
+def effective_iops(limit: int) -> int:
+    return limit - limit % IOPS_STEP if limit > IOPS_STEP else limit
+
+
 def limit_line(limits: dict[str, int]) -> str:
     return " ".join(f"{name}={limits.get(name, 'max')}" for name in LIMITS)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from vm_iopolicy.host import blockstat, cgroups, kernel, trims
 from vm_iopolicy.host.disks import BLOCK, Disk
 
-SECTOR = 512
 # What every reading has, with its name in io.stat.
 AMOUNTS = {"reads": "rios", "writes": "wios", "read_bytes": "rbytes", "write_bytes": "wbytes"}
 # Requests, and the seconds that they took together. They may be counted elsewhere than the rest.
@@ -101,9 +100,7 @@ def caps(cgroup: str) -> dict[str, Cap]:
         f"{cgroup} {device} {field}": Cap(
             time.monotonic(),
             _counts(found.get(device, {}))[IO_MAX[field]],
-            rate - rate % cgroups.IOPS_STEP
-            if "iops" in field and rate > cgroups.IOPS_STEP
-            else rate,
+            cgroups.effective_iops(rate) if "iops" in field else rate,
         )
         for device, line in lines.items()
         for field, rate in cgroups.limits_in(line).items()

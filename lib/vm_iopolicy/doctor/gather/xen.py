@@ -165,9 +165,9 @@ def _disk(disk: machine.Disk, policy: Policy | None, is_emulated: bool, direct: 
 
 def _is_direct(disk: machine.Disk, seen: Machine) -> bool:
     if disk.backing == LOOP:
-        return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+        return disks.is_direct_loop(disk.device)
     if disk.backing == TAP and seen.qemu:
-        return disk.direct or set(qdisk.descriptors(seen.qemu, disk.target)) == {True}
+        return disk.direct or qdisk.is_direct(seen.qemu, disk.target)
     return True
 
 

@@ -20,10 +20,9 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     translated,
 )
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
+from vm_iopolicy.hypervisors.libvirt.wish_limits import PAST_QEMU, REQUEST_SIZE, rates_in
 
 TRIES, PAUSE = 10, 0.1
-PAST_QEMU = ("vhostuser", "vhostvdpa")
 SILENT = "its QEMU does not answer"
 
 
@@ -89,7 +88,7 @@ class Tap:
 
     def _served(self, name: str, readings: dict[str, Reading]) -> Served:
         iotune = self._live.get(f"disk/{name}/iotune") or {}
-        limit, burst = (_rates(iotune, suffix) for suffix in ("", "_max"))
+        limit, burst = (rates_in(iotune, form) for form in ("", "_max"))
         caps = {}
         if name in readings:
             sharing = [name, *self._live.throttle_group(name)]
@@ -100,11 +99,6 @@ class Tap:
                 count = sum(used.counts[traffic.IO_MAX[field]] for field in totals.IO_MAX[key])
                 caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
         return Served(readings.get(name), limit, caps)
-
-
-def _rates(iotune: dict[str, str], suffix: str) -> dict[str, int]:
-    fields = {key: field + suffix for key, field in IOTUNE.items()}
-    return {key: number(iotune[field]) for key, field in fields.items() if field in iotune}
 
 
 def _readings(stats: dict[str, Any]) -> dict[str, Reading]:

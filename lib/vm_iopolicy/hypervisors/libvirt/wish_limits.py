@@ -93,14 +93,12 @@ def rates_in(iotune: dict[str, str], form: str = "") -> dict[str, int]:
 
 def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
     """An <iotune> in the policy's words."""
-    found, seconds = {}, 1
-    for key, field in IOTUNE.items():
-        if value := number((iotune or {}).get(f"{field}_max" if burst else field)):
-            found[key] = value
-            seconds = max(seconds, number((iotune or {}).get(f"{field}_max_length")))
+    fields = iotune or {}
+    found = rates_in(fields, "_max" if burst else "")
     if found and burst:
-        found["for"] = seconds
-    elif found and (size := number((iotune or {}).get(REQUEST_SIZE))):
+        lengths = rates_in(fields, "_max_length")
+        found["for"] = max(lengths.get(key, 1) for key in found)
+    elif found and (size := number(fields.get(REQUEST_SIZE))):
         found["request_size"] = size
     return spelling.limit(found)
 

@@ -11,6 +11,7 @@ from vm_iopolicy.host.traffic import Counts, Reading, Served
 from vm_iopolicy.hypervisors.xen import enforce, identity, observe, placement, qdisk, xenstore
 from vm_iopolicy.hypervisors.xen.identity import Identity
 from vm_iopolicy.hypervisors.xen.machine import LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.units import SECTOR
 
 STATISTICS = "/sys/bus/xen-backend/devices/vbd-{}-{}/statistics"
 PATIENCE = 1.0
@@ -85,9 +86,9 @@ class Tap:
     def _is_direct(self, disk: Disk) -> bool:
         if self._is_qemus(disk):
             qemu = self._machine.qemu
-            return bool(qemu and set(qdisk.descriptors(qemu, disk.target)) == {True})
+            return bool(qemu and qdisk.is_direct(qemu, disk.target))
         if disk.backing == LOOP:
-            return kernel.read_optional(f"{disks.BLOCK}/{disk.device}/loop/dio") == "1"
+            return disks.is_direct_loop(disk.device)
         return disk.backing == PHY
 
     def _leaf(self, disk: Disk) -> str | None:
@@ -106,14 +107,14 @@ class Tap:
             )
             if not (requests and sectors):
                 return None
-            counts |= {f"{way}s": int(requests), f"{way}_bytes": int(sectors) * traffic.SECTOR}
+            counts |= {f"{way}s": int(requests), f"{way}_bytes": int(sectors) * SECTOR}
         # blkback times nothing.
         if device := disk.device and traffic.of_device(disk.device):
             counts |= {key: device.counts[key] for key in traffic.TIMES}
         return Reading.now(counts)
 
     def _ask_qemu(self) -> dict[str, Reading]:
-        with qdisk._monitor(str(self._machine.domid), PATIENCE) as call:
+        with qdisk.monitor(str(self._machine.domid), PATIENCE) as call:
             nodes = call("query-named-block-nodes", {"flat": True})
             backends = call("query-blockstats", {})
         images = {node["node-name"]: node["file"] for node in nodes}

@@ -214,7 +214,7 @@ class Demands:
             return "direct I/O waits until dom0's cache has been written"
         if self._answers is None:
             self._answers = qdisk.answers(str(self.machine.domid))
-        return None if self._answers else "QEMU's monitor does not answer"
+        return None if self._answers else qdisk.SILENT
 
     def _cannot_switch(self, disk: Disk) -> bool:
         if disk.backing != TAP or disk.direct or self._direct_knob(disk):

@@ -82,9 +82,9 @@ class Placement:
         if limit.keys() & {"iops", "bandwidth"}:
             caveats.append("reads and writes are each held to it")
         caveats += [
-            f"the kernel rounds {n} down to {n - n % cgroups.IOPS_STEP}"
+            f"the kernel rounds {n} down to {cgroups.effective_iops(n)}"
             for key, n in limit.items()
-            if "iops" in key and n > cgroups.IOPS_STEP and n % cgroups.IOPS_STEP > n / 100
+            if "iops" in key and n - cgroups.effective_iops(n) > n / 100
         ]
         if "request_size" in limit:
             caveats.append(totals.AS_BANDWIDTH)

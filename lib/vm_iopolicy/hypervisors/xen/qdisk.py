@@ -25,6 +25,7 @@ LONGEST_REPLY = 1 << 20
 PROTOCOLS = ("file", "host_device")
 LITTLE_UNWRITTEN = 8 << 10  # KiB
 JUST_STARTED = 60.0
+SILENT = "QEMU's monitor does not answer"
 
 
 def descriptors(qemu: Process, image: str) -> list[bool]:
@@ -53,7 +54,7 @@ def is_confined(qemu: Process) -> bool:
 def answers(domid: str) -> bool:
     """Asked first, since a switch that times out would take the guest's other settings with it."""
     try:
-        with _monitor(domid, GREETING):
+        with monitor(domid, GREETING):
             return True
     except (Error, OSError):
         return False
@@ -90,7 +91,7 @@ class Direct(ProcessKnob):
     def write(self, value: Value) -> None:
         if not self.exists():
             return
-        with _monitor(self.address[2]) as call:
+        with monitor(self.address[2]) as call:
             for node in call("query-named-block-nodes", {"flat": True}):
                 if node["drv"] in PROTOCOLS and node["file"] == self.image:
                     # blockdev-reopen refuses nodes that QEMU named itself, as it does all of Xen's.
@@ -104,7 +105,7 @@ class Direct(ProcessKnob):
 
 
 @contextmanager
-def _monitor(domid: str, patience: float = PATIENCE) -> Iterator[Any]:
+def monitor(domid: str, patience: float = PATIENCE) -> Iterator[Any]:
     import socket
 
     with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
@@ -122,4 +123,4 @@ def _monitor(domid: str, patience: float = PATIENCE) -> Iterator[Any]:
             call("qmp_capabilities", {})
             yield call
         except (TimeoutError, ValueError):
-            raise Error("QEMU's monitor does not answer") from None
+            raise Error(SILENT) from None
