@@ -1,9 +1,13 @@
-"""Numbers as text. All but `spell_size` are exact, so that the text reads back the same."""
+"""Sizes and rates. As text, all but `spell_size` are exact, so that they read back the same."""
 
 SECTOR = 512
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 _DECIMAL = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
 
 
 def rate(bits_per_second: int) -> str:

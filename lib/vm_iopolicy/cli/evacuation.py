@@ -12,12 +12,12 @@ from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.storage import spell_size
 from vm_iopolicy.storage.migration import PLAIN, decision, preflight, summary, unit
 from vm_iopolicy.storage.migration import journal as journals
 from vm_iopolicy.storage.migration.options import Options
 from vm_iopolicy.storage.migration.preflight import Proposal
 from vm_iopolicy.storage.migration.transport import Wire
+from vm_iopolicy.units import spell_size
 
 Result = dict[str, Any]
 

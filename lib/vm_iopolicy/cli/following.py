@@ -9,10 +9,10 @@ from typing import Any
 from vm_iopolicy.cli.output import printable, warn
 from vm_iopolicy.errors import NeedsAdministrator
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.storage import spell_size
 from vm_iopolicy.storage.migration import events, summary, unit
 from vm_iopolicy.storage.migration import journal as journals
 from vm_iopolicy.storage.migration.options import Options
+from vm_iopolicy.units import spell_size
 
 INTERRUPTED = 130
 RATE_OVER = 20  # Reports, of which there is one a second.

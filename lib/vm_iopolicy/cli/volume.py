@@ -14,8 +14,9 @@ from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors import mover
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.storage import MIB, conversion, lvm, spell_size, volumes
+from vm_iopolicy.storage import conversion, lvm, volumes
 from vm_iopolicy.storage.migration import journal, locks
+from vm_iopolicy.units import MIB, spell_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

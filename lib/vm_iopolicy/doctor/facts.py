@@ -9,7 +9,6 @@ from vm_iopolicy.engine.guest import PageDemand
 
 T = TypeVar("T")
 
-GIB = 1 << 30
 LIBVIRT, XEN = "libvirt", "Xen"
 # How a disk reaches its guest, besides the names of emulated buses.
 VIRTIO_BLK, VIRTIO_SCSI, XEN_PV, XEN_EMULATED = "virtio-blk", "virtio-scsi", "Xen PV", "emulated"

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from vm_iopolicy import cpulist
+from vm_iopolicy import cpulist, units
 from vm_iopolicy.engine.guest import PageDemand
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.errors import Refused
@@ -103,8 +103,7 @@ def _resize(pool: Pool, before: int, target: int, promised: int) -> Change:
 def _shortage(size: int, needed: int, available: int, nodes: list[int]) -> str:
     where = f"node{'s' if len(nodes) > 1 else ''} {cpulist.spell(nodes)}"
     return (
-        f"too few {hugepages.spell_size(size)} hugepages on {where}: "
-        f"{needed} needed, {available} available"
+        f"too few {units.size(size)} hugepages on {where}: {needed} needed, {available} available"
     )
 
 

@@ -17,6 +17,7 @@ from vm_iopolicy.host import cgroups, disks, sizes
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Want
 from vm_iopolicy.policy import spelling, tiers
+from vm_iopolicy.units import round_up
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
@@ -93,7 +94,7 @@ def wants(
     }
     # Rounded up, or the kernel would round it down past what the governor can make up for.
     outer = {
-        field: -(-n // cgroups.IOPS_STEP) * cgroups.IOPS_STEP if "iops" in field else n
+        field: round_up(n, cgroups.IOPS_STEP) if "iops" in field else n
         for field, n in io_max(rates).items()
     }
     held = [limit_want(cgroup, disk, outer) for disk in beneath]

@@ -20,10 +20,6 @@ class Usage(NamedTuple):
     used: int
 
 
-def spell_size(size: int) -> str:
-    return units.size(size)
-
-
 def nodes() -> list[int]:
     return cpulist.parse(kernel.read_optional(f"{NODES}/has_memory") or "0")
 
@@ -82,7 +78,7 @@ class Pool(Knob):
         return f"{NODES}/node{node}/hugepages/hugepages-{int(size) >> 10}kB"
 
     def describe(self) -> str:
-        return f"the pool of {spell_size(int(self.address[1]))} hugepages on node {self.address[0]}"
+        return f"the pool of {units.size(int(self.address[1]))} hugepages on node {self.address[0]}"
 
     def exists(self) -> bool:
         return kernel.exists(self.folder)

@@ -8,6 +8,7 @@ from vm_iopolicy import files
 from vm_iopolicy.host import kernel, models, trims
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.units import round_up
 
 COEFFICIENTS = models.KEYS
 
@@ -75,8 +76,7 @@ class ReadAhead(DiskKnob):
 
     @staticmethod
     def in_whole_pages(size: int) -> int:
-        page = os.sysconf("SC_PAGE_SIZE")
-        return -(-size // page) * page // 1024
+        return round_up(size, os.sysconf("SC_PAGE_SIZE")) // 1024
 
     def read(self) -> int:
         return int(kernel.read(self.attribute("read_ahead_kb")))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from vm_iopolicy.units import GIB
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import Limit
 
-GIB = 1 << 30
 # QEMU's THROTTLE_VALUE_MAX, which also bounds a burst's rate times its length.
 QEMU_MAXIMUM = 10**15
 RATES = ("iops", "read_iops", "write_iops", "bandwidth", "read_bandwidth", "write_bandwidth")

@@ -15,7 +15,7 @@ from typing import Any
 
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import kernel
-from vm_iopolicy.storage import MIB
+from vm_iopolicy.units import MIB
 
 CHUNK = MIB
 BLKZEROOUT, BLKSSZGET = 0x127F, 0x1268

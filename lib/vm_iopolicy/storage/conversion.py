@@ -13,8 +13,9 @@ from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import commands
 from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover
 from vm_iopolicy.paths import Paths
-from vm_iopolicy.storage import blocks, spell_size, volumes
+from vm_iopolicy.storage import blocks, volumes
 from vm_iopolicy.storage.lvm import HOST
+from vm_iopolicy.units import spell_size
 
 Say = Callable[[str], None]
 

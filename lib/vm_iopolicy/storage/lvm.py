@@ -12,8 +12,8 @@ from typing import NamedTuple
 from vm_iopolicy import files
 from vm_iopolicy.errors import Error
 from vm_iopolicy.host import commands, kernel, lvmreport
-from vm_iopolicy.storage import MIB, round_up
 from vm_iopolicy.storage.layout import Layout
+from vm_iopolicy.units import MIB, round_up
 
 # Ahead of the first extent. It is a whole chunk of a thin pool, so the extents stay aligned.
 HEAD = 4 * MIB

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import kernel
-from vm_iopolicy.storage import MIB, lvm, mapper, round_up, spell_size
+from vm_iopolicy.storage import lvm, mapper
 from vm_iopolicy.storage.lvm import HOST, Volume
+from vm_iopolicy.units import MIB, round_up, spell_size
 
 PREFIX = "vm-"
 LONGEST = 64  # Of a group's name as device-mapper spells it, which leaves room for a volume's.

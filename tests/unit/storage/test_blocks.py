@@ -7,7 +7,8 @@ import random
 import pytest
 
 from vm_iopolicy.errors import Error
-from vm_iopolicy.storage import MIB, blocks
+from vm_iopolicy.storage import blocks
+from vm_iopolicy.units import MIB
 
 DATA = random.Random(2).randbytes(2 * MIB + 8192)
 

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from vm_iopolicy.storage import MIB, comparison
+from vm_iopolicy.storage import comparison
 from vm_iopolicy.storage.layout import SECTOR, Pair
+from vm_iopolicy.units import MIB
 
 
 def compare(original, copy):

@@ -2,7 +2,8 @@
 
 import pytest
 
-from vm_iopolicy.storage import MIB, throttle
+from vm_iopolicy.storage import throttle
+from vm_iopolicy.units import MIB
 
 MB = 10**6
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.doctor.facts import (
-    GIB,
     LIBVIRT,
     VIRTIO_BLK,
     VIRTIO_SCSI,
@@ -24,6 +23,7 @@ from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.hypervisors.libvirt import describe, xmltree
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, number
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, text
+from vm_iopolicy.units import GIB
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.libvirt.connection import Domain

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
-from vm_iopolicy.doctor.facts import GIB, Interfaces, Memory, Unknown
+from vm_iopolicy.doctor.facts import Interfaces, Memory, Unknown
 from vm_iopolicy.doctor.gather.attempts import need_root
 from vm_iopolicy.host import hugepages, kernel
 from vm_iopolicy.hypervisors.xen import toolstack
+from vm_iopolicy.units import GIB
 
 NET = "/sys/class/net"
 VULNERABILITIES = "/sys/devices/system/cpu/vulnerabilities"

@@ -37,7 +37,7 @@ from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.identity import Identity
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, TAP, Machine
 from vm_iopolicy.hypervisors.xen.portrait import DEFAULT_BRIDGE
-from vm_iopolicy.storage import MIB
+from vm_iopolicy.units import MIB
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy

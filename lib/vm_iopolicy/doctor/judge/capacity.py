@@ -16,7 +16,7 @@ from vm_iopolicy.doctor.judge.checks import (
     of_guests,
     unseen,
 )
-from vm_iopolicy.storage import spell_size
+from vm_iopolicy.units import spell_size
 
 VCPUS_PER_CPU = 4
 # Those that cost something at every system call or exit from a guest. Not enhanced IBRS.

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from vm_iopolicy.doctor.facts import GIB, LIBVIRT, Facts, Memory, Unknown, known
+from vm_iopolicy.doctor.facts import LIBVIRT, Facts, Memory, Unknown, known
 from vm_iopolicy.doctor.judge.checks import ADVICE, Hit, NotApplicable, Results, check, unseen
+from vm_iopolicy.units import GIB
 
 ONE_GIB = re.compile(r"1g|1024m|1048576k|1073741824", re.IGNORECASE)
 # Of each node, beside guests that have no such pages. With less the host may not boot.

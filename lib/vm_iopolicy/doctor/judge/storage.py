@@ -16,7 +16,7 @@ from vm_iopolicy.doctor.judge.checks import (
     of_guests,
     unseen,
 )
-from vm_iopolicy.storage import MIB, spell_size
+from vm_iopolicy.units import MIB, spell_size
 
 LARGE_EXTENT = 256 * MIB
 LARGE_CHUNK = 4 * MIB

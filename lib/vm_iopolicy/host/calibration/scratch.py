@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host.calibration import lvm
 from vm_iopolicy.host.disks import Disk
-from vm_iopolicy.units import MIB
+from vm_iopolicy.units import MIB, round_up
 
 SMALLEST = 64 * MIB
 DEFAULT = 4096 * MIB
@@ -40,7 +40,7 @@ class Place(NamedTuple):
     def size_for(self, wanted: int | None) -> int:
         """At most half of what is free, so that guests' images and snapshots can still grow."""
         unit = MIB if isinstance(self.source, Folder) else max(self.source.extent, MIB)
-        size = -(-wanted // unit) * unit if wanted else min(DEFAULT, self.free // 2) // unit * unit
+        size = round_up(wanted, unit) if wanted else min(DEFAULT, self.free // 2) // unit * unit
         if not SMALLEST <= size <= self.free // 2:
             raise Refused(
                 f"{self} has {self.free // MIB} MiB free, and {max(size, SMALLEST) // MIB} MiB "

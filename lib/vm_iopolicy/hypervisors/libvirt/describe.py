@@ -14,7 +14,7 @@ from vm_iopolicy.host import hugepages, kernel, processes
 from vm_iopolicy.hypervisors.libvirt import stalls, xmltree
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children, text
-from vm_iopolicy.units import MIB
+from vm_iopolicy.units import MIB, round_up
 
 DIRECT = ("none", "directsync")
 LARGEST_SMALL_PAGE = 64 << 10
@@ -129,7 +129,7 @@ def _parts(definition: Definition) -> list[_Part]:
     ]
     parts = (cells or [_Part(None, _size(child(root, "memory")) - plugged)]) + modules
     # libvirt rounds each up at start.
-    return [part._replace(size=-(-part.size // MIB) * MIB) for part in parts]
+    return [part._replace(size=round_up(part.size, MIB)) for part in parts]
 
 
 def _page_size(sizes: dict[str, str] | None, cell: int) -> int:

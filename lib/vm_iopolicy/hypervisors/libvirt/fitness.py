@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy import cpulist
+from vm_iopolicy import cpulist, units
 from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import describe, handmade, originals, portrait, render, xmltree
 from vm_iopolicy.hypervisors.libvirt.connection import api
@@ -166,11 +166,11 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
     for (size, nodes), pages in bound.items():
         if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
             yield (
-                f"it needs {pages} hugepages of {hugepages.spell_size(size)} on NUMA node "
+                f"it needs {pages} hugepages of {units.size(size)} on NUMA node "
                 f"{cpulist.spell(nodes)}, and {free} can be had there"
             )
     for size, pages in wanted.items():
-        spelled = hugepages.spell_size(size)
+        spelled = units.size(size)
         if not hugepages.supported(size):
             yield f"it needs {spelled} hugepages, which this CPU or kernel does not have"
             continue

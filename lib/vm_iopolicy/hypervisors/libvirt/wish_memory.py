@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vm_iopolicy import units
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe
@@ -20,7 +21,7 @@ def wish_hugepages(base: Definition, size: int, wishes: Wishes, for_this_host: b
             slots["memory-source"] = "memfd"
         wishes.want("hugepages", "off", slots)
         return
-    wanted = hugepages.spell_size(size)
+    wanted = units.size(size)
     # Only the default size has a hugetlbfs mount, and libvirt sees a new one only on restarting.
     mounted = size == hugepages.default_size() or str(size >> 10) in (before or {}).values()
     if conflict := conflict_with_hugepages(base):
@@ -52,7 +53,7 @@ def conflict_with_hugepages(definition: Definition) -> str | None:
 def spell_hugepages(sizes: dict[str, str] | None) -> str:
     if sizes is None:
         return "off"
-    spelled = sorted({hugepages.spell_size(int(size) << 10) for size in sizes.values()})
+    spelled = sorted({units.size(int(size) << 10) for size in sizes.values()})
     return " and ".join(spelled) or "the default size"
 
 

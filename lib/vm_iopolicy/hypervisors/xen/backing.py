@@ -9,13 +9,13 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.host import disks, kernel
 from vm_iopolicy.hypervisors.xen import machine
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk
+from vm_iopolicy.units import SECTOR
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import DiskSettings
 
 DIRECT = {"none": True, "directsync": True, "writeback": False}
 QEMUS = ("/usr/libexec/xen-qemu-system-i386", "/usr/lib/xen/bin/qemu-system-i386")
-LOOP_SECTOR = 512
 HOW = {
     PHY: "blkback on a block device",
     LOOP: "blkback on a loop device",
@@ -153,4 +153,4 @@ def _direct_obstacle(disk: Disk, backing: str) -> str | None:
 
 def _sector(device: str | None) -> int:
     size = kernel.read_optional(f"{disks.BLOCK}/{device}/queue/logical_block_size")
-    return int(size or LOOP_SECTOR)
+    return int(size or SECTOR)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import commands
-from vm_iopolicy.storage import MIB, blocks, initiator, lvm, spell_size, volumes
+from vm_iopolicy.storage import blocks, initiator, lvm, volumes
 from vm_iopolicy.storage.initiator import Link
+from vm_iopolicy.units import MIB, spell_size
 
 EMPTY_IT = "if none of it is needed, zero it: blkdiscard --zeroout"
 STRIDE = 256 * MIB

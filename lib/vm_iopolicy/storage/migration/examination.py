@@ -16,10 +16,11 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.mover import Mover, Portrait
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
-from vm_iopolicy.storage import blocks, initiator, lvm, spell_size, target, volumes
+from vm_iopolicy.storage import blocks, initiator, lvm, target, volumes
 from vm_iopolicy.storage.initiator import Link
 from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, arrival, borrowed
 from vm_iopolicy.storage.migration import journal as journals
+from vm_iopolicy.units import spell_size
 
 PORTS = range(3260, 3270)
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
 from vm_iopolicy.hypervisors.mover import OFF, Passage, Traffic
-from vm_iopolicy.storage import MIB, blocks, throttle
+from vm_iopolicy.storage import blocks, throttle
 from vm_iopolicy.storage.layout import Pair
 from vm_iopolicy.storage.migration import DIRECT, LOCAL, LUN, PLAIN
 from vm_iopolicy.storage.migration.destination import Destination
@@ -20,6 +20,7 @@ from vm_iopolicy.storage.migration.site import Site
 from vm_iopolicy.storage.migration.source import Source
 from vm_iopolicy.storage.migration.transport import Remote, Wire
 from vm_iopolicy.threads import in_background
+from vm_iopolicy.units import MIB
 
 BATCH = 64 * MIB
 POLL = 1.0

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.errors import Error, NeedsAdministrator, Refused, RolledBack
 from vm_iopolicy.hypervisors.mover import OFF
-from vm_iopolicy.storage import spell_size
 from vm_iopolicy.storage.migration import LUN, VIA, decision
+from vm_iopolicy.units import spell_size
 
 if TYPE_CHECKING:
     from vm_iopolicy.storage.migration.events import Reporter
