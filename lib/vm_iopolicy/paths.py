@@ -1,9 +1,10 @@
-"""Where configuration and state live."""
+"""Where the program, its configuration and its state live."""
 
 from __future__ import annotations
 
 import os
 
+PROGRAM = "/usr/sbin/vm-iopolicy"
 CONFIG_DIR = "/etc/vm-iopolicy"
 STATE_DIR = "/var/lib/vm-iopolicy"
 RUN_DIR = "/run/vm-iopolicy"

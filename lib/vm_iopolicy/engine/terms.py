@@ -9,12 +9,12 @@ from typing import Any
 
 from vm_iopolicy import files
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import cgroups, kernel
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value, Want
 from vm_iopolicy.paths import RUN_DIR
 
-SERVICE = "/sys/fs/cgroup/system.slice/vm-iopolicy.service/cgroup.procs"
+SERVICE = f"{cgroups.TOP}/system.slice/vm-iopolicy.service/cgroup.procs"
 REPORT = f"{RUN_DIR}/governor.json"
 REPORT_VERSION = 1
 # The governor touches its report in each round that goes well. In seconds.

@@ -6,8 +6,8 @@ import time
 
 from vm_iopolicy.governor.pacer import Sample
 from vm_iopolicy.host import blockstat, cgroups, kernel, traffic
+from vm_iopolicy.host.models import PAGE
 
-PAGE = 4096
 # A cgroup still counts as using a disk for this many seconds after its last request.
 LINGER = 10
 # How far iocost's sum of charges can be off in one round.

@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.engine import boosts, terms, totals
 from vm_iopolicy.governor.dither import Rationer
 from vm_iopolicy.governor.divider import Member
-from vm_iopolicy.governor.gauges import PAGE, Gauges
+from vm_iopolicy.governor.gauges import Gauges
 from vm_iopolicy.governor.pacer import Pacer
 from vm_iopolicy.host import cgroups, kernel, models, queues, trims, weights
 from vm_iopolicy.host.trims import Place
@@ -131,7 +131,7 @@ class Rounds:
             flows = [(device, field) for device in wish["devices"] for field in totals.IO_MAX[key]]
             found[member] = Member(
                 max((weights.on_disk(member, disk) for disk in wish["disks"]), default=1),
-                self._floors.get(member, 0) * (1 if "iops" in key else PAGE),
+                self._floors.get(member, 0) * (1 if "iops" in key else models.PAGE),
                 {flow: self._gauges.used(member, *flow) for flow in flows},
             )
         return found

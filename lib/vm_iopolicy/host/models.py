@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.paths import Paths
 
 KEYS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
+PAGE = 4096  # iocost's, whatever the machine's.
 FOLDER = "models"
 VERSION = 1
 LONGEST_NAME = 200

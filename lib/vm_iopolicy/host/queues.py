@@ -5,12 +5,10 @@ from __future__ import annotations
 import os
 
 from vm_iopolicy import files
-from vm_iopolicy.host import kernel, models, trims
+from vm_iopolicy.host import cgroups, kernel, models, trims
 from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.knob import Knob, Value
 from vm_iopolicy.units import round_up
-
-COEFFICIENTS = models.KEYS
 
 # Weights bite only while the queue stands in iocost and not in the disk. Once it has got into the
 # disk, the kernel's lending of unused shares can keep it there for good at the model's own rate.
@@ -139,18 +137,18 @@ class CostKnob(DiskKnob):
 class CostModel(CostKnob):
     kind = "iocost-model"
     title = "the iocost model"
-    file = "/sys/fs/cgroup/io.cost.model"
+    file = f"{cgroups.TOP}/io.cost.model"
     untouched = "ctrl=auto"
 
     @staticmethod
     def line(model: dict[str, int]) -> str:
-        return "ctrl=user model=linear " + " ".join(f"{key}={model[key]}" for key in COEFFICIENTS)
+        return "ctrl=user model=linear " + " ".join(f"{key}={model[key]}" for key in models.KEYS)
 
 
 class CostControl(CostKnob):
     kind = "iocost-qos"
     title = "the iocost controller"
-    file = "/sys/fs/cgroup/io.cost.qos"
+    file = f"{cgroups.TOP}/io.cost.qos"
     untouched = "enable=0 ctrl=auto"
 
     @staticmethod

@@ -7,7 +7,7 @@ a write fails.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, kernel, trims
+from vm_iopolicy.host import cgroups, commands, kernel, trims
 from vm_iopolicy.knob import Knob, Value
 
 DEFAULT = 100
@@ -34,7 +34,7 @@ def at_least(lowest: int, value: Value) -> Value:
 
 def on_disk(cgroup: str, disk: str) -> int:
     """What iocost would go by without the governor."""
-    found = trims.beneath(f"/sys/fs/cgroup{cgroup}/io.weight")
+    found = trims.beneath(f"{cgroups.TOP}{cgroup}/io.weight")
     return int(found.get(disk) or found.get("default") or DEFAULT)
 
 
@@ -93,7 +93,7 @@ class UnitWeight(Knob):
             kernel.write(self._file(name), f"{number} default")
 
     def _file(self, name: str) -> str:
-        return f"/sys/fs/cgroup{self.address[0]}/{name}"
+        return f"{cgroups.TOP}{self.address[0]}/{name}"
 
     def _lines(self, name: str) -> dict[str, int]:
         return {device: int(weight) for device, weight in trims.beneath(self._file(name)).items()}

@@ -15,6 +15,7 @@ from vm_iopolicy.engine import hostwide, notes
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error
+from vm_iopolicy.host import models
 from vm_iopolicy.hypervisors import lifting
 from vm_iopolicy.hypervisors.driver import Domain
 from vm_iopolicy.paths import Paths
@@ -48,7 +49,7 @@ class Service:
         self._loaded: tuple[bytes, str] | None = None
         self._next_sweep = 0.0
         # Besides the files: what calibrate, revert, override and pause leave.
-        folders = ("models", notes.REVERTED, overrides.FOLDER, pause.FOLDER)
+        folders = (models.FOLDER, notes.REVERTED, overrides.FOLDER, pause.FOLDER)
         self._state_folders = [paths.in_state(name) for name in folders]
 
     def run(self) -> None:

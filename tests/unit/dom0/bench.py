@@ -11,7 +11,7 @@ from tests.unit.dom0.fake_qemu import FakeSocket
 from tests.unit.dom0.fake_xenstore import Closed, FakeXenstore
 from tests.unit.dom0.fake_xl import STOCK, Disk, Domain
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import kernel, models, queues
+from vm_iopolicy.host import kernel, models
 from vm_iopolicy.hypervisors.xen import xenstore
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.service import adopter
@@ -47,7 +47,7 @@ class Site:
         self._adopter = None
         self._spawn = os.posix_spawn
         self.host.write(QEMU, "")
-        models.save(self.paths, self.sda, dict.fromkeys(queues.COEFFICIENTS, 5000))
+        models.save(self.paths, self.sda, dict.fromkeys(models.KEYS, 5000))
         monkeypatch.setattr(xenstore, "connect", lambda: self.store)
         monkeypatch.setattr(socket, "socket", lambda *_: FakeSocket(self.qemus))
         monkeypatch.setattr(os, "posix_spawn", self._spawn_stock)

@@ -6,7 +6,7 @@ from vm_iopolicy.engine import assess, controls, ledger
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import ioprio, kernel, models, queues
 
-MODEL = dict.fromkeys(queues.COEFFICIENTS, 5000)
+MODEL = dict.fromkeys(models.KEYS, 5000)
 WEIGHT = {"weight": 400}
 
 

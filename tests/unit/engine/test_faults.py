@@ -10,11 +10,11 @@ from tests.unit.fake_host import refuse
 from vm_iopolicy import files
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.errors import NeedsAdministrator, RolledBack
-from vm_iopolicy.host import ioprio, queues, weights
+from vm_iopolicy.host import ioprio, models, queues, weights
 from vm_iopolicy.knob import Want
 
-MODEL = queues.CostModel.line(dict.fromkeys(queues.COEFFICIENTS, 5000))
-RATE = queues.CostControl.line(dict.fromkeys(queues.COEFFICIENTS, 5000))
+MODEL = queues.CostModel.line(dict.fromkeys(models.KEYS, 5000))
+RATE = queues.CostControl.line(dict.fromkeys(models.KEYS, 5000))
 
 
 class Killed(BaseException):

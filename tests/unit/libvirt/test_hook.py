@@ -46,7 +46,7 @@ class Site:
         self.folder.mkdir(parents=True)
         self.define()
         self._monkeypatch, self._capsys = monkeypatch, capsys
-        models.save(self.paths, self.sda, dict.fromkeys(queues.COEFFICIENTS, 5000))
+        models.save(self.paths, self.sda, dict.fromkeys(models.KEYS, 5000))
 
     def define(self, extra=""):
         self.xml = DOMAIN.format(uuid=UUID, extra=extra, disk=self.host.node("sda"))

@@ -28,6 +28,7 @@ from vm_iopolicy.doctor.gather import (
 )
 from vm_iopolicy.doctor.gather.attempts import attempt, attempt_each
 from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.xen.phases import STOCK_BLOCK
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.store import PolicySet
@@ -52,7 +53,7 @@ def facts(paths: Paths) -> Facts:
     return Facts(
         is_root=os.geteuid() == 0,
         is_dom0=is_dom0,
-        has_xen=kernel.exists(xen.STOCK_SCRIPT),
+        has_xen=kernel.exists(STOCK_BLOCK),
         hypervisors=hypervisors,
         hooks=attempt(lambda: installation.hooks(drivers)) if uses_libvirt else None,
         loading=attempt(lambda: libvirtd.loading(drivers)) if uses_libvirt else None,

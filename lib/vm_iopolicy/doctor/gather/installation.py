@@ -8,8 +8,8 @@ import stat
 from vm_iopolicy.doctor.facts import Script, Unit
 from vm_iopolicy.host import cgroups, commands, kernel
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
+from vm_iopolicy.paths import PROGRAM
 
-PROGRAM = "/usr/sbin/vm-iopolicy"
 HOOKS = "/etc/libvirt/hooks"
 VIF_SCRIPT = "vif-iopolicy"
 

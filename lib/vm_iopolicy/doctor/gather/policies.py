@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Guest, Wish
 from vm_iopolicy.errors import Gone, Refused
-from vm_iopolicy.host import queues
+from vm_iopolicy.host import queues, weights
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.paths import Paths
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.settings import DiskSettings
     from vm_iopolicy.policy.store import PolicySet
 
-DEFAULT_WEIGHT = 100
 SETTINGS = {queues.Scheduler.kind: SCHEDULER, queues.ReadAhead.kind: READ_AHEAD}
 
 
@@ -37,7 +36,7 @@ def marked(guest: Guest, policy: Policy | None) -> Guest:
     io = policy.settings.get("io", {})
     return guest._replace(
         is_strict=policy.settings.get("strict", False),
-        is_favoured=io.get("weight", 0) > DEFAULT_WEIGHT or bool(io.get("minimum")),
+        is_favoured=io.get("weight", 0) > weights.DEFAULT or bool(io.get("minimum")),
     )
 
 

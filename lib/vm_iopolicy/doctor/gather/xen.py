@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
-STOCK_SCRIPT = "/etc/xen/scripts/block"
 XL_CONF = "/etc/xen/xl.conf"
 BRIDGING = ("vif-bridge", "vif-openvswitch", VIF_SCRIPT)
 WITH_OUR_HOOK = ("vif-bridge", "vif-route", "vif-nat", VIF_SCRIPT)

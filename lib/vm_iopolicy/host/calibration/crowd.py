@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host.calibration.counters import Counters
-from vm_iopolicy.host.calibration.fit import PAGE, Capacity, Rate
+from vm_iopolicy.host.calibration.fit import Capacity, Rate
+from vm_iopolicy.host.models import PAGE
 
 ROUNDS = 50
 # Beyond this, the workload says too little about its own direction.

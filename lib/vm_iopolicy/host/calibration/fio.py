@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import cgroups, kernel
 from vm_iopolicy.host.calibration import counters, signals
 from vm_iopolicy.host.calibration.counters import Counters
 from vm_iopolicy.host.calibration.scratch import Scratch
 from vm_iopolicy.host.commands import CommandFailed
 from vm_iopolicy.host.disks import Disk
 
-ROOT_CGROUP = "/sys/fs/cgroup/cgroup.procs"
+ROOT_CGROUP = f"{cgroups.TOP}/cgroup.procs"
 SAMPLE_SECONDS = 0.1
 
 

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-PAGE = 4096
+from vm_iopolicy.host.models import PAGE
+
 # Weights bite only while the queue stands in iocost, and not in the disk.
 SHARE_OF_CAPACITY = 0.96
 # A disk limited by requests alone would fit to infinite bps. This costs large I/O half a percent.

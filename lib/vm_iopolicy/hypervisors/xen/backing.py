@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 DIRECT = {"none": True, "directsync": True, "writeback": False}
 QEMUS = ("/usr/libexec/xen-qemu-system-i386", "/usr/lib/xen/bin/qemu-system-i386")
+NOT_IN_DOM0 = "neither blkback nor QEMU serves it in dom0"
+EMPTY = "the drive is empty"
 HOW = {
     PHY: "blkback on a block device",
     LOOP: "blkback on a loop device",
@@ -48,7 +50,7 @@ def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True)
     keys = [key for key in ("backing", "cache", "discard", "aio") if key in named]
     if not disk.target or disk.backing == ELSEWHERE:
         state = UNENFORCEABLE if disk.target else NOT_APPLICABLE
-        why = "neither blkback nor QEMU serves it in dom0" if disk.target else "the drive is empty"
+        why = NOT_IN_DOM0 if disk.target else EMPTY
         return [Wish(key, named[key], {}, state, why) for key in keys]
     found = []
     backing = disk.backing

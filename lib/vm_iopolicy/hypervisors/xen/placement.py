@@ -9,6 +9,7 @@ from vm_iopolicy.engine.controls import HostSetting
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import cgroups, disks, kernel
+from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
 from vm_iopolicy.knob import Want
 from vm_iopolicy.policy import spelling
@@ -75,7 +76,7 @@ class Placement:
         if not limit:
             return setting
         if not disk.target:
-            return setting._replace(state=NOT_APPLICABLE, reason="the drive is empty")
+            return setting._replace(state=NOT_APPLICABLE, reason=EMPTY)
         wants, obstacles, caveats = [], [], []
         if min(limit.values()) < cgroups.LOWEST_LIMIT:
             obstacles.append(totals.TOO_LOW)
@@ -91,7 +92,7 @@ class Placement:
         if not cgroups.has_io():
             obstacles.append(totals.NO_CONTROLLER)
         elif disk.backing == ELSEWHERE:
-            obstacles.append("neither blkback nor QEMU serves it in dom0")
+            obstacles.append(NOT_IN_DOM0)
         elif disk.mistakable:
             obstacles.append("its threads have the names of another disk's; shorten the names")
         elif disk.device and (device := disks.locate_device(disk.device).device):

@@ -14,10 +14,11 @@ from typing import Any
 from vm_iopolicy import __version__
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.hypervisors.mover import SSH
+from vm_iopolicy.paths import PROGRAM
 
 # Each release also speaks the protocol of the one before it.
 PROTOCOLS = [1]
-COMMAND = ("/usr/sbin/vm-iopolicy", "peer")
+COMMAND = (PROGRAM, "peer")
 
 
 class Lost(Error):

@@ -13,11 +13,10 @@ from vm_iopolicy import files
 from vm_iopolicy.errors import Busy, Error
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.paths import RUN_DIR, Paths, file_name
+from vm_iopolicy.paths import PROGRAM, RUN_DIR, Paths, file_name
 from vm_iopolicy.storage.migration import events
 
 ABORT = signal.SIGUSR1
-PROGRAM = "/usr/sbin/vm-iopolicy"
 # At a shutdown it is stopped before all that it needs, and rolls back or finishes.
 AFTER = (
     *("network.target", "iscsid.service", "open-iscsi.service", "blk-availability.service"),
