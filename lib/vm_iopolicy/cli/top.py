@@ -37,7 +37,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.monitor.sampler import Sampler
 
     reports = rounds.reports(Sampler(paths), args.interval)
-    # A guest's name need not fit the locale.
+    # A guest's name need not fit the locale, and the usual escapes would push the columns apart.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     console = Console(highlight=False)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from vm_iopolicy import times
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Unreachable
 from vm_iopolicy.monitor import activity
@@ -41,7 +42,7 @@ def _following(sampler: Sampler, before: Sample, interval: float) -> Iterator[di
         after = sampler.take()
         for user in after.users:
             watches[user.run].look(user.caps, _drives(user))
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = times.moment(time.time())
         yield {"time": now, **activity.between(before, after, watches)}
         before = after
 

@@ -12,6 +12,7 @@ from vm_iopolicy.monitor import standing
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
+MOST_NAMED = 3
 
 
 class Remark(NamedTuple):
@@ -74,9 +75,10 @@ def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     yield from about(OK, "overridden", domains("overrides"))
 
 
-def _some(names: list[str], most: int = 3) -> str:
+def _some(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    rest = names[MOST_NAMED:]
+    return ", ".join(names[:MOST_NAMED]) + (f" and {len(rest)} more" if rest else "")
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,7 +10,7 @@ import os
 import time
 
 from vm_iopolicy import times
-from vm_iopolicy.paths import Paths, file_name
+from vm_iopolicy.paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,11 +54,11 @@ class Override:
 def of(paths: Paths, name: str) -> list[Override]:
     """Oldest first. Never fails: `everything` tells of a record that cannot be read."""
     try:
-        if not (os.listdir(paths.in_state(FOLDER)) and os.path.exists(_path(paths, name))):
+        if not (os.listdir(paths.in_state(FOLDER)) and os.path.exists(paths.record(FOLDER, name))):
             return []
     except OSError:
         return []
-    return _read(_path(paths, name))[1]
+    return _read(paths.record(FOLDER, name))[1]
 
 
 def in_force(overrides: list[Override]) -> list[Override]:
@@ -71,10 +71,8 @@ def has_unlifted(paths: Paths, name: str) -> bool:
 
 def everything(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
     """By the domain's name; and the paths of the records that cannot be read."""
-    folder = paths.in_state(FOLDER)
-    entries = os.listdir(folder) if os.path.isdir(folder) else []
     found, unreadable = {}, []
-    for path in sorted(os.path.join(folder, each) for each in entries if each[0] != "."):
+    for path in paths.records(FOLDER):
         name, overrides = _read(path)
         if name is not None:
             found[name] = overrides
@@ -111,9 +109,9 @@ def save(paths: Paths, name: str, overrides: list[Override]) -> None:
 
     if overrides:
         record = {"domain": name, "overrides": list(map(vars, overrides))}
-        files.write_record(_path(paths, name), VERSION, record)
+        files.write_record(paths.record(FOLDER, name), VERSION, record)
     else:
-        files.remove_durably(_path(paths, name))
+        files.remove_durably(paths.record(FOLDER, name))
 
 
 def discard_all(paths: Paths) -> None:
@@ -142,7 +140,3 @@ def _read(path: str) -> tuple[str | None, list[Override]]:
         return str(record["domain"]), [Override(**each) for each in record["overrides"]]
     except (Refused, OSError, LookupError, TypeError, ValueError):
         return None, []
-
-
-def _path(paths: Paths, name: str) -> str:
-    return paths.in_state(FOLDER, f"{file_name(name)}.json")

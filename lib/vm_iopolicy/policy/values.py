@@ -151,7 +151,7 @@ class Folders(Form):
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        path = {"type": "string", "pattern": f"^(?:{Folder.pattern})$"}
+        path = Folder.schemas()[0]
         return [path, {"type": "array", "items": path}]
 
     @classmethod

@@ -123,7 +123,7 @@ class QemuMover:
     ) -> Departure:
         self._stopped_at.pop(guest.name, None)
         with self._domain(guest.name) as domain, self._remote(passage.host) as there:
-            parameters, flags = _parameters(guest, passage)
+            parameters, flags = _parameters(passage)
             moving: Future[Any] = in_background(domain.handle.migrate3, there, parameters, flags)
             while not moving.done():
                 with suppress(api.libvirtError, TimeoutError):
@@ -276,7 +276,7 @@ def _bracketed(host: str) -> str:
     return f"{user}{at}[{name}]" if ":" in name else host
 
 
-def _parameters(guest: Portrait, passage: Passage) -> tuple[dict[str, Any], int]:
+def _parameters(passage: Passage) -> tuple[dict[str, Any], int]:
     parameters: dict[str, Any] = {"migrate_uri": f"tcp://{_bracketed(passage.address)}"}
     if passage.bandwidth:
         parameters["bandwidth"] = max(1, passage.bandwidth >> 20)

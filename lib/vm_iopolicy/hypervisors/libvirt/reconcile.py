@@ -126,7 +126,7 @@ class _Journal:
 
     def __init__(self, domain: Domain, paths: Paths) -> None:
         self._domain = domain
-        self._path = notes.path_of(paths, notes.JOURNALS, domain.uuid)
+        self._path = paths.record(notes.JOURNALS, domain.uuid)
 
     def is_open(self) -> bool:
         return files.read_record(self._path, JOURNAL_VERSION) is not None

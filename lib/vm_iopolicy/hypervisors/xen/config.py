@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from itertools import takewhile
 from typing import cast
 
@@ -10,8 +9,8 @@ from vm_iopolicy.errors import Refused
 from vm_iopolicy.hypervisors.xen import diskspec, syntax
 from vm_iopolicy.hypervisors.xen.diskspec import DiskSpec
 from vm_iopolicy.hypervisors.xen.syntax import String
+from vm_iopolicy.policy.patterns import is_uuid
 
-_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 # xl takes the first word that starts with the value.
 _TYPES = {
     "type": {"hvm": "hvm", "pv": "pv", "pvh": "pvh"},
@@ -63,7 +62,7 @@ class Config:
 
     def _uuid(self) -> str | None:
         uuid = self.string("uuid")
-        if uuid is not None and not _UUID.fullmatch(uuid):
+        if uuid is not None and not is_uuid(uuid):
             raise self._refusal("uuid", f"{uuid!r} is not a UUID", "uuidgen prints one")
         return uuid and uuid.lower()
 

@@ -15,8 +15,8 @@ LIBRARIES = "/usr/lib/*-linux-gnu*/"
 SILENT = 8  # Above xentoollog's most severe level.
 
 
-def xl(*arguments: str, timeout: float | None = 300) -> str:
-    return commands.run("xl", *arguments, timeout=timeout, package="xen-utils-common")
+def xl(*arguments: str) -> str:
+    return commands.run("xl", *arguments, timeout=300, package="xen-utils-common")
 
 
 def info() -> dict[str, str]:
