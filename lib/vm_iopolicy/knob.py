@@ -24,6 +24,9 @@ class Knob:
     def key(self) -> str:
         return " ".join((self.kind, *self.address))
 
+    def as_record(self) -> list[str]:
+        return [self.kind, *self.address]
+
     def describe(self) -> str:
         raise NotImplementedError
 

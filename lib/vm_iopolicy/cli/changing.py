@@ -55,11 +55,10 @@ class Run:
         name = hostwide.CLAIMANT.name
         try:
             steps = list(map(Step.of, hostwide.settle(policies, self.paths, reverted)))
-            findings = hostwide.findings(policies, self.paths)
+            unmet = hostwide.warnings(policies, self.paths)
         except (Error, OSError) as error:
             self._fail(name, self._host, error)
             return
-        unmet = [f"{about}: {f.describe()}" for about, f in findings if f.state == UNENFORCEABLE]
         self._note(name, self._host, steps, unmet)
 
     def finish(self, **more: Any) -> int:

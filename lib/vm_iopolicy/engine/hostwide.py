@@ -63,6 +63,11 @@ def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     return found
 
 
+def warnings(policies: PolicySet, paths: Paths) -> list[str]:
+    found = findings(policies, paths)
+    return [f"{about}: {each.describe()}" for about, each in found if each.state == UNENFORCEABLE]
+
+
 def _latency(disk: Disk, latency: int, host: Host) -> HostSetting:
     setting = HostSetting("latency", spelling.setting("latency", latency))
     if host.choice(disk) in (BFQ, "off"):

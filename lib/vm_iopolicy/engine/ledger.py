@@ -106,7 +106,7 @@ class Ledger:
                 changes += _give_back(holdings, key)
         for key, (knob, value) in wanted.items():
             found = knob.read()
-            fresh = {"knob": [knob.kind, *knob.address], "original": found, "wants": {}, "at": 0}
+            fresh = {"knob": knob.as_record(), "original": found, "wants": {}, "at": 0}
             holding = holdings.setdefault(key, fresh)
             holding["wants"][guest.uuid] = value
             holding["written"] = knob.agree(value, list(holding["wants"].values()))
@@ -244,7 +244,7 @@ class Ledger:
     def _abandon(self, stuck: list[Stuck]) -> None:
         """What could not be undone becomes a holding, which later runs try to put back."""
         for (knob, before, after, _), _cause in reversed(stuck):
-            fresh = {"knob": [knob.kind, *knob.address], "original": before, "written": before}
+            fresh = {"knob": knob.as_record(), "original": before, "written": before}
             try:
                 found = knob.read()
             except Exception:

@@ -65,7 +65,7 @@ def plan(claims: Records, holdings: Records, owner: str, demands: list[PageDeman
                 target = min(target, found)
             if target != floor:
                 holdings[pool.key] = {
-                    "knob": [pool.kind, *pool.address],
+                    "knob": pool.as_record(),
                     "original": floor,
                     "written": target,
                     "least": min(floor, holding.get("least", floor)),

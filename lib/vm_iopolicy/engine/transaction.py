@@ -23,8 +23,7 @@ class Change(NamedTuple):
         return f"{knob.describe()}: {knob.spell(self.before)} -> {knob.spell(self.after)}"
 
     def as_record(self) -> dict[str, Any]:
-        knob = [self.knob.kind, *self.knob.address]
-        return {"knob": knob, "before": self.before, "after": self.after}
+        return {"knob": self.knob.as_record(), "before": self.before, "after": self.after}
 
     def make(self) -> None:
         knob = self.knob

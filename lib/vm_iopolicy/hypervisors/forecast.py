@@ -66,7 +66,7 @@ def forecast(
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
         "warnings": _rivalries(list(surveys.values()), selected, host)
-        + ([] if names else inventory.warnings(policies) + _host_warnings(policies, paths)),
+        + ([] if names else inventory.warnings(policies) + hostwide.warnings(policies, paths)),
     }
 
 
@@ -116,11 +116,6 @@ def _rivalries(surveys: list[Survey], chosen: list[Survey], host: controls.Host)
                 if each.policy.settings.get("io", {}).get("io_class") in ("realtime", "idle")
             ]
     return found
-
-
-def _host_warnings(policies: PolicySet, paths: Paths) -> list[str]:
-    found = hostwide.findings(policies, paths)
-    return [f"{about}: {each.describe()}" for about, each in found if each.state == UNENFORCEABLE]
 
 
 def _is_weighted(survey: Survey) -> bool:

@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
 from vm_iopolicy import bars, log
-from vm_iopolicy.engine.transaction import Change, cause
-from vm_iopolicy.errors import Error, Refused, Unreachable
+from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.errors import Refused, Unreachable
 from vm_iopolicy.hypervisors.xen import arrivals, enforce, identity, observe, phases, xenstore
 from vm_iopolicy.hypervisors.xen.demands import Demands
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store as policy_store
+from vm_iopolicy.service import failures
 
 WATCHED = ("backend", "device-model", "@releaseDomain")
 # blkback starts a disk's threads one by one, after it has said that the disk is connected and has
@@ -132,7 +132,7 @@ class Adopter:
         return []
 
     def _complain(self, domid: int, name: str | None, error: Exception) -> None:
-        message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
+        message = failures.describe(error)
         if self._said.get(domid) != message:
             log.emit("failed", message, log.ERROR, name)
         self._said[domid] = message

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import os
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy import files, log
 from vm_iopolicy.engine import ledger, terms
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.errors import Error, Refused
 from vm_iopolicy.governor import rounds
 from vm_iopolicy.host import jobs, kernel, queues, trims
 from vm_iopolicy.paths import LEDGER, Paths
+from vm_iopolicy.service import failures
 
 ROUND = 2.0
 
@@ -58,8 +57,7 @@ class Governor:
             try:
                 self.run_round()
             except Exception as error:
-                is_foreseen = isinstance(error, Error | OSError)
-                message = cause(error) if is_foreseen else traceback.format_exc()
+                message = failures.describe(error)
                 if message != said:
                     log.emit("failed", f"the governor: {message}", log.ERROR)
                 said, self._reported = message, None

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import threading
 import time
-import traceback
 from typing import TYPE_CHECKING
 
 from vm_iopolicy import log, pause
 from vm_iopolicy.engine import notes
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Busy, Error, Gone, Refused
+from vm_iopolicy.errors import Busy, Gone, Refused
 from vm_iopolicy.hypervisors import lifting
 from vm_iopolicy.paths import Paths
+from vm_iopolicy.service import failures
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.driver import Domain, Survey
@@ -91,7 +90,7 @@ class Keeper:
         except Exception as error:
             case.failed = True
             _postpone(case, LONGEST_AFTER_FAILURE)
-            message = cause(error) if isinstance(error, Error | OSError) else traceback.format_exc()
+            message = failures.describe(error)
             self._say(domain, case, [message], "failed")
             notes.record_incident(self._paths, domain.name, domain.key, "service", message, False)
 
