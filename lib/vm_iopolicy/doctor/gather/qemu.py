@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
-from xml.etree.ElementTree import Element
 
 from vm_iopolicy.doctor.facts import (
     LIBVIRT,
@@ -109,32 +108,29 @@ def _disks(definition: Definition, policy: Policy | None) -> Iterator[Disk]:
         if seen.removable:
             continue
         element = definition.disks[seen.name]
-        bus, server = _connection(definition, seen.name)
         shared = child(element, "shareable") is not None
         yield Disk(
             seen.name,
             seen.path,
-            bus,
+            _bus(definition, seen.name),
             seen.format,
             definition.get(f"disk/{seen.name}/cache") or ("none" if shared else "writeback"),
             writable=child(element, "readonly") is None,
             shared=shared,
             is_lun=element.get("device") == "lun",
             is_vhost_user=seen.kind == "vhostuser",
-            has_iothread=bool(attribute(server, "driver", "iothread"))
-            or child(server, "driver", "iothreads") is not None,
+            has_iothread=definition.has_iothread(seen.name),
             has_read_ahead_policy="read_ahead" in policies.of_disk(policy, seen.name),
         )
 
 
-def _connection(definition: Definition, name: str) -> tuple[str, Element | None]:
-    """The disk's bus, and the element that would name its iothread."""
-    element, bus = definition.disks[name], definition.bus(name) or "ide"
+def _bus(definition: Definition, name: str) -> str:
+    bus = definition.bus(name) or "ide"
     if bus != "scsi":
-        return VIRTIO_BLK if bus == "virtio" else bus.upper(), element
-    controller = definition.scsi.get(attribute(element, "address", "controller") or "0")
+        return VIRTIO_BLK if bus == "virtio" else bus.upper()
+    controller = definition.server(name)
     model = "" if controller is None else controller.get("model", "")
-    return VIRTIO_SCSI if model.startswith("virtio") else f"{model} SCSI".strip(), controller
+    return VIRTIO_SCSI if model.startswith("virtio") else f"{model} SCSI".strip()
 
 
 def _attachments(definition: Definition, bridges: dict[str, str | None]) -> Iterator[Attachment]:

@@ -137,6 +137,18 @@ class Definition:
         implied = {"vd": "virtio", "sd": "scsi"}.get(disk[:2])
         return attribute(self.disks[disk], "target", "bus") or implied
 
+    def server(self, disk: str) -> Element | None:
+        """The device that submits the disk's requests: its SCSI controller, or else itself."""
+        element = self.disks[disk]
+        if self.bus(disk) != "scsi":
+            return element
+        return self.scsi.get(attribute(element, "address", "controller") or "0")
+
+    def has_iothread(self, disk: str) -> bool:
+        server = self.server(disk)
+        is_mapped = child(server, "driver", "iothreads") is not None
+        return is_mapped or bool(attribute(server, "driver", "iothread"))
+
     def nic(self, name: str) -> Element | None:
         """By its address, if unplugging another has moved it."""
         mac = name.partition(",")[2]

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.resolved import Policy
@@ -34,15 +33,7 @@ def is_exposed(live: Definition) -> bool:
     exposed = [name for name in live.disks if live.get(f"disk/{name}/io") in SUBMITS_ITSELF]
     if not exposed:
         return False
-    return not all(_has_iothread(live, name) for name in exposed) or _iothreads_hold_a_lock()
-
-
-def _has_iothread(live: Definition, name: str) -> bool:
-    disk = live.disks[name]
-    on_scsi = live.bus(name) == "scsi"
-    device = live.scsi.get(attribute(disk, "address", "controller") or "0") if on_scsi else disk
-    mapped = child(device, "driver", "iothreads") is not None
-    return mapped or bool(attribute(device, "driver", "iothread"))
+    return not all(map(live.has_iothread, exposed)) or _iothreads_hold_a_lock()
 
 
 def _iothreads_hold_a_lock() -> bool:
