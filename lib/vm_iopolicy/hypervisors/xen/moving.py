@@ -27,6 +27,7 @@ from vm_iopolicy.hypervisors.mover import (
 from vm_iopolicy.hypervisors.xen import (
     editing,
     enforce,
+    fitness,
     folders,
     identity,
     machine,
@@ -144,7 +145,7 @@ class XenMover:
             files.remove_durably(path)
 
     def spare_memory(self) -> int:
-        return portrait.spare_memory(toolstack.info())
+        return fitness.spare_memory(toolstack.info())
 
     def objections(self, guest: Portrait, policy: Policy | None) -> list[str]:
         found = ["a domain of that name is running"] if _runs(guest.name) else []
@@ -153,7 +154,7 @@ class XenMover:
         for path in {*theirs, *ours}:
             if os.path.lexists(path) and theirs.get(path) != ours.get(path):
                 found.append(f"{path} is not the source's config; make them equal, or remove it")
-        return found + list(portrait.objections(guest, toolstack.info()))
+        return found + list(fitness.objections(guest, toolstack.info()))
 
     def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
         found = []

@@ -1,4 +1,4 @@
-"""A Xen guest as the source of a migration describes it, and whether a host could run it."""
+"""A Xen guest as the source of a migration describes it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.mover import OFF, PAUSED, Drive, Portrait
+from vm_iopolicy.hypervisors.mover import PAUSED, Drive, Portrait
 from vm_iopolicy.hypervisors.xen import machine, toolstack
 from vm_iopolicy.hypervisors.xen.config import Config
 from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, PHY, Disk, Machine
-from vm_iopolicy.units import MIB, spell_size
 
 HYPERVISOR = "xen"
 DEFAULT_BRIDGE = "xenbr0"
@@ -81,40 +80,8 @@ def obstacles(guest: Portrait, suspend: bool) -> Iterator[str]:
         )
 
 
-def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
-    details = guest.details
-    for bridge in details["bridges"]:
-        if not {*machine.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
-            yield f"the bridge {bridge} is missing"
-    yield from (f"{path} is missing" for path in details["boot"] if not os.path.exists(path))
-    if guest.state == OFF:
-        return
-    theirs = details["host"]
-    if _version(host) < _version(theirs):
-        yield f"Xen {host['xen_major']}.{host['xen_minor']} is older than the source's"
-    if ("pv" if details["type"] == "pv" else "hvm") not in host["virt_caps"].split():
-        yield f"Xen cannot run {details['type']} guests"
-    words = zip(*(each["hw_caps"].split(":") for each in (theirs, host)), strict=False)
-    if not details["own_cpu"] and any(int(a or "0", 16) & ~int(b or "0", 16) for a, b in words):
-        yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
-    if guest.memory > (spare := spare_memory(host)):
-        yield (
-            f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free; "
-            "if dom0 holds the rest, shrink it with xl mem-set"
-        )
-
-
-def spare_memory(host: dict[str, str]) -> int:
-    """Without what dom0 could be made to give up."""
-    return (int(host["free_memory"]) - int(host.get("outstanding_claims", 0))) * MIB
-
-
 def _is_bridged(nic: dict[str, Any]) -> bool:
     return not os.path.basename(nic.get("script", "")).startswith(("vif-route", "vif-nat"))
-
-
-def _version(host: dict[str, Any]) -> tuple[int, int]:
-    return int(host["xen_major"]), int(host["xen_minor"])
 
 
 def _drive(disk: Disk, seen: Machine) -> Drive:
