@@ -8,6 +8,7 @@ import os
 import re
 from typing import Any
 
+from vm_iopolicy.cli import periods
 from vm_iopolicy.cli.output import print_json, warn
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import kernel
@@ -17,7 +18,6 @@ from vm_iopolicy.host.disks import Disk
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.units import MIB
 
-SECONDS = range(2, 3601)
 BY_ID = "/dev/disk/by-id"
 
 
@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--seconds",
-        type=_seconds,
+        type=lambda text: periods.whole_seconds(text, lowest=2),
         default=10,
         metavar="N",
         help="the length of each of the six measurements (default: %(default)s)",
@@ -81,14 +81,6 @@ def _stable_path(disk: Disk) -> str:
         if target == disk.name and not link.startswith("lvm-pv-"):
             return f"{BY_ID}/{link}"
     return f"/dev/{disk.name}"
-
-
-def _seconds(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text) or int(text) not in SECONDS:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a whole number from {SECONDS[0]} to {SECONDS[-1]}"
-        )
-    return int(text)
 
 
 def _size(text: str) -> int:

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from vm_iopolicy.cli.output import print_json, warn
-from vm_iopolicy.cli.top import seconds
+from vm_iopolicy.cli.periods import seconds
 from vm_iopolicy.paths import Paths
 
 

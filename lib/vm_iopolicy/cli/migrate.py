@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import Any
 
-from vm_iopolicy.cli import following, quantities
+from vm_iopolicy.cli import following, periods, quantities
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.errors import Refused
 from vm_iopolicy.paths import Paths
@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--keep-source", action="store_true", help="keep this host's copy of the disks")
     add(
         "--link-timeout",
-        type=_seconds,
+        type=periods.whole_seconds,
         metavar="SECONDS",
         help=f"how long a dead link may hold the guest's writes (default: {options.LINK_TIMEOUT})",
     )
@@ -119,9 +119,3 @@ def _options(args: argparse.Namespace) -> options.Options:
         args.keep_source,
         args.link_timeout or options.LINK_TIMEOUT,
     )
-
-
-def _seconds(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= 3600):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 3600")
-    return int(text)

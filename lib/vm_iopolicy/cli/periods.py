@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from vm_iopolicy.times import UNITS
 
+SHORTEST_WAIT, LONGEST_WAIT = 0.5, 3600
 LONGEST = 366 * UNITS["d"]
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,3})?) ?(d|h|min|m|s) ?"
 
@@ -21,3 +22,23 @@ def period(text: str) -> int:
     if not 1 <= seconds <= LONGEST:
         raise argparse.ArgumentTypeError(f"{text} is outside the range 1s to 366d")
     return seconds
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text.removesuffix("s"))
+    except ValueError:
+        value = 0
+    if not SHORTEST_WAIT <= value <= LONGEST_WAIT:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number of seconds from {SHORTEST_WAIT} to {LONGEST_WAIT}"
+        )
+    return value
+
+
+def whole_seconds(text: str, lowest: int = 1) -> int:
+    if not (re.fullmatch("[0-9]{1,9}", text) and lowest <= int(text) <= LONGEST_WAIT):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a whole number from {lowest} to {LONGEST_WAIT}"
+        )
+    return int(text)

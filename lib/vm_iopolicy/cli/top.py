@@ -10,14 +10,13 @@ import sys
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.cli.output import JSON_VERSION, print_columns, printable
+from vm_iopolicy.cli.periods import seconds
 from vm_iopolicy.paths import Paths
 
 if TYPE_CHECKING:
     from rich.console import Console
 
     from vm_iopolicy.monitor.table import Tables
-
-SHORTEST, LONGEST = 0.5, 3600
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -54,18 +53,6 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         sys.stdout.flush()
         status = 1 if report["errors"] else 0
     return status
-
-
-def seconds(text: str) -> float:
-    try:
-        value = float(text.removesuffix("s"))
-    except ValueError:
-        value = 0
-    if not SHORTEST <= value <= LONGEST:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a number of seconds from {SHORTEST} to {LONGEST}"
-        )
-    return value
 
 
 def _count(text: str) -> int:
