@@ -65,4 +65,4 @@ def test_judging_cannot_reach_the_host():
     for path in Path(judge.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vm_iopolicy"):
-                assert node.module.startswith(allowed) or node.module == "vm_iopolicy.storage"
+                assert node.module.startswith(allowed) or node.module == "vm_iopolicy.units"
