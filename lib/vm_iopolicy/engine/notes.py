@@ -23,8 +23,6 @@ XEN = "xen:"
 # The key of what the host holds for no guest in particular.
 HOST = "host"
 
-path_of = Paths.record
-
 
 def lock(paths: Paths, key: str) -> files.Lock:
     """Held across calls to the hypervisor, so no hook may ever take it."""

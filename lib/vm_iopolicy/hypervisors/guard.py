@@ -55,6 +55,11 @@ class Guard:
         return policy
 
 
+def uuid_in(xml: bytes) -> str:
+    """Without a parser, which most domains never need."""
+    return xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
+
+
 def is_barred(paths: Paths, name: str, guard: Guard) -> str | None:
     """Why the domain must not start here, whatever its policy."""
     why = bars.reason(paths, name)

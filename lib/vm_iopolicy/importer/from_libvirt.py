@@ -10,7 +10,7 @@ from vm_iopolicy.engine.findings import ENFORCED
 from vm_iopolicy.host import hugepages, weights
 from vm_iopolicy.hypervisors.libvirt import describe, originals, render
 from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number
-from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.wish_limits import IOTUNE, REQUEST_SIZE
 from vm_iopolicy.hypervisors.libvirt.wish_memory import spell_hugepages
 from vm_iopolicy.hypervisors.libvirt.xmltree import child, children, text
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 SAVED = "its saved image"
 DRIVER = {"cache": "cache", "aio": "io", "discard": "discard"}
-DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 
 
 def read(survey: Survey, host: HostSettings) -> Reading:

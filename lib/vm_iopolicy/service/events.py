@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from vm_iopolicy import log
@@ -13,6 +12,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     Connection,
     api,
     daemon_is_running,
+    pump_events,
     translated,
 )
 from vm_iopolicy.service.inbox import Inbox
@@ -30,8 +30,7 @@ class Events:
         self.connection: Connection | None = None
         self._callbacks: list[int] = []
         self._complaint = ""
-        api.virEventRegisterDefaultImpl()
-        threading.Thread(target=self._pump, daemon=True).start()
+        pump_events()
 
     def connect(self, may_start: bool) -> bool:
         """Whether a new connection was made.
@@ -77,7 +76,3 @@ class Events:
 
     def _on_event(self, _connection: Any, domain: Any, *_: Any) -> None:
         self._inbox.put(domain.UUIDString())
-
-    def _pump(self) -> None:
-        while True:
-            api.virEventRunDefaultImpl()

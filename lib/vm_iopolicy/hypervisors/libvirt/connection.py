@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
+from vm_iopolicy.threads import in_background
 
 try:
     import libvirt as _binding
@@ -38,6 +40,18 @@ def translated() -> Iterator[None]:
     except api.libvirtError as error:
         kind = Gone if error.get_error_code() == api.VIR_ERR_NO_DOMAIN else Error
         raise kind(f"libvirt: {error}") from error
+
+
+@functools.cache
+def pump_events() -> None:
+    """Comes before the connection whose events are wanted."""
+
+    def pump() -> None:
+        while True:
+            api.virEventRunDefaultImpl()
+
+    api.virEventRegisterDefaultImpl()
+    in_background(pump)
 
 
 def daemon_is_running() -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard, has_business, is_barred
+from vm_iopolicy.hypervisors.guard import Guard, has_business, is_barred, uuid_in
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.paths import Paths
 
@@ -20,7 +20,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
     guard = Guard()
     try:
         xml = sys.stdin.buffer.read()
-        uuid = xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
+        uuid = uuid_in(xml)
         if phase == "release":
             if has_business(paths, uuid):
                 from vm_iopolicy.hypervisors.libvirt import phases

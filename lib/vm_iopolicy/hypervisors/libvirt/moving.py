@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import time
@@ -16,7 +15,13 @@ from vm_iopolicy.engine import controls, notes
 from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import describe, fitness, portrait
-from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.connection import (
+    Connection,
+    Domain,
+    api,
+    pump_events,
+    translated,
+)
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.phases import host_settings
 from vm_iopolicy.hypervisors.libvirt.xmltree import child, children
@@ -44,16 +49,6 @@ MIGRATED = api.VIR_DOMAIN_SHUTOFF, api.VIR_DOMAIN_SHUTOFF_MIGRATED
 JOB_PATIENCE = 60.0
 
 
-@functools.cache
-def _pump_events() -> None:
-    def pump() -> None:
-        while True:
-            api.virEventRunDefaultImpl()
-
-    api.virEventRegisterDefaultImpl()
-    in_background(pump)
-
-
 class QemuMover:
     hypervisor = portrait.HYPERVISOR
 
@@ -64,7 +59,7 @@ class QemuMover:
         self._sending = threading.Lock()
         self._there: Any = None
         self._has_sent = False
-        _pump_events()
+        pump_events()
         self._connection = self._connect()
 
     def names(self) -> list[str]:

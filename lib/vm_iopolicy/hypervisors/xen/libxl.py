@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hypervisors.guard import Guard
+from vm_iopolicy.hypervisors.guard import Guard, uuid_in
 from vm_iopolicy.paths import Paths
 
 TYPE_CHECKING = False
@@ -34,7 +34,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
             return 0
         from vm_iopolicy.policy import store as policy_store
 
-        uuid = xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
+        uuid = uuid_in(xml)
         policies = policy_store.load(paths)
         if policies.concerns(name, uuid):
             return _act(paths, policies, name, uuid, phase, xml, guard)

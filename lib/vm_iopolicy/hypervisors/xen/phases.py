@@ -61,7 +61,7 @@ def vet(demands: Demands) -> None:
     if not demands.is_strict:
         return
     expected = [setting.expectation() for setting in demands.settings]
-    if demands.needs_threads() and not service_is_running():
+    if demands.needs_threads() and not terms.is_governed():
         expected.append(Finding("the policy of its threads", "", UNENFORCEABLE, NO_SERVICE))
     findings.refuse_unless_met(
         binding(expected, demands.policy, demands.paths, demands.machine.name),
@@ -72,13 +72,9 @@ def vet(demands: Demands) -> None:
 def forget_incident(paths: Paths, key: str) -> None:
     """An older one only: another of this start's scripts may just have refused it."""
     with contextlib.suppress(OSError):
-        noted = os.path.getmtime(notes.path_of(paths, notes.INCIDENTS, key))
+        noted = os.path.getmtime(paths.record(notes.INCIDENTS, key))
         if time.time() - noted > deadline.STOCK:
             notes.clear_incident(paths, key)
-
-
-def service_is_running() -> bool:
-    return terms.is_governed()
 
 
 class Call:
@@ -149,7 +145,7 @@ class Call:
 
     def _vet(self, demands: Demands) -> None:
         vet(demands)
-        if demands.needs_threads() and not service_is_running():
+        if demands.needs_threads() and not terms.is_governed():
             print(f"vm-iopolicy: {self.who.name}: warning: {NO_SERVICE}", file=sys.stderr)
             log.emit(UNENFORCEABLE, NO_SERVICE, log.WARNING, self.who.name)
 

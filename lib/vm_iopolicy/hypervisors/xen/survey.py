@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import assess, controls
+from vm_iopolicy.engine import assess, controls, terms
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
     DRIFTED,
@@ -62,7 +62,7 @@ class Survey:
             found += (
                 [f"its config stays as it is: {revision.obstacle}"] if revision.obstacle else []
             )
-        if self.running and self._demands.needs_threads() and not phases.service_is_running():
+        if self.running and self._demands.needs_threads() and not terms.is_governed():
             found.append(phases.NO_SERVICE)
         if self._demands.is_strict and self._runs_no_script():
             found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
