@@ -21,6 +21,9 @@ from vm_iopolicy.hypervisors.xen.config import Config
 
 # Blocks that nothing here can judge, by page and beginning, each with the test that runs it.
 ELSEWHERE = {
+    ("docs/monitoring.md", "PHYSICAL "): (
+        "tests/unit/monitor/test_top.py::test_the_manual_shows_the_columns_that_are_printed"
+    ),
     ("docs/monitoring.md", "echo 1 | sudo tee /sys/module/blk_cgroup/"): (
         "tests/lab/test_monitor.py::test_the_noisy_guest_is_found_and_seen_to_be_held"
     ),

@@ -6,7 +6,7 @@ import threading
 import libvirt
 import pytest
 
-from tests.unit.monitor.monitor_bench import by_name, shares
+from tests.unit.monitor.monitor_bench import TOP, by_name, shares
 from vm_iopolicy.hypervisors.libvirt import connection, counters
 from vm_iopolicy.monitor import sampler
 
@@ -258,3 +258,16 @@ def test_a_host_without_guests_says_so(watched):
 def test_bad_flags_are_refused(watched, flags):
     with pytest.raises(SystemExit, match="2"):
         watched.site.run("top", *flags.split())
+
+
+def test_the_manual_shows_the_columns_that_are_printed(watched):
+    def headings(text):
+        lines = text.splitlines()
+        return [line.split() for line in lines if line.startswith(("PHYSICAL ", "GUEST "))]
+
+    watched.boot("loud")
+    watched.keep_reading("loud", 30)
+    disks, guests = headings(watched.site.run("top", "--once")[1])
+    shown = headings((TOP / "docs/monitoring.md").read_text())
+    # A narrow terminal has no room for them all.
+    assert shown == [disks, [each for each in guests if each in shown[1]]]
