@@ -106,7 +106,7 @@ def host_state(host):
     script = f"""
         grep -e enable=1 -e ctrl=user /sys/fs/cgroup/io.cost.* || true
         grep . /sys/block/vdb/queue/scheduler /sys/block/*/queue/read_ahead_kb
-        grep . /sys/devices/system/node/node*/hugepages/*/nr_hugepages
+        [ -e /proc/xen ] || grep . /sys/devices/system/node/node*/hugepages/*/nr_hugepages
         grep -s -v 'default 100$' {GROUP_SLICE.format("*")}/io.weight || true
     """
     lines = host.run(script).stdout.splitlines()

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.lab import monitor_probe, observe, product
+from tests.lab import monitor_probe, observe, product, xen_observe
 from tests.lab.volumes_probe import rates
 
 README = (product.BUILD.parent / "README.md").read_text()
@@ -96,3 +96,5 @@ def test_install_import_find_cap_upgrade_and_purge(build, lab, shared_host, tmp_
     assert noise("purged") > 2 * CAP
     assert [*map(definition, guests)] == definitions
     assert observe.host_state(host) == untouched
+    if build is xen_guests:
+        assert all(each.startswith("domain ") for each in xen_observe.remains(host))
