@@ -10,7 +10,7 @@ from vm_iopolicy.engine import hostwide, notes, terms
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
+from vm_iopolicy.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import disks
 from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import overrides, store
@@ -88,7 +88,10 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     except Gone:
         return None
     except (Error, OSError) as error:
-        policy, unseen = None, isinstance(error, Unreachable) or not isinstance(error, Refused)
+        policy, unseen = (
+            None,
+            isinstance(error, Unreachable | Busy) or not isinstance(error, Refused),
+        )
         findings = [Finding("policy", "-", UNENFORCEABLE, cause(error))]
     if reverted and policy and policy.has_overrides:
         warnings.append("its files are reverted until the next apply")

@@ -214,3 +214,23 @@ def test_repeated_reports_ask_no_qemu_while_four_are_stuck(watched, monkeypatch,
     status, out, errors = watched.site.run(*command.split())
     assert (status, asked, watched.asked.total()) == (expected, [], 0)
     assert "the QEMUs of a, b, c, d do not answer" in out + errors
+
+
+@pytest.mark.parametrize("policy", [None, "io: {weight: 300}"])
+@pytest.mark.parametrize("command", ["metrics", "top --once", "status", "doctor", "plan"])
+def test_not_even_the_xml_of_a_stalled_qemu_is_asked_for(watched, monkeypatch, command, policy):
+    watched.boot("stalled", policy)
+    watched.boot("well", "io: {weight: 300}")
+
+    def control(domain):
+        return [libvirt.VIR_DOMAIN_CONTROL_OCCUPIED * (domain.name() == "stalled"), 0, 60_000]
+
+    def describe(domain, flags, real=libvirt.virDomain.XMLDesc):
+        asked.add(domain.name())
+        return real(domain, flags)
+
+    asked = set()
+    monkeypatch.setattr(libvirt.virDomain, "controlInfo", control)
+    monkeypatch.setattr(libvirt.virDomain, "XMLDesc", describe)
+    _, out, errors = watched.site.run(*command.split())
+    assert asked == {"well"} and "stalled" in out + errors

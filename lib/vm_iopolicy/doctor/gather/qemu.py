@@ -56,6 +56,7 @@ def hypervisor(files: PolicySet) -> Hypervisor:
     for domain in connection.domains():
         try:
             with translated():
+                domain.refuse_if_stalled()
                 guests.append(_guest(domain, files, bridges))
         except Gone:
             continue

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
+from vm_iopolicy.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.hypervisors.libvirt.definition import Definition
 from vm_iopolicy.threads import in_background
@@ -28,6 +28,7 @@ STALLED_MS = 10_000
 # of the five calls that a connection may have open.
 MOST_OPEN = 4
 STUCK_MS = 2000
+SILENT = "its QEMU does not answer"
 
 # The binding prints every error, besides raising it.
 api.registerErrorHandler(lambda *_: None, None)
@@ -96,12 +97,17 @@ class Domain:
     def define(self, definition: Definition) -> None:
         self.connection.handle.defineXML(definition.xml())
 
-    def is_stuck(self) -> bool:
+    def is_stuck(self, longer_than: int = STUCK_MS) -> bool:
         try:
             control, _, milliseconds = self.handle.controlInfo()
         except api.libvirtError:
             return False
-        return bool(control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STUCK_MS)
+        return bool(control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > longer_than)
+
+    def refuse_if_stalled(self) -> None:
+        """libvirt 11 would wait 30 s for the monitor even to print the domain's XML."""
+        if self.is_stuck(STALLED_MS):
+            raise Busy(SILENT)
 
     def occupation(self) -> str | None:
         """What keeps a running domain from being changed, if anything."""
@@ -110,8 +116,7 @@ class Domain:
             return None
         if (state, reason) == (api.VIR_DOMAIN_PAUSED, api.VIR_DOMAIN_PAUSED_STARTING_UP):
             return "is starting"
-        control, _, milliseconds = self.handle.controlInfo()
-        if control == api.VIR_DOMAIN_CONTROL_OCCUPIED and milliseconds > STALLED_MS:
+        if self.is_stuck(STALLED_MS):
             return "has a QEMU that does not answer"
         try:
             idle = self.handle.jobInfo()[0] == api.VIR_DOMAIN_JOB_NONE

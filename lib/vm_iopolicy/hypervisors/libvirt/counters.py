@@ -14,6 +14,7 @@ from vm_iopolicy.host.traffic import Cap, Reading, Served
 from vm_iopolicy.hypervisors.libvirt import describe
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
+    SILENT,
     Connection,
     Domain,
     api,
@@ -23,7 +24,6 @@ from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.wish_limits import PAST_QEMU, REQUEST_SIZE, rates_in
 
 TRIES, PAUSE = 10, 0.1
-SILENT = "its QEMU does not answer"
 
 
 class Source:
@@ -56,6 +56,8 @@ class Tap:
         self._obstacle = obstacle
 
     def describe(self) -> Guest:
+        if self._obstacle == SILENT:
+            raise Busy(SILENT)
         with translated():
             xml = self._domain.live_xml()
         if not xml:

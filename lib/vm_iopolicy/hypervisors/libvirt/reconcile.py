@@ -24,6 +24,7 @@ JOURNAL_VERSION = 1
 
 def is_untouched(domain: Domain, paths: Paths) -> bool:
     """Whether the domain has nothing of ours."""
+    domain.refuse_if_stalled()
     return (
         domain.uuid not in ledger.Ledger(paths).claims
         and not _Journal(domain, paths).is_open()

@@ -37,6 +37,7 @@ class Survey:
     ) -> None:
         self.domain = domain
         self.policy = policy
+        domain.refuse_if_stalled()
         self.busy = domain.occupation()
         stored_xml, live_xml = domain.stored_xml(), domain.live_xml()
         self.stored = Definition(stored_xml) if stored_xml else None
