@@ -75,7 +75,12 @@ def qos(lab: Lab, options: argparse.Namespace) -> None:
     host.reset()
     if not host.installed():
         host.install()
-    qos_bench.bench(host, options.only or list(qos_bench.SECTIONS))
+    try:
+        qos_bench.bench(host, options.only or list(qos_bench.SECTIONS))
+    except LabError:
+        host.save_logs(directory := product.LOGS / "qos")
+        process.progress(f"the host's logs are in {directory}")
+        raise
 
 
 def tuning(lab: Lab, options: argparse.Namespace) -> None:
