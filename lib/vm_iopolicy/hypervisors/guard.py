@@ -72,7 +72,8 @@ def binding(
 ) -> list[Finding]:
     """Those by which a strict policy refuses a start.
 
-    No override is one for being pending, nor a definition that lags until an ended one is lifted.
+    A pending setting is forgiven if an override asks for it, or while one that has ended is not
+    lifted yet: the definition then lags through no fault of the guest's.
     """
     from vm_iopolicy.engine.findings import PENDING
     from vm_iopolicy.policy import overrides

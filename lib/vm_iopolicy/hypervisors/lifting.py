@@ -64,7 +64,7 @@ def beneath(domain: Domain, policies: PolicySet, paths: Paths) -> Policy | None:
     survey, book = domain.survey(known, policies.host, paths), Ledger(paths)
     found = survey.findings(book) + survey.residue(book)
     drifted = [each.key for each in found if each.state == DRIFTED]
-    if keys := drifted or policies.hidden(domain.name, domain.uuid, recorded):
+    if keys := drifted or policies.hidden(domain.name, domain.uuid, base, recorded):
         raise Refused(
             f"its files are at fault, and without them {', '.join(keys)} would change: {fault}",
             "mend the files first; vm-iopolicy check names every fault",

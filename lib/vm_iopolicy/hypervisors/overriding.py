@@ -67,7 +67,8 @@ class _Attempt:
         if short := _shortfalls(planned.expectations(), keys, known):
             raise Refused(short, _hint(keys))
         if any(map(assigning.is_cap, self.new)):
-            self._refuse_to_undo_by_hand(stood, keys)
+            if pause.current(self.paths):
+                self._refuse_to_undo_by_hand(stood, keys)
             self._refuse_to_loosen(was, planned)
         # The record comes first, or a hook or the adopter would take the changes back.
         overrides.save(self.paths, self.domain.name, self.all)
@@ -97,7 +98,7 @@ class _Attempt:
 
     def _refuse_to_undo_by_hand(self, stood: list[Finding], keys: frozenset[str]) -> None:
         """A cap builds on the policy's limit, and would drop what has been put in its place."""
-        for each in stood if pause.current(self.paths) else ():
+        for each in stood:
             if each.state == DRIFTED and each.key in keys and each.key.endswith(CAPPED):
                 raise Refused(f"{each.key} has been changed by hand: {each.reason}", WHOLE)
 

@@ -88,10 +88,8 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
     except Gone:
         return None
     except (Error, OSError) as error:
-        policy, unseen = (
-            None,
-            isinstance(error, Unreachable | Busy) or not isinstance(error, Refused),
-        )
+        policy = None
+        unseen = isinstance(error, Unreachable | Busy) or not isinstance(error, Refused)
         findings = [Finding("policy", "-", UNENFORCEABLE, cause(error))]
     if reverted and policy and policy.has_overrides:
         warnings.append("its files are reverted until the next apply")

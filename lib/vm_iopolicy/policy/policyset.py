@@ -110,11 +110,13 @@ class PolicySet:
                 continue
         return None
 
-    def hidden(self, name: str, uuid: str | None, overrides: list[Override]) -> list[str]:
-        """The keys of the overrides beneath which lies a file that `salvage` leaves out."""
+    def hidden(
+        self, name: str, uuid: str | None, salvaged: Policy | None, overrides: list[Override]
+    ) -> list[str]:
+        """The keys of the overrides beneath which lies a file that was not salvaged."""
         from vm_iopolicy.policy.caps import INSIDE
 
-        kept = base.files if (base := self.salvage(name, uuid)) else []
+        kept = salvaged.files if salvaged else []
         left_out = (path for path in self.matching(name, uuid) if path not in kept)
         files = (file for path in left_out for file in self.with_profiles(path))
         named = {(each[0], each[2]) for file in files for each in file["assignments"]}
