@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.engine import assess, ledger, notes, sharing, totals
-from vm_iopolicy.engine.controls import BFQ, Host, HostSetting
+from vm_iopolicy.engine.controls import BFQ, Control, Host, HostSetting
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.transaction import Change, log_changes
@@ -22,6 +22,14 @@ CLAIMANT = Guest("this host", notes.HOST, [], servants=())
 NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
 
 
+class JobDisks(NamedTuple):
+    """Nothing tells which disks a job will use, so it is every one that can be controlled."""
+
+    answering: list[Disk]
+    controls: dict[Disk, Control]
+    ranked_by_class: list[Disk]  # iocost would end the ranking that running guests have there.
+
+
 def groups_with_jobs(policies: PolicySet) -> list[str]:
     return [name for name in policies.compiled["groups"] if jobs.of_group(name)]
 
@@ -30,8 +38,9 @@ def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
     """Each with the disk or group that it is about."""
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
-    for group in groups_with_jobs(policies):
-        found += [(group, setting) for setting in _group(group, policies, host, paths)]
+    if groups := groups_with_jobs(policies):
+        used = _job_disks(host, paths)
+        found += [(name, each) for name in groups for each in _group(name, policies, host, used)]
     return found
 
 
@@ -41,7 +50,7 @@ def wants(policies: PolicySet, paths: Paths) -> list[Want]:
 
 def settle(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
     """`reverted` sets or lifts the mark that keeps the host without them."""
-    is_idle = not wants(policies, paths) and notes.HOST not in ledger.Ledger(paths).claims
+    is_idle = notes.HOST not in ledger.Ledger(paths).claims and not wants(policies, paths)
     if reverted is not None:
         notes.set_reverted(paths, notes.HOST, reverted and not is_idle)
     if is_idle:
@@ -81,17 +90,20 @@ def _latency(disk: Disk, latency: int, host: Host) -> HostSetting:
     return setting._replace(wants=control.wants, reason=sharing.how(disk, control))
 
 
-def _group(name: str, policies: PolicySet, host: Host, paths: Paths) -> list[HostSetting]:
-    """Nothing tells which disks a job will use, so it is every one that can be controlled."""
-    io, cgroup = policies.group(name), cgroups.slice_of(name)
+def _job_disks(host: Host, paths: Paths) -> JobDisks:
     every = [disk for disk in disks.physical() if disk_access.answers(disk.number)]
+    controls = {disk: each for disk in every if (each := host.control(disk)).controller}
+    book = ledger.Ledger(paths)
+    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, book)]
+    return JobDisks(every, {d: each for d, each in controls.items() if d not in ranked}, ranked)
+
+
+def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[HostSetting]:
+    io, cgroup = policies.group(name), cgroups.slice_of(name)
+    every, controls, ranked = used
     weight = io.get("weight", weights.DEFAULT)
     if not cgroups.has_io():
         return [HostSetting("io.weight", str(weight), (), UNENFORCEABLE, totals.NO_CONTROLLER)]
-    controls = {disk: each for disk in every if (each := host.control(disk)).controller}
-    # iocost would end the ranking by class that running guests have.
-    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, paths)]
-    controls = {disk: each for disk, each in controls.items() if disk not in ranked}
     obstacles = [f"{disk.name} is left to its guests' classes; use ionice" for disk in ranked]
     obstacles += [] if controls or ranked else [NO_DISK]
     counted = jobs.accounted(name)
@@ -115,6 +127,6 @@ def _group(name: str, policies: PolicySet, host: Host, paths: Paths) -> list[Hos
     return found
 
 
-def _is_ranked_by_class(disk: Disk, host: Host, paths: Paths) -> bool:
-    wishes = ledger.Ledger(paths).holdings.get(queues.Scheduler.of(disk).key, {}).get("wants", {})
+def _is_ranked_by_class(disk: Disk, host: Host, book: ledger.Ledger) -> bool:
+    wishes = book.holdings.get(queues.Scheduler.of(disk).key, {}).get("wants", {})
     return queues.DEADLINE in wishes.values() and not host.shares_by_weight(disk)
