@@ -13,15 +13,15 @@ LINGER = 10
 # Weights seldom change, and are read again after this many seconds.
 WEIGHT_LIFETIME = 4
 
-Counters = dict[str, dict[str, float]]
+Lines = dict[str, str]  # Of a cgroup's io.stat, by device.
 
 
 class Gauges:
     """Each source is read once a round, and forgotten after a round in which nobody asked."""
 
     def __init__(self) -> None:
-        self._now: dict[str, tuple[float, Counters]] = {}
-        self._before: dict[str, tuple[float, Counters]] = {}
+        self._now: dict[str, tuple[float, Lines]] = {}
+        self._before: dict[str, tuple[float, Lines]] = {}
         self._last_used: dict[tuple[str, str], float] = {}
         self._competitors: list[str] = []
         self._weights: dict[str, dict[str, str]] = {}
@@ -62,17 +62,19 @@ class Gauges:
 
     def _of_cgroup(self, cgroup: str, device: str) -> dict[str, float]:
         if cgroup not in self._now:
-            self._now[cgroup] = time.monotonic(), cgroups.counters(cgroup)
+            self._now[cgroup] = time.monotonic(), cgroups.counter_lines(cgroup)
         return self._rates(cgroup, device)
 
     def _rates(self, source: str, device: str) -> dict[str, float]:
         if source not in self._before:
             return {}
         (then, before), (now, after) = self._before[source], self._now[source]
-        earlier = before.get(device, {})
+        if before.get(device) == after.get(device):
+            return {}
+        earlier = cgroups.counters_in(before.get(device, ""))
         return {
             name: max(0, count - earlier.get(name, 0)) / (now - then)
-            for name, count in after.get(device, {}).items()
+            for name, count in cgroups.counters_in(after.get(device, "")).items()
         }
 
 

@@ -10,7 +10,7 @@ from vm_iopolicy.engine import boosts, terms, totals
 from vm_iopolicy.governor.dither import Rationer
 from vm_iopolicy.governor.divider import Member
 from vm_iopolicy.governor.gauges import Gauges
-from vm_iopolicy.governor.rate.paced_disk import PacedDisk
+from vm_iopolicy.governor.rate.paced_disk import CostFiles, PacedDisk
 from vm_iopolicy.host import cgroups, kernel, models, queues, trims, weights
 from vm_iopolicy.host.trims import Place
 
@@ -64,8 +64,10 @@ class Rounds:
     def pace(self) -> None:
         """Follows the disks' speeds."""
         self._pacing_gauges.next_round()
-        for disk in self.disks.values():
-            disk.observe()
+        if self._paced:
+            files = CostFiles.read()
+            for disk in self.disks.values():
+                disk.observe(files)
 
     def share(self, holdings: Holdings) -> None:
         """Keeps minimums, and divides limits."""

@@ -50,10 +50,16 @@ def children(cgroup: str) -> list[str]:
 
 def counters(cgroup: str) -> dict[str, dict[str, float]]:
     """Its io.stat, by device number."""
-    return {
-        device: {key: float(value) for key, _, value in _fields(line) if value[:1].isdigit()}
-        for device, line in trims.lines(f"{TOP}{cgroup}/io.stat").items()
-    }
+    return {device: counters_in(line) for device, line in counter_lines(cgroup).items()}
+
+
+def counter_lines(cgroup: str) -> dict[str, str]:
+    """For a caller that needs few of the devices. The root has a line for every volume."""
+    return trims.lines(f"{TOP}{cgroup}/io.stat")
+
+
+def counters_in(line: str) -> dict[str, float]:
+    return {key: float(value) for key, _, value in _fields(line) if value[:1].isdigit()}
 
 
 def limits_in(line: str) -> dict[str, int]:

@@ -7,7 +7,7 @@ new model counts at once, whereas vrate follows new bounds slowly and only withi
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.terms import Pacing
 from vm_iopolicy.governor.gauges import Gauges
@@ -30,6 +30,17 @@ HEADROOM = 16
 HIGHEST_RATE = 10**18
 
 
+class CostFiles(NamedTuple):
+    """The files that have a line for every disk, so that a round reads them once."""
+
+    models: dict[str, str]
+    root_counters: dict[str, str]
+
+    @classmethod
+    def read(cls) -> CostFiles:
+        return cls(trims.lines(queues.CostModel.file), cgroups.counter_lines(""))
+
+
 class PacedDisk:
     def __init__(self, number: str, model: dict[str, int], pacing: Pacing, gauges: Gauges) -> None:
         self.is_stalled = False  # It has requests, and has completed none.
@@ -43,9 +54,9 @@ class PacedDisk:
         self._last: Reading | None = None
         self._is_changing = True
 
-    def observe(self) -> None:
+    def observe(self, files: CostFiles) -> None:
         earlier = self._last
-        if not (reading := self._read()):
+        if not (reading := self._read(files)):
             return
         done = reading.stat.since(earlier.stat) if earlier else None
         self.is_stalled = bool(done and reading.stat.in_flight and not done.queued_time)
@@ -65,7 +76,7 @@ class PacedDisk:
 
     def note_change(self) -> None:
         """Begins the next sample now, if the kernel has taken the new lines."""
-        if self._is_changing and (reading := self._read()):
+        if self._is_changing and (reading := self._read(CostFiles.read())):
             self._restart(reading)
 
     def lines(self) -> dict[Place, str]:
@@ -91,14 +102,14 @@ class PacedDisk:
         scale = self._controller.rate or self._no_limit
         return {k: min(HIGHEST_RATE, max(1, int(rate * scale))) for k, rate in self._model.items()}
 
-    def _read(self) -> Reading | None:
+    def _read(self, files: CostFiles) -> Reading | None:
         """Returns None once the disk has gone."""
         at = time.monotonic()
         stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
-        model = queues.CostModel.parse(trims.lines(queues.CostModel.file).get(self._number, ""))
+        model = queues.CostModel.parse(files.models.get(self._number, ""))
         if not (stat and model):
             return None
-        root = cgroups.counters("").get(self._number, {})
+        root = cgroups.counters_in(files.root_counters.get(self._number, ""))
         usage, vrate = root.get("cost.usage", 0) / 1e6, root.get("cost.vrate", 100) / 100
         self._last = Reading(at, blockstat.parse(stat), usage, vrate, model)
         return self._last
