@@ -82,8 +82,8 @@ def test_a_round_gives_way_to_whoever_holds_the_lock(tenant, monkeypatch):
 
 def test_trims_for_terms_that_went_in_mid_round_are_not_laid(host, monkeypatch):
     host.settle(A, *host.limited(A))
-    counters = cgroups.counters
-    monkeypatch.setattr(cgroups, "counters", lambda cgroup: host.release(A) or counters(cgroup))
+    read = cgroups.counter_lines
+    monkeypatch.setattr(cgroups, "counter_lines", lambda cgroup: host.release(A) or read(cgroup))
     host.rounds(1)
     assert host.limits == {}
 

@@ -139,8 +139,13 @@ def test_a_full_run_directory_lifts_every_adjustment_and_is_named(limited, monke
     def full(path, *arguments):
         raise OSError(errno.ENOSPC, "No space left on device", path)
 
-    stops = iter([False] * 4 + [True])
-    monkeypatch.setattr(limited.governor._stopping, "wait", lambda seconds: next(stops))
+    def wait(seconds):
+        """The load has ended, so the governor has a new limit to record."""
+        limited.now += seconds
+        return limited.now > end
+
+    end = limited.now + 4
+    monkeypatch.setattr(limited.governor._stopping, "wait", wait)
     monkeypatch.setattr(files, "write_record", full)
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result([0] * 10))
     limited.governor._run()
