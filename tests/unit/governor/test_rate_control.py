@@ -69,7 +69,10 @@ def test_a_token_bucket_is_followed_down_and_up(seed):
     host = on_token_bucket(WEIGHTS, 12, seed)
     host.device.slowdown = 2
     host.run(30)
+    changes = host.kernel.changes
     assert host.run(45).error(WEIGHTS) <= 1.5
+    # Under a real kernel, each change of the limit lets the guests' waiting requests through.
+    assert host.kernel.changes - changes <= 6
     host.device.slowdown = 1
     host.run(30)
     found = host.run(15)
@@ -101,14 +104,25 @@ def test_shares_do_not_depend_on_the_model_or_on_vrate(model_error, vrate):
     assert_shared(host, "spindle", unmanaged("spindle"))
 
 
+@pytest.mark.parametrize("seconds", [10, 60])
 @pytest.mark.parametrize("device", MODELS)
-def test_speed_and_shares_come_back_after_a_slow_spell(device, seed):
+def test_speed_and_shares_come_back_after_a_slow_spell(device, seconds, seed):
     host = started(device, seed=seed)
     host.device.slowdown = 4
-    host.run(10)
+    host.run(seconds)
     host.device.slowdown = 1
     host.run(30)
     assert_shared(host, device, unmanaged(device))
+
+
+@pytest.mark.parametrize("device", ["spindle", "ssd", "raid"])
+def test_a_limit_ends_soon_after_the_queue_has_gone(device, seed):
+    host = started(device, seed=seed)
+    host.device.slowdown = 4
+    host.run(20)
+    host.device.slowdown = 1
+    host.run(12)
+    assert host.run(3).total >= 0.75 * unmanaged(device).total
 
 
 @pytest.mark.parametrize("storm", ["discard", "flush"])
@@ -139,11 +153,11 @@ def test_a_lone_job_is_never_limited_after_a_slow_spell(busy, idle):
 
 
 @pytest.mark.parametrize("device", ["spindle", "ssd"])
-def test_a_quiet_job_waits_less(device):
+def test_a_quiet_job_waits_less(device, seed):
     depths = (1, 16, 16)
-    host = started(device, depths=depths)
+    host = started(device, depths=depths, seed=seed)
     host.run(10)
-    p99 = median(host.run(30).p99[0] for _ in range(3))
+    p99 = max(host.run(30).p99[0] for _ in range(3))
     assert 3 * p99 <= unmanaged(device, depths=depths).p99[0]
 
 

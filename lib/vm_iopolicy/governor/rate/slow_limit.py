@@ -25,17 +25,22 @@ from vm_iopolicy.governor.rate.limit import (
 # Those below it are for a guest that is still behind its share while requests are slow.
 LEVELS = (1.22, 1.04, USUAL_PART, 0.93, 0.88, 0.77, 0.66, 0.56, 0.47)
 USUAL, LOWEST = LEVELS.index(USUAL_PART), len(LEVELS) - 1
+# The levels down to this one make up for a capacity that was measured a little too high.
+LAST_SMALL_CUT = USUAL + 2
 
 # The latency has to fall to this part, at the latest when the rate has fallen to that part.
 LEVEL_GAIN, LONGEST_DESCENT = 0.9, 0.8
 # A queue is nearly empty, has room, or is long at these parts of its depth without a limit.
 NEARLY_EMPTY, SOME_ROOM, LONG_QUEUE = 0.08, 0.28, 0.6
+# A disk with fewer requests than this in it is idle for much of the time.
+IDLE_DEPTH = 1.2
 # Guests are held back by a limit when they use this part of it.
 LIMIT_REACHED = 0.9
 # A limit is not lowered while guests use less than this part of it.
 LIMIT_USED = 0.75
-# The seconds between the probes of a disk that is nearly empty, and of one where they do harm.
-SHORT_INTERVAL, LONG_INTERVAL = 8, 22
+# The seconds between probes: the first on a disk without a queue, on one that is nearly empty,
+# and on one where they do harm.
+FIRST_INTERVAL, SHORT_INTERVAL, LONG_INTERVAL = 2, 8, 22
 # A limit at this part of a disk's best speed costs little, and is seldom probed.
 FULL_SPEED, INTERVAL_AT_FULL_SPEED = 0.9, 60
 # Burst credit can take a short excess, so a disk without a queue is probed for this long.
@@ -77,6 +82,7 @@ class SlowLimit(Limit):
         self._descent: Descent | None = None
         self._next_cut_at = unlimited.at
         self._ran_empty = False  # The disk has kept up with the usual rate without any queue.
+        self._has_credit = False  # A probe has filled the disk although it had no queue.
         # The disk may recover by itself meanwhile. With many requests, a probe takes only a moment.
         self._probed_at = unlimited.at if unlimited.requests < MANY_REQUESTS else -math.inf
         self._begin_drain(USUAL, unlimited)
@@ -134,28 +140,39 @@ class SlowLimit(Limit):
             self._measure(self._samples[-1])
         elif is_harmful and self._may_cut(seen, competition):
             self._cut(seen)
-        elif self._level > USUAL + 2 and seen.depth < QUEUE_DEPTH and not is_harmful:
+        elif self._level > LAST_SMALL_CUT and seen.depth < IDLE_DEPTH and not is_harmful:
             self._descent, self._is_probed, self._probed_at = None, False, -math.inf
             self._set_level(USUAL)
         elif self._is_probe_due(seen, competition):
             self._before_probe, self._descent = seen, None
             self._probed_at = seen.at
             self._is_probed = self._level <= USUAL + 1
-            self._set_level(self._level - 1)
+            self._set_level(0 if self._may_have_recovered(seen) else self._level - 1)
         return True
 
     def _is_probe_due(self, seen: Sample, competition: Competition) -> bool:
         """A queue shows that the disk is full. Without one, only a probe can show that."""
-        is_at_full_speed = self.rate >= FULL_SPEED * self._best_speed
-        if self._level > USUAL + 2:
+        if self._level > LAST_SMALL_CUT:
             interval = LONG_INTERVAL if competition.behind else 0
-        elif self._is_probed and is_at_full_speed:
+        elif self._level == LAST_SMALL_CUT and not competition.behind:
+            interval = SHORT_INTERVAL
+        elif self._is_probed and self._is_at_full_speed:
             interval = INTERVAL_AT_FULL_SPEED
+        elif self._may_have_recovered(seen):
+            interval = PROBE_INTERVAL if self._has_credit else FIRST_INTERVAL
         elif self._is_nearly_empty(seen):
             interval = SHORT_INTERVAL
         else:
             interval = PROBE_INTERVAL if self._has_room(seen) else LONG_INTERVAL
         return seen.at >= self._probed_at + interval
+
+    def _may_have_recovered(self, seen: Sample) -> bool:
+        """Whether a disk that was slow has no queue. With burst credit, it may still be slow."""
+        return self._level == USUAL and seen.depth < QUEUE_DEPTH and not self._is_at_full_speed
+
+    @property
+    def _is_at_full_speed(self) -> bool:
+        return USUAL_PART * self.capacity >= FULL_SPEED * self._best_speed
 
     def _is_filling(self) -> bool:
         """Whether a queue is growing in a disk that had none, as when its burst credit is spent."""
@@ -168,8 +185,9 @@ class SlowLimit(Limit):
             return False
         if self._samples[-1].speed < LIMIT_USED * self.rate:
             return False
-        floor = 0 if self._target.latency else min(1 - competition.idle_part, LEVELS[USUAL + 2])
-        return LEVELS[self._level + 1] >= floor
+        if self._target.latency or (self._level < LAST_SMALL_CUT and not self._has_room(seen)):
+            return True
+        return LEVELS[self._level + 1] >= 1 - competition.idle_part
 
     def _cut(self, seen: Sample) -> None:
         best = self._descent
@@ -215,10 +233,12 @@ class SlowLimit(Limit):
 
     def _end_probe(self, kept_up_with: int, seen: Sample) -> None:
         """A disk that is slower now than at that level has kept up only on burst credit."""
+        self._has_credit |= self._before_probe.depth < QUEUE_DEPTH
         raised = self.capacity * LEVELS[kept_up_with] / USUAL_PART
         self.capacity = max(self.capacity, min(raised, seen.speed))
         self._probed_at, self._is_probed = seen.at, kept_up_with == USUAL
-        if self._is_short(seen) and not self._ran_empty:
+        # A drain is one more change of the limit. For a short queue, only a target is worth that.
+        if self._is_short(seen) and not (self._ran_empty and self._target.latency):
             self._set_level(USUAL)
         else:
             self._begin_drain(USUAL, seen)
