@@ -30,6 +30,8 @@ from tests.lab.machine import Machine
 from tests.lab.overhead import overhead
 from tests.lab.storage import Storage
 
+# With one emulated CPU, the service and a benchmark's own polling would hold up the load.
+BENCHMARK_CPUS = 2
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
 
@@ -69,16 +71,15 @@ def bench(lab: Lab, options: argparse.Namespace) -> None:
 
 def qos(lab: Lab, options: argparse.Namespace) -> None:
     """Measure shares, latency, tenants, minimums and density, beside an unmanaged host."""
-    host = (
-        lab.kept_host(options.xen)
-        if options.kept
-        else (lab.xen_host if options.xen else lab.host)()
-    )
+    if options.kept:
+        host = lab.kept_host(options.xen)
+    else:
+        host = lab.xen_host() if options.xen else lab.host(cpus=BENCHMARK_CPUS)
     host.reset()
     if not host.installed():
         host.install()
     try:
-        qos_bench.bench(host, options.only or list(qos_bench.SECTIONS))
+        qos_bench.bench(host, options.only or list(qos_bench.SECTIONS), options.runs)
     except LabError:
         host.save_logs(directory := product.LOGS / "qos")
         process.progress(f"the host's logs are in {directory}")
@@ -87,7 +88,7 @@ def qos(lab: Lab, options: argparse.Namespace) -> None:
 
 def devices(lab: Lab, options: argparse.Namespace) -> None:
     """Measure shares, latency and recovery on modelled disks, beside an unmanaged host."""
-    host = lab.host(modelled=options.disk or list(MODELS))
+    host = lab.host(cpus=BENCHMARK_CPUS, modelled=options.disk or list(MODELS))
     host.install()
     devices_bench.bench(host, options.runs, options.kernel)
 
@@ -180,11 +181,12 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--host", type=int, choices=NUMBERS, help="one host of a cluster")
         if action in (qos, tuning):
             command.add_argument("--kept", action="store_true", help="on the host from `up`")
+        if action in (qos, devices):
+            command.add_argument("--runs", type=int, default=3)
         if action is qos:
             command.add_argument("--only", action="append", choices=qos_bench.SECTIONS)
         elif action is devices:
             command.add_argument("--disk", action="append", choices=MODELS, help="default: all")
-            command.add_argument("--runs", type=int, default=3)
             command.add_argument("--kernel", action="store_true", help="also iocost's own control")
         elif action is tuning:
             command.add_argument("--here", metavar="VG", help="on this machine's own libvirt")

@@ -8,11 +8,11 @@ import math
 import time
 from collections import defaultdict
 from contextlib import contextmanager
-from statistics import median
 
 from tests.lab import product
 from tests.lab.disk_loads import GROUPS, WEIGHTS, Interval, Loads, path_of
 from tests.lab.observe import cli, configure
+from tests.lab.summary import summarise
 
 UNMANAGED, KERNEL, OURS = "unmanaged", "kernel", "vm-iopolicy"
 SHARED = ("random", "mixed", "stream")
@@ -20,8 +20,6 @@ SHARED = ("random", "mixed", "stream")
 TARGETS = defaultdict(lambda: (2, 90), spindle=(3, 85))
 # A disk has recovered at the start of the first window in which it meets its targets. In seconds.
 WINDOW, LONGEST_RECOVERY = 10, 50
-# For these figures a higher value is the worse one.
-LOWER_IS_BETTER = ("error", "p99_ms", "seconds", "cost")
 WIDEN = """
 systemctl stop vm-iopolicy
 grep enable=1 /sys/fs/cgroup/io.cost.qos | while read -r disk _; do
@@ -93,7 +91,7 @@ def shares(bench):
         with bench.competing(workload):
             # The cloud volume has earned burst credit before the first workload.
             time.sleep(8 if workload == SHARED[0] else 0)
-            found = bench.loads.measure(*((12, 10) if bench.mode == UNMANAGED else (30, 16)))
+            found = bench.loads.measure(*((20, 10) if bench.mode == UNMANAGED else (30, 16)))
         for disk in bench.loads.disks:
             figures = {"error": found.error(disk), "kept": bench.kept(workload, disk, found)}
             bench.report(workload, disk, **figures, blocks=found.total(disk), idle=found.idle)
@@ -121,14 +119,17 @@ def recovery(bench):
 
 
 def alone(bench):
-    """It follows `recovery`, and so runs with that section's last model, 100 times too low."""
+    """It follows `recovery`, and so runs with that section's last model, 100 times too low.
+
+    The bursts last for a minute, so that they include one of the service's sweeps.
+    """
     with bench.running(light=("random", 16)):
-        steady = bench.loads.measure(12, settle=4)
+        steady = bench.loads.measure(20, settle=6)
         bench.loads.slow_down(4)
         time.sleep(6)
         bench.loads.slow_down(1)
         start = bench.loads.counts()
-        bench.loads.come_and_go("light", spells=3, busy=4, idle=2)
+        bench.loads.come_and_go("light", spells=10, busy=4, idle=2)
         bursty = Interval(start, bench.loads.counts())
     for case, found in (("alone, steady", steady), ("alone, bursty after a slow spell", bursty)):
         for disk in bench.loads.disks:
@@ -191,13 +192,4 @@ def bench(host, runs, with_kernel):
         with run.managed_by(mode):
             for section in SECTIONS:
                 section(run)
-    summarise(run.figures)
-
-
-def summarise(figures):
-    rows = []
-    for (case, disk, mode, name), values in figures.items():
-        worst = (max if name in LOWER_IS_BETTER else min)(values)
-        rows.append(f"{case}, {disk}, {mode}, {name}: {median(values):.1f}, worst {worst:.1f}")
-    print("The median and the worst run:", *sorted(rows), sep="\n")
-    (product.BUILD / "devices.txt").write_text("\n".join(sorted(rows)) + "\n")
+    summarise(run.figures, product.BUILD / "devices.txt")

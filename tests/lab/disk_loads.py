@@ -28,6 +28,8 @@ STORMS = {
 # The extents that a volume group has left, as on a host whose disks are nearly all given away.
 FREE_EXTENTS = 256
 PIDS = "/run/loads.pid"
+# udev reads a volume whenever a writer has closed it, and that would count as the job's I/O.
+NO_WATCH = 'ENV{{DM_VG_NAME}}=="{disk}", OPTIONS:="nowatch"\n'
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,9 @@ class Loads:
         return [word for words in each for word in words]
 
     def _make_volumes(self, disk):
+        self.host.write(f"/run/udev/rules.d/99-{disk}.rules", NO_WATCH.format(disk=disk))
         self.host.run(f"""
+            udevadm control --reload
             vgcreate --autobackup=n {disk} {path_of(disk)}
             third=$((($(vgs --noheadings -o vg_extent_count {disk}) - {FREE_EXTENTS}) / 3))
             for name in {" ".join(GROUPS)}; do

@@ -2,9 +2,11 @@
 
 import json
 import math
+from collections import defaultdict
 
 from tests.lab import product, volumes_probe
 from tests.lab.observe import cli, configure
+from tests.lab.summary import summarise
 from tests.lab.volumes_probe import Job, rates
 from tests.lab.xen_host import XenHost
 
@@ -19,7 +21,9 @@ class Bench:
     def __init__(self, host):
         self.host = host
         self.is_xen = isinstance(host, XenHost)
-        self.results = {}
+        self.with_blkiotune = not self.is_xen
+        self.results = {}  # The last run's.
+        self.figures = defaultdict(list)
         self._guests = {}
         self._busy = {}
 
@@ -43,7 +47,7 @@ class Bench:
         """Yields each in turn. `policies` replace the files that are made of `weights`."""
         files |= {guest.name: f"io: {{weight: {weight}}}" for guest, weight in weights.items()}
         yield UNMANAGED
-        if not self.is_xen:
+        if self.with_blkiotune:
             tuned = {guest: weight for guest, weight in weights.items() if weight != 100}
             self._blkiotune(tuned)
             yield BLKIOTUNE
@@ -62,6 +66,8 @@ class Bench:
         modes = self.results.setdefault(case, {})
         modes[mode] = row
         kept = 100 * found.total / sum(modes.get(UNMANAGED, row)["iops"])
+        for name, value in (figures | {"kept": kept, "iops": found.total}).items():
+            self.figures[case, "lab-disk", mode, name].append(value)
         words = "".join(f", {name} {value:.1f}" for name, value in figures.items())
         print(f"{case}, {mode}: {found}; {kept:.1f}% of unmanaged{words}", flush=True)
 
@@ -154,8 +160,8 @@ def slowdown(bench):
             back_after_s=back,
             worst_5_s=max(errors[30:]),
         )
-        found = rates(host, guests, 15, settle=75)
-        bench.report("75 s after full speed", mode, found, error=found.error(WEIGHTS))
+        found = rates(host, guests, 15, settle=30)
+        bench.report("30 s after full speed", mode, found, error=found.error(WEIGHTS))
 
 
 def tenants(bench):
@@ -205,12 +211,15 @@ SECTIONS = {
 }
 
 
-def bench(host, sections):
+def bench(host, sections, runs):
     volumes_probe.calibrate(host)
     run = Bench(host)
-    for name in sections:
-        SECTIONS[name](run)
+    for _ in range(runs):
+        for name in sections:
+            SECTIONS[name](run)
+        run.with_blkiotune = False
     stem = product.BUILD / f"qos-{'xen' if run.is_xen else 'libvirt'}"
+    summarise(run.figures, stem.with_suffix(".txt"))
     stem.with_suffix(".json").write_text(json.dumps(run.results, indent=1))
     if "density" in sections:
         from tests.lab import chart
