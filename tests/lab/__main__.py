@@ -30,8 +30,6 @@ from tests.lab.machine import Machine
 from tests.lab.overhead import overhead
 from tests.lab.storage import Storage
 
-# With one emulated CPU, the service and a benchmark's own polling would hold up the load.
-BENCHMARK_CPUS = 2
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
 
@@ -74,7 +72,7 @@ def qos(lab: Lab, options: argparse.Namespace) -> None:
     if options.kept:
         host = lab.kept_host(options.xen)
     else:
-        host = lab.xen_host() if options.xen else lab.host(cpus=BENCHMARK_CPUS)
+        host = (lab.xen_host if options.xen else lab.host)(cpus=options.cpus)
     host.reset()
     if not host.installed():
         host.install()
@@ -88,7 +86,8 @@ def qos(lab: Lab, options: argparse.Namespace) -> None:
 
 def devices(lab: Lab, options: argparse.Namespace) -> None:
     """Measure shares, latency and recovery on modelled disks, beside an unmanaged host."""
-    host = lab.host(cpus=BENCHMARK_CPUS, modelled=options.disk or list(MODELS))
+    # With one emulated CPU, the service and the benchmark's own polling would hold up the jobs.
+    host = lab.host(cpus=2, modelled=options.disk or list(MODELS))
     host.install()
     devices_bench.bench(host, options.runs, options.kernel)
 
@@ -185,6 +184,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--runs", type=int, default=3)
         if action is qos:
             command.add_argument("--only", action="append", choices=qos_bench.SECTIONS)
+            command.add_argument("--cpus", type=int, default=1, help="the emulated host's")
         elif action is devices:
             command.add_argument("--disk", action="append", choices=MODELS, help="default: all")
             command.add_argument("--kernel", action="store_true", help="also iocost's own control")
