@@ -24,7 +24,7 @@ from vm_iopolicy.governor.rate.limit import (
 # The possible rates, as parts of the capacity. Those above the usual level are only probed.
 # Those below it are for a guest that is still behind its share while requests are slow.
 LEVELS = (1.22, 1.04, USUAL_PART, 0.93, 0.88, 0.77, 0.66, 0.56, 0.47)
-USUAL, LOWEST = LEVELS.index(USUAL_PART), len(LEVELS) - 1
+HIGHEST, USUAL, LOWEST = 0, LEVELS.index(USUAL_PART), len(LEVELS) - 1
 # The levels down to this one make up for a capacity that was measured a little too high.
 LAST_SMALL_CUT = USUAL + 2
 
@@ -80,7 +80,7 @@ class SlowLimit(Limit):
         self._before_probe = unlimited
         self._drain: Drain | None = None
         self._descent: Descent | None = None
-        self._next_cut_at = unlimited.at
+        self._next_cut_at = self._next_probe_at = unlimited.at
         self._ran_empty = False  # The disk has kept up with the usual rate without any queue.
         self._has_credit = False  # A probe has filled the disk although it had no queue.
         # The disk may recover by itself meanwhile. With many requests, a probe takes only a moment.
@@ -147,24 +147,30 @@ class SlowLimit(Limit):
             self._before_probe, self._descent = seen, None
             self._probed_at = seen.at
             self._is_probed = self._level <= USUAL + 1
-            self._set_level(0 if self._may_have_recovered(seen) else self._level - 1)
+            self._set_level(HIGHEST if self._may_have_recovered(seen) else self._level - 1)
         return True
 
     def _is_probe_due(self, seen: Sample, competition: Competition) -> bool:
-        """A queue shows that the disk is full. Without one, only a probe can show that."""
+        if seen.at < self._next_probe_at and not self._is_nearly_empty(seen):
+            return False
+        interval: float
         if self._level > LAST_SMALL_CUT:
             interval = LONG_INTERVAL if competition.behind else 0
         elif self._level == LAST_SMALL_CUT and not competition.behind:
             interval = SHORT_INTERVAL
-        elif self._is_probed and self._is_at_full_speed:
-            interval = INTERVAL_AT_FULL_SPEED
-        elif self._may_have_recovered(seen):
-            interval = PROBE_INTERVAL if self._has_credit else FIRST_INTERVAL
-        elif self._is_nearly_empty(seen):
-            interval = SHORT_INTERVAL
         else:
-            interval = PROBE_INTERVAL if self._has_room(seen) else LONG_INTERVAL
+            interval = self._usual_interval(seen)
         return seen.at >= self._probed_at + interval
+
+    def _usual_interval(self, seen: Sample) -> float:
+        """A queue shows that the disk is full. Without one, only a probe can show that."""
+        if self._is_probed and self._is_at_full_speed:
+            return INTERVAL_AT_FULL_SPEED
+        if self._may_have_recovered(seen):
+            return PROBE_INTERVAL if self._has_credit else FIRST_INTERVAL
+        if self._is_nearly_empty(seen):
+            return SHORT_INTERVAL
+        return PROBE_INTERVAL if self._has_room(seen) else LONG_INTERVAL
 
     def _may_have_recovered(self, seen: Sample) -> bool:
         """Whether a disk that was slow has no queue. With burst credit, it may still be slow."""
@@ -191,8 +197,13 @@ class SlowLimit(Limit):
 
     def _cut(self, seen: Sample) -> None:
         best = self._descent
-        if not self._is_short(seen):
+        if not self._has_room(seen):
+            # A guest whose requests are all in the disk has none waiting in iocost, which then
+            # lends its share to the others. That keeps the queue long, even after a small cut.
             self._descent = None
+            if seen.at < self._probed_at + SHORT_INTERVAL:
+                # The rate was raised a moment ago, and that was too much.
+                self._next_probe_at = seen.at + LONG_INTERVAL
             self._begin_drain(self._level + 1, seen)
         elif not best or seen.latency <= LEVEL_GAIN * best.latency:
             self._descent = Descent(self._level, seen.latency)
@@ -218,7 +229,7 @@ class SlowLimit(Limit):
             return False
         elif not self._is_nearly_empty(seen) and seen.latency > before.latency:
             self._end_probe(self._level if has_room else self._level + 1, seen)
-        elif self._level:
+        elif self._level != HIGHEST:
             self._before_probe = seen
             self._set_level(self._level - 1)
         else:
@@ -229,7 +240,7 @@ class SlowLimit(Limit):
         """For how long a level of a probe goes on after its first sample."""
         if sample.requests >= MANY_REQUESTS:
             return 0
-        return CREDIT_SECONDS if sample.depth < QUEUE_DEPTH or not self._level else 0.5
+        return CREDIT_SECONDS if sample.depth < QUEUE_DEPTH or self._level == HIGHEST else 0.5
 
     def _end_probe(self, kept_up_with: int, seen: Sample) -> None:
         """A disk that is slower now than at that level has kept up only on burst credit."""
