@@ -16,6 +16,7 @@ from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import spelling, tiers
 
 if TYPE_CHECKING:
+    from vm_iopolicy.policy.settings import GroupIo
     from vm_iopolicy.policy.store import PolicySet
 
 CLAIMANT = Guest("this host", notes.HOST, [], servants=())
@@ -38,10 +39,11 @@ def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
     """Each with the disk or group that it is about."""
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
-    if groups := groups_with_jobs(policies):
+    groups = groups_with_jobs(policies)
+    if groups and cgroups.has_io():
         used = _job_disks(host, paths)
-        found += [(name, each) for name in groups for each in _group(name, policies, host, used)]
-    return found
+        return found + [(g, each) for g in groups for each in _group(g, policies, host, used)]
+    return found + [(name, _without_controller(policies.group(name))) for name in groups]
 
 
 def wants(policies: PolicySet, paths: Paths) -> list[Want]:
@@ -98,12 +100,15 @@ def _job_disks(host: Host, paths: Paths) -> JobDisks:
     return JobDisks(every, {d: each for d, each in controls.items() if d not in ranked}, ranked)
 
 
+def _without_controller(io: GroupIo) -> HostSetting:
+    weight = io.get("weight", weights.DEFAULT)
+    return HostSetting("io.weight", str(weight), (), UNENFORCEABLE, totals.NO_CONTROLLER)
+
+
 def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[HostSetting]:
     io, cgroup = policies.group(name), cgroups.slice_of(name)
     every, controls, ranked = used
     weight = io.get("weight", weights.DEFAULT)
-    if not cgroups.has_io():
-        return [HostSetting("io.weight", str(weight), (), UNENFORCEABLE, totals.NO_CONTROLLER)]
     obstacles = [f"{disk.name} is left to its guests' classes; use ionice" for disk in ranked]
     obstacles += [] if controls or ranked else [NO_DISK]
     counted = jobs.accounted(name)
