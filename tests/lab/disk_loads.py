@@ -48,7 +48,7 @@ class Interval:
 
     @property
     def idle(self):
-        """The percentage of the time in which the emulated CPU had nothing to do."""
+        """The percentage of the time in which an emulated CPU had nothing to do."""
         return 100 * (self.end.idle - self.start.idle) / (self.end.at - self.start.at)
 
     def speeds(self, disk):
@@ -142,7 +142,8 @@ class Loads:
             for row in rows
             if len(row) > 9 and row[2] in self._volumes
         }
-        return Counts(float(uptime.split()[0]), (int(idle) + int(waiting)) / 100, sectors)
+        idle_seconds = (int(idle) + int(waiting)) / 100 / self.host.hardware.cpus
+        return Counts(float(uptime.split()[0]), idle_seconds, sectors)
 
     def measure(self, seconds, settle=0):
         time.sleep(settle)
