@@ -1,0 +1,25 @@
+import time
+
+import pytest
+
+from tests.unit.dom0.conftest import site  # noqa: F401
+from tests.unit.monitor.monitor_bench import kvm, watched  # noqa: F401
+from tests.unit.released import hosts
+
+NOW = 1_800_000_000.0
+
+
+@pytest.fixture(autouse=True)
+def _fixed_date(monkeypatch):
+    """Recorded overrides, pauses and refusals would otherwise expire."""
+    monkeypatch.setattr(time, "time", lambda: NOW)
+
+
+@pytest.fixture
+def busy_kvm(watched):  # noqa: F811
+    return hosts.busy_kvm(watched)
+
+
+@pytest.fixture
+def busy_xen(site):  # noqa: F811
+    return hosts.busy_xen(site)

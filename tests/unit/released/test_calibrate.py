@@ -1,0 +1,13 @@
+"""The JSON of `calibrate`, which needs fake disks of its own."""
+
+from tests.unit.host.calibration.test_calibrate import (  # noqa: F401
+    calibrate,
+    fake,
+    lvm,
+    simulation,
+)
+from tests.unit.released.golden import assert_json_kept
+
+
+def test_json_of_calibrate(capsys):
+    assert_json_kept("calibrate", (calibrate("sda", "--json"), *capsys.readouterr()))
