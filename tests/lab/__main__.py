@@ -8,27 +8,22 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.devices.models import MODELS
-from tests.lab import (
-    bootstrap,
-    cluster,
-    devices_bench,
-    move_bench,
-    moving,
-    process,
-    product,
-    qos_bench,
-    tuning_bench,
-    workspace,
-    xen_bench,
+from tests.lab.benchmarks import (
+    kvm_tuning,
+    migration_speed,
+    modelled_disks,
+    storage_qos,
+    xen_overhead,
 )
-from tests.lab.demo import demo
-from tests.lab.errors import LabError
-from tests.lab.hardware import NUMBERS
-from tests.lab.image import image
-from tests.lab.lab import Lab
-from tests.lab.machine import Machine
-from tests.lab.overhead import overhead
-from tests.lab.storage import Storage
+from tests.lab.benchmarks.demo import demo
+from tests.lab.benchmarks.libvirt_overhead import overhead
+from tests.lab.harness import bootstrap, cluster, migration, process, product, workspace
+from tests.lab.harness.errors import LabError
+from tests.lab.harness.hardware import NUMBERS
+from tests.lab.harness.image import image
+from tests.lab.harness.lab import Lab
+from tests.lab.harness.machine import Machine
+from tests.lab.harness.storage import Storage
 
 HARDWARE = ["cpus", "memory", "numa_nodes", "disk_iops", "disk_bps"]
 
@@ -57,12 +52,12 @@ def bench(lab: Lab, options: argparse.Namespace) -> None:
     """Measure what the package costs: at a start and when idle, on Xen, or in a migration."""
     if options.cluster:
         hosts = lab.cluster()
-        moving.on_each(hosts, lambda host: host.install())
-        move_bench.bench(lab, hosts)
+        migration.on_each(hosts, lambda host: host.install())
+        migration_speed.bench(lab, hosts)
     elif options.xen:
         host = lab.xen_host()
         host.install()
-        xen_bench.bench(host)
+        xen_overhead.bench(host)
     else:
         overhead(lab)
 
@@ -77,7 +72,7 @@ def qos(lab: Lab, options: argparse.Namespace) -> None:
     if not host.installed():
         host.install()
     try:
-        qos_bench.bench(host, options.only or list(qos_bench.SECTIONS), options.runs)
+        storage_qos.bench(host, options.only or list(storage_qos.SECTIONS), options.runs)
     except LabError:
         host.save_logs(directory := product.LOGS / "qos")
         process.progress(f"the host's logs are in {directory}")
@@ -89,18 +84,18 @@ def devices(lab: Lab, options: argparse.Namespace) -> None:
     # With one emulated CPU, the service and the benchmark's own polling would hold up the jobs.
     host = lab.host(cpus=2, modelled=options.disk or list(MODELS))
     host.install()
-    devices_bench.bench(host, options.runs, options.kernel)
+    modelled_disks.bench(host, options.runs, options.kernel)
 
 
 def tuning(lab: Lab, options: argparse.Namespace) -> None:
     """Measure the published KVM tuning, one setting at a time."""
     if options.here:
-        tuning_bench.here(lab.release, options.here)
+        kvm_tuning.here(lab.release, options.here)
     else:
         host = lab.kept_host(False) if options.kept else lab.host()
         if not host.installed():
             host.install()
-        tuning_bench.in_lab(host)
+        kvm_tuning.in_lab(host)
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
@@ -183,7 +178,7 @@ def _parser() -> argparse.ArgumentParser:
         if action in (qos, devices):
             command.add_argument("--runs", type=int, default=3)
         if action is qos:
-            command.add_argument("--only", action="append", choices=qos_bench.SECTIONS)
+            command.add_argument("--only", action="append", choices=storage_qos.SECTIONS)
             command.add_argument("--cpus", type=int, default=1, help="the emulated host's")
         elif action is devices:
             command.add_argument("--disk", action="append", choices=MODELS, help="default: all")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from tests.lab import bootstrap, product
-from tests.lab.errors import EmulatorError
-from tests.lab.host import Host
-from tests.lab.lab import Lab
-from tests.lab.shared import SharedHosts
-from tests.lab.xen_host import XenHost
+from tests.lab.harness import bootstrap, product
+from tests.lab.harness.errors import EmulatorError
+from tests.lab.harness.host import Host
+from tests.lab.harness.lab import Lab
+from tests.lab.harness.shared_hosts import SharedHosts
+from tests.lab.harness.xen_host import XenHost
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

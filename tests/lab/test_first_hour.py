@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.lab import monitor_probe, observe, product, xen_observe
-from tests.lab.volumes_probe import rates
+from tests.lab.harness import monitor_probe, observe, product, xen_observe
+from tests.lab.harness.volumes_probe import rates
 
 README = (product.BUILD.parent / "README.md").read_text()
 START = README.partition("## Get started")[2].partition("\n## ")[0]

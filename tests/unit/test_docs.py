@@ -25,10 +25,10 @@ ELSEWHERE = {
         "tests/unit/monitor/test_top.py::test_the_manual_shows_the_columns_that_are_printed"
     ),
     ("docs/monitoring.md", "echo 1 | sudo tee /sys/module/blk_cgroup/"): (
-        "tests/lab/test_monitor.py::test_the_noisy_guest_is_found_and_seen_to_be_held"
+        "tests/lab/libvirt/test_monitor.py::test_the_noisy_guest_is_found_and_seen_to_be_held"
     ),
     ("docs/qos.md", "Slice=machine-"): (
-        "tests/lab/test_qos.py::test_jobs_of_the_host_have_their_groups_weight_and_limit"
+        "tests/lab/libvirt/test_qos.py::test_jobs_of_the_host_have_their_groups_weight_and_limit"
     ),
 }
 PAGES = pages.everything()
@@ -98,7 +98,7 @@ def judge(block, site):
 
 
 def judge_lab_code(text):
-    lab = "".join(path.read_text() for path in (TOP / "tests/lab").glob("*.py"))
+    lab = "".join(path.read_text() for path in (TOP / "tests/lab").rglob("*.py"))
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "pytest":
             assert re.search(rf"def {node.attr}\(|^    {node.attr}: ", lab, re.MULTILINE), node.attr

@@ -170,7 +170,7 @@ def _systemctl(words, _):
 
 def _virsh(words, _):
     """Those that the lab's tests use too."""
-    tests = "".join(path.read_text() for path in (TOP / "tests/lab").glob("*.py"))
+    tests = "".join(path.read_text() for path in (TOP / "tests/lab").rglob("*.py"))
     if not re.search(rf'virsh(\("|", "| ){re.escape(words[0])}\b', tests):
         raise Unchecked(f"virsh {words[0]}")
 

@@ -1,0 +1,1 @@
+"""Tests on one libvirt host."""

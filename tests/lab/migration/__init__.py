@@ -1,0 +1,1 @@
+"""Tests of two-tier volumes and of migration between hosts."""

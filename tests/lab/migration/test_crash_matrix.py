@@ -1,0 +1,51 @@
+"""The crash matrix. One guest goes from cell to cell, and is replaced only after a failure."""
+
+import pytest
+
+from tests.lab.harness import migration
+from tests.lab.migration import crashes
+from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, decision
+
+ANSWERS = ("--resume", "--abort")
+
+
+def cells(mode, faults=crashes.FAULTS):
+    """The answers alternate, so that each step and each fault meets both.
+
+    Late steps come first, and time the earlier ones on their way.
+    """
+    return [
+        pytest.param(mode, step, fault, answer, id=f"{mode}-{step}-{fault}{answer[1:]}")
+        for column, fault in enumerate(faults)
+        for row, step in reversed([*enumerate(decision.route(mode))])
+        for answer in [ANSWERS[(row + column) % 2]]
+    ]
+
+
+@pytest.fixture(scope="module")
+def kept():
+    return {}
+
+
+@pytest.mark.parametrize(
+    ("mode", "step", "fault", "answer"), [*cells(DIRECT), *cells(VIA), *cells(PLAIN)]
+)
+def test_one_host_has_the_guest_and_every_flushed_write(
+    shared_host, kept, figures, mode, step, fault, answer
+):
+    flags = migration.VIA if mode == VIA else ()
+    traveller, seconds = kept.pop(mode, (None, {}))
+    kept.clear()
+    if not traveller:
+        hosts = shared_host.take_cluster()
+        if mode == VIA:
+            migration.lend_lun(shared_host.take_storage_server(), hosts)
+        traveller = migration.Traveller(hosts, plain=mode == PLAIN).start()
+    # The step can be over sooner than it was, and the fault then strikes the next one.
+    for known in (seconds, {}):
+        cell = crashes.strike(traveller, step, known, fault, answer, flags)
+        figures("result", cell)
+        if cell.step == step:
+            break
+    assert cell.step == step
+    kept[mode] = traveller, seconds

@@ -1,0 +1,180 @@
+"""Live migration with local disks, under libvirt."""
+
+import json
+import time
+
+import pytest
+
+from tests.lab.harness import migration, observe
+from tests.lab.harness.migration import VIA, Traveller
+from tests.lab.harness.observe import cli, configure
+
+LIMITED = "profile: steady\ndisks: {'*': {limit: {iops: 70}}}"
+
+
+def there_and_back(traveller, figures, *flags):
+    """The policy is only on the first host, so it travels, and then finds its own files again."""
+    home, guest = traveller.host, traveller.guest
+    home.write("/etc/vm-iopolicy/profiles.d/steady.yaml", "disks: {'*': {discard: unmap}}")
+    configure(home, mover=LIMITED)
+    guest.virsh("autostart")
+    traveller.start()
+    for way in ("there", "back"):
+        result = traveller.migrate(*flags)
+        figures(way, {key: result[key] for key in ("seconds", "downtime", "steps", "warnings")})
+        assert {each["iops"] for each in observe.drives(guest).values()} == {70}
+        now = traveller.check()
+        figures("writes, and the longest in ms", (now.requests, now.devices["vda"].longest_ms))
+        traveller.check_tidy()
+        assert set(observe.states(guest).values()) == {"enforced"}
+        assert guest.host.run(["virsh", "list", "--autostart", "--name"]).stdout.split() == [
+            "mover"
+        ]
+        files = json.loads(cli(guest.host, "explain", "--json", "mover").stdout)["files"]
+        assert {each.startswith("/var/lib/") for each in files} == {way == "there"}
+        traveller.write()
+    assert traveller.host is home
+
+
+def test_there_and_back_with_two_disks(cluster, figures):
+    there_and_back(Traveller(cluster, disks=2), figures)
+
+
+def test_there_and_back_through_a_third_machine(cluster, storage_server, figures):
+    migration.lend_lun(storage_server, cluster)
+    there_and_back(Traveller(cluster, disks=2), figures, *VIA)
+    storage_server.run(["cmp", "--bytes=512M", migration.LUN, "/dev/zero"])
+    for host in cluster:
+        assert migration.PASSWORD not in host.run("journalctl --all --output=export").stdout
+
+
+def test_there_and_back_on_plain_volumes(cluster, figures):
+    there_and_back(Traveller(cluster, plain=True), figures)
+
+
+def test_a_destination_keeps_its_own_policy_and_the_source_its_copy(cluster):
+    source, destination = cluster
+    configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
+    configure(destination, mover="disks: {vda: {limit: {iops: 50}}}")
+    traveller = Traveller(cluster).start()
+    result = traveller.migrate("--keep-source")
+    assert "has a different policy" in result["warnings"][0]
+    assert observe.drives(traveller.guest)["vda"]["iops"] == 50
+    traveller.check()
+    (old,) = json.loads(cli(source, "volume", "list", "--json").stdout)["volumes"]
+    assert [old["outer"]] == result["kept"] and (old["domain"], old["state"]) == ("mover", "old")
+    cli(source, "volume", "remove", "mover", "--old", "--yes")
+    traveller.check_tidy()
+
+
+def test_all_guests_leave_and_a_second_run_finds_none(cluster):
+    source, destination = cluster
+    running, stopped = Traveller(cluster, "one", plain=True).start(), Traveller(cluster, "two")
+    destination.run(
+        "lvcreate --yes --name=filler --extents=100%FREE lab; lvreduce -f -L-48m lab/filler"
+    )
+    assert "cannot take all" in cli(source, "migrate", "--all", "host2", expect=1).stderr
+    destination.run(["lvremove", "--yes", "lab/filler"])
+    cli(source, "migrate", "--all", "host2")
+    running.guest.host = stopped.guest.host = destination
+    running.check()
+    assert destination.audit(stopped.paths["vda"]).bad == []
+    assert stopped.guest.state() == "shut off"
+    running.check_tidy()
+    assert "no guests" in cli(source, "migrate", "--all", "host2").stdout
+
+
+def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_server):
+    source, destination = cluster
+    migration.lend_lun(storage_server, cluster)
+    storage_server.run(["mkswap", migration.LUN], check=False)
+    storage_server.run(f"echo data | dd of={migration.LUN} bs=1M seek=2 conv=fsync")
+    volume = migration.two_tier(source, "mover", "vda", 32)
+    cached = migration.Disk("vda", volume, "cache='writeback'")
+    source.run("ip link add br9 type bridge; lvcreate -s -L8m -n snap lab/vm-mover", check=False)
+    nic = "<interface type='bridge'><source bridge='br9'/><model type='virtio'/></interface>"
+    guest = source.guest("mover", disks=[cached, source.disk("vdb")], devices=nic)
+    guest.virsh("start", "--paused")
+    configure(destination, mover="strict: true\nio: {weight: 300}\nhugepages: 2M")
+    cli(source, "override", "mover", "disks.vda.limit.iops=50", "--for=1h")
+    destination.run(["lvcreate", "--yes", "--name=filler", "--extents=100%FREE", "lab"])
+    name = "/etc/iscsi/initiatorname.iscsi"
+    own, before = destination.read(name), migration.on_each(cluster, migration.holdings)
+    destination.write(name, source.read(name))
+    try:
+        said = cli(source, "migrate", "--dry-run", *VIA, "mover", "host2", expect=1).stdout
+        refusal = cli(source, "migrate", *VIA, "mover", "host2", expect=1).stderr
+    finally:
+        destination.write(name, own)
+        cli(source, "override", "--end", "mover")
+    assert "its override stays on this host: disks.vda.limit.iops=50" in said
+    for reason in (
+        *("uses writeback", "outside the volume group", "the snapshot snap", "the LUN holds data"),
+        *(
+            "bridge br9 is missing",
+            "lab has 0 KiB free",
+            "iSCSI initiator name",
+            "policy is strict",
+        ),
+    ):
+        assert reason in said and reason in refusal
+    assert migration.on_each(cluster, migration.holdings) == before
+    assert migration.on_each(cluster, migration.traces) == [[], []]
+
+
+def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
+    source = cluster[0]
+    traveller = Traveller(cluster).start()
+    twin = source.guest("twin", disks=[migration.Disk("vda", traveller.paths["vda"])])
+    assert "also a disk of twin" in cli(source, "migrate", "mover", "host2", expect=1).stderr
+    twin.virsh("undefine")
+    script = """
+        vm-iopolicy migrate --json mover host2 >/run/said &
+        until grep -qs '"handover"' /run/vm-iopolicy/events/mover; do sleep 0.3; done
+        lvcreate --snapshot --size=8m --name=late lab/vm-mover >&2
+        wait $!; cat /run/said
+    """
+    (result,) = json.loads(source.run(f"rm -f /run/vm-iopolicy/events/*; {script}").stdout)[
+        "migrations"
+    ]
+    assert result["outcome"] == "moved"
+    assert {"late", result["kept"][0].removeprefix("lab/")} <= set(migration.holdings(source))
+    traveller.guest.host = cluster[1]
+    traveller.check()
+
+
+def test_an_unknown_host_key_is_refused(cluster):
+    source = cluster[0]
+    Traveller(cluster)
+    source.run("grep -q stranger /etc/hosts || echo 192.0.2.2 stranger >>/etc/hosts")
+    said = cli(source, "migrate", "mover", "stranger", expect=1).stderr
+    assert "Host key verification failed" in said
+
+
+def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
+    source = cluster[0]
+    traveller = Traveller(cluster, size=256).start()
+    script = """
+        env --default-signal=INT vm-iopolicy migrate --bandwidth 4MB/s mover host2 2>/run/said &
+        until grep -q 'MB/s' /run/said; do sleep 1; done
+        kill -INT $!; wait $! || echo $?; cat /run/said
+    """
+    said = source.run(script).stdout
+    assert said.startswith("130") and "migrate --resume mover" in said and " left" in said
+    assert "is being migrated to host2" in cli(source, "status").stdout
+
+    def copied():
+        words = source.run(["dmsetup", "status", "vm--mover-pvmove0"]).stdout.split()
+        done, regions = map(int, words[6].split("/"))
+        return time.monotonic(), done / regions * (256 << 20)
+
+    time.sleep(10)
+    then, before = copied()
+    time.sleep(30)
+    now, after = copied()
+    figures("MB/s under a bandwidth of 4", rate := (after - before) / (now - then) / 1e6)
+    assert "stays on this host" in cli(source, "migrate", "--abort", "mover").stdout
+    traveller.check()
+    traveller.check_tidy()
+    assert source.read("/sys/module/dm_mirror/parameters/raid1_resync_throttle").strip() == "100"
+    assert rate == pytest.approx(4, rel=0.2)
