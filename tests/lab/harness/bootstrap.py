@@ -23,7 +23,7 @@ PACKAGES = [
     *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
     *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
-    *("qemu-system-x86", "qemu-utils", "xfsprogs", "fdisk"),
+    *("qemu-system-x86", "qemu-utils", "xfsprogs", "fdisk", "autopkgtest"),
     *DEPENDENCIES,
     *MIGRATION_PACKAGES,
 ]
