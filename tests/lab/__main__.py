@@ -17,7 +17,7 @@ from tests.lab.benchmarks import (
 )
 from tests.lab.benchmarks.demo import demo
 from tests.lab.benchmarks.libvirt_overhead import overhead
-from tests.lab.harness import bootstrap, cluster, migration, process, product, workspace
+from tests.lab.harness import bootstrap, cluster, debs, migration, process, product, workspace
 from tests.lab.harness.errors import LabError
 from tests.lab.harness.hardware import NUMBERS
 from tests.lab.harness.image import image
@@ -37,7 +37,7 @@ def shell(lab: Lab, options: argparse.Namespace) -> int:
     """Open a shell on a throwaway host, with the package if one is built."""
     process.progress("booting a host")
     host = (lab.xen_host if options.xen else lab.host)(**_hardware(options))
-    if product.built_packages():
+    if debs.built():
         process.progress("installing the package")
         host.install()
     return _interact(host, [])

@@ -29,7 +29,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "smoke: the few lab tests that every CI run includes")
     # Fixtures are torn down after an interrupt, but not after a plain SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 

@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.lab.harness import monitor_probe, observe, product, xen_observe
+from tests.lab.harness import debs, monitor_probe, observe, xen_observe
 from tests.lab.harness.volumes_probe import rates
 
-README = (product.BUILD.parent / "README.md").read_text()
+README = (debs.PROJECT / "README.md").read_text()
 START = README.partition("## Get started")[2].partition("\n## ")[0]
 CAP = 100
 BY_HAND = "<iotune><write_bytes_sec>10000000</write_bytes_sec></iotune>"
@@ -47,7 +47,7 @@ def definition(guest):
 
 @pytest.mark.parametrize("build", [libvirt_guests, xen_guests])
 def test_install_import_find_cap_upgrade_and_purge(build, lab, shared_host, tmp_path, figures):
-    upgrade = product.build_upgrade(tmp_path)
+    upgrade = debs.build_upgrade(tmp_path)
     shared_host.end()
     host, guests = build(lab)
     noisy = guests[-1]
@@ -63,7 +63,7 @@ def test_install_import_find_cap_upgrade_and_purge(build, lab, shared_host, tmp_
         assert all(map(observe.is_same_run, guests, runs))
         return found.iops[-1]
 
-    install(host, product.newest_package())
+    install(host, debs.under_test())
     figures("doctor", typed(host, "vm-iopolicy doctor"))
     with host.policy_change():
         figures("import", typed(host, "vm-iopolicy import"))

@@ -2,7 +2,7 @@
 
 import time
 
-from tests.lab.harness import product
+from tests.lab.harness import debs, product
 from tests.lab.harness.lab import Lab
 from tests.lab.harness.measurement import Measurement
 
@@ -19,7 +19,7 @@ def demo(lab: Lab) -> None:
         minutes, seconds = divmod(int(time.monotonic() - start), 60)
         print(f"[{minutes}:{seconds:02}] {message}", flush=True)
 
-    package = product.newest_package()
+    package = debs.under_test()
     step(f"Booting an emulated Debian {lab.release} host with a 100 IOPS disk")
     host = lab.host(disk_iops=100)
     try:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from contextlib import contextmanager
 
 from tests.lab.benchmarks.summary import summarise
-from tests.lab.harness import product
+from tests.lab.harness import debs
 from tests.lab.harness.disk_loads import GROUPS, WEIGHTS, Interval, Loads, path_of
 from tests.lab.harness.observe import cli, configure
 
@@ -192,4 +192,4 @@ def bench(host, runs, with_kernel):
         with run.managed_by(mode):
             for section in SECTIONS:
                 section(run)
-    summarise(run.figures, product.BUILD / "devices.txt")
+    summarise(run.figures, debs.BUILD / "devices.txt")

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 
 from tests.lab.benchmarks.summary import summarise
-from tests.lab.harness import product, volumes_probe
+from tests.lab.harness import debs, volumes_probe
 from tests.lab.harness.observe import cli, configure
 from tests.lab.harness.volumes_probe import Job, rates
 from tests.lab.harness.xen_host import XenHost
@@ -218,7 +218,7 @@ def bench(host, sections, runs):
         for name in sections:
             SECTIONS[name](run)
         run.with_blkiotune = False
-    stem = product.BUILD / f"qos-{'xen' if run.is_xen else 'libvirt'}"
+    stem = debs.BUILD / f"qos-{'xen' if run.is_xen else 'libvirt'}"
     summarise(run.figures, stem.with_suffix(".txt"))
     stem.with_suffix(".json").write_text(json.dumps(run.results, indent=1))
     if "density" in sections:

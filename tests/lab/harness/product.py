@@ -1,40 +1,21 @@
 """What the lab knows about vm-iopolicy: its package, its files and its journal entries."""
 
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.lab.harness.errors import LabError
+from tests.lab.harness import debs
 from tests.lab.harness.links import Links
 
-BUILD = Path(__file__).resolve().parents[3] / "build"
-LOGS = BUILD / "lab-logs"
+LOGS = debs.BUILD / "lab-logs"
 CONFIG = "/etc/vm-iopolicy"
 LOADED = ["SYSLOG_IDENTIFIER=vm-iopolicy", "VM_IOPOLICY_EVENT=loaded"]
-
-
-def built_packages() -> list[Path]:
-    return list(BUILD.glob("vm-iopolicy_*_all.deb"))
-
-
-def newest_package() -> Path:
-    if not (packages := built_packages()):
-        raise LabError(f"there is no package in {BUILD}; run: make deb")
-    return max(packages, key=lambda path: path.stat().st_mtime)
-
-
-def build_upgrade(folder: Path) -> Path:
-    """The same code, as version 99.0."""
-    build = ["make", "deb", "VERSION=99.0", f"OUT={folder}"]
-    subprocess.run(build, cwd=BUILD.parent, check=True, capture_output=True)
-    return next(folder.glob("*.deb"))
 
 
 class Product(Links):
     def install(self, package: Path | str | None = None) -> None:
         """Install a package with apt, over any installed version."""
-        path = Path(package or newest_package())
+        path = Path(package or debs.under_test())
         self.copy(path, f"/tmp/{path.name}")
         options = ["--yes", "--reinstall", "--allow-downgrades", "--no-install-recommends"]
         self.run(["apt-get", "install", *options, f"/tmp/{path.name}"], timeout=600)

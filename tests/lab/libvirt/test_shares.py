@@ -6,11 +6,30 @@ from itertools import pairwise
 import pytest
 
 from tests.lab.harness import observe
-from tests.lab.harness.observe import cli, configure
+from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
 WEIGHTS = {"gold": 400, "silver": 200, "bronze": 100}
 IDEAL = [100 * weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
 KEPT = 0.93
+
+
+@pytest.mark.smoke
+def test_two_guests_share_a_slow_disk_by_weight(host, figures):
+    """The disk is so slow that it stays the bottleneck on a slow or shared machine."""
+    guests = [host.guest(name) for name in ("heavy", "light")]
+    model = HOST_WITH_MODEL.replace("96", "38")
+    configure(host, settings=model, heavy="io: {weight: 300}", light="io: {weight: 100}")
+    host.start_guests(guests)
+    host.throttle(iops=40)
+    for guest in guests:
+        guest.work("randread")
+    # A stall of the lab machine spoils one interval. Without weights, every one is near 50 / 50.
+    for attempt in range(1, 5):
+        found = host.measure(guests, 15, settle=8)
+        figures(f"300 beside 100, interval {attempt}", found)
+        if is_right := found.shares == pytest.approx([75, 25], abs=4) and found.iops > 30:
+            break
+    assert is_right, found
 
 
 def test_three_guests_get_their_shares(host, figures):

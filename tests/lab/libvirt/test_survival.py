@@ -1,8 +1,8 @@
 """Guests outlive the package's installation, its faults, its upgrade and its removal."""
 
 from tests.lab.harness import observe
+from tests.lab.harness.debs import build_upgrade
 from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, cli, configure
-from tests.lab.harness.product import build_upgrade
 
 CODE = "/usr/lib/python3/dist-packages/vm_iopolicy"
 MEMBER = "group: acme\nhugepages: 2M\nio: {weight: 300}\ndisks: {vda: {limit: {iops: 20}}}"

@@ -36,6 +36,20 @@ def there_and_back(traveller, figures, *flags):
     assert traveller.host is home
 
 
+@pytest.mark.smoke
+def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
+    source, destination = cluster
+    configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
+    traveller = Traveller(cluster, size=16).start()
+    # A stall of the lab machine must not count as a dead link.
+    result = traveller.migrate("--link-timeout=120")
+    figures("seconds, downtime", (result["seconds"], result["downtime"]))
+    assert traveller.host is destination
+    assert observe.drives(traveller.guest)["vda"]["iops"] == 70
+    traveller.check()
+    traveller.check_tidy()
+
+
 def test_there_and_back_with_two_disks(cluster, figures):
     there_and_back(Traveller(cluster, disks=2), figures)
 

@@ -1,11 +1,10 @@
 """A Xen guest's policy comes back after all that makes new threads, and guests outlive us."""
 
-import subprocess
 
 from tests.lab.harness import observe, xen_observe
+from tests.lab.harness.debs import build_upgrade
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure, states
-from tests.lab.harness.product import BUILD
 from tests.lab.harness.xen_guest import SAVED
 from tests.lab.harness.xen_observe import OURS, OURS_ON_FILE, backends, wait_for, workers
 
@@ -101,8 +100,7 @@ def test_xendomains_brings_guests_back_with_their_policy(xen):
 
 
 def test_install_upgrade_and_purge_under_running_guests(lab, shared_host, tmp_path):
-    build = ["make", "deb", "VERSION=99.0", f"OUT={tmp_path}"]
-    subprocess.run(build, cwd=BUILD.parent, check=True, capture_output=True)
+    upgrade = build_upgrade(tmp_path)
     shared_host.end()
     xen = lab.xen_host()
     early = xen.guest("early", "randread", disks=[xen.disk(backing="file")], nics=1).start()
@@ -125,7 +123,7 @@ def test_install_upgrade_and_purge_under_running_guests(lab, shared_host, tmp_pa
     before = [guest.progress() for guest in guests]
 
     cursor = xen.journal_cursor()
-    xen.install(next(tmp_path.glob("*.deb")))
+    xen.install(upgrade)
     assert xen.journal("VM_IOPOLICY_EVENT=loaded", after=cursor)
     assert not xen.journal("VM_IOPOLICY_EVENT=changed", after=cursor)
 

@@ -1,0 +1,121 @@
+"""Upgrades from the real package of release 0.4.0, and migrations between the two releases."""
+
+import json
+
+import pytest
+
+from tests.json_facts import facts
+from tests.lab.harness import debs, observe
+from tests.lab.harness.migration import Traveller, on_each
+from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
+
+OLD = "0.4.0"
+POLICY = """
+io: {weight: 300, class: best-effort, priority: 2}
+disks:
+  "*": {discard: unmap, read_ahead: 512K}
+  vda: {limit: {iops: 70}}
+"""
+SETTINGS = {"weight": 300, "iocost": True, "iops": [70, 0], "discard": ["unmap", "unmap"]}
+
+
+@pytest.fixture
+def old_cluster(lab, shared_host):
+    """Two new hosts that have release 0.4.0."""
+    package = debs.released(OLD)
+    shared_host.end()
+    hosts = lab.cluster()
+    on_each(hosts, lambda host: host.install(package))
+    on_each(hosts, lambda host: configure(host, settings=HOST_WITH_MODEL))
+    assert on_each(hosts, is_old) == [True, True]
+    return hosts
+
+
+def is_old(host):
+    return OLD in cli(host, "--version").stdout
+
+
+def settings_in_force(guest):
+    """Read the settings from the kernel and from QEMU, without the product."""
+    return {
+        "weight": observe.weight(guest.host, guest.cgroup())["default"],
+        "iocost": observe.iocost_is_on(guest.host),
+        "iops": [drive["iops"] for drive in observe.drives(guest).values()],
+        "discard": [observe.argument(guest, filename=d.source)["discard"] for d in guest.disks],
+    }
+
+
+def check_service(host):
+    report = json.loads(cli(host, "status", "--json").stdout)
+    assert report["service_running"] and report["governor_trouble"] is None
+    for field in ("problems", "failures", "refused", "leftovers", "migrations"):
+        assert report[field] == [], field
+    assert host.run("systemctl show -P NRestarts vm-iopolicy").stdout == "0\n"
+    assert "Traceback" not in host.run(["journalctl", "--unit=vm-iopolicy*"]).stdout
+
+
+def json_fields(traveller):
+    """Return the facts of the JSON that `volume` and `migrate --dry-run` print on its host."""
+    commands = [
+        ("migrate", "--dry-run", traveller.name, traveller.other.name),
+        ("volume", "create", "spare", "root", "4M", "--vg", "lab"),
+        ("volume", "grow", "spare", "root", "8M"),
+        ("volume", "list"),
+        ("volume", "remove", "spare", "root", "--yes"),
+    ]
+    return {
+        f"{' '.join(command[:2])}: {fact}"
+        for command in commands
+        for fact in facts(json.loads(cli(traveller.host, *command, "--json").stdout))
+    }
+
+
+def migrate_and_check(traveller):
+    result = traveller.migrate()
+    assert result["outcome"] == "moved"
+    assert settings_in_force(traveller.guest) == SETTINGS
+    traveller.check()
+    traveller.check_tidy()
+    traveller.write()
+    return result
+
+
+@pytest.mark.release
+@pytest.mark.debian12
+def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_cluster, figures):
+    upgraded, old = old_cluster
+    traveller = Traveller(old_cluster, disks=2, size=16)
+    guest = traveller.guest
+    definition, untouched = guest.dumpxml(inactive=True), observe.host_state(upgraded)
+    configure(upgraded, mover=POLICY)
+    traveller.start()
+    assert settings_in_force(guest) == SETTINGS
+    old_fields = json_fields(traveller)
+
+    with upgraded.policy_change():
+        upgraded.install()
+    assert not is_old(upgraded)
+    assert settings_in_force(guest) == SETTINGS
+    assert observe.read_ahead(upgraded, traveller.paths["vda"]) == 512
+    assert set(observe.states(guest).values()) <= {"enforced", "not-applicable"}
+    check_service(upgraded)
+    traveller.check()
+    traveller.write()
+    assert old_fields - json_fields(traveller) == set()
+
+    # Only the records of 0.4.0 say what the original values were.
+    cli(upgraded, "revert")
+    assert guest.dumpxml(inactive=True) == definition
+    assert observe.host_state(upgraded) == untouched
+    assert observe.io_classes(guest) == {"none: prio 0"}
+    # QEMU keeps its discard mode until the guest stops.
+    assert settings_in_force(guest) == SETTINGS | {"weight": 100, "iocost": False, "iops": [0, 0]}
+    cli(upgraded, "apply")
+    assert settings_in_force(guest) == SETTINGS
+
+    from_new = migrate_and_check(traveller)
+    assert traveller.host is old
+    from_old = migrate_and_check(traveller)
+    figures("seconds to 0.4.0 and back", (from_new["seconds"], from_old["seconds"]))
+    assert facts(from_old) - facts(from_new) == set()
+    on_each(old_cluster, check_service)
