@@ -24,7 +24,8 @@ LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
 
 .NOTPARALLEL:
-.PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke test-lab \
+.PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke \
+	test-release test-lab test-matrix \
 	bench bench-native bench-xen bench-migration bench-qos bench-devices bench-tuning \
 	clean need-test need-lab
 
@@ -66,9 +67,16 @@ lab-shell: need-lab deb
 test-smoke: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab -m smoke
 
+# `make test-release SHARD=1/2` runs the first half. A second run skips the tests that have passed.
+test-release: need-lab deb
+	$(LAB_PYTHON) -m tests.lab release-tests $(if $(SHARD),--shard '$(SHARD)')
+
 test-lab: need-lab deb
-	$(LAB_PYTHON) -m pytest tests/lab --release 13
-	$(LAB_PYTHON) -m pytest tests/lab --release 12
+	$(LAB_PYTHON) -m pytest tests/lab --release 13 -m 'not matrix'
+	$(LAB_PYTHON) -m pytest tests/lab --release 12 -m 'not matrix'
+
+test-matrix: need-lab deb
+	$(LAB_PYTHON) -m pytest tests/lab -m matrix
 
 bench: bench-qos bench-devices bench-tuning bench-native bench-xen bench-migration
 

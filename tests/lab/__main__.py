@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.devices.models import MODELS
+from tests.lab import release_suite
 from tests.lab.benchmarks import (
     kvm_tuning,
     migration_speed,
@@ -96,6 +97,11 @@ def tuning(lab: Lab, options: argparse.Namespace) -> None:
         if not host.installed():
             host.install()
         kvm_tuning.in_lab(host)
+
+
+def run_release_tests(_: Lab, options: argparse.Namespace) -> int:
+    """Run the release tests on both Debian releases, and skip those that this commit has passed."""
+    return release_suite.run(options.shard)
 
 
 def up(lab: Lab, options: argparse.Namespace) -> None:
@@ -192,6 +198,9 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("words", nargs=argparse.REMAINDER)
         elif action is install:
             command.add_argument("package", nargs="?")
+    command = commands.add_parser("release-tests", help=run_release_tests.__doc__)
+    command.set_defaults(action=run_release_tests)
+    command.add_argument("--shard", metavar="K/N", help="run only the Kth of N shards")
     return parser
 
 

@@ -3,6 +3,7 @@
 import re
 import signal
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,10 @@ from tests.lab.harness.host import Host
 from tests.lab.harness.lab import Lab
 from tests.lab.harness.shared_hosts import SharedHosts
 from tests.lab.harness.xen_host import XenHost
+
+# In seconds, with the test's fixtures. The first test on a machine also builds the host image.
+TIMEOUT = 1500
+LAB = Path(__file__).parent
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -31,6 +36,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     # Fixtures are torn down after an interrupt, but not after a plain SIGTERM.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Give each lab test a timeout, unless it or the command line has one."""
+    if not config.pluginmanager.hasplugin("timeout"):
+        raise pytest.UsageError("the lab's tests need the package python3-pytest-timeout")
+    if config.getoption("timeout") is None:
+        for item in items:
+            if item.path.is_relative_to(LAB) and not item.get_closest_marker("timeout"):
+                item.add_marker(pytest.mark.timeout(TIMEOUT))
 
 
 @pytest.fixture(scope="session")

@@ -68,7 +68,7 @@ def test_install_import_find_cap_upgrade_and_purge(build, lab, shared_host, tmp_
     with host.policy_change():
         figures("import", typed(host, "vm-iopolicy import"))
     figures("plan", observe.cli(host, "plan").stdout)
-    assert observe.cli(host, "apply").stdout == "nothing to change\n"
+    assert observe.applied_changes(host) == []
     assert [*map(definition, guests)] == definitions
     assert noise("imported") > 2 * CAP
 

@@ -39,6 +39,17 @@ def cli(host, *arguments, expect=0):
     return result
 
 
+def status(host, *domains):
+    """Return the report of `status --json`, whatever its exit status."""
+    return json.loads(host.run(["vm-iopolicy", "status", "--json", *domains], check=False).stdout)
+
+
+def applied_changes(host):
+    """Run `apply`, and return the changes that it has made to domains and to the host."""
+    report = json.loads(cli(host, "apply", "--json").stdout)
+    return [change for each in [*report["domains"], report["host"]] for change in each["changes"]]
+
+
 def states(guest, expect=0):
     report = json.loads(cli(guest.host, "status", "--json", "--", guest.name, expect=expect).stdout)
     return {each["key"]: each["state"] for each in report["domains"][0]["settings"]}

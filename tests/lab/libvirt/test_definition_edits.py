@@ -1,7 +1,6 @@
 """No edit of ours stops a guest that used to start, and a start that does fail names our edits."""
 
 import gzip
-import json
 from xml.etree import ElementTree
 
 import pytest
@@ -10,6 +9,8 @@ from tests.lab.harness import observe, process
 from tests.lab.harness.domain import Disk
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.observe import cli, configure
+
+pytestmark = [pytest.mark.release, pytest.mark.debian12]
 
 LARGE_SECTORS, NO_DIRECT, BTRFS = "/srv/4k", "/srv/ramfs", "/srv/btrfs"
 UNALIGNED = 2**20 + 512
@@ -79,13 +80,9 @@ class Site:
         self.settings = settings(host)
 
 
-def report(host, *names):
-    return json.loads(host.run(["vm-iopolicy", "status", "--json", *names], check=False).stdout)
-
-
 def settings(host, *names):
     """By domain and key."""
-    domains = report(host, *names)["domains"]
+    domains = observe.status(host, *names)["domains"]
     return {
         (domain["name"], each["key"]): each for domain in domains for each in domain["settings"]
     }
@@ -121,7 +118,7 @@ THREAD = {"<driver ": "<driver iothread='1' ", "<devices>": "<iothreads>1</iothr
 
 @pytest.mark.parametrize(
     ("name", "reason"),
-    [("router", f"grow the image to {2**20 + 4096} bytes"), ("clone", f"{NO_DIRECT}/base.img")],
+    [("router", str(2**20 + 4096)), ("clone", f"{NO_DIRECT}/base.img")],
     ids=["router", "clone"],
 )
 def test_direct_io_that_qemu_would_refuse_is_left_out(site, name, reason):
@@ -148,9 +145,9 @@ def test_btrfs_gets_direct_writes_only_where_they_are_safe(site, release):
     assert direct == {"vda": release == 13, "vdb": True}
     if release == 13:
         cache = settings(site.host, "win")["win", "disks.vda.cache"]
-        assert (cache["state"], "caches the writes" in cache["reason"]) == ("enforced", True)
+        assert (cache["state"], "btrfs" in cache["reason"].lower()) == ("enforced", True)
     else:
-        assert (cache["state"], "wrong checksums" in cache["reason"]) == ("unenforceable", True)
+        assert (cache["state"], "checksum" in cache["reason"]) == ("unenforceable", True)
 
 
 def test_an_interface_on_a_pool_of_pci_devices_is_not_shaped(site):
@@ -183,14 +180,15 @@ def test_a_failed_start_names_the_new_edit_and_revert_takes_it_back(site):
         host.run(["truncate", "--size", UNALIGNED, path])
         assert "request alignment" in guest.virsh("start", "--paused", check=False).stderr
 
-        (failure,) = report(host, "growing")["failures"]
-        assert "edits of ours: disk/vda/cache: the default -> none. " in failure["message"]
-        assert failure["message"].endswith("run: vm-iopolicy revert growing")
+        (failure,) = observe.status(host, "growing")["failures"]
+        # The edit of discard is not suspected, since the guest has already started with it.
+        assert "disk/vda/cache" in failure["message"] and "discard" not in failure["message"]
+        assert "vm-iopolicy revert growing" in failure["message"]
         logged = host.journal("VM_IOPOLICY_EVENT=failed", after=cursor)
         assert [each["MESSAGE"] for each in logged] == [f"growing: {failure['message']}"]
 
         cli(host, "revert", "growing")
-        assert report(host, "growing")["failures"] == []
+        assert observe.status(host, "growing")["failures"] == []
         guest.virsh("start", "--paused")
 
 

@@ -58,9 +58,9 @@ def _import_and_delete(host, figures):
     figures("files", drafts)
     with host.policy_change():
         reports = json.loads(cli(host, "import", "--json").stdout)["domains"]
-    plan, applied = (cli(host, *words).stdout for words in (["plan", "--json"], ["apply"]))
+    plan, applied = cli(host, "plan", "--json").stdout, observe.applied_changes(host)
     status, again = (host.run(["vm-iopolicy", verb], check=False) for verb in ("status", "import"))
-    figures("afterwards", applied + status.stdout + again.stdout)
+    figures("afterwards", status.stdout + again.stdout)
     after_import = state()
     saved.virsh("start")
     restored = observe.drives(saved)["vda"]["iops_wr"]
@@ -91,7 +91,7 @@ def _import_and_delete(host, figures):
     assert drafts == "".join(f"# {each['path']}\n{each['text']}\n" for each in reports)
     assert all(each["path"].startswith(f"{CONFIG}/domains.d/") for each in reports)
     assert [each["changes"] for each in json.loads(plan)["domains"]] == [[], [], []]
-    assert (applied, status.returncode, changes, restored) == ("nothing to change\n", 0, [], 15)
+    assert (applied, status.returncode, changes, restored) == ([], 0, [], 15)
     assert again.stdout.count("has a policy already") == 3
     assert after_import == before and after_deletion == before
     assert observe.is_same_run(tuned, run)

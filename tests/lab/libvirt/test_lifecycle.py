@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.lab.harness import observe
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
@@ -10,6 +12,7 @@ from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 LIMITED = 'io: {weight: 300}\ndisks: {"*": {cache: none, limit: {iops: %d}}}\n'
 
 
+@pytest.mark.release
 def test_hot_plugged_devices_get_their_limits(host):
     guest = host.guest("plugged")
     network = 'network: {"*": {egress: 8Mbit/s}}'
@@ -26,6 +29,7 @@ def test_hot_plugged_devices_get_their_limits(host):
     host.wait_until(lambda: "disk/vdb" not in guest.dumpxml(), "the disk's record to go")
 
 
+@pytest.mark.release
 def test_a_saved_guest_resumes_under_todays_policy(host):
     guest = host.guest("saved", "randread")
     configure(host, saved=LIMITED % 25, settings=HOST_WITH_MODEL)
@@ -92,7 +96,7 @@ def test_plan_apply_drift_and_revert(host):
 
     cli(host, "apply")
     assert held() == (25, 300)
-    assert "unmanaged: other" in cli(host, "status").stdout
+    assert observe.status(host)["unmanaged"] == ["other"]
     assert "iopolicy" not in other.dumpxml(inactive=True)
     with service_stopped(host):
         tamper()
@@ -113,6 +117,7 @@ def test_plan_apply_drift_and_revert(host):
     assert held() == (25, 300)
 
 
+@pytest.mark.release
 def test_starts_that_must_be_refused_are_and_no_others(host):
     host.run("rm -f /var/lib/vm-iopolicy/models/*")
     policies = {

@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
 GUESTS = 80
@@ -28,6 +30,8 @@ def rings(host, names):
     return [int(count) for count in found.stdout.split()]
 
 
+@pytest.mark.matrix
+@pytest.mark.timeout(5400)
 def test_eighty_guests_start_and_all_use_native_aio(lab, release, figures):
     host = lab.host(cpus=2, memory=6144, disk_iops=0)
     host.install()

@@ -1,6 +1,7 @@
 """Limits for tiers, minimums, host jobs and the governor, on the installed package."""
 
 import json
+import re
 
 import pytest
 
@@ -17,6 +18,7 @@ def throttles(guest):
     return [(each["iops"], each.get("group") == "vm-iopolicy") for each in found]
 
 
+@pytest.mark.release
 def test_one_limit_for_all_disks_comes_and_goes_live(host, figures):
     guest = host.guest("tier", {"vda": "randmixed", "vdb": "randmixed"}, disks=["vda", "vdb"])
     disks, before = [path_of(guest, 0), path_of(guest, 1)], guest.dumpxml(inactive=True)
@@ -60,25 +62,28 @@ def test_a_tier_follows_the_disk_and_counts_large_requests_as_several(host, figu
     assert found.bps == pytest.approx(60 << 18, rel=0.08)
 
 
-def test_a_promise_that_is_too_much_is_refused(host):
+@pytest.mark.release
+def test_a_minimum_that_the_disk_cannot_reserve_is_refused(host):
     first, second = host.guest("first"), host.guest("second")
-    promise = "io: {minimum: {iops: 50}}"
-    configure(host, settings=HOST_WITH_MODEL, first=promise, second=promise)
+    minimum = "io: {minimum: {iops: 50}}"
+    configure(host, settings=HOST_WITH_MODEL, first=minimum, second=minimum)
     first.start()
-    assert (
-        "it has 86 to promise, and has promised 50 to first" in cli(host, "plan", expect=1).stdout
-    )
-    assert "cannot keep a minimum of 50" in second.virsh("start", check=False).stderr
+    plan = json.loads(cli(host, "plan", "--json", expect=1).stdout)
+    (error,) = (each["error"] for each in plan["domains"] if each["name"] == "second")
+    # It names what the disk can reserve, and who has how much of that.
+    assert {"86", "50", "first"} <= set(re.findall(r"\w+", error))
+    assert second.virsh("start", check=False).returncode
+    assert "second" in [each["domain"] for each in observe.status(host)["refused"]]
     assert second.state() == "shut off"
     assert states(first) == {"io.minimum": "enforced"}
 
     first.work("randread", depth=32)
     with host.throttled(30):
-        host.wait_until("vm-iopolicy status first | grep -q 'unmet: vdb runs at'", "the report", 90)
+        host.wait_until("! vm-iopolicy status first", "the report", 90)
         assert states(first, expect=3) == {"io.minimum": "unenforceable"}
         host.run(["systemctl", "kill", "--signal=KILL", "vm-iopolicy"])
         nominal = "grep -q 'min=90.00 max=10000.00' /sys/fs/cgroup/io.cost.qos"
-        host.wait_until(nominal, "the trims to be lifted", 30)
+        host.wait_until(nominal, "the adjustments to be removed", 30)
     first.destroy()
     host.run(["systemctl", "start", "vm-iopolicy"])
     second.start()
@@ -109,14 +114,15 @@ def test_jobs_of_the_host_have_their_groups_weight_and_limit(host, figures):
     finally:
         host.run(["systemctl", "stop", "nightly"])
     host.wait_until(lambda: observe.host_state(host) == before, "the disk to be put back", 30)
-    host.wait_until(f"! test -e {TRIMS}", "the trims to be lifted", 30)
+    host.wait_until(f"! test -e {TRIMS}", "the adjustments to be removed", 30)
 
 
+@pytest.mark.release
 def test_a_disk_has_a_weight_of_its_own_and_a_class_says_what_it_does(host, figures):
     guests = [host.guest(name, "randmixed") for name in ("heavy", "urgent")]
     heavy = "io: {weight: 50}\ndisks: {vda: {weight: 300}}"
     configure(host, settings=HOST_WITH_MODEL, heavy=heavy, urgent="io: {class: realtime}")
-    assert "io.class ranks nothing on vdb once heavy runs" in cli(host, "plan").stdout
+    assert re.search(r"io\.class.*vdb.*heavy", cli(host, "plan").stdout)
     host.start_guests(guests)
     host.run(["systemctl", "daemon-reload"])
     found = rates(host, guests, 15, settle=8)

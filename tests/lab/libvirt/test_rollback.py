@@ -20,6 +20,7 @@ CAUSES = {"fail": "injected fault", "kill": "killed by signal 9"}
 
 
 @pytest.mark.parametrize("mode", CAUSES)
+@pytest.mark.release
 def test_a_start_that_fails_at_any_step_leaves_the_host_as_it_was(host, mode):
     guest = host.guest("victim")
     untouched = observe.host_state(host)
@@ -60,6 +61,7 @@ def test_a_start_that_fails_at_any_step_leaves_the_host_as_it_was(host, mode):
 
 
 @pytest.mark.parametrize("mode", CAUSES)
+@pytest.mark.release
 def test_an_apply_that_fails_at_any_step_leaves_the_guest_as_it_was(host, mode):
     guest = host.guest("victim", nics=1).start()
     before, scope = guest.progress(), guest.cgroup()

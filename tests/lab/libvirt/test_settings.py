@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import observe
-from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, cli, configure
+from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, configure
 
 EVERYTHING = """
 group: acme
@@ -23,6 +23,8 @@ network:
 
 
 @pytest.mark.smoke
+@pytest.mark.release
+@pytest.mark.debian12
 def test_a_dropped_file_gives_every_setting_and_deleting_it_undoes_them(host, figures):
     disks = [host.disk(target, driver="") for target in ("vda", "sda")]
     guest = host.guest("db1", "randread", disks=disks, nics=1, confined=True)
@@ -61,7 +63,7 @@ def test_a_dropped_file_gives_every_setting_and_deleting_it_undoes_them(host, fi
     states = observe.states(guest)
     assert states.pop("io.priority") == "not-applicable"
     assert set(states.values()) == {"enforced"}
-    assert cli(host, "apply").stdout == "nothing to change\n"
+    assert observe.applied_changes(host) == []
 
     before = guest.progress()
     host.remove_policy("db1")
@@ -76,6 +78,7 @@ def test_a_dropped_file_gives_every_setting_and_deleting_it_undoes_them(host, fi
     assert observe.host_state(host) == untouched
 
 
+@pytest.mark.release
 def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
     own = "<iotune><total_iops_sec>70</total_iops_sec></iotune>"
     vnc = "<graphics type='vnc' passwd='s3cret'><listen type='none'/></graphics>"
@@ -112,6 +115,7 @@ def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
     assert "iopolicy" not in guest.dumpxml() + guest.dumpxml(inactive=True)
 
 
+@pytest.mark.release
 def test_class_ranks_guests_on_mq_deadline(host, figures):
     guests = [host.guest(name) for name in ("urgent", "plain")]
     host.write("/sys/block/vdb/queue/scheduler", "none")
@@ -129,6 +133,7 @@ def test_class_ranks_guests_on_mq_deadline(host, figures):
     assert observe.host_state(host) == untouched
 
 
+@pytest.mark.release
 def test_bfq_gets_the_policys_ratio_and_keeps_it(host):
     guest = host.guest("fair")
     untouched = observe.host_state(host)

@@ -14,6 +14,8 @@ KEPT = 0.93
 
 
 @pytest.mark.smoke
+@pytest.mark.release
+@pytest.mark.debian12
 def test_two_guests_share_a_slow_disk_by_weight(host, figures):
     """The disk is so slow that it stays the bottleneck on a slow or shared machine."""
     guests = [host.guest(name) for name in ("heavy", "light")]
@@ -32,6 +34,7 @@ def test_two_guests_share_a_slow_disk_by_weight(host, figures):
     assert is_right, found
 
 
+@pytest.mark.release
 def test_three_guests_get_their_shares(host, figures):
     cli(host, "calibrate", "lab", "--no-trial", "--seconds", "4")
     guests = [host.guest(name) for name in WEIGHTS]

@@ -1,8 +1,12 @@
 """Guests outlive the package's installation, its faults, its upgrade and its removal."""
 
+import re
+
+import pytest
+
 from tests.lab.harness import observe
 from tests.lab.harness.debs import build_upgrade
-from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, cli, configure
+from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, configure
 
 CODE = "/usr/lib/python3/dist-packages/vm_iopolicy"
 MEMBER = "group: acme\nhugepages: 2M\nio: {weight: 300}\ndisks: {vda: {limit: {iops: 20}}}"
@@ -20,6 +24,8 @@ def restart_libvirtd(host):
     host.run(["virsh", "list"])
 
 
+@pytest.mark.release
+@pytest.mark.debian12
 def test_libvirtd_restarts_with_a_broken_file_and_without_our_code(host):
     guests = [host.guest("member", "randread"), host.guest("bystander")]
     configure(host, **FILES)
@@ -28,7 +34,7 @@ def test_libvirtd_restarts_with_a_broken_file_and_without_our_code(host):
     configure(host, member=BROKEN)
     restart_libvirtd(host)
     assert all(map(observe.is_same_run, guests, before))
-    assert "last valid version" in cli(host, "status").stdout
+    assert [each["last_valid_in_use"] for each in observe.status(host)["problems"]] == [True]
 
     host.run(["mv", CODE, f"{CODE}.away"])
     try:
@@ -43,6 +49,7 @@ def test_libvirtd_restarts_with_a_broken_file_and_without_our_code(host):
     assert held(guests[0]) == (35, 300)
 
 
+@pytest.mark.release
 def test_autostart_after_a_reboot_has_the_last_valid_policy(host):
     guests = [host.guest("member", "randread"), host.guest("bystander")]
     configure(host, **FILES)
@@ -58,6 +65,7 @@ def test_autostart_after_a_reboot_has_the_last_valid_policy(host):
     assert (observe.pages(host), observe.pages(host, kind="free")) == (80, 0)
 
 
+@pytest.mark.release
 def test_install_upgrade_and_purge_under_running_guests(lab, tmp_path):
     upgrade = build_upgrade(tmp_path)
     host = lab.host()
@@ -87,7 +95,7 @@ def test_install_upgrade_and_purge_under_running_guests(lab, tmp_path):
     assert all(map(observe.is_same_run, guests, before))
 
     removal = host.run(["apt-get", "remove", "--yes", "vm-iopolicy"])
-    assert "member: until it stops: hugepages, partition" in removal.stdout
+    assert re.search("member.*hugepages.*partition", removal.stdout)
     assert [*map(held, guests)] == [(0, 100), (0, 100)]
     assert all(map(observe.is_same_run, guests, before))
     early.destroy()

@@ -38,7 +38,10 @@ def bad_group(cluster, damage):
     host.run("vgremove --yes --force bad; dmsetup remove --retry bad-disk")
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage",
+    [pytest.param(name, marks=[pytest.mark.release] * (name == "drops writes")) for name in DAMAGE],
+)
 def test_a_damaged_copy_is_refused_with_the_guest_whole(cluster, bad_group, figures):
     traveller = Traveller(cluster).start()
     result = traveller.migrate("--vg", bad_group, expect=4)
@@ -50,6 +53,7 @@ def test_a_damaged_copy_is_refused_with_the_guest_whole(cluster, bad_group, figu
     assert cluster[1].run(["lvs", "--noheadings", bad_group]).stdout == ""
 
 
+@pytest.mark.release
 def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(cluster):
     source, destination = cluster
     traveller = Traveller(cluster).start()
@@ -78,6 +82,7 @@ def halt_at(traveller, step):
     return cgroup, flushed
 
 
+@pytest.mark.release
 def test_a_destination_takes_the_guest_of_a_source_that_is_lost(cluster):
     source, destination = cluster
     traveller = Traveller(cluster).start()

@@ -6,6 +6,8 @@ from tests.lab.harness import migration
 from tests.lab.migration import crashes
 from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, decision
 
+pytestmark = pytest.mark.matrix
+
 ANSWERS = ("--resume", "--abort")
 
 

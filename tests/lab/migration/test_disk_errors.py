@@ -114,6 +114,8 @@ def test_an_unreadable_sector_in_free_space_fails_no_request_of_the_guest(travel
     check_rolled_back(traveller, result, "failed on the original", figures)
 
 
+@pytest.mark.release
+@pytest.mark.debian12
 def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(traveller, figures):
     """Under pvmove's mirror, the guest's later writes reached only the original."""
     cgroup = freeze_at(traveller, "commit")
@@ -126,6 +128,7 @@ def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(trave
     assert (result["outcome"], result["warnings"]) == ("moved", [])
 
 
+@pytest.mark.release
 def test_a_destination_that_fails_the_last_flush_before_the_commit(traveller, figures):
     source = traveller.host
     cgroup = freeze_at(traveller, "commit")
@@ -139,6 +142,8 @@ def test_a_destination_that_fails_the_last_flush_before_the_commit(traveller, fi
     check_rolled_back(traveller, finish(traveller, cgroup), "cannot flush the copy", figures)
 
 
+@pytest.mark.release
+@pytest.mark.debian12
 def test_a_source_that_fails_one_write(traveller, figures):
     cgroup = freeze_at(traveller, "commit")
     with damaged(traveller.host, bad_sectors(VDA, SIZE)):
@@ -159,6 +164,7 @@ def test_a_source_that_goes_on_failing_writes_tells_the_guest(traveller, figures
     check_rolled_back(traveller, result, "failed on the original", figures)
 
 
+@pytest.mark.release
 def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(traveller, figures):
     source, destination = traveller.host, traveller.other
     cgroup = freeze_at(traveller, "commit")

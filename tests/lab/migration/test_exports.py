@@ -1,5 +1,7 @@
 """What the destination offers to the network during a migration."""
 
+import pytest
+
 from tests.lab.harness.migration import Traveller
 from tests.lab.harness.observe import cli
 from tests.lab.migration import crashes
@@ -14,6 +16,7 @@ done >/run/listeners 2>&1 </dev/null &
 """
 
 
+@pytest.mark.release
 def test_qemu_listens_only_on_the_address_of_the_migration(cluster):
     destination = cluster[1]
     traveller = Traveller(cluster, plain=True)
@@ -28,6 +31,7 @@ def test_qemu_listens_only_on_the_address_of_the_migration(cluster):
     assert listeners == {"192.0.2.2:49152", "192.0.2.2:49153"}
 
 
+@pytest.mark.release
 def test_the_export_asks_for_flushes_instead_of_fua(cluster):
     source = cluster[0]
     traveller = Traveller(cluster)

@@ -50,10 +50,12 @@ def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     traveller.check_tidy()
 
 
+@pytest.mark.release
 def test_there_and_back_with_two_disks(cluster, figures):
     there_and_back(Traveller(cluster, disks=2), figures)
 
 
+@pytest.mark.release
 def test_there_and_back_through_a_third_machine(cluster, storage_server, figures):
     migration.lend_lun(storage_server, cluster)
     there_and_back(Traveller(cluster, disks=2), figures, *VIA)
@@ -62,6 +64,8 @@ def test_there_and_back_through_a_third_machine(cluster, storage_server, figures
         assert migration.PASSWORD not in host.run("journalctl --all --output=export").stdout
 
 
+@pytest.mark.release
+@pytest.mark.debian12
 def test_there_and_back_on_plain_volumes(cluster, figures):
     there_and_back(Traveller(cluster, plain=True), figures)
 
@@ -136,6 +140,7 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     assert migration.on_each(cluster, migration.traces) == [[], []]
 
 
+@pytest.mark.release
 def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
     source = cluster[0]
     traveller = Traveller(cluster).start()

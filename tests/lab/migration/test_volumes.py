@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.lab.harness import migration
 from tests.lab.harness.domain import Disk
 from tests.lab.harness.migration import Traveller, two_tier
@@ -64,6 +66,7 @@ def test_a_running_guests_disk_grows_and_then_moves_in_pieces(cluster):
     assert f"Capacity:       {48 << 20}" in traveller.guest.virsh("domblkinfo", "vdb").stdout
 
 
+@pytest.mark.release
 def test_volumes_and_images_are_adopted_and_released(cluster):
     host = cluster[0]
     plain, raw, qcow = (

@@ -9,8 +9,11 @@ from tests.lab.harness.observe import cli, configure
 
 @pytest.mark.parametrize(
     ("kind", "flags"),
-    [("pvh", ()), ("pv", ("--suspend",)), ("pvh", migration.VIA)],
-    ids=["pvh", "pv-suspended", "pvh-via"],
+    [
+        pytest.param("pvh", (), id="pvh", marks=pytest.mark.release),
+        pytest.param("pv", ("--suspend",), id="pv-suspended"),
+        pytest.param("pvh", migration.VIA, id="pvh-via"),
+    ],
 )
 def test_there_and_back(xen_cluster, shared_host, figures, kind, flags):
     if flags == migration.VIA:

@@ -1,11 +1,12 @@
-"""Limits for tiers and promises, on Xen."""
+"""Limits for tiers and minimums, on Xen."""
 
 import pytest
 
-from tests.lab.harness.observe import HOST_WITH_MODEL, configure, states
+from tests.lab.harness.observe import HOST_WITH_MODEL, configure, states, status
 from tests.lab.harness.volumes_probe import path_of, rates
 
 
+@pytest.mark.release
 def test_limits_for_tiers(xen, figures):
     guest = xen.guest("tier", {"xvda2": "randmixed", "xvdb": "randmixed"}, disks=["xvda2", "xvdb"])
     configure(xen, tier="io: {limit: {per_gib: {iops: 320}}}")
@@ -25,14 +26,14 @@ def test_limits_for_tiers(xen, figures):
     assert not xen.run("cat /sys/fs/cgroup/machine.slice/xen-*/io.max").stdout
 
 
-def test_a_promise_that_is_too_much_is_refused(xen):
+def test_a_minimum_that_the_disk_cannot_reserve_is_refused(xen):
     first, second = xen.guest("first", nics=1), xen.guest("second", nics=1)
-    promise = "io: {minimum: {iops: 50}}"
-    configure(xen, settings=HOST_WITH_MODEL, first=promise, second=promise)
+    minimum = "io: {minimum: {iops: 50}}"
+    configure(xen, settings=HOST_WITH_MODEL, first=minimum, second=minimum)
     first.start()
     refused = second.create(wait=False, check=False)
     assert refused.returncode
-    assert "cannot keep a minimum of 50" in refused.stderr
+    assert "second" in [each["domain"] for each in status(xen)["refused"]]
     first.reboot()
     first.wait_for_progress()
     xen.wait_until("vm-iopolicy status first", "its minimum", 60)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab.harness import observe, xen_observe
 from tests.lab.harness.faults import saboteur, service_stopped
-from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
+from tests.lab.harness.observe import HOST_WITH_MODEL, configure
 from tests.lab.harness.xen_config import XenDisk
 from tests.lab.harness.xen_observe import OURS, OURS_ON_FILE, loops, wait_for, workers
 
@@ -25,6 +25,7 @@ def refusal(guest):
     return result.stderr
 
 
+@pytest.mark.release
 def test_a_refused_start_gives_the_cause_and_leaves_nothing(xen):
     plain = xen.guest("plain", disks=[xen.disk(backing="file")], nics=1)
     named = xen.guest("named", disks=[xen.disk(backing="file", spec=OURS_ON_FILE)])
@@ -33,7 +34,7 @@ def test_a_refused_start_gives_the_cause_and_leaves_nothing(xen):
     for guest in (plain, named):
         assert f"{guest.name}.yaml:1:6: unknown key" in refusal(guest)
     assert "/dev/lab/typo: No such file" in refusal(typo)
-    assert "plain: start refused" in cli(xen, "status", expect=3).stdout
+    assert "plain" in [each["domain"] for each in observe.status(xen)["refused"]]
 
     configure(xen, plain="strict: true\nio: {weight: 50}", named="iothreads: {cpus: 9}")
     assert "vm-iopolicy calibrate vdb" in refusal(plain)
@@ -75,6 +76,7 @@ def test_a_fault_at_each_step_leaves_nothing(xen, figures, mode):
 
 
 @pytest.mark.parametrize("backing", ["lv", "file"])
+@pytest.mark.release
 def test_a_failed_hot_plug_undoes_only_that_disk(xen, backing):
     guest = xen.guest("busy", "randread")
     configure(xen, busy=POLICY, settings=HOST_WITH_MODEL)

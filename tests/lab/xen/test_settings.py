@@ -26,6 +26,8 @@ NOT_ON_XEN = ("hugepages", "iothreads.count", "io.priority", ".aio", ".burst")
 
 
 @pytest.mark.smoke
+@pytest.mark.release
+@pytest.mark.debian12
 def test_a_plain_xl_create_has_every_setting(xen):
     files = [xen.disk("xvdb", "file"), xen.disk("xvdc", "file", spec="tap:aio:{path},{vdev},w")]
     guest = xen.guest("db1", "randread", disks=["xvda2", *files], nics=1)
@@ -71,6 +73,7 @@ def test_a_plain_xl_create_has_every_setting(xen):
 
 
 @pytest.mark.parametrize("backing", ["phy", "loop", "tap"])
+@pytest.mark.release
 def test_an_iops_limit_holds_on_each_backing(xen, figures, backing):
     disk = "xvda2" if backing == "phy" else xen.disk("xvda2", "file")
     guest = xen.guest("limited", "randread", disks=[disk], vcpus=2, flows=2)
@@ -87,6 +90,7 @@ def test_an_iops_limit_holds_on_each_backing(xen, figures, backing):
 
 
 @pytest.mark.parametrize("switch", [False, True], ids=["bridge", "open-vswitch"])
+@pytest.mark.release
 def test_network_rates_hold_over_several_queues(xen, figures, switch):
     nic = "vifname=wide0"
     if switch:

@@ -9,6 +9,7 @@ from tests.lab.libvirt.test_shares import IDEAL, KEPT, WEIGHTS
 CFQ_RATIO = 12.5
 
 
+@pytest.mark.release
 def test_three_guests_get_their_shares_and_the_last_has_no_policy(xen, figures):
     cli(xen, "calibrate", "lab", "--no-trial", "--seconds", "4")
     guests = [xen.guest(name, "randread") for name in WEIGHTS]
@@ -43,6 +44,7 @@ def test_three_guests_get_their_shares_and_the_last_has_no_policy(xen, figures):
         xen.run("rm /var/lib/vm-iopolicy/models/*")
 
 
+@pytest.mark.release
 def test_a_realtime_guest_outranks_an_idle_one(xen, figures):
     guests = [xen.guest(name, "randread") for name in ("urgent", "patient")]
     configure(xen, urgent="io: {class: realtime}", patient="io: {class: idle}")

@@ -1,6 +1,8 @@
 """A Xen guest's policy comes back after all that makes new threads, and guests outlive us."""
 
 
+import pytest
+
 from tests.lab.harness import observe, xen_observe
 from tests.lab.harness.debs import build_upgrade
 from tests.lab.harness.faults import service_stopped
@@ -15,6 +17,7 @@ RATES = "network: {'*': {egress: 2Mbit/s}}\n"
 GO = r"domain is yours, you are cleared to unpause\0"
 
 
+@pytest.mark.release
 def test_the_policy_is_back_after_everything_that_makes_new_threads(xen, figures):
     guest = xen.guest("restless", "randread")
     configure(xen, restless=POLICY, settings=HOST_WITH_MODEL)
@@ -99,6 +102,7 @@ def test_xendomains_brings_guests_back_with_their_policy(xen):
     assert "ordering cycle" not in xen.run("journalctl -b _PID=1").stdout
 
 
+@pytest.mark.release
 def test_install_upgrade_and_purge_under_running_guests(lab, shared_host, tmp_path):
     upgrade = build_upgrade(tmp_path)
     shared_host.end()
