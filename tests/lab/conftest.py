@@ -112,7 +112,7 @@ def cluster(shared_host: SharedHosts) -> list[Host]:
 
 @pytest.fixture
 def xen_cluster(shared_host: SharedHosts) -> list[XenHost]:
-    """The same for Xen, able to run and migrate PVH guests."""
+    """The shared Xen host1 and host2, which can run and migrate PVH guests."""
     return shared_host.take_cluster(xen=True)
 
 

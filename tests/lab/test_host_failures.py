@@ -1,4 +1,4 @@
-"""A host in trouble, under libvirt and Xen: lost files, a hung disk, a full filesystem."""
+"""A host with lost files, a hung disk or a full filesystem, under libvirt and Xen."""
 
 import time
 from contextlib import contextmanager

@@ -6,7 +6,7 @@ import pytest
 
 from tests.json_facts import facts
 from tests.lab.harness import debs, observe
-from tests.lab.harness.migration import Traveller, on_each
+from tests.lab.harness.migration import WritingGuest, on_each
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
 OLD = "0.4.0"
@@ -54,10 +54,10 @@ def check_service(host):
     assert "Traceback" not in host.run(["journalctl", "--unit=vm-iopolicy*"]).stdout
 
 
-def json_fields(traveller):
+def json_fields(writer):
     """Return the facts of the JSON that `volume` and `migrate --dry-run` print on its host."""
     commands = [
-        ("migrate", "--dry-run", traveller.name, traveller.other.name),
+        ("migrate", "--dry-run", writer.name, writer.other.name),
         ("volume", "create", "spare", "root", "4M", "--vg", "lab"),
         ("volume", "grow", "spare", "root", "8M"),
         ("volume", "list"),
@@ -66,17 +66,17 @@ def json_fields(traveller):
     return {
         f"{' '.join(command[:2])}: {fact}"
         for command in commands
-        for fact in facts(json.loads(cli(traveller.host, *command, "--json").stdout))
+        for fact in facts(json.loads(cli(writer.host, *command, "--json").stdout))
     }
 
 
-def migrate_and_check(traveller):
-    result = traveller.migrate()
+def migrate_and_check(writer):
+    result = writer.migrate()
     assert result["outcome"] == "moved"
-    assert settings_in_force(traveller.guest) == SETTINGS
-    traveller.check()
-    traveller.check_tidy()
-    traveller.write()
+    assert settings_in_force(writer.guest) == SETTINGS
+    writer.check()
+    writer.check_tidy()
+    writer.write()
     return result
 
 
@@ -84,24 +84,24 @@ def migrate_and_check(traveller):
 @pytest.mark.debian12
 def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_cluster, figures):
     upgraded, old = old_cluster
-    traveller = Traveller(old_cluster, disks=2, size=16)
-    guest = traveller.guest
+    writer = WritingGuest(old_cluster, disks=2, size=16)
+    guest = writer.guest
     definition, untouched = guest.dumpxml(inactive=True), observe.host_state(upgraded)
     configure(upgraded, mover=POLICY)
-    traveller.start()
+    writer.start()
     assert settings_in_force(guest) == SETTINGS
-    old_fields = json_fields(traveller)
+    old_fields = json_fields(writer)
 
     with upgraded.policy_change():
         upgraded.install()
     assert not is_old(upgraded)
     assert settings_in_force(guest) == SETTINGS
-    assert observe.read_ahead(upgraded, traveller.paths["vda"]) == 512
+    assert observe.read_ahead(upgraded, writer.paths["vda"]) == 512
     assert set(observe.states(guest).values()) <= {"enforced", "not-applicable"}
     check_service(upgraded)
-    traveller.check()
-    traveller.write()
-    assert old_fields - json_fields(traveller) == set()
+    writer.check()
+    writer.write()
+    assert old_fields - json_fields(writer) == set()
 
     # Only the records of 0.4.0 say what the original values were.
     cli(upgraded, "revert")
@@ -113,9 +113,9 @@ def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_clus
     cli(upgraded, "apply")
     assert settings_in_force(guest) == SETTINGS
 
-    from_new = migrate_and_check(traveller)
-    assert traveller.host is old
-    from_old = migrate_and_check(traveller)
+    from_new = migrate_and_check(writer)
+    assert writer.host is old
+    from_old = migrate_and_check(writer)
     figures("seconds to 0.4.0 and back", (from_new["seconds"], from_old["seconds"]))
     assert facts(from_old) - facts(from_new) == set()
     on_each(old_cluster, check_service)

@@ -1,4 +1,4 @@
-"""Three busy guests share a disk: first as they happen to, then as three small files say."""
+"""Shows how three busy guests share a disk, first without a policy and then with weights."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The density benchmark, as a picture."""
+"""Draws the chart of the density benchmark."""
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
@@ -16,7 +16,7 @@ STYLES = {
 
 
 def draw(crowds, path):
-    """`crowds` has, for each number of busy guests, each mode's row."""
+    """`crowds` maps a number of busy guests to the results of each mode."""
     figure = Figure(figsize=(9, 2.9), layout="constrained")
     panels = figure.subplots(1, len(PANELS))
     for axes, (title, figure_of) in zip(panels, PANELS, strict=True):

@@ -47,7 +47,7 @@ def run(*words, **options):
 
 
 def ask(request):
-    """The guest's uptime in seconds, and the requests that it has completed."""
+    """Return the guest's uptime in seconds, and the number of requests that it has completed."""
     tag = os.urandom(3).hex()
     with socket.socket(socket.AF_UNIX) as console:
         console.settimeout(180)
@@ -72,7 +72,7 @@ def measure(seconds):
 
 
 def make_disks(options, folder, undo):
-    """Both are written once, since reading what never was costs nothing."""
+    """Write both disks once, since a read of a block that was never written costs nothing."""
 
     def volume(name, size):
         run("lvcreate", "--yes", f"--size={size}m", f"--name={NAME}-{name}", options.group)

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 
 from tests.lab.harness import migration
-from tests.lab.harness.migration import Traveller
+from tests.lab.harness.migration import WritingGuest
 
 SIZE = 1280  # MiB.
 SLOW_LINK = "200mbit"
@@ -44,7 +44,7 @@ def bench(lab, hosts):
     small = _run(hosts, "vm-iopolicy", SIZE // 10, _with_ours)
     peer = _run(hosts, "virsh", SIZE, _with_virsh, plain=True)
     ours = _run(hosts, "vm-iopolicy", SIZE, _with_ours)
-    migration.lend_lun(server, hosts, SIZE + 64)
+    migration.export_lun(server, hosts, SIZE + 64)
     via = _run(hosts, "vm-iopolicy --via", SIZE, lambda each: _with_ours(each, *migration.VIA))
     print(f"time beside virsh: {ours['seconds'] / peer['seconds']:.2f}")
     print(f"downtime beside virsh: {ours['downtime'] / peer['downtime']:.2f}")
@@ -55,7 +55,7 @@ def bench(lab, hosts):
 
 
 def on_a_slow_link(hosts):
-    """The link is then the bottleneck, as between real hosts, and not the emulated CPU."""
+    """Slow the link down, so that it is the bottleneck, as it is between real hosts."""
     shape = ["tc", "qdisc", "add", "dev", "eth1", "root", "tbf", "rate", SLOW_LINK]
     hosts[0].run([*shape, "burst", "1m", "latency", "100ms"])
     try:
@@ -69,17 +69,17 @@ def on_a_slow_link(hosts):
 
 def _run(hosts, label, size, migrate, plain=False):
     migration.on_each(hosts, lambda host: (migration.scrub(host), host.reset()))
-    traveller = Traveller(hosts, size=size, plain=plain).start()
+    writer = WritingGuest(hosts, size=size, plain=plain).start()
     if plain:
         hosts[1].disk(size=size, name="mover-vda")
     before, peaks = _bytes(hosts), []
     with _sampling(hosts, peaks), _events(hosts[0]) as here, _events(hosts[1]) as there:
         began = time.monotonic()
-        found = migrate(traveller)
+        found = migrate(writer)
         found["seconds"] = time.monotonic() - began
     found["downtime"] = there["resumed"] - here["suspended"]
     found |= {"bytes": _bytes(hosts) - before, "peak": max(peaks, default=0)}
-    longest = traveller.check().devices["vda"].longest_ms
+    longest = writer.check().devices["vda"].longest_ms
     print(
         f"{label}, {size} MiB: {found['seconds']:.1f} s, {found['bytes'] >> 20} MiB on the wire, "
         f"{found['downtime']:.2f} s of downtime, the slowest write {longest / 1000:.2f} s"
@@ -89,25 +89,25 @@ def _run(hosts, label, size, migrate, plain=False):
     return found
 
 
-def _with_ours(traveller, *flags):
-    return traveller.migrate(*flags)
+def _with_ours(writer, *flags):
+    return writer.migrate(*flags)
 
 
-def _with_virsh(traveller):
-    guest = traveller.guest
-    guest.migrate(traveller.other, "--copy-storage-all", "--persistent", "--undefinesource")
+def _with_virsh(writer):
+    guest = writer.guest
+    guest.migrate(writer.other, "--copy-storage-all", "--persistent", "--undefinesource")
     return {}
 
 
 def _bytes(hosts):
-    """Each byte once: what the two have sent, and what the storage server has sent them."""
+    """Return the bytes that the two hosts have sent, plus those that the storage server sent."""
     script = "cd /sys/class/net; cat eth[12]/statistics/tx_bytes eth2/statistics/rx_bytes"
     return sum(int(count) for host in hosts for count in host.run(script).stdout.split())
 
 
 @contextmanager
 def _events(host):
-    """When libvirt last told of each, by this machine's clock: the hosts' own differ."""
+    """Return the time of libvirt's last event of each kind, by the lab machine's clock."""
     seen, command = {}, host.ssh_command(["python3", "-c", EVENTS])
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
         child.stdout.readline()

@@ -70,7 +70,7 @@ class Bench:
         return self.running(**dict.fromkeys(GROUPS, (workload, 16)))
 
     def kept(self, case, disk, interval):
-        """The throughput in percent of the unmanaged disk's."""
+        """Return the throughput as a percentage of the unmanaged disk's."""
         if self.mode == UNMANAGED:
             self.unmanaged[case, disk] = interval.total(disk)
         return 100 * interval.total(disk) / self.unmanaged[case, disk]
@@ -119,7 +119,7 @@ def recovery(bench):
 
 
 def alone(bench):
-    """It follows `recovery`, and so runs with that section's last model, 100 times too low.
+    """This section follows `recovery`, so its model is still 100 times too low.
 
     The bursts last for a minute, so that they include one of the service's sweeps.
     """

@@ -28,7 +28,7 @@ class Bench:
         self._busy = {}
 
     def guests(self, *names):
-        """Idle ones. They are started when first asked for, and kept."""
+        """Return idle guests. Each is started when it is first needed, and then keeps running."""
         for guest in list(self._busy):
             self.work(guest, "idle")
         for name in names:
@@ -44,7 +44,7 @@ class Bench:
             self._busy[guest] = workload, depth
 
     def modes(self, weights, policies=(), **files):
-        """Yields each in turn. `policies` replace the files that are made of `weights`."""
+        """Set up and yield each mode. `policies` replace the files that `weights` would give."""
         files |= {guest.name: f"io: {{weight: {weight}}}" for guest, weight in weights.items()}
         yield UNMANAGED
         if self.with_blkiotune:
@@ -80,7 +80,7 @@ class Bench:
 
 
 def bands(bench):
-    """dm-band's first two experiments, and a lone guest."""
+    """Repeat dm-band's first two experiments, and measure one guest alone."""
     guests = bench.guests("g1", "g2", "g3")
     settings = "disks: {/dev/vdb: {controller: dm-band}}"
     cases = {"dm-band 1": WEIGHTS, "dm-band 2": (400, 0, 100), "a lone guest": (0, 0, 100)}
@@ -93,7 +93,7 @@ def bands(bench):
 
 
 def jobs(bench):
-    """dm-band's last two: two users' groups, and two guests."""
+    """Repeat dm-band's last two experiments, with two users' groups and with two guests."""
     host, guests = bench.host, bench.guests("g1", "g2")
     groups = {"group_first": "io: {weight: 400}", "group_second": "io: {weight: 200}"}
     settings = "disks: {/dev/vdb: {controller: dm-band}}"

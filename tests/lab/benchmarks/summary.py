@@ -1,4 +1,4 @@
-"""The median and the worst of a benchmark's runs."""
+"""Prints the median and the worst result of a benchmark's runs."""
 
 from statistics import median
 

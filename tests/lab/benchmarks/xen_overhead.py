@@ -54,7 +54,7 @@ def scripts(xen: XenHost) -> None:
     configure(xen, managed=POLICY, settings=HOST_WITH_MODEL)
 
     def time_once(name: str, script: str | None, made: XenDisk) -> tuple[float, ...]:
-        """Of the block script and of the vif script."""
+        """Time one run of the block script and one of the vif script."""
         spec = f"script=/run/timed/{script or 'block'},phy:{{path}},{{vdev}},w"
         disk = XenDisk(made.vdev, made.path, spec)
         guest = xen.guest(name, disks=[disk], nics=["script=/run/timed/vif-bridge"], define=False)

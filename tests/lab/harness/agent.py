@@ -1,4 +1,4 @@
-"""Orders to the program inside a guest, and its reports, under either hypervisor."""
+"""Sends commands to the program inside a guest and reads its counters, under either hypervisor."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Counters:
 
     @property
     def flushed(self) -> int:
-        """The last of a journal's writes that is known to have been flushed."""
+        """The number of the last journal write that is known to have been flushed."""
         return self.requests - self.requests % 8
 
 
@@ -100,7 +100,7 @@ class Agent:
             del self._busy[device]
 
     def progress(self, timeout: float = 120) -> Progress:
-        """Ask the guest itself. An answer is its heartbeat: a paused or hung guest gives none."""
+        """Ask the guest for its counters. A paused or hung guest does not answer."""
         return self._ask("status", timeout)
 
     def wait_for_progress(self, timeout: float = 240) -> Progress:
@@ -128,7 +128,7 @@ class Agent:
         return self._first_disk
 
     def _console(self) -> str:
-        """What `lab-probe` finds the guest's console by."""
+        """Return the name by which `lab-probe` finds the guest's console."""
         raise NotImplementedError
 
     def _ask(self, request: str, timeout: float) -> Progress:

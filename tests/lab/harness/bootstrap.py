@@ -1,4 +1,4 @@
-"""A lab host's Debian packages, installed into a directory."""
+"""Installs a lab host's Debian packages into a directory."""
 
 import os
 import re
@@ -54,7 +54,7 @@ EXCLUDED = [
 
 
 def mirror() -> str:
-    """The Debian archive that this machine's apt uses."""
+    """Return the address of the Debian archive that this machine's apt uses."""
     targets = process.run(["apt-get", "indextargets", "--format", "$(LABEL)|$(REPO_URI)"])
     if found := re.search(r"^Debian\|(.+)$", targets, re.MULTILINE):
         return found[1]
@@ -62,7 +62,7 @@ def mirror() -> str:
 
 
 def tree(release: int, xen: bool = False) -> Path:
-    """The root directory of a freshly installed host."""
+    """Return the root directory of a freshly installed host."""
     packages = XEN_PACKAGES + XEN_PACKAGES_OF_RELEASE[release] if xen else PACKAGES
     options = [
         "--variant=apt",

@@ -1,4 +1,4 @@
-"""Build products that are kept between runs, each under the hash of its recipe."""
+"""Keeps built directories between runs, each under a hash of its inputs."""
 
 import fcntl
 import hashlib

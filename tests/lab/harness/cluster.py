@@ -15,7 +15,7 @@ SIZES = (2, 3)
 def create(
     directory: Path, release: int, xen: bool, kept: bool, **hardware: int
 ) -> list[Host | XenHost]:
-    """All three hosts, powered off."""
+    """Create all three hosts, without booting them."""
     usual = {"own_disk": True, "disk_iops": 0}
     hypervisor = {"pvh": xen} | usual | hardware
     kind = XenHost if xen else Host
@@ -28,14 +28,14 @@ def create(
 
 
 def existing(directory: Path, xen: bool) -> list[Host | XenHost]:
-    """The hosts that `create` made, whether or not they are on."""
+    """Return the hosts that `create` made, whether or not they are on."""
     kinds = {n: XenHost if xen and n != 3 else Host for n in NUMBERS}
     paths = {n: directory / f"host{n}" for n in NUMBERS}
     return [kinds[n](path) for n, path in paths.items() if (path / "hardware.json").exists()]
 
 
 def power_on(hosts: Sequence[Storage]) -> None:
-    """Boot those that are off, side by side."""
+    """Boot the hosts that are off, in parallel."""
     off = [host for host in hosts if not host.alive()]
     for host in off:
         host.start()

@@ -1,4 +1,4 @@
-"""Host jobs that compete for a host's modelled disks, and what each of them gets.
+"""Runs fio jobs that compete for a host's modelled disks, and measures what each job gets.
 
 The jobs are fio, which costs far less emulated CPU than nested guests. Each has a unit in a
 group's slice that outlasts its workloads, as a guest does, and a logical volume of its own that
@@ -52,7 +52,7 @@ class Interval:
         return 100 * (self.end.idle - self.start.idle) / (self.end.at - self.start.at)
 
     def speeds(self, disk):
-        """Each group's, in blocks of 4 KiB a second."""
+        """Return each group's speed, in blocks of 4 KiB a second."""
         moved = (self.end.sectors[disk, g] - self.start.sectors[disk, g] for g in GROUPS)
         return [each / 8 / (self.end.at - self.start.at) for each in moved]
 
@@ -100,7 +100,7 @@ class Loads:
         ]
 
     def storm(self, seconds):
-        """Discards and flushes from the lightest job, which iocost does not charge for."""
+        """Send discards and flushes from the lightest job. iocost does not charge for them."""
         command = [*FIO, "--ioengine=psync", "--numjobs=4", f"--runtime={seconds}"]
         for options in STORMS.values():
             command += self._targets("light", *options)

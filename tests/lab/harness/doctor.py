@@ -1,4 +1,4 @@
-"""Running doctor on a lab host."""
+"""Runs `vm-iopolicy doctor` on a lab host and reads its findings."""
 
 import json
 import time
@@ -8,7 +8,7 @@ FILES = "find /var/lib/vm-iopolicy /etc/vm-iopolicy /etc/lvm /run/lvm -printf '%
 AS_NOBODY = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
 
 
-class Visit:
+class DoctorRun:
     """One run of doctor. `cases` has the details, by id and then by domain."""
 
     def __init__(self, host, figures, label, *names, prefix=()):

@@ -48,7 +48,7 @@ def interface_xml(mac: str, extra: str = "") -> str:
 
 
 def identity(name: str) -> uuid.UUID:
-    """Derived from the name, so that any process can find a guest on any host."""
+    """Derive a UUID from the name, so that any process can find a guest on any host."""
     return uuid.uuid5(uuid.NAMESPACE_URL, f"vm-iopolicy-lab:{name}")
 
 

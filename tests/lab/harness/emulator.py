@@ -48,7 +48,7 @@ def link_name(peer: int) -> str:
 
 
 def _debian_13_qemu() -> list[str]:
-    """A PVH guest triple-faults at once under QEMU 7.2, which the lab machine may have."""
+    """Use Debian 13's QEMU, since a PVH guest triple-faults at once under QEMU 7.2."""
     usr = bootstrap.tree(13) / "usr"
     libraries = usr / "lib/x86_64-linux-gnu"
     return [

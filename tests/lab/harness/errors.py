@@ -1,4 +1,4 @@
-"""The ways in which the lab fails."""
+"""The exceptions that the lab raises."""
 
 
 class LabError(Exception):

@@ -1,4 +1,4 @@
-"""Makes the installed product fail, or die, at a chosen step. The product has no switch for it."""
+"""Makes the installed product fail or die at a chosen step, by patching it from outside."""
 
 from contextlib import contextmanager
 
@@ -6,7 +6,7 @@ SITE = "/usr/lib/python3/dist-packages"
 ORDER = "/run/lab-fault"
 HIT = "/run/lab-fault.hit"
 
-SABOTEUR = f"""
+INJECTOR = f"""
 import errno, os, signal, sys
 
 word, step, mode = open({ORDER!r}).read().split()
@@ -15,7 +15,7 @@ if word in sys.orig_argv:
 
     make, made = Change.make, []
 
-    def sabotaged(change):
+    def make_with_fault(change):
         made.append(change)
         if len(made) != int(step):
             return make(change)
@@ -23,33 +23,33 @@ if word in sys.orig_argv:
             file.write(change.knob.kind)
         write = change.knob.write
 
-        def write_and_stumble(value):
+        def write_and_fail(value):
             change.knob.write = write
             write(value)
             if mode == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(errno.EIO, "injected fault")
 
-        change.knob.write = write_and_stumble
+        change.knob.write = write_and_fail
         return make(change)
 
-    Change.make = sabotaged
+    Change.make = make_with_fault
 """
 
 
 @contextmanager
-def saboteur(host):
-    """Yields `arm(word, step, mode)`, for commands with that argument, and `hit()`."""
+def fault_injection(host):
+    """Yield `arm(word, step, mode)` and `hit()`. `word` is an argument of the command to fail."""
 
     def arm(word, step, mode):
         host.run(f"rm -f {HIT}; echo {word} {step} {mode} >{ORDER}")
 
     def hit():
-        """The kind of knob at which the fault struck, if there was such a step. Disarms."""
+        """Stop injecting. Return the kind of knob that failed, or "" if there was no such step."""
         return host.run(f"echo - 0 - >{ORDER}; cat {HIT} 2>/dev/null || true").stdout
 
     arm("-", 0, "-")
-    host.write(f"{SITE}/lab_fault.py", SABOTEUR)
+    host.write(f"{SITE}/lab_fault.py", INJECTOR)
     host.write(f"{SITE}/lab_fault.pth", "import lab_fault\n")
     try:
         yield arm, hit

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Guest(Agent):
-    """Making one changes nothing on the host; `Host.guest` also makes its disks and defines it."""
+    """A new object changes nothing on the host. `Host.guest` makes the disks and defines it."""
 
     host: Host
 

@@ -1,4 +1,4 @@
-"""What an emulated host is made of."""
+"""The hardware of an emulated host."""
 
 import uuid
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Hardware:
 
     @property
     def disk(self) -> str:
-        """The file behind /dev/vdb, from the host's directory."""
+        """The path of the file behind /dev/vdb, relative to the host's directory."""
         return "disk.img" if self.own_disk else "../disk.img"
 
     @property

@@ -45,7 +45,7 @@ class Host(Storage):
         return guest.define() if define else guest
 
     def start_guests(self, guests: Sequence[Guest]) -> None:
-        """Quicker than one by one, where each busy guest slows the start of the next."""
+        """Start the guests together. One by one, each busy guest would slow the next start."""
         for guest in guests:
             guest.virsh("start", "--paused")
         # A nearly still disk keeps the first guests to boot from taking the CPU from the rest.

@@ -1,4 +1,4 @@
-"""The owner of a set of hosts."""
+"""Boots hosts and clusters, and ends them again."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -56,14 +56,14 @@ class Lab:
         return hosts[:size]
 
     def storage_server(self, hosts: Sequence[Storage]) -> Host:
-        """A cluster's host3, booted if it is off."""
+        """Return a cluster's host3, and boot it if it is off."""
         directory = hosts[0].directory.with_name("host3")
         server = next(host for host in self.hosts if host.directory == directory)
         server.power_on()
         return server
 
     def kept_cluster(self, xen: bool = False) -> list[Host | XenHost]:
-        """The hosts that `keep_cluster` left, on or off: host3 too, once it has been booted."""
+        """Return the hosts that `keep_cluster` left. host3 is included once it has booted."""
         hosts = cluster.existing(workspace.kept_cluster(self.release, xen), xen)
         if not (booted := [host for host in hosts if host.has_booted()]):
             options = f"--release {self.release}{' --xen' if xen else ''}"
@@ -83,7 +83,7 @@ class Lab:
         return hosts[:size]
 
     def kept_host(self, xen: bool = False) -> Host | XenHost:
-        """The host that `keep_host` left running. It does not end with this lab."""
+        """Return the host that `keep_host` left running. It does not end with this lab."""
         directory = workspace.kept(self.release, xen) / "host1"
         if not (directory / "hardware.json").exists() or not Host(directory).alive():
             options = f"--release {self.release}{' --xen' if xen else ''}"

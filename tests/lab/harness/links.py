@@ -1,4 +1,4 @@
-"""The links between hosts, cut from outside. A cut outlasts a reboot of either host."""
+"""Cuts and restores the network links between hosts. A link stays cut when a host reboots."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tests.lab.harness.system import System
 
 class Links(System):
     def cut_link(self, other: Machine) -> None:
-        """Pull the cable: both ends lose their carrier."""
+        """Cut the link to another host, so that both ends lose their carrier."""
         self._cut_marker(other.hardware.number).touch()
         self._set_link(other, up=False)
 

@@ -162,7 +162,7 @@ class Machine:
             time.sleep(0.1)
 
     def stop(self) -> None:
-        """Pull the plug."""
+        """Kill the emulator, which the host experiences as a power cut."""
         with suppress(ProcessLookupError):
             if self.alive():
                 with open(os.pidfd_open(self._pid()), "rb", buffering=0) as handle:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Rates:
-    """Per second: on the throttled disk, and on the network as the guest sees it."""
+    """A guest's rates per second, on the throttled disk and on the network."""
 
     read_iops: float
     write_iops: float

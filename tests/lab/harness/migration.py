@@ -16,7 +16,7 @@ PASSWORD = "a-secret-of-the-lab"
 VIA = ("--via", f"iscsi://host3/{TARGET}/0", "--via-secrets", SECRETS)
 
 # Each line is something that only a migration makes.
-TRACES = """
+LEFTOVERS = """
 ls -d /var/lib/vm-iopolicy/migrations/* /var/lib/vm-iopolicy/barred/* \
     /run/vm-iopolicy/export-* /run/vm-iopolicy/mirror-throttle \
     /sys/class/iscsi_session/* /sys/kernel/config/target/iscsi/iqn* \
@@ -24,7 +24,7 @@ ls -d /var/lib/vm-iopolicy/migrations/* /var/lib/vm-iopolicy/barred/* \
     /etc/xen/.*.migrating 2>/dev/null || true
 grep -h -e pvmove -e vmiopolicy /sys/block/dm-*/dm/name 2>/dev/null || true
 """
-HOLDINGS = """
+GUEST_DATA = """
 lvs --noheadings --options lv_name --select 'lv_name!~^files-' lab
 cat /sys/block/dm-*/dm/name 2>/dev/null | grep -v ^lab-files || true
 ls /etc/libvirt/qemu/*.xml /etc/xen/*.cfg /etc/xen/auto/* /var/lib/vm-iopolicy/travelled/* \
@@ -72,22 +72,24 @@ def on_each(hosts, function):
         return list(pool.map(function, hosts))
 
 
-def traces(host):
-    return host.run(TRACES).stdout.split()
+def leftovers(host):
+    """List the records, sessions and devices that exist only during a migration."""
+    return host.run(LEFTOVERS).stdout.split()
 
 
-def holdings(host):
-    return host.run(HOLDINGS).stdout.split()
+def guest_data(host):
+    """List the volumes, definitions and migrated policies of the host's guests."""
+    return host.run(GUEST_DATA).stdout.split()
 
 
 def scrub(host):
-    """Removes what an earlier test has left, without the product."""
-    if traces(host) or holdings(host):
+    """Remove the guests, volumes and iSCSI state of an earlier test, without using the product."""
+    if leftovers(host) or guest_data(host):
         host.run(SCRUB)
 
 
-def lend_lun(server, hosts, size=512):
-    """An empty one, behind CHAP."""
+def export_lun(server, hosts, size=512):
+    """Export an empty LUN from the storage server, and give the hosts its CHAP secret."""
     server.run(["mkdir", "-p", "/etc/rtslib-fb-target"])
     server.run(["python3", "-c", CLEAR])
     server.run(f"[ ! -e {LUN} ] || lvremove --yes {LUN}; lvcreate --yes -L {size}m -n lun lab")
@@ -103,8 +105,8 @@ def two_tier(host, domain, name, size, *options):
     return made.stdout.splitlines()[-1]
 
 
-class Traveller:
-    """It follows its guest from host to host."""
+class WritingGuest:
+    """A guest that runs the `journal` workload. `host` is where it is now."""
 
     def __init__(self, hosts, name="mover", disks=1, size=32, plain=False, **options):
         self.hosts, self.name, host = hosts, name, hosts[0]
@@ -141,7 +143,7 @@ class Traveller:
         return self
 
     def migrate(self, *flags, expect=0):
-        """Returns what --json says."""
+        """Migrate the guest to the other host, and return the result that --json prints."""
         command = ["vm-iopolicy", "migrate", "--json", *flags, self.name, self.other.name]
         done = self.host.run(command, check=False, timeout=3000)
         assert done.returncode == expect, done.stdout + done.stderr
@@ -151,7 +153,7 @@ class Traveller:
         return result
 
     def check(self):
-        """It has run on with no new error, and has every acknowledged write. It goes idle."""
+        """Stop the writes. Check for a reboot, a new I/O error, and a lost or damaged write."""
         self.guest.wait_for_progress()
         for target in self.paths:
             self.guest.work("idle", target)
@@ -162,5 +164,6 @@ class Traveller:
         return now
 
     def check_tidy(self):
-        assert on_each(self.hosts, traces) == [[], []]
-        assert holdings(self.other) == []
+        """Check that the migration has left nothing, and that the other host has no copy."""
+        assert on_each(self.hosts, leftovers) == [[], []]
+        assert guest_data(self.other) == []

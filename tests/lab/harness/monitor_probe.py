@@ -1,4 +1,4 @@
-"""`top` and `metrics` on a lab host, beside the guests' own counts."""
+"""Runs `top` and `metrics` on a lab host, for comparison with the guests' own counters."""
 
 import json
 import os
@@ -19,7 +19,7 @@ DEBUG_STATS = "/sys/module/blk_cgroup/parameters/blkcg_debug_stats"
 
 
 class Watched:
-    """One round of `top`, within a longer time over which the guests have counted."""
+    """One report of `top`, and the guests' own rates over a slightly longer time."""
 
     def __init__(self, host, guests, seconds=10):
         before = [guest.progress() for guest in guests]
@@ -55,7 +55,7 @@ class Watched:
 
 
 def values(text):
-    """By the whole name of each series, without the prefix."""
+    """Return the value of each series, by its name and labels without the common prefix."""
     lines = (line.rpartition(" ") for line in text.splitlines() if not line.startswith("#"))
     return {name.removeprefix("vm_iopolicy_"): float(value) for name, _, value in lines}
 
@@ -76,7 +76,7 @@ def counting_waits(host):
 
 
 def through_the_timer(host):
-    """What the service did without node_exporter's folder, and then the timer's file."""
+    """Run the metrics unit, first without node_exporter's folder and then with it."""
     host.run(["systemctl", "start", UNIT])
     shown = host.run(["systemctl", "show", "--value", "--property=ConditionResult", UNIT]).stdout
     try:
@@ -90,7 +90,7 @@ def through_the_timer(host):
 
 
 def said_on_failure(host):
-    """The service's own lines in the journal, when its file cannot be replaced."""
+    """Return what the metrics unit logs when it cannot replace its file."""
     cursor = host.journal_cursor()
     try:
         host.run(["mkdir", "-p", FILE])
@@ -102,7 +102,7 @@ def said_on_failure(host):
 
 
 def on_a_terminal(host, columns, expected):
-    """The exit status after q, and the last screen."""
+    """Run `top` on a terminal and press q. Return the exit status and the last screen."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (16, columns))
     command = host.ssh_command("TERM=xterm vm-iopolicy top", terminal=True)

@@ -1,4 +1,4 @@
-"""What the kernel and QEMU hold, read without the product."""
+"""Writes policy files, runs the command, and reads the real state from the kernel and QEMU."""
 
 import json
 from xml.etree import ElementTree
@@ -61,13 +61,13 @@ def monitor(guest, command):
 
 
 def drives(guest):
-    """QEMU's view of each disk, by the guest's name for it."""
+    """Return QEMU's description of each disk, by the disk's target name."""
     by_file = {each["inserted"]["file"]: each["inserted"] for each in monitor(guest, "query-block")}
     return {disk.target: by_file[disk.source] for disk in guest.disks}
 
 
 def command_line(guest):
-    """The JSON arguments of QEMU."""
+    """Return those of QEMU's arguments that are JSON."""
     words = guest.host.read(f"/proc/{guest.pid()}/cmdline").split("\0")
     return [json.loads(word) for word in words if word.startswith("{")]
 
@@ -101,7 +101,7 @@ def read_ahead(host, device):
 
 
 def shaping(guest, index=0):
-    """tc's words for what goes to the guest, and for what comes from it."""
+    """Return tc's output for the traffic to the guest, and for the traffic from it."""
     nic = ElementTree.fromstring(guest.dumpxml()).findall("devices/interface")[index]
     tap = nic.find("target").get("dev")
     to_guest = guest.host.run(["tc", "class", "show", "dev", tap]).stdout
@@ -113,7 +113,7 @@ def iocost_is_on(host):
 
 
 def host_state(host):
-    """Every host-wide value that the product can change, where it differs from the default."""
+    """Return the host-wide values that the product can change, for a later comparison."""
     script = f"""
         grep -e enable=1 -e ctrl=user /sys/fs/cgroup/io.cost.* || true
         grep . /sys/block/vdb/queue/scheduler /sys/block/*/queue/read_ahead_kb

@@ -12,7 +12,7 @@ Arguments = Sequence[str | int | PathLike[str]]
 
 
 def tethered(arguments: Arguments) -> list[str]:
-    """The command, arranged so that the kernel kills it when the thread that started it ends."""
+    """Wrap a command so that the kernel kills it when the thread that started it ends."""
     return ["setpriv", "--pdeathsig", "KILL", *map(str, arguments)]
 
 

@@ -1,4 +1,4 @@
-"""What the lab knows about vm-iopolicy: its package, its files and its journal entries."""
+"""Installs vm-iopolicy on a host, changes its policy files, and waits until it has loaded them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -10,7 +10,7 @@ from tests.lab.harness.xen_host import XenHost
 
 
 class SharedHosts:
-    """They are replaced when they are beyond repair or of the wrong kind."""
+    """Hosts are replaced when they cannot be reset, or when a test needs another kind."""
 
     def __init__(self, lab: Lab, kept: bool) -> None:
         self.lab = lab
@@ -31,7 +31,7 @@ class SharedHosts:
         return server
 
     def end(self) -> None:
-        """Kept hosts go on running."""
+        """End the shared hosts. Those from `python3 -m tests.lab up` keep running."""
         self._hosts = []
         self.lab.close()
 

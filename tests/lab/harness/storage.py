@@ -10,7 +10,7 @@ from tests.lab.harness.product import Product
 
 @dataclass(frozen=True)
 class Audit:
-    """The highest of a journal's writes on a disk, and up to ten complaints about its blocks."""
+    """The number of the last journal write on a disk, and up to ten of its damaged blocks."""
 
     highest: int
     bad: list[str]

@@ -74,7 +74,7 @@ class System(Machine):
         return [entry for entry in entries if entry["__CURSOR"] != after]
 
     def reboot(self, crash: bool = False) -> None:
-        """Shut down, or with `crash` pull the plug, and boot again."""
+        """Shut down, or with `crash` cut the power, and boot again."""
         if not crash:
             self.power_off()
         self.stop()

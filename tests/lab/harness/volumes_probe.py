@@ -1,4 +1,4 @@
-"""Requests on LVs, as the host's kernel counts them: of guests under either hypervisor, or jobs."""
+"""Measures the requests of guests or host jobs on LVs, from the host kernel's counters."""
 
 import ast
 from typing import NamedTuple
@@ -38,7 +38,7 @@ class Rates(NamedTuple):
         return [100 * each / (self.total or 1) for each in self.iops]
 
     def error(self, weights):
-        """The worst share's, in points."""
+        """Return the largest difference between a share and its ideal, in percentage points."""
         ideal = (100 * weight / sum(weights) for weight in weights)
         return max(abs(share - due) for share, due in zip(self.shares, ideal, strict=True))
 
@@ -53,7 +53,7 @@ def path_of(guest, position=0):
 
 
 def series(host, users, seconds):
-    """A sample a second. A user is a guest, or the path of an LV."""
+    """Take one sample a second. Each of the users is a guest, or the path of an LV."""
     paths = [each if isinstance(each, str) else path_of(each) for each in users]
     done = host.run(["python3", "-ISc", SCRIPT, seconds, *paths], timeout=seconds + 120)
     return ast.literal_eval(done.stdout)
@@ -76,7 +76,7 @@ def calibrate(host):
 
 
 class Job:
-    """Mixed I/O on an LV of its own, from a user of the host's, through `vm-iopolicy run`."""
+    """Mixed I/O on an LV of its own, which a user of the host starts with `vm-iopolicy run`."""
 
     def __init__(self, host, group, user):
         self.host, self.group, self.user = host, group, user

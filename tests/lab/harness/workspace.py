@@ -23,7 +23,7 @@ def kept_cluster(release: int, xen: bool = False) -> Path:
 
 @contextmanager
 def temporary() -> Iterator[Path]:
-    """A directory that goes with the block, or on a later call if this process is killed."""
+    """Yield a directory and delete it. If this process is killed, a later call deletes it."""
     _remove_abandoned()
     path = Path(tempfile.mkdtemp(prefix=PREFIX))
     with open(path / "new", "w") as lock:

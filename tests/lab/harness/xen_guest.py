@@ -20,7 +20,7 @@ SAVED = "/var/lib/xen/lab-saved"
 
 
 class XenGuest(Agent):
-    """Making one changes nothing on the host; `XenHost.guest` also makes its disks and its file."""
+    """A new object changes nothing on the host. `XenHost.guest` makes the disks and config."""
 
     host: XenHost
 

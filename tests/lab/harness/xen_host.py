@@ -79,7 +79,7 @@ class XenHost(Storage):
         return guest.define() if define else guest
 
     def start_guests(self, guests: Sequence[XenGuest]) -> None:
-        """Quicker than one by one, where each busy guest slows the start of the next."""
+        """Start the guests together. One by one, each busy guest would slow the next start."""
         # A nearly still disk keeps the first guests to boot from taking the CPU from the rest.
         with self.throttled(iops=5):
             for guest in guests:

@@ -22,7 +22,7 @@ def measure(host: System, guests: Sequence[XenGuest], seconds: float, settle: fl
         return first, last, end - start
 
     def parts(guest: XenGuest) -> Iterator[Sequence[float]]:
-        """The fields of `Rates`, for each device."""
+        """Return the fields of `Rates` for each device."""
         yield [0] * 6
         for disk in guest.disks:
             if disk.is_volume:

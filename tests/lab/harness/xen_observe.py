@@ -1,4 +1,4 @@
-"""What xenstore and dom0's kernel hold for a Xen guest, read without the product."""
+"""Reads a Xen guest's real state from xenstore and dom0's kernel, without the product."""
 
 import ast
 from typing import NamedTuple
@@ -44,13 +44,13 @@ class Worker(NamedTuple):
 
 
 def workers(guest):
-    """By names such as xvda2-0 and qemu."""
+    """Return the threads and processes that serve the disks, by names like xvda2-0 and qemu."""
     shown = guest.host.run(["python3", "-c", WORKERS, guest.domid()]).stdout
     return {name: Worker(*fields) for name, fields in ast.literal_eval(shown).items()}
 
 
 def wait_for(guest, **wanted):
-    """Until every one of the guest's workers has these fields."""
+    """Wait until every one of the guest's workers has these fields."""
 
     def have_them():
         found = workers(guest).values()
@@ -60,7 +60,7 @@ def wait_for(guest, **wanted):
 
 
 def backends(guest):
-    """By vdev: the backend's kind, and its keys in xenstore."""
+    """Return the kind and the xenstore keys of each disk's backend, by vdev."""
     nodes = {}
     domid = str(guest.domid())
     for line in guest.host.run(["xenstore-ls", "-f", "backend"]).stdout.splitlines():
@@ -72,13 +72,13 @@ def backends(guest):
 
 
 def loops(host):
-    """Whether each file's loop device has direct I/O."""
+    """Return, for each file behind a loop device, whether the device uses direct I/O."""
     rows = host.run(["losetup", "-nO", "BACK-FILE,DIO"]).stdout.splitlines()
     return {row.split()[0]: row.split()[1] == "1" for row in rows}
 
 
 def opened_direct(guest, path):
-    """For each time that the guest's QEMU has the file open, whether with O_DIRECT."""
+    """Return, for each of QEMU's descriptors of the file, whether it has O_DIRECT."""
     script = """
         qemu=/proc/$(xenstore-read "/local/domain/$1/image/device-model-pid") || exit 0
         for fd in $(find "$qemu/fd" -lname "$2"); do grep flags "$qemu/fdinfo/${fd##*/}"; done
@@ -94,7 +94,7 @@ def shaping(guest, device=None):
 
 
 def remains(host):
-    """The domains, cgroups, loop devices and controllers that a clean host has none of."""
+    """List the domains, cgroups, loop devices and controllers. A clean host has none."""
     script = """
         xl list | awk 'NR > 2 { print "domain", $1 }'
         find /sys/fs/cgroup/machine.slice -name 'xen-*' 2>/dev/null || true
@@ -105,5 +105,5 @@ def remains(host):
 
 
 def wait_until_clean(host):
-    """The service hears of a domain's end a moment after xl has returned."""
+    """Wait for the cleanup, which the service does a moment after xl has returned."""
     host.wait_until(lambda: not remains(host), "the domain's remains to go", 20)

@@ -1,4 +1,4 @@
-"""No edit of ours stops a guest that used to start, and a start that does fail names our edits."""
+"""Editing a definition never stops a guest from starting, and a failed start names the edits."""
 
 import gzip
 from xml.etree import ElementTree

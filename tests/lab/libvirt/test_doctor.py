@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from tests.lab.harness.doctor import AS_NOBODY, FILES, Visit
+from tests.lab.harness.doctor import AS_NOBODY, FILES, DoctorRun
 from tests.lab.harness.domain import Disk
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.observe import configure
@@ -38,7 +38,7 @@ def test_advice(host, figures):
         configure(host, good=tuning)
         host.run(["vm-iopolicy", "apply"])
         good.start()
-        healthy = Visit(host, figures, "healthy")
+        healthy = DoctorRun(host, figures, "healthy")
 
         undo.callback(host.run, ["rm", "-r", IMAGES])
         host.run(STORAGE)
@@ -55,15 +55,15 @@ def test_advice(host, figures):
             host.run(f"udevadm control --reload; udevadm trigger --settle {ahead[-1]}")
             sectors = host.run(ahead).stdout.strip()
             before = host.run(FILES).stdout
-            sick = Visit(host, figures, "provoked")
+            sick = DoctorRun(host, figures, "provoked")
             figures("text", "\n" + host.run(["vm-iopolicy", "doctor"], check=False).stdout)
             after = host.run(FILES).stdout
         host.run(["lvchange", "--zero", "n", "lab/disk-pool"])
         pool = host.run(["dmsetup", "table", "--target", "thin-pool"]).stdout
         configure(host, thin="iothreads: {count: 1}\ndisks: {'*': {cache: none}}")
         host.run(["vm-iopolicy", "apply", "thin"])
-        remedied = Visit(host, figures, "after the remedies", "thin")
-        nobody = Visit(host, figures, "not root", prefix=AS_NOBODY)
+        remedied = DoctorRun(host, figures, "after the remedies", "thin")
+        nobody = DoctorRun(host, figures, "not root", prefix=AS_NOBODY)
         progress = good.progress()
         host.reset()
 
@@ -109,7 +109,7 @@ def test_installation(host, figures):
     visits, errors = {}, {}
 
     def visit(label):
-        visits[label] = Visit(host, figures, label)
+        visits[label] = DoctorRun(host, figures, label)
         errors[label] = probe.virsh("start", check=False).stderr
         figures(f"{label}: virsh start", errors[label])
 
@@ -128,7 +128,7 @@ def test_installation(host, figures):
         units = "libvirtd.socket libvirtd-ro.socket libvirtd-admin.socket libvirtd.service"
         undo.callback(host.run, f"systemctl reset-failed {units}; systemctl start {units}")
         host.run(f"systemctl stop {units}")
-        down = Visit(host, figures, "libvirt down")
+        down = DoctorRun(host, figures, "libvirt down")
     host.reset()
 
     assert {label: (each.status, each.of("error")) for label, each in visits.items()} == {

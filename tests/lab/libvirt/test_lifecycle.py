@@ -1,4 +1,4 @@
-"""The ways in which a guest comes to run, and the commands that an administrator steers it with."""
+"""Hot-plug, restore, virt-install and refused starts, and the commands plan, apply and revert."""
 
 import json
 

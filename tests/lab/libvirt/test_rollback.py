@@ -1,11 +1,11 @@
-"""A failure, and a kill -9, at each step."""
+"""A start or an apply that fails, or is killed, at any step leaves everything as it was."""
 
 import itertools
 
 import pytest
 
 from tests.lab.harness import observe
-from tests.lab.harness.faults import saboteur, service_stopped
+from tests.lab.harness.faults import fault_injection, service_stopped
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
 POLICY = """
@@ -25,7 +25,7 @@ def test_a_start_that_fails_at_any_step_leaves_the_host_as_it_was(host, mode):
     guest = host.guest("victim")
     untouched = observe.host_state(host)
     configure(host, victim=POLICY, **FILES)
-    with service_stopped(host), saboteur(host) as (arm, hit):
+    with service_stopped(host), fault_injection(host) as (arm, hit):
         struck = []
         for step in itertools.count(1):
             arm("prepare", step, mode)
@@ -71,7 +71,7 @@ def test_an_apply_that_fails_at_any_step_leaves_the_guest_as_it_was(host, mode):
         return xml, observe.weight(host, scope), observe.host_state(host)
 
     untouched = everything()
-    with service_stopped(host), saboteur(host) as (arm, hit):
+    with service_stopped(host), fault_injection(host) as (arm, hit):
         policy = "io: {weight: 400}\ndisks: {vda: {limit: {iops: 30}}}\n"
         configure(host, wait=False, victim=policy + "network: {net0: {egress: 8Mbit/s}}", **FILES)
         struck = []

@@ -1,4 +1,4 @@
-"""Each setting, from the file to the kernel and QEMU, and back again."""
+"""Each setting reaches the kernel and QEMU, and is undone when its file is deleted."""
 
 import pytest
 

@@ -16,9 +16,9 @@ JOURNAL = "/var/lib/vm-iopolicy/migrations/mover.json"
 # Long enough for iSCSI to be given up, and for ssh to notice.
 OUTAGE = 35
 
-# Starts the command, and freezes the worker's unit some time into a step. Prints where it stands,
-# and when each step began.
-TRIPWIRE = """
+# Starts the command, and freezes the worker's unit some time into a step. Prints the worker's
+# cgroup, the step that it has reached, the command's process id, and when each step began.
+FREEZE_IN_STEP = """
 import json, os, subprocess, sys, time
 
 wanted, delay, *command = sys.argv[1:]
@@ -52,35 +52,38 @@ print(json.dumps([cgroup, step, follower.pid, list(began.items())]))
 
 
 class Cell(NamedTuple):
-    step: str  # The one that was struck.
+    step: str  # The step during which the fault happened.
     owner: str  # source or destination.
     survived: bool  # Whether it is still the same run of the guest.
-    statuses: list[int]  # Of each command that it took.
+    statuses: list[int]  # The exit status of each command that the recovery needed.
 
 
-def freeze_at(traveller, step, *flags):
-    """Starts a migration, and returns the cgroup of its worker, frozen at the start of the step."""
-    command = ["vm-iopolicy", "migrate", *flags, "mover", traveller.other.name]
-    tripped = traveller.host.run(["python3", "-c", TRIPWIRE, step, "0", *command])
+def freeze_at(writer, step, *flags):
+    """Start a migration, freeze its worker at the start of the step, and return its cgroup."""
+    command = ["vm-iopolicy", "migrate", *flags, "mover", writer.other.name]
+    tripped = writer.host.run(["python3", "-c", FREEZE_IN_STEP, step, "0", *command])
     cgroup, reached, *_ = json.loads(tripped.stdout)
     assert reached == step
     return cgroup
 
 
-def strike(traveller, step, seconds, fault, answer, flags=()):
-    """`answer` is --resume or --abort. `seconds` has each step's best time, and is updated."""
+def strike(writer, step, seconds, fault, answer, flags=()):
+    """Inject a fault during a step, recover with `answer` (--resume or --abort), and check.
+
+    `seconds` holds the shortest time that each step has taken, and is updated.
+    """
     delay = seconds.get(step, 0) / 3
-    source, destination = traveller.host, traveller.other
-    before = traveller.guest.progress()
+    source, destination = writer.host, writer.other
+    before = writer.guest.progress()
     command = ["vm-iopolicy", "migrate", f"--link-timeout={LINK_TIMEOUT}", *flags]
     tripped = source.run(
-        ["python3", "-c", TRIPWIRE, step, delay, *command, "mover", destination.name]
+        ["python3", "-c", FREEZE_IN_STEP, step, delay, *command, "mover", destination.name]
     )
     cgroup, struck, follower, began = json.loads(tripped.stdout)
     for (name, start), (_, end) in pairwise(began):
         seconds[name] = min(seconds.get(name, math.inf), end - start)
     if fault.endswith("off"):
-        before = _latest(traveller, [source, destination]) or before
+        before = _latest(writer, [source, destination]) or before
     if "cut" in fault:
         source.cut_link(destination)
     if fault == "source-off":
@@ -92,40 +95,40 @@ def strike(traveller, step, seconds, fault, answer, flags=()):
             destination.stop()
         source.run(f"echo 0 >{cgroup}/cgroup.freeze")
     if "cut" in fault:
-        _sit_out(source, cgroup)
+        _wait_for_outage(source, cgroup)
         source.restore_link(destination)
     for host in (source, destination):
         host.power_on()
     if fault == "source-off" and _is_unresolved(source):
-        assert not _starts(traveller, source)
+        assert not _starts(writer, source)
     if fault == "destination-off" and _is_unresolved(destination):
-        assert not _starts(traveller, destination)
+        assert not _starts(writer, destination)
 
     statuses = []
     while _is_unresolved(source) or not statuses:
         done = source.run(["vm-iopolicy", "migrate", answer, "mover"], check=False, timeout=900)
         statuses.append(done.returncode)
         assert done.returncode in (0, 4) and len(statuses) <= 2, done.stdout + done.stderr
-    owners = [host for host in (source, destination) if migration.holdings(host)]
+    owners = [host for host in (source, destination) if migration.guest_data(host)]
     assert len(owners) == 1
-    traveller.guest.host = owners[0]
-    traveller.check_tidy()
-    survived = _check_data(traveller, before)
+    writer.guest.host = owners[0]
+    writer.check_tidy()
+    survived = _check_data(writer, before)
     assert survived or fault.endswith("off"), "only a power cut may end the guest"
     return Cell(struck, "source" if owners[0] is source else "destination", survived, statuses)
 
 
-def _latest(traveller, hosts):
-    """The guest's own word on what it has flushed, just before the plug is pulled."""
+def _latest(writer, hosts):
+    """Ask the guest what it has flushed, just before the power is cut."""
     for host in hosts:
-        traveller.guest.host = host
+        writer.guest.host = host
         with suppress(LabError):
-            return traveller.guest.progress(timeout=2)
+            return writer.guest.progress(timeout=2)
     return None
 
 
-def _sit_out(source, cgroup):
-    """Until the worker has given up or is waiting, or no session is left to fail without one."""
+def _wait_for_outage(source, cgroup):
+    """Wait until the worker has given up or is waiting or, without one, until iSCSI has failed."""
     time.sleep(LINK_TIMEOUT)
     give_up = time.monotonic() + OUTAGE
     script = f"""
@@ -143,22 +146,22 @@ def _is_unresolved(host):
     return not host.run(["test", "-e", JOURNAL], check=False).returncode
 
 
-def _starts(traveller, host):
+def _starts(writer, host):
     if json.loads(host.read(JOURNAL))["released"]:
         return False
     return not host.run(["virsh", "start", "mover"], check=False).returncode
 
 
-def _check_data(traveller, before):
-    guest = traveller.guest
+def _check_data(writer, before):
+    guest = writer.guest
     if guest.state() == "shut off":
         guest.start()
-    survived = guest.progress().boot == traveller.boot
+    survived = guest.progress().boot == writer.boot
     if survived:
-        traveller.check()
+        writer.check()
     else:
-        for target, path in traveller.paths.items():
+        for target, path in writer.paths.items():
             found = guest.host.audit(path)
             assert found.bad == [] and found.highest >= before.devices[target].flushed
-    traveller.write()
+    writer.write()
     return survived

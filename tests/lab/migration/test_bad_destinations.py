@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.lab.harness import migration
-from tests.lab.harness.migration import Traveller
+from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli
 from tests.lab.migration import crashes
 
@@ -33,7 +33,7 @@ def bad_group(cluster, damage):
     host.run(["dmsetup", "create", "bad-disk"], stdin="\n".join(table))
     host.run(["vgcreate", "--yes", "bad", "/dev/mapper/bad-disk"])
     yield "bad"
-    if migration.traces(host):
+    if migration.leftovers(host):
         migration.scrub(host)
     host.run("vgremove --yes --force bad; dmsetup remove --retry bad-disk")
 
@@ -43,77 +43,76 @@ def bad_group(cluster, damage):
     [pytest.param(name, marks=[pytest.mark.release] * (name == "drops writes")) for name in DAMAGE],
 )
 def test_a_damaged_copy_is_refused_with_the_guest_whole(cluster, bad_group, figures):
-    traveller = Traveller(cluster).start()
-    result = traveller.migrate("--vg", bad_group, expect=4)
+    writer = WritingGuest(cluster).start()
+    result = writer.migrate("--vg", bad_group, expect=4)
     figures("said", result["message"])
     assert "commit" not in result["steps"] and result["state"] == "running"
     assert re.search("copy|cannot read", result["message"].splitlines()[0])
-    traveller.check()
-    assert migration.on_each(cluster, migration.traces) == [[], []]
+    writer.check()
+    assert migration.on_each(cluster, migration.leftovers) == [[], []]
     assert cluster[1].run(["lvs", "--noheadings", bad_group]).stdout == ""
 
 
 @pytest.mark.release
 def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(cluster):
     source, destination = cluster
-    traveller = Traveller(cluster).start()
+    writer = WritingGuest(cluster).start()
     hook = "/etc/libvirt/hooks/qemu.d/refuse"
     destination.write(hook, '#!/bin/sh\n[ "$2" != migrate ] || ! echo not today >&2\n', 0o755)
     try:
-        result = traveller.migrate(expect=5)
+        result = writer.migrate(expect=5)
     finally:
         destination.run(["rm", hook])
     assert "not today" in result["message"] and "migrate --resume mover" in result["message"]
-    traveller.guest.wait_for_progress()
+    writer.guest.wait_for_progress()
     assert "unresolved" in cli(source, "volume", "grow", "mover", "vda", "+4M", expect=1).stderr
     assert "run on host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
 
     # As an upgrade of rtslib does.
     destination.run(["python3", "-c", migration.CLEAR])
     cli(source, "migrate", "--abort", "mover")
-    traveller.check()
-    traveller.check_tidy()
+    writer.check()
+    writer.check_tidy()
 
 
-def halt_at(traveller, step):
-    source, command = traveller.host, ["vm-iopolicy", "migrate", "mover", traveller.other.name]
-    cgroup = source.run(["python3", "-c", crashes.TRIPWIRE, step, "0", *command]).stdout.split()[0]
-    flushed = traveller.guest.progress().devices["vda"].flushed
+def halt_at(writer, step):
+    cgroup = crashes.freeze_at(writer, step)
+    flushed = writer.guest.progress().devices["vda"].flushed
     return cgroup, flushed
 
 
 @pytest.mark.release
 def test_a_destination_takes_the_guest_of_a_source_that_is_lost(cluster):
     source, destination = cluster
-    traveller = Traveller(cluster).start()
-    _, flushed = halt_at(traveller, "activate")
+    writer = WritingGuest(cluster).start()
+    _, flushed = halt_at(writer, "activate")
     source.stop()
     refusal = cli(destination, "migrate", "--abort", "--peer-lost", "mover", expect=1)
     assert "may have the only copy" in refusal.stderr
     cli(destination, "migrate", "--resume", "--peer-lost", "mover")
-    found = destination.audit(traveller.paths["vda"])
+    found = destination.audit(writer.paths["vda"])
     assert found.bad == [] and found.highest >= flushed
-    traveller.guest.host = destination
-    traveller.start()
+    writer.guest.host = destination
+    writer.start()
 
     source.power_on()
     result = json.loads(cli(source, "migrate", "--abort", "--json", "mover").stdout)
     assert result["migrations"][0]["outcome"] == "moved"
-    traveller.check()
-    traveller.check_tidy()
+    writer.check()
+    writer.check_tidy()
 
 
 def test_a_source_falls_back_on_its_copy_when_the_destination_is_lost(cluster):
     source, destination = cluster
-    traveller = Traveller(cluster).start()
-    copied = traveller.guest.progress().devices["vda"].flushed
-    cgroup, _ = halt_at(traveller, "activate")
+    writer = WritingGuest(cluster).start()
+    copied = writer.guest.progress().devices["vda"].flushed
+    cgroup, _ = halt_at(writer, "activate")
     destination.stop()
     source.run(f"echo 0 >{cgroup}/cgroup.freeze")
     assert (
         "without what it wrote" in cli(source, "migrate", "--abort", "--peer-lost", "mover").stdout
     )
-    found = source.audit(traveller.paths["vda"])
+    found = source.audit(writer.paths["vda"])
     assert found.bad == [] and found.highest >= copied
-    assert migration.traces(source) == []
-    traveller.start().check()
+    assert migration.leftovers(source) == []
+    writer.start().check()

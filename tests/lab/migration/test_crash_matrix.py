@@ -1,4 +1,4 @@
-"""The crash matrix. One guest goes from cell to cell, and is replaced only after a failure."""
+"""The crash matrix. Its tests share one guest, which is replaced only after a failure."""
 
 import pytest
 
@@ -36,18 +36,18 @@ def test_one_host_has_the_guest_and_every_flushed_write(
     shared_host, kept, figures, mode, step, fault, answer
 ):
     flags = migration.VIA if mode == VIA else ()
-    traveller, seconds = kept.pop(mode, (None, {}))
+    writer, seconds = kept.pop(mode, (None, {}))
     kept.clear()
-    if not traveller:
+    if not writer:
         hosts = shared_host.take_cluster()
         if mode == VIA:
-            migration.lend_lun(shared_host.take_storage_server(), hosts)
-        traveller = migration.Traveller(hosts, plain=mode == PLAIN).start()
+            migration.export_lun(shared_host.take_storage_server(), hosts)
+        writer = migration.WritingGuest(hosts, plain=mode == PLAIN).start()
     # The step can be over sooner than it was, and the fault then strikes the next one.
     for known in (seconds, {}):
-        cell = crashes.strike(traveller, step, known, fault, answer, flags)
+        cell = crashes.strike(writer, step, known, fault, answer, flags)
         figures("result", cell)
         if cell.step == step:
             break
     assert cell.step == step
-    kept[mode] = traveller, seconds
+    kept[mode] = writer, seconds

@@ -22,7 +22,7 @@ def kept():
 
 
 @pytest.fixture
-def traveller(shared_host, kept, request):
+def writer(shared_host, kept, request):
     """One guest goes from test to test, and is replaced only after a failure."""
     failures = request.session.testsfailed
     if kept:
@@ -30,7 +30,7 @@ def traveller(shared_host, kept, request):
     else:
         hosts = shared_host.take_cluster()
         migration.two_tier(hosts[0], "mover", "spare", 32)
-        found = migration.Traveller(hosts, disks=2).start()
+        found = migration.WritingGuest(hosts, disks=2).start()
     yield found
     if request.session.testsfailed == failures:
         kept.append(found)
@@ -73,14 +73,14 @@ def thaw(host, cgroup):
     host.run(f"[ ! -d {cgroup} ] || echo 0 >{cgroup}/cgroup.freeze")
 
 
-def finish(traveller, cgroup):
+def finish(writer, cgroup):
     """Lets a frozen worker go on, and returns its result."""
-    source = traveller.host
+    source = writer.host
     thaw(source, cgroup)
     source.run(f"while [ -d {cgroup} ]; do sleep 1; done")
     result = json.loads(source.read(EVENTS).splitlines()[-1])["result"]
     if result["outcome"] == "moved":
-        traveller.guest.host = traveller.other
+        writer.guest.host = writer.other
     return result
 
 
@@ -92,82 +92,82 @@ def await_warning(host):
     host.wait_until(f"grep -q '\"warning\"' {EVENTS}", timeout=60)
 
 
-def check_whole(traveller, figures):
-    figures("acknowledged writes", traveller.check().devices["vda"].requests)
-    traveller.check_tidy()
+def check_whole(writer, figures):
+    figures("acknowledged writes", writer.check().devices["vda"].requests)
+    writer.check_tidy()
 
 
-def check_rolled_back(traveller, result, cause, figures):
+def check_rolled_back(writer, result, cause, figures):
     figures("said", result["message"])
-    check_whole(traveller, figures)
+    check_whole(writer, figures)
     assert (result["status"], result["state"]) == (4, "running")
     assert cause in result["message"]
 
 
-def test_an_unreadable_sector_in_free_space_fails_no_request_of_the_guest(traveller, figures):
-    guest = traveller.guest
+def test_an_unreadable_sector_in_free_space_fails_no_request_of_the_guest(writer, figures):
+    guest = writer.guest
     guest.work("randread", "vdb", depth=1)
-    with damaged(traveller.host, bad_sectors(SPARE + 2048, 8)):
-        result = traveller.migrate(expect=4)
+    with damaged(writer.host, bad_sectors(SPARE + 2048, 8)):
+        result = writer.migrate(expect=4)
     figures("longest write in ms", guest.progress().devices["vda"].longest_ms)
-    traveller.write()
-    check_rolled_back(traveller, result, "failed on the original", figures)
+    writer.write()
+    check_rolled_back(writer, result, "failed on the original", figures)
 
 
 @pytest.mark.release
 @pytest.mark.debian12
-def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(traveller, figures):
+def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(writer, figures):
     """Under pvmove's mirror, the guest's later writes reached only the original."""
-    cgroup = freeze_at(traveller, "commit")
-    with damaged(traveller.other, failing_flushes):
+    cgroup = freeze_at(writer, "commit")
+    with damaged(writer.other, failing_flushes):
         time.sleep(2)
     time.sleep(5)
-    result = finish(traveller, cgroup)
+    result = finish(writer, cgroup)
     figures("seconds, downtime", (result["seconds"], result["downtime"]))
-    check_whole(traveller, figures)
+    check_whole(writer, figures)
     assert (result["outcome"], result["warnings"]) == ("moved", [])
 
 
 @pytest.mark.release
-def test_a_destination_that_fails_the_last_flush_before_the_commit(traveller, figures):
-    source = traveller.host
-    cgroup = freeze_at(traveller, "commit")
+def test_a_destination_that_fails_the_last_flush_before_the_commit(writer, figures):
+    source = writer.host
+    cgroup = freeze_at(writer, "commit")
     # The commit waits for the guest's requests, after one flush and before the other.
     source.run(["dmsetup", "suspend", "--nolockfs", f"{MIRROR}_mimage_0"])
     thaw(source, cgroup)
     source.wait_until("dmsetup table --inactive vm--mover-vda | grep -q linear", timeout=60)
-    with damaged(traveller.other, failing_flushes):
+    with damaged(writer.other, failing_flushes):
         source.run(["dmsetup", "resume", "--noudevsync", f"{MIRROR}_mimage_0"])
         await_warning(source)
-    check_rolled_back(traveller, finish(traveller, cgroup), "cannot flush the copy", figures)
+    check_rolled_back(writer, finish(writer, cgroup), "cannot flush the copy", figures)
 
 
 @pytest.mark.release
 @pytest.mark.debian12
-def test_a_source_that_fails_one_write(traveller, figures):
-    cgroup = freeze_at(traveller, "commit")
-    with damaged(traveller.host, bad_sectors(VDA, SIZE)):
-        await_health(traveller.host, "DA")
+def test_a_source_that_fails_one_write(writer, figures):
+    cgroup = freeze_at(writer, "commit")
+    with damaged(writer.host, bad_sectors(VDA, SIZE)):
+        await_health(writer.host, "DA")
     time.sleep(3)
-    check_rolled_back(traveller, finish(traveller, cgroup), "failed on the original", figures)
+    check_rolled_back(writer, finish(writer, cgroup), "failed on the original", figures)
 
 
-def test_a_source_that_goes_on_failing_writes_tells_the_guest(traveller, figures):
-    source, guest = traveller.host, traveller.guest
-    cgroup = freeze_at(traveller, "commit")
+def test_a_source_that_goes_on_failing_writes_tells_the_guest(writer, figures):
+    source, guest = writer.host, writer.guest
+    cgroup = freeze_at(writer, "commit")
     with damaged(source, bad_sectors(VDA, SIZE)):
         await_health(source, "DA")
         thaw(source, cgroup)
-        source.wait_until(lambda: guest.progress().errors > traveller.errors, "an error", 60)
-    result = finish(traveller, cgroup)
-    traveller.errors = guest.progress().errors
-    check_rolled_back(traveller, result, "failed on the original", figures)
+        source.wait_until(lambda: guest.progress().errors > writer.errors, "an error", 60)
+    result = finish(writer, cgroup)
+    writer.errors = guest.progress().errors
+    check_rolled_back(writer, result, "failed on the original", figures)
 
 
 @pytest.mark.release
-def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(traveller, figures):
-    source, destination = traveller.host, traveller.other
-    cgroup = freeze_at(traveller, "commit")
+def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(writer, figures):
+    source, destination = writer.host, writer.other
+    cgroup = freeze_at(writer, "commit")
     source.run(f"echo 1 >{cgroup}/cgroup.kill")
     with damaged(destination, bad_sectors(VDA, SIZE)):
         await_health(source, "AD")
@@ -175,21 +175,21 @@ def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(traveller, figu
         "migrations"
     ]
     assert result["outcome"] == "moved" and {"restore", "extend"} <= set(result["steps"])
-    traveller.guest.host = destination
-    check_whole(traveller, figures)
+    writer.guest.host = destination
+    check_whole(writer, figures)
 
 
 def test_a_destination_that_fails_a_write_while_it_copies_from_a_lun(
-    traveller, shared_host, figures
+    writer, shared_host, figures
 ):
-    destination = traveller.other
-    migration.lend_lun(shared_host.take_storage_server(), traveller.hosts, size=128)
-    cgroup = freeze_at(traveller, "verify-there", *migration.VIA)
+    destination = writer.other
+    migration.export_lun(shared_host.take_storage_server(), writer.hosts, size=128)
+    cgroup = freeze_at(writer, "verify-there", *migration.VIA)
     with damaged(destination, bad_sectors(VDA, SIZE)):
         # The destination frees the guest's writes by itself, since the source is frozen.
         destination.wait_until(f"dmsetup table {MIRROR} | grep -q linear", timeout=20)
-    result = finish(traveller, cgroup)
+    result = finish(writer, cgroup)
     figures("warnings", result["warnings"])
     assert result["outcome"] == "moved"
     assert "a request has failed on the new copy" in result["warnings"][0]
-    check_whole(traveller, figures)
+    check_whole(writer, figures)

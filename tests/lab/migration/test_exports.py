@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.harness.migration import Traveller
+from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli
 from tests.lab.migration import crashes
 
@@ -19,11 +19,11 @@ done >/run/listeners 2>&1 </dev/null &
 @pytest.mark.release
 def test_qemu_listens_only_on_the_address_of_the_migration(cluster):
     destination = cluster[1]
-    traveller = Traveller(cluster, plain=True)
-    traveller.guest.virsh("start", "--paused")
+    writer = WritingGuest(cluster, plain=True)
+    writer.guest.virsh("start", "--paused")
     destination.run(WATCH_PORTS)
     try:
-        traveller.migrate("--bandwidth", "16MB/s")
+        writer.migrate("--bandwidth", "16MB/s")
     finally:
         destination.run(["touch", "/run/enough"])
     listeners = {line.split()[3] for line in destination.read("/run/listeners").splitlines()}
@@ -34,8 +34,8 @@ def test_qemu_listens_only_on_the_address_of_the_migration(cluster):
 @pytest.mark.release
 def test_the_export_asks_for_flushes_instead_of_fua(cluster):
     source = cluster[0]
-    traveller = Traveller(cluster)
-    cgroup = crashes.freeze_at(traveller, "extend")
+    writer = WritingGuest(cluster)
+    cgroup = crashes.freeze_at(writer, "extend")
     lun = "/sys/class/iscsi_session/*/device/target*/*/block/*/queue"
     found = source.run(f"cat {lun}/write_cache {lun}/fua").stdout.splitlines()
     source.run(f"echo 1 >{cgroup}/cgroup.kill")

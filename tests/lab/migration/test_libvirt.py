@@ -6,59 +6,59 @@ import time
 import pytest
 
 from tests.lab.harness import migration, observe
-from tests.lab.harness.migration import VIA, Traveller
+from tests.lab.harness.migration import VIA, WritingGuest
 from tests.lab.harness.observe import cli, configure
 
 LIMITED = "profile: steady\ndisks: {'*': {limit: {iops: 70}}}"
 
 
-def there_and_back(traveller, figures, *flags):
+def there_and_back(writer, figures, *flags):
     """The policy is only on the first host, so it travels, and then finds its own files again."""
-    home, guest = traveller.host, traveller.guest
+    home, guest = writer.host, writer.guest
     home.write("/etc/vm-iopolicy/profiles.d/steady.yaml", "disks: {'*': {discard: unmap}}")
     configure(home, mover=LIMITED)
     guest.virsh("autostart")
-    traveller.start()
+    writer.start()
     for way in ("there", "back"):
-        result = traveller.migrate(*flags)
+        result = writer.migrate(*flags)
         figures(way, {key: result[key] for key in ("seconds", "downtime", "steps", "warnings")})
         assert {each["iops"] for each in observe.drives(guest).values()} == {70}
-        now = traveller.check()
+        now = writer.check()
         figures("writes, and the longest in ms", (now.requests, now.devices["vda"].longest_ms))
-        traveller.check_tidy()
+        writer.check_tidy()
         assert set(observe.states(guest).values()) == {"enforced"}
         assert guest.host.run(["virsh", "list", "--autostart", "--name"]).stdout.split() == [
             "mover"
         ]
         files = json.loads(cli(guest.host, "explain", "--json", "mover").stdout)["files"]
         assert {each.startswith("/var/lib/") for each in files} == {way == "there"}
-        traveller.write()
-    assert traveller.host is home
+        writer.write()
+    assert writer.host is home
 
 
 @pytest.mark.smoke
 def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     source, destination = cluster
     configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
-    traveller = Traveller(cluster, size=16).start()
+    writer = WritingGuest(cluster, size=16).start()
     # A stall of the lab machine must not count as a dead link.
-    result = traveller.migrate("--link-timeout=120")
+    result = writer.migrate("--link-timeout=120")
     figures("seconds, downtime", (result["seconds"], result["downtime"]))
-    assert traveller.host is destination
-    assert observe.drives(traveller.guest)["vda"]["iops"] == 70
-    traveller.check()
-    traveller.check_tidy()
+    assert writer.host is destination
+    assert observe.drives(writer.guest)["vda"]["iops"] == 70
+    writer.check()
+    writer.check_tidy()
 
 
 @pytest.mark.release
 def test_there_and_back_with_two_disks(cluster, figures):
-    there_and_back(Traveller(cluster, disks=2), figures)
+    there_and_back(WritingGuest(cluster, disks=2), figures)
 
 
 @pytest.mark.release
 def test_there_and_back_through_a_third_machine(cluster, storage_server, figures):
-    migration.lend_lun(storage_server, cluster)
-    there_and_back(Traveller(cluster, disks=2), figures, *VIA)
+    migration.export_lun(storage_server, cluster)
+    there_and_back(WritingGuest(cluster, disks=2), figures, *VIA)
     storage_server.run(["cmp", "--bytes=512M", migration.LUN, "/dev/zero"])
     for host in cluster:
         assert migration.PASSWORD not in host.run("journalctl --all --output=export").stdout
@@ -67,27 +67,28 @@ def test_there_and_back_through_a_third_machine(cluster, storage_server, figures
 @pytest.mark.release
 @pytest.mark.debian12
 def test_there_and_back_on_plain_volumes(cluster, figures):
-    there_and_back(Traveller(cluster, plain=True), figures)
+    there_and_back(WritingGuest(cluster, plain=True), figures)
 
 
 def test_a_destination_keeps_its_own_policy_and_the_source_its_copy(cluster):
     source, destination = cluster
     configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
     configure(destination, mover="disks: {vda: {limit: {iops: 50}}}")
-    traveller = Traveller(cluster).start()
-    result = traveller.migrate("--keep-source")
+    writer = WritingGuest(cluster).start()
+    result = writer.migrate("--keep-source")
     assert "has a different policy" in result["warnings"][0]
-    assert observe.drives(traveller.guest)["vda"]["iops"] == 50
-    traveller.check()
+    assert observe.drives(writer.guest)["vda"]["iops"] == 50
+    writer.check()
     (old,) = json.loads(cli(source, "volume", "list", "--json").stdout)["volumes"]
     assert [old["outer"]] == result["kept"] and (old["domain"], old["state"]) == ("mover", "old")
     cli(source, "volume", "remove", "mover", "--old", "--yes")
-    traveller.check_tidy()
+    writer.check_tidy()
 
 
 def test_all_guests_leave_and_a_second_run_finds_none(cluster):
     source, destination = cluster
-    running, stopped = Traveller(cluster, "one", plain=True).start(), Traveller(cluster, "two")
+    running = WritingGuest(cluster, "one", plain=True).start()
+    stopped = WritingGuest(cluster, "two")
     destination.run(
         "lvcreate --yes --name=filler --extents=100%FREE lab; lvreduce -f -L-48m lab/filler"
     )
@@ -104,7 +105,7 @@ def test_all_guests_leave_and_a_second_run_finds_none(cluster):
 
 def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_server):
     source, destination = cluster
-    migration.lend_lun(storage_server, cluster)
+    migration.export_lun(storage_server, cluster)
     storage_server.run(["mkswap", migration.LUN], check=False)
     storage_server.run(f"echo data | dd of={migration.LUN} bs=1M seek=2 conv=fsync")
     volume = migration.two_tier(source, "mover", "vda", 32)
@@ -117,7 +118,7 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     cli(source, "override", "mover", "disks.vda.limit.iops=50", "--for=1h")
     destination.run(["lvcreate", "--yes", "--name=filler", "--extents=100%FREE", "lab"])
     name = "/etc/iscsi/initiatorname.iscsi"
-    own, before = destination.read(name), migration.on_each(cluster, migration.holdings)
+    own, before = destination.read(name), migration.on_each(cluster, migration.guest_data)
     destination.write(name, source.read(name))
     try:
         said = cli(source, "migrate", "--dry-run", *VIA, "mover", "host2", expect=1).stdout
@@ -136,15 +137,15 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
         ),
     ):
         assert reason in said and reason in refusal
-    assert migration.on_each(cluster, migration.holdings) == before
-    assert migration.on_each(cluster, migration.traces) == [[], []]
+    assert migration.on_each(cluster, migration.guest_data) == before
+    assert migration.on_each(cluster, migration.leftovers) == [[], []]
 
 
 @pytest.mark.release
 def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
     source = cluster[0]
-    traveller = Traveller(cluster).start()
-    twin = source.guest("twin", disks=[migration.Disk("vda", traveller.paths["vda"])])
+    writer = WritingGuest(cluster).start()
+    twin = source.guest("twin", disks=[migration.Disk("vda", writer.paths["vda"])])
     assert "also a disk of twin" in cli(source, "migrate", "mover", "host2", expect=1).stderr
     twin.virsh("undefine")
     script = """
@@ -157,14 +158,14 @@ def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
         "migrations"
     ]
     assert result["outcome"] == "moved"
-    assert {"late", result["kept"][0].removeprefix("lab/")} <= set(migration.holdings(source))
-    traveller.guest.host = cluster[1]
-    traveller.check()
+    assert {"late", result["kept"][0].removeprefix("lab/")} <= set(migration.guest_data(source))
+    writer.guest.host = cluster[1]
+    writer.check()
 
 
 def test_an_unknown_host_key_is_refused(cluster):
     source = cluster[0]
-    Traveller(cluster)
+    WritingGuest(cluster)
     source.run("grep -q stranger /etc/hosts || echo 192.0.2.2 stranger >>/etc/hosts")
     said = cli(source, "migrate", "mover", "stranger", expect=1).stderr
     assert "Host key verification failed" in said
@@ -172,7 +173,7 @@ def test_an_unknown_host_key_is_refused(cluster):
 
 def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     source = cluster[0]
-    traveller = Traveller(cluster, size=256).start()
+    writer = WritingGuest(cluster, size=256).start()
     script = """
         env --default-signal=INT vm-iopolicy migrate --bandwidth 4MB/s mover host2 2>/run/said &
         until grep -q 'MB/s' /run/said; do sleep 1; done
@@ -193,7 +194,7 @@ def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     now, after = copied()
     figures("MB/s under a bandwidth of 4", rate := (after - before) / (now - then) / 1e6)
     assert "stays on this host" in cli(source, "migrate", "--abort", "mover").stdout
-    traveller.check()
-    traveller.check_tidy()
+    writer.check()
+    writer.check_tidy()
     assert source.read("/sys/module/dm_mirror/parameters/raid1_resync_throttle").strip() == "100"
     assert rate == pytest.approx(4, rel=0.2)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab.harness import migration
 from tests.lab.harness.domain import Disk
-from tests.lab.harness.migration import Traveller, two_tier
+from tests.lab.harness.migration import WritingGuest, two_tier
 from tests.lab.harness.observe import cli
 
 # On the other host, which has no /dev/lab to stop vgcreate.
@@ -47,23 +47,23 @@ def test_options_take_effect_and_the_last_disk_takes_the_outer_volume_along(clus
     for disk in ("root", "data"):
         cli(host, "volume", "remove", name, disk, "--yes")
     host.run(["lvremove", "--yes", "lab/pool"])
-    assert migration.holdings(host) == []
+    assert migration.guest_data(host) == []
 
 
 def test_a_running_guests_disk_grows_and_then_moves_in_pieces(cluster):
     host = cluster[0]
-    traveller = Traveller(cluster, disks=2, size=16)
+    writer = WritingGuest(cluster, disks=2, size=16)
     # Behind the second disk, so that the copy has the extents in another order.
     cli(host, "volume", "grow", "mover", "vda", "+16M")
-    host.stamp(traveller.paths["vda"])
-    traveller.start()
+    host.stamp(writer.paths["vda"])
+    writer.start()
     assert (
         "detach it first" in cli(host, "volume", "remove", "mover", "vdb", "--yes", expect=1).stderr
     )
-    traveller.migrate()
-    traveller.check()
-    cli(traveller.host, "volume", "grow", "mover", "vdb", "48M")
-    assert f"Capacity:       {48 << 20}" in traveller.guest.virsh("domblkinfo", "vdb").stdout
+    writer.migrate()
+    writer.check()
+    cli(writer.host, "volume", "grow", "mover", "vdb", "48M")
+    assert f"Capacity:       {48 << 20}" in writer.guest.virsh("domblkinfo", "vdb").stdout
 
 
 @pytest.mark.release
@@ -96,20 +96,20 @@ def test_volumes_and_images_are_adopted_and_released(cluster):
 
 def test_guests_find_their_disks_after_an_upgrade_a_purge_and_reboots(cluster):
     host = cluster[0]
-    traveller = Traveller(cluster)
+    writer = WritingGuest(cluster)
     # Inside guests' disks: groups that have the name of the host's own, and of an inner one.
     for group in ("lab", "vm-mover"):
         path = two_tier(host, "nested", group, 16)
         cluster[1].run(["sh", "-ec", NEST, "sh", group, path])
     two_tier(host, "leaving", "root", 4)
     host.run("lvchange --deltag vm-iopolicy.1.owned --addtag vm-iopolicy.1.moving lab/vm-leaving")
-    traveller.guest.virsh("autostart")
-    traveller.start()
+    writer.guest.virsh("autostart")
+    writer.start()
     since = ["systemctl", "show", "--property=InvocationID", "vm-iopolicy-volumes"]
     before = host.run(since).stdout
     host.install()
     assert host.run(since).stdout == before
-    traveller.check()
+    writer.check()
 
     for purge in (False, True):
         if purge:
@@ -118,7 +118,7 @@ def test_guests_find_their_disks_after_an_upgrade_a_purge_and_reboots(cluster):
             )
         host.run(["sync"])
         host.reboot(crash=True)
-        traveller.write().check()
+        writer.write().check()
         mapped = host.run("cat /sys/block/dm-*/dm/name").stdout
         assert "secret" not in mapped and "vm--leaving-root" not in mapped
         seen = host.run("vgs --noheadings -o vg_name; pvs --noheadings -o pv_name")

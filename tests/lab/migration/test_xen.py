@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import migration, xen_observe
-from tests.lab.harness.migration import Traveller
+from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli, configure
 
 
@@ -17,29 +17,29 @@ from tests.lab.harness.observe import cli, configure
 )
 def test_there_and_back(xen_cluster, shared_host, figures, kind, flags):
     if flags == migration.VIA:
-        migration.lend_lun(shared_host.take_storage_server(), xen_cluster)
+        migration.export_lun(shared_host.take_storage_server(), xen_cluster)
     configure(xen_cluster[0], mover="disks: {'*': {limit: {iops: 70}}}")
-    traveller = Traveller(xen_cluster, disks=2, type=kind)
-    guest = traveller.guest
+    writer = WritingGuest(xen_cluster, disks=2, type=kind)
+    guest = writer.guest
     guest.autostart()
-    traveller.start()
+    writer.start()
     if kind == "pv":
         refusal = cli(guest.host, "migrate", "--dry-run", "mover", "host2", expect=1)
         assert "With --suspend" in refusal.stdout
     for way in ("there", "back"):
-        result = traveller.migrate(*flags)
+        result = writer.migrate(*flags)
         figures(way, {key: result[key] for key in ("seconds", "downtime", "steps", "warnings")})
         guest.wait_for_progress()
         xen_observe.wait_for(guest, limit="riops=70 wiops=70")
-        traveller.check()
-        traveller.check_tidy()
+        writer.check()
+        writer.check_tidy()
         assert guest.host.read("/etc/xen/auto/mover.cfg") == guest.config
-        traveller.write()
+        writer.write()
 
 
 def test_a_guest_that_a_killed_xl_has_left_suspended_runs_again(xen_cluster):
     source, destination = xen_cluster
-    traveller = Traveller(xen_cluster, type="pv").start()
+    writer = WritingGuest(xen_cluster, type="pv").start()
     script = """
         vm-iopolicy migrate --suspend mover host2 >/run/said 2>&1 &
         until pgrep --full '^xl [s]ave|/xl [s]ave' >/dev/null; do sleep 0.5; done
@@ -49,11 +49,11 @@ def test_a_guest_that_a_killed_xl_has_left_suspended_runs_again(xen_cluster):
     """
     source.run(script, timeout=600)
     for host in (source, destination):
-        assert host.run(["xl", "create", traveller.guest.config_path], check=False).returncode
+        assert host.run(["xl", "create", writer.guest.config_path], check=False).returncode
     cli(source, "migrate", "--abort", "mover")
-    traveller.check()
-    traveller.check_tidy()
-    assert source.read(traveller.guest.config_path) == traveller.guest.config
+    writer.check()
+    writer.check_tidy()
+    assert source.read(writer.guest.config_path) == writer.guest.config
 
 
 def test_a_guest_is_adopted_and_released(xen_cluster):

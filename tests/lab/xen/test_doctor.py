@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from tests.lab.harness.doctor import AS_NOBODY, FILES, Visit
+from tests.lab.harness.doctor import AS_NOBODY, FILES, DoctorRun
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.observe import configure
 from tests.lab.harness.xen_config import XenDisk
@@ -23,7 +23,7 @@ vif = ['bridge=br9']
 def test_doctor(xen, figures):
     with xen.unthrottled(), ExitStack() as undo:
         good = xen.guest("good", nics=1).start()
-        healthy = Visit(xen, figures, "healthy")
+        healthy = DoctorRun(xen, figures, "healthy")
 
         undo.callback(xen.run, ["rm", "-r", IMAGES])
         xen.run(f"mkdir -p {IMAGES}; truncate --size=8M {IMAGES}/b.img")
@@ -41,13 +41,13 @@ def test_doctor(xen, figures):
             mend.callback(xen.run, ["chmod", "755", HOOK])
             xen.run(["chmod", "644", HOOK])
             before = xen.run(FILES).stdout
-            sick = Visit(xen, figures, "provoked")
+            sick = DoctorRun(xen, figures, "provoked")
             figures("text", "\n" + xen.run(["vm-iopolicy", "doctor"], check=False).stdout)
             after = xen.run(FILES).stdout
         configure(xen, looped="disks: {'*': {cache: none}}")
         xen.run(["vm-iopolicy", "apply", "looped"])
-        remedied = Visit(xen, figures, "after the remedy", "looped")
-        nobody = Visit(xen, figures, "not root", prefix=AS_NOBODY)
+        remedied = DoctorRun(xen, figures, "after the remedy", "looped")
+        nobody = DoctorRun(xen, figures, "not root", prefix=AS_NOBODY)
         figures("Xen's mitigations", xen.run("xl dmesg | grep -A12 Speculative || true").stdout)
         units = xen.run(["systemctl", "is-active", "libvirtd", "xendomains"], check=False).stdout
         errors = [guest.progress().errors for guest in (good, looped)]

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.lab.harness import observe, xen_observe
-from tests.lab.harness.faults import saboteur, service_stopped
+from tests.lab.harness.faults import fault_injection, service_stopped
 from tests.lab.harness.observe import HOST_WITH_MODEL, configure
 from tests.lab.harness.xen_config import XenDisk
 from tests.lab.harness.xen_observe import OURS, OURS_ON_FILE, loops, wait_for, workers
@@ -58,7 +58,7 @@ def test_a_fault_at_each_step_leaves_nothing(xen, figures, mode):
     guest = xen.guest("victim", disks=[xen.disk(backing="file", spec=OURS_ON_FILE)], nics=1)
     configure(xen, victim=POLICY, settings=HOST_WITH_MODEL)
     struck = []
-    with service_stopped(xen), saboteur(xen) as (arm, hit):
+    with service_stopped(xen), fault_injection(xen) as (arm, hit):
         for command in ("add", "online"):
             for step in itertools.count(1):
                 arm(command, step, mode)
@@ -84,7 +84,7 @@ def test_a_failed_hot_plug_undoes_only_that_disk(xen, backing):
     wait_for(guest, weight=300)
     held = workers(guest), xen_observe.remains(xen)
     disk = xen.disk("xvdb", backing, spec=OURS)
-    with service_stopped(xen), saboteur(xen) as (arm, hit):
+    with service_stopped(xen), fault_injection(xen) as (arm, hit):
         arm("block", 2, "fail")
         assert "injected fault" in guest.attach_disk(disk, check=False).stderr and hit()
     xen.wait_until(lambda: not loops(xen), "the loop device to go", 30)

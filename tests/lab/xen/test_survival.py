@@ -1,4 +1,4 @@
-"""A Xen guest's policy comes back after all that makes new threads, and guests outlive us."""
+"""A Xen guest keeps its policy when it gets new threads, and survives the package's removal."""
 
 
 import pytest
