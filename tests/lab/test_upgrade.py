@@ -118,4 +118,5 @@ def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_clus
     from_old = migrate_and_check(writer)
     figures("seconds to 0.4.0 and back", (from_new["seconds"], from_old["seconds"]))
     assert facts(from_old) - facts(from_new) == set()
-    on_each(old_cluster, check_service)
+    check_service(upgraded)
+    assert observe.status(old)["service_running"]
