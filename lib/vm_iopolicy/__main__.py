@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hypervisors import HOOKS, run_hook
-from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
+from vm_iopolicy.hooks import HOOKS, run_hook
+from vm_iopolicy.util.paths import CONFIG_DIR, STATE_DIR, Paths
 
 
 def main() -> int:

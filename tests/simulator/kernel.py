@@ -3,12 +3,12 @@
 from collections import Counter
 
 from vm_iopolicy.governor.rate.competition import CompetitionMeter, Use
+from vm_iopolicy.governor.rate.controlled_disk import HEADROOM
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, Reading
 from vm_iopolicy.governor.rate.limit import Target
-from vm_iopolicy.governor.rate.paced_disk import HEADROOM
-from vm_iopolicy.host.blockstat import TIME_RANGE, Stat
-from vm_iopolicy.host.models import PAGE
+from vm_iopolicy.host.block.blockstat import TIME_RANGE, Stat
+from vm_iopolicy.host.block.cost_models import PAGE
 
 
 def price(model, kind, size, is_sequential=False):

@@ -11,13 +11,13 @@ from urllib.parse import unquote
 
 import pytest
 
+from tests.unit.hypervisors.xl import xl_oracle
 from tests.unit.manual import pages, shell
 from tests.unit.manual.pages import TOP, Block, Page
-from tests.unit.xen import xl_oracle
 from vm_iopolicy.cli import app
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.xen import originals
-from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.hypervisors.xen.xl import originals
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.util.errors import Refused
 
 # Blocks that nothing here can judge, by page and beginning, each with the test that runs it.
 ELSEWHERE = {

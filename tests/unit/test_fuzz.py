@@ -13,17 +13,19 @@ import jsonschema
 import pytest
 from lxml import etree
 
-from tests.unit.xen import xl_random
-from vm_iopolicy import cpulist
+from tests.unit.hypervisors.xl import xl_random
 from vm_iopolicy.cli import app, quantities
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.libvirt import xmltree
-from vm_iopolicy.hypervisors.xen import diskspec, editing
-from vm_iopolicy.hypervisors.xen.config import Config
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import forms, model, sources, spelling, store, values
-from vm_iopolicy.policy.problems import Invalid
-from vm_iopolicy.policy.translation import translate
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.xen.xl import disk_spec, editing
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.policy import spelling, store
+from vm_iopolicy.policy.compile import sources
+from vm_iopolicy.policy.compile.problems import Invalid
+from vm_iopolicy.policy.compile.translation import translate
+from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
 
 EXAMPLES = Path(__file__).parents[2] / "policy/examples"
 # Among them digits that int() takes, and letters that lower() turns into ASCII.
@@ -139,9 +141,9 @@ def test_damaged_disk_specs():
     for _ in range(2000):
         text = damage(rng, xl_random.spec(rng), [*ODD[:-1], *"=:,,"], most=2)
         with suppress(Refused):
-            disk = diskspec.parse(text)
-            diskspec.contradiction(text)
-            after = diskspec.parse(diskspec.change(text, {"direct": not disk.direct}))
+            disk = disk_spec.parse(text)
+            disk_spec.contradiction(text)
+            after = disk_spec.parse(disk_spec.change(text, {"direct": not disk.direct}))
             assert after == disk._replace(text=after.text, direct=not disk.direct)
             changed += 1
     assert changed > 200
@@ -156,7 +158,7 @@ def canonical(data):
 
 
 def without_blanks(root):
-    return "".join(xmltree.serialise(root).replace("&#13;", "").split())
+    return "".join(tree.serialise(root).replace("&#13;", "").split())
 
 
 def test_xml_is_read_and_written_as_by_libxml2_and_an_edit_comes_back_out():
@@ -165,21 +167,21 @@ def test_xml_is_read_and_written_as_by_libxml2_and_an_edit_comes_back_out():
     for _ in range(2000):
         data = damage(rng, sample, XML_SCRAPS).encode()
         try:
-            document = xmltree.parse(data, "a")
+            document = tree.parse(data, "a")
         except Refused:
             with pytest.raises(etree.XMLSyntaxError):
                 etree.fromstring(data)
             continue
         valid += 1
-        assert canonical(xmltree.serialise(document).encode()) == canonical(data), data
-        root = xmltree.children(document)[0]
+        assert canonical(tree.serialise(document).encode()) == canonical(data), data
+        root = tree.children(document)[0]
         before = without_blanks(root)
-        parent = rng.choice([each for each in root.iter() if xmltree.children(each)])
-        editor = xmltree.Editor(root)
+        parent = rng.choice([each for each in root.iter() if tree.children(each)])
+        editor = tree.Editor(root)
         added = editor.add(parent, "new", rng.choice([None, *parent]))
         added.text = "".join(rng.choices(XML_SCRAPS, k=3)).replace("\0", "")
         added.set("a", added.text)
-        read = etree.fromstring(xmltree.serialise(root)).find(".//new")
+        read = etree.fromstring(tree.serialise(root)).find(".//new")
         assert (read.text or "") == read.get("a") == added.text
         editor.remove(added)
         assert without_blanks(root) == before

@@ -9,8 +9,8 @@ import os
 from vm_iopolicy import __version__
 from vm_iopolicy.cli import streams
 from vm_iopolicy.cli.output import warn
-from vm_iopolicy.errors import Error
-from vm_iopolicy.paths import CONFIG_DIR, STATE_DIR, Paths
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import CONFIG_DIR, STATE_DIR, Paths
 
 # Each verb is a module here with configure(parser) and run(args, paths).
 VERBS = {
@@ -37,7 +37,7 @@ VERBS = {
     "worker": "what migrate runs in a unit of its own",
     "peer": "what migrate runs on the other host",
 }
-MODULES = {"import": "importing"}
+MODULES = {"import": "import_"}
 
 
 def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
@@ -54,7 +54,7 @@ def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
     for verb, summary in VERBS.items():
         command = commands.add_parser(verb, help=summary, description=summary, allow_abbrev=False)
         if verb in verbs:
-            module = importlib.import_module(f"vm_iopolicy.cli.{MODULES.get(verb, verb)}")
+            module = importlib.import_module(f"vm_iopolicy.cli.commands.{MODULES.get(verb, verb)}")
             module.configure(command)
             command.set_defaults(run=module.run)
     return parser

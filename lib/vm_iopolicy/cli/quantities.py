@@ -6,7 +6,7 @@ import argparse
 import re
 from fractions import Fraction
 
-from vm_iopolicy.policy import units
+from vm_iopolicy.policy.schema import units
 
 _AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) *"
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from vm_iopolicy.doctor.checks import CHECKS, hugepages_1g
+from vm_iopolicy.doctor.checks.base import NOTE, SEVERITIES, Check, Gap, Hit, NotApplicable, unseen
 from vm_iopolicy.doctor.facts import Facts, Unknown
-from vm_iopolicy.doctor.judge import CHECKS, gigantic
-from vm_iopolicy.doctor.judge.checks import NOTE, SEVERITIES, Check, Gap, Hit, NotApplicable, unseen
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.util.errors import Refused
 
 PASSED, FOUND, NOT_CHECKED, NOT_APPLICABLE = "passed", "found", "not-checked", "not-applicable"
 
@@ -30,7 +30,7 @@ def build(facts: Facts, names: list[str]) -> dict[str, Any]:
         "domains": chosen,
         "findings": sorted(findings, key=lambda each: SEVERITIES.index(each["severity"])),
         "checks": checks,
-        "kernel_arguments": gigantic.arguments(facts),
+        "kernel_arguments": hugepages_1g.arguments(facts),
     }
 
 

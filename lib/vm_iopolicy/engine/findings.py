@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.util.errors import Refused
 
 ENFORCED = "enforced"
 PENDING = "pending"

@@ -13,21 +13,26 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from vm_iopolicy import files, log
-from vm_iopolicy.engine import pools, terms, transaction
+from vm_iopolicy.engine import transaction
 from vm_iopolicy.engine.guest import Guest, PageDemand
 from vm_iopolicy.engine.ledger_file import LedgerFile
-from vm_iopolicy.engine.pools import Records
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import hugepage_pools
+from vm_iopolicy.engine.settings.hugepage_pools import Records
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.errors import Busy, RolledBack
-from vm_iopolicy.host import cgroups, class_wait, jobs, queues, shaping, switch
+from vm_iopolicy.host import log
 from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.host.block import deadline_aging, queues
+from vm_iopolicy.host.cgroup import hierarchy, jobs
+from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.host.ioprio import IoPriority
+from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.host.weights import PlainWeight, UnitWeight
-from vm_iopolicy.knob import Knob, Value, Want
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Busy, RolledBack
+from vm_iopolicy.util.knob import Knob, Value, Want
+from vm_iopolicy.util.paths import Paths
 
 # Release 0.4.0 fails on a ledger with a kind that it does not know. See ClassWait for a way round.
 KNOBS: dict[str, type[Knob]] = {
@@ -43,19 +48,19 @@ KNOBS: dict[str, type[Knob]] = {
         PlainWeight,
         Affinity,
         queues.LoopDirect,
-        cgroups.Folder,
-        cgroups.Member,
-        cgroups.Limit,
+        hierarchy.Folder,
+        hierarchy.Member,
+        hierarchy.Limit,
         shaping.ToGuest,
         shaping.FromGuest,
-        switch.ToGuest,
-        switch.FromGuest,
+        open_vswitch.ToGuest,
+        open_vswitch.FromGuest,
         jobs.Accounting,
-        *terms.KINDS,
+        *qos_targets.KINDS,
     )
 }
 # A hypervisor's own, imported by whoever meets one in the ledger.
-FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.hypervisors.xen.qdisk.Direct"}
+FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.hypervisors.xen.dom0.qdisk.Direct"}
 
 
 class Settlement(NamedTuple):
@@ -116,7 +121,7 @@ class Ledger:
         pages: Records = same_run["pages"] if same_run else {}
         under_way = same_run and same_run["process"]
         if guest.process and not under_way:
-            pages = pools.in_hand(guest.process, list(pages))
+            pages = hugepage_pools.in_hand(guest.process, list(pages))
         if wanted or pages or demands:
             claims[guest.uuid] = (same_run or {}) | {
                 "name": guest.name,
@@ -126,7 +131,7 @@ class Ledger:
                 "pages": pages,
             }
         if demands or (earlier and earlier["pages"] and not under_way):
-            changes += pools.plan(claims, holdings, guest.uuid, list(demands))
+            changes += hugepage_pools.plan(claims, holdings, guest.uuid, list(demands))
         return Settlement(changes, claims, holdings)
 
     def settle(
@@ -205,10 +210,10 @@ class Ledger:
 
     def _admitted(self, guest: Guest, wants: Sequence[Want]) -> Sequence[Want]:
         """A running guest that asks for more than can be promised keeps what it was promised."""
-        if not terms.overdraft(self.holdings, wants):
+        if not qos_targets.overdraft(self.holdings, wants):
             return wants
-        earlier = [w for w in self.wants_of(guest.uuid) if isinstance(w.knob, terms.Promise)]
-        return [want for want in wants if not isinstance(want.knob, terms.Promise)] + earlier
+        earlier = [w for w in self.wants_of(guest.uuid) if isinstance(w.knob, qos_targets.Promise)]
+        return [want for want in wants if not isinstance(want.knob, qos_targets.Promise)] + earlier
 
     def _tidy(self) -> list[Change]:
         """One transaction a knob, so that one that is stuck holds up nothing else."""
@@ -231,7 +236,7 @@ class Ledger:
         if self.leftovers() or any("recount" in holding for holding in self.holdings.values()):
             claims, holdings = self._copy()
             try:
-                changes = pools.plan(claims, holdings, "", [])
+                changes = hugepage_pools.plan(claims, holdings, "", [])
                 done += self._carry_out(Settlement(changes, claims, holdings))
             except Exception as error:
                 log.emit("failed", transaction.cause(error), log.ERROR)
@@ -278,8 +283,8 @@ def _is_known(record: dict[str, Any]) -> bool:
 
 def knob_of(record: dict[str, Any]) -> Knob:
     kind, *address = record["knob"]
-    if kind == class_wait.ClassWait.kind and address[-1] == class_wait.TUNABLE:
-        return class_wait.ClassWait(*address)
+    if kind == deadline_aging.ClassWait.kind and address[-1] == deadline_aging.TUNABLE:
+        return deadline_aging.ClassWait(*address)
     if kind not in KNOBS:
         module, _, name = FOREIGN_KNOBS[kind].rpartition(".")
         KNOBS[kind] = getattr(__import__(module, fromlist=[name]), name)

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy import files, overflow
-from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import kernel
-from vm_iopolicy.paths import LEDGER, Paths
+from vm_iopolicy.state import overflow
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import LEDGER, Paths
 
 VERSION = 1
 PARTS = {"claims": dict, "holdings": dict, "journal": list}

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from vm_iopolicy import log
-from vm_iopolicy.errors import Error, NeedsAdministrator, RolledBack
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.host import log
+from vm_iopolicy.util.errors import Error, NeedsAdministrator, RolledBack
+from vm_iopolicy.util.knob import Knob, Value
 
 
 class Change(NamedTuple):

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from vm_iopolicy.governor.divider import NEARLY, Caps, Divider, Member
-from vm_iopolicy.host.cgroups import iops_around
+from vm_iopolicy.host.cgroup.hierarchy import iops_around
 
 # From this many steps on, the kernel loses under one percent.
 EXACT = 100

@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from vm_iopolicy.engine.division import Claim, level
-from vm_iopolicy.host.cgroups import LOWEST_LIMIT
+from vm_iopolicy.engine.qos.fair_share import Claim, level
+from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
 
 # A cap is filled at the first part, and stays so at the second for some rounds.
 FILLED, NEARLY, ROUNDS_NEARLY = 0.96, 0.85, 3

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from vm_iopolicy import cpulist
 from vm_iopolicy.host.processes import ThreadsKnob
-from vm_iopolicy.knob import Value
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.knob import Value
 
 
 class Affinity(ThreadsKnob):

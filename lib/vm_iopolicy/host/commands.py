@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.errors import Error
+from vm_iopolicy.util.errors import Error
 
 
 class CommandFailed(Error):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy import cpulist
-from vm_iopolicy.host import cgroups, kernel
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.util import cpulist
 
 
 def online() -> list[int]:
@@ -53,5 +54,5 @@ def complaint(listed: list[int]) -> str | None:
 
 def open_to(cgroup: str | None) -> list[int]:
     """The CPUs that a cgroup's threads may use."""
-    text = cgroup and kernel.read_optional(f"{cgroups.TOP}{cgroup}/cpuset.cpus.effective")
+    text = cgroup and kernel.read_optional(f"{hierarchy.TOP}{cgroup}/cpuset.cpus.effective")
     return cpulist.parse(text) if text else online()

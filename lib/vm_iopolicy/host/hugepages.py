@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vm_iopolicy import cpulist, units
 from vm_iopolicy.host import kernel
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.util import cpulist, units
+from vm_iopolicy.util.knob import Knob, Value
 
 NODES = "/sys/devices/system/node"
 TRIES = 3

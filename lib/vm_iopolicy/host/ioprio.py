@@ -7,7 +7,7 @@ import os
 import sys
 
 from vm_iopolicy.host.processes import ThreadsKnob
-from vm_iopolicy.knob import Value
+from vm_iopolicy.util.knob import Value
 
 CLASSES = ("none", "realtime", "best-effort", "idle")
 CLASS_SHIFT = 13

@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.util.knob import Knob, Value
 
 RESCANS = 20
 

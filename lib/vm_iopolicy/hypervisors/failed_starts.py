@@ -5,15 +5,15 @@ from __future__ import annotations
 import shlex
 from contextlib import suppress
 
-from vm_iopolicy import log
-from vm_iopolicy.engine import notes
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.host import log
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util.paths import Paths
 
 
 def report(paths: Paths, name: str, key: str, began: float, what: str) -> None:
     """To the journal and `status`. `what` is a sentence that names the edits."""
     # A start that we refused has its cause on record already.
-    if notes.was_refused(paths, key, since=began):
+    if domain_state.was_refused(paths, key, since=began):
         return
     revert = shlex.join(["vm-iopolicy", "revert", *["--"] * name.startswith("-"), name])
     message = (
@@ -21,4 +21,4 @@ def report(paths: Paths, name: str, key: str, began: float, what: str) -> None:
     )
     log.emit("failed", message, log.ERROR, name)
     with suppress(OSError):
-        notes.record_incident(paths, name, key, notes.START, message, refused=False)
+        domain_state.record_incident(paths, name, key, domain_state.START, message, refused=False)

@@ -5,22 +5,26 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.engine import controls
 from vm_iopolicy.engine.findings import ENFORCED
-from vm_iopolicy.host import hugepages, weights
-from vm_iopolicy.hypervisors.libvirt import describe, originals, render
-from vm_iopolicy.hypervisors.libvirt.bursts import common_seconds
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, members, number
-from vm_iopolicy.hypervisors.libvirt.iotunes import IOTUNE, REQUEST_SIZE, bursts_in
-from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT, DIRECTIONS
-from vm_iopolicy.hypervisors.libvirt.wish_memory import spell_hugepages
-from vm_iopolicy.hypervisors.libvirt.xmltree import child, children, text
-from vm_iopolicy.importer.reading import DISKS, NETWORK, RUNNING, Reading, Setting, View
-from vm_iopolicy.policy import forms, spelling, tiers
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.host import hugepages
+from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.settings.hugepages import spell_hugepages
+from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
+from vm_iopolicy.hypervisors.libvirt.xml.iotune import IOTUNE, REQUEST_SIZE, bursts_in
+from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
+from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.schema import forms
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.libvirt.survey import Survey
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.hypervisors.libvirt.inspection import Survey
+    from vm_iopolicy.policy.runtime.settings import HostSettings
 
 SAVED = "its saved image"
 DRIVER = {"cache": "cache", "aio": "io", "discard": "discard"}
@@ -31,8 +35,8 @@ def read(survey: Survey, host: HostSettings) -> Reading:
     saved = None
     if not survey.live and handle.hasManagedSaveImage():
         saved = Definition(handle.managedSaveGetXMLDesc(0))
-    beneath = controls.physical_disks(survey.guest)[0]
-    on_bfq = any(survey.host.control(disk).controller == controls.BFQ for disk in beneath)
+    beneath = disk_controllers.physical_disks(survey.guest)[0]
+    on_bfq = any(survey.host.control(disk).controller == disk_controllers.BFQ for disk in beneath)
     definitions = {"the definition": survey.stored, RUNNING: survey.live, SAVED: saved}
     views = [_view(title, _own(each), on_bfq) for title, each in definitions.items() if each]
     return Reading(views, lambda trial: list(_unplanned(trial, saved, host)))
@@ -59,13 +63,13 @@ def _own(definition: Definition) -> Definition:
 
 
 def _view(title: str, definition: Definition, on_bfq: bool) -> View:
-    disks = {disk.name: disk.removable for disk in describe.disks_of(definition)}
+    disks = {disk.name: disk.removable for disk in guest_description.disks_of(definition)}
     settings = [*_iothreads(definition), *_hugepages(definition)]
     for name in disks:
         settings += _disk(definition, name)
     nics = {}
     for slot, nic in definition.nics.items():
-        names = describe.nic_names(slot, nic)
+        names = guest_description.nic_names(slot, nic)
         # Its position changes when another is unplugged.
         selector = slot.partition(",")[2] or names[0]
         nics[selector] = names
@@ -77,7 +81,7 @@ def _shares(definition: Definition, on_bfq: bool) -> Iterator[Setting]:
     tuning = child(definition.root, "blkiotune")
     if weight := number(text(child(tuning, "weight"))):
         setting = Setting(("io",), {"weight": weight})
-        if on_bfq and weight > weights.DEFAULT:
+        if on_bfq and weight > io_weight.DEFAULT:
             setting = setting.but("BFQ now gets less than that from systemd, and would get it all")
         yield setting
     by_device = [
@@ -87,7 +91,7 @@ def _shares(definition: Definition, on_bfq: bool) -> Iterator[Setting]:
     if by_device:
         why = "no key names a device of the host's; the nearest are io.limit and a disk's weight"
         yield Setting((), {"<blkiotune><device>": "; ".join(by_device)}, why)
-    if group := describe.guest_of(definition, running=False).group:
+    if group := guest_description.guest_of(definition, running=False).group:
         why = "a group would set the weight of its partition, and a controller on its disks"
         yield Setting((), {"group": group}, why)
 

@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.errors import Busy
-from vm_iopolicy.hypervisors.xen import editing, identity, machine, observe, xenstore
-from vm_iopolicy.hypervisors.xen.config import Config
-from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
-from vm_iopolicy.importer.reading import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.hypervisors.xen import guest_devices
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.hypervisors.xen.xl import editing
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.util.errors import Busy
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.xen.survey import Survey
+    from vm_iopolicy.hypervisors.xen.inspection import Survey
 
 XL_RATE = re.compile(r"([0-9]{1,10})([GMK]?)([Bb])/s(?:@.*)?")
 PER_QUEUE = "xl's rate= holds for each queue; this would add a limit on all of them together"
@@ -25,10 +27,10 @@ def read(survey: Survey) -> Reading:
 
 
 def _of_config(config: Config) -> View:
-    described, settings = machine.of_config(config), []
+    described, settings = guest_devices.of_config(config), []
     for spec, disk in zip(config.disks, described.disks, strict=True):
         for setting in _backing(disk, disk.backing == TAP and disk.direct):
-            if disk.backing == LOOP and not machine.is_file(disk.target):
+            if disk.backing == LOOP and not guest_devices.is_file(disk.target):
                 why = "the loop device is set up elsewhere, with or without direct I/O"
             elif disk.backing == LOOP and {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes):
                 why = f"the config says {':'.join(spec.prefixes)}:, which xl ignores"

@@ -6,24 +6,25 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from vm_iopolicy import files
-from vm_iopolicy.engine import notes
-from vm_iopolicy.errors import Busy, Refused
-from vm_iopolicy.importer import from_libvirt, from_xen, naming
-from vm_iopolicy.importer.composing import compose
-from vm_iopolicy.importer.reading import DISKS, NETWORK, Reading, Setting
-from vm_iopolicy.importer.trial import Trial, at_rest
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import overrides, patterns, travelled
-from vm_iopolicy.policy.problems import Invalid
+from vm_iopolicy.importer import file_names, from_libvirt, from_xen
+from vm_iopolicy.importer.current_settings import DISKS, NETWORK, Reading, Setting
+from vm_iopolicy.importer.effects import Trial, at_rest
+from vm_iopolicy.importer.file_text import compose
+from vm_iopolicy.policy.compile.problems import Invalid
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime import migrated, patterns
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Busy, Refused
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from vm_iopolicy.hypervisors.driver import Domain, Survey
-    from vm_iopolicy.hypervisors.libvirt.survey import Survey as QemuSurvey
-    from vm_iopolicy.hypervisors.xen.survey import Survey as XenSurvey
-    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.hypervisors.base import Domain, Survey
+    from vm_iopolicy.hypervisors.libvirt.inspection import Survey as QemuSurvey
+    from vm_iopolicy.hypervisors.xen.inspection import Survey as XenSurvey
+    from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
 BY_HAND = "write its policy by hand, with a match on its UUID"
@@ -46,24 +47,24 @@ class Importer:
         self._domains = domains
         self._policies = policies
         self._paths = paths
-        self._namer = naming.Namer(paths.config, [domain.name for domain in domains])
+        self._namer = file_names.Namer(paths.config, [domain.name for domain in domains])
 
     def own_files(self, domain: Domain) -> list[str]:
         """Those that name the domain, or came with it from another host. A glob names none."""
         policies = self._policies
         matching = policies.matching(domain.name, domain.uuid)
-        if not matching and (brought := travelled.find(self._paths, domain.name)):
+        if not matching and (brought := migrated.find(self._paths, domain.name)):
             return [brought.config]
         return [
             path
             for path, rank in matching.items()
             if rank[0] in (patterns.LISTED, patterns.SINGLE)
-            or naming.exactly(domain.name) in dict(policies.file(path)["patterns"])
+            or file_names.exactly(domain.name) in dict(policies.file(path)["patterns"])
         ]
 
     def draft(self, domain: Domain) -> Draft:
         """A file that would change nothing. Raises Refused if there can be none."""
-        if overrides.of(self._paths, domain.name):
+        if records.of(self._paths, domain.name):
             raise Busy("an override hides the domain's own settings", "import it once that ends")
         path, match = self._namer.place(domain.name)
         with domain.access():
@@ -91,7 +92,7 @@ class Importer:
         return Draft(path, text, settings)
 
     def _read(self, domain: Domain, survey: Survey) -> Reading:
-        if domain.key.startswith(notes.XEN):
+        if domain.key.startswith(domain_state.XEN):
             return from_xen.read(cast("XenSurvey", survey))
         return from_libvirt.read(cast("QemuSurvey", survey), self._policies.host)
 

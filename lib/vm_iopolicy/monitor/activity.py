@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from vm_iopolicy.engine.controls import IOCOST
+from vm_iopolicy.engine.settings.disk_controllers import IOCOST
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host.disks import Disk
-from vm_iopolicy.host.traffic import AMOUNTS, Counts, rates
-from vm_iopolicy.monitor.limits import Stopwatch
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, rates
 from vm_iopolicy.monitor.sample import GUEST, HOST, Drive, Sample, User, wanted
+from vm_iopolicy.monitor.time_at_limit import Stopwatch
 
 BY_COST, BY_TRAFFIC = "iocost", "traffic"
 # Guests' requests are counted when they begin and a disk's when they end, so the sums differ.

@@ -8,17 +8,17 @@ import tempfile
 import time
 from typing import Any
 
-from vm_iopolicy import files
-from vm_iopolicy.engine import terms
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.hypervisors.inventory import Inventory, refuse_to_start_libvirtd
-from vm_iopolicy.monitor import exposition, standing
-from vm_iopolicy.monitor.errands import Errands
-from vm_iopolicy.monitor.exposition import Exposition
+from vm_iopolicy.hypervisors.detect import Inventory, refuse_to_start_libvirtd
+from vm_iopolicy.monitor import prometheus, status_report
+from vm_iopolicy.monitor.prometheus import Exposition
 from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.monitor.timeouts import Errands
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
 
 
 def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition, list[str]]:
@@ -33,14 +33,14 @@ def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition,
     def report() -> dict[str, Any]:
         if not may_start:
             refuse_to_start_libvirtd()
-        return standing.report(Inventory.connect().unless_congested(), paths, [])
+        return status_report.report(Inventory.connect().unless_congested(), paths, [])
 
     out.add("collected_timestamp_seconds", round(time.time(), 3))
-    out.add("service_up", terms.is_governed() and not terms.trouble())
+    out.add("service_up", qos_targets.is_governed() and not qos_targets.trouble())
     # One after the other: each would find the monitors taken by the other.
     (sample,) = errands.run({"counters": count}).values()
     if not isinstance(sample, BaseException):
-        exposition.add_sample(out, sample)
+        prometheus.add_sample(out, sample)
     failures = [sample] if isinstance(sample, BaseException) else sample.failures
     out.add("collection_success", not failures, part="counters")
     causes += [f"no counters: {cause(each)}" for each in failures]
@@ -48,7 +48,7 @@ def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition,
     (found,) = errands.run({"settings": report}).values()
     out.add("collection_success", not isinstance(found, BaseException), part="settings")
     if not isinstance(found, BaseException):
-        exposition.add_standing(out, found)
+        prometheus.add_standing(out, found)
     elif cause(found) not in map(cause, failures):
         causes.append(f"no settings: {cause(found)}")
     return out, causes

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from vm_iopolicy.engine import terms
-from vm_iopolicy.host import disks
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host.block import disks
 
 # A disk within these percentages of its model is not worth a remark.
 USUAL_PERCENT = range(80, 126)
@@ -13,7 +13,7 @@ USUAL_PERCENT = range(80, 126)
 
 def governed_disks() -> list[dict[str, Any]]:
     """As `status --json` prints them."""
-    seen = terms.report()
+    seen = qos_targets.report()
     return [
         {
             "name": disk.name,

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from vm_iopolicy.engine import shares
-from vm_iopolicy.host.disks import Disk
-from vm_iopolicy.host.traffic import Cap, Reading, Served
+from vm_iopolicy.engine.qos import expected_shares
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 
 GUEST, JOBS, HOST = "guest", "jobs", "host"
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -40,7 +40,7 @@ class User(NamedTuple):
     uses: Mapping[Disk, Reading] = NOTHING
     counted_by: str = ""  # The cgroups that `uses` come from. Without any, they are the drives'.
     spread: Collection[Disk] = ()  # Where nothing tells which of several disks a request went to.
-    claims: Mapping[Disk, Sequence[shares.Competitor]] = NOTHING
+    claims: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
     caps: Mapping[tuple[str, str], Cap] = NOTHING
     limit: Mapping[str, int] = NOTHING  # The policy's, for all of its disks together.
     minimum: int = 0
@@ -68,6 +68,6 @@ def wanted(users: Iterable[User], disk: Disk) -> dict[str, float]:
         return {}
     claims = [(user.run, claim) for user in rivals for claim in user.claims[disk]]
     found: dict[str, float] = {}
-    for (run, _), share in zip(claims, shares.divide([c for _, c in claims]), strict=True):
+    for (run, _), share in zip(claims, expected_shares.divide([c for _, c in claims]), strict=True):
         found[run] = found.get(run, 0) + share
     return found

@@ -8,20 +8,26 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from vm_iopolicy.engine import controls, hostwide, notes, promises, shares, totals
+from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.qos import expected_shares
+from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error, Gone, Refused, Unreachable
-from vm_iopolicy.host import cgroups, disk_access, disks, jobs, kernel, queues, traffic, weights
-from vm_iopolicy.host.disks import Disk
-from vm_iopolicy.host.traffic import Reading, Served
-from vm_iopolicy.monitor.errands import Errands
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disk_access, disks, io_counters, queues
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.block.io_counters import Reading, Served
+from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.monitor.sample import GUEST, HOST, JOBS, Caps, Drive, Physical, Sample, User
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import store, tiers
+from vm_iopolicy.monitor.timeouts import Errands
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.runtime.resolved import Policy
 
 # In seconds. A hypervisor gets longer than a guest, since its daemon may have to start first.
 FOR_GUEST, FOR_HYPERVISOR = 3.0, 15.0
@@ -65,7 +71,7 @@ class Sampler:
 
     def take(self) -> Sample:
         policies = store.load(self._paths)
-        host = controls.Host(policies.host, self._paths)
+        host = disk_controllers.Host(policies.host, self._paths)
         taps, failures = self._running()
         described = self._descriptions.run(
             {tap.run: partial(self._describe, tap, policies, host) for tap in taps}
@@ -115,16 +121,16 @@ class Sampler:
                 failures.append(answer if is_named else Unreachable(f"{title}: {cause(answer)}"))
         return taps, failures
 
-    def _describe(self, tap: Tap, policies: store.PolicySet, host: controls.Host) -> _Known:
+    def _describe(self, tap: Tap, policies: store.PolicySet, host: disk_controllers.Host) -> _Known:
         guest = tap.describe()
         beneath = {
-            disk.name: controls.physical_disks(guest._replace(disks=[disk]))[0]
+            disk.name: disk_controllers.physical_disks(guest._replace(disks=[disk]))[0]
             for disk in guest.disks
             if disk.path or not disk.removable
         }
         known = _Known(User(GUEST, tap.name, tap.run), guest, beneath)
         try:
-            reverted = notes.is_reverted(self._paths, tap.key)
+            reverted = domain_state.is_reverted(self._paths, tap.key)
             return _with_policy(
                 known, None if reverted else policies.resolve(tap.name, tap.uuid), host
             )
@@ -133,10 +139,12 @@ class Sampler:
             return _with_policy(known, None, host)
 
     def _jobs(self, policies: store.PolicySet, physical: list[Disk]) -> Iterator[User]:
-        for group in hostwide.groups_with_jobs(policies):
-            units = [f"{cgroups.slice_of(group)}/{name}" for name in jobs.of_group(group)]
-            common = policies.group(group).get("weight", weights.DEFAULT)
-            claims = [shares.Competitor(unit, weights.DEFAULT, group, common) for unit in units]
+        for group in host_wide.groups_with_jobs(policies):
+            units = [f"{hierarchy.slice_of(group)}/{name}" for name in jobs.of_group(group)]
+            common = policies.group(group).get("weight", io_weight.DEFAULT)
+            claims = [
+                expected_shares.Competitor(unit, io_weight.DEFAULT, group, common) for unit in units
+            ]
             user = _of_cgroups(User(JOBS, group, f"{JOBS}:{group}"), units, physical)
             if caps := _kernel_caps(units):
                 self._limited[user.run] = partial(_kernel_caps, units)
@@ -167,25 +175,27 @@ def _libvirt() -> Source:
 
 
 def _physical(disk: Disk) -> Physical:
-    controller = controls.IOCOST if queues.iocost_is_on(disk) else None
+    controller = disk_controllers.IOCOST if queues.iocost_is_on(disk) else None
     with suppress(OSError, disk_access.Hung):
-        if not controller and queues.Scheduler.of(disk).read().startswith(controls.BFQ):
-            controller = controls.BFQ
-    return Physical(traffic.of_device(disk.name), controller)
+        if not controller and queues.Scheduler.of(disk).read().startswith(disk_controllers.BFQ):
+            controller = disk_controllers.BFQ
+    return Physical(io_counters.of_device(disk.name), controller)
 
 
-def _with_policy(known: _Known, policy: Policy | None, host: controls.Host) -> _Known:
+def _with_policy(known: _Known, policy: Policy | None, host: disk_controllers.Host) -> _Known:
     user, guest, beneath = known
     used = {disk for each in beneath.values() for disk in each}
-    user = user._replace(claims={d: [shares.competitor(guest, policy, d, host)] for d in used})
+    user = user._replace(
+        claims={d: [expected_shares.competitor(guest, policy, d, host)] for d in used}
+    )
     if policy:
         limit = policy.settings.get("io", {}).get("limit", {})
         user = user._replace(
             group=policy.settings.get("group"),
             managed=True,
-            weighted=controls.is_weighted(policy),
-            limit=tiers.ceilings(totals.sized(limit, totals.counted(guest.disks))[0]),
-            minimum=promises.iops_of(policy),
+            weighted=disk_controllers.is_weighted(policy),
+            limit=tiers.ceilings(shared_limits.sized(limit, shared_limits.counted(guest.disks))[0]),
+            minimum=minimums.iops_of(policy),
         )
     return known._replace(user=user)
 
@@ -194,19 +204,19 @@ def _counted(known: _Known) -> User:
     if not (scope := known.guest.scope):
         return known.user
     user = _of_cgroups(known.user, [scope], [*known.user.claims])
-    return user._replace(pressure=traffic.pressure(scope))
+    return user._replace(pressure=io_counters.pressure(scope))
 
 
 def _rest(physical: list[Disk]) -> User:
-    own = [each for each in cgroups.children("") if each != cgroups.MACHINES]
+    own = [each for each in hierarchy.children("") if each != hierarchy.MACHINES]
     return _of_cgroups(User(HOST, HOST, HOST), own, physical)
 
 
 def _of_cgroups(user: User, names: list[str], on: list[Disk]) -> User:
-    found = {name: each for name in names if (each := traffic.of_cgroup(name, on))}
+    found = {name: each for name in names if (each := io_counters.of_cgroup(name, on))}
     if not found:
         return user
-    uses = {disk: traffic.together(each[disk] for each in found.values()) for disk in on}
+    uses = {disk: io_counters.together(each[disk] for each in found.values()) for disk in on}
     return user._replace(uses=uses, counted_by=" ".join(found))
 
 
@@ -214,9 +224,9 @@ def _with_drives(user: User, known: _Known, served: dict[str, Served]) -> User:
     drives = []
     for disk in (each for each in known.guest.disks if each.name in known.beneath):
         own, beneath = served.get(disk.name, UNSERVED), known.beneath[disk.name]
-        uses = (own.cgroup and traffic.of_cgroup(own.cgroup, beneath)) or user.uses
+        uses = (own.cgroup and io_counters.of_cgroup(own.cgroup, beneath)) or user.uses
         held = [uses[each] for each in beneath if each in uses]
-        costs = traffic.together(held) if held else None
+        costs = io_counters.together(held) if held else None
         drives.append(Drive(disk.name, beneath, disk.removable, own, costs))
     user = user._replace(drives=drives, caps=_caps(known.guest, served))
     if user.counted_by:
@@ -228,10 +238,10 @@ def _with_drives(user: User, known: _Known, served: dict[str, Served]) -> User:
         if drive.name in direct and (reading := drive.served.reading):
             for each in drive.beneath:
                 parts.setdefault(each, []).append(
-                    traffic.together([reading], 1 / len(drive.beneath))
+                    io_counters.together([reading], 1 / len(drive.beneath))
                 )
     return user._replace(
-        uses={disk: traffic.together(each) for disk, each in parts.items()},
+        uses={disk: io_counters.together(each) for disk, each in parts.items()},
         spread={disk for each in drives if len(each.beneath) > 1 for disk in each.beneath},
     )
 
@@ -247,5 +257,7 @@ def _caps(guest: Guest, served: dict[str, Served]) -> Caps:
 
 def _kernel_caps(members: list[str]) -> Caps:
     """A group's limit tells nothing of a member that the governor has given its own part."""
-    found = [traffic.caps(each) or traffic.caps(each.rpartition("/")[0]) for each in members]
+    found = [
+        io_counters.caps(each) or io_counters.caps(each.rpartition("/")[0]) for each in members
+    ]
     return {("", key): cap for caps in found for key, cap in caps.items()}

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from vm_iopolicy.monitor import table
 from vm_iopolicy.monitor.table import Tables
-from vm_iopolicy.threads import in_background
+from vm_iopolicy.util.threads import in_background
 
 TICK = 0.1
 KEY = re.compile(r"\x1b[\[O][0-9;]*.|.", re.DOTALL)

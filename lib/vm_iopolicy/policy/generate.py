@@ -11,14 +11,14 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vm_iopolicy.policy import model, reference, schema
+from vm_iopolicy.policy.schema import json_schema, model, reference
 
 
 def expected(checkout: Path) -> dict[Path, str]:
     """What each generated file should hold."""
     texts = {
         checkout / f"policy/schema/{root.__name__.lower()}.schema.json": (
-            json.dumps(schema.of_file(root), indent=2) + "\n"
+            json.dumps(json_schema.of_file(root), indent=2) + "\n"
         )
         for root in model.MODELS.values()
     }

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from vm_iopolicy import cpulist
-from vm_iopolicy.units import bandwidth, rate, size
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.units import bandwidth, rate, size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import time
 
-from vm_iopolicy.policy import cache, layout, overrides, travelled
-from vm_iopolicy.policy.policyset import PolicySet, empty
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime import cache, layout, migrated
+from vm_iopolicy.policy.runtime.policy_set import PolicySet, empty
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from vm_iopolicy.paths import Paths
-    from vm_iopolicy.policy.shapes import Compiled
+    from vm_iopolicy.policy.runtime.compiled import Compiled
+    from vm_iopolicy.util.paths import Paths
 
 __all__ = [
     "PolicySet",
@@ -33,12 +34,12 @@ def load(paths: Paths) -> PolicySet:
     cached = cache.read(paths)
     if cached and _is_current(cached, paths):
         return _in_force(cached.compiled, paths, load)
-    from vm_iopolicy import pause
+    from vm_iopolicy.state import pause
 
     if cached and pause.current(paths):
         cached.compiled["waiting"] |= cached.files != layout.files_fingerprint(paths.config)
         return _in_force(cached.compiled, paths, load)
-    from vm_iopolicy.policy import refresh
+    from vm_iopolicy.policy.compile import refresh
 
     return _in_force(refresh.load(paths, lambda cached: _is_current(cached, paths)), paths, load)
 
@@ -51,14 +52,14 @@ def last_loaded(paths: Paths) -> PolicySet:
 
 def accept(paths: Paths) -> PolicySet:
     """Takes the current files, even under `apply: manual`. Raises if that cannot be recorded."""
-    from vm_iopolicy.policy import refresh
+    from vm_iopolicy.policy.compile import refresh
 
     return _in_force(_settled(paths) or refresh.accept(paths), paths, load)
 
 
 def preview(paths: Paths) -> PolicySet:
     """What accept would give. Writes nothing."""
-    from vm_iopolicy.policy import refresh
+    from vm_iopolicy.policy.compile import refresh
 
     return _in_force(_settled(paths) or refresh.preview(paths), paths, preview)
 
@@ -73,10 +74,10 @@ def watched_folders(paths: Paths) -> list[str]:
 
 def _in_force(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
     def find(name: str) -> PolicySet | None:
-        own = travelled.find(paths, name)
+        own = migrated.find(paths, name)
         return PolicySet(read(own).compiled) if own else None
 
-    return PolicySet(compiled, find, lambda name: overrides.of(paths, name))
+    return PolicySet(compiled, find, lambda name: records.of(paths, name))
 
 
 def _is_current(cached: cache.Cached, paths: Paths) -> bool:

@@ -12,13 +12,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vm_iopolicy import log
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import xmltree
-from vm_iopolicy.hypervisors.libvirt.xmltree import child, children, text
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.service import failures
-from vm_iopolicy.service.watcher import Watcher
+from vm_iopolicy.service.file_watcher import Watcher
+from vm_iopolicy.util.errors import Refused
 
 STATUS_FOLDER = "/run/libvirt/qemu"
 # libvirt rewrites a status file many times in one operation. In seconds.
@@ -70,7 +69,7 @@ def _read(path: str, before: _Seen | None) -> _Seen | None:
         version = found.st_ino, found.st_mtime_ns
         if before and before.version == version:
             return before
-        domain = child(xmltree.parse(kernel.read(path), path), "domstatus", "domain")
+        domain = child(tree.parse(kernel.read(path), path), "domstatus", "domain")
     except (OSError, Refused):
         return before
     disks = children(child(domain, "devices"), "disk")

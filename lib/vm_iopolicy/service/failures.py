@@ -3,7 +3,7 @@
 import traceback
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error
+from vm_iopolicy.util.errors import Error
 
 
 def describe(error: Exception) -> str:

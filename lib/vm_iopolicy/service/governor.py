@@ -9,16 +9,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy import files, log
-from vm_iopolicy.engine import ledger, ledger_file, terms
-from vm_iopolicy.errors import Error
-from vm_iopolicy.governor import rounds
-from vm_iopolicy.host import disks, jobs, kernel
+from vm_iopolicy.engine import ledger, ledger_file
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.governor import cycle
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.cgroup import jobs
 from vm_iopolicy.monitor import disk_report
-from vm_iopolicy.paths import Paths
 from vm_iopolicy.service import failures
+from vm_iopolicy.service.adjustment_writer import TrimWriter
 from vm_iopolicy.service.notify import notify
-from vm_iopolicy.service.trim_writer import TrimWriter
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import Paths
 
 # In seconds. Limits and minimums are adjusted in every second round.
 ROUND = 1.0
@@ -31,9 +34,9 @@ class Governor:
         self._paths = paths
         self._on_jobs = on_jobs
         self._with_jobs: list[tuple[str, str]] = []
-        self._rounds = rounds.Rounds()
+        self._rounds = cycle.Rounds()
         self._writer = TrimWriter(paths)
-        self._holdings: rounds.Holdings = {}
+        self._holdings: cycle.Holdings = {}
         self._warned: set[str] = set()
         self._read_at: tuple[int, int] | None = None
         self._reported: dict[str, Any] | None = None
@@ -94,7 +97,7 @@ class Governor:
         if (stamp := ledger_file.stamp(self._paths)) == self._read_at:
             return False
         holdings = ledger.Ledger(self._paths).holdings
-        self._holdings = holdings if rounds.has_terms(holdings) else {}
+        self._holdings = holdings if cycle.has_terms(holdings) else {}
         self._read_at, self._reported = stamp, None
         return True
 
@@ -102,13 +105,13 @@ class Governor:
         return ledger_file.stamp(self._paths) == self._read_at
 
     def _report(self, seen: dict[str, Any]) -> None:
-        path = kernel.path(terms.REPORT)
+        path = kernel.path(qos_targets.REPORT)
         if not self._holdings:
             files.remove(path)
         elif seen == self._reported and os.path.exists(path):
             os.utime(path)
         else:
-            files.write_record(path, terms.REPORT_VERSION, {"disks": seen})
+            files.write_record(path, qos_targets.REPORT_VERSION, {"disks": seen})
             self._warn_of_wrong_models(seen)
         self._reported = seen if self._holdings or not self._writer.is_busy else None
 
@@ -122,5 +125,5 @@ class Governor:
 
 
 def lift_all(paths: Paths) -> None:
-    files.remove(kernel.path(terms.REPORT))
+    files.remove(kernel.path(qos_targets.REPORT))
     TrimWriter(paths).lift_all()

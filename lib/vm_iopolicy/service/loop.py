@@ -10,24 +10,26 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from vm_iopolicy import log, overflow, pause
-from vm_iopolicy.engine import hostwide, notes
+from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import models
-from vm_iopolicy.hypervisors import lifting
-from vm_iopolicy.hypervisors.driver import Domain
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import overrides, store
-from vm_iopolicy.service import turns
-from vm_iopolicy.service.alarm import Alarm
+from vm_iopolicy.host import log
+from vm_iopolicy.host.block import cost_models
+from vm_iopolicy.hypervisors.base import Domain
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.service import scheduling
+from vm_iopolicy.service.connections import Links
+from vm_iopolicy.service.expiry_timer import Alarm
+from vm_iopolicy.service.file_watcher import Watcher
 from vm_iopolicy.service.governor import Governor
-from vm_iopolicy.service.inbox import Inbox
-from vm_iopolicy.service.keeper import Keeper
-from vm_iopolicy.service.links import Links
 from vm_iopolicy.service.notify import READY, notify
-from vm_iopolicy.service.watcher import Watcher
+from vm_iopolicy.service.reconciler import Keeper
+from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.state import domain_state, overflow, pause
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import Paths
 
 SWEEP = 60.0
 QUIET = 0.25  # Files are read once they have been left alone for this long,
@@ -44,9 +46,9 @@ class Service:
         self._inbox = Inbox()
         self._links = Links(paths, self._inbox)
         self._keeper = Keeper(paths)
-        self._turns = turns.Turns(self._inbox.ring)
+        self._turns = scheduling.Turns(self._inbox.ring)
         self._alarm = Alarm(paths)
-        self._governor = Governor(paths, lambda: self._inbox.put(notes.HOST))
+        self._governor = Governor(paths, lambda: self._inbox.put(domain_state.HOST))
         self._host_failure: str | None = None
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None
@@ -55,7 +57,7 @@ class Service:
         self._to_announce: tuple[store.PolicySet, bool] | None = None
         self._next_sweep = 0.0
         # Besides the files: what calibrate, revert, override and pause leave.
-        folders = (models.FOLDER, notes.REVERTED, overrides.FOLDER, pause.FOLDER)
+        folders = (cost_models.FOLDER, domain_state.REVERTED, records.FOLDER, pause.FOLDER)
         self._state_folders = [paths.in_state(name) for name in folders]
         self._state_folders += list(map(overflow.copy_of, self._state_folders))
 
@@ -146,7 +148,7 @@ class Service:
             self._links.connect(may_start=True)
         if fresh or files_changed or connected:
             self._keeper.start_afresh()
-        if sweep or fresh or notes.HOST in due:
+        if sweep or fresh or domain_state.HOST in due:
             self._tend_host(policies, paused)
         self._tend(policies, None if sweep or fresh else due)
         self._to_tidy = policies
@@ -182,8 +184,8 @@ class Service:
         self._governor.groups = list(policies.compiled["groups"])
         try:
             # After a reboot, what was in force has to be set up again.
-            if not (paused and notes.HOST in Ledger(self._paths).claims):
-                hostwide.settle(policies, self._paths)
+            if not (paused and domain_state.HOST in Ledger(self._paths).claims):
+                host_wide.settle(policies, self._paths)
             self._host_failure = None
         except (Error, OSError) as error:
             if cause(error) != self._host_failure:
@@ -208,15 +210,15 @@ class Service:
         if heard_all:
             self._keeper.keep_only({domain.key for domain in known})
             with suppress(OSError):
-                lifting.forget_others(self._paths, {domain.name for domain in known})
+                override_expiry.forget_others(self._paths, {domain.name for domain in known})
 
     def _rank(self, domain: Domain) -> int:
-        if overrides.has_unlifted(self._paths, domain.name):
-            return turns.OVERRIDE_ENDED
+        if records.has_unlifted(self._paths, domain.name):
+            return scheduling.OVERRIDE_ENDED
         with suppress(Error), domain.access():
             if domain.is_running():
-                return turns.RUNNING
-        return turns.SHUT_OFF
+                return scheduling.RUNNING
+        return scheduling.SHUT_OFF
 
 
 def _announce(policies: store.PolicySet, paused: bool) -> None:

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from vm_iopolicy import bars
-from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import commands
-from vm_iopolicy.hypervisors.mover import OFF, Drive, Mover
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.storage import blocks, volumes
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Mover
+from vm_iopolicy.state import inhibit
+from vm_iopolicy.storage import block_io, volumes
 from vm_iopolicy.storage.lvm import HOST
-from vm_iopolicy.units import spell_size
+from vm_iopolicy.util.errors import Error, Refused, RolledBack
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.units import spell_size
 
 Say = Callable[[str], None]
 
@@ -75,7 +75,7 @@ def _stopped(
     mover: Mover, paths: Paths, domain: str, names: list[str], two_tier: bool
 ) -> Iterator[list[Drive]]:
     """The disks to convert, of a guest that cannot start meanwhile."""
-    with bars.while_running(paths, domain, "its disks are being copied"):
+    with inhibit.while_running(paths, domain, "its disks are being copied"):
         portrait = mover.portray(domain)
         if portrait.state != OFF:
             raise Refused(f"{domain} is running", "shut it down first")
@@ -97,7 +97,7 @@ def _stopped(
 
 def _size(drive: Drive) -> int:
     if drive.format == "raw":
-        with blocks.opened(drive.path) as device:
+        with block_io.opened(drive.path) as device:
             return device.size
     return int(
         json.loads(_qemu_img("info", "--output=json", "-f", drive.format, drive.path))[
@@ -129,28 +129,28 @@ def _transfer(mover: Mover, domain: str, drive: Drive, path: str, say: Say) -> N
 
 
 def _check_sectors(old: str, new: str) -> None:
-    before, after = blocks.sector_size(old), blocks.sector_size(new)
+    before, after = block_io.sector_size(old), block_io.sector_size(new)
     if before != after:
         raise Error(f"{old} has {before}-byte sectors, and {new} {after}-byte ones")
 
 
 def _copy(old: str, new: str) -> None:
-    with blocks.opened(old) as source, blocks.opened(new, writable=True) as copy:
-        for chunk in blocks.chunks(0, copy.size):
+    with block_io.opened(old) as source, block_io.opened(new, writable=True) as copy:
+        for chunk in block_io.chunks(0, copy.size):
             copy.write(chunk[0], source.read(*chunk))
         copy.flush()
 
 
 def _compare(old: str, new: str) -> None:
-    with blocks.opened(old) as source, blocks.opened(new) as copy:
-        for chunk in blocks.chunks(0, copy.size):
+    with block_io.opened(old) as source, block_io.opened(new) as copy:
+        for chunk in block_io.chunks(0, copy.size):
             if bytes(source.read(*chunk)) != bytes(copy.read(*chunk)):
                 raise Error(f"the copy differs from the original near byte {chunk[0]}")
 
 
 def _copy_image(drive: Drive, new: str, size: int) -> None:
-    with blocks.opened(new, writable=True) as copy:
-        end = size - size % blocks.CHUNK
+    with block_io.opened(new, writable=True) as copy:
+        end = size - size % block_io.CHUNK
         if end < copy.size:
             copy.zero(end, copy.size - end)
     _qemu_img("convert", "-n", "-t", "directsync", "-f", drive.format, "-O", "raw", drive.path, new)

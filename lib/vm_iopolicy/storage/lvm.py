@@ -9,11 +9,12 @@ import os
 import tempfile
 from typing import NamedTuple
 
-from vm_iopolicy import files
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import commands, kernel, lvmreport
-from vm_iopolicy.storage.layout import Layout
-from vm_iopolicy.units import MIB, round_up
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.block import lvm_report
+from vm_iopolicy.storage.lvm_metadata import Layout
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import MIB, round_up
 
 # Ahead of the first extent. It is a whole chunk of a thin pool, so the extents stay aligned.
 HEAD = 4 * MIB
@@ -76,7 +77,7 @@ class Lvm:
         return commands.run(*self.argv(command, *arguments), timeout=None, package="lvm2")
 
     def report(self, kind: str, fields: str, *arguments: str) -> list[dict[str, str]]:
-        return lvmreport.rows(kind, fields, *self.options, *arguments, timeout=None)
+        return lvm_report.rows(kind, fields, *self.options, *arguments, timeout=None)
 
     def volumes(self) -> list[Volume]:
         rows = self.report("lv", "vg_name,lv_name,lv_uuid,lv_size,lv_tags,lv_attr,origin,pool_lv")

@@ -14,10 +14,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from vm_iopolicy.errors import Error
-from vm_iopolicy.storage import lvm, mapper
-from vm_iopolicy.storage.layout import Layout
-from vm_iopolicy.units import MIB, SECTOR
+from vm_iopolicy.storage import device_mapper, lvm
+from vm_iopolicy.storage.lvm_metadata import Layout
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import MIB, SECTOR
 
 # The kernel copies one region at a time, and a guest's write to that one waits for it.
 REGION, THROTTLED_REGION = 32 * MIB, 2 * MIB
@@ -30,35 +30,37 @@ def extend(layout: Layout, old: str, new: str) -> None:
 def start(layout: Layout, old: str, new: str, uuid: str, throttled: bool) -> Layout:
     """Returns the group as it will be on `new`, whose label has this UUID."""
     moved = lvm.Inner(old, new, moving=True).layout(layout.name).packed_on(uuid)
-    original = mapper.create_hidden(_leg(layout, 0), _leg_table(layout, old))
-    copy = mapper.create_hidden(_leg(layout, 1), _leg_table(moved, new))
+    original = device_mapper.create_hidden(_leg(layout, 0), _leg_table(layout, old))
+    copy = device_mapper.create_hidden(_leg(layout, 1), _leg_table(moved, new))
 
     # The copy may begin only once every write goes through this device, so it is linear at first.
-    name, length = mapper.name_of(layout.name, mapper.MIRROR), layout.used // SECTOR
-    _redirect(layout, original, mapper.create_hidden(name, f"0 {length} linear {original} 0\n"))
+    name, length = device_mapper.name_of(layout.name, device_mapper.MIRROR), layout.used // SECTOR
+    _redirect(
+        layout, original, device_mapper.create_hidden(name, f"0 {length} linear {original} 0\n")
+    )
 
     # A region must be a power of two, and no larger than the mirror.
     largest = 1 << (length.bit_length() - 1)
     region = min((THROTTLED_REGION if throttled else REGION) // SECTOR, largest)
     table = f"0 {length} mirror core 1 {region} 2 {original} 0 {copy} 0 1 handle_errors\n"
-    mapper.load(name, table, writable=True)
-    mapper.resume([name])
+    device_mapper.load(name, table, writable=True)
+    device_mapper.resume([name])
     return moved
 
 
 def is_live(layout: Layout) -> bool:
     """Whether each of the guest's writes goes through the mirror."""
-    mirror = mapper.devices().get(mapper.name_of(layout.name, mapper.MIRROR))
+    mirror = device_mapper.devices().get(device_mapper.name_of(layout.name, device_mapper.MIRROR))
     return (
         mirror is not None
-        and all(mirror in mapper.beneath(name) for name in _mappings(layout))
-        and not any(map(mapper.is_suspended, mapper.of_group(layout.name)))
+        and all(mirror in device_mapper.beneath(name) for name in _mappings(layout))
+        and not any(map(device_mapper.is_suspended, device_mapper.of_group(layout.name)))
     )
 
 
 def progress(layout: Layout) -> float:
     """From 0 to 1. Raises Error if the copy cannot be trusted."""
-    mirror = mapper.mirror(layout.name)
+    mirror = device_mapper.mirror(layout.name)
     if not mirror:
         raise Error("the mirror has gone")
     if mirror.fault:
@@ -68,11 +70,11 @@ def progress(layout: Layout) -> float:
 
 def bypass(layout: Layout) -> None:
     """Ends the copy. The requests that the mirror holds are sent again, to the original alone."""
-    name, original = mapper.name_of(layout.name, mapper.MIRROR), _leg(layout, 0)
-    table = f"0 {mapper.sectors(original)} linear {mapper.number(original)} 0\n"
-    mapper.load(name, table, writable=True)
-    mapper.suspend([name], requeue=True)
-    mapper.resume([name])
+    name, original = device_mapper.name_of(layout.name, device_mapper.MIRROR), _leg(layout, 0)
+    table = f"0 {device_mapper.sectors(original)} linear {device_mapper.number(original)} 0\n"
+    device_mapper.load(name, table, writable=True)
+    device_mapper.suspend([name], requeue=True)
+    device_mapper.resume([name])
 
 
 def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) -> None:
@@ -82,23 +84,27 @@ def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) 
     """
     names = _mappings(layout)
     _load(moved, new)
-    mapper.suspend(names)
+    device_mapper.suspend(names)
     commit()
-    mapper.resume(names)
+    device_mapper.resume(names)
 
 
 def settle(layout: Layout, device: str) -> None:
     """Leaves the group on this device alone, as laid out, and active. `bypass` a mirror first."""
-    active = mapper.of_group(layout.name)
+    active = device_mapper.of_group(layout.name)
     names = [name for name in _mappings(layout) if name in active]
-    helpers = [name for name in active if name.startswith(mapper.name_of(layout.name, "pvmove"))]
-    for name in filter(mapper.is_suspended, reversed(helpers)):
-        mapper.resume([name])
-    own = [mapper.kernel_name(device)]
-    if any(mapper.is_suspended(name) or mapper.beneath(name) != own for name in names):
+    helpers = [
+        name for name in active if name.startswith(device_mapper.name_of(layout.name, "pvmove"))
+    ]
+    for name in filter(device_mapper.is_suspended, reversed(helpers)):
+        device_mapper.resume([name])
+    own = [device_mapper.kernel_name(device)]
+    if any(
+        device_mapper.is_suspended(name) or device_mapper.beneath(name) != own for name in names
+    ):
         _load(layout, device)
-        mapper.resume(names)
-    mapper.remove(helpers)
+        device_mapper.resume(names)
+    device_mapper.remove(helpers)
     group = lvm.Inner(device, moving=True)
     group.restore(layout)
     if len(names) < len(layout.names):
@@ -106,7 +112,7 @@ def settle(layout: Layout, device: str) -> None:
 
 
 def _leg(layout: Layout, index: int) -> str:
-    return mapper.name_of(layout.name, f"{mapper.MIRROR}_mimage_{index}")
+    return device_mapper.name_of(layout.name, f"{device_mapper.MIRROR}_mimage_{index}")
 
 
 def _starts(layout: Layout) -> dict[str, int]:
@@ -118,7 +124,7 @@ def _starts(layout: Layout) -> dict[str, int]:
 
 
 def _leg_table(layout: Layout, device: str) -> str:
-    number = mapper.number_of(device)
+    number = device_mapper.number_of(device)
     return "".join(layout.table(volume, number, at) for volume, at in _starts(layout).items())
 
 
@@ -127,16 +133,18 @@ def _redirect(layout: Layout, original: str, mirror: str) -> None:
     for volume, start in _starts(layout).items():
         at, length = start // SECTOR, layout.size(volume) // SECTOR
         table = f"0 {length} delay {original} {at} 0 {mirror} {at} 0 {original} {at} 0\n"
-        mapper.load(mapper.name_of(layout.name, volume), table, layout.is_writable(volume))
-    mapper.resume(_mappings(layout))
+        device_mapper.load(
+            device_mapper.name_of(layout.name, volume), table, layout.is_writable(volume)
+        )
+    device_mapper.resume(_mappings(layout))
 
 
 def _load(layout: Layout, device: str) -> None:
-    number, active = mapper.number_of(device), mapper.devices()
+    number, active = device_mapper.number_of(device), device_mapper.devices()
     for volume, name in zip(layout.names, _mappings(layout), strict=True):
         if name in active:
-            mapper.load(name, layout.table(volume, number), layout.is_writable(volume))
+            device_mapper.load(name, layout.table(volume, number), layout.is_writable(volume))
 
 
 def _mappings(layout: Layout) -> list[str]:
-    return [mapper.name_of(layout.name, name) for name in layout.names]
+    return [device_mapper.name_of(layout.name, name) for name in layout.names]

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vm_iopolicy.errors import Error, Refused, RolledBack
 from vm_iopolicy.host import kernel
-from vm_iopolicy.storage import lvm, mapper
+from vm_iopolicy.storage import device_mapper, lvm
 from vm_iopolicy.storage.lvm import HOST, Volume
-from vm_iopolicy.units import MIB, round_up, spell_size
+from vm_iopolicy.util.errors import Error, Refused, RolledBack
+from vm_iopolicy.util.units import MIB, round_up, spell_size
 
 PREFIX = "vm-"
 LONGEST = 64  # Of a group's name as device-mapper spells it, which leaves room for a volume's.
@@ -46,7 +46,7 @@ def group_name(domain: str) -> str:
         rb"[^A-Za-z0-9.-]", lambda m: b"+%02x" % m[0][0], domain.encode(errors="surrogateescape")
     ).decode()
     spelled = re.sub(rf"\+5f(?!{RESERVED})", "_", spelled)
-    if not domain or len(mapper.name_of(PREFIX + spelled, "")) > LONGEST:
+    if not domain or len(device_mapper.name_of(PREFIX + spelled, "")) > LONGEST:
         raise Refused(f"{domain!r} is too long or too short a name for a volume group")
     return PREFIX + spelled
 
@@ -77,7 +77,7 @@ def find(domain: str, volumes: list[Volume]) -> Volume | None:
 def holds(domain: str, path: str) -> bool:
     """Whether the path names one of the domain's two-tier disks, as it would on any host."""
     name = group_name(domain)
-    mapped = path.removeprefix(f"/dev/mapper/{mapper.name_of(name, '')}")
+    mapped = path.removeprefix(f"/dev/mapper/{device_mapper.name_of(name, '')}")
     return path.startswith(f"/dev/{name}/") or (mapped != path and not mapped.startswith("-"))
 
 
@@ -314,5 +314,5 @@ def _check_space(group: lvm.Group, size: int) -> None:
 
 
 def _remove_outer(outer: Volume) -> None:
-    mapper.remove(mapper.of_group(outer.name))
+    device_mapper.remove(device_mapper.of_group(outer.name))
     HOST.run("lvremove", "--yes", outer.title)

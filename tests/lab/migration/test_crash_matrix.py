@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.harness import migration
 from tests.lab.migration import crashes
-from vm_iopolicy.storage.migration import DIRECT, PLAIN, VIA, decision
+from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision
 
 pytestmark = pytest.mark.matrix
 

@@ -22,7 +22,7 @@ import libvirt
 import pytest
 
 import vm_iopolicy
-from tests.unit.libvirt.kvm_bench import Kvm
+from tests.fakes.kvm_host import Kvm
 from vm_iopolicy.cli import app
 from vm_iopolicy.host import commands
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
+from tests.fakes import kvm_host
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 
 
 @pytest.mark.parametrize(

@@ -2,14 +2,14 @@ import os
 
 import pytest
 
-from tests.unit.doctor.clinic import KvmClinic, XenClinic
-from vm_iopolicy.hypervisors.xen import threads
-from vm_iopolicy.policy import intake, worker
+from tests.unit.doctor.hosts import KvmClinic, XenClinic
+from vm_iopolicy.hypervisors.xen.dom0 import io_threads
+from vm_iopolicy.policy.compile import compile_job, worker
 
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(worker, "call", lambda _, *arguments: intake.take(*arguments))
+    monkeypatch.setattr(worker, "call", lambda _, *arguments: compile_job.take(*arguments))
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.delenv("COLUMNS", raising=False)
 
@@ -23,5 +23,5 @@ def kvm(tmp_path, monkeypatch, capsys):
 
 @pytest.fixture
 def xen(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(threads, "_known", {}, raising=False)
+    monkeypatch.setattr(io_threads, "_known", {}, raising=False)
     return XenClinic(tmp_path, monkeypatch, capsys)

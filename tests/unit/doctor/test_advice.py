@@ -1,7 +1,7 @@
 import pytest
 
-from tests.unit.doctor.clinic import MIB, disk
-from vm_iopolicy.host import directio
+from tests.unit.doctor.hosts import MIB, disk
+from vm_iopolicy.host.block import direct_io
 
 SCSI = "<controller type='scsi' model='{}'>{}</controller>"
 THREAD = "<driver iothread='1'/>"
@@ -56,7 +56,7 @@ def test_cache_modes(kvm, cache, more, found):
 def test_direct_io_is_not_advised_where_btrfs_would_store_wrong_checksums(
     kvm, monkeypatch, release, cache, found
 ):
-    monkeypatch.setattr(directio, "_flags", lambda path: 0)
+    monkeypatch.setattr(direct_io, "_flags", lambda path: 0)
     kvm.host.write("proc/sys/kernel/osrelease", release)
     image = kvm.host.mount("srv/btrfs", "btrfs", "sdz") / "win"
     image.touch()

@@ -5,11 +5,11 @@ import time
 import libvirt
 import pytest
 
-from tests.unit.doctor.clinic import HOOK, disk
-from vm_iopolicy import pause
-from vm_iopolicy.doctor.gather import attempts, storage
+from tests.unit.doctor.hosts import HOOK, disk
+from vm_iopolicy.doctor.gather import storage, timeouts
 from vm_iopolicy.host import commands
 from vm_iopolicy.hypervisors.libvirt import connection
+from vm_iopolicy.state import pause
 
 
 def test_a_healthy_host_has_no_finding(kvm):
@@ -179,7 +179,7 @@ def test_a_dead_mount_costs_only_its_guest(kvm):
     for name in ("dead", "web"):
         kvm.guest(name, disk(kvm.image(name)))
     real, over = storage.backing, threading.Event()
-    kvm.monkeypatch.setattr(attempts, "PATIENCE", 2)
+    kvm.monkeypatch.setattr(timeouts, "PATIENCE", 2)
     kvm.monkeypatch.setattr(
         storage, "backing", lambda path: over.wait() if path.endswith("dead") else real(path)
     )

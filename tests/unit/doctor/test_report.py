@@ -2,8 +2,8 @@ import ast
 import re
 from pathlib import Path
 
-from tests.unit.doctor.clinic import disk
-from vm_iopolicy.doctor import judge
+from tests.unit.doctor.hosts import disk
+from vm_iopolicy.doctor import checks
 
 ROOT = Path(__file__).resolve().parents[3]
 
@@ -57,12 +57,12 @@ def test_names_stay_text(kvm):
 def test_the_manual_has_every_check_and_its_severity():
     page = (ROOT / "docs/troubleshooting.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| (error|warning|advice|note) \|", page, re.MULTILINE)
-    assert sorted(rows) == sorted((check.id, check.severity) for check in judge.CHECKS)
+    assert sorted(rows) == sorted((check.id, check.severity) for check in checks.CHECKS)
 
 
 def test_judging_cannot_reach_the_host():
-    allowed = ("vm_iopolicy.doctor.facts", "vm_iopolicy.doctor.judge")
-    for path in Path(judge.__file__).parent.glob("*.py"):
+    allowed = ("vm_iopolicy.doctor.facts", "vm_iopolicy.doctor.checks")
+    for path in Path(checks.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vm_iopolicy"):
-                assert node.module.startswith(allowed) or node.module == "vm_iopolicy.units"
+                assert node.module.startswith(allowed) or node.module == "vm_iopolicy.util.units"

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from tests.unit.doctor.clinic import XEN_HOOK
-from tests.unit.dom0.fake_xl import STOCK, Disk
-from vm_iopolicy.errors import Unreachable
+from tests.fakes.xl import STOCK, Disk
+from tests.unit.doctor.hosts import XEN_HOOK
 from vm_iopolicy.hypervisors.libvirt import connection
+from vm_iopolicy.util.errors import Unreachable
 
 NIC = "vif = ['bridge=br0']\n"
 

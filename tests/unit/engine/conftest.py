@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from tests.unit.fake_host import PAGE, FakeHost
+from tests.fakes.host import PAGE, FakeHost
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest, PageDemand
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.util.paths import Paths
 
 
 class Engine:

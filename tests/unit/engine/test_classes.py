@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
+from tests.fakes import kvm_host
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel, queues
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import queues
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 REALTIME = "io: {class: realtime}"
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
-from vm_iopolicy.engine import terms
-from vm_iopolicy.host import queues
+from tests.fakes import kvm_host
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host.block import queues
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 WEIGHT = "io: {weight: 400}"
 
 
@@ -16,7 +16,7 @@ def test_dm_band_charges_every_request_alike(kvm):
     band, plain = (kvm.host.cost("model", disk) for disk in (kvm.sda, kvm.sdb))
     assert {int(band[key]) for key in band if key.endswith("iops")} == {8000}
     assert band["rbps"] == band["wbps"] == str(10**15)
-    assert {key: int(plain[key]) for key in kvm_bench.MODEL} == kvm_bench.MODEL
+    assert {key: int(plain[key]) for key in kvm_host.MODEL} == kvm_host.MODEL
     assert kvm.findings("db") == {"io.weight": ("enforced", "dm-band on sda, iocost on sdb")}
     kvm.stop("db")
     assert kvm.is_clean()
@@ -47,5 +47,10 @@ def test_a_guests_disk_keeps_the_target_after_it_and_loses_it_before_it(kvm):
 def test_the_governor_is_told_which_disks_are_adaptive(kvm):
     kvm.disks(sdb="{adaptive: false}")
     kvm.boot("db", WEIGHT, on=["sda", "sdb"])
-    found = {disk: terms.Pacing.of(*values) for disk, values in kvm.terms(terms.Pace).items()}
-    assert found == {"sda": terms.Pacing(adaptive=True), "sdb": terms.Pacing(adaptive=False)}
+    found = {
+        disk: qos_targets.Pacing.of(*values) for disk, values in kvm.terms(qos_targets.Pace).items()
+    }
+    assert found == {
+        "sda": qos_targets.Pacing(adaptive=True),
+        "sdb": qos_targets.Pacing(adaptive=False),
+    }

@@ -1,9 +1,9 @@
 """disks.NAME.weight: one weight for a guest on each physical disk."""
 
-from tests.unit.libvirt import kvm_bench
-from vm_iopolicy.host import disks, models
+from tests.fakes import kvm_host
+from vm_iopolicy.host.block import cost_models, disks
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 BOTH = ("sda", "sdb")
 
 
@@ -89,7 +89,7 @@ def test_io_weight_says_when_a_disks_weight_has_taken_its_only_physical_disk(kvm
 def test_a_disks_weight_lands_on_a_multipath_device_that_has_one_path(kvm):
     queue = {"queue/scheduler": "[none] mq-deadline bfq", "mq/0/cpu_list": "0"}
     kvm.host.virtual("dm-0", ["sda"], {**queue, "dm/uuid": "mpath-36001"})
-    models.save(kvm.paths, disks.describe("dm-0"), kvm_bench.MODEL)
+    cost_models.save(kvm.paths, disks.describe("dm-0"), kvm_host.MODEL)
     scope = kvm.boot("db", "disks: {vda: {weight: 300}}", on=["dm-0"])
     assert kvm.host.weights(scope) == {"default": 100, "dm-0": 300}
     assert kvm.findings("db") == {"disks.vda.weight": ("enforced", "iocost on dm-0")}

@@ -6,15 +6,17 @@ import os
 
 import pytest
 
-from tests.unit.fake_host import refuse
-from vm_iopolicy import files
+from tests.fakes.host import refuse
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.errors import NeedsAdministrator, RolledBack
-from vm_iopolicy.host import ioprio, models, queues, weights
-from vm_iopolicy.knob import Want
+from vm_iopolicy.host import ioprio
+from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import NeedsAdministrator, RolledBack
+from vm_iopolicy.util.knob import Want
 
-MODEL = queues.CostModel.line(dict.fromkeys(models.KEYS, 5000))
-RATE = queues.CostControl.line(dict.fromkeys(models.KEYS, 5000))
+MODEL = queues.CostModel.line(dict.fromkeys(cost_models.KEYS, 5000))
+RATE = queues.CostControl.line(dict.fromkeys(cost_models.KEYS, 5000))
 
 
 class Killed(BaseException):
@@ -81,7 +83,7 @@ def phase(request, engine, host, sda):
         return lambda: engine.settle("db", wants, pages=5, nodes=[1])
     process = host.spawn("db")
     wants += [
-        Want(weights.UnitWeight(host.scope(process.pid)), weights.value_of(400, [sdb.number])),
+        Want(io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sdb.number])),
         Want(ioprio.IoPriority(*map(str, process)), [ioprio.encode("idle", None)]),
     ]
     return lambda: engine.settle("db", wants, process)
@@ -167,7 +169,9 @@ def test_an_interrupted_release_is_finished_by_the_next_run(engine, fault, phase
 def test_a_write_that_does_not_take_is_rolled_back(engine, host, sda):
     process = host.spawn("db")
     before = host.snapshot()
-    weight = Want(weights.UnitWeight(host.scope(process.pid)), weights.value_of(400, [sda.number]))
+    weight = Want(
+        io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sda.number])
+    )
     with pytest.raises(RolledBack, match="did not take: wanted 400, 400 on BFQ") as caught:
         engine.settle("db", [*iocost(sda), weight], process)
     assert caught.value.status == 4

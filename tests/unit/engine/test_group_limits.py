@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
-from tests.unit.libvirt.kvm_bench import ACME
-from vm_iopolicy.engine import terms, totals
+from tests.fakes import kvm_host
+from tests.fakes.kvm_host import ACME
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import shared_limits
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 HELD = {"riops": 3000, "wiops": 3000, "wbps": 50_000_000}
 
 
@@ -22,7 +23,7 @@ def test_members_share_the_limit_and_the_last_to_leave_a_disk_lifts_it(kvm, acme
     b = kvm.boot("b", "", "acme", on=["sda", "sdb"])
     assert kvm.host.io_max(ACME) == {"sda": HELD, "sdb": HELD}
     assert kvm.findings("a")["group.limit"] == ("enforced", "")
-    (told,) = kvm.terms(terms.Allowance).values()
+    (told,) = kvm.terms(qos_targets.Allowance).values()
     assert {each["member"]: each["devices"] for each in told} == {
         a: [kvm.sda.number],
         b: [kvm.sda.number, kvm.sdb.number],
@@ -45,7 +46,7 @@ def test_a_changed_limit_reaches_the_members_and_none_restores_the_administrator
     kvm.file("groups.d/acme.yaml", "io: {weight: 200}")
     kvm.apply()
     assert kvm.host.io_max(ACME) == {"sda": {"rbps": 12345}}
-    assert kvm.terms(terms.Allowance) == {}
+    assert kvm.terms(qos_targets.Allowance) == {}
 
 
 def test_a_guest_outside_its_groups_slice_limits_nobody(kvm, acme):
@@ -81,4 +82,4 @@ def test_a_limit_needs_neither_a_model_nor_the_service(kvm, acme):
     ],
 )
 def test_rates_as_io_max(rates, held):
-    assert totals.io_max(rates) == held
+    assert shared_limits.io_max(rates) == held

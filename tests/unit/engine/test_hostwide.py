@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
-from tests.unit.libvirt.kvm_bench import ACME
+from tests.fakes import kvm_host
+from tests.fakes.kvm_host import ACME
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 
 
 def target(kvm):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.unit.libvirt import kvm_bench
-from vm_iopolicy.host import traffic
+from tests.fakes import kvm_host
+from vm_iopolicy.host.block import io_counters
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 
 
 @pytest.mark.parametrize(
@@ -25,5 +25,5 @@ def test_a_group_is_not_held_under_its_limit(kvm, release, rotational, limit, ou
     kvm.host.set("sda", "queue/rotational", rotational)
     kvm.file("groups.d/acme.yaml", f"io: {{limit: {{read_iops: {limit}}}}}")
     kvm.boot("a", "", "acme")
-    assert kvm.host.io_max(kvm_bench.ACME) == {"sda": {"riops": outer}}
-    assert [cap.rate for cap in traffic.caps(kvm_bench.ACME).values()] == [outer]
+    assert kvm.host.io_max(kvm_host.ACME) == {"sda": {"riops": outer}}
+    assert [cap.rate for cap in io_counters.caps(kvm_host.ACME).values()] == [outer]

@@ -3,11 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from vm_iopolicy import files
-from vm_iopolicy.engine import ledger, notes, shares
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import kernel, queues, weights
-from vm_iopolicy.knob import Want
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine.qos import expected_shares
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.knob import Want
 
 # As release 0.1.0 wrote it: a running guest, and a start that was killed at its first change.
 VERSION_1 = """{"version": 1, "boot": "first-boot",
@@ -98,7 +102,7 @@ def test_bfq_gets_the_policys_ratio_despite_systemds_squeeze(engine, host, sda):
     process = host.spawn("a")
     scope = host.scope(process.pid)
     before = host.snapshot()
-    weight = Want(weights.UnitWeight(scope), weights.value_of(1000, [sda.number]))
+    weight = Want(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
     engine.settle("a", [Want(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
     assert kernel.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
     engine.settle("a", [], process)
@@ -149,21 +153,21 @@ def test_a_lock_times_out_and_is_free_once_its_holder_has_left(engine):
 
 
 def test_no_uuid_leads_out_of_the_notes_folder(engine):
-    notes.set_reverted(engine.paths, "../../x", True)
-    assert notes.is_reverted(engine.paths, "../../x")
+    domain_state.set_reverted(engine.paths, "../../x", True)
+    assert domain_state.is_reverted(engine.paths, "../../x")
     assert os.listdir(engine.paths.state) == ["reverted"]
 
 
 def test_only_a_start_clears_a_refusal(engine):
-    notes.record_incident(engine.paths, "db", "ab", "prepare", "no pages", refused=True)
-    notes.clear_incident(engine.paths, "ab", even_refusal=False)
-    assert [each["message"] for each in notes.incidents(engine.paths)] == ["no pages"]
-    notes.clear_incident(engine.paths, "ab")
-    assert notes.incidents(engine.paths) == []
+    domain_state.record_incident(engine.paths, "db", "ab", "prepare", "no pages", refused=True)
+    domain_state.clear_incident(engine.paths, "ab", even_refusal=False)
+    assert [each["message"] for each in domain_state.incidents(engine.paths)] == ["no pages"]
+    domain_state.clear_incident(engine.paths, "ab")
+    assert domain_state.incidents(engine.paths) == []
 
 
 def test_a_groups_share_is_divided_among_its_members():
-    members = [shares.Competitor(n, w, "acme", 200) for n, w in (("a", 300), ("b", 100))]
-    found = shares.divide([*members, shares.Competitor("c", 200)])
+    members = [expected_shares.Competitor(n, w, "acme", 200) for n, w in (("a", 300), ("b", 100))]
+    found = expected_shares.divide([*members, expected_shares.Competitor("c", 200)])
     assert found == pytest.approx([37.5, 12.5, 50])
-    assert shares.divide([]) == []
+    assert expected_shares.divide([]) == []

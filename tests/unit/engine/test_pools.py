@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from tests.unit.fake_host import PAGE
-from vm_iopolicy.errors import Refused, RolledBack
+from tests.fakes.host import PAGE
 from vm_iopolicy.host import hugepages
+from vm_iopolicy.util.errors import Refused, RolledBack
 
 POOL = hugepages.Pool("0", str(PAGE))
 

@@ -1,8 +1,8 @@
 """What `plan` and `status` say of minimums, classes, shares and the host's own settings."""
 
-from tests.unit.libvirt import kvm_bench
+from tests.fakes import kvm_host
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 
 
 def test_plan_refuses_an_overdraft_as_if_all_ran_and_blames_the_newcomer(kvm):

@@ -4,15 +4,19 @@ import os
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
-from tests.unit.dom0.fake_kernel import FakeKernel
-from vm_iopolicy.engine import controls, ledger, terms, totals
+from tests.fakes.dom0_kernel import FakeKernel
+from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.governor import gauges
-from vm_iopolicy.governor.rate import paced_disk
-from vm_iopolicy.host import cgroups, kernel, queues, trims, weights
-from vm_iopolicy.knob import Want
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import disk_controllers, shared_limits
+from vm_iopolicy.governor import counter_rates
+from vm_iopolicy.governor.rate import controlled_disk
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.service.governor import Governor
+from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.paths import Paths
 
 GROUP = "/machine.slice/machine-acme.slice"
 A, B = f"{GROUP}/xen-a", f"{GROUP}/xen-b"
@@ -25,14 +29,14 @@ class GovernedHost(FakeKernel):
     def __init__(self, folder, monkeypatch):
         super().__init__(folder / "root", monkeypatch)
         monkeypatch.setattr(os, "stat", self.real_stat)
-        for module in (gauges, paced_disk):
+        for module in (counter_rates, controlled_disk):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.now, self.vrate, self.in_flight = 1000, 100, 0
         self.paths = Paths(str(folder / "etc"), str(folder / "state"))
         self.sda = self.drive("sda")
         self.governor = Governor(self.paths, lambda: self.journal.append("jobs"))
         self._requests, self._waited = defaultdict(Counter), 0
-        self.write(terms.SERVICE[1:], 1)
+        self.write(qos_targets.SERVICE[1:], 1)
         for cgroup in (GROUP, A, B):
             self._add_cgroup(cgroup)
         for cgroup in ("/machine.slice", GROUP, A, B):
@@ -47,19 +51,19 @@ class GovernedHost(FakeKernel):
             book.release(cgroup)
 
     def paced(self, **pacing):
-        return controls.iocost(self.sda, MODEL, terms.Pacing(**pacing))
+        return disk_controllers.iocost(self.sda, MODEL, qos_targets.Pacing(**pacing))
 
     def promised(self, cgroup, iops):
         promise = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}
-        return [*self.paced(), Want(terms.Promise.of(self.sda), promise)]
+        return [*self.paced(), Want(qos_targets.Promise.of(self.sda), promise)]
 
     def limited(self, member, weight=100, cgroup=GROUP, iops=400):
         on = [self.sda.number]
         terms_ = {"limit": {"iops": iops}, "member": member}
         return [
-            Want(weights.of(member), weights.value_of(weight, [])),
-            Want(terms.Allowance("acme", cgroup), terms_ | {"devices": on, "disks": on}),
-            totals.limit_want(cgroup, self.sda, totals.io_max({"iops": iops})),
+            Want(io_weight.of(member), io_weight.value_of(weight, [])),
+            Want(qos_targets.Allowance("acme", cgroup), terms_ | {"devices": on, "disks": on}),
+            shared_limits.limit_want(cgroup, self.sda, shared_limits.io_max({"iops": iops})),
         ]
 
     def rounds(self, count, reads=(), writes=(), latency=0.001):
@@ -81,16 +85,16 @@ class GovernedHost(FakeKernel):
         return model["rrandiops"] * self.vrate / 100
 
     def line(self, file):
-        return trims.lines(file).get(self.sda.number)
+        return adjustments.lines(file).get(self.sda.number)
 
     def cap(self, cgroup):
         return self.limits.get((cgroup, self.sda.number), {})
 
     def boost(self, cgroup):
-        return self.line(f"{cgroups.TOP}{cgroup}/io.weight")
+        return self.line(f"{hierarchy.TOP}{cgroup}/io.weight")
 
     def remove(self, cgroup):
-        self._remove_folder(cgroups.TOP + cgroup)
+        self._remove_folder(hierarchy.TOP + cgroup)
 
     def unplug(self):
         os.unlink(kernel.path(f"/sys/dev/block/{self.sda.number}"))

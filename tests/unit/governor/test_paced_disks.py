@@ -7,24 +7,27 @@ import threading
 import pytest
 
 from tests.unit.governor.governed_host import COSTS, MODEL, QOS, A, B
-from vm_iopolicy import files
-from vm_iopolicy.engine import ledger, terms
-from vm_iopolicy.host import kernel, queues, trims, weights
-from vm_iopolicy.knob import Want
-from vm_iopolicy.service import governor, trim_writer
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.cgroup import adjustments, io_weight
+from vm_iopolicy.service import adjustment_writer, governor
+from vm_iopolicy.util import files
+from vm_iopolicy.util.knob import Want
 
 UNGOVERNED = " min=90.00 max=10000.00"
 NO_LIMIT = 16_000
 
 
 def weighted(host, **pacing):
-    wants = [*host.paced(**pacing), Want(weights.of(A), weights.value_of(400, []))]
+    wants = [*host.paced(**pacing), Want(io_weight.of(A), io_weight.value_of(400, []))]
     host.settle(A, *wants)
     return wants
 
 
 def seen(host):
-    return terms.report()[host.sda.number]
+    return qos_targets.report()[host.sda.number]
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def test_a_limit_is_no_drift_and_is_lifted_with_the_service(limited):
     governor.lift_all(limited.paths)
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
-    assert (limited.boost(A), terms.report(), trims.places()) == (None, {}, [])
+    assert (limited.boost(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
 
 
 def test_a_limit_and_boosts_go_with_their_terms(limited):
@@ -58,7 +61,7 @@ def test_a_limit_and_boosts_go_with_their_terms(limited):
     limited.rounds(1)
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
     assert limited.line(COSTS).startswith("ctrl=auto")
-    assert (limited.boost(A), trims.places(), terms.report()) == (None, [], {})
+    assert (limited.boost(A), adjustments.places(), qos_targets.report()) == (None, [], {})
 
 
 def test_a_controller_that_someone_turns_off_stays_off(limited):
@@ -69,7 +72,7 @@ def test_a_controller_that_someone_turns_off_stays_off(limited):
 
 
 def test_the_term_of_the_last_release_is_still_followed(host):
-    host.settle(A, *host.paced()[::2], Want(terms.Pace.of(host.sda), True))
+    host.settle(A, *host.paced()[::2], Want(qos_targets.Pace.of(host.sda), True))
     host.rounds(2, {A: 100})
     assert host.iops_allowed() == NO_LIMIT
 
@@ -98,16 +101,16 @@ def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, 
     wants = weighted(host, adaptive=adaptive)
     host.rounds(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
-    assert cause in terms.shortfall({}, "io.weight", wants)
-    assert terms.shortfall({}, "io.weight", [*wants[:-1], Want(weights.of(B), {})]) is None
+    assert cause in qos_targets.shortfall({}, "io.weight", wants)
+    assert qos_targets.shortfall({}, "io.weight", [*wants[:-1], Want(io_weight.of(B), {})]) is None
     host.rounds(6, {A: 160, B: 40})
-    assert terms.shortfall({}, "io.weight", wants) is None
+    assert qos_targets.shortfall({}, "io.weight", wants) is None
 
 
 def test_without_adaptive_the_model_is_left_alone(host):
     weighted(host, adaptive=False)
     host.rounds(10, {A: 250, B: 250}, latency=0.06)
-    assert (host.iops_allowed(), trims.places()) == (1000, [])
+    assert (host.iops_allowed(), adjustments.places()) == (1000, [])
     assert host.line(QOS).endswith(" min=90.00 max=100.00")
 
 
@@ -121,7 +124,7 @@ def test_iocost_is_not_written_while_the_disk_completes_nothing(limited):
 
 
 def test_a_write_that_hangs_holds_neither_the_lock_nor_the_governor(limited, monkeypatch):
-    monkeypatch.setattr(trim_writer, "WRITE_WAIT", 0)
+    monkeypatch.setattr(adjustment_writer, "WRITE_WAIT", 0)
     answers, attempts = threading.Event(), []
     limited.before_write = lambda name, text: (
         name == COSTS and (attempts.append(text) or answers.wait(60))
@@ -151,17 +154,17 @@ def test_a_full_run_directory_lifts_every_adjustment_and_is_named(limited, monke
     limited.governor._run()
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
     assert (limited.boost(A), limited.line(QOS).endswith(UNGOVERNED)) == (None, True)
-    assert "/run/vm-iopolicy is full" in terms.trouble()
+    assert "/run/vm-iopolicy is full" in qos_targets.trouble()
 
 
 def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(limited, monkeypatch):
-    beneath = trims.beneath
+    beneath = adjustments.beneath
 
     def unplug_and_read(file):
-        monkeypatch.setattr(trims, "beneath", beneath)
+        monkeypatch.setattr(adjustments, "beneath", beneath)
         limited.unplug()
         return beneath(file)
 
-    monkeypatch.setattr(trims, "beneath", unplug_and_read)
+    monkeypatch.setattr(adjustments, "beneath", unplug_and_read)
     limited.rounds(2)
-    assert (trims.places(), terms.report()) == ([], {})
+    assert (adjustments.places(), qos_targets.report()) == ([], {})

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vm_iopolicy.cli import run
+from vm_iopolicy.cli.commands import run
 
 # Not a struct_passwd: Python 3.11 prints a SystemError at exit if one outlives its type.
 BACKUP = SimpleNamespace(pw_name="backup", pw_uid=34, pw_gid=35, pw_dir="/var/backups")

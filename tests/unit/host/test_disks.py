@@ -2,8 +2,9 @@ import shutil
 
 import pytest
 
-from tests.unit.host.fake_disks import PCI, FakeDisks
-from vm_iopolicy.host import commands, disks
+from tests.fakes.disks import PCI, FakeDisks
+from vm_iopolicy.host import commands
+from vm_iopolicy.host.block import disks
 
 
 @pytest.fixture

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.unit.host.fake_systemd import FakeSystemd
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import commands, jobs, kernel
+from tests.fakes.systemd import FakeSystemd
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.cgroup import jobs
+from vm_iopolicy.util.errors import Error
 
 
 @pytest.fixture

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
+from tests.fakes import kvm_host
+from tests.fakes.kvm_host import ACME
 from tests.unit.host import job_bench
-from tests.unit.libvirt import kvm_bench
-from tests.unit.libvirt.kvm_bench import ACME
 
-kvm, runner = kvm_bench.kvm, job_bench.runner
+kvm, runner = kvm_host.kvm, job_bench.runner
 
 
 def test_the_command_starts_under_its_groups_policy_with_its_arguments_untouched(runner, kvm):

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from tests.unit.host.fake_disks import FakeDisks
-from vm_iopolicy.host import sizes
+from tests.fakes.disks import FakeDisks
+from vm_iopolicy.host.block import sizes
 
 HEADER = b"QFI\xfb\0\0\0\3" + bytes(16) + (40 << 30).to_bytes(8, "big") + bytes(480)
 

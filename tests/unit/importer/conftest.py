@@ -1,5 +1,5 @@
-from tests.unit.dom0 import conftest as dom0
-from tests.unit.libvirt import kvm_bench
+from tests.fakes import kvm_host
+from tests.unit.hypervisors.xen import conftest as dom0
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 site = dom0.site

@@ -6,10 +6,11 @@ import os
 
 import pytest
 
+from tests.unit.hypervisors.libvirt.xml_bench import iotune
 from tests.unit.importer.hand_made import define, files, imported, outcome
-from tests.unit.libvirt.xml_bench import iotune
-from vm_iopolicy.importer import naming, procedure
-from vm_iopolicy.policy import overrides, patterns, travelled
+from vm_iopolicy.importer import file_names, procedure
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime import migrated, patterns
 
 LIMITED = ("cache='none'", iotune(total_iops_sec=100))
 WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
@@ -70,16 +71,14 @@ def test_a_domain_that_a_file_names_is_skipped(kvm, file, text):
 
 def test_a_policy_that_came_with_the_guest_is_not_shadowed(kvm):
     define(kvm, LIMITED)
-    travelled.receive(kvm.paths, "db", {"domains.d/db.yaml": "io: {weight: 7}"})
+    migrated.receive(kvm.paths, "db", {"domains.d/db.yaml": "io: {weight: 7}"})
     assert kvm.report("import")["domains"][0]["result"] == "has-policy" and not files(kvm)
 
 
 def test_a_domain_under_an_override_is_not_imported(kvm):
     define(kvm, LIMITED)
     capped = [("disks", "vda", "limit", {"iops": 5})]
-    overrides.save(
-        kvm.paths, "db", [overrides.Override("disks.vda.limit.iops", "5", 2**40, capped)]
-    )
+    records.save(kvm.paths, "db", [records.Override("disks.vda.limit.iops", "5", 2**40, capped)])
     status, _, errors = kvm.run("import")
     assert (status, files(kvm)) == (1, {}) and "an override hides" in errors
 
@@ -156,7 +155,7 @@ def test_a_slash_in_a_name_leads_nowhere(site, name):
     (report,) = imported(site)
     assert os.path.dirname(report["path"]) == f"{site.etc}/domains.d"
     assert site.report("plan")["domains"][0]["name"] == name
-    assert not patterns.matches(naming.exactly(name), name.replace("*", "c") + "c")
+    assert not patterns.matches(file_names.exactly(name), name.replace("*", "c") + "c")
 
 
 def test_a_name_that_is_another_domains_uuid_is_refused(kvm):

@@ -6,12 +6,12 @@ import random
 import pytest
 from lxml import etree
 
+from tests.unit.hypervisors.libvirt.xml_random import random_domain
+from tests.unit.hypervisors.xl import xl_random
 from tests.unit.importer.hand_made import EVERYTHING, imported
-from tests.unit.libvirt.xml_random import random_domain
-from tests.unit.xen import xl_random
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.host import shaping
-from vm_iopolicy.hypervisors.xen import config, diskspec
+from vm_iopolicy.host.net import shaping
+from vm_iopolicy.hypervisors.xen.xl import config, disk_spec
+from vm_iopolicy.util.errors import Refused
 
 pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("IMPORT_SEEDS", "25"))))
 
@@ -59,7 +59,7 @@ def test_a_definition(kvm, seed, running):
 def valid_spec(rng, vdev):
     while True:
         try:
-            return diskspec.parse(xl_random.spec(rng, vdev)).text
+            return disk_spec.parse(xl_random.spec(rng, vdev)).text
         except Refused:
             continue
 

@@ -3,9 +3,9 @@
 import libvirt
 import pytest
 
+from tests.unit.hypervisors.libvirt.xml_bench import iotune, nic
 from tests.unit.importer.hand_made import EVERYTHING, define, imported, outcome, redefine, xml
-from tests.unit.libvirt.xml_bench import iotune, nic
-from vm_iopolicy.host import models, queues
+from vm_iopolicy.host.block import cost_models, queues
 
 NATIVE = "cache='none' io='native'"
 WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
@@ -159,7 +159,7 @@ def test_a_rate_with_a_peak_is_left_out(kvm):
 
 
 def test_a_weight_is_left_out_where_a_calibration_would_wake_it(kvm, monkeypatch):
-    monkeypatch.setattr(models, "load", lambda *_: None)
+    monkeypatch.setattr(cost_models, "load", lambda *_: None)
     define(kvm, "", head=WEIGHT)
     assert "vm-iopolicy calibrate sda" in outcome(kvm)[1]["io.weight"]
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.unit.dom0.fake_xl import STOCK, Disk, Domain
+from tests.fakes.xl import STOCK, Disk, Domain
 from tests.unit.importer.hand_made import outcome
-from vm_iopolicy.host import disks, queues
+from vm_iopolicy.host.block import disks, queues
 
 CACHED_LOOP = {"backing": "loop", "cache": "writeback"}
 

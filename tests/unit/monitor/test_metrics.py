@@ -10,12 +10,12 @@ import libvirt
 import pytest
 
 from tests.unit.monitor.monitor_bench import TOP, promtool
-from vm_iopolicy.engine import notes
 from vm_iopolicy.hypervisors.libvirt import connection
-from vm_iopolicy.monitor import exposition, standing
+from vm_iopolicy.monitor import prometheus, status_report
+from vm_iopolicy.state import domain_state
 
 RULES = TOP / "examples/prometheus/vm-iopolicy.rules.yml"
-NAMES = {*exposition.GAUGES, *exposition.SUMMARIES, *(f"{n}_total" for n in exposition.COUNTERS)}
+NAMES = {*prometheus.GAUGES, *prometheus.SUMMARIES, *(f"{n}_total" for n in prometheus.COUNTERS)}
 
 
 def values(text):
@@ -37,7 +37,7 @@ def eventful(watched):
     watched.host.write(f"sys/fs/cgroup{scope}/io.pressure", "some avg10=0.00 total=1500000")
     watched.host.governor_saw(site.sda, rate=40, unmet={scope: 800})
     site.policy("typo", "chache: none")
-    notes.record_incident(site.paths, "late", "0" * 32, "prepare", "no pages", refused=True)
+    domain_state.record_incident(site.paths, "late", "0" * 32, "prepare", "no pages", refused=True)
     return watched
 
 
@@ -82,14 +82,14 @@ def test_promtool_accepts_the_output(eventful):
 
 
 def test_promtool_accepts_every_name():
-    out = exposition.Exposition()
-    for name in exposition.GAUGES | exposition.COUNTERS:
+    out = prometheus.Exposition()
+    for name in prometheus.GAUGES | prometheus.COUNTERS:
         out.add(name, 1)
     assert promtool("check", "metrics", feed=out.text().decode()) == ""
 
 
 def test_nothing_makes_node_exporter_drop_the_file():
-    out = exposition.Exposition()
+    out = prometheus.Exposition()
     for value in (1, 0):
         out.add("guest_responsive", value, domain=os.fsdecode(b"caf\xe9"))
     assert values(out.text().decode()) == {r'guest_responsive{domain="caf\\udce9"}': 1}
@@ -101,8 +101,8 @@ def test_drift_a_pause_and_overrides_show(watched, monkeypatch):
     watched.host.stop_service()
     ends = ("1970-01-01T00:01:00Z", "1970-01-01T00:02:00Z")
     more = {"paused": {"since": ends[0]}, "overrides": [{"domain": "db", "until": e} for e in ends]}
-    usual = standing.report
-    monkeypatch.setattr(standing, "report", lambda *arguments: usual(*arguments) | more)
+    usual = status_report.report
+    monkeypatch.setattr(status_report, "report", lambda *arguments: usual(*arguments) | more)
     found = values(watched.site.run("metrics")[1])
     assert found['setting_state{domain="db",key="io.weight",state="drifted"}'] == 1
     assert (found['settings{state="drifted"}'], found['settings{state="enforced"}']) == (1, 0)
@@ -154,7 +154,7 @@ def test_without_the_hypervisor_no_old_value_stays(watched, tmp_path, monkeypatc
 def test_settings_that_hang_cost_no_counters(watched, monkeypatch):
     watched.boot("db")
     over = threading.Event()
-    monkeypatch.setattr(standing, "report", lambda *_: over.wait())
+    monkeypatch.setattr(status_report, "report", lambda *_: over.wait())
     status, out, errors = watched.site.run("metrics", "--timeout=2")
     over.set()
     assert (status, errors) == (1, "no settings: no answer within 2 s\n")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.unit.dom0.fake_xl import Disk
+from tests.fakes.xl import Disk
 from tests.unit.monitor.monitor_bench import Traffic, by_name, shares
 from vm_iopolicy.hypervisors.libvirt import connection
 

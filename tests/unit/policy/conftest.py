@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from vm_iopolicy.cli import app
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import intake, rules, store, worker
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.compile import compile_job, rules, worker
+from vm_iopolicy.util.paths import Paths
 
 
 class Site:
@@ -63,7 +64,7 @@ def site(real_site, monkeypatch):
     """With the worker's jobs done in this process, which spares each one pydantic's import."""
 
     def call(job, *arguments):
-        answer = {"take": intake.take, "judge": rules.judge}[job](*arguments)
+        answer = {"take": compile_job.take, "judge": rules.judge}[job](*arguments)
         return marshal.loads(marshal.dumps(answer))
 
     monkeypatch.setattr(worker, "call", call)

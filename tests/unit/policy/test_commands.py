@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from vm_iopolicy.cli import check
+from vm_iopolicy.cli.commands import check
 
 UUID = "6f1c2a3e-0b4d-4e5f-8a9b-0c1d2e3f4a5b"
 

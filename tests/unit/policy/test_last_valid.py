@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.paths import Paths
-from vm_iopolicy.policy import cache, layout, store
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime import cache, layout
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
 
 NATIVE = 'disks: {"*": {aio: native}}'
 

@@ -7,11 +7,14 @@ import time
 
 import pytest
 
-from tests.unit import clock
-from vm_iopolicy import pause, times
-from vm_iopolicy.cli import periods
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.policy import assigning, caps, overrides, store, tiers, travelled
+from tests.fakes import clock
+from vm_iopolicy.cli import durations
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.overrides import caps, parsing, records
+from vm_iopolicy.policy.runtime import migrated, tiers
+from vm_iopolicy.state import pause
+from vm_iopolicy.util import times
+from vm_iopolicy.util.errors import Refused
 
 later = clock.later
 MB = 10**6
@@ -23,10 +26,10 @@ NO_UNSAFE = {
 
 
 def give(site, words, seconds=3600):
-    policies, new = site.load(), assigning.parse(words.split(";"), time.time() + seconds)
-    together = overrides.add(overrides.of(site.paths, "db"), new)
-    assigning.admit(policies, policies.salvage("db", ""), together, new)
-    overrides.save(site.paths, "db", together)
+    policies, new = site.load(), parsing.parse(words.split(";"), time.time() + seconds)
+    together = records.add(records.of(site.paths, "db"), new)
+    parsing.admit(policies, policies.salvage("db", ""), together, new)
+    records.save(site.paths, "db", together)
     return site.load()
 
 
@@ -173,7 +176,7 @@ def test_giving_it_again_sets_its_time(site, later):
 def test_explain_names_it_as_the_source(site):
     site.domains(db="io: {weight: 400, limit: {bandwidth: 5MB/s}}")
     give(site, "io.limit.iops=200")
-    until = times.moment(overrides.of(site.paths, "db")[0].until)
+    until = times.moment(records.of(site.paths, "db")[0].until)
     rows = json.loads(site.run("explain", "db", "--json")[1])["settings"]
     assert {row["key"]: row["origin"] for row in rows} == {
         "io.limit": f"override until {until}, over domains.d/db.yaml:1",
@@ -186,7 +189,7 @@ def test_explain_names_it_as_the_source(site):
 def test_it_does_not_travel_with_the_files(site):
     site.domains(db="io: {weight: 400}")
     policy = give(site, "io.weight=10").resolve("db", "")
-    assert travelled.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
+    assert migrated.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "overrides": 3}'])
@@ -196,7 +199,7 @@ def test_a_record_that_cannot_be_read_stops_no_guest(site, text):
     record = site.state / "overrides/db.json"
     record.write_text(text)
     assert site.weight("db") == 400
-    assert overrides.everything(site.paths) == ({}, [str(record)])
+    assert records.everything(site.paths) == ({}, [str(record)])
 
 
 def test_the_first_stored_formats_stay_readable(site):
@@ -247,10 +250,10 @@ def test_a_damaged_pause_is_still_a_pause(site):
     [("90s", 90, "1m30s"), ("30min", 1800, "30m"), ("1.5H", 5400, "1h30m"), ("1d5m", 86700, "1d")],
 )
 def test_periods(text, seconds, spelled):
-    assert (periods.period(text), times.period(seconds)) == (seconds, spelled)
+    assert (durations.period(text), times.period(seconds)) == (seconds, spelled)
 
 
 @pytest.mark.parametrize("text", ["", "2", "0s", "-1h", "2w", "500ms", "367d", "h"])
 def test_what_is_no_period(text):
     with pytest.raises(argparse.ArgumentTypeError):
-        periods.period(text)
+        durations.period(text)

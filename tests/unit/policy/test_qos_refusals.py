@@ -2,7 +2,7 @@
 
 import pytest
 
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.util.errors import Refused
 
 DB, ACME, HOST = "domains.d/db.yaml", "groups.d/acme.yaml", "host.yaml"
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from vm_iopolicy.errors import Refused
+from vm_iopolicy.util.errors import Refused
 
 UUID = "6f1c2a3e-0b4d-4e5f-8a9b-0c1d2e3f4a5b"
 MODEST = json.dumps(

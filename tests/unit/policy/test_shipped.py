@@ -6,9 +6,11 @@ import shutil
 import jsonschema
 import pytest
 
-from vm_iopolicy.policy import compat, forms, generate, model, reference, settings, validation
-from vm_iopolicy.policy.document import Document
-from vm_iopolicy.policy.problems import Invalid
+from vm_iopolicy.policy import generate
+from vm_iopolicy.policy.compile.document import Document
+from vm_iopolicy.policy.compile.problems import Invalid
+from vm_iopolicy.policy.runtime import settings
+from vm_iopolicy.policy.schema import forms, model, pydantic_compat, reference, validation
 
 # Text that is out of range is left out, since a schema cannot tell.
 SAMPLES = [
@@ -85,7 +87,7 @@ def test_every_key_is_documented(checkout, root):
         entry = entry_for(page, route, key)
         assert re.search(rf"^\| `{entry}` \|.*\| {re.escape(key.doc.text)} \|$", page, re.M), route
         assert f"\n*{entry}*" in manual, route
-        if issubclass(key.holds, compat.Section):
+        if issubclass(key.holds, pydantic_compat.Section):
             assert documented_fields(key.holds)
     assert documented_fields(root)
 
@@ -114,7 +116,7 @@ def test_every_kind_of_quantity_is_in_the_reference():
 
 def documented_fields(section):
     fields = getattr(section, "model_fields", None) or section.__fields__
-    return set(map(compat.public_name, fields)) == set(model.keys(section))
+    return set(map(pydantic_compat.public_name, fields)) == set(model.keys(section))
 
 
 @pytest.mark.parametrize(

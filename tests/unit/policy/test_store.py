@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from vm_iopolicy import files
-from vm_iopolicy.errors import Refused
-from vm_iopolicy.policy import cache, refresh, store, worker
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.compile import refresh, worker
+from vm_iopolicy.policy.runtime import cache
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
 
 HOOK = """
 import sys, os, marshal, time, __future__
 sys.path.insert(0, sys.argv[1])
 before = set(sys.modules)
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.policy import store
 policies = store.load(Paths(*sys.argv[2:]))
 assert not policies.concerns("web", "")

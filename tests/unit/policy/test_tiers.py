@@ -1,7 +1,7 @@
 import pytest
 
-from vm_iopolicy.policy import tiers
-from vm_iopolicy.units import GIB
+from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.util.units import GIB
 
 TIER = {"per_gib": {"iops": 3}, "floor": {"iops": 100}, "iops": 16000}
 

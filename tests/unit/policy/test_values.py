@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from vm_iopolicy.policy import forms, patterns, spelling, values
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.policy.schema import forms, values
 
 
 @pytest.mark.parametrize(

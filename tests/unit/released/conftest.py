@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.unit.dom0.conftest import site  # noqa: F401
+from tests.unit.hypervisors.xen.conftest import site  # noqa: F401
 from tests.unit.monitor.monitor_bench import kvm, watched  # noqa: F401
 from tests.unit.released import hosts
 

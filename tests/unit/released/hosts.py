@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tests.unit.dom0.fake_xl import Disk
+from tests.fakes.xl import Disk
 
 GROUP = "io: {weight: 300, limit: {iops: 4000, bandwidth: 50MB/s}}"
 DATABASE = """

@@ -1,11 +1,6 @@
 """The JSON of `calibrate`, which needs fake disks of its own."""
 
-from tests.unit.host.calibration.test_calibrate import (  # noqa: F401
-    calibrate,
-    fake,
-    lvm,
-    simulation,
-)
+from tests.unit.calibration.test_calibrate import calibrate, fake, lvm, simulation  # noqa: F401
 from tests.unit.released.golden import assert_json_kept
 
 

@@ -9,16 +9,16 @@ import pkgutil
 import vm_iopolicy
 from tests.unit.released.golden import assert_kept
 from vm_iopolicy.cli import app
-from vm_iopolicy.doctor.judge import CHECKS
-from vm_iopolicy.hypervisors.mover import Drive, Portrait
-from vm_iopolicy.knob import Knob
-from vm_iopolicy.monitor import exposition
-from vm_iopolicy.policy import model
-from vm_iopolicy.storage.initiator import Link
-from vm_iopolicy.storage.migration import site, transport
-from vm_iopolicy.storage.migration.destination import Destination
-from vm_iopolicy.storage.migration.journal import Journal
-from vm_iopolicy.storage.migration.options import Options
+from vm_iopolicy.doctor.checks import CHECKS
+from vm_iopolicy.hypervisors.migration_driver import Drive, Portrait
+from vm_iopolicy.migration import endpoint, transport
+from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.journal import Journal
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.monitor import prometheus
+from vm_iopolicy.policy.schema import model
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util.knob import Knob
 
 
 def modules():
@@ -52,8 +52,8 @@ def test_policy_keys():
 
 
 def test_metric_names():
-    kinds = {"gauge": exposition.GAUGES, "counter": exposition.COUNTERS}
-    kinds["summary"] = exposition.SUMMARIES
+    kinds = {"gauge": prometheus.GAUGES, "counter": prometheus.COUNTERS}
+    kinds["summary"] = prometheus.SUMMARIES
     assert_kept("metric-names", (f"{kind} {name}" for kind in kinds for name in kinds[kind]))
 
 
@@ -75,7 +75,7 @@ def test_the_kinds_of_entry_in_the_ledger_and_in_undo_records():
 def test_the_peer_protocol():
     """A release sends only the arguments that it knows, so a later one must need no others."""
     lines = [f"protocol {number}" for number in transport.PROTOCOLS]
-    for name in site.OPERATIONS:
+    for name in endpoint.OPERATIONS:
         _, *arguments = inspect.signature(getattr(Destination, name)).parameters.values()
         needed = sorted(each.name for each in arguments if each.default is each.empty)
         lines.append(f"{name} needs ({', '.join(needed)})")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.unit.doctor.clinic import KvmClinic, disk
+from tests.unit.doctor.hosts import KvmClinic, disk
 from tests.unit.released.golden import assert_json_kept, assert_kept
 
 # The commands of a case run one after the other, each with --json.

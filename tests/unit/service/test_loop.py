@@ -2,15 +2,15 @@
 
 import pytest
 
-from tests.unit.fake_host import refuse
-from tests.unit.libvirt import kvm_bench
-from vm_iopolicy import log
-from vm_iopolicy.engine import terms
-from vm_iopolicy.host import cgroups, kernel, trims
+from tests.fakes import kvm_host
+from tests.fakes.host import refuse
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import loop
 
-kvm = kvm_bench.kvm
+kvm = kvm_host.kvm
 
 
 @pytest.fixture
@@ -52,10 +52,10 @@ def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch
 @pytest.mark.parametrize("paused", [False, True])
 def test_its_end_lifts_the_governors_trims_and_nothing_else(kvm, paused):
     scope = kvm.boot("db", "io: {weight: 400}")
-    trims.lay(f"{cgroups.TOP}{scope}/io.weight", kvm.sda.number, "900")
+    adjustments.lay(f"{hierarchy.TOP}{scope}/io.weight", kvm.sda.number, "900")
     kvm.host.governor_saw(kvm.sda, rate=80)
     if paused:
         kvm.run("pause")
     assert kvm.run("service", "--ended")[0] == 0
-    assert trims.lines(f"{cgroups.TOP}{scope}/io.weight") == {"default": "400"}
-    assert not (trims.places() or kernel.exists(terms.REPORT))
+    assert adjustments.lines(f"{hierarchy.TOP}{scope}/io.weight") == {"default": "400"}
+    assert not (adjustments.places() or kernel.exists(qos_targets.REPORT))

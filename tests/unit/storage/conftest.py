@@ -3,7 +3,7 @@ import os
 import pytest
 
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.util.paths import Paths
 
 
 def _forbidden(*arguments, **_):

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from vm_iopolicy.storage import comparison
-from vm_iopolicy.storage.layout import SECTOR, Pair
-from vm_iopolicy.units import MIB
+from vm_iopolicy.storage import mirror_verify
+from vm_iopolicy.storage.lvm_metadata import SECTOR, Pair
+from vm_iopolicy.util.units import MIB
 
 
 def compare(original, copy):
@@ -17,11 +17,13 @@ def compare(original, copy):
     def reader(leg):
         return lambda: b"".join(value.to_bytes(SECTOR) for value in leg(next(clock)))
 
-    return comparison.differing_sector(reader(original), reader(copy), sleep=lambda seconds: None)
+    return mirror_verify.differing_sector(
+        reader(original), reader(copy), sleep=lambda seconds: None
+    )
 
 
 def test_equal_legs_are_not_waited_for():
-    assert comparison.differing_sector(*[lambda: bytes(4096)] * 2, sleep=pytest.fail) is None
+    assert mirror_verify.differing_sector(*[lambda: bytes(4096)] * 2, sleep=pytest.fail) is None
 
 
 @pytest.mark.parametrize("lag", [2, 5, 15])
@@ -64,13 +66,13 @@ def test_a_sector_that_is_rewritten_once_and_wrong_again():
 
 @pytest.mark.parametrize("wrong", [0, MIB - 1, MIB, 2 * MIB + 4095])
 def test_one_wrong_bit_is_found_and_placed(root, monkeypatch, wrong):
-    monkeypatch.setattr(comparison, "PAUSES", [0] * len(comparison.PAUSES))
+    monkeypatch.setattr(mirror_verify, "PAUSES", [0] * len(mirror_verify.PAUSES))
     data = bytearray(random.Random(1).randbytes(2 * MIB + 4096))
     pair = Pair(4096, 8192, len(data))
     (root / "old").write_bytes(b"o" * pair.old + data + b"o" * 4096)
     (root / "new").write_bytes(b"n" * pair.new + data + b"n" * 4096)
-    comparison.compare("/old", "/new", pair)
+    mirror_verify.compare("/old", "/new", pair)
     data[wrong] ^= 1
     (root / "new").write_bytes(b"n" * pair.new + data)
-    with pytest.raises(comparison.Differs, match=f"byte {pair.new + wrong // SECTOR * SECTOR} "):
-        comparison.compare("/old", "/new", pair)
+    with pytest.raises(mirror_verify.Differs, match=f"byte {pair.new + wrong // SECTOR * SECTOR} "):
+        mirror_verify.compare("/old", "/new", pair)

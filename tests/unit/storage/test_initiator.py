@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 
-from vm_iopolicy import files
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.storage import initiator
+from vm_iopolicy.storage import iscsi_initiator
+from vm_iopolicy.util import files
 
 TARGET = "iqn.2026-12.invalid.example:lun"
 THEIRS = "node.startup = manual\nnode.session.timeo.replacement_timeout = 120\n"
-OURS = "".join(f"{key} = {value}\n" for key, value in initiator.SETTINGS.items())
+OURS = "".join(f"{key} = {value}\n" for key, value in iscsi_initiator.SETTINGS.items())
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def record(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("text", "is_known"), [(THEIRS, True), (OURS, False), ("", False)])
 def test_only_someone_elses_record_keeps_a_target_from_us(record, text, is_known):
     record.write_text(text)
-    assert initiator.is_known(TARGET) is is_known
+    assert iscsi_initiator.is_known(TARGET) is is_known
 
 
 def test_a_record_is_deleted_durably(record, monkeypatch):
@@ -32,7 +32,7 @@ def test_a_record_is_deleted_durably(record, monkeypatch):
     flushed = []
     monkeypatch.setattr(commands, "run", lambda *_, **__: shutil.rmtree(record.parent))
     monkeypatch.setattr(files, "flush_folder", lambda f: flushed.append((f, record.exists())))
-    initiator.forget(TARGET)
+    iscsi_initiator.forget(TARGET)
     assert flushed == [(str(record.parent.parent), False)]
 
 
@@ -43,11 +43,11 @@ def test_a_lun_number_is_looked_up_in_its_own_session_each_time(record, tmp_path
         (folder / "targetname").write_text(target)
         return folder
 
-    link = initiator.Link("192.0.2.3", 3260, TARGET, 0, {})
+    link = iscsi_initiator.Link("192.0.2.3", 3260, TARGET, 0, {})
     ours = connect(1, TARGET, "sda")
-    assert initiator.device(link) == "/dev/sda"
+    assert iscsi_initiator.device(link) == "/dev/sda"
     shutil.rmtree(ours)
     connect(2, f"{TARGET}-other", "sda")
-    assert initiator.device(link) is None
+    assert iscsi_initiator.device(link) is None
     connect(3, TARGET, "sdb")
-    assert initiator.device(link) == "/dev/sdb"
+    assert iscsi_initiator.device(link) == "/dev/sdb"

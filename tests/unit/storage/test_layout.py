@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.unit.storage.metadata import EXTENT, HEADS, MIB, NEW, OLD, group, linear
-from vm_iopolicy.errors import Error
-from vm_iopolicy.storage.layout import Layout
+from vm_iopolicy.storage.lvm_metadata import Layout
+from vm_iopolicy.util.errors import Error
 
 SAMPLE = (Path(__file__).parent / "samples/two-disks.vg").read_text()
 KEYS = {"pv0": OLD, "pv1": NEW}

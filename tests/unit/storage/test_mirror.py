@@ -4,8 +4,8 @@ import pytest
 
 from tests.unit.storage.metadata import EXTENT, NEW, OLD
 from tests.unit.storage.test_layout import moving
-from vm_iopolicy.storage import lvm, mapper, mirror
-from vm_iopolicy.storage.mapper import Mirror
+from vm_iopolicy.storage import device_mapper, lvm, mirror
+from vm_iopolicy.storage.device_mapper import Mirror
 
 MIRROR = "vm--db-pvmove0"
 READ, WRITE, FLUSH = range(3)
@@ -31,10 +31,10 @@ class FakeMapper:
     def __init__(self, monkeypatch, extended):
         self.live, self.loaded, self.history = {}, {}, []
         monkeypatch.setattr(lvm.Inner, "layout", lambda inner, name: extended)
-        monkeypatch.setattr(mapper, "number_of", lambda device: device)
-        monkeypatch.setattr(mapper, "create_hidden", self._create)
-        monkeypatch.setattr(mapper, "load", self._load)
-        monkeypatch.setattr(mapper, "resume", self._resume)
+        monkeypatch.setattr(device_mapper, "number_of", lambda device: device)
+        monkeypatch.setattr(device_mapper, "create_hidden", self._create)
+        monkeypatch.setattr(device_mapper, "load", self._load)
+        monkeypatch.setattr(device_mapper, "resume", self._resume)
 
     def places(self, device, sector, kind):
         """The physical volumes that a request reaches, each with its offset in bytes."""
@@ -119,10 +119,10 @@ def test_the_copy_begins_only_when_every_disk_writes_through_the_mirror(monkeypa
     ],
 )
 def test_the_status_of_our_mirror_and_of_pvmoves(monkeypatch, uuid, events, line, expected):
-    monkeypatch.setattr(mapper, "devices", lambda: {MIRROR: "dm-6"})
+    monkeypatch.setattr(device_mapper, "devices", lambda: {MIRROR: "dm-6"})
     said = STATUS.format(uuid=uuid, events=events, line=line)
-    monkeypatch.setattr(mapper, "run", lambda *_: said)
-    assert mapper.mirror("vm-db") == expected
+    monkeypatch.setattr(device_mapper, "run", lambda *_: said)
+    assert device_mapper.mirror("vm-db") == expected
 
 
 @pytest.mark.parametrize(

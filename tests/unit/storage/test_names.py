@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from vm_iopolicy.errors import Refused
 from vm_iopolicy.storage import lvm, volumes
+from vm_iopolicy.util.errors import Refused
 
 # lvm(8), under VALID NAMES.
 RESERVED = "cdata cmeta corig iorig mimage mlog pmspare rimage rmeta tdata tmeta vdata vorigin"

@@ -2,15 +2,15 @@
 
 import pytest
 
-from vm_iopolicy.storage import throttle
-from vm_iopolicy.units import MIB
+from vm_iopolicy.storage import mirror_throttle
+from vm_iopolicy.util.units import MIB
 
 MB = 10**6
 
 
 def simulate(rate, speed, seconds, region=MIB):
     """What is copied by each second. `speed(now)` is unthrottled. Only whole regions show."""
-    governor, copied, history = throttle.Governor(rate), 0, []
+    governor, copied, history = mirror_throttle.Governor(rate), 0, []
     for now in range(seconds + 1):
         history.append(copied)
         governor.steer(1000 + now, int(copied // region * region))
@@ -24,7 +24,7 @@ def mean(history, start, end):
 
 
 def test_without_a_rate_the_kernel_is_left_alone():
-    governor = throttle.Governor(None)
+    governor = mirror_throttle.Governor(None)
     governor.steer(1, 0)
     governor.steer(9, MB)
     assert governor.setting is None
@@ -53,14 +53,14 @@ def test_a_stall_is_not_made_up_in_a_long_burst():
 
 
 def test_the_hosts_own_setting_comes_back(root):
-    setting = root / throttle.SETTING[1:]
+    setting = root / mirror_throttle.SETTING[1:]
     setting.parent.mkdir(parents=True)
     setting.write_text("80\n")
-    throttle.set_percent(5)
-    throttle.set_percent(9)
+    mirror_throttle.set_percent(5)
+    mirror_throttle.set_percent(9)
     assert setting.read_text() == "9"
-    throttle.restore()
+    mirror_throttle.restore()
     assert setting.read_text() == "80"
     setting.write_text("70")
-    throttle.restore()
+    mirror_throttle.restore()
     assert setting.read_text() == "70"

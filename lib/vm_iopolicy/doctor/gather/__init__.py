@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from functools import partial
 
-from vm_iopolicy import pause, times
 from vm_iopolicy.doctor.facts import (
     LIBVIRT,
     XEN,
@@ -26,12 +25,14 @@ from vm_iopolicy.doctor.gather import (
     udev,
     xen,
 )
-from vm_iopolicy.doctor.gather.attempts import attempt, attempt_each
+from vm_iopolicy.doctor.gather.timeouts import attempt, attempt_each
+from vm_iopolicy.hooks.xen_phases import STOCK_BLOCK
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.xen.phases import STOCK_BLOCK
-from vm_iopolicy.paths import Paths
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.store import PolicySet
+from vm_iopolicy.state import pause
+from vm_iopolicy.util import times
+from vm_iopolicy.util.paths import Paths
 
 
 def facts(paths: Paths) -> Facts:

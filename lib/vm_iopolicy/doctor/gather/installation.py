@@ -6,9 +6,10 @@ import os
 import stat
 
 from vm_iopolicy.doctor.facts import Script, Unit
-from vm_iopolicy.host import cgroups, commands, kernel
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
-from vm_iopolicy.paths import PROGRAM
+from vm_iopolicy.util.paths import PROGRAM
 
 HOOKS = "/etc/libvirt/hooks"
 VIF_SCRIPT = "vif-iopolicy"
@@ -43,5 +44,5 @@ def unit(name: str) -> Unit:
 
 
 def controllers() -> frozenset[str] | None:
-    listing = f"{cgroups.TOP}/cgroup.controllers"
+    listing = f"{hierarchy.TOP}/cgroup.controllers"
     return frozenset(kernel.read(listing).split()) if kernel.exists(listing) else None

@@ -9,7 +9,7 @@ import time
 
 from vm_iopolicy.doctor.facts import Confinement, Loading, Unknown
 from vm_iopolicy.doctor.gather import installation
-from vm_iopolicy.doctor.gather.attempts import need_root
+from vm_iopolicy.doctor.gather.timeouts import need_root
 from vm_iopolicy.host import commands, kernel, processes
 from vm_iopolicy.host.processes import Process
 

@@ -6,14 +6,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Guest, Wish
-from vm_iopolicy.errors import Gone, Refused
-from vm_iopolicy.host import queues, weights
-from vm_iopolicy.hypervisors.inventory import Inventory
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.util.errors import Gone, Refused
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import DiskSettings
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import DiskSettings
     from vm_iopolicy.policy.store import PolicySet
 
 SETTINGS = {queues.Scheduler.kind: SCHEDULER, queues.ReadAhead.kind: READ_AHEAD}
@@ -36,7 +37,7 @@ def marked(guest: Guest, policy: Policy | None) -> Guest:
     io = policy.settings.get("io", {})
     return guest._replace(
         is_strict=policy.settings.get("strict", False),
-        is_favoured=io.get("weight", 0) > weights.DEFAULT or bool(io.get("minimum")),
+        is_favoured=io.get("weight", 0) > io_weight.DEFAULT or bool(io.get("minimum")),
     )
 
 

@@ -17,16 +17,17 @@ from vm_iopolicy.doctor.facts import (
 )
 from vm_iopolicy.doctor.gather import policies, resources
 from vm_iopolicy.engine.guest import PageDemand
-from vm_iopolicy.errors import Error, Gone
 from vm_iopolicy.host import cpus, kernel
-from vm_iopolicy.hypervisors.libvirt import describe, xmltree
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, in_bytes, number
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, text
-from vm_iopolicy.units import GIB
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, number
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
+from vm_iopolicy.util.errors import Error, Gone
+from vm_iopolicy.util.units import GIB
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.libvirt.connection import Domain
-    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
 # By the type of an interface: the attribute of its source, and what that names.
@@ -75,7 +76,7 @@ def shape(definition: Definition, policy: Policy | None, bridges: dict[str, str 
         tuple(_disks(definition, policy)),
         tuple(_attachments(definition, bridges)),
         number(definition.get("iothreads")),
-        tuple(describe.page_demands(definition)),
+        tuple(guest_description.page_demands(definition)),
     )
 
 
@@ -84,7 +85,7 @@ def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageDemand,
     if policy and (size := policy.settings.get("hugepages")) is not None:
         definition = definition.copy()
         definition.put("hugepages", {"": str(size >> 10)} if size else None)
-    return tuple(each for each in describe.page_demands(definition) if each.size == GIB)
+    return tuple(each for each in guest_description.page_demands(definition) if each.size == GIB)
 
 
 def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> Guest:
@@ -105,7 +106,7 @@ def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> 
 
 
 def _disks(definition: Definition, policy: Policy | None) -> Iterator[Disk]:
-    for seen in describe.disks_of(definition):
+    for seen in guest_description.disks_of(definition):
         if seen.removable:
             continue
         element = definition.disks[seen.name]
@@ -144,4 +145,4 @@ def _attachments(definition: Definition, bridges: dict[str, str | None]) -> Iter
 
 
 def _bridge_of(network: str) -> str | None:
-    return attribute(child(xmltree.parse(network, "a network's XML"), "network"), "bridge", "name")
+    return attribute(child(tree.parse(network, "a network's XML"), "network"), "bridge", "name")

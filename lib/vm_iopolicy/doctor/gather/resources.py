@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 
 from vm_iopolicy.doctor.facts import Interfaces, Memory, Unknown
-from vm_iopolicy.doctor.gather.attempts import need_root
+from vm_iopolicy.doctor.gather.timeouts import need_root
 from vm_iopolicy.host import hugepages, kernel
-from vm_iopolicy.hypervisors.xen import toolstack
-from vm_iopolicy.units import GIB
+from vm_iopolicy.hypervisors.xen.xl import toolstack
+from vm_iopolicy.util.units import GIB
 
 NET = "/sys/class/net"
 VULNERABILITIES = "/sys/devices/system/cpu/vulnerabilities"

@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 
 from vm_iopolicy.doctor.facts import Backing, Pool, Volume
-from vm_iopolicy.doctor.gather.attempts import need_root
-from vm_iopolicy.host import directio, disks, kernel, lvmreport
+from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import direct_io, disks, lvm_report
 
 FIELDS = "vg_name,vg_uuid,vg_extent_size,lv_name,lv_uuid,segtype,pool_lv,chunk_size,zero"
 LVM = "LVM-"
@@ -20,7 +21,7 @@ def backing(path: str) -> Backing:
     except (FileNotFoundError, NotADirectoryError):
         return Backing("missing")
     found = disks.locate(path)
-    is_safe = directio.write_obstacle(path) is None
+    is_safe = direct_io.write_obstacle(path) is None
     if not found.device:
         return Backing(found.kind, is_local=False, direct_writes_are_safe=is_safe)
     name = found.device.name
@@ -38,7 +39,7 @@ def backing(path: str) -> Backing:
 def volumes() -> dict[str, Volume]:
     need_root("LVM's metadata")
     # Without --readonly it would take locks, and might rewrite its hints or repair metadata.
-    rows = lvmreport.rows("lv", FIELDS, "--readonly", "--binary")
+    rows = lvm_report.rows("lv", FIELDS, "--readonly", "--binary")
     pools = {
         (row["vg_uuid"], row["lv_name"]): Pool(
             f"{row['vg_name']}/{row['lv_name']}", int(row["chunk_size"]), row["zero"] == "1"

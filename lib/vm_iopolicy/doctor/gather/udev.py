@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Rival
 from vm_iopolicy.doctor.gather import storage
-from vm_iopolicy.host import disks, kernel
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
 
 # Of files with one name, only the first counts.
 FOLDERS = [f"{top}/udev/rules.d" for top in ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")]

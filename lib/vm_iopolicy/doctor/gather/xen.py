@@ -17,30 +17,23 @@ from vm_iopolicy.doctor.facts import (
     Shape,
 )
 from vm_iopolicy.doctor.gather import policies
-from vm_iopolicy.doctor.gather.attempts import need_root
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import disks, kernel
-from vm_iopolicy.hypervisors.xen import (
-    BLOCK_SCRIPT,
-    backing,
-    folders,
-    identity,
-    machine,
-    observe,
-    qdisk,
-    toolstack,
-    xenstore,
-)
-from vm_iopolicy.hypervisors.xen.config import Config
+from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, qdisk, xenstore
+from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
-from vm_iopolicy.hypervisors.xen.identity import Identity
-from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, TAP, Machine
-from vm_iopolicy.hypervisors.xen.portrait import DEFAULT_BRIDGE
-from vm_iopolicy.units import MIB
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, Machine
+from vm_iopolicy.hypervisors.xen.migrate.manifest import DEFAULT_BRIDGE
+from vm_iopolicy.hypervisors.xen.xl import config_files, toolstack
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import MIB
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
+    from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
 XL_CONF = "/etc/xen/xl.conf"
@@ -52,11 +45,11 @@ DEFAULT_MEMORY = 32  # MiB
 def hypervisor(files: PolicySet) -> Hypervisor:
     need_root("xenstore")
     places = config_folders(files.host)
-    found = folders.scan(places)
+    found = config_files.scan(places)
     configs = {config.name or "": config for config in reversed(found.configs)}
     autostarted = {
         os.path.realpath(os.path.join(folder, name))
-        for folder in (os.path.join(place, folders.AUTO) for place in places)
+        for folder in (os.path.join(place, config_files.AUTO) for place in places)
         if os.path.isdir(folder)
         for name in os.listdir(folder)
     }
@@ -122,7 +115,7 @@ def _live(
 def _stored(
     config: Config, policy: Policy | None, defaults: dict[str, str], live: Shape | None
 ) -> Shape:
-    seen = machine.of_config(config)
+    seen = guest_devices.of_config(config)
     nics = [defaults | nic for nic, it in zip(config.nics, seen.nics, strict=True) if not it.remote]
     # A guest that lacks PV drivers now will lack them at its next start.
     emulated = {disk.name for disk in (live.disks if live else ()) if disk.bus == XEN_EMULATED}
@@ -145,11 +138,11 @@ def _stored(
     )
 
 
-def _fixed(seen: Machine) -> list[machine.Disk]:
+def _fixed(seen: Machine) -> list[guest_devices.Disk]:
     return [disk for disk in seen.disks if disk.target and not disk.removable]
 
 
-def _disk(disk: machine.Disk, policy: Policy | None, is_emulated: bool, direct: bool) -> Disk:
+def _disk(disk: guest_devices.Disk, policy: Policy | None, is_emulated: bool, direct: bool) -> Disk:
     is_here = disk.target.startswith("/") and not disk.script and disk.backing != ELSEWHERE
     return Disk(
         disk.name,
@@ -162,7 +155,7 @@ def _disk(disk: machine.Disk, policy: Policy | None, is_emulated: bool, direct: 
     )
 
 
-def _is_direct(disk: machine.Disk, seen: Machine) -> bool:
+def _is_direct(disk: guest_devices.Disk, seen: Machine) -> bool:
     if disk.backing == LOOP:
         return disks.is_direct_loop(disk.device)
     if disk.backing == TAP and seen.qemu:
@@ -176,7 +169,9 @@ def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
         if not bridge or script not in BRIDGING:
             continue
         # The scripts take BRIDGE.VLAN for Open vSwitch, and ethN in place of a missing xenbrN.
-        names = [bridge] if script == "vif-bridge" else machine.nic_names("", None, bridge)[1:]
+        names = (
+            [bridge] if script == "vif-bridge" else guest_devices.nic_names("", None, bridge)[1:]
+        )
         if bridge.startswith("xenbr"):
             older = f"eth{bridge.removeprefix('xenbr')}"
             names += [older] if kernel.exists(f"/sys/class/net/{older}/bridge") else []

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host.cgroups import MACHINES
+from vm_iopolicy.host.cgroup.hierarchy import MACHINES
 
 # An odd number, since a median is taken. A single burst of requests then counts for nothing.
 SAMPLES = 3

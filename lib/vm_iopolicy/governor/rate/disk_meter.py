@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from vm_iopolicy.host.blockstat import Stat
-from vm_iopolicy.host.models import PAGE
+from vm_iopolicy.host.block.blockstat import Stat
+from vm_iopolicy.host.block.cost_models import PAGE
 
 # iocost adds up its charges only once a period, so one sample's sum can be off by this much.
 CHARGE_ERROR = 0.2

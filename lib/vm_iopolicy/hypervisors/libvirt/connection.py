@@ -9,10 +9,10 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.host import kernel, processes
-from vm_iopolicy.hypervisors.libvirt.definition import Definition
-from vm_iopolicy.threads import in_background
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
+from vm_iopolicy.util.threads import in_background
 
 try:
     import libvirt as _binding

@@ -6,12 +6,11 @@ import threading
 import time
 from typing import Any
 
-from vm_iopolicy.engine import totals
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.errors import Busy, Gone
-from vm_iopolicy.host import traffic
-from vm_iopolicy.host.traffic import Cap, Reading, Served
-from vm_iopolicy.hypervisors.libvirt import describe
+from vm_iopolicy.engine.settings import shared_limits
+from vm_iopolicy.host.block import io_counters
+from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
+from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     SILENT,
@@ -20,9 +19,10 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     api,
     translated,
 )
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.iotunes import REQUEST_SIZE, rates_in
-from vm_iopolicy.hypervisors.libvirt.wish_limits import PAST_QEMU
+from vm_iopolicy.hypervisors.libvirt.settings.limits import PAST_QEMU
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.xml.iotune import REQUEST_SIZE, rates_in
+from vm_iopolicy.util.errors import Busy, Gone
 
 TRIES, PAUSE = 10, 0.1
 
@@ -64,7 +64,7 @@ class Tap:
         if not xml:
             raise Gone(f"{self.name} has stopped")
         self._live = Definition(xml)
-        guest = describe.guest_of(self._live, running=True)
+        guest = guest_description.guest_of(self._live, running=True)
         self._has_counts = any(not (d.removable or d.kind in PAST_QEMU) for d in guest.disks)
         return guest
 
@@ -95,11 +95,13 @@ class Tap:
         caps = {}
         if name in readings:
             sharing = [name, *self._live.throttle_group(name)]
-            used = traffic.together(readings[each] for each in sharing if each in readings)
+            used = io_counters.together(readings[each] for each in sharing if each in readings)
             size = {"request_size": number(iotune[REQUEST_SIZE])} if REQUEST_SIZE in iotune else {}
-            bursts = totals.for_kernel(burst | size)
-            for key, rate in totals.for_kernel(limit | size).items():
-                count = sum(used.counts[traffic.IO_MAX[field]] for field in totals.IO_MAX[key])
+            bursts = shared_limits.for_kernel(burst | size)
+            for key, rate in shared_limits.for_kernel(limit | size).items():
+                count = sum(
+                    used.counts[io_counters.IO_MAX[field]] for field in shared_limits.IO_MAX[key]
+                )
                 caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
         return Served(readings.get(name), limit, caps)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.hypervisors.driver import Narrow, Outcome
+from vm_iopolicy.hypervisors.base import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import reconcile
 from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.hypervisors.libvirt.inspection import Survey
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
 
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from vm_iopolicy import cpulist
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import kernel, shaping
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, describe, originals, render
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.net import shaping
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
-from vm_iopolicy.hypervisors.libvirt.definition import Definition, number, split
-from vm_iopolicy.hypervisors.libvirt.iotunes import IOTUNE, REQUEST_SIZE
-from vm_iopolicy.hypervisors.libvirt.originals import Entry, Originals
-from vm_iopolicy.hypervisors.libvirt.wish_devices import BITS_A_UNIT
-from vm_iopolicy.hypervisors.libvirt.wish_limits import GROUP, is_common
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child
-from vm_iopolicy.knob import Knob, Value
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_common
+from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
+from vm_iopolicy.hypervisors.libvirt.xml.iotune import IOTUNE, REQUEST_SIZE
+from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.knob import Knob, Value
 
 LIVE = api.VIR_DOMAIN_AFFECT_LIVE
 RATES = [field + form for field in IOTUNE.values() for form in ("", "_max", "_max_length")]
@@ -94,7 +96,9 @@ class Running(DomainKnob):
         if xml is None:
             return False
         live = Definition(xml)
-        return run_of(describe.guest_of(live, True)) == self.address[0] and live.has(self.slot)
+        return run_of(guest_description.guest_of(live, True)) == self.address[0] and live.has(
+            self.slot
+        )
 
     def read(self) -> Value:
         return self.read_in(self.fetch())

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.errors import Refused
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import xmltree
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, children
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
+from vm_iopolicy.util.errors import Refused
 
 # A network as it runs, and as it will next start.
 FOLDERS = ("/run/libvirt/network", "/etc/libvirt/qemu/networks")
@@ -46,7 +46,7 @@ def _descriptions(nic: Element) -> list[Element]:
     found: list[Element] = []
     for path in (f"{folder}/{name}.xml" for folder in FOLDERS):
         try:
-            found += xmltree.parse(kernel.read(path), path).iter("network")
+            found += tree.parse(kernel.read(path), path).iter("network")
         except (OSError, Refused):
             continue
     return found

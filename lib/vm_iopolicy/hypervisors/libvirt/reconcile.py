@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy import log, overflow
-from vm_iopolicy.engine import ledger, notes, sparing, transaction
+from vm_iopolicy.engine import ledger, manual_changes, transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
-from vm_iopolicy.errors import Busy, Error, NeedsAdministrator
-from vm_iopolicy.hypervisors.driver import Narrow, Outcome
+from vm_iopolicy.host import log
+from vm_iopolicy.hypervisors.base import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
-from vm_iopolicy.hypervisors.libvirt.survey import Survey, steps_of
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.hypervisors.libvirt.inspection import Survey, steps_of
+from vm_iopolicy.state import domain_state, overflow
+from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
 
 JOURNAL_VERSION = 1
@@ -40,12 +41,12 @@ def reconcile(
         concerned = policies.concerns(domain.name, domain.uuid)
         if not concerned and is_untouched(domain, paths):
             if reverted is False:
-                notes.set_reverted(paths, domain.uuid, False)
+                domain_state.set_reverted(paths, domain.uuid, False)
             return Outcome([])
-        with notes.lock(paths, domain.uuid):
-            wanted = notes.is_reverted(paths, domain.uuid) if reverted is None else reverted
+        with domain_state.lock(paths, domain.uuid):
+            wanted = domain_state.is_reverted(paths, domain.uuid) if reverted is None else reverted
             policy = policies.resolve(domain.name, domain.uuid, wanted)
-            with notes.marking(paths, domain.uuid, wanted):
+            with domain_state.marking(paths, domain.uuid, wanted):
                 return transact(domain, policy, policies.host, paths)
 
 
@@ -54,7 +55,7 @@ def withdraw(domain: Domain, paths: Paths) -> Outcome:
     with translated():
         if is_untouched(domain, paths):
             return Outcome([])
-        with notes.lock(paths, domain.uuid):
+        with domain_state.lock(paths, domain.uuid):
             return transact(domain, None, {}, paths)
 
 
@@ -62,16 +63,16 @@ def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = Fa
     """Gives back what is held for domains that libvirt no longer knows, or that have died."""
     looked_at = ledger.now()
     known = {domain.uuid for domain in connection.domains()}
-    notes.forget_others(paths, list(known), xen=False, lift_marks=lift_marks)
+    domain_state.forget_others(paths, list(known), xen=False, lift_marks=lift_marks)
     book = ledger.Ledger(paths)
     if book.claims or book.holdings or book.is_open():
         with ledger.locked(paths) as book:
             for uuid, claim in list(book.claims.items()):
                 # A live process is better evidence than a daemon that has just restarted.
                 if (
-                    uuid not in (*known, notes.HOST)
+                    uuid not in (*known, domain_state.HOST)
                     and not claim["process"]
-                    and not uuid.startswith(notes.XEN)
+                    and not uuid.startswith(domain_state.XEN)
                 ):
                     book.release(uuid, looked_at)
 
@@ -104,7 +105,7 @@ def transact(
     def finish() -> None:
         with ledger.locked(paths) as book:
             if guest.process and narrow:
-                spared = sparing.spare(book, wants, survey.host_settings, narrow.repaired)
+                spared = manual_changes.spare(book, wants, survey.host_settings, narrow.repaired)
                 on_host.extend(book.settle(guest, spared))
             elif guest.process:
                 on_host.extend(book.settle(guest, wants))
@@ -119,7 +120,7 @@ def transact(
             raise Busy("the guest stopped meanwhile") from error
         raise
     if any(isinstance(change.knob, knobs.Stored) for change in changes):
-        notes.clear_failed_start(paths, domain.uuid)
+        domain_state.clear_failed_start(paths, domain.uuid)
     steps = steps_of(changes + on_host)
     for step in steps:
         log.emit("changed", step.describe(), domain=domain.name)
@@ -131,7 +132,7 @@ class _Journal:
 
     def __init__(self, domain: Domain, paths: Paths) -> None:
         self._domain = domain
-        self._path = paths.record(notes.JOURNALS, domain.uuid)
+        self._path = paths.record(domain_state.JOURNALS, domain.uuid)
         # Steps that only a newer release can undo. They stay in the file for it.
         self._unknown: list[dict[str, Any]] = []
 

@@ -9,8 +9,8 @@ import os
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import xmltree
-from vm_iopolicy.hypervisors.libvirt.xmltree import attribute, child, text
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 
 SESSIONS = "/sys/class/iscsi_session"
 SCSI_HOSTS = "/sys/class/scsi_host"
@@ -25,7 +25,7 @@ def path_of(source: Element | None) -> str | None:
     # In direct mode QEMU logs in to the iSCSI target by itself.
     if not state or not volume or names.get("mode") == "direct":
         return None
-    pool = next(xmltree.parse(state, f"pool {pool_name}").iter("pool"), None)
+    pool = next(tree.parse(state, f"pool {pool_name}").iter("pool"), None)
     kind = None if pool is None else pool.get("type")
     if kind == "iscsi":
         path = _scsi_disk(_iscsi_host(attribute(child(pool, "source"), "device", "path")), volume)

@@ -7,12 +7,13 @@ import re
 import stat
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.host import disks, kernel
-from vm_iopolicy.units import SECTOR
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.util.units import SECTOR
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.xen.config import Config
-    from vm_iopolicy.hypervisors.xen.machine import Disk
+    from vm_iopolicy.hypervisors.xen.guest_devices import Disk
+    from vm_iopolicy.hypervisors.xen.xl.config import Config
 
 QEMUS = ("/usr/libexec/xen-qemu-system-i386", "/usr/lib/xen/bin/qemu-system-i386")
 QEMU_VDEV = re.compile(r"(xvd|hd|sd)[a-z]+[0-9]*|d[0-9]+(p[0-9]+)?")
@@ -85,12 +86,12 @@ def _mount_point(disk: Disk) -> str | None:
 
 def _other_guest(disk: Disk) -> str | None:
     """A config in the same folder that names the same target, if either guest writes to it."""
-    from vm_iopolicy.hypervisors.xen import folders
+    from vm_iopolicy.hypervisors.xen.xl import config_files
 
     if not (disk.config and os.path.isfile(disk.config.origin)):
         return None
     target = os.path.realpath(disk.target)
-    for other in folders.scan([os.path.dirname(disk.config.origin) or "."]).configs:
+    for other in config_files.scan([os.path.dirname(disk.config.origin) or "."]).configs:
         for spec in other.disks if other.name != disk.config.name else ():
             is_written = disk.writable or (spec.writable and not spec.cdrom)
             if is_written and spec.target and os.path.realpath(spec.target) == target:

@@ -6,13 +6,13 @@ import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
-from vm_iopolicy.host import directio, disks
-from vm_iopolicy.hypervisors import targets
-from vm_iopolicy.hypervisors.xen import backends, machine
-from vm_iopolicy.hypervisors.xen.machine import ELSEWHERE, LOOP, PHY, TAP, Disk
+from vm_iopolicy.host.block import direct_io, disks
+from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors.xen import backends, guest_devices
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.settings import DiskSettings
+    from vm_iopolicy.policy.runtime.settings import DiskSettings
 
 DIRECT = {"none": True, "directsync": True, "writeback": False}
 NOT_IN_DOM0 = "neither blkback nor QEMU serves it in dom0"
@@ -103,8 +103,8 @@ def _cache(disk: Disk, backing: str, cache: str) -> Wish:
         why = "blkback on a block device never uses dom0's page cache"
         return Wish("cache", cache, {}, NOT_APPLICABLE, why)
     why = "direct I/O; the guest still has to flush" if cache == "directsync" else ""
-    if DIRECT[cache] and disk.writable and directio.writes_are_cached(disk.target):
-        why = directio.CACHED_BY_BTRFS
+    if DIRECT[cache] and disk.writable and direct_io.writes_are_cached(disk.target):
+        why = direct_io.CACHED_BY_BTRFS
     return _with_direct(Wish("cache", cache, {}, ENFORCED, why), disk, backing, DIRECT[cache])
 
 
@@ -127,10 +127,10 @@ def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
     if disk.format != "raw":
         return f"only QEMU can serve {disk.format}; use backing: tap"
     if not disk.target.startswith("/"):
-        return f"only QEMU can open {targets.shown(disk.target)}; use backing: tap"
+        return f"only QEMU can open {disk_targets.shown(disk.target)}; use backing: tap"
     if disk.removable:
         return "a CD-ROM that QEMU serves stays with QEMU"
-    if machine.blkback_on(disk.target) == backing:
+    if guest_devices.blkback_on(disk.target) == backing:
         return backends.blkback_obstacle(disk, here)
     if backing == PHY:
         return "the disk is an image file; use backing: loop or tap"
@@ -140,15 +140,15 @@ def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
 def _direct_obstacle(disk: Disk, backing: str) -> str | None:
     image = disk.target
     if backing == TAP and not image.startswith("/"):
-        return f"QEMU reaches {targets.shown(image)} by a protocol of its own"
+        return f"QEMU reaches {disk_targets.shown(image)} by a protocol of its own"
     if disk.device:
         image = disks.loop_image(disk.device) or image
-    if obstacle := directio.read_obstacle(image):
+    if obstacle := direct_io.read_obstacle(image):
         return obstacle
-    if disk.writable and (obstacle := directio.write_obstacle(image)):
+    if disk.writable and (obstacle := direct_io.write_obstacle(image)):
         return obstacle
     is_written_raw = backing == TAP and disk.writable and disk.format == "raw"
-    if is_written_raw and (obstacle := directio.size_obstacle(image)):
+    if is_written_raw and (obstacle := direct_io.size_obstacle(image)):
         return obstacle
     if backing == LOOP and (beneath := disks.locate(image).device):
         sector, own = map(backends.sector_size, (beneath.name, disk.device))

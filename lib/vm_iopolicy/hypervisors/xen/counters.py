@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.engine import totals
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import cgroups, disks, kernel, traffic, trims
+from vm_iopolicy.engine.settings import shared_limits
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks, io_counters
+from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
+from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.host.processes import Process
-from vm_iopolicy.host.traffic import Counts, Reading, Served
-from vm_iopolicy.hypervisors.xen import enforce, identity, observe, placement, qdisk, xenstore
-from vm_iopolicy.hypervisors.xen.identity import Identity
-from vm_iopolicy.hypervisors.xen.machine import LOOP, PHY, TAP, Disk, Machine
-from vm_iopolicy.units import SECTOR
+from vm_iopolicy.hypervisors.xen import enforce
+from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, qdisk, xenstore
+from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import SECTOR
 
 STATISTICS = "/sys/bus/xen-backend/devices/vbd-{}-{}/statistics"
 PATIENCE = 1.0
@@ -39,7 +42,9 @@ class Tap:
 
     def describe(self) -> Guest:
         machine = self._machine
-        described = [placement.describe(disk, self._is_direct(disk)) for disk in machine.disks]
+        described = [
+            cgroup_placement.describe(disk, self._is_direct(disk)) for disk in machine.disks
+        ]
         leaf = next(filter(None, map(self._leaf, machine.disks)), None)
         return Guest(self.name, self.run, described, scope=leaf and leaf.rpartition("/")[0])
 
@@ -67,15 +72,17 @@ class Tap:
         )
         if not (leaf and device):
             return Served(reading, {}, {})
-        held = cgroups.limits_in(
-            trims.beneath(f"{cgroups.TOP}{leaf}/io.max").get(device.number, "")
+        held = hierarchy.limits_in(
+            adjustments.beneath(f"{hierarchy.TOP}{leaf}/io.max").get(device.number, "")
         )
         limit = {
             key: held[fields[0]]
-            for key, fields in totals.IO_MAX.items()
+            for key, fields in shared_limits.IO_MAX.items()
             if len(fields) == 1 and fields[0] in held
         }
-        caps = {key: cap for key, cap in traffic.caps(leaf).items() if f" {device.number} " in key}
+        caps = {
+            key: cap for key, cap in io_counters.caps(leaf).items() if f" {device.number} " in key
+        }
         return Served(reading, limit, caps, leaf)
 
     def _is_qemus(self, disk: Disk) -> bool:
@@ -109,8 +116,8 @@ class Tap:
                 return None
             counts |= {f"{way}s": int(requests), f"{way}_bytes": int(sectors) * SECTOR}
         # blkback times nothing.
-        if device := disk.device and traffic.of_device(disk.device):
-            counts |= {key: device.counts[key] for key in traffic.TIMES}
+        if device := disk.device and io_counters.of_device(disk.device):
+            counts |= {key: device.counts[key] for key in io_counters.TIMES}
         return Reading.now(counts)
 
     def _ask_qemu(self) -> dict[str, Reading]:
@@ -128,4 +135,4 @@ class Tap:
             if image := images.get(backend.get("node-name")):
                 found.setdefault(image, []).append(Reading.now(counts))
         # An HVM guest has an image twice: as an emulated disk, and as a PV one.
-        return {image: traffic.together(each) for image, each in found.items()}
+        return {image: io_counters.together(each) for image, each in found.items()}

@@ -5,35 +5,29 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from vm_iopolicy import log
-from vm_iopolicy.engine import ledger, notes, transaction
-from vm_iopolicy.engine.steps import Step
+from vm_iopolicy.engine import ledger, transaction
+from vm_iopolicy.engine.change_text import Step
 from vm_iopolicy.engine.transaction import Change, cause
-from vm_iopolicy.errors import Error, NeedsAdministrator
-from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.driver import Narrow, Outcome
-from vm_iopolicy.hypervisors.xen import (
-    editing,
-    enforce,
-    folders,
-    identity,
-    observe,
-    stored,
-    xenstore,
-)
-from vm_iopolicy.hypervisors.xen.config import Config
-from vm_iopolicy.hypervisors.xen.identity import Identity
-from vm_iopolicy.hypervisors.xen.survey import Survey
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors.base import Narrow, Outcome
+from vm_iopolicy.hypervisors.xen import enforce
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
+from vm_iopolicy.hypervisors.xen.inspection import Survey
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing, render_config
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util.errors import Error, NeedsAdministrator
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
 
 
 def config_folders(host: HostSettings) -> list[str]:
-    return host.get("xen", {}).get("configs", [*map(kernel.path, folders.DEFAULT)])
+    return host.get("xen", {}).get("configs", [*map(kernel.path, config_files.DEFAULT)])
 
 
 class Xen:
@@ -51,7 +45,7 @@ class Xen:
         for who in sorted(running, key=lambda who: (who.in_transit, -who.domid)):
             runs.setdefault(who.name, []).append(who)
         configs: dict[str, list[Config]] = {}
-        for config in folders.scan(config_folders(host)).configs:
+        for config in config_files.scan(config_folders(host)).configs:
             configs.setdefault(config.name or "", []).append(config)
         return [
             XenDomain(name, runs.get(name, []), configs.get(name, []))
@@ -62,17 +56,17 @@ class Xen:
         return None
 
     def warnings(self, policies: PolicySet) -> list[str]:
-        found = folders.scan(config_folders(policies.host))
+        found = config_files.scan(config_folders(policies.host))
         return [error for _, error in found.broken] + [
             f"{config.origin}: {warning}"
             for config in found.configs
             if not policies.concerns(config.name or "", config.uuid)
-            for warning in stored.Revision(config, None).warnings
+            for warning in render_config.Revision(config, None).warnings
         ]
 
     def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
         known = [domain.key for domain in self.domains(policies.host)]
-        notes.forget_others(paths, known, xen=True, lift_marks=lift_marks)
+        domain_state.forget_others(paths, known, xen=True, lift_marks=lift_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
             regime = enforce.regime(paths)
@@ -122,15 +116,15 @@ class XenDomain:
         concerned = policies.concerns(self.name, self.uuid)
         if not concerned and self.is_untouched(paths):
             if reverted is False:
-                notes.set_reverted(paths, self.key, False)
+                domain_state.set_reverted(paths, self.key, False)
             return Outcome([])
-        with notes.lock(paths, self.key):
-            wanted = notes.is_reverted(paths, self.key) if reverted is None else reverted
+        with domain_state.lock(paths, self.key):
+            wanted = domain_state.is_reverted(paths, self.key) if reverted is None else reverted
             # Marking a domain that has no policy would silently keep a later one from it.
             wanted = wanted and (policies.has_files(self.name, self.uuid) or reverted is None)
             try:
                 policy = policies.resolve(self.name, self.uuid, wanted)
-                with notes.marking(paths, self.key, wanted):
+                with domain_state.marking(paths, self.key, wanted):
                     return self.transact(policy, policies.host, paths)
             except Error:
                 with xenstore.connect() as store:
@@ -151,7 +145,9 @@ class XenDomain:
             self._settle(None, host, paths, narrow)
             raise NeedsAdministrator(f"our edits stay: {stuck[0].message}", stuck[0].hint)
         edits = [each for each in survey.revisions if each.alters() and _is_due(each, narrow)]
-        changes = [Change(stored.File(each.config), each.config.text, each.text) for each in edits]
+        changes = [
+            Change(render_config.File(each.config), each.config.text, each.text) for each in edits
+        ]
         on_host: list[Change] = []
 
         def finish() -> None:
@@ -167,7 +163,7 @@ class XenDomain:
 
         transaction.carry_out(changes, lambda _: None, finish, lambda _: None)
         if edits:
-            notes.clear_failed_start(paths, self.key)
+            domain_state.clear_failed_start(paths, self.key)
         steps = [step for each in edits for step in each.steps()]
         for step in steps:
             log.emit("changed", step.describe(), domain=self.name)
@@ -190,16 +186,16 @@ class XenDomain:
 
     def _reread(self, config: Config) -> list[Config]:
         try:
-            text = stored.File(config).read()
+            text = render_config.File(config).read()
         except FileNotFoundError:
             return []
         fresh = config if text == config.text else Config(text, config.origin)
         return [fresh] if fresh.name == self.name else []
 
 
-def _is_due(revision: stored.Revision, narrow: Narrow | None) -> bool:
+def _is_due(revision: render_config.Revision, narrow: Narrow | None) -> bool:
     if narrow and narrow.live_only:
         return False
     if not narrow or not narrow.repaired.isdisjoint(revision.shortfalls):
         return True
-    return stored.Revision(revision.config, narrow.earlier).text != revision.text
+    return render_config.Revision(revision.config, narrow.earlier).text != revision.text

@@ -6,24 +6,24 @@ from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy import pause
-from vm_iopolicy.engine import ledger, notes, sparing
+from vm_iopolicy.engine import ledger, manual_changes
 from vm_iopolicy.engine.transaction import Change, log_changes
-from vm_iopolicy.errors import Error
-from vm_iopolicy.host import cgroups
 from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.host.processes import ThreadsKnob
-from vm_iopolicy.hypervisors.xen import identity, observe
-from vm_iopolicy.hypervisors.xen.demands import Demands
-from vm_iopolicy.hypervisors.xen.identity import Identity
-from vm_iopolicy.hypervisors.xen.placement import Placement
-from vm_iopolicy.hypervisors.xen.xenstore import Store
-from vm_iopolicy.knob import Want
-from vm_iopolicy.paths import Paths
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe
+from vm_iopolicy.hypervisors.xen.dom0.cgroup_placement import Placement
+from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
+from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
+from vm_iopolicy.hypervisors.xen.requirements import Demands
+from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.resolved import Policy
-    from vm_iopolicy.policy.settings import HostSettings
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
 
 
@@ -33,11 +33,11 @@ class Settled(NamedTuple):
 
 
 def key_of(name: str) -> str:
-    return notes.XEN + name
+    return domain_state.XEN + name
 
 
 def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
-    return policies.resolve(who.name, who.uuid, notes.is_reverted(paths, key_of(who.name)))
+    return policies.resolve(who.name, who.uuid, domain_state.is_reverted(paths, key_of(who.name)))
 
 
 def check_unless_paused(demands: Demands) -> None:
@@ -70,7 +70,7 @@ def settle(
             pins = [want for want in book.wants_of(who.claim) if isinstance(want.knob, Affinity)]
             wants += _carried_over(pins, demands)
         if repaired is not None and pause.current(paths):
-            wants = sparing.spare(book, wants, demands.settings, repaired)
+            wants = manual_changes.spare(book, wants, demands.settings, repaired)
         changes = book.settle(demands.guest, wants)
     log_changes(who.name, changes)
     return Settled(changes, demands)
@@ -93,12 +93,14 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         machine = observe.observe(store, who)
         default = Demands(machine, None, host, paths, book.has_weights())
         held = book.wants_of(who.claim)
-        top = [knob.address[0] for knob, value in held if value == cgroups.BRANCH]
-        rest = [want for want in held if not isinstance(want.knob, cgroups.Folder | cgroups.Member)]
+        top = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
+        rest = [
+            want for want in held if not isinstance(want.knob, hierarchy.Folder | hierarchy.Member)
+        ]
         wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
         wants += _carried_over(rest, default)
         if pause.current(paths):
-            wants = sparing.spare(book, wants)
+            wants = manual_changes.spare(book, wants)
         log_changes(who.name, book.settle(default.guest, wants))
 
 

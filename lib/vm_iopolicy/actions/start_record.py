@@ -1,0 +1,49 @@
+"""Keeps libvirt's `started` phase from killing a guest that `prepare` has admitted.
+
+A pause or an override can end between the two phases, and files can change. So `started` is strict
+only if `prepare` was strict about the very same policy.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import RUN_DIR, Paths, file_name
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.store import PolicySet
+
+VERSION = 1
+
+
+class Admission:
+    """Never fails: without a record, `started` kills nothing."""
+
+    def __init__(self, paths: Paths, policies: PolicySet, name: str, key: str) -> None:
+        self._path = kernel.path(f"{RUN_DIR}/admitted/{file_name(key)}.json")
+        self._policy = {
+            "generation": policies.generation,
+            "reverted": domain_state.is_reverted(paths, key),
+            "overrides": [[str(each), each.has_ended()] for each in records.of(paths, name)],
+        }
+
+    def record(self, is_strict: bool) -> None:
+        """For `prepare`."""
+        with suppress(OSError):
+            files.remove(self._path)
+            if is_strict:
+                files.write_record(self._path, VERSION, self._policy)
+
+    def was_strict(self) -> bool:
+        """For `started`. It uses the record up."""
+        with suppress(OSError, Refused):
+            recorded = files.read_record(self._path, VERSION)
+            files.remove(self._path)
+            return recorded == self._policy
+        return False

@@ -1,0 +1,64 @@
+"""One calibration, from a name to saved models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from vm_iopolicy.calibration import counters, fio, fit, lvm, scratch, signals, targets
+from vm_iopolicy.calibration.measure import Measured, measure
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import cost_models
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.units import MIB
+
+# Not in the state folder: there is one set of disks, however many of those there are.
+LOCK = "/run/vm-iopolicy/calibrate.lock"
+
+
+class Result(NamedTuple):
+    disk: Disk
+    measured: Measured
+    model: dict[str, int]
+
+
+def calibrate(
+    paths: Paths,
+    name: str,
+    seconds: int,
+    size: int | None,
+    say: Callable[[str], None],
+    online: bool = False,
+) -> list[Result]:
+    """Saves a model for every disk beneath `name`, or for none."""
+    fio.require()
+    with ExitStack() as held:
+        try:
+            held.enter_context(files.Lock(kernel.path(LOCK), deadline=0))
+        except Refused:
+            raise Refused("another calibration is running", "wait for it to finish") from None
+        held.enter_context(signals.deferred())
+        for volume in lvm.remove_scratch():
+            say(f"removed {volume}, left by a calibration that was killed")
+
+        jobs = targets.plan(name, size)
+        require = counters.require_counted if online else counters.require_idle
+        require([disk for job in jobs for disk in job.place.disks])
+        if online:
+            say("guests on these disks will be slow until the measurement is over")
+        results = []
+        for job in jobs:
+            names = ", ".join(disk.name for disk in job.disks)
+            say(f"{names}: writing {job.size // MIB} MiB of scratch space in {job.place}")
+            with scratch.allocate(job.place, job.size) as space:
+                for disk, measured in measure(space, job.disks, seconds, say, online).items():
+                    results.append(Result(disk, measured, fit.model(*measured)))
+
+        signals.pause(0)
+        for result in results:
+            cost_models.save(paths, result.disk, result.model)
+    return results

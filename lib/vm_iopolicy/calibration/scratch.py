@@ -1,0 +1,84 @@
+"""Scratch space, the only thing that calibration ever writes to, and whole disks to read."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from vm_iopolicy.calibration import lvm
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.units import MIB, round_up
+
+SMALLEST = 64 * MIB
+DEFAULT = 4096 * MIB
+FS_IOC_SETFLAGS = 0x40006602 | struct.calcsize("l") << 16
+FS_NOCOW_FL = 0x00800000
+
+
+class Folder(NamedTuple):
+    path: str
+    filesystem: str
+
+
+class Place(NamedTuple):
+    """Somewhere that scratch space can be allocated."""
+
+    source: lvm.PhysicalVolume | Folder
+    free: int
+    disks: tuple[Disk, ...]
+
+    def __str__(self) -> str:
+        if isinstance(self.source, Folder):
+            return f"the filesystem at {self.source.path}"
+        return f"volume group {self.source.group} on {self.source.path}"
+
+    def size_for(self, wanted: int | None) -> int:
+        """At most half of what is free, so that guests' images and snapshots can still grow."""
+        unit = MIB if isinstance(self.source, Folder) else max(self.source.extent, MIB)
+        size = round_up(wanted, unit) if wanted else min(DEFAULT, self.free // 2) // unit * unit
+        if not SMALLEST <= size <= self.free // 2:
+            raise Refused(
+                f"{self} has {self.free // MIB} MiB free, and {max(size, SMALLEST) // MIB} MiB "
+                "of scratch space would take more than half of that"
+            )
+        return size
+
+
+class Scratch(NamedTuple):
+    descriptor: int
+    size: int
+    disks: tuple[Disk, ...]
+    description: str
+    is_read_only: bool = False
+
+
+@contextmanager
+def allocate(place: Place, size: int) -> Iterator[Scratch]:
+    with ExitStack() as undo:
+        if isinstance(place.source, Folder):
+            # The file has no name, so not even kill -9 or a power cut can leave it behind.
+            descriptor = os.open(place.source.path, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600)
+            undo.callback(os.close, descriptor)
+            if place.source.filesystem == "btrfs":
+                # Copy-on-write would turn random writes into sequential ones.
+                fcntl.ioctl(descriptor, FS_IOC_SETFLAGS, struct.pack("l", FS_NOCOW_FL))
+            os.posix_fallocate(descriptor, 0, size)
+        else:
+            # First, because an lvcreate that fails may still leave its volume.
+            undo.callback(lvm.remove_scratch)
+            descriptor = os.open(lvm.create_scratch(place.source, size), os.O_RDONLY)
+            undo.callback(os.close, descriptor)
+        yield Scratch(descriptor, size, place.disks, str(place))
+
+
+@contextmanager
+def whole_disk(disk: Disk) -> Iterator[Scratch]:
+    with open(kernel.path(f"/dev/{disk.name}"), "rb", buffering=0) as device:
+        size = device.seek(0, os.SEEK_END)
+        yield Scratch(device.fileno(), size, (disk,), f"all of {disk.name}", is_read_only=True)

@@ -1,0 +1,184 @@
+"""What the administrator's DISK means, and where on it scratch space can safely go."""
+
+from __future__ import annotations
+
+import os
+import stat
+from typing import NamedTuple
+
+from vm_iopolicy.calibration import lvm
+from vm_iopolicy.calibration.scratch import Folder, Place
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block.disks import BLOCK, Disk, Storage
+from vm_iopolicy.util.errors import Refused
+
+FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs")
+# LVM's names for the hidden layers of thin, VDO, snapshot and cached volumes.
+INDIRECT_LAYERS = ("_tdata", "_vdata", "-real", "-cow", "_corig", "_wcorig")
+XEN_BACKENDS = "/sys/bus/xen-backend/devices"
+
+
+class Target(NamedTuple):
+    disks: tuple[Disk, ...]
+    group: str | None = None
+    folder: str | None = None
+
+
+class Job(NamedTuple):
+    place: Place
+    size: int
+    disks: list[Disk]
+
+
+def plan(name: str, size: int | None) -> list[Job]:
+    """Changes nothing. The members of an array share one job."""
+    volumes = lvm.physical_volumes()
+    target = _resolve(name, volumes)
+    places, unsuitable = _survey(target, volumes)
+    jobs: dict[Place, Job] = {}
+    for disk in target.disks:
+        reasons = [reason for beneath, reason in unsuitable if disk in beneath]
+        for place in (place for place in places if disk in place.disks):
+            try:
+                jobs.setdefault(place, Job(place, place.size_for(size), [])).disks.append(disk)
+                break
+            except Refused as error:
+                reasons.append(error.message)
+        else:
+            cause = "; ".join(reasons) or "it holds no volume group and no mounted filesystem"
+            raise Refused(
+                f"there is no scratch space on {disk.name}: {cause}",
+                "calibrate writes only to free space in a volume group or a mounted filesystem",
+            )
+    return list(jobs.values())
+
+
+def _resolve(name: str, volumes: list[lvm.PhysicalVolume]) -> Target:
+    group = name.removeprefix("/dev/").rstrip("/")
+    if members := [volume.path for volume in volumes if volume.group == group]:
+        return Target(_disks_of([disks.locate(path) for path in members]), group=group)
+    if "/" not in name and kernel.exists(f"{BLOCK}/{name}/dev"):
+        return Target(_disks_of([disks.locate_device(name)]))
+    storage = disks.locate(name)
+    if storage.kind == "missing":
+        raise Refused(
+            f"{name!r} is not a device, a volume group or a path", "lsblk and vgs list them"
+        )
+    if storage.kind == "block":
+        return Target(_disks_of([storage]))
+    path = os.path.realpath(name)
+    return Target(
+        _disks_of([storage]), folder=path if os.path.isdir(path) else os.path.dirname(path)
+    )
+
+
+def _disks_of(storages: list[Storage]) -> tuple[Disk, ...]:
+    for storage in storages:
+        if storage.obstacle:
+            raise Refused(f"weights cannot hold there, whatever the model: {storage.obstacle}")
+    return tuple(dict.fromkeys(disk for storage in storages for disk in storage.disks))
+
+
+def _survey(
+    target: Target, volumes: list[lvm.PhysicalVolume]
+) -> tuple[list[Place], list[tuple[tuple[Disk, ...], str]]]:
+    """The places on the target's disks, best first, and why the others there will not do."""
+    places, unsuitable = [], []
+    sources: list[lvm.PhysicalVolume | Folder] = [*volumes, *_folders(target)]
+    for source in sources:
+        storage = disks.locate(source.path)
+        if storage.device is None or not set(storage.disks) & set(target.disks):
+            continue
+        if isinstance(source, Folder):
+            usage = os.statvfs(source.path)
+            place = Place(source, usage.f_bavail * usage.f_frsize, storage.disks)
+            objection = "is read-only" if usage.f_flag & os.ST_RDONLY else None
+        else:
+            place = Place(source, source.free, storage.disks)
+            objection = _objection(source, storage, target)
+        if storage.obstacle:
+            objection = f"will not do, as {storage.obstacle}"
+        elif _is_indirect(storage.device.name):
+            # Writing there could fill a pool or a snapshot that guests depend on.
+            objection = "lies on a thin, cached, snapshotted or loop device"
+        if objection:
+            unsuitable.append((storage.disks, f"{place} {objection}"))
+        else:
+            places.append(place)
+    return sorted(places, key=lambda place: _rank(place, target)), unsuitable
+
+
+def _rank(place: Place, target: Target) -> tuple[bool, int, bool, int]:
+    """What was named, then the fewest disks, then no filesystem in the way, then the roomiest."""
+    if isinstance(place.source, Folder):
+        return place.source.path != target.folder, len(place.disks), True, -place.free
+    return place.source.group != target.group, len(place.disks), False, -place.free
+
+
+def _folders(target: Target) -> list[Folder]:
+    found = {mount.point: mount.filesystem for mount in disks.mounts()}
+    if target.folder and (mount := disks.mount_of(target.folder)):
+        found[target.folder] = mount.filesystem
+    return [
+        Folder(path, filesystem)
+        for path, filesystem in found.items()
+        if filesystem in FILESYSTEMS and os.path.isdir(path)
+    ]
+
+
+def _objection(volume: lvm.PhysicalVolume, storage: Storage, target: Target) -> str | None:
+    """The host also sees the group inside a disk given to a guest. Writing there corrupts it."""
+    if not volume.writable:
+        return "is not open for allocation"
+    layers = _stack(os.path.basename(os.path.realpath(volume.path)))
+    if user := _direct_user(layers + [disk.name for disk in storage.disks]):
+        return f"may be a guest's own, since {user} has the device open"
+    active = [each.active for each in lvm.logical_volumes() if each.group == volume.group]
+    if active and not any(active) and volume.group != target.group:
+        return "has no active volume, so it may be a guest's or another host's (name it to use it)"
+    return None
+
+
+def _direct_user(names: list[str]) -> str | None:
+    numbers = set()
+    for name in names:
+        major, minor = kernel.read(f"{BLOCK}/{name}/dev").split(":")
+        numbers.add(os.makedev(int(major), int(minor)))
+    for backend in kernel.entries(XEN_BACKENDS):
+        served = kernel.read_optional(f"{XEN_BACKENDS}/{backend}/physical_device")
+        if served in [f"{os.major(number):x}:{os.minor(number):x}" for number in numbers]:
+            return f"Xen's {backend}"
+    for pid in filter(str.isdigit, kernel.entries("/proc")):
+        if numbers & _devices_written_by(pid):
+            return f"process {pid} ({kernel.read_optional(f'/proc/{pid}/comm')})"
+    return None
+
+
+def _devices_written_by(pid: str) -> set[int]:
+    found = set()
+    for descriptor in kernel.entries(f"/proc/{pid}/fd"):
+        link = kernel.path(f"/proc/{pid}/fd/{descriptor}")
+        try:
+            # The name comes first, since a stat of a file on a dead NFS server never returns.
+            if "/dev/" in os.readlink(link) and os.lstat(link).st_mode & stat.S_IWUSR:
+                opened = os.stat(link)
+                if stat.S_ISBLK(opened.st_mode):
+                    found.add(opened.st_rdev)
+        except OSError:
+            continue  # Closed since it was listed.
+    return found
+
+
+def _is_indirect(name: str) -> bool:
+    return any(
+        layer.startswith(("loop", "bcache"))
+        or (kernel.read_optional(f"{BLOCK}/{layer}/dm/name") or "").endswith(INDIRECT_LAYERS)
+        for layer in _stack(name)
+    )
+
+
+def _stack(name: str) -> list[str]:
+    """The device and every one beneath it."""
+    beneath = kernel.entries(f"{BLOCK}/{name}/slaves")
+    return [name, *(layer for member in beneath for layer in _stack(member))]

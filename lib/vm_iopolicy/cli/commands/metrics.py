@@ -1,0 +1,40 @@
+"""vm-iopolicy metrics"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from vm_iopolicy.cli.durations import seconds
+from vm_iopolicy.cli.output import print_json, warn
+from vm_iopolicy.util.paths import Paths
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--output", metavar="FILE", help="replace FILE, for node_exporter")
+    form.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--timeout",
+        type=seconds,
+        default=25,
+        metavar="SECONDS",
+        help="for the counters, and again for the settings; default: 25",
+    )
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    from vm_iopolicy.monitor import collection
+
+    if args.output is not None:
+        collection.check_destination(args.output)
+    metrics, causes = collection.collect(paths, args.timeout, may_start=args.output is None)
+    if args.output is not None:
+        collection.publish(args.output, metrics.text())
+    elif args.json:
+        print_json({"metrics": metrics.series()})
+    else:
+        sys.stdout.buffer.write(metrics.text())
+    for each in causes:
+        warn(each)
+    return 1 if causes else 0

@@ -1,0 +1,121 @@
+"""vm-iopolicy migrate"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from vm_iopolicy.cli import durations, migration_progress, quantities
+from vm_iopolicy.cli.output import print_json, printable, warn
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration import options, summary, unit
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+USAGE = """%(prog)s [OPTION...] DOMAIN HOST
+       %(prog)s [OPTION...] --all HOST
+       %(prog)s [--peer-lost] [--json] --resume DOMAIN | --abort DOMAIN"""
+ONLY_AT_START = ("via", "via_secrets", "vg", "bandwidth", "suspend", "keep_source", "dry_run")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = USAGE
+    parser.set_defaults(complain=parser.error)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="DOMAIN HOST", help="HOST is reached with ssh, as root")
+    what = parser.add_mutually_exclusive_group().add_argument
+    what("--all", action="store_true", help="move every guest, one after another")
+    what("--resume", action="store_true", help="finish a migration, or follow one that runs")
+    what("--abort", action="store_true", help="end a migration, with the guest on this host")
+    add("--dry-run", action="store_true", help="check both hosts, and print the plan")
+    add("--via", metavar="LUN", help="through iscsi://HOST[:PORT]/TARGET/LUN, which must be empty")
+    add("--via-secrets", metavar="FILE", help="its CHAP settings, as iscsid.conf has them")
+    add("--vg", help="the destination's volume group; default: of the same name as here")
+    add("--bandwidth", type=quantities.bandwidth, metavar="RATE", help="such as 100MB/s")
+    add("--suspend", action="store_true", help="on Xen, stop the guest while its memory moves")
+    add("--keep-source", action="store_true", help="keep this host's copy of the disks")
+    add(
+        "--link-timeout",
+        type=durations.whole_seconds,
+        metavar="SECONDS",
+        help=f"how long a dead link may hold the guest's writes (default: {options.LINK_TIMEOUT})",
+    )
+    add("--peer-lost", action="store_true", help="the other host is gone for good")
+    add("--json", action="store_true")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    _check_usage(args)
+    wishes = None if args.resume or args.abort else _options(args)
+    if os.geteuid():
+        raise Refused("migrate needs root", "run it with sudo")
+    if not wishes:
+        return _finish(args, [_resolve(args, paths, args.names[0])])
+    if not (args.all or args.dry_run):
+        return _finish(args, [migration_progress.migrate(paths, args.names[0], wishes)])
+    from vm_iopolicy.cli import migration_plan
+
+    names = None if args.all else args.names[:1]
+    if args.dry_run:
+        return migration_plan.show_plan(paths, names, wishes, args.json)
+    return _finish(args, migration_plan.evacuate(paths, wishes, say=None if args.json else _say))
+
+
+def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any]:
+    journal = journals.load(paths, name)
+    if journal and args.peer_lost:
+        from vm_iopolicy.migration import peer_lost
+
+        return peer_lost.resolve(paths, journal, args.abort)
+    if unit.send(name, unit.ABORT if args.abort else 0):
+        return migration_progress.follow(paths, name)
+    if not journal:
+        return summary.result(name, summary.NONE, 0, f"{name} has no unresolved migration here")
+    if journal.role != journals.SOURCE:
+        hint = f"only if {journal.peer} is gone for good, run it here with --peer-lost"
+        raise Refused(f"{name}: {journal.describe()}", hint)
+    return migration_progress.migrate(paths, name, None, args.abort)
+
+
+def _finish(args: argparse.Namespace, results: list[dict[str, Any]]) -> int:
+    if args.json:
+        print_json({"migrations": results})
+    elif not args.all:
+        _say(results[0])
+    elif not results:
+        print("this host has no guests")
+    return max((int(each["status"]) for each in results), default=0)
+
+
+def _say(result: dict[str, Any]) -> None:
+    if result["status"]:
+        warn(result["message"])
+    else:
+        print(printable(result["message"]), flush=True)
+
+
+def _check_usage(args: argparse.Namespace) -> None:
+    is_resolving = args.resume or args.abort
+    if len(args.names) != (1 if is_resolving or args.all else 2):
+        args.complain(
+            f"expected {'DOMAIN' if is_resolving else 'HOST' if args.all else 'DOMAIN HOST'}"
+        )
+    for name in (*ONLY_AT_START, "link_timeout") if is_resolving else ("peer_lost",):
+        if getattr(args, name):
+            fit = "does not go with" if is_resolving else "goes only with"
+            args.complain(f"--{name.replace('_', '-')} {fit} --resume or --abort")
+    if args.via_secrets and not args.via:
+        args.complain("--via-secrets goes only with --via")
+
+
+def _options(args: argparse.Namespace) -> options.Options:
+    return options.Options(
+        options.host_of(args.names[-1]),
+        args.vg,
+        list(options.lun_of(args.via, args.via_secrets)) if args.via else None,
+        args.bandwidth,
+        args.suspend,
+        args.keep_source,
+        args.link_timeout or options.LINK_TIMEOUT,
+    )

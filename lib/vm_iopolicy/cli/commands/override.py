@@ -1,0 +1,150 @@
+"""vm-iopolicy override"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import time
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.cli import durations, pause_and_override_text
+from vm_iopolicy.cli.domain_changes import PATIENCE, Run
+from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.monitor import status_report
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.util import times
+from vm_iopolicy.util.errors import Busy, Error, Refused
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.actions.override import Result
+    from vm_iopolicy.hypervisors.base import Domain
+
+NO_SERVICE = "vm-iopolicy.service is not running, and only it lifts an override on time"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("domain", nargs="?", metavar="DOMAIN")
+    parser.add_argument("names", nargs="*", metavar="KEY=VALUE", help="as in io.limit.iops=200")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument(
+        "--for", dest="period", type=durations.period, metavar="TIME", help="such as 30m or 2h"
+    )
+    what.add_argument("--end", action="store_true", help="end them now: all, or the KEYs named")
+    what.add_argument("--list", action="store_true", help="show them; the default with no KEY")
+    parser.add_argument("--json", action="store_true")
+    parser.set_defaults(usage_error=parser.error)
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.end:
+        if not args.domain:
+            args.usage_error("--end needs a DOMAIN")
+        return _end(args, paths)
+    if args.period:
+        if not args.names:
+            args.usage_error("--for needs a DOMAIN and at least one KEY=VALUE")
+        return _give(args, paths)
+    if args.names or "=" in (args.domain or ""):
+        args.usage_error("an override needs a DOMAIN, KEY=VALUE and a time, as in --for 2h")
+    found = status_report.interventions(paths, [args.domain] if args.domain else None)
+    if args.json:
+        print_json({"overrides": found["overrides"], "unlifted": found["unlifted"]})
+    else:
+        lines = pause_and_override_text.lines(found | {"paused": None})
+        print(printable("\n".join(lines)) or "no overrides")
+    return 0
+
+
+def _give(args: argparse.Namespace, paths: Paths) -> int:
+    from vm_iopolicy.policy.overrides import parsing
+
+    new = parsing.parse(args.names, until=0)
+    policies = store.load(paths)
+    domain = _find(args.domain, policies, Inventory.connect())
+    for problem in policies.problems:
+        warn(f"warning: {problem}")
+    try:
+        result = _give_patiently(domain, new, args.period, policies, paths)
+    except Error as error:
+        error.message = f"{domain.name}: {error.message}"
+        raise
+    warnings = result.warnings + ([] if qos_targets.is_governed() else [NO_SERVICE])
+    until = times.moment(new[0].until)
+    if args.json:
+        print_json(
+            {
+                "domain": domain.name,
+                "until": until,
+                "changes": [step._asdict() for step in result.steps],
+                "settings": [finding._asdict() for finding in result.findings],
+                "warnings": warnings,
+                "overrides": status_report.interventions(paths, [domain.name])["overrides"],
+            }
+        )
+        return 0
+    for step in result.steps:
+        print(printable(f"{domain.name}: {step.describe()}"))
+    print_columns((domain.name, f.key, f.wanted, f.state, f.reason) for f in result.findings)
+    pause_and_override_text.show(
+        status_report.interventions(paths, [domain.name]) | {"paused": None}
+    )
+    print("It holds on this host only: a guest that migrates leaves it behind.")
+    for warning in warnings:
+        warn(f"{domain.name}: warning: {warning}")
+    return 0
+
+
+def _give_patiently(
+    domain: Domain,
+    new: list[records.Override],
+    seconds: int,
+    policies: store.PolicySet,
+    paths: Paths,
+) -> Result:
+    from vm_iopolicy.actions import override
+
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        until = math.ceil(time.time() + seconds)
+        for each in new:
+            each.until = until
+        try:
+            return override.give(domain, new, policies, paths)
+        except Busy:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)
+
+
+def _end(args: argparse.Namespace, paths: Paths) -> int:
+    policies, inventory = store.load(paths), Inventory.connect()
+    keys = [word.partition("=")[0] for word in args.names]
+    ending = Run(paths, args.json)
+    is_here = any(each.name == args.domain for each in inventory.domains(policies.host))
+    if not is_here and records.of(paths, args.domain):
+        records.save(paths, args.domain, [])
+        return ending.finish(ended=True)
+    domain = _find(args.domain, policies, inventory)
+    known = {each.key for each in records.of(paths, domain.name)}
+    if unknown := [key for key in keys if key not in known]:
+        hint = f"it has: {', '.join(sorted(known))}" if known else None
+        raise Refused(f"{domain.name} has no override of {', '.join(unknown)}", hint)
+    ending.end_overrides([domain], policies, keys)
+    if ending.status:
+        warn(f"{domain.name}: the override has ended, and the service lifts it once it can")
+    elif not args.json:
+        said = "the override has ended" if known else "there is no override"
+        print(printable(f"{domain.name}: {said}"))
+        return 0
+    return ending.finish(ended=bool(known))
+
+
+def _find(name: str, policies: store.PolicySet, inventory: Inventory) -> Domain:
+    domain, *others = inventory.select(inventory.domains(policies.host), [name])
+    if others:
+        raise Refused(f"both Xen and libvirt have a domain {name!r}", "rename one of them")
+    return domain

@@ -1,0 +1,22 @@
+"""vm-iopolicy peer: what `migrate` runs on the other host, through ssh."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes its requests on standard input."""
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    if sys.stdin.isatty():
+        raise Refused("peer is for other hosts to run", "see: vm-iopolicy migrate --help")
+    from vm_iopolicy.migration import peer_server
+
+    peer_server.serve(paths)
+    return 0

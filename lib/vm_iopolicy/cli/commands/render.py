@@ -1,0 +1,112 @@
+"""vm-iopolicy render"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from vm_iopolicy.cli.output import warn
+from vm_iopolicy.engine.findings import UNENFORCEABLE
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings import limits, manual_limits
+from vm_iopolicy.hypervisors.libvirt.xml import render, validation
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.resolved import Policy
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+LARGEST = 10 << 20  # What libvirt takes.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="a domain's XML or xl config, or - for standard input"
+    )
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    origin = "standard input" if args.file == "-" else args.file
+    with open(0 if args.file == "-" else args.file, "rb") as file:
+        source = file.read(LARGEST + 1)
+    if len(source) > LARGEST:
+        raise Refused(f"{origin}: larger than {LARGEST >> 20} MiB")
+    start = source.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
+    if not start:
+        raise Refused(f"{origin}: is empty", "expected a libvirt domain's XML, or an xl config")
+    # What is pasted from a page or a terminal may have a line of something else in front.
+    is_xml = start == b"<" or b"\n<domain" in source
+    sys.stdout.buffer.write((_xml if is_xml else _xl_config)(source, origin, paths))
+    return 0
+
+
+def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
+    from vm_iopolicy.hypervisors.xen.xl import config, render_config
+
+    found = config.Config(config.decode(source), origin)
+    if not found.name:
+        raise Refused(f"{origin}: the config has no name=")
+    policies = store.preview(paths)
+    policy = policies.resolve(found.name, found.uuid)
+    revision = render_config.Revision(found, policy, here=False)
+    if revision.obstacle:
+        raise revision.obstacle
+    unmet = [
+        f"disks.{disk}.{wish.key} is {wish.state}: {wish.reason}"
+        for disk, wishes in revision.wishes.items()
+        for wish in wishes
+        if wish.state == UNENFORCEABLE
+    ]
+    unmet += [
+        f"{found.place(found.starts[key])}: xl ignores {key}, which is not a [list]"
+        for key in ("disk", "vif")
+        if found.string(key) is not None
+    ]
+    if policy:
+        disks, nics = revision.base.disks, revision.base.nics
+        unmet += policy.device_warnings([d.name for d in disks], [nic.names for nic in nics])
+    _warn(policies, unmet + revision.warnings, None if policy else found.name)
+    return config.encode(revision.text)
+
+
+def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
+    definition = Definition(source, origin)
+    validation.check(definition)
+    policies = store.preview(paths)
+    policy = policies.resolve(definition.name, definition.uuid)
+    revision = manual_limits.revise(definition, policy, policies.host, render.ANYWHERE)
+
+    wishes = revision.wishes
+    unmet = [
+        f"{s.key} is {s.state}: {s.reason}" for s in wishes.settings if s.state == UNENFORCEABLE
+    ]
+    # The XML may be meant for another host, so what this one lacks is only a warning.
+    warnings = [*unmet, *wishes.refusals, *wishes.warnings]
+    warnings += _left_out(definition, policy) if policy else []
+    _warn(policies, warnings, None if policy else definition.name)
+    if revision.alters(definition):
+        revision.write_to(definition)
+        return definition.xml().encode()
+    return source
+
+
+def _left_out(definition: Definition, policy: Policy) -> list[str]:
+    nics = [guest_description.nic_names(*each) for each in definition.nics.items()]
+    found = policy.device_warnings(list(definition.disks), nics)
+    has_total = policy.settings.get("io", {}).get("limit")
+    if has_total and not limits.holds_total(definition, policy):
+        found.append(
+            "io.limit is not in the XML, because the disks cannot share one throttle; "
+            "the host's kernel holds it, and only on local disks"
+        )
+    return found
+
+
+def _warn(policies: store.PolicySet, warnings: list[str], unmatched: str | None) -> None:
+    for problem in policies.problems:
+        warn(str(problem))
+    for warning in warnings:
+        warn(f"warning: {warning}")
+    if unmatched:
+        shown = unmatched if unmatched == unmatched.strip() else repr(unmatched)
+        warn(f"warning: no policy matches {shown}")

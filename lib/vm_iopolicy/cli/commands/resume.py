@@ -1,0 +1,48 @@
+"""vm-iopolicy resume"""
+
+from __future__ import annotations
+
+import argparse
+
+from vm_iopolicy.cli.domain_changes import Run
+from vm_iopolicy.cli.output import print_json, warn
+from vm_iopolicy.host import log
+from vm_iopolicy.policy import store
+from vm_iopolicy.state import pause
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import Paths
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    from vm_iopolicy.hypervisors.detect import Inventory
+
+    was_paused = pause.current(paths) is not None
+    pause.end(paths)
+    if not was_paused:
+        if args.json:
+            print_json({"resumed": False})
+        else:
+            print("not paused")
+        return 0
+    log.emit("resumed", "the pause has ended")
+    if not args.json:
+        print("resumed", flush=True)
+    # Unlike apply, it neither accepts files that wait for that nor ends a revert.
+    policies = store.load(paths)
+    try:
+        inventory = Inventory.connect()
+        domains = inventory.domains(policies.host)
+    except Error as error:
+        hint = "the service catches up once it can"
+        raise Error(f"the pause has ended, but {error.message}", hint) from error
+    for problem in policies.problems:
+        warn(f"warning: {problem}")
+    catching_up = Run(paths, args.json)
+    catching_up.change_host(policies, reverted=None)
+    catching_up.change(domains, policies, reverted=None)
+    inventory.tidy(policies, paths)
+    return catching_up.finish(resumed=True, problems=list(map(str, policies.problems)))

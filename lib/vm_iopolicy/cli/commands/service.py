@@ -1,0 +1,26 @@
+"""vm-iopolicy service"""
+
+from __future__ import annotations
+
+import argparse
+
+from vm_iopolicy.util.paths import Paths
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ended", action="store_true", help="lift what the service was adjusting as it ran"
+    )
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.ended:
+        from vm_iopolicy.service.governor import lift_all
+
+        lift_all(paths)
+        return 0
+
+    from vm_iopolicy.service.loop import Service
+
+    Service(paths).run()
+    return 0

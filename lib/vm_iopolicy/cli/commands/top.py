@@ -1,0 +1,76 @@
+"""vm-iopolicy top"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import itertools
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.cli.durations import seconds
+from vm_iopolicy.cli.output import JSON_VERSION, print_columns, printable
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from vm_iopolicy.monitor.table import Tables
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--interval", type=seconds, default=2, metavar="SECONDS", help="default: 2")
+    number = parser.add_mutually_exclusive_group()
+    number.add_argument("--rounds", type=_count, metavar="N", help="print N reports, and end")
+    number.add_argument(
+        "--once", action="store_const", const=1, dest="rounds", help="the same as --rounds 1"
+    )
+    parser.add_argument("--json", action="store_true", help="one line a report")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    from rich.console import Console
+
+    from vm_iopolicy.monitor import periodic, screen, table
+    from vm_iopolicy.monitor.sampler import Sampler
+
+    reports = periodic.reports(Sampler(paths), args.interval)
+    # A guest's name need not fit the locale, and the usual escapes would push the columns apart.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    console = Console(highlight=False)
+    is_terminal = sys.stdout.isatty() and not console.is_dumb_terminal
+    if is_terminal and not (args.rounds or args.json):
+        return screen.show(console, (table.tables(each, printable) for each in reports))
+    status = 0
+    for position, report in enumerate(itertools.islice(reports, args.rounds)):
+        if args.json:
+            print(json.dumps({"version": JSON_VERSION, **report}))
+        else:
+            print("\n" * bool(position) + report["time"])
+            _print(table.tables(report, printable), console if is_terminal else None)
+        sys.stdout.flush()
+        status = 1 if report["errors"] else 0
+    return status
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _print(tables: Tables, console: Console | None) -> None:
+    from vm_iopolicy.monitor import table
+
+    for titles, rows in ((table.DISKS, tables.disks), (table.GUESTS, tables.guests)):
+        if console:
+            for line in table.fitted(titles, rows, console.width):
+                console.print(line, no_wrap=True)
+        else:
+            print_columns(table.plain(titles, rows))
+        if rows is tables.disks and rows:
+            print()
+    for note in tables.notes:
+        print(note)

@@ -1,0 +1,179 @@
+"""vm-iopolicy volume"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vm_iopolicy.cli import quantities
+from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
+from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.migration import journal, locks
+from vm_iopolicy.storage import conversion, lvm, volumes
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.units import MIB, spell_size
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    def add(name: str, summary: str, **domain: Any) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        action.add_argument("domain", metavar="DOMAIN", **domain)
+        action.add_argument("--json", action="store_true")
+        return action
+
+    create = add("create", "make a two-tier disk, and print its path")
+    add("list", "show the two-tier disks, and the old copies that migrations have kept", nargs="?")
+    grow = add("grow", "enlarge a disk, also while its guest runs")
+    remove = add("remove", "delete a disk and its data")
+    adopt = add("adopt", "copy a stopped guest's disks into two-tier ones, and have it use those")
+    release = add("release", "copy a stopped guest's two-tier disks into plain LVs, and use those")
+    for action in (create, grow):
+        action.add_argument("name", metavar="NAME")
+    create.add_argument("size", metavar="SIZE", type=quantities.size, help="such as 20G")
+    grow.add_argument("size", metavar="[+]SIZE", type=_growth, help="the new size, or what to add")
+    remove.set_defaults(complain=remove.error)
+    remove.add_argument("names", metavar="NAME", nargs="*")
+    remove.add_argument("--old", action="store_true", help="the copies that --keep-source has kept")
+    remove.add_argument("--yes", action="store_true", help="do not ask")
+    for action in (adopt, release):
+        action.add_argument("disks", nargs="*", metavar="DISK", help="such as vda; default: all")
+    release.add_argument("--vg", help="default: the one that holds the two-tier disks")
+    for action in (create, adopt):
+        action.add_argument("--vg", help="the host's volume group, for the domain's first disk")
+        action.add_argument("--extent-size", type=_extent, metavar="SIZE", help="default: 4M")
+        action.add_argument("--read-ahead", type=_read_ahead, metavar="SIZE", help="or 0")
+        action.add_argument("--thin", metavar="POOL", help="a thin pool; a missing one is made")
+
+
+def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.action == "remove" and len(args.names) + args.old != 1:
+        args.complain("expected one NAME, or --old")
+    if os.geteuid():
+        raise Refused("volume needs root", "run it with sudo")
+    if args.action == "list":
+        _list(args)
+        return 0
+    actions = {"create": _create, "grow": _grow, "remove": _remove}
+    with _locked(paths, args.domain):
+        actions.get(args.action, _convert)(args, paths)
+    return 0
+
+
+@contextmanager
+def _locked(paths: Paths, domain: str) -> Iterator[None]:
+    if found := journal.load(paths, domain):
+        raise Refused(f"{domain}: {found.describe()}")
+    with locks.of_domain(paths, domain):
+        yield
+
+
+def _create(args: argparse.Namespace, _: Paths) -> None:
+    made = volumes.create(args.domain, args.name, args.size, _placement(args), args.read_ahead)
+    _report(args, [{"name": made.name, "path": made.path, "size": made.size}])
+
+
+def _grow(args: argparse.Namespace, paths: Paths) -> None:
+    outer = volumes.owned(args.domain)
+    disk, (is_relative, size) = volumes.disk(outer, args.name), args.size
+    disk = volumes.grow(outer, disk, size + (disk.size if is_relative else 0))
+    if disk.is_open:
+        migration_driver.connect(paths).resized(args.domain, disk.path, disk.size)
+    _report(args, [{"name": disk.name, "path": disk.path, "size": disk.size}])
+
+
+def _remove(args: argparse.Namespace, paths: Paths) -> None:
+    if args.old:
+        doomed = volumes.old_copies(args.domain)
+        volumes.check_no_snapshots(doomed)
+        _confirm(args, doomed)
+        lvm.HOST.run("lvremove", "--yes", *(each.title for each in doomed))
+    else:
+        outer = volumes.owned(args.domain)
+        doomed = [volumes.disk(outer, args.names[0])]
+        if migration_driver.is_installed():
+            for name, path in migration_driver.connect(paths).named_disks():
+                if os.path.realpath(path) == os.path.realpath(doomed[0].path):
+                    raise Refused(f"{name} has the disk {path}", "detach it first")
+        _confirm(args, doomed)
+        volumes.remove(outer, doomed[0])
+    if args.json:
+        print_json({"domain": args.domain, "removed": [each.path for each in doomed]})
+    else:
+        print("\n".join(f"removed {each.path}" for each in doomed))
+
+
+def _confirm(args: argparse.Namespace, doomed: list[lvm.Volume]) -> None:
+    what = ", ".join(f"{each.path} ({spell_size(each.size)})" for each in doomed)
+    if args.yes:
+        return
+    if not sys.stdin.isatty():
+        raise Refused(f"this would delete {what}", "add --yes")
+    print(f"Delete {what} and all its data? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Refused("nothing was deleted")
+
+
+def _convert(args: argparse.Namespace, paths: Paths) -> None:
+    common = migration_driver.connect(paths), paths, args.domain, args.disks
+    if args.action == "adopt":
+        converted = conversion.adopt(*common, _placement(args), args.read_ahead, warn)
+    else:
+        converted = conversion.release(*common, args.vg, warn)
+    done = []
+    for each in converted:
+        warn(f"{args.domain}: {each.disk} is now {each.path}; the original {each.original} is kept")
+        done.append(each._asdict())
+    _report(args, done)
+
+
+def _list(args: argparse.Namespace) -> None:
+    found = [each for each in volumes.listing() if args.domain in (None, each["domain"])]
+    if args.json:
+        print_json({"volumes": found})
+    elif not found:
+        print(printable(f"{args.domain or 'this host'} has no two-tier volumes"))
+    else:
+        print_columns(_rows(found))
+
+
+def _rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
+    for outer in found:
+        for disk in outer["disks"] or [{"path": "-", "size": outer["size"], "open": False}]:
+            state = "in use" if disk["open"] else outer["error"] or outer["state"]
+            yield [outer["domain"], disk["path"], spell_size(disk["size"]), outer["outer"], state]
+
+
+def _report(args: argparse.Namespace, disks: Iterable[dict[str, Any]]) -> None:
+    if args.json:
+        print_json({"domain": args.domain, "disks": list(disks)})
+    else:
+        print("\n".join(each["path"] for each in disks))
+
+
+def _placement(args: argparse.Namespace) -> volumes.Placement:
+    return volumes.Placement(args.vg, args.extent_size, args.thin)
+
+
+def _growth(text: str) -> tuple[bool, int]:
+    return text.startswith("+"), quantities.size(text.removeprefix("+"))
+
+
+def _extent(text: str) -> int:
+    size = quantities.size(text)
+    if size.bit_count() != 1 or not MIB <= size <= 1024 * MIB:
+        raise argparse.ArgumentTypeError(f"{text} is not a power of two from 1M to 1G")
+    return size
+
+
+def _read_ahead(text: str) -> int:
+    size = 0 if text == "0" else quantities.size(text)
+    if size % 4096 or size > 1024 * MIB:
+        raise argparse.ArgumentTypeError(f"{text} is not a multiple of 4K, up to 1G")
+    return size

@@ -1,0 +1,146 @@
+"""What the commands that change domains share: a transaction for each, and a report on them all."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.actions.warnings import all_warnings
+from vm_iopolicy.cli.output import print_json, printable, warn
+from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine.change_text import Step
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util.errors import Busy, Error, Gone
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from vm_iopolicy.hypervisors.base import Domain, Outcome, Survey
+    from vm_iopolicy.policy.store import PolicySet
+
+    Act = Callable[[Domain], Outcome]
+
+# How long the whole command waits for guests that are starting, stopping or migrating.
+PATIENCE = 30.0
+
+
+class Run:
+    def __init__(self, paths: Paths, as_json: bool) -> None:
+        self.paths = paths
+        self.as_json = as_json
+        self.status = 0
+        self._host: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
+        self._reports: dict[str, dict[str, Any]] = {}
+
+    def change(self, domains: list[Domain], policies: PolicySet, reverted: bool | None) -> None:
+        def reconcile(domain: Domain) -> Outcome:
+            if lifted := override_expiry.lift(domain, policies, self.paths).steps:
+                self._note(domain.name, self._report(domain), lifted, [])
+            outcome = domain.reconcile(policies, self.paths, reverted)
+            domain_state.clear_incident(self.paths, domain.key, even_refusal=False)
+            return outcome
+
+        self._each(domains, policies, reconcile)
+
+    def end_overrides(self, domains: list[Domain], policies: PolicySet, keys: list[str]) -> None:
+        """All of them, if there are no keys."""
+        for domain in domains:
+            override_expiry.end_early(domain, self.paths, keys)
+        self._each(
+            domains, policies, lambda domain: override_expiry.lift(domain, policies, self.paths)
+        )
+
+    def change_host(self, policies: PolicySet, reverted: bool | None) -> None:
+        name = host_wide.CLAIMANT.name
+        try:
+            steps = list(map(Step.of, host_wide.settle(policies, self.paths, reverted)))
+            unmet = host_wide.warnings(policies, self.paths)
+        except (Error, OSError) as error:
+            self._fail(name, self._host, error)
+            return
+        self._note(name, self._host, steps, unmet)
+
+    def finish(self, **more: Any) -> int:
+        reports = list(self._reports.values())
+        if self.as_json:
+            print_json({"domains": reports, "host": self._host, **more})
+        elif not self.status and not any(report["changes"] for report in [*reports, self._host]):
+            print("nothing to change")
+        return self.status
+
+    def _each(self, domains: list[Domain], policies: PolicySet, act: Act) -> None:
+        deadline = None
+        if len(domains) > 1:
+            domains = sorted(domains, key=lambda domain: _rank(domain, policies))
+        while domains:
+            last_try = deadline is not None and time.monotonic() > deadline
+            domains = [d for d in domains if not self._try(d, policies, act, last_try)]
+            if domains:
+                deadline = deadline or time.monotonic() + PATIENCE
+                time.sleep(0.5)
+
+    def _try(self, domain: Domain, policies: PolicySet, act: Act, last_try: bool) -> bool:
+        """False if the domain is busy, and worth another try."""
+        try:
+            steps, survey = act(domain)
+        except Gone:
+            return True
+        except (Error, OSError) as error:
+            if isinstance(error, Busy) and not last_try:
+                return False
+            self._fail(domain.name, self._report(domain), error)
+            return True
+        if steps or (survey and survey.policy):
+            warnings = self._shortfalls(domain, survey, policies) if survey else []
+            self._note(domain.name, self._report(domain), steps, warnings)
+        return True
+
+    def _fail(self, name: str, report: dict[str, Any], error: Exception) -> None:
+        self.status = max(self.status, error.status if isinstance(error, Error) else 1)
+        report["error"] = cause(error)
+        warn(f"{name}: {cause(error)}")
+
+    def _note(
+        self, name: str, report: dict[str, Any], steps: list[Step], warnings: list[str]
+    ) -> None:
+        report["changes"] += [step._asdict() for step in steps]
+        report["warnings"] = warnings
+        if not self.as_json:
+            for step in steps:
+                print(printable(f"{name}: {step.describe()}"), flush=True)
+            for warning in warnings:
+                warn(f"{name}: warning: {warning}")
+
+    def _report(self, domain: Domain) -> dict[str, Any]:
+        empty: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
+        return self._reports.setdefault(
+            domain.key, {"name": domain.name, "uuid": domain.uuid, **empty}
+        )
+
+    def _shortfalls(self, domain: Domain, before: Survey, policies: PolicySet) -> list[str]:
+        """Success must not read as though every setting held."""
+        if not before.policy:
+            return []
+        try:
+            with domain.access():
+                after = domain.survey(before.policy, policies.host, self.paths)
+                findings = after.findings(Ledger(self.paths))
+        except (Error, OSError) as error:
+            return [f"cannot look at the result: {cause(error)}"]
+        states = (UNENFORCEABLE, PENDING) if after.running else (UNENFORCEABLE,)
+        return [each.describe() for each in findings if each.state in states] + all_warnings(after)
+
+
+def _rank(domain: Domain, policies: PolicySet) -> int:
+    """Running guests come first, then shut-off domains, and last those that would hold us up."""
+    with suppress(Error), domain.access():
+        if domain.is_running():
+            is_stuck = policies.concerns(domain.name, domain.uuid) and not domain.answers()
+            return 2 if is_stuck else 0
+    return 1

@@ -1,0 +1,144 @@
+"""Migrations that are planned before any begins: --all and --dry-run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from vm_iopolicy.cli import migration_progress
+from vm_iopolicy.cli.output import print_json, printable
+from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.migration import PLAIN, decision, preflight, summary, unit
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.preflight import Proposal
+from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.units import spell_size
+
+Result = dict[str, Any]
+
+
+def evacuate(paths: Paths, options: Options, say: Callable[[Result], None] | None) -> list[Result]:
+    """What an earlier run has left unresolved comes first."""
+    results: list[Result] = []
+
+    def note(result: Result) -> bool:
+        results.append(result)
+        if say:
+            say(result)
+        return bool(result["outcome"] != summary.UNRESOLVED)
+
+    for journal in journals.everything(paths):
+        if journal.role == journals.SOURCE and journal.peer == options.host:
+            name = journal.name
+            if not note(
+                migration_progress.follow(paths, name)
+                if unit.running(name)
+                else migration_progress.migrate(paths, name, None)
+            ):
+                return results
+    proposals = _propose(paths, None, options, {each["domain"] for each in results})
+    if shortages := _shortages(proposals):
+        raise Refused("\n  ".join([f"{options.host} cannot take all of the guests:", *shortages]))
+    for proposal in sorted(proposals, key=lambda each: not each.reasons):
+        name = proposal.guest.name
+        if proposal.reasons:
+            note(summary.of_refusal(name, proposal.refusal(), str(proposal.refusal())))
+        elif not note(migration_progress.migrate(paths, name, proposal.options)):
+            break
+    return results
+
+
+def show_plan(paths: Paths, names: list[str] | None, options: Options, as_json: bool) -> int:
+    proposals = _propose(paths, names, options, set())
+    shortages = [] if names else _shortages(proposals)
+    plans = list(map(_plan, proposals))
+    if as_json:
+        print_json({"plans": plans, "shortages": shortages})
+    else:
+        lines = [line for each in proposals for line in _lines(each)]
+        lines += [f"for all of the guests together, {each}" for each in shortages]
+        print(printable("\n".join(lines) or "this host has no guests"))
+    return Refused.status if shortages or any(each.reasons for each in proposals) else 0
+
+
+def _propose(
+    paths: Paths, names: list[str] | None, options: Options, done: set[str]
+) -> list[Proposal]:
+    with closing(Wire(options.host)) as wire:
+        hypervisor = migration_driver.connect(paths)
+        if names:
+            return [preflight.propose(paths, hypervisor, wire, name, options) for name in names]
+        wire.greet()
+        return [
+            preflight.propose(paths, hypervisor, wire, name, options)
+            for name in hypervisor.names()
+            if name not in done
+        ]
+
+
+def _shortages(proposals: list[Proposal]) -> list[str]:
+    answered = [each for each in proposals if each.destination]
+    space: Counter[str] = Counter()
+    free: dict[str, int] = {}
+    for proposal in answered:
+        space.update(proposal.destination["needs"])
+        free |= proposal.destination["free"]
+    found = [
+        f"{spell_size(size)} is needed, and {name} has {spell_size(free[name])} free"
+        for name, size in space.items()
+        if size > free[name]
+    ]
+    memory = sum(each.guest.memory for each in answered if each.guest.state != migration_driver.OFF)
+    spare = max((each.destination["memory"] for each in answered), default=0)
+    if memory > spare:
+        found.append(f"{spell_size(memory)} of memory is needed, and {spell_size(spare)} is spare")
+    return found
+
+
+def _plan(proposal: Proposal) -> dict[str, Any]:
+    return {
+        "domain": proposal.guest.name,
+        "host": proposal.options.host,
+        "mode": proposal.mode,
+        "state": proposal.guest.state,
+        "disk_bytes": proposal.used,
+        "memory_bytes": proposal.guest.memory,
+        "volumes": dict(zip(proposal.here, proposal.there, strict=True)),
+        "policy": _fate_of_policy(proposal),
+        "steps": decision.route(proposal.mode),
+        "warnings": proposal.warnings,
+        "reasons": list(dict.fromkeys(proposal.reasons)),
+    }
+
+
+def _fate_of_policy(proposal: Proposal) -> str:
+    if proposal.destination.get("own_policy"):
+        return "the destination's own"
+    return "travels with the guest" if proposal.policy else "none"
+
+
+def _lines(proposal: Proposal) -> list[str]:
+    warnings = [f"  warning: {each}" for each in proposal.warnings]
+    if proposal.reasons:
+        return [str(proposal.refusal()), *warnings]
+    plan = _plan(proposal)
+    how = (
+        "QEMU copies, with no comparison,"
+        if proposal.mode == PLAIN
+        else "LVM copies every extent, used or not, of"
+    )
+    return [
+        f"{plan['domain']}, which is {plan['state']}, can move to {plan['host']} "
+        f"({proposal.destination['address']}):",
+        *(f"  {old} becomes {new}" for old, new in plan["volumes"].items()),
+        f"  {how} {spell_size(proposal.used)} of disks",
+        f"  its policy: {plan['policy']}",
+        f"  the old copy is {'kept' if proposal.options.keep_source else 'deleted last'}",
+        *(f"  {n}. {migration_progress.describe(step)}" for n, step in enumerate(plan["steps"], 1)),
+        *warnings,
+    ]

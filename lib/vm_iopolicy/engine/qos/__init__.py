@@ -1,0 +1,1 @@
+"""Shares, minimums, and the QoS targets that the governor works towards."""

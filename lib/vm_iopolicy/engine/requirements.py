@@ -1,0 +1,128 @@
+"""What a guest's policy asks of the host, and whether the host can give it. Changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    DRIFTED,
+    ENFORCED,
+    NOT_APPLICABLE,
+    PENDING,
+    UNENFORCEABLE,
+    Finding,
+)
+from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import io_class, minimums, shared_limits, weights
+from vm_iopolicy.engine.settings.disk_controllers import Host, HostSetting, is_weighted
+from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block.disks import Storage
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.util.knob import Want
+
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.ledger import Ledger
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+
+def wants_of(settings: Sequence[HostSetting]) -> list[Want]:
+    return [want for setting in settings for want in setting.wants]
+
+
+def assess(
+    guest: Guest, policy: Policy, host: Host, check_backing: bool = True, hold_total: bool = True
+) -> list[HostSetting]:
+    """A hypervisor that can choose a disk's backing, or hold `io.limit`, judges that itself."""
+    settings = []
+    if is_weighted(policy):
+        settings += weights.assess(guest, policy, host)
+    settings += minimums.assess(guest, policy, host)
+    settings += shared_limits.of_group(guest, policy)
+    if hold_total:
+        settings += shared_limits.of_domain(guest, policy)
+    if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
+        settings += io_class.assess(guest, policy, host)
+    for disk in guest.disks:
+        wished = policy.disk(disk.name, disk.removable)
+        storage = disks.locate(disk.data.path) if disk.data.path else None
+        if "read_ahead" in wished:
+            settings.append(_read_ahead(disk, storage, wished["read_ahead"]))
+        if check_backing and wished.get("backing", "auto") != "auto":
+            settings.append(_backing(disk, storage, wished["backing"]))
+    return settings
+
+
+def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
+    """Holds the setting against what the kernel has."""
+    key, wanted, wants, state, reason, read_at_open = setting
+    if state != UNENFORCEABLE and (why := qos_targets.overdraft(ledger.holdings, wants)):
+        return Finding(key, wanted, UNENFORCEABLE, why)
+    if not guest.running:
+        if state == ENFORCED:
+            return Finding(key, wanted, PENDING, AT_NEXT_START)
+        return Finding(key, wanted, state, reason)
+    shown = None
+    for want in wants:
+        knob, value = want
+        if knob.on_record:
+            if state != UNENFORCEABLE and ledger.wish(knob, guest.uuid) != value:
+                return Finding(key, wanted, DRIFTED, f"{knob.describe()} is not on record")
+            continue
+        found = knob.read()
+        shown = knob.spell(found)
+        if not knob.holds(found, ledger.agreed(want)):
+            return Finding(key, wanted, DRIFTED, f"{knob.describe()} is {shown}", shown)
+        if not knob.holds(found, value):
+            why = "another guest on the same device asks for more"
+            return Finding(key, wanted, UNENFORCEABLE, why, shown)
+        if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
+            return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
+    if state == ENFORCED and (why := qos_targets.shortfall(ledger.holdings, key, wants)):
+        return Finding(key, wanted, UNENFORCEABLE, why, shown)
+    return Finding(key, wanted, state, reason, shown)
+
+
+def unwanted(guest: Guest, wants: Sequence[Want], ledger: Ledger) -> list[Finding]:
+    """What is still held for a running guest that no longer asks for it."""
+    keys = {want.knob.key for want in wants}
+    return [
+        Finding(knob.describe(), "-", DRIFTED, "not put back yet")
+        for knob in (ledger.held_for(guest.uuid) if guest.running else ())
+        if knob.key not in keys and not knob.host_wide and knob.exists()
+    ]
+
+
+def _read_ahead(disk: GuestDisk, storage: Storage | None, size: int) -> HostSetting:
+    key, wanted = f"disks.{disk.name}.read_ahead", spelling.size(size)
+    if not storage:
+        return HostSetting(key, wanted, (), NOT_APPLICABLE, "it has no device on this host")
+    if storage.kind == "block" and storage.device and not storage.is_partition:
+        want = Want(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
+        return HostSetting(key, wanted, [want], read_at_open=not disk.direct)
+    if disk.direct:
+        return HostSetting(key, wanted, (), NOT_APPLICABLE, "direct I/O reads nothing ahead")
+    if storage.kind == "missing":
+        return HostSetting(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
+    whole = "disk" if storage.is_partition else "filesystem"
+    why = f"read-ahead belongs to the whole {whole} beneath it; use cache: none, or an LV"
+    return HostSetting(key, wanted, (), UNENFORCEABLE, why)
+
+
+def _backing(disk: GuestDisk, storage: Storage | None, wanted: str) -> HostSetting:
+    key = f"disks.{disk.name}.backing"
+    if storage and storage.kind == "missing":
+        return HostSetting(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
+    if not storage and disk.removable:
+        return HostSetting(key, wanted, (), NOT_APPLICABLE, "the drive is empty")
+    if not storage:
+        found, what = "tap", f"{disk.kind} storage"
+    elif storage.kind == "file":
+        found, what = "tap", "an image file"
+    else:
+        found, what = ("loop", "a loop device") if storage.is_loop else ("phy", "a block device")
+    if found == wanted:
+        return HostSetting(key, wanted, (), ENFORCED, f"it is {what}")
+    return HostSetting(key, wanted, (), UNENFORCEABLE, f"it is {what}, which is {found}")

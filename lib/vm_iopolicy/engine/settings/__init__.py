@@ -1,0 +1,1 @@
+"""What each kind of setting requires of the host."""

@@ -1,0 +1,108 @@
+"""A guest's I/O class and priority, and the scheduler that makes a class count."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    ENFORCED,
+    NOT_APPLICABLE,
+    PENDING,
+    UNENFORCEABLE,
+)
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.settings.disk_controllers import (
+    BFQ,
+    Host,
+    HostSetting,
+    is_weighted,
+    physical_disks,
+)
+from vm_iopolicy.host import ioprio
+from vm_iopolicy.host.block import deadline_aging, queues
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.util.knob import Want
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+# Every other guest has this class, so it needs nothing of the disks.
+ORDINARY = "best-effort"
+
+
+def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+    io = policy.settings["io"]
+    io_class = io.get("io_class", ORDINARY)
+    if not ioprio.supported():
+        why = f"there is no support for I/O classes on {ioprio.ARCHITECTURE}"
+        return [HostSetting("io.class", io_class, (), UNENFORCEABLE, why)]
+    value = [ioprio.encode(io_class, io.get("priority"))]
+    on_threads = [Want(ioprio.IoPriority.of(worker), value) for worker in guest.workers]
+
+    beneath, obstacles = ([], []) if io_class == ORDINARY else physical_disks(guest)
+    setting = HostSetting("io.class", io_class)
+    of_priority = "set on every thread, but it ranks nothing between guests"
+    if by_weight := [disk.name for disk in beneath if _has_weights(disk, policy, host)]:
+        # mq-deadline obeys a class beneath iocost too, and would starve guests of their shares.
+        on_threads = []
+        why = of_priority = f"not set, because weights rank the guests on {', '.join(by_weight)}"
+        setting = setting._replace(state=NOT_APPLICABLE, reason=why)
+        if not is_weighted(policy):
+            obstacles.append(f"{why}; give this guest an io.weight")
+    else:
+        setting = _ranked(setting, beneath, host)
+        setting = setting._replace(wants=[*setting.wants, *on_threads])
+        obstacles += [setting.reason] if setting.state == UNENFORCEABLE else []
+    if obstacles:
+        setting = setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
+    elif setting.state == ENFORCED and io_class != ORDINARY:
+        setting = _unless_cached(setting, guest)
+
+    settings = [setting] if "io_class" in io else []
+    if "priority" in io:
+        wanted = str(io["priority"])
+        settings.append(HostSetting("io.priority", wanted, on_threads, NOT_APPLICABLE, of_priority))
+    return settings
+
+
+def _unless_cached(setting: HostSetting, guest: Guest) -> HostSetting:
+    """The kernel's own threads write out the page cache, and they have no guest's class."""
+    written = [disk for disk in guest.disks if not (disk.removable or disk.read_only)]
+    cached = [disk for disk in written if not disk.direct]
+    if lasting := [disk.name for disk in cached if not disk.direct_at_next_start]:
+        why = f"the host's page cache does the writes of {', '.join(lasting)}; it needs cache: none"
+        return setting._replace(state=UNENFORCEABLE, reason=why)
+    if cached and guest.running:
+        why = f"the guest's writes are cached by the host; {AT_NEXT_START}"
+        return setting._replace(state=PENDING, reason=why)
+    return setting
+
+
+def _has_weights(disk: Disk, policy: Policy, host: Host) -> bool:
+    return bool(
+        queues.iocost_is_on(disk)
+        or host.choice(disk) == BFQ
+        or queues.Scheduler.of(disk).read().startswith(BFQ)
+        or (is_weighted(policy) and host.control(disk).controller)
+    )
+
+
+def _ranked(setting: HostSetting, beneath: list[Disk], host: Host) -> HostSetting:
+    """Add mq-deadline on each disk, and a bound on how long a realtime guest holds up the rest."""
+    wants, obstacles, waits = [], [], []
+    for disk in beneath:
+        scheduler, may_change = queues.Scheduler.of(disk), host.choice(disk) != "off"
+        if may_change:
+            wants.append(Want(scheduler, queues.DEADLINE))
+        elif scheduler.read() != queues.DEADLINE:
+            obstacles.append(f"{disk.name} is not on mq-deadline, and host.yaml says off")
+        if setting.wanted == "realtime":
+            knob = deadline_aging.ClassWait.of(disk)
+            wait = knob.read()
+            if may_change:
+                wait = min(wait, deadline_aging.suited_to(disk, host.model(disk)))
+                wants.append(Want(knob, wait))
+            waits.append(f"it can keep others on {disk.name} waiting for {knob.spell(wait)}")
+    state = UNENFORCEABLE if obstacles else ENFORCED
+    return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or waits))

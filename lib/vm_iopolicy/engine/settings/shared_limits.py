@@ -1,0 +1,177 @@
+"""Limits that the kernel holds for several disks or guests together.
+
+io.max knows one device and one direction at a time. So each physical disk gets the whole limit
+in each direction, which holds at all times, and the governor divides the true total within that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import weights
+from vm_iopolicy.engine.settings.disk_controllers import HostSetting, physical_disks
+from vm_iopolicy.host.block import disks, sizes
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.units import round_up
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import Limit
+
+IO_MAX = {
+    "iops": ("riops", "wiops"),
+    "read_iops": ("riops",),
+    "write_iops": ("wiops",),
+    "bandwidth": ("rbps", "wbps"),
+    "read_bandwidth": ("rbps",),
+    "write_bandwidth": ("wbps",),
+}
+NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
+TOO_LOW = f"the kernel's lowest limit is {hierarchy.LOWEST_LIMIT}"
+AS_BANDWIDTH = "large requests are held by their bandwidth"
+UNGOVERNED = "while vm-iopolicy.service is not running, each disk and direction is held to it alone"
+
+
+def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | None]:
+    """The limit's rates for these disks together, and why those per GiB are missing."""
+    if not limit.get("per_gib"):
+        return tiers.rates(limit, None), None
+    found = {disk.name: sizes.of(disk.path, disk.format) for disk in of}
+    if unknown := [name for name, size in found.items() if not size]:
+        return tiers.rates(limit, None), f"the size of {', '.join(unknown)} cannot be read here"
+    return tiers.rates(limit, sum(filter(None, found.values()))), None
+
+
+def counted(guest_disks: Sequence[GuestDisk]) -> list[GuestDisk]:
+    """Those that share `io.limit`."""
+    return [disk for disk in guest_disks if not disk.removable]
+
+
+def for_kernel(rates: dict[str, int]) -> dict[str, int]:
+    """The kernel has no request size, but a bandwidth does the same to requests of one size."""
+    found = tiers.ceilings(rates)
+    for key, value in rates.items() if "request_size" in rates else ():
+        if "iops" in key:
+            wide, most = key.replace("iops", "bandwidth"), value * rates["request_size"]
+            found[wide] = min(most, found.get(wide, tiers.QEMU_MAXIMUM))
+    return found
+
+
+def io_max(rates: dict[str, int]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for key, value in for_kernel(rates).items():
+        for field in IO_MAX[key]:
+            found[field] = max(hierarchy.LOWEST_LIMIT, min(value, found.get(field, value)))
+    return found
+
+
+def limit_want(cgroup: str, device: Disk, limits: dict[str, int]) -> Want:
+    kept = {key: n for key, n in limits.items() if "bps" in key or n < hierarchy.UNLIMITED_IOPS}
+    return Want(hierarchy.Limit(cgroup, device.name, device.number, device.sequence), kept)
+
+
+def wants(
+    title: str,
+    cgroup: str,
+    rates: dict[str, int],
+    beneath: Sequence[Disk],
+    member: Guest | None = None,
+) -> list[Want]:
+    paths = [disk.data.path for disk in counted(member.disks) if disk.data.path] if member else []
+    stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
+    # A request is counted on every device that it passes.
+    is_nested = any(top in under for top in stacks for at, under in stacks.items() if at != top)
+    allowance = {
+        "limit": for_kernel(rates),
+        "member": member and member.scope,
+        "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
+        "disks": [disk.number for disk in beneath],
+    }
+    held = [limit_want(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
+    return [Want(qos_targets.Allowance(title, cgroup), allowance), *held]
+
+
+def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
+    """Rounded up, or the kernel would round it down past what the governor can make up for."""
+    step, limits = hierarchy.iops_step(disk.number), io_max(rates)
+    for field in limits.keys() & IO_MAX["iops"]:
+        _, limits[field] = hierarchy.iops_around(round_up(limits[field], hierarchy.IOPS_STEP), step)
+    return limits
+
+
+def escaping(bypasses: Sequence[Bypass]) -> str:
+    titles = ", ".join(each.title for each in bypasses)
+    return f"it holds for the guest's disks, but not for {titles}"
+
+
+def _is_on(bypass: Bypass, beneath: Sequence[Disk]) -> bool:
+    """The kernel's limit on a disk counts all that the guest's cgroup does there."""
+    storage = disks.locate(bypass.path) if bypass.path else None
+    return bool(storage and not storage.obstacle and set(storage.disks) <= set(beneath))
+
+
+def of_group(guest: Guest, policy: Policy) -> list[HostSetting]:
+    if not policy.group_limit:
+        return []
+    group, rates = policy.settings["group"], tiers.rates(policy.group_limit, None)
+    joined = weights.slice_of(guest, group)
+    found = _setting("group.limit", group, joined, rates, guest)
+    if guest.process and not joined and found.state == ENFORCED:
+        found = found._replace(state=PENDING, reason=weights.NOT_JOINED)
+    return [found]
+
+
+def of_domain(guest: Guest, policy: Policy) -> list[HostSetting]:
+    io, found = policy.settings.get("io", {}), []
+    rates, unsized = sized(io.get("limit", {}), counted(guest.disks))
+    if rates or io.get("limit") == {}:
+        found.append(_setting("io.limit", guest.name, guest.scope, rates, guest))
+    if unsized:
+        wanted = spelling.limit(io["limit"]["per_gib"])
+        found.append(HostSetting("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
+    if burst := io.get("burst"):
+        why = "the kernel holds this guest's io.limit, and has no bursts"
+        found.append(HostSetting("io.burst", spelling.limit(burst), (), NOT_APPLICABLE, why))
+    return found
+
+
+def _setting(
+    key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest
+) -> HostSetting:
+    setting = HostSetting(key, spelling.limit(rates))
+    if not rates:
+        return setting
+    if not hierarchy.has_io():
+        return setting._replace(state=UNENFORCEABLE, reason=NO_CONTROLLER)
+    beneath, obstacles = physical_disks(guest)
+    if cgroup:
+        setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest))
+    if guest.process and not guest.scope:
+        obstacles.append(weights.NO_SCOPE)
+    if escapes := [each for each in guest.bypasses if not _is_on(each, beneath)]:
+        obstacles.append(escaping(escapes))
+    if obstacles:
+        return setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
+    if not beneath:
+        return setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")
+    if cached := [disk.name for disk in counted(guest.disks) if not disk.direct]:
+        why = f"for {', '.join(cached)} it counts what leaves the host's page cache"
+        setting = setting._replace(reason=why)
+    return qualified(setting, rates)
+
+
+def qualified(setting: HostSetting, rates: dict[str, int]) -> HostSetting:
+    """With what the kernel makes of these rates."""
+    if min(rates.values()) < hierarchy.LOWEST_LIMIT:
+        return setting._replace(state=UNENFORCEABLE, reason=TOO_LOW)
+    caveats = [] if qos_targets.is_governed() else [UNGOVERNED]
+    caveats += [AS_BANDWIDTH] if "request_size" in rates else []
+    return setting._replace(reason="; ".join(filter(None, [*caveats, setting.reason])))

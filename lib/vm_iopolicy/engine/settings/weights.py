@@ -1,0 +1,137 @@
+"""The weights of a guest, of its disks and of its group."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
+from vm_iopolicy.engine.settings.disk_controllers import (
+    BFQ,
+    Control,
+    Host,
+    HostSetting,
+    physical_disks,
+)
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.util.knob import Value, Want
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+NO_SCOPE = "the guest has no systemd scope; run: apt install systemd-container"
+NOT_JOINED = "the guest joins at its next start"
+
+
+def by_disk(guest: Guest, policy: Policy) -> dict[Disk, tuple[int, str]]:
+    """Each physical disk's own weight and whose it is. A cgroup has one there: the highest."""
+    found: dict[Disk, tuple[int, str]] = {}
+    for disk, weight in _of_disks(guest, policy):
+        for each in physical_disks(guest._replace(disks=[disk]))[0]:
+            if weight > found.get(each, (0, ""))[0]:
+                found[each] = weight, disk.name
+    return found
+
+
+def slice_of(guest: Guest, group: str) -> str | None:
+    """If the guest is in it."""
+    return guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
+
+
+def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+    on_bfq = [d.number for d in physical_disks(guest)[0] if host.control(d).controller == BFQ]
+    settings = _own(guest, policy, host, on_bfq)
+    if group := policy.settings.get("group"):
+        weight, joined = policy.group_weight or io_weight.DEFAULT, slice_of(guest, group)
+        # Members lie on different disks, and none may take another's off their common slice.
+        value = io_weight.value_of(weight, on_bfq + [disk.number for disk in host.on_bfq(joined)])
+        found = _setting("group.weight", weight, guest, host, joined, value)
+        if guest.process and not joined and found.state == ENFORCED:
+            found = found._replace(state=PENDING, reason=NOT_JOINED)
+        settings.append(found)
+    return settings
+
+
+def how(disk: Disk, control: Control) -> str:
+    both = control.controller != BFQ and queues.Scheduler.of(disk).read().startswith(BFQ)
+    caveat = " (its BFQ scheduler may skew the shares)" if both else ""
+    return f"{control.controller} on {disk.name}{caveat}"
+
+
+def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
+    if not policy.disk_weights:
+        return []
+    wished = ((disk, policy.disk(disk.name, disk.removable)) for disk in guest.disks)
+    return [(disk, each["weight"]) for disk, each in wished if "weight" in each]
+
+
+def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[HostSetting]:
+    """They all want one knob, and so one value."""
+    own, chosen = policy.settings.get("io", {}).get("weight"), by_disk(guest, policy)
+    # systemd would give BFQ a line of its own there, and the two could not be told apart.
+    skewed = [
+        disk
+        for disk in chosen
+        if disk.number not in on_bfq and queues.Scheduler.of(disk).read().startswith(BFQ)
+    ]
+    # The kernel refuses a weight for a disk that has no controller.
+    usable = [disk for disk in chosen if disk not in skewed and host.control(disk).controller]
+    special = {disk.number: chosen[disk][0] for disk in usable}
+    value = io_weight.value_of(own or io_weight.DEFAULT, on_bfq, special)
+    is_low = min([own or io_weight.DEFAULT, *special.values()]) < LOWEST_SAFE_WEIGHT
+    is_held = bool(is_low and guest.process and guest.sleeps_with_requests())
+    if is_held:
+        value = io_weight.at_least(LOWEST_SAFE_WEIGHT, value)
+
+    def setting(key: str, weight: int, part: Guest) -> HostSetting:
+        found = _setting(key, weight, part, host, guest.scope, value)
+        if is_held and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
+            why = f"held at {LOWEST_SAFE_WEIGHT} until the next start: less would freeze it"
+            return found._replace(state=PENDING, reason=why)
+        return found
+
+    settings = [setting("io.weight", own, guest)] if own else []
+    if settings and usable and settings[0].state == ENFORCED:
+        replaced = "; ".join(f"on {d.name} it gives way to {chosen[d][1]}'s" for d in usable)
+        state = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
+        settings[0] = settings[0]._replace(state=state, reason=replaced)
+    for disk, weight in _of_disks(guest, policy):
+        part = guest._replace(disks=[disk])
+        found, beneath = setting(f"disks.{disk.name}.weight", weight, part), physical_disks(part)[0]
+        causes = [
+            f"it shares {each.name} with {chosen[each][1]}, whose weight of {chosen[each][0]} holds"
+            for each in beneath
+            if chosen[each][0] != weight
+        ]
+        causes += [
+            f"{each.name} has the BFQ scheduler; change that, or set controller: bfq"
+            for each in beneath
+            if each in skewed
+        ]
+        if causes and found.state != UNENFORCEABLE:
+            found = found._replace(state=UNENFORCEABLE, reason="; ".join(causes))
+        settings.append(found)
+    return settings
+
+
+def _setting(
+    key: str, weight: int, guest: Guest, host: Host, cgroup: str | None, value: Value
+) -> HostSetting:
+    beneath, obstacles = physical_disks(guest)
+    controls = {disk: host.control(disk) for disk in beneath}
+    obstacles += [control.obstacle for control in controls.values() if control.obstacle]
+    if guest.process and not guest.scope:
+        obstacles.append(NO_SCOPE)
+    if weight > io_weight.BFQ_HIGHEST and any(each.controller == BFQ for each in controls.values()):
+        obstacles.append(f"BFQ's highest weight is {io_weight.BFQ_HIGHEST}")
+    wants = [want for control in controls.values() for want in control.wants]
+    if cgroup:
+        wants.append(Want(io_weight.of(cgroup), value))
+    if obstacles:
+        return HostSetting(key, str(weight), wants, UNENFORCEABLE, "; ".join(obstacles))
+    if not beneath:
+        return HostSetting(key, str(weight), wants, NOT_APPLICABLE, "the guest has no disk")
+    means = ", ".join(how(disk, control) for disk, control in controls.items())
+    return HostSetting(key, str(weight), wants, ENFORCED, means)

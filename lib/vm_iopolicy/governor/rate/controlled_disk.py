@@ -1,0 +1,117 @@
+"""Runs rate control on one disk: reads its counters, and says what iocost's files should hold.
+
+The limit is put into effect by scaling the kernel's cost model, with its vrate held at 100%. A
+new model counts at once, whereas vrate follows new bounds slowly and only within a factor of 100.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any, NamedTuple
+
+from vm_iopolicy.engine.qos.qos_targets import Pacing
+from vm_iopolicy.governor.counter_rates import Gauges
+from vm_iopolicy.governor.rate.competition import CompetitionMeter
+from vm_iopolicy.governor.rate.controller import RateController
+from vm_iopolicy.governor.rate.disk_health import DiskHealth
+from vm_iopolicy.governor.rate.disk_meter import DiskMeter, Reading
+from vm_iopolicy.governor.rate.limit import QUEUE_DEPTH, Target
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import blockstat, queues
+from vm_iopolicy.host.cgroup import adjustments, hierarchy
+from vm_iopolicy.host.cgroup.adjustments import Place
+
+# These latencies only set iocost's period, to a tenth of a second.
+FIXED_VRATE = "rpct=0.00 rlat=50000 wpct=0.00 wlat=50000 min=100.00 max=100.00"
+# The kernel moves vrate towards its bounds only in periods with a missed latency or a shortage.
+# With this line a period lasts a millisecond, and every request misses the latency.
+RESET_VRATE = "rpct=100.00 rlat=1 wpct=100.00 wlat=1 min=100.00 max=100.00"
+# iocost prints its charges in microseconds, so a model without any limit would show none.
+# For "no limit" it therefore gets one that is this many times faster than the disk has been.
+HEADROOM = 16
+HIGHEST_RATE = 10**18
+
+
+class CostFiles(NamedTuple):
+    """The files that have a line for every disk, so that a round reads them once."""
+
+    models: dict[str, str]
+    root_counters: dict[str, str]
+
+    @classmethod
+    def read(cls) -> CostFiles:
+        return cls(adjustments.lines(queues.CostModel.file), hierarchy.counter_lines(""))
+
+
+class PacedDisk:
+    def __init__(self, number: str, model: dict[str, int], pacing: Pacing, gauges: Gauges) -> None:
+        self.is_stalled = False  # It has requests, and has completed none.
+        self._number, self._model, self._is_adaptive = number, model, pacing.adaptive
+        self._controller = RateController(Target(pacing.latency and pacing.latency / 1e6))
+        self._health = DiskHealth(self._controller, pacing.adaptive)
+        self._meter = DiskMeter(model)
+        self._gauges = gauges
+        self._competition = CompetitionMeter(lambda cgroup: gauges.weight(cgroup, number))
+        self._no_limit = float(HEADROOM)
+        self._last: Reading | None = None
+        self._is_changing = True
+
+    def observe(self, files: CostFiles) -> None:
+        earlier = self._last
+        if not (reading := self._read(files)):
+            return
+        done = reading.stat.since(earlier.stat) if earlier else None
+        self.is_stalled = bool(done and reading.stat.in_flight and not done.queued_time)
+        if self._is_changing or not self._is_in_force(reading):
+            self._restart(reading)
+        elif sample := self._meter.sample(reading):
+            # Reading every cgroup's counters takes time, so it is done only when it can matter.
+            is_needed = sample.depth >= QUEUE_DEPTH or self._controller.limit is not None
+            uses = self._gauges.uses(self._number) if is_needed else {}
+            competition = self._competition.measure(uses)
+            if sample.speed > self._no_limit / 2:
+                self._no_limit *= HEADROOM
+            if self._is_adaptive:
+                self._controller.observe(sample, competition)
+            self._health.observe(sample, competition)
+            self._is_changing = not self._is_in_force(reading)
+
+    def note_change(self) -> None:
+        """Begins the next sample now, if the kernel has taken the new lines."""
+        if self._is_changing and (reading := self._read(CostFiles.read())):
+            self._restart(reading)
+
+    def lines(self) -> dict[Place, str]:
+        if not (self._is_adaptive and self._last):
+            return {}
+        qos = FIXED_VRATE if self._last.vrate == 1 else RESET_VRATE
+        return {
+            (queues.CostModel.file, self._number): queues.CostModel.line(self._scaled_model()),
+            (queues.CostControl.file, self._number): f"enable=1 ctrl=user {qos}",
+        }
+
+    def report(self) -> dict[str, Any]:
+        return self._health.report(time.monotonic())
+
+    def _restart(self, reading: Reading) -> None:
+        self._meter.restart(reading)
+        self._is_changing = not self._is_in_force(reading)
+
+    def _is_in_force(self, reading: Reading) -> bool:
+        return not self._is_adaptive or reading.model == self._scaled_model()
+
+    def _scaled_model(self) -> dict[str, int]:
+        scale = self._controller.rate or self._no_limit
+        return {k: min(HIGHEST_RATE, max(1, int(rate * scale))) for k, rate in self._model.items()}
+
+    def _read(self, files: CostFiles) -> Reading | None:
+        """Returns None once the disk has gone."""
+        at = time.monotonic()
+        stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
+        model = queues.CostModel.parse(files.models.get(self._number, ""))
+        if not (stat and model):
+            return None
+        root = hierarchy.counters_in(files.root_counters.get(self._number, ""))
+        usage, vrate = root.get("cost.usage", 0) / 1e6, root.get("cost.vrate", 100) / 100
+        self._last = Reading(at, blockstat.parse(stat), usage, vrate, model)
+        return self._last

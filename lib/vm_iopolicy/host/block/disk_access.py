@@ -1,0 +1,198 @@
+"""Access to block devices that may have hung. A device is named by its number, such as 8:0.
+
+A change of scheduler or controller freezes the device's queue, and waits for every request in it.
+Meanwhile even reading the queue's files blocks. No signal ends such a wait, and a process with a
+waiting thread cannot exit. So these calls run in a child process, which is left behind if the
+device stops answering. For as long as that child lives, all access fails at once.
+"""
+
+from __future__ import annotations
+
+import gc
+import marshal
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host.processes import Process
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Busy, Refused
+from vm_iopolicy.util.paths import RUN_DIR
+
+FOLDER = f"{RUN_DIR}/hung"
+VERSION = 1
+# In seconds: how long a device may complete no request, and how long its answer is trusted.
+PATIENCE = 10.0
+TRUSTED = 2.0
+# The columns of a device's `stat` that count completed reads, writes, discards and flushes.
+COMPLETED = (0, 4, 11, 15)
+BLOCK_SIZE = 4096
+
+_answered: dict[tuple[str, bool], float] = {}
+_left_behind: dict[str, Process] = {}
+
+
+class Hung(Busy):
+    """The device does not answer."""
+
+
+def check(number: str, with_request: bool = False) -> None:
+    """Raise Hung unless the device's files can be read.
+
+    Use `with_request` before a change, so that the queue of a hung disk is never frozen.
+    """
+    _refuse_if_hung(number)
+    folder = f"/sys/dev/block/{number}"
+    is_trusted = time.monotonic() < _answered.get((number, with_request), 0)
+    if is_trusted or not kernel.exists(f"{folder}/mq"):
+        return
+
+    def probe() -> None:
+        # virtio asks the device for its serial number at every read.
+        for name in ("queue/scheduler", "serial"):
+            kernel.read_optional(f"{folder}/{name}")
+        if with_request and not kernel.exists(f"{folder}/loop"):
+            _read_block(number)
+
+    call(number, probe)
+    for kind in {False, with_request}:
+        _answered[number, kind] = time.monotonic() + TRUSTED
+
+
+def answers(number: str) -> bool:
+    try:
+        check(number)
+    except Hung:
+        return False
+    return True
+
+
+def write(number: str, file: str, text: str) -> None:
+    """Write a kernel file whose handler waits for the device's queue."""
+    call(number, lambda: kernel.write(file, text))
+
+
+def call(number: str, action: Callable[[], None]) -> None:
+    """Run `action`, or raise Hung. After Hung the action may still take effect at any time."""
+    _refuse_if_hung(number)
+    _run_in_child(number, action)
+
+
+def hung() -> list[str]:
+    """Return the names of the devices that are known not to answer."""
+    numbers = {*_left_behind, *(name for name in kernel.entries(FOLDER) if name[0] != ".")}
+    return sorted(_name(number) for number in numbers if is_hung(number))
+
+
+def is_hung(number: str) -> bool:
+    """Whether the device is known not to answer. This never waits."""
+    if child := _left_behind.get(number):
+        if child.alive():
+            return True
+        _left_behind.pop(number, None)
+        with suppress(ChildProcessError):
+            os.waitpid(child.pid, os.WNOHANG)
+    with suppress(OSError, Refused):
+        if record := files.read_record(kernel.path(f"{FOLDER}/{number}"), VERSION):
+            return Process(*record["child"]).alive()
+    return False
+
+
+def _refuse_if_hung(number: str) -> None:
+    if is_hung(number):
+        raise _error(number)
+
+
+def _give_up(number: str, pid: int) -> Hung:
+    if child := processes.find(pid):
+        _left_behind[number] = child
+        with suppress(OSError):
+            files.write_record(kernel.path(f"{FOLDER}/{number}"), VERSION, {"child": child})
+    return _error(number)
+
+
+def _error(number: str) -> Hung:
+    return Hung(f"{_name(number)} does not answer")
+
+
+def _name(number: str) -> str:
+    return os.path.basename(os.path.realpath(kernel.path(f"/sys/dev/block/{number}")))
+
+
+def _run_in_child(number: str, action: Callable[[], None]) -> None:
+    # An import in the child could wait for a lock that another thread held at the fork.
+    import mmap  # noqa: F401
+
+    reader, writer = os.pipe()
+    with open(reader, "rb") as pipe:
+        try:
+            if not (pid := os.fork()):
+                _serve(writer, action)
+        finally:
+            os.close(writer)
+        try:
+            has_ended = _wait(number, reader)
+        except BaseException:
+            # A rollback follows this interruption, and must not overtake the action.
+            if not _wait(number, reader):
+                _give_up(number, pid)
+            raise
+        if not has_ended:
+            raise _give_up(number, pid)
+        answer = pipe.read()
+    os.waitpid(pid, 0)
+    if not answer:
+        raise OSError(f"the process that accessed {_name(number)} was killed")
+    if error := marshal.loads(answer):
+        raise OSError(*error)
+
+
+def _serve(writer: int, action: Callable[[], None]) -> None:
+    """The child. It must not keep its parent's locks, nor the pipes for which libvirt waits."""
+    try:
+        gc.disable()  # It would close descriptors whose numbers are in use again.
+        os.closerange(0, writer)
+        os.closerange(writer + 1, os.sysconf("SC_OPEN_MAX"))
+        failure = None
+        try:
+            action()
+        except OSError as error:
+            failure = error.errno, error.strerror, error.filename
+        os.write(writer, marshal.dumps(failure))
+    finally:
+        os._exit(0)
+
+
+def _wait(number: str, reader: int) -> bool:
+    """Wait for the child's answer for as long as the device goes on completing requests."""
+    import select
+
+    poller = select.poll()
+    poller.register(reader)
+    completed, since = _completed(number), time.monotonic()
+    while not poller.poll(PATIENCE * 1000 / 20):
+        if (now := _completed(number)) != completed:
+            completed, since = now, time.monotonic()
+        elif time.monotonic() - since >= PATIENCE:
+            return False
+    return True
+
+
+def _completed(number: str) -> list[str]:
+    columns = (kernel.read_optional(f"/sys/dev/block/{number}/stat") or "").split()
+    return [count for column, count in enumerate(columns) if column in COMPLETED]
+
+
+def _read_block(number: str) -> None:
+    """An error is an answer too."""
+    import mmap
+
+    with suppress(OSError), mmap.mmap(-1, BLOCK_SIZE) as block:
+        node = kernel.path(f"/dev/{_name(number)}")
+        descriptor = os.open(node, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK)
+        try:
+            os.readv(descriptor, [block])
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,255 @@
+"""From a guest's file or device down to the physical disks, where an I/O controller belongs."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from typing import Literal, NamedTuple
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.block import disk_access
+
+BLOCK = "/sys/class/block"
+PARITY_LEVELS = ("raid4", "raid5", "raid6")
+
+
+class Disk(NamedTuple):
+    name: str  # The kernel's: sda, dm-3.
+    number: str  # 8:0
+    sequence: str  # Differs once the name or number has gone to another disk, within one boot.
+    numa_node: int | None
+
+    @property
+    def identity(self) -> str:
+        """The same after a rename or a reboot. Reading it can take a request to the disk."""
+        disk_access.check(self.number)
+        return _identity(self.name, self.sequence)
+
+
+class Storage(NamedTuple):
+    kind: Literal["block", "file", "missing"]
+    # The block device, or the one that holds the file. For a partition, its whole disk.
+    device: Disk | None
+    is_partition: bool
+    is_loop: bool
+    disks: tuple[Disk, ...]  # Listed even where an obstacle lies above them.
+    obstacle: str | None  # Why weights cannot hold here.
+
+
+class Mount(NamedTuple):
+    point: str
+    filesystem: str
+    source: str
+
+
+def locate(path: str) -> Storage:
+    try:
+        found = os.stat(path)
+    except OSError as error:
+        return Storage("missing", None, False, False, (), f"{path}: {error.strerror}")
+    if stat.S_ISBLK(found.st_mode):
+        name = name_of(found.st_rdev)
+        if name is None:
+            return Storage("missing", None, False, False, (), f"{path}: no such device")
+        return locate_device(name)
+    return _locate_file(path, found.st_dev)
+
+
+def locate_device(name: str) -> Storage:
+    """As `locate`, from a kernel name."""
+    try:
+        is_partition = kernel.exists(f"{BLOCK}/{name}/partition")
+        device = describe(_resolve(f"{BLOCK}/{name}").split("/")[-2] if is_partition else name)
+    except FileNotFoundError:
+        return Storage("missing", None, False, False, (), f"{name}: no such device")
+    disks, obstacle = _beneath(device)
+    return Storage("block", device, is_partition, device.name.startswith("loop"), disks, obstacle)
+
+
+def describe(name: str) -> Disk:
+    """The whole block device of that kernel name. Raises FileNotFoundError if it has gone."""
+    number = kernel.read(f"{BLOCK}/{name}/dev")
+    sequence = _attribute(name, "diskseq")
+    return Disk(name, number, sequence, _numa_node(name))
+
+
+def physical() -> list[Disk]:
+    """Every disk of this host on which a controller can work."""
+    found: list[Disk] = []
+    for name in kernel.entries(BLOCK):
+        if not _has_controller_queue(name):
+            continue
+        # Requests from a multipath device bypass the queues of its paths.
+        if any(map(_has_controller_queue, kernel.entries(f"{BLOCK}/{name}/holders"))):
+            continue
+        found += locate_device(name).disks
+    return found
+
+
+def opens_direct(path: str | None) -> bool:
+    """False for a file on which a request for direct I/O would stop the guest's start."""
+    if path and os.path.isfile(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
+        except OSError as error:
+            return error.errno != errno.EINVAL
+    return True
+
+
+def loop_image(name: str) -> str | None:
+    """The file behind a loop device, as the kernel spells it. None for any other device."""
+    return _attribute(name, "loop/backing_file") or None
+
+
+def is_direct_loop(name: str | None) -> bool:
+    return name is not None and _attribute(name, "loop/dio") == "1"
+
+
+def mounts() -> list[Mount]:
+    found = []
+    for line in (kernel.read_optional("/proc/self/mountinfo") or "").split("\n"):
+        before, _, after = line.partition(" - ")
+        if after:
+            filesystem, source = after.split(" ")[:2]
+            found.append(Mount(_unescape(before.split(" ")[4]), filesystem, _unescape(source)))
+    return found
+
+
+def mount_of(path: str) -> Mount | None:
+    real = os.path.realpath(path) + "/"
+    above = [mount for mount in mounts() if real.startswith(mount.point.rstrip("/") + "/")]
+    # Of two mounts on one point, the later hides the earlier.
+    return max(reversed(above), key=lambda mount: len(mount.point), default=None)
+
+
+def _locate_file(path: str, device_number: int) -> Storage:
+    mount = mount_of(path)
+    if mount and mount.filesystem == "btrfs":
+        return _locate_btrfs(path, mount)
+    name = name_of(device_number)
+    filesystem = mount.filesystem if mount else "a filesystem without a disk"
+    # A FUSE daemon does the I/O itself, even where it has a block device.
+    if name is None or filesystem == "fuseblk":
+        obstacle = f"{path} is on {filesystem}, whose I/O reaches no local disk as the guest's own"
+        return Storage("file", None, False, False, (), obstacle)
+    return locate_device(name)._replace(kind="file")
+
+
+def _locate_btrfs(path: str, mount: Mount) -> Storage:
+    """btrfs gives its files a device number that belongs to no block device."""
+    name = os.path.basename(_resolve(mount.source))
+    for uuid in kernel.entries("/sys/fs/btrfs"):
+        members = kernel.entries(f"/sys/fs/btrfs/{uuid}/devices")
+        if name in members:
+            disks, obstacle = _merge(members)
+            for level in kernel.entries(f"/sys/fs/btrfs/{uuid}/allocation/data"):
+                obstacle = _parity_obstacle(f"the btrfs at {mount.point}", level) or obstacle
+            return locate_device(name)._replace(kind="file", disks=disks, obstacle=obstacle)
+    return Storage("file", None, False, False, (), f"{path} is on a btrfs with unknown devices")
+
+
+def _beneath(device: Disk) -> tuple[tuple[Disk, ...], str | None]:
+    name = device.name
+    if name.startswith("loop"):
+        return _beneath_loop(name)
+    if name.startswith("zd"):
+        return (), f"{name} is a ZFS volume, and ZFS does its I/O from its own threads"
+    if _has_controller_queue(name):
+        return (device,), None
+    if members := kernel.entries(f"{BLOCK}/{name}/slaves"):
+        disks, obstacle = _merge(members)
+        return disks, _raid_obstacle(device, members) or obstacle
+    if name.startswith("nvme"):
+        return (), (
+            f"{name} uses native NVMe multipath, which has no queue to control; "
+            "boot with nvme_core.multipath=N, and use multipath-tools if it has several paths"
+        )
+    return (), f"{name} has no request queue to control"
+
+
+def _beneath_loop(name: str) -> tuple[tuple[Disk, ...], str | None]:
+    backing = loop_image(name)
+    if not backing:
+        return (), f"{name} has no backing file"
+    storage = locate(os.path.dirname(backing) if backing.endswith(" (deleted)") else backing)
+    return storage.disks, storage.obstacle
+
+
+def _merge(names: list[str]) -> tuple[tuple[Disk, ...], str | None]:
+    members = [locate_device(name) for name in names]
+    disks = {disk.name: disk for member in members for disk in member.disks}
+    obstacle = next((member.obstacle for member in members if member.obstacle), None)
+    return tuple(disks[name] for name in sorted(disks)), obstacle
+
+
+def _raid_obstacle(device: Disk, members: list[str]) -> str | None:
+    if not any("_rimage_" in _attribute(member, "dm/name") for member in members):
+        return _parity_obstacle(device.name, _attribute(device.name, "md/level"))
+    # sysfs does not show the level of an LVM RAID volume.
+    volume = _attribute(device.name, "dm/name")
+    try:
+        table = commands.run("dmsetup", "table", "--", volume, timeout=10, package="dmsetup")
+    except commands.CommandFailed as error:
+        return f"the RAID level of {volume} is unknown: {error.message}"
+    level = table.partition(" raid ")[2].split(" ")[0]
+    return _parity_obstacle(volume, level.partition("_")[0])
+
+
+def _parity_obstacle(what: str, level: str) -> str | None:
+    if level not in PARITY_LEVELS:
+        return None
+    return f"{what} is {level.upper()}, which does its I/O from its own threads"
+
+
+def _has_controller_queue(name: str) -> bool:
+    """Controllers run only on blk-mq. Hidden NVMe paths have that, but no number to name."""
+    return (
+        kernel.exists(f"{BLOCK}/{name}/mq")
+        and not name.startswith("loop")
+        and _attribute(name, "hidden") != "1"
+    )
+
+
+def _identity(name: str, sequence: str) -> str:
+    for source in ("dm/uuid", "md/uuid", "wwid", "device/wwid", "serial", "device/serial"):
+        if value := "_".join(_attribute(name, source).split()):
+            return f"{os.path.basename(source)}:{value}"
+    if kernel.exists(f"{BLOCK}/{name}/device"):
+        slot = _resolve(f"{BLOCK}/{name}/device").removeprefix("/sys/devices/")
+        # virtio numbers follow the order of probing; the bus address above them does not.
+        return f"slot:{slot.partition('/virtio')[0]}:{_attribute(name, 'size')}"
+    # Nothing tells what will have this name after a reboot, so nothing may carry over.
+    return f"boot:{kernel.boot_id()}:{name}:{sequence}"
+
+
+def _numa_node(name: str) -> int | None:
+    if members := kernel.entries(f"{BLOCK}/{name}/slaves"):
+        nodes = set(map(_numa_node, members))
+        return nodes.pop() if len(nodes) == 1 else None
+    folder = _resolve(f"{BLOCK}/{name}")
+    while folder.startswith("/sys/devices/"):
+        node = kernel.read_optional(f"{folder}/numa_node")
+        if node and node.isdigit():
+            return int(node)
+        folder = os.path.dirname(folder)
+    return None
+
+
+def name_of(number: int) -> str | None:
+    link = f"/sys/dev/block/{os.major(number)}:{os.minor(number)}"
+    return os.path.basename(_resolve(link)) if kernel.exists(link) else None
+
+
+def _attribute(name: str, attribute: str) -> str:
+    return kernel.read_optional(f"{BLOCK}/{name}/{attribute}") or ""
+
+
+def _resolve(name: str) -> str:
+    return os.path.realpath(kernel.path(name)).removeprefix(kernel.ROOT)
+
+
+def _unescape(field: str) -> str:
+    for code, character in (("040", " "), ("011", "\t"), ("012", "\n"), ("134", "\\")):
+        field = field.replace("\\" + code, character)
+    return field

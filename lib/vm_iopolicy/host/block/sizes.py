@@ -1,0 +1,40 @@
+"""How large a guest sees its disk, without asking the hypervisor."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.util.units import SECTOR
+
+QCOW_MAGIC = b"QFI\xfb"
+
+
+def of(path: str | None, image_format: str) -> int | None:
+    """The format is the definition's, never a guess: a guest can write any header to a raw disk."""
+    try:
+        if path and image_format == "raw":
+            return _of_raw(path)
+        if path and image_format in ("qcow2", "qcow"):
+            return _of_qcow(path)
+    except OSError:
+        pass
+    return None
+
+
+def _of_raw(path: str) -> int | None:
+    found = os.stat(path)
+    if not stat.S_ISBLK(found.st_mode):
+        return found.st_size if stat.S_ISREG(found.st_mode) else None
+    return int(kernel.read(f"{disks.BLOCK}/{disks.name_of(found.st_rdev)}/size")) * SECTOR
+
+
+def _of_qcow(path: str) -> int | None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        header = os.pread(descriptor, 32, 0)
+    finally:
+        os.close(descriptor)
+    return int.from_bytes(header[24:], "big") if header.startswith(QCOW_MAGIC) else None

@@ -1,0 +1,78 @@
+"""The host's own jobs, inside a group's slice."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.knob import Knob, Value, Want
+
+SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
+OWN = "vm-iopolicy-run-"
+UNITS = (".service", ".scope")
+PATIENCE = 60.0
+
+
+class Accounting(Knob):
+    """Address: a unit's cgroup. Without it the unit, and even its slice, may have no io files."""
+
+    kind = "io-accounting"
+    fleeting = True
+    lingers = True
+
+    def describe(self) -> str:
+        return f"the I/O accounting of {self._unit}"
+
+    def exists(self) -> bool:
+        return kernel.exists(hierarchy.TOP + self.address[0])
+
+    def read(self) -> str:
+        show = ("systemctl", "show", "--value", "--property=IOAccounting")
+        return commands.run(*show, "--", self._unit).strip()
+
+    def write(self, value: Value) -> None:
+        setting = f"IOAccounting={value}"
+        commands.run("systemctl", "set-property", "--runtime", "--", self._unit, setting)
+
+    @property
+    def _unit(self) -> str:
+        """systemd puts _ before a name that could be one of the kernel's files."""
+        return self.address[0].rpartition("/")[2].removeprefix("_")
+
+
+def accounted(group: str) -> list[Want]:
+    units = (name for name in of_group(group) if not name.startswith(OWN))
+    return [Want(Accounting(f"{hierarchy.slice_of(group)}/{name}"), "yes") for name in units]
+
+
+def of_group(group: str) -> list[str]:
+    """The units in its slice that are no guests."""
+    names = (each.rpartition("/")[2] for each in hierarchy.children(hierarchy.slice_of(group)))
+    return [name for name in names if name.endswith(UNITS) and not name.startswith("machine-qemu")]
+
+
+def join(group: str, description: str) -> None:
+    """Moves this process into a new scope in the group's slice."""
+    parent, scope = hierarchy.slice_of(group), f"{OWN}{os.urandom(6).hex()}.scope"
+    properties = [
+        ("Description", "s", description),
+        ("Slice", "s", parent.rpartition("/")[2]),
+        ("PIDs", "au", "1", str(os.getpid())),
+        ("IOAccounting", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+    ]
+    commands.run(
+        *("busctl", "call", "--", *SYSTEMD, f"{SYSTEMD[0]}.Manager", "StartTransientUnit"),
+        *("ssa(sv)a(sa(sv))", scope, "fail", str(len(properties))),
+        *(word for each in properties for word in each),
+        "0",
+        package="systemd",
+    )
+    give_up = time.monotonic() + PATIENCE
+    while not kernel.read("/proc/self/cgroup").endswith(f"{parent}/{scope}"):
+        if time.monotonic() > give_up:
+            raise Error(f"systemd has not started {scope}", f"journalctl -u {scope}")
+        time.sleep(0.02)

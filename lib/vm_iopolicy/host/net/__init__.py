@@ -1,0 +1,1 @@
+"""Rate limits on guests' network devices."""

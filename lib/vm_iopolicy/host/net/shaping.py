@@ -1,0 +1,147 @@
+"""The rates of a guest's network device. They hold for all of its queues together."""
+
+from __future__ import annotations
+
+import re
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.util import units
+from vm_iopolicy.util.knob import Knob, Value
+
+RATE = r"\b(?:htb|tbf|police)\b.*?\brate (\d+)([KMGT]?)bit"
+HANDLE = "10f0"  # Tells our queueing discipline and our filter from others'.
+LARGEST_PACKET = 128 << 10
+LARGEST_BUCKET = 1 << 28
+SHAPING_BURST = 0.02  # Seconds. With less, every late timer costs some of the rate.
+PRINTED_WITHIN = 0.002
+
+
+def rate(device: str, to_guest: bool) -> int | None:
+    """Bits a second, to the three or more digits that tc prints."""
+    if to_guest:
+        return _rate_in(commands.run("tc", "class", "show", "dev", device, package="iproute2"))
+    shown = commands.run("tc", "filter", "show", "dev", device, "ingress", package="iproute2")
+    return _rate_in(shown)
+
+
+def bucket(bits: int, seconds: float) -> int:
+    """Bytes."""
+    return min(max(int(bits / 8 * seconds), LARGEST_PACKET), LARGEST_BUCKET)
+
+
+def policing_bucket(bits: int) -> int:
+    """Large enough to hold what accrues while TCP waits out a loss, or the rate falls short."""
+    return bucket(bits, 0.5)
+
+
+class Rate(Knob):
+    """Address: the device's name and index. Value: bits a second."""
+
+    direction = ""
+    fleeting = True
+
+    def __init__(self, *address: str) -> None:
+        super().__init__(*address)
+        self.device = address[0]
+
+    def describe(self) -> str:
+        return f"the rate {self.direction} the guest on {self.device}"
+
+    def exists(self) -> bool:
+        return kernel.read_optional(f"/sys/class/net/{self.device}/ifindex") == self.address[1]
+
+    def obstacle(self) -> str | None:
+        """Why the rate cannot be set without destroying someone else's setting."""
+        return None
+
+    def holds(self, found: Value, wanted: Value) -> bool:
+        if found is None or wanted is None:
+            return found is wanted
+        return bool(abs(found - wanted) <= max(1000, wanted * PRINTED_WITHIN))
+
+    def spell(self, value: Value) -> str:
+        return units.rate(value) if value else "no limit"
+
+    def _tc(self, *lines: str) -> str:
+        """One process for several steps: on Xen this time is downtime in a migration."""
+        if not re.fullmatch(r"[^\s#'\"\\]+", self.device):
+            raise commands.CommandFailed(f"tc cannot name the device {self.device!r}")
+        feed = "".join(line.format(self.device) + "\n" for line in lines)
+        return commands.run("tc", "-batch", "-", package="iproute2", feed=feed)
+
+
+class ToGuest(Rate):
+    kind = "rate-to-guest"
+    direction = "to"
+    _SHOW = "qdisc show dev {} root"
+    _seen: str | None = None  # Spares the read that follows `obstacle` or `write` a process.
+
+    def obstacle(self) -> str | None:
+        self._seen = self._root()
+        kind, handle = [*self._seen.split()[1:3], "", ""][:2]
+        if handle in ("", "0:", f"{HANDLE}:"):
+            return None
+        return f"{self.device} has a queueing discipline of its own, {kind}"
+
+    def read(self) -> int | None:
+        shown, self._seen = self._seen or self._root(), None
+        return _rate_in(shown) if f" {HANDLE}: " in shown else None
+
+    def write(self, value: Value) -> None:
+        if value is None:
+            self._tc("qdisc del dev {} root")
+            return
+        burst = bucket(value, SHAPING_BURST)
+        shape = f"rate {value}bit burst {burst} limit {burst + bucket(value, 0.05)}"
+        self._seen = self._tc(
+            f"qdisc replace dev {{}} root handle {HANDLE}: tbf {shape}", self._SHOW
+        )
+
+    def _root(self) -> str:
+        return self._tc(self._SHOW)
+
+
+class FromGuest(Rate):
+    """A filter that leaves the packets that it lets through to any others."""
+
+    kind = "rate-from-guest"
+    direction = "from"
+    _SHOW = ("qdisc show dev {}", "filter show dev {} ingress")
+    _shown = ""  # As last read.
+    _is_fresh = False  # Spares the read that follows `write` a process.
+
+    def read(self) -> int | None:
+        if not self._is_fresh:
+            self._shown = self._tc(*self._SHOW)
+        self._is_fresh = False
+        return _rate_in(self._ours() or "")
+
+    def write(self, value: Value) -> None:
+        if not self._shown:
+            self.read()
+        steps = ["filter del dev {} ingress pref 1"] if self._ours() is not None else []
+        if value is not None:
+            if not re.search(r"^qdisc (ingress|clsact) ", self._shown, re.MULTILINE):
+                steps.append("qdisc add dev {} ingress")
+            police = f"police rate {value}bit burst {policing_bucket(value)} mtu 1mb"
+            steps.append(
+                f"filter add dev {{}} ingress pref 1 handle 0x{HANDLE} matchall "
+                f"action {police} conform-exceed drop/continue"
+            )
+        elif "qdisc ingress " in self._shown and set(re.findall(r"pref \d+", self._shown)) <= {
+            "pref 1"
+        }:
+            steps = ["qdisc del dev {} ingress"] if steps else []
+        self._shown = ""
+        self._shown, self._is_fresh = self._tc(*steps, *self._SHOW), True
+
+    def _ours(self) -> str | None:
+        filters = self._shown.split("\nfilter ")
+        return next(
+            (each for each in filters if f"matchall chain 0 handle 0x{HANDLE}" in each), None
+        )
+
+
+def _rate_in(shown: str) -> int | None:
+    match = re.search(RATE, shown)
+    return int(match[1]) * int(1000 ** " KMGT".index(match[2] or " ")) if match else None

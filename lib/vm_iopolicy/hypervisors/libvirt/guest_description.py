@@ -1,0 +1,162 @@
+"""From a domain's XML, and libvirt's files under /run, to what the engine needs to know.
+
+Nothing here calls libvirt, so hooks can use it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageDemand
+from vm_iopolicy.host import hugepages, kernel, processes
+from vm_iopolicy.hypervisors.libvirt import volumes
+from vm_iopolicy.hypervisors.libvirt.settings import stalls
+from vm_iopolicy.hypervisors.libvirt.xml import numa, other_storage
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+from vm_iopolicy.util.units import MIB, round_up
+
+DIRECT = ("none", "directsync")
+LARGEST_SMALL_PAGE = 64 << 10
+# libvirt escapes the name of a pid file as if it were XML.
+IN_PID_FILE = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
+
+
+class _Part(NamedTuple):
+    cell: int | None
+    size: int
+    # A memory module may have a page size and host nodes of its own.
+    page: int = 0
+    nodes: list[int] | None = None
+
+
+def partition_of(group: str) -> str:
+    return f"/machine/{group}"
+
+
+def guest_of(definition: Definition, running: bool) -> Guest:
+    pid_file = f"/run/libvirt/qemu/{definition.name.translate(IN_PID_FILE)}.pid"
+    process = processes.from_pid_file(pid_file) if running else None
+    if process and definition.uuid not in (
+        kernel.read_optional(f"/proc/{process.pid}/cmdline") or ""
+    ):
+        process = None
+    partition = definition.get("partition") or ""
+    within = partition_of("")
+    return Guest(
+        definition.name,
+        definition.uuid,
+        disks_of(definition),
+        process,
+        _scope(process.cgroup()) if process else None,
+        partition.removeprefix(within) if partition.startswith(within) else None,
+        pid_file,
+        lambda: stalls.is_exposed(definition),
+        bypasses=other_storage.of(definition),
+    )
+
+
+def disks_of(definition: Definition) -> list[GuestDisk]:
+    return [
+        GuestDisk(
+            name,
+            _path(disk),
+            disk.get("type", "file"),
+            disk.get("device") in ("cdrom", "floppy"),
+            definition.get(f"disk/{name}/cache") in DIRECT,
+            disk.get("device") == "lun" and attribute(disk, "target", "bus") != "virtio",
+            attribute(disk, "driver", "type") or "raw",
+            _data_store(child(disk, "source", "dataStore")),
+            read_only=child(disk, "readonly") is not None,
+        )
+        for name, disk in definition.disks.items()
+    ]
+
+
+def nic_names(key: str, nic: Element) -> list[str]:
+    """What a policy may call this interface."""
+    position, _, mac = key.partition(",")
+    sources = [attribute(nic, "source", name) for name in ("network", "bridge")]
+    return [name for name in (f"net{position}", mac, *sources) if name]
+
+
+def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
+    """The guest's memory as (its NUMA node, bytes). Each part has a backing of its own.
+
+    Modules that name their own page size are left out: <hugepages> does not reach them.
+    """
+    return [(part.cell, part.size) for part in _parts(definition) if not part.page]
+
+
+def page_demands(definition: Definition) -> list[PageDemand]:
+    sizes = definition.get("hugepages")
+    demands = []
+    for cell, amount, own_page, own_nodes in _parts(definition):
+        page = own_page or _page_size(sizes, cell or 0)
+        if page > LARGEST_SMALL_PAGE and amount > 0:
+            demands.append(numa.demand(definition, cell, page, -(-amount // page), own_nodes))
+    return demands
+
+
+def smallest_block(definition: Definition) -> int | None:
+    """Of the virtio-mem devices that <hugepages> reaches. QEMU refuses a larger page."""
+    blocks = (
+        _size(child(device, "target", "block"))
+        for device in children(definition.devices, "memory")
+        if device.get("model") == "virtio-mem" and child(device, "source", "pagesize") is None
+    )
+    return min(blocks, default=None)
+
+
+def _parts(definition: Definition) -> list[_Part]:
+    root = definition.root
+    modules = []
+    plugged = 0
+    for device in children(definition.devices, "memory"):
+        size = _size(child(device, "target", "size"))
+        plugged += size
+        if device.get("model") == "dimm":
+            node = text(child(device, "target", "node"))
+            page = _size(child(device, "source", "pagesize"))
+            nodes = members(text(child(device, "source", "nodemask")))
+            modules.append(_Part(None if node is None else number(node), size, page, nodes))
+    cells = [
+        _Part(number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit")))
+        for position, cell in enumerate(children(child(root, "cpu", "numa"), "cell"))
+    ]
+    parts = (cells or [_Part(None, _size(child(root, "memory")) - plugged)]) + modules
+    # libvirt rounds each up at start.
+    return [part._replace(size=round_up(part.size, MIB)) for part in parts]
+
+
+def _page_size(sizes: dict[str, str] | None, cell: int) -> int:
+    if sizes is None:
+        return 0
+    named = (size for nodes, size in sizes.items() if cell in members(nodes))
+    return number(next(named, sizes.get(""))) << 10 if sizes else hugepages.default_size()
+
+
+def _size(element: Element | None) -> int:
+    return 0 if element is None else in_bytes(text(element), element.get("unit"))
+
+
+def _scope(cgroup: str | None) -> str | None:
+    parts = (cgroup or "").split("/")
+    for depth, part in enumerate(parts):
+        if part.startswith("machine-") and part.endswith(".scope"):
+            return "/".join(parts[: depth + 1])
+    return None
+
+
+def _data_store(element: Element | None) -> DataStore | None:
+    return None if element is None else DataStore(_path(element), element.get("type", "file"))
+
+
+def _path(disk: Element) -> str | None:
+    kind = disk.get("type", "file")
+    if kind == "volume":
+        return volumes.path_of(child(disk, "source"))
+    if kind in ("file", "block"):
+        return attribute(disk, "source", "file" if kind == "file" else "dev") or None
+    return None

@@ -1,0 +1,261 @@
+"""One domain as it stands, beside what its policy asks. Changes nothing."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.engine.transaction import Change
+from vm_iopolicy.hooks.qemu_phases import host_settings
+from vm_iopolicy.host import cpus
+from vm_iopolicy.hypervisors.base import Foresight
+from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
+from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio
+from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
+from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, split
+from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry
+from vm_iopolicy.hypervisors.libvirt.xml.render import Revision
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.errors import Error, Gone
+from vm_iopolicy.util.knob import Value, Want
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+RATES = ("iotune", "inbound", "outbound")
+
+
+class Survey:
+    def __init__(
+        self, domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths
+    ) -> None:
+        self.domain = domain
+        self.policy = policy
+        domain.refuse_if_stalled()
+        self.busy = domain.occupation()
+        stored_xml, live_xml = domain.stored_xml(), domain.live_xml()
+        self.stored = Definition(stored_xml) if stored_xml else None
+        self.live = Definition(live_xml) if live_xml else None
+        definition = self.live or self.stored
+        if not definition:
+            raise Gone(f"{domain.name} has gone")
+        self.definition = definition
+        self.running = bool(self.live)
+        self.guest = guest_description.guest_of(definition, running=bool(self.live))
+        if self.live and not self.busy:
+            if not self.guest.process:
+                self.busy = "is starting or stopping"
+            elif next(self.live.root.iter("mirror"), None) is not None:
+                self.busy = "has a block job running"
+        self._rejected: dict[str, str] = {}
+        self.next_start = self.stored and self._tried(self.stored, host, paths)
+        self.now = self.live and self._reachable(
+            self.live, manual_limits.revise(self.live, policy, host, render.RUNNING, self._rejected)
+        )
+        self.revisions = [each for each in (self.now, self.next_start) if each]
+        self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
+        self.host = disk_controllers.Host(host, paths)
+        self.host_settings = host_settings(definition, self.guest, policy, self.host)
+
+    def check(self) -> None:
+        for revision in self.revisions:
+            revision.check()
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(w for each in self.revisions for w in each.wishes.warnings))
+
+    def expectations(self) -> list[Finding]:
+        in_xml = self.revisions[0].wishes.settings
+        on_host = [setting.expectation() for setting in self.host_settings]
+        return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
+
+    def spare(self, earlier: Survey, repaired: frozenset[str]) -> None:
+        """Leaves out of the changes each slot that an earlier policy wanted the same."""
+        if self.live and self.now and earlier.now:
+            self.now = _spared(self.live, self.now, earlier.now, repaired)
+        if self.stored and self.next_start and earlier.next_start:
+            self.next_start = _spared(self.stored, self.next_start, earlier.next_start, repaired)
+        self.revisions = [each for each in (self.now, self.next_start) if each]
+
+    def live_changes(self) -> list[Change]:
+        if not (self.live and self.now):
+            return []
+        run = knobs.run_of(self.guest)
+        changes = []
+        before, after = map(knobs.as_value, (originals.stored(self.live), self.now.originals))
+        if before != after:
+            changes.append(Change(knobs.Metadata(self.domain, run, "metadata"), before, after))
+        wanted = self.now.wishes.slots()
+        for slot, target in self.now.targets.items():
+            knob = knobs.for_slot(self.domain, run, slot)
+            asked = self.live.get(slot)
+            if knob.holds(asked, target) and slot not in wanted:
+                continue
+            found = self._held(slot)
+            if not (knob.holds(asked, target) and knob.holds(found, target)):
+                changes.append(Change(knob, found, target))
+        return changes
+
+    def stored_changes(self) -> list[Change]:
+        if not (self.stored and self.next_start and self.next_start.alters(self.stored)):
+            return []
+        slots = self.next_start.changes(self.stored)
+        knob = knobs.Stored(self.domain, *slots)
+        after = {"slots": slots, "originals": knobs.as_value(self.next_start.originals)}
+        return [Change(knob, knob.value_in(self.stored), after)]
+
+    def findings(self, ledger: Ledger) -> list[Finding]:
+        found = {each.key: each for each in self._in_definition()}
+        if self.now:
+            on_restart, found = found, {}
+            for setting in self.now.wishes.settings:
+                values = {slot: self._compared(slot, v) for slot, v in setting.slots.items()}
+                finding = render.judge(setting, values, running=True)
+                later = on_restart.get(setting.key)
+                if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
+                    finding = later._replace(found=finding.found)
+                found[setting.key] = finding
+        on_host = [
+            requirements.judge(setting, self.guest, ledger) for setting in self.host_settings
+        ]
+        findings = in_order([*on_host, *found.values()])
+        if self.live:
+            findings = native_aio.check_in_use(self.live.name, findings)
+        return findings if self.stored else list(map(transient.corrected, findings))
+
+    def residue(self, ledger: Ledger) -> list[Finding]:
+        found = {}
+        for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
+            if not (definition and revision):
+                continue
+            for slot in sorted(originals.read(definition).keys() - revision.wishes.slots().keys()):
+                shown = render.spell_whole(slot, definition.get(slot))
+                if slot in revision.changes(definition):
+                    found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not lifted yet", shown)
+                elif definition is self.live and not render.is_live(slot):
+                    found[slot] = Finding(
+                        slot, "-", PENDING, f"{shown} stays until it stops", shown
+                    )
+        return [*found.values(), *requirements.unwanted(self.guest, self.wants(), ledger)]
+
+    def foresee(self, ledger: Ledger) -> Foresight:
+        steps = steps_of(self.live_changes() + self.stored_changes())
+        on_host = ledger.plan(self.guest, self.wants()).changes
+        warnings = []
+        if not self.live and self.policy:
+            definition = self.definition.copy()
+            for revision in self.revisions:
+                revision.write_to(definition)
+            on_host += native_aio.room_needed(definition)
+            try:
+                if self.policy.settings.get("hugepages"):
+                    demands = guest_description.page_demands(definition)
+                    on_host += ledger.plan(self.guest, [], demands).changes
+            except Error as error:
+                warnings.append(f"a start now would be refused: {error.message}")
+        steps += steps_of(on_host, NOW if self.live else NEXT_START)
+        return Foresight(steps, on_host, warnings)
+
+    def wants(self) -> list[Want]:
+        return requirements.wants_of(self.host_settings)
+
+    def devices(self) -> tuple[list[str], list[list[str]]]:
+        nics = [guest_description.nic_names(*each) for each in self.definition.nics.items()]
+        return list(self.definition.disks), nics
+
+    def _tried(self, stored: Definition, host: HostSettings, paths: Paths) -> Revision:
+        """The revision for the next start, without the settings that libvirt does not accept."""
+
+        def revise(rejected: dict[str, str]) -> Revision:
+            return manual_limits.revise(stored, self.policy, host, render.STORED, rejected)
+
+        revision = revise({})
+        if revision.changes(stored):
+            self._rejected = trial_define.rejections(self.domain, stored, revision, revise)
+        return revise(self._rejected) if self._rejected else revision
+
+    def _with_next_cache(self, disk: GuestDisk) -> GuestDisk:
+        targets = self.next_start.targets if self.next_start else {}
+        is_direct = targets.get(f"disk/{disk.name}/cache") in guest_description.DIRECT
+        return disk._replace(direct_at_next_start=is_direct)
+
+    def _in_definition(self) -> list[Finding]:
+        stored = self.stored
+        if not (stored and self.next_start):
+            return []
+        return [
+            render.judge(setting, {slot: stored.get(slot) for slot in setting.slots}, running=False)
+            for setting in self.next_start.wishes.settings
+        ]
+
+    def _held(self, slot: str) -> Value:
+        if self.busy:
+            return self.definition.get(slot)
+        return knobs.for_slot(self.domain, "", slot).read_in(self.definition)
+
+    def _compared(self, slot: str, wanted: Value) -> Value:
+        """What the running guest has in a slot; `wanted` itself if that comes to the same."""
+        if not (self.now and slot in self.now.targets):
+            return self.definition.get(slot)
+        found = self._held(slot)
+        return wanted if knobs.for_slot(self.domain, "", slot).holds(found, wanted) else found
+
+    def _reachable(self, live: Definition, revision: Revision) -> Revision:
+        """A running thread cannot be unpinned, only pinned to all the CPUs that it had.
+
+        That stays on record as ours, so that a host with fewer CPUs drops it on arrival.
+        """
+        for slot, target in list(revision.targets.items()):
+            if split(slot)[2] == "pin" and target is None:
+                default = members(attribute(live.root, "vcpu", "cpuset"))
+                if int(split(slot)[1]) not in render.own_iothreads(live):
+                    default = main_loop_cpus(live) or default
+                everywhere = cpulist.spell(default or cpus.open_to(self.guest.scope))
+                revision.targets[slot] = everywhere
+                revision.originals[slot] = Entry(None, everywhere)
+        return revision
+
+
+def _spared(
+    definition: Definition, revision: Revision, earlier: Revision, repaired: frozenset[str]
+) -> Revision:
+    needed = {slot for s in revision.wishes.settings if s.key in repaired for slot in s.slots}
+    spared = {
+        slot
+        for slot, target in earlier.targets.items()
+        if slot in revision.targets and revision.targets[slot] == target and slot not in needed
+    }
+    wishes = copy.copy(revision.wishes)
+    # The other slots depend on one another, and some without the rest might not start.
+    if all(split(slot)[2] in RATES for slot in revision.changes(definition).keys() - spared):
+        wishes.refusals = [each for each in wishes.refusals if each not in earlier.wishes.refusals]
+    else:
+        spared = {slot for slot in spared if split(slot)[2] in RATES}
+    targets = {slot: each for slot, each in revision.targets.items() if slot not in spared}
+    entries = {slot: each for slot, each in revision.originals.items() if slot not in spared}
+    entries |= {slot: each for slot, each in originals.read(definition).items() if slot in spared}
+    return Revision(wishes, targets, entries)
+
+
+def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
+    steps = []
+    for change in changes:
+        knob, before, after, _ = change
+        if isinstance(knob, knobs.Stored):
+            for slot, value in after["slots"].items():
+                old, new = (render.spell_whole(slot, v) for v in (before["slots"][slot], value))
+                steps.append(Step(NEXT_START, slot, old, new))
+        elif not isinstance(knob, knobs.Metadata):
+            steps.append(Step.of(change, when))
+    return steps

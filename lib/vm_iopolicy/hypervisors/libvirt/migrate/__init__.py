@@ -1,0 +1,1 @@
+"""The libvirt side of a migration."""

@@ -1,0 +1,202 @@
+"""Whether this host could run a QEMU domain that another has described. Changes nothing."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.host import cpus, hugepages, kernel
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.connection import api
+from vm_iopolicy.hypervisors.libvirt.migrate import manifest
+from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
+from vm_iopolicy.hypervisors.libvirt.xml import originals, render, tree
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+from vm_iopolicy.hypervisors.migration_driver import OFF, Portrait
+from vm_iopolicy.util import cpulist, units
+from vm_iopolicy.util.units import spell_size
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+
+def objections(
+    handle: Any, guest: Portrait, policy: Policy | None, host: HostSettings
+) -> Iterator[str]:
+    for other in handle.listAllDomains():
+        if guest.name == other.name() or guest.uuid == other.UUIDString():
+            yield f"the domain {other.name()} has its name or UUID"
+    definitions = manifest.definitions(guest)
+    theirs, ours = (_root(xml) for xml in (guest.details["host"], handle.getCapabilities()))
+    if text(child(theirs, "host", "uuid")) == text(child(ours, "host", "uuid")):
+        yield "both hosts have the same UUID; set host_uuid in /etc/libvirt/libvirtd.conf"
+    for definition in definitions:
+        yield from _machine(ours, definition)
+        yield from _networks(handle, definition)
+        for pool in pools(definition):
+            if pool not in handle.listStoragePools():
+                yield f"the storage pool {pool} is missing or not started"
+        for tag in ("kernel", "initrd", "loader"):
+            if (path := text(child(definition.root, "os", tag))) and not os.path.exists(path):
+                yield f"its {tag} {path} is missing"
+    if guest.state != OFF:
+        if not any(_machine(ours, definitions[0])):
+            running = guest.details.get("running")
+            yield from _cpu(
+                handle, Definition(running) if running else definitions[0], theirs, ours
+            )
+        yield from _displays(definitions[0])
+        coming = arriving(definitions[0], policy, host)
+        yield from _pins(coming)
+        yield from _memory(coming, guest.memory, policy)
+
+
+def pools(definition: Definition) -> list[str]:
+    return sorted({p for d in definition.disks.values() if (p := attribute(d, "source", "pool"))})
+
+
+def _displays(definition: Definition) -> Iterator[str]:
+    for display in children(definition.devices, "graphics"):
+        address, port = display.get("listen"), display.get("port", "")
+        is_fixed = display.get("autoport") == "no" and port.isdigit()
+        if not address or attribute(display, "listen", "type") == "network":
+            continue
+        try:
+            with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind((address, int(port) if is_fixed else 0))
+        except OSError as error:
+            where = f"{address}, port {port}" if is_fixed else address
+            yield f"its display cannot listen on {where}: {error.strerror}"
+
+
+def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
+    """As the hook will rewrite it. Raises Refused."""
+    revision = manual_limits.revise(definition, policy, host, render.ARRIVING)
+    revision.check()
+    revision.write_to(definition)
+    return definition
+
+
+def _machine(capabilities: Element, definition: Definition) -> Iterator[str]:
+    kind, arch, machine = _platform(definition)
+    offers = [
+        each
+        for guest in children(capabilities, "guest")
+        for each in children(guest, "arch")
+        if each.get("name") == arch
+    ]
+    emulator = text(child(definition.devices, "emulator"))
+    if not any(domain.get("type") == kind for each in offers for domain in each.iter("domain")):
+        yield f"libvirt cannot run {kind} domains for {arch}"
+    elif emulator and not os.path.exists(emulator):
+        yield f"its emulator {emulator} is missing"
+    elif machine not in (text(offer) for each in offers for offer in each.iter("machine")):
+        yield f"QEMU does not have the machine type {machine}"
+
+
+def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) -> Iterator[str]:
+    cpu = child(definition.root, "cpu")
+    if cpu is None:
+        return
+    if cpu.get("mode") in ("host-passthrough", "maximum"):
+        if lacking := sorted(_traits(theirs) - _traits(ours)):
+            yield (
+                f"it uses its host's CPU as it is, and this one lacks {', '.join(lacking)}; "
+                "restart it with a named CPU model that both hosts have"
+            )
+        return
+    kind, arch, machine = _platform(definition)
+    emulator = text(child(definition.devices, "emulator"))
+    fail = api.VIR_CONNECT_COMPARE_CPU_FAIL_INCOMPATIBLE
+    try:
+        handle.compareHypervisorCPU(emulator, arch, machine, kind, _required(cpu), fail)
+    except api.libvirtError as error:
+        if error.get_error_code() == api.VIR_ERR_CPU_INCOMPATIBLE:
+            yield str(error)
+
+
+def _required(cpu: Element) -> str:
+    bare = Element("cpu", {"mode": "custom", "match": "exact"})
+    bare.extend(each for each in children(cpu) if each.tag in ("model", "vendor", "feature"))
+    return tree.serialise(bare)
+
+
+def _traits(capabilities: Element) -> set[str]:
+    cpu = child(capabilities, "host", "cpu")
+    found = {each.get("name", "") for each in children(cpu, "feature")}
+    return found | {f"the {tag} {text(child(cpu, tag))}" for tag in ("vendor", "model")}
+
+
+def _networks(handle: Any, definition: Definition) -> Iterator[str]:
+    for nic in definition.nics.values():
+        kind = nic.get("type")
+        if kind == "network" and (name := attribute(nic, "source", "network")):
+            if name not in handle.listNetworks():
+                yield f"the network {name} is missing or not started"
+        elif kind in ("bridge", "direct"):
+            name = attribute(nic, "source", "bridge" if kind == "bridge" else "dev")
+            if name not in kernel.entries("/sys/class/net"):
+                yield f"the {'bridge' if kind == 'bridge' else 'interface'} {name} is missing"
+
+
+def _pins(definition: Definition) -> Iterator[str]:
+    tuning, numa = child(definition.root, "cputune"), child(definition.root, "numatune")
+    online = set(cpus.online())
+    for pin in [*children(definition.root, "vcpu"), *children(tuning)]:
+        if (listed := members(pin.get("cpuset"))) and online.isdisjoint(listed):
+            yield f"it is pinned to CPU {cpulist.spell(listed)}, of which none is online"
+    bound = {node for each in children(numa) for node in members(each.get("nodeset"))}
+    if missing := bound.difference(hugepages.nodes()):
+        yield f"its memory is bound to NUMA node {cpulist.spell(missing)}, which is missing"
+
+
+def _memory(definition: Definition, memory: int, policy: Policy | None) -> Iterator[str]:
+    grows = bool(policy and policy.settings.get("hugepages"))
+    grows = grows or "hugepages" in originals.read(definition)
+    wanted: Counter[int] = Counter()
+    bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    for demand in guest_description.page_demands(definition):
+        wanted[demand.size] += demand.pages
+        if demand.nodes and hugepages.supported(demand.size):
+            bound[demand.size, tuple(demand.nodes)] += demand.pages
+    for (size, nodes), pages in bound.items():
+        if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
+            yield (
+                f"it needs {pages} hugepages of {units.size(size)} on NUMA node "
+                f"{cpulist.spell(nodes)}, and {free} can be had there"
+            )
+    for size, pages in wanted.items():
+        spelled = units.size(size)
+        if not hugepages.supported(size):
+            yield f"it needs {spelled} hugepages, which this CPU or kernel does not have"
+            continue
+        free = min(pages, hugepages.available(size))
+        memory -= size * (free if grows else pages)
+        if free < pages and not grows:
+            yield f"it needs {pages} hugepages of {spelled}, and {free} are free"
+    if memory > (spare := hugepages.spare_memory()):
+        yield f"it needs {spell_size(memory)} of memory, and {spell_size(spare)} is spare"
+
+
+def _room(node: int, size: int, grows: bool) -> int:
+    pool = hugepages.Pool(str(node), str(size))
+    if not pool.exists():
+        return 0
+    return pool.free() + (hugepages.spare_memory(node) // size if grows else 0)
+
+
+def _platform(definition: Definition) -> tuple[str | None, str | None, str | None]:
+    system = child(definition.root, "os")
+    arch, machine = (attribute(system, "type", name) for name in ("arch", "machine"))
+    return definition.root.get("type"), arch, machine
+
+
+def _root(xml: str) -> Element:
+    return children(tree.parse(xml, "libvirt's capabilities"))[0]

@@ -1,0 +1,296 @@
+"""Moving QEMU domains, and changing their disks."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.hooks.qemu_phases import host_settings
+from vm_iopolicy.host import hugepages
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.connection import (
+    Connection,
+    Domain,
+    api,
+    pump_events,
+    translated,
+)
+from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children
+from vm_iopolicy.hypervisors.migration_driver import (
+    IN_TRANSIT,
+    OFF,
+    PAUSED,
+    RUNNING,
+    SSH,
+    Departure,
+    Passage,
+    Portrait,
+    Traffic,
+)
+from vm_iopolicy.policy import store
+from vm_iopolicy.state import domain_state
+from vm_iopolicy.util.errors import Error, Gone
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
+
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.findings import Finding
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
+MIGRATED = api.VIR_DOMAIN_SHUTOFF, api.VIR_DOMAIN_SHUTOFF_MIGRATED
+JOB_PATIENCE = 60.0
+
+
+class QemuMover:
+    hypervisor = manifest.HYPERVISOR
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._changed = threading.Event()
+        self._stopped_at: dict[str, float] = {}
+        self._sending = threading.Lock()
+        self._there: Any = None
+        self._has_sent = False
+        pump_events()
+        self._connection = self._connect()
+
+    def names(self) -> list[str]:
+        return [domain.name for domain in self._live().domains()]
+
+    def portray(self, name: str) -> Portrait:
+        with self._domain(name) as domain:
+            return manifest.portray(domain, _state(domain))
+
+    def state(self, name: str) -> str:
+        with suppress(Gone), self._domain(name) as domain:
+            return _state(domain)
+        return OFF
+
+    def named_disks(self) -> list[tuple[str, str]]:
+        found = []
+        for domain in self._live().domains():
+            with suppress(Gone), translated():
+                xml = domain.stored_xml() or domain.live_xml()
+                disks = guest_description.disks_of(Definition(xml)) if xml else []
+                found += [(domain.name, disk.path) for disk in disks if disk.path]
+        return found
+
+    def repoint(self, name: str, disk: str, device: str) -> None:
+        with self._domain(name) as domain, domain_state.lock(self._paths, domain.uuid):
+            definition = Definition(domain.stored_xml() or "")
+            element, editor = definition.disks[disk], definition.editor
+            element.set("type", "block")
+            editor.ensure(element, "driver").set("type", "raw")
+            for backing in children(element, "backingStore"):
+                editor.remove(backing)
+            editor.ensure(element, "source").attrib = {"dev": device}
+            domain.define(definition)
+
+    def resized(self, name: str, device: str, size: int) -> None:
+        with suppress(Gone), self._domain(name) as domain:
+            if xml := domain.live_xml():
+                definition = Definition(xml)
+                for disk in guest_description.disks_of(definition):
+                    driver = child(definition.disks[disk.name], "driver")
+                    is_raw = driver is not None and driver.get("type") == "raw"
+                    if is_raw and os.path.realpath(disk.path or "/") == os.path.realpath(device):
+                        domain.handle.blockResize(
+                            disk.name, size, api.VIR_DOMAIN_BLOCK_RESIZE_BYTES
+                        )
+
+    def obstacles(self, guest: Portrait, suspend: bool, copying: bool) -> list[str]:
+        found = list(manifest.obstacles(guest))
+        if suspend:
+            found.append("can move live; --suspend is for Xen")
+        with self._domain(guest.name) as domain:
+            return found + list(filter(None, [domain.occupation()]))
+
+    def send(
+        self, guest: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
+    ) -> Departure:
+        self._stopped_at.pop(guest.name, None)
+        with self._domain(guest.name) as domain, self._remote(passage.host) as there:
+            parameters, flags = _parameters(passage)
+            moving: Future[Any] = in_background(domain.handle.migrate3, there, parameters, flags)
+            while not moving.done():
+                with suppress(api.libvirtError, TimeoutError):
+                    moving.exception(0.5)
+                if not moving.done() and not watch(_traffic(domain)):
+                    with suppress(api.libvirtError):
+                        domain.handle.abortJob()
+            arrived, self._has_sent = moving.result(), True
+            done: dict[str, int] = {}
+            with suppress(api.libvirtError):
+                done = arrived.jobStats(api.VIR_DOMAIN_JOB_STATS_COMPLETED)
+        return Departure(done.get("memory_processed"), self._stopped_at.get(guest.name))
+
+    def may_run_on(self, name: str) -> bool:
+        """libvirt resumes it when the connection fails, without knowing what the other has done."""
+        with self._sending:
+            return not self._has_sent and not (self._there and self._there.isAlive())
+
+    def has_left(self, name: str) -> bool:
+        with suppress(Gone), self._domain(name) as domain:
+            return tuple(domain.handle.state()) == MIGRATED
+        return False
+
+    def wake(self, guest: Portrait) -> None:
+        give_up = time.monotonic() + JOB_PATIENCE
+        with suppress(Gone), self._domain(guest.name) as domain:
+            while domain.handle.isActive() and domain.occupation():
+                if time.monotonic() > give_up:
+                    raise Error(f"{guest.name} {domain.occupation()}")
+                with suppress(api.libvirtError):
+                    domain.handle.abortJob()
+                time.sleep(0.5)
+            if _state(domain) == IN_TRANSIT and guest.state == RUNNING:
+                domain.handle.resume()
+
+    def remove(self, guest: Portrait) -> None:
+        keep = api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | api.VIR_DOMAIN_UNDEFINE_KEEP_TPM
+        with suppress(Gone), self._domain(guest.name) as domain:
+            if domain.handle.isPersistent() and domain.uuid == guest.uuid:
+                domain.handle.undefineFlags(keep)
+
+    def spare_memory(self) -> int:
+        size = hugepages.default_size()
+        return hugepages.spare_memory() + size * hugepages.available(size)
+
+    def objections(self, guest: Portrait, policy: Policy | None) -> list[str]:
+        with translated():
+            host = store.load(self._paths).host
+            return list(compatibility.objections(self._live().handle, guest, policy, host))
+
+    def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
+        host = store.load(self._paths).host
+        definition = manifest.definitions(guest)[0]
+        seen = guest_description.guest_of(definition, running=False)
+        disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
+        settings = host_settings(
+            definition, seen._replace(disks=disks), policy, disk_controllers.Host(host, self._paths)
+        )
+        return [setting.expectation() for setting in settings]
+
+    def make_ready(self, guest: Portrait) -> None:
+        """A storage pool knows nothing of an LV that was made beside it."""
+        with translated():
+            for pool in compatibility.pools(manifest.definitions(guest)[0]):
+                self._live().handle.storagePoolLookupByName(pool).refresh()
+
+    def await_change(self, name: str, seconds: float) -> None:
+        self._changed.wait(seconds)
+        self._changed.clear()
+
+    def resume(self, name: str) -> None:
+        with self._domain(name) as domain:
+            domain.handle.resume()
+
+    def start(self, guest: Portrait) -> None:
+        if guest.details["stored"]:
+            with self._domain(guest.name) as domain:
+                domain.handle.create()
+        else:
+            with translated():
+                self._live().handle.createXML(guest.details["live"])
+
+    def conceal(self, guest: Portrait) -> None:
+        """The hook sees every start."""
+
+    def reveal(self, guest: Portrait) -> None:
+        """Nothing was concealed."""
+
+    def install(self, guest: Portrait) -> None:
+        if stored := guest.details["stored"]:
+            with translated(), domain_state.lock(self._paths, guest.uuid or ""):
+                self._live().handle.defineXML(stored).setAutostart(guest.details["autostart"])
+            # libvirt does not flush the folder, and the source is about to delete its own.
+            os.sync()
+
+    def destroy(self, name: str) -> None:
+        try:
+            with self._domain(name) as domain:
+                if domain.handle.isActive():
+                    domain.handle.destroy()
+        except Error:
+            if self.state(name) != OFF:
+                raise
+
+    def _connect(self) -> Connection:
+        connection = Connection()
+        lifecycle = api.VIR_DOMAIN_EVENT_ID_LIFECYCLE
+        connection.handle.domainEventRegisterAny(None, lifecycle, self._on_event, None)
+        return connection
+
+    def _live(self) -> Connection:
+        if not self._connection.handle.isAlive():
+            self._connection = self._connect()
+        return self._connection
+
+    def _on_event(self, _: Any, handle: Any, event: int, *_more: Any) -> None:
+        if event == api.VIR_DOMAIN_EVENT_SUSPENDED:
+            self._stopped_at.setdefault(handle.name(), time.monotonic())
+        self._changed.set()
+
+    @contextmanager
+    def _remote(self, host: str) -> Iterator[Any]:
+        there = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
+        self._there, self._has_sent = there, False
+        try:
+            there.setKeepAlive(5, 5)
+            yield there
+        finally:
+            with self._sending:
+                self._there = None
+            with suppress(api.libvirtError):
+                there.close()
+
+    @contextmanager
+    def _domain(self, name: str) -> Iterator[Domain]:
+        connection = self._live()
+        with translated():
+            yield Domain(connection, connection.handle.lookupByName(name))
+
+
+def _state(domain: Domain) -> str:
+    state, reason = domain.handle.state()
+    if state == api.VIR_DOMAIN_PAUSED:
+        return IN_TRANSIT if reason in MIGRATING else PAUSED
+    return OFF if state == api.VIR_DOMAIN_SHUTOFF else RUNNING
+
+
+def _bracketed(host: str) -> str:
+    user, at, name = host.rpartition("@")
+    return f"{user}{at}[{name}]" if ":" in name else host
+
+
+def _parameters(passage: Passage) -> tuple[dict[str, Any], int]:
+    parameters: dict[str, Any] = {
+        "migrate_uri": f"tcp://{_bracketed(passage.address)}",
+        # QEMU would otherwise accept the memory and the disks from anybody, on every address.
+        "listen_address": passage.address,
+    }
+    if passage.bandwidth:
+        parameters["bandwidth"] = max(1, passage.bandwidth >> 20)
+    flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
+    flags |= api.VIR_MIGRATE_PAUSED
+    if passage.copied:
+        parameters["migrate_disks"] = passage.copied
+        flags |= api.VIR_MIGRATE_NON_SHARED_DISK | api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
+    return parameters, flags
+
+
+def _traffic(domain: Domain) -> Traffic | None:
+    with suppress(api.libvirtError, KeyError):
+        job = domain.handle.jobStats()
+        return Traffic(job["data_processed"], job["data_total"])
+    return None

@@ -1,0 +1,98 @@
+"""A QEMU domain as the source of a migration describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Portrait
+
+HYPERVISOR = "qemu"
+
+
+def portray(domain: Domain, state: str) -> Portrait:
+    handle, stored = domain.handle, domain.stored_xml()
+    flags = api.VIR_DOMAIN_XML_MIGRATABLE | api.VIR_DOMAIN_XML_SECURE
+    live = None if state == OFF else str(handle.XMLDesc(flags))
+    definitions = [Definition(xml) for xml in (live, stored) if xml]
+    memory = child(definitions[0].root, "memory")
+    assert memory is not None
+    drives: dict[tuple[str, str], Drive] = {}
+    for drive in (drive for each in definitions for drive in _drives(each)):
+        drives.setdefault((drive.name, drive.path), drive)
+    return Portrait(
+        HYPERVISOR,
+        domain.name,
+        domain.uuid,
+        state,
+        in_bytes(text(memory), memory.get("unit")),
+        list(drives.values()),
+        list(_ties(handle)),
+        {
+            "live": live,
+            "stored": stored,
+            # The one above has the CPU that was asked for, and this the one that it has got.
+            "running": domain.live_xml(),
+            "stranded": _stranded(definitions[0]),
+            "autostart": bool(stored and handle.autostart()),
+            "host": domain.connection.handle.getCapabilities().partition("</host>")[0]
+            + "</host></capabilities>",
+        },
+    )
+
+
+def definitions(portrait: Portrait) -> list[Definition]:
+    """The one that it runs with comes first."""
+    return [Definition(xml) for key in ("live", "stored") if (xml := portrait.details[key])]
+
+
+def obstacles(portrait: Portrait) -> Iterator[str]:
+    definition = definitions(portrait)[0]
+    devices = definition.devices
+    if portrait.state == OFF:
+        if portrait.details["stranded"]:
+            yield f"has {portrait.details['stranded']}, which can move only while it runs; start it"
+        return
+    passed = [nic for nic in definition.nics.values() if nic.get("type") == "hostdev"]
+    if passed or children(devices, "hostdev"):
+        yield "has a device of the host's passed through; detach it"
+    if children(devices, "filesystem"):
+        yield "shares a folder with the host"
+
+
+def _stranded(definition: Definition) -> str | None:
+    """What only QEMU's own stream carries."""
+    nvram = child(definition.root, "os", "nvram")
+    found = [] if nvram is None else [f"UEFI variables in {text(nvram) or 'a file'}"]
+    found += ["a TPM in /var/lib/libvirt/swtpm"] if children(definition.devices, "tpm") else []
+    return " and ".join(found) or None
+
+
+def _drives(definition: Definition) -> Iterator[Drive]:
+    for seen, disk in zip(
+        guest_description.disks_of(definition), definition.disks.values(), strict=True
+    ):
+        cache = definition.get(f"disk/{seen.name}/cache") or "the default cache"
+        unknown = f"pool:{attribute(disk, 'source', 'pool')}" if seen.kind == "volume" else ""
+        yield Drive(
+            seen.name,
+            seen.path or unknown or attribute(disk, "source", "dir") or "",
+            attribute(disk, "driver", "type") or "raw",
+            seen.removable,
+            child(disk, "readonly") is None,
+            child(disk, "shareable") is not None,
+            None if seen.direct else f"uses {cache}; set cache: none in its policy, and restart it",
+        )
+
+
+def _ties(handle: Any) -> Iterator[str]:
+    if handle.snapshotNum():
+        yield "has snapshots, which would be left behind; virsh snapshot-list shows them"
+    if handle.listAllCheckpoints():
+        yield "has checkpoints, which would be left behind; virsh checkpoint-list shows them"
+    if handle.hasManagedSaveImage():
+        yield "has a saved image; start it"

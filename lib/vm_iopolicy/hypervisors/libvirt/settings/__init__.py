@@ -1,0 +1,1 @@
+"""Translates each kind of setting into values in a domain's XML."""

@@ -1,0 +1,235 @@
+"""A policy's iothreads, as slots: how many, which device each serves, and where they run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.settings.disk_controllers import is_weighted
+from vm_iopolicy.host import cpus
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings import stalls
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Wishes
+from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, numa
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.knob import Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+# Tuning of QEMU's main loop that we do not copy to an iothread, and its counterpart there.
+MAIN_LOOP_TUNING = {
+    "cputune/emulatorsched": "<iothreadsched>",
+    "cputune/emulator_quota": "<iothread_quota>",
+    "defaultiothread": "thread_pool_min and thread_pool_max",
+}
+
+
+def wish_iothreads(
+    base: Definition,
+    current: Definition,
+    policy: Policy,
+    host: HostSettings,
+    wishes: Wishes,
+    running: bool,
+    for_this_host: bool,
+) -> None:
+    settings = policy.settings.get("iothreads", {})
+    threads = base.iothread_ids()
+    sleepers = _sleepers(base, wishes) if is_weighted(policy) else []
+    if "count" in settings:
+        threads = _count(base, current, settings["count"], _devices(base), wishes, "", running)
+    elif "cpus" in settings and not threads:
+        threads = _count(base, current, 1, _devices(base), wishes, "for iothreads.cpus")
+    elif sleepers:
+        why = "a weight puts the thread that submits native or io_uring I/O to sleep"
+        threads = _count(base, current, len(threads) or 1, sleepers, wishes, why)
+    if set(sleepers).difference(wishes.slots()):
+        wishes.warnings.append(
+            "no disk is given an iothread while iothreads.count cannot hold, "
+            "so QEMU pauses when the weight holds one back"
+        )
+    if "cpus" in settings:
+        chosen = settings["cpus"]
+        listed = _choose_cpus(base, host) if chosen == "auto" else chosen
+        # A running guest's threads are the ones to pin, however many it will have next time.
+        _pin(base, (running and current.iothread_ids()) or threads, listed, wishes, for_this_host)
+    if added := sorted(set(threads).difference(base.iothread_ids())):
+        _follow_main_loop(base, added, wishes, for_this_host)
+
+
+def main_loop_cpus(definition: Definition, for_this_host: bool = True) -> list[int]:
+    """Where <emulatorpin> puts the I/O of a disk that has no iothread. Empty without a pin."""
+    pinned = members(attribute(child(definition.root, "cputune"), "emulatorpin", "cpuset"))
+    if not (pinned and for_this_host):
+        return pinned
+    # The kernel drops the other CPUs from a thread's affinity, which would then read as drift.
+    return sorted(set(pinned).intersection(cpus.for_guests())) or pinned
+
+
+def threads_in_use(definition: Definition) -> set[int]:
+    """Those that a device, a pin or another setting names."""
+    pins = children(child(definition.root, "cputune"), "iothreadpin")
+    devices = [*definition.disks.values(), *definition.scsi.values()]
+    named = [pin.get("iothread") for pin in pins]
+    named += [attribute(device, "driver", "iothread") for device in devices]
+    return {number(thread) for thread in named if thread} | _named_elsewhere(definition)
+
+
+def _count(
+    base: Definition,
+    current: Definition,
+    count: int,
+    devices: list[str],
+    wishes: Wishes,
+    reason: str,
+    running: bool = False,
+) -> list[int]:
+    before = sorted(base.iothread_ids())
+    added = sorted(set(range(1, count + 1)).difference(before))[: max(0, count - len(before))]
+    threads = sorted(before[:count] + added)
+    dropped = before[count:]
+    if tied := sorted(_named_elsewhere(base).intersection(dropped)):
+        why = f"the definition has settings of its own for iothread {cpulist.spell(tied)}"
+        wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
+        return before
+    if taken := sorted(iothread_devices.on_command_line(base).intersection(added)):
+        why = f"<qemu:commandline> has an object of its own called iothread{taken[0]}"
+        wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
+        return before
+
+    slots: dict[str, Value] = {"iothreads": str(count) if count else None}
+    for thread in dropped:
+        slots[f"iothread/{thread}/declaration"] = None
+        # A running guest keeps the thread until it stops, and so its pin.
+        if not running:
+            slots[f"iothread/{thread}/pin"] = None
+    # Otherwise libvirt would declare them, and they could not be told from the administrator's.
+    if set(base.declared_iothreads()).intersection(threads):
+        slots |= {f"iothread/{thread}/declaration": {"id": str(thread)} for thread in added}
+    load: Counter[int] = Counter(dict.fromkeys(threads, 0))
+    everything = [f"disk/{name}/iothread" for name in base.disks]
+    everything += [f"scsi/{index}/iothread" for index in base.scsi]
+    capable = set(devices)
+    same_threads = sorted(current.iothread_ids()) == threads
+    unassigned = []
+    for slot in everything:
+        thread = number(base.get(slot))
+        # Our own earlier choice stands too, so that a new disk does not move the others.
+        if thread not in threads and slot in capable and same_threads:
+            thread = number(current.get(slot))
+        if thread in threads:
+            load[thread] += 1
+            slots[slot] = str(thread)
+        elif slot in capable or thread in dropped:
+            unassigned.append(slot)
+    for slot in unassigned:
+        thread = min(threads, key=load.__getitem__, default=0)
+        load[thread] += 1
+        slots[slot] = str(thread) if thread else None
+    others = [name for name in _hard_disks(base) if not iothread_devices.of_disk(base, name)]
+    if others and not reason:
+        reason = f"only virtio disks with ioeventfd use them, and not {', '.join(others)}"
+    wishes.want("iothreads.count", str(count), slots, reason)
+    return threads
+
+
+def _follow_main_loop(
+    base: Definition, added: list[int], wishes: Wishes, for_this_host: bool
+) -> None:
+    """The threads that we add run where the guest's I/O ran before, unless the policy pins them."""
+    if pinned := main_loop_cpus(base, for_this_host):
+        count = next(each for each in wishes.settings if each.key == "iothreads.count")
+        chosen = wishes.slots()
+        for slot in (f"iothread/{thread}/pin" for thread in added):
+            if slot not in chosen:
+                count.slots[slot] = cpulist.spell(pinned)
+    has_quota = child(base.root, "cputune", "iothread_quota") is not None
+    for path, counterpart in MAIN_LOOP_TUNING.items():
+        if base.root.find(path) is not None and not (has_quota and path.endswith("quota")):
+            wishes.warnings.append(
+                f"<{path.rpartition('/')[2]}> does not reach the added iothread "
+                f"{cpulist.spell(added)}; define the thread yourself, with {counterpart}"
+            )
+
+
+def _pin(
+    base: Definition, threads: list[int], listed: list[int], wishes: Wishes, for_this_host: bool
+) -> None:
+    spelled = cpulist.spell(listed)
+    if not threads:
+        wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
+        return
+    if complaint := cpus.complaint(listed):
+        wishes.refusals.append(complaint)
+    elif for_this_host and not set(listed) <= set(allowed := cpus.for_guests()):
+        why = f"machine.slice allows guests only CPU {cpulist.spell(allowed)}"
+        wishes.forgo("iothreads.cpus", spelled, UNENFORCEABLE, why)
+        return
+    if shared := _vcpu_cpus(base).intersection(listed):
+        wishes.warnings.append(f"iothreads share CPU {cpulist.spell(shared)} with pinned vCPUs")
+    wishes.want("iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads})
+
+
+def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
+    paths = [
+        disk.path for disk in guest_description.disks_of(base) if disk.path and not disk.removable
+    ]
+    nodes = {disk.numa_node for path in paths for disk in disks.locate(path).disks}
+    return cpus.choose(host.get("io_cpus"), nodes, _vcpu_cpus(base), cpus.for_guests())
+
+
+def _vcpu_cpus(base: Definition) -> set[int]:
+    return {cpu for pinned in numa.pinned_cpus(base) for cpu in pinned}
+
+
+def _hard_disks(base: Definition) -> list[str]:
+    return [disk.name for disk in guest_description.disks_of(base) if not disk.removable]
+
+
+def _devices(base: Definition) -> list[str]:
+    """The slots of all that can take an iothread. An empty controller counts, for hot-plug."""
+    carriers = [iothread_devices.of_disk(base, name) for name in base.disks]
+    carriers += [iothread_devices.of_controller(base, index) for index in base.scsi]
+    return [slot for slot in dict.fromkeys(carriers) if slot and not _has_map(base, slot)]
+
+
+def _sleepers(base: Definition, wishes: Wishes) -> list[str]:
+    """The slots of devices that would submit I/O from QEMU's main loop, and stall its monitor."""
+    wanted = wishes.slots()
+    found = []
+    for name in _hard_disks(base):
+        slot = f"disk/{name}/io"
+        if wanted.get(slot, base.get(slot)) not in stalls.SUBMITS_ITSELF:
+            continue
+        carrier = iothread_devices.of_disk(base, name)
+        if not carrier:
+            wishes.warnings.append(
+                f"{name} cannot have an iothread, so QEMU pauses while its weight holds it back; "
+                "aio: threads avoids that"
+            )
+        elif not base.get(carrier) and not _has_map(base, carrier):
+            found.append(carrier)
+    return found
+
+
+def _has_map(base: Definition, slot: str) -> bool:
+    """Whether the device spreads its queues over iothreads, which excludes having a single one."""
+    kind, name, _ = split(slot)
+    device = base.disks[name] if kind == "disk" else base.scsi[name]
+    return child(device, "driver", "iothreads") is not None
+
+
+def _named_elsewhere(base: Definition) -> set[int]:
+    """Threads that cannot go without losing a setting for which there is no slot."""
+    mapped = [] if base.devices is None else list(base.devices.iter("iothread"))
+    declared = children(child(base.root, "iothreadids"), "iothread")
+    named = {number(each.get("id")) for each in mapped + [d for d in declared if children(d)]}
+    for scheduling in children(child(base.root, "cputune"), "iothreadsched"):
+        named.update(members(scheduling.get("iothreads")))
+    return named

@@ -1,0 +1,211 @@
+"""Limits, as <iotune>: each disk's own, or one throttle group for them all."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.engine.settings import shared_limits
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst, common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.xml import iotune, originals, other_storage
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.xml.iotune import (
+    IOTUNE,
+    REQUEST_SIZE,
+    Iotune,
+    bursts_in,
+    rates_in,
+)
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.util.knob import Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import DiskSettings, Io
+
+GROUP = "vm-iopolicy"
+PAST_QEMU = ("vhostuser", "vhostvdpa")
+NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
+WITH_TOTAL = "in one throttle with io.limit; the lower of the two holds"
+WITH_OWN = "in one throttle with the disk's own limit; the lower of the two holds"
+NOTICEABLY_LONGER = 1.1
+
+
+def wish_limits(base: Definition, policy: Policy, wishes: Wishes) -> None:
+    disks, common = guest_description.disks_of(base), _common(base, policy)
+    together = [] if common is None else shared_limits.counted(disks)
+    shared = common | {"group_name": GROUP} if common else None
+    slots = {f"disk/{disk.name}/iotune": shared for disk in together}
+    for disk in disks:
+        settings = policy.disk(disk.name, disk.removable)
+        if "limit" in settings and disk not in together:
+            _own(base, disk, settings, wishes)
+        elif settings.get("limit"):
+            place, slot = f"disks.{disk.name}", f"disk/{disk.name}/iotune"
+            own = _iotune(place, settings, [disk], wishes)
+            wishes.settings += _settings(place, settings, own, {slot: shared}, WITH_TOTAL)
+    if together:
+        io = policy.settings["io"]
+        total = _iotune("io", io, together, wishes)
+        found = _settings("io", io, total, slots, "" if total == common else WITH_OWN)
+        if total and (escapes := other_storage.of(base)):
+            found[0] = found[0]._replace(
+                state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
+            )
+        wishes.settings += found
+
+
+def holds_total(definition: Definition, policy: Policy) -> bool:
+    return _common(definition, policy) is not None
+
+
+def _common(definition: Definition, policy: Policy) -> Iotune | None:
+    """The one throttle that holds `io.limit` and the disks' own limits too, if there is one.
+
+    A disk has one throttle, its own or a common one. A lone disk can have both limits in it.
+    Several disks can share the total only if that keeps each within its own limit.
+    """
+    if not policy.settings.get("io", {}).get("limit"):
+        return None
+    disks = shared_limits.counted(guest_description.disks_of(definition))
+    if not disks or any(_obstacle(definition, disk) for disk in disks):
+        return None
+    total = _iotune("io", policy.settings["io"], disks, Wishes())
+    own = [_without_total(definition, policy, disk) for disk in disks]
+    if not any(own):
+        return total
+    groups = [each["group_name"] for each in own if "group_name" in each]
+    if not total or len(set(groups)) < len(groups):
+        return None
+    if len(disks) == 1:
+        return iotune.both(total, own[0])
+    return total if all(iotune.implies(total, each) for each in own) else None
+
+
+def _without_total(definition: Definition, policy: Policy, disk: GuestDisk) -> Iotune:
+    """The limit that the disk would have without `io.limit`: the policy's, or its owner's."""
+    settings = policy.disk(disk.name, False)
+    if "limit" in settings:
+        iotune = _iotune("", settings, [disk], Wishes())
+        if _named(settings, iotune):
+            return iotune
+    slot = f"disk/{disk.name}/iotune"
+    found, entry = definition.get(slot), originals.read(definition).get(slot)
+    theirs = entry.original if entry and (found == entry.written or is_common(found)) else found
+    return {} if is_common(theirs) else theirs or {}
+
+
+def is_common(iotune: Value) -> bool:
+    return bool(iotune and iotune.get("group_name") == GROUP)
+
+
+def edited(original: Value, written: Value, found: Value) -> Value:
+    """The original <iotune>, with the edits that have made `found` of what we wrote.
+
+    Requests and bytes each go as a whole, since libvirt refuses most mixtures within them.
+    """
+
+    def part(iotune: Value, unit: str) -> dict[str, str]:
+        return {field: n for field, n in (iotune or {}).items() if f"_{unit}_" in field}
+
+    if not found or "group_name" in (original or {}) | found:
+        return found
+    own: dict[str, str] = {}
+    for unit in ("iops", "bytes"):
+        is_untouched = part(found, unit) == part(written, unit) != {}
+        own |= part(original if is_untouched else found, unit)
+    return own or None
+
+
+def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
+    """An <iotune> in the policy's words."""
+    fields = iotune or {}
+    found = rates_in(fields, "_max" if burst else "")
+    if found and burst:
+        held = bursts_in(fields).values()
+        found["for"] = common_seconds(held) or max(each.seconds for each in held)
+    elif found and (size := number(fields.get(REQUEST_SIZE))):
+        found["request_size"] = size
+    return spelling.limit(found)
+
+
+def _own(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
+    slot = f"disk/{disk.name}/iotune"
+    iotune = _iotune(f"disks.{disk.name}", settings, [disk], wishes)
+    before = base.get(slot) or {}
+    # QEMU refuses a request size without a limit on requests.
+    if REQUEST_SIZE in before and any("iops" in field for field in iotune):
+        iotune.setdefault(REQUEST_SIZE, before[REQUEST_SIZE])
+    group = before.get("group_name")
+    if iotune and group:
+        iotune["group_name"] = group
+    obstacle = _obstacle(base, disk)
+    if not obstacle and base.throttle_group(disk.name):
+        obstacle = f"the disk shares the throttle group {group} with others"
+    for each in _settings(f"disks.{disk.name}", settings, iotune, {slot: iotune or None}):
+        if obstacle:
+            wishes.forgo(each.key, each.wanted, UNENFORCEABLE, obstacle)
+        else:
+            wishes.settings.append(each)
+
+
+def _settings(
+    place: str, settings: DiskSettings | Io, iotune: Iotune, slots: dict[str, Value], note: str = ""
+) -> list[Setting]:
+    """The limit, and its burst if it has one. `iotune` is what they ask for by themselves."""
+    found = []
+    for name in _named(settings, iotune):
+        wanted, reason = spell_limit(iotune, burst=False), note
+        if name == "burst":
+            seconds = settings["burst"]["for"]
+            wanted = spelling.limit(rates_in(iotune, "_max") | {"for": seconds})
+            longest = max(each.seconds for each in bursts_in(iotune).values())
+            if longest > NOTICEABLY_LONGER * seconds:
+                reason = note or f"QEMU's nearest length lets it last for {longest}s"
+        follows_size = "per_gib" in settings["limit"]
+        found.append(Setting(f"{place}.{name}", wanted, slots, ENFORCED, reason, follows_size))
+    return found
+
+
+def _named(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:
+    """Where no rate is left of a limit, the disk keeps what it has."""
+    if settings["limit"].get("per_gib") and not iotune:
+        return []
+    return ["limit", "burst"] if any(field.endswith("_max") for field in iotune) else ["limit"]
+
+
+def _iotune(
+    place: str, settings: DiskSettings | Io, disks: list[GuestDisk], wishes: Wishes
+) -> dict[str, str]:
+    limit = settings["limit"]
+    rates, unsized = shared_limits.sized(limit, disks)
+    if unsized:
+        wanted = spelling.limit(limit["per_gib"])
+        wishes.forgo(f"{place}.limit.per_gib", wanted, UNENFORCEABLE, unsized)
+    burst = tiers.burst_above(settings.get("burst", {}), limit, rates)
+    iotune = {field: str(rates[key]) for key, field in IOTUNE.items() if key in rates}
+    for key, field in IOTUNE.items():
+        if key in burst:
+            length = Burst.lasting(rates.get(key, 0), burst[key], burst["for"]).length
+            iotune |= {f"{field}_max": str(burst[key]), f"{field}_max_length": str(length)}
+    if "request_size" in rates:
+        iotune[REQUEST_SIZE] = str(rates["request_size"])
+    return iotune
+
+
+def _obstacle(base: Definition, disk: GuestDisk) -> str | None:
+    element = base.disks[disk.name]
+    if disk.kind in PAST_QEMU:
+        return NOT_SERVED_BY_QEMU
+    if attribute(element, "target", "bus") == "sd":
+        return "QEMU cannot limit an SD card"
+    if disk.passthrough:
+        return "a LUN's SCSI commands pass by QEMU's limits"
+    if child(element, "throttlefilters") is not None:
+        return "the disk has <throttlefilters>, which exclude a limit of its own"
+    return None

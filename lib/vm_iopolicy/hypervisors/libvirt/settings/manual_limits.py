@@ -1,0 +1,56 @@
+"""The limits that an administrator has written into a definition, for an override to build on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.settings.limits import is_common
+from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
+from vm_iopolicy.hypervisors.libvirt.xml.iotune import bursts_in, rates_in
+from vm_iopolicy.util.knob import Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+
+def revise(
+    definition: Definition,
+    policy: Policy | None,
+    host: HostSettings,
+    use: str,
+    rejected: dict[str, str] | None = None,
+) -> render.Revision:
+    if policy and policy.has_overrides:
+        policy = policy.over(_by_hand(definition, running=use == render.RUNNING))
+    return render.revise(definition, policy, host, use, rejected)
+
+
+def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
+    # On a running guest a foreign value is drift. In a definition it is the new original.
+    known = originals.read(definition) if running else render.still_ours(definition)
+
+    def own(slot: str) -> Value:
+        found = known[slot].original if slot in known else definition.get(slot)
+        return {} if is_common(found) else found or {}
+
+    found = {("disks", name): _limit(own(f"disk/{name}/iotune")) for name in definition.disks}
+    for name, nic in definition.nics.items():
+        found["network", guest_description.nic_names(name, nic)[0]] = {
+            key: number(own(f"nic/{name}/{field}").get("average")) * BITS_A_UNIT
+            for key, field in DIRECTIONS.items()
+        }
+    return found
+
+
+def _limit(iotune: dict[str, str]) -> dict[str, Any]:
+    burst = rates_in(iotune, "_max")
+    if burst:
+        # A policy has one length for them all.
+        held = bursts_in(iotune).values()
+        burst["for"] = common_seconds(held) or min(each.seconds for each in held)
+    return {"limit": rates_in(iotune), "burst": burst}

@@ -1,0 +1,49 @@
+"""When a low weight would freeze QEMU.
+
+iocost puts the submitting thread to sleep, for longer the lower the weight. With native or
+io_uring AIO that thread is the main loop or an iothread, and before QEMU 9 a sleeping iothread
+holds a lock for which the main loop waits. Then the monitor and the vCPUs stand still.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+SUBMITS_ITSELF = ("native", "io_uring")
+FIRST_WITHOUT_LOCK = 9
+
+
+def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
+    """Whether this disk is safe only with the thread pool, whatever iothread it is given."""
+    own = policy.settings.get("io", {}).get("weight")
+    weights = (own, policy.group_weight, *policy.disk_weights)
+    if not any(weight and weight < LOWEST_SAFE_WEIGHT for weight in weights):
+        return False
+    return not iothread_devices.of_disk(definition, name) or _iothreads_hold_a_lock()
+
+
+def is_exposed(live: Definition) -> bool:
+    exposed = [name for name in live.disks if live.get(f"disk/{name}/io") in SUBMITS_ITSELF]
+    if not exposed:
+        return False
+    return not all(map(live.has_iothread, exposed)) or _iothreads_hold_a_lock()
+
+
+def _iothreads_hold_a_lock() -> bool:
+    """Asks the installed QEMU, never the <emulator> of XML that may be anybody's."""
+    programs = [name for name in kernel.entries("/usr/bin") if name.startswith("qemu-system-")]
+    if not programs:
+        return True
+    try:
+        banner = commands.run(kernel.path(f"/usr/bin/{programs[0]}"), "--version")
+        return int(banner.partition("version ")[2].partition(".")[0]) < FIRST_WITHOUT_LOCK
+    except (commands.CommandFailed, ValueError):
+        return True

@@ -1,0 +1,104 @@
+"""Follows the start of a domain whose definition we have edited, through the hook's phases.
+
+libvirt 9.0 does not tell a hook that a start has failed: `release` then follows `prepare` with no
+`started` between them. Every stop of such a domain comes here, so most imports wait for their use.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths, file_name
+
+VERSION = 1
+STARTING = "starting"
+# In seconds. If libvirt gives up after `migrate`, no other phase follows.
+MIGRATE_TO_PREPARE = 60
+
+
+def follow(paths: Paths, name: str, uuid: str, phase: str, xml: bytes) -> None:
+    """A failure to keep these records must not stop the guest."""
+    mark = paths.in_state(STARTING, file_name(uuid))
+    try:
+        if phase in ("migrate", "prepare"):
+            _mark(mark, is_migration=phase == "migrate" or _is_migration(mark))
+        elif phase in ("started", "release") and os.path.exists(mark):
+            began, is_migration = os.path.getmtime(mark), os.path.getsize(mark) > 0
+            os.unlink(mark)
+            if phase == "started":
+                _remember(paths, uuid, _edits(xml))
+            elif edits := _edits(xml):
+                if is_migration:
+                    _log_migration(name, edits)
+                else:
+                    _report(paths, name, uuid, began, edits)
+    except Exception as error:
+        print(f"vm-iopolicy: {name}: cannot follow this start: {error}", file=sys.stderr)
+
+
+def _mark(path: str, is_migration: bool) -> None:
+    """Not flushed, since no `release` follows a crash of the host."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "w") as file:
+        file.write("migration\n" if is_migration else "")
+
+
+def _is_migration(mark: str) -> bool:
+    try:
+        found = os.stat(mark)
+    except FileNotFoundError:
+        return False
+    return found.st_size > 0 and time.time() - found.st_mtime < MIGRATE_TO_PREPARE
+
+
+def _log_migration(name: str, edits: list[str]) -> None:
+    """It may have been cancelled, and the guest runs on at its source, so this is no incident."""
+    from vm_iopolicy.host import log
+
+    message = f"an incoming migration did not finish; our edits were: {'; '.join(edits)}"
+    log.emit("migration", message, log.WARNING, name)
+
+
+def _edits(xml: bytes) -> list[str]:
+    """In the words of `plan` and of the log."""
+    from vm_iopolicy.hypervisors.libvirt.xml import render
+    from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+
+    return [
+        f"{slot}: {render.spell_whole(slot, original)} -> {render.spell_whole(slot, written)}"
+        for slot, (original, written) in sorted(render.still_ours(Definition(xml)).items())
+    ]
+
+
+def _remember(paths: Paths, uuid: str, edits: list[str]) -> None:
+    if edits != _remembered(paths, uuid):
+        files.write_record(_record(paths, uuid), VERSION, {"edits": edits})
+
+
+def _remembered(paths: Paths, uuid: str) -> list[str]:
+    """The edits with which the domain last started."""
+    try:
+        return list((files.read_record(_record(paths, uuid), VERSION) or {}).get("edits", ()))
+    except Refused:
+        return []
+
+
+def _record(paths: Paths, uuid: str) -> str:
+    from vm_iopolicy.state import domain_state
+
+    return paths.record(domain_state.STARTED, uuid)
+
+
+def _report(paths: Paths, name: str, uuid: str, began: float, edits: list[str]) -> None:
+    from vm_iopolicy.hypervisors import failed_starts
+
+    known = _remembered(paths, uuid)
+    if new := [edit for edit in edits if edit not in known]:
+        what = f"the start failed after these edits of ours: {'; '.join(new)}"
+    else:
+        what = f"the start failed, though it worked before with our edits: {'; '.join(edits)}"
+    failed_starts.report(paths, name, uuid, began, what)

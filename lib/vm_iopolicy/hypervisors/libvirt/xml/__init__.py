@@ -1,0 +1,1 @@
+"""Reads and edits a libvirt domain's XML."""

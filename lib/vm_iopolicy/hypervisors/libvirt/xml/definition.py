@@ -1,0 +1,298 @@
+"""A domain's XML, seen as slots: the places that a policy can set.
+
+A slot's value is a string, a mapping of strings, or None where the XML has nothing. Values are
+spelled as libvirt would print them, so that they still compare equal after it has.
+
+    disk/DEV/cache  disk/DEV/io  disk/DEV/discard  disk/DEV/iothread  disk/DEV/iotune
+    scsi/INDEX/iothread      iothreads  iothread/ID/pin  iothread/ID/declaration
+    nic/POSITION,MAC/inbound  nic/POSITION,MAC/outbound
+    hugepages  memory-source  partition
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.knob import Value
+
+# The type of each slot's value, by the first and last parts of its name.
+SLOTS: dict[tuple[str, str], type] = {
+    ("disk", "cache"): str,
+    ("disk", "io"): str,
+    ("disk", "discard"): str,
+    ("disk", "iothread"): str,
+    ("disk", "iotune"): dict,
+    ("scsi", "iothread"): str,
+    ("iothreads", ""): str,
+    ("iothread", "pin"): str,
+    ("iothread", "declaration"): dict,
+    ("nic", "inbound"): dict,
+    ("nic", "outbound"): dict,
+    ("hugepages", ""): dict,
+    ("memory-source", ""): str,
+    ("partition", ""): str,
+}
+MOST_IOTHREADS = 4096
+UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
+    prefix + suffix: step**power
+    for power, prefix in enumerate("kmgtpe", 1)
+    for suffix, step in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def split(slot: str) -> tuple[str, str, str]:
+    """The kind of thing, which one, and which of its properties."""
+    kind, _, rest = slot.partition("/")
+    name, _, field = rest.rpartition("/")
+    return kind, name, field
+
+
+def number(spelled: str | None, default: int = 0) -> int:
+    if spelled is None:
+        return default
+    digits = spelled.strip().removeprefix("+")
+    if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
+        raise Refused(f"expected a whole number, found {spelled[:40]!r}")
+    return int(digits)
+
+
+def members(spelled: str | None) -> list[int]:
+    try:
+        return cpulist.parse(spelled or "")
+    except ValueError as error:
+        raise Refused(f"expected a list such as 0-3,8: {error}") from None
+
+
+def in_bytes(amount: str | None, unit: str | None) -> int:
+    unit = unit or "KiB"
+    if unit.lower() not in UNITS:
+        raise Refused(f"expected a unit such as KiB, MiB or GiB, found {unit[:40]!r}")
+    return number(amount) * int(UNITS[unit.lower()])
+
+
+class Definition:
+    def __init__(self, source: str | bytes, origin: str = "the domain's XML") -> None:
+        self._origin = origin
+        self._lines: dict[Element, int] = {}
+        self.document = tree.parse(source, origin, self._lines)
+        self.root = children(self.document)[0]
+        if self.root.tag != "domain":
+            cause = f"expected a libvirt <domain>, found <{self.root.tag}>"
+            raise Refused(f"{self.place(self.root)}: {cause}")
+        self.editor = tree.Editor(self.root)
+        name = child(self.root, "name")
+        self.name = "" if name is None else tree.exact_text(name)
+        self.uuid = _canonical_uuid(text(child(self.root, "uuid")) or "")
+        self.devices = child(self.root, "devices")
+        self.disks = {
+            target: disk
+            for disk in children(self.devices, "disk")
+            if (target := attribute(disk, "target", "dev"))
+        }
+        controllers = [c for c in children(self.devices, "controller") if c.get("type") == "scsi"]
+        taken = {each.get("index") for each in controllers}
+        free = (str(index) for index in range(len(controllers)) if str(index) not in taken)
+        self.scsi = {each.get("index") or next(free): each for each in controllers}
+        self.nics = {
+            f"{position},{(attribute(nic, 'mac', 'address') or '').lower()}": nic
+            for position, nic in enumerate(children(self.devices, "interface"))
+        }
+
+    def place(self, element: Element) -> str:
+        line = self._lines.get(element)
+        return f"{self._origin}:{line}" if line else self._origin
+
+    def xml(self) -> str:
+        return tree.serialise(self.document)
+
+    def copy(self) -> Definition:
+        return Definition(self.xml())
+
+    def iothread_ids(self) -> list[int]:
+        """Those declared, then the lowest unused numbers up to the count, as libvirt has it."""
+        ids = self.declared_iothreads()
+        count = min(number(self.get("iothreads")), MOST_IOTHREADS)
+        unused = sorted(set(range(1, count + 1)).difference(ids))
+        return ids + unused[: max(0, count - len(ids))]
+
+    def declared_iothreads(self) -> list[int]:
+        """If there are any, libvirt prints a declaration for every thread."""
+        declared = children(child(self.root, "iothreadids"), "iothread")
+        return [number(each.get("id")) for each in declared]
+
+    def throttle_group(self, disk: str) -> list[str]:
+        """The other disks that share this one's limits."""
+        groups = (
+            (name, text(child(each, "iotune", "group_name"))) for name, each in self.disks.items()
+        )
+        own = text(child(self.disks[disk], "iotune", "group_name"))
+        return [name for name, group in groups if group == own and name != disk] if own else []
+
+    def bus(self, disk: str) -> str | None:
+        implied = {"vd": "virtio", "sd": "scsi"}.get(disk[:2])
+        return attribute(self.disks[disk], "target", "bus") or implied
+
+    def server(self, disk: str) -> Element | None:
+        """The device that submits the disk's requests: its SCSI controller, or else itself."""
+        element = self.disks[disk]
+        if self.bus(disk) != "scsi":
+            return element
+        return self.scsi.get(attribute(element, "address", "controller") or "0")
+
+    def has_iothread(self, disk: str) -> bool:
+        server = self.server(disk)
+        is_mapped = child(server, "driver", "iothreads") is not None
+        return is_mapped or bool(attribute(server, "driver", "iothread"))
+
+    def nic(self, name: str) -> Element | None:
+        """By its address, if unplugging another has moved it."""
+        mac = name.partition(",")[2]
+        by_mac = (nic for key, nic in self.nics.items() if mac and key.endswith(f",{mac}"))
+        return self.nics[name] if name in self.nics else next(by_mac, None)
+
+    def has(self, slot: str) -> bool:
+        return self._owner(slot) is not None
+
+    def get(self, slot: str) -> Value:
+        kind, name, field = split(slot)
+        owner = self._owner(slot)
+        if field == "iotune":
+            values = {each.tag: text(each) for each in children(child(owner, "iotune"))}
+            group = values.pop("group_name", None)
+            return _not_zero(values) | ({"group_name": group} if group else {}) or None
+        if kind in ("disk", "scsi"):
+            found = attribute(owner, "driver", field)
+            return None if found == "default" else found
+        if kind == "nic":
+            rate = child(owner, "bandwidth", field)
+            return None if rate is None else _not_zero(rate.attrib) or None
+        if kind == "iothread":
+            element = self._about_iothread(name, field)
+            if element is None:
+                return None
+            pin = cpulist.spell(members(element.get("cpuset")))
+            return pin if field == "pin" else dict(element.attrib)
+        backing = child(self.root, "memoryBacking")
+        if kind == "hugepages":
+            # Page size in KiB, by the guest's nodes; no sizes at all means the host's default.
+            pages = child(backing, "hugepages")
+            sizes = {
+                cpulist.spell(members(page.get("nodeset"))): str(
+                    -(-in_bytes(page.get("size"), page.get("unit")) // 1024)
+                )
+                for page in children(pages, "page")
+            }
+            return None if pages is None else sizes
+        if kind == "memory-source":
+            return attribute(backing, "source", "type")
+        if kind == "partition":
+            return text(child(self.root, "resource", "partition"))
+        count = max(number(text(child(self.root, "iothreads"))), len(self.declared_iothreads()))
+        return str(count) if count else None
+
+    def put(self, slot: str, value: Value) -> None:
+        kind, name, field = split(slot)
+        owner = self._owner(slot)
+        # The count that `get` gives depends on declarations, which may be about to change too.
+        found = text(child(self.root, "iothreads")) if kind == "iothreads" else self.get(slot)
+        if owner is None or found == value:
+            return
+        editor = self.editor
+        if field == "iotune":
+            element = self._emptied(editor.ensure(owner, "iotune"))
+            for tag, content in (value or {}).items():
+                editor.add(element, tag).text = content
+        elif kind in ("disk", "scsi"):
+            element = editor.ensure(owner, "driver", next(iter(owner), None))
+            _set(element, field, value)
+        elif kind == "nic":
+            element = editor.ensure(editor.ensure(owner, "bandwidth"), field)
+            element.attrib = dict(value or {})
+        elif kind == "iothread":
+            element = self._put_iothread(name, field, value)
+        elif kind == "hugepages":
+            element = self._emptied(editor.ensure(self._section("memoryBacking"), "hugepages"))
+            for nodes, size in (value or {}).items():
+                page = editor.add(element, "page")
+                page.attrib = {"size": size, "unit": "KiB"} | ({"nodeset": nodes} if nodes else {})
+        elif kind == "memory-source":
+            element = editor.ensure(self._section("memoryBacking"), "source")
+            _set(element, "type", value)
+        elif kind == "partition":
+            resource = self._section("resource")
+            element = self._emptied(
+                editor.ensure(resource, "partition", next(iter(resource), None))
+            )
+            element.text = value
+        else:
+            element = self._emptied(self._section("iothreads"))
+            element.text = value
+        if value is None and kind in ("disk", "scsi") and field != "iotune":
+            editor.prune(element)
+        elif value is None:
+            element.attrib.clear()
+            for each in list(element):
+                editor.remove(each)
+            editor.prune(self._emptied(element))
+
+    def _owner(self, slot: str) -> Element | None:
+        kind, name, _ = split(slot)
+        if kind == "nic":
+            return self.nic(name)
+        return {"disk": self.disks, "scsi": self.scsi}.get(kind, {name: self.root}).get(name)
+
+    def _section(self, tag: str) -> Element:
+        return self.editor.ensure(self.root, tag, self.devices)
+
+    def _emptied(self, element: Element) -> Element:
+        """Comments stay."""
+        for each in children(element):
+            self.editor.remove(each)
+        if text(element) or not len(element):
+            element.text = None
+            for comment in element:
+                comment.tail = None
+        return element
+
+    def _about_iothread(self, thread: str, field: str) -> Element | None:
+        section, tag, key = _IOTHREAD[field]
+        found = children(child(self.root, section), tag)
+        return next((each for each in found if str(number(each.get(key))) == thread), None)
+
+    def _put_iothread(self, thread: str, field: str, value: Value) -> Element:
+        section, tag, key = _IOTHREAD[field]
+        element = self._about_iothread(thread, field)
+        if element is None:
+            element = self.editor.add(self._section(section), tag)
+        if value is not None:
+            element.attrib = {key: thread} | ({"cpuset": value} if field == "pin" else value)
+        return element
+
+
+_IOTHREAD = {
+    "pin": ("cputune", "iothreadpin", "iothread"),
+    "declaration": ("iothreadids", "iothread", "id"),
+}
+
+
+def _not_zero(numbers: Mapping[str, str | None]) -> dict[str, str]:
+    return {key: str(value) for key, spelled in numbers.items() if (value := number(spelled))}
+
+
+def _set(element: Element, name: str, value: str | None) -> None:
+    if value is None:
+        element.attrib.pop(name, None)
+    else:
+        element.set(name, value)
+
+
+def _canonical_uuid(spelled: str) -> str:
+    digits = spelled.lower().replace("-", "").replace(" ", "")
+    if len(digits) != 32:
+        return spelled
+    return "-".join(digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))

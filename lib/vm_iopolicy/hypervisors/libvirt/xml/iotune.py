@@ -1,0 +1,69 @@
+"""The fields of an <iotune>, and how two of them compare. Pure."""
+
+from __future__ import annotations
+
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst
+from vm_iopolicy.hypervisors.libvirt.xml.definition import number
+
+Iotune = dict[str, str]
+
+IOTUNE = {
+    "bandwidth": "total_bytes_sec",
+    "read_bandwidth": "read_bytes_sec",
+    "write_bandwidth": "write_bytes_sec",
+    "iops": "total_iops_sec",
+    "read_iops": "read_iops_sec",
+    "write_iops": "write_iops_sec",
+}
+REQUEST_SIZE = "size_iops_sec"
+FORMS = ("", "_max", "_max_length")
+
+
+def rates_in(iotune: Iotune, form: str = "") -> dict[str, int]:
+    """By the policy's keys. `form` is _max for the bursts, and _max_length for their lengths."""
+    return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
+
+
+def bursts_in(iotune: Iotune) -> dict[str, Burst]:
+    limits, rates, lengths = (rates_in(iotune, form) for form in FORMS)
+    return {key: Burst(limits.get(key, 0), n, lengths.get(key, 1)) for key, n in rates.items()}
+
+
+def implies(ours: Iotune, theirs: Iotune) -> bool:
+    """Whether a disk that keeps to `ours` always keeps to `theirs` too."""
+    return all(_covers(ours, theirs, key) for key in rates_in(theirs))
+
+
+def both(ours: Iotune, theirs: Iotune) -> Iotune | None:
+    """One <iotune> that holds a disk to both and to nothing more, if QEMU can express that."""
+    kept = [(theirs, key) for key in rates_in(theirs) if not _covers(ours, theirs, key)]
+    left = _with_only(kept)
+    kept += [(ours, key) for key in rates_in(ours) if not _covers(left, ours, key)]
+    keys = [key for _, key in kept]
+    is_mixed = any(key.partition("_")[2] in keys for key in keys)
+    sizes = {source.get(REQUEST_SIZE) for source, key in kept if "iops" in key}
+    return None if is_mixed or len(set(keys)) < len(keys) or len(sizes) > 1 else _with_only(kept)
+
+
+def _with_only(rates: list[tuple[Iotune, str]]) -> Iotune:
+    """Each of these rates, with its burst and its request size, from the <iotune> that has it."""
+    found: Iotune = {}
+    for source, key in rates:
+        fields = [IOTUNE[key] + form for form in FORMS] + [REQUEST_SIZE] * ("iops" in key)
+        found |= {field: source[field] for field in fields if field in source}
+    return found
+
+
+def _covers(ours: Iotune, theirs: Iotune, key: str) -> bool:
+    """Whether `ours` implies this one rate of `theirs`. A total covers each direction."""
+    limits, limit = rates_in(ours), rates_in(theirs)[key]
+    own_key = key if key in limits else key.rpartition("_")[2]
+    if limits.get(own_key, limit + 1) > limit:
+        return False
+    own_size, size = (number(each.get(REQUEST_SIZE)) for each in (ours, theirs))
+    if "iops" in key and size and not 0 < own_size <= size:
+        return False
+    own_burst, burst = bursts_in(ours).get(own_key), bursts_in(theirs).get(key)
+    if not own_burst or own_burst.rate <= limit:
+        return True
+    return bool(burst and own_burst.rate <= burst.rate and own_burst.length <= burst.length)

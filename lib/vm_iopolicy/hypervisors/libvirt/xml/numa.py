@@ -1,0 +1,68 @@
+"""On which of the host's NUMA nodes a domain's definition puts its memory."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element
+
+from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.host import cpus, hugepages
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+
+BINDING_MODES = ("strict", "restrictive")
+
+
+def demand(
+    definition: Definition, cell: int | None, size: int, pages: int, own_nodes: list[int] | None
+) -> PageDemand:
+    """For the memory of one guest cell. A memory module may name host nodes of its own."""
+    tuning = _tuning(definition, cell)
+    nodes = own_nodes or members(tuning.get("nodeset"))
+    mode = tuning.get("mode", "strict")
+    if nodes and mode == "preferred":
+        return PageDemand(size, pages, None, preferred=tuple(nodes))
+    if nodes:
+        return PageDemand(size, pages, nodes, interleaved=mode == "interleave")
+    if is_left_to_numad(definition, cell):
+        return PageDemand(size, pages, None, undecided=True)
+    return PageDemand(size, pages, None, preferred=_nodes_of_vcpus(definition, cell))
+
+
+def is_left_to_numad(definition: Definition, cell: int | None) -> bool:
+    """Whether the memory is bound to nodes that libvirt learns only after the `prepare` hook."""
+    tuning = _tuning(definition, cell)
+    placement = tuning.get("placement") or attribute(definition.root, "vcpu", "placement")
+    binds = tuning.get("mode", "strict") in BINDING_MODES
+    return binds and placement == "auto" and not tuning.get("nodeset")
+
+
+def pinned_cpus(definition: Definition, vcpus: list[int] | None = None) -> list[list[int]]:
+    """The host CPUs of each of these vCPUs, or of all. The list of an unpinned vCPU is empty."""
+    pins = {
+        number(pin.get("vcpu")): members(pin.get("cpuset"))
+        for pin in children(child(definition.root, "cputune"), "vcpupin")
+    }
+    is_static = attribute(definition.root, "vcpu", "placement") != "auto"
+    default = members(attribute(definition.root, "vcpu", "cpuset")) if is_static else []
+    if vcpus is not None:
+        return [pins.get(vcpu, default) for vcpu in vcpus]
+    count = number(text(child(definition.root, "vcpu")) or None, 1)
+    return [*pins.values(), *([default] if len(pins) < count else [])]
+
+
+def _tuning(definition: Definition, cell: int | None) -> Element:
+    section = child(definition.root, "numatune")
+    own = [each for each in children(section, "memnode") if number(each.get("cellid")) == cell]
+    return next(iter(own + children(section, "memory")), Element("memory"))
+
+
+def _nodes_of_vcpus(definition: Definition, cell: int | None) -> tuple[int, ...]:
+    """The nodes to which the cell's vCPUs are pinned. Empty if they may run on all of them."""
+    cells = children(child(definition.root, "cpu", "numa"), "cell")
+    own = (each for at, each in enumerate(cells) if number(each.get("id"), at) == cell)
+    pinned = pinned_cpus(definition, next((members(each.get("cpus")) for each in own), None))
+    if not (pinned and all(pinned)):
+        return ()
+    used, nodes = set().union(*pinned), hugepages.nodes()
+    near = tuple(node for node in nodes if used.intersection(cpus.of_node(node)))
+    return near if len(near) < len(nodes) else ()

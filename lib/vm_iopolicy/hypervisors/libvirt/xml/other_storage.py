@@ -1,0 +1,73 @@
+"""A domain's storage that is not a <disk>, and so has no <iotune>."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from vm_iopolicy.engine.guest import Bypass
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors.libvirt.volumes import pci_address
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+
+WHOLE_VALUE_OPTIONS = ("hda", "hdb", "hdc", "hdd")
+STORAGE_OPTIONS = ("drive", "blockdev", "virtfs", "fsdev", *WHOLE_VALUE_OPTIONS)
+# As among the <disk>s, a CD-ROM does not count, and nor does firmware.
+NO_HARD_DISK = re.compile(r"(^|,)(media=cdrom|if=pflash|if=floppy)(,|$)")
+# In QEMU's own syntax and in JSON.
+FILE = re.compile(r'(?:^|[,.])(?:file|filename|path)=([^,]+)|"filename" *: *"([^"]+)"')
+# Such a -blockdev only names another one, which has the file.
+FORMAT_NODE = re.compile(r'(^|,)file=|"file" *: *"')
+PCI_STORAGE_CLASSES = ("0x01", "0x0c04")
+
+
+def of(definition: Definition) -> tuple[Bypass, ...]:
+    return (*_in_arguments(definition), *_in_devices(definition))
+
+
+def _in_arguments(definition: Definition) -> Iterator[Bypass]:
+    words = [
+        argument.get("value", "")
+        for element in definition.root
+        if element.tag.endswith(":commandline")
+        for argument in element
+        if argument.tag.endswith(":arg")
+    ]
+    for option, value in pairwise(words):
+        name = option.lstrip("-")
+        if name == option or name not in STORAGE_OPTIONS or NO_HARD_DISK.search(value):
+            continue
+        if name == "blockdev" and FORMAT_NODE.search(value):
+            continue
+        target = value if name in WHOLE_VALUE_OPTIONS else _file_in(value)
+        title = " ".join(
+            filter(None, (option, disk_targets.shown(target), "in <qemu:commandline>"))
+        )
+        yield Bypass(title, target if target.startswith("/") else None)
+
+
+def _file_in(options: str) -> str:
+    found = FILE.search(options)
+    return (found[1] or found[2]) if found else ""
+
+
+def _in_devices(definition: Definition) -> Iterator[Bypass]:
+    for share in children(definition.devices, "filesystem"):
+        kind = "virtiofs" if attribute(share, "driver", "type") == "virtiofs" else "9p"
+        title = f"the {kind} share {attribute(share, 'target', 'dir')}"
+        yield Bypass(title, attribute(share, "source", "dir"))
+    for module in children(definition.devices, "memory"):
+        if path := text(child(module, "source", "path")):
+            yield Bypass(f"the {module.get('model')} device on {path}", path)
+    for device in children(definition.devices, "hostdev"):
+        address = child(device, "source", "address")
+        if device.get("type") in ("scsi", "scsi_host"):
+            yield Bypass("a SCSI <hostdev>")
+        elif device.get("type") == "pci" and address is not None:
+            slot = pci_address(address)
+            kind = kernel.read_optional(f"/sys/bus/pci/devices/{slot}/class") or ""
+            if kind.startswith(PCI_STORAGE_CLASSES):
+                yield Bypass(f"the storage controller {slot}")

@@ -1,0 +1,285 @@
+"""A definition and a policy in, the definition as it should be out.
+
+Our earlier changes are first taken back, so the result depends only on the administrator's own
+definition and today's policy. That makes rendering idempotent, and removing a key restores.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    DRIFTED,
+    ENFORCED,
+    PENDING,
+    Finding,
+)
+from vm_iopolicy.host import hugepages
+from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, wish_disks, wish_nics
+from vm_iopolicy.hypervisors.libvirt.settings.hugepages import (
+    conflict_with_hugepages,
+    spell_hugepages,
+    wish_hugepages,
+)
+from vm_iopolicy.hypervisors.libvirt.settings.iothreads import threads_in_use, wish_iothreads
+from vm_iopolicy.hypervisors.libvirt.settings.limits import (
+    edited,
+    is_common,
+    spell_limit,
+    wish_limits,
+)
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.xml import originals
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
+from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.xml.tree import child
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.knob import Value
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+# What the XML describes.
+STORED = "stored"  # A definition that this host will start.
+ANYWHERE = "anywhere"  # The same, perhaps for another host.
+ARRIVING = "arriving"  # A guest in mid-run, from a migration or a saved image.
+RUNNING = "running"
+
+LIVE_FIELDS = ("iotune", "pin", "inbound", "outbound")
+WRITE_THROUGH = ("writethrough", "directsync")
+
+
+class Revision(NamedTuple):
+    wishes: Wishes
+    targets: dict[str, Value]  # Every slot that is ours to set or to put back now.
+    originals: Originals  # As they stand once that is done.
+
+    def changes(self, definition: Definition) -> dict[str, Value]:
+        return {slot: v for slot, v in self.targets.items() if definition.get(slot) != v}
+
+    def alters(self, definition: Definition) -> bool:
+        return bool(self.changes(definition)) or self.originals != originals.stored(definition)
+
+    def write_to(self, definition: Definition) -> None:
+        for slot, value in self.targets.items():
+            definition.put(slot, value)
+        originals.write(definition, self.originals)
+
+    def check(self) -> None:
+        if self.wishes.refusals:
+            raise Refused("; ".join(self.wishes.refusals))
+
+
+def revise(
+    current: Definition,
+    policy: Policy | None,
+    host: HostSettings,
+    use: str,
+    rejected: dict[str, str] | None = None,
+) -> Revision:
+    """`rejected` has the keys of settings to leave out, with the reasons."""
+    recorded = originals.read(current)
+    ours = still_ours(current)
+    base, put_back = _without(ours, current) if ours else (current, {})
+
+    wishes = _wish(base, current, policy, host, use) if policy else Wishes()
+    wishes.reject(rejected or {})
+    targets = put_back | wishes.slots()
+    if use == RUNNING:
+        threads = [f"iothread/{thread}/pin" for thread in current.iothread_ids()]
+        targets = {
+            slot: value
+            for slot, value in targets.items()
+            if is_live(slot) and (split(slot)[2] != "pin" or slot in threads)
+        }
+    elif use == ARRIVING:
+        frozen = _frozen(current, targets)
+        targets = {slot: value for slot, value in targets.items() if slot not in frozen}
+
+    entries = {slot: entry for slot, entry in ours.items() if slot not in targets}
+    for slot, value in targets.items():
+        # On a running guest a foreign value is drift. In a definition it is the new original.
+        known = recorded if use == RUNNING else ours
+        original = known[slot].original if slot in known else current.get(slot)
+        # A disk that was copied from another of the guest's has brought our throttle along.
+        if split(slot)[2] == "iotune" and is_common(original):
+            original = None
+        if value != original:
+            entries[slot] = Entry(original, value)
+    return Revision(wishes, targets, entries)
+
+
+def still_ours(current: Definition) -> Originals:
+    """A slot that someone has changed since is theirs now, but for what is left of our limit."""
+    ours = {}
+    for slot, entry in originals.read(current).items():
+        found, is_limit = current.get(slot), split(slot)[2] == "iotune"
+        if found == entry.written or (is_limit and is_common(found)):
+            ours[slot] = entry
+        elif is_limit and (own := edited(entry.original, entry.written, found)) != found:
+            ours[slot] = Entry(own, found)
+    return ours
+
+
+def own_iothreads(current: Definition) -> list[int]:
+    """The threads that the definition would have without us."""
+    return _without(still_ours(current), current)[0].iothread_ids()
+
+
+def is_live(slot: str) -> bool:
+    return split(slot)[2] in LIVE_FIELDS
+
+
+def judge(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
+    """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
+    key, wanted, slots, state, reason, _ = setting
+    if not slots:
+        return Finding(key, wanted, state, reason)
+    wrong = [slot for slot, value in slots.items() if found[slot] != value]
+    first = next(iter(wrong or slots))
+    shown = spell(first, found[first], key.endswith(".burst"))
+    if not wrong:
+        if running or state != ENFORCED:
+            return Finding(key, wanted, state, reason, shown)
+        return Finding(key, wanted, PENDING, AT_NEXT_START, shown)
+    if len(slots) > 1 and first not in ("iothreads", "hugepages"):
+        shown = f"{first}={shown}"
+    if not running:
+        return Finding(key, wanted, DRIFTED, f"the definition has {shown}", shown)
+    if all(map(is_live, wrong)):
+        return Finding(key, wanted, DRIFTED, f"the guest has {shown}", shown)
+    return Finding(key, wanted, PENDING, f"the guest has {shown}; {AT_NEXT_START}", shown)
+
+
+def spell(slot: str, value: Value, burst: bool = False) -> str:
+    kind, _, field = split(slot)
+    if field == "iotune":
+        return spell_limit(value, burst)
+    if kind == "hugepages":
+        return spell_hugepages(value)
+    if kind == "nic":
+        average = number((value or {}).get("average"))
+        return spelling.rate(average * BITS_A_UNIT) if average else "no limit"
+    if field == "cache" and value is None:
+        return "the default"
+    return "unset" if value is None else str(value)
+
+
+def spell_whole(slot: str, value: Value) -> str:
+    burst = spell(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
+    return spell(slot, value) + ("" if burst == "none" else f", burst {burst}")
+
+
+def _wish(
+    base: Definition, current: Definition, policy: Policy, host: HostSettings, use: str
+) -> Wishes:
+    wishes = Wishes()
+    if group := policy.settings.get("group"):
+        wishes.want("group", group, {"partition": guest_description.partition_of(group)})
+    if "hugepages" in policy.settings:
+        wish_hugepages(base, policy.settings["hugepages"], wishes, use != ANYWHERE)
+    wish_disks(base, policy, wishes)
+    wish_limits(base, policy, wishes)
+    wish_iothreads(base, current, policy, host, wishes, use == RUNNING, use != ANYWHERE)
+    wish_nics(base, policy, wishes)
+    for setting in wishes.settings:
+        for slot, value in setting.slots.items():
+            own = base.get(slot)
+            if current.get(slot) != value and _is_respelling(slot, own, value, use != ANYWHERE):
+                setting.slots[slot] = own
+    return wishes
+
+
+def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) -> bool:
+    """Whether `wanted` only writes out defaults that the administrator's value leaves unsaid."""
+    if slot == "hugepages":
+        return for_this_host and own == {} and wanted == {"": str(hugepages.default_size() >> 10)}
+    if split(slot)[2] != "iotune" or not (own and wanted) or is_common(wanted):
+        return False
+    one_second = {f"{field}_length": "1" for field in own if field.endswith("_max")}
+    return bool(one_second | own == wanted)
+
+
+def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
+    """The slots that cannot change under a guest in mid-run."""
+    frozen = {"memory-source"}
+    needs_memfd = targets.get("memory-source") not in (None, current.get("memory-source"))
+    # With guest NUMA, hugepages can change how QEMU names its memory in the stream.
+    if needs_memfd or child(current.root, "cpu", "numa") is not None:
+        frozen.add("hugepages")
+    for name in current.disks:
+        cache, io = f"disk/{name}/cache", f"disk/{name}/io"
+        now = current.get(cache)
+        # A guest that was told of no write cache sends no flushes.
+        if (targets.get(cache, now) in WRITE_THROUGH) != (now in WRITE_THROUGH):
+            frozen.add(cache)
+            if targets.get(io) == "native" and now not in guest_description.DIRECT:
+                frozen.add(io)
+    return frozen
+
+
+def _without(ours: Originals, current: Definition) -> tuple[Definition, dict[str, Value]]:
+    """The administrator's own definition, and the slots to write to get there.
+
+    Someone may have built on what we wrote. Taking that back must leave a guest that starts.
+    """
+    base = current.copy()
+    for slot, entry in ours.items():
+        base.put(slot, entry.original)
+    for slot in [*_needed_by_disks(base, current), *_needed_by_memory(base, current)]:
+        if slot in ours:
+            base.put(slot, ours[slot].written)
+    threads = _missing_iothreads(base)
+    for slot, value in threads.items():
+        base.put(slot, value)
+    # libvirt would print these again, and the definition would never read back as written.
+    for thread in base.iothread_ids() if base.declared_iothreads() else ():
+        slot = f"iothread/{thread}/declaration"
+        if slot in ours and base.get(slot) is None:
+            base.put(slot, ours[slot].written)
+    return base, {slot: base.get(slot) for slot in [*ours, *threads]}
+
+
+def _needed_by_disks(base: Definition, current: Definition) -> Iterator[str]:
+    for name, disk in base.disks.items():
+        cache, io, iotune = (f"disk/{name}/{field}" for field in ("cache", "io", "iotune"))
+        if base.get(io) == "native" and base.get(cache) not in guest_description.DIRECT:
+            yield cache if current.get(cache) in guest_description.DIRECT else io
+        others = (base.get(f"disk/{other}/iotune") for other in base.throttle_group(name))
+        if child(disk, "throttlefilters") is not None or any(
+            other != base.get(iotune) for other in others
+        ):
+            yield iotune
+
+
+def _needed_by_memory(base: Definition, current: Definition) -> Iterator[str]:
+    sizes = base.get("hugepages")
+    if sizes is None:
+        return
+    cells = {cell or 0 for cell, _ in guest_description.memory_parts(base)}
+    named = {cell for nodes in sizes for cell in members(nodes)}
+    if conflict_with_hugepages(base) or not named <= cells:
+        yield "hugepages"
+    elif any(number(size) << 10 != hugepages.default_size() for size in sizes.values()):
+        # With `off`, memfd stood in for pages that did without it before.
+        if current.get("hugepages") is not None:
+            yield "memory-source"
+
+
+def _missing_iothreads(base: Definition) -> dict[str, Value]:
+    threads = base.iothread_ids()
+    missing = sorted(threads_in_use(base).difference(threads, [0]))
+    if not missing:
+        return {}
+    if not base.declared_iothreads():
+        return {"iothreads": str(missing[-1])}
+    slots: dict[str, Value] = {
+        f"iothread/{each}/declaration": {"id": str(each)} for each in missing
+    }
+    return slots | {"iothreads": str(len(threads) + len(missing))}

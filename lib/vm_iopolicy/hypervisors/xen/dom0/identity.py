@@ -1,0 +1,41 @@
+"""Who a running domain is. On every script's path."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
+
+# What xl appends to a name on either side of a migration.
+SUFFIXES = ("--incoming", "--migratedaway")
+CLAIM = "xen:"
+
+
+class Identity:
+    def __init__(self, domid: int, full_name: str, uuid: str | None) -> None:
+        self.domid = domid
+        self.name = full_name
+        for suffix in SUFFIXES:
+            self.name = self.name.removesuffix(suffix)
+        self.in_transit = self.name != full_name
+        self.uuid = uuid
+        # Not the name or UUID alone: in a migration to the same host two domains share both.
+        self.claim = f"{CLAIM}{domid}:{uuid}"
+
+
+def identify(store: Store, domid: int) -> Identity | None:
+    """None for dom0 and for a domain that has gone."""
+    name = store.read(f"/local/domain/{domid}/name") if domid else None
+    if not name:
+        return None
+    uuid = (store.read(f"/local/domain/{domid}/vm") or "").rpartition("/")[2]
+    return Identity(domid, name, uuid.lower() or None)
+
+
+def everyone(store: Store) -> list[Identity]:
+    domids = sorted(int(each) for each in store.entries("/local/domain") if each.isdigit())
+    return [found for domid in domids if (found := identify(store, domid))]
+
+
+def domid_of(claim: str) -> int | None:
+    return int(claim.split(":")[1]) if claim.startswith(CLAIM) else None

@@ -1,0 +1,181 @@
+"""From xenstore and the kernel to a running guest's devices. It reads only what dom0 writes."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.net import open_vswitch
+from vm_iopolicy.hypervisors.xen import guest_devices
+from vm_iopolicy.hypervisors.xen.dom0 import io_threads
+from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
+from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine, Nic
+
+# Of a backend's `state`.
+WAITING = ("1", "2")
+CONNECTED, CLOSING, CLOSED = "4", "5", "6"
+FAILED = ("error", "busy")  # Of its `hotplug-status`.
+DOM0 = "/local/domain/0/"
+
+
+def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
+    """`leaving` is the node of a device whose script is removing it."""
+    domid = who.domid
+    there = [node for node in nodes(store, domid) if node != leaving and _is_there(store, node)]
+    found = [_disk(store, node) for node in there if _kind(node) != "vif"]
+    nics = [_nic(store, domid, node) for node in there if _kind(node) == "vif"]
+    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in there):
+        found = _with_threads(domid, found, afresh=False)
+    qemu = io_threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
+    is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
+    seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
+    if seen.awaits_threads():
+        found = _with_threads(domid, found, afresh=True)
+    # A disk that was refused counts only if the guest has got hold of it.
+    refused = {node.rpartition("/")[2] for node in there if _has_failed(store, node)}
+    kept = [d for d in found if d.devid not in refused or d.connected or d.threads]
+    return seen._replace(disks=kept)
+
+
+def has_online_device(store: Store, domid: int) -> bool:
+    """When it destroys a domain, xl takes all of them offline before it runs a script."""
+    return any(store.read(f"{node}/online") == "1" for node in nodes(store, domid))
+
+
+def has_connected_device(store: Store, domid: int) -> bool:
+    return any(store.read(f"{node}/state") == CONNECTED for node in nodes(store, domid))
+
+
+def is_starting(store: Store, domid: int) -> bool:
+    """Whether a script has yet to give blkback one of the domain's disks."""
+    return any(
+        store.read(f"{node}/state") in WAITING and not store.read(f"{node}/physical-device")
+        for node in nodes(store, domid)
+        if node.startswith("backend/vbd/") and not _has_failed(store, node)
+    )
+
+
+def nodes(store: Store, domid: int) -> Iterator[str]:
+    for kind in ("vbd", "qdisk", "vbd3", "vif"):
+        folder = f"backend/{kind}/{domid}"
+        yield from (f"{folder}/{devid}" for devid in sorted(store.entries(folder), key=_number))
+    for kind in ("vbd", "vif"):
+        folder = f"/libxl/{domid}/device/{kind}"
+        for devid in store.entries(folder):
+            node = store.read(f"{folder}/{devid}/backend") or DOM0
+            if not node.startswith(DOM0):
+                yield node
+
+
+def _number(devid: str) -> tuple[int, str]:
+    return len(devid), devid
+
+
+def _kind(node: str) -> str:
+    return node.split("/")[-3]
+
+
+def _is_there(store: Store, node: str) -> bool:
+    """A guest can refuse to close an unplugged disk, which then still needs its limits."""
+    state = store.read(f"{node}/state")
+    if state is None or (state == CLOSED and store.read(f"{node}/online") != "1"):
+        return False
+    in_use = state == CONNECTED or (state == CLOSING and store.read(f"{node}/physical-device"))
+    return bool(in_use) or not _has_failed(store, node)
+
+
+def _has_failed(store: Store, node: str) -> bool:
+    return store.read(f"{node}/hotplug-status") in FAILED
+
+
+def _disk(store: Store, node: str) -> Disk:
+    def read(key: str) -> str:
+        return store.read(f"{node}/{key}") or ""
+
+    target, form, device, script = (
+        read("params"),
+        "raw",
+        None,
+        guest_devices.foreign(read("script")),
+    )
+    if node.startswith("/") or _kind(node) == "vbd3":
+        backing = ELSEWHERE
+    elif _kind(node) == "qdisk":
+        form, _, target = target.partition(":")
+        backing, form = TAP, "raw" if form == "aio" else form or "empty"
+    elif device := _device(read("physical-device")) or (None if script else _named(target)):
+        backing = LOOP if device.startswith("loop") else PHY
+    else:
+        backing = PHY if script else guest_devices.blkback_on(target)
+    return Disk(
+        read("dev"),
+        target,
+        backing,
+        form,
+        removable=read("device-type") == "cdrom",
+        writable=read("mode") != "r",
+        direct=read("direct-io-safe") == "1",
+        discard=read("discard-enable") != "0",
+        script=script,
+        devid=node.rpartition("/")[2],
+        device=device,
+        connected=read("state") == CONNECTED,
+    )
+
+
+def _device(number: str) -> str | None:
+    try:
+        major, minor = (int(part, 16) for part in number.split(":"))
+    except ValueError:
+        return None
+    return disks.name_of(os.makedev(major, minor))
+
+
+def _named(target: str) -> str | None:
+    """The stock script hands blkback a block device as it is."""
+    try:
+        found = os.stat(target)
+    except OSError:
+        return None
+    return disks.name_of(found.st_rdev) if stat.S_ISBLK(found.st_mode) else None
+
+
+def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
+    """Threads whose cut names are the same cannot be told apart, and go with the first disk."""
+    rings = io_threads.rings(afresh)
+    given = set()
+    result = []
+    for disk in found:
+        prefix = io_threads.prefix_of(domid, disk.name)
+        if disk.backing not in (PHY, LOOP):
+            result.append(disk)
+        elif prefix in given:
+            result.append(disk._replace(connected=False, mistakable=True))
+        else:
+            given.add(prefix)
+            result.append(disk._replace(threads=tuple(rings.get(prefix, ()))))
+    return result
+
+
+def _nic(store: Store, domid: int, node: str) -> Nic:
+    devid = node.rpartition("/")[2]
+    bridge = store.read(f"{node}/bridge")
+    names = guest_devices.nic_names(devid, store.read(f"{node}/mac"), bridge)
+    if node.startswith("/"):
+        return Nic(names, remote=True)
+    # Not by its name alone, which a device of the host's may have.
+    devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
+    name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
+    switches = bridge and kernel.exists("/sys/class/net/ovs-system")
+    joins_switch = switches and not kernel.exists(f"/sys/class/net/{bridge}/bridge")
+    # Its script may be about to rename it, or to give it to a switch that clears its settings.
+    unfinished = devices != [name] or (joins_switch and not open_vswitch.has_port(name))
+    if unfinished and store.read(f"{node}/hotplug-status") != "connected":
+        return Nic(names, devid=devid)
+    if devices and kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
+        devices.append(f"{name}-emu")
+    return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")), devid=devid)

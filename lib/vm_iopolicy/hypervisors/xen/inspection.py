@@ -1,0 +1,174 @@
+"""One Xen domain as it stands, beside what its policy asks. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    DRIFTED,
+    ENFORCED,
+    PENDING,
+    UNENFORCEABLE,
+    Finding,
+    in_order,
+)
+from vm_iopolicy.engine.ledger import Ledger, Settlement
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.hooks import xen_phases
+from vm_iopolicy.hypervisors.base import Foresight
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing
+from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
+from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Demands
+from vm_iopolicy.hypervisors.xen.xl import render_config
+from vm_iopolicy.util.errors import Gone
+from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.xl.config import Config
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+RANKING = (("io.class", "realtime"), ("io.class", "idle"))
+DIRECT = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
+
+
+class Survey:
+    def __init__(
+        self,
+        live: Machine | None,
+        configs: list[Config],
+        policy: Policy | None,
+        host: HostSettings,
+        paths: Paths,
+    ) -> None:
+        self.policy = policy
+        self.running = bool(live)
+        self.busy: str | None = None
+        self.revisions = [render_config.Revision(config, policy) for config in configs]
+        if not (live or configs):
+            raise Gone("the domain has gone")
+        self._machine = live or self.revisions[0].base
+        self._demands = Demands(self._machine, policy, host, paths, Ledger(paths).has_weights())
+        self.guest = self._demands.guest
+
+    def check(self) -> None:
+        self._demands.check()
+
+    def warnings(self) -> list[str]:
+        found = [*self._demands.warnings]
+        for revision in self.revisions:
+            found += revision.warnings
+            found += (
+                [f"its config stays as it is: {revision.obstacle}"] if revision.obstacle else []
+            )
+        if self.running and self._demands.needs_threads() and not qos_targets.is_governed():
+            found.append(xen_phases.NO_SERVICE)
+        if self._demands.is_strict and self._runs_no_script():
+            found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
+        return list(dict.fromkeys(found))
+
+    def expectations(self) -> list[Finding]:
+        return [self._with_configs(each.expectation(), False) for each in self._demands.settings]
+
+    def findings(self, ledger: Ledger) -> list[Finding]:
+        found = []
+        for setting in self._demands.settings:
+            finding = requirements.judge(setting, self.guest, ledger)
+            needs_threads = self._demands.is_of_threads(setting)
+            if finding.state == ENFORCED and needs_threads and not self.guest.workers:
+                finding = finding._replace(state=PENDING, reason="no disk is connected yet")
+            if (
+                finding.state == ENFORCED
+                and setting.key.startswith("network")
+                and not setting.wants
+            ):
+                finding = finding._replace(state=PENDING, reason="its device is not there yet")
+            if finding.state == ENFORCED and self._is_emulated(setting):
+                why = "QEMU emulates the disk through dom0's cache, until a PV driver takes over"
+                finding = finding._replace(state=PENDING, reason=why)
+            found.append(self._with_configs(finding, True))
+        return in_order(found) + self._adoption(ledger)
+
+    def residue(self, ledger: Ledger) -> list[Finding]:
+        left = requirements.unwanted(self.guest, self._demands.wants(), ledger)
+        return left + [
+            Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
+            for revision in self.revisions
+            if revision.alters() and not revision.shortfalls
+        ]
+
+    def wants(self) -> list[Want]:
+        return self._demands.wants()
+
+    def plan(self, ledger: Ledger) -> Settlement:
+        return ledger.plan(self.guest, self._demands.wants())
+
+    def foresee(self, ledger: Ledger) -> Foresight:
+        on_host = self.plan(ledger).changes
+        steps = [step for revision in self.revisions for step in revision.steps()]
+        steps += [Step.of(change, NOW if self.running else NEXT_START) for change in on_host]
+        return Foresight(steps, on_host, [])
+
+    def devices(self) -> tuple[list[str], list[list[str]]]:
+        return [disk.name for disk in self._machine.disks], [n.names for n in self._machine.nics]
+
+    def _with_configs(self, finding: Finding, as_they_are: bool) -> Finding:
+        """A setting that a config carries holds only if the next start will have it too."""
+        if finding.state not in (ENFORCED, PENDING):
+            return finding
+        for revision in self.revisions:
+            # Only a config shows some of what rules a backing out.
+            if finding.state == PENDING and (reason := _ruled_out(revision, finding.key)):
+                return finding._replace(state=UNENFORCEABLE, reason=reason)
+            if has := revision.shortfalls.get(finding.key):
+                if revision.obstacle:
+                    return finding._replace(state=UNENFORCEABLE, reason=revision.obstacle.message)
+                if as_they_are:
+                    why = f"{revision.config.origin} has {has}"
+                    return finding._replace(state=DRIFTED, reason=why, found=has)
+        if finding.reason == AT_NEXT_START:
+            return finding._replace(reason=AT_NEXT_CREATE)
+        disk = finding.key.partition(".")[2].partition(".")[0]
+        if finding.reason.endswith(AT_NEXT_CREATE) and not any(
+            disk in revision.wishes for revision in self.revisions
+        ):
+            has = finding.reason.partition(";")[0]
+            why = f"{has}, and no xl config names this disk: change it where the disk is defined"
+            return finding._replace(state=UNENFORCEABLE, reason=why)
+        return finding
+
+    def _is_emulated(self, setting: disk_controllers.HostSetting) -> bool:
+        """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
+        return self._machine.is_hvm and any(
+            (setting.key, setting.wanted)
+            in (*RANKING, *((f"disks.{d.name}.cache", w) for w in DIRECT))
+            for d in self._machine.disks
+            if not (d.connected or d.removable or d.backing == TAP)
+        )
+
+    def _adoption(self, ledger: Ledger) -> list[Finding]:
+        """A guest with no weight of its own has to count as 100 all the same."""
+        if self.policy and disk_controllers.is_weighted(self.policy):
+            return []
+        setting = disk_controllers.HostSetting("io.weight", "100", self._demands.placed())
+        finding = requirements.judge(setting, self.guest, ledger)
+        return [finding] if finding.state == DRIFTED else []
+
+    def _runs_no_script(self) -> bool:
+        return any(
+            not config.nics and not any(BLOCK_SCRIPT in (d.script or "") for d in config.disks)
+            for config in (revision.config for revision in self.revisions)
+        )
+
+
+def _ruled_out(revision: render_config.Revision, key: str) -> str | None:
+    for disk, wishes in revision.wishes.items():
+        for wish in wishes:
+            if wish.state == UNENFORCEABLE and key == f"disks.{disk}.{wish.key}":
+                return wish.reason
+    return None

@@ -1,0 +1,1 @@
+"""The Xen side of a migration."""

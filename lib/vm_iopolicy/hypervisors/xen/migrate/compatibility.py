@@ -1,0 +1,44 @@
+"""Whether this host could run a Xen guest that another has described. Changes nothing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.migration_driver import OFF, Portrait
+from vm_iopolicy.hypervisors.xen import guest_devices
+from vm_iopolicy.util.units import MIB, spell_size
+
+
+def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
+    details = guest.details
+    for bridge in details["bridges"]:
+        if not {*guest_devices.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
+            yield f"the bridge {bridge} is missing"
+    yield from (f"{path} is missing" for path in details["boot"] if not os.path.exists(path))
+    if guest.state == OFF:
+        return
+    theirs = details["host"]
+    if _version(host) < _version(theirs):
+        yield f"Xen {host['xen_major']}.{host['xen_minor']} is older than the source's"
+    if ("pv" if details["type"] == "pv" else "hvm") not in host["virt_caps"].split():
+        yield f"Xen cannot run {details['type']} guests"
+    words = zip(*(each["hw_caps"].split(":") for each in (theirs, host)), strict=False)
+    if not details["own_cpu"] and any(int(a or "0", 16) & ~int(b or "0", 16) for a, b in words):
+        yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
+    if guest.memory > (spare := spare_memory(host)):
+        yield (
+            f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free; "
+            "if dom0 holds the rest, shrink it with xl mem-set"
+        )
+
+
+def spare_memory(host: dict[str, str]) -> int:
+    """Without what dom0 could be made to give up."""
+    return (int(host["free_memory"]) - int(host.get("outstanding_claims", 0))) * MIB
+
+
+def _version(host: dict[str, Any]) -> tuple[int, int]:
+    return int(host["xen_major"]), int(host["xen_minor"])

@@ -1,0 +1,102 @@
+"""A Xen guest as the source of a migration describes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.migration_driver import PAUSED, Drive, Portrait
+from vm_iopolicy.hypervisors.xen import guest_devices
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, Disk, Machine
+from vm_iopolicy.hypervisors.xen.xl import toolstack
+from vm_iopolicy.hypervisors.xen.xl.config import Config
+
+HYPERVISOR = "xen"
+DEFAULT_BRIDGE = "xenbr0"
+SAVED = "/var/lib/xen/save"
+
+
+def portray(
+    name: str,
+    uuid: str | None,
+    state: str,
+    live: Machine | None,
+    configs: list[Config],
+    links: list[str],
+) -> Portrait:
+    built = toolstack.configuration(live.domid) if live and live.domid else {}
+    drives: dict[tuple[str, str], Drive] = {}
+    for seen in [*filter(None, [live]), *map(guest_devices.of_config, configs)]:
+        for disk in seen.disks:
+            drives.setdefault((disk.name, disk.target), _drive(disk, seen))
+    bridges = [
+        nic.get("bridge", DEFAULT_BRIDGE) for nic in built.get("nics", []) if _is_bridged(nic)
+    ]
+    bridges += [nic.get("bridge") for config in configs for nic in config.nics]
+    boot = [built.get("b_info", {}).get(key) for key in ("kernel", "ramdisk")]
+    boot += [config.string(key) for config in configs for key in ("kernel", "ramdisk")]
+    loaded = built.get("b_info", {}).get("bootloader") or any(
+        c.string("bootloader") for c in configs
+    )
+    host = toolstack.info()
+    return Portrait(
+        HYPERVISOR,
+        name,
+        uuid,
+        state,
+        built.get("b_info", {}).get("target_memkb", 0) << 10,
+        list(drives.values()),
+        ["has a saved image; restore it"] if name in kernel.entries(SAVED) and not live else [],
+        {
+            "configs": {config.origin: config.text for config in configs},
+            "modes": {each.origin: os.stat(each.origin).st_mode & 0o644 for each in configs},
+            "links": {link: os.path.realpath(link) for link in links},
+            "type": built.get("c_info", {}).get("type"),
+            "passthrough": bool(built.get("pcidevs") or built.get("usbdevs")),
+            "own_cpu": bool(built.get("b_info", {}).get("cpuid")),
+            "bridges": sorted({each for each in bridges if each}),
+            "boot": [] if loaded else sorted({each for each in boot if each}),
+            "host": {
+                key: host.get(key, "") for key in ("xen_major", "xen_minor", "hw_caps", "virt_caps")
+            },
+        },
+    )
+
+
+def obstacles(guest: Portrait, suspend: bool) -> Iterator[str]:
+    details = guest.details
+    if guest.state == PAUSED:
+        yield "is paused, and cannot answer Xen's request to suspend; unpause it"
+    if details["passthrough"]:
+        yield "has a device of the host's passed through; detach it"
+    if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
+        yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
+    can_log_writes = "shadow" in details["host"]["virt_caps"].split()
+    if details["type"] == "pv" and not (suspend or can_log_writes):
+        yield (
+            "is a PV guest, which this Xen cannot migrate live: it has no shadow paging. "
+            "With --suspend its disks move live, and it stops while its memory does"
+        )
+
+
+def _is_bridged(nic: dict[str, Any]) -> bool:
+    return not os.path.basename(nic.get("script", "")).startswith(("vif-route", "vif-nat"))
+
+
+def _drive(disk: Disk, seen: Machine) -> Drive:
+    unsafe = None
+    if disk.backing != PHY:
+        unsafe = f"is served by {disk.backing}, not phy; set backing: phy, and restart it"
+    elif seen.is_hvm and seen.domid and not disk.connected:
+        unsafe = "is emulated, through dom0's page cache; install PV drivers in the guest"
+    is_foreign = disk.script or disk.backing == ELSEWHERE or not disk.target.startswith("/")
+    return Drive(
+        disk.name,
+        "" if is_foreign else disk.target,
+        {"vhd": "vpc"}.get(disk.format, disk.format),
+        disk.removable,
+        disk.writable,
+        unsafe=unsafe,
+    )

@@ -1,0 +1,38 @@
+"""Taking our edits out of xl's configs before the package goes, and saying what cannot be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.hypervisors.xen.driver import config_folders
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing, originals
+from vm_iopolicy.hypervisors.xen.xl.config import decode
+from vm_iopolicy.policy import store
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import Paths
+
+# For the package's purge, which looks there for configs that name our scripts.
+FOLDERS = "xen-config-folders"
+
+
+def withdraw_all(paths: Paths) -> Iterator[str]:
+    """Yields what remains. It needs no hypervisor: the host may have booted without Xen."""
+    host = store.load(paths).host
+    named = config_folders(host)
+    found = config_files.scan(named)
+    for path, problem in found.broken:
+        with suppress(OSError), open(path, "rb") as file:
+            if originals.is_present(decode(file.read(config_files.LARGEST))):
+                yield f"the edits in {path} ({problem})"
+    for config in found.configs:
+        if editing.is_edited(config):
+            try:
+                config_files.rewrite(config.origin, config.text, editing.revise(config, {}))
+            except (Error, OSError) as error:
+                yield f"the edits in {config.origin} ({cause(error)})"
+    if "xen" in host:
+        listing = "".join(f"{folder}\n" for folder in ["# version 1", *named])
+        files.write_atomically(paths.in_state(FOLDERS), listing.encode(errors="surrogateescape"))

@@ -1,0 +1,275 @@
+"""What a Xen guest's policy asks of dom0, and whether dom0 can give it. Changes nothing."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
+from vm_iopolicy.engine.settings import disk_controllers, shared_limits
+from vm_iopolicy.engine.settings.disk_controllers import HostSetting
+from vm_iopolicy.host import cpus, kernel
+from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.cgroup import hierarchy, io_weight
+from vm_iopolicy.host.net import open_vswitch, shaping
+from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors.xen import backing
+from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine, Nic
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.util import cpulist
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.knob import Knob, Want
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+
+AT_NEXT_CREATE = "takes effect at the next xl create"
+OF_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")
+
+
+class Demands:
+    def __init__(
+        self,
+        machine: Machine,
+        policy: Policy | None,
+        host: HostSettings,
+        paths: Paths,
+        host_has_weights: bool,
+    ) -> None:
+        self.machine = machine
+        self.paths = paths
+        self.policy = policy
+        self.is_strict = bool(policy and policy.settings.get("strict"))
+        self._answers: bool | None = None
+        self.settings: list[HostSetting] = []
+        self.warnings: list[str] = []
+        self.refusal: str | None = None  # Of CPUs that dom0 lacks.
+        self._host = disk_controllers.Host(host, paths)
+        group = policy.settings.get("group") if policy else None
+        self._placement = cgroup_placement.Placement(
+            machine, cgroup_placement.cgroup_of(machine, group)
+        )
+        self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
+        self.guest = _guest_of(machine, self._direct, self._placement.cgroup, group)
+        limited = False
+        if policy:
+            limits = self._placement.limits(policy, self._direct)
+            self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
+            limited = any(each.wants for each in self.settings if each.key.endswith(".limit"))
+            for disk in machine.disks:
+                self.settings += self._backing(disk, policy)
+            for nic in machine.nics:
+                self.settings += self._rates(nic, policy)
+            self.settings = list(map(self._if_reachable, self.settings))
+        # iocost skips the root cgroup, so there a guest without a weight would outrank all others.
+        self.is_adopted = (
+            limited
+            or bool(policy and disk_controllers.is_weighted(policy))
+            or (
+                host_has_weights
+                and any(
+                    map(self._host.shares_by_weight, disk_controllers.physical_disks(self.guest)[0])
+                )
+            )
+        )
+
+    def check(self) -> None:
+        if self.refusal:
+            raise Refused(self.refusal)
+
+    def wants(self) -> list[Want]:
+        """A thread is moved before it is pinned, since a move can reset its CPUs."""
+        if self.guest.running and not (self.machine.disks or self.machine.nics):
+            return []
+        return self.placed() + requirements.wants_of(self.settings)
+
+    def placed(self) -> list[Want]:
+        return self._placement.wants() if self.is_adopted else []
+
+    def is_of_threads(self, setting: HostSetting) -> bool:
+        return bool(self.machine.disks) and (
+            setting.key in OF_THREADS
+            or setting.key.endswith(".weight")
+            or (setting.key.endswith(".limit") and setting.wanted != "none")
+        )
+
+    def needs_threads(self) -> bool:
+        """Whether the policy holds only while someone adopts the guest's new threads."""
+        by_blkback = any(disk.backing in (PHY, LOOP) for disk in self.machine.disks)
+        return by_blkback and any(map(self.is_of_threads, self.settings))
+
+    def _if_reachable(self, setting: HostSetting) -> HostSetting:
+        served = any(disk.backing == TAP and disk.connected for disk in self.machine.disks)
+        if setting.state != ENFORCED or not self.is_of_threads(setting):
+            return setting
+        if served and not self.machine.qemu:
+            return setting._replace(state=UNENFORCEABLE, reason="xenstore names no QEMU of its own")
+        if setting.key == "group" and not hierarchy.has_io():
+            return setting._replace(state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER)
+        return setting
+
+    def _shared_with_libvirt(self, policy: Policy) -> list[HostSetting]:
+        found = []
+        for setting in requirements.assess(self.guest, policy, self._host, check_backing=False):
+            if setting.key.endswith(".weight"):
+                found.append(self._weight(setting))
+            elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.wants:
+                found.append(setting._replace(wants=[*self._placement.wants(), *setting.wants]))
+            else:
+                found.append(setting)
+        return found
+
+    def _weight(self, setting: HostSetting) -> HostSetting:
+        if not hierarchy.has_io():
+            return setting._replace(
+                wants=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
+            )
+        wants = [*self._placement.wants(), *setting.wants]
+        # With native AIO, the weight puts one of QEMU's own threads to sleep.
+        stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
+        stalls = stalls and setting.key != "group.weight"
+        if stalls and self._placement.cgroup:
+            knob, value = wants[-1]
+            wants[-1] = Want(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
+        if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
+            why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
+            setting = setting._replace(state=UNENFORCEABLE, reason=why)
+        return setting._replace(wants=wants)
+
+    def _domain(self, policy: Policy, host: HostSettings) -> list[HostSetting]:
+        found = []
+        if group := policy.settings.get("group"):
+            found.append(HostSetting("group", group, self._placement.wants()))
+        if "hugepages" in policy.settings:
+            wanted = spelling.setting("hugepages", policy.settings["hugepages"])
+            why = "Xen has no page size for each domain: it uses the largest that it can"
+            found.append(HostSetting("hugepages", wanted, (), NOT_APPLICABLE, why))
+        iothreads = policy.settings.get("iothreads", {})
+        if "count" in iothreads:
+            why = "Xen has a thread for each ring, and the guest chooses how many rings"
+            wanted = str(iothreads["count"])
+            found.append(HostSetting("iothreads.count", wanted, (), NOT_APPLICABLE, why))
+        if listed := iothreads.get("cpus"):
+            if listed == "auto":
+                nodes = {disk.numa_node for disk in disk_controllers.physical_disks(self.guest)[0]}
+                listed = cpus.choose(host.get("io_cpus"), nodes, set())
+            self.refusal = cpus.complaint(listed)
+            wanted = cpulist.spell(listed)
+            pins = [Want(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
+            setting = HostSetting("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
+            if self.refusal:
+                setting = setting._replace(wants=(), state=UNENFORCEABLE, reason=self.refusal)
+            found.append(setting)
+        return found
+
+    def _backing(self, disk: Disk, policy: Policy) -> list[HostSetting]:
+        found = []
+        running = self.machine.is_final
+        for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
+            wants, state, reason = [], wish.state, wish.reason
+            if wish.direct is not None and (knob := self._direct_knob(disk)):
+                if delay := self._delay(disk, wish.direct):
+                    state, reason = PENDING, delay
+                else:
+                    wants.append(Want(knob, wish.direct))
+            elif wish.direct and self._cannot_switch(disk):
+                state = UNENFORCEABLE
+                reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
+            if running and state == ENFORCED and (has := wish.shortfall(disk)):
+                state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
+            key = f"disks.{disk.name}.{wish.key}"
+            found.append(HostSetting(key, wish.wanted, wants, state, reason))
+        return found
+
+    def _is_direct(self, disk: Disk) -> bool:
+        """Once the policy is applied."""
+        final = self.machine.is_final
+        settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
+        for wish in backing.wishes(disk, settings, final):
+            if wish.direct is not None and not self._cannot_switch(disk):
+                if self._delay(disk, wish.direct):
+                    return not wish.direct
+                return wish.direct or (final and disk.backing == PHY)
+            if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
+                return "direct" not in wish.fields
+        if disk.backing == LOOP:
+            return disks.is_direct_loop(disk.device)
+        return disk.backing != TAP or disk.direct
+
+    def _delay(self, disk: Disk, direct: bool) -> str | None:
+        """Why QEMU must not be asked to switch just now."""
+        knob = self._direct_knob(disk) if disk.backing == TAP else None
+        if not (knob and self.machine.qemu) or knob.read() == direct:
+            return None
+        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+
+        if direct and disk.connected and qdisk.would_stall(self.machine.qemu):
+            return "direct I/O waits until dom0's cache has been written"
+        if self._answers is None:
+            self._answers = qdisk.answers(str(self.machine.domid))
+        return None if self._answers else qdisk.SILENT
+
+    def _cannot_switch(self, disk: Disk) -> bool:
+        if disk.backing != TAP or disk.direct or self._direct_knob(disk):
+            return False
+        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+
+        return disk.connected or bool(self.machine.qemu and qdisk.is_confined(self.machine.qemu))
+
+    def _direct_knob(self, disk: Disk) -> Knob | None:
+        qemu = self.machine.qemu
+        if disk.backing == LOOP and disk.device:
+            return queues.LoopDirect.of(disks.describe(disk.device))
+        if disk.backing != TAP or disk.direct or not qemu:
+            return None
+        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+
+        knob = qdisk.Direct.of(qemu, str(self.machine.domid), disk.target)
+        return knob if knob.exists() and not qdisk.is_confined(qemu) else None
+
+    def _rates(self, nic: Nic, policy: Policy) -> list[HostSetting]:
+        found = []
+        wished = policy.nic(nic.names)
+        for direction, bits in ("egress", wished.get("egress")), ("ingress", wished.get("ingress")):
+            if bits is None:
+                continue
+            knobs = [_rate_knob(device, direction) for device in reversed(nic.devices)]
+            obstacles = ["its backend is in a driver domain"] if nic.remote else []
+            obstacles += [obstacle for knob in knobs if (obstacle := knob.obstacle())]
+            setting = HostSetting(f"network.{nic.names[0]}.{direction}", spelling.rate(bits))
+            if obstacles:
+                found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
+            else:
+                found.append(setting._replace(wants=[Want(knob, bits) for knob in knobs]))
+        if nic.own_rate and "egress" in wished:
+            self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
+        return found
+
+
+def _rate_knob(device: str, direction: str) -> shaping.Rate:
+    index = kernel.read_optional(f"/sys/class/net/{device}/ifindex") or ""
+    if open_vswitch.has_port(device):
+        return (open_vswitch.ToGuest if direction == "ingress" else open_vswitch.FromGuest)(
+            device, index
+        )
+    return (shaping.ToGuest if direction == "ingress" else shaping.FromGuest)(device, index)
+
+
+def _guest_of(
+    machine: Machine, direct: dict[str, bool], cgroup: str | None, group: str | None
+) -> Guest:
+    described = [
+        cgroup_placement.describe(disk, direct[disk.name])
+        for disk in machine.disks
+        # Until its script has run, nothing tells where such a disk lies.
+        if disk.device or not disk.script
+    ]
+    servants = [thread for disk in machine.disks for thread in disk.threads]
+    servants += [machine.qemu] if machine.qemu else []
+    running = None if machine.domid is None else tuple(servants)
+    return Guest(machine.name, machine.claim, described, None, cgroup, group, servants=running)

@@ -1,0 +1,1 @@
+"""Reads and edits xl's config files, and runs xl."""

@@ -1,0 +1,91 @@
+"""A guest's xl config, as xl understands it."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import cast
+
+from vm_iopolicy.hypervisors.xen.xl import disk_spec, syntax
+from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
+from vm_iopolicy.hypervisors.xen.xl.syntax import String
+from vm_iopolicy.policy.runtime.patterns import is_uuid
+from vm_iopolicy.util.errors import Refused
+
+# xl takes the first word that starts with the value.
+_TYPES = {
+    "type": {"hvm": "hvm", "pv": "pv", "pvh": "pvh"},
+    "builder": {"hvm": "hvm", "generic": "pv"},
+}
+
+
+def decode(data: bytes) -> str:
+    return data.decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+class Config:
+    """Raises Refused for what xl rejects. Scans share instances, so never change one."""
+
+    def __init__(self, text: str, origin: str) -> None:
+        self.text = text
+        self.origin = origin
+        self.settings, self.starts = syntax.parse(text, origin)
+        self.name = self.string("name")
+        self.uuid = self._uuid()
+        self.is_hvm = self._type() == "hvm"
+        self.disk_strings = self._members("disk")
+        self.disks = [self._disk(each) for each in self.disk_strings]
+        self.nics = [_nic(each.value) for each in self._members("vif")]
+
+    def string(self, key: str) -> str | None:
+        """None if the key is absent or holds a list. A number comes as it was written."""
+        value = self.settings.get(key)
+        return value.value if isinstance(value, String) else None
+
+    def place(self, offset: int) -> str:
+        return syntax.place(self.text, self.origin, offset)
+
+    def _members(self, key: str) -> list[String]:
+        """xl ignores a string in place of the list, and stops at a list within it."""
+        value = self.settings.get(key)
+        members = value if isinstance(value, list) else []
+        return cast("list[String]", list(takewhile(lambda m: isinstance(m, String), members)))
+
+    def _disk(self, string: String) -> DiskSpec:
+        try:
+            return disk_spec.parse(string.value)
+        except Refused as error:
+            raise Refused(f"{self.place(string.start)}: {error.message}", error.hint) from None
+
+    def _uuid(self) -> str | None:
+        uuid = self.string("uuid")
+        if uuid is not None and not is_uuid(uuid):
+            raise self._refusal("uuid", f"{uuid!r} is not a UUID", "uuidgen prints one")
+        return uuid and uuid.lower()
+
+    def _type(self) -> str | None:
+        found = None
+        for key, words in _TYPES.items():
+            if (value := self.string(key)) is None:
+                continue
+            meant = next((words[word] for word in words if word.startswith(value)), None)
+            if meant is None:
+                raise self._refusal(
+                    key, f"unknown {key} {value!r}", f"choose from {', '.join(words)}"
+                )
+            if found not in (None, meant):
+                raise self._refusal(key, "builder contradicts type", "remove builder")
+            found = meant
+        return found
+
+    def _refusal(self, key: str, cause: str, hint: str) -> Refused:
+        return Refused(f"{self.place(self.starts[key])}: {cause}", hint)
+
+
+def _nic(spec: str) -> dict[str, str]:
+    """A word with no value, such as `untrusted`, maps to ""."""
+    pairs = (word.lstrip(" ").partition("=") for word in spec.split(","))
+    return {key: value for key, _, value in pairs if key}

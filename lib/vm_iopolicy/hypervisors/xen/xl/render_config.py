@@ -1,0 +1,113 @@
+"""An xl config and a policy in, the config as it should be out."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.change_text import NEXT_START, Step
+from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors.xen import backing, guest_devices
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, TAP
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing, file_replacement
+from vm_iopolicy.hypervisors.xen.xl.config import Config, decode
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.knob import Knob, Value
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+
+class Revision:
+    """Our earlier edits are first taken back, so it depends only on the administrator's config."""
+
+    def __init__(self, config: Config, policy: Policy | None, here: bool = True) -> None:
+        self.config = config
+        self.text = config.text
+        self.obstacle: Refused | None = None  # Why the file stays as it is.
+        self.wishes: dict[str, list[backing.Wish]] = {}
+        self.warnings: list[str] = []
+        self.base = guest_devices.of_config(config)
+        try:
+            own = editing.own(config)
+            self.base = guest_devices.of_config(own)
+            self._wish(own, policy, here)
+            edits = {d.name: backing.spec_edit(d, self.wishes[d.name]) for d in self.base.disks}
+            self.text = editing.revise(config, {name: e for name, e in edits.items() if e})
+            if here and self.alters():
+                file_replacement.check(config.origin)
+        except Refused as error:
+            self.text, self.obstacle = config.text, error
+            self._wish(config, policy, here)
+
+    def alters(self) -> bool:
+        return self.text != self.config.text
+
+    @cached_property
+    def shortfalls(self) -> dict[str, str]:
+        """By key: what the file has now in place of what is wanted."""
+        return {
+            f"disks.{disk.name}.{wish.key}": has
+            for disk in guest_devices.of_config(self.config).disks
+            for wish in self.wishes.get(disk.name, ())
+            if (has := wish.shortfall(disk))
+        }
+
+    def steps(self) -> list[Step]:
+        origin = self.config.origin
+        after = Config(self.text, origin).disks if self.alters() else self.config.disks
+        return [
+            Step(NEXT_START, f"{old.vdev} in {origin}", _shown(old), _shown(new))
+            for old, new in zip(self.config.disks, after, strict=True)
+            if old.text != new.text
+        ]
+
+    def _wish(self, config: Config, policy: Policy | None, here: bool) -> None:
+        self.warnings = []
+        for spec, disk in zip(config.disks, self.base.disks, strict=True):
+            settings = policy.disk(disk.name, disk.removable) if policy else {}
+            found = self.wishes[disk.name] = backing.wishes(disk, settings, False, here)
+            says_tap = {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes)
+            chosen = any(w.fields.get("backing") == TAP or w.direct for w in found)
+            if says_tap and disk.backing == LOOP and not chosen:
+                self.warnings.append(
+                    f"{disk.name}: xl ignores {':'.join(spec.prefixes)}: and uses a loop device "
+                    "through dom0's page cache; set backing: tap or loop"
+                )
+
+
+def _shown(spec: DiskSpec) -> str:
+    return spec.text.replace(spec.target, disk_targets.shown(spec.target))
+
+
+class File(Knob):
+    """Address: the path. Value: the text. It holds its own originals, so it needs no journal."""
+
+    kind = "xl-config"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.origin)
+        self._expected = config.text
+
+    def describe(self) -> str:
+        return self.address[0]
+
+    def exists(self) -> bool:
+        try:
+            # One that someone else has written meanwhile is theirs.
+            return self.read() == self._expected
+        except FileNotFoundError:
+            return False
+
+    def read(self) -> str:
+        with open(self.address[0], "rb") as file:
+            return decode(file.read())
+
+    def write(self, value: Value) -> None:
+        config_files.rewrite(self.address[0], self._expected, value)
+        self._expected = value
+
+    def spell(self, value: Value) -> str:
+        """Never the text, which may hold a password."""
+        return f"a text of {len(value)} characters"

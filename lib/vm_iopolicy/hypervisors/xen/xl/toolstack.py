@@ -1,0 +1,58 @@
+"""xl, and the one thing that only its library can do."""
+
+from __future__ import annotations
+
+import ctypes
+import glob
+import json
+import os
+from typing import Any
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.util.errors import Error
+
+LIBRARIES = "/usr/lib/*-linux-gnu*/"
+SILENT = 8  # Above xentoollog's most severe level.
+
+
+def xl(*arguments: str) -> str:
+    return commands.run("xl", *arguments, timeout=300, package="xen-utils-common")
+
+
+def info() -> dict[str, str]:
+    lines = (line.partition(":") for line in xl("info").splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def flags(domid: int) -> str:
+    """As `xl list` shows them: p is paused, and ss suspended. Empty for a domain that has gone."""
+    for line in xl("list").splitlines()[1:]:
+        words = line.split()
+        if words[-5:-4] == [str(domid)]:
+            return words[-2]
+    return ""
+
+
+def configuration(domid: int) -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(xl("list", "--long", str(domid)))[0]["config"]
+    return found
+
+
+def cancel_suspend(domid: int) -> None:
+    """What xl does when a migration fails, and cannot once it has been killed."""
+    version = ".".join(kernel.read(f"/sys/hypervisor/version/{n}") for n in ("major", "minor"))
+    names = glob.glob(f"{LIBRARIES}libxenlight.so.{version}*")
+    if not names:
+        raise Error(f"libxenlight {version} is not installed")
+    library, pointer = ctypes.CDLL(names[0]), ctypes.c_void_p
+    library.xtl_createlogger_stdiostream.restype = library.fdopen.restype = pointer
+    stream = library.fdopen(os.dup(2), b"w")
+    logger = library.xtl_createlogger_stdiostream(pointer(stream), SILENT, 0)
+    context = pointer()
+    if library.libxl_ctx_alloc(ctypes.byref(context), 0, 0, pointer(logger)):
+        raise Error("libxl cannot be used")
+    try:
+        if status := library.libxl_domain_resume(context, domid, 1, None):
+            raise Error(f"libxl cannot resume the domain {domid}: error {status}")
+    finally:
+        library.libxl_ctx_free(context)

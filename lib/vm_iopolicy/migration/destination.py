@@ -1,0 +1,241 @@
+"""What only the host that a guest comes to does."""
+
+from __future__ import annotations
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.endpoint import Site, operation
+from vm_iopolicy.migration.journal import DESTINATION, Journal
+from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.state import inhibit
+from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import RUN_DIR
+
+TARGET = "iqn.2026-12.invalid.vm-iopolicy"
+
+
+class Destination(Site):
+    @operation
+    def begin(
+        self,
+        id: str,
+        peer: str,
+        mode: str,
+        guest: dict[str, Any],
+        options: dict[str, Any],
+        volumes: dict[str, dict[str, Any]],
+        policy: dict[str, str] | None,
+    ) -> None:
+        journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
+        journals.begin(self.paths, journal)
+        self.record = journal
+        inhibit.place(self.paths, self.name, journal.describe())
+        self.mover.conceal(journal.portrait)
+        migrated.discard(self.paths, self.name)
+        if policy:
+            migrated.receive(self.paths, self.name, policy)
+            incoming_policy.compile_policy(self.paths, self.name, journal.portrait.uuid)
+
+    @operation
+    def look(self, volumes: list[str]) -> dict[str, Any]:
+        seen = {
+            "boot": kernel.boot_id(),
+            "state": self.mover.state(self.name),
+            "known": self.record is not None,
+        }
+        if not self.record:
+            return seen | {"owned": bool(volumes) and _are_owned(volumes)}
+        landed = self.journal.place == LOCAL
+        return seen | {
+            "taken": self.journal.taken,
+            "landed": landed,
+            "mirroring": self.is_mirroring(),
+        }
+
+    @operation
+    def allocate(self) -> None:
+        tags = [self._tag, *([] if self.journal.mode == PLAIN else [volumes.MOVING])]
+        for title, volume in self.journal.volumes.items():
+            options = [f"--addtag={tag}" for tag in tags]
+            lvm.HOST.create(*title.split("/"), f"--size={volume['size']}b", *options)
+
+    @operation
+    def export(self, address: str, port: int, client: str) -> dict[str, Any]:
+        """After a reboot it is another target, which the source's old session cannot find."""
+        if self.journal.taken:
+            raise Error(f"{self.name} has been handed over")
+        if not self._exported():
+            names = {key: secrets.token_urlsafe(24) for key in iscsi_initiator.SECRETS}
+            link = Link(address, port, f"{TARGET}:{secrets.token_hex(12)}", 0, names)
+            data = json.dumps([link, client, {"fua": False}]).encode()
+            files.write_atomically(kernel.path(self._export_file), data, 0o600)
+        self.revive()
+        return {"link": self._exported(), "boot": kernel.boot_id()}
+
+    def revive(self) -> None:
+        """An upgrade of rtslib clears every target."""
+        is_arriving = self.journal.offered and self.mover.state(self.name) == PAUSED
+        if (link := self._exported()) and not (self.journal.taken or is_arriving):
+            _, client, *more = json.loads(kernel.read(self._export_file))
+            # An export that 0.4.0 made has offered FUA, and its session goes on sending it.
+            fua = more[0]["fua"] if more else True
+            iscsi_target.export(self._shim, self.device(LOCAL), link, client, fua)
+
+    @operation
+    def promise(self, layout: str) -> None:
+        """From now on this copy may be the only one."""
+        self.note(fallback=layout)
+
+    @operation
+    def activate(self, layout: str, repair: bool) -> None:
+        """`repair` is for metadata that the source may not have finished writing."""
+        if not (self.journal.taken and self.journal.layout):
+            self.note(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
+        if self.journal.place == LUN:
+            self.note(labels=self.layout.physical_uuids)
+            self.attach()
+        if repair:
+            self.settle()
+        else:
+            group = lvm.Inner(self.device(self.journal.place), moving=True)
+            group.activate(self.layout.name)
+
+    @operation
+    def expect(self, guest: dict[str, Any]) -> None:
+        self.note(guest=guest, offered=True)
+        self.mover.make_ready(self.journal.portrait)
+        inhibit.lift(self.paths, self.name)
+
+    def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
+        while self.mover.state(self.name) != PAUSED:
+            self.mover.await_change(self.name, 3)
+            if is_abandoned():
+                raise Error("the source has stopped waiting")
+
+    @operation
+    def fence(self) -> None:
+        if link := self._exported():
+            iscsi_target.fence(link)
+
+    @operation
+    def take(self) -> float:
+        """From here the guest is this host's. Returns the seconds spent since it runs again."""
+        self.note(taken=True)
+        self.fence()
+        is_waiting = self.journal.offered and self.journal.portrait.state == RUNNING
+        if is_waiting and self.mover.state(self.name) == PAUSED:
+            self.mover.resume(self.name)
+        resumed = time.monotonic()
+        inhibit.place(self.paths, self.name, self.journal.describe())
+        return time.monotonic() - resumed
+
+    @operation
+    def recall(self) -> None:
+        """Afterwards nothing that the source has sent can ever run here."""
+        if not self.record:
+            return
+        if self.journal.taken:
+            raise Error(f"{self.name} has been handed over")
+        inhibit.place(self.paths, self.name, self.journal.describe())
+        if self.journal.offered:
+            self.mover.destroy(self.name)
+        if self.journal.layout:
+            self.deactivate()
+        if self.journal.link:
+            iscsi_initiator.forget(self.link.target)
+        self.note(offered=False, place=None, layout=None)
+
+    @operation
+    def own(self, volumes: list[str], start: bool, guest: dict[str, Any]) -> dict[str, Any]:
+        """`owned` is the proof on which the source deletes its copy."""
+        warnings = []
+        if self.record:
+            self.note(guest=guest)
+            portrait = self.journal.portrait
+            warnings += self._keep()
+            is_off = self.mover.state(self.name) == OFF
+            if is_off and (stranded := portrait.details.get("stranded")):
+                warnings.append(f"it had {stranded} on the source: copy that before starting it")
+            elif is_off and start:
+                try:
+                    self.mover.start(portrait)
+                except Error as error:
+                    warnings.append(f"it could not be started: {cause(error)}")
+            warnings += incoming_policy.apply_policy(self.paths, self.name, portrait.uuid)
+        owned, state = _are_owned(volumes), self.mover.state(self.name)
+        return {"owned": owned, "state": state, "warnings": warnings}
+
+    @operation
+    def discard(self) -> None:
+        """Only for a source that has the data on its own disk."""
+        if not self.record:
+            return
+        self.recall()
+        iscsi_target.withdraw(self._shim, self._exported())
+        for volume in lvm.HOST.volumes():
+            if self._tag in volume.tags:
+                lvm.HOST.run("lvremove", "--yes", volume.title)
+        migrated.discard(self.paths, self.name)
+        self.mover.reveal(self.journal.portrait)
+        self._close()
+
+    def _keep(self) -> list[str]:
+        journal = self.journal
+        if not self.journal.taken or (journal.mode != PLAIN and journal.place != LOCAL):
+            raise Error(f"{self.name} has not arrived")
+        if journal.mode == DIRECT:
+            iscsi_target.withdraw(self._shim, self._exported())
+        left = self.leave_lun()
+        if journal.mode != PLAIN:
+            volumes.retag(*journal.volumes, volumes.OWNED, f"--deltag={self._tag}")
+        elif journal.volumes:
+            lvm.HOST.run("lvchange", f"--deltag={self._tag}", *journal.volumes)
+        self.mover.install(journal.portrait)
+        self._close()
+        return [left] if left else []
+
+    def _close(self) -> None:
+        export = kernel.path(self._export_file)
+        inhibit.lift(self.paths, self.name)
+        journals.delete(self.paths, self.name)
+        self.record = None
+        files.remove(export)
+
+    def _exported(self) -> Link | None:
+        text = kernel.read_optional(self._export_file)
+        return Link(*json.loads(text)[0]) if text else None
+
+    @property
+    def _export_file(self) -> str:
+        """It holds the secrets, and must go with a reboot."""
+        return f"{RUN_DIR}/export-{self.journal.id}"
+
+    @property
+    def _shim(self) -> str:
+        return f"vmiopolicy_{self.journal.id}"
+
+    @property
+    def _tag(self) -> str:
+        return f"{volumes.TAG}incoming.{self.journal.id}"
+
+
+def _are_owned(titles: list[str]) -> bool:
+    unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
+    whole = {
+        volume.title
+        for volume in (lvm.HOST.volumes() if titles else [])
+        if not any(tag.startswith(unfinished) for tag in volume.tags)
+    }
+    return whole.issuperset(titles)

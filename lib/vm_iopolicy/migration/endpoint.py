@@ -1,0 +1,315 @@
+"""One host's part in one migration: what the source and the destination both do.
+
+Every operation can be repeated, and takes and returns only what JSON can hold.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors.migration_driver import Mover
+from vm_iopolicy.migration import LOCAL, LUN, VIA, via_lun
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.journal import Journal
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.storage import (
+    block_io,
+    device_mapper,
+    iscsi_initiator,
+    lvm,
+    mirror,
+    mirror_throttle,
+    mirror_verify,
+    volumes,
+)
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.storage.lvm_metadata import Layout, Pair
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error, NeedsAdministrator
+from vm_iopolicy.util.paths import Paths
+
+F = TypeVar("F", bound=Callable[..., Any])
+OPERATIONS: set[str] = set()
+# Seconds between two looks at a mirror. After a failure, the guest's writes wait that long.
+MIRROR_POLL = 0.5
+
+
+def operation(method: F) -> F:
+    """The source may call it over the wire. Its name and arguments are part of the protocol."""
+    OPERATIONS.add(method.__name__)
+    return method
+
+
+class Site:
+    def __init__(self, paths: Paths, mover: Mover, name: str) -> None:
+        self.paths = paths
+        self.mover = mover
+        self.name = name
+        self.record: Journal | None = None
+        self._deciding = threading.RLock()
+        self._given_up = False
+        self._failing_since: float | None = None
+        self._mirror_lock = threading.RLock()
+        self._mirror_fault: str | None = None
+
+    @property
+    def journal(self) -> Journal:
+        if not self.record:
+            raise Error(f"there is no record of this migration of {self.name}")
+        return self.record
+
+    def note(self, **changes: Any) -> None:
+        with self._deciding:
+            changed = dataclasses.replace(self.journal, **changes)
+            if changed != self.journal:
+                journals.save(self.paths, changed)
+                self.record = changed
+
+    @property
+    def options(self) -> Options:
+        return Options.of(self.journal.options)
+
+    @property
+    def link(self) -> Link:
+        assert self.journal.link
+        return Link(*self.journal.link)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.parse(self.journal.layout or "")
+
+    def device(self, place: str | None) -> str:
+        if place == LUN:
+            if found := iscsi_initiator.device(self.link):
+                return found
+            raise Error(f"there is no session with {self.link}")
+        (title,) = self.journal.volumes
+        if not kernel.exists(f"/dev/{title}"):
+            lvm.HOST.run("lvchange", "--activate=y", title)
+        return f"/dev/{title}"
+
+    def attach(self) -> None:
+        self._given_up, self._failing_since = False, None
+        iscsi_initiator.log_in(self.link)
+
+    def deactivate(self) -> None:
+        device_mapper.remove(device_mapper.of_group(volumes.group_name(self.name)))
+
+    def leave_lun(self) -> str | None:
+        """For a host whose data is on its own disk. Returns what could not be done."""
+        if not self.journal.link:
+            return None
+        try:
+            if self.journal.mode == VIA and self.journal.labels:
+                if self._given_up:
+                    raise Error("it does not answer")
+                self.attach()
+                via_lun.wipe(self.device(LUN), self.journal.labels, self.layout.used)
+        except (Error, OSError) as error:
+            return f"{self.link} may still hold a copy of the guest's disks: {error}"
+        finally:
+            iscsi_initiator.forget(self.link.target)
+        return None
+
+    def mind_link(self) -> None:
+        """Called often, from another thread. Ends a dead session that holds up the guest's writes.
+
+        Never while the LUN has the only copy: then those writes must wait.
+        """
+        with self._deciding:
+            record = self.record
+            if not (record and record.link and record.place != LUN):
+                return
+            if not iscsi_initiator.is_failing(self.link.target):
+                self._failing_since = None
+                return
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since < self.options.link_timeout:
+                return
+            self._given_up = True
+            link = self.link
+        log.emit("migration", f"giving up {link}, which is silent", log.WARNING, self.name)
+        iscsi_initiator.log_out(link.target)
+
+    def watch_mirror(self, is_current: Callable[[], bool] = lambda: True) -> None:
+        """Runs in a thread of its own, since the others may be waiting for a held write."""
+        said = None
+        while True:
+            time.sleep(MIRROR_POLL)
+            try:
+                if is_current():
+                    self.check_mirror()
+            except Exception as error:
+                if (message := f"while watching the mirror: {error}") != said:
+                    log.emit("migration", message, log.WARNING, self.name)
+                said = message
+
+    def check_mirror(self) -> None:
+        """Ends a copy that has failed, which frees the writes that the mirror holds."""
+        with self._mirror_lock:
+            if self.record and self.record.hop:
+                state = device_mapper.mirror(self.layout.name)
+                if state and state.fault:
+                    self._mirror_fault = state.fault
+                    self.end_mirror()
+
+    def end_mirror(self) -> None:
+        with self._mirror_lock:
+            if state := device_mapper.mirror(self.layout.name):
+                try:
+                    if state.original_lacks_writes:
+                        files.write_atomically(self._missed_writes_file, f"{self.name}\n".encode())
+                finally:
+                    mirror.bypass(self.layout)
+
+    def is_mirroring(self) -> bool:
+        hop = self.journal.hop
+        if not (hop and hop["moved"] and mirror.is_live(self.layout)):
+            return False
+        state = device_mapper.mirror(self.layout.name)
+        is_connected = iscsi_initiator.device(self.link) and not iscsi_initiator.is_failing(
+            self.link.target
+        )
+        return bool(state and not state.fault and is_connected)
+
+    @operation
+    def extend(self, to: str) -> None:
+        old, new, uuid = self.device(self.journal.place), self.device(to), lvm.new_uuid()
+        if to == LUN and self.journal.mode == VIA:
+            # The short check again, since another host may have taken it during the long one.
+            for thoroughly in (True, False):
+                via_lun.check(new, self.layout.used, block_io.sector_size(old), thoroughly)
+            self.note(labels=[*self.journal.labels, uuid])
+        self._mirror_fault = None
+        self.note(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
+        lvm.Inner(new, moving=True).label(new, uuid)
+        mirror.extend(self.layout, old, new)
+
+    @operation
+    def start_copy(self, percent: int | None) -> int:
+        """Returns the number of bytes."""
+        hop = self._hop
+        if not hop["moved"]:
+            self._throttle(percent)
+            moved = mirror.start(self.layout, *self._legs, hop["uuid"], bool(percent))
+            self.note(hop={**hop, "moved": moved.text()})
+        return self.layout.used
+
+    @operation
+    def progress(self, percent: int | None) -> float:
+        with self._mirror_lock:
+            self._check_copy()
+            self._throttle(percent)
+            return mirror.progress(self.layout)
+
+    @operation
+    def pairs(self) -> list[Pair]:
+        """Of a finished copy, which is flushed."""
+        mirror_throttle.restore()
+        lvm.Inner(self._legs[1]).flush()
+        return list(self.layout.pairs(Layout.parse(self._hop["moved"])))
+
+    @operation
+    def digests(self, offset: int, length: int) -> list[str]:
+        return block_io.digests(self.device(LOCAL), offset, length)
+
+    @operation
+    def compare(self, old: int, new: int, length: int) -> None:
+        mirror_verify.compare(*self._legs, Pair(old, new, length))
+
+    @operation
+    def commit(self) -> None:
+        hop, before, new = self._hop, self.journal.layout, self._legs[1]
+
+        def record() -> None:
+            if self.progress(None) < 1:
+                raise Error("a write has not reached the new copy")
+            # The guest's own flushes have reached only the original.
+            lvm.Inner(new).flush()
+            with self._deciding:
+                self._check_copy()
+                fallback = before if hop["to"] == LUN else None
+                self.note(place=hop["to"], layout=hop["moved"], hop=None, fallback=fallback)
+
+        # This leaves little for the second flush, during which the guest waits.
+        lvm.Inner(new).flush()
+        try:
+            mirror.switch(self.layout, Layout.parse(hop["moved"]), new, record)
+        finally:
+            # A journal whose writing failed at the last moment may say either.
+            self.record = journals.load(self.paths, self.name)
+            self.settle()
+
+    def fetch(self) -> None:
+        """A whole copy from the LUN to this host's disk, with no other host to drive it."""
+        self.extend(LOCAL)
+        self.start_copy(None)
+        while self.progress(None) < 1:
+            time.sleep(1)
+        for pair in self.pairs():
+            self.compare(*pair)
+        self.commit()
+
+    @operation
+    def settle(self) -> None:
+        """Ends any copy, and leaves the disks active where the journal has them."""
+        self.note(hop=None)
+        mirror_throttle.restore()
+        place = self.journal.place
+        if place == LOCAL and self.journal.link and iscsi_initiator.is_failing(self.link.target):
+            self._given_up = True
+            iscsi_initiator.log_out(self.link.target)
+        self.end_mirror()
+        device, layout = self.device(place), self.layout
+        if block_io.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
+            raise Error(f"{device} is not the volume that holds the disks of {self.name}")
+        mirror.settle(layout, device)
+        self._check_for_missed_writes()
+
+    @property
+    def _missed_writes_file(self) -> str:
+        """Not a field of the journal, which 0.4.0 could then not read."""
+        return self.paths.in_state("missed-writes", self.journal.id)
+
+    def _check_for_missed_writes(self) -> None:
+        """Every later step would overwrite or delete the only copy of those writes."""
+        if not os.path.exists(self._missed_writes_file):
+            return
+        journal = self.journal
+        if journal.place == LUN:
+            copy = f"in {', '.join(journal.volumes)}"
+        else:
+            copy = f"on {self.link if journal.mode == VIA else journal.peer}"
+        raise NeedsAdministrator(
+            f"the disks of {self.name} lack writes that failed, but that the guest was told had "
+            f"succeeded; the unfinished copy {copy} has them, and is kept\n"
+            "check the guest's data, and save what you need from that copy; to give the copy up, "
+            f"delete {self._missed_writes_file}, and use --abort or --resume"
+        )
+
+    @property
+    def _hop(self) -> dict[str, Any]:
+        if not self.journal.hop:
+            raise Error("no copy is under way")
+        return self.journal.hop
+
+    @property
+    def _legs(self) -> tuple[str, str]:
+        self._check_copy()
+        return self.device(self.journal.place), self.device(self._hop["to"])
+
+    def _check_copy(self) -> None:
+        if self._given_up:
+            raise Error(f"{self.link.portal} did not answer for {self.options.link_timeout} s")
+        if self._mirror_fault:
+            raise Error(self._mirror_fault)
+
+    def _throttle(self, percent: int | None) -> None:
+        if percent:
+            mirror_throttle.set_percent(percent)

@@ -1,0 +1,62 @@
+"""An arriving guest's policy, on the destination."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import findings, requirements
+from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings import disk_controllers, minimums
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+
+def foresee_policy(
+    paths: Paths, name: str, uuid: str | None, texts: dict[str, str]
+) -> Policy | None:
+    """What these files would give the guest here. Raises Refused."""
+    with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
+        trial = Paths(f"{folder}/config", f"{folder}/state")
+        migrated.unpack(paths.config, trial.config, texts)
+        policies = store.preview(trial)
+        if policies.problems:
+            raise Error("\n".join(map(str, policies.problems)).replace(f"{trial.config}/", ""))
+        return policies.resolve(name, uuid)
+
+
+def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
+    """Why its minimum could not be promised on this device."""
+    guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
+    settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))
+    return qos_targets.overdraft(Ledger(paths).holdings, requirements.wants_of(settings))
+
+
+def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
+    """Now, so that no hook has to while the guest waits."""
+    store.load(paths).resolve(name, uuid)
+
+
+def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
+    """For its stored definition, and for disks that have moved again. Returns what falls short."""
+    try:
+        policies, found = store.load(paths), []
+        if not policies.concerns(name, uuid):
+            return []
+        for domain in Inventory.connect().domains(policies.host):
+            if domain.name == name and (before := domain.reconcile(policies, paths).survey):
+                with domain.access():
+                    after = domain.survey(before.policy, policies.host, paths)
+                    found += findings.unmet(after.findings(Ledger(paths))) if after.running else []
+        return [finding.describe() for finding in found]
+    except (Error, OSError) as error:
+        return [f"its policy could not be applied: {cause(error)}"]

@@ -1,0 +1,109 @@
+"""What a host remembers of an unresolved migration. It is on disk before it is acted on."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from vm_iopolicy.hypervisors.migration_driver import Portrait
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+VERSION = 1
+FOLDER = "migrations"
+SOURCE, DESTINATION = "source", "destination"
+
+
+@dataclass
+class Journal:
+    id: str
+    role: str
+    peer: str
+    mode: str
+    guest: dict[str, Any]  # A Portrait.
+    options: dict[str, Any]
+    # This host's LVs, by VG/LV: the outer one or the plain ones. Each has a size, and maybe a uuid.
+    volumes: dict[str, dict[str, Any]]
+    # On the source, what the preflight has agreed: the destination's volumes, address and port,
+    # this host's initiator name, and the disks that the hypervisor is to copy.
+    terms: dict[str, Any] = field(default_factory=dict)
+    step: str = "prepare"
+    link: list[Any] | None = None  # An initiator.Link.
+    labels: list[str] = field(default_factory=list)  # The PV UUIDs that we have put on that LUN.
+
+    # Writing these two is the commit of a copy: from then on they say where the data is.
+    place: str | None = None
+    layout: str | None = None
+    # A copy under way: `to` a place, the `uuid` of its PV, and the layout once `moved`.
+    hop: dict[str, Any] | None = None
+    # On the source, what its outer LV held at the commit. On the destination, what it then got.
+    fallback: str | None = None
+
+    peer_boot: str | None = None  # At the time of the export.
+    offered: bool = False  # The destination may hold the guest's memory.
+    sent: bool = False  # It holds all of it, and the guest has not run here since.
+    taken: bool = False  # The guest belongs to the destination.
+    surrendered: bool = False  # The destination may have begun to wipe the LUN.
+    evicted: bool = False  # We ended a guest that was meant to be running.
+    released: bool = False  # The guest stays, and only the destination is left to clear.
+
+    @property
+    def portrait(self) -> Portrait:
+        return Portrait.of(self.guest)
+
+    @property
+    def name(self) -> str:
+        return str(self.guest["name"])
+
+    def advice(self) -> str:
+        where = "" if self.role == SOURCE else f" on {self.peer}"
+        return f"run{where}: vm-iopolicy migrate --resume {self.name}, or --abort {self.name}"
+
+    def describe(self) -> str:
+        way = "to" if self.role == SOURCE else "from"
+        return f"its migration {way} {self.peer} is unresolved; {self.advice()}"
+
+
+def load(paths: Paths, name: str) -> Journal | None:
+    return _read(paths.record(FOLDER, name))
+
+
+def everything(paths: Paths) -> list[Journal]:
+    return [journal for path in paths.records(FOLDER) if (journal := _read(path))]
+
+
+def begin(paths: Paths, journal: Journal) -> None:
+    with files.Lock(paths.in_state("locks", FOLDER)):
+        if other := load(paths, journal.name):
+            raise Refused(f"{journal.name}: {other.describe()}")
+        check_lun_is_free(paths, journal.link)
+        save(paths, journal)
+
+
+def check_lun_is_free(paths: Paths, link: list[Any] | None) -> None:
+    """Clearing up after one migration would end the other's session."""
+    for other in everything(paths) if link else ():
+        if link and other.link and Link(*other.link).target == Link(*link).target:
+            raise Refused(f"the LUN is still that of {other.name}: {other.describe()}")
+
+
+def save(paths: Paths, journal: Journal) -> None:
+    # It holds the definition, with any passwords, and the secrets of a LUN.
+    path = paths.record(FOLDER, journal.name)
+    is_first = not os.path.isdir(os.path.dirname(path))
+    files.write_record(path, VERSION, dataclasses.asdict(journal), mode=0o600)
+    if is_first:
+        files.flush_folder(paths.state)
+
+
+def delete(paths: Paths, name: str) -> None:
+    files.remove_durably(paths.record(FOLDER, name))
+
+
+def _read(path: str) -> Journal | None:
+    record = files.read_record(path, VERSION)
+    return Journal(**record) if record else None

@@ -1,0 +1,71 @@
+"""What the administrator has asked of a migration."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from vm_iopolicy.hypervisors.migration_driver import known
+from vm_iopolicy.storage import iscsi_initiator
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util.errors import Refused
+
+LINK_TIMEOUT = 20
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_LUN = re.compile(
+    rf"iscsi://(?:({_NAME})|\[([0-9A-Fa-f:.]+)\])(?::([0-9]{{1,5}}))?"
+    r"/((?:iqn|eui|naa)\.[A-Za-z0-9.:_-]{1,219})/([0-9]{1,4})"
+)
+
+
+class Options(NamedTuple):
+    host: str
+    group: str | None = None
+    via: list[Any] | None = None  # A Link.
+    bandwidth: int | None = None
+    suspend: bool = False
+    keep_source: bool = False
+    link_timeout: int = LINK_TIMEOUT
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Options:
+        return cls(**known(cls, record))
+
+
+def host_of(text: str) -> str:
+    """xl puts it into a shell command, and libvirt into a URI."""
+    if not re.fullmatch(rf"(?:root@)?(?:{_NAME}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)", text):
+        raise Refused(
+            f"{text!r} is not a host's name or address",
+            "a port, a key or a jump host goes into root's ~/.ssh/config",
+        )
+    return text
+
+
+def lun_of(text: str, secrets_file: str | None) -> Link:
+    found = _LUN.fullmatch(text)
+    if not found or not 0 < int(found[3] or 1) < 2**16:
+        # Not the text itself, which may hold a password.
+        raise Refused(
+            "--via takes iscsi://HOST[:PORT]/TARGET/LUN",
+            "a user name and a password go into a file: --via-secrets FILE",
+        )
+    secrets = _secrets(secrets_file) if secrets_file else {}
+    return Link(found[1] or found[2], int(found[3] or 3260), found[4], int(found[5]), secrets)
+
+
+def _secrets(path: str) -> dict[str, str]:
+    """In the form of iscsid.conf, whose other settings are passed over."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        pairs = [[part.strip() for part in line.partition("=")] for line in file]
+    found = {
+        name: value.removeprefix('"').removesuffix('"') if value[0] == value[-1] else value
+        for key, _, value in pairs
+        if value and (name := key.removeprefix(iscsi_initiator.AUTH)) in iscsi_initiator.SECRETS
+    }
+    if set(found) not in ({*iscsi_initiator.SECRETS[:2]}, {*iscsi_initiator.SECRETS}):
+        raise Refused(
+            f"{path} must set {iscsi_initiator.AUTH}username and {iscsi_initiator.AUTH}password",
+            "for mutual CHAP, also username_in and password_in",
+        )
+    return found

@@ -1,0 +1,129 @@
+"""The destination's end of the wire."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from vm_iopolicy import __version__
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration import locks, preflight_destination
+from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.endpoint import OPERATIONS
+from vm_iopolicy.migration.transport import PROTOCOLS
+from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
+
+
+def serve(paths: Paths) -> None:
+    # A request that has begun is finished, whatever becomes of the connection.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    agent = Agent(paths)
+    in_background(agent.mind_links)
+    with suppress(BrokenPipeError), answers:
+        # A login script may have left its last line unfinished.
+        print(file=answers, flush=True)
+        for line in sys.stdin:
+            print(json.dumps(agent.answer(_request(line))), file=answers, flush=True)
+
+
+def _request(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:
+        raise Refused("peer was sent a line that is not a request from migrate") from None
+
+
+class Agent:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._sites: dict[str, Destination] = {}
+        self._tokens: dict[str, str] = {}
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return {"result": self._perform(request)}
+        except Error as error:
+            return {"error": error.message, "hint": error.hint}
+        except OSError as error:
+            return {"error": cause(error)}
+        except Exception as error:
+            log.emit("failed", traceback.format_exc(), log.ERROR)
+            return {"error": f"{type(error).__name__}: {error}"}
+
+    def mind_links(self) -> None:
+        while True:
+            time.sleep(1)
+            for name, site in list(self._sites.items()):
+                # What an agent that has been replaced knows of the journal is out of date.
+                if self._is_current(name):
+                    with suppress(Error, OSError):
+                        site.mind_link()
+
+    @cached_property
+    def _mover(self) -> migration_driver.Mover:
+        return migration_driver.connect(self._paths)
+
+    def _perform(self, request: dict[str, Any]) -> Any:
+        operation = request["operation"]
+        if operation == "hello":
+            return {
+                "protocol": max(set(request["protocols"]) & set(PROTOCOLS), default=None),
+                "release": __version__,
+                "boot": kernel.boot_id(),
+                "name": socket.gethostname(),
+            }
+        name, arguments = request["domain"], request["arguments"]
+        if operation == "examine":
+            return preflight_destination.examine(self._paths, self._mover, arguments)
+        if operation == "claim":
+            self._tokens[name] = locks.claim(name)
+            return None
+        if operation == "revive":
+            with locks.of_domain(self._paths, name):
+                site = self._site(name, request["id"])
+                return site.revive() if site.record else None
+        if operation == "arrive":
+            self._site(name, request["id"]).await_guest(lambda: self._is_abandoned(name))
+            operation = "fence"
+        if operation not in OPERATIONS:
+            raise Error(f"release {__version__} cannot {operation}")
+        with locks.of_domain(self._paths, name):
+            if not self._is_current(name):
+                raise Error("a newer connection has taken the migration over")
+            method = getattr(self._site(name, request["id"]), operation)
+            # A later release may send more.
+            wanted = inspect.signature(method).parameters
+            return method(**{key: value for key, value in arguments.items() if key in wanted})
+
+    def _site(self, name: str, id: str) -> Destination:
+        if not (site := self._sites.get(name)):
+            site = self._sites[name] = Destination(self._paths, self._mover, name)
+            in_background(site.watch_mirror, lambda: self._is_current(name))
+        found = journals.load(self._paths, name)
+        site.record = (
+            found if found and (found.id, found.role) == (id, journals.DESTINATION) else None
+        )
+        return site
+
+    def _is_current(self, name: str) -> bool:
+        return locks.is_current(name, self._tokens.get(name))
+
+    def _is_abandoned(self, name: str) -> bool:
+        return not self._is_current(name) or bool(select.select([sys.stdin], [], [], 0)[0])

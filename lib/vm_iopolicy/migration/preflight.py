@@ -1,0 +1,209 @@
+"""Every reason to refuse a migration, found on both hosts before anything is copied."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Mover, Portrait
+from vm_iopolicy.migration import DIRECT, PLAIN, VIA, via_lun
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.preflight_destination import Reasons
+from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.state import inhibit
+from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+Volumes = dict[str, dict[str, Any]]
+
+OLDER_RISKS = {
+    DIRECT: "if that host loses power during the migration",
+    VIA: "if a disk fails a request while that host copies from the LUN",
+}
+
+
+@dataclass
+class Proposal:
+    guest: Portrait
+    options: Options
+    mode: str = PLAIN
+    reasons: Reasons = field(default_factory=Reasons)
+    warnings: list[str] = field(default_factory=list)
+    here: Volumes = field(default_factory=dict)
+    there: Volumes = field(default_factory=dict)
+    used: int = 0  # Bytes to copy.
+    copied: list[str] = field(default_factory=list)  # The disks that the hypervisor copies.
+    initiator: str | None = None
+    policy: dict[str, str] | None = None  # The files that travel.
+    destination: dict[str, Any] = field(default_factory=dict)  # What it has said.
+
+    def refusal(self) -> Refused:
+        head = f"{self.guest.name} cannot move to {self.options.host}:"
+        return Refused("\n  ".join([head, *dict.fromkeys(self.reasons)]))
+
+
+def propose(paths: Paths, mover: Mover, wire: Wire, name: str, options: Options) -> Proposal:
+    if journal := journals.load(paths, name):
+        raise Refused(f"{name}: {journal.describe()}")
+    guest = mover.portray(name)
+    proposal = Proposal(guest, options)
+    reasons, document = proposal.reasons, None
+    reasons += filter(None, [inhibit.reason(paths, name)])
+    with reasons.gathering():
+        _survey_disks(proposal)
+    with reasons.gathering():
+        own = {os.path.realpath(f"/dev/{title}") for title in proposal.here}
+        for other, path in mover.named_disks():
+            is_inside = proposal.mode != PLAIN and volumes.holds(name, path)
+            if other != name and (is_inside or os.path.realpath(path) in own):
+                reasons.append(f"{path} is also a disk of {other}")
+    with reasons.gathering():
+        traits = [*guest.ties, *mover.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
+        reasons += [f"it {trait}" for trait in traits]
+    with reasons.gathering():
+        if policy := store.load(paths).of_files(name, guest.uuid):
+            proposal.policy, document = migrated.pack(policy), policy.document()
+    if given := records.in_force(records.of(paths, name)):
+        proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
+    sector = next((each["sector"] for each in proposal.there.values()), 0)
+    if proposal.mode != PLAIN:
+        with reasons.gathering():
+            proposal.initiator = iscsi_initiator.own_name()
+            if options.via:
+                journals.check_lun_is_free(paths, options.via)
+                via_lun.examine(Link(*options.via), proposal.used, sector)
+    with reasons.gathering():
+        _consult(wire, proposal, sector, document)
+    return proposal
+
+
+def _consult(wire: Wire, proposal: Proposal, sector: int, document: dict[str, Any] | None) -> None:
+    guest, host = proposal.guest, wire.host
+    if wire.greet()["boot"] == kernel.boot_id():
+        raise Refused(f"{host} is this host")
+    found = proposal.destination = wire.call(
+        "examine",
+        guest.name,
+        None,
+        guest=guest.as_record(),
+        mode=proposal.mode,
+        volumes=proposal.there,
+        media=[d.path for d in guest.drives if _is_medium(d) and not _is_inside(d, guest)],
+        used=proposal.used,
+        sector=sector,
+        via=proposal.options.via,
+        policy=proposal.policy,
+    )
+    proposal.reasons += [f"on {host}: {reason}" for reason in found["reasons"]]
+    proposal.warnings += [f"on {host}: {warning}" for warning in found["warnings"]]
+    if proposal.mode != PLAIN and not found.get("keeps_writes"):
+        proposal.warnings.append(
+            f"{host} has an older release, which can lose writes {OLDER_RISKS[proposal.mode]}; "
+            "upgrade it first"
+        )
+    if proposal.initiator and proposal.initiator == found["initiator"]:
+        proposal.reasons.append(
+            f"both hosts have the iSCSI initiator name {proposal.initiator}; "
+            f"change one in {iscsi_initiator.NAME}, and restart iscsid"
+        )
+    if found["own_policy"]:
+        proposal.policy = None
+        if found["policy"] != json.loads(json.dumps(document)):
+            proposal.warnings.append(
+                f"{host} has a different policy for it, and keeps its own; "
+                f"compare: vm-iopolicy explain {guest.name}"
+            )
+
+
+def _survey_disks(proposal: Proposal) -> None:
+    guest, options = proposal.guest, proposal.options
+    drives = [d for d in guest.drives if d.is_local and (not _is_medium(d) or _is_inside(d, guest))]
+    present = lvm.HOST.volumes() if drives else []
+    proposal.reasons += [
+        f"its disk {d.name} is shared with other guests" for d in drives if d.shared
+    ]
+    if any(_is_inside(d, guest) for d in drives) and (outer := volumes.find(guest.name, present)):
+        proposal.mode = VIA if options.via else DIRECT
+        _survey_two_tier(proposal, drives, outer, present)
+        return
+    if options.via or options.group:
+        proposal.reasons.append("--via and --vg are for guests on two-tier volumes")
+    if drives and guest.state == OFF:
+        proposal.reasons.append(
+            "it is shut off, and only a running guest's plain LVs can be copied"
+        )
+    by_path = {os.path.realpath(each.path): each for each in present}
+    for drive in drives:
+        volume = by_path.get(os.path.realpath(drive.path))
+        if not volume or not drive.path.startswith((f"/dev/{volume.group}/", "/dev/mapper/")):
+            proposal.reasons.append(_outside(guest, drive, "is not a logical volume"))
+        elif drive.format != "raw" or not drive.writable or not volume.is_open:
+            why = "is not a raw disk that the running guest can write"
+            proposal.reasons.append(_outside(guest, drive, why))
+        else:
+            _add(proposal, volume, volume.title, present)
+            proposal.used += 0 if drive.name in proposal.copied else volume.size
+            proposal.copied = list(dict.fromkeys([*proposal.copied, drive.name]))
+
+
+def _survey_two_tier(
+    proposal: Proposal, drives: list[Drive], outer: lvm.Volume, present: list[lvm.Volume]
+) -> None:
+    guest, reasons = proposal.guest, proposal.reasons
+    if volumes.OWNED not in outer.tags:
+        raise Refused(f"{outer.title} is {volumes.state_of(outer)}")
+    _add(proposal, outer, f"{proposal.options.group or outer.group}/{outer.name}", present)
+    if outer.pool:
+        proposal.warnings.append(f"{outer.title} is thin, and its copy will be fully allocated")
+    if lvm.HOST.scans_volumes():
+        reasons.append(f"{volumes.SCANNING}; {volumes.STOP_SCANNING}")
+    layout = volumes.inner(outer).layout(outer.name)
+    proposal.used = layout.used
+    reasons += layout.obstacles()
+    for drive in drives:
+        if not _is_inside(drive, guest):
+            reasons.append(_outside(guest, drive, f"is outside the volume group {outer.name}"))
+        elif drive.unsafe and guest.state != OFF:
+            reasons.append(f"its disk {drive.name} {drive.unsafe}")
+    used = {os.path.realpath(drive.path) for drive in drives if guest.state != OFF}
+    for volume in volumes.inner(outer).volumes():
+        if volume.is_open and os.path.realpath(volume.path) not in used:
+            reasons.append(f"{volume.path} is in use by something other than the guest")
+
+
+def _add(proposal: Proposal, volume: lvm.Volume, there: str, present: list[lvm.Volume]) -> None:
+    sector = block_io.sector_size(volume.path)
+    proposal.here[volume.title] = {"size": volume.size, "uuid": volume.uuid}
+    proposal.there[there] = {"size": volume.size, "sector": sector}
+    for other in volumes.snapshots(volume, present):
+        proposal.reasons.append(
+            f"{volume.title} has the snapshot {other.name}, which would be left behind"
+        )
+
+
+def _is_medium(drive: Drive) -> bool:
+    """It is never copied, and the destination must have its own."""
+    return drive.is_local and not drive.writable
+
+
+def _is_inside(drive: Drive, guest: Portrait) -> bool:
+    try:
+        return volumes.holds(guest.name, drive.path)
+    except Refused:
+        return False
+
+
+def _outside(guest: Portrait, drive: Drive, why: str) -> str:
+    return (
+        f"its disk {drive.name}, {drive.path}, {why}; "
+        f"stop the guest, and run: vm-iopolicy volume adopt {guest.name} {drive.name}"
+    )

@@ -1,0 +1,156 @@
+"""The destination's half of the preflight. It leaves nothing behind."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vm_iopolicy.engine.findings import UNENFORCEABLE
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.migration_driver import Mover, Portrait
+from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
+from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.policy import store
+from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes
+from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.units import spell_size
+
+PORTS = range(3260, 3270)
+
+
+class Reasons(list[str]):
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """An error in the block is one more reason, and the checks after it still run."""
+        try:
+            yield
+        except (Error, OSError) as error:
+            self.append(cause(error).replace("\nhint: ", "; "))
+
+
+def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, Any]:
+    guest, mode, reasons = Portrait.of(request["guest"]), request["mode"], Reasons()
+    policies = store.load(paths)
+    address = policies.host.get("migration", {}).get("address") or _reached_at()
+    found: dict[str, Any] = {"reasons": reasons, "address": address, "warnings": []}
+    found |= {"port": None, "initiator": None, "policy": None, "memory": 0, "free": {}, "needs": {}}
+    found["keeps_writes"] = True  # 0.4.0 does not say so, and the source then warns.
+    found["own_policy"] = policies.has_own(guest.name, guest.uuid)
+    if other := journals.load(paths, guest.name):
+        reasons.append(other.describe())
+    device = policy = None
+    with reasons.gathering():
+        device = _examine_disks(guest, request, reasons, found["needs"], found["free"])
+    with reasons.gathering():
+        found["port"] = _port(address, needed=mode == DIRECT)
+    if mode == DIRECT:
+        with reasons.gathering():
+            iscsi_target.check_installed()
+    if mode == VIA:
+        with reasons.gathering():
+            found["initiator"] = iscsi_initiator.own_name()
+            journals.check_lun_is_free(paths, request["via"])
+            via_lun.examine(Link(*request["via"]), request["used"], request["sector"])
+    if guest.hypervisor != mover.hypervisor:
+        reasons.append(f"it runs {mover.hypervisor} guests, and this is a {guest.hypervisor} one")
+        return found
+    with reasons.gathering():
+        if found["own_policy"]:
+            policy = policies.resolve(guest.name, guest.uuid)
+        elif request["policy"]:
+            policy = incoming_policy.foresee_policy(
+                paths, guest.name, guest.uuid, request["policy"]
+            )
+        found["policy"] = policy and policy.document()
+    with reasons.gathering():
+        found["memory"] = mover.spare_memory()
+        reasons += mover.objections(guest, policy)
+    with reasons.gathering():
+        expected = mover.expectations(guest, policy, device) if policy and device else []
+        # The device stands in for disks that are not there yet, and says nothing of their size.
+        expected = [each for each in expected if not each.key.endswith(".per_gib")]
+        short = [each.describe() for each in expected if each.state == UNENFORCEABLE]
+        if policy and policy.settings.get("strict"):
+            reasons += [f"the policy is strict, and {each}" for each in short]
+        else:
+            found["warnings"] = short
+    with reasons.gathering():
+        if policy and device:
+            reasons += filter(None, [incoming_policy.overdraft(paths, guest.name, policy, device)])
+    return found
+
+
+def _examine_disks(
+    guest: Portrait,
+    request: dict[str, Any],
+    reasons: Reasons,
+    needs: dict[str, int],
+    free: dict[str, int],
+) -> str | None:
+    """Fills in the bytes of each group. Returns a device that the disks would be on."""
+    for path in request["media"]:
+        if not os.path.exists(path):
+            reasons.append(f"{path}, which the guest reads, is missing; copy it, or eject it")
+    if not request["volumes"]:
+        return None
+    groups, present = lvm.HOST.groups(), lvm.HOST.volumes()
+    if request["mode"] != PLAIN:
+        name = volumes.group_name(guest.name)
+        if lvm.HOST.scans_volumes():
+            reasons.append(f"{volumes.SCANNING}; {volumes.STOP_SCANNING}")
+        if name in groups or kernel.exists(f"/dev/{name}") or volumes.find(guest.name, present):
+            reasons.append(f"there already is a volume group {name}")
+    device = None
+    for title, volume in request["volumes"].items():
+        if not (group := groups.get(title.partition("/")[0])):
+            hint = "" if request["mode"] == PLAIN else "; name another with --vg"
+            reasons.append(f"there is no volume group {title.partition('/')[0]}{hint}")
+            continue
+        device, free[group.name] = group.devices[0], group.free
+        needs[group.name] = needs.get(group.name, 0) + group.rounded(volume["size"])
+        if any(each.title == title for each in present):
+            reasons.append(f"the logical volume {title} exists")
+        if request["mode"] == PLAIN and group.rounded(volume["size"]) != volume["size"]:
+            reasons.append(f"the extents of {group.name} cannot make up the size of {title}")
+        for each in group.devices:
+            if (sector := block_io.sector_size(each)) != volume["sector"]:
+                reasons.append(
+                    f"{each} has {sector}-byte sectors, and the guest has {volume['sector']}"
+                )
+    for name, size in needs.items():
+        if size > free[name]:
+            reasons.append(
+                f"{spell_size(size)} is needed, and {name} has {spell_size(free[name])} free"
+            )
+    return device
+
+
+def _reached_at() -> str:
+    words = os.environ.get("SSH_CONNECTION", "").split()
+    return words[2] if len(words) == 4 else ""
+
+
+def _port(address: str, needed: bool) -> int | None:
+    """iSCSI's own, unless another target has it. LIO's targets can share one."""
+    hint = "set migration.address in its host.yaml"
+    if not address:
+        raise Refused("it cannot tell its own address", hint)
+    for port in PORTS:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                trial.bind((address, port if needed else 0))
+                return port
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise Refused(f"{address} is not one of its addresses", hint) from None
+        if iscsi_target.has_portal(Link(address, port, "", 0, {}).portal):
+            return port
+    raise Refused(f"the ports {PORTS[0]} to {PORTS[-1]} of {address} are all in use")

@@ -1,0 +1,274 @@
+"""The steps that a plan names, each done on whichever host it concerns."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.hypervisors.migration_driver import OFF, Passage, Traffic
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
+from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.endpoint import Site
+from vm_iopolicy.migration.events import Reporter
+from vm_iopolicy.migration.source import Source
+from vm_iopolicy.migration.transport import Remote, Wire
+from vm_iopolicy.storage import block_io, mirror_throttle
+from vm_iopolicy.storage.lvm_metadata import Pair
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.threads import in_background
+from vm_iopolicy.util.units import MIB
+
+BATCH = 64 * MIB
+POLL = 1.0
+
+
+class Cancelled(Error):
+    pass
+
+
+@dataclass
+class Tally:
+    """What one run has seen, for its summary."""
+
+    disk_bytes: int = 0
+    memory_bytes: int | None = None
+    downtime: float | None = None
+    state: str | None = None  # The guest's, where it ends up.
+    kept: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class Steps:
+    def __init__(self, here: Source, report: Reporter, is_cancelled: Callable[[], bool]) -> None:
+        self.here = here
+        self.tally = Tally()
+        self.wire: Wire | None = None
+        self.policy: dict[str, str] | None = None
+        self._report = report
+        self._is_cancelled = is_cancelled
+        self._is_claimed = False
+        self._is_owned_there = False
+
+    @property
+    def there(self) -> Destination:
+        self.wire = self.wire or Wire(self.here.journal.peer)
+        remote = Remote(self.wire, self.here.name, self.here.journal.id)
+        if not self._is_claimed:
+            remote.claim()
+            self._is_claimed = True
+        return cast(Destination, remote)
+
+    def hang_up(self) -> None:
+        if self.wire:
+            self.wire.close()
+        self.wire, self._is_claimed = None, False
+
+    def perform(self, step: str) -> None:
+        self._check()
+        self._report.step(step)
+        self.here.note(step=step)
+        verb, _, way = step.partition("-")
+        getattr(self, f"_{verb}")(*filter(None, [way]))
+
+    @property
+    def _terms(self) -> dict[str, Any]:
+        return self.here.journal.terms
+
+    def _check(self) -> None:
+        if self._is_cancelled():
+            raise Cancelled("the migration was aborted")
+
+    def _prepare(self) -> None:
+        self.here.prepare()
+        journal = self.here.journal
+        self.there.begin(
+            id=journal.id,
+            peer=socket.gethostname(),
+            mode=journal.mode,
+            guest=journal.guest,
+            options=journal.options,
+            volumes=self._terms["volumes"],
+            policy=self.policy,
+        )
+
+    def _allocate(self) -> None:
+        self.there.allocate()
+
+    def _export(self) -> None:
+        terms = self._terms
+        found = self.there.export(
+            address=terms["address"], port=terms["port"], client=terms["initiator"]
+        )
+        self.here.link_to(found["link"], found["boot"])
+
+    def _attach(self) -> None:
+        self.here.attach()
+
+    def _site(self, way: str) -> Site:
+        return self.there if way == "there" else self.here
+
+    def _extend(self, way: str = "") -> None:
+        self._site(way).extend(to=LOCAL if way else LUN)
+
+    def _copy(self, way: str = "") -> None:
+        site, rate = self._site(way), self.here.options.bandwidth
+        governor = mirror_throttle.Governor(rate)
+        total, began = site.start_copy(percent=governor.setting), time.monotonic()
+        while (part := site.progress(percent=governor.setting)) < 1:
+            self._check()
+            self._report.progress(int(part * total), total)
+            governor.steer(time.monotonic(), int(part * total))
+            left = (time.monotonic() - began) * (1 - part) / part if part else 0
+            time.sleep(min(POLL, max(POLL / 10, left / 2)) if part else POLL / 4)
+        self.tally.disk_bytes += total
+
+    def _verify(self, way: str = "") -> None:
+        site, done, began = self._site(way), 0, time.monotonic()
+        pairs = [Pair(*each) for each in site.pairs()]
+        total, rate = sum(pair.length for pair in pairs), self.here.options.bandwidth
+        is_direct = self.here.journal.mode == DIRECT
+        for pair in pairs:
+            for at, length in block_io.chunks(0, pair.length, BATCH):
+                batch = Pair(pair.old + at, pair.new + at, length)
+                for doubtful in self._differing(batch, way) if is_direct else [batch]:
+                    site.compare(old=doubtful.old, new=doubtful.new, length=doubtful.length)
+                done += length
+                site.progress(percent=None)
+                self._check()
+                self._report.progress(done, total)
+                if rate and not is_direct:
+                    time.sleep(max(0, began + done / rate - time.monotonic()))
+
+    def _differing(self, batch: Pair, way: str) -> list[Pair]:
+        """Each host reads its own disk, and only digests cross the wire."""
+        ours, theirs = (batch.new, batch.old) if way else (batch.old, batch.new)
+        remote = in_background(self.there.digests, offset=theirs, length=batch.length)
+        local = self.here.digests(ours, batch.length)
+        return [
+            Pair(batch.old + at, batch.new + at, size)
+            for (at, size), one, other in zip(
+                block_io.chunks(0, batch.length), local, remote.result(), strict=True
+            )
+            if one != other
+        ]
+
+    def _commit(self, way: str = "") -> None:
+        if not way:
+            assert self.here.journal.hop
+            self.there.promise(layout=self.here.journal.hop["moved"])
+        self._site(way).commit()
+
+    def _activate(self) -> None:
+        self.there.activate(layout=self.here.journal.layout or "", repair=False)
+
+    def _repair(self) -> None:
+        self.there.activate(layout=self.here.journal.layout or "", repair=True)
+
+    def _handover(self) -> None:
+        here, mode, options = self.here, self.here.journal.mode, self.here.options
+        if here.mover.state(here.name) == OFF:
+            if mode == PLAIN and here.journal.volumes:
+                raise Error(f"{here.name} has shut down")
+            if mode != PLAIN:
+                here.detach()
+            self._take()
+            return
+        here.offer()
+        self.there.expect(guest=here.journal.guest)
+        # Only an export of ours can be shut to this host. Otherwise the guest must end here first.
+        is_fenced = mode == DIRECT and not options.suspend
+        arriving = in_background(self._arrive, self.there) if is_fenced else None
+        copied = self._terms["copied"]
+        passage = Passage(
+            options.host, self._terms["address"], options.bandwidth, options.suspend, copied
+        )
+        departure = here.mover.send(here.journal.portrait, passage, self._watch)
+        here.note(sent=True)
+        if arriving:
+            resumed_at = arriving.result()
+            here.note(taken=True)
+        else:
+            here.mover.destroy(here.name)
+            resumed_at = self._take()
+        if mode == PLAIN:
+            self.tally.disk_bytes = sum(each["size"] for each in here.journal.volumes.values())
+        if departure.stopped_at:
+            self.tally.downtime = resumed_at - departure.stopped_at
+        if departure.sent:
+            self.tally.memory_bytes = departure.sent
+
+    def _watch(self, traffic: Traffic | None) -> bool:
+        if traffic and traffic.total:
+            self._report.progress(*traffic)
+        return not self._is_cancelled()
+
+    def _arrive(self, there: Any) -> float:
+        """Beside the hypervisor's own last steps, which would be downtime."""
+        there.arrive()
+        # No write of this host's can land any more, so one look covers all that could have.
+        if self.here.mover.may_run_on(self.here.name):
+            raise Error(f"{self.here.name} may have run on here")
+        since: float = there.take()
+        return time.monotonic() - since
+
+    def _take(self) -> float:
+        """Returns when the guest ran again."""
+        since = self.there.take()
+        resumed_at = time.monotonic() - since
+        self.here.note(taken=True)
+        return resumed_at
+
+    def _recall(self) -> None:
+        self.here.note_recall()
+        self.there.recall()
+        self.here.note(sent=False)
+
+    def _wake(self) -> None:
+        self.here.wake()
+
+    def _settle(self) -> None:
+        self.here.settle()
+
+    def _evict(self) -> None:
+        self.here.evict()
+
+    def _detach(self) -> None:
+        self.here.detach()
+
+    def _own(self) -> None:
+        self.here.note(surrendered=True)
+        found = self.there.own(
+            volumes=[*self._terms["volumes"]],
+            start=self.here.journal.evicted,
+            guest=self.here.latest().as_record(),
+        )
+        self._is_owned_there, self.tally.state = found["owned"], found["state"]
+        self.tally.warnings += [f"on {self.here.journal.peer}: {w}" for w in found["warnings"]]
+
+    def _clean(self) -> None:
+        self.tally.kept = self.here.retire(
+            self.here.options.keep_source or not self._is_owned_there
+        )
+        self.here.close()
+
+    def _restore(self) -> None:
+        self.tally.warnings += filter(None, [self.here.restore()])
+
+    def _reinstate(self) -> None:
+        here = self.here
+        here.reinstate()
+        if here.journal.evicted and here.mover.state(here.name) == OFF:
+            try:
+                here.mover.start(here.journal.portrait)
+            except Error as error:
+                self.tally.warnings.append(f"it could not be started: {cause(error)}")
+
+    def _discard(self) -> None:
+        self.there.discard()
+
+    def _close(self) -> None:
+        self.here.close()

@@ -1,0 +1,102 @@
+"""The source's end of the wire: lines of JSON through ssh, to `vm-iopolicy peer`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from vm_iopolicy import __version__
+from vm_iopolicy.hypervisors.migration_driver import SSH
+from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.paths import PROGRAM
+
+# Each release also speaks the protocol of the one before it.
+PROTOCOLS = [1]
+COMMAND = (PROGRAM, "peer")
+
+
+class Lost(Error):
+    """The other host does not answer. What it has done of the last request is unknown."""
+
+
+class Wire:
+    def __init__(self, host: str) -> None:
+        """Returns at once, and the other end starts meanwhile."""
+        self.host = host
+        self._said = tempfile.TemporaryFile()
+        self._child = subprocess.Popen(
+            [SSH, "--", host, *COMMAND],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._said,
+            start_new_session=True,
+        )
+        self._turn = threading.Lock()
+        self._greeting: dict[str, Any] | None = None
+
+    def greet(self) -> dict[str, Any]:
+        if not self._greeting:
+            answer = self._exchange({"operation": "hello", "protocols": PROTOCOLS})
+            if answer["protocol"] not in PROTOCOLS:
+                raise Refused(
+                    f"{self.host} has release {answer['release']}, and this host {__version__}: "
+                    "they have no protocol in common",
+                    "upgrade the older one",
+                )
+            self._greeting = answer
+        return self._greeting
+
+    def call(self, operation: str, domain: str, id: str | None, /, **arguments: Any) -> Any:
+        self.greet()
+        request = {"operation": operation, "domain": domain, "id": id, "arguments": arguments}
+        return self._exchange(request)
+
+    def close(self) -> None:
+        """Also ends a call that another thread is waiting in."""
+        self._child.kill()
+        self._child.wait()
+
+    def _exchange(self, request: dict[str, Any]) -> Any:
+        requests, answers = self._child.stdin, self._child.stdout
+        assert requests and answers
+        with self._turn:
+            with suppress(BrokenPipeError):
+                requests.write(json.dumps(request).encode() + b"\n")
+                requests.flush()
+            # A login script may print something first.
+            while (line := answers.readline()) and not line.startswith(b'{"'):
+                continue
+        if not line.endswith(b"\n"):
+            raise self._loss()
+        answer = json.loads(line)
+        if "error" in answer:
+            raise Error(f"{self.host}: {answer['error']}", answer.get("hint"))
+        return answer["result"]
+
+    def _loss(self) -> Lost:
+        status = self._child.wait()
+        self._said.seek(0)
+        said = self._said.read().decode(errors="replace").strip().splitlines()
+        why, hint = said[-1] if said else "the connection has ended", None
+        if status in (2, 127):
+            hint = "install vm-iopolicy there, in a release that can migrate"
+        elif "verification failed" in why or "Permission denied" in why:
+            hint = f"as root, this must work without a question: ssh {self.host} true"
+        return Lost(f"cannot reach {self.host}: {why}", hint)
+
+
+class Remote:
+    """Stands for the Destination of one migration. Arguments go by name."""
+
+    def __init__(self, wire: Wire, domain: str, id: str) -> None:
+        self._wire = wire
+        self._address = domain, id
+
+    def __getattr__(self, operation: str) -> Callable[..., Any]:
+        return functools.partial(self._wire.call, operation, *self._address)

@@ -1,0 +1,87 @@
+"""The process that does a migration, in a unit of its own, so that it outlives the command."""
+
+from __future__ import annotations
+
+import json
+import signal
+import time
+from typing import Any
+
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host import log
+from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.migration import locks, summary
+from vm_iopolicy.migration.decision import BACK
+from vm_iopolicy.migration.events import Reporter
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.runner import Runner
+from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.migration.unit import ABORT
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
+
+
+def work(request_path: str) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {ABORT, signal.SIGTERM})
+    try:
+        with open(request_path, encoding="utf-8") as file:
+            request = json.load(file)
+        paths, name = Paths(*request["paths"]), request["domain"]
+    except (ValueError, LookupError, TypeError):
+        hint = "see: vm-iopolicy migrate --help"
+        raise Refused(f"{request_path} is not a request from migrate", hint) from None
+    files.remove(request_path)
+    with locks.of_domain(paths, name, deadline=5):
+        report = Reporter(name)
+        try:
+            result = _run(paths, name, request, report)
+        except (Error, OSError) as error:
+            result = summary.of_refusal(name, error, cause(error))
+        report.result(result)
+    return 0
+
+
+def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> dict[str, Any]:
+    options = Options.of(request["options"]) if request["options"] else None
+    wire = Wire(options.host) if options else None
+    runner = Runner(paths, migration_driver.connect(paths), name, report)
+
+    def abort(*_: object) -> None:
+        runner.goal, runner.is_aborted = BACK, True
+
+    def end(*_: object) -> None:
+        runner.must_end = True
+
+    signal.signal(ABORT, abort)
+    signal.signal(signal.SIGTERM, end)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {ABORT, signal.SIGTERM})
+    in_background(_mind_link, runner)
+    in_background(runner.here.watch_mirror)
+    if request["abort"]:
+        abort()
+    try:
+        if options:
+            outcome = runner.start(options, wire)
+        elif runner.here.record:
+            outcome = runner.resolve()
+        else:
+            raise Refused(f"{name} has no unresolved migration")
+    finally:
+        runner.steps.hang_up()
+    report.step("")
+    return summary.of_run(runner, outcome, report)
+
+
+def _mind_link(runner: Runner) -> None:
+    """It outlives any failure: nothing else frees a guest that waits for a dead link."""
+    said = None
+    while True:
+        time.sleep(0.5)
+        try:
+            runner.mind_link()
+        except Exception as error:
+            if (message := f"while watching the link: {cause(error)}") != said:
+                log.emit("migration", message, log.WARNING, runner.here.name)
+            said = message

@@ -1,0 +1,89 @@
+"""A report of `standing`, judged as a monitoring plugin judges."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE
+from vm_iopolicy.monitor import status_report
+
+OK, WARNING, CRITICAL, UNKNOWN = range(4)
+NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
+WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
+MOST_NAMED = 3
+
+
+class Remark(NamedTuple):
+    status: int
+    text: str
+
+
+class Verdict(NamedTuple):
+    status: int
+    summary: str
+    figures: dict[str, int]
+
+
+def judge(report: dict[str, Any]) -> Verdict:
+    remarks = sorted(_remarks(report), key=lambda each: WORST_FIRST.index(each.status))
+    states = Counter(each["state"] for each in status_report.settings(report))
+    figures = {
+        "domains": len(report["domains"]),
+        **{state: states[state] for state in (ENFORCED, PENDING, DRIFTED, UNENFORCEABLE)},
+        "refused": len(report["refused"]),
+        "problems": len(report["problems"]),
+        "overrides": len({each["domain"] for each in report["overrides"]}),
+        "paused": int(bool(report["paused"])),
+    }
+    status = remarks[0].status if remarks else OK
+    texts = [each.text for each in remarks]
+    if status == OK:
+        counts = f"{_count(states[ENFORCED], 'setting')} enforced, {states[PENDING]} pending"
+        texts.insert(0, f"{_count(figures['domains'], 'domain')}, {counts}")
+    return Verdict(status, "; ".join(texts), figures)
+
+
+def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
+    def about(status: int, what: str, names: list[str]) -> list[Remark]:
+        return [Remark(status, f"{what}: {_some(names)}")] if names else []
+
+    def domains(key: str) -> list[str]:
+        return [each["domain"] for each in report[key]]
+
+    if not report["service_running"]:
+        yield Remark(CRITICAL, "the service is not running")
+    elif report["governor_trouble"]:
+        yield Remark(CRITICAL, report["governor_trouble"])
+    unseen = [each["name"] for each in report["domains"] if each["unseen"]]
+    rows = [each for each in status_report.settings(report) if each["name"] not in unseen]
+    for state in (DRIFTED, UNENFORCEABLE):
+        short = [f"{each['name']} {each['key']}" for each in rows if each["state"] == state]
+        yield from about(CRITICAL, state, short)
+    yield from about(CRITICAL, "start refused", domains("refused"))
+    unresolved = [each["domain"] for each in report["migrations"] if not each["running"]]
+    yield from about(CRITICAL, "migration unresolved", unresolved)
+    yield from about(UNKNOWN, "cannot look at", unseen)
+    if report["paused"]:
+        yield Remark(WARNING, f"paused since {report['paused']['since']}")
+    for key, what in (("wrong_model", "wrong model"), ("shares_unmet", "shares not met")):
+        yield from about(WARNING, what, [disk["name"] for disk in report["disks"] if disk[key]])
+    yield from about(WARNING, "broken", [each["path"] for each in report["problems"]])
+    yield from about(WARNING, "a change failed", domains("failures"))
+    yield from about(WARNING, "override not lifted", domains("unlifted"))
+    yield from about(WARNING, "reverted", [d["name"] for d in report["domains"] if d["reverted"]])
+    yield from about(WARNING, "not put back", report["leftovers"])
+    if report["waiting"]:
+        yield Remark(WARNING, "edited files are waiting")
+    yield from about(OK, "overridden", domains("overrides"))
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    rest = names[MOST_NAMED:]
+    return ", ".join(names[:MOST_NAMED]) + (f" and {len(rest)} more" if rest else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")

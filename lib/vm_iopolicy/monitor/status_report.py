@@ -1,0 +1,156 @@
+"""How every setting stands: the report behind `status` and `metrics`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from vm_iopolicy.actions.warnings import all_warnings
+from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.transaction import cause
+from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.migration import journal, unit
+from vm_iopolicy.monitor import disk_report
+from vm_iopolicy.policy import store
+from vm_iopolicy.policy.compile.problems import Problem
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.state import domain_state, overflow, pause
+from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.base import Domain
+    from vm_iopolicy.hypervisors.detect import Inventory
+
+
+def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, Any]:
+    """As `status --json` prints it. With no names, of every domain and the host."""
+    policies = store.load(paths)
+    domains = inventory.select(inventory.domains(policies.host), names)
+    reports = [each for domain in domains if (each := _examine(domain, policies, paths))]
+    chosen = {domain.key for domain in domains}
+    # A failed start matters only while the domain is there to be started again.
+    incidents = [
+        each
+        for each in domain_state.incidents(paths)
+        if domain_state.key_of(each) in chosen or not (names or each["phase"] == domain_state.START)
+    ]
+    own = [] if names else _of_host(policies, paths)
+    return {
+        **interventions(paths, [domain.name for domain in domains] if names else None),
+        "service_running": qos_targets.is_governed(),
+        "governor_trouble": qos_targets.trouble(),
+        "domains": [each for each in reports if each["managed"]],
+        "host": own,
+        "disks": disk_report.governed_disks(),
+        "unmanaged": [each["name"] for each in reports if not each["managed"]],
+        "refused": [each for each in incidents if each["refused"]],
+        "failures": [each for each in incidents if not each["refused"]],
+        "problems": [
+            {"path": each.path, "message": str(each), "last_valid_in_use": each.last_valid_in_use}
+            for each in [*policies.problems, *_unreadable_overrides(paths), *_host_faults(paths)]
+        ],
+        "migrations": list(_migrations(paths, names)),
+        "waiting": policies.waiting,
+        "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
+        "warnings": [] if names else inventory.warnings(policies),
+    }
+
+
+def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any]:
+    """The pause, the overrides in force, and those that have ended and are not lifted yet."""
+    paused = pause.current(paths)
+    in_force, unlifted = [], []
+    for name, given in records.everything(paths)[0].items():
+        if names is None or name in names:
+            in_force += records.report(name, records.in_force(given))
+            unlifted += records.report(name, [each for each in given if each.has_ended()])
+    return {"paused": paused and paused.report(), "overrides": in_force, "unlifted": unlifted}
+
+
+def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of the domains and the host alike, each with the `name` of what it belongs to."""
+    rows = [{"name": d["name"], **each} for d in report["domains"] for each in d["settings"]]
+    return [*rows, *report["host"]]
+
+
+def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
+    reverted = domain_state.is_reverted(paths, domain.key)
+    findings: list[Finding] = []
+    warnings = []
+    running = unseen = False
+    try:
+        with domain.access():
+            running = domain.is_running()
+            alone = reverted and records.in_force(records.of(paths, domain.name))
+            policy = policies.resolve(domain.name, domain.uuid, bool(alone))
+            if policy or not domain.is_untouched(paths):
+                survey = domain.survey(policy, policies.host, paths)
+                warnings = all_warnings(survey)
+                survey.check()
+                book = Ledger(paths)
+                findings = survey.findings(book) + survey.residue(book)
+                if survey.busy:
+                    warnings.append(f"changes wait while the domain {survey.busy}")
+    except Gone:
+        return None
+    except (Error, OSError) as error:
+        policy = None
+        unseen = isinstance(error, Unreachable | Busy) or not isinstance(error, Refused)
+        findings = [Finding("policy", "-", UNENFORCEABLE, cause(error))]
+    if reverted and policy and policy.has_overrides:
+        warnings.append("its files are reverted until the next apply")
+    elif reverted:
+        why = "reverted until the next apply"
+        findings = [
+            each._replace(state=PENDING, reason=why) if each.state in (DRIFTED, PENDING) else each
+            for each in findings
+        ]
+    return {
+        "name": domain.name,
+        "uuid": domain.uuid,
+        "running": running,
+        "managed": bool(policy or findings),
+        "reverted": reverted,
+        "unseen": unseen,
+        "settings": [finding._asdict() for finding in findings],
+        "warnings": warnings,
+    }
+
+
+def _unreadable_overrides(paths: Paths) -> list[Problem]:
+    cause = "these overrides cannot be read, and do not count"
+    hint = "install the release that wrote the file, or remove it"
+    return [Problem.of_file(path, cause, hint) for path in records.everything(paths)[1]]
+
+
+def _host_faults(paths: Paths) -> list[Problem]:
+    found = [Problem.of_file(f"/dev/{name}", "does not answer") for name in disk_access.hung()]
+    if full := overflow.fault(paths):
+        found.append(Problem.of_file(paths.state, full))
+    return found
+
+
+def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
+    try:
+        found = host_wide.findings(policies, paths)
+    except (Error, OSError) as error:
+        found = [("host.yaml", Finding("policy", "-", UNENFORCEABLE, cause(error)))]
+    return [{"name": name, **finding._asdict()} for name, finding in found]
+
+
+def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
+    for each in journal.everything(paths):
+        if not names or each.name in names:
+            is_running = unit.running(each.name) is not None
+            under_way = f"is being migrated to {each.peer}, at the step {each.step}"
+            yield {
+                "domain": each.name,
+                "role": each.role,
+                "peer": each.peer,
+                "running": is_running,
+                "message": under_way if is_running else each.describe(),
+            }

@@ -1,0 +1,1 @@
+"""Reads and validates the policy files, and compiles them for the hooks."""

@@ -1,0 +1,111 @@
+"""Valid files put together as a policy set, and the domains on which to try it."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import marshal
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vm_iopolicy.policy.runtime import layout, patterns, policy_set
+from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
+from vm_iopolicy.policy.runtime.policy_set import PolicySet
+
+MAX_OVERLAPS = 500
+
+
+class Probe(NamedTuple):
+    """A domain that the files name or imply."""
+
+    label: str
+    name: str
+    uuid: str | None = None
+    globs_only: bool = False
+    # It exists only if some name happens to match two globs at once.
+    overlap: bool = False
+
+    @property
+    def named(self) -> bool:
+        return not self.globs_only and not self.uuid
+
+
+class Assembly(PolicySet):
+    """Every profile and group that `files` name must be among them."""
+
+    def __init__(self, files: dict[str, File]) -> None:
+        super().__init__(policy_set.empty())
+        self._files = files
+        self.compiled["profiles"] = by_name(files, layout.PROFILES)
+        self.compiled["groups"] = by_name(files, layout.GROUPS)
+        for path, file in sorted(files.items()):
+            kind = layout.kind(path)
+            if kind == layout.RULES:
+                self.compiled["rules"].append(path)
+            elif kind == layout.HOST:
+                self.compiled["host"] = host_settings(file)
+            for pattern, rank in file["patterns"]:
+                if rank[0] <= patterns.GLOB:
+                    self.compiled["globs"].append((patterns.prefix(pattern), pattern, path, rank))
+                else:
+                    self.compiled["names"].setdefault(pattern, []).append((path, rank))
+
+    def judge(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+        from vm_iopolicy.policy.compile.rules import judge
+
+        return judge(rules, document)
+
+    def probes(self) -> Iterator[Probe]:
+        for name in self.compiled["names"]:
+            if patterns.is_uuid(name):
+                yield Probe(name, patterns.witness("*"), name)
+            else:
+                yield Probe(repr(name), name)
+        globs = {glob: patterns.witness(glob) for _, glob, _, _ in self.compiled["globs"]}
+        for glob, name in globs.items():
+            yield Probe(f"a domain that matches {glob!r}", name, globs_only=True)
+        heads = [glob for glob in globs if glob.endswith("*") and glob != "*"]
+        tails = [glob for glob in globs if glob.startswith("*") and glob != "*"]
+        for head, tail in itertools.islice(itertools.product(heads, tails), MAX_OVERLAPS):
+            if head != tail:
+                label = f"a domain that matches {head!r} and {tail!r}"
+                yield Probe(label, globs[head] + globs[tail], globs_only=True, overlap=True)
+
+    def files_of(self, probe: Probe) -> dict[str, Rank]:
+        return self.matching(probe.name, probe.uuid, probe.globs_only)
+
+    def finish(self, blocked: dict[str, str]) -> Compiled:
+        bodies = bytearray()
+        for path, file in self._files.items():
+            start = len(bodies)
+            bodies += marshal.dumps(dict(file))
+            self.compiled["files"][path] = start, len(bodies)
+        self.compiled["bodies"] = bytes(bodies)
+        self.compiled["verdicts"] = marshal.dumps(self.verdicts)
+        self.compiled["blocked"] = blocked
+        meaning = [sorted(blocked), *(_meaning(file) for _, file in sorted(self._files.items()))]
+        self.compiled["generation"] = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
+        return self.compiled
+
+
+def by_name(files: dict[str, File], kind: str) -> dict[str, str]:
+    """The administrator's file overrides the shipped one of that name."""
+    paths = sorted((path for path in files if layout.kind(path) == kind), key=is_shipped)
+    return {layout.stem(path): path for path in reversed(paths)}
+
+
+def is_shipped(path: str) -> bool:
+    return path.startswith(layout.SHIPPED + "/")
+
+
+def host_settings(file: File) -> dict[str, Any]:
+    return {key: value for _, _, key, value, _ in file["assignments"]}
+
+
+def _meaning(file: File) -> list[Any]:
+    """All that a comment or a moved line cannot change."""
+    if layout.kind(file["path"]) == layout.RULES:
+        return [file["path"], json.loads(file["text"])]
+    assignments = sorted((each[:4] for each in file["assignments"]), key=lambda each: each[0])
+    return [file["path"], file["patterns"], file["profile"] and file["profile"][0], assignments]

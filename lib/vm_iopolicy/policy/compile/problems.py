@@ -1,0 +1,108 @@
+"""What is wrong with a file, and where."""
+
+from __future__ import annotations
+
+from vm_iopolicy.util.errors import Refused
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.compiled import PackedProblem, Position
+
+EXCERPT_WIDTH = 100
+
+
+class Problem:
+    """The line and column are 0 when the cause is the file as a whole."""
+
+    def __init__(
+        self,
+        path: str,
+        line: int,
+        column: int,
+        cause: str,
+        excerpt: str = "",
+        hint: str | None = None,
+        last_valid_in_use: bool = False,
+    ) -> None:
+        self.path = path
+        self.line = line
+        self.column = column
+        self.cause = cause
+        self.excerpt = excerpt
+        self.hint = hint
+        self.last_valid_in_use = last_valid_in_use
+
+    @classmethod
+    def of_file(cls, path: str, cause: str, hint: str | None = None) -> Problem:
+        return cls(path, 0, 0, cause, "", hint)
+
+    @classmethod
+    def at(
+        cls, path: str, text: str, position: Position, cause: str, hint: str | None = None
+    ) -> Problem:
+        line, column = position
+        lines = text.split("\n", line)
+        excerpt = _excerpt(lines[line - 1], column) if line <= len(lines) else ""
+        return cls(path, line, column, cause, excerpt, hint)
+
+    def pack(self) -> PackedProblem:
+        return (
+            self.path,
+            self.line,
+            self.column,
+            self.cause,
+            self.excerpt,
+            self.hint,
+            self.last_valid_in_use,
+        )
+
+    def report(self) -> dict[str, object]:
+        """For --json."""
+        return {
+            "path": self.path,
+            "line": self.line or None,
+            "column": self.column or None,
+            "cause": self.cause,
+            "hint": self.hint,
+            "last_valid_in_use": self.last_valid_in_use,
+        }
+
+    def __str__(self) -> str:
+        place = f"{self.path}:{self.line}:{self.column}" if self.line else self.path
+        parts = [f"{place}: {self.cause}", self.excerpt, self.hint and f"hint: {self.hint}"]
+        return "\n".join(part for part in parts if part)
+
+    def __repr__(self) -> str:
+        return f"Problem{self.pack()!r}"
+
+
+class Invalid(Refused):
+    """A file is not valid."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(map(str, problems)))
+        self.problems = list(problems)
+
+
+class Fault(Invalid):
+    """Files that are each valid do not add up to a policy for some domain."""
+
+    CONFLICT = "conflict"
+    CONTRADICTION = "contradiction"
+    FORBIDDEN = "forbidden by a rule"
+    INCOMPLETE = "lacks what a rule requires"
+
+    def __init__(self, kind: str, problem: Problem, culprits: list[str]) -> None:
+        """`culprits` are the paths of the files that hold the values, the likeliest first."""
+        super().__init__(problem)
+        self.kind = kind
+        self.culprits = culprits
+
+
+def _excerpt(line: str, column: int) -> str:
+    if not line.strip():
+        return ""
+    indent = len(line) - len(line.lstrip())
+    start = max(min(indent, column - 1), column - 1 - EXCERPT_WIDTH // 2)
+    shown = "".join(c if c.isprintable() else " " for c in line[start : start + EXCERPT_WIDTH])
+    return f"    {shown.rstrip()}\n    {' ' * (column - 1 - start)}^"

@@ -1,0 +1,126 @@
+"""Recompiling after a change, and what stands in when that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+
+from vm_iopolicy.policy.compile import worker
+from vm_iopolicy.policy.compile.problems import Problem
+from vm_iopolicy.policy.runtime import cache, layout, policy_set
+from vm_iopolicy.state import overflow, pause
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.compiled import Compiled
+
+LAST_VALID = "last-valid.json"
+LOCK_DEADLINE = worker.DEADLINE + 10
+RETRY_AFTER = 300.0
+
+
+def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
+    with contextlib.ExitStack() as stack:
+        unwritable = None
+        try:
+            stack.enter_context(_lock(paths))
+        except OSError as error:
+            unwritable = error
+        except Refused as error:
+            return _stand_in(paths, error)
+        cached = cache.read(paths)
+        if cached and is_current(cached):
+            return cached.compiled
+        code, stamps = layout.code_fingerprint(), layout.files_fingerprint(paths.config)
+        try:
+            fresh, record = _compile_for_cache(paths, code, stamps, accept=False)
+            compiled = fresh.compiled
+        except worker.TimedOut as error:
+            # Remembered, or every start on the host would wait as long.
+            compiled, record = _stand_in(paths, error), None
+            fresh = cache.Cached(code, stamps, compiled, time.time() + RETRY_AFTER)
+        except worker.Failed as error:
+            return _stand_in(paths, error)
+        if not unwritable:
+            try:
+                _save(paths, fresh, record)
+            except OSError as error:
+                unwritable = error
+        # A user who only looks is not expected to be able to write.
+        if unwritable and not (isinstance(unwritable, PermissionError) and os.geteuid()):
+            cause = f"the last valid policy cannot be saved: {unwritable.strerror}"
+            compiled["problems"].append(Problem.of_file(paths.state, cause).pack())
+        return compiled
+
+
+def accept(paths: Paths) -> Compiled:
+    with _lock(paths):
+        code, stamps = layout.code_fingerprint(), layout.files_fingerprint(paths.config)
+        try:
+            fresh, record = _compile_for_cache(paths, code, stamps, accept=True)
+        except worker.Failed as error:
+            return _stand_in(paths, error)
+        _save(paths, fresh, record)
+        return fresh.compiled
+
+
+def preview(paths: Paths) -> Compiled:
+    try:
+        return _compile(paths, accept=True)[0]
+    except worker.Failed as error:
+        return _stand_in(paths, error)
+
+
+def _lock(paths: Paths) -> files.Lock:
+    return files.Lock(cache.state_path(paths, "lock"), LOCK_DEADLINE)
+
+
+def _compile(paths: Paths, accept: bool) -> tuple[Compiled, bytes | None]:
+    version, compiled, record = worker.call("take", paths.config, paths.state, accept)
+    if version != cache.FORMAT:
+        raise worker.Failed("the package was upgraded under this process", "restart it")
+    return compiled, record
+
+
+def _compile_for_cache(
+    paths: Paths, code: bytes, stamps: bytes, accept: bool
+) -> tuple[cache.Cached, bytes | None]:
+    """The stamps are from before the files are read, so an edit in between is seen next time."""
+    folders, was_paused = layout.folder_stamps(paths.config), pause.current(paths)
+    compiled, record = _compile(paths, accept)
+    has_moved = folders != layout.folder_stamps(paths.config)
+    waits_for_resume = compiled["waiting"] and (was_paused or pause.current(paths))
+    # In both cases the same files may compile to something else next time.
+    return cache.Cached(code, b"" if has_moved or waits_for_resume else stamps, compiled), record
+
+
+def _save(paths: Paths, fresh: cache.Cached, record: bytes | None) -> None:
+    if record:
+        overflow.write(cache.state_path(paths, LAST_VALID), record)
+    overflow.write(cache.path(paths), fresh.dump())
+
+
+def _stand_in(paths: Paths, error: Refused) -> Compiled:
+    """The previous policy. A domain's file that it does not hold counts as never valid."""
+    cached = cache.read(paths)
+    compiled = cached.compiled if cached else policy_set.empty()
+    failure = Problem(paths.config, 0, 0, error.message, "", error.hint, cached is not None)
+    problems = [failure.pack()]
+    folder = os.path.join(paths.config, layout.DOMAINS)
+    names: list[str] = []
+    if compiled["host"].get("apply") != "manual":
+        with contextlib.suppress(OSError):
+            names = layout.listing(folder, layout.SUFFIXES)
+    for name in names:
+        path = os.path.join(folder, name)
+        if path not in compiled["files"] and layout.stem(path) not in compiled["blocked"]:
+            compiled["blocked"][layout.stem(path)] = path
+            problems.append(Problem.of_file(path, error.message, error.hint).pack())
+            compiled["generation"] = "stand-in"
+    compiled["problems"] = list(dict.fromkeys(compiled["problems"] + problems))
+    return compiled

@@ -1,0 +1,121 @@
+"""One settings file's text, as the assignments that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from vm_iopolicy.policy.compile.document import Document, Route
+from vm_iopolicy.policy.compile.problems import Invalid, Problem
+from vm_iopolicy.policy.runtime import contradictions, layering, layout, patterns
+from vm_iopolicy.policy.runtime.compiled import Assignment, File, Position, Rank
+from vm_iopolicy.policy.schema import model, validation, values
+from vm_iopolicy.policy.schema.pydantic_compat import Section
+
+
+def translate(path: str, text: str) -> File:
+    """Raises Invalid."""
+    kind = layout.kind(path)
+    if kind == layout.GROUPS:
+        _check_group_name(path)
+    document = Document(path, text)
+    data = validation.validate(document, model.MODELS[kind])
+    data.pop("version", None)
+    matches = _patterns(document, data) if kind == layout.DOMAINS else []
+    profile = data.pop("profile", None)
+    if kind == layout.HOST:
+        assignments = [
+            ("", "", key, value, document.keys[key,]) for key, value in _without_nulls(data).items()
+        ]
+    else:
+        assignments = list(_assignments(document, model.MODELS[kind], data))
+    file: File = {
+        "path": path,
+        "text": text,
+        "patterns": matches,
+        "profile": (profile, document.values["profile",]) if profile else None,
+        "assignments": assignments,
+        "warnings": [_blank(document, route).pack() for route in document.blanks[:10]],
+    }
+    if kind != layout.HOST:
+        for scope in layering.scopes([file]):
+            entries = layering.present(layering.settle_scope([file], scope))
+            contradictions.refuse(entries, complete=False)
+    return file
+
+
+def _check_group_name(path: str) -> None:
+    try:
+        values.GroupName.parse(layout.stem(path))
+    except ValueError:
+        cause = "the file's name cannot be a group's name"
+        raise Invalid(Problem.of_file(path, cause, values.GroupName.hint)) from None
+
+
+def _blank(document: Document, route: Route) -> Problem:
+    cause = f"{'.'.join(map(str, route))} has no value, so it removes whatever is inherited"
+    return document.problem(document.keys[route], cause, "write null to mean that, or remove it")
+
+
+def _patterns(document: Document, data: dict[str, Any]) -> list[tuple[str, Rank]]:
+    def literal(name: str, tier: int) -> tuple[str, Rank]:
+        return name.lower() if patterns.is_uuid(name) else name, (tier, 0)
+
+    match = data.pop("match", None)
+    if match is None:
+        return [literal(layout.stem(document.path), patterns.SINGLE)]
+    tier = patterns.LISTED if isinstance(match, list) else patterns.SINGLE
+    return [
+        (each, patterns.glob_rank(each)) if patterns.is_glob(each) else literal(each, tier)
+        for each in dict.fromkeys(match if isinstance(match, list) else [match])
+    ]
+
+
+def _assignments(document: Document, root: Any, data: dict[str, Any]) -> Iterator[Assignment]:
+    for name, value in data.items():
+        key = model.keys(root)[name]
+        if key.doc.selector:
+            devices = {"": None} if value is None else value
+            for selector in sorted(devices, key=_specificity):
+                route = (name, selector) if selector else (name,)
+                canonical = selector.lower() if _is_like_mac(selector) else selector
+                for leaf, setting, at in _members(document, route, key.holds, devices[selector]):
+                    yield name, canonical, leaf, setting, at
+        elif issubclass(key.holds, Section):
+            for leaf, setting, at in _members(document, (name,), key.holds, value):
+                yield "", "", f"{name}.{leaf}", setting, at
+        else:
+            yield "", "", name, value, document.keys[name,]
+
+
+def _members(
+    document: Document, route: Route, section: Any, data: dict[str, Any] | None
+) -> Iterator[tuple[str, Any, Position]]:
+    if data is None:
+        yield from ((key, None, document.keys[route]) for key in model.keys(section))
+        return
+    if "limit" in data and "burst" not in data and "burst" in model.keys(section):
+        yield "burst", None, document.keys[*route, "limit"]
+    for key, value in data.items():
+        setting = _without_nulls(value)
+        if key == "burst" and setting is not None:
+            setting.setdefault("for", 1)
+        yield key, setting, document.keys[*route, key]
+
+
+def _specificity(selector: str) -> Rank:
+    """Globs, then a disk, bridge or network by name, then a NIC by position, then by address."""
+    if patterns.is_glob(selector):
+        return patterns.glob_rank(selector)
+    by_position = selector.startswith("net") and selector[3:].isdigit()
+    return patterns.SINGLE, 2 if patterns.is_mac(selector) else int(by_position)
+
+
+def _is_like_mac(selector: str) -> bool:
+    return ":" in selector and not selector.strip("0123456789abcdefABCDEF:*?[]!-")
+
+
+def _without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(each) for key, each in sorted(value.items()) if each is not None}

@@ -1,0 +1,1 @@
+"""Temporary settings that take precedence over a domain's policy files."""

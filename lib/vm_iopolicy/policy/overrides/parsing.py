@@ -1,0 +1,127 @@
+"""KEY=VALUE from a command line, parsed and checked as a file's line would be."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from vm_iopolicy.policy.compile import translation
+from vm_iopolicy.policy.compile.document import Document
+from vm_iopolicy.policy.compile.problems import Invalid
+from vm_iopolicy.policy.overrides import caps
+from vm_iopolicy.policy.overrides.records import Override
+from vm_iopolicy.policy.runtime import layering, layout, patterns
+from vm_iopolicy.policy.runtime.policy_set import PolicySet, describe
+from vm_iopolicy.policy.runtime.resolved import Policy
+from vm_iopolicy.policy.schema import model, validation
+from vm_iopolicy.util.errors import Refused
+
+PATH = f"{layout.DOMAINS}/override.json"
+OF_FILES = ("match", "profile", "version")
+AMENDED = ("limit", "burst")
+EXAMPLE = "write each setting as in io.weight=10 or disks.vda.limit.iops=200"
+
+
+def parse(words: list[str], until: float) -> list[Override]:
+    """In the order in which they are laid: the narrower key over the wider. Raises Refused."""
+    given: dict[str, Override] = {}
+    for word in words:
+        override = _parse(word, until)
+        if given.setdefault(override.key, override) is not override:
+            raise Refused(f"{override.key} is given twice", "keep one of them")
+    for key in given:
+        place, _, leaf = key.rpartition(".")
+        if (total := f"{place}.{caps.total_of(leaf)}") != key and total in given:
+            hint = "a limit has either a total, or a rate for each direction"
+            raise Refused(f"{total} and {key} cannot both be given", hint)
+    return sorted(given.values(), key=_precedence)
+
+
+def admit(
+    policies: PolicySet, base: Policy | None, together: list[Override], new: list[Override]
+) -> Policy:
+    """The policy with all of these overrides. Raises Refused if the new ones have no place."""
+    for each in new:
+        if policies.lacks_group(each):
+            known = ", ".join(sorted(policies.compiled["groups"]))
+            raise Refused(f"{each}: groups.d has no such group", known and f"there are: {known}")
+    policy = policies.overlay(base, together, yielding=False)
+    assert policy
+    if texts := policies.rules():
+        from vm_iopolicy.policy.compile import rules
+
+        # What the files break already is not the override's fault.
+        before = rules.every_violation(texts, base.document() if base else {})
+        for violation in rules.every_violation(texts, policy.document()):
+            if violation not in before:
+                raise Refused(describe(violation), violation[3])
+    return policy
+
+
+def unmatched(new: list[Override], disks: list[str], nics: list[list[str]]) -> list[str]:
+    """The devices and globs that select none of these."""
+    known = {"disks": disks, "network": [name for names in nics for name in names]}
+    named = {each[:2] for override in new for each in override.assignments if each[1]}
+    return sorted(
+        f"{section}.{selector}"
+        for section, selector in named
+        if not layering.selects(selector, known[section])
+    )
+
+
+def is_cap(override: Override) -> bool:
+    """Whether it builds on the limit beneath it."""
+    return any(
+        caps.INSIDE in key or (section == "network" and patterns.is_glob(selector))
+        for section, selector, key, _ in override.assignments
+    )
+
+
+def _parse(word: str, until: float) -> Override:
+    key, equals, text = (part.strip() for part in word.partition("="))
+    route = _route(key)
+    if not (equals and all(route) and word.isprintable()):
+        raise Refused(f"{word!r} is not KEY=VALUE", EXAMPLE)
+    if not text:
+        raise Refused(f"{key} has no value", f"{key}=null sets aside what the files say")
+    if route[0] in OF_FILES:
+        raise Refused(f"{route[0]} is for files only", EXAMPLE)
+    try:
+        return Override(key, text, until, _assignments(route, text))
+    except Invalid as error:
+        raise Refused(f"{word}: {error.problems[0].cause}", error.problems[0].hint) from None
+
+
+def _route(key: str) -> list[str]:
+    route = key.split(".")
+    # A bridge's name may hold a dot.
+    if route[0] == "network" and len(route) > 3:
+        return [route[0], ".".join(route[1:-1]), route[-1]]
+    return route
+
+
+def _assignments(route: list[str], text: str) -> list[tuple[Any, ...]]:
+    data = Document("override", f"value: {text}").data["value"]
+    for step in reversed(route):
+        data = {step: data}
+    source = json.dumps(data, ensure_ascii=False)
+    depth = 3 if route[0] == "disks" else 2
+    if len(route) <= depth or route[depth - 1] not in AMENDED:
+        return [each[:4] for each in translation.translate(PATH, source)["assignments"]]
+    # A part of a limit need not be a valid limit by itself.
+    value = validation.validate(Document(PATH, source), model.MODELS[layout.DOMAINS])
+    for _ in route:
+        (value,) = value.values()
+    if isinstance(value, dict):
+        value = {name: each for name, each in value.items() if each is not None}
+    if route[0] == "disks":
+        return [("disks", route[1], caps.INSIDE.join(route[2:]), value)]
+    return [("", "", f"{route[0]}.{caps.INSIDE.join(route[1:])}", value)]
+
+
+def _precedence(override: Override) -> tuple[Any, ...]:
+    route = _route(override.key)
+    device = route[1] if route[0] in ("disks", "network") and len(route) > 1 else "*"
+    rank = patterns.glob_rank(device) if patterns.is_glob(device) else (patterns.SINGLE, 0)
+    # A limit takes away the burst beneath it, so one that is given with it comes after.
+    return rank, "burst" in route, len(route)

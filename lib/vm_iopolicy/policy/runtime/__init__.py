@@ -1,0 +1,1 @@
+"""The compiled policy, as hooks read it. Nothing here imports a third-party module."""

@@ -1,0 +1,124 @@
+"""Files laid over one another, lowest first, and the value that each key is left with."""
+
+from __future__ import annotations
+
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.compile.problems import Fault, Problem
+from vm_iopolicy.policy.overrides.records import NOWHERE
+from vm_iopolicy.policy.runtime import patterns
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from vm_iopolicy.policy.runtime.compiled import File, Position
+
+    # A section and a selector, as in an Assignment.
+    Scope = tuple[str, str]
+
+DOMAIN = ("", "")
+
+
+class Entry:
+    """A value and the place that set it. The value is None where the key was removed."""
+
+    def __init__(self, value: Any, file: File, position: Position, depth: int) -> None:
+        self.value = value
+        self.file = file
+        self.position = position
+        self.depth = depth
+        self.is_override = position == NOWHERE
+        self.beneath: Entry | None = None  # A file's value, of which an override has kept a part.
+
+    @property
+    def origin(self) -> str:
+        if not self.is_override:
+            return f"{self.file['path']}:{self.position[0]}"
+        return self.file["path"] + (f", over {self.beneath.origin}" if self.beneath else "")
+
+    def over(self, lower: Entry | None, value: Any) -> Entry:
+        """This override's entry for a value that it has made out of a lower one."""
+        entry = Entry(value, self.file, self.position, self.depth)
+        if lower and lower.value is not None:
+            entry.beneath = lower.beneath if lower.is_override else lower
+        return entry
+
+    def problem(self, cause: str, hint: str | None) -> Problem:
+        if self.is_override:
+            return Problem.of_file(self.file["text"], cause, hint)
+        return Problem.at(self.file["path"], self.file["text"], self.position, cause, hint)
+
+
+def settle(
+    layers: list[File],
+    section: str,
+    applies: Callable[[str], bool],
+    own: dict[str, Any] | None = None,
+) -> dict[str, Entry]:
+    """`own` is what the device has been given by hand, for an override to build on."""
+    selectors = {each[1] for file in layers for each in file["assignments"] if each[0] == section}
+    chosen = {selector for selector in selectors if not selector or applies(selector)}
+    entries: dict[str, Entry] = {}
+    for depth, file in enumerate(layers):
+        for its_section, selector, key, value, position in file["assignments"]:
+            if its_section != section or selector not in chosen:
+                continue
+            entry = Entry(value, file, position, depth)
+            if entry.is_override:
+                from vm_iopolicy.policy.overrides import overlay
+
+                overlay.lay(entries, key, entry, patterns.is_glob(selector), own or {})
+            else:
+                entries[key] = entry
+    return entries
+
+
+def present(entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {key: entry for key, entry in entries.items() if entry.value is not None}
+
+
+def selects(selector: str, names: list[str]) -> bool:
+    return any(patterns.matches(selector, name) for name in names)
+
+
+def scopes(layers: list[File]) -> list[Scope]:
+    """The domain itself, and each device name or glob that any layer has."""
+    named = {
+        (each[0], each[1] or "*") for file in layers for each in file["assignments"] if each[0]
+    }
+    return [DOMAIN, *sorted(named)]
+
+
+def settle_scope(layers: list[File], scope: Scope) -> dict[str, Entry]:
+    """For a glob, what a device gets that nothing narrower selects."""
+    section, selector = scope
+    if not patterns.is_glob(selector):
+        return settle(layers, section, lambda other: patterns.matches(other, selector))
+    name = patterns.witness(selector)
+    return settle(layers, section, lambda other: other != name and patterns.matches(other, name))
+
+
+def dotted(scope: Scope, key: str) -> str:
+    return key if scope == DOMAIN else ".".join((*scope, key))
+
+
+def refuse_conflicts(rivals: list[list[File]]) -> None:
+    """Each rival is a file above its profiles, and all of them are equally specific."""
+    for scope in scopes([file for layers in rivals for file in layers]):
+        seen: dict[str, tuple[Entry, str]] = {}
+        for layers in rivals:
+            path = layers[-1]["path"]
+            for key, entry in settle_scope(layers, scope).items():
+                other, other_path = seen.setdefault(key, (entry, path))
+                if other.value != entry.value:
+                    cause = (
+                        f"{dotted(scope, key)} is {spelling.setting(key, entry.value)} here "
+                        f"and {spelling.setting(key, other.value)} at {other.origin}"
+                    )
+                    hint = (
+                        f"{path} and {other_path} match equally well: "
+                        "make them agree, or make one match more specific"
+                    )
+                    culprits = [path, other_path, entry.file["path"], other.file["path"]]
+                    raise Fault(Fault.CONFLICT, entry.problem(cause, hint), culprits)

@@ -1,0 +1,258 @@
+"""Every file in force, and which of them a domain gets. On every hook's path."""
+
+from __future__ import annotations
+
+import marshal
+
+from vm_iopolicy.policy.compile.problems import Fault, Problem
+from vm_iopolicy.policy.overrides.records import in_force
+from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.util.errors import Refused
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from vm_iopolicy.policy.overrides.records import Override
+    from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import GroupIo, HostSettings
+
+
+def empty() -> Compiled:
+    return {
+        "bodies": b"",
+        "files": {},
+        "names": {},
+        "globs": [],
+        "profiles": {},
+        "groups": {},
+        "rules": [],
+        "verdicts": marshal.dumps({}),
+        "blocked": {},
+        "host": {},
+        "problems": [],
+        "waiting": False,
+        "generation": "",
+    }
+
+
+class PolicySet:
+    def __init__(
+        self,
+        compiled: Compiled,
+        travelled: Callable[[str], PolicySet | None] = lambda _: None,
+        overrides_of: Callable[[str], list[Override]] = lambda _: [],
+    ) -> None:
+        """`travelled` finds the files that came with a domain from another host."""
+        self.compiled = compiled
+        self._travelled = travelled
+        self._overrides_of = overrides_of
+        host: Any = compiled["host"]
+        self.host: HostSettings = host
+        self.problems = [Problem(*packed) for packed in compiled["problems"]]
+        self.waiting = compiled["waiting"]
+        self.generation = compiled["generation"]
+        self._files: dict[str, File] = {}
+        self._verdicts: dict[str, list[Violation]] | None = None
+
+    def concerns(self, name: str, uuid: str | None) -> bool:
+        return self.has_files(name, uuid) or bool(self._overrides_of(name))
+
+    def has_files(self, name: str, uuid: str | None) -> bool:
+        return self.has_own(name, uuid) or self._travelled(name) is not None
+
+    def has_own(self, name: str, uuid: str | None) -> bool:
+        return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
+
+    def resolve(self, name: str, uuid: str | None, reverted: bool = False) -> Policy | None:
+        """None for a domain with neither file nor override. Raises Refused if files are at fault.
+
+        A domain that is `reverted` has only the overrides that it has been given since.
+        """
+        base = None if reverted else self.of_files(name, uuid)
+        return self.overlay(base, in_force(self._overrides_of(name)))
+
+    def overlay(
+        self, base: Policy | None, overrides: list[Override], yielding: bool = True
+    ) -> Policy | None:
+        """Rules are not asked: that takes jsonschema, and was done when these were given."""
+        if not overrides:
+            return base
+        from vm_iopolicy.policy.runtime.resolved import Policy
+
+        latest = {each.key: each for each in overrides}
+        layers = [
+            each.as_layer()
+            for each in overrides
+            if latest[each.key] is each and not self.lacks_group(each)
+        ]
+        if base:
+            return Policy(base.layers, base.group_file, layers, yielding)
+        return Policy([], self._group_file, layers, yielding)
+
+    def lacks_group(self, override: Override) -> bool:
+        named = (value for _, _, key, value in override.assignments if key == "group" and value)
+        return any(group not in self.compiled["groups"] for group in named)
+
+    def salvage(self, name: str, uuid: str | None) -> Policy | None:
+        """What there is to lay an override over, even where the domain's files are at fault."""
+        try:
+            return self.of_files(name, uuid)
+        except Refused:
+            matching = self.matching(name, uuid)
+        for highest in sorted(set(matching.values()), reverse=True):
+            lower = {path: rank for path, rank in matching.items() if rank <= highest}
+            try:
+                return self._layered(lower, None)
+            except Fault:
+                continue
+        return None
+
+    def hidden(
+        self, name: str, uuid: str | None, salvaged: Policy | None, overrides: list[Override]
+    ) -> list[str]:
+        """The keys of the overrides beneath which lies a file that was not salvaged."""
+        from vm_iopolicy.policy.overrides.caps import INSIDE
+
+        kept = salvaged.files if salvaged else []
+        left_out = (path for path in self.matching(name, uuid) if path not in kept)
+        files = (file for path in left_out for file in self.with_profiles(path))
+        named = {(each[0], each[2]) for file in files for each in file["assignments"]}
+        return [
+            override.key
+            for override in overrides
+            if any((a[0], a[2].partition(INSIDE)[0]) in named for a in override.assignments)
+        ]
+
+    def make_do(self, name: str, uuid: str | None) -> Policy | None:
+        """For a start that a pause lets through, though the domain's files are at fault."""
+        return self.overlay(self.salvage(name, uuid), in_force(self._overrides_of(name)))
+
+    def of_files(self, name: str, uuid: str | None) -> Policy | None:
+        if path := self.compiled["blocked"].get(name):
+            raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
+        matching = self.matching(name, uuid)
+        if not matching and (travelled := self._travelled(name)):
+            policy = travelled.combine(travelled.matching(name, uuid), groups=self)
+            if not policy and travelled.problems:
+                raise Refused("\n".join(map(str, travelled.problems)))
+            return policy
+        return self.combine(matching)
+
+    def group(self, name: str) -> GroupIo:
+        from vm_iopolicy.policy.runtime.resolved import of_group
+
+        return of_group(self._group_file(name))
+
+    def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """The path and pattern of each match that none of these names and UUIDs answers to."""
+        keys = {key for name, uuid in domains for key in _keys(name, uuid)}
+        names = [
+            (path, name)
+            for name, files in self.compiled["names"].items()
+            if name not in keys
+            for path, _ in files
+        ]
+        globs = [
+            (path, glob)
+            for start, glob, path, _ in self.compiled["globs"]
+            if glob != "*"
+            if not any(n.startswith(start) and patterns.matches(glob, n) for n, _ in domains)
+        ]
+        return sorted(names + globs)
+
+    def matching(self, name: str, uuid: str | None, globs_only: bool = False) -> dict[str, Rank]:
+        """Each matching file's path, with the rank of its most specific match."""
+        found = [
+            (path, rank)
+            for start, glob, path, rank in self.compiled["globs"]
+            if name.startswith(start) and patterns.matches(glob, name)
+        ]
+        for key in () if globs_only else _keys(name, uuid):
+            found += self.compiled["names"].get(key, ())
+        return dict(sorted(found))
+
+    def combine(self, matching: dict[str, Rank], groups: PolicySet | None = None) -> Policy | None:
+        """A group that `groups` has too is taken from there."""
+        if not matching:
+            return None
+        policy = self._layered(matching, groups)
+        if self.compiled["rules"]:
+            self._enforce_rules(policy)
+        return policy
+
+    def _layered(self, matching: dict[str, Rank], groups: PolicySet | None) -> Policy:
+        from vm_iopolicy.policy.runtime import layering
+        from vm_iopolicy.policy.runtime.resolved import Policy
+
+        by_rank: dict[Rank, list[list[File]]] = {}
+        for path, rank in matching.items():
+            by_rank.setdefault(rank, []).append(self.with_profiles(path))
+        layers = []
+        for _, rivals in sorted(by_rank.items()):
+            if len(rivals) > 1:
+                layering.refuse_conflicts(rivals)
+            layers += [file for rival in rivals for file in rival]
+
+        def group_file(group: str) -> File:
+            owner = groups if groups and group in groups.compiled["groups"] else self
+            return owner._group_file(group)
+
+        return Policy(layers, group_file)
+
+    def _group_file(self, group: str) -> File:
+        return self.file(self.compiled["groups"][group])
+
+    def file(self, path: str) -> File:
+        if path not in self._files:
+            start, end = self.compiled["files"][path]
+            self._files[path] = marshal.loads(self.compiled["bodies"][start:end])
+        return self._files[path]
+
+    def with_profiles(self, path: str) -> list[File]:
+        layers = [self.file(path)]
+        while profile := layers[-1]["profile"]:
+            layers.append(self.file(self.compiled["profiles"][profile[0]]))
+        return layers[::-1]
+
+    @property
+    def verdicts(self) -> dict[str, list[Violation]]:
+        if self._verdicts is None:
+            self._verdicts = marshal.loads(self.compiled["verdicts"])
+        return self._verdicts
+
+    def judge(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+        """Only for a mix of files that the compiler could not foresee."""
+        from vm_iopolicy.policy.compile import worker
+
+        violations: list[Violation] = worker.call("judge", rules, document)
+        return violations
+
+    def rules(self) -> dict[str, str]:
+        return {path: self.file(path)["text"] for path in self.compiled["rules"]}
+
+    def _enforce_rules(self, policy: Policy) -> None:
+        document = policy.document()
+        key = repr(document)
+        if key not in self.verdicts:
+            self.verdicts[key] = self.judge(self.rules(), document)
+        if not self.verdicts[key]:
+            return
+        _, keys, _, hint, missing = violation = self.verdicts[key][0]
+        cause, highest = describe(violation), policy.layers[-1]
+        entry = None if missing else policy.entry_at(keys)
+        if entry:
+            raise Fault(Fault.FORBIDDEN, entry.problem(cause, hint), [entry.file["path"]])
+        problem = Problem.at(highest["path"], highest["text"], (1, 1), cause, hint)
+        raise Fault(Fault.INCOMPLETE, problem, [])
+
+
+def describe(violation: Violation) -> str:
+    rule, keys, cause, *_ = violation
+    return f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
+
+
+def _keys(name: str, uuid: str | None) -> list[str]:
+    return [name.lower() if patterns.is_uuid(name) else name, (uuid or "").lower()]

@@ -1,0 +1,1 @@
+"""The keys and values that policy files accept."""

@@ -1,0 +1,110 @@
+"""The tables of the policy reference, as plain text, from the model and the shipped profiles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.compile import sources, translation
+from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.policy.schema.pydantic_compat import Section
+
+CHAPTERS: dict[str, type[Section]] = {
+    "Domains and profiles": model.Domain,
+    "Rates": model.Rates,
+    "Groups": model.Group,
+    "The host": model.Host,
+}
+
+
+class Kind(NamedTuple):
+    name: str
+    form: type[forms.Form]
+    spellings: tuple[str, ...]  # Of one value.
+    note: str
+
+
+KINDS = [
+    Kind(
+        "Count",
+        values.Iops,
+        ("5000", '"5000"', "5k"),
+        "k is a thousand and M a million. Separators, as in 5,000, are refused.",
+    ),
+    Kind(
+        "Bandwidth",
+        forms.Bandwidth,
+        ("200MB/s", "200 MB/s", "200mb", "0.2GB/s", "1600Mbit/s"),
+        "kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare number is bytes a "
+        "second. 200M, 200Mb/s and 200mbps are refused as unclear.",
+    ),
+    Kind(
+        "Network rate",
+        forms.Rate,
+        ("100Mbit/s", "100mbit", "100Mbps", "12.5MB/s"),
+        "A bare number is bits a second. 100M and 100mbps are refused: they may mean bytes.",
+    ),
+    Kind(
+        "Size",
+        forms.ReadAhead,
+        ("2M", "2MiB", "2mb", "2048K"),
+        "Always powers of 1024, and with a unit. Read-ahead is a multiple of 4K.",
+    ),
+    Kind("Duration", forms.Duration, ("120", "120s", "2m", "2 min"), "Whole seconds; h is hours."),
+    Kind("Latency", forms.Latency, ("20ms", "0.02s", "20000us"), "Always with a unit."),
+    Kind(
+        "CPUs",
+        forms.Cpus,
+        ("2-3", "2,3", "[2, 3]", "1-3,^1"),
+        "Within braces a comma ends the value, so use a list there.",
+    ),
+    Kind(
+        "Off",
+        values.Flag,
+        ("false", "off", "no"),
+        "These also turn off hugepages, read-ahead, discard and a controller. Their opposites are "
+        "true, on and yes.",
+    ),
+]
+
+
+class Row(NamedTuple):
+    route: str
+    value: str
+    lands: str
+    meaning: str
+
+
+def note(kind: Kind) -> str:
+    form = kind.form
+    if not issubclass(form, forms.Quantity):
+        return kind.note
+    lowest, highest = (spelling.setting(form.key, end) for end in (form.lowest, form.highest))
+    return f"{kind.note} From {lowest} to {highest}."
+
+
+def rows(root: type[Section]) -> Iterator[Row]:
+    """Rates have a chapter of their own. Any other section is spelled out where it first comes."""
+    first: dict[type, str] = {}
+    skipped = "\0"
+    for route, key in sorted(model.routes(root), key=lambda each: each[0] != "match"):
+        is_rate = root is not model.Rates and key in model.keys(model.Rates).values()
+        if is_rate or route.startswith(skipped):
+            continue
+        if not issubclass(key.holds, Section):
+            value = key.holds.expected()
+        elif key.holds is not model.Rates and first.setdefault(key.holds, route) != route:
+            skipped, value = f"{route}.", f"as {first[key.holds]}"
+        else:
+            value = "rates" if issubclass(key.holds, model.Rates) else ""
+        yield Row(route, value, key.doc.lands, key.doc.text)
+
+
+def profiles() -> Iterator[tuple[str, list[str]]]:
+    """Each shipped profile's name, and its settings."""
+    for path, text in sources.read_shipped().items():
+        assignments = translation.translate(path, text)["assignments"]
+        spelled = [f"{key}: {spelling.setting(key, value)}" for _, _, key, value, _ in assignments]
+        yield layout.stem(path), spelled

@@ -1,0 +1,107 @@
+"""Writes the governor's adjustments to the kernel, without letting one disk hold up the host.
+
+A write to one of iocost's files waits until the disk's queue is empty, which on a hung disk is
+never. Hooks wait for the ledger's lock, so those writes run in threads that can outlast it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from concurrent import futures
+
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disk_access, queues
+from vm_iopolicy.host.cgroup import adjustments
+from vm_iopolicy.host.cgroup.adjustments import Place
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
+
+COST_FILES = (queues.CostModel.file, queues.CostControl.file)
+# In seconds: for the lock, for iocost's files while holding it, and for them at the service's end.
+LOCK_WAIT, WRITE_WAIT, LAST_WAIT = 0.5, 1.0, 20.0
+
+
+class TrimWriter:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._under_way: dict[str, futures.Future[None]] = {}  # By disk.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._under_way)
+
+    def write(
+        self,
+        wanted: dict[Place, str],
+        stalled: Collection[str] = (),
+        is_current: Callable[[], bool] = lambda: True,
+        lock_wait: float | None = None,
+    ) -> bool:
+        """Puts these lines in force and lifts all others. Returns False if that has to wait.
+
+        `is_current` is asked under the lock whether the lines are still wanted.
+        """
+        self._collect()
+        wanted = {p: line for p, line in wanted.items() if kernel.exists(f"/sys/dev/block/{p[1]}")}
+        places = adjustments.places()
+        governed = {disk for file, disk in (*wanted, *places) if file in COST_FILES}
+        busy = (*stalled, *self._under_way, *filter(disk_access.is_hung, governed))
+        held_up = {(file, disk) for file in COST_FILES for disk in busy}
+        stale = [place for place in places if place not in wanted and place not in held_up]
+        found = {file: adjustments.lines(file) for file in {file for file, _ in wanted}}
+        due = {
+            place: line
+            for place, line in wanted.items()
+            if place not in held_up and found[place[0]].get(place[1]) != line
+        }
+        if not (stale or due):
+            return True
+        try:
+            with ledger.lock(self._paths, deadline=LOCK_WAIT if lock_wait is None else lock_wait):
+                if not is_current():
+                    return False
+                self._change(stale, due)
+        except Refused:
+            return False
+        return True
+
+    def lift_all(self) -> None:
+        """A disk that does not answer keeps its lines, and their record, for the next run."""
+        self.write({}, lock_wait=files.LOCK_DEADLINE)
+        futures.wait(self._under_way.values(), LAST_WAIT)
+        self.write({}, lock_wait=files.LOCK_DEADLINE)
+
+    def _change(self, stale: list[Place], due: dict[Place, str]) -> None:
+        by_disk: dict[str, dict[str, str]] = {}
+        for file, disk in stale:
+            if file in COST_FILES and (line := adjustments.beneath(file).get(disk)):
+                if line != adjustments.lines(file).get(disk):
+                    by_disk.setdefault(disk, {})[file] = line
+        for (file, disk), line in due.items():
+            if file in COST_FILES:
+                adjustments.announce(file, disk, line)
+                by_disk.setdefault(disk, {})[file] = line
+            else:
+                adjustments.lay(file, disk, line)
+        started = {disk: in_background(_write, disk, lines) for disk, lines in by_disk.items()}
+        self._under_way |= started
+        futures.wait(started.values(), WRITE_WAIT)
+        try:
+            self._collect()
+        finally:
+            slow = {(file, disk) for file in COST_FILES for disk in self._under_way}
+            adjustments.lift(place for place in stale if place not in slow)
+
+    def _collect(self) -> None:
+        """Forgets the writes that have ended, and raises the error of one that failed."""
+        for disk, write in list(self._under_way.items()):
+            if write.done():
+                self._under_way.pop(disk).result()
+
+
+def _write(disk: str, lines: dict[str, str]) -> None:
+    for file, line in lines.items():
+        adjustments.write(file, disk, line)

@@ -1,0 +1,69 @@
+"""The service's links to this host's hypervisors. Each is imported only where it is used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.host import kernel, log
+from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.hypervisors.base import Driver
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.service.libvirt_events import Events
+    from vm_iopolicy.service.xen_thread_watcher import Adopter
+
+
+class Links:
+    def __init__(self, paths: Paths, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._xen: list[Driver] = []
+        self._adopter: Adopter | None = None
+        self._events: Events | None = None
+        self._without_binding = False
+        if kernel.is_dom0():
+            from vm_iopolicy.hypervisors.xen.driver import Xen
+            from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
+
+            self._xen = [Xen()]
+            self._adopter = xen_thread_watcher.Adopter(paths, inbox.put)
+            xen_start_watcher.launch(paths)
+
+    def connect(self, may_start: bool) -> bool:
+        """Whether a new connection to libvirtd was made."""
+        if not self._events and self.awaits_libvirt():
+            try:
+                from vm_iopolicy.service import libvirt_events
+            except Refused as error:
+                self._without_binding = True
+                log.emit("disconnected", str(error), log.WARNING)
+                return False
+            self._events = libvirt_events.Events(self._inbox)
+        return bool(self._events and self._events.connect(may_start))
+
+    def awaits_libvirt(self) -> bool:
+        """On a Xen host, only once libvirt's QEMU driver has run."""
+        if self._without_binding or (self._events and self._events.connection):
+            return False
+        return not self._xen or kernel.exists("/run/libvirt/qemu")
+
+    def drivers(self) -> list[Driver]:
+        if not (self._events and self._events.connection):
+            return self._xen
+        from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
+
+        return [*self._xen, Libvirt(self._events.connection)]
+
+    def config_folders(self, host: HostSettings) -> list[str]:
+        if not self._xen:
+            return []
+        from vm_iopolicy.hypervisors.xen import driver
+        from vm_iopolicy.hypervisors.xen.xl import config_files
+
+        return config_files.watched(driver.config_folders(host))
+
+    def stop(self) -> None:
+        if self._adopter:
+            self._adopter.stop()

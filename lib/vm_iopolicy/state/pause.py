@@ -1,0 +1,58 @@
+"""The pause of all repairs and refusals. On the path of hooks."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from vm_iopolicy.state import overflow
+from vm_iopolicy.util import times
+from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import Paths
+
+VERSION = 1
+FOLDER = "paused"
+
+
+class Pause:
+    def __init__(self, since: float, until: float | None, reason: str | None) -> None:
+        self.since = float(since)
+        self.until = None if until is None else float(until)
+        self.reason = None if reason is None else str(reason)
+
+    def report(self) -> dict[str, str | None]:
+        until = None if self.until is None else times.moment(self.until)
+        return {"since": times.moment(self.since), "until": until, "reason": self.reason}
+
+
+def current(paths: Paths) -> Pause | None:
+    """Never fails. A record that cannot be read counts as a pause, which refuses no guest."""
+    try:
+        written = os.path.getmtime(overflow.locate(_path(paths)))
+    except OSError:
+        return None
+    try:
+        record = overflow.read_record(_path(paths), VERSION)
+        if record is None:
+            return None
+        found = Pause(record["since"], record["until"], record["reason"])
+    except (Refused, OSError, LookupError, TypeError, ValueError):
+        return Pause(written, None, f"{_path(paths)} cannot be read")
+    return found if found.until is None or time.time() < found.until else None
+
+
+def begin(paths: Paths, seconds: int | None, reason: str | None) -> Pause:
+    """A pause that is under way gets the new end, and keeps its reason unless one is given."""
+    now = time.time()
+    earlier = current(paths) or Pause(now, None, None)
+    begun = Pause(earlier.since, now + seconds if seconds else None, reason or earlier.reason)
+    overflow.write_record(_path(paths), VERSION, vars(begun))
+    return begun
+
+
+def end(paths: Paths) -> None:
+    overflow.remove(_path(paths))
+
+
+def _path(paths: Paths) -> str:
+    return paths.in_state(FOLDER, "host.json")

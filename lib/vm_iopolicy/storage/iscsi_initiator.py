@@ -1,0 +1,167 @@
+"""Logging in to one LUN with open-iscsi. iscsiadm acts, and sysfs says what is."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import NamedTuple
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.util import files
+from vm_iopolicy.util.errors import Error, Refused
+
+SESSIONS = "/sys/class/iscsi_session"
+NAME = "/etc/iscsi/initiatorname.iscsi"
+RECORDS = ("/var/lib/iscsi/nodes", "/etc/iscsi/nodes")
+AUTH = "node.session.auth."
+SECRETS = ("username", "password", "username_in", "password_in")
+PATIENCE = 60.0
+BURST = 1 << 20
+SETTINGS = {
+    "node.session.iscsi.FirstBurstLength": str(BURST),
+    "node.startup": "manual",
+    "node.conn[0].startup": "manual",
+    # Requests wait for ever. A mirror would hide their failure, and a guest must not see it.
+    "node.session.timeo.replacement_timeout": "-1",
+    "node.session.initial_login_retry_max": "2",
+    "node.session.nr_sessions": "1",
+    "node.session.scan": "manual",
+}
+
+
+class Link(NamedTuple):
+    address: str
+    port: int
+    target: str
+    lun: int
+    secrets: dict[str, str]  # By the names in SECRETS.
+
+    @property
+    def portal(self) -> str:
+        return (
+            f"[{self.address}]:{self.port}"
+            if ":" in self.address
+            else f"{self.address}:{self.port}"
+        )
+
+    def __repr__(self) -> str:
+        return f"iscsi://{self.portal}/{self.target}/{self.lun}"
+
+
+def own_name() -> str:
+    if not kernel.exists(NAME):
+        raise Refused("open-iscsi is not installed", "apt install open-iscsi")
+    if "InitiatorName=" not in kernel.read(NAME):
+        # Debian makes the name up when the daemon first starts.
+        commands.run("systemctl", "start", "iscsid.service")
+    for line in kernel.read(NAME).splitlines():
+        key, _, value = line.strip().partition("=")
+        if key == "InitiatorName" and value:
+            return value.strip().lower()
+    raise Refused(f"{NAME} has no InitiatorName", "iscsi-iname makes one up")
+
+
+def session(target: str) -> str | None:
+    for name in kernel.entries(SESSIONS):
+        if kernel.read_optional(f"{SESSIONS}/{name}/targetname") == target:
+            return name
+    return None
+
+
+def is_known(target: str) -> bool:
+    """Not by a record of ours alone, which a power cut has left."""
+    ours = {f"{key} = {value}" for key, value in SETTINGS.items()}
+    texts = (kernel.read(path) for path in _records(target))
+    return bool(session(target) or any(t and not ours <= set(t.splitlines()) for t in texts))
+
+
+def is_failing(target: str) -> bool:
+    name = session(target)
+    return bool(name) and kernel.read_optional(f"{SESSIONS}/{name}/state") != "LOGGED_IN"
+
+
+def device(link: Link) -> str | None:
+    folder = f"{SESSIONS}/{session(link.target)}/device"
+    for target in (each for each in kernel.entries(folder) if each.startswith("target")):
+        unit = f"{target.removeprefix('target')}:{link.lun}"
+        for name in kernel.entries(f"{folder}/{target}/{unit}/block"):
+            return f"/dev/{name}"
+    return None
+
+
+def log_in(link: Link) -> str:
+    """Returns the device."""
+    if not session(link.target):
+        node = ("--mode=node", f"--targetname={link.target}", f"--portal={link.portal}")
+        _run(*node, "--op=new")
+        _configure(link)
+        _run(*node, "--login")
+    name = session(link.target)
+    if kernel.read_optional(f"{SESSIONS}/{name}/recovery_tmo") not in ("off", "-1"):
+        raise Error(f"the session with {link} would fail requests when the link is down")
+    if not device(link):
+        host = os.path.realpath(kernel.path(f"{SESSIONS}/{name}/device")).split("/")[-2]
+        kernel.write(f"/sys/class/scsi_host/{host}/scan", f"- - {link.lun}")
+    give_up = time.monotonic() + PATIENCE
+    while not ((found := device(link)) and _opens(found)):
+        if time.monotonic() > give_up:
+            raise Error(f"{link.target} has no disk with the LUN {link.lun}")
+        time.sleep(0.1)
+    return found
+
+
+def log_out(target: str) -> None:
+    """Requests that are waiting for a dead link now fail."""
+    give_up = time.monotonic() + PATIENCE
+    while name := session(target):
+        try:
+            _run("--mode=session", f"--sid={name.removeprefix('session')}", "--logout")
+        except commands.CommandFailed:
+            if session(target) and time.monotonic() > give_up:
+                raise
+            time.sleep(0.5)
+
+
+def forget(target: str) -> None:
+    """Logs out, and deletes the record with its secrets, so that no power cut brings it back."""
+    log_out(target)
+    if _records(target):
+        _run("--mode=node", f"--targetname={target}", "--op=delete")
+        for folder in filter(kernel.exists, RECORDS):
+            files.flush_folder(kernel.path(folder))
+
+
+def _opens(path: str) -> bool:
+    """The node appears a moment before the disk behind it is ready."""
+    try:
+        os.close(os.open(kernel.path(path), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _configure(link: Link) -> None:
+    """In the file, since iscsiadm takes values only as arguments, which any user can read."""
+    wanted = SETTINGS | {AUTH + key: value for key, value in link.secrets.items()}
+    wanted[f"{AUTH}authmethod"] = "CHAP" if link.secrets else "None"
+    replaced = {*wanted, *(AUTH + key for key in SECRETS)}
+    if not (records := _records(link.target)):
+        raise Error(f"iscsiadm has left no record of {link.target} in {' or '.join(RECORDS)}")
+    for path in records:
+        lines = kernel.read(path).splitlines()
+        kept = [line for line in lines if line.partition("=")[0].strip() not in replaced]
+        text = [*kept[:-1], *(f"{key} = {value}" for key, value in wanted.items()), kept[-1], ""]
+        files.write_atomically(kernel.path(path), "\n".join(text).encode(), mode=0o600)
+
+
+def _records(target: str) -> list[str]:
+    found = []
+    for folder in RECORDS:
+        for portal in kernel.entries(f"{folder}/{target}"):
+            path = f"{folder}/{target}/{portal}"
+            found += [f"{path}/{each}" for each in kernel.entries(path)] or [path]
+    return [path for path in found if os.path.isfile(kernel.path(path))]
+
+
+def _run(*arguments: str) -> None:
+    commands.run("iscsiadm", *arguments, timeout=180, package="open-iscsi")

@@ -1,0 +1,181 @@
+"""An inner volume group's metadata, in LVM's text format: where each disk's bytes lie."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import SECTOR
+
+Section = dict[str, Any]
+
+_TOKEN = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|[][{}=,]|[^\s\][{}=,#"]+', re.DOTALL)
+
+
+class Span(NamedTuple):
+    """In bytes: a stretch of a logical volume, and its offset on the physical one."""
+
+    start: int
+    length: int
+    offset: int
+
+
+class Pair(NamedTuple):
+    """In bytes: the same data on two physical volumes."""
+
+    old: int
+    new: int
+    length: int
+
+
+class Layout:
+    def __init__(self, document: Section) -> None:
+        self._document = document
+        self.name, self._group = next((k, v) for k, v in document.items() if isinstance(v, dict))
+        self.extent: int = self._group["extent_size"] * SECTOR
+        self._physical: Section = self._group["physical_volumes"]
+        self._logical: Section = self._group.get("logical_volumes", {})
+
+    @classmethod
+    def parse(cls, text: str) -> Layout:
+        tokens = (token for token in _TOKEN.findall(text) if not token.startswith("#"))
+        try:
+            return cls(_section(tokens))
+        except (StopIteration, ValueError, KeyError, TypeError) as error:
+            raise Error(f"cannot read LVM's metadata: {error!r}") from None
+
+    def text(self) -> str:
+        return "".join(_lines(self._document))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._logical if not _is_pvmove(name)]
+
+    @property
+    def physical_uuids(self) -> list[str]:
+        return [each["id"] for each in self._physical.values()]
+
+    def size(self, name: str) -> int:
+        return (
+            sum(int(each["extent_count"]) for each in _segments(self._logical[name])) * self.extent
+        )
+
+    @property
+    def used(self) -> int:
+        return sum(map(self.size, self.names))
+
+    def is_writable(self, name: str) -> bool:
+        volume = self._logical[name]
+        return bool({"WRITE", "WRITE_LOCKED"} & {*volume["status"], *volume.get("flags", ())})
+
+    def obstacles(self) -> list[str]:
+        """What keeps the group from being active on two hosts, or from being moved whole."""
+        found = [
+            f"{self.name}/{name} is {each['type']}, not linear"
+            for name, volume in self._logical.items()
+            for each in _segments(volume)
+            if each["type"] != "striped" or each["stripe_count"] != 1
+        ]
+        if len(self._physical) != 1:
+            found.append(f"{self.name} has {len(self._physical)} physical volumes, not one")
+        return list(dict.fromkeys(found))
+
+    def spans(self, name: str) -> list[Span]:
+        """Of a group without obstacles."""
+        (physical,) = self._physical.values()
+        return [
+            Span(
+                each["start_extent"] * self.extent,
+                each["extent_count"] * self.extent,
+                physical["pe_start"] * SECTOR + each["stripes"][1] * self.extent,
+            )
+            for each in _segments(self._logical[name])
+        ]
+
+    def table(self, name: str, device: str, at: int = 0) -> str:
+        """For device-mapper, from byte `at`. `device` is the physical volume's major:minor."""
+        return "".join(
+            f"{(at + start) // SECTOR} {length // SECTOR} linear {device} {offset // SECTOR}\n"
+            for start, length, offset in self.spans(name)
+        )
+
+    def pairs(self, moved: Layout) -> Iterator[Pair]:
+        for name in self.names:
+            for old in self.spans(name):
+                for new in moved.spans(name):
+                    start = max(old.start, new.start)
+                    end = min(old.start + old.length, new.start + new.length)
+                    if start < end:
+                        yield Pair(
+                            old.offset + start - old.start,
+                            new.offset + start - new.start,
+                            end - start,
+                        )
+
+    def packed_on(self, uuid: str) -> Layout:
+        """The group with its volumes end to end on that physical volume, and without the others."""
+        result = Layout(copy.deepcopy(self._document))
+        key = next(key for key, each in self._physical.items() if each["id"] == uuid)
+        if self.used > self._physical[key]["pe_count"] * self.extent:
+            raise Error(f"the new volume is too small for the disks of {self.name}")
+        for other in self._physical.keys() - {key}:
+            del result._physical[other]
+        first = 0
+        for name, volume in result._logical.items():
+            count = self.size(name) // self.extent
+            for field in [field for field, each in volume.items() if isinstance(each, dict)]:
+                del volume[field]
+            volume["segment_count"] = 1
+            volume["segment1"] = {
+                "start_extent": 0,
+                "extent_count": count,
+                "type": "striped",
+                "stripe_count": 1,
+                "stripes": [key, first],
+            }
+            first += count
+        result._group["seqno"] += 1
+        return result
+
+
+def _is_pvmove(name: str) -> bool:
+    """LVM reserves the prefix."""
+    return name.startswith("pvmove")
+
+
+def _segments(volume: Section) -> list[Section]:
+    found = [each for each in volume.values() if isinstance(each, dict)]
+    return sorted(found, key=lambda each: each["start_extent"])
+
+
+def _section(tokens: Iterator[str]) -> Section:
+    section: Section = {}
+    while (key := next(tokens, "}")) != "}":
+        section[key] = _section(tokens) if next(tokens) == "{" else _value(next(tokens), tokens)
+    return section
+
+
+def _value(token: str, tokens: Iterator[str]) -> Any:
+    if token == "[":
+        members = []
+        while (token := next(tokens)) != "]":
+            members += [] if token == "," else [_value(token, tokens)]
+        return members
+    return re.sub(r"\\(.)", r"\1", token[1:-1]) if token.startswith('"') else int(token)
+
+
+def _lines(section: Section) -> Iterator[str]:
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from (f"{key} {{\n", *_lines(value), "}\n")
+        else:
+            yield f"{key} = {_spell(value)}\n"
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_spell, value))}]"
+    return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"' if isinstance(value, str) else str(value)

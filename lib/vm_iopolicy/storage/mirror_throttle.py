@@ -1,0 +1,54 @@
+"""Holding a mirror's copy to a rate.
+
+The kernel has only a percentage of the time, for all of the host's mirrors, so this steers it.
+The guest's own writes are not slowed.
+"""
+
+from __future__ import annotations
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.util import files
+from vm_iopolicy.util.paths import RUN_DIR
+
+SETTING = "/sys/module/dm_mirror/parameters/raid1_resync_throttle"
+ORIGINAL = f"{RUN_DIR}/mirror-throttle"
+# A lead or a lag is made up over this many seconds.
+HORIZON = 5.0
+
+
+class Governor:
+    def __init__(self, rate: int | None) -> None:
+        self._rate = rate
+        self.percent = 5.0
+        self._seen: list[tuple[float, int]] = []
+
+    @property
+    def setting(self) -> int | None:
+        return round(self.percent) if self._rate else None
+
+    def steer(self, now: float, copied: int) -> None:
+        if not self._rate:
+            return
+        self._seen = self._seen or [(now, copied)] * 2
+        (began, first), (then, before) = self._seen
+        if now - then < 1 or (copied == before and now - then < HORIZON):
+            return
+        lag = self._rate * (now - began) - (copied - first)
+        wanted = self._rate * min(1.2, max(0.1, 1 + lag / HORIZON / self._rate))
+        ratio = wanted / max(1, (copied - before) / (now - then))
+        self.percent = min(100, max(1, self.percent * min(2, max(0.25, ratio**0.7))))
+        self._seen[1] = now, copied
+
+
+def set_percent(percent: int) -> None:
+    if not kernel.exists(SETTING):
+        commands.run("modprobe", "dm_mirror", package="kmod")
+    if not kernel.exists(ORIGINAL):
+        files.write_atomically(kernel.path(ORIGINAL), kernel.read(SETTING).encode())
+    kernel.write(SETTING, str(percent))
+
+
+def restore() -> None:
+    if original := kernel.read_optional(ORIGINAL):
+        kernel.write(SETTING, original)
+        files.remove(kernel.path(ORIGINAL))

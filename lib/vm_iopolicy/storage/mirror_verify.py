@@ -1,0 +1,71 @@
+"""Whether the two legs of a mirror hold the same data, while a guest writes to both."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from vm_iopolicy.storage import block_io
+from vm_iopolicy.storage.lvm_metadata import Pair
+from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.units import SECTOR
+
+# Between looks at a chunk that differs. A write reaches one leg before the other.
+PAUSES = (0, 0.01, 0.05, 0.1, 0.2, 0.5, 1, 1, 2, 2, 3)
+
+
+class Differs(Error):
+    pass
+
+
+def compare(old: str, new: str, pair: Pair) -> None:
+    """Raises Differs."""
+    with block_io.opened(old) as source, block_io.opened(new) as copy:
+        for at, size in block_io.chunks(0, pair.length):
+            sector = differing_sector(
+                _reader(source, pair.old + at, size), _reader(copy, pair.new + at, size)
+            )
+            if sector is not None:
+                where = pair.new + at + sector * SECTOR
+                raise Differs(f"the copy differs from the original at byte {where} of its volume")
+
+
+def differing_sector(
+    original: Callable[[], bytes],
+    copy: Callable[[], bytes],
+    sleep: Callable[[float], None] = time.sleep,
+) -> int | None:
+    """The guest is never paused for this.
+
+    A sector passes once the legs have been seen to agree on it. One that the guest rewrites too
+    often for that passes if it keeps changing on both: it then holds no byte that was copied.
+    """
+    before, copied = original(), copy()
+    if before == copied:
+        return None
+    doubtful = {n: 0 for n in range(len(before) // SECTOR) if not _same(n, before, copied)}
+    for pause in PAUSES:
+        sleep(pause)
+        now = original()
+        doubtful = {n: count for n, count in doubtful.items() if not _same(n, now, copied)}
+        if not doubtful:
+            return None
+        again = copy()
+        doubtful = {
+            n: count + (not _same(n, before, now) and not _same(n, copied, again))
+            for n, count in doubtful.items()
+            if not _same(n, now, again)
+        }
+        if not doubtful:
+            return None
+        before, copied = now, again
+    return next((n for n, changes in doubtful.items() if changes < len(PAUSES) // 2), None)
+
+
+def _same(sector: int, one: bytes, other: bytes) -> bool:
+    part = slice(sector * SECTOR, (sector + 1) * SECTOR)
+    return one[part] == other[part]
+
+
+def _reader(device: block_io.Device, offset: int, length: int) -> Callable[[], bytes]:
+    return lambda: bytes(device.read(offset, length))

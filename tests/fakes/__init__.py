@@ -1,0 +1,1 @@
+"""Fake kernels, hypervisors and hosts for the unit tests."""

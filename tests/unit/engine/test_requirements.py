@@ -1,0 +1,226 @@
+from types import SimpleNamespace
+
+import pytest
+
+from vm_iopolicy.engine import ledger, requirements
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.host import ioprio, kernel
+from vm_iopolicy.host.block import cost_models, queues
+
+MODEL = dict.fromkeys(cost_models.KEYS, 5000)
+WEIGHT = {"weight": 400}
+
+
+class Case:
+    def __init__(self, engine, sda):
+        self.engine, self.host, self.sda = engine, engine.host, sda
+        self.process = self.host.spawn("db")
+        self.entry = {}
+        self.joined = None
+        self.exposed = False
+        self.put_on(self.host.node("sda"))
+
+    def put_on(self, path, direct=True, kind="block"):
+        self.disk = GuestDisk("vda", path and str(path), kind, False, direct)
+
+    def image_on(self, filesystem):
+        image = self.host.mount("images", filesystem, "sda" if filesystem == "ext4" else "") / "a"
+        image.touch()
+        return image
+
+    def calibrate(self):
+        cost_models.save(self.engine.paths, self.sda, MODEL)
+
+    def assess(self, io=None, disk=None, group=None):
+        settings = {"io": io or {}} | ({"group": group} if group else {})
+        shares = {"group_weight": 200, "group_limit": {}, "disk_weights": []}
+        policy = SimpleNamespace(settings=settings, disk=lambda *_: disk or {}, **shares)
+        self.guest = self.engine.guest("db", self.process)._replace(
+            disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
+        )
+        host = disk_controllers.Host(
+            {"disks": {self.host.node("sda"): self.entry}}, self.engine.paths
+        )
+        return requirements.assess(self.guest, policy, host)
+
+    def judge(self, setting):
+        finding = requirements.judge(setting, self.guest, ledger.Ledger(self.engine.paths))
+        return f"{finding.state}: {finding.reason}"
+
+    def verdict(self, **policy):
+        """Of the only setting, once it has been applied."""
+        (setting,) = self.assess(**policy)
+        self.engine.settle("db", setting.wants, self.process)
+        return self.judge(setting)
+
+
+@pytest.fixture
+def case(engine, sda):
+    return Case(engine, sda)
+
+
+def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sda):
+    assert case.verdict(io=WEIGHT) == (
+        "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda"
+    )
+    assert not queues.iocost_is_on(sda)
+
+
+def test_a_weight_sets_the_model_before_the_rate_on_the_disk_beneath(case, host):
+    case.calibrate()
+    host.virtual("dm-0", ["sda"])
+    case.put_on(host.node("dm-0"))
+    writes = []
+    host.after_write = lambda name, _: writes.append(name.rpartition("/")[2])
+    assert case.verdict(io=WEIGHT) == "enforced: iocost on sda"
+    assert writes == ["io.cost.model", "io.cost.qos", "systemctl"]
+
+
+def test_the_rate_yields_once_ten_requests_wait_in_the_disk_and_never_passes_the_model():
+    line = queues.CostControl.line(MODEL | {"rrandiops": 100})
+    assert line.endswith("rpct=90.00 rlat=100000 wpct=90.00 wlat=25000 min=90.00 max=10000.00")
+
+
+def test_a_weight_whose_controller_was_switched_off_has_drifted(case, sda):
+    case.entry = {"model": MODEL}
+    case.verdict(io=WEIGHT)
+    queues.CostControl.of(sda).write("enable=0 ctrl=auto")
+    assert case.judge(*case.assess(io=WEIGHT)).startswith("drifted: the iocost controller of sda")
+
+
+def test_a_shut_off_guests_weight_is_pending(case):
+    case.calibrate()
+    case.process = None
+    assert case.judge(*case.assess(io=WEIGHT)) == "pending: takes effect at the next start"
+
+
+def test_a_kernel_without_iocost(case, host):
+    case.calibrate()
+    (host.root / "sys/fs/cgroup/io.cost.qos").unlink()
+    assert case.verdict(io=WEIGHT).startswith("unenforceable: this kernel has no iocost")
+
+
+def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(case, sda):
+    case.calibrate()
+    case.entry = {"controller": "off"}
+    assert case.verdict(io=WEIGHT) == (
+        "unenforceable: sda has no I/O controller, and host.yaml says off"
+    )
+    assert not queues.iocost_is_on(sda)
+    queues.Scheduler.of(sda).write(queues.FAIR_BFQ)
+    assert case.verdict(io=WEIGHT) == "enforced: bfq on sda"
+
+
+@pytest.mark.parametrize(
+    ("weight", "verdict"),
+    [(1000, "enforced: bfq on sda"), (1001, "unenforceable: BFQ's highest weight is 1000")],
+)
+def test_controller_bfq(case, sda, weight, verdict):
+    case.entry = {"controller": "bfq"}
+    assert case.verdict(io={"weight": weight}) == verdict
+    assert kernel.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
+
+
+def test_a_weight_on_nfs_or_network_storage_is_unenforceable(case):
+    case.calibrate()
+    case.put_on(case.image_on("nfs4"))
+    assert case.verdict(io=WEIGHT).startswith(f"unenforceable: vda: {case.disk.path} is on nfs4")
+    case.put_on(None, kind="network")
+    assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is network storage")
+
+
+def test_a_weight_on_a_lun_that_is_passed_through_is_unenforceable(case):
+    case.calibrate()
+    case.disk = case.disk._replace(passthrough=True)
+    assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is a LUN")
+
+
+@pytest.mark.parametrize(
+    ("exposed", "held", "state"), [(True, 20, "pending"), (False, 1, "enforced")]
+)
+def test_a_weight_that_would_freeze_a_running_guest_waits(case, exposed, held, state):
+    case.calibrate()
+    case.exposed = exposed
+    assert case.verdict(io={"weight": 1}).startswith(state)
+    assert case.assess(io={"weight": 1})[0].wants[-1].knob.read()["weight"] == held
+
+
+def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
+    case.calibrate()
+    host.cgroup("/machine.slice")
+    assert case.verdict(group="acme") == "pending: the guest joins at its next start"
+    assert kernel.read("/sys/fs/cgroup/machine.slice/io.weight") == "default 100"
+
+
+def test_a_groups_weight_goes_on_the_slice(case, host):
+    case.calibrate()
+    group = host.cgroup("/machine.slice/machine-acme.slice")
+    host.scope = lambda pid: f"{group}/machine-qemu-{pid}.scope"
+    case.joined = "acme"
+    assert case.verdict(group="acme") == "enforced: iocost on sda"
+    assert kernel.read(f"/sys/fs/cgroup{group}/io.weight") == "default 200"
+
+
+def test_a_class_reaches_every_thread_and_brings_mq_deadline(case, host, sda):
+    assert case.verdict(io={"io_class": "idle"}) == "enforced: "
+    assert list(host.priorities.values()) == [3 << ioprio.CLASS_SHIFT] * 2
+    assert queues.Scheduler.of(sda).read() == "mq-deadline"
+
+
+def test_a_class_cannot_rank_where_the_scheduler_may_not_change(case):
+    case.entry = {"controller": "off"}
+    assert case.verdict(io={"io_class": "idle"}) == (
+        "unenforceable: sda is not on mq-deadline, and host.yaml says off"
+    )
+
+
+def test_a_class_cannot_rank_where_weights_do(case, sda):
+    case.calibrate()
+    assert case.assess(io={"io_class": "idle", **WEIGHT})[1].state == "not-applicable"
+    queues.CostControl.of(sda).write(queues.CostControl.line(MODEL))
+    assert case.verdict(io={"io_class": "idle"}) == (
+        "unenforceable: not set, because weights rank the guests on sda; "
+        "give this guest an io.weight"
+    )
+
+
+def test_a_priority_is_set_and_said_to_rank_nothing(case, host):
+    assert case.verdict(io={"priority": 7}).startswith("not-applicable: set on every thread")
+    assert set(host.priorities.values()) == {2 << ioprio.CLASS_SHIFT | 7}
+
+
+@pytest.mark.parametrize(
+    ("where", "direct", "verdict"),
+    [
+        ("disk", True, "enforced"),
+        ("disk", False, "pending: the guest opened the device before"),
+        ("partition", False, "unenforceable: read-ahead belongs to the whole disk"),
+        ("file", False, "unenforceable: read-ahead belongs to the whole filesystem"),
+        ("file", True, "not-applicable: direct I/O reads nothing ahead"),
+        ("network", False, "not-applicable: it has no device on this host"),
+    ],
+)
+def test_read_ahead(case, host, sda, monkeypatch, where, direct, verdict):
+    monkeypatch.setattr(ledger, "now", lambda: case.process.started_at() + 1)
+    host.partition("sda1", "sda")
+    paths = {"disk": host.node("sda"), "partition": host.node("sda1"), "network": None}
+    case.put_on(paths.get(where, case.image_on("ext4")), direct)
+    assert case.verdict(disk={"read_ahead": 1 << 20}).startswith(verdict)
+    assert queues.ReadAhead.of(sda).read() == (1024 if where == "disk" else 128)
+
+
+def test_read_ahead_that_another_guest_outbids(case, engine, sda):
+    engine.settle("other", case.assess(disk={"read_ahead": 1 << 20})[0].wants)
+    assert case.verdict(disk={"read_ahead": 0}).startswith("unenforceable: another guest")
+
+
+@pytest.mark.parametrize("wanted", ["phy", "tap", "loop"])
+def test_backing(case, host, wanted):
+    image = case.image_on("ext4")
+    host.loop("loop0", image)
+    paths = {"phy": host.node("sda"), "tap": image, "loop": host.node("loop0"), "": f"{image}.gone"}
+    for kind, path in paths.items():
+        case.put_on(path)
+        state = "enforced" if kind == wanted else "unenforceable"
+        assert case.verdict(disk={"backing": wanted}).startswith(state)

@@ -1,0 +1,144 @@
+import os
+
+import pytest
+
+from tests.fakes.host import refuse
+from tests.unit.governor.governed_host import GROUP, A, B
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.cgroup import adjustments, hierarchy
+from vm_iopolicy.service import adjustment_writer, governor
+from vm_iopolicy.util.knob import Want
+
+
+def both(iops):
+    return {"riops": iops, "wiops": iops}
+
+
+@pytest.fixture
+def tenant(host):
+    host.settle(A, *host.limited(A, 300))
+    host.settle(B, *host.limited(B, 100))
+    host.rounds(2, {A: 200, B: 200})
+    host.rounds(1, {A: 230, B: 170})
+    return host
+
+
+def test_without_terms_nothing_is_written(host):
+    host.before_write = refuse(lambda name, text: True)
+    host.rounds(2, {A: 100})
+    assert not kernel.exists("/run/vm-iopolicy")
+
+
+def test_a_groups_limit_is_divided_and_then_left_alone(tenant):
+    assert [tenant.cap(each) for each in (GROUP, A, B)] == [both(400), both(300), both(100)]
+    tenant.before_write = refuse(lambda name, text: True)
+    tenant.rounds(2, {A: 298, B: 101})
+    assert tenant.settle(A, *tenant.limited(A, 300)) == []
+
+
+def test_a_guests_own_limit_is_a_total_and_is_never_exceeded_by_a_trim(host):
+    host.settle(A, *host.limited(A, cgroup=A))
+    host.rounds(2, {A: 400}, {A: 400})
+    assert host.cap(A) == both(200)
+    assert host.settle(A, *host.limited(A, cgroup=A)) == []
+    host.settle(A, *host.limited(A, cgroup=A, iops=100))
+    assert host.cap(A) == both(100)
+    host.release(A)
+    assert (host.cap(A), adjustments.places()) == ({}, [])
+
+
+def test_caps_go_with_their_terms(tenant):
+    tenant.release(A)
+    tenant.release(B)
+    tenant.rounds(1)
+    assert (tenant.limits, adjustments.places()) == ({}, [])
+
+
+def test_a_cap_that_someone_removes_is_laid_again(tenant):
+    kernel.write(f"{hierarchy.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
+    tenant.rounds(1, {A: 300, B: 100})
+    assert tenant.cap(B) == {"riops": 100, "wiops": 50}
+    governor.lift_all(tenant.paths)
+    assert (tenant.cap(A), tenant.cap(B)) == ({}, {"wiops": 50})
+
+
+def test_a_minimum_raises_a_weight_only_while_others_compete(host):
+    host.settle(A, *host.promised(A, 800))
+    host.rounds(2, {A: 100, B: 100})
+    assert (host.boost(A), host.boost(B), host.boost(GROUP)) == ("444", None, None)
+    assert qos_targets.report()[host.sda.number]["unmet"] == {}
+    host.rounds(6, {A: 100})
+    assert host.boost(A) is None
+
+
+def test_a_round_gives_way_to_whoever_holds_the_lock(tenant, monkeypatch):
+    monkeypatch.setattr(adjustment_writer, "LOCK_WAIT", 0)
+    with ledger.lock(tenant.paths):
+        tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(100)
+    tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(400)
+
+
+def test_trims_for_terms_that_went_in_mid_round_are_not_laid(host, monkeypatch):
+    host.settle(A, *host.limited(A))
+    read = hierarchy.counter_lines
+    monkeypatch.setattr(hierarchy, "counter_lines", lambda cgroup: host.release(A) or read(cgroup))
+    host.rounds(1)
+    assert host.limits == {}
+
+
+def test_a_cgroup_that_vanishes_in_mid_round_holds_up_no_other(tenant):
+    tenant.vanish_at_next_write(A)
+    tenant.rounds(1, {B: 100})
+    assert tenant.cap(B) == both(400)
+    tenant.rounds(1, {B: 400})
+    assert adjustments.places() == [(f"{hierarchy.TOP}{B}/io.max", tenant.sda.number)]
+
+
+def test_a_disk_that_vanishes_at_a_write_is_no_failure(tenant):
+    tenant.vanish_at_next_write("disk")
+    tenant.rounds(2, {B: 100})
+    assert adjustments.places() == []
+
+
+def test_a_lasting_failure_is_said_once_and_lifts_every_trim(tenant, monkeypatch):
+    stops = iter([False, False, True])
+    monkeypatch.setattr(tenant.governor._stopping, "wait", lambda seconds: next(stops))
+    tenant.write("sys/fs/cgroup" + A + "/io.weight", "default heavy")
+    tenant.governor._run()
+    assert [entry[0] for entry in tenant.journal] == ["failed"]
+    assert (tenant.cap(A), tenant.cap(B), adjustments.places()) == ({}, {}, [])
+
+
+def test_a_groups_first_and_last_job_are_announced(host):
+    host.governor.groups = ["acme"]
+    host.rounds(1)
+    kernel.make_folder(f"{hierarchy.TOP}{GROUP}/backup.service")
+    host.rounds(2)
+    assert host.journal == ["jobs"]
+    host.remove(f"{GROUP}/backup.service")
+    host.rounds(2)
+    assert host.journal == ["jobs", "jobs"]
+
+
+def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(host):
+    promise = {"name": A, "cgroup": A, "iops": 900, "of": 1000}
+    knob = qos_targets.Promise("the group acme", GROUP)
+    host.settle(A, *host.limited(A), Want(knob, promise))
+    host.settle(A, *host.limited(A), Want(knob, promise | {"of": 360}))
+    host.settle(B, *host.limited(B))
+    host.rounds(2, {A: 200, B: 200})
+    host.rounds(1, {A: 230, B: 230})
+    assert (host.cap(A), host.cap(B)) == (both(360), both(40))
+
+
+def test_a_governor_that_has_fallen_silent_keeps_no_limit(tenant):
+    wants = tenant.limited(A, 300)
+    assert qos_targets.shortfall({}, "group.limit", wants) is None
+    os.utime(kernel.path(qos_targets.REPORT), (0, 0))
+    assert "the governor has done nothing" in qos_targets.shortfall({}, "group.limit", wants)
+    tenant.rounds(1, {A: 300, B: 100})
+    assert qos_targets.shortfall({}, "group.limit", wants) is None

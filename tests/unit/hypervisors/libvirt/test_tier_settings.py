@@ -1,0 +1,73 @@
+"""Limits that follow a disk's size."""
+
+import os
+
+import pytest
+
+from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, iotune, limits
+
+TIER = """
+disks:
+  "*":
+    limit: {per_gib: {iops: 3}, floor: {iops: 100}, iops: 16000}
+    burst: {iops: 3000, for: 30min}
+"""
+REMOTE = "<source protocol='nbd' name='a'/>"
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    return Bench(tmp_path, monkeypatch)
+
+
+def image(bench, name, gib):
+    path = bench.root / f"{name}.img"
+    path.touch()
+    os.truncate(path, gib << 30)
+    return disk(name, "type='raw'", f"<source file='{path}'/>")
+
+
+def test_a_growing_disk_leaves_its_floor_and_then_its_burst(bench):
+    policy, xml = bench.policy(TIER), domain(image(bench, "vda", 1))
+    for gib, rate, length in [(1, "100", "1740"), (200, "600", "1440"), (1000, "3000", None)]:
+        burst = {"total_iops_sec_max": "3000", "total_iops_sec_max_length": length}
+        image(bench, "vda", gib)
+        xml = bench.render(xml, policy)
+        assert limits(xml) == {"total_iops_sec": rate, **(burst if length else {})}
+    assert limits(bench.render(xml, None)) == {}
+
+
+def test_a_qcow2_disk_goes_by_its_header(bench):
+    path = bench.root / "a.qcow2"
+    path.write_bytes(b"QFI\xfb" + bytes(20) + (50 << 30).to_bytes(8, "big"))
+    xml = domain(disk("vda", "type='qcow2'", f"<source file='{path}'/>"))
+    assert limits(bench.render(xml, TIER))["total_iops_sec"] == "150"
+
+
+def test_the_total_goes_by_the_size_of_all_disks_but_cdroms(bench):
+    cdrom = disk("sda", bus="sata", device="cdrom")
+    xml = domain(image(bench, "vda", 10) + image(bench, "vdb", 30) + cdrom)
+    xml = bench.render(xml, "io: {limit: {per_gib: {iops: 5}}}")
+    assert limits(xml, "vdb") == {"total_iops_sec": "200", "group_name": "vm-iopolicy"}
+
+
+def test_a_disk_of_unknown_size_gets_the_ceiling(bench):
+    xml, policy = domain(disk("vda", inside=REMOTE, kind="network")), bench.policy(TIER)
+    assert limits(bench.render(xml, policy)) == {"total_iops_sec": "16000"}
+    assert bench.verdict(xml, policy, "disks.vda.limit.per_gib") == (
+        "unenforceable",
+        "the size of vda cannot be read here",
+    )
+
+
+def test_one_unknown_size_leaves_the_total_at_its_ceiling(bench):
+    xml = domain(image(bench, "vda", 10) + disk("vdb", inside=REMOTE, kind="network"))
+    policy = bench.policy("io: {limit: {per_gib: {iops: 5}, iops: 7000}}")
+    assert limits(bench.render(xml, policy))["total_iops_sec"] == "7000"
+    assert bench.verdict(xml, policy, "io.limit.per_gib")[1].startswith("the size of vdb cannot")
+
+
+def test_with_neither_size_nor_ceiling_a_disk_keeps_what_it_has(bench):
+    xml = domain(disk("vda", inside=REMOTE + iotune(total_iops_sec=50), kind="network"))
+    policy = "disks: {vda: {limit: {per_gib: {iops: 3}, request_size: 64K}, burst: {iops: 900}}}"
+    assert limits(bench.render(xml, policy)) == {"total_iops_sec": "50"}

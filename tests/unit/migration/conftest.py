@@ -1,0 +1,1 @@
+from tests.unit.storage.conftest import paths, root  # noqa: F401
