@@ -145,7 +145,7 @@ def terms_in(paths, kind):
 
 
 def promises_in(paths):
-    made = terms_in(paths, qos_targets.Promise)
+    made = terms_in(paths, qos_targets.Reservation)
     return {place: {each["name"]: each["iops"] for each in made[place]} for place in made}
 
 

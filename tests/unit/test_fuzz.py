@@ -95,14 +95,14 @@ def test_cpu_lists():
     rng = random.Random(3)
     for _ in range(1500):
         members = sorted(rng.sample(range(40), rng.randrange(30)))
-        text = cpulist.spell(members)
+        text = cpulist.to_text(members)
         assert cpulist.parse(text) == members
         try:
             parsed = cpulist.parse(damage(rng, text, [*ODD, *"0123,,--^"]))
         except ValueError as error:
             assert len(str(error)) < 120 and "int" not in str(error)
         else:
-            assert cpulist.parse(cpulist.spell(parsed)) == parsed
+            assert cpulist.parse(cpulist.to_text(parsed)) == parsed
 
 
 def test_damaged_bytes_of_a_policy():

@@ -20,7 +20,7 @@ from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator, Refused, Ro
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Domain, Survey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.policy.overrides.records import Override
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
@@ -86,11 +86,11 @@ class _Attempt:
         shown = [each for each in found if each.key in keys | changed]
         return Result(steps, shown, result.warnings())
 
-    def _survey(self, policy: Policy | None) -> Survey:
-        return self.domain.survey(policy, self.policies.host, self.paths)
+    def _survey(self, policy: Policy | None) -> Inspection:
+        return self.domain.inspect(policy, self.policies.host, self.paths)
 
-    def _own_keys(self, survey: Survey) -> frozenset[str]:
-        disks, nics = survey.devices()
+    def _own_keys(self, inspection: Inspection) -> frozenset[str]:
+        disks, nics = inspection.devices()
         if missing := parsing.unmatched(self.new, disks, nics):
             has = ", ".join([*disks, *(names[0] for names in nics)]) or "no device"
             raise Refused(f"no device matches {', '.join(missing)}", f"it has {has}")
@@ -103,17 +103,17 @@ class _Attempt:
             if each.state == DRIFTED and each.key in keys and each.key.endswith(CAPPED):
                 raise Refused(f"{each.key} has been changed by hand: {each.reason}", WHOLE)
 
-    def _refuse_to_loosen(self, was: Survey, planned: Survey) -> None:
+    def _refuse_to_loosen(self, was: Inspection, planned: Inspection) -> None:
         """Nor does it know of a limit in the kernel that no policy has set."""
         book = Ledger(self.paths)
-        anyway = [(each.knob.key, each.after) for each in was.foresee(book).on_host]
-        for knob, before, after, _ in planned.foresee(book).on_host:
+        anyway = [(each.knob.key, each.after) for each in was.plan_changes(book).on_host]
+        for knob, before, after, _ in planned.plan_changes(book).on_host:
             is_foreign = isinstance(knob, hierarchy.Limit) and knob.key not in book.holdings
             if not is_foreign or (knob.key, after) in anyway:
                 continue
             if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):
                 raise Refused(
-                    f"{knob.describe()} has been set by hand: {knob.spell(before)}", WHOLE
+                    f"{knob.describe()} has been set by hand: {knob.format(before)}", WHOLE
                 )
 
     def _change(
@@ -142,9 +142,9 @@ class _Attempt:
             ) from error
 
 
-def _passes(survey: Survey) -> bool:
+def _passes(inspection: Inspection) -> bool:
     try:
-        survey.check()
+        inspection.check()
     except Refused:
         return False
     return True

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 
-def lift(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:
+def remove_ended(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:
     """If this fails they stay on record, for the next try."""
-    if not records.has_unlifted(paths, domain.name):
+    if not records.has_ended_in_place(paths, domain.name):
         return Outcome([])
     with domain_state.lock(paths, domain.key), domain.access():
         recorded = records.of(paths, domain.name)
@@ -46,7 +46,7 @@ def lift(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:
 
 
 def end_early(domain: Domain, paths: Paths, keys: list[str]) -> None:
-    """All of its overrides, if there are no keys. `lift` does the rest."""
+    """All of its overrides, if there are no keys. `remove_ended` does the rest."""
     with domain_state.lock(paths, domain.key):
         recorded = records.of(paths, domain.name)
         records.save(paths, domain.name, records.ended(recorded, keys))
@@ -70,8 +70,8 @@ def beneath(domain: Domain, policies: PolicySet, paths: Paths) -> Policy | None:
     base = policies.salvage(domain.name, domain.uuid)
     recorded = records.of(paths, domain.name)
     known = policies.overlay(base, recorded)
-    survey, book = domain.survey(known, policies.host, paths), Ledger(paths)
-    found = survey.findings(book) + survey.residue(book)
+    inspection, book = domain.inspect(known, policies.host, paths), Ledger(paths)
+    found = inspection.findings(book) + inspection.leftover_settings(book)
     drifted = [each.key for each in found if each.state == DRIFTED]
     if keys := drifted or policies.hidden(domain.name, domain.uuid, base, recorded):
         raise Refused(

@@ -17,18 +17,18 @@ from vm_iopolicy.util.errors import Error, Gone
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Domain, Survey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.hypervisors.detect import Inventory
     from vm_iopolicy.policy.store import PolicySet
 
 
-def forecast(
+def make_plan(
     inventory: Inventory, names: list[str], policies: PolicySet, paths: Paths
 ) -> dict[str, Any]:
     domains = inventory.domains(policies.host)
     chosen = inventory.select(domains, names)
     ledger = Ledger(paths)
-    surveys: dict[Domain, Survey] = {}
+    surveys: dict[Domain, Inspection] = {}
     reports: dict[Domain, dict[str, Any]] = {}
     effects = []
     for domain in domains:
@@ -40,7 +40,7 @@ def forecast(
                 report["running"] = domain.is_running()
                 policy = policies.resolve(domain.name, domain.uuid)
                 # Every domain competes for the disks, so every one is looked at.
-                surveys[domain] = domain.survey(policy, policies.host, paths)
+                surveys[domain] = domain.inspect(policy, policies.host, paths)
                 if domain in chosen:
                     effects += _foresee(surveys[domain], ledger, report)
         except Gone:
@@ -57,7 +57,7 @@ def forecast(
 
     host = disk_controllers.Host(policies.host, paths)
     selected = [surveys[domain] for domain in chosen if domain in surveys]
-    unmatched = [line for survey in selected for line in _unmatched(survey)]
+    unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
         missed = policies.unmatched([(domain.name, domain.uuid or "") for domain in domains])
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in missed]
@@ -72,32 +72,34 @@ def forecast(
     }
 
 
-def _foresee(survey: Survey, ledger: Ledger, report: dict[str, Any]) -> list[str]:
+def _foresee(inspection: Inspection, ledger: Ledger, report: dict[str, Any]) -> list[str]:
     """Fills in the report, and returns the host-wide effects."""
-    survey.check()
-    report["warnings"] = survey.warnings() + [
-        each.describe() for each in survey.findings(ledger) if each.state == UNENFORCEABLE
+    inspection.check()
+    report["warnings"] = inspection.warnings() + [
+        each.describe() for each in inspection.findings(ledger) if each.state == UNENFORCEABLE
     ]
-    steps, on_host, warnings = survey.foresee(ledger)
+    steps, on_host, warnings = inspection.plan_changes(ledger)
     report["warnings"] += warnings
     report["changes"] = [step._asdict() for step in steps]
     return [_effect(change) for change in on_host if change.knob.host_wide]
 
 
-def _overdrafts(surveys: dict[Domain, Survey], ledger: Ledger) -> Iterator[tuple[Domain, str]]:
+def _overdrafts(surveys: dict[Domain, Inspection], ledger: Ledger) -> Iterator[tuple[Domain, str]]:
     """As if all were started. Those that have been given their promise come first."""
     promised = {
-        domain: [want for want in survey.wants() if isinstance(want.knob, qos_targets.Promise)]
-        for domain, survey in surveys.items()
+        domain: [
+            want for want in inspection.wants() if isinstance(want.knob, qos_targets.Reservation)
+        ]
+        for domain, inspection in surveys.items()
     }
 
     def is_new(domain: Domain) -> bool:
         claim = surveys[domain].guest.uuid
-        return any(ledger.wish(knob, claim) != value for knob, value in promised[domain])
+        return any(ledger.value_for(knob, claim) != value for knob, value in promised[domain])
 
     made: dict[str, Any] = {}
     for domain in sorted(surveys, key=lambda each: (is_new(each), not surveys[each].running)):
-        if why := qos_targets.overdraft(made, promised[domain]):
+        if why := qos_targets.overbooking(made, promised[domain]):
             yield domain, why
             continue
         for knob, value in promised[domain]:
@@ -105,7 +107,7 @@ def _overdrafts(surveys: dict[Domain, Survey], ledger: Ledger) -> Iterator[tuple
 
 
 def _rivalries(
-    surveys: list[Survey], chosen: list[Survey], host: disk_controllers.Host
+    surveys: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
 ) -> list[str]:
     """A class that holds today, and that another guest's start will take the effect from."""
     found = []
@@ -122,16 +124,16 @@ def _rivalries(
     return found
 
 
-def _is_weighted(survey: Survey) -> bool:
-    return bool(survey.policy and disk_controllers.is_weighted(survey.policy))
+def _is_weighted(inspection: Inspection) -> bool:
+    return bool(inspection.policy and disk_controllers.is_weighted(inspection.policy))
 
 
-def _users(surveys: list[Survey]) -> dict[Disk, list[Survey]]:
-    users: dict[Disk, list[Survey]] = {}
-    for survey in surveys:
-        if survey.running or survey.policy:
-            for disk in disk_controllers.physical_disks(survey.guest)[0]:
-                users.setdefault(disk, []).append(survey)
+def _users(surveys: list[Inspection]) -> dict[Disk, list[Inspection]]:
+    users: dict[Disk, list[Inspection]] = {}
+    for inspection in surveys:
+        if inspection.running or inspection.policy:
+            for disk in disk_controllers.physical_disks(inspection.guest)[0]:
+                users.setdefault(disk, []).append(inspection)
     return users
 
 
@@ -147,15 +149,15 @@ def _effect(change: Change) -> str:
     return change.describe()
 
 
-def _unmatched(survey: Survey) -> list[str]:
-    if not survey.policy:
+def _unmatched(inspection: Inspection) -> list[str]:
+    if not inspection.policy:
         return []
-    keys = survey.policy.unmatched_devices(*survey.devices())
-    return [f"{survey.guest.name} has no {key}" for key in keys]
+    keys = inspection.policy.unmatched_devices(*inspection.devices())
+    return [f"{inspection.guest.name} has no {key}" for key in keys]
 
 
 def _shares(
-    surveys: list[Survey], chosen: list[Survey], host: disk_controllers.Host
+    surveys: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
 ) -> list[dict[str, Any]]:
     report = []
     for disk, guests in sorted(_users(surveys).items()):
@@ -170,10 +172,10 @@ def _shares(
                 "domain": each.name,
                 "weight": each.weight,
                 "group": each.group,
-                "running": survey.running,
+                "running": inspection.running,
                 "percent": round(share, 2) if control.controller else None,
             }
-            for each, survey, share in zip(
+            for each, inspection, share in zip(
                 competitors, guests, expected_shares.divide(competitors), strict=True
             )
         ]

@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Survey
+    from vm_iopolicy.hypervisors.base import Inspection
 
 
-def all_warnings(survey: Survey) -> list[str]:
+def all_warnings(inspection: Inspection) -> list[str]:
     """With the devices that the policy names and the domain lacks, which a plan lists apart."""
-    unmatched = survey.policy.device_warnings(*survey.devices()) if survey.policy else []
-    return survey.warnings() + unmatched
+    unmatched = (
+        inspection.policy.device_warnings(*inspection.devices()) if inspection.policy else []
+    )
+    return inspection.warnings() + unmatched

@@ -72,7 +72,7 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> Outcom
         unmanaged = measure.requests_per_second(space, together, seconds)
         try:
             with ledger.locked(paths) as book:
-                book.settle(claimant, control.wants)
+                book.apply(claimant, control.wants)
             total, *rates = _compete(space, each_job, seconds)
         finally:
             with ledger.locked(paths) as book:

@@ -21,7 +21,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from vm_iopolicy.hypervisors.base import Domain, Outcome, Survey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection, Outcome
     from vm_iopolicy.policy.store import PolicySet
 
     Act = Callable[[Domain], Outcome]
@@ -40,7 +40,7 @@ class Run:
 
     def change(self, domains: list[Domain], policies: PolicySet, reverted: bool | None) -> None:
         def reconcile(domain: Domain) -> Outcome:
-            if lifted := override_expiry.lift(domain, policies, self.paths).steps:
+            if lifted := override_expiry.remove_ended(domain, policies, self.paths).steps:
                 self._note(domain.name, self._report(domain), lifted, [])
             outcome = domain.reconcile(policies, self.paths, reverted)
             domain_state.clear_incident(self.paths, domain.key, even_refusal=False)
@@ -53,13 +53,15 @@ class Run:
         for domain in domains:
             override_expiry.end_early(domain, self.paths, keys)
         self._each(
-            domains, policies, lambda domain: override_expiry.lift(domain, policies, self.paths)
+            domains,
+            policies,
+            lambda domain: override_expiry.remove_ended(domain, policies, self.paths),
         )
 
     def change_host(self, policies: PolicySet, reverted: bool | None) -> None:
         name = host_wide.CLAIMANT.name
         try:
-            steps = list(map(Step.of, host_wide.settle(policies, self.paths, reverted)))
+            steps = list(map(Step.of, host_wide.apply(policies, self.paths, reverted)))
             unmet = host_wide.warnings(policies, self.paths)
         except (Error, OSError) as error:
             self._fail(name, self._host, error)
@@ -88,7 +90,7 @@ class Run:
     def _try(self, domain: Domain, policies: PolicySet, act: Act, last_try: bool) -> bool:
         """False if the domain is busy, and worth another try."""
         try:
-            steps, survey = act(domain)
+            steps, inspection = act(domain)
         except Gone:
             return True
         except (Error, OSError) as error:
@@ -96,8 +98,8 @@ class Run:
                 return False
             self._fail(domain.name, self._report(domain), error)
             return True
-        if steps or (survey and survey.policy):
-            warnings = self._shortfalls(domain, survey, policies) if survey else []
+        if steps or (inspection and inspection.policy):
+            warnings = self._shortfalls(domain, inspection, policies) if inspection else []
             self._note(domain.name, self._report(domain), steps, warnings)
         return True
 
@@ -123,13 +125,13 @@ class Run:
             domain.key, {"name": domain.name, "uuid": domain.uuid, **empty}
         )
 
-    def _shortfalls(self, domain: Domain, before: Survey, policies: PolicySet) -> list[str]:
+    def _shortfalls(self, domain: Domain, before: Inspection, policies: PolicySet) -> list[str]:
         """Success must not read as though every setting held."""
         if not before.policy:
             return []
         try:
             with domain.access():
-                after = domain.survey(before.policy, policies.host, self.paths)
+                after = domain.inspect(before.policy, policies.host, self.paths)
                 findings = after.findings(Ledger(self.paths))
         except (Error, OSError) as error:
             return [f"cannot look at the result: {cause(error)}"]

@@ -17,7 +17,7 @@ from vm_iopolicy.migration.preflight import Proposal
 from vm_iopolicy.migration.transport import Wire
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 Result = dict[str, Any]
 
@@ -89,14 +89,14 @@ def _shortages(proposals: list[Proposal]) -> list[str]:
         space.update(proposal.destination["needs"])
         free |= proposal.destination["free"]
     found = [
-        f"{spell_size(size)} is needed, and {name} has {spell_size(free[name])} free"
+        f"{round_size(size)} is needed, and {name} has {round_size(free[name])} free"
         for name, size in space.items()
         if size > free[name]
     ]
     memory = sum(each.guest.memory for each in answered if each.guest.state != migration_driver.OFF)
     spare = max((each.destination["memory"] for each in answered), default=0)
     if memory > spare:
-        found.append(f"{spell_size(memory)} of memory is needed, and {spell_size(spare)} is spare")
+        found.append(f"{round_size(memory)} of memory is needed, and {round_size(spare)} is spare")
     return found
 
 
@@ -136,7 +136,7 @@ def _lines(proposal: Proposal) -> list[str]:
         f"{plan['domain']}, which is {plan['state']}, can move to {plan['host']} "
         f"({proposal.destination['address']}):",
         *(f"  {old} becomes {new}" for old, new in plan["volumes"].items()),
-        f"  {how} {spell_size(proposal.used)} of disks",
+        f"  {how} {round_size(proposal.used)} of disks",
         f"  its policy: {plan['policy']}",
         f"  the old copy is {'kept' if proposal.options.keep_source else 'deleted last'}",
         *(f"  {n}. {migration_progress.describe(step)}" for n, step in enumerate(plan["steps"], 1)),

@@ -12,7 +12,7 @@ from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 INTERRUPTED = 130
 RATE_OVER = 20  # Reports, of which there is one a second.
@@ -104,7 +104,7 @@ class Meter:
         self._seen.append((now, done))
         then, before = self._seen[0]
         rate = (done - before) / (now - then) if now > then else 0
-        line = f"  {100 * done // total}% of {spell_size(total)}"
+        line = f"  {100 * done // total}% of {round_size(total)}"
         if rate > 0:
             minutes, seconds = divmod(round((total - done) / rate), 60)
             line += f", {rate / 1e6:.1f} MB/s, {minutes}:{seconds:02} left"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.engine.guest import PageRequirement
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
     disks: tuple[Disk, ...] = ()
     attachments: tuple[Attachment, ...] = ()
     iothreads: int = 0
-    pages: tuple[PageDemand, ...] = ()
+    pages: tuple[PageRequirement, ...] = ()
     runs_our_script: bool = True
 
 
@@ -72,7 +72,7 @@ class Guest(NamedTuple):
     autostart: bool = False
     is_strict: bool = False
     is_favoured: bool = False  # Its policy gives it a minimum, or more than the default weight.
-    gigantic: tuple[PageDemand, ...] = ()  # The 1 GiB pages that its next start asks for.
+    gigantic: tuple[PageRequirement, ...] = ()  # The 1 GiB pages that its next start asks for.
 
     @property
     def shapes(self) -> list[Shape]:

@@ -19,7 +19,7 @@ class Step(NamedTuple):
     @classmethod
     def of(cls, change: Change, when: str = NOW) -> Step:
         knob, before, after, _ = change
-        return cls(when, knob.describe(), knob.spell(before), knob.spell(after), knob.host_wide)
+        return cls(when, knob.describe(), knob.format(before), knob.format(after), knob.host_wide)
 
     def describe(self) -> str:
         later = " (from the next start)" if self.when == NEXT_START else ""

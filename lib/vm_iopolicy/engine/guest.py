@@ -43,7 +43,7 @@ class Bypass(NamedTuple):
     path: str | None = None
 
 
-class PageDemand(NamedTuple):
+class PageRequirement(NamedTuple):
     size: int
     pages: int
     nodes: list[int] | None  # Where the pages must be. None: any.
@@ -52,8 +52,8 @@ class PageDemand(NamedTuple):
     interleaved: bool = False  # An equal part belongs on each of `nodes`.
     undecided: bool = False  # The guest is bound to a node that is chosen after we have reserved.
 
-    def relaxed(self) -> PageDemand:
-        return PageDemand(self.size, self.pages, self.nodes)
+    def relaxed(self) -> PageRequirement:
+        return PageRequirement(self.size, self.pages, self.nodes)
 
 
 class Guest(NamedTuple):
@@ -66,13 +66,13 @@ class Guest(NamedTuple):
     pid_file: str | None = None  # Where its process will be named, once there is one.
     sleeps_with_requests: Callable[[], bool] = bool  # Asked only of a very low weight.
     # For a running guest that is no process of this host: those that do its I/O just now.
-    servants: tuple[Process, ...] | None = None
+    io_processes: tuple[Process, ...] | None = None
     bypasses: tuple[Bypass, ...] = ()
 
     @property
     def running(self) -> bool:
-        return bool(self.process) or self.servants is not None
+        return bool(self.process) or self.io_processes is not None
 
     @property
     def workers(self) -> tuple[Process, ...]:
-        return (self.process,) if self.process else self.servants or ()
+        return (self.process,) if self.process else self.io_processes or ()

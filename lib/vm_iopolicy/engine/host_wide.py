@@ -8,7 +8,7 @@ from vm_iopolicy.engine import ledger, requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, Host, HostSetting
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, Host, Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host.block import disk_access, disks, queues
 from vm_iopolicy.host.block.disks import Disk
@@ -16,14 +16,14 @@ from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
 from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import GroupIo
     from vm_iopolicy.policy.store import PolicySet
 
-CLAIMANT = Guest("this host", domain_state.HOST, [], servants=())
+CLAIMANT = Guest("this host", domain_state.HOST, [], io_processes=())
 NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
 
 
@@ -39,7 +39,7 @@ def groups_with_jobs(policies: PolicySet) -> list[str]:
     return [name for name in policies.compiled["groups"] if jobs.of_group(name)]
 
 
-def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
+def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     """Each with the disk or group that it is about."""
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
@@ -50,11 +50,11 @@ def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, HostSetting]]:
     return found + [(name, _without_controller(policies.group(name))) for name in groups]
 
 
-def wants(policies: PolicySet, paths: Paths) -> list[Want]:
-    return requirements.wants_of([setting for _, setting in demands(policies, paths)])
+def wants(policies: PolicySet, paths: Paths) -> list[Target]:
+    return requirements.targets_of([setting for _, setting in demands(policies, paths)])
 
 
-def settle(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
+def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
     """`reverted` sets or lifts the mark that keeps the host without them."""
     is_idle = domain_state.HOST not in ledger.Ledger(paths).claims and not wants(policies, paths)
     if reverted is not None:
@@ -65,7 +65,7 @@ def settle(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> l
         wanted = (
             [] if domain_state.is_reverted(paths, domain_state.HOST) else wants(policies, paths)
         )
-        changes = book.settle(CLAIMANT, wanted)
+        changes = book.apply(CLAIMANT, wanted)
     log_changes(CLAIMANT.name, changes)
     return changes
 
@@ -73,7 +73,7 @@ def settle(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> l
 def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     book, found = ledger.Ledger(paths), []
     for subject, setting in demands(policies, paths):
-        finding = requirements.judge(setting, CLAIMANT, book)
+        finding = requirements.verify(setting, CLAIMANT, book)
         if finding.state == DRIFTED and domain_state.is_reverted(paths, domain_state.HOST):
             finding = finding._replace(state=PENDING, reason="reverted until the next apply")
         found.append((subject, finding))
@@ -85,8 +85,8 @@ def warnings(policies: PolicySet, paths: Paths) -> list[str]:
     return [f"{about}: {each.describe()}" for about, each in found if each.state == UNENFORCEABLE]
 
 
-def _latency(disk: Disk, latency: int, host: Host) -> HostSetting:
-    setting = HostSetting("latency", spelling.setting("latency", latency))
+def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
+    setting = Requirement("latency", spelling.setting("latency", latency))
     if host.choice(disk) in (BFQ, "off"):
         why = f"it takes iocost, and host.yaml says {host.choice(disk)}"
         return setting._replace(state=UNENFORCEABLE, reason=why)
@@ -106,12 +106,12 @@ def _job_disks(host: Host, paths: Paths) -> JobDisks:
     return JobDisks(every, {d: each for d, each in controls.items() if d not in ranked}, ranked)
 
 
-def _without_controller(io: GroupIo) -> HostSetting:
+def _without_controller(io: GroupIo) -> Requirement:
     weight = io.get("weight", io_weight.DEFAULT)
-    return HostSetting("io.weight", str(weight), (), UNENFORCEABLE, shared_limits.NO_CONTROLLER)
+    return Requirement("io.weight", str(weight), (), UNENFORCEABLE, shared_limits.NO_CONTROLLER)
 
 
-def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[HostSetting]:
+def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[Requirement]:
     io, cgroup = policies.group(name), hierarchy.slice_of(name)
     every, controls, ranked = used
     weight = io.get("weight", io_weight.DEFAULT)
@@ -124,10 +124,10 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[H
     mechanism = [want for control in controls.values() for want in control.wants]
     means = ", ".join(weights.how(disk, control) for disk, control in controls.items())
     found = [
-        HostSetting(
+        Requirement(
             "io.weight",
             str(weight),
-            [*counted, *mechanism, Want(io_weight.of(cgroup), value)],
+            [*counted, *mechanism, Target(io_weight.of(cgroup), value)],
             UNENFORCEABLE if obstacles else ENFORCED,
             "; ".join(obstacles) or means,
         )
@@ -135,7 +135,7 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[H
     if rates := tiers.rates(io.get("limit", {}), None):
         held = [*counted, *shared_limits.wants(name, cgroup, rates, every)]
         found.append(
-            shared_limits.qualified(HostSetting("io.limit", spelling.limit(rates), held), rates)
+            shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), held), rates)
         )
     return found
 

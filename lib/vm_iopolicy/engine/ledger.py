@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from vm_iopolicy.engine import transaction
-from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.engine.guest import Guest, PageRequirement
 from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import hugepage_pools
@@ -31,7 +31,7 @@ from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Busy, RolledBack
-from vm_iopolicy.util.knob import Knob, Value, Want
+from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import Paths
 
 # Release 0.4.0 fails on a ledger with a kind that it does not know. See ClassWait for a way round.
@@ -63,7 +63,7 @@ KNOBS: dict[str, type[Knob]] = {
 FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.hypervisors.xen.dom0.qdisk.Direct"}
 
 
-class Settlement(NamedTuple):
+class HostPlan(NamedTuple):
     changes: list[Change]
     claims: Records
     holdings: Records
@@ -98,8 +98,8 @@ class Ledger:
         self.holdings: Records = self._file.holdings
 
     def plan(
-        self, guest: Guest, wants: Sequence[Want], demands: Sequence[PageDemand] = ()
-    ) -> Settlement:
+        self, guest: Guest, wants: Sequence[Target], demands: Sequence[PageRequirement] = ()
+    ) -> HostPlan:
         """What it takes for the guest to have just these. `demands` are for a guest's start."""
         claims, holdings = self._copy()
         wanted = {want.knob.key: want for want in self._admitted(guest, wants)}
@@ -109,12 +109,12 @@ class Ledger:
             fresh = {"knob": knob.as_record(), "original": found, "wants": {}, "at": 0}
             holding = holdings.setdefault(key, fresh)
             holding["wants"][guest.uuid] = value
-            holding["written"] = knob.agree(value, list(holding["wants"].values()))
-            if not knob.holds(found, holding["written"]):
+            holding["written"] = knob.merge(value, list(holding["wants"].values()))
+            if not knob.matches(found, holding["written"]):
                 knob.check_access()
                 changes.append(Change(knob, found, holding["written"]))
                 holding["at"] = now()
-        changes.sort(key=lambda change: change.knob.lingers and change.knob.key not in wanted)
+        changes.sort(key=lambda change: change.knob.undo_last and change.knob.key not in wanted)
 
         earlier = claims.pop(guest.uuid, None)
         same_run = earlier if guest.running else None
@@ -132,10 +132,10 @@ class Ledger:
             }
         if demands or (earlier and earlier["pages"] and not under_way):
             changes += hugepage_pools.plan(claims, holdings, guest.uuid, list(demands))
-        return Settlement(changes, claims, holdings)
+        return HostPlan(changes, claims, holdings)
 
-    def settle(
-        self, guest: Guest, wants: Sequence[Want], demands: Sequence[PageDemand] = ()
+    def apply(
+        self, guest: Guest, wants: Sequence[Target], demands: Sequence[PageRequirement] = ()
     ) -> list[Change]:
         if guest.process and not guest.process.alive():
             return []
@@ -188,32 +188,36 @@ class Ledger:
         ]
 
     def held_for(self, uuid: str) -> list[Knob]:
-        return [want.knob for want in self.wants_of(uuid)]
+        return [want.knob for want in self.targets_of(uuid)]
 
-    def wants_of(self, uuid: str) -> list[Want]:
+    def targets_of(self, uuid: str) -> list[Target]:
         held = (each for each in self.holdings.values() if uuid in each.get("wants", ()))
-        return [Want(knob_of(each), each["wants"][uuid]) for each in held]
+        return [Target(knob_of(each), each["wants"][uuid]) for each in held]
 
     def has_weights(self) -> bool:
         kinds = (UnitWeight.kind, PlainWeight.kind, queues.CostControl.kind)
         return any(each["knob"][0] in kinds and each["wants"] for each in self.holdings.values())
 
-    def wish(self, knob: Knob, uuid: str) -> Value:
+    def value_for(self, knob: Knob, uuid: str) -> Value:
         return self.holdings.get(knob.key, {}).get("wants", {}).get(uuid)
 
-    def agreed(self, want: Want) -> Value:
+    def agreed(self, want: Target) -> Value:
         wishes = self.holdings.get(want.knob.key, {}).get("wants", {})
-        return want.knob.agree(want.value, [*wishes.values(), want.value])
+        return want.knob.merge(want.value, [*wishes.values(), want.value])
 
     def changed_at(self, knob: Knob) -> float:
         return float(self.holdings.get(knob.key, {}).get("at", 0))
 
-    def _admitted(self, guest: Guest, wants: Sequence[Want]) -> Sequence[Want]:
+    def _admitted(self, guest: Guest, wants: Sequence[Target]) -> Sequence[Target]:
         """A running guest that asks for more than can be promised keeps what it was promised."""
-        if not qos_targets.overdraft(self.holdings, wants):
+        if not qos_targets.overbooking(self.holdings, wants):
             return wants
-        earlier = [w for w in self.wants_of(guest.uuid) if isinstance(w.knob, qos_targets.Promise)]
-        return [want for want in wants if not isinstance(want.knob, qos_targets.Promise)] + earlier
+        earlier = [
+            w for w in self.targets_of(guest.uuid) if isinstance(w.knob, qos_targets.Reservation)
+        ]
+        return [
+            want for want in wants if not isinstance(want.knob, qos_targets.Reservation)
+        ] + earlier
 
     def _tidy(self) -> list[Change]:
         """One transaction a knob, so that one that is stuck holds up nothing else."""
@@ -221,12 +225,12 @@ class Ledger:
         stuck: list[Knob] = []
         due = {key: knob_of(each) for key, each in self.holdings.items() if _is_excess(each)}
         last_first = list(due.items())[::-1]
-        for key, knob in sorted(last_first, key=lambda each: each[1].lingers):
+        for key, knob in sorted(last_first, key=lambda each: each[1].undo_last):
             if any(transaction.carries(knob, later) for later in stuck):
                 continue
             claims, holdings = self._copy()
             try:
-                done += self._carry_out(Settlement(_give_back(holdings, key), claims, holdings))
+                done += self._carry_out(HostPlan(_give_back(holdings, key), claims, holdings))
             except Busy:
                 stuck.append(knob)
             except Exception as error:
@@ -237,18 +241,18 @@ class Ledger:
             claims, holdings = self._copy()
             try:
                 changes = hugepage_pools.plan(claims, holdings, "", [])
-                done += self._carry_out(Settlement(changes, claims, holdings))
+                done += self._carry_out(HostPlan(changes, claims, holdings))
             except Exception as error:
                 log.emit("failed", transaction.cause(error), log.ERROR)
         return done
 
-    def _carry_out(self, settlement: Settlement) -> list[Change]:
+    def _carry_out(self, settlement: HostPlan) -> list[Change]:
         def commit() -> None:
             self._file.write(settlement.claims, settlement.holdings, [])
             self.claims, self.holdings = settlement.claims, settlement.holdings
 
         if settlement != ([], self.claims, self.holdings):
-            transaction.carry_out(settlement.changes, self._save, commit, self._abandon)
+            transaction.run_transaction(settlement.changes, self._save, commit, self._abandon)
         return settlement.changes
 
     def _abandon(self, stuck: list[Stuck]) -> None:
@@ -294,7 +298,7 @@ def knob_of(record: dict[str, Any]) -> Knob:
 def _due(holding: dict[str, Any]) -> Value:
     """The value for the domains that are left, or the original."""
     wishes = list(holding["wants"].values())
-    return knob_of(holding).agree(holding["written"], wishes) if wishes else holding["original"]
+    return knob_of(holding).merge(holding["written"], wishes) if wishes else holding["original"]
 
 
 def _is_excess(holding: dict[str, Any]) -> bool:
@@ -330,9 +334,9 @@ def _give_back(holdings: Records, key: str) -> list[Change]:
     if not knob.exists():
         return []
     found = knob.read()
-    if knob.holds(found, due):
+    if knob.matches(found, due):
         return []
-    if knob.holds(found, written):
+    if knob.matches(found, written):
         return [Change(knob, found, due)]
     if knob.kind == queues.CostControl.kind and found.startswith("enable=1 ctrl=user"):
         # Someone has tuned our controller and keeps it on, so its model is theirs as well.

@@ -6,38 +6,38 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.host.processes import ProcessKnob
-from vm_iopolicy.util.knob import Knob, Value, Want
+from vm_iopolicy.util.knob import Knob, Target, Value
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger
-    from vm_iopolicy.engine.settings.disk_controllers import HostSetting
+    from vm_iopolicy.engine.settings.disk_controllers import Requirement
 
 
-def spare(
+def keep(
     book: Ledger,
-    wants: Sequence[Want],
-    settings: Sequence[HostSetting] = (),
+    wants: Sequence[Target],
+    settings: Sequence[Requirement] = (),
     repaired: Container[str] = (),
-) -> list[Want]:
+) -> list[Target]:
     """The same wants, of which only the new ones and those of `repaired` settings are written."""
     needed = {want.knob.key for each in settings if each.key in repaired for want in each.wants}
     return [
-        Want(_Spared(want.knob), want.value)
+        Target(_Spared(want.knob), want.value)
         if want.knob.key not in needed and _would_be_repaired(book, want)
         else want
         for want in wants
     ]
 
 
-def _would_be_repaired(book: Ledger, want: Want) -> bool:
+def _would_be_repaired(book: Ledger, want: Target) -> bool:
     knob = want.knob
     # Adopting a guest's threads takes their cgroups and their own settings, whatever has happened.
-    if knob.lingers or isinstance(knob, ProcessKnob):
+    if knob.undo_last or isinstance(knob, ProcessKnob):
         return False
     holding = book.holdings.get(knob.key)
     if not holding or not holding["wants"] or holding["written"] != book.agreed(want):
         return False
-    return not knob.holds(knob.read(), holding["written"])
+    return not knob.matches(knob.read(), holding["written"])
 
 
 class _Spared(Knob):
@@ -51,8 +51,8 @@ class _Spared(Knob):
     def read(self) -> Value:
         return self._knob.read()
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return True
 
-    def agree(self, latest: Value, wishes: list[Value]) -> Value:
-        return self._knob.agree(latest, wishes)
+    def merge(self, latest: Value, wishes: list[Value]) -> Value:
+        return self._knob.merge(latest, wishes)

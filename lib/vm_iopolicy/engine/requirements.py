@@ -17,24 +17,24 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import io_class, minimums, shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import Host, HostSetting, is_weighted
+from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement, is_weighted
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Storage
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def wants_of(settings: Sequence[HostSetting]) -> list[Want]:
+def targets_of(settings: Sequence[Requirement]) -> list[Target]:
     return [want for setting in settings for want in setting.wants]
 
 
 def assess(
     guest: Guest, policy: Policy, host: Host, check_backing: bool = True, hold_total: bool = True
-) -> list[HostSetting]:
+) -> list[Requirement]:
     """A hypervisor that can choose a disk's backing, or hold `io.limit`, judges that itself."""
     settings = []
     if is_weighted(policy):
@@ -55,10 +55,10 @@ def assess(
     return settings
 
 
-def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
+def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     """Holds the setting against what the kernel has."""
     key, wanted, wants, state, reason, read_at_open = setting
-    if state != UNENFORCEABLE and (why := qos_targets.overdraft(ledger.holdings, wants)):
+    if state != UNENFORCEABLE and (why := qos_targets.overbooking(ledger.holdings, wants)):
         return Finding(key, wanted, UNENFORCEABLE, why)
     if not guest.running:
         if state == ENFORCED:
@@ -67,15 +67,15 @@ def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
     shown = None
     for want in wants:
         knob, value = want
-        if knob.on_record:
-            if state != UNENFORCEABLE and ledger.wish(knob, guest.uuid) != value:
+        if knob.ledger_only:
+            if state != UNENFORCEABLE and ledger.value_for(knob, guest.uuid) != value:
                 return Finding(key, wanted, DRIFTED, f"{knob.describe()} is not on record")
             continue
         found = knob.read()
-        shown = knob.spell(found)
-        if not knob.holds(found, ledger.agreed(want)):
+        shown = knob.format(found)
+        if not knob.matches(found, ledger.agreed(want)):
             return Finding(key, wanted, DRIFTED, f"{knob.describe()} is {shown}", shown)
-        if not knob.holds(found, value):
+        if not knob.matches(found, value):
             why = "another guest on the same device asks for more"
             return Finding(key, wanted, UNENFORCEABLE, why, shown)
         if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
@@ -85,7 +85,7 @@ def judge(setting: HostSetting, guest: Guest, ledger: Ledger) -> Finding:
     return Finding(key, wanted, state, reason, shown)
 
 
-def unwanted(guest: Guest, wants: Sequence[Want], ledger: Ledger) -> list[Finding]:
+def unwanted(guest: Guest, wants: Sequence[Target], ledger: Ledger) -> list[Finding]:
     """What is still held for a running guest that no longer asks for it."""
     keys = {want.knob.key for want in wants}
     return [
@@ -95,28 +95,28 @@ def unwanted(guest: Guest, wants: Sequence[Want], ledger: Ledger) -> list[Findin
     ]
 
 
-def _read_ahead(disk: GuestDisk, storage: Storage | None, size: int) -> HostSetting:
+def _read_ahead(disk: GuestDisk, storage: Storage | None, size: int) -> Requirement:
     key, wanted = f"disks.{disk.name}.read_ahead", spelling.size(size)
     if not storage:
-        return HostSetting(key, wanted, (), NOT_APPLICABLE, "it has no device on this host")
+        return Requirement(key, wanted, (), NOT_APPLICABLE, "it has no device on this host")
     if storage.kind == "block" and storage.device and not storage.is_partition:
-        want = Want(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
-        return HostSetting(key, wanted, [want], read_at_open=not disk.direct)
+        want = Target(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
+        return Requirement(key, wanted, [want], read_at_open=not disk.direct)
     if disk.direct:
-        return HostSetting(key, wanted, (), NOT_APPLICABLE, "direct I/O reads nothing ahead")
+        return Requirement(key, wanted, (), NOT_APPLICABLE, "direct I/O reads nothing ahead")
     if storage.kind == "missing":
-        return HostSetting(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
+        return Requirement(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
     whole = "disk" if storage.is_partition else "filesystem"
     why = f"read-ahead belongs to the whole {whole} beneath it; use cache: none, or an LV"
-    return HostSetting(key, wanted, (), UNENFORCEABLE, why)
+    return Requirement(key, wanted, (), UNENFORCEABLE, why)
 
 
-def _backing(disk: GuestDisk, storage: Storage | None, wanted: str) -> HostSetting:
+def _backing(disk: GuestDisk, storage: Storage | None, wanted: str) -> Requirement:
     key = f"disks.{disk.name}.backing"
     if storage and storage.kind == "missing":
-        return HostSetting(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
+        return Requirement(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
     if not storage and disk.removable:
-        return HostSetting(key, wanted, (), NOT_APPLICABLE, "the drive is empty")
+        return Requirement(key, wanted, (), NOT_APPLICABLE, "the drive is empty")
     if not storage:
         found, what = "tap", f"{disk.kind} storage"
     elif storage.kind == "file":
@@ -124,5 +124,5 @@ def _backing(disk: GuestDisk, storage: Storage | None, wanted: str) -> HostSetti
     else:
         found, what = ("loop", "a loop device") if storage.is_loop else ("phy", "a block device")
     if found == wanted:
-        return HostSetting(key, wanted, (), ENFORCED, f"it is {what}")
-    return HostSetting(key, wanted, (), UNENFORCEABLE, f"it is {what}, which is {found}")
+        return Requirement(key, wanted, (), ENFORCED, f"it is {what}")
+    return Requirement(key, wanted, (), UNENFORCEABLE, f"it is {what}, which is {found}")

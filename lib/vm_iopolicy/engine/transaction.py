@@ -20,7 +20,7 @@ class Change(NamedTuple):
 
     def describe(self) -> str:
         knob = self.knob
-        return f"{knob.describe()}: {knob.spell(self.before)} -> {knob.spell(self.after)}"
+        return f"{knob.describe()}: {knob.format(self.before)} -> {knob.format(self.after)}"
 
     def as_record(self) -> dict[str, Any]:
         return {"knob": self.knob.as_record(), "before": self.before, "after": self.after}
@@ -31,16 +31,16 @@ class Change(NamedTuple):
             knob.write(self.after)
             found = knob.read()
         except Exception as error:
-            if knob.fleeting and not knob.exists():
+            if knob.may_vanish and not knob.exists():
                 return
             raise Error(f"cannot set {knob.describe()}: {cause(error)}") from error
-        if knob.holds(found, self.after) or (knob.fleeting and not knob.exists()):
+        if knob.matches(found, self.after) or (knob.may_vanish and not knob.exists()):
             return
         if self.complaint:
             raise Error(self.complaint(found))
         raise Error(
             f"{knob.describe()} did not take: "
-            f"wanted {knob.spell(self.after)}, found {knob.spell(found)}"
+            f"wanted {knob.format(self.after)}, found {knob.format(found)}"
         )
 
 
@@ -62,7 +62,7 @@ def log_changes(name: str, changes: Sequence[Change]) -> None:
         log.emit("changed", change.describe(), domain=name)
 
 
-def carry_out(
+def run_transaction(
     changes: Sequence[Change],
     note: Callable[[list[Change]], None],
     commit: Callable[[], None],
@@ -125,8 +125,8 @@ def undo(
             knob.check_access()
             found = knob.read()
             # Only the last change can have stopped half way, at a value that is neither.
-            ours = change is begun[-1] or knob.holds(found, change.after)
-            if ours and not knob.holds(found, change.before):
+            ours = change is begun[-1] or knob.matches(found, change.after)
+            if ours and not knob.matches(found, change.before):
                 # A kill can stop this write half way too, so it becomes the last on record.
                 if note and not stuck and change is not begun[-1]:
                     with contextlib.suppress(OSError):

@@ -23,7 +23,7 @@ SLACK = 0.02
 Holdings = dict[str, Any]
 
 
-class Rounds:
+class Cycle:
     def __init__(self) -> None:
         self._paced: dict[str, tuple[object, PacedDisk]] = {}  # With what each was made from.
         self._pacing_gauges = Gauges()
@@ -51,9 +51,9 @@ class Rounds:
     def find_disks(self, holdings: Holdings) -> None:
         """Finds the disks whose rates are to be controlled."""
         known, self._paced = self._paced, {}
-        paces = list(_terms(holdings, qos_targets.Pace))
-        controls = adjustments.beneath(queues.CostControl.file) if paces else {}
-        costs = adjustments.beneath(queues.CostModel.file) if paces else {}
+        paces = list(_terms(holdings, qos_targets.AdaptiveRate))
+        controls = adjustments.original_lines(queues.CostControl.file) if paces else {}
+        costs = adjustments.original_lines(queues.CostModel.file) if paces else {}
         for (_, number, sequence), wishes in paces:
             is_ours = controls.get(number, "").startswith("enable=1 ctrl=user")
             if not (is_ours and (model := _model(number, costs))):
@@ -76,17 +76,17 @@ class Rounds:
         """Keeps minimums, and divides limits."""
         self._gauges.next_round()
         self._lines, self._unmet, self._floors = {}, {}, {}
-        for address, promises in _terms(holdings, qos_targets.Promise):
+        for address, promises in _terms(holdings, qos_targets.Reservation):
             if address[1].startswith("/"):
                 self._floors |= _floors(promises)
             else:
                 self._keep(address[1], promises)
         self._divide(
-            {address[1]: each for address, each in _terms(holdings, qos_targets.Allowance)}
+            {address[1]: each for address, each in _terms(holdings, qos_targets.SharedLimit)}
         )
 
     def _keep(self, disk: str, promises: list[dict[str, Any]]) -> None:
-        if not (model := _model(disk, adjustments.beneath(queues.CostModel.file))):
+        if not (model := _model(disk, adjustments.original_lines(queues.CostModel.file))):
             return
         percent = self.disks[disk].report()["rate"] if disk in self._paced else 100
         capacity = cost_models.small_requests(model) * percent / 100
@@ -130,7 +130,7 @@ class Rounds:
         """Each write starts the kernel's count afresh, so a cap that has hardly moved stays."""
         earlier, self._caps = self._caps, {}
         for (file, device), fields in caps.items():
-            limits = hierarchy.limits_in(adjustments.beneath(file).get(device, ""))
+            limits = hierarchy.limits_in(adjustments.original_lines(file).get(device, ""))
             for field, cap in fields.items():
                 key = (file, device), field
                 old = earlier.get(key, 0)
@@ -159,12 +159,12 @@ class Rounds:
         return found
 
 
-def has_terms(holdings: Holdings) -> bool:
+def has_targets(holdings: Holdings) -> bool:
     return any(True for kind in qos_targets.KINDS for _ in _terms(holdings, kind))
 
 
 def _terms(
-    holdings: Holdings, kind: type[qos_targets.Term]
+    holdings: Holdings, kind: type[qos_targets.QosTarget]
 ) -> Iterator[tuple[list[str], list[Any]]]:
     for holding in holdings.values():
         if holding["knob"][0] == kind.kind and holding["wants"]:

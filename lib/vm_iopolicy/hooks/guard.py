@@ -60,7 +60,7 @@ def uuid_in(xml: bytes) -> str:
     return xml.partition(b"<uuid>")[2].partition(b"</uuid>")[0].decode().strip().lower()
 
 
-def is_barred(paths: Paths, name: str, guard: Guard) -> str | None:
+def inhibit_reason(paths: Paths, name: str, guard: Guard) -> str | None:
     """Why the domain must not start here, whatever its policy."""
     why = inhibit.reason(paths, name)
     guard.raise_if(why is not None)
@@ -78,7 +78,7 @@ def binding(
     from vm_iopolicy.engine.findings import PENDING
     from vm_iopolicy.policy.overrides import records
 
-    lags = records.has_unlifted(paths, name)
+    lags = records.has_ended_in_place(paths, name)
     return [
         each
         for each in findings

@@ -54,7 +54,7 @@ def _act(
     from vm_iopolicy.hooks.guard import report_failure
     from vm_iopolicy.hypervisors.xen import enforce
     from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
-    from vm_iopolicy.hypervisors.xen.requirements import Demands
+    from vm_iopolicy.hypervisors.xen.requirements import Requirements
     from vm_iopolicy.state import domain_state, pause
 
     key = enforce.key_of(name)
@@ -72,13 +72,13 @@ def _act(
         if reverted and not policy:
             return 0
         if phase != STARTED:
-            xen_phases.vet(Demands(_machine(xml), policy, policies.host, paths, False))
+            xen_phases.vet(Requirements(_machine(xml), policy, policies.host, paths, False))
             return 0
         vet = enforce.check_unless_paused if lenient else xen_phases.vet
         with xenstore.connect() as store:
             for who in identity.everyone(store):
                 if who.uuid == uuid:
-                    enforce.settle(store, who, policy, policies.host, paths, vet)
+                    enforce.apply(store, who, policy, policies.host, paths, vet)
         with contextlib.suppress(OSError):
             domain_state.clear_incident(paths, key)
     except Exception as error:

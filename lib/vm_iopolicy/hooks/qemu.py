@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hooks.guard import Guard, has_business, is_barred, uuid_in
+from vm_iopolicy.hooks.guard import Guard, has_business, inhibit_reason, uuid_in
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.util.paths import Paths
 
@@ -23,7 +23,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
         xml = sys.stdin.buffer.read()
         uuid = uuid_in(xml)
         is_edited = NAMESPACE.encode() in xml
-        if phase in BEFORE_START and (why := is_barred(paths, name, guard)):
+        if phase in BEFORE_START and (why := inhibit_reason(paths, name, guard)):
             print(f"vm-iopolicy: {name} cannot start here: {why}", file=sys.stderr)
             return 1
         if is_edited and phase != "migrate":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.actions.start_record import Admission
 from vm_iopolicy.engine import ledger, manual_changes, requirements
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, refuse_unless_met, unmet
-from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.engine.guest import Guest, PageRequirement
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import log_changes
@@ -38,7 +38,7 @@ def release(paths: Paths, name: str, uuid: str) -> None:
 
 def host_settings(
     definition: Definition, guest: Guest, policy: Policy | None, host: disk_controllers.Host
-) -> list[disk_controllers.HostSetting]:
+) -> list[disk_controllers.Requirement]:
     if not policy:
         return []
     by_kernel = not limits.holds_total(definition, policy)
@@ -94,7 +94,10 @@ class Call:
             if not (self.paused and self.phase in ("prepare", "started")):
                 raise
             self._report(error)
-            self.policy, self._is_whole = self.policies.make_do(self.name, self.uuid), False
+            self.policy, self._is_whole = (
+                self.policies.resolve_best_effort(self.name, self.uuid),
+                False,
+            )
 
     @property
     def _strict(self) -> bool:
@@ -117,7 +120,7 @@ class Call:
         guest = guest_description.guest_of(definition, running=False)
         named = self.policy and self.policy.settings.get("hugepages")
         ours = named or "hugepages" in originals.read(definition)
-        demands = guest_description.page_demands(definition) if ours else []
+        demands = guest_description.page_requirements(definition) if ours else []
         try:
             settings = self._assess(definition, guest)
             if self.policy:
@@ -153,7 +156,7 @@ class Call:
             with contextlib.suppress(OSError):
                 domain_state.clear_incident(self.paths, self.uuid)
 
-    def _assess(self, definition: Definition, guest: Guest) -> list[disk_controllers.HostSetting]:
+    def _assess(self, definition: Definition, guest: Guest) -> list[disk_controllers.Requirement]:
         host = disk_controllers.Host(self.policies.host if self.policy else {}, self.paths)
         return host_settings(definition, guest, self.policy, host)
 
@@ -161,14 +164,14 @@ class Call:
         self,
         definition: Definition,
         revision: render.Revision,
-        settings: list[disk_controllers.HostSetting],
+        settings: list[disk_controllers.Requirement],
     ) -> None:
         findings = [setting.expectation() for setting in settings]
         for setting in revision.wishes.settings:
             found = {slot: definition.get(slot) for slot in setting.slots}
             if setting.follows_size and all(found.values()):
                 continue
-            finding = render.judge(setting, found, running=True)
+            finding = render.verify(setting, found, running=True)
             if finding.state in (PENDING, DRIFTED):
                 why = f"the definition has {finding.found}, not {finding.wanted}"
                 finding = finding._replace(state=PENDING, reason=why)
@@ -179,16 +182,19 @@ class Call:
             log.emit(finding.state, finding.describe(), log.WARNING, self.name)
 
     def _settle(
-        self, guest: Guest, settings: list[disk_controllers.HostSetting], demands: list[PageDemand]
+        self,
+        guest: Guest,
+        settings: list[disk_controllers.Requirement],
+        demands: list[PageRequirement],
     ) -> None:
-        wants = requirements.wants_of(settings)
+        wants = requirements.targets_of(settings)
         if wants or demands or self._has_unfinished_business():
             with ledger.locked(self.paths) as book:
                 if self.paused:
-                    wants = manual_changes.spare(book, wants)
+                    wants = manual_changes.keep(book, wants)
                 elif not guest.running:
-                    qos_targets.refuse_overdraft(book.holdings, wants)
-                changes = book.settle(guest, wants, demands)
+                    qos_targets.refuse_overbooking(book.holdings, wants)
+                changes = book.apply(guest, wants, demands)
             log_changes(self.name, changes)
 
     def _has_unfinished_business(self) -> bool:

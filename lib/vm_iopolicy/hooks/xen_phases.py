@@ -20,7 +20,7 @@ from vm_iopolicy.hypervisors.xen import enforce, guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
-from vm_iopolicy.hypervisors.xen.requirements import Demands
+from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.state import domain_state, overflow, pause
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -49,21 +49,21 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
         if who and observe.has_online_device(store, who.domid):
             policies = policy_store.load(paths)
             policy = enforce.policy_of(who, policies, paths)
-            enforce.settle(store, who, policy, policies.host, paths, leaving=node)
+            enforce.apply(store, who, policy, policies.host, paths, leaving=node)
         elif who:
             enforce.release(who, paths)
         enforce.release_vanished(store, paths)
 
 
-def vet(demands: Demands) -> None:
+def vet(demands: Requirements) -> None:
     """Raises Refused if the guest must not start."""
     if pause.current(demands.paths):
         return
     demands.check()
-    promises = [want for want in demands.wants() if isinstance(want.knob, qos_targets.Promise)]
+    promises = [want for want in demands.wants() if isinstance(want.knob, qos_targets.Reservation)]
     # With a disk connected it is a hot-plug, and the guest has started.
     if promises and not any(disk.connected for disk in demands.machine.disks):
-        qos_targets.refuse_overdraft(Ledger(demands.paths).holdings, promises)
+        qos_targets.refuse_overbooking(Ledger(demands.paths).holdings, promises)
     if not demands.is_strict:
         return
     expected = [setting.expectation() for setting in demands.settings]
@@ -120,7 +120,7 @@ class Call:
             limit = xen_deadline.STOCK if self.attached else xen_deadline.OURS
             with xen_deadline.after(self.began + limit):
                 host = self.policies.host
-                enforce.settle(self.store, self.who, self.policy, host, self.paths, self._vet)
+                enforce.apply(self.store, self.who, self.policy, host, self.paths, self._vet)
         except _StockFailed:
             return 1
         except (Exception, xen_deadline.Passed) as error:
@@ -145,13 +145,13 @@ class Call:
             if not paused or observe.has_connected_device(self.store, who.domid):
                 raise
             report_failure(self.paths, who.name, key, kind, error, refused=False)
-            return self.policies.make_do(who.name, who.uuid)
+            return self.policies.resolve_best_effort(who.name, who.uuid)
 
-    def _foresee(self) -> Demands:
+    def _foresee(self) -> Requirements:
         seen = observe.observe(self.store, self.who)
-        return Demands(seen, self.policy, self.policies.host, self.paths, False)
+        return Requirements(seen, self.policy, self.policies.host, self.paths, False)
 
-    def _vet(self, demands: Demands) -> None:
+    def _vet(self, demands: Requirements) -> None:
         vet(demands)
         if demands.needs_threads() and not qos_targets.is_governed():
             print(f"vm-iopolicy: {self.who.name}: warning: {NO_SERVICE}", file=sys.stderr)

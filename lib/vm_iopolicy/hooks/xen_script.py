@@ -10,7 +10,7 @@ import os
 import sys
 
 from vm_iopolicy.hooks import xen_deadline
-from vm_iopolicy.hooks.guard import Guard, has_business, is_barred
+from vm_iopolicy.hooks.guard import Guard, has_business, inhibit_reason
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
 from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
 from vm_iopolicy.util.paths import Paths
@@ -58,7 +58,7 @@ def _run(
         guard.say("T")
     if not who:
         return 0
-    if why := is_barred(paths, who.name, guard):
+    if why := inhibit_reason(paths, who.name, guard):
         fail(store, node, f"{who.name} can neither start nor get a device here: {why}")
         return 1
 

@@ -16,7 +16,7 @@ class Affinity(ThreadsKnob):
     def describe(self) -> str:
         return f"the CPUs of process {self.process.pid}"
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return " and ".join(value)
 
     def _set(self, thread: int, value: Value) -> None:
@@ -27,5 +27,5 @@ class Affinity(ThreadsKnob):
         found = {}
         for thread in self.process.threads():
             with suppress(ProcessLookupError):
-                found[thread] = cpulist.spell(os.sched_getaffinity(thread))
+                found[thread] = cpulist.to_text(os.sched_getaffinity(thread))
         return found

@@ -47,8 +47,8 @@ def complaint(listed: list[int]) -> str | None:
     if not offline:
         return None
     return (
-        f"iothreads.cpus names CPU {cpulist.spell(offline)}, "
-        f"and this host has only {cpulist.spell(online())} online"
+        f"iothreads.cpus names CPU {cpulist.to_text(offline)}, "
+        f"and this host has only {cpulist.to_text(online())} online"
     )
 
 

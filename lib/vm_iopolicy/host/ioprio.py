@@ -45,7 +45,7 @@ class IoPriority(ThreadsKnob):
     def describe(self) -> str:
         return f"the I/O class of process {self.process.pid}"
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return " and ".join(_spell(each) for each in value)
 
     def _set(self, thread: int, value: Value) -> None:

@@ -35,7 +35,7 @@ class Process(NamedTuple):
 class ProcessKnob(Knob):
     """Address: the process's id and start time, and whatever a subclass adds."""
 
-    fleeting = True
+    may_vanish = True
 
     @classmethod
     def of(cls, process: Process, *more: str) -> Knob:
@@ -64,7 +64,7 @@ class ThreadsKnob(ProcessKnob):
             for thread in behind:
                 self._set(thread, value[0])
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return bool(found) and set(found) <= set(wanted)
 
     def _by_thread(self) -> dict[int, Value]:

@@ -16,17 +16,17 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
-    from vm_iopolicy.util.knob import Want
+    from vm_iopolicy.util.knob import Target
     from vm_iopolicy.util.paths import Paths
 
 
-class Foresight(NamedTuple):
+class DomainPlan(NamedTuple):
     steps: list[Step]
     on_host: list[Change]
     warnings: list[str]
 
 
-class Survey(Protocol):
+class Inspection(Protocol):
     """One domain as it stands, beside what its policy asks. Changes nothing."""
 
     policy: Policy | None
@@ -44,12 +44,12 @@ class Survey(Protocol):
 
     def findings(self, ledger: Ledger) -> list[Finding]: ...
 
-    def residue(self, ledger: Ledger) -> list[Finding]:
+    def leftover_settings(self, ledger: Ledger) -> list[Finding]:
         """Settings of ours that the policy no longer names, and that are still in place."""
 
-    def foresee(self, ledger: Ledger) -> Foresight: ...
+    def plan_changes(self, ledger: Ledger) -> DomainPlan: ...
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[Target]:
         """Of the host."""
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
@@ -58,7 +58,9 @@ class Survey(Protocol):
 
 class Outcome(NamedTuple):
     steps: list[Step]
-    survey: Survey | None = None  # From before the changes. None for a domain that is left alone.
+    inspection: Inspection | None = (
+        None  # From before the changes. None for a domain that is left alone.
+    )
 
 
 class Narrow(NamedTuple):
@@ -88,7 +90,7 @@ class Domain(Protocol):
     def is_untouched(self, paths: Paths) -> bool:
         """Whether the domain has nothing of ours."""
 
-    def survey(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Survey: ...
+    def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection: ...
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
         """Brings it in line. `reverted` sets or lifts the mark that keeps it without its policy."""
@@ -111,5 +113,5 @@ class Driver(Protocol):
     def warnings(self, policies: PolicySet) -> list[str]:
         """About definitions that cannot be read, or that no policy concerns."""
 
-    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+    def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
         """What concerns no single domain, such as giving back what vanished ones held."""

@@ -60,9 +60,9 @@ class Inventory:
     def warnings(self, policies: PolicySet) -> list[str]:
         return [warning for driver in self.drivers for warning in driver.warnings(policies)]
 
-    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+    def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
         for driver in self.drivers:
-            driver.tidy(policies, paths, lift_marks)
+            driver.tidy(policies, paths, clear_marks)
 
 
 def refuse_to_start_libvirtd() -> None:

@@ -34,7 +34,7 @@ class Drive(NamedTuple):
         return bool(self.path)
 
 
-class Portrait(NamedTuple):
+class Manifest(NamedTuple):
     """A guest as its source sees it. It goes over the wire and into both journals."""
 
     hypervisor: str
@@ -50,12 +50,12 @@ class Portrait(NamedTuple):
         return {**self._asdict(), "drives": [drive._asdict() for drive in self.drives]}
 
     @classmethod
-    def of(cls, record: dict[str, Any]) -> Portrait:
+    def of(cls, record: dict[str, Any]) -> Manifest:
         drives = [Drive(**known(Drive, each)) for each in record["drives"]]
         return cls(**{**known(cls, record), "drives": drives})
 
 
-class Passage(NamedTuple):
+class SendOptions(NamedTuple):
     host: str  # For ssh.
     address: str  # For the guest's memory, where the hypervisor has a stream of its own for it.
     bandwidth: int | None
@@ -68,17 +68,17 @@ class Traffic(NamedTuple):
     total: int
 
 
-class Departure(NamedTuple):
+class SendResult(NamedTuple):
     sent: int | None  # Bytes.
     stopped_at: float | None  # By the monotonic clock.
 
 
-class Mover(Protocol):
+class MigrationDriver(Protocol):
     hypervisor: str
 
     def names(self) -> list[str]: ...
 
-    def portray(self, name: str) -> Portrait:
+    def portray(self, name: str) -> Manifest:
         """Raises Gone."""
 
     def state(self, name: str) -> str:
@@ -95,11 +95,11 @@ class Mover(Protocol):
 
     # On the source.
 
-    def obstacles(self, portrait: Portrait, suspend: bool, copying: bool) -> list[str]: ...
+    def obstacles(self, portrait: Manifest, suspend: bool, copying: bool) -> list[str]: ...
 
     def send(
-        self, portrait: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
-    ) -> Departure:
+        self, portrait: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+    ) -> SendResult:
         """Leaves it paused on the destination. `watch` is called often, and cancels with False."""
 
     def may_run_on(self, name: str) -> bool:
@@ -108,22 +108,22 @@ class Mover(Protocol):
     def has_left(self, name: str) -> bool:
         """Whether a live `send` whose end was not seen has stopped the guest here for good."""
 
-    def wake(self, portrait: Portrait) -> None:
+    def wake(self, portrait: Manifest) -> None:
         """Lets a guest run on that a failed migration has left stopped."""
 
-    def remove(self, portrait: Portrait) -> None:
+    def remove(self, portrait: Manifest) -> None:
         """Its definition, and its autostart."""
 
     # On the destination.
 
     def spare_memory(self) -> int: ...
 
-    def objections(self, portrait: Portrait, policy: Policy | None) -> list[str]: ...
+    def objections(self, portrait: Manifest, policy: Policy | None) -> list[str]: ...
 
-    def expectations(self, portrait: Portrait, policy: Policy, device: str) -> list[Finding]:
+    def expectations(self, portrait: Manifest, policy: Policy, device: str) -> list[Finding]:
         """How its policy would stand with its disks on this device. Raises Refused."""
 
-    def make_ready(self, portrait: Portrait) -> None:
+    def make_ready(self, portrait: Manifest) -> None:
         """Just before the guest is sent."""
 
     def await_change(self, name: str, seconds: float) -> None:
@@ -131,17 +131,17 @@ class Mover(Protocol):
 
     def resume(self, name: str) -> None: ...
 
-    def start(self, portrait: Portrait) -> None: ...
+    def start(self, portrait: Manifest) -> None: ...
 
     # On both.
 
-    def conceal(self, portrait: Portrait) -> None:
+    def conceal(self, portrait: Manifest) -> None:
         """Keeps the guest from being started by hand, where no hook of ours could."""
 
-    def install(self, portrait: Portrait) -> None:
+    def install(self, portrait: Manifest) -> None:
         """Its definition, and its autostart. A concealed one comes back."""
 
-    def reveal(self, portrait: Portrait) -> None: ...
+    def reveal(self, portrait: Manifest) -> None: ...
 
     def destroy(self, name: str) -> None: ...
 
@@ -150,7 +150,7 @@ def is_installed() -> bool:
     return kernel.is_dom0() or kernel.exists("/etc/libvirt/qemu")
 
 
-def connect(paths: Paths) -> Mover:
+def connect(paths: Paths) -> MigrationDriver:
     if kernel.is_dom0():
         from vm_iopolicy.hypervisors.xen.migrate.driver import XenMover
 

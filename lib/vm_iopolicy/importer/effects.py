@@ -15,7 +15,7 @@ from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Domain, Survey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.importer.current_settings import Reading
     from vm_iopolicy.policy.store import PolicySet
 
@@ -23,19 +23,24 @@ if TYPE_CHECKING:
 Effect = tuple[str, str]
 
 
-def at_rest(survey: Survey) -> Survey:
+def at_rest(inspection: Inspection) -> Inspection:
     """Of a busy domain, a survey has only what was asked for, and not what is held."""
-    if survey.busy:
+    if inspection.busy:
         hint = "run it as root" if os.geteuid() else "import it when that is over"
-        raise Busy(f"the domain {survey.busy}", hint)
-    return survey
+        raise Busy(f"the domain {inspection.busy}", hint)
+    return inspection
 
 
 class Trial:
     """Only what the file adds counts: the domain may be under a glob that is not yet applied."""
 
     def __init__(
-        self, domain: Domain, before: Survey, reading: Reading, policies: PolicySet, paths: Paths
+        self,
+        domain: Domain,
+        before: Inspection,
+        reading: Reading,
+        policies: PolicySet,
+        paths: Paths,
     ) -> None:
         self._domain = domain
         self._reading = reading
@@ -50,9 +55,9 @@ class Trial:
         try:
             policies = self.beside_others(path, text, with_rules=False)
             policy = policies.resolve(domain.name, domain.uuid)
-            survey = at_rest(domain.survey(policy, self._policies.host, self._paths))
-            survey.check()
-            ranked = self._effects(survey)
+            inspection = at_rest(domain.inspect(policy, self._policies.host, self._paths))
+            inspection.check()
+            ranked = self._effects(inspection)
         except (Busy, Gone):
             raise
         except Invalid as error:
@@ -75,13 +80,15 @@ class Trial:
         files = {each: policies.file(each) for each in others}
         return Assembly(files | {path: translate(path, text)})
 
-    def _effects(self, survey: Survey) -> list[list[Effect]]:
+    def _effects(self, inspection: Inspection) -> list[list[Effect]]:
         """The plainest first: the second list mostly says the same again."""
         ledger = Ledger(self._paths)
-        steps, _, warnings = survey.foresee(ledger)
-        findings = survey.findings(ledger)
+        steps, _, warnings = inspection.plan_changes(ledger)
+        findings = inspection.findings(ledger)
         # Even with no step: a controller that is on for another guest would stay on for this one.
-        shared = {knob.describe(): knob.address[0] for knob, _ in survey.wants() if knob.host_wide}
+        shared = {
+            knob.describe(): knob.address[0] for knob, _ in inspection.wants() if knob.host_wide
+        }
         plain = []
         if disks := " and ".join(dict.fromkeys(shared.values())):
             plain.append(("", f"it would put all users of {disks} under an I/O controller"))
@@ -95,7 +102,7 @@ class Trial:
             for each in findings
             if each.state in (UNENFORCEABLE, NOT_APPLICABLE)
         ]
-        unmet = (DRIFTED, PENDING) if survey.running else (DRIFTED,)
+        unmet = (DRIFTED, PENDING) if inspection.running else (DRIFTED,)
         further = [(each.key, each.reason) for each in findings if each.state in unmet]
-        further += [("", words) for words in [*warnings, *self._reading.unplanned(survey)]]
+        further += [("", words) for words in [*warnings, *self._reading.unplanned(inspection)]]
         return [plain, further]

@@ -23,33 +23,37 @@ from vm_iopolicy.policy.runtime import tiers
 from vm_iopolicy.policy.schema import forms
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.libvirt.inspection import Survey
+    from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
 SAVED = "its saved image"
 DRIVER = {"cache": "cache", "aio": "io", "discard": "discard"}
 
 
-def read(survey: Survey, host: HostSettings) -> Reading:
-    handle = survey.domain.handle
+def read(inspection: Inspection, host: HostSettings) -> Reading:
+    handle = inspection.domain.handle
     saved = None
-    if not survey.live and handle.hasManagedSaveImage():
+    if not inspection.live and handle.hasManagedSaveImage():
         saved = Definition(handle.managedSaveGetXMLDesc(0))
-    beneath = disk_controllers.physical_disks(survey.guest)[0]
-    on_bfq = any(survey.host.control(disk).controller == disk_controllers.BFQ for disk in beneath)
-    definitions = {"the definition": survey.stored, RUNNING: survey.live, SAVED: saved}
+    beneath = disk_controllers.physical_disks(inspection.guest)[0]
+    on_bfq = any(
+        inspection.host.control(disk).controller == disk_controllers.BFQ for disk in beneath
+    )
+    definitions = {"the definition": inspection.stored, RUNNING: inspection.live, SAVED: saved}
     views = [_view(title, _own(each), on_bfq) for title, each in definitions.items() if each]
     return Reading(views, lambda trial: list(_unplanned(trial, saved, host)))
 
 
-def _unplanned(survey: Survey, saved: Definition | None, host: HostSettings) -> Iterator[str]:
+def _unplanned(
+    inspection: Inspection, saved: Definition | None, host: HostSettings
+) -> Iterator[str]:
     """A plan is silent on saved images, on metadata, and on devices that only a start brings."""
     if saved:
-        restored = render.revise(saved, survey.policy, host, render.ARRIVING)
+        restored = render.revise(saved, inspection.policy, host, render.ARRIVING)
         for slot in restored.changes(saved):
             yield f"it would change {slot} in {SAVED}"
-    definitions = filter(None, (survey.live, survey.stored))
-    for definition, revision in zip(definitions, survey.revisions, strict=True):
+    definitions = filter(None, (inspection.live, inspection.stored))
+    for definition, revision in zip(definitions, inspection.revisions, strict=True):
         yield from (each.reason for each in revision.wishes.settings if each.state != ENFORCED)
         for slot in sorted(revision.originals.keys() - originals.read(definition).keys()):
             yield f"it would add {slot} to the domain's <metadata>"

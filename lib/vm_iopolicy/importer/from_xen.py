@@ -15,15 +15,15 @@ from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Readi
 from vm_iopolicy.util.errors import Busy
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.xen.inspection import Survey
+    from vm_iopolicy.hypervisors.xen.inspection import Inspection
 
 XL_RATE = re.compile(r"([0-9]{1,10})([GMK]?)([Bb])/s(?:@.*)?")
 PER_QUEUE = "xl's rate= holds for each queue; this would add a limit on all of them together"
 
 
-def read(survey: Survey) -> Reading:
-    views = [_of_config(editing.own(revision.config)) for revision in survey.revisions]
-    return Reading([*views, *_of_guest(survey)], lambda _: [])
+def read(inspection: Inspection) -> Reading:
+    views = [_of_config(editing.own(revision.config)) for revision in inspection.revisions]
+    return Reading([*views, *_of_guest(inspection)], lambda _: [])
 
 
 def _of_config(config: Config) -> View:
@@ -42,8 +42,8 @@ def _of_config(config: Config) -> View:
     return _view(config.origin, described, settings, rates)
 
 
-def _of_guest(survey: Survey) -> Iterator[View]:
-    domid = identity.domid_of(survey.guest.uuid)
+def _of_guest(inspection: Inspection) -> Iterator[View]:
+    domid = identity.domid_of(inspection.guest.uuid)
     if domid is None:
         return
     with xenstore.connect() as store:
@@ -56,7 +56,7 @@ def _of_guest(survey: Survey) -> Iterator[View]:
         rates = [
             _in_xenstore(store.read(f"backend/vif/{domid}/{nic.devid}/rate")) for nic in live.nics
         ]
-    direct = {disk.name for disk in survey.guest.disks if disk.direct}
+    direct = {disk.name for disk in inspection.guest.disks if disk.direct}
     settings: list[Setting] = []
     for disk in live.disks:
         settings += [*_backing(disk, disk.name in direct), *_discard(disk, implied=disk.discard)]

@@ -21,9 +21,9 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from vm_iopolicy.hypervisors.base import Domain, Survey
-    from vm_iopolicy.hypervisors.libvirt.inspection import Survey as QemuSurvey
-    from vm_iopolicy.hypervisors.xen.inspection import Survey as XenSurvey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
+    from vm_iopolicy.hypervisors.libvirt.inspection import Inspection as QemuSurvey
+    from vm_iopolicy.hypervisors.xen.inspection import Inspection as XenSurvey
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
@@ -69,10 +69,10 @@ class Importer:
         path, match = self._namer.place(domain.name)
         with domain.access():
             inherited = self._policies.resolve(domain.name, domain.uuid)
-            survey = at_rest(domain.survey(inherited, self._policies.host, self._paths))
-            survey.check()
-            reading = self._read(domain, survey)
-            trial = Trial(domain, survey, reading, self._policies, self._paths)
+            inspection = at_rest(domain.inspect(inherited, self._policies.host, self._paths))
+            inspection.check()
+            reading = self._read(domain, inspection)
+            trial = Trial(domain, inspection, reading, self._policies, self._paths)
             text_of = partial(compose, domain.name, match, reading)
             self._check_aim(domain, trial, path, text_of([], False))
 
@@ -91,10 +91,10 @@ class Importer:
             raise Refused(error.problems[0].cause, error.problems[0].hint) from None
         return Draft(path, text, settings)
 
-    def _read(self, domain: Domain, survey: Survey) -> Reading:
+    def _read(self, domain: Domain, inspection: Inspection) -> Reading:
         if domain.key.startswith(domain_state.XEN):
-            return from_xen.read(cast("XenSurvey", survey))
-        return from_libvirt.read(cast("QemuSurvey", survey), self._policies.host)
+            return from_xen.read(cast("XenSurvey", inspection))
+        return from_libvirt.read(cast("QemuSurvey", inspection), self._policies.host)
 
     def _check_aim(self, domain: Domain, trial: Trial, path: str, text: str) -> None:
         try:

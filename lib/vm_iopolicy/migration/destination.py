@@ -41,7 +41,7 @@ class Destination(Site):
         journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
         journals.begin(self.paths, journal)
         self.record = journal
-        inhibit.place(self.paths, self.name, journal.describe())
+        inhibit.add(self.paths, self.name, journal.describe())
         self.mover.conceal(journal.portrait)
         migrated.discard(self.paths, self.name)
         if policy:
@@ -116,7 +116,7 @@ class Destination(Site):
     def expect(self, guest: dict[str, Any]) -> None:
         self.note(guest=guest, offered=True)
         self.mover.make_ready(self.journal.portrait)
-        inhibit.lift(self.paths, self.name)
+        inhibit.remove(self.paths, self.name)
 
     def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
         while self.mover.state(self.name) != PAUSED:
@@ -138,7 +138,7 @@ class Destination(Site):
         if is_waiting and self.mover.state(self.name) == PAUSED:
             self.mover.resume(self.name)
         resumed = time.monotonic()
-        inhibit.place(self.paths, self.name, self.journal.describe())
+        inhibit.add(self.paths, self.name, self.journal.describe())
         return time.monotonic() - resumed
 
     @operation
@@ -148,7 +148,7 @@ class Destination(Site):
             return
         if self.journal.taken:
             raise Error(f"{self.name} has been handed over")
-        inhibit.place(self.paths, self.name, self.journal.describe())
+        inhibit.add(self.paths, self.name, self.journal.describe())
         if self.journal.offered:
             self.mover.destroy(self.name)
         if self.journal.layout:
@@ -208,7 +208,7 @@ class Destination(Site):
 
     def _close(self) -> None:
         export = kernel.path(self._export_file)
-        inhibit.lift(self.paths, self.name)
+        inhibit.remove(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
         files.remove(export)

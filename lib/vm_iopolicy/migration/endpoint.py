@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vm_iopolicy.host import kernel, log
-from vm_iopolicy.hypervisors.migration_driver import Mover
+from vm_iopolicy.hypervisors.migration_driver import MigrationDriver
 from vm_iopolicy.migration import LOCAL, LUN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.journal import Journal
@@ -47,7 +47,7 @@ def operation(method: F) -> F:
 
 
 class Site:
-    def __init__(self, paths: Paths, mover: Mover, name: str) -> None:
+    def __init__(self, paths: Paths, mover: MigrationDriver, name: str) -> None:
         self.paths = paths
         self.mover = mover
         self.name = name

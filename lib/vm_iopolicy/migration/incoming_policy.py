@@ -38,7 +38,7 @@ def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | Non
     """Why its minimum could not be promised on this device."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
     settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))
-    return qos_targets.overdraft(Ledger(paths).holdings, requirements.wants_of(settings))
+    return qos_targets.overbooking(Ledger(paths).holdings, requirements.targets_of(settings))
 
 
 def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
@@ -53,9 +53,9 @@ def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
         if not policies.concerns(name, uuid):
             return []
         for domain in Inventory.connect().domains(policies.host):
-            if domain.name == name and (before := domain.reconcile(policies, paths).survey):
+            if domain.name == name and (before := domain.reconcile(policies, paths).inspection):
                 with domain.access():
-                    after = domain.survey(before.policy, policies.host, paths)
+                    after = domain.inspect(before.policy, policies.host, paths)
                     found += findings.unmet(after.findings(Ledger(paths))) if after.running else []
         return [finding.describe() for finding in found]
     except (Error, OSError) as error:

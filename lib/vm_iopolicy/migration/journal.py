@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from vm_iopolicy.hypervisors.migration_driver import Portrait
+from vm_iopolicy.hypervisors.migration_driver import Manifest
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
@@ -52,8 +52,8 @@ class Journal:
     released: bool = False  # The guest stays, and only the destination is left to clear.
 
     @property
-    def portrait(self) -> Portrait:
-        return Portrait.of(self.guest)
+    def portrait(self) -> Manifest:
+        return Manifest.of(self.guest)
 
     @property
     def name(self) -> str:

@@ -77,7 +77,7 @@ class Agent:
                         site.mind_link()
 
     @cached_property
-    def _mover(self) -> migration_driver.Mover:
+    def _mover(self) -> migration_driver.MigrationDriver:
         return migration_driver.connect(self._paths)
 
     def _perform(self, request: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Mover, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
@@ -33,7 +33,7 @@ OLDER_RISKS = {
 
 @dataclass
 class Proposal:
-    guest: Portrait
+    guest: Manifest
     options: Options
     mode: str = PLAIN
     reasons: Reasons = field(default_factory=Reasons)
@@ -51,7 +51,9 @@ class Proposal:
         return Refused("\n  ".join([head, *dict.fromkeys(self.reasons)]))
 
 
-def propose(paths: Paths, mover: Mover, wire: Wire, name: str, options: Options) -> Proposal:
+def propose(
+    paths: Paths, mover: MigrationDriver, wire: Wire, name: str, options: Options
+) -> Proposal:
     if journal := journals.load(paths, name):
         raise Refused(f"{name}: {journal.describe()}")
     guest = mover.portray(name)
@@ -195,14 +197,14 @@ def _is_medium(drive: Drive) -> bool:
     return drive.is_local and not drive.writable
 
 
-def _is_inside(drive: Drive, guest: Portrait) -> bool:
+def _is_inside(drive: Drive, guest: Manifest) -> bool:
     try:
         return volumes.holds(guest.name, drive.path)
     except Refused:
         return False
 
 
-def _outside(guest: Portrait, drive: Drive, why: str) -> str:
+def _outside(guest: Manifest, drive: Drive, why: str) -> str:
     return (
         f"its disk {drive.name}, {drive.path}, {why}; "
         f"stop the guest, and run: vm-iopolicy volume adopt {guest.name} {drive.name}"

@@ -12,7 +12,7 @@ from typing import Any
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import Mover, Portrait
+from vm_iopolicy.hypervisors.migration_driver import Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.policy import store
@@ -20,7 +20,7 @@ from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, vo
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 PORTS = range(3260, 3270)
 
@@ -35,8 +35,8 @@ class Reasons(list[str]):
             self.append(cause(error).replace("\nhint: ", "; "))
 
 
-def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, Any]:
-    guest, mode, reasons = Portrait.of(request["guest"]), request["mode"], Reasons()
+def examine(paths: Paths, mover: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:
+    guest, mode, reasons = Manifest.of(request["guest"]), request["mode"], Reasons()
     policies = store.load(paths)
     address = policies.host.get("migration", {}).get("address") or _reached_at()
     found: dict[str, Any] = {"reasons": reasons, "address": address, "warnings": []}
@@ -88,7 +88,7 @@ def examine(paths: Paths, mover: Mover, request: dict[str, Any]) -> dict[str, An
 
 
 def _examine_disks(
-    guest: Portrait,
+    guest: Manifest,
     request: dict[str, Any],
     reasons: Reasons,
     needs: dict[str, int],
@@ -127,7 +127,7 @@ def _examine_disks(
     for name, size in needs.items():
         if size > free[name]:
             reasons.append(
-                f"{spell_size(size)} is needed, and {name} has {spell_size(free[name])} free"
+                f"{round_size(size)} is needed, and {name} has {round_size(free[name])} free"
             )
     return device
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, Mover
+from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, MigrationDriver
 from vm_iopolicy.migration import DIRECT, LUN, decision, preflight
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts, Plan
@@ -29,7 +29,7 @@ STUCK = "stuck"
 
 
 class Runner:
-    def __init__(self, paths: Paths, mover: Mover, name: str, report: Reporter) -> None:
+    def __init__(self, paths: Paths, mover: MigrationDriver, name: str, report: Reporter) -> None:
         self.here = Source(paths, mover, name)
         self.here.record = journals.load(paths, name)
         self.steps = Steps(self.here, report, self._is_cancelled)

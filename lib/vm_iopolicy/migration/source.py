@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING, Manifest
 from vm_iopolicy.migration import DIRECT, LOCAL, PLAIN
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Site
@@ -24,7 +24,7 @@ class Source(Site):
 
     def prepare(self) -> None:
         journal = self.journal
-        inhibit.place(self.paths, self.name, journal.describe())
+        inhibit.add(self.paths, self.name, journal.describe())
         self.mover.conceal(journal.portrait)
         if journal.mode != PLAIN:
             volumes.retag(*journal.volumes, volumes.MOVING)
@@ -52,7 +52,7 @@ class Source(Site):
         guest = _updated(before, now)._replace(state=now.state)
         self.note(guest=guest.as_record(), offered=True, sent=False)
 
-    def latest(self) -> Portrait:
+    def latest(self) -> Manifest:
         """With any edits to its definition since the preflight."""
         with suppress(Gone):
             return _updated(self.journal.portrait, self.mover.portray(self.name))
@@ -112,7 +112,7 @@ class Source(Site):
             if not was_settled:
                 lvm.Inner(self.device(LOCAL)).activate(volumes.group_name(self.name))
         self.mover.reveal(self.journal.portrait)
-        inhibit.lift(self.paths, self.name)
+        inhibit.remove(self.paths, self.name)
         self.note(released=True)
 
     def retire(self, keep: bool) -> list[str]:
@@ -141,12 +141,12 @@ class Source(Site):
         return kept
 
     def close(self) -> None:
-        inhibit.lift(self.paths, self.name)
+        inhibit.remove(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
 
 
-def _updated(before: Portrait, now: Portrait) -> Portrait:
+def _updated(before: Manifest, now: Manifest) -> Manifest:
     """What was concealed is not found, and so stays as it was."""
     fresh = {key: value for key, value in now.details.items() if value or value is False}
     return before._replace(details=before.details | fresh)

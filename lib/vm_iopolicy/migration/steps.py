@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.hypervisors.migration_driver import OFF, Passage, Traffic
+from vm_iopolicy.hypervisors.migration_driver import OFF, SendOptions, Traffic
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.endpoint import Site
@@ -183,7 +183,7 @@ class Steps:
         is_fenced = mode == DIRECT and not options.suspend
         arriving = in_background(self._arrive, self.there) if is_fenced else None
         copied = self._terms["copied"]
-        passage = Passage(
+        passage = SendOptions(
             options.host, self._terms["address"], options.bandwidth, options.suspend, copied
         )
         departure = here.mover.send(here.journal.portrait, passage, self._watch)

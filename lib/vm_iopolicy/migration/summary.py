@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vm_iopolicy.hypervisors.migration_driver import OFF
 from vm_iopolicy.migration import LUN, VIA, decision
 from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused, RolledBack
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 if TYPE_CHECKING:
     from vm_iopolicy.migration.events import Reporter
@@ -109,7 +109,7 @@ def _impasse(journal: Journal, outcome: str) -> str:
 
 def _figures(runner: Runner, seconds: float) -> str:
     tally = runner.steps.tally
-    parts = [f"{spell_size(tally.disk_bytes)} of disk"] if tally.disk_bytes else []
-    parts += [f"{spell_size(tally.memory_bytes)} of memory"] if tally.memory_bytes else []
+    parts = [f"{round_size(tally.disk_bytes)} of disk"] if tally.disk_bytes else []
+    parts += [f"{round_size(tally.memory_bytes)} of memory"] if tally.memory_bytes else []
     text = f": {' and '.join(parts)} in {seconds:.1f} s" if parts else ""
     return text + ("" if tally.downtime is None else f", with {tally.downtime:.2f} s of downtime")

@@ -6,7 +6,7 @@ from vm_iopolicy.host import commands
 from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
-from vm_iopolicy.util.units import MIB, spell_size
+from vm_iopolicy.util.units import MIB, round_size
 
 EMPTY_IT = "if none of it is needed, zero it: blkdiscard --zeroout"
 STRIDE = 256 * MIB
@@ -30,7 +30,7 @@ def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
     with block_io.opened(device) as lun:
         size, its_sector = lun.size, lun.sector()
     if size < (needed := volumes.outer_size(used)):
-        raise Refused(f"the LUN has {spell_size(size)}, and {spell_size(needed)} is needed")
+        raise Refused(f"the LUN has {round_size(size)}, and {round_size(needed)} is needed")
     if its_sector != sector:
         raise Refused(f"the LUN has {its_sector}-byte sectors, and the guest's disks {sector}-byte")
     listing = commands.run("wipefs", "--noheadings", "--output=TYPE", device, timeout=None)

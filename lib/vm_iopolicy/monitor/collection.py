@@ -15,7 +15,7 @@ from vm_iopolicy.monitor import prometheus, status_report
 from vm_iopolicy.monitor.prometheus import Exposition
 from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
-from vm_iopolicy.monitor.timeouts import Errands
+from vm_iopolicy.monitor.timeouts import TimedCalls
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -23,7 +23,7 @@ from vm_iopolicy.util.paths import Paths
 
 def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition, list[str]]:
     """With the cause of each failure. `may_start` is about a libvirtd that is stopped."""
-    out, errands, causes = Exposition(), Errands(patience), []
+    out, errands, causes = Exposition(), TimedCalls(patience), []
 
     def count() -> Sample:
         if not may_start:

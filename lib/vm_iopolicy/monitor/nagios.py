@@ -26,7 +26,7 @@ class Verdict(NamedTuple):
     figures: dict[str, int]
 
 
-def judge(report: dict[str, Any]) -> Verdict:
+def evaluate(report: dict[str, Any]) -> Verdict:
     remarks = sorted(_remarks(report), key=lambda each: WORST_FIRST.index(each.status))
     states = Counter(each["state"] for each in status_report.settings(report))
     figures = {

@@ -19,7 +19,7 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.monitor.sample import GUEST, HOST, JOBS, Caps, Drive, Physical, Sample, User
-from vm_iopolicy.monitor.timeouts import Errands
+from vm_iopolicy.monitor.timeouts import TimedCalls
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import tiers
 from vm_iopolicy.state import domain_state
@@ -34,7 +34,7 @@ FOR_GUEST, FOR_HYPERVISOR = 3.0, 15.0
 UNSERVED = Served(None, {}, {})
 
 
-class Tap(Protocol):
+class CounterReader(Protocol):
     """One running guest. Either call may hang."""
 
     name: str
@@ -52,7 +52,7 @@ class Tap(Protocol):
 class Source(Protocol):
     title: str
 
-    def running(self) -> Sequence[Tap]: ...
+    def running(self) -> Sequence[CounterReader]: ...
 
 
 class _Known(NamedTuple):
@@ -64,8 +64,8 @@ class _Known(NamedTuple):
 class Sampler:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._listings = Errands(FOR_HYPERVISOR)
-        self._descriptions, self._readings = Errands(FOR_GUEST), Errands(FOR_GUEST)
+        self._listings = TimedCalls(FOR_HYPERVISOR)
+        self._descriptions, self._readings = TimedCalls(FOR_GUEST), TimedCalls(FOR_GUEST)
         self._limited: dict[str, Callable[[], Caps]] = {}
         self._sources = _sources()
 
@@ -108,8 +108,8 @@ class Sampler:
         found = self._readings.run(self._limited)
         return {run: caps for run, caps in found.items() if isinstance(caps, dict)}
 
-    def _running(self) -> tuple[list[Tap], list[BaseException]]:
-        taps: list[Tap] = []
+    def _running(self) -> tuple[list[CounterReader], list[BaseException]]:
+        taps: list[CounterReader] = []
         failures: list[BaseException] = []
         found = self._listings.run({each.title: each.running for each in self._sources})
         for position, (title, answer) in enumerate(found.items()):
@@ -121,7 +121,9 @@ class Sampler:
                 failures.append(answer if is_named else Unreachable(f"{title}: {cause(answer)}"))
         return taps, failures
 
-    def _describe(self, tap: Tap, policies: store.PolicySet, host: disk_controllers.Host) -> _Known:
+    def _describe(
+        self, tap: CounterReader, policies: store.PolicySet, host: disk_controllers.Host
+    ) -> _Known:
         guest = tap.describe()
         beneath = {
             disk.name: disk_controllers.physical_disks(guest._replace(disks=[disk]))[0]
@@ -246,7 +248,7 @@ def _with_drives(user: User, known: _Known, served: dict[str, Served]) -> User:
     )
 
 
-def _reread(tap: Tap, guest: Guest) -> Caps:
+def _reread(tap: CounterReader, guest: Guest) -> Caps:
     return _caps(guest, tap.read())
 
 

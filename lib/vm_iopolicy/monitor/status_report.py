@@ -88,13 +88,13 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
             alone = reverted and records.in_force(records.of(paths, domain.name))
             policy = policies.resolve(domain.name, domain.uuid, bool(alone))
             if policy or not domain.is_untouched(paths):
-                survey = domain.survey(policy, policies.host, paths)
-                warnings = all_warnings(survey)
-                survey.check()
+                inspection = domain.inspect(policy, policies.host, paths)
+                warnings = all_warnings(inspection)
+                inspection.check()
                 book = Ledger(paths)
-                findings = survey.findings(book) + survey.residue(book)
-                if survey.busy:
-                    warnings.append(f"changes wait while the domain {survey.busy}")
+                findings = inspection.findings(book) + inspection.leftover_settings(book)
+                if inspection.busy:
+                    warnings.append(f"changes wait while the domain {inspection.busy}")
     except Gone:
         return None
     except (Error, OSError) as error:

@@ -12,7 +12,7 @@ from vm_iopolicy.util.threads import in_background
 T = TypeVar("T")
 
 
-class Errands:
+class TimedCalls:
     """One that is still out is neither sent again nor waited for, and its late answer is lost."""
 
     def __init__(self, patience: float) -> None:

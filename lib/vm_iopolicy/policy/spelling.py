@@ -20,7 +20,7 @@ def setting(key: str, value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{k}: {setting(k, v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
-        return cpulist.spell(value)
+        return cpulist.to_text(value)
     if name.endswith("bandwidth"):
         return bandwidth(value)
     if name in ("egress", "ingress"):

@@ -77,7 +77,7 @@ class TrimWriter:
     def _change(self, stale: list[Place], due: dict[Place, str]) -> None:
         by_disk: dict[str, dict[str, str]] = {}
         for file, disk in stale:
-            if file in COST_FILES and (line := adjustments.beneath(file).get(disk)):
+            if file in COST_FILES and (line := adjustments.original_lines(file).get(disk)):
                 if line != adjustments.lines(file).get(disk):
                     by_disk.setdefault(disk, {})[file] = line
         for (file, disk), line in due.items():
@@ -85,7 +85,7 @@ class TrimWriter:
                 adjustments.announce(file, disk, line)
                 by_disk.setdefault(disk, {})[file] = line
             else:
-                adjustments.lay(file, disk, line)
+                adjustments.apply(file, disk, line)
         started = {disk: in_background(_write, disk, lines) for disk, lines in by_disk.items()}
         self._under_way |= started
         futures.wait(started.values(), WRITE_WAIT)
@@ -93,7 +93,7 @@ class TrimWriter:
             self._collect()
         finally:
             slow = {(file, disk) for file in COST_FILES for disk in self._under_way}
-            adjustments.lift(place for place in stale if place not in slow)
+            adjustments.remove(place for place in stale if place not in slow)
 
     def _collect(self) -> None:
         """Forgets the writes that have ended, and raises the error of one that failed."""

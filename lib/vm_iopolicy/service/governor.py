@@ -34,7 +34,7 @@ class Governor:
         self._paths = paths
         self._on_jobs = on_jobs
         self._with_jobs: list[tuple[str, str]] = []
-        self._rounds = cycle.Rounds()
+        self._rounds = cycle.Cycle()
         self._writer = TrimWriter(paths)
         self._holdings: cycle.Holdings = {}
         self._warned: set[str] = set()
@@ -97,7 +97,7 @@ class Governor:
         if (stamp := ledger_file.stamp(self._paths)) == self._read_at:
             return False
         holdings = ledger.Ledger(self._paths).holdings
-        self._holdings = holdings if cycle.has_terms(holdings) else {}
+        self._holdings = holdings if cycle.has_targets(holdings) else {}
         self._read_at, self._reported = stamp, None
         return True
 
@@ -124,6 +124,6 @@ class Governor:
         self._warned = wrong
 
 
-def lift_all(paths: Paths) -> None:
+def remove_adjustments(paths: Paths) -> None:
     files.remove(kernel.path(qos_targets.REPORT))
     TrimWriter(paths).lift_all()

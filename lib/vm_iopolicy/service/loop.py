@@ -185,7 +185,7 @@ class Service:
         try:
             # After a reboot, what was in force has to be set up again.
             if not (paused and domain_state.HOST in Ledger(self._paths).claims):
-                host_wide.settle(policies, self._paths)
+                host_wide.apply(policies, self._paths)
             self._host_failure = None
         except (Error, OSError) as error:
             if cause(error) != self._host_failure:
@@ -213,7 +213,7 @@ class Service:
                 override_expiry.forget_others(self._paths, {domain.name for domain in known})
 
     def _rank(self, domain: Domain) -> int:
-        if records.has_unlifted(self._paths, domain.name):
+        if records.has_ended_in_place(self._paths, domain.name):
             return scheduling.OVERRIDE_ENDED
         with suppress(Error), domain.access():
             if domain.is_running():

@@ -16,7 +16,7 @@ from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Domain, Survey
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.policy.store import PolicySet
 
 FIRST_RETRY = 1.0
@@ -66,7 +66,7 @@ class Keeper:
             return
         case.retry_at = None
         try:
-            override_expiry.lift(domain, policies, self._paths)
+            override_expiry.remove_ended(domain, policies, self._paths)
             if not pause.current(self._paths):
                 self._repair(domain, policies, case)
             case.delay, case.failed = FIRST_RETRY, False
@@ -92,9 +92,9 @@ class Keeper:
         # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
         if stamp is None or stamp != case.settled or domain.key in Ledger(self._paths).claims:
             case.settled = None
-            steps, survey = domain.reconcile(policies, self._paths)
-            self._say(domain, case, _shortfalls(survey) if survey else [], UNENFORCEABLE)
-            if survey:
+            steps, inspection = domain.reconcile(policies, self._paths)
+            self._say(domain, case, _shortfalls(inspection) if inspection else [], UNENFORCEABLE)
+            if inspection:
                 domain_state.clear_incident(self._paths, domain.key, even_refusal=False)
             case.settled = None if steps else stamp
 
@@ -112,6 +112,6 @@ def _postpone(case: _Case, longest: float) -> None:
     case.delay = min(case.delay * 2, longest)
 
 
-def _shortfalls(survey: Survey) -> list[str]:
-    unmet = [each.describe() for each in survey.expectations() if each.state == UNENFORCEABLE]
-    return unmet + all_warnings(survey)
+def _shortfalls(inspection: Inspection) -> list[str]:
+    unmet = [each.describe() for each in inspection.expectations() if each.state == UNENFORCEABLE]
+    return unmet + all_warnings(inspection)

@@ -15,7 +15,7 @@ from vm_iopolicy.hooks import xen_phases
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.xen import enforce, start_handover
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
-from vm_iopolicy.hypervisors.xen.requirements import Demands
+from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.policy import store as policy_store
 from vm_iopolicy.service import failures
 from vm_iopolicy.state import inhibit
@@ -41,7 +41,7 @@ class Adopter:
         self._due: dict[int, tuple[float, int]] = {}  # By domid: when, and after how many looks.
         self._regime: object = None
         self._said: dict[int, str] = {}
-        self._unconfirmed: dict[int, Demands] = {}  # As last applied.
+        self._unconfirmed: dict[int, Requirements] = {}  # As last applied.
         self._working = threading.Lock()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -124,7 +124,7 @@ class Adopter:
             self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
 
     def _confirm(
-        self, store: xenstore.Store, waiting: dict[str, bool], demands: Demands | None
+        self, store: xenstore.Store, waiting: dict[str, bool], demands: Requirements | None
     ) -> list[str]:
         if waiting and demands and not inhibit.reason(self._paths, demands.machine.name):
             with suppress(Refused):

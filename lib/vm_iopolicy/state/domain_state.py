@@ -34,11 +34,11 @@ def lock(paths: Paths, key: str) -> files.Lock:
     return files.Lock(paths.in_state(LOCKS, file_name(key)))
 
 
-def forget_others(paths: Paths, known: list[str], xen: bool, lift_marks: bool) -> None:
+def forget_others(paths: Paths, known: list[str], xen: bool, clear_marks: bool) -> None:
     """Drops what is noted of one hypervisor's vanished domains, after a while: they may return."""
     kept = set(map(file_name, [*known, HOST]))
     ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED), REMEMBERED)
-    for name, age in (ages | ({REVERTED: 0} if lift_marks else {})).items():
+    for name, age in (ages | ({REVERTED: 0} if clear_marks else {})).items():
         for path in overflow.records(paths, name):
             stem = os.path.basename(path).removesuffix(".json")
             if stem in kept or stem.startswith(file_name(XEN)) != xen:

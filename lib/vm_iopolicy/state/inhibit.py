@@ -38,7 +38,7 @@ def reason(paths: Paths, name: str) -> str | None:
     return str(bar["reason"])
 
 
-def place(paths: Paths, name: str, why: str, ends_with_process: bool = False) -> None:
+def add(paths: Paths, name: str, why: str, ends_with_process: bool = False) -> None:
     from vm_iopolicy.host import kernel, processes
     from vm_iopolicy.util import files
 
@@ -47,7 +47,7 @@ def place(paths: Paths, name: str, why: str, ends_with_process: bool = False) ->
     files.write_record(paths.record(FOLDER, name), VERSION, bar)
 
 
-def lift(paths: Paths, name: str) -> None:
+def remove(paths: Paths, name: str) -> None:
     from vm_iopolicy.util import files
 
     files.remove_durably(paths.record(FOLDER, name))
@@ -61,7 +61,7 @@ def while_running(paths: Paths, name: str, why: str) -> AbstractContextManager[o
 
     if other := reason(paths, name):
         raise Busy(f"{name}: {other}")
-    place(paths, name, why, ends_with_process=True)
+    add(paths, name, why, ends_with_process=True)
     stack = ExitStack()
-    stack.callback(lift, paths, name)
+    stack.callback(remove, paths, name)
     return stack

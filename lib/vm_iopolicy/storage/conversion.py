@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from vm_iopolicy.host import commands
-from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Mover
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, MigrationDriver
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import block_io, volumes
 from vm_iopolicy.storage.lvm import HOST
 from vm_iopolicy.util.errors import Error, Refused, RolledBack
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 Say = Callable[[str], None]
 
@@ -28,7 +28,7 @@ class Converted(NamedTuple):
 
 
 def adopt(
-    mover: Mover,
+    mover: MigrationDriver,
     paths: Paths,
     domain: str,
     names: list[str],
@@ -52,7 +52,7 @@ def adopt(
 
 
 def release(
-    mover: Mover, paths: Paths, domain: str, names: list[str], group: str | None, say: Say
+    mover: MigrationDriver, paths: Paths, domain: str, names: list[str], group: str | None, say: Say
 ) -> Iterator[Converted]:
     outer = volumes.owned(domain)
     group = group or outer.group
@@ -72,7 +72,7 @@ def release(
 
 @contextmanager
 def _stopped(
-    mover: Mover, paths: Paths, domain: str, names: list[str], two_tier: bool
+    mover: MigrationDriver, paths: Paths, domain: str, names: list[str], two_tier: bool
 ) -> Iterator[list[Drive]]:
     """The disks to convert, of a guest that cannot start meanwhile."""
     with inhibit.while_running(paths, domain, "its disks are being copied"):
@@ -106,13 +106,13 @@ def _size(drive: Drive) -> int:
     )
 
 
-def _transfer(mover: Mover, domain: str, drive: Drive, path: str, say: Say) -> None:
+def _transfer(mover: MigrationDriver, domain: str, drive: Drive, path: str, say: Say) -> None:
     """The new volume may be larger by part of an extent, which is zeroed."""
     size = _size(drive)
     try:
         if os.path.exists(drive.path) and not os.path.isfile(drive.path):
             _check_sectors(drive.path, path)
-        say(f"{domain}: copying {drive.name}, {spell_size(size)}, to {path}")
+        say(f"{domain}: copying {drive.name}, {round_size(size)}, to {path}")
         if drive.format == "raw":
             _copy(drive.path, path)
         else:

@@ -13,7 +13,7 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.storage import device_mapper, lvm
 from vm_iopolicy.storage.lvm import HOST, Volume
 from vm_iopolicy.util.errors import Error, Refused, RolledBack
-from vm_iopolicy.util.units import MIB, round_up, spell_size
+from vm_iopolicy.util.units import MIB, round_size, round_up
 
 PREFIX = "vm-"
 LONGEST = 64  # Of a group's name as device-mapper spells it, which leaves room for a volume's.
@@ -153,7 +153,7 @@ def check_pool(domain: str, where: Placement, size: int) -> None:
             (row,) = HOST.report("lv", "lv_size,data_percent", title)
         used = float(row["data_percent"].replace(",", ".") or 0)
         if outer_size(size) > (free := int(row["lv_size"]) * (1 - used / 100)):
-            raise Refused(f"{spell_size(size)} is needed, and {title} has {spell_size(free)} free")
+            raise Refused(f"{round_size(size)} is needed, and {title} has {round_size(free)} free")
 
 
 def create(
@@ -200,7 +200,7 @@ def disk(outer: Volume, name: str) -> Volume:
 
 def grow(outer: Volume, volume: Volume, size: int) -> Volume:
     if size < volume.size:
-        raise Refused(f"{volume.path} has {spell_size(volume.size)}, and volumes never shrink")
+        raise Refused(f"{volume.path} has {round_size(volume.size)}, and volumes never shrink")
     size = round_up(size, inner(outer).groups()[outer.name].extent)
     if size > volume.size:
         _make_room(outer, size - volume.size)
@@ -309,7 +309,7 @@ def _make_room(outer: Volume, more: int) -> None:
 def _check_space(group: lvm.Group, size: int) -> None:
     if size > group.free:
         raise Refused(
-            f"{spell_size(size)} is needed, and {group.name} has {spell_size(group.free)} free"
+            f"{round_size(size)} is needed, and {group.name} has {round_size(group.free)} free"
         )
 
 

@@ -29,7 +29,7 @@ def parse(text: str) -> list[int]:
     return sorted(members)
 
 
-def spell(members: Iterable[int]) -> str:
+def to_text(members: Iterable[int]) -> str:
     runs: list[list[int]] = []
     for member in sorted(set(members)):
         if runs and runs[-1][1] == member - 1:

@@ -13,9 +13,9 @@ class Knob:
 
     kind = ""
     host_wide = False  # Whether it affects more than the domains that want it.
-    fleeting = False  # Whether it can go at any moment, which is then no failure.
-    lingers = False  # Whether others lie inside it, so that it is the last to be put back.
-    on_record = False  # Whether it is only an entry in the ledger, on which the governor acts.
+    may_vanish = False  # Whether it can go at any moment, which is then no failure.
+    undo_last = False  # Whether others lie inside it, so that it is the last to be put back.
+    ledger_only = False  # Whether it is only an entry in the ledger, on which the governor acts.
 
     def __init__(self, *address: str) -> None:
         self.address = address
@@ -46,17 +46,17 @@ class Knob:
     def write(self, value: Value) -> None:
         raise NotImplementedError
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return bool(found == wanted)
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return "unset" if value is None else str(value)
 
-    def agree(self, latest: Value, wishes: list[Value]) -> Value:
+    def merge(self, latest: Value, wishes: list[Value]) -> Value:
         """The value to write when several domains share the knob."""
         return latest
 
 
-class Want(NamedTuple):
+class Target(NamedTuple):
     knob: Knob
     value: Value

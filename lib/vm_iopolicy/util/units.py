@@ -1,4 +1,4 @@
-"""Sizes and rates. As text, all but `spell_size` are exact, so that they read back the same."""
+"""Sizes and rates. As text, all but `round_size` are exact, so that they read back the same."""
 
 SECTOR = 512
 MIB, GIB = 1 << 20, 1 << 30
@@ -26,7 +26,7 @@ def size(count: int) -> str:
     return "0"
 
 
-def spell_size(size: float) -> str:
+def round_size(size: float) -> str:
     """Rounded, for a message."""
     for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
         if size >= 1 << shift:

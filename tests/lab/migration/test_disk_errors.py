@@ -179,9 +179,7 @@ def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(writer, figures
     check_whole(writer, figures)
 
 
-def test_a_destination_that_fails_a_write_while_it_copies_from_a_lun(
-    writer, shared_host, figures
-):
+def test_a_destination_that_fails_a_write_while_it_copies_from_a_lun(writer, shared_host, figures):
     destination = writer.other
     migration.export_lun(shared_host.take_storage_server(), writer.hosts, size=128)
     cgroup = freeze_at(writer, "verify-there", *migration.VIA)

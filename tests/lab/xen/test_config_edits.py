@@ -1,6 +1,5 @@
 """No edit of an xl config stops a guest that used to start, and a failed start names our edits."""
 
-
 import pytest
 
 from tests.lab.harness import xen_observe

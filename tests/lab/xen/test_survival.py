@@ -1,6 +1,5 @@
 """A Xen guest keeps its policy when it gets new threads, and survives the package's removal."""
 
-
 import pytest
 
 from tests.lab.harness import observe, xen_observe

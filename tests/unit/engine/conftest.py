@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes.host import PAGE, FakeHost
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.engine.guest import Guest, PageDemand
+from vm_iopolicy.engine.guest import Guest, PageRequirement
 from vm_iopolicy.util.paths import Paths
 
 
@@ -22,9 +22,9 @@ class Engine:
         )
 
     def settle(self, name, wants=(), process=None, pages=0, nodes=None):
-        demands = [PageDemand(PAGE, pages, nodes)] if pages else []
+        demands = [PageRequirement(PAGE, pages, nodes)] if pages else []
         with ledger.locked(self.paths) as book:
-            return book.settle(self.guest(name, process), wants, demands)
+            return book.apply(self.guest(name, process), wants, demands)
 
     def start(self, name, pages, nodes=None):
         self.settle(name, pages=pages, nodes=nodes)

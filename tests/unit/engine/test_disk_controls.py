@@ -48,7 +48,8 @@ def test_the_governor_is_told_which_disks_are_adaptive(kvm):
     kvm.disks(sdb="{adaptive: false}")
     kvm.boot("db", WEIGHT, on=["sda", "sdb"])
     found = {
-        disk: qos_targets.Pacing.of(*values) for disk, values in kvm.terms(qos_targets.Pace).items()
+        disk: qos_targets.Pacing.of(*values)
+        for disk, values in kvm.terms(qos_targets.AdaptiveRate).items()
     }
     assert found == {
         "sda": qos_targets.Pacing(adaptive=True),

@@ -13,7 +13,7 @@ from vm_iopolicy.host.block import cost_models, queues
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import NeedsAdministrator, RolledBack
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 MODEL = queues.CostModel.line(dict.fromkeys(cost_models.KEYS, 5000))
 RATE = queues.CostControl.line(dict.fromkeys(cost_models.KEYS, 5000))
@@ -57,8 +57,8 @@ class Fault:
 
 def iocost(disk):
     return [
-        Want(queues.CostModel.of(disk), MODEL),
-        Want(queues.CostControl.of(disk), RATE),
+        Target(queues.CostModel.of(disk), MODEL),
+        Target(queues.CostControl.of(disk), RATE),
     ]
 
 
@@ -76,15 +76,17 @@ def phase(request, engine, host, sda):
     engine.start("neighbour", 6, [0])
     wants = [
         *iocost(sda),
-        Want(queues.Scheduler.of(sdb), queues.FAIR_BFQ),
-        Want(queues.ReadAhead.of(sda), 0),
+        Target(queues.Scheduler.of(sdb), queues.FAIR_BFQ),
+        Target(queues.ReadAhead.of(sda), 0),
     ]
     if request.param == "prepare":
         return lambda: engine.settle("db", wants, pages=5, nodes=[1])
     process = host.spawn("db")
     wants += [
-        Want(io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sdb.number])),
-        Want(ioprio.IoPriority(*map(str, process)), [ioprio.encode("idle", None)]),
+        Target(
+            io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sdb.number])
+        ),
+        Target(ioprio.IoPriority(*map(str, process)), [ioprio.encode("idle", None)]),
     ]
     return lambda: engine.settle("db", wants, process)
 
@@ -169,7 +171,7 @@ def test_an_interrupted_release_is_finished_by_the_next_run(engine, fault, phase
 def test_a_write_that_does_not_take_is_rolled_back(engine, host, sda):
     process = host.spawn("db")
     before = host.snapshot()
-    weight = Want(
+    weight = Target(
         io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sda.number])
     )
     with pytest.raises(RolledBack, match="did not take: wanted 400, 400 on BFQ") as caught:
@@ -185,10 +187,10 @@ def test_a_failed_undo_needs_the_administrator_blocks_nobody_and_is_put_back_lat
     before = host.snapshot()
     host.before_write = refuse(lambda name, text: text == "128" or name.endswith("io.cost.qos"))
     with pytest.raises(NeedsAdministrator, match="read-ahead of sda") as caught:
-        engine.settle("db", [Want(queues.ReadAhead.of(sda), 0), *iocost(sda)])
+        engine.settle("db", [Target(queues.ReadAhead.of(sda), 0), *iocost(sda)])
     assert caught.value.status == 5
 
-    engine.settle("web", [Want(queues.Scheduler.of(sdb), queues.DEADLINE)], pages=3)
+    engine.settle("web", [Target(queues.Scheduler.of(sdb), queues.DEADLINE)], pages=3)
     assert queues.Scheduler.of(sdb).read() == queues.DEADLINE
     engine.release("web")
     assert [knob.describe() for knob in engine.next_run().leftovers()] == ["the read-ahead of sda"]
@@ -216,7 +218,7 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
     host.before_write = refuse(lambda name, text: "enable=0" in text or "read_ahead" in name)
     if during == "rollback":
         with pytest.raises(NeedsAdministrator):
-            engine.settle("db", [*iocost(sda), Want(queues.ReadAhead.of(sda), 0)])
+            engine.settle("db", [*iocost(sda), Target(queues.ReadAhead.of(sda), 0)])
     else:
         engine.settle("db", iocost(sda))
         engine.release("db")

@@ -11,7 +11,7 @@ from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 # As release 0.1.0 wrote it: a running guest, and a start that was killed at its first change.
 VERSION_1 = """{"version": 1, "boot": "first-boot",
@@ -32,8 +32,8 @@ def store(engine, text):
 
 def test_a_shared_knob_is_restored_when_its_last_owner_leaves(engine, sda):
     knob = queues.Scheduler.of(sda)
-    assert len(engine.settle("a", [Want(knob, queues.FAIR_BFQ)])) == 1
-    assert engine.settle("b", [Want(knob, queues.FAIR_BFQ)]) == []
+    assert len(engine.settle("a", [Target(knob, queues.FAIR_BFQ)])) == 1
+    assert engine.settle("b", [Target(knob, queues.FAIR_BFQ)]) == []
     engine.release("a")
     engine.release("a")
     assert knob.read() == queues.FAIR_BFQ
@@ -44,7 +44,7 @@ def test_a_shared_knob_is_restored_when_its_last_owner_leaves(engine, sda):
 
 def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
     knob = queues.ReadAhead.of(sda)
-    engine.settle("a", [Want(knob, 0)])
+    engine.settle("a", [Target(knob, 0)])
     knob.write(64)
     assert engine.release("a") == []
     assert knob.read() == 64
@@ -53,9 +53,9 @@ def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
 
 def test_repairing_drift_keeps_the_first_original(engine, host, sda):
     knob, process = queues.ReadAhead.of(sda), host.spawn("a")
-    engine.settle("a", [Want(knob, 0)], process)
+    engine.settle("a", [Target(knob, 0)], process)
     knob.write(64)
-    engine.settle("a", [Want(knob, 0)], process)
+    engine.settle("a", [Target(knob, 0)], process)
     assert knob.read() == 0
     engine.settle("a", [], process)
     assert knob.read() == 128
@@ -65,8 +65,8 @@ def test_repairing_drift_keeps_the_first_original(engine, host, sda):
 @pytest.mark.parametrize("leave", ["release", "settle"])
 def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, leave):
     knob = queues.ReadAhead.of(sda)
-    engine.settle("large", [Want(knob, 4096)])
-    engine.settle("small", [Want(knob, 16)])
+    engine.settle("large", [Target(knob, 4096)])
+    engine.settle("small", [Target(knob, 16)])
     assert knob.read() == 4096
     getattr(engine, leave)("large")
     assert knob.read() == 16
@@ -75,7 +75,7 @@ def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, lea
 
 
 def test_another_disk_with_the_same_name_is_left_alone(engine, host, sda):
-    engine.settle("a", [Want(queues.ReadAhead.of(sda), 0)])
+    engine.settle("a", [Target(queues.ReadAhead.of(sda), 0)])
     host.set("sda", "diskseq", 77)
     assert engine.release("a") == []
     assert engine.is_empty()
@@ -83,9 +83,9 @@ def test_another_disk_with_the_same_name_is_left_alone(engine, host, sda):
 
 def test_a_dead_guest_is_released_by_any_run_even_if_its_pid_is_reused(engine, host, sda):
     knob, process = queues.ReadAhead.of(sda), host.spawn("a")
-    engine.settle("a", [Want(knob, 0)], process)
+    engine.settle("a", [Target(knob, 0)], process)
     host.write(f"proc/{process.pid}/stat", f"{process.pid} (sh) S {'0 ' * 18}99999 0")
-    assert engine.settle("a", [Want(knob, 8)], process) == []
+    assert engine.settle("a", [Target(knob, 8)], process) == []
     assert knob.read() == 128
     assert engine.is_empty()
 
@@ -102,8 +102,8 @@ def test_bfq_gets_the_policys_ratio_despite_systemds_squeeze(engine, host, sda):
     process = host.spawn("a")
     scope = host.scope(process.pid)
     before = host.snapshot()
-    weight = Want(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
-    engine.settle("a", [Want(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
+    weight = Target(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
+    engine.settle("a", [Target(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
     assert kernel.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
     engine.settle("a", [], process)
     assert host.snapshot() == before

@@ -45,7 +45,7 @@ class Case:
         return requirements.assess(self.guest, policy, host)
 
     def judge(self, setting):
-        finding = requirements.judge(setting, self.guest, ledger.Ledger(self.engine.paths))
+        finding = requirements.verify(setting, self.guest, ledger.Ledger(self.engine.paths))
         return f"{finding.state}: {finding.reason}"
 
     def verdict(self, **policy):

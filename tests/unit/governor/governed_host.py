@@ -15,7 +15,7 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.service.governor import Governor
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 GROUP = "/machine.slice/machine-acme.slice"
@@ -44,7 +44,7 @@ class GovernedHost(FakeKernel):
 
     def settle(self, cgroup, *wants):
         with ledger.locked(self.paths) as book:
-            return book.settle(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
+            return book.apply(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
 
     def release(self, cgroup):
         with ledger.locked(self.paths) as book:
@@ -55,15 +55,15 @@ class GovernedHost(FakeKernel):
 
     def promised(self, cgroup, iops):
         promise = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}
-        return [*self.paced(), Want(qos_targets.Promise.of(self.sda), promise)]
+        return [*self.paced(), Target(qos_targets.Reservation.of(self.sda), promise)]
 
     def limited(self, member, weight=100, cgroup=GROUP, iops=400):
         on = [self.sda.number]
         terms_ = {"limit": {"iops": iops}, "member": member}
         return [
-            Want(io_weight.of(member), io_weight.value_of(weight, [])),
-            Want(qos_targets.Allowance("acme", cgroup), terms_ | {"devices": on, "disks": on}),
-            shared_limits.limit_want(cgroup, self.sda, shared_limits.io_max({"iops": iops})),
+            Target(io_weight.of(member), io_weight.value_of(weight, [])),
+            Target(qos_targets.SharedLimit("acme", cgroup), terms_ | {"devices": on, "disks": on}),
+            shared_limits.limit_target(cgroup, self.sda, shared_limits.io_max({"iops": iops})),
         ]
 
     def rounds(self, count, reads=(), writes=(), latency=0.001):

@@ -6,8 +6,8 @@ from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
-from vm_iopolicy.service.governor import lift_all
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.service.governor import remove_adjustments
+from vm_iopolicy.util.knob import Target
 
 CONTROL = queues.CostControl.line(MODEL)
 
@@ -19,22 +19,22 @@ class Case:
         self.host, self.device = host, host.sda.number
         if kind == "limit":
             self.file = f"{hierarchy.TOP}{A}/io.max"
-            self.wants = [shared_limits.limit_want(A, host.sda, {"riops": n}) for n in (500, 600)]
+            self.wants = [shared_limits.limit_target(A, host.sda, {"riops": n}) for n in (500, 600)]
             self.lines = [hierarchy.limit_line({"riops": n, "wiops": n}) for n in (10, 20, 30)]
         elif kind == "qos":
             self.file, knob = QOS, queues.CostControl.of(host.sda)
-            self.wants = [Want(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]
+            self.wants = [Target(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]
             self.lines = [CONTROL.replace("min=90", f"min={n}") for n in (10, 20, 30)]
         else:
             cgroup = A if kind == "weight" else GROUP
             self.file = f"{hierarchy.TOP}{cgroup}/io.weight"
             values = io_weight.value_of(200, []), io_weight.value_of(300, [])
-            self.wants = [Want(io_weight.of(cgroup), value) for value in values]
+            self.wants = [Target(io_weight.of(cgroup), value) for value in values]
             self.lines = ["10", "20", "30"]
         self.knob = self.wants[0].knob
 
     def lay(self, n):
-        adjustments.lay(self.file, self.device, self.lines[n])
+        adjustments.apply(self.file, self.device, self.lines[n])
 
     def found(self):
         return self.host.line(self.file)
@@ -57,7 +57,7 @@ def test_a_trim_is_no_drift_and_is_lifted(host, case):
         case.lay(n)
         assert host.settle(A, case.wants[0]) == []
         assert case.found() == case.lines[n]
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert case.found() == before
     assert not kernel.exists(adjustments.RECORD)
 
@@ -79,7 +79,7 @@ def test_another_writers_line_is_drift_and_is_not_lifted(host, case):
     case.lay(0)
     kernel.write(case.file, f"{case.device} {case.lines[2]}")
     assert case.knob.read() != case.wants[0].value
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert (case.found(), adjustments.places()) == (case.lines[2], [])
 
 
@@ -87,7 +87,7 @@ def test_another_writers_line_lies_beneath_the_next_trim(host, limit):
     limit.lay(0)
     kernel.write(limit.file, f"{limit.device} {limit.lines[2]}")
     limit.lay(1)
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert limit.found() == limit.lines[2]
 
 
@@ -101,19 +101,19 @@ def test_a_failure_between_the_record_and_the_write(host, limit, earlier):
         with pytest.raises(OSError, match="Input/output"):
             limit.lay(2)
         assert limit.knob.read() == {"riops": 500}
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert (host.cap(A), adjustments.places()) == ({"riops": 500}, [])
 
 
 def test_a_trim_that_cannot_be_lifted_stays_on_record_and_holds_up_no_other(host, limit):
     limit.lay(0)
-    adjustments.lay(f"{hierarchy.TOP}{B}/io.max", limit.device, limit.lines[0])
+    adjustments.apply(f"{hierarchy.TOP}{B}/io.max", limit.device, limit.lines[0])
     host.before_write = refuse(lambda name, text: name == limit.file)
     with pytest.raises(OSError, match="Input/output"):
-        lift_all(host.paths)
+        remove_adjustments(host.paths)
     assert (limit.knob.read(), host.cap(B)) == ({}, {})
     host.before_write = refuse(lambda name, text: False)
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert (host.cap(A), adjustments.places()) == ({}, [])
 
 
@@ -121,7 +121,7 @@ def test_a_trim_that_cannot_be_lifted_stays_on_record_and_holds_up_no_other(host
 def test_what_vanishes_while_it_is_lifted_is_forgotten(host, limit, gone):
     limit.lay(0)
     host.vanish_at_next_write(gone)
-    lift_all(host.paths)
+    remove_adjustments(host.paths)
     assert adjustments.places() == []
 
 
@@ -132,7 +132,7 @@ def test_a_reader_without_the_lock_never_sees_a_trim_that_is_being_lifted(host, 
     def read_then_lift(name):
         text = read(name)
         monkeypatch.setattr(kernel, "read_optional", read)
-        lift_all(host.paths)
+        remove_adjustments(host.paths)
         return text
 
     monkeypatch.setattr(kernel, "read_optional", read_then_lift)

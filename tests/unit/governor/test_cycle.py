@@ -9,7 +9,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.service import adjustment_writer, governor
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 
 def both(iops):
@@ -60,7 +60,7 @@ def test_a_cap_that_someone_removes_is_laid_again(tenant):
     kernel.write(f"{hierarchy.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
     tenant.rounds(1, {A: 300, B: 100})
     assert tenant.cap(B) == {"riops": 100, "wiops": 50}
-    governor.lift_all(tenant.paths)
+    governor.remove_adjustments(tenant.paths)
     assert (tenant.cap(A), tenant.cap(B)) == ({}, {"wiops": 50})
 
 
@@ -126,9 +126,9 @@ def test_a_groups_first_and_last_job_are_announced(host):
 
 def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(host):
     promise = {"name": A, "cgroup": A, "iops": 900, "of": 1000}
-    knob = qos_targets.Promise("the group acme", GROUP)
-    host.settle(A, *host.limited(A), Want(knob, promise))
-    host.settle(A, *host.limited(A), Want(knob, promise | {"of": 360}))
+    knob = qos_targets.Reservation("the group acme", GROUP)
+    host.settle(A, *host.limited(A), Target(knob, promise))
+    host.settle(A, *host.limited(A), Target(knob, promise | {"of": 360}))
     host.settle(B, *host.limited(B))
     host.rounds(2, {A: 200, B: 200})
     host.rounds(1, {A: 230, B: 230})

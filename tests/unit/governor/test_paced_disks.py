@@ -14,14 +14,14 @@ from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments, io_weight
 from vm_iopolicy.service import adjustment_writer, governor
 from vm_iopolicy.util import files
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 UNGOVERNED = " min=90.00 max=10000.00"
 NO_LIMIT = 16_000
 
 
 def weighted(host, **pacing):
-    wants = [*host.paced(**pacing), Want(io_weight.of(A), io_weight.value_of(400, []))]
+    wants = [*host.paced(**pacing), Target(io_weight.of(A), io_weight.value_of(400, []))]
     host.settle(A, *wants)
     return wants
 
@@ -50,7 +50,7 @@ def test_a_limit_is_no_drift_and_is_lifted_with_the_service(limited):
     assert limited.iops_allowed() == 485
     assert (seen(limited)["rate"], list(seen(limited)["unmet"])) == (48, [A])
     assert limited.settle(A, *limited.promised(A, 800)) == []
-    governor.lift_all(limited.paths)
+    governor.remove_adjustments(limited.paths)
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
     assert (limited.boost(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
@@ -72,7 +72,7 @@ def test_a_controller_that_someone_turns_off_stays_off(limited):
 
 
 def test_the_term_of_the_last_release_is_still_followed(host):
-    host.settle(A, *host.paced()[::2], Want(qos_targets.Pace.of(host.sda), True))
+    host.settle(A, *host.paced()[::2], Target(qos_targets.AdaptiveRate.of(host.sda), True))
     host.rounds(2, {A: 100})
     assert host.iops_allowed() == NO_LIMIT
 
@@ -102,7 +102,9 @@ def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, 
     host.rounds(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
     assert cause in qos_targets.shortfall({}, "io.weight", wants)
-    assert qos_targets.shortfall({}, "io.weight", [*wants[:-1], Want(io_weight.of(B), {})]) is None
+    assert (
+        qos_targets.shortfall({}, "io.weight", [*wants[:-1], Target(io_weight.of(B), {})]) is None
+    )
     host.rounds(6, {A: 160, B: 40})
     assert qos_targets.shortfall({}, "io.weight", wants) is None
 
@@ -158,13 +160,13 @@ def test_a_full_run_directory_lifts_every_adjustment_and_is_named(limited, monke
 
 
 def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(limited, monkeypatch):
-    beneath = adjustments.beneath
+    beneath = adjustments.original_lines
 
     def unplug_and_read(file):
-        monkeypatch.setattr(adjustments, "beneath", beneath)
+        monkeypatch.setattr(adjustments, "original_lines", beneath)
         limited.unplug()
         return beneath(file)
 
-    monkeypatch.setattr(adjustments, "beneath", unplug_and_read)
+    monkeypatch.setattr(adjustments, "original_lines", unplug_and_read)
     limited.rounds(2)
     assert (adjustments.places(), qos_targets.report()) == ([], {})

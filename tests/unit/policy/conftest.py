@@ -64,7 +64,7 @@ def site(real_site, monkeypatch):
     """With the worker's jobs done in this process, which spares each one pydantic's import."""
 
     def call(job, *arguments):
-        answer = {"take": compile_job.take, "judge": rules.judge}[job](*arguments)
+        answer = {"take": compile_job.take, "judge": rules.find_violations}[job](*arguments)
         return marshal.loads(marshal.dumps(answer))
 
     monkeypatch.setattr(worker, "call", call)

@@ -10,7 +10,7 @@ import vm_iopolicy
 from tests.unit.released.golden import assert_kept
 from vm_iopolicy.cli import app
 from vm_iopolicy.doctor.checks import CHECKS
-from vm_iopolicy.hypervisors.migration_driver import Drive, Portrait
+from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
 from vm_iopolicy.migration import endpoint, transport
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.journal import Journal
@@ -85,7 +85,7 @@ def test_the_peer_protocol():
 
 def test_the_fields_of_a_migrations_records():
     """They are in journals and in the peer protocol. A link is stored as a list."""
-    named = {"guest": Portrait._fields, "drive": Drive._fields, "options": Options._fields}
+    named = {"guest": Manifest._fields, "drive": Drive._fields, "options": Options._fields}
     named["journal"] = [field.name for field in dataclasses.fields(Journal)]
     named["link"] = [f"{place} is {name}" for place, name in enumerate(Link._fields)]
     assert_kept("migration-records", (f"{of} {field}" for of in named for field in named[of]))

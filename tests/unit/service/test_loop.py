@@ -52,7 +52,7 @@ def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch
 @pytest.mark.parametrize("paused", [False, True])
 def test_its_end_lifts_the_governors_trims_and_nothing_else(kvm, paused):
     scope = kvm.boot("db", "io: {weight: 400}")
-    adjustments.lay(f"{hierarchy.TOP}{scope}/io.weight", kvm.sda.number, "900")
+    adjustments.apply(f"{hierarchy.TOP}{scope}/io.weight", kvm.sda.number, "900")
     kvm.host.governor_saw(kvm.sda, rate=80)
     if paused:
         kvm.run("pause")

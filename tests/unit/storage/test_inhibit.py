@@ -26,7 +26,7 @@ def host(root, monkeypatch):
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_migrations_bar_outlasts_what_ends_a_commands(paths, host, ending):
-    inhibit.place(paths, "db", "moving")
+    inhibit.add(paths, "db", "moving")
     inhibit.while_running(paths, "web", "copying")
     assert [inhibit.reason(paths, name) for name in ("db", "web", "x")] == [
         "moving",
@@ -44,7 +44,7 @@ def test_a_command_that_fails_lifts_its_bar(paths):
 
 
 def test_a_command_cannot_replace_a_migrations(paths):
-    inhibit.place(paths, "db", "moving")
+    inhibit.add(paths, "db", "moving")
     with pytest.raises(Busy, match="db: moving"):
         inhibit.while_running(paths, "db", "copying")
     assert inhibit.reason(paths, "db") == "moving"
@@ -52,6 +52,6 @@ def test_a_command_cannot_replace_a_migrations(paths):
 
 @pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"version": 2}', "version 2")])
 def test_one_that_cannot_be_read_still_holds(paths, text, cause):
-    inhibit.place(paths, "db", "moving")
+    inhibit.add(paths, "db", "moving")
     Path(paths.in_state("barred/db.json")).write_text(text)
     assert cause in inhibit.reason(paths, "db")

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if paused := pause.current(paths):
         warn(f"warning: {pause_and_override_text.of_pause(paused.report())}")
     applying = Run(paths, args.json)
-    inventory.tidy(policies, paths, lift_marks=not args.domains)
+    inventory.tidy(policies, paths, clear_marks=not args.domains)
     # If the files change meanwhile, our older policy may land after the service's newer one.
     for _ in range(ROUNDS):
         applying.change_host(policies, reverted=None if args.domains else False)

@@ -23,12 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.actions.plan import forecast
+    from vm_iopolicy.actions.plan import make_plan
     from vm_iopolicy.hypervisors.detect import Inventory
     from vm_iopolicy.monitor import status_report
 
     policies = store.preview(paths)
-    report = forecast(Inventory.connect(), args.domains, policies, paths)
+    report = make_plan(Inventory.connect(), args.domains, policies, paths)
     report["problems"] = [str(problem) for problem in policies.problems]
     named = [each["name"] for each in report["domains"]] if args.domains else None
     report |= status_report.interventions(paths, named)

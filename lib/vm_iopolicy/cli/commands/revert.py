@@ -74,13 +74,13 @@ def _withdraw_from_libvirt(paths: Paths) -> Iterator[str]:
     if not kernel.is_dom0() or any(name.endswith(".xml") for name in stored):
         from vm_iopolicy.hypervisors.libvirt import package_removal
 
-        yield from package_removal.withdraw_all(paths)
+        yield from package_removal.revert_all(paths)
 
 
 def _withdraw_from_xen(paths: Paths) -> Iterator[str]:
-    from vm_iopolicy.hypervisors.xen.package_removal import withdraw_all
+    from vm_iopolicy.hypervisors.xen.package_removal import revert_all
 
-    return withdraw_all(paths)
+    return revert_all(paths)
 
 
 def _end_interventions(paths: Paths) -> Iterator[str]:

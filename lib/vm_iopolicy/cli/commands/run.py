@@ -39,7 +39,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if os.geteuid():
         raise Refused("run needs root", "run it with sudo, and name the job's user with --user")
     jobs.join(args.group, f"A job in the I/O group {args.group}")
-    host_wide.settle(policies, paths)
+    host_wide.apply(policies, paths)
     for subject, finding in host_wide.findings(policies, paths):
         if subject == args.group and finding.state != ENFORCED:
             warn(f"warning: {subject}: {finding.describe()}")

@@ -15,9 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.ended:
-        from vm_iopolicy.service.governor import lift_all
+        from vm_iopolicy.service.governor import remove_adjustments
 
-        lift_all(paths)
+        remove_adjustments(paths)
         return 0
 
     from vm_iopolicy.service.loop import Service

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 def _check(args: argparse.Namespace, paths: Paths) -> int:
     try:
         report = status_report.report(Inventory.connect().unless_congested(), paths, args.domains)
-        found = nagios.judge(report)
+        found = nagios.evaluate(report)
     except Exception as error:  # A traceback's status would read as a warning.
         report, found = {}, nagios.Verdict(nagios.UNKNOWN, cause(error), {})
     state = nagios.NAMES[found.status]

@@ -16,7 +16,7 @@ from vm_iopolicy.migration import journal, locks
 from vm_iopolicy.storage import conversion, lvm, volumes
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.units import MIB, spell_size
+from vm_iopolicy.util.units import MIB, round_size
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -110,7 +110,7 @@ def _remove(args: argparse.Namespace, paths: Paths) -> None:
 
 
 def _confirm(args: argparse.Namespace, doomed: list[lvm.Volume]) -> None:
-    what = ", ".join(f"{each.path} ({spell_size(each.size)})" for each in doomed)
+    what = ", ".join(f"{each.path} ({round_size(each.size)})" for each in doomed)
     if args.yes:
         return
     if not sys.stdin.isatty():
@@ -147,7 +147,13 @@ def _rows(found: list[dict[str, Any]]) -> Iterator[list[str]]:
     for outer in found:
         for disk in outer["disks"] or [{"path": "-", "size": outer["size"], "open": False}]:
             state = "in use" if disk["open"] else outer["error"] or outer["state"]
-            yield [outer["domain"], disk["path"], spell_size(disk["size"]), outer["outer"], state]
+            yield [
+                outer["domain"],
+                disk["path"],
+                round_size(disk["size"]),
+                outer["outer"],
+                state,
+            ]
 
 
 def _report(args: argparse.Namespace, disks: Iterable[dict[str, Any]]) -> None:

@@ -16,7 +16,7 @@ from vm_iopolicy.doctor.checks.base import (
     unseen,
 )
 from vm_iopolicy.doctor.facts import LIBVIRT, XEN, Facts, Guest, Hypervisor, Shape, known
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 VCPUS_PER_CPU = 4
 # Those that cost something at every system call or exit from a guest. Not enhanced IBRS.
@@ -42,8 +42,8 @@ def memory_overcommit(facts: Facts) -> Results:
         idle = max(0, known(facts.memory).pooled - in_pages) if name == LIBVIRT else 0
         if needed <= host.memory - idle:
             return None
-        beside = f" beside {spell_size(idle)} of unused hugepages" if idle else ""
-        return f"{spell_size(needed)}, and there is {spell_size(host.memory - idle)}{beside}"
+        beside = f" beside {round_size(idle)} of unused hugepages" if idle else ""
+        return f"{round_size(needed)}, and there is {round_size(host.memory - idle)}{beside}"
 
     for name, detail, is_note in _overcommitted(facts, excess):
         yield Hit(detail, remedies[name], is_note=is_note)

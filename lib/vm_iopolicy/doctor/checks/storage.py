@@ -16,7 +16,7 @@ from vm_iopolicy.doctor.checks.base import (
     unseen,
 )
 from vm_iopolicy.doctor.facts import Backing, Disk, Facts, Guest, Shape, Unknown, Volume
-from vm_iopolicy.util.units import MIB, spell_size
+from vm_iopolicy.util.units import MIB, round_size
 
 LARGE_EXTENT = 256 * MIB
 LARGE_CHUNK = 4 * MIB
@@ -76,7 +76,7 @@ def read_ahead(facts: Facts) -> Results:
 def small_extents(facts: Facts) -> Results:
     def look(volume: Volume) -> str | None:
         is_small = volume.extent < LARGE_EXTENT
-        return f"{volume.group} has {spell_size(volume.extent)}" if is_small else None
+        return f"{volume.group} has {round_size(volume.extent)}" if is_small else None
 
     remedy = (
         "Make the next volume group with `vgcreate -s 256M`. Rebuilding this one is not worth it: "
@@ -90,7 +90,7 @@ def thin_chunk(facts: Facts) -> Results:
     def look(volume: Volume) -> str | None:
         pool = volume.pool
         is_small = pool and pool.chunk < LARGE_CHUNK
-        return f"{pool.name} has {spell_size(pool.chunk)}" if pool and is_small else None
+        return f"{pool.name} has {round_size(pool.chunk)}" if pool and is_small else None
 
     remedy = (
         "A pool's chunk size cannot be changed. Make a new pool with `lvcreate --type thin-pool "

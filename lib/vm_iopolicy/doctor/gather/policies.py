@@ -60,7 +60,7 @@ def wishes(files: PolicySet, paths: Paths) -> list[Wish]:
         with suppress(Gone), domain.access():
             found += [
                 Wish(domain.name, knob.address[0], SETTINGS[knob.kind], str(value).split()[0])
-                for knob, value in domain.survey(policy, files.host, paths).wants()
+                for knob, value in domain.inspect(policy, files.host, paths).wants()
                 if knob.kind in SETTINGS
             ]
     return found

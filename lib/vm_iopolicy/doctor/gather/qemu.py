@@ -16,7 +16,7 @@ from vm_iopolicy.doctor.facts import (
     Shape,
 )
 from vm_iopolicy.doctor.gather import policies, resources
-from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.engine.guest import PageRequirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml import tree
@@ -76,16 +76,18 @@ def shape(definition: Definition, policy: Policy | None, bridges: dict[str, str 
         tuple(_disks(definition, policy)),
         tuple(_attachments(definition, bridges)),
         number(definition.get("iothreads")),
-        tuple(guest_description.page_demands(definition)),
+        tuple(guest_description.page_requirements(definition)),
     )
 
 
-def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageDemand, ...]:
+def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageRequirement, ...]:
     """Whether or not the policy has reached the definition, or this host could honour it."""
     if policy and (size := policy.settings.get("hugepages")) is not None:
         definition = definition.copy()
         definition.put("hugepages", {"": str(size >> 10)} if size else None)
-    return tuple(each for each in guest_description.page_demands(definition) if each.size == GIB)
+    return tuple(
+        each for each in guest_description.page_requirements(definition) if each.size == GIB
+    )
 
 
 def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> Guest:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vm_iopolicy.doctor.facts import Unknown
-from vm_iopolicy.monitor.timeouts import Errands
+from vm_iopolicy.monitor.timeouts import TimedCalls
 from vm_iopolicy.util.errors import Error
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def attempt(read: Callable[[], T]) -> T | Unknown:
 def attempt_each(reads: dict[str, Callable[[], T]]) -> dict[str, T | Unknown]:
     return {
         key: _unknown(key, each) if isinstance(each, BaseException) else each
-        for key, each in Errands(PATIENCE).run(reads).items()
+        for key, each in TimedCalls(PATIENCE).run(reads).items()
     }
 
 

@@ -12,7 +12,7 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
-from vm_iopolicy.util.knob import Knob, Value, Want
+from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import RUN_DIR
 
 SERVICE = f"{hierarchy.TOP}/system.slice/vm-iopolicy.service/cgroup.procs"
@@ -24,10 +24,10 @@ LONGEST_SILENCE = 20
 FEWEST_FREE_BLOCKS = 16
 
 
-class Term(Knob):
+class QosTarget(Knob):
     """Address: a name for people, then a disk's number and sequence number, or a cgroup."""
 
-    on_record = True
+    ledger_only = True
     title = ""
 
     @classmethod
@@ -43,7 +43,7 @@ class Term(Knob):
     def read(self) -> None:
         return None
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return True
 
 
@@ -58,14 +58,14 @@ class Pacing(NamedTuple):
         return cls(fields.get("adaptive", True), fields.get("latency"))
 
 
-class Pace(Term):
+class AdaptiveRate(QosTarget):
     """iocost's rate on the disk is to follow its real speed. Value: the fields of `Pacing`."""
 
     kind = "pace"
     title = "the rate control of"
 
 
-class Allowance(Term):
+class SharedLimit(QosTarget):
     """A limit on a cgroup, to be divided among those in it.
 
     Value: the `limit`, a `member` (a cgroup, or None), that member's `devices`, and the
@@ -76,24 +76,24 @@ class Allowance(Term):
     title = "the division of the limit of"
 
 
-class Promise(Term):
+class Reservation(QosTarget):
     """Value: the guest's `name` and `cgroup`, its `iops`, and what there is to promise, `of`."""
 
     kind = "promise"
     title = "the minimum on"
 
 
-KINDS = (Pace, Allowance, Promise)
+KINDS = (AdaptiveRate, SharedLimit, Reservation)
 
 
 def is_governed() -> bool:
     return bool(kernel.read_optional(SERVICE))
 
 
-def overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> str | None:
+def overbooking(holdings: dict[str, Any], wants: Sequence[Target]) -> str | None:
     """Why these promises cannot be added to those in the ledger's holdings."""
     for knob, value in wants:
-        if not isinstance(knob, Promise):
+        if not isinstance(knob, Reservation):
             continue
         others = _promised(holdings, knob)
         if others.pop(value["name"], 0) >= value["iops"]:
@@ -107,8 +107,8 @@ def overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> str | None:
     return None
 
 
-def refuse_overdraft(holdings: dict[str, Any], wants: Sequence[Want]) -> None:
-    if why := overdraft(holdings, wants):
+def refuse_overbooking(holdings: dict[str, Any], wants: Sequence[Target]) -> None:
+    if why := overbooking(holdings, wants):
         raise Refused(why, "lower io.minimum, here or for another guest")
 
 
@@ -122,22 +122,22 @@ def report() -> dict[str, Any]:
     return disks
 
 
-def shortfall(holdings: dict[str, Any], key: str, wants: Sequence[Want]) -> str | None:
+def shortfall(holdings: dict[str, Any], key: str, wants: Sequence[Target]) -> str | None:
     """Of a setting that is in place, and that is not being kept all the same."""
     for knob, value in wants:
-        if isinstance(knob, Promise | Allowance) and (why := trouble()):
+        if isinstance(knob, Reservation | SharedLimit) and (why := trouble()):
             return why
-        if isinstance(knob, Promise):
+        if isinstance(knob, Reservation):
             if (total := sum(_promised(holdings, knob).values())) > value["of"]:
                 return f"unmet: {knob.address[0]} now has {value['of']} iops for {total} promised"
             seen = report().get(knob.address[1], {})
             if (possible := seen.get("unmet", {}).get(value["cgroup"])) is not None:
                 speed = f"{knob.address[0]} runs at {seen['rate']}% of its model"
                 return f"unmet: {speed}, which leaves about {possible} iops"
-        elif isinstance(knob, Pace) and key == "latency":
+        elif isinstance(knob, AdaptiveRate) and key == "latency":
             if latency := report().get(knob.address[1], {}).get("latency"):
                 return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
-        elif isinstance(knob, Pace) and key.endswith("weight") and _is_behind(knob, wants):
+        elif isinstance(knob, AdaptiveRate) and key.endswith("weight") and _is_behind(knob, wants):
             cause = "less load does not help" if Pacing.of(value).adaptive else "adaptive is false"
             return f"unmet: requests queue in {knob.address[0]} itself, and {cause}"
     return None
@@ -158,7 +158,7 @@ def trouble() -> str | None:
     return f"the governor has done nothing for {silence:.0f} s; see: journalctl -u vm-iopolicy"
 
 
-def _is_behind(disk: Pace, wants: Sequence[Want]) -> bool:
+def _is_behind(disk: AdaptiveRate, wants: Sequence[Target]) -> bool:
     own = [knob.address[0] for knob, _ in wants if isinstance(knob, io_weight.UnitWeight)]
     behind = report().get(disk.address[1], {}).get("behind", ())
     # A group's weight is on its slice, and the guests and jobs are beneath that.

@@ -12,7 +12,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host.block import cost_models, disk_access, disks, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 IOCOST, BFQ, BAND = "iocost", "bfq", "dm-band"
 
 
-class HostSetting(NamedTuple):
+class Requirement(NamedTuple):
     key: str
     wanted: str
-    wants: Sequence[Want] = ()  # The last one is the setting itself, the others its mechanism.
+    wants: Sequence[Target] = ()  # The last one is the setting itself, the others its mechanism.
     state: str = ENFORCED  # How it stands once those hold.
     reason: str = ""
     read_at_open: bool = False  # A process keeps the value that it found on opening the device.
@@ -38,7 +38,7 @@ class Control(NamedTuple):
     """How weights come to hold on one physical disk."""
 
     controller: str | None
-    wants: Sequence[Want] = ()
+    wants: Sequence[Target] = ()
     obstacle: str = ""
 
 
@@ -84,7 +84,7 @@ class Host:
     def control(self, disk: Disk) -> Control:
         choice = self.choice(disk)
         if choice == BFQ:
-            return Control(BFQ, [Want(queues.Scheduler.of(disk), queues.FAIR_BFQ)])
+            return Control(BFQ, [Target(queues.Scheduler.of(disk), queues.FAIR_BFQ)])
         if choice == "off":
             if queues.iocost_is_on(disk) and "ctrl=user" in queues.CostModel.of(disk).read():
                 return Control(IOCOST)
@@ -109,14 +109,14 @@ def iocost(
     model: dict[str, int],
     pacing: qos_targets.Pacing,
     charged: dict[str, int] | None = None,
-) -> list[Want]:
+) -> list[Target]:
     """`charged` is the model that the kernel gets, if that is another."""
     targets = queues.CostControl.line(model, pacing.latency, pacing.adaptive)
     # The model first: a fixed rate on the kernel's guess would throttle the whole disk.
     return [
-        Want(queues.CostModel.of(disk), queues.CostModel.line(charged or model)),
-        Want(qos_targets.Pace.of(disk), pacing._asdict()),
-        Want(queues.CostControl.of(disk), targets),
+        Target(queues.CostModel.of(disk), queues.CostModel.line(charged or model)),
+        Target(qos_targets.AdaptiveRate.of(disk), pacing._asdict()),
+        Target(queues.CostControl.of(disk), targets),
     ]
 
 

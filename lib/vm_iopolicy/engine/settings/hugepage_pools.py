@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.engine.guest import PageRequirement
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import hugepages, processes
 from vm_iopolicy.host.hugepages import Pool
@@ -20,7 +20,9 @@ from vm_iopolicy.util.errors import Refused
 Records = dict[str, dict[str, Any]]
 
 
-def plan(claims: Records, holdings: Records, owner: str, demands: list[PageDemand]) -> list[Change]:
+def plan(
+    claims: Records, holdings: Records, owner: str, demands: list[PageRequirement]
+) -> list[Change]:
     """The changes to the pools. Updates both tables to how they stand after those changes."""
     claimed = {int(size) for claim in claims.values() for size in claim["pages"]}
     claimed |= {demand.size for demand in demands}
@@ -101,7 +103,7 @@ def _resize(pool: Pool, before: int, target: int, promised: int) -> Change:
 
 
 def _shortage(size: int, needed: int, available: int, nodes: list[int]) -> str:
-    where = f"node{'s' if len(nodes) > 1 else ''} {cpulist.spell(nodes)}"
+    where = f"node{'s' if len(nodes) > 1 else ''} {cpulist.to_text(nodes)}"
     return (
         f"too few {units.size(size)} hugepages on {where}: {needed} needed, {available} available"
     )
@@ -131,7 +133,7 @@ def _outstanding(claims: Records, size: int) -> tuple[Counter[int], int]:
     return owed, mapped
 
 
-def _place(demands: list[PageDemand], spare: Counter[int]) -> Counter[int]:
+def _place(demands: list[PageRequirement], spare: Counter[int]) -> Counter[int]:
     """Pages by node for the guest."""
     size = demands[0].size
     supply = _Supply(size, spare)

@@ -15,14 +15,14 @@ from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings.disk_controllers import (
     BFQ,
     Host,
-    HostSetting,
+    Requirement,
     is_weighted,
     physical_disks,
 )
 from vm_iopolicy.host import ioprio
 from vm_iopolicy.host.block import deadline_aging, queues
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
@@ -31,17 +31,17 @@ if TYPE_CHECKING:
 ORDINARY = "best-effort"
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     io = policy.settings["io"]
     io_class = io.get("io_class", ORDINARY)
     if not ioprio.supported():
         why = f"there is no support for I/O classes on {ioprio.ARCHITECTURE}"
-        return [HostSetting("io.class", io_class, (), UNENFORCEABLE, why)]
+        return [Requirement("io.class", io_class, (), UNENFORCEABLE, why)]
     value = [ioprio.encode(io_class, io.get("priority"))]
-    on_threads = [Want(ioprio.IoPriority.of(worker), value) for worker in guest.workers]
+    on_threads = [Target(ioprio.IoPriority.of(worker), value) for worker in guest.workers]
 
     beneath, obstacles = ([], []) if io_class == ORDINARY else physical_disks(guest)
-    setting = HostSetting("io.class", io_class)
+    setting = Requirement("io.class", io_class)
     of_priority = "set on every thread, but it ranks nothing between guests"
     if by_weight := [disk.name for disk in beneath if _has_weights(disk, policy, host)]:
         # mq-deadline obeys a class beneath iocost too, and would starve guests of their shares.
@@ -62,11 +62,11 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
     settings = [setting] if "io_class" in io else []
     if "priority" in io:
         wanted = str(io["priority"])
-        settings.append(HostSetting("io.priority", wanted, on_threads, NOT_APPLICABLE, of_priority))
+        settings.append(Requirement("io.priority", wanted, on_threads, NOT_APPLICABLE, of_priority))
     return settings
 
 
-def _unless_cached(setting: HostSetting, guest: Guest) -> HostSetting:
+def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
     """The kernel's own threads write out the page cache, and they have no guest's class."""
     written = [disk for disk in guest.disks if not (disk.removable or disk.read_only)]
     cached = [disk for disk in written if not disk.direct]
@@ -88,13 +88,13 @@ def _has_weights(disk: Disk, policy: Policy, host: Host) -> bool:
     )
 
 
-def _ranked(setting: HostSetting, beneath: list[Disk], host: Host) -> HostSetting:
+def _ranked(setting: Requirement, beneath: list[Disk], host: Host) -> Requirement:
     """Add mq-deadline on each disk, and a bound on how long a realtime guest holds up the rest."""
     wants, obstacles, waits = [], [], []
     for disk in beneath:
         scheduler, may_change = queues.Scheduler.of(disk), host.choice(disk) != "off"
         if may_change:
-            wants.append(Want(scheduler, queues.DEADLINE))
+            wants.append(Target(scheduler, queues.DEADLINE))
         elif scheduler.read() != queues.DEADLINE:
             obstacles.append(f"{disk.name} is not on mq-deadline, and host.yaml says off")
         if setting.wanted == "realtime":
@@ -102,7 +102,7 @@ def _ranked(setting: HostSetting, beneath: list[Disk], host: Host) -> HostSettin
             wait = knob.read()
             if may_change:
                 wait = min(wait, deadline_aging.suited_to(disk, host.model(disk)))
-                wants.append(Want(knob, wait))
-            waits.append(f"it can keep others on {disk.name} waiting for {knob.spell(wait)}")
+                wants.append(Target(knob, wait))
+            waits.append(f"it can keep others on {disk.name} waiting for {knob.format(wait)}")
     state = UNENFORCEABLE if obstacles else ENFORCED
     return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or waits))

@@ -8,12 +8,12 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Host, HostSetting, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, Host, Requirement, physical_disks
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
@@ -27,13 +27,13 @@ def iops_of(policy: Policy) -> int:
     return policy.settings.get("io", {}).get("minimum", {}).get("iops", 0)
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     iops = iops_of(policy)
     if not iops:
         return []
     promise = {"name": guest.name, "cgroup": guest.scope, "iops": iops}
     beneath, obstacles = physical_disks(guest)
-    wants: list[Want] = []
+    wants: list[Target] = []
     means = []
     for disk in beneath:
         control, model = host.control(disk), host.model(disk)
@@ -45,17 +45,20 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
             obstacles.append(f"{disk.name} has no model; run: vm-iopolicy calibrate {disk.name}")
         else:
             most = int(PROMISABLE * cost_models.small_requests(model))
-            wants += [*control.wants, Want(qos_targets.Promise.of(disk), promise | {"of": most})]
+            wants += [
+                *control.wants,
+                Target(qos_targets.Reservation.of(disk), promise | {"of": most}),
+            ]
             means.append(weights.how(disk, control))
     if limits := tiers.small_requests(policy.group_limit).values():
         group = policy.settings["group"]
-        knob = qos_targets.Promise(f"the group {group}", hierarchy.slice_of(group))
-        wants.append(Want(knob, promise | {"of": int(PROMISABLE * min(limits))}))
+        knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
+        wants.append(Target(knob, promise | {"of": int(PROMISABLE * min(limits))}))
     if guest.process and not guest.scope:
         obstacles.append(weights.NO_SCOPE)
     if not qos_targets.is_governed():
         obstacles.append(NO_SERVICE)
-    setting = HostSetting("io.minimum", spelling.limit({"iops": iops}), wants)
+    setting = Requirement("io.minimum", spelling.limit({"iops": iops}), wants)
     if obstacles:
         return [setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))]
     if not beneath:

@@ -13,13 +13,13 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENF
 from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import HostSetting, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import Requirement, physical_disks
 from vm_iopolicy.host.block import disks, sizes
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.units import round_up
 
 if TYPE_CHECKING:
@@ -73,9 +73,9 @@ def io_max(rates: dict[str, int]) -> dict[str, int]:
     return found
 
 
-def limit_want(cgroup: str, device: Disk, limits: dict[str, int]) -> Want:
+def limit_target(cgroup: str, device: Disk, limits: dict[str, int]) -> Target:
     kept = {key: n for key, n in limits.items() if "bps" in key or n < hierarchy.UNLIMITED_IOPS}
-    return Want(hierarchy.Limit(cgroup, device.name, device.number, device.sequence), kept)
+    return Target(hierarchy.Limit(cgroup, device.name, device.number, device.sequence), kept)
 
 
 def wants(
@@ -84,7 +84,7 @@ def wants(
     rates: dict[str, int],
     beneath: Sequence[Disk],
     member: Guest | None = None,
-) -> list[Want]:
+) -> list[Target]:
     paths = [disk.data.path for disk in counted(member.disks) if disk.data.path] if member else []
     stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
     # A request is counted on every device that it passes.
@@ -95,8 +95,8 @@ def wants(
         "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
         "disks": [disk.number for disk in beneath],
     }
-    held = [limit_want(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
-    return [Want(qos_targets.Allowance(title, cgroup), allowance), *held]
+    held = [limit_target(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
+    return [Target(qos_targets.SharedLimit(title, cgroup), allowance), *held]
 
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
@@ -118,7 +118,7 @@ def _is_on(bypass: Bypass, beneath: Sequence[Disk]) -> bool:
     return bool(storage and not storage.obstacle and set(storage.disks) <= set(beneath))
 
 
-def of_group(guest: Guest, policy: Policy) -> list[HostSetting]:
+def of_group(guest: Guest, policy: Policy) -> list[Requirement]:
     if not policy.group_limit:
         return []
     group, rates = policy.settings["group"], tiers.rates(policy.group_limit, None)
@@ -129,24 +129,24 @@ def of_group(guest: Guest, policy: Policy) -> list[HostSetting]:
     return [found]
 
 
-def of_domain(guest: Guest, policy: Policy) -> list[HostSetting]:
+def of_domain(guest: Guest, policy: Policy) -> list[Requirement]:
     io, found = policy.settings.get("io", {}), []
     rates, unsized = sized(io.get("limit", {}), counted(guest.disks))
     if rates or io.get("limit") == {}:
         found.append(_setting("io.limit", guest.name, guest.scope, rates, guest))
     if unsized:
         wanted = spelling.limit(io["limit"]["per_gib"])
-        found.append(HostSetting("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
+        found.append(Requirement("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
     if burst := io.get("burst"):
         why = "the kernel holds this guest's io.limit, and has no bursts"
-        found.append(HostSetting("io.burst", spelling.limit(burst), (), NOT_APPLICABLE, why))
+        found.append(Requirement("io.burst", spelling.limit(burst), (), NOT_APPLICABLE, why))
     return found
 
 
 def _setting(
     key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest
-) -> HostSetting:
-    setting = HostSetting(key, spelling.limit(rates))
+) -> Requirement:
+    setting = Requirement(key, spelling.limit(rates))
     if not rates:
         return setting
     if not hierarchy.has_io():
@@ -168,7 +168,7 @@ def _setting(
     return qualified(setting, rates)
 
 
-def qualified(setting: HostSetting, rates: dict[str, int]) -> HostSetting:
+def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:
     """With what the kernel makes of these rates."""
     if min(rates.values()) < hierarchy.LOWEST_LIMIT:
         return setting._replace(state=UNENFORCEABLE, reason=TOO_LOW)

@@ -10,13 +10,13 @@ from vm_iopolicy.engine.settings.disk_controllers import (
     BFQ,
     Control,
     Host,
-    HostSetting,
+    Requirement,
     physical_disks,
 )
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
-from vm_iopolicy.util.knob import Value, Want
+from vm_iopolicy.util.knob import Target, Value
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
@@ -40,7 +40,7 @@ def slice_of(guest: Guest, group: str) -> str | None:
     return guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[HostSetting]:
+def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     on_bfq = [d.number for d in physical_disks(guest)[0] if host.control(d).controller == BFQ]
     settings = _own(guest, policy, host, on_bfq)
     if group := policy.settings.get("group"):
@@ -67,7 +67,7 @@ def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
     return [(disk, each["weight"]) for disk, each in wished if "weight" in each]
 
 
-def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[HostSetting]:
+def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Requirement]:
     """They all want one knob, and so one value."""
     own, chosen = policy.settings.get("io", {}).get("weight"), by_disk(guest, policy)
     # systemd would give BFQ a line of its own there, and the two could not be told apart.
@@ -85,7 +85,7 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Ho
     if is_held:
         value = io_weight.at_least(LOWEST_SAFE_WEIGHT, value)
 
-    def setting(key: str, weight: int, part: Guest) -> HostSetting:
+    def setting(key: str, weight: int, part: Guest) -> Requirement:
         found = _setting(key, weight, part, host, guest.scope, value)
         if is_held and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
             why = f"held at {LOWEST_SAFE_WEIGHT} until the next start: less would freeze it"
@@ -118,7 +118,7 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Ho
 
 def _setting(
     key: str, weight: int, guest: Guest, host: Host, cgroup: str | None, value: Value
-) -> HostSetting:
+) -> Requirement:
     beneath, obstacles = physical_disks(guest)
     controls = {disk: host.control(disk) for disk in beneath}
     obstacles += [control.obstacle for control in controls.values() if control.obstacle]
@@ -128,10 +128,10 @@ def _setting(
         obstacles.append(f"BFQ's highest weight is {io_weight.BFQ_HIGHEST}")
     wants = [want for control in controls.values() for want in control.wants]
     if cgroup:
-        wants.append(Want(io_weight.of(cgroup), value))
+        wants.append(Target(io_weight.of(cgroup), value))
     if obstacles:
-        return HostSetting(key, str(weight), wants, UNENFORCEABLE, "; ".join(obstacles))
+        return Requirement(key, str(weight), wants, UNENFORCEABLE, "; ".join(obstacles))
     if not beneath:
-        return HostSetting(key, str(weight), wants, NOT_APPLICABLE, "the guest has no disk")
+        return Requirement(key, str(weight), wants, NOT_APPLICABLE, "the guest has no disk")
     means = ", ".join(how(disk, control) for disk, control in controls.items())
-    return HostSetting(key, str(weight), wants, ENFORCED, means)
+    return Requirement(key, str(weight), wants, ENFORCED, means)

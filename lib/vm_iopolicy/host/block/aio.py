@@ -32,7 +32,7 @@ class RequestLimit(Knob):
         if self.read() < value:
             kernel.write(LIMIT_FILE, str(value))
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return bool(found >= wanted)
 
     def needed(self) -> int:

@@ -50,10 +50,10 @@ class ClassWait(DiskKnob):
     def write(self, value: Value) -> None:
         disk_access.write(self.number, self._file, str(value))
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return f"{value / 1000:g} s"
 
-    def agree(self, latest: Value, wishes: list[Value]) -> Value:
+    def merge(self, latest: Value, wishes: list[Value]) -> Value:
         return min(wishes)
 
     @property

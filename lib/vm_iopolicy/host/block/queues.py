@@ -93,10 +93,10 @@ class ReadAhead(DiskKnob):
     def write(self, value: Value) -> None:
         self.write_attribute("read_ahead_kb", str(value))
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return f"{value}KiB"
 
-    def agree(self, latest: Value, wishes: list[Value]) -> Value:
+    def merge(self, latest: Value, wishes: list[Value]) -> Value:
         return max(wishes)
 
 
@@ -105,7 +105,7 @@ class LoopDirect(DiskKnob):
 
     kind = "loop-direct"
     title = "direct I/O"
-    fleeting = True
+    may_vanish = True
 
     def exists(self) -> bool:
         return super().exists() and kernel.exists(self._state)
@@ -119,7 +119,7 @@ class LoopDirect(DiskKnob):
     def write(self, value: Value) -> None:
         kernel.control(f"/dev/{self.address[0]}", LOOP_SET_DIRECT_IO, int(value))
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return "on" if value else "off"
 
     @property
@@ -135,7 +135,7 @@ class CostKnob(DiskKnob):
     host_wide = True
 
     def read(self) -> str:
-        line = adjustments.beneath(self.file).get(self.number, self.untouched)
+        line = adjustments.original_lines(self.file).get(self.number, self.untouched)
         # What follows ctrl=auto is the kernel's choice; writing it would fix it.
         head, auto, _ = line.partition("ctrl=auto")
         return head + auto

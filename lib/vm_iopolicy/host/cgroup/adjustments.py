@@ -30,7 +30,7 @@ def lines(file: str) -> dict[str, str]:
     return {device: rest for device, _, rest in parts if rest}
 
 
-def beneath(file: str) -> dict[str, str]:
+def original_lines(file: str) -> dict[str, str]:
     found, trims = lines(file), _of_file(file)
     # For a reader without the lock: a trim that was lifted meanwhile is no longer on record.
     while (again := lines(file)) != found:
@@ -45,7 +45,7 @@ def places() -> list[Place]:
     return [(file, device) for file, trims in _load().items() for device in trims]
 
 
-def lay(file: str, device: str, line: str) -> None:
+def apply(file: str, device: str, line: str) -> None:
     """`line` must be spelled as the kernel prints it."""
     announce(file, device, line)
     write(file, device, line)
@@ -64,7 +64,7 @@ def announce(file: str, device: str, line: str) -> None:
     _save(record)
 
 
-def lift(chosen: Iterable[Place]) -> None:
+def remove(chosen: Iterable[Place]) -> None:
     """One that the kernel refuses stays on record, and is raised after the rest are lifted."""
     record, refusals, has_changed = _load(), [], False
     for file, device in chosen:

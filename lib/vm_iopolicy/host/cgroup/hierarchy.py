@@ -110,7 +110,7 @@ class Folder(Knob):
     """
 
     kind = "cgroup"
-    lingers = True
+    undo_last = True
 
     def describe(self) -> str:
         return f"the cgroup {self.address[0]}"
@@ -154,7 +154,7 @@ class Member(ProcessKnob):
             # A kernel thread cannot be moved until it has first run.
             _insist(lambda: _move(self.process.pid, cgroup), errno.EINVAL)
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         """The login session from which a process came may have ended since."""
         if found == "/" and wanted and not wanted.startswith(MACHINES):
             return wanted == "/" or not kernel.exists(TOP + wanted)
@@ -165,7 +165,7 @@ class Limit(Knob):
     """Address: the cgroup, and a device's name, number and sequence number. Value: its io.max."""
 
     kind = "io-max"
-    fleeting = True
+    may_vanish = True
 
     def describe(self) -> str:
         cgroup = "/".join(self.address[0].split("/")[-2:])
@@ -181,14 +181,14 @@ class Limit(Knob):
         disk_access.check(self.address[2], with_request=True)
 
     def read(self) -> dict[str, int]:
-        return limits_in(adjustments.beneath(self._file).get(self.address[2], ""))
+        return limits_in(adjustments.original_lines(self._file).get(self.address[2], ""))
 
     def write(self, value: Value) -> None:
-        adjustments.lift([(self._file, self.address[2])])
+        adjustments.remove([(self._file, self.address[2])])
         number = self.address[2]
         disk_access.write(number, self._file, f"{number} {limit_line(value)}")
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return " ".join(f"{name}={value[name]}" for name in LIMITS if name in value) or "none"
 
     @property

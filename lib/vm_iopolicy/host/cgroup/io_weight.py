@@ -36,7 +36,7 @@ def at_least(lowest: int, value: Value) -> Value:
 
 def on_disk(cgroup: str, disk: str) -> int:
     """What iocost would go by without the governor."""
-    found = adjustments.beneath(f"{hierarchy.TOP}{cgroup}/io.weight")
+    found = adjustments.original_lines(f"{hierarchy.TOP}{cgroup}/io.weight")
     return int(found.get(disk) or found.get("default") or DEFAULT)
 
 
@@ -96,7 +96,7 @@ class UnitWeight(Knob):
             if not weight and self._lines(name).get("default", DEFAULT) != DEFAULT:
                 kernel.write(self._file(name), f"default {DEFAULT}")
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         parts = [str(value["weight"])]
         parts += [f"{weight} on BFQ {disk}" for disk, weight in value["bfq"].items()]
         parts += [f"{weight} on {disk}" for disk, weight in value.get("iocost", {}).items()]
@@ -111,11 +111,12 @@ class UnitWeight(Knob):
 
     def _lines(self, name: str) -> dict[str, int]:
         return {
-            device: int(weight) for device, weight in adjustments.beneath(self._file(name)).items()
+            device: int(weight)
+            for device, weight in adjustments.original_lines(self._file(name)).items()
         }
 
     def _lift_trims(self) -> None:
-        adjustments.lift(
+        adjustments.remove(
             place for place in adjustments.places() if place[0] == self._file("io.weight")
         )
 

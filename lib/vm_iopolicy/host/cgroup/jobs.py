@@ -8,7 +8,7 @@ import time
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.util.errors import Error
-from vm_iopolicy.util.knob import Knob, Value, Want
+from vm_iopolicy.util.knob import Knob, Target, Value
 
 SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
 OWN = "vm-iopolicy-run-"
@@ -20,8 +20,8 @@ class Accounting(Knob):
     """Address: a unit's cgroup. Without it the unit, and even its slice, may have no io files."""
 
     kind = "io-accounting"
-    fleeting = True
-    lingers = True
+    may_vanish = True
+    undo_last = True
 
     def describe(self) -> str:
         return f"the I/O accounting of {self._unit}"
@@ -43,9 +43,9 @@ class Accounting(Knob):
         return self.address[0].rpartition("/")[2].removeprefix("_")
 
 
-def accounted(group: str) -> list[Want]:
+def accounted(group: str) -> list[Target]:
     units = (name for name in of_group(group) if not name.startswith(OWN))
-    return [Want(Accounting(f"{hierarchy.slice_of(group)}/{name}"), "yes") for name in units]
+    return [Target(Accounting(f"{hierarchy.slice_of(group)}/{name}"), "yes") for name in units]
 
 
 def of_group(group: str) -> list[str]:

@@ -38,7 +38,7 @@ class Rate(Knob):
     """Address: the device's name and index. Value: bits a second."""
 
     direction = ""
-    fleeting = True
+    may_vanish = True
 
     def __init__(self, *address: str) -> None:
         super().__init__(*address)
@@ -54,12 +54,12 @@ class Rate(Knob):
         """Why the rate cannot be set without destroying someone else's setting."""
         return None
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         if found is None or wanted is None:
             return found is wanted
         return bool(abs(found - wanted) <= max(1000, wanted * PRINTED_WITHIN))
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return units.rate(value) if value else "no limit"
 
     def _tc(self, *lines: str) -> str:

@@ -34,7 +34,7 @@ class Source:
         self._connection: Connection | None = None
         self._turns = threading.Semaphore(MOST_OPEN)
 
-    def running(self) -> list[Tap]:
+    def running(self) -> list[CounterReader]:
         connection, self._connection = self._connection or Connection(), None
         # Not isActive(), which would be one more call for each domain.
         domains = [each for each in connection.domains() if each.handle.ID() >= 0]
@@ -42,10 +42,13 @@ class Source:
         stuck = [each for each in domains if each.is_stuck()]
         spared = f"not asked, while {len(stuck)} other QEMUs do not answer"
         others = spared if len(stuck) >= MOST_OPEN else None
-        return [Tap(each, self._turns, SILENT if each in stuck else others) for each in domains]
+        return [
+            CounterReader(each, self._turns, SILENT if each in stuck else others)
+            for each in domains
+        ]
 
 
-class Tap:
+class CounterReader:
     def __init__(self, domain: Domain, turns: threading.Semaphore, obstacle: str | None) -> None:
         self.name = domain.name
         self.uuid: str | None = domain.uuid

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.hypervisors.base import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import reconcile
 from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
-from vm_iopolicy.hypervisors.libvirt.inspection import Survey
+from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ class Libvirt:
     def warnings(self, policies: PolicySet) -> list[str]:
         return []
 
-    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
-        reconcile.release_vanished(self._connection, paths, lift_marks)
+    def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
+        reconcile.release_vanished(self._connection, paths, clear_marks)
 
 
 class QemuDomain:
@@ -61,8 +61,8 @@ class QemuDomain:
     def is_untouched(self, paths: Paths) -> bool:
         return reconcile.is_untouched(self._domain, paths)
 
-    def survey(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Survey:
-        return Survey(self._domain, policy, host, paths)
+    def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
+        return Inspection(self._domain, policy, host, paths)
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
         return reconcile.reconcile(self._domain, policies, paths, reverted)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageDemand
+from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageRequirement
 from vm_iopolicy.host import hugepages, kernel, processes
 from vm_iopolicy.hypervisors.libvirt import volumes
 from vm_iopolicy.hypervisors.libvirt.settings import stalls
@@ -89,7 +89,7 @@ def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
     return [(part.cell, part.size) for part in _parts(definition) if not part.page]
 
 
-def page_demands(definition: Definition) -> list[PageDemand]:
+def page_requirements(definition: Definition) -> list[PageRequirement]:
     sizes = definition.get("hugepages")
     demands = []
     for cell, amount, own_page, own_nodes in _parts(definition):

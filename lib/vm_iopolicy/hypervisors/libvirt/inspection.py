@@ -14,7 +14,7 @@ from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.hooks.qemu_phases import host_settings
 from vm_iopolicy.host import cpus
-from vm_iopolicy.hypervisors.base import Foresight
+from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio
@@ -26,7 +26,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Error, Gone
-from vm_iopolicy.util.knob import Value, Want
+from vm_iopolicy.util.knob import Target, Value
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 RATES = ("iotune", "inbound", "outbound")
 
 
-class Survey:
+class Inspection:
     def __init__(
         self, domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths
     ) -> None:
@@ -80,7 +80,7 @@ class Survey:
         on_host = [setting.expectation() for setting in self.host_settings]
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
-    def spare(self, earlier: Survey, repaired: frozenset[str]) -> None:
+    def spare(self, earlier: Inspection, repaired: frozenset[str]) -> None:
         """Leaves out of the changes each slot that an earlier policy wanted the same."""
         if self.live and self.now and earlier.now:
             self.now = _spared(self.live, self.now, earlier.now, repaired)
@@ -100,10 +100,10 @@ class Survey:
         for slot, target in self.now.targets.items():
             knob = knobs.for_slot(self.domain, run, slot)
             asked = self.live.get(slot)
-            if knob.holds(asked, target) and slot not in wanted:
+            if knob.matches(asked, target) and slot not in wanted:
                 continue
             found = self._held(slot)
-            if not (knob.holds(asked, target) and knob.holds(found, target)):
+            if not (knob.matches(asked, target) and knob.matches(found, target)):
                 changes.append(Change(knob, found, target))
         return changes
 
@@ -121,20 +121,20 @@ class Survey:
             on_restart, found = found, {}
             for setting in self.now.wishes.settings:
                 values = {slot: self._compared(slot, v) for slot, v in setting.slots.items()}
-                finding = render.judge(setting, values, running=True)
+                finding = render.verify(setting, values, running=True)
                 later = on_restart.get(setting.key)
                 if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
                     finding = later._replace(found=finding.found)
                 found[setting.key] = finding
         on_host = [
-            requirements.judge(setting, self.guest, ledger) for setting in self.host_settings
+            requirements.verify(setting, self.guest, ledger) for setting in self.host_settings
         ]
         findings = in_order([*on_host, *found.values()])
         if self.live:
             findings = native_aio.check_in_use(self.live.name, findings)
         return findings if self.stored else list(map(transient.corrected, findings))
 
-    def residue(self, ledger: Ledger) -> list[Finding]:
+    def leftover_settings(self, ledger: Ledger) -> list[Finding]:
         found = {}
         for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
             if not (definition and revision):
@@ -149,7 +149,7 @@ class Survey:
                     )
         return [*found.values(), *requirements.unwanted(self.guest, self.wants(), ledger)]
 
-    def foresee(self, ledger: Ledger) -> Foresight:
+    def plan_changes(self, ledger: Ledger) -> DomainPlan:
         steps = steps_of(self.live_changes() + self.stored_changes())
         on_host = ledger.plan(self.guest, self.wants()).changes
         warnings = []
@@ -160,15 +160,15 @@ class Survey:
             on_host += native_aio.room_needed(definition)
             try:
                 if self.policy.settings.get("hugepages"):
-                    demands = guest_description.page_demands(definition)
+                    demands = guest_description.page_requirements(definition)
                     on_host += ledger.plan(self.guest, [], demands).changes
             except Error as error:
                 warnings.append(f"a start now would be refused: {error.message}")
         steps += steps_of(on_host, NOW if self.live else NEXT_START)
-        return Foresight(steps, on_host, warnings)
+        return DomainPlan(steps, on_host, warnings)
 
-    def wants(self) -> list[Want]:
-        return requirements.wants_of(self.host_settings)
+    def wants(self) -> list[Target]:
+        return requirements.targets_of(self.host_settings)
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
         nics = [guest_description.nic_names(*each) for each in self.definition.nics.items()]
@@ -195,7 +195,9 @@ class Survey:
         if not (stored and self.next_start):
             return []
         return [
-            render.judge(setting, {slot: stored.get(slot) for slot in setting.slots}, running=False)
+            render.verify(
+                setting, {slot: stored.get(slot) for slot in setting.slots}, running=False
+            )
             for setting in self.next_start.wishes.settings
         ]
 
@@ -209,7 +211,7 @@ class Survey:
         if not (self.now and slot in self.now.targets):
             return self.definition.get(slot)
         found = self._held(slot)
-        return wanted if knobs.for_slot(self.domain, "", slot).holds(found, wanted) else found
+        return wanted if knobs.for_slot(self.domain, "", slot).matches(found, wanted) else found
 
     def _reachable(self, live: Definition, revision: Revision) -> Revision:
         """A running thread cannot be unpinned, only pinned to all the CPUs that it had.
@@ -221,7 +223,7 @@ class Survey:
                 default = members(attribute(live.root, "vcpu", "cpuset"))
                 if int(split(slot)[1]) not in render.own_iothreads(live):
                     default = main_loop_cpus(live) or default
-                everywhere = cpulist.spell(default or cpus.open_to(self.guest.scope))
+                everywhere = cpulist.to_text(default or cpus.open_to(self.guest.scope))
                 revision.targets[slot] = everywhere
                 revision.originals[slot] = Entry(None, everywhere)
         return revision

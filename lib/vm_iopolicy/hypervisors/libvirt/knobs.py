@@ -71,7 +71,7 @@ class Stored(DomainKnob):
         originals.write(definition, as_entries(value["originals"]))
         self.domain.define(definition)
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return json.dumps(value["slots"])
 
     def _fetch(self) -> Definition:
@@ -107,7 +107,7 @@ class Running(DomainKnob):
         """What QEMU or the kernel holds, where `live` has only what libvirt last asked of it."""
         raise NotImplementedError
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return render.spell_whole(self.slot, value)
 
     def fetch(self) -> Definition:
@@ -128,7 +128,7 @@ class Metadata(Running):
         element = api.VIR_DOMAIN_METADATA_ELEMENT
         self.domain.handle.setMetadata(element, fragment, originals.PREFIX, NAMESPACE, LIVE)
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return json.dumps(value)
 
 
@@ -145,7 +145,7 @@ class Throttle(Running):
         found = {field: str(held[field]) for field in THROTTLE if held.get(field)}
         if found and is_common(held):
             found["group_name"] = GROUP
-        return asked if self.holds(found, asked) else found or None
+        return asked if self.matches(found, asked) else found or None
 
     def write(self, value: Value) -> None:
         name = split(self.slot)[1]
@@ -158,7 +158,7 @@ class Throttle(Running):
             parameters["group_name"] = value["group_name"]
         self.domain.handle.setBlockIoTune(name, parameters, LIVE)
 
-    def holds(self, found: Value, wanted: Value) -> bool:
+    def matches(self, found: Value, wanted: Value) -> bool:
         return _significant(found) == _significant(wanted)
 
 
@@ -178,7 +178,7 @@ class Pin(Running):
     def read_in(self, live: Definition) -> Value:
         for thread, allowed in self.domain.handle.ioThreadInfo(LIVE):
             if str(thread) == split(self.slot)[1]:
-                return cpulist.spell(cpu for cpu, used in enumerate(allowed) if used)
+                return cpulist.to_text(cpu for cpu, used in enumerate(allowed) if used)
         return None
 
     def write(self, value: Value) -> None:

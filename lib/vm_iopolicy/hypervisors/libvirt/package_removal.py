@@ -13,7 +13,7 @@ from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
 
 
-def withdraw_all(paths: Paths) -> Iterator[str]:
+def revert_all(paths: Paths) -> Iterator[str]:
     """Yields what remains."""
     try:
         domains = Connection().domains()

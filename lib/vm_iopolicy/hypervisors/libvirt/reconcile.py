@@ -10,7 +10,7 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Narrow, Outcome
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, knobs
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, translated
-from vm_iopolicy.hypervisors.libvirt.inspection import Survey, steps_of
+from vm_iopolicy.hypervisors.libvirt.inspection import Inspection, steps_of
 from vm_iopolicy.state import domain_state, overflow
 from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
@@ -59,11 +59,11 @@ def withdraw(domain: Domain, paths: Paths) -> Outcome:
             return transact(domain, None, {}, paths)
 
 
-def release_vanished(connection: Connection, paths: Paths, lift_marks: bool = False) -> None:
+def release_vanished(connection: Connection, paths: Paths, clear_marks: bool = False) -> None:
     """Gives back what is held for domains that libvirt no longer knows, or that have died."""
     looked_at = ledger.now()
     known = {domain.uuid for domain in connection.domains()}
-    domain_state.forget_others(paths, list(known), xen=False, lift_marks=lift_marks)
+    domain_state.forget_others(paths, list(known), xen=False, clear_marks=clear_marks)
     book = ledger.Ledger(paths)
     if book.claims or book.holdings or book.is_open():
         with ledger.locked(paths) as book:
@@ -88,33 +88,33 @@ def transact(
     journal = _Journal(domain, paths)
     journal.recover()
     looked_at = ledger.now()
-    survey = Survey(domain, policy, host, paths)
+    inspection = Inspection(domain, policy, host, paths)
     if narrow:
-        survey.spare(Survey(domain, narrow.earlier, host, paths), narrow.repaired)
-    survey.check()
-    guest, wants = survey.guest, survey.wants()
-    changes = survey.live_changes()
+        inspection.spare(Inspection(domain, narrow.earlier, host, paths), narrow.repaired)
+    inspection.check()
+    guest, wants = inspection.guest, inspection.wants()
+    changes = inspection.live_changes()
     if not (narrow and narrow.live_only):
-        changes += survey.stored_changes()
-    if survey.busy:
+        changes += inspection.stored_changes()
+    if inspection.busy:
         if changes or not guest.process or ledger.Ledger(paths).plan(guest, wants).changes:
-            raise Busy(f"the domain {survey.busy}", "the service catches up when that is over")
-        return Outcome([], survey)
+            raise Busy(f"the domain {inspection.busy}", "the service catches up when that is over")
+        return Outcome([], inspection)
     on_host: list[Change] = []
 
     def finish() -> None:
         with ledger.locked(paths) as book:
             if guest.process and narrow:
-                spared = manual_changes.spare(book, wants, survey.host_settings, narrow.repaired)
-                on_host.extend(book.settle(guest, spared))
+                spared = manual_changes.keep(book, wants, inspection.host_settings, narrow.repaired)
+                on_host.extend(book.apply(guest, spared))
             elif guest.process:
-                on_host.extend(book.settle(guest, wants))
+                on_host.extend(book.apply(guest, wants))
             else:
                 on_host.extend(book.release(guest.uuid, looked_at))
         journal.close([])
 
     try:
-        transaction.carry_out(changes, journal.note, finish, journal.close)
+        transaction.run_transaction(changes, journal.note, finish, journal.close)
     except (Error, OSError) as error:
         if guest.process and not guest.process.alive():
             raise Busy("the guest stopped meanwhile") from error
@@ -124,7 +124,7 @@ def transact(
     steps = steps_of(changes + on_host)
     for step in steps:
         log.emit("changed", step.describe(), domain=domain.name)
-    return Outcome(steps, survey)
+    return Outcome(steps, inspection)
 
 
 class _Journal:

@@ -23,15 +23,15 @@ PATIENCE = 1.0
 class Source:
     title = "Xen"
 
-    def running(self) -> list[Tap]:
+    def running(self) -> list[CounterReader]:
         with xenstore.connect() as store:
             # Of two domains with one name, the one that stays comes last.
             order = sorted(identity.everyone(store), key=lambda w: (not w.in_transit, w.domid))
             named = {who.name: who for who in order}
-            return [Tap(who, observe.observe(store, who)) for who in named.values()]
+            return [CounterReader(who, observe.observe(store, who)) for who in named.values()]
 
 
-class Tap:
+class CounterReader:
     def __init__(self, who: Identity, machine: Machine) -> None:
         self.name = who.name
         self.uuid = who.uuid
@@ -73,7 +73,7 @@ class Tap:
         if not (leaf and device):
             return Served(reading, {}, {})
         held = hierarchy.limits_in(
-            adjustments.beneath(f"{hierarchy.TOP}{leaf}/io.max").get(device.number, "")
+            adjustments.original_lines(f"{hierarchy.TOP}{leaf}/io.max").get(device.number, "")
         )
         limit = {
             key: held[fields[0]]

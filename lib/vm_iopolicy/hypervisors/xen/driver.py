@@ -13,7 +13,7 @@ from vm_iopolicy.hypervisors.base import Narrow, Outcome
 from vm_iopolicy.hypervisors.xen import enforce
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.inspection import Survey
+from vm_iopolicy.hypervisors.xen.inspection import Inspection
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, render_config
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.state import domain_state
@@ -64,9 +64,9 @@ class Xen:
             for warning in render_config.Revision(config, None).warnings
         ]
 
-    def tidy(self, policies: PolicySet, paths: Paths, lift_marks: bool = False) -> None:
+    def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
         known = [domain.key for domain in self.domains(policies.host)]
-        domain_state.forget_others(paths, known, xen=True, lift_marks=lift_marks)
+        domain_state.forget_others(paths, known, xen=True, clear_marks=clear_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
             regime = enforce.regime(paths)
@@ -105,12 +105,12 @@ class XenDomain:
         """Never a running one: whether it counts as 100 is ours to see to."""
         return not self._runs and not any(map(editing.is_edited, self._configs))
 
-    def survey(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Survey:
+    def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
         live = None
         with xenstore.connect() as store:
             if self._runs and identity.identify(store, self._runs[0].domid):
                 live = observe.observe(store, self._runs[0])
-        return Survey(live, self._configs, policy, host, paths)
+        return Inspection(live, self._configs, policy, host, paths)
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
         concerned = policies.concerns(self.name, self.uuid)
@@ -137,14 +137,16 @@ class XenDomain:
     ) -> Outcome:
         # Another process may have edited them while we waited for the lock.
         self._configs = [fresh for each in self._configs for fresh in self._reread(each)]
-        survey = self.survey(policy, host, paths)
+        inspection = self.inspect(policy, host, paths)
         # An override must come and go even beside a file that asks for the impossible.
         if not narrow:
-            survey.check()
-        if not policy and (stuck := [each.obstacle for each in survey.revisions if each.obstacle]):
+            inspection.check()
+        if not policy and (
+            stuck := [each.obstacle for each in inspection.revisions if each.obstacle]
+        ):
             self._settle(None, host, paths, narrow)
             raise NeedsAdministrator(f"our edits stay: {stuck[0].message}", stuck[0].hint)
-        edits = [each for each in survey.revisions if each.alters() and _is_due(each, narrow)]
+        edits = [each for each in inspection.revisions if each.alters() and _is_due(each, narrow)]
         changes = [
             Change(render_config.File(each.config), each.config.text, each.text) for each in edits
         ]
@@ -154,14 +156,14 @@ class XenDomain:
             if not self._runs:
                 return
             book = ledger.Ledger(paths)
-            planned = survey.plan(book)
+            planned = inspection.plan(book)
             for change in planned.changes:
                 with suppress(OSError):
                     change.knob.prepare()
             if len(self._runs) > 1 or planned != ([], book.claims, book.holdings) or book.is_open():
                 on_host.extend(self._settle(policy, host, paths, narrow))
 
-        transaction.carry_out(changes, lambda _: None, finish, lambda _: None)
+        transaction.run_transaction(changes, lambda _: None, finish, lambda _: None)
         if edits:
             domain_state.clear_failed_start(paths, self.key)
         steps = [step for each in edits for step in each.steps()]
@@ -169,9 +171,9 @@ class XenDomain:
             log.emit("changed", step.describe(), domain=self.name)
         self._configs = [
             Config(each.text, each.config.origin) if each in edits else each.config
-            for each in survey.revisions
+            for each in inspection.revisions
         ]
-        return Outcome(steps + list(map(Step.of, on_host)), survey)
+        return Outcome(steps + list(map(Step.of, on_host)), inspection)
 
     def _settle(
         self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None
@@ -179,7 +181,7 @@ class XenDomain:
         repaired = narrow.repaired if narrow else None
         with xenstore.connect() as store:
             runs = [
-                enforce.settle(store, who, policy, host, paths, lambda _: None, repaired=repaired)
+                enforce.apply(store, who, policy, host, paths, lambda _: None, repaired=repaired)
                 for who in self._runs
             ]
         return [change for run in runs for change in run.changes]

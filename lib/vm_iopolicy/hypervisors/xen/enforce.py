@@ -15,10 +15,10 @@ from vm_iopolicy.hypervisors.xen.dom0 import identity, observe
 from vm_iopolicy.hypervisors.xen.dom0.cgroup_placement import Placement
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
-from vm_iopolicy.hypervisors.xen.requirements import Demands
+from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util.errors import Error
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 class Settled(NamedTuple):
     changes: list[Change]
-    demands: Demands | None = None  # None if the domain has gone.
+    demands: Requirements | None = None  # None if the domain has gone.
 
 
 def key_of(name: str) -> str:
@@ -40,18 +40,18 @@ def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None
     return policies.resolve(who.name, who.uuid, domain_state.is_reverted(paths, key_of(who.name)))
 
 
-def check_unless_paused(demands: Demands) -> None:
+def check_unless_paused(demands: Requirements) -> None:
     if not pause.current(demands.paths):
         demands.check()
 
 
-def settle(
+def apply(
     store: Store,
     who: Identity,
     policy: Policy | None,
     host: HostSettings,
     paths: Paths,
-    vet: Callable[[Demands], None] = check_unless_paused,
+    vet: Callable[[Requirements], None] = check_unless_paused,
     leaving: str = "",
     repaired: Container[str] | None = (),
 ) -> Settled:
@@ -63,15 +63,15 @@ def settle(
         if not _exists(store, who.claim):
             return Settled(book.release(who.claim))
         machine = observe.observe(store, who, leaving)
-        demands = Demands(machine, policy, host, paths, book.has_weights())
+        demands = Requirements(machine, policy, host, paths, book.has_weights())
         vet(demands)
         wants = demands.wants()
         if demands.refusal:
-            pins = [want for want in book.wants_of(who.claim) if isinstance(want.knob, Affinity)]
+            pins = [want for want in book.targets_of(who.claim) if isinstance(want.knob, Affinity)]
             wants += _carried_over(pins, demands)
         if repaired is not None and pause.current(paths):
-            wants = manual_changes.spare(book, wants, demands.settings, repaired)
-        changes = book.settle(demands.guest, wants)
+            wants = manual_changes.keep(book, wants, demands.settings, repaired)
+        changes = book.apply(demands.guest, wants)
     log_changes(who.name, changes)
     return Settled(changes, demands)
 
@@ -79,7 +79,7 @@ def settle(
 def follow(store: Store, who: Identity, policies: PolicySet, paths: Paths) -> Settled:
     """With the domain's own policy."""
     try:
-        return settle(store, who, policy_of(who, policies, paths), policies.host, paths)
+        return apply(store, who, policy_of(who, policies, paths), policies.host, paths)
     except Error:
         keep_as_it_is(store, who, policies.host, paths)
         raise
@@ -91,8 +91,8 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         if not _exists(store, who.claim):
             return
         machine = observe.observe(store, who)
-        default = Demands(machine, None, host, paths, book.has_weights())
-        held = book.wants_of(who.claim)
+        default = Requirements(machine, None, host, paths, book.has_weights())
+        held = book.targets_of(who.claim)
         top = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
         rest = [
             want for want in held if not isinstance(want.knob, hierarchy.Folder | hierarchy.Member)
@@ -100,8 +100,8 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
         wants += _carried_over(rest, default)
         if pause.current(paths):
-            wants = manual_changes.spare(book, wants)
-        log_changes(who.name, book.settle(default.guest, wants))
+            wants = manual_changes.keep(book, wants)
+        log_changes(who.name, book.apply(default.guest, wants))
 
 
 def release(who: Identity, paths: Paths) -> None:
@@ -126,16 +126,16 @@ def regime(paths: Paths) -> tuple[bool, list[str]]:
     )
 
 
-def _carried_over(held: list[Want], demands: Demands) -> list[Want]:
+def _carried_over(held: list[Target], demands: Requirements) -> list[Target]:
     """To the threads that the guest has now."""
     wants = []
     for knob, value in held:
         if isinstance(knob, ThreadsKnob):
             # Between two connections, only a dead thread's want remembers the value.
             knobs = [knob.of(worker) for worker in demands.guest.workers] or [knob]
-            wants += [Want(each, value) for each in knobs]
+            wants += [Target(each, value) for each in knobs]
         elif knob.exists():
-            wants.append(Want(knob, value))
+            wants.append(Target(knob, value))
     return wants
 
 

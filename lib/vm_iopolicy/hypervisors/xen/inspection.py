@@ -15,17 +15,17 @@ from vm_iopolicy.engine.findings import (
     Finding,
     in_order,
 )
-from vm_iopolicy.engine.ledger import Ledger, Settlement
+from vm_iopolicy.engine.ledger import HostPlan, Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.hooks import xen_phases
-from vm_iopolicy.hypervisors.base import Foresight
+from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing
 from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
-from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Demands
+from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Requirements
 from vm_iopolicy.hypervisors.xen.xl import render_config
 from vm_iopolicy.util.errors import Gone
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ RANKING = (("io.class", "realtime"), ("io.class", "idle"))
 DIRECT = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
 
 
-class Survey:
+class Inspection:
     def __init__(
         self,
         live: Machine | None,
@@ -53,7 +53,9 @@ class Survey:
         if not (live or configs):
             raise Gone("the domain has gone")
         self._machine = live or self.revisions[0].base
-        self._demands = Demands(self._machine, policy, host, paths, Ledger(paths).has_weights())
+        self._demands = Requirements(
+            self._machine, policy, host, paths, Ledger(paths).has_weights()
+        )
         self.guest = self._demands.guest
 
     def check(self) -> None:
@@ -78,7 +80,7 @@ class Survey:
     def findings(self, ledger: Ledger) -> list[Finding]:
         found = []
         for setting in self._demands.settings:
-            finding = requirements.judge(setting, self.guest, ledger)
+            finding = requirements.verify(setting, self.guest, ledger)
             needs_threads = self._demands.is_of_threads(setting)
             if finding.state == ENFORCED and needs_threads and not self.guest.workers:
                 finding = finding._replace(state=PENDING, reason="no disk is connected yet")
@@ -94,7 +96,7 @@ class Survey:
             found.append(self._with_configs(finding, True))
         return in_order(found) + self._adoption(ledger)
 
-    def residue(self, ledger: Ledger) -> list[Finding]:
+    def leftover_settings(self, ledger: Ledger) -> list[Finding]:
         left = requirements.unwanted(self.guest, self._demands.wants(), ledger)
         return left + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
@@ -102,17 +104,17 @@ class Survey:
             if revision.alters() and not revision.shortfalls
         ]
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[Target]:
         return self._demands.wants()
 
-    def plan(self, ledger: Ledger) -> Settlement:
+    def plan(self, ledger: Ledger) -> HostPlan:
         return ledger.plan(self.guest, self._demands.wants())
 
-    def foresee(self, ledger: Ledger) -> Foresight:
+    def plan_changes(self, ledger: Ledger) -> DomainPlan:
         on_host = self.plan(ledger).changes
         steps = [step for revision in self.revisions for step in revision.steps()]
         steps += [Step.of(change, NOW if self.running else NEXT_START) for change in on_host]
-        return Foresight(steps, on_host, [])
+        return DomainPlan(steps, on_host, [])
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
         return [disk.name for disk in self._machine.disks], [n.names for n in self._machine.nics]
@@ -142,7 +144,7 @@ class Survey:
             return finding._replace(state=UNENFORCEABLE, reason=why)
         return finding
 
-    def _is_emulated(self, setting: disk_controllers.HostSetting) -> bool:
+    def _is_emulated(self, setting: disk_controllers.Requirement) -> bool:
         """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
         return self._machine.is_hvm and any(
             (setting.key, setting.wanted)
@@ -155,8 +157,8 @@ class Survey:
         """A guest with no weight of its own has to count as 100 all the same."""
         if self.policy and disk_controllers.is_weighted(self.policy):
             return []
-        setting = disk_controllers.HostSetting("io.weight", "100", self._demands.placed())
-        finding = requirements.judge(setting, self.guest, ledger)
+        setting = disk_controllers.Requirement("io.weight", "100", self._demands.placed())
+        finding = requirements.verify(setting, self.guest, ledger)
         return [finding] if finding.state == DRIFTED else []
 
     def _runs_no_script(self) -> bool:

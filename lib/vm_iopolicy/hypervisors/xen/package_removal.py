@@ -18,7 +18,7 @@ from vm_iopolicy.util.paths import Paths
 FOLDERS = "xen-config-folders"
 
 
-def withdraw_all(paths: Paths) -> Iterator[str]:
+def revert_all(paths: Paths) -> Iterator[str]:
     """Yields what remains. It needs no hypervisor: the host may have booted without Xen."""
     host = store.load(paths).host
     named = config_folders(host)

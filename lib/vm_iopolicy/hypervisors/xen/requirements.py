@@ -8,7 +8,7 @@ from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import HostSetting
+from vm_iopolicy.engine.settings.disk_controllers import Requirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.block import disks, queues
@@ -21,7 +21,7 @@ from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Mach
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
-from vm_iopolicy.util.knob import Knob, Want
+from vm_iopolicy.util.knob import Knob, Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ AT_NEXT_CREATE = "takes effect at the next xl create"
 OF_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")
 
 
-class Demands:
+class Requirements:
     def __init__(
         self,
         machine: Machine,
@@ -46,7 +46,7 @@ class Demands:
         self.policy = policy
         self.is_strict = bool(policy and policy.settings.get("strict"))
         self._answers: bool | None = None
-        self.settings: list[HostSetting] = []
+        self.settings: list[Requirement] = []
         self.warnings: list[str] = []
         self.refusal: str | None = None  # Of CPUs that dom0 lacks.
         self._host = disk_controllers.Host(host, paths)
@@ -82,16 +82,16 @@ class Demands:
         if self.refusal:
             raise Refused(self.refusal)
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[Target]:
         """A thread is moved before it is pinned, since a move can reset its CPUs."""
         if self.guest.running and not (self.machine.disks or self.machine.nics):
             return []
-        return self.placed() + requirements.wants_of(self.settings)
+        return self.placed() + requirements.targets_of(self.settings)
 
-    def placed(self) -> list[Want]:
+    def placed(self) -> list[Target]:
         return self._placement.wants() if self.is_adopted else []
 
-    def is_of_threads(self, setting: HostSetting) -> bool:
+    def is_of_threads(self, setting: Requirement) -> bool:
         return bool(self.machine.disks) and (
             setting.key in OF_THREADS
             or setting.key.endswith(".weight")
@@ -103,7 +103,7 @@ class Demands:
         by_blkback = any(disk.backing in (PHY, LOOP) for disk in self.machine.disks)
         return by_blkback and any(map(self.is_of_threads, self.settings))
 
-    def _if_reachable(self, setting: HostSetting) -> HostSetting:
+    def _if_reachable(self, setting: Requirement) -> Requirement:
         served = any(disk.backing == TAP and disk.connected for disk in self.machine.disks)
         if setting.state != ENFORCED or not self.is_of_threads(setting):
             return setting
@@ -113,7 +113,7 @@ class Demands:
             return setting._replace(state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER)
         return setting
 
-    def _shared_with_libvirt(self, policy: Policy) -> list[HostSetting]:
+    def _shared_with_libvirt(self, policy: Policy) -> list[Requirement]:
         found = []
         for setting in requirements.assess(self.guest, policy, self._host, check_backing=False):
             if setting.key.endswith(".weight"):
@@ -124,7 +124,7 @@ class Demands:
                 found.append(setting)
         return found
 
-    def _weight(self, setting: HostSetting) -> HostSetting:
+    def _weight(self, setting: Requirement) -> Requirement:
         if not hierarchy.has_io():
             return setting._replace(
                 wants=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
@@ -135,39 +135,39 @@ class Demands:
         stalls = stalls and setting.key != "group.weight"
         if stalls and self._placement.cgroup:
             knob, value = wants[-1]
-            wants[-1] = Want(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
+            wants[-1] = Target(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
         if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
             why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
         return setting._replace(wants=wants)
 
-    def _domain(self, policy: Policy, host: HostSettings) -> list[HostSetting]:
+    def _domain(self, policy: Policy, host: HostSettings) -> list[Requirement]:
         found = []
         if group := policy.settings.get("group"):
-            found.append(HostSetting("group", group, self._placement.wants()))
+            found.append(Requirement("group", group, self._placement.wants()))
         if "hugepages" in policy.settings:
             wanted = spelling.setting("hugepages", policy.settings["hugepages"])
             why = "Xen has no page size for each domain: it uses the largest that it can"
-            found.append(HostSetting("hugepages", wanted, (), NOT_APPLICABLE, why))
+            found.append(Requirement("hugepages", wanted, (), NOT_APPLICABLE, why))
         iothreads = policy.settings.get("iothreads", {})
         if "count" in iothreads:
             why = "Xen has a thread for each ring, and the guest chooses how many rings"
             wanted = str(iothreads["count"])
-            found.append(HostSetting("iothreads.count", wanted, (), NOT_APPLICABLE, why))
+            found.append(Requirement("iothreads.count", wanted, (), NOT_APPLICABLE, why))
         if listed := iothreads.get("cpus"):
             if listed == "auto":
                 nodes = {disk.numa_node for disk in disk_controllers.physical_disks(self.guest)[0]}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
             self.refusal = cpus.complaint(listed)
-            wanted = cpulist.spell(listed)
-            pins = [Want(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
-            setting = HostSetting("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
+            wanted = cpulist.to_text(listed)
+            pins = [Target(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
+            setting = Requirement("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
             if self.refusal:
                 setting = setting._replace(wants=(), state=UNENFORCEABLE, reason=self.refusal)
             found.append(setting)
         return found
 
-    def _backing(self, disk: Disk, policy: Policy) -> list[HostSetting]:
+    def _backing(self, disk: Disk, policy: Policy) -> list[Requirement]:
         found = []
         running = self.machine.is_final
         for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
@@ -176,14 +176,14 @@ class Demands:
                 if delay := self._delay(disk, wish.direct):
                     state, reason = PENDING, delay
                 else:
-                    wants.append(Want(knob, wish.direct))
+                    wants.append(Target(knob, wish.direct))
             elif wish.direct and self._cannot_switch(disk):
                 state = UNENFORCEABLE
                 reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
             if running and state == ENFORCED and (has := wish.shortfall(disk)):
                 state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
             key = f"disks.{disk.name}.{wish.key}"
-            found.append(HostSetting(key, wish.wanted, wants, state, reason))
+            found.append(Requirement(key, wish.wanted, wants, state, reason))
         return found
 
     def _is_direct(self, disk: Disk) -> bool:
@@ -232,7 +232,7 @@ class Demands:
         knob = qdisk.Direct.of(qemu, str(self.machine.domid), disk.target)
         return knob if knob.exists() and not qdisk.is_confined(qemu) else None
 
-    def _rates(self, nic: Nic, policy: Policy) -> list[HostSetting]:
+    def _rates(self, nic: Nic, policy: Policy) -> list[Requirement]:
         found = []
         wished = policy.nic(nic.names)
         for direction, bits in ("egress", wished.get("egress")), ("ingress", wished.get("ingress")):
@@ -241,11 +241,11 @@ class Demands:
             knobs = [_rate_knob(device, direction) for device in reversed(nic.devices)]
             obstacles = ["its backend is in a driver domain"] if nic.remote else []
             obstacles += [obstacle for knob in knobs if (obstacle := knob.obstacle())]
-            setting = HostSetting(f"network.{nic.names[0]}.{direction}", spelling.rate(bits))
+            setting = Requirement(f"network.{nic.names[0]}.{direction}", spelling.rate(bits))
             if obstacles:
                 found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
             else:
-                found.append(setting._replace(wants=[Want(knob, bits) for knob in knobs]))
+                found.append(setting._replace(wants=[Target(knob, bits) for knob in knobs]))
         if nic.own_rate and "egress" in wished:
             self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
         return found
@@ -269,7 +269,7 @@ def _guest_of(
         # Until its script has run, nothing tells where such a disk lies.
         if disk.device or not disk.script
     ]
-    servants = [thread for disk in machine.disks for thread in disk.threads]
-    servants += [machine.qemu] if machine.qemu else []
-    running = None if machine.domid is None else tuple(servants)
-    return Guest(machine.name, machine.claim, described, None, cgroup, group, servants=running)
+    io_processes = [thread for disk in machine.disks for thread in disk.threads]
+    io_processes += [machine.qemu] if machine.qemu else []
+    running = None if machine.domid is None else tuple(io_processes)
+    return Guest(machine.name, machine.claim, described, None, cgroup, group, io_processes=running)

@@ -51,10 +51,10 @@ class Assembly(PolicySet):
                 else:
                     self.compiled["names"].setdefault(pattern, []).append((path, rank))
 
-    def judge(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-        from vm_iopolicy.policy.compile.rules import judge
+    def check_rules(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+        from vm_iopolicy.policy.compile.rules import find_violations
 
-        return judge(rules, document)
+        return find_violations(rules, document)
 
     def probes(self) -> Iterator[Probe]:
         for name in self.compiled["names"]:

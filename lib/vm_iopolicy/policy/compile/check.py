@@ -64,8 +64,8 @@ def _offline(files: dict[str, File], online: set[int] | None) -> Iterator[Proble
             if key not in ("iothreads.cpus", "io_cpus") or not isinstance(value, list):
                 continue
             if absent := set(value).difference(online or ()):
-                cause = f"{key} names CPUs that are not online here: {cpulist.spell(absent)}"
-                hint = f"this host has {cpulist.spell(online or ())}"
+                cause = f"{key} names CPUs that are not online here: {cpulist.to_text(absent)}"
+                hint = f"this host has {cpulist.to_text(online or ())}"
                 yield Problem.at(path, file["text"], position, cause, hint)
 
 

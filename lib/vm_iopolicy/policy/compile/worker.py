@@ -67,7 +67,7 @@ def serve() -> None:
     if job == "judge":
         from vm_iopolicy.policy.compile import rules
 
-        answer = rules.judge(*arguments)
+        answer = rules.find_violations(*arguments)
     else:
         from vm_iopolicy.policy.compile import compile_job
 

@@ -66,7 +66,7 @@ def in_force(overrides: list[Override]) -> list[Override]:
     return [each for each in overrides if not each.has_ended()]
 
 
-def has_unlifted(paths: Paths, name: str) -> bool:
+def has_ended_in_place(paths: Paths, name: str) -> bool:
     return any(each.has_ended() for each in of(paths, name))
 
 

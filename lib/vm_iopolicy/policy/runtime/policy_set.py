@@ -126,7 +126,7 @@ class PolicySet:
             if any((a[0], a[2].partition(INSIDE)[0]) in named for a in override.assignments)
         ]
 
-    def make_do(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_best_effort(self, name: str, uuid: str | None) -> Policy | None:
         """For a start that a pause lets through, though the domain's files are at fault."""
         return self.overlay(self.salvage(name, uuid), in_force(self._overrides_of(name)))
 
@@ -223,7 +223,7 @@ class PolicySet:
             self._verdicts = marshal.loads(self.compiled["verdicts"])
         return self._verdicts
 
-    def judge(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+    def check_rules(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
         """Only for a mix of files that the compiler could not foresee."""
         from vm_iopolicy.policy.compile import worker
 
@@ -237,7 +237,7 @@ class PolicySet:
         document = policy.document()
         key = repr(document)
         if key not in self.verdicts:
-            self.verdicts[key] = self.judge(self.rules(), document)
+            self.verdicts[key] = self.check_rules(self.rules(), document)
         if not self.verdicts[key]:
             return
         _, keys, _, hint, missing = violation = self.verdicts[key][0]

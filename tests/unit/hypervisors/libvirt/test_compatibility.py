@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.host import POOL, FakeHost
 from vm_iopolicy.hypervisors.libvirt.migrate import compatibility
-from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Manifest
 
 UUID = "5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41"
 DOMAIN = """<domain type='{kind}'>
@@ -71,7 +71,7 @@ class Handle:
             "stored": xml(stored or changes),
             "host": capabilities(source, "aes", "avx2"),
         }
-        guest = Portrait("qemu", "db", UUID, state, (USUAL | changes)["mib"] << 20, [], [], details)
+        guest = Manifest("qemu", "db", UUID, state, (USUAL | changes)["mib"] << 20, [], [], details)
         return list(dict.fromkeys(compatibility.objections(self, guest, None, {})))
 
 

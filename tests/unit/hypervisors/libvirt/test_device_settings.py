@@ -168,5 +168,5 @@ def test_a_foreign_value_is_drift_in_a_guest_and_the_original_in_a_definition(be
 )
 def test_a_setting_is_judged_by_what_is_found(bench, setting, found, running, state, shown):
     (wish,) = bench.revise(domain(disk()), f"disks: {{vda: {{{setting}}}}}").wishes.settings
-    finding = render.judge(wish, dict.fromkeys(wish.slots, found), running)
+    finding = render.verify(wish, dict.fromkeys(wish.slots, found), running)
     assert (finding.state, finding.found) == (state, shown)

@@ -277,10 +277,10 @@ def test_a_damaged_ledger_blocks_only_a_domain_that_needs_it(site):
 
 @pytest.mark.parametrize("phase", ["migrate", "restore", "prepare"])
 def test_a_barred_guest_is_refused_though_it_has_no_policy(site, phase):
-    inhibit.place(site.paths, "db", "it is being moved")
+    inhibit.add(site.paths, "db", "it is being moved")
     assert site.call(phase) == (1, "", "vm-iopolicy: db cannot start here: it is being moved\n")
     assert site.call(phase, "web") == SILENCE
-    inhibit.lift(site.paths, "db")
+    inhibit.remove(site.paths, "db")
     assert site.call(phase) == SILENCE
 
 
@@ -289,7 +289,7 @@ def test_a_bar_does_not_touch_a_guest_that_is_already_there(site):
     before = site.host.snapshot()
     site.call("prepare")
     site.launch()
-    inhibit.place(site.paths, "db", "it is being moved")
+    inhibit.add(site.paths, "db", "it is being moved")
     assert (site.call("started"), site.weight()) == (SILENCE, "default 400")
     site.host.end(site.process)
     assert (site.call("release"), site.host.snapshot()) == (SILENCE, before)

@@ -38,7 +38,7 @@ def test_the_kernel_holds_no_limit_that_qemu_holds(kvm):
     kvm.define("db", "io: {limit: {iops: 900}}", on=["sda", "sdb"])
     kvm.apply()
     kvm.start("db")
-    assert (kvm.host.limits, kvm.terms(qos_targets.Allowance)) == ({}, {})
+    assert (kvm.host.limits, kvm.terms(qos_targets.SharedLimit)) == ({}, {})
 
 
 def test_the_kernel_holds_the_total_beside_a_disks_own_limit(kvm):

@@ -31,7 +31,7 @@ def module(mebibytes, model="dimm", source="", target=""):
 
 
 def demands(*parts, **named):
-    found = guest_description.page_demands(Definition(domain(*parts, **named)))
+    found = guest_description.page_requirements(Definition(domain(*parts, **named)))
     return [(each.size, each.pages, each.nodes) for each in found]
 
 

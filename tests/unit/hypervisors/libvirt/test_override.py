@@ -161,7 +161,7 @@ def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     monkeypatch.setattr(connection.Domain, "occupation", lambda _: "has a job running")
     status, _, errors = kvm.run("override", "--end", "db")
     assert (status, "the service lifts it once it can" in errors) == (1, True)
-    assert records.has_unlifted(kvm.paths, "db")
+    assert records.has_ended_in_place(kvm.paths, "db")
 
 
 def test_that_of_a_domain_that_has_gone_can_be_ended(kvm):
@@ -316,7 +316,7 @@ def test_during_a_pause_a_guest_starts_with_its_hugepages_and_gives_them_back(si
 
 def test_a_pause_lifts_no_bar(site):
     pause.begin(site.paths, None, None)
-    inhibit.place(site.paths, "db", "it is being migrated")
+    inhibit.add(site.paths, "db", "it is being migrated")
     assert site.call("prepare")[0] == 1
 
 

@@ -60,7 +60,7 @@ def assert_settled(bench, xml, policy):
     assert not again.alters(Definition(dumped))
     for setting in again.wishes.settings:
         found = {slot: Definition(dumped).get(slot) for slot in setting.slots}
-        assert not found or render.judge(setting, found, running=False).state == PENDING
+        assert not found or render.verify(setting, found, running=False).state == PENDING
     return dumped
 
 

@@ -35,5 +35,5 @@ def test_a_disk_leaves_the_group_before_it_gets_a_limit_of_its_own(before, after
 
 def test_only_our_own_groups_name_counts_as_a_difference():
     knob = knobs.Throttle(None, "", "disk/vda/iotune")
-    assert knob.holds(OWN | {"group_name": "drive-virtio-disk0"}, OWN)
-    assert not knob.holds({"total_iops_sec": "900"}, COMMON)
+    assert knob.matches(OWN | {"group_name": "drive-virtio-disk0"}, OWN)
+    assert not knob.matches({"total_iops_sec": "900"}, COMMON)

@@ -14,7 +14,7 @@ from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
 from vm_iopolicy.service.connections import Links
 from vm_iopolicy.service.work_queue import Inbox
 from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 UUID = "5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41"
 
@@ -24,7 +24,9 @@ def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
     db = site.create()
     site.apply()
     domain_state.set_reverted(site.paths, "xen:web", True)
-    Libvirt(SimpleNamespace(domains=list)).tidy(store.load(site.paths), site.paths, lift_marks=True)
+    Libvirt(SimpleNamespace(domains=list)).tidy(
+        store.load(site.paths), site.paths, clear_marks=True
+    )
     assert db.weight() == 400
     assert domain_state.is_reverted(site.paths, "xen:web")
 
@@ -32,7 +34,7 @@ def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
 def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
     scheduler = queues.Scheduler.of(site.sda)
     with ledger.locked(site.paths) as book:
-        book.settle(Guest("kvm", UUID, []), [Want(scheduler, queues.DEADLINE)])
+        book.apply(Guest("kvm", UUID, []), [Target(scheduler, queues.DEADLINE)])
     domain_state.set_reverted(site.paths, UUID, True)
     site.apply()
     site.adopt()

@@ -17,29 +17,29 @@ def test_either_script_refuses_it_though_it_has_no_policy(site, script, name):
         disk = Disk(site.image, script=STOCK) if by_vif else Disk(site.image)
         return site.create(disk, nics=[{}] * by_vif, name=name, domid=domid)
 
-    inhibit.place(site.paths, "db", WHY)
+    inhibit.add(site.paths, "db", WHY)
     assert WHY in create(7).error
     assert site.leftovers() == []
-    inhibit.lift(site.paths, "db")
+    inhibit.remove(site.paths, "db")
     assert create(8).error is None
 
 
 def test_other_guests_start(site):
-    inhibit.place(site.paths, "db", WHY)
+    inhibit.add(site.paths, "db", WHY)
     assert site.create(name="db2").error is None
 
 
 def test_a_running_guest_can_still_end(site):
     site.policy(WEIGHT)
     db = site.create(Disk(site.image), nics=[{}])
-    inhibit.place(site.paths, "db", WHY)
+    inhibit.add(site.paths, "db", WHY)
     db.destroy()
     assert site.leftovers() == []
 
 
 def test_the_service_does_not_let_it_past_its_script(site):
     site.policy(WEIGHT)
-    inhibit.place(site.paths, "db", WHY)
+    inhibit.add(site.paths, "db", WHY)
     site.adopt()
     db, disk = Domain(site, "db", 7), Disk(site.volume)
     db.describe(disk)

@@ -164,7 +164,7 @@ def test_a_strict_guest_that_starts_during_a_pause_gets_the_rest_of_its_policy(s
 
 def test_a_pause_lifts_no_bar(site):
     site.run("pause")
-    inhibit.place(site.paths, "db", "it is being migrated")
+    inhibit.add(site.paths, "db", "it is being migrated")
     assert "it is being migrated" in site.create().error
 
 

@@ -17,9 +17,9 @@ from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
 from vm_iopolicy.hypervisors.libvirt.xml import originals, render, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
-from vm_iopolicy.hypervisors.migration_driver import OFF, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
 from vm_iopolicy.util import cpulist, units
-from vm_iopolicy.util.units import spell_size
+from vm_iopolicy.util.units import round_size
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def objections(
-    handle: Any, guest: Portrait, policy: Policy | None, host: HostSettings
+    handle: Any, guest: Manifest, policy: Policy | None, host: HostSettings
 ) -> Iterator[str]:
     for other in handle.listAllDomains():
         if guest.name == other.name() or guest.uuid == other.UUIDString():
@@ -151,10 +151,10 @@ def _pins(definition: Definition) -> Iterator[str]:
     online = set(cpus.online())
     for pin in [*children(definition.root, "vcpu"), *children(tuning)]:
         if (listed := members(pin.get("cpuset"))) and online.isdisjoint(listed):
-            yield f"it is pinned to CPU {cpulist.spell(listed)}, of which none is online"
+            yield f"it is pinned to CPU {cpulist.to_text(listed)}, of which none is online"
     bound = {node for each in children(numa) for node in members(each.get("nodeset"))}
     if missing := bound.difference(hugepages.nodes()):
-        yield f"its memory is bound to NUMA node {cpulist.spell(missing)}, which is missing"
+        yield f"its memory is bound to NUMA node {cpulist.to_text(missing)}, which is missing"
 
 
 def _memory(definition: Definition, memory: int, policy: Policy | None) -> Iterator[str]:
@@ -162,7 +162,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
     grows = grows or "hugepages" in originals.read(definition)
     wanted: Counter[int] = Counter()
     bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
-    for demand in guest_description.page_demands(definition):
+    for demand in guest_description.page_requirements(definition):
         wanted[demand.size] += demand.pages
         if demand.nodes and hugepages.supported(demand.size):
             bound[demand.size, tuple(demand.nodes)] += demand.pages
@@ -170,7 +170,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
         if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
             yield (
                 f"it needs {pages} hugepages of {units.size(size)} on NUMA node "
-                f"{cpulist.spell(nodes)}, and {free} can be had there"
+                f"{cpulist.to_text(nodes)}, and {free} can be had there"
             )
     for size, pages in wanted.items():
         spelled = units.size(size)
@@ -182,7 +182,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
         if free < pages and not grows:
             yield f"it needs {pages} hugepages of {spelled}, and {free} are free"
     if memory > (spare := hugepages.spare_memory()):
-        yield f"it needs {spell_size(memory)} of memory, and {spell_size(spare)} is spare"
+        yield f"it needs {round_size(memory)} of memory, and {round_size(spare)} is spare"
 
 
 def _room(node: int, size: int, grows: bool) -> int:

@@ -31,9 +31,9 @@ from vm_iopolicy.hypervisors.migration_driver import (
     PAUSED,
     RUNNING,
     SSH,
-    Departure,
-    Passage,
-    Portrait,
+    Manifest,
+    SendOptions,
+    SendResult,
     Traffic,
 )
 from vm_iopolicy.policy import store
@@ -67,7 +67,7 @@ class QemuMover:
     def names(self) -> list[str]:
         return [domain.name for domain in self._live().domains()]
 
-    def portray(self, name: str) -> Portrait:
+    def portray(self, name: str) -> Manifest:
         with self._domain(name) as domain:
             return manifest.portray(domain, _state(domain))
 
@@ -108,7 +108,7 @@ class QemuMover:
                             disk.name, size, api.VIR_DOMAIN_BLOCK_RESIZE_BYTES
                         )
 
-    def obstacles(self, guest: Portrait, suspend: bool, copying: bool) -> list[str]:
+    def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
         found = list(manifest.obstacles(guest))
         if suspend:
             found.append("can move live; --suspend is for Xen")
@@ -116,8 +116,8 @@ class QemuMover:
             return found + list(filter(None, [domain.occupation()]))
 
     def send(
-        self, guest: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
-    ) -> Departure:
+        self, guest: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+    ) -> SendResult:
         self._stopped_at.pop(guest.name, None)
         with self._domain(guest.name) as domain, self._remote(passage.host) as there:
             parameters, flags = _parameters(passage)
@@ -132,7 +132,7 @@ class QemuMover:
             done: dict[str, int] = {}
             with suppress(api.libvirtError):
                 done = arrived.jobStats(api.VIR_DOMAIN_JOB_STATS_COMPLETED)
-        return Departure(done.get("memory_processed"), self._stopped_at.get(guest.name))
+        return SendResult(done.get("memory_processed"), self._stopped_at.get(guest.name))
 
     def may_run_on(self, name: str) -> bool:
         """libvirt resumes it when the connection fails, without knowing what the other has done."""
@@ -144,7 +144,7 @@ class QemuMover:
             return tuple(domain.handle.state()) == MIGRATED
         return False
 
-    def wake(self, guest: Portrait) -> None:
+    def wake(self, guest: Manifest) -> None:
         give_up = time.monotonic() + JOB_PATIENCE
         with suppress(Gone), self._domain(guest.name) as domain:
             while domain.handle.isActive() and domain.occupation():
@@ -156,7 +156,7 @@ class QemuMover:
             if _state(domain) == IN_TRANSIT and guest.state == RUNNING:
                 domain.handle.resume()
 
-    def remove(self, guest: Portrait) -> None:
+    def remove(self, guest: Manifest) -> None:
         keep = api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | api.VIR_DOMAIN_UNDEFINE_KEEP_TPM
         with suppress(Gone), self._domain(guest.name) as domain:
             if domain.handle.isPersistent() and domain.uuid == guest.uuid:
@@ -166,12 +166,12 @@ class QemuMover:
         size = hugepages.default_size()
         return hugepages.spare_memory() + size * hugepages.available(size)
 
-    def objections(self, guest: Portrait, policy: Policy | None) -> list[str]:
+    def objections(self, guest: Manifest, policy: Policy | None) -> list[str]:
         with translated():
             host = store.load(self._paths).host
             return list(compatibility.objections(self._live().handle, guest, policy, host))
 
-    def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
+    def expectations(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
         host = store.load(self._paths).host
         definition = manifest.definitions(guest)[0]
         seen = guest_description.guest_of(definition, running=False)
@@ -181,7 +181,7 @@ class QemuMover:
         )
         return [setting.expectation() for setting in settings]
 
-    def make_ready(self, guest: Portrait) -> None:
+    def make_ready(self, guest: Manifest) -> None:
         """A storage pool knows nothing of an LV that was made beside it."""
         with translated():
             for pool in compatibility.pools(manifest.definitions(guest)[0]):
@@ -195,7 +195,7 @@ class QemuMover:
         with self._domain(name) as domain:
             domain.handle.resume()
 
-    def start(self, guest: Portrait) -> None:
+    def start(self, guest: Manifest) -> None:
         if guest.details["stored"]:
             with self._domain(guest.name) as domain:
                 domain.handle.create()
@@ -203,13 +203,13 @@ class QemuMover:
             with translated():
                 self._live().handle.createXML(guest.details["live"])
 
-    def conceal(self, guest: Portrait) -> None:
+    def conceal(self, guest: Manifest) -> None:
         """The hook sees every start."""
 
-    def reveal(self, guest: Portrait) -> None:
+    def reveal(self, guest: Manifest) -> None:
         """Nothing was concealed."""
 
-    def install(self, guest: Portrait) -> None:
+    def install(self, guest: Manifest) -> None:
         if stored := guest.details["stored"]:
             with translated(), domain_state.lock(self._paths, guest.uuid or ""):
                 self._live().handle.defineXML(stored).setAutostart(guest.details["autostart"])
@@ -273,7 +273,7 @@ def _bracketed(host: str) -> str:
     return f"{user}{at}[{name}]" if ":" in name else host
 
 
-def _parameters(passage: Passage) -> tuple[dict[str, Any], int]:
+def _parameters(passage: SendOptions) -> tuple[dict[str, Any], int]:
     parameters: dict[str, Any] = {
         "migrate_uri": f"tcp://{_bracketed(passage.address)}",
         # QEMU would otherwise accept the memory and the disks from anybody, on every address.

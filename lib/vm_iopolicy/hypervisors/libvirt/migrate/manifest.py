@@ -9,12 +9,12 @@ from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
-from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
 
 HYPERVISOR = "qemu"
 
 
-def portray(domain: Domain, state: str) -> Portrait:
+def portray(domain: Domain, state: str) -> Manifest:
     handle, stored = domain.handle, domain.stored_xml()
     flags = api.VIR_DOMAIN_XML_MIGRATABLE | api.VIR_DOMAIN_XML_SECURE
     live = None if state == OFF else str(handle.XMLDesc(flags))
@@ -24,7 +24,7 @@ def portray(domain: Domain, state: str) -> Portrait:
     drives: dict[tuple[str, str], Drive] = {}
     for drive in (drive for each in definitions for drive in _drives(each)):
         drives.setdefault((drive.name, drive.path), drive)
-    return Portrait(
+    return Manifest(
         HYPERVISOR,
         domain.name,
         domain.uuid,
@@ -45,12 +45,12 @@ def portray(domain: Domain, state: str) -> Portrait:
     )
 
 
-def definitions(portrait: Portrait) -> list[Definition]:
+def definitions(portrait: Manifest) -> list[Definition]:
     """The one that it runs with comes first."""
     return [Definition(xml) for key in ("live", "stored") if (xml := portrait.details[key])]
 
 
-def obstacles(portrait: Portrait) -> Iterator[str]:
+def obstacles(portrait: Manifest) -> Iterator[str]:
     definition = definitions(portrait)[0]
     devices = definition.devices
     if portrait.state == OFF:

@@ -95,7 +95,7 @@ def _count(
     threads = sorted(before[:count] + added)
     dropped = before[count:]
     if tied := sorted(_named_elsewhere(base).intersection(dropped)):
-        why = f"the definition has settings of its own for iothread {cpulist.spell(tied)}"
+        why = f"the definition has settings of its own for iothread {cpulist.to_text(tied)}"
         wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
         return before
     if taken := sorted(iothread_devices.on_command_line(base).intersection(added)):
@@ -148,31 +148,31 @@ def _follow_main_loop(
         chosen = wishes.slots()
         for slot in (f"iothread/{thread}/pin" for thread in added):
             if slot not in chosen:
-                count.slots[slot] = cpulist.spell(pinned)
+                count.slots[slot] = cpulist.to_text(pinned)
     has_quota = child(base.root, "cputune", "iothread_quota") is not None
     for path, counterpart in MAIN_LOOP_TUNING.items():
         if base.root.find(path) is not None and not (has_quota and path.endswith("quota")):
             wishes.warnings.append(
                 f"<{path.rpartition('/')[2]}> does not reach the added iothread "
-                f"{cpulist.spell(added)}; define the thread yourself, with {counterpart}"
+                f"{cpulist.to_text(added)}; define the thread yourself, with {counterpart}"
             )
 
 
 def _pin(
     base: Definition, threads: list[int], listed: list[int], wishes: Wishes, for_this_host: bool
 ) -> None:
-    spelled = cpulist.spell(listed)
+    spelled = cpulist.to_text(listed)
     if not threads:
         wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
         return
     if complaint := cpus.complaint(listed):
         wishes.refusals.append(complaint)
     elif for_this_host and not set(listed) <= set(allowed := cpus.for_guests()):
-        why = f"machine.slice allows guests only CPU {cpulist.spell(allowed)}"
+        why = f"machine.slice allows guests only CPU {cpulist.to_text(allowed)}"
         wishes.forgo("iothreads.cpus", spelled, UNENFORCEABLE, why)
         return
     if shared := _vcpu_cpus(base).intersection(listed):
-        wishes.warnings.append(f"iothreads share CPU {cpulist.spell(shared)} with pinned vCPUs")
+        wishes.warnings.append(f"iothreads share CPU {cpulist.to_text(shared)} with pinned vCPUs")
     wishes.want("iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads})
 
 

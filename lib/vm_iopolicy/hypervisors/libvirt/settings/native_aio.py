@@ -24,7 +24,7 @@ def room_needed(definition: Definition) -> list[Change]:
     if not (uses_native and limit.exists()):
         return []
     found, needed = limit.read(), limit.needed()
-    return [] if limit.holds(found, needed) else [Change(limit, found, needed)]
+    return [] if limit.matches(found, needed) else [Change(limit, found, needed)]
 
 
 def make_room(definition: Definition) -> None:

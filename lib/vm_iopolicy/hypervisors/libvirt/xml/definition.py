@@ -175,14 +175,14 @@ class Definition:
             element = self._about_iothread(name, field)
             if element is None:
                 return None
-            pin = cpulist.spell(members(element.get("cpuset")))
+            pin = cpulist.to_text(members(element.get("cpuset")))
             return pin if field == "pin" else dict(element.attrib)
         backing = child(self.root, "memoryBacking")
         if kind == "hugepages":
             # Page size in KiB, by the guest's nodes; no sizes at all means the host's default.
             pages = child(backing, "hugepages")
             sizes = {
-                cpulist.spell(members(page.get("nodeset"))): str(
+                cpulist.to_text(members(page.get("nodeset"))): str(
                     -(-in_bytes(page.get("size"), page.get("unit")) // 1024)
                 )
                 for page in children(pages, "page")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.engine.guest import PageDemand
+from vm_iopolicy.engine.guest import PageRequirement
 from vm_iopolicy.host import cpus, hugepages
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -14,18 +14,18 @@ BINDING_MODES = ("strict", "restrictive")
 
 def demand(
     definition: Definition, cell: int | None, size: int, pages: int, own_nodes: list[int] | None
-) -> PageDemand:
+) -> PageRequirement:
     """For the memory of one guest cell. A memory module may name host nodes of its own."""
     tuning = _tuning(definition, cell)
     nodes = own_nodes or members(tuning.get("nodeset"))
     mode = tuning.get("mode", "strict")
     if nodes and mode == "preferred":
-        return PageDemand(size, pages, None, preferred=tuple(nodes))
+        return PageRequirement(size, pages, None, preferred=tuple(nodes))
     if nodes:
-        return PageDemand(size, pages, nodes, interleaved=mode == "interleave")
+        return PageRequirement(size, pages, nodes, interleaved=mode == "interleave")
     if is_left_to_numad(definition, cell):
-        return PageDemand(size, pages, None, undecided=True)
-    return PageDemand(size, pages, None, preferred=_nodes_of_vcpus(definition, cell))
+        return PageRequirement(size, pages, None, undecided=True)
+    return PageRequirement(size, pages, None, preferred=_nodes_of_vcpus(definition, cell))
 
 
 def is_left_to_numad(definition: Definition, cell: int | None) -> bool:

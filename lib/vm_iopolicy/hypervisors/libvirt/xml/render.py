@@ -136,14 +136,14 @@ def is_live(slot: str) -> bool:
     return split(slot)[2] in LIVE_FIELDS
 
 
-def judge(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
+def verify(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
     """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
     key, wanted, slots, state, reason, _ = setting
     if not slots:
         return Finding(key, wanted, state, reason)
     wrong = [slot for slot, value in slots.items() if found[slot] != value]
     first = next(iter(wrong or slots))
-    shown = spell(first, found[first], key.endswith(".burst"))
+    shown = format_slot(first, found[first], key.endswith(".burst"))
     if not wrong:
         if running or state != ENFORCED:
             return Finding(key, wanted, state, reason, shown)
@@ -157,7 +157,7 @@ def judge(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
     return Finding(key, wanted, PENDING, f"the guest has {shown}; {AT_NEXT_START}", shown)
 
 
-def spell(slot: str, value: Value, burst: bool = False) -> str:
+def format_slot(slot: str, value: Value, burst: bool = False) -> str:
     kind, _, field = split(slot)
     if field == "iotune":
         return spell_limit(value, burst)
@@ -172,8 +172,8 @@ def spell(slot: str, value: Value, burst: bool = False) -> str:
 
 
 def spell_whole(slot: str, value: Value) -> str:
-    burst = spell(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
-    return spell(slot, value) + ("" if burst == "none" else f", burst {burst}")
+    burst = format_slot(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
+    return format_slot(slot, value) + ("" if burst == "none" else f", burst {burst}")
 
 
 def _wish(

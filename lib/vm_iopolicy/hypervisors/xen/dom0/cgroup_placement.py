@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import HostSetting
+from vm_iopolicy.engine.settings.disk_controllers import Requirement
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy
@@ -15,7 +15,7 @@ from vm_iopolicy.hypervisors import disk_targets
 from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.util.knob import Want
+from vm_iopolicy.util.knob import Target
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
@@ -37,15 +37,15 @@ class Placement:
         }
         self._for_qemu = self._leaf("qemu", None) if machine.qemu else []
 
-    def wants(self) -> list[Want]:
+    def wants(self) -> list[Target]:
         """Each cgroup before those within it, and before any thread is moved."""
         if not self.cgroup:
             return []
         leaves = [*self._by_disk.values(), self._for_qemu]
-        top = Want(hierarchy.Folder(self.cgroup), hierarchy.BRANCH)
+        top = Target(hierarchy.Folder(self.cgroup), hierarchy.BRANCH)
         return [top, *(want for leaf in leaves for want in leaf)]
 
-    def limits(self, policy: Policy, direct: dict[str, bool]) -> list[HostSetting]:
+    def limits(self, policy: Policy, direct: dict[str, bool]) -> list[Requirement]:
         wished = {d.name: policy.disk(d.name, d.removable) for d in self._machine.disks}
         limits, found = {}, []
         for disk in (each for each in self._machine.disks if "limit" in wished[each.name]):
@@ -55,27 +55,27 @@ class Placement:
                 limits[disk.name] = rates
             if unsized:
                 key, wanted = f"disks.{disk.name}.limit.per_gib", spelling.limit(limit["per_gib"])
-                found.append(HostSetting(key, wanted, (), UNENFORCEABLE, unsized))
+                found.append(Requirement(key, wanted, (), UNENFORCEABLE, unsized))
         for disk in self._machine.disks:
             if disk.name in limits:
                 found.append(self._limit(disk, limits, direct[disk.name]))
             if burst := wished[disk.name].get("burst"):
                 why = "the kernel's limits, which Xen's disks use, have no bursts"
                 key = f"disks.{disk.name}.burst"
-                found.append(HostSetting(key, spelling.limit(burst), (), NOT_APPLICABLE, why))
+                found.append(Requirement(key, spelling.limit(burst), (), NOT_APPLICABLE, why))
         return found
 
-    def _leaf(self, name: str, disk: Disk | None) -> list[Want]:
+    def _leaf(self, name: str, disk: Disk | None) -> list[Target]:
         if not self.cgroup:
             return []
         leaf = f"{self.cgroup}/{name}"
         members = disk.threads if disk else filter(None, [self._machine.qemu])
-        moves = [Want(hierarchy.Member.of(member), leaf) for member in members]
-        return [Want(hierarchy.Folder(leaf), hierarchy.LEAF), *moves]
+        moves = [Target(hierarchy.Member.of(member), leaf) for member in members]
+        return [Target(hierarchy.Folder(leaf), hierarchy.LEAF), *moves]
 
-    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> HostSetting:
+    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> Requirement:
         limit = limits[disk.name]
-        setting = HostSetting(f"disks.{disk.name}.limit", spelling.limit(limit))
+        setting = Requirement(f"disks.{disk.name}.limit", spelling.limit(limit))
         if not limit:
             return setting
         if not disk.target:
@@ -113,7 +113,7 @@ class Placement:
 
     def _through_qemu(
         self, disk: Disk, limits: dict[str, dict[str, int]]
-    ) -> tuple[list[Want], str]:
+    ) -> tuple[list[Target], str]:
         """One process serves all of these disks, and a cgroup has one limit for each device."""
         if not disk.target.startswith("/"):
             return [], f"{disk_targets.shown(disk.target)} has no local device"
@@ -164,7 +164,7 @@ def _roundings(disk: Disk, limit: dict[str, int]) -> list[str]:
     return [f"the kernel rounds {n} down to {to}" for n, to in held.items() if n - to > n / 100]
 
 
-def _held(leaf: list[Want], device: disks.Disk, io_max: dict[str, int]) -> list[Want]:
+def _held(leaf: list[Target], device: disks.Disk, io_max: dict[str, int]) -> list[Target]:
     return (
-        [*leaf, shared_limits.limit_want(leaf[0].knob.address[0], device, io_max)] if leaf else []
+        [*leaf, shared_limits.limit_target(leaf[0].knob.address[0], device, io_max)] if leaf else []
     )

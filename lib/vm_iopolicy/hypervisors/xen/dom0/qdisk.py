@@ -95,12 +95,12 @@ class Direct(ProcessKnob):
             for node in call("query-named-block-nodes", {"flat": True}):
                 if node["drv"] in PROTOCOLS and node["file"] == self.image:
                     # blockdev-reopen refuses nodes that QEMU named itself, as it does all of Xen's.
-                    reopen = f"reopen -o cache.direct={self.spell(value)}"
+                    reopen = f"reopen -o cache.direct={self.format(value)}"
                     line = f'qemu-io {node["node-name"]} "{reopen}"'
                     if complaint := call("human-monitor-command", {"command-line": line}).strip():
                         raise Error(f"QEMU: {complaint}")
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         return "on" if value else "off"
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import OFF, Portrait
+from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
-from vm_iopolicy.util.units import MIB, spell_size
+from vm_iopolicy.util.units import MIB, round_size
 
 
-def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
+def objections(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
     details = guest.details
     for bridge in details["bridges"]:
         if not {*guest_devices.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
@@ -30,7 +30,7 @@ def objections(guest: Portrait, host: dict[str, str]) -> Iterator[str]:
         yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
     if guest.memory > (spare := spare_memory(host)):
         yield (
-            f"it needs {spell_size(guest.memory)} of memory, and Xen has {spell_size(spare)} free; "
+            f"it needs {round_size(guest.memory)} of memory, and Xen has {round_size(spare)} free; "
             "if dom0 holds the rest, shrink it with xl mem-set"
         )
 

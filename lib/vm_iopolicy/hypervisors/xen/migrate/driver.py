@@ -16,9 +16,9 @@ from vm_iopolicy.hypervisors.migration_driver import (
     PAUSED,
     RUNNING,
     SSH,
-    Departure,
-    Passage,
-    Portrait,
+    Manifest,
+    SendOptions,
+    SendResult,
     Traffic,
 )
 from vm_iopolicy.hypervisors.xen import enforce, guest_devices
@@ -26,7 +26,7 @@ from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.migrate import compatibility, manifest
-from vm_iopolicy.hypervisors.xen.requirements import Demands
+from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config, encode
 from vm_iopolicy.hypervisors.xen.xl.toolstack import xl
@@ -54,7 +54,7 @@ class XenMover:
             running = {who.name for who in identity.everyone(store)}
         return sorted(running | {config.name for config in self._configs() if config.name})
 
-    def portray(self, name: str) -> Portrait:
+    def portray(self, name: str) -> Manifest:
         configs, runs = self._configs(name), _runs(name)
         if not (configs or runs):
             raise Gone(f"Xen has no domain {name!r}", "xl list shows those that run")
@@ -89,7 +89,7 @@ class XenMover:
     def resized(self, name: str, device: str, size: int) -> None:
         """blkback notices by itself."""
 
-    def obstacles(self, guest: Portrait, suspend: bool, copying: bool) -> list[str]:
+    def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
         found = list(manifest.obstacles(guest, suspend))
         if copying:
             found.append(
@@ -99,8 +99,8 @@ class XenMover:
         return found + (["is being migrated or saved"] if guest.state == IN_TRANSIT else [])
 
     def send(
-        self, guest: Portrait, passage: Passage, watch: Callable[[Traffic | None], bool]
-    ) -> Departure:
+        self, guest: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+    ) -> SendResult:
         domid, stopped_at = _runs(guest.name)[0].domid, None
         with tempfile.TemporaryFile() as said, xenstore.connect() as store:
             store.watch(f"/local/domain/{domid}/control/shutdown")
@@ -116,7 +116,7 @@ class XenMover:
                 said.seek(0)
                 lines = said.read().decode(errors="replace").strip().splitlines()
                 raise Error("\n".join(["xl could not move the guest:", *lines[-8:]]))
-        return Departure(None, stopped_at)
+        return SendResult(None, stopped_at)
 
     def may_run_on(self, name: str) -> bool:
         """xl gives the other domain its own name only after it has promised not to."""
@@ -125,7 +125,7 @@ class XenMover:
     def has_left(self, name: str) -> bool:
         return self.state(name) in (OFF, IN_TRANSIT)
 
-    def wake(self, guest: Portrait) -> None:
+    def wake(self, guest: Manifest) -> None:
         for who in _runs(guest.name):
             if who.in_transit:
                 xl("rename", str(who.domid), guest.name)
@@ -134,14 +134,14 @@ class XenMover:
             if "p" in toolstack.flags(who.domid) and guest.state == RUNNING:
                 xl("unpause", str(who.domid))
 
-    def remove(self, guest: Portrait) -> None:
+    def remove(self, guest: Manifest) -> None:
         for path in [*guest.details["links"], *map(_concealed, guest.details["configs"])]:
             files.remove_durably(path)
 
     def spare_memory(self) -> int:
         return compatibility.spare_memory(toolstack.info())
 
-    def objections(self, guest: Portrait, policy: Policy | None) -> list[str]:
+    def objections(self, guest: Manifest, policy: Policy | None) -> list[str]:
         found = ["a domain of that name is running"] if _runs(guest.name) else []
         theirs = {path: _own(Config(text, path)) for path, text in guest.details["configs"].items()}
         ours = {config.origin: _own(config) for config in self._configs(guest.name)}
@@ -150,18 +150,18 @@ class XenMover:
                 found.append(f"{path} is not the source's config; make them equal, or remove it")
         return found + list(compatibility.objections(guest, toolstack.info()))
 
-    def expectations(self, guest: Portrait, policy: Policy, device: str) -> list[Finding]:
+    def expectations(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
         found = []
         for path, text in guest.details["configs"].items():
             seen = guest_devices.of_config(Config(text, path))
             disks = [d if d.removable else d._replace(target=device) for d in seen.disks]
             host = policy_store.load(self._paths).host
-            demands = Demands(seen._replace(disks=disks), policy, host, self._paths, False)
+            demands = Requirements(seen._replace(disks=disks), policy, host, self._paths, False)
             demands.check()
             found += [setting.expectation() for setting in demands.settings]
         return found
 
-    def make_ready(self, guest: Portrait) -> None:
+    def make_ready(self, guest: Manifest) -> None:
         """xl needs nothing."""
 
     def await_change(self, name: str, seconds: float) -> None:
@@ -176,7 +176,7 @@ class XenMover:
             enforce.follow(store, who, policy_store.load(self._paths), self._paths)
         xl("unpause", str(who.domid))
 
-    def start(self, guest: Portrait) -> None:
+    def start(self, guest: Manifest) -> None:
         if not guest.details["configs"]:
             raise Refused(f"{guest.name} has no config to start it from")
         # xl leaves a process behind that would keep our pipes open.
@@ -186,15 +186,15 @@ class XenMover:
                 said.seek(0)
                 raise Error(f"xl create failed: {said.read().decode(errors='replace').strip()}")
 
-    def conceal(self, guest: Portrait) -> None:
+    def conceal(self, guest: Manifest) -> None:
         for path in guest.details["configs"]:
             _rename(path, _concealed(path))
 
-    def reveal(self, guest: Portrait) -> None:
+    def reveal(self, guest: Manifest) -> None:
         for path in guest.details["configs"]:
             _rename(_concealed(path), path)
 
-    def install(self, guest: Portrait) -> None:
+    def install(self, guest: Manifest) -> None:
         self.reveal(guest)
         for path, text in guest.details["configs"].items():
             if not os.path.lexists(path):
@@ -222,7 +222,7 @@ class XenMover:
         ]
 
 
-def _launch(domid: int, passage: Passage, said: IO[bytes]) -> list[subprocess.Popen[bytes]]:
+def _launch(domid: int, passage: SendOptions, said: IO[bytes]) -> list[subprocess.Popen[bytes]]:
     """Either way the guest is left paused on the destination."""
     quiet = subprocess.DEVNULL
     if not passage.suspend:

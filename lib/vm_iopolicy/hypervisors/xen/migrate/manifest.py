@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import PAUSED, Drive, Portrait
+from vm_iopolicy.hypervisors.migration_driver import PAUSED, Drive, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, Disk, Machine
 from vm_iopolicy.hypervisors.xen.xl import toolstack
@@ -25,7 +25,7 @@ def portray(
     live: Machine | None,
     configs: list[Config],
     links: list[str],
-) -> Portrait:
+) -> Manifest:
     built = toolstack.configuration(live.domid) if live and live.domid else {}
     drives: dict[tuple[str, str], Drive] = {}
     for seen in [*filter(None, [live]), *map(guest_devices.of_config, configs)]:
@@ -41,7 +41,7 @@ def portray(
         c.string("bootloader") for c in configs
     )
     host = toolstack.info()
-    return Portrait(
+    return Manifest(
         HYPERVISOR,
         name,
         uuid,
@@ -65,7 +65,7 @@ def portray(
     )
 
 
-def obstacles(guest: Portrait, suspend: bool) -> Iterator[str]:
+def obstacles(guest: Manifest, suspend: bool) -> Iterator[str]:
     details = guest.details
     if guest.state == PAUSED:
         yield "is paused, and cannot answer Xen's request to suspend; unpause it"

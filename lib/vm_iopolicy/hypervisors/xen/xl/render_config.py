@@ -108,6 +108,6 @@ class File(Knob):
         config_files.rewrite(self.address[0], self._expected, value)
         self._expected = value
 
-    def spell(self, value: Value) -> str:
+    def format(self, value: Value) -> str:
         """Never the text, which may hold a password."""
         return f"a text of {len(value)} characters"
