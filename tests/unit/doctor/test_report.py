@@ -55,7 +55,7 @@ def test_names_stay_text(kvm):
 
 
 def test_the_manual_has_every_check_and_its_severity():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
+    page = (ROOT / "docs/doctor.md").read_text()
     rows = re.findall(r"^\| `([\w-]+)` \| (error|warning|advice|note) \|", page, re.MULTILINE)
     assert sorted(rows) == sorted((check.id, check.severity) for check in checks.CHECKS)
 

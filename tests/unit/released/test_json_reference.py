@@ -7,7 +7,6 @@ import pytest
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[2] / "docs"
-PAGES = {"doctor": "troubleshooting.md", "import": "import.md"}
 # The keys beneath these fields are policy keys or label names, which have references of their own.
 DATA = re.compile(r"(^\.policy|\.labels|\.value|\.limit|\.settings)\..*")
 
@@ -16,5 +15,5 @@ DATA = re.compile(r"(^\.policy|\.labels|\.value|\.limit|\.settings)\..*")
 def test_every_field_is_named(golden):
     paths = {line.split()[0] for line in golden.read_text().splitlines() if line.startswith(".")}
     fields = {field for path in paths for field in re.findall(r"\w+", DATA.sub(r"\1", path))}
-    page = DOCS / PAGES.get(golden.stem, "json.md")
+    page = DOCS / "json.md"
     assert fields - {"version"} - set(re.findall(r"`(\w+)`", page.read_text())) == set()
