@@ -1,19 +1,24 @@
-# This host's disks, CPUs and habits. Every key is optional: see vm-iopolicy(5).
+# Settings for this host. Every key is optional, and vm-iopolicy(5) describes them all.
 
+# With auto, a policy file is applied when you save it.
 # With manual, edited files wait for `vm-iopolicy apply`.
 #apply: auto
 
-# Where `cpus: auto` may put iothreads.
+# The CPUs on which `cpus: auto` may place iothreads.
 #io_cpus: 0-3
 
+# The controller that enforces weights on each physical disk: auto, iocost, bfq or dm-band.
+# With off, the disk's scheduler and controller are never changed.
 #disks:
 #  /dev/disk/by-id/nvme-EXAMPLE:
-#    controller: auto    # iocost, bfq, or off to leave the disk's scheduler and controller alone
+#    controller: auto
 
-# The folders of xl configs, each with its auto subfolder. With [], none is read or edited.
+# The directories that contain xl configs. The auto subdirectory of each is read too.
+# With [], no config is read or edited.
 #xen:
 #  configs: [/etc/xen]
 
-# Where migrating guests' disks and memory arrive. Default: the address at which ssh came in.
+# The address at which this host receives the disks and memory of migrating guests.
+# The default is the address at which ssh reached this host.
 #migration:
 #  address: 192.0.2.10

@@ -6,40 +6,43 @@ vm-iopolicy - policy files for the disk I/O of virtual machines
 
 # DESCRIPTION
 
-A policy is a small YAML or JSON file. Every key is optional, and what no file names is left as
-it is. *vm-iopolicy check* validates the files, and *vm-iopolicy explain* _DOMAIN_ shows the
-result with the file and line of each value.
+A policy is a small YAML or JSON file. Every key is optional, and a setting that no file names
+is left as it is.
+
+*vm-iopolicy check* validates the files. *vm-iopolicy explain* _DOMAIN_ shows the policy that a
+domain gets, with the file and line that set each value.
 
 # FILES
 
 _/etc/vm-iopolicy/host.yaml_
-	This host's disks, CPUs and habits.
+	Settings for this host: its disks, its CPUs and how policies are applied.
 
 _/etc/vm-iopolicy/domains.d/NAME.yaml_
 	One policy.
 
 _/etc/vm-iopolicy/profiles.d/NAME.yaml_
-	Reusable settings: a domain's keys, except *match*. It replaces the shipped profile of that
-	name.
+	Reusable settings, with the same keys as a domain's file except *match*. It replaces the
+	shipped profile with the same name.
 
 _/etc/vm-iopolicy/groups.d/NAME.yaml_
-	A tenant's weight and limit. NAME is 1 to 48 letters, digits, underscores and hyphens, and
-	starts with a letter or digit.
+	A tenant's weight and limit. NAME has 1 to 48 letters, digits, underscores and hyphens, and
+	starts with a letter or a digit.
 
 _/etc/vm-iopolicy/rules.d/NAME.json_
 	A JSON Schema that every resolved policy must satisfy.
 
 _/var/lib/vm-iopolicy/policy/_
-	The last valid text of each file, and the compiled policy.
+	The last valid version of each file, and the compiled policy.
 
-In the folders, .yml and .json work in place of .yaml, in lower or upper case. Hidden files and
-other suffixes are ignored. A file is UTF-8, or UTF-16 with a byte-order mark, with any line
-ending, and has at most 256 KiB. An empty one sets nothing.
+In the subdirectories, you can use the suffix .yml or .json instead of .yaml, in lower or upper
+case. Hidden files and files with other suffixes are ignored. A file must be UTF-8, or UTF-16 with
+a byte-order mark, and may use any line ending. It can be at most 256 KiB. An empty file sets
+nothing.
 
 # VALUES
 
-Words and units take any case, except that b is bits and B bytes in a rate. Keys and names are
-case-sensitive.
+Words and units can be written in upper or lower case, except that in a rate b means bits and B
+means bytes. Keys and names are case-sensitive.
 
 ; Start of generated values
 
@@ -74,34 +77,39 @@ case-sensitive.
 
 ; End of generated values
 
-YAML 1.1's guesses do not apply: 010 is not eight and 1:30 is not ninety. Anchors and merges work;
-tags do not. A glob that starts with \* needs quotes. Indent with spaces.
+The implicit conversions of YAML 1.1 do not apply: 010 does not mean eight, and 1:30 does not mean
+ninety. Anchors and merge keys work, but tags do not. Put quotes around a glob that starts with \*.
+Indent with spaces.
 
 # MATCHING AND PRECEDENCE
 
-A file with no *match* applies to the domain that has the file's name, taken literally. Globs
-work as in the shell. Each file's profile is expanded beneath that file's own keys. The files
-that match are then layered, lowest first:
+A file without *match* applies to the domain that has the file's name. The file's name is never
+treated as a glob. In a *match*, globs work as they do in the shell.
+
+A file's own keys take precedence over those of its profile. All the files that match a domain are
+then merged into its resolved policy. From the lowest precedence to the highest, a file can match by:
 
 . "\*"
-. other globs, those with more literal characters higher
-. names and UUIDs in a list
+. another glob, where a glob with more literal characters takes precedence
+. a name or UUID in a list
 . a single name or UUID, or the file's name
-. what *vm-iopolicy override* has set
 
-Two equally specific files that give one key different values are an error.
+Values from *vm-iopolicy override* take precedence over all files. If two files with the same
+precedence give one key different values, that is an error.
 
-Within a file, devices are layered in the same way. For a NIC, its bridge or network comes before
-its position (net0), and that before its MAC address. A higher file's "\*" still outranks a lower
-file's named disk. A CD-ROM gets only what is set under its exact name.
+Within one file, device entries are merged in the same way. For a network interface, its MAC
+address takes precedence over its position (net0), and its position over its bridge or network.
+The precedence of files comes first, so "\*" in a higher file overrides a named disk in a lower
+file. A CD-ROM gets only the settings under its exact name.
 
-*null* removes an inherited key and all beneath it. A *limit* replaces the inherited limit and its
-burst as a whole, and *limit: {}* enforces that there is none.
+*null* removes an inherited key and everything under it. A *limit* replaces the whole inherited
+limit and its burst. *limit: {}* enforces that there is no limit.
 
 # KEYS
 
-A key marked live reaches a running guest. One marked next start is pending until then. Where
-the value is "rates", the key holds any of those under *Rates*.
+A key marked "live" takes effect on a running guest. A key marked "next start" is pending until
+the guest starts again. Where the value is "rates", the key can contain any of the keys listed
+under *Rates*.
 
 ; Start of generated keys
 
@@ -337,7 +345,7 @@ the value is "rates", the key holds any of those under *Rates*.
 
 # PROFILES
 
-These are shipped. Their settings for disks apply to every disk.
+The package ships these profiles. Their disk settings apply to every disk.
 
 ; Start of generated profiles
 
@@ -358,31 +366,37 @@ These are shipped. Their settings for disks apply to every disk.
 
 # GROUPS
 
-Groups and ungrouped domains compete as equals, and a group's share is divided among its members.
-With a group at 200 (members at 300 and 100) and an ungrouped guest at 200, all busy, the shares
-are 37.5%, 12.5% and 50%.
+Groups and domains without a group compete as equals, and a group's share is divided among its
+members. For example, a group has a weight of 200, its two members have 300 and 100, and a guest
+without a group has 200. When all three guests are busy, they get 37.5%, 12.5% and 50%.
 
 # RULES
 
-A rule sees the resolved policy as *vm-iopolicy explain --json* prints it under "policy": in bytes,
-bits a second and seconds, with CPUs as a list and words in lower case. No rule applies to a
-domain that no file matches.
-A rule's description becomes the error's hint. A $ref may point only into the same file and may
-not recurse, so nothing is ever fetched.
+A rule sees the resolved policy as *vm-iopolicy explain --json* prints it under "policy". Sizes and
+bandwidths are in bytes, network rates are in bits a second, and durations are in seconds. CPUs are
+a list, and words are in lower case. No rule applies to a domain that no file matches.
+
+A rule's description becomes the hint of the error message. A $ref may point only into the same
+file and may not be recursive, so nothing is ever fetched.
 
 # BROKEN FILES
 
-When a file becomes invalid or unreadable, its last valid version stays in use, across reboots and
-upgrades. So does a profile or group that is deleted while a file still names it. A file that was
-never valid blocks only the domain that has the file's name.
+When a file becomes invalid or unreadable, its last valid version stays in use, even after reboots
+and upgrades. The same is true of a profile or a group that is deleted while a file still names
+it. A file that was never valid blocks only the domain that has the file's name.
 
-An edit or a new file counts as invalid if it would put a domain in conflict, in contradiction or
-against a rule. The domain's start is refused instead when a new rule forbids its policy, or when
-it had no policy and its files conflict or lack a key that a rule requires. A running guest is not
+An edit or a new file counts as invalid if it would give a domain a conflict, a contradiction or a
+broken rule.
+
+In two cases the domain's start is refused instead: when a new rule forbids its policy, and when it
+had no policy and its files conflict or lack a key that a rule requires. A running guest is not
 stopped.
 
-With *apply: manual* in host.yaml, edits wait for *vm-iopolicy apply*. The switch itself, in either
-direction, takes effect at once.
+# WHEN EDITS TAKE EFFECT
+
+By default, the service applies a file when you save it. With *apply: manual* in host.yaml, edits
+wait for *vm-iopolicy apply*. A change to the *apply* key itself takes effect immediately, in
+either direction.
 
 # EXAMPLE
 
@@ -404,4 +418,5 @@ network:
 
 *vm-iopolicy*(8), *ionice*(1), *virsh*(1), *xl.cfg*(5)
 
-_/usr/share/doc/vm-iopolicy/policy.md_ also lists the settings that contradict each other.
+_/usr/share/doc/vm-iopolicy/policy.md_ has more detail, including the settings that contradict
+each other.

@@ -10,229 +10,258 @@ vm-iopolicy - per-guest disk I/O policy for virtual machine hosts
 
 # DESCRIPTION
 
-*vm-iopolicy* gives each libvirt/QEMU or Xen guest the disk behaviour that its file in
-_/etc/vm-iopolicy/domains.d_ describes. *vm-iopolicy*(5) describes those files.
+*vm-iopolicy* gives each libvirt/QEMU or Xen guest the disk settings that its file
+in _/etc/vm-iopolicy/domains.d_ describes. *vm-iopolicy*(5) describes those files.
 
-Dropping a file is enough. The service keeps stored definitions, xl configs and
-running guests in line with the files, and libvirt hooks and Xen scripts prepare
-the host at each start, restore and incoming migration.
-The commands below check a policy, take
-the same steps at once, and show what holds.
+Saving a file is enough to apply it. The service updates stored definitions, xl
+configs and running guests to match the files. The libvirt hooks and the Xen
+scripts prepare the host at each start, restore and incoming migration. The
+commands below validate a policy, apply it immediately, and show what is in effect.
 
-A setting counts only when it takes effect: every change is read back, and
-*status* says when the host cannot honour one.
+Every change is read back, and *status* reports any setting that the host cannot
+provide.
 
-*volume* and *migrate* move a running guest, with its local disks, to another host.
+*volume* and *migrate* move a running guest to another host, with its local disks.
 
 # OPTIONS
 
 *--config-dir* _DIR_
-	Read the policy from _DIR_ in place of _/etc/vm-iopolicy_.
+	Read the policy from _DIR_ instead of _/etc/vm-iopolicy_.
 
 *--state-dir* _DIR_
-	Keep state in _DIR_ in place of _/var/lib/vm-iopolicy_.
+	Keep state in _DIR_ instead of _/var/lib/vm-iopolicy_.
 
 *--version*
 	Print the version.
 
 *-h*, *--help*
-	Print a summary, of the program or of one command.
+	Print a summary of the program, or of one command.
 
 *--json*
-	After a command that reports: print one JSON object in place of text. Its
-	*version* member names the format.
+	Print one JSON object instead of text. Give this option after the command.
+	The fields are listed in _/usr/share/doc/vm-iopolicy/json.md_.
 
 # COMMANDS
 
-*check*, *render* and *explain* need neither root nor a hypervisor. A command
-that takes _DOMAIN_... acts on every domain when none is named. A _SIZE_ is written
-as *512M* or *20G*, in powers of 1024.
+A command that takes _DOMAIN_... acts on every domain if you name none. A _SIZE_ is
+written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* or *2h*.
+
+## Working with policy files
+
+*check*, *render* and *explain* need neither root nor a hypervisor.
 
 *check* [_FILE_ *--as* _PATH_]
 	Validate the policy files. With _FILE_, validate them as if _FILE_ were
-	installed at _PATH_; *-* reads it from standard input. An error gives file,
-	line, column and cause.
+	installed at _PATH_. If _FILE_ is *-*, read it from standard input. Each error
+	gives the file, the line, the column and the cause.
 
 *render* _FILE_
-	Print the libvirt domain XML or xl config in _FILE_ with the policy applied.
-	*-* reads it from standard input.
+	Print the libvirt domain XML or the xl config in _FILE_, with the policy
+	applied. If _FILE_ is *-*, read it from standard input.
 
 *explain* _DOMAIN_ [*--uuid* _UUID_]
-	Show the domain's resolved policy, and the file and line of each value. Give
-	_UUID_ if a file matches the domain by that.
+	Show the domain's resolved policy, with the file and line that set each value.
+	Give _UUID_ if a file matches the domain by its UUID.
 
 *import* [_DOMAIN_...] [*--dry-run*]
-	Write a policy file for each domain that has none of its own, from what its
-	definition or xl config and the running guest hold. The files change nothing:
-	a setting that would is left as a comment with the reason. No file is
-	replaced. *--dry-run* prints the files and writes none. Exits 1 if a domain
-	could not be imported.
+	Write a policy file for each domain that has none of its own. The settings
+	come from the domain's definition or xl config, and from the running guest.
+	The new files change nothing: a setting that would change something is written
+	as a comment, with the reason. No existing file is replaced. *--dry-run* prints
+	the files without writing them. The exit status is 1 if a domain could not be
+	imported.
+
+## Applying a policy
 
 *plan* [_DOMAIN_...]
-	Show what *apply* would change, now or at the next start. Changes nothing.
+	Show what *apply* would change, now or at the next start. Change nothing.
 
 *apply* [_DOMAIN_...]
-	Put the policy in force, in one transaction for each domain.
+	Apply the policy, in one transaction for each domain.
 
 *revert* [_DOMAIN_...]
-	Put back what was there before, until the next *apply*. It ends the domain's
-	overrides.
+	Restore the domain's original settings, and end its overrides. The domain stays
+	reverted until the next *apply*.
 
 *revert --for-removal*
-	Revert everything that can be reverted, and list what remains. Removing the
-	package runs this. No guest is stopped.
-
-*status* [_DOMAIN_...] [*--check*]
-	Show each wanted setting beside what the kernel and the hypervisor hold:
-	*enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, with
-	the reason. A pause and overrides come first. With *--check* it is a
-	monitoring plugin: one line of summary and performance data, then details.
+	Revert everything that can be reverted, and list what remains. No guest is
+	stopped. Removing the package runs this command.
 
 *override* _DOMAIN_ _KEY_*=*_VALUE_... *--for* _TIME_
-	Give a domain settings that outrank its files for a _TIME_ such as *30m* or
-	*2h*. _KEY_ is a file's key with dots, such as *io.limit.iops* or
-	*disks.vda.cache*. One key inside a limit is a cap, and keeps the rest of
-	that limit. What cannot be enforced is not stored. An override stays on this
-	host when its guest migrates. See _/usr/share/doc/vm-iopolicy/operations.md_.
+	Give a domain settings that take precedence over its files for _TIME_. _KEY_ is
+	a key of a policy file, joined with dots, such as *io.limit.iops* or
+	*disks.vda.cache*. Setting one key inside a limit keeps the rest of that limit.
+	An override that cannot be enforced is not stored. An override stays on this
+	host when its guest migrates. See _/usr/share/doc/vm-iopolicy/overrides.md_.
 
 *override* *--end* _DOMAIN_ [_KEY_...]
-	End the domain's overrides now, or those of the keys named.
+	End the domain's overrides now. With _KEY_, end only those keys.
 
 *override* [*--list*] [_DOMAIN_]
 	Show the overrides.
 
 *pause* [*--for* _TIME_] [*--reason* _TEXT_]
-	Stop all repairs and refusals, and the reading of edited files, without
-	undoing anything. It lasts across reboots. Commands still act.
+	Stop repairing drift, refusing starts and reading edited files. No setting is
+	undone. A pause survives reboots. Commands still work during a pause.
 
 *resume*
-	End a pause, and catch up with the files and with drift.
+	End a pause, apply the edited files and repair drift.
+
+## Observing a host
+
+*status* [_DOMAIN_...] [*--check*]
+	Compare each setting with what the kernel and the hypervisor have. Each setting
+	is *enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, and
+	the reason is shown. A pause and overrides are shown first. With *--check*, act
+	as a monitoring plugin: print one line with a summary and performance data, and
+	then the details.
 
 *top* [*--interval* _SECONDS_] [*--once* | *--rounds* _N_]
-	Show each running guest's requests, bandwidth, latency, actual and wanted
-	share of its physical disks and time throttled, the noisiest first. It needs
-	no policy and no calibration. In a terminal it takes the whole screen: *q*
-	quits, and *j* and *k* scroll. Each report covers _SECONDS_, by default 2.
-	With *--once* or *--rounds* it prints that many reports and ends. In JSON, each
-	report is one line.
+	Show each running guest's requests, bandwidth and latency, its actual and
+	configured share of each physical disk, and how long it was throttled. The
+	noisiest guest comes first. No policy and no calibration are needed.
+
+	In a terminal, *top* uses the whole screen: *q* quits, and *j* and *k* scroll.
+	Each report covers _SECONDS_, which is 2 by default. *--once* prints one report
+	and *--rounds* prints _N_ reports. In JSON, each report is one line.
 
 *metrics* [*--output* _FILE_] [*--timeout* _SECONDS_]
-	Print guests' I/O counters and the state of settings in Prometheus's text
-	format, or replace _FILE_ with them in one step. The counters and the settings
-	each get _SECONDS_, by default 25. A part that cannot be collected is left out
-	and marked as failed, and the exit status is 1.
+	Print the guests' I/O counters and the states of the settings, in Prometheus's
+	text format. With *--output*, replace _FILE_ atomically instead. The counters
+	and the settings each have a timeout of _SECONDS_, which is 25 by default. A
+	part that cannot be collected is left out and marked as failed, and the exit
+	status is 1.
 
 *doctor* [_DOMAIN_...]
 	Check the installation, and advise on each guest. Each finding has a stable id,
-	a severity (*error*, *warning*, *advice* or *note*), the guests that share it
-	and a remedy. A check that cannot run says why. If guests want 1 GiB pages,
-	print the kernel's arguments that reserve them. Changes nothing, and never
-	starts libvirtd on a Xen host.
-	See _/usr/share/doc/vm-iopolicy/troubleshooting.md_.
+	a severity (*error*, *warning*, *advice* or *note*), the guests that it affects
+	and a remedy. A check that cannot run says why. If guests ask for 1 GiB pages,
+	print the kernel arguments that reserve them. *doctor* changes nothing, and
+	never starts libvirtd on a Xen host. See _/usr/share/doc/vm-iopolicy/doctor.md_.
+
+## Sharing a disk
 
 *calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_] [*--online*] [*--no-trial*]
-	Measure each physical disk beneath _DISK_ with *fio*(1) and save its model,
-	so that weights hold there. _DISK_ is a device, a kernel name such as
-	*nvme0n1*, a volume group or a path. The disk must be idle, unless *--online*
-	is given: then its other I/O is counted in, and is slow meanwhile.
+	Measure each physical disk beneath _DISK_ with *fio*(1), and save its model, so
+	that weights can be enforced on it. _DISK_ is a device, a kernel name such as
+	*nvme0n1*, a volume group or a path.
 
-	It writes only to scratch space of its own, a logical volume or a nameless
-	file of _SIZE_ (default: 4G, or half of the free space if that is less).
-	Each measurement lasts _N_ seconds (default: 10).
+	The disk must be idle, unless you give *--online*. With *--online*, the other
+	I/O on the disk is included in the measurement, and is slow meanwhile.
 
-	It ends by trying the model with three competing jobs that only read, and
-	prints their share error and the throughput cost, unless *--no-trial* is given.
+	The command writes only to its own scratch space, which is a logical volume or
+	a file without a name. Its size is _SIZE_, which is 4G by default, but at most
+	half of the free space. Each workload runs for _N_ seconds, 10 by default.
+
+	Finally, unless you give *--no-trial*, the command tests the model with three
+	competing jobs that only read. It prints their share error and the cost in
+	throughput.
 
 *run* *--group* _NAME_ [*--user* _USER_] *--* _COMMAND_ [_ARGUMENT_...]
-	Run a command of the host's as a member of a group, with that group's weight
-	and limit. The exit status is the command's, or 126 or 127 if it cannot be run.
-	See _/usr/share/doc/vm-iopolicy/qos.md_.
+	Run a command on the host as a member of a group, with that group's weight and
+	limit. The exit status is that of the command, or 126 or 127 if the command
+	cannot be run. See _/usr/share/doc/vm-iopolicy/qos.md_.
+
+## Volumes and migration
+
+A domain's two-tier disks are the logical volumes of its own volume group, which is
+stored inside one logical volume of the host. See
+_/usr/share/doc/vm-iopolicy/volumes.md_.
 
 *volume create* _DOMAIN_ _NAME_ _SIZE_ [*--vg* _VG_] [*--extent-size* _SIZE_] [*--read-ahead* _SIZE_] [*--thin* _POOL_]
-	Make a two-tier disk, and print its path. A domain's two-tier disks are the
-	logical volumes of a group of its own, which lies in one logical volume of the
-	host's group _VG_. Extents are 4M by default. With *--thin* the outer volume
-	is in the thin pool _POOL_, which is made if it is missing.
-	See _/usr/share/doc/vm-iopolicy/volumes.md_.
+	Create a two-tier disk in the host's volume group _VG_, and print its path. The
+	default extent size is 4M. With *--thin*, the outer volume is created in the
+	thin pool _POOL_, which is created too if it does not exist.
 
 *volume list* [_DOMAIN_]
 	Show the two-tier disks, and the old copies that migrations have kept.
 
 *volume grow* _DOMAIN_ _NAME_ [*+*]_SIZE_
-	Enlarge a disk to _SIZE_, or by it, also while its guest runs.
+	Enlarge a disk to _SIZE_, or with *+* by _SIZE_. The guest may be running.
 
 *volume remove* _DOMAIN_ _NAME_|*--old* [*--yes*]
-	Delete a disk and its data, or the copies that *--keep-source* has kept. It
-	asks first, unless *--yes* is given.
+	Delete a disk and its data. With *--old*, delete the copies that
+	*migrate --keep-source* has kept. The command asks for confirmation, unless you
+	give *--yes*.
 
 *volume adopt* _DOMAIN_ [_DISK_...] [*--vg* _VG_] [*--extent-size* _SIZE_] [*--read-ahead* _SIZE_] [*--thin* _POOL_]
-	Copy a stopped guest's disks into two-tier ones, verify them, and have the
-	guest use those. _DISK_ is a name such as *vda*; the default is all of them.
+	Copy a stopped guest's disks into two-tier disks, verify the copies, and make
+	the guest use them. _DISK_ is a name such as *vda*. The default is all disks.
 	The originals are kept.
 
 *volume release* _DOMAIN_ [_DISK_...] [*--vg* _VG_]
-	The way back: the same, from two-tier disks into plain logical volumes.
+	The reverse of *volume adopt*: copy two-tier disks into plain logical volumes.
 
 *migrate* [_OPTION_...] _DOMAIN_|*--all* _HOST_
-	Move a guest to _HOST_ with its local disks, its definition and its policy.
-	*--all* moves every guest, one after another, and can be run again. Root must
-	be able to *ssh*(1) to _HOST_ without a question. Ctrl-C ends only the
-	display. See _/usr/share/doc/vm-iopolicy/migration.md_.
+	Move a guest to _HOST_, with its local disks, its definition and its policy.
+	*--all* moves every guest, one at a time, and can be run again to continue.
+	Root must be able to *ssh*(1) to _HOST_ without any prompt. Ctrl-C stops only
+	the display of progress. See _/usr/share/doc/vm-iopolicy/migration.md_.
 
 	*--dry-run*
 		Check both hosts, and print the plan.
 
 	*--via* *iscsi://*_HOST_[*:*_PORT_]*/*_TARGET_*/*_LUN_ [*--via-secrets* _FILE_]
-		Copy twice, through a third machine's LUN, which must be empty. _FILE_ has
-		its CHAP settings, in the form of _iscsid.conf_.
+		Copy the disks to a LUN on a third machine, and from there to the
+		destination. The LUN must be empty. _FILE_ contains its CHAP settings, in
+		the format of _iscsid.conf_.
 
 	*--vg* _VG_
-		The destination's volume group. Default: the one of the same name as here.
+		The destination's volume group. The default is the group with the same name
+		as on this host.
 
 	*--bandwidth* _RATE_
-		Hold the copy to a rate such as *100MB/s* or *1Gbit/s*.
+		Limit the copy to a rate such as *100MB/s* or *1Gbit/s*.
 
 	*--suspend*
-		On Xen, stop the guest while its memory moves. Its disks still move live.
+		On Xen, stop the guest while its memory moves. Its disks still move while
+		it runs.
 
 	*--keep-source*
 		Keep this host's copy of the disks.
 
 	*--link-timeout* _SECONDS_
-		How long a dead link may hold up the guest's writes during a copy, before
-		that copy is given up. Default: 20.
+		How long a failed link may delay the guest's writes before the copy is
+		abandoned. The default is 20.
 
 *migrate* *--resume*|*--abort* _DOMAIN_ [*--peer-lost*]
-	On the source: finish an unresolved migration, or follow one that runs; or end
-	it with the guest on this host, unless the destination already has the guest.
-	Until then neither host starts it. *--peer-lost* decides on either host alone,
-	and is only for when the other is gone for good.
+	Resolve an interrupted migration. Run this on the source. Until a migration is
+	resolved, neither host starts the guest.
+
+	*--resume* finishes the migration, or shows its progress if it is still running.
+	*--abort* ends it with the guest on this host, unless the destination already
+	has the guest. With *--peer-lost*, either host decides alone. Use that only if
+	the other host is gone permanently.
+
+## Internal commands
+
+The package runs these commands itself.
 
 *hook* *qemu*|*libxl* _NAME_ _OPERATION_ _SUB-OPERATION_ _EXTRA_
-	What the installed libvirt hooks call, with the domain's XML on standard
-	input.
+	Called by the installed libvirt hooks, with the domain's XML on standard input.
 
 *hook* *xen* *block*|*vif* _COMMAND_
-	What the installed Xen scripts call, in the environment that *xl* gave them.
+	Called by the installed Xen scripts, in the environment that *xl* gave them.
 
 *service* [*--ended*]
-	What _vm-iopolicy.service_ runs. It follows the policy files, libvirt's
-	events and xenstore, adopts Xen's disk threads, and repairs drift. It also
-	keeps minimums, divides tenants' limits and follows disks' speed; *--ended*
-	lifts those adjustments once it has stopped.
-	Read its log with *journalctl -u vm-iopolicy*.
+	Run by _vm-iopolicy.service_. It watches the policy files, libvirt's events and
+	xenstore, moves Xen's disk threads into their cgroups, and repairs drift. It
+	also makes the adjustments that provide minimums, divide tenants' limits and
+	follow each disk's speed. *--ended* removes those adjustments after the service
+	has stopped. Read its log with *journalctl -u vm-iopolicy*.
 
 *worker* _FILE_
-	What *migrate* runs in a transient unit, so that the work outlives the command.
+	Run by *migrate* in a transient systemd unit, so that the migration continues if
+	the command ends.
 
 *peer*
-	What *migrate* runs on the other host, through *ssh*(1).
+	Run by *migrate* on the other host, through *ssh*(1).
 
 # EXIT STATUS
 
 *0*
-	Done. For *status*: nothing has drifted or is unenforceable, though settings
-	may be pending.
+	Success. For *status*: no setting is drifted or unenforceable, but settings may
+	be pending.
 
 *1*
 	The input is invalid, or the request was refused. Nothing was changed.
@@ -242,38 +271,38 @@ as *512M* or *20G*, in powers of 1024.
 	The command line is wrong.
 
 *3*
-	*status* found a setting that has drifted or is unenforceable, or *doctor*
-	found the installation broken.
+	*status* found a setting that is drifted or unenforceable, or *doctor* found
+	that the installation is broken.
 
 *4*
 	A change failed and was rolled back. For *migrate*: the guest has stayed on
 	this host, with all of its data.
 
 *5*
-	A change failed and could not be rolled back. It needs the administrator. For
-	*migrate*: the migration is unresolved, and the message says what to run next.
+	A change failed and could not be rolled back, so the administrator has to act.
+	For *migrate*: the migration is unresolved, and the message says what to run next.
 
 *130*
-	Ctrl-C. A migration goes on in the background.
+	The command was interrupted with Ctrl-C. A migration continues in the background.
 
-*migrate --all* exits with the highest status of its guests.
+*migrate --all* exits with the highest status of any of its guests.
 
-*status --check* exits as a monitoring plugin does: 0 OK, 1 warning, 2 critical,
-3 unknown.
+*status --check* exits like a monitoring plugin: 0 for OK, 1 for warning, 2 for
+critical and 3 for unknown.
 
-*hook* follows its caller's rules: a status other than 0 refuses the operation.
+*hook* follows the rules of its caller: any status other than 0 refuses the operation.
 
 # FILES
 
 _/etc/vm-iopolicy/host.yaml_
-	This host's disks, CPUs and habits. Optional; there is one to copy in
-	_/usr/share/doc/vm-iopolicy/examples/_.
+	Settings for this host: its disks, its CPUs and how policies are applied. The
+	file is optional. There is an example in _/usr/share/doc/vm-iopolicy/examples/_.
 
 _/etc/vm-iopolicy/domains.d/_
-	One policy in each file.
+	Policies, one in each file.
 
 _/etc/vm-iopolicy/profiles.d/_
-	Reusable settings. A file here overrides the shipped profile of that name.
+	Reusable settings. A file here replaces the shipped profile with the same name.
 
 _/etc/vm-iopolicy/groups.d/_
 	Tenants: one weight and one limit for several domains together.
@@ -282,32 +311,34 @@ _/etc/vm-iopolicy/rules.d/_
 	JSON Schemas that every resolved policy must satisfy.
 
 _/etc/libvirt/hooks/qemu.d/vm-iopolicy_, _/etc/libvirt/hooks/libxl.d/vm-iopolicy_
-	libvirt's hooks. They run beside any other hook.
+	The libvirt hooks. They run in addition to any other hook.
 
 _/etc/xen/scripts/vif-post.d/vm-iopolicy.hook_
-	Runs in Xen's stock vif scripts.
+	The hook that Xen's stock vif scripts run.
 
 _/etc/xen/scripts/block-iopolicy_, _/etc/xen/scripts/vif-iopolicy_
-	Optional scripts to name in an xl config: for a guest with no network
-	interface, and for Open vSwitch.
+	Optional scripts that you can name in an xl config. The first is for a guest
+	without a network interface, and the second is for Open vSwitch.
 
 _/var/lib/vm-iopolicy/_
-	Undo records, the last valid policy and, in _models/_, what *calibrate*
-	measured. Purging the package removes it, unless a migration is unresolved.
+	Undo records, the last valid policy and, in _models/_, the disk models that
+	*calibrate* has measured. Purging the package removes this directory, unless a
+	migration is unresolved.
 
 _/var/lib/vm-iopolicy/migrations/_
-	The journal of each unresolved migration. Only it says which copy of the
-	guest's disks is the true one.
+	The journal of each unresolved migration. It is the only record of which copy of
+	the guest's disks is valid.
 
 _/var/lib/vm-iopolicy/travelled/_
-	Policies that came with migrated guests. One counts only while none of this
-	host's own files matches its domain.
+	Policies that arrived with migrated guests. Such a policy applies only while none
+	of this host's own files matches its domain.
 
 _/var/lib/vm-iopolicy/barred/_
-	The domains that must not start here while their disks are moved or converted.
+	The domains that must not start on this host while their disks are being moved
+	or converted.
 
 _/var/lib/vm-iopolicy/overrides/_, _/var/lib/vm-iopolicy/paused/_
-	The overrides, and the pause. Removing the package ends both.
+	The overrides and the pause. Removing the package ends both.
 
 _/var/lib/prometheus/node-exporter/vm-iopolicy.prom_
 	Written every minute by *vm-iopolicy-metrics.timer*, if that directory exists.
@@ -319,18 +350,18 @@ _/usr/share/vm-iopolicy/schema/_
 	JSON Schemas of the policy files, for editors.
 
 _/usr/share/doc/vm-iopolicy/_
-	Guides and examples.
+	The manual and examples. Start with _/usr/share/doc/vm-iopolicy/README.md_.
 
 # EXAMPLES
 
-Find the noisy guest, and hold it to 100 requests a second for two hours:
+Find the noisy guest, and limit it to 100 requests a second for two hours:
 
 ```
 vm-iopolicy top
 vm-iopolicy override web1 io.limit.iops=100 --for 2h
 ```
 
-Give the guest db1 four times the default share of the disks of the volume group
+Give the guest db1 four times the default share of the disks in the volume group
 vg0:
 
 ```
@@ -340,7 +371,7 @@ vm-iopolicy apply db1
 vm-iopolicy status db1
 ```
 
-Give the stopped guest db1 two-tier disks, start it, and move it to host2:
+Convert the stopped guest db1 to two-tier disks, start it, and move it to host2:
 
 ```
 vm-iopolicy volume adopt db1 --vg vg0
