@@ -136,6 +136,11 @@ def _echo(words, site):
     site.check(words[2], words[0])
 
 
+def _rm(words, _):
+    if not all(word.startswith("/etc/vm-iopolicy/") for word in words):
+        raise Unchecked("rm")
+
+
 def _apt(words, _):
     """Of the packages that ours names."""
     control = (TOP / "debian/control").read_text()
@@ -193,6 +198,7 @@ JUDGES = {
     "python3": _python,
     "pip": _pip,
     "echo": _echo,
+    "rm": _rm,
     "true": lambda *_: None,
     "apt": _apt,
     "apt-get": _apt,
