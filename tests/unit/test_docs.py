@@ -21,7 +21,7 @@ from vm_iopolicy.util.errors import Refused
 
 # Blocks that nothing here can judge, by page and beginning, each with the test that runs it.
 ELSEWHERE = {
-    ("docs/monitoring.md", "PHYSICAL "): (
+    ("docs/top.md", "PHYSICAL "): (
         "tests/unit/monitor/test_top.py::test_the_manual_shows_the_columns_that_are_printed"
     ),
     ("docs/monitoring.md", "echo 1 | sudo tee /sys/module/blk_cgroup/"): (
@@ -149,9 +149,26 @@ def test_links(name):
     assert not list(broken_links(PAGES[name]))
 
 
-def test_the_readme_leads_to_every_page():
-    linked = {link.partition("#")[0] for link in PAGES["README.md"].links}
-    assert not {name for name in PAGES if re.fullmatch(r"docs/.*\.md", name)} - linked
+def test_the_index_leads_to_every_page():
+    linked = {*PAGES["docs/README.md"].links, *PAGES["docs/architecture.md"].links, "README.md"}
+    assert not {path.name for path in TOP.glob("docs/*.md")} - linked
+
+
+def test_the_readme_lists_the_pages_in_the_order_of_the_index():
+    table = Page("README.md", PAGES["README.md"].text.partition("| Part | Pages |")[2])
+    listed = [link.removeprefix("docs/") for link in table.links if link.startswith("docs/")]
+    assert listed == PAGES["docs/README.md"].links
+
+
+def test_the_package_ships_every_page_and_what_the_pages_link_to():
+    """The package has them all in one directory, so names must differ and links must be flat."""
+    patterns = (TOP / "debian/docs").read_text().split()
+    shipped = [path.name for pattern in patterns for path in TOP.glob(pattern)]
+    assert len(shipped) == len(set(shipped))
+    for path in TOP.glob("docs/*.md"):
+        targets = {link.partition("#")[0] for link in PAGES[f"docs/{path.name}"].links}
+        documents = {each for each in targets if re.fullmatch(r"[^:]*\.(md|svg|Debian)", each)}
+        assert {path.name, *documents} <= set(shipped), path.name
 
 
 def test_the_shipped_host_file_with_its_examples_turned_on(site):
