@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 import libvirt
 import pytest
 
-from tests.unit.libvirt.kvm_bench import MODEL, kvm  # noqa: F401
+from tests.fakes.kvm_host import MODEL, kvm  # noqa: F401
 from tests.unit.manual import pages
-from vm_iopolicy.host import models
+from vm_iopolicy.host.block import cost_models
 
 CONFIG = "/etc/vm-iopolicy/"
 
@@ -37,7 +37,7 @@ def run(host, command):
                 (host.etc / path.removeprefix(CONFIG)).unlink()
         case ["vm-iopolicy", "calibrate", _]:
             # A fake disk cannot be measured, so the model is saved directly.
-            models.save(host.paths, host.sda, MODEL)
+            cost_models.save(host.paths, host.sda, MODEL)
         case ["vm-iopolicy", *words]:
             status, out, err = host.run(*words)
             assert status == (3 if words[0] == "status" and "unenforceable" in out else 0), err

@@ -168,13 +168,13 @@ def test_the_rules_are_valid_and_fire_as_they_should():
 
 def test_every_alert_is_tested_and_documented():
     alerts = set(re.findall(r"alert: (\w+)", RULES.read_text()))
-    for path in ("tests/unit/monitor/rules_test.yml", "docs/monitoring.md"):
+    for path in ("tests/unit/monitor/rules_test.yml", "docs/metrics.md"):
         assert set(re.findall(r"VmIopolicy\w+", (TOP / path).read_text())) == alerts
 
 
 def test_the_rules_and_the_manual_name_the_metrics_that_there_are():
     assert set(re.findall(r"(?<!:)vm_iopolicy_(\w+)", RULES.read_text())) <= NAMES
-    assert NAMES <= set(re.findall(r"`(\w+)`", (TOP / "docs/monitoring.md").read_text()))
+    assert NAMES <= set(re.findall(r"`(\w+)`", (TOP / "docs/metrics.md").read_text()))
 
 
 @pytest.mark.parametrize(

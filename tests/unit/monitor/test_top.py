@@ -268,6 +268,6 @@ def test_the_manual_shows_the_columns_that_are_printed(watched):
     watched.boot("loud")
     watched.keep_reading("loud", 30)
     disks, guests = headings(watched.site.run("top", "--once")[1])
-    shown = headings((TOP / "docs/monitoring.md").read_text())
+    shown = headings((TOP / "docs/top.md").read_text())
     # A narrow terminal has no room for them all.
     assert shown == [disks, [each for each in guests if each in shown[1]]]
