@@ -13,12 +13,17 @@ NEED := tools/apt-need
 # The lab needs root. -B leaves no byte code of root's in the tree.
 LAB_PYTHON = $(if $(filter 0,$(shell id -u)),,sudo) $(PYTHON) -B
 
+# There are more workers than cores, because many tests wait for a child process or a timeout.
+UNIT_OPTIONS = --quiet --numprocesses $$(($$(nproc) + 2))
+# The tests start Python some hundreds of times. Without byte code, each would compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+
 BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptools scdoc
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
 	python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
 UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-markdown-it \
-	python3-pyte python3-pytest
+	python3-pyte python3-pytest python3-pytest-xdist
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
 SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
@@ -44,7 +49,7 @@ lint: $(VENV)/ready
 
 test-unit: $(PROMTOOL)
 	@$(NEED) $(UNIT_PACKAGES)
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest $(UNIT_OPTIONS)
 
 lintian: deb
 	@$(NEED) lintian
@@ -56,7 +61,7 @@ test-other-pydantic: $(PROMTOOL)
 	$(PYTHON) -m venv --system-site-packages build/other-pydantic
 	build/other-pydantic/bin/pip install --quiet "$$($(PYTHON) -c 'import pydantic; \
 		print("pydantic==" + ("2.10.6" if pydantic.VERSION.startswith("1.") else "1.10.22"))')"
-	build/other-pydantic/bin/python -m pytest -q
+	build/other-pydantic/bin/python -m pytest $(UNIT_OPTIONS)
 
 demo: need-lab deb
 	$(LAB_PYTHON) -m tests.lab demo
