@@ -14,6 +14,7 @@ import pytest
 from tests.unit.hypervisors.xl import xl_oracle
 from tests.unit.manual import pages, shell
 from tests.unit.manual.pages import TOP, Block, Page
+from tests.unit.test_packaging import FLAGS
 from vm_iopolicy.cli import app
 from vm_iopolicy.hypervisors.xen.xl import originals
 from vm_iopolicy.hypervisors.xen.xl.config import Config
@@ -169,6 +170,12 @@ def test_the_package_ships_every_page_and_what_the_pages_link_to():
         targets = {link.partition("#")[0] for link in PAGES[f"docs/{path.name}"].links}
         documents = {each for each in targets if re.fullmatch(r"[^:]*\.(md|svg|Debian)", each)}
         assert {path.name, *documents} <= set(shipped), path.name
+
+
+def test_the_json_reference_has_a_section_for_every_command_with_json():
+    headings = re.findall(r"^## .*", PAGES["docs/json.md"].text, re.MULTILINE)
+    commands = {words.split()[0] for words, flags in FLAGS.items() if "--json" in flags}
+    assert set(re.findall(r"`(\w+)`", " ".join(headings))) == commands
 
 
 def test_the_shipped_host_file_with_its_examples_turned_on(site):
