@@ -75,7 +75,7 @@ def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     for subject, setting in demands(policies, paths):
         finding = requirements.verify(setting, CLAIMANT, book)
         if finding.state == DRIFTED and domain_state.is_reverted(paths, domain_state.HOST):
-            finding = finding._replace(state=PENDING, reason="reverted until the next apply")
+            finding = finding.with_state(PENDING, "reverted until the next apply")
         found.append((subject, finding))
     return found
 
@@ -89,12 +89,12 @@ def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
     setting = Requirement("latency", spelling.setting("latency", latency))
     if host.choice(disk) in (BFQ, "off"):
         why = f"it takes iocost, and host.yaml says {host.choice(disk)}"
-        return setting._replace(state=UNENFORCEABLE, reason=why)
+        return setting.with_state(UNENFORCEABLE, why)
     if not disk_access.answers(disk.number):
-        return setting._replace(state=UNENFORCEABLE, reason=f"{disk.name} does not answer")
+        return setting.with_state(UNENFORCEABLE, f"{disk.name} does not answer")
     control = host.control(disk)
     if control.obstacle:
-        return setting._replace(state=UNENFORCEABLE, reason=control.obstacle)
+        return setting.with_state(UNENFORCEABLE, control.obstacle)
     return setting._replace(wants=control.wants, reason=weights.how(disk, control))
 
 

@@ -13,6 +13,7 @@ from vm_iopolicy.engine.findings import (
     PENDING,
     UNENFORCEABLE,
     Finding,
+    ReasonCode,
 )
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
@@ -57,13 +58,13 @@ def assess(
 
 def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     """Holds the setting against what the kernel has."""
-    key, wanted, wants, state, reason, read_at_open = setting
+    key, wanted, wants, state, reason, read_at_open, code = setting
     if state != UNENFORCEABLE and (why := qos_targets.overbooking(ledger.holdings, wants)):
         return Finding(key, wanted, UNENFORCEABLE, why)
     if not guest.running:
         if state == ENFORCED:
-            return Finding(key, wanted, PENDING, AT_NEXT_START)
-        return Finding(key, wanted, state, reason)
+            return Finding(key, wanted, PENDING, AT_NEXT_START, code=ReasonCode.NOT_RUNNING)
+        return setting.expectation()
     shown = None
     for want in wants:
         knob, value = want
@@ -82,7 +83,7 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
             return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
     if state == ENFORCED and (why := qos_targets.shortfall(ledger.holdings, key, wants)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
-    return Finding(key, wanted, state, reason, shown)
+    return Finding(key, wanted, state, reason, shown, code)
 
 
 def unwanted(guest: Guest, wants: Sequence[Target], ledger: Ledger) -> list[Finding]:

@@ -116,7 +116,7 @@ def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[st
         "managed": bool(policy or findings),
         "reverted": reverted,
         "unseen": unseen,
-        "settings": [finding._asdict() for finding in findings],
+        "settings": [finding.as_json() for finding in findings],
         "warnings": warnings,
     }
 
@@ -139,7 +139,7 @@ def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
         found = host_wide.findings(policies, paths)
     except (Error, OSError) as error:
         found = [("host.yaml", Finding("policy", "-", UNENFORCEABLE, cause(error)))]
-    return [{"name": name, **finding._asdict()} for name, finding in found]
+    return [{"name": name, **finding.as_json()} for name, finding in found]
 
 
 def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,7 @@ def _give(args: argparse.Namespace, paths: Paths) -> int:
                 "domain": domain.name,
                 "until": until,
                 "changes": [step._asdict() for step in result.steps],
-                "settings": [finding._asdict() for finding in result.findings],
+                "settings": [finding.as_json() for finding in result.findings],
                 "warnings": warnings,
                 "overrides": status_report.interventions(paths, [domain.name])["overrides"],
             }

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine.findings import ENFORCED, Finding
+from vm_iopolicy.engine.findings import ENFORCED, Finding, ReasonCode, State
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host.block import cost_models, disk_access, disks, queues
@@ -26,12 +26,19 @@ class Requirement(NamedTuple):
     key: str
     wanted: str
     wants: Sequence[Target] = ()  # The last one is the setting itself, the others its mechanism.
-    state: str = ENFORCED  # How it stands once those hold.
+    state: State = ENFORCED  # How it stands once those hold.
     reason: str = ""
     read_at_open: bool = False  # A process keeps the value that it found on opening the device.
+    code: ReasonCode = ReasonCode.OTHER
+
+    def with_state(
+        self, state: State, reason: str, code: ReasonCode = ReasonCode.OTHER
+    ) -> Requirement:
+        """Return a copy with another state and reason. The old reason's code is not kept."""
+        return self._replace(state=state, reason=reason, code=code)
 
     def expectation(self) -> Finding:
-        return Finding(self.key, self.wanted, self.state, self.reason)
+        return Finding(self.key, self.wanted, self.state, self.reason, code=self.code)
 
 
 class Control(NamedTuple):

@@ -10,6 +10,8 @@ from vm_iopolicy.engine.findings import (
     NOT_APPLICABLE,
     PENDING,
     UNENFORCEABLE,
+    ReasonCode,
+    State,
 )
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings.disk_controllers import (
@@ -47,7 +49,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         # mq-deadline obeys a class beneath iocost too, and would starve guests of their shares.
         on_threads = []
         why = of_priority = f"not set, because weights rank the guests on {', '.join(by_weight)}"
-        setting = setting._replace(state=NOT_APPLICABLE, reason=why)
+        setting = setting.with_state(NOT_APPLICABLE, why)
         if not is_weighted(policy):
             obstacles.append(f"{why}; give this guest an io.weight")
     else:
@@ -55,7 +57,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         setting = setting._replace(wants=[*setting.wants, *on_threads])
         obstacles += [setting.reason] if setting.state == UNENFORCEABLE else []
     if obstacles:
-        setting = setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
+        setting = setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
     elif setting.state == ENFORCED and io_class != ORDINARY:
         setting = _unless_cached(setting, guest)
 
@@ -72,10 +74,10 @@ def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
     cached = [disk for disk in written if not disk.direct]
     if lasting := [disk.name for disk in cached if not disk.direct_at_next_start]:
         why = f"the host's page cache does the writes of {', '.join(lasting)}; it needs cache: none"
-        return setting._replace(state=UNENFORCEABLE, reason=why)
+        return setting.with_state(UNENFORCEABLE, why)
     if cached and guest.running:
         why = f"the guest's writes are cached by the host; {AT_NEXT_START}"
-        return setting._replace(state=PENDING, reason=why)
+        return setting.with_state(PENDING, why, ReasonCode.NEEDS_RESTART)
     return setting
 
 
@@ -104,5 +106,5 @@ def _ranked(setting: Requirement, beneath: list[Disk], host: Host) -> Requiremen
                 wait = min(wait, deadline_aging.suited_to(disk, host.model(disk)))
                 wants.append(Target(knob, wait))
             waits.append(f"it can keep others on {disk.name} waiting for {knob.format(wait)}")
-    state = UNENFORCEABLE if obstacles else ENFORCED
+    state: State = UNENFORCEABLE if obstacles else ENFORCED
     return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or waits))

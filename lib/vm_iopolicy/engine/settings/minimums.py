@@ -60,7 +60,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         obstacles.append(NO_SERVICE)
     setting = Requirement("io.minimum", spelling.limit({"iops": iops}), wants)
     if obstacles:
-        return [setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))]
+        return [setting.with_state(UNENFORCEABLE, "; ".join(obstacles))]
     if not beneath:
-        return [setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")]
-    return [setting._replace(state=ENFORCED, reason=", ".join(means))]
+        return [setting.with_state(NOT_APPLICABLE, "the guest has no disk")]
+    return [setting.with_state(ENFORCED, ", ".join(means))]

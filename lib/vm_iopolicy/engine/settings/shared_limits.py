@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
@@ -125,7 +125,7 @@ def of_group(guest: Guest, policy: Policy) -> list[Requirement]:
     joined = weights.slice_of(guest, group)
     found = _setting("group.limit", group, joined, rates, guest)
     if guest.process and not joined and found.state == ENFORCED:
-        found = found._replace(state=PENDING, reason=weights.NOT_JOINED)
+        found = found.with_state(PENDING, weights.NOT_JOINED, ReasonCode.NEEDS_RESTART)
     return [found]
 
 
@@ -150,7 +150,7 @@ def _setting(
     if not rates:
         return setting
     if not hierarchy.has_io():
-        return setting._replace(state=UNENFORCEABLE, reason=NO_CONTROLLER)
+        return setting.with_state(UNENFORCEABLE, NO_CONTROLLER)
     beneath, obstacles = physical_disks(guest)
     if cgroup:
         setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest))
@@ -159,9 +159,9 @@ def _setting(
     if escapes := [each for each in guest.bypasses if not _is_on(each, beneath)]:
         obstacles.append(escaping(escapes))
     if obstacles:
-        return setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles))
+        return setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
     if not beneath:
-        return setting._replace(state=NOT_APPLICABLE, reason="the guest has no disk")
+        return setting.with_state(NOT_APPLICABLE, "the guest has no disk")
     if cached := [disk.name for disk in counted(guest.disks) if not disk.direct]:
         why = f"for {', '.join(cached)} it counts what leaves the host's page cache"
         setting = setting._replace(reason=why)
@@ -171,7 +171,7 @@ def _setting(
 def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:
     """With what the kernel makes of these rates."""
     if min(rates.values()) < hierarchy.LOWEST_LIMIT:
-        return setting._replace(state=UNENFORCEABLE, reason=TOO_LOW)
+        return setting.with_state(UNENFORCEABLE, TOO_LOW)
     caveats = [] if qos_targets.is_governed() else [UNGOVERNED]
     caveats += [AS_BANDWIDTH] if "request_size" in rates else []
     return setting._replace(reason="; ".join(filter(None, [*caveats, setting.reason])))

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.findings import (
+    ENFORCED,
+    NOT_APPLICABLE,
+    PENDING,
+    UNENFORCEABLE,
+    ReasonCode,
+    State,
+)
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
 from vm_iopolicy.engine.settings.disk_controllers import (
     BFQ,
@@ -49,7 +56,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         value = io_weight.value_of(weight, on_bfq + [disk.number for disk in host.on_bfq(joined)])
         found = _setting("group.weight", weight, guest, host, joined, value)
         if guest.process and not joined and found.state == ENFORCED:
-            found = found._replace(state=PENDING, reason=NOT_JOINED)
+            found = found.with_state(PENDING, NOT_JOINED, ReasonCode.NEEDS_RESTART)
         settings.append(found)
     return settings
 
@@ -89,14 +96,14 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Re
         found = _setting(key, weight, part, host, guest.scope, value)
         if is_held and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
             why = f"held at {LOWEST_SAFE_WEIGHT} until the next start: less would freeze it"
-            return found._replace(state=PENDING, reason=why)
+            return found.with_state(PENDING, why, ReasonCode.NEEDS_RESTART)
         return found
 
     settings = [setting("io.weight", own, guest)] if own else []
     if settings and usable and settings[0].state == ENFORCED:
         replaced = "; ".join(f"on {d.name} it gives way to {chosen[d][1]}'s" for d in usable)
-        state = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
-        settings[0] = settings[0]._replace(state=state, reason=replaced)
+        state: State = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
+        settings[0] = settings[0].with_state(state, replaced)
     for disk, weight in _of_disks(guest, policy):
         part = guest._replace(disks=[disk])
         found, beneath = setting(f"disks.{disk.name}.weight", weight, part), physical_disks(part)[0]
@@ -111,7 +118,7 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Re
             if each in skewed
         ]
         if causes and found.state != UNENFORCEABLE:
-            found = found._replace(state=UNENFORCEABLE, reason="; ".join(causes))
+            found = found.with_state(UNENFORCEABLE, "; ".join(causes))
         settings.append(found)
     return settings
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, Finding, ReasonCode
 
 REMEDY = (
     "the domain is transient: create it from the output of vm-iopolicy render, "
@@ -11,7 +11,7 @@ REMEDY = (
 
 
 def corrected(finding: Finding) -> Finding:
-    if finding.state != PENDING or "next start" not in finding.reason:
+    if finding.state != PENDING or finding.code is not ReasonCode.NEEDS_RESTART:
         return finding
     has = f"the guest has {finding.found}; " if finding.found else ""
-    return finding._replace(state=UNENFORCEABLE, reason=has + REMEDY)
+    return finding.with_state(UNENFORCEABLE, has + REMEDY)

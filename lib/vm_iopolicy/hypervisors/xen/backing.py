@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.host.block import direct_io, disks
 from vm_iopolicy.hypervisors import disk_targets
 from vm_iopolicy.hypervisors.xen import backends, guest_devices
@@ -28,7 +28,7 @@ class Wish(NamedTuple):
     key: str
     wanted: str
     fields: dict[str, Any]  # What the `Disk` must have.
-    state: str = ENFORCED  # How it stands once it has.
+    state: State = ENFORCED  # How it stands once it has.
     reason: str = ""
     direct: bool | None = None  # What to switch its loop device or qdisk to, once that is there.
 
@@ -48,7 +48,7 @@ def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True)
     named: dict[str, Any] = {**settings}
     keys = [key for key in ("backing", "cache", "discard", "aio") if key in named]
     if not disk.target or disk.backing == ELSEWHERE:
-        state = UNENFORCEABLE if disk.target else NOT_APPLICABLE
+        state: State = UNENFORCEABLE if disk.target else NOT_APPLICABLE
         why = NOT_IN_DOM0 if disk.target else EMPTY
         return [Wish(key, named[key], {}, state, why) for key in keys]
     found = []

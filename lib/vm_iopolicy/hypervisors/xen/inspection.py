@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step
 from vm_iopolicy.engine.findings import (
-    AT_NEXT_START,
     DRIFTED,
     ENFORCED,
     PENDING,
     UNENFORCEABLE,
     Finding,
+    ReasonCode,
     in_order,
 )
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
@@ -126,22 +126,22 @@ class Inspection:
         for revision in self.revisions:
             # Only a config shows some of what rules a backing out.
             if finding.state == PENDING and (reason := _ruled_out(revision, finding.key)):
-                return finding._replace(state=UNENFORCEABLE, reason=reason)
+                return finding.with_state(UNENFORCEABLE, reason)
             if has := revision.shortfalls.get(finding.key):
                 if revision.obstacle:
-                    return finding._replace(state=UNENFORCEABLE, reason=revision.obstacle.message)
+                    return finding.with_state(UNENFORCEABLE, revision.obstacle.message)
                 if as_they_are:
                     why = f"{revision.config.origin} has {has}"
-                    return finding._replace(state=DRIFTED, reason=why, found=has)
-        if finding.reason == AT_NEXT_START:
+                    return finding.with_state(DRIFTED, why)._replace(found=has)
+        if finding.code is ReasonCode.NOT_RUNNING:
             return finding._replace(reason=AT_NEXT_CREATE)
         disk = finding.key.partition(".")[2].partition(".")[0]
-        if finding.reason.endswith(AT_NEXT_CREATE) and not any(
+        if finding.code is ReasonCode.NEEDS_NEW_BACKEND and not any(
             disk in revision.wishes for revision in self.revisions
         ):
-            has = finding.reason.partition(";")[0]
+            has = f"the guest has {self._demands.current_backends[finding.key]}"
             why = f"{has}, and no xl config names this disk: change it where the disk is defined"
-            return finding._replace(state=UNENFORCEABLE, reason=why)
+            return finding.with_state(UNENFORCEABLE, why)
         return finding
 
     def _is_emulated(self, setting: disk_controllers.Requirement) -> bool:

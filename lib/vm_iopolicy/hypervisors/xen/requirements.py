@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import requirements
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
 from vm_iopolicy.engine.settings.disk_controllers import Requirement
@@ -48,6 +48,8 @@ class Requirements:
         self._answers: bool | None = None
         self.settings: list[Requirement] = []
         self.warnings: list[str] = []
+        # What the running guest has instead, for each key that needs a new backend.
+        self.current_backends: dict[str, str] = {}
         self.refusal: str | None = None  # Of CPUs that dom0 lacks.
         self._host = disk_controllers.Host(host, paths)
         group = policy.settings.get("group") if policy else None
@@ -180,10 +182,14 @@ class Requirements:
             elif wish.direct and self._cannot_switch(disk):
                 state = UNENFORCEABLE
                 reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
+            setting = Requirement(
+                f"disks.{disk.name}.{wish.key}", wish.wanted, wants, state, reason
+            )
             if running and state == ENFORCED and (has := wish.shortfall(disk)):
-                state, reason = PENDING, f"the guest has {has}; {AT_NEXT_CREATE}"
-            key = f"disks.{disk.name}.{wish.key}"
-            found.append(Requirement(key, wish.wanted, wants, state, reason))
+                self.current_backends[setting.key] = has
+                why = f"the guest has {has}; {AT_NEXT_CREATE}"
+                setting = setting.with_state(PENDING, why, ReasonCode.NEEDS_NEW_BACKEND)
+            found.append(setting)
         return found
 
     def _is_direct(self, disk: Disk) -> bool:

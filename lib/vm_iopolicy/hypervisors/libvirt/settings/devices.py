@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description, networks
@@ -75,7 +75,7 @@ def _avoid_stall(
 def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
     place = f"disk/{disk.name}"
     cache, aio = settings.get("cache"), settings.get("aio")
-    verdicts: dict[str, tuple[str, str]] = {}
+    verdicts: dict[str, tuple[State, str]] = {}
     # libvirt demands a direct cache beside native even where QEMU ignores it.
     leaves_native = base.get(f"{place}/io") == "native" and aio != "native"
     if disk.kind in ("network", "nvme") and not leaves_native:

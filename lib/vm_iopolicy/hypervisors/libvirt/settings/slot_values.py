@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
+from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, State
 from vm_iopolicy.util.knob import Value
 
 
@@ -14,7 +14,7 @@ class Setting(NamedTuple):
     key: str
     wanted: str
     slots: dict[str, Value]
-    state: str = ENFORCED  # How it stands once the slots hold.
+    state: State = ENFORCED  # How it stands once the slots hold.
     reason: str = ""
     follows_size: bool = False  # A definition lags when a disk is resized, until the guest runs.
 
@@ -29,7 +29,7 @@ class Wishes:
     def want(self, key: str, wanted: str, slots: dict[str, Value], reason: str = "") -> None:
         self.settings.append(Setting(key, wanted, slots, ENFORCED, reason))
 
-    def forgo(self, key: str, wanted: str, state: str, reason: str) -> None:
+    def forgo(self, key: str, wanted: str, state: State, reason: str) -> None:
         self.settings.append(Setting(key, wanted, {}, state, reason))
 
     def reject(self, reasons: dict[str, str]) -> None:

@@ -14,6 +14,7 @@ from vm_iopolicy.engine.findings import (
     ENFORCED,
     PENDING,
     Finding,
+    ReasonCode,
 )
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import guest_description
@@ -147,14 +148,15 @@ def verify(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
     if not wrong:
         if running or state != ENFORCED:
             return Finding(key, wanted, state, reason, shown)
-        return Finding(key, wanted, PENDING, AT_NEXT_START, shown)
+        return Finding(key, wanted, PENDING, AT_NEXT_START, shown, ReasonCode.NOT_RUNNING)
     if len(slots) > 1 and first not in ("iothreads", "hugepages"):
         shown = f"{first}={shown}"
     if not running:
         return Finding(key, wanted, DRIFTED, f"the definition has {shown}", shown)
     if all(map(is_live, wrong)):
         return Finding(key, wanted, DRIFTED, f"the guest has {shown}", shown)
-    return Finding(key, wanted, PENDING, f"the guest has {shown}; {AT_NEXT_START}", shown)
+    why = f"the guest has {shown}; {AT_NEXT_START}"
+    return Finding(key, wanted, PENDING, why, shown, ReasonCode.NEEDS_RESTART)
 
 
 def format_slot(slot: str, value: Value, burst: bool = False) -> str:

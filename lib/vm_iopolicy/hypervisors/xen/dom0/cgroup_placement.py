@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.engine.settings.disk_controllers import Requirement
@@ -105,7 +105,7 @@ class Placement:
                 caveats.append(f"until the guest's PV driver takes over, {shortfall}")
             elif disk.backing == TAP and not direct:
                 caveats.append("it counts what leaves dom0's page cache")
-        state = UNENFORCEABLE if obstacles else ENFORCED
+        state: State = UNENFORCEABLE if obstacles else ENFORCED
         return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or caveats))
 
     def _is_opened_by_qemu(self, disk: Disk) -> bool:
