@@ -110,7 +110,7 @@ _vm_iopolicy() {
     case $verb in
     '')
         _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate \
-            top metrics doctor import override pause resume run volume migrate hook
+            top metrics doctor import override pause resume run volume migrate
         ;;
     run) _vm_iopolicy_paths -c "$typed" ;;
     check | render) _vm_iopolicy_paths -f "$typed" ;;

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from vm_iopolicy import __version__
-from vm_iopolicy.cli.app import VERBS, build_parser
+from vm_iopolicy.cli.app import INTERNAL_VERBS, VERBS, build_parser
 
 TOP = Path(__file__).resolve().parents[2]
-INTERNAL = {"service", "worker", "peer"}
 
 
 def commands(parser, *words):
@@ -66,7 +65,7 @@ def test_completion_offers_every_flag(tmp_path, command):
 
 
 def test_completion_offers_every_command_for_people(tmp_path):
-    assert complete(tmp_path, "--state-dir", "check", "") == VERBS.keys() - INTERNAL
+    assert complete(tmp_path, "--state-dir", "check", "") == VERBS.keys() - INTERNAL_VERBS
     actions = {each.split()[1] for each in FLAGS if each.startswith("volume ")}
     assert complete(tmp_path, "volume", "") == actions
 

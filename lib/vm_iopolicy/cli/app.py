@@ -1,10 +1,10 @@
-"""Arguments in, exit status out. The only place where errors become messages."""
+"""Parses the command line, runs the command, and turns errors into messages and exit statuses."""
 
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
+from typing import Any, Protocol
 
 from vm_iopolicy import __version__
 from vm_iopolicy.cli import streams
@@ -12,58 +12,141 @@ from vm_iopolicy.cli.output import warn
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import CONFIG_DIR, STATE_DIR, Paths
 
-# Each verb is a module here with configure(parser) and run(args, paths).
-VERBS = {
-    "check": "validate the policy files, or a candidate for one",
-    "render": "print a libvirt domain XML or an xl config with the policy applied",
-    "explain": "show a domain's resolved policy, and where each value comes from",
-    "plan": "show what apply would change",
-    "apply": "put the policy in force",
-    "revert": "put back what was there before, until the next apply",
-    "status": "compare the policy with what the kernel and the hypervisor hold",
-    "top": "watch each guest's I/O, and who is the noisy neighbour",
-    "metrics": "print I/O counters and the state of settings, for Prometheus",
-    "doctor": "check the installation, and advise on each guest",
-    "import": "write policy files from the settings that guests have now",
-    "override": "give a domain settings that outrank its files, for a time",
-    "pause": "stop all repairs and refusals, without undoing anything",
-    "resume": "end a pause",
-    "calibrate": "measure a disk, so that weights hold on it",
-    "run": "run a command of the host's as a member of a group",
-    "volume": "make and manage two-tier disks, which can move to another host",
-    "migrate": "move a guest and its local disks to another host",
-    "hook": "what the installed libvirt hooks and Xen scripts call",
-    "service": "what vm-iopolicy.service runs",
-    "worker": "what migrate runs in a unit of its own",
-    "peer": "what migrate runs on the other host",
+# Other programs run these commands, so --help does not list them.
+INTERNAL_VERBS = {
+    "hook": "called by the installed libvirt hooks and Xen scripts",
+    "service": "run by vm-iopolicy.service",
+    "worker": "run by migrate, in a systemd unit of its own",
+    "peer": "run by migrate on the other host, through ssh",
 }
-MODULES = {"import": "import_"}
+VERBS = {
+    "check": "validate the policy files, or one file before it is installed",
+    "render": "print a libvirt domain XML or an xl config with the policy applied",
+    "explain": "show a domain's policy, and the file and line of each value",
+    "plan": "show what apply would change",
+    "apply": "put the policy files in force",
+    "revert": "restore the original settings, until the next apply",
+    "status": "show whether each setting is in force",
+    "top": "watch each guest's I/O, with the busiest guest first",
+    "metrics": "print I/O counters and the state of the settings for Prometheus",
+    "doctor": "check the installation, and give advice on each guest",
+    "import": "write policy files from the settings that guests have now",
+    "override": "change a domain's settings for a limited time",
+    "pause": "stop repairing drift and refusing starts; settings stay in force",
+    "resume": "end a pause",
+    "calibrate": "measure a disk, so that weights and minimums work on it",
+    "run": "run a command on the host with a group's weight and limit",
+    "volume": "create and manage two-tier volumes, which can move to another host",
+    "migrate": "move a guest and its local disks to another host",
+    **INTERNAL_VERBS,
+}
+
+
+class Command(Protocol):
+    """What each module in cli/commands provides."""
+
+    def configure(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, args: argparse.Namespace, paths: Paths) -> int: ...
+
+
+def _import_command(verb: str) -> Command:
+    """Import one command's module. Importing them all would slow down every command."""
+    command: Command
+    match verb:
+        case "check":
+            from vm_iopolicy.cli.commands import check as command
+        case "render":
+            from vm_iopolicy.cli.commands import render as command
+        case "explain":
+            from vm_iopolicy.cli.commands import explain as command
+        case "plan":
+            from vm_iopolicy.cli.commands import plan as command
+        case "apply":
+            from vm_iopolicy.cli.commands import apply as command
+        case "revert":
+            from vm_iopolicy.cli.commands import revert as command
+        case "status":
+            from vm_iopolicy.cli.commands import status as command
+        case "top":
+            from vm_iopolicy.cli.commands import top as command
+        case "metrics":
+            from vm_iopolicy.cli.commands import metrics as command
+        case "doctor":
+            from vm_iopolicy.cli.commands import doctor as command
+        case "import":
+            from vm_iopolicy.cli.commands import import_ as command
+        case "override":
+            from vm_iopolicy.cli.commands import override as command
+        case "pause":
+            from vm_iopolicy.cli.commands import pause as command
+        case "resume":
+            from vm_iopolicy.cli.commands import resume as command
+        case "calibrate":
+            from vm_iopolicy.cli.commands import calibrate as command
+        case "run":
+            from vm_iopolicy.cli.commands import run as command
+        case "volume":
+            from vm_iopolicy.cli.commands import volume as command
+        case "migrate":
+            from vm_iopolicy.cli.commands import migrate as command
+        case "hook":
+            from vm_iopolicy.cli.commands import hook as command
+        case "service":
+            from vm_iopolicy.cli.commands import service as command
+        case "worker":
+            from vm_iopolicy.cli.commands import worker as command
+        case "peer":
+            from vm_iopolicy.cli.commands import peer as command
+    return command
+
+
+class _Parser(argparse.ArgumentParser):
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        """Reject an unknown command. argparse's own message would list the internal ones too."""
+        if action.dest == "verb" and value not in VERBS:
+            listed = ", ".join(verb for verb in VERBS if verb not in INTERNAL_VERBS)
+            self.error(f"there is no command {value!r}; the commands are: {listed}")
+        super()._check_value(action, value)
 
 
 def build_parser(verbs: list[str]) -> argparse.ArgumentParser:
-    """Only the modules of `verbs` are imported, so one command does not pay for the others."""
-    parser = argparse.ArgumentParser(
+    """Return a parser that lists every command, and knows the arguments of those in `verbs`."""
+    parser = _Parser(
         prog="vm-iopolicy",
         description="Per-guest disk I/O policy for virtual machine hosts.",
+        epilog="For the options of a command, run: vm-iopolicy COMMAND --help",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    parser.add_argument("--config-dir", default=CONFIG_DIR, metavar="DIR", help="%(default)s")
-    parser.add_argument("--state-dir", default=STATE_DIR, metavar="DIR", help="%(default)s")
-    commands = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    parser.add_argument(
+        "--config-dir",
+        default=CONFIG_DIR,
+        metavar="DIR",
+        help="where the policy files are (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--state-dir",
+        default=STATE_DIR,
+        metavar="DIR",
+        help="where records are kept (default: %(default)s)",
+    )
+    subparsers = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
     for verb, summary in VERBS.items():
-        command = commands.add_parser(verb, help=summary, description=summary, allow_abbrev=False)
+        # argparse lists a command only if it is given a help text.
+        listing: dict[str, Any] = {} if verb in INTERNAL_VERBS else {"help": summary}
+        subparser = subparsers.add_parser(verb, description=summary, allow_abbrev=False, **listing)
         if verb in verbs:
-            module = importlib.import_module(f"vm_iopolicy.cli.commands.{MODULES.get(verb, verb)}")
-            module.configure(command)
-            command.set_defaults(run=module.run)
+            command = _import_command(verb)
+            command.configure(subparser)
+            subparser.set_defaults(run=command.run)
     return parser
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = build_parser(argv)
     args, rest = parser.parse_known_args(argv)
-    # argparse ends a list of operands at the first flag.
+    # argparse ends a list of operands at the first flag, so add the operands that follow a flag.
     lists = [vars(args)[name] for name in ("domains", "names", "disks") if name in args]
     if rest and (not lists or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -24,14 +24,16 @@ BY_ID = "/dev/disk/by-id"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "disk", metavar="DISK", help="a device, a kernel name, a volume group or a path"
+        "disk",
+        metavar="DISK",
+        help="a device (/dev/sda or sda), a volume group, or a path on the disk",
     )
     parser.add_argument(
         "--seconds",
         type=lambda text: durations.whole_seconds(text, lowest=2),
         default=10,
         metavar="N",
-        help="the length of each measurement (default: %(default)s)",
+        help="the length of each measurement in seconds (default: %(default)s)",
     )
     parser.add_argument(
         "--size",
@@ -39,10 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="scratch space, such as 512M (default: 4G, or half of what is free if that is less)",
     )
     parser.add_argument(
-        "--online", action="store_true", help="measure a disk that is in use, counting that I/O"
+        "--online",
+        action="store_true",
+        help="measure a disk that is in use, and count its other I/O too",
     )
     parser.add_argument(
-        "--no-trial", action="store_true", help="do not end by trying the model with three jobs"
+        "--no-trial",
+        action="store_true",
+        help="skip the final test of the model with three weighted jobs",
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 

@@ -18,11 +18,20 @@ ONLINE_CPUS = "/sys/devices/system/cpu/online"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", metavar="FILE", help="a candidate, or - to read one")
     parser.add_argument(
-        "--as", dest="place", metavar="PATH", help="where it would go, such as domains.d/db1.yaml"
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="a file to check as if it were installed, or - for standard input "
+        "(default: the installed files)",
     )
-    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument(
+        "--as",
+        dest="place",
+        metavar="PATH",
+        help="where FILE would be installed, such as domains.d/db1.yaml",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(usage_error=parser.error)
 
 

@@ -19,7 +19,7 @@ from vm_iopolicy.util.paths import Paths
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("domain", metavar="DOMAIN", help="a name or a UUID")
     parser.add_argument(
-        "--uuid", type=_uuid, help="the domain's UUID, if any file matches it by that"
+        "--uuid", type=_uuid, help="the domain's UUID, for files that match domains by UUID"
     )
     parser.add_argument("--json", action="store_true", help="print the policy as JSON")
 

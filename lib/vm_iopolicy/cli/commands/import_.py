@@ -19,9 +19,13 @@ WRITTEN, DRAFTED, SKIPPED, FAILED = "written", "would-write", "has-policy", "fai
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
-    parser.add_argument("--dry-run", action="store_true", help="print the files, and write none")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "domains", nargs="*", metavar="DOMAIN", help="a name or a UUID (default: all domains)"
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the files instead of writing them"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:

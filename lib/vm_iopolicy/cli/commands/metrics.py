@@ -12,14 +12,18 @@ from vm_iopolicy.util.paths import Paths
 
 def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--output", metavar="FILE", help="replace FILE, for node_exporter")
-    form.add_argument("--json", action="store_true")
+    form.add_argument(
+        "--output",
+        metavar="FILE",
+        help="replace FILE atomically, for node_exporter's textfile collector",
+    )
+    form.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--timeout",
         type=seconds,
         default=25,
         metavar="SECONDS",
-        help="for the counters, and again for the settings; default: 25",
+        help="how long to wait for the counters, and then for the settings (default: 25)",
     )
 
 

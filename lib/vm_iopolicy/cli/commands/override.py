@@ -27,15 +27,30 @@ NO_SERVICE = "vm-iopolicy.service is not running, and only it lifts an override 
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("domain", nargs="?", metavar="DOMAIN")
-    parser.add_argument("names", nargs="*", metavar="KEY=VALUE", help="as in io.limit.iops=200")
+    parser.add_argument("domain", nargs="?", metavar="DOMAIN", help="a name or a UUID")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="a policy key and its value, such as io.limit.iops=200",
+    )
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
-        "--for", dest="period", type=durations.period, metavar="TIME", help="such as 30m or 2h"
+        "--for",
+        dest="period",
+        type=durations.period,
+        metavar="TIME",
+        help="how long the override lasts, such as 30m or 2h",
     )
-    what.add_argument("--end", action="store_true", help="end them now: all, or the KEYs named")
-    what.add_argument("--list", action="store_true", help="show them; the default with no KEY")
-    parser.add_argument("--json", action="store_true")
+    what.add_argument(
+        "--end",
+        action="store_true",
+        help="end the domain's overrides now, or only those of the named KEYs",
+    )
+    what.add_argument(
+        "--list", action="store_true", help="list the overrides (the default if no KEY is given)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.set_defaults(usage_error=parser.error)
 
 

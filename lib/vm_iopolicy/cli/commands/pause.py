@@ -13,10 +13,16 @@ from vm_iopolicy.util.paths import Paths
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--for", dest="period", type=durations.period, metavar="TIME", help="default: until resume"
+        "--for",
+        dest="period",
+        type=durations.period,
+        metavar="TIME",
+        help="how long the pause lasts, such as 30m or 2h (default: until resume)",
     )
-    parser.add_argument("--reason", metavar="TEXT", help="for status to show")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--reason", metavar="TEXT", help="the reason for the pause, which status shows"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:

@@ -18,8 +18,10 @@ SECTIONS = (
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "domains", nargs="*", metavar="DOMAIN", help="a name or a UUID (default: all domains)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:

@@ -16,12 +16,14 @@ from vm_iopolicy.util.paths import Paths
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "domains", nargs="*", metavar="DOMAIN", help="a name or a UUID (default: all domains)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--for-removal",
         action="store_true",
-        help="what removing the package runs: never fails, and lists what remains",
+        help="used when the package is removed: never fail, and list what could not be restored",
     )
 
 

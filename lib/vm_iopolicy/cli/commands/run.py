@@ -20,10 +20,19 @@ NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--group", required=True, metavar="NAME", help="one in groups.d")
-    parser.add_argument("--user", help="a name or a number; default: root")
+    parser.add_argument(
+        "--group", required=True, metavar="NAME", help="a group that is defined in groups.d"
+    )
+    parser.add_argument(
+        "--user", help="the user that runs the command, by name or number (default: root)"
+    )
     # Whatever follows is the command's, even if it looks like one of our flags.
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="-- COMMAND",
+        help="the command and its arguments",
+    )
     parser.set_defaults(usage_error=parser.error)
 
 

@@ -9,7 +9,9 @@ from vm_iopolicy.util.paths import Paths
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--ended", action="store_true", help="lift what the service was adjusting as it ran"
+        "--ended",
+        action="store_true",
+        help="remove the governor's adjustments after the service has stopped",
     )
 
 

@@ -17,10 +17,14 @@ NOT_AS_WANTED = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("domains", nargs="*", metavar="DOMAIN", help="default: all")
-    parser.add_argument("--json", action="store_true")
     parser.add_argument(
-        "--check", action="store_true", help="as a monitoring plugin: exit 0, 1, 2 or 3"
+        "domains", nargs="*", metavar="DOMAIN", help="a name or a UUID (default: all domains)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="act as a Nagios plugin: exit 0 (OK), 1 (warning), 2 (critical) or 3 (unknown)",
     )
 
 

@@ -20,13 +20,19 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--interval", type=seconds, default=2, metavar="SECONDS", help="default: 2")
+    parser.add_argument(
+        "--interval",
+        type=seconds,
+        default=2,
+        metavar="SECONDS",
+        help="the time between reports (default: 2)",
+    )
     number = parser.add_mutually_exclusive_group()
-    number.add_argument("--rounds", type=_count, metavar="N", help="print N reports, and end")
+    number.add_argument("--rounds", type=_count, metavar="N", help="print N reports and exit")
     number.add_argument(
         "--once", action="store_const", const=1, dest="rounds", help="the same as --rounds 1"
     )
-    parser.add_argument("--json", action="store_true", help="one line a report")
+    parser.add_argument("--json", action="store_true", help="print each report as one line of JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
