@@ -20,8 +20,8 @@ from vm_iopolicy.hypervisors.xen.xl import disk_spec, editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.policy import spelling, store
 from vm_iopolicy.policy.compile import sources
-from vm_iopolicy.policy.compile.problems import Invalid
 from vm_iopolicy.policy.compile.translation import translate
+from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.policy.schema import forms, model, values
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused

@@ -13,7 +13,8 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.host.cgroup import hierarchy
-from vm_iopolicy.policy.overrides import parsing, records
+from vm_iopolicy.policy.compile import override_parser
+from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack
@@ -55,7 +56,7 @@ class _Attempt:
         self.recorded = records.of(paths, domain.name)
         self.all = records.add(records.in_force(self.recorded), new)
         self.before = policies.overlay(self.base, self.recorded)
-        self.after = parsing.admit(policies, self.base, self.all, new)
+        self.after = override_parser.admit(policies, self.base, self.all, new)
 
     def run(self) -> Result:
         was, planned = self._survey(self.before), self._survey(self.after)
@@ -67,7 +68,7 @@ class _Attempt:
             raise Busy(f"the domain {planned.busy}", "try again when that is over")
         if short := _shortfalls(planned.expectations(), keys, known):
             raise Refused(short, _hint(keys))
-        if any(map(parsing.is_cap, self.new)):
+        if any(map(override_parser.is_cap, self.new)):
             if pause.current(self.paths):
                 self._refuse_to_undo_by_hand(stood, keys)
             self._refuse_to_loosen(was, planned)
@@ -91,7 +92,7 @@ class _Attempt:
 
     def _own_keys(self, inspection: Inspection) -> frozenset[str]:
         disks, nics = inspection.devices()
-        if missing := parsing.unmatched(self.new, disks, nics):
+        if missing := override_parser.unmatched(self.new, disks, nics):
             has = ", ".join([*disks, *(names[0] for names in nics)]) or "no device"
             raise Refused(f"no device matches {', '.join(missing)}", f"it has {has}")
         alone = self.policies.overlay(None, self.new)

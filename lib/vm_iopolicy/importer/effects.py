@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.policy.compile.assembly import Assembly
-from vm_iopolicy.policy.compile.problems import Invalid
 from vm_iopolicy.policy.compile.translation import translate
 from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 

@@ -10,9 +10,9 @@ from vm_iopolicy.importer import file_names, from_libvirt, from_xen
 from vm_iopolicy.importer.current_settings import DISKS, NETWORK, Reading, Setting
 from vm_iopolicy.importer.effects import Trial, at_rest
 from vm_iopolicy.importer.file_text import compose
-from vm_iopolicy.policy.compile.problems import Invalid
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import migrated, patterns
+from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Busy, Refused

@@ -15,8 +15,8 @@ from vm_iopolicy.host.block import disk_access
 from vm_iopolicy.migration import journal, unit
 from vm_iopolicy.monitor import disk_report
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile.problems import Problem
 from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import domain_state, overflow, pause
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.util.paths import Paths

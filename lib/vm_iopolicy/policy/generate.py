@@ -11,7 +11,8 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vm_iopolicy.policy.schema import json_schema, model, reference
+from vm_iopolicy.policy import reference
+from vm_iopolicy.policy.schema import json_schema, model
 
 
 def expected(checkout: Path) -> dict[Path, str]:

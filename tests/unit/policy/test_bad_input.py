@@ -5,7 +5,7 @@ import random
 import pytest
 
 from vm_iopolicy.policy.compile import sources, translation
-from vm_iopolicy.policy.compile.problems import Invalid
+from vm_iopolicy.policy.runtime.problems import Invalid
 
 DB1 = "domains.d/db1.yaml"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))

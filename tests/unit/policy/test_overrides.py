@@ -10,7 +10,8 @@ import pytest
 from tests.fakes import clock
 from vm_iopolicy.cli import durations
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.overrides import caps, parsing, records
+from vm_iopolicy.policy.compile import override_parser
+from vm_iopolicy.policy.overrides import caps, records
 from vm_iopolicy.policy.runtime import migrated, tiers
 from vm_iopolicy.state import pause
 from vm_iopolicy.util import times
@@ -26,9 +27,9 @@ NO_UNSAFE = {
 
 
 def give(site, words, seconds=3600):
-    policies, new = site.load(), parsing.parse(words.split(";"), time.time() + seconds)
+    policies, new = site.load(), override_parser.parse(words.split(";"), time.time() + seconds)
     together = records.add(records.of(site.paths, "db"), new)
-    parsing.admit(policies, policies.salvage("db", ""), together, new)
+    override_parser.admit(policies, policies.salvage("db", ""), together, new)
     records.save(site.paths, "db", together)
     return site.load()
 

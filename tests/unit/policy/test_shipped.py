@@ -6,11 +6,12 @@ import shutil
 import jsonschema
 import pytest
 
-from vm_iopolicy.policy import generate
+from vm_iopolicy.policy import generate, reference
+from vm_iopolicy.policy.compile import validation
 from vm_iopolicy.policy.compile.document import Document
-from vm_iopolicy.policy.compile.problems import Invalid
 from vm_iopolicy.policy.runtime import settings
-from vm_iopolicy.policy.schema import forms, model, pydantic_compat, reference, validation
+from vm_iopolicy.policy.runtime.problems import Invalid
+from vm_iopolicy.policy.schema import forms, model, pydantic_compat
 
 # Text that is out of range is left out, since a schema cannot tell.
 SAMPLES = [

@@ -8,8 +8,8 @@ import sys
 
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.policy.compile import check, sources
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths

@@ -75,9 +75,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _give(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.policy.overrides import parsing
+    from vm_iopolicy.policy.compile import override_parser
 
-    new = parsing.parse(args.names, until=0)
+    new = override_parser.parse(args.names, until=0)
     policies = store.load(paths)
     domain = _find(args.domain, policies, Inventory.connect())
     for problem in policies.problems:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
-from vm_iopolicy.policy.compile.problems import Problem
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.compiled import File
+from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 

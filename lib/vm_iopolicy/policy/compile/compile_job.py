@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.assembly import host_settings, is_shipped
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.compile.refresh import LAST_VALID
 from vm_iopolicy.policy.compile.sources import Sources
 from vm_iopolicy.policy.runtime import cache, layout
 from vm_iopolicy.policy.runtime.compiled import Compiled
 from vm_iopolicy.policy.runtime.policy_set import PolicySet
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.state import overflow, pause
 from vm_iopolicy.util.paths import Paths
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from vm_iopolicy.policy.compile import references, sources
 from vm_iopolicy.policy.compile.assembly import Assembly, Probe, by_name, is_shipped
-from vm_iopolicy.policy.compile.problems import Fault, Invalid, Problem
 from vm_iopolicy.policy.compile.sources import Sources
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.compiled import Compiled, File
+from vm_iopolicy.policy.runtime.problems import Fault, Invalid, Problem
 
 
 class Translator:

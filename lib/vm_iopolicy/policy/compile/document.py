@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.compile.sources import position_after
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.compiled import Position
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000

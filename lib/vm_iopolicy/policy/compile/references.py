@@ -6,9 +6,9 @@ import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vm_iopolicy.policy.compile.problems import Problem
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.compiled import File, Position
+from vm_iopolicy.policy.runtime.problems import Problem
 
 
 class Reference(NamedTuple):

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from vm_iopolicy.policy.compile import worker
-from vm_iopolicy.policy.compile.problems import Problem
 from vm_iopolicy.policy.runtime import cache, layout, policy_set
+from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import overflow, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused

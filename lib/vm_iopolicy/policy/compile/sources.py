@@ -6,8 +6,8 @@ import codecs
 import os
 import stat
 
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_BYTES = 256 * 1024
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from vm_iopolicy.policy.compile import validation
 from vm_iopolicy.policy.compile.document import Document, Route
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.runtime import contradictions, layering, layout, patterns
 from vm_iopolicy.policy.runtime.compiled import Assignment, File, Position, Rank
-from vm_iopolicy.policy.schema import model, validation, values
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
+from vm_iopolicy.policy.schema import model, values
 from vm_iopolicy.policy.schema.pydantic_compat import Section
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.compile.problems import Fault
 from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime.problems import Fault
 from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
 
 TYPE_CHECKING = False

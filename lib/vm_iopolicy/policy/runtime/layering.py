@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.compile.problems import Fault, Problem
 from vm_iopolicy.policy.overrides.records import NOWHERE
 from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.policy.runtime.problems import Fault, Problem
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def settle(
                 continue
             entry = Entry(value, file, position, depth)
             if entry.is_override:
-                from vm_iopolicy.policy.overrides import overlay
+                from vm_iopolicy.policy.runtime import overlay
 
                 overlay.lay(entries, key, entry, patterns.is_glob(selector), own or {})
             else:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import marshal
 
-from vm_iopolicy.policy.compile.problems import Fault, Problem
 from vm_iopolicy.policy.overrides.records import in_force
 from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.policy.runtime.problems import Fault, Problem
 from vm_iopolicy.util.errors import Refused
 
 TYPE_CHECKING = False

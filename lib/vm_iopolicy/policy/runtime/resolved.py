@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.policy.compile.problems import Fault
 from vm_iopolicy.policy.runtime import contradictions, layering, patterns
 from vm_iopolicy.policy.runtime.layering import DOMAIN, Entry, present
+from vm_iopolicy.policy.runtime.problems import Fault
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -167,7 +167,7 @@ class Policy:
     def _consistent(self, settled: dict[str, Entry]) -> dict[str, Entry]:
         entries = present(settled)
         if self._yielding and any(entry.is_override for entry in entries.values()):
-            from vm_iopolicy.policy.overrides import overlay
+            from vm_iopolicy.policy.runtime import overlay
 
             return overlay.make_way(entries)
         contradictions.refuse(entries)

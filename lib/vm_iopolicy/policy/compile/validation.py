@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.policy.compile.document import Document, Route
-from vm_iopolicy.policy.compile.problems import Invalid, Problem
 from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.policy.schema import forms, model, pydantic_compat
 from vm_iopolicy.policy.schema.pydantic_compat import Complaint, Section
 

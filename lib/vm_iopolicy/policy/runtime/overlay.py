@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.policy.compile.problems import Fault
 from vm_iopolicy.policy.overrides import caps
 from vm_iopolicy.policy.runtime import contradictions
+from vm_iopolicy.policy.runtime.problems import Fault
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

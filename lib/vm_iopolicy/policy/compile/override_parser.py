@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from vm_iopolicy.policy.compile import translation
+from vm_iopolicy.policy.compile import translation, validation
 from vm_iopolicy.policy.compile.document import Document
-from vm_iopolicy.policy.compile.problems import Invalid
 from vm_iopolicy.policy.overrides import caps
 from vm_iopolicy.policy.overrides.records import Override
 from vm_iopolicy.policy.runtime import layering, layout, patterns
 from vm_iopolicy.policy.runtime.policy_set import PolicySet, describe
+from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.policy.runtime.resolved import Policy
-from vm_iopolicy.policy.schema import model, validation
+from vm_iopolicy.policy.schema import model
 from vm_iopolicy.util.errors import Refused
 
 PATH = f"{layout.DOMAINS}/override.json"
