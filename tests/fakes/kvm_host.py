@@ -17,7 +17,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.hooks import qemu
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.libvirt import connection
-from vm_iopolicy.policy.compile import compile_job, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.util.paths import Paths
 
 # 4500 can be promised.
@@ -151,7 +151,7 @@ def promises_in(paths):
 
 @pytest.fixture
 def kvm(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(worker, "call", lambda _, *arguments: compile_job.take(*arguments))
+    monkeypatch.setattr(worker, "call", worker_main.run)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     site = Kvm(tmp_path, monkeypatch, capsys)
     yield site

@@ -11,8 +11,9 @@ from vm_iopolicy.policy.runtime.policy_set import PolicySet, empty
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import Compiled
+    from vm_iopolicy.policy.runtime.compiled import Compiled, Violation
     from vm_iopolicy.util.paths import Paths
 
 __all__ = [
@@ -75,9 +76,17 @@ def watched_folders(paths: Paths) -> list[str]:
 def _in_force(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
     def find(name: str) -> PolicySet | None:
         own = migrated.find(paths, name)
-        return PolicySet(read(own).compiled) if own else None
+        return PolicySet(read(own).compiled, _check_rules) if own else None
 
-    return PolicySet(compiled, find, lambda name: records.of(paths, name))
+    return PolicySet(compiled, _check_rules, find, lambda name: records.of(paths, name))
+
+
+def _check_rules(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+    """This is called only for a combination of files that the compiler has not checked."""
+    from vm_iopolicy.policy.compile import worker, worker_main
+
+    violations: list[Violation] = worker.call(worker_main.CHECK_RULES, rules, document)
+    return violations
 
 
 def _is_current(cached: cache.Cached, paths: Paths) -> bool:

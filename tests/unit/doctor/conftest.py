@@ -4,12 +4,12 @@ import pytest
 
 from tests.unit.doctor.hosts import KvmClinic, XenClinic
 from vm_iopolicy.hypervisors.xen.dom0 import io_threads
-from vm_iopolicy.policy.compile import compile_job, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(worker, "call", lambda _, *arguments: compile_job.take(*arguments))
+    monkeypatch.setattr(worker, "call", worker_main.run)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.delenv("COLUMNS", raising=False)
 

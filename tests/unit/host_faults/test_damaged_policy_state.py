@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile import refresh
 from vm_iopolicy.policy.runtime import cache
 from vm_iopolicy.state import domain_state
 
@@ -55,7 +54,7 @@ def test_manual_mode_keeps_its_policy_when_the_record_is_damaged(kvm):
     kvm.file("host.yaml", "apply: manual")
     kvm.policy("db", "io: {weight: 400}")
     kvm.apply()
-    record = cache.state_path(kvm.paths, refresh.LAST_VALID)
+    record = cache.last_valid_path(kvm.paths)
     zero(record, 0)
     kvm.policy("db", "io: {weight: 500}")
     assert weight(kvm) == 400

@@ -5,7 +5,7 @@ import pytest
 
 from vm_iopolicy.cli import app
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile import compile_job, rules, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.util.paths import Paths
 
 
@@ -64,8 +64,7 @@ def site(real_site, monkeypatch):
     """With the worker's jobs done in this process, which spares each one pydantic's import."""
 
     def call(job, *arguments):
-        answer = {"take": compile_job.take, "judge": rules.find_violations}[job](*arguments)
-        return marshal.loads(marshal.dumps(answer))
+        return marshal.loads(marshal.dumps(worker_main.run(job, *arguments)))
 
     monkeypatch.setattr(worker, "call", call)
     return real_site

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import refresh, worker
-from vm_iopolicy.policy.runtime import cache
+from vm_iopolicy.policy.runtime import cache, layout
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 
@@ -37,7 +38,7 @@ def test_a_hook_imports_no_library_and_then_nothing_at_all(real_site, checkout):
     real_site.write("rules.d/io.json", '{"required": ["io"]}')
     command = [
         sys.executable,
-        "-I",
+        "-IB",
         "-c",
         HOOK,
         checkout / "lib",
@@ -53,7 +54,28 @@ def test_one_change_is_compiled_once_however_many_ask(site, calls):
     site.domains(db1="io: {weight: 5}")
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(site.weight, ["db1"] * 6)) == [5] * 6
-    assert calls == ["take"]
+    assert calls == ["compile"]
+
+
+def test_the_fingerprint_covers_every_folder_of_the_policys_code():
+    folders = {path.parent for path in Path(layout.CODE).rglob("*.py")}
+    assert folders == {Path(layout.CODE, name) for name in layout.CODE_FOLDERS}
+
+
+@pytest.mark.parametrize("folder", layout.CODE_FOLDERS)
+def test_an_upgrade_of_one_source_file_recompiles(site, calls, folder, tmp_path, monkeypatch):
+    code = shutil.copytree(layout.CODE, tmp_path / "code")
+    monkeypatch.setattr(layout, "CODE", str(code))
+    site.load()
+    site.load()
+    assert calls == ["compile"]
+    # This is how dpkg replaces a file. It is repeated until the kernel's clock has ticked.
+    changed = (code / folder).stat().st_ctime_ns
+    while (code / folder).stat().st_ctime_ns == changed:
+        draft = shutil.copy2(code / folder / "__init__.py", code / folder / "__init__.py.dpkg-new")
+        draft.replace(code / folder / "__init__.py")
+    site.load()
+    assert calls == ["compile"] * 2
 
 
 def test_leftovers_are_not_a_change(site):

@@ -10,7 +10,7 @@ import sys
 sys.path.insert(0, sys.argv[1])
 from vm_iopolicy.policy.compile import worker
 worker._PROGRAM = "import marshal, sys; marshal.dump(sys.flags.utf8_mode, sys.stdout.buffer)"
-print(sys.flags.utf8_mode, worker.call("take"))
+print(sys.flags.utf8_mode, worker.call("compile"))
 """
 
 

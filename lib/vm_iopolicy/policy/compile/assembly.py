@@ -35,7 +35,7 @@ class Assembly(PolicySet):
     """Every profile and group that `files` name must be among them."""
 
     def __init__(self, files: dict[str, File]) -> None:
-        super().__init__(policy_set.empty())
+        super().__init__(policy_set.empty(), _check_rules)
         self._files = files
         self.compiled["profiles"] = by_name(files, layout.PROFILES)
         self.compiled["groups"] = by_name(files, layout.GROUPS)
@@ -50,11 +50,6 @@ class Assembly(PolicySet):
                     self.compiled["globs"].append((patterns.prefix(pattern), pattern, path, rank))
                 else:
                     self.compiled["names"].setdefault(pattern, []).append((path, rank))
-
-    def check_rules(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-        from vm_iopolicy.policy.compile.rules import find_violations
-
-        return find_violations(rules, document)
 
     def probes(self) -> Iterator[Probe]:
         for name in self.compiled["names"]:
@@ -101,6 +96,13 @@ def is_shipped(path: str) -> bool:
 
 def host_settings(file: File) -> dict[str, Any]:
     return {key: value for _, _, key, value, _ in file["assignments"]}
+
+
+def _check_rules(texts: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+    # jsonschema is slow to import, and most hosts have no rules.
+    from vm_iopolicy.policy.compile import rules
+
+    return rules.first_violation(texts, document)
 
 
 def _meaning(file: File) -> list[Any]:

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.assembly import host_settings, is_shipped
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
-from vm_iopolicy.policy.compile.refresh import LAST_VALID
 from vm_iopolicy.policy.compile.sources import Sources
 from vm_iopolicy.policy.runtime import cache, layout
 from vm_iopolicy.policy.runtime.compiled import Compiled
-from vm_iopolicy.policy.runtime.policy_set import PolicySet
+from vm_iopolicy.policy.runtime.policy_set import read_file
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.state import overflow, pause
 from vm_iopolicy.util.paths import Paths
@@ -28,7 +27,7 @@ class Record(NamedTuple):
     accepted: Sources
 
 
-def take(config: str, state: str, accept: bool) -> tuple[int, Compiled, bytes | None]:
+def run(config: str, state: str, accept: bool) -> tuple[int, Compiled, bytes | None]:
     """The cache's format, the policy, and the record to save if it has changed."""
     paths = Paths(config, state)
     record, trouble = _read_record(paths)
@@ -78,17 +77,15 @@ def _read_files(config: str, record: Record) -> tuple[Sources, list[Problem]]:
 
 def _record_of(cached: cache.Cached) -> Record:
     """The compiled policy holds the text of every file that is in force."""
-    policies = PolicySet(cached.compiled)
     own = (path for path in cached.compiled["files"] if not is_shipped(path))
-    texts = {path: policies.file(path)["text"] for path in own}
+    texts = {path: read_file(cached.compiled, path)["text"] for path in own}
     return Record(texts, dict(texts))
 
 
 def _translator(cached: cache.Cached | None) -> Translator:
     if not cached or cached.retry_at or cached.code != layout.code_fingerprint():
         return Translator([])
-    previous = PolicySet(cached.compiled)
-    return Translator([previous.file(path) for path in cached.compiled["files"]])
+    return Translator([read_file(cached.compiled, path) for path in cached.compiled["files"]])
 
 
 def _is_manual(translate: Translator, path: str, source: str | Problem | None, old: Record) -> bool:
@@ -111,7 +108,7 @@ def _encode(record: Record) -> bytes:
 
 
 def _read_record(paths: Paths) -> tuple[Record, Problem | None]:
-    path = cache.state_path(paths, LAST_VALID)
+    path = cache.last_valid_path(paths)
     try:
         fields = json.loads(overflow.read(path))
         if fields["version"] != RECORD_VERSION:

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 
-from vm_iopolicy.policy.compile import worker
+from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.policy.runtime import cache, layout, policy_set
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import overflow, pause
@@ -19,7 +19,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.compiled import Compiled
 
-LAST_VALID = "last-valid.json"
 LOCK_DEADLINE = worker.DEADLINE + 10
 RETRY_AFTER = 300.0
 
@@ -81,7 +80,7 @@ def _lock(paths: Paths) -> files.Lock:
 
 
 def _compile(paths: Paths, accept: bool) -> tuple[Compiled, bytes | None]:
-    version, compiled, record = worker.call("take", paths.config, paths.state, accept)
+    version, compiled, record = worker.call(worker_main.COMPILE, paths.config, paths.state, accept)
     if version != cache.FORMAT:
         raise worker.Failed("the package was upgraded under this process", "restart it")
     return compiled, record
@@ -101,7 +100,7 @@ def _compile_for_cache(
 
 def _save(paths: Paths, fresh: cache.Cached, record: bytes | None) -> None:
     if record:
-        overflow.write(cache.state_path(paths, LAST_VALID), record)
+        overflow.write(cache.last_valid_path(paths), record)
     overflow.write(cache.path(paths), fresh.dump())
 
 

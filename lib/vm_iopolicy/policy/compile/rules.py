@@ -41,7 +41,7 @@ def translate(path: str, text: str) -> File:
     }
 
 
-def find_violations(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
+def first_violation(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
     """The first violation, if any."""
     return every_violation(rules, document)[:1]
 

@@ -9,6 +9,7 @@ import marshal
 import os
 import sys
 
+from vm_iopolicy.policy.compile import worker_main
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.util.errors import Refused
 
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
 
 DEADLINE = 60.0
 _PROGRAM = (
-    "import sys; sys.path[:0] = sys.argv[1:]; "
-    "from vm_iopolicy.policy.compile.worker import serve; serve()"
+    f"import sys; sys.path[:0] = sys.argv[1:]; from {worker_main.__name__} import main; main()"
 )
 
 
@@ -59,17 +59,3 @@ def call(job: str, *arguments: Any) -> Any:
             raise Failed("the policy compiler's answer was garbled", hint) from None
     last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     raise Failed(f"the policy compiler failed: {last_words or f'status {done.returncode}'}", hint)
-
-
-def serve() -> None:
-    job, arguments = marshal.loads(sys.stdin.buffer.read())
-    answer: Any
-    if job == "judge":
-        from vm_iopolicy.policy.compile import rules
-
-        answer = rules.find_violations(*arguments)
-    else:
-        from vm_iopolicy.policy.compile import compile_job
-
-        answer = compile_job.take(*arguments)
-    sys.stdout.buffer.write(marshal.dumps(answer))

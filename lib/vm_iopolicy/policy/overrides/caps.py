@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.settings import Limit
+    Limit = dict[str, Any]
 
 # In an assignment's key, between a limit or burst and the keys inside it: io.limit/per_gib/iops.
 INSIDE = "/"

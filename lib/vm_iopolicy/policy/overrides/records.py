@@ -18,12 +18,8 @@ if TYPE_CHECKING:
     from collections.abc import Container, Iterable
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import File
-
 VERSION = 1
 FOLDER = "overrides"
-# No place in any file, by which a value is known for an override's.
-NOWHERE = (0, 0)
 
 
 class Override:
@@ -40,16 +36,6 @@ class Override:
 
     def has_ended(self) -> bool:
         return time.time() >= self.until
-
-    def as_layer(self) -> File:
-        return {
-            "path": f"override until {times.moment(self.until)}",
-            "text": str(self),
-            "patterns": [],
-            "profile": None,
-            "assignments": [(*each, NOWHERE) for each in self.assignments],
-            "warnings": [],
-        }
 
 
 def of(paths: Paths, name: str) -> list[Override]:

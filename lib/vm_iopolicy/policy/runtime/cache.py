@@ -41,6 +41,10 @@ def path(paths: Paths) -> str:
     return state_path(paths, "compiled")
 
 
+def last_valid_path(paths: Paths) -> str:
+    return state_path(paths, "last-valid.json")
+
+
 def read(paths: Paths) -> Cached | None:
     try:
         whole = memoryview(overflow.read(path(paths)))

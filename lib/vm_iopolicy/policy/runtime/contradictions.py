@@ -9,7 +9,7 @@ from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.layering import Entry
+    from vm_iopolicy.policy.runtime.entry import Entry
 
 
 def refuse(entries: dict[str, Entry], complete: bool = True) -> None:

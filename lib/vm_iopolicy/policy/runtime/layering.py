@@ -3,51 +3,23 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.overrides.records import NOWHERE
 from vm_iopolicy.policy.runtime import patterns
-from vm_iopolicy.policy.runtime.problems import Fault, Problem
+from vm_iopolicy.policy.runtime.entry import OVERRIDE_POSITION, Entry
+from vm_iopolicy.policy.runtime.problems import Fault
+from vm_iopolicy.util import times
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import File, Position
+    from vm_iopolicy.policy.overrides.records import Override
+    from vm_iopolicy.policy.runtime.compiled import File
 
     # A section and a selector, as in an Assignment.
     Scope = tuple[str, str]
 
 DOMAIN = ("", "")
-
-
-class Entry:
-    """A value and the place that set it. The value is None where the key was removed."""
-
-    def __init__(self, value: Any, file: File, position: Position, depth: int) -> None:
-        self.value = value
-        self.file = file
-        self.position = position
-        self.depth = depth
-        self.is_override = position == NOWHERE
-        self.beneath: Entry | None = None  # A file's value, of which an override has kept a part.
-
-    @property
-    def origin(self) -> str:
-        if not self.is_override:
-            return f"{self.file['path']}:{self.position[0]}"
-        return self.file["path"] + (f", over {self.beneath.origin}" if self.beneath else "")
-
-    def over(self, lower: Entry | None, value: Any) -> Entry:
-        """This override's entry for a value that it has made out of a lower one."""
-        entry = Entry(value, self.file, self.position, self.depth)
-        if lower and lower.value is not None:
-            entry.beneath = lower.beneath if lower.is_override else lower
-        return entry
-
-    def problem(self, cause: str, hint: str | None) -> Problem:
-        if self.is_override:
-            return Problem.of_file(self.file["text"], cause, hint)
-        return Problem.at(self.file["path"], self.file["text"], self.position, cause, hint)
 
 
 def settle(
@@ -72,6 +44,18 @@ def settle(
             else:
                 entries[key] = entry
     return entries
+
+
+def override_layer(override: Override) -> File:
+    """Return the override in the form of a file, so that it can be layered like one."""
+    return {
+        "path": f"override until {times.moment(override.until)}",
+        "text": str(override),
+        "patterns": [],
+        "profile": None,
+        "assignments": [(*assignment, OVERRIDE_POSITION) for assignment in override.assignments],
+        "warnings": [],
+    }
 
 
 def present(entries: dict[str, Entry]) -> dict[str, Entry]:

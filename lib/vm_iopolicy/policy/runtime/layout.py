@@ -51,7 +51,12 @@ def stem(path: str) -> str:
 
 
 def code_fingerprint() -> bytes:
-    code = [_stamps(f"{CODE}/{folder}", (".py",)) for folder in CODE_FOLDERS]
+    """Return a value that changes when the package is upgraded or reinstalled.
+
+    dpkg and pip replace a file with a new one, which changes the ctime of its folder. So it is
+    enough to look at the folders. A source file that is edited in place is not noticed.
+    """
+    code = [_stamp(f"{CODE}/{folder}", None) for folder in CODE_FOLDERS]
     return _canonical([__version__, code, _stamps(SHIPPED, SUFFIXES)])
 
 

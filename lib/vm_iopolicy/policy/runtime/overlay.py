@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.layering import Entry
+    from vm_iopolicy.policy.runtime.entry import Entry
 
 RATES = ("egress", "ingress")
 # The keys that can contradict others, those that matter least first.
@@ -30,12 +30,12 @@ def lay(
     held = value_of(key, key)
     if not route:
         if by_glob and key in RATES and held and entry.value:
-            entry = entry.over(entries.get(key), min(held, entry.value))
+            entry = entry.merged(entries.get(key), min(held, entry.value))
         entries[key] = entry
     elif key.endswith("burst"):
         amended = caps.amend(held or {}, route, entry.value)
         value = {"for": 1, **amended} if entry.value or amended.keys() - {"for"} else None
-        entries[key] = entry.over(entries.get(key), value)
+        entries[key] = entry.merged(entries.get(key), value)
     else:
         of_burst, is_rate = key.replace("limit", "burst"), caps.is_rate(route[0])
         # A file's limit replaces a hand-made burst too.
@@ -44,10 +44,10 @@ def lay(
             limit = caps.cap(held or {}, route[0], entry.value, may_raise=not by_glob)
         else:
             limit = caps.amend(held or {}, route, entry.value)
-        entries[key] = entry.over(entries.get(key), limit)
+        entries[key] = entry.merged(entries.get(key), limit)
         left = caps.burst_beside(burst, route[0]) if burst and is_rate else burst
         if left != (entries[of_burst].value if of_burst in entries else None):
-            entries[of_burst] = entry.over(entries.get(of_burst), left)
+            entries[of_burst] = entry.merged(entries.get(of_burst), left)
 
 
 def make_way(entries: dict[str, Entry]) -> dict[str, Entry]:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import GroupIo, HostSettings
 
+    # Takes the text of each rule by its path, and a policy's document.
+    RuleChecker = Callable[[dict[str, str], dict[str, Any]], list[Violation]]
+
 
 def empty() -> Compiled:
     return {
@@ -38,15 +41,23 @@ def empty() -> Compiled:
     }
 
 
+def read_file(compiled: Compiled, path: str) -> File:
+    start, end = compiled["files"][path]
+    file: File = marshal.loads(compiled["bodies"][start:end])
+    return file
+
+
 class PolicySet:
     def __init__(
         self,
         compiled: Compiled,
+        check_rules: RuleChecker,
         travelled: Callable[[str], PolicySet | None] = lambda _: None,
         overrides_of: Callable[[str], list[Override]] = lambda _: [],
     ) -> None:
         """`travelled` finds the files that came with a domain from another host."""
         self.compiled = compiled
+        self._check_rules = check_rules
         self._travelled = travelled
         self._overrides_of = overrides_of
         host: Any = compiled["host"]
@@ -80,11 +91,12 @@ class PolicySet:
         """Rules are not asked: that takes jsonschema, and was done when these were given."""
         if not overrides:
             return base
+        from vm_iopolicy.policy.runtime import layering
         from vm_iopolicy.policy.runtime.resolved import Policy
 
         latest = {each.key: each for each in overrides}
         layers = [
-            each.as_layer()
+            layering.override_layer(each)
             for each in overrides
             if latest[each.key] is each and not self.lacks_group(each)
         ]
@@ -207,8 +219,7 @@ class PolicySet:
 
     def file(self, path: str) -> File:
         if path not in self._files:
-            start, end = self.compiled["files"][path]
-            self._files[path] = marshal.loads(self.compiled["bodies"][start:end])
+            self._files[path] = read_file(self.compiled, path)
         return self._files[path]
 
     def with_profiles(self, path: str) -> list[File]:
@@ -223,13 +234,6 @@ class PolicySet:
             self._verdicts = marshal.loads(self.compiled["verdicts"])
         return self._verdicts
 
-    def check_rules(self, rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-        """Only for a mix of files that the compiler could not foresee."""
-        from vm_iopolicy.policy.compile import worker
-
-        violations: list[Violation] = worker.call("judge", rules, document)
-        return violations
-
     def rules(self) -> dict[str, str]:
         return {path: self.file(path)["text"] for path in self.compiled["rules"]}
 
@@ -237,7 +241,7 @@ class PolicySet:
         document = policy.document()
         key = repr(document)
         if key not in self.verdicts:
-            self.verdicts[key] = self.check_rules(self.rules(), document)
+            self.verdicts[key] = self._check_rules(self.rules(), document)
         if not self.verdicts[key]:
             return
         _, keys, _, hint, missing = violation = self.verdicts[key][0]

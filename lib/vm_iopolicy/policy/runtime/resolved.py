@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy.runtime import contradictions, layering, patterns
-from vm_iopolicy.policy.runtime.layering import DOMAIN, Entry, present
+from vm_iopolicy.policy.runtime.entry import Entry
+from vm_iopolicy.policy.runtime.layering import DOMAIN, present
 from vm_iopolicy.policy.runtime.problems import Fault
 
 TYPE_CHECKING = False

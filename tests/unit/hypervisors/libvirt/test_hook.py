@@ -14,7 +14,7 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models, queues
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile import compile_job, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.state import domain_state, inhibit
 from vm_iopolicy.util.paths import Paths
 
@@ -75,7 +75,7 @@ class Site:
 
 @pytest.fixture
 def site(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(worker, "call", lambda _, *arguments: compile_job.take(*arguments))
+    monkeypatch.setattr(worker, "call", worker_main.run)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     return Site(tmp_path, monkeypatch, capsys)
 

@@ -11,7 +11,7 @@ from vm_iopolicy.hypervisors.libvirt.xml import render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.render import STORED
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile import compile_job, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.util.paths import Paths
 
 
@@ -63,7 +63,7 @@ class Bench:
 
 
 def _in_this_process(job, *arguments):
-    return marshal.loads(marshal.dumps({"take": compile_job.take}[job](*arguments)))
+    return marshal.loads(marshal.dumps(worker_main.run(job, *arguments)))
 
 
 def domain(devices="", head="", memory="<memory unit='GiB'>2</memory>"):

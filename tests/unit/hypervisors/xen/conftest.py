@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.xen_host import Site
 from vm_iopolicy.hypervisors.xen.dom0 import io_threads
-from vm_iopolicy.policy.compile import compile_job, worker
+from vm_iopolicy.policy.compile import worker, worker_main
 
 
 def _forbidden(*arguments, **_):
@@ -16,7 +16,7 @@ def _forbidden(*arguments, **_):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(worker, "call", lambda _, *arguments: compile_job.take(*arguments))
+    monkeypatch.setattr(worker, "call", worker_main.run)
     for call in ("fsync", "fdatasync"):
         monkeypatch.setattr(os, call, lambda descriptor: None)
     monkeypatch.setattr(subprocess, "run", _forbidden)
