@@ -81,8 +81,9 @@ _vm_iopolicy() {
         service) flags=(--ended) ;;
         revert) flags=(--for-removal --json) ;;
         explain) flags=(--uuid --json) ;;
-        plan | apply | doctor | resume) flags=(--json) ;;
-        status) flags=(--check --json) ;;
+        apply | doctor | resume) flags=(--json) ;;
+        plan) flags=(--all --json) ;;
+        status) flags=(--all --check --json) ;;
         import) flags=(--dry-run --json) ;;
         override) flags=(--for --end --list --json) ;;
         pause) flags=(--for --reason --json) ;;

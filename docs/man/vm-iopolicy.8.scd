@@ -73,8 +73,10 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 ## Applying a policy
 
-*plan* [_DOMAIN_...]
-	Show what *apply* would change, now or at the next start. Change nothing.
+*plan* [_DOMAIN_...] [*--all*]
+	Show what *apply* would change, now or at the next start. Change nothing. A list
+	of more than ten guests' shares, or of more than ten domains with nothing to
+	change, is summarised unless *--all* is given.
 
 *apply* [_DOMAIN_...]
 	Apply the policy, in one transaction for each domain.
@@ -109,10 +111,12 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 ## Observing a host
 
-*status* [_DOMAIN_...] [*--check*]
+*status* [_DOMAIN_...] [*--all*] [*--check*]
 	Compare each setting with what the kernel and the hypervisor have. Each setting
 	is *enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, and
-	the reason is shown. A pause and overrides are shown first. With *--check*, act
+	the reason is shown. A pause and overrides are shown first. A report of more
+	than 30 lines is reduced to what needs attention and a count of the settings,
+	unless *--all* is given or domains are named. With *--check*, act
 	as a monitoring plugin: print one line with a summary and performance data, and
 	then the details.
 

@@ -10,7 +10,7 @@ from vm_iopolicy.actions import override_expiry
 from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.engine import host_wide
-from vm_iopolicy.engine.change_text import Step
+from vm_iopolicy.engine.change_text import Step, without_repeats
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
@@ -35,6 +35,7 @@ class Run:
         self.paths = paths
         self.as_json = as_json
         self.status = 0
+        self._has_unmet = False
         self._host: dict[str, Any] = {"changes": [], "warnings": [], "error": None}
         self._reports: dict[str, dict[str, Any]] = {}
 
@@ -68,12 +69,22 @@ class Run:
             return
         self._note(name, self._host, steps, unmet)
 
-    def finish(self, **more: Any) -> int:
+    def why_unchanged(self, has_host_settings: bool) -> str:
+        """Return what `apply` says if it has changed nothing."""
+        if self._has_unmet or self._host["warnings"]:
+            return "nothing more can be applied now; see the warnings"
+        if self._reports or has_host_settings:
+            return "the policy is already in force"
+        return "nothing to apply: no policy file matches a domain"
+
+    def finish(self, if_unchanged: str = "", **more: Any) -> int:
+        """Print the JSON report with `more` added to it, and return the exit status."""
         reports = list(self._reports.values())
         if self.as_json:
             print_json({"domains": reports, "host": self._host, **more})
-        elif not self.status and not any(report["changes"] for report in [*reports, self._host]):
-            print("nothing to change")
+        elif if_unchanged and not self.status:
+            if not any(report["changes"] for report in [*reports, self._host]):
+                print(if_unchanged)
         return self.status
 
     def _each(self, domains: list[Domain], policies: PolicySet, act: Act) -> None:
@@ -114,7 +125,7 @@ class Run:
         report["changes"] += [step._asdict() for step in steps]
         report["warnings"] = warnings
         if not self.as_json:
-            for step in steps:
+            for step in without_repeats(steps):
                 print(printable(f"{name}: {step.describe()}"), flush=True)
             for warning in warnings:
                 warn(f"{name}: warning: {warning}")
@@ -134,9 +145,12 @@ class Run:
                 after = domain.inspect(before.policy, policies.host, self.paths)
                 findings = after.findings(Ledger(self.paths))
         except (Error, OSError) as error:
-            return [f"cannot look at the result: {cause(error)}"]
+            self._has_unmet = True
+            return [f"the result could not be checked: {cause(error)}"]
         states = (UNENFORCEABLE, PENDING) if after.running else (UNENFORCEABLE,)
-        return [each.describe() for each in findings if each.state in states] + all_warnings(after)
+        unmet = [finding.describe() for finding in findings if finding.state in states]
+        self._has_unmet |= bool(unmet)
+        return unmet + all_warnings(after)
 
 
 def _rank(domain: Domain, policies: PolicySet) -> int:

@@ -1,4 +1,4 @@
-"""What commands print."""
+"""Prints JSON, tables and warnings for the commands."""
 
 from __future__ import annotations
 
@@ -17,21 +17,28 @@ def print_json(report: dict[str, Any]) -> None:
 
 
 def printable(text: str) -> str:
-    """Names come from users: keep their control characters away from the terminal."""
+    """Escape control characters. Names come from users, and must not control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
-def print_columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    """Aligned, one line a row and never wrapped, so that grep works."""
+def print_lines(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def columns(rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:
+    """Align the rows in columns. A row is never wrapped, so that grep finds all of it."""
     table = [[printable(cell).replace("\n", "; ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = (cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        print((indent + "  ".join(cells)).rstrip())
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+
+
+def print_columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
+    print_lines(columns(rows, indent))
 
 
 def warn(message: str) -> None:
-    """Never fails: a message that nobody reads is no reason to stop halfway."""
+    """Print to standard error. A failure is ignored, so that a command never stops halfway."""
     try:
         print(printable(message), file=sys.stderr)
     except OSError:

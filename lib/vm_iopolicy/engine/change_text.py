@@ -24,3 +24,9 @@ class Step(NamedTuple):
     def describe(self) -> str:
         later = " (from the next start)" if self.when == NEXT_START else ""
         return f"{self.what}: {self.before} -> {self.after}{later}"
+
+
+def without_repeats(steps: list[Step]) -> list[Step]:
+    """Leave out each change to the stored definition that only repeats a live change."""
+    live = {(step.what, step.after) for step in steps if step.when == NOW}
+    return [step for step in steps if step.when == NOW or (step.what, step.after) not in live]

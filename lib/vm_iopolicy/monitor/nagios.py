@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE
 from vm_iopolicy.monitor import status_report
+from vm_iopolicy.util import wording
 
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 NAMES = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 WORST_FIRST = (CRITICAL, UNKNOWN, WARNING, OK)
-MOST_NAMED = 3
 
 
 class Remark(NamedTuple):
@@ -40,14 +40,14 @@ def evaluate(report: dict[str, Any]) -> Verdict:
     status = remarks[0].status if remarks else OK
     texts = [each.text for each in remarks]
     if status == OK:
-        counts = f"{_count(states[ENFORCED], 'setting')} enforced, {states[PENDING]} pending"
-        texts.insert(0, f"{_count(figures['domains'], 'domain')}, {counts}")
+        counts = f"{wording.count(states[ENFORCED], 'setting')} enforced, {states[PENDING]} pending"
+        texts.insert(0, f"{wording.count(figures['domains'], 'domain')}, {counts}")
     return Verdict(status, "; ".join(texts), figures)
 
 
 def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     def about(status: int, what: str, names: list[str]) -> list[Remark]:
-        return [Remark(status, f"{what}: {_some(names)}")] if names else []
+        return [Remark(status, f"{what}: {wording.abbreviate(names)}")] if names else []
 
     def domains(key: str) -> list[str]:
         return [each["domain"] for each in report[key]]
@@ -77,13 +77,3 @@ def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     if report["waiting"]:
         yield Remark(WARNING, "edited files are waiting")
     yield from about(OK, "overridden", domains("overrides"))
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    rest = names[MOST_NAMED:]
-    return ", ".join(names[:MOST_NAMED]) + (f" and {len(rest)} more" if rest else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "s")

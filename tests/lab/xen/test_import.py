@@ -64,5 +64,5 @@ def test_importing_and_deleting_the_file_changes_nothing(xen, figures):
         "network.net0.egress": "8Mbit/s",
     }
     assert [each["changes"] for each in json.loads(plan)["domains"]] == [[]]
-    assert (applied, status.returncode, changes) == ("nothing to change\n", 0, [])
+    assert (applied, status.returncode, changes) == ("the policy is already in force\n", 0, [])
     assert is_same_run and before == after_import == after_start == after_deletion

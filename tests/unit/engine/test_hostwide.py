@@ -19,7 +19,7 @@ def test_a_latency_target_needs_no_guest_and_goes_with_its_line(kvm):
     kvm.apply()
     assert (target(kvm), kvm.host.cost("qos", kvm.sdb)) == (("2000", "2000"), {})
     assert kvm.host_findings() == {("sda", "latency"): ("enforced", "iocost on sda")}
-    assert kvm.run("apply")[1] == "nothing to change\n"
+    assert kvm.run("apply")[1] == "the policy is already in force\n"
     kvm.disks()
     kvm.apply()
     assert kvm.is_clean()

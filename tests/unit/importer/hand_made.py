@@ -59,13 +59,18 @@ def imported(host, *names):
     plan = host.report("plan")
     assert not any(each["changes"] or each["error"] for each in plan["domains"]), plan
     assert (plan["host_effects"], plan["problems"]) == ([], [])
-    assert host.run("apply")[:2] == (0, "nothing to change\n")
+    assert host.run("apply")[:2] == (0, "the policy is already in force\n")
     assert state(host) == before
     written = {name: text for name, text in files(host).items() if name not in others}
     for name in written:
         (host.etc / "domains.d" / name).unlink()
     claims = Ledger(host.paths).claims
-    assert host.run("apply")[:2] == (0, "nothing to change\n")
+    # Domains that were not imported may still have a policy.
+    status, output, _ = host.run("apply")
+    assert status == 0 and output in (
+        "nothing to apply: no policy file matches a domain\n",
+        "the policy is already in force\n",
+    )
     assert state(host) == before and Ledger(host.paths).claims.keys() <= claims.keys()
     for name, text in written.items():
         host.file(f"domains.d/{name}", text)

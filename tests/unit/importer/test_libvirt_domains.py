@@ -94,7 +94,7 @@ def test_a_default_that_was_written_out_earlier_stays_so(kvm):
     (kvm.etc / "db.xml").write_text(domain.XMLDesc(EVERYTHING))
     kvm.libvirt.defineXML(kvm.run("render", str(kvm.etc / "db.xml"))[1])
     assert "<page size='2048'" in domain.XMLDesc(EVERYTHING)
-    assert kvm.run("apply")[1] == "nothing to change\n"
+    assert kvm.run("apply")[1] == "the policy is already in force\n"
 
 
 UNEVEN = iotune(

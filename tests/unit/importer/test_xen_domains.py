@@ -39,7 +39,7 @@ def test_a_guest_that_starts_after_the_import_keeps_its_page_cache(site):
     assert outcome(site)[0] == {"disks": {"xvda": CACHED_LOOP}}
     guest = site.create(Disk(site.image))
     assert not queues.LoopDirect.of(disks.describe(guest.loop())).read()
-    assert site.run("apply")[1] == "nothing to change\n"
+    assert site.run("apply")[1] == "the policy is already in force\n"
 
 
 def test_direct_io_that_was_switched_on_by_hand_is_taken_only_without_a_config(site):

@@ -48,4 +48,5 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     inventory.tidy(policies, paths)
     if policies.problems:
         applying.status = max(applying.status, 1)
-    return applying.finish(problems=[str(problem) for problem in policies.problems])
+    if_unchanged = applying.why_unchanged(not args.domains and bool(policies.host.get("disks")))
+    return applying.finish(if_unchanged, problems=list(map(str, policies.problems)))

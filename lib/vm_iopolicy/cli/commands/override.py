@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.cli import durations, pause_and_override_text
 from vm_iopolicy.cli.domain_changes import PATIENCE, Run
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
+from vm_iopolicy.engine.change_text import without_repeats
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.monitor import status_report
@@ -101,7 +102,7 @@ def _give(args: argparse.Namespace, paths: Paths) -> int:
             }
         )
         return 0
-    for step in result.steps:
+    for step in without_repeats(result.steps):
         print(printable(f"{domain.name}: {step.describe()}"))
     print_columns((domain.name, f.key, f.wanted, f.state, f.reason) for f in result.findings)
     pause_and_override_text.show(
@@ -142,7 +143,7 @@ def _end(args: argparse.Namespace, paths: Paths) -> int:
     is_here = any(each.name == args.domain for each in inventory.domains(policies.host))
     if not is_here and records.of(paths, args.domain):
         records.save(paths, args.domain, [])
-        return ending.finish(ended=True)
+        return ending.finish("the override has ended", ended=True)
     domain = _find(args.domain, policies, inventory)
     known = {each.key for each in records.of(paths, domain.name)}
     if unknown := [key for key in keys if key not in known]:

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if not args.domains:
         reverting.change_host(policies, reverted=True)
     inventory.tidy(policies, paths)
-    return reverting.finish()
+    return reverting.finish("nothing to revert")
 
 
 def _remove(paths: Paths) -> Iterator[str]:

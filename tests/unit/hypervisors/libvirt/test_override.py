@@ -71,7 +71,7 @@ def test_a_cap_keeps_hand_made_limits_and_its_end_restores_them(kvm, later):
     give(kvm, "disks.*.limit.iops=200")
     assert iotune(kvm) == {"total_iops_sec": 200, "write_bytes_sec": 5000, **burst}
     assert iotune(kvm, "vdb") == {"read_iops_sec": 50, "write_iops_sec": 200}
-    assert kvm.run("apply")[1] == "nothing to change\n"
+    assert kvm.run("apply")[1] == "the policy is already in force\n"
     later(7201)
     assert "is not lifted yet" in kvm.run("status")[1]
     kvm.apply()

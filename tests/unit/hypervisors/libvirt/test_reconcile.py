@@ -77,7 +77,7 @@ def test_plan_changes_nothing_and_apply_does_what_it_said(site):
     assert site.run("apply", "--json")["domains"][0]["changes"] == planned
     assert "cache='none'" in site.xml() and "s3cret" in site.xml()
     assert set(site.states().values()) == {"pending"}
-    assert site.run("apply") == "nothing to change\n"
+    assert site.run("apply") == "the policy is already in force\n"
 
 
 def test_deleting_the_file_is_drift_until_the_original_is_back(site):
@@ -157,7 +157,7 @@ def test_the_next_run_undoes_what_a_killed_one_left(site, monkeypatch):
     (journals / f"{UUID}.json").write_text(left["journal"])
     assert site.xml() == left["xml"] != site.original and "s3cret" not in left["journal"]
     site.file.unlink()
-    assert site.run("apply") == "nothing to change\n"
+    assert site.run("apply") == "nothing to apply: no policy file matches a domain\n"
     assert site.xml() == site.original and not os.listdir(journals)
 
 

@@ -32,7 +32,7 @@ def test_a_setting_that_libvirt_rejects_is_left_out_and_the_rest_is_stored(site)
     assert at(site.stored(), "//driver/@discard | //total_iops_sec/text()") == ["unmap", "50"]
     state, reason = site.findings("db")["hugepages"]
     assert (state, reason.endswith(NO_MOUNT)) == ("unenforceable", True)
-    assert "nothing to change" in site.run("apply", "db")[1]
+    assert "nothing more can be applied" in site.run("apply", "db")[1]
 
 
 def test_a_running_guest_is_not_promised_it_for_the_next_start(site):

@@ -68,7 +68,7 @@ def test_a_configs_life(site, config):
     assert site.findings() == {
         "disks.xvda.backing": ("pending", "takes effect at the next xl create")
     }
-    assert site.run("apply")[:2] == (0, "nothing to change\n")
+    assert site.run("apply")[:2] == (0, "the policy is already in force\n")
 
     (undone,) = site.report("revert")["domains"][0]["changes"]
     assert (undone["after"], config.read_text()) == (step["before"], text)

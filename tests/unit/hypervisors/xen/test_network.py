@@ -16,7 +16,7 @@ def test_rates_are_set_changed_and_taken_off(site, switch):
     site.create(nics=[{"switch": switch}])
     network = site.host.network
     assert (network.rates("vif7.0"), site.states()) == (BITS, ENFORCED)
-    assert site.run("apply")[1] == "nothing to change\n"
+    assert site.run("apply")[1] == "the policy is already in force\n"
     site.policy("network: {'*': {egress: 5Mbit/s}}\n")
     site.apply()
     assert network.rates("vif7.0") == (5_000_000, None)

@@ -1,0 +1,101 @@
+"""Formats the report of `status` for people: in full, or as a summary on a large host."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from vm_iopolicy.cli import pause_and_override_text
+from vm_iopolicy.cli.output import columns
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.monitor import disk_report, status_report
+from vm_iopolicy.util import wording
+
+# A full report with more lines than this does not fit a terminal, and is summarised.
+MOST_LINES = 30
+
+
+def full(report: dict[str, Any]) -> list[str]:
+    """Return one line for each setting, followed by the remarks."""
+    table = columns(
+        (row["name"], row["key"], row["wanted"], row["state"], row["reason"])
+        for row in status_report.settings(report)
+    )
+    return pause_and_override_text.lines(report) + table + _remarks(report, abbreviated=False)
+
+
+def summary(report: dict[str, Any]) -> list[str]:
+    """Return what needs attention, followed by a count of the settings in each state."""
+    # The settings of a shut-off domain are pending only until it starts, which is normal.
+    shut_off = [each for each in report["domains"] if not (each["running"] or each["reverted"])]
+    shut_off_names = {domain["name"] for domain in shut_off}
+    rows = status_report.settings(report)
+    listed = [row for row in rows if row["state"] == DRIFTED]
+    listed += [row for row in rows if row["state"] == UNENFORCEABLE]
+    pending = [row for row in rows if row["state"] == PENDING]
+    listed += [row for row in pending if row["name"] not in shut_off_names]
+
+    states = Counter(row["state"] for row in rows)
+    order = (ENFORCED, PENDING, NOT_APPLICABLE, DRIFTED, UNENFORCEABLE)
+    counts = ", ".join(f"{states[state]} {state}" for state in order if states[state])
+    running = sum(domain["running"] for domain in report["domains"])
+    return [
+        *pause_and_override_text.lines(report),
+        *_by_name(((row["name"], _describe(row)) for row in listed), abbreviated=True),
+        *_remarks(report, abbreviated=True),
+        f"{wording.count(len(report['domains']), 'domain')} with a policy, {running} running; "
+        f"settings: {counts or 'none'}",
+        "to see every setting, run: vm-iopolicy status --all, or: vm-iopolicy status DOMAIN",
+    ]
+
+
+def check_details(report: dict[str, Any]) -> list[str]:
+    """Return the lines that follow the summary line of `status --check`."""
+    unmet = [
+        f"{row['name']}: {_describe(row)}"
+        for row in status_report.settings(report)
+        if row["state"] in (DRIFTED, UNENFORCEABLE)
+    ]
+    return pause_and_override_text.lines(report) + unmet + _remarks(report, abbreviated=False)
+
+
+def _describe(row: dict[str, Any]) -> str:
+    return f"{row['key']} is {row['state']}" + (f": {row['reason']}" if row["reason"] else "")
+
+
+def _by_name(messages: Iterable[tuple[str, str]], abbreviated: bool) -> list[str]:
+    """Return "NAME: MESSAGE" for each pair. If abbreviated, equal messages share one line."""
+    if not abbreviated:
+        return [f"{name}: {message}" for name, message in messages]
+    names = defaultdict(list)
+    for name, message in messages:
+        names[message].append(name)
+    return [f"{wording.abbreviate(names[message])}: {message}" for message in names]
+
+
+def _remarks(report: dict[str, Any], abbreviated: bool) -> list[str]:
+    """Return the lines about everything other than the state of a setting."""
+    domains = report["domains"]
+    notes = [(d["name"], f"warning: {warning}") for d in domains for warning in d["warnings"]]
+    notes += [(d["name"], "its policy sets nothing") for d in domains if not d["settings"]]
+    lines = _by_name(notes, abbreviated)
+    lines += [line for disk in report["disks"] for line in disk_report.remarks(disk)]
+    if report["governor_trouble"]:
+        lines.append(f"warning: {report['governor_trouble']}")
+    if names := report["unmanaged"]:
+        lines.append(f"unmanaged: {wording.abbreviate(names) if abbreviated else ', '.join(names)}")
+    for incident in report["refused"] + report["failures"]:
+        what = "start refused" if incident["refused"] else "failed"
+        lines.append(f"{incident['domain']}: {what} at {incident['time']}: {incident['message']}")
+    lines += [f"{each['domain']}: {each['message']}" for each in report["migrations"]]
+    lines += [f"not restored yet: {leftover}" for leftover in report["leftovers"]]
+    lines += [f"warning: {warning}" for warning in report["warnings"]]
+    for problem in report["problems"]:
+        lines.append(problem["message"])
+        if problem["last_valid_in_use"]:
+            lines.append(f"the last valid version of {problem['path']} is in use")
+    if report["waiting"]:
+        command = "resume" if report["paused"] else "apply"
+        lines.append(f"edited files are waiting for: vm-iopolicy {command}")
+    return lines
