@@ -13,10 +13,10 @@ from vm_iopolicy.engine import findings
 from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.hooks import xen_deadline, xen_script
+from vm_iopolicy.hooks import xen_script
 from vm_iopolicy.hooks.guard import binding, report_failure
 from vm_iopolicy.host import commands, kernel, log
-from vm_iopolicy.hypervisors.xen import enforce, guest_devices
+from vm_iopolicy.hypervisors.xen import enforce, guest_devices, hotplug
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
@@ -43,8 +43,8 @@ def remove(store: Store, paths: Paths, who: Identity | None, node: str) -> None:
     from vm_iopolicy.policy import store as policy_store
 
     with (
-        contextlib.suppress(xen_deadline.Passed),
-        xen_deadline.after(time.monotonic() + xen_deadline.OURS),
+        contextlib.suppress(hotplug.Passed),
+        hotplug.after(time.monotonic() + hotplug.OURS),
     ):
         if who and observe.has_online_device(store, who.domid):
             policies = policy_store.load(paths)
@@ -79,7 +79,7 @@ def forget_incident(paths: Paths, key: str) -> None:
     """An older one only: another of this start's scripts may just have refused it."""
     with contextlib.suppress(OSError):
         noted = os.path.getmtime(overflow.locate(paths.record(domain_state.INCIDENTS, key)))
-        if time.time() - noted > xen_deadline.STOCK:
+        if time.time() - noted > hotplug.STOCK:
             domain_state.clear_incident(paths, key)
 
 
@@ -114,16 +114,16 @@ class Call:
             if kind == "block" and guest_devices.is_file(
                 self.store.read(f"{self.node}/params") or ""
             ):
-                with xen_deadline.after(self.began + xen_deadline.OURS):
+                with hotplug.after(self.began + hotplug.OURS):
                     self._vet(self._foresee())
                 self._attach()
-            limit = xen_deadline.STOCK if self.attached else xen_deadline.OURS
-            with xen_deadline.after(self.began + limit):
+            limit = hotplug.STOCK if self.attached else hotplug.OURS
+            with hotplug.after(self.began + limit):
                 host = self.policies.host
                 enforce.apply(self.store, self.who, self.policy, host, self.paths, self._vet)
         except _StockFailed:
             return 1
-        except (Exception, xen_deadline.Passed) as error:
+        except (Exception, hotplug.Passed) as error:
             message = report_failure(self.paths, self.who.name, key, kind, error, self.guard.raised)
             if self.guard.raised:
                 xen_script.fail(self.store, self.node, f"{self.who.name}: {message}")
@@ -166,9 +166,9 @@ class Call:
         self.attached = True
         self.guard.say("S")
         try:
-            with xen_deadline.after(self.began + xen_deadline.STOCK):
+            with hotplug.after(self.began + hotplug.STOCK):
                 status = os.waitpid(child, 0)[1]
-        except xen_deadline.Passed:
+        except hotplug.Passed:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)
             self.guard.raise_if(True)

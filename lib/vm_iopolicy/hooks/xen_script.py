@@ -9,9 +9,8 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.hooks import xen_deadline
 from vm_iopolicy.hooks.guard import Guard, has_business, inhibit_reason
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, hotplug
 from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
 from vm_iopolicy.util.paths import Paths
 
@@ -22,7 +21,7 @@ LONGEST_ERROR = 2000  # xenstore takes 2048 bytes.
 def main(paths: Paths, kind: str, command: str) -> int:
     if command not in ADDING + REMOVING:
         return 0
-    guard, began = Guard(), xen_deadline.start_of_script()
+    guard, began = Guard(), hotplug.start_of_script()
     try:
         with xenstore.connect() as store:
             return _run(store, paths, kind, command, guard, began)
@@ -65,9 +64,9 @@ def _run(
     from vm_iopolicy.policy import store as policy_store
 
     try:
-        with xen_deadline.after(began + xen_deadline.OURS):
+        with hotplug.after(began + hotplug.OURS):
             policies = policy_store.load(paths)
-    except xen_deadline.Passed:
+    except hotplug.Passed:
         policies = policy_store.last_loaded(paths)
     if not policies.concerns(who.name, who.uuid):
         return 0
