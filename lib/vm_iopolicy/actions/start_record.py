@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
-class Admission:
-    """Never fails: without a record, `started` kills nothing."""
+class StartRecord:
+    """Its methods never fail. Without a record, `started` kills no guest."""
 
     def __init__(self, paths: Paths, policies: PolicySet, name: str, key: str) -> None:
         self._path = kernel.path(f"{RUN_DIR}/admitted/{file_name(key)}.json")
@@ -33,15 +33,15 @@ class Admission:
             "overrides": [[str(each), each.has_ended()] for each in records.of(paths, name)],
         }
 
-    def record(self, is_strict: bool) -> None:
-        """For `prepare`."""
+    def save(self, is_strict: bool) -> None:
+        """Record whether `prepare` is strict about this policy."""
         with suppress(OSError):
             files.remove(self._path)
             if is_strict:
                 files.write_record(self._path, VERSION, self._policy)
 
-    def was_strict(self) -> bool:
-        """For `started`. It uses the record up."""
+    def consume(self) -> bool:
+        """Remove the record, and return whether `prepare` was strict about this same policy."""
         with suppress(OSError, Refused):
             recorded = files.read_record(self._path, VERSION)
             files.remove(self._path)

@@ -1,24 +1,27 @@
 """The entry points that libvirt's hooks and Xen's hotplug scripts call."""
 
 import gc
-import sys
 
 from vm_iopolicy.util.paths import Paths
 
-HOOKS = {
-    "qemu": "vm_iopolicy.hooks.qemu",
-    "libxl": "vm_iopolicy.hooks.libxl",
-    "xen": "vm_iopolicy.hooks.xen_script",
-}
+HOOKS = ("qemu", "libxl", "xen")
 
 
 def run_hook(paths: Paths, caller: str, name: str, phase: str) -> int:
-    # Collecting, during the imports and again at exit, would be an eighth of a hook's time.
+    # Garbage collection, during the imports and again at exit, would be an eighth of a hook's time.
     gc.disable()
     try:
-        __import__(HOOKS[caller])
-        status: int = sys.modules[HOOKS[caller]].main(paths, name, phase)
-        return status
+        if caller == "qemu":
+            from vm_iopolicy.hooks.qemu import main as qemu_hook
+
+            return qemu_hook(paths, name, phase)
+        if caller == "libxl":
+            from vm_iopolicy.hooks.libxl import main as libxl_hook
+
+            return libxl_hook(paths, name, phase)
+        from vm_iopolicy.hooks.xen_script import main as xen_script
+
+        return xen_script(paths, name, phase)
     finally:
         gc.freeze()
         gc.enable()

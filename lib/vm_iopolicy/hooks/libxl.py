@@ -1,7 +1,7 @@
 """The hook of libvirt's libxl driver. It never calls libvirt.
 
-Such a domain runs Xen's stock scripts and has its threads adopted like any other. The hook adds a
-check before anything is built, and covers guests that run no script of ours.
+Such a domain runs Xen's stock scripts, and the service adopts its threads like any other's. The
+hook adds a check before the domain is built, and covers guests that run no script of ours.
 """
 
 from __future__ import annotations
@@ -13,112 +13,68 @@ from vm_iopolicy.util.paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.xen.guest_devices import Machine
     from vm_iopolicy.policy.store import PolicySet
 
-CHECKING, STARTED, RELEASE = ("prepare", "migrate"), "started", "release"
-BY_QEMU = ("qemu", "file")
+BEFORE_START = ("prepare", "migrate")
+PHASES = (*BEFORE_START, "started", "release")
 
 
 def main(paths: Paths, name: str, phase: str) -> int:
-    if phase not in (*CHECKING, STARTED, RELEASE):
+    if phase not in PHASES:
         return 0
     guard = Guard()
     try:
         xml = sys.stdin.buffer.read()
-        if phase == RELEASE:
+        if phase == "release":
             from vm_iopolicy.hypervisors.xen import enforce
             from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 
             with xenstore.connect() as store:
                 enforce.release_vanished(store, paths)
             return 0
+        if phase in BEFORE_START and (reason := guard.check_inhibit(paths, name)):
+            print(f"vm-iopolicy: {name} cannot start here: {reason}", file=sys.stderr)
+            return 1
         from vm_iopolicy.policy import store as policy_store
 
         uuid = uuid_in(xml)
         policies = policy_store.load(paths)
-        if policies.concerns(name, uuid):
-            return _act(paths, policies, name, uuid, phase, xml, guard)
+        if not policies.concerns(name, uuid):
+            return 0
+        return _admit(paths, policies, guard, name, uuid, phase, xml)
     except Exception as error:
-        print(f"vm-iopolicy: {type(error).__name__}: {error}", file=sys.stderr)
-    return int(guard.raised)
+        return guard.crashed(error)
 
 
-def _act(
-    paths: Paths, policies: PolicySet, name: str, uuid: str, phase: str, xml: bytes, guard: Guard
+def _admit(
+    paths: Paths, policies: PolicySet, guard: Guard, name: str, uuid: str, phase: str, xml: bytes
 ) -> int:
-    import contextlib
-
-    from vm_iopolicy.actions.start_record import Admission
-    from vm_iopolicy.hooks import xen_phases
-    from vm_iopolicy.hooks.guard import report_failure
-    from vm_iopolicy.hypervisors.xen import enforce
+    from vm_iopolicy.actions.admit import Admission
+    from vm_iopolicy.hypervisors.xen import enforce, libxl_xml
     from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
     from vm_iopolicy.hypervisors.xen.requirements import Requirements
-    from vm_iopolicy.state import domain_state, pause
+    from vm_iopolicy.hypervisors.xen.start_check import XenStart
 
-    key = enforce.key_of(name)
-    reverted, lenient = domain_state.is_reverted(paths, key), pause.current(paths) is not None
-    admission = Admission(paths, policies, name, key)
-    if phase == STARTED and not admission.was_strict():
-        lenient = True
+    admission = Admission(paths, policies, guard, name, uuid, enforce.key_of(name), phase)
+
+    def check(requirements: Requirements) -> None:
+        admission.check(XenStart(requirements))
+
     try:
-        # At `started` the guest is already running, and a failure would kill it.
-        policy = guard.resolve(
-            lambda: policies.resolve(name, uuid, reverted), phase != STARTED, lenient
-        )
-        if phase == "prepare":
-            admission.record(bool(policy and policy.settings.get("strict") and not lenient))
-        if reverted and not policy:
+        policy = admission.resolve()
+        if admission.is_reverted and not policy:
             return 0
-        if phase != STARTED:
-            xen_phases.vet(Requirements(_machine(xml), policy, policies.host, paths, False))
+        if phase in BEFORE_START:
+            check(Requirements(libxl_xml.machine_of(xml), policy, policies.host, paths, False))
             return 0
-        vet = enforce.check_unless_paused if lenient else xen_phases.vet
+        # The guest runs by now, so only a strict policy needs the checks of a start again.
+        recheck = check if admission.is_strict else None
         with xenstore.connect() as store:
-            for who in identity.everyone(store):
-                if who.uuid == uuid:
-                    enforce.apply(store, who, policy, policies.host, paths, vet)
-        with contextlib.suppress(OSError):
-            domain_state.clear_incident(paths, key)
+            for domain in identity.everyone(store):
+                if domain.uuid == uuid:
+                    enforce.apply(store, domain, policy, policies.host, paths, recheck)
     except Exception as error:
-        report_failure(paths, name, key, phase, error, guard.raised)
-        return int(guard.raised)
+        admission.report(error)
+        return int(guard.is_armed)
+    admission.succeeded()
     return 0
-
-
-def _machine(xml: bytes) -> Machine:
-    from vm_iopolicy.hypervisors.libvirt.xml import tree
-    from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
-    from vm_iopolicy.hypervisors.xen import guest_devices
-
-    root = child(tree.parse(xml, "the domain's XML"), "domain")
-    devices = child(root, "devices")
-    disks = []
-    for disk in children(devices, "disk"):
-        target = attribute(disk, "source", "file") or attribute(disk, "source", "dev") or ""
-        form = attribute(disk, "driver", "type") or "raw"
-        by_qemu = form != "raw" or attribute(disk, "driver", "name") in BY_QEMU
-        disks.append(
-            guest_devices.Disk(
-                attribute(disk, "target", "dev") or "",
-                target,
-                guest_devices.TAP if by_qemu else guest_devices.blkback_on(target),
-                form,
-                removable=disk.get("device") == "cdrom",
-                writable=child(disk, "readonly") is None,
-                discard=attribute(disk, "driver", "discard") != "ignore",
-            )
-        )
-    nics = [
-        guest_devices.Nic(
-            guest_devices.nic_names(
-                n, attribute(nic, "mac", "address"), attribute(nic, "source", "bridge")
-            )
-        )
-        for n, nic in enumerate(children(devices, "interface"))
-    ]
-    is_hvm = text(child(root, "os", "type")) == "hvm"
-    return guest_devices.Machine(
-        text(child(root, "name")) or "", is_hvm, disks, nics, is_final=True
-    )

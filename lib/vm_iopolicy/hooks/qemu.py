@@ -1,13 +1,13 @@
-"""The qemu hook's way in: decides cheaply whether this call concerns us, and what a failure means.
+"""The entry point of libvirt's qemu hook. It decides cheaply whether a call concerns us.
 
-Most domains of a host may have no policy, so this module imports next to nothing.
+Most domains of a host may have no policy, so this module imports very little.
 """
 
 from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hooks.guard import Guard, has_business, inhibit_reason, uuid_in
+from vm_iopolicy.hooks.guard import Guard, may_hold_resources, uuid_in
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.util.paths import Paths
 
@@ -23,16 +23,16 @@ def main(paths: Paths, name: str, phase: str) -> int:
         xml = sys.stdin.buffer.read()
         uuid = uuid_in(xml)
         is_edited = NAMESPACE.encode() in xml
-        if phase in BEFORE_START and (why := inhibit_reason(paths, name, guard)):
-            print(f"vm-iopolicy: {name} cannot start here: {why}", file=sys.stderr)
+        if phase in BEFORE_START and (reason := guard.check_inhibit(paths, name)):
+            print(f"vm-iopolicy: {name} cannot start here: {reason}", file=sys.stderr)
             return 1
         if is_edited and phase != "migrate":
             _follow_start(paths, name, uuid, phase, xml)
         if phase == "release":
-            if has_business(paths, uuid):
-                from vm_iopolicy.hooks import qemu_phases
+            if may_hold_resources(paths, uuid):
+                from vm_iopolicy.hooks.qemu_phases import release
 
-                qemu_phases.release(paths, name, uuid)
+                release(paths, name, uuid)
             return 0
         from vm_iopolicy.policy import store
 
@@ -41,12 +41,12 @@ def main(paths: Paths, name: str, phase: str) -> int:
             return 0
         if phase == "migrate":
             _follow_start(paths, name, uuid, phase, xml)
-        from vm_iopolicy.hooks import qemu_phases
+        from vm_iopolicy.actions.admit import Admission
+        from vm_iopolicy.hooks.qemu_phases import run
 
-        return qemu_phases.Call(paths, policies, name, uuid, phase, guard).run(xml)
+        return run(Admission(paths, policies, guard, name, uuid, uuid, phase), xml)
     except Exception as error:
-        print(f"vm-iopolicy: {type(error).__name__}: {error}", file=sys.stderr)
-        return int(guard.raised)
+        return guard.crashed(error)
 
 
 def _follow_start(paths: Paths, name: str, uuid: str, phase: str, xml: bytes) -> None:

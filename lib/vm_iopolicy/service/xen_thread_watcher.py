@@ -10,15 +10,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from vm_iopolicy.actions import admit
 from vm_iopolicy.engine.transaction import Change
-from vm_iopolicy.hooks import xen_phases
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.xen import enforce, start_handover
+from vm_iopolicy.hypervisors.xen import enforce, hotplug, start_handover
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
+from vm_iopolicy.hypervisors.xen.start_check import XenStart
 from vm_iopolicy.policy import store as policy_store
 from vm_iopolicy.service import failures
-from vm_iopolicy.state import inhibit
 from vm_iopolicy.util.errors import Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 
@@ -126,10 +126,11 @@ class Adopter:
     def _confirm(
         self, store: xenstore.Store, waiting: dict[str, bool], demands: Requirements | None
     ) -> list[str]:
-        if waiting and demands and not inhibit.reason(self._paths, demands.machine.name):
+        if waiting and demands and admit.would_admit(XenStart(demands), self._paths):
+            # A script of this same start may just have refused the guest.
+            key = enforce.key_of(demands.machine.name)
+            admit.clear_incident(self._paths, key, keep_recent=hotplug.STOCK_TIMEOUT)
             with suppress(Refused):
-                xen_phases.vet(demands)
-                xen_phases.forget_incident(self._paths, enforce.key_of(demands.machine.name))
                 return start_handover.confirm(store, waiting, demands.machine, demands.is_strict)
         start_handover.hand_back(store, waiting)
         return []

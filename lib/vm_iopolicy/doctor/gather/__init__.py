@@ -26,8 +26,8 @@ from vm_iopolicy.doctor.gather import (
     xen,
 )
 from vm_iopolicy.doctor.gather.timeouts import attempt, attempt_each
-from vm_iopolicy.hooks.xen_phases import STOCK_BLOCK
 from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.xen.hotplug import STOCK_BLOCK_SCRIPT
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.store import PolicySet
 from vm_iopolicy.state import pause
@@ -54,7 +54,7 @@ def facts(paths: Paths) -> Facts:
     return Facts(
         is_root=os.geteuid() == 0,
         is_dom0=is_dom0,
-        has_xen=kernel.exists(STOCK_BLOCK),
+        has_xen=kernel.exists(STOCK_BLOCK_SCRIPT),
         hypervisors=hypervisors,
         hooks=attempt(lambda: installation.hooks(drivers)) if uses_libvirt else None,
         loading=attempt(lambda: libvirtd.loading(drivers)) if uses_libvirt else None,

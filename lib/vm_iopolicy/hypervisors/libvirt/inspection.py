@@ -12,11 +12,11 @@ from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change
-from vm_iopolicy.hooks.qemu_phases import host_settings
 from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
 from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.xml import originals, render

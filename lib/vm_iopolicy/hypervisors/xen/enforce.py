@@ -40,18 +40,13 @@ def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None
     return policies.resolve(who.name, who.uuid, domain_state.is_reverted(paths, key_of(who.name)))
 
 
-def check_unless_paused(demands: Requirements) -> None:
-    if not pause.current(demands.paths):
-        demands.check()
-
-
 def apply(
     store: Store,
     who: Identity,
     policy: Policy | None,
     host: HostSettings,
     paths: Paths,
-    vet: Callable[[Requirements], None] = check_unless_paused,
+    check: Callable[[Requirements], None] | None = None,
     leaving: str = "",
     repaired: Container[str] | None = (),
 ) -> Settled:
@@ -64,12 +59,16 @@ def apply(
             return Settled(book.release(who.claim))
         machine = observe.observe(store, who, leaving)
         demands = Requirements(machine, policy, host, paths, book.has_weights())
-        vet(demands)
+        is_paused = pause.current(paths) is not None
+        if check:
+            check(demands)
+        elif not is_paused:
+            demands.check()
         wants = demands.wants()
         if demands.refusal:
             pins = [want for want in book.targets_of(who.claim) if isinstance(want.knob, Affinity)]
             wants += _carried_over(pins, demands)
-        if repaired is not None and pause.current(paths):
+        if repaired is not None and is_paused:
             wants = manual_changes.keep(book, wants, demands.settings, repaired)
         changes = book.apply(demands.guest, wants)
     log_changes(who.name, changes)

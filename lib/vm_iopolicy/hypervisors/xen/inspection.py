@@ -16,13 +16,12 @@ from vm_iopolicy.engine.findings import (
     in_order,
 )
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
-from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers
-from vm_iopolicy.hooks import xen_phases
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing
 from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
 from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Requirements
+from vm_iopolicy.hypervisors.xen.start_check import NO_SERVICE, lacks_service
 from vm_iopolicy.hypervisors.xen.xl import render_config
 from vm_iopolicy.util.errors import Gone
 from vm_iopolicy.util.knob import Target
@@ -68,8 +67,8 @@ class Inspection:
             found += (
                 [f"its config stays as it is: {revision.obstacle}"] if revision.obstacle else []
             )
-        if self.running and self._demands.needs_threads() and not qos_targets.is_governed():
-            found.append(xen_phases.NO_SERVICE)
+        if self.running and lacks_service(self._demands):
+            found.append(NO_SERVICE)
         if self._demands.is_strict and self._runs_no_script():
             found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
         return list(dict.fromkeys(found))

@@ -6,7 +6,7 @@ script that does not find READY in its device's folder does the work itself, and
 
 from __future__ import annotations
 
-from vm_iopolicy.hooks import xen_script
+from vm_iopolicy.hypervisors.xen import hotplug
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, Machine
@@ -29,7 +29,7 @@ def announce(store: Store, domid: int) -> dict[str, bool]:
             continue
         said = store.read(f"{node}/{KEY}")
         if not said and is_starting and state in observe.WAITING:
-            if is_disk and xen_script.fault_of_target(store, node):
+            if is_disk and hotplug.target_problem(store, node):
                 continue
             said = WORKING if store.write_into(node, KEY, WORKING) else None
         if said == WORKING and store.read(f"{node}/hotplug-status") not in observe.FAILED:

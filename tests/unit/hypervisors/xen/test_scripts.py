@@ -240,7 +240,7 @@ def test_the_deadline_rolls_back_before_xl_kills_the_script(site, on_failure):
 def test_the_deadline_ends_a_wait_for_our_lock(site, monkeypatch):
     site.policy(WEIGHT)
     site.apply()
-    monkeypatch.setattr(hotplug, "OURS", 0.3)
+    monkeypatch.setattr(hotplug, "OWN_TIMEOUT", 0.3)
     db = Domain(site, "db", 7)
     with ledger.locked(site.paths):
         db.plug(Disk(site.volume))
@@ -251,7 +251,7 @@ def test_the_deadline_ends_a_wait_for_our_lock(site, monkeypatch):
 def test_a_stock_script_that_hangs_is_killed(site, monkeypatch):
     site.policy(WEIGHT + "on_failure: start\n")
     site.stock_command = "exec sleep 60"
-    site.during_stock = lambda: monkeypatch.setattr(hotplug, "STOCK", 0)
+    site.during_stock = lambda: monkeypatch.setattr(hotplug, "STOCK_TIMEOUT", 0)
     db = Domain(site, "db", 7)
     assert not db.plug(Disk(site.image))
     assert os.waitpid(site.stock_children[0], 0)[1] == signal.SIGKILL

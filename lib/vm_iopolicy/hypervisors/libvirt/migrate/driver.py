@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from vm_iopolicy.engine.settings import disk_controllers
-from vm_iopolicy.hooks.qemu_phases import host_settings
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import (
@@ -22,6 +21,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     pump_events,
     translated,
 )
+from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
 from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children

@@ -1,0 +1,23 @@
+"""Finds what the policy of a libvirt domain requires of the host, rather than of its definition."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine import requirements
+from vm_iopolicy.hypervisors.libvirt.settings import limits
+
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.guest import Guest
+    from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement
+    from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+
+def host_settings(
+    definition: Definition, guest: Guest, policy: Policy | None, host: Host
+) -> list[Requirement]:
+    if not policy:
+        return []
+    by_kernel = not limits.holds_total(definition, policy)
+    return requirements.assess(guest, policy, host, hold_total=by_kernel)

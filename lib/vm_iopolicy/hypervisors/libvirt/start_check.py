@@ -1,0 +1,52 @@
+"""What `actions.admit` needs to know about the start of a QEMU domain. It never calls libvirt."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.findings import DRIFTED, PENDING, Finding
+from vm_iopolicy.hypervisors.libvirt.xml import render
+
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.settings.disk_controllers import Requirement
+    from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+
+class QemuStart:
+    hint_if_pending = "vm-iopolicy apply updates a definition, and render a transient domain's XML"
+
+    def __init__(
+        self,
+        name: str,
+        policy: Policy | None,
+        on_host: list[Requirement],
+        definition: Definition,
+        revision: render.Revision | None,
+    ) -> None:
+        """There is no `revision` once the guest runs: the definition was checked before that."""
+        self.name = name
+        self.policy = policy
+        self._on_host = on_host
+        self._definition = definition
+        self._revision = revision
+
+    def check(self) -> None:
+        if self._revision:
+            self._revision.check()
+
+    def expectations(self) -> list[Finding]:
+        findings = [requirement.expectation() for requirement in self._on_host]
+        if not self._revision:
+            # Whether a setting is pending depends only on the definition.
+            return [finding for finding in findings if finding.state != PENDING]
+        for setting in self._revision.wishes.settings:
+            found = {slot: self._definition.get(slot) for slot in setting.slots}
+            if setting.follows_size and all(found.values()):
+                continue
+            finding = render.verify(setting, found, running=True)
+            if finding.state in (PENDING, DRIFTED):
+                reason = f"the definition has {finding.found}, not {finding.wanted}"
+                finding = finding.with_state(PENDING, reason)
+            findings.append(finding)
+        return findings
