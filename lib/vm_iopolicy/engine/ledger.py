@@ -60,7 +60,7 @@ KNOBS: dict[str, type[Knob]] = {
     )
 }
 # A hypervisor's own, imported by whoever meets one in the ledger.
-FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.hypervisors.xen.dom0.qdisk.Direct"}
+FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.host.block.qdisk.Direct"}
 
 
 class HostPlan(NamedTuple):

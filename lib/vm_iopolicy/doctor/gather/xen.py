@@ -20,9 +20,9 @@ from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
 from vm_iopolicy.doctor.gather.timeouts import need_root
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
-from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, qdisk, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, Machine

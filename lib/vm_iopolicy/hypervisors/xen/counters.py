@@ -5,12 +5,12 @@ from __future__ import annotations
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks, io_counters
+from vm_iopolicy.host.block import disks, io_counters, qdisk
 from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import enforce
-from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, qdisk, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine
 from vm_iopolicy.util.errors import Error

@@ -212,7 +212,7 @@ class Requirements:
         knob = self._direct_knob(disk) if disk.backing == TAP else None
         if not (knob and self.machine.qemu) or knob.read() == direct:
             return None
-        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+        from vm_iopolicy.host.block import qdisk
 
         if direct and disk.connected and qdisk.would_stall(self.machine.qemu):
             return "direct I/O waits until dom0's cache has been written"
@@ -223,7 +223,7 @@ class Requirements:
     def _cannot_switch(self, disk: Disk) -> bool:
         if disk.backing != TAP or disk.direct or self._direct_knob(disk):
             return False
-        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+        from vm_iopolicy.host.block import qdisk
 
         return disk.connected or bool(self.machine.qemu and qdisk.is_confined(self.machine.qemu))
 
@@ -233,7 +233,7 @@ class Requirements:
             return queues.LoopDirect.of(disks.describe(disk.device))
         if disk.backing != TAP or disk.direct or not qemu:
             return None
-        from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+        from vm_iopolicy.host.block import qdisk
 
         knob = qdisk.Direct.of(qemu, str(self.machine.domid), disk.target)
         return knob if knob.exists() and not qdisk.is_confined(qemu) else None

@@ -6,7 +6,7 @@ import pytest
 
 from tests.fakes.xen_host import WEIGHT
 from tests.fakes.xl import Disk
-from vm_iopolicy.hypervisors.xen.dom0 import qdisk
+from vm_iopolicy.host.block import qdisk
 
 DIRECT = "disks: {xvda: {cache: none}}\n"
 
