@@ -135,13 +135,12 @@ class Kvm:
 
     def is_clean(self):
         book = ledger.Ledger(self.paths)
-        return not (book.claims or book.holdings or self.host.limits or self.host.traces())
+        return not (book.claims or book.knobs() or self.host.limits or self.host.traces())
 
 
 def terms_in(paths, kind):
     """What the governor is told, by the name of the disk, guest or group."""
-    holdings = ledger.Ledger(paths).holdings.values()
-    return {h["knob"][1]: list(h["wants"].values()) for h in holdings if h["knob"][0] == kind.kind}
+    return {knob.name: values for knob, values in ledger.Ledger(paths).requests_of_kind(kind)}
 
 
 def promises_in(paths):

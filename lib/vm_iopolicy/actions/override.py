@@ -109,7 +109,7 @@ class _Attempt:
         book = Ledger(self.paths)
         anyway = [(each.knob.key, each.after) for each in was.plan_changes(book).on_host]
         for knob, before, after, _ in planned.plan_changes(book).on_host:
-            is_foreign = isinstance(knob, hierarchy.Limit) and knob.key not in book.holdings
+            is_foreign = isinstance(knob, hierarchy.Limit) and not book.holds(knob)
             if not is_foreign or (knob.key, after) in anyway:
                 continue
             if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):

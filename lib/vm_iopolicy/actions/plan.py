@@ -97,13 +97,13 @@ def _overdrafts(surveys: dict[Domain, Inspection], ledger: Ledger) -> Iterator[t
         claim = surveys[domain].guest.uuid
         return any(ledger.value_for(knob, claim) != value for knob, value in promised[domain])
 
-    made: dict[str, Any] = {}
+    made: dict[str, list[qos_targets.ReservationValue]] = {}
     for domain in sorted(surveys, key=lambda each: (is_new(each), not surveys[each].running)):
-        if why := qos_targets.overbooking(made, promised[domain]):
+        if why := qos_targets.overbooking(lambda knob: made.get(knob.key, ()), promised[domain]):
             yield domain, why
             continue
         for knob, value in promised[domain]:
-            made.setdefault(knob.key, {"wants": {}})["wants"][domain.key] = value
+            made.setdefault(knob.key, []).append(value)
 
 
 def _rivalries(

@@ -141,5 +141,5 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
 
 
 def _is_ranked_by_class(disk: Disk, host: Host, book: ledger.Ledger) -> bool:
-    wishes = book.holdings.get(queues.Scheduler.of(disk).key, {}).get("wants", {})
-    return queues.DEADLINE in wishes.values() and not host.shares_by_weight(disk)
+    wishes = book.requested(queues.Scheduler.of(disk))
+    return queues.DEADLINE in wishes and not host.shares_by_weight(disk)

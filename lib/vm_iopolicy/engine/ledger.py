@@ -1,75 +1,45 @@
-"""What we have changed on the host, for which domains, and what was there before.
+"""The ledger records what has been changed on the host, for which domains, and the old values.
 
 A claim is a running or starting domain. A holding is a knob with its original value and the
-domains that want it; it is put back when the last of them goes. The journal is in the same file,
-so one rename both commits a transaction and clears its undo records. Nothing here outlives a boot.
+domains that need it; the original value is restored when the last of those domains is released.
+The journal of the open transaction is in the same file, so one rename both commits a transaction
+and clears its undo records. The ledger is valid only until the host reboots.
 """
 
 from __future__ import annotations
 
-import json
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from vm_iopolicy.engine import transaction
 from vm_iopolicy.engine.guest import Guest, PageRequirement
+from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, Pages, PoolHolding
 from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos.qos_targets import Reservation
 from vm_iopolicy.engine.settings import hugepage_pools
-from vm_iopolicy.engine.settings.hugepage_pools import Records
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.host import log
-from vm_iopolicy.host.affinity import Affinity
-from vm_iopolicy.host.block import deadline_aging, queues
-from vm_iopolicy.host.cgroup import hierarchy, jobs
+from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
-from vm_iopolicy.host.ioprio import IoPriority
-from vm_iopolicy.host.net import open_vswitch, shaping
-from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Busy, RolledBack
+from vm_iopolicy.util.errors import Busy, Refused, RolledBack
 from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import Paths
 
-# Release 0.4.0 fails on a ledger with a kind that it does not know. See ClassWait for a way round.
-KNOBS: dict[str, type[Knob]] = {
-    knob.kind: knob
-    for knob in (
-        queues.Scheduler,
-        queues.ReadAhead,
-        queues.CostModel,
-        queues.CostControl,
-        UnitWeight,
-        IoPriority,
-        Pool,
-        PlainWeight,
-        Affinity,
-        queues.LoopDirect,
-        hierarchy.Folder,
-        hierarchy.Member,
-        hierarchy.Limit,
-        shaping.ToGuest,
-        shaping.FromGuest,
-        open_vswitch.ToGuest,
-        open_vswitch.FromGuest,
-        jobs.Accounting,
-        *qos_targets.KINDS,
-    )
-}
-# A hypervisor's own, imported by whoever meets one in the ledger.
-FOREIGN_KNOBS = {"qdisk-direct": "vm_iopolicy.host.block.qdisk.Direct"}
+K = TypeVar("K", bound=Knob)
 
 
 class HostPlan(NamedTuple):
     changes: list[Change]
-    claims: Records
-    holdings: Records
+    entries: Entries  # The ledger's entries after those changes.
 
 
 def now() -> float:
+    """Return the seconds since boot, which is the ledger's clock."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -79,7 +49,7 @@ def lock(paths: Paths, deadline: float = files.LOCK_DEADLINE) -> files.Lock:
 
 @contextmanager
 def locked(paths: Paths) -> Iterator[Ledger]:
-    """The ledger, rid of whatever killed processes and vanished domains have left.
+    """Take the host's lock, clean up after killed processes and guests, and yield the ledger.
 
     Hooks wait for this lock, so its holder must never call the hypervisor.
     """
@@ -90,245 +60,285 @@ def locked(paths: Paths) -> Iterator[Ledger]:
 
 
 class Ledger:
-    """Anyone may read it and plan with it; changing anything takes `locked`."""
+    """Any process may read the ledger and plan with it. To change it, use `locked`."""
 
     def __init__(self, paths: Paths) -> None:
-        self._file = LedgerFile(paths, _is_known)
-        self.claims: Records = self._file.claims
-        self.holdings: Records = self._file.holdings
+        self._file = LedgerFile(paths)
+
+    @property
+    def claims(self) -> Mapping[str, Claim]:
+        """The claims, by `Guest.uuid`."""
+        return self._entries.claims
+
+    @property
+    def _entries(self) -> Entries:
+        return self._file.entries
 
     def plan(
-        self, guest: Guest, wants: Sequence[Target], demands: Sequence[PageRequirement] = ()
+        self, guest: Guest, targets: Sequence[Target], pages: Sequence[PageRequirement] = ()
     ) -> HostPlan:
-        """What it takes for the guest to have just these. `demands` are for a guest's start."""
-        claims, holdings = self._copy()
-        wanted = {want.knob.key: want for want in self._admitted(guest, wants)}
-        changes = _drop_wants(holdings, guest.uuid, wanted)
+        """Plan the changes that give the guest exactly these targets.
+
+        `pages` are the hugepages to reserve for a guest that is about to start.
+        """
+        entries = self._entries.copy()
+        wanted = {target.knob.key: target for target in self._without_overbooking(guest, targets)}
+        changes = _withdraw_requests(entries.holdings, guest.uuid, wanted)
         for key, (knob, value) in wanted.items():
             found = knob.read()
-            fresh = {"knob": knob.as_record(), "original": found, "wants": {}, "at": 0}
-            holding = holdings.setdefault(key, fresh)
-            holding["wants"][guest.uuid] = value
-            holding["written"] = knob.merge(value, list(holding["wants"].values()))
-            if not knob.matches(found, holding["written"]):
+            holding = entries.holdings.get(key) or Holding(knob.as_record(), found, found)
+            holding = holding.with_request(guest.uuid, value)
+            if not knob.matches(found, holding.written):
                 knob.check_access()
-                changes.append(Change(knob, found, holding["written"]))
-                holding["at"] = now()
+                changes.append(Change(knob, found, holding.written))
+                holding = holding._replace(changed_at=now())
+            entries.holdings[key] = holding
         changes.sort(key=lambda change: change.knob.undo_last and change.knob.key not in wanted)
 
-        earlier = claims.pop(guest.uuid, None)
+        earlier = entries.claims.pop(guest.uuid, None)
         same_run = earlier if guest.running else None
-        pages: Records = same_run["pages"] if same_run else {}
-        under_way = same_run and same_run["process"]
-        if guest.process and not under_way:
-            pages = hugepage_pools.in_hand(guest.process, list(pages))
-        if wanted or pages or demands:
-            claims[guest.uuid] = (same_run or {}) | {
-                "name": guest.name,
-                "process": guest.process and list(guest.process),
-                "pid_file": guest.pid_file,
-                "since": same_run["since"] if same_run else now(),
-                "pages": pages,
-            }
-        if demands or (earlier and earlier["pages"] and not under_way):
-            changes += hugepage_pools.plan(claims, holdings, guest.uuid, list(demands))
-        return HostPlan(changes, claims, holdings)
+        held_pages: Pages = same_run.pages if same_run else {}
+        was_running = same_run and same_run.process
+        if guest.process and not was_running:
+            held_pages = hugepage_pools.taken_by(guest.process, list(held_pages))
+        if wanted or held_pages or pages:
+            since, unknown = (same_run.since, same_run.unknown) if same_run else (now(), {})
+            entries.claims[guest.uuid] = Claim(
+                guest.name, guest.process, guest.pid_file, since, held_pages, unknown
+            )
+        if pages or (earlier and earlier.pages and not was_running):
+            changes += hugepage_pools.plan(entries, guest.uuid, pages)
+        return HostPlan(changes, entries)
+
+    def changes_nothing(self, plan: HostPlan) -> bool:
+        """Return whether the plan leaves both the host and the ledger as they are."""
+        return not plan.changes and plan.entries == self._entries
 
     def apply(
-        self, guest: Guest, wants: Sequence[Target], demands: Sequence[PageRequirement] = ()
+        self, guest: Guest, targets: Sequence[Target], pages: Sequence[PageRequirement] = ()
     ) -> list[Change]:
+        """Make the changes of `plan` in one transaction, and return them."""
         if guest.process and not guest.process.alive():
             return []
         try:
-            return self._carry_out(self.plan(guest, wants, demands))
+            return self._run(self.plan(guest, targets, pages))
         except RolledBack:
             # The kernel may find no pages on the nodes that the guest merely prefers.
-            relaxed = [demand.relaxed() for demand in demands]
-            if relaxed == list(demands):
+            relaxed = [requirement.relaxed() for requirement in pages]
+            if relaxed == list(pages):
                 raise
-            return self._carry_out(self.plan(guest, wants, relaxed))
+            return self._run(self.plan(guest, targets, relaxed))
 
     def release(self, uuid: str, claimed_before: float | None = None) -> list[Change]:
-        """Gives back all that the domain holds.
+        """Remove the domain's claim, and restore the knobs that only this domain needed.
 
-        Whoever saw the domain shut off passes the time of looking: it may have started since.
+        A caller that saw the domain shut off passes the time at which it looked as
+        `claimed_before`, because the domain may have started again since.
         """
-        claim = self.claims.get(uuid)
-        if not claim or (claimed_before is not None and claim["since"] >= claimed_before):
+        claims, holdings, pools = self._entries
+        claim = claims.get(uuid)
+        if not claim or (claimed_before is not None and claim.since >= claimed_before):
             return []
-        del self.claims[uuid]
-        for holding in self.holdings.values():
-            holding.get("wants", {}).pop(uuid, None)
-            if "wants" not in holding and holding["knob"][2] in claim["pages"]:
-                holding["recount"] = True
+        del claims[uuid]
+        for key, holding in holdings.items():
+            if uuid in holding.requested:
+                holdings[key] = holding.without_request(uuid)
+        for key, pool in pools.items():
+            if pool.page_size in claim.pages:
+                pools[key] = pool._replace(recount=True)
         self._save([])
-        return self._tidy()
+        return self._restore_stale()
 
     def recover(self) -> None:
+        """Undo an interrupted transaction, and release the guests whose processes have ended."""
         self._file.remove_drafts()
         if journal := self._file.journal:
-            begun = [Change(knob_of(step), step["before"], step["after"]) for step in journal]
-            self._abandon(transaction.undo(begun, self._save))
+            self._abandon(transaction.undo(journal, self._save))
             log.emit("recovered", "undid the changes of an interrupted run", log.WARNING)
         for uuid, claim in list(self.claims.items()):
-            if claim["process"] and not Process(*claim["process"]).alive():
+            if claim.process and not claim.process.alive():
                 self.release(uuid)
-        self._tidy()
+        self._restore_stale()
 
     def is_open(self) -> bool:
+        """Return whether a transaction is running or was interrupted."""
         return bool(self._file.journal)
 
+    def is_empty(self) -> bool:
+        """Return whether there is nothing to release, restore or undo."""
+        return not (any(self._entries) or self.is_open())
+
+    def knobs(self) -> list[Knob]:
+        """Return every knob for which an original value is recorded."""
+        _, holdings, pools = self._entries
+        return [each.knob for each in holdings.values()] + [each.knob for each in pools.values()]
+
+    def holds(self, knob: Knob) -> bool:
+        return knob.key in self._entries.holdings or knob.key in self._entries.pools
+
     def leftovers(self) -> list[Knob]:
-        """Knobs that no domain wants, and that have not been put back."""
-        sizes = {size for claim in self.claims.values() for size in claim["pages"]}
-        return [
-            knob_of(holding)
-            for holding in self.holdings.values()
-            if not (holding["wants"] if "wants" in holding else holding["knob"][2] in sizes)
-        ]
+        """Return the knobs that no domain needs, and that have not been restored."""
+        _, holdings, pools = self._entries
+        sizes = self._entries.claimed_page_sizes()
+        unused = [holding.knob for holding in holdings.values() if not holding.requested]
+        return unused + [pool.knob for pool in pools.values() if pool.page_size not in sizes]
 
     def held_for(self, uuid: str) -> list[Knob]:
-        return [want.knob for want in self.targets_of(uuid)]
+        return [target.knob for target in self.targets_of(uuid)]
 
     def targets_of(self, uuid: str) -> list[Target]:
-        held = (each for each in self.holdings.values() if uuid in each.get("wants", ()))
-        return [Target(knob_of(each), each["wants"][uuid]) for each in held]
+        return [
+            Target(holding.knob, holding.requested[uuid])
+            for holding in self._entries.holdings.values()
+            if uuid in holding.requested
+        ]
 
     def has_weights(self) -> bool:
+        """Return whether a weight or iocost is set for any domain."""
         kinds = (UnitWeight.kind, PlainWeight.kind, queues.CostControl.kind)
-        return any(each["knob"][0] in kinds and each["wants"] for each in self.holdings.values())
+        holdings = self._entries.holdings.values()
+        return any(holding.kind in kinds and holding.requested for holding in holdings)
 
     def value_for(self, knob: Knob, uuid: str) -> Value:
-        return self.holdings.get(knob.key, {}).get("wants", {}).get(uuid)
+        """Return the domain's target value for the knob, or None."""
+        holding = self._entries.holdings.get(knob.key)
+        return holding.requested.get(uuid) if holding else None
 
-    def agreed(self, want: Target) -> Value:
-        wishes = self.holdings.get(want.knob.key, {}).get("wants", {})
-        return want.knob.merge(want.value, [*wishes.values(), want.value])
+    def requested(self, knob: Knob) -> list[Value]:
+        """Return the target values of all domains for the knob."""
+        holding = self._entries.holdings.get(knob.key)
+        return list(holding.requested.values()) if holding else []
+
+    def requests_of_kind(self, kind: type[K]) -> list[tuple[K, list[Value]]]:
+        """Return each knob of this kind with its target values. The value in force comes last."""
+        return [
+            (knob, sorted(holding.requested.values(), key=lambda value: value == holding.written))
+            for holding in self._entries.holdings.values()
+            if holding.requested and isinstance(knob := holding.knob, kind)
+        ]
+
+    def merged(self, target: Target) -> Value:
+        """Return the value that the knob gets from this target and those of the other domains."""
+        return target.knob.merge(target.value, [*self.requested(target.knob), target.value])
+
+    def was_changed_by_hand(self, target: Target) -> bool:
+        """Return whether the target was applied, and the knob has another value now."""
+        holding = self._entries.holdings.get(target.knob.key)
+        if not holding or not holding.requested or holding.written != self.merged(target):
+            return False
+        return not target.knob.matches(target.knob.read(), holding.written)
 
     def changed_at(self, knob: Knob) -> float:
-        return float(self.holdings.get(knob.key, {}).get("at", 0))
+        holding = self._entries.holdings.get(knob.key)
+        return holding.changed_at if holding else 0
 
-    def _admitted(self, guest: Guest, wants: Sequence[Target]) -> Sequence[Target]:
-        """A running guest that asks for more than can be promised keeps what it was promised."""
-        if not qos_targets.overbooking(self.holdings, wants):
-            return wants
-        earlier = [
-            w for w in self.targets_of(guest.uuid) if isinstance(w.knob, qos_targets.Reservation)
-        ]
-        return [
-            want for want in wants if not isinstance(want.knob, qos_targets.Reservation)
-        ] + earlier
+    def overbooking(self, targets: Sequence[Target]) -> str | None:
+        """Return why the reservations among the targets do not fit beside the recorded ones."""
+        return qos_targets.overbooking(self.requested, targets)
 
-    def _tidy(self) -> list[Change]:
-        """One transaction a knob, so that one that is stuck holds up nothing else."""
+    def refuse_overbooking(self, targets: Sequence[Target]) -> None:
+        if why := self.overbooking(targets):
+            raise Refused(why, "lower io.minimum for this guest or for another one")
+
+    def _without_overbooking(self, guest: Guest, targets: Sequence[Target]) -> Sequence[Target]:
+        """If the guest's new reservations do not fit, replace them with those that it has."""
+        if not self.overbooking(targets):
+            return targets
+        earlier = [old for old in self.targets_of(guest.uuid) if isinstance(old.knob, Reservation)]
+        return [new for new in targets if not isinstance(new.knob, Reservation)] + earlier
+
+    def _restore_stale(self) -> list[Change]:
+        """Restore each stale knob in its own transaction, so that a failure delays no other."""
         done = []
         stuck: list[Knob] = []
-        due = {key: knob_of(each) for key, each in self.holdings.items() if _is_excess(each)}
-        last_first = list(due.items())[::-1]
-        for key, knob in sorted(last_first, key=lambda each: each[1].undo_last):
-            if any(transaction.carries(knob, later) for later in stuck):
+        newest_first = reversed(self._entries.holdings.items())
+        stale = {key: holding.knob for key, holding in newest_first if holding.is_stale()}
+        for key, knob in sorted(stale.items(), key=lambda item: item[1].undo_last):
+            if any(transaction.must_outlast(knob, later) for later in stuck):
                 continue
-            claims, holdings = self._copy()
+            entries = self._entries.copy()
             try:
-                done += self._carry_out(HostPlan(_give_back(holdings, key), claims, holdings))
+                done += self._run(HostPlan(_plan_restore(entries.holdings, key), entries))
             except Busy:
                 stuck.append(knob)
             except Exception as error:
                 stuck.append(knob)
                 log.emit("failed", transaction.cause(error), log.ERROR)
-        # Counting reads every guest's memory map, which is too much to do at every lock.
-        if self.leftovers() or any("recount" in holding for holding in self.holdings.values()):
-            claims, holdings = self._copy()
+        # Counting hugepages reads every guest's memory map, which is too slow to do at every lock.
+        if self.leftovers() or any(pool.recount for pool in self._entries.pools.values()):
+            entries = self._entries.copy()
             try:
-                changes = hugepage_pools.plan(claims, holdings, "", [])
-                done += self._carry_out(HostPlan(changes, claims, holdings))
+                done += self._run(HostPlan(hugepage_pools.plan(entries), entries))
             except Exception as error:
                 log.emit("failed", transaction.cause(error), log.ERROR)
         return done
 
-    def _carry_out(self, settlement: HostPlan) -> list[Change]:
+    def _run(self, plan: HostPlan) -> list[Change]:
         def commit() -> None:
-            self._file.write(settlement.claims, settlement.holdings, [])
-            self.claims, self.holdings = settlement.claims, settlement.holdings
+            self._file.write(plan.entries, [])
 
-        if settlement != ([], self.claims, self.holdings):
-            transaction.run_transaction(settlement.changes, self._save, commit, self._abandon)
-        return settlement.changes
+        if not self.changes_nothing(plan):
+            transaction.run_transaction(plan.changes, self._save, commit, self._abandon)
+        return plan.changes
 
     def _abandon(self, stuck: list[Stuck]) -> None:
-        """What could not be undone becomes a holding, which later runs try to put back."""
+        """Record each change that could not be undone as a holding, for later runs to restore."""
+        _, holdings, pools = self._entries
         for (knob, before, after, _), _cause in reversed(stuck):
-            fresh = {"knob": knob.as_record(), "original": before, "written": before}
             try:
                 knob.check_access()
                 found = knob.read()
             except Exception:
                 found = after
-            if knob.kind == Pool.kind:
-                holding = self.holdings.setdefault(knob.key, fresh)
-                # By the difference, since part of `before` may be someone else's addition.
-                holding |= {"written": holding["written"] + found - before, "recount": True}
+            if isinstance(knob, Pool):
+                node, page_size = map(int, knob.address)
+                pool = pools.get(knob.key) or PoolHolding(node, page_size, before, before)
+                # Add the difference, because someone else may have added a part of `before`.
+                pools[knob.key] = pool._replace(written=pool.written + found - before, recount=True)
             else:
-                fresh |= {"wants": {}, "at": now()}
-                self.holdings.setdefault(knob.key, fresh)["written"] = found
+                new = Holding(knob.as_record(), before, found, changed_at=now())
+                holdings[knob.key] = holdings.get(knob.key, new)._replace(written=found)
         self._save([])
 
-    def _copy(self) -> tuple[Records, Records]:
-        claims, holdings = json.loads(json.dumps([self.claims, self.holdings]))
-        return claims, holdings
-
     def _save(self, journal: list[Change]) -> None:
-        self._file.write(self.claims, self.holdings, [change.as_record() for change in journal])
+        self._file.write(self._entries, journal)
 
 
-def _is_known(record: dict[str, Any]) -> bool:
-    return record["knob"][0] in KNOBS or record["knob"][0] in FOREIGN_KNOBS
+def _withdraw_requests(
+    holdings: dict[str, Holding], uuid: str, kept: Container[str]
+) -> list[Change]:
+    """Remove the domain from every holding that is not `kept`, and plan to restore those knobs.
 
-
-def knob_of(record: dict[str, Any]) -> Knob:
-    kind, *address = record["knob"]
-    if kind == deadline_aging.ClassWait.kind and address[-1] == deadline_aging.TUNABLE:
-        return deadline_aging.ClassWait(*address)
-    if kind not in KNOBS:
-        module, _, name = FOREIGN_KNOBS[kind].rpartition(".")
-        KNOBS[kind] = getattr(__import__(module, fromlist=[name]), name)
-    return KNOBS[kind](*address)
-
-
-def _due(holding: dict[str, Any]) -> Value:
-    """The value for the domains that are left, or the original."""
-    wishes = list(holding["wants"].values())
-    return knob_of(holding).merge(holding["written"], wishes) if wishes else holding["original"]
-
-
-def _is_excess(holding: dict[str, Any]) -> bool:
-    return "wants" in holding and (not holding["wants"] or _due(holding) != holding["written"])
-
-
-def _drop_wants(holdings: Records, uuid: str, kept: Container[str]) -> list[Change]:
-    """A value on a hung disk stays on record, and a later run puts it back."""
+    The holding of a knob on a hung disk stays, so that a later run restores the knob.
+    """
     changes: list[Change] = []
     waiting: list[Knob] = []
-    for key, holding in reversed(list(holdings.items())):
-        if key in kept or holding.get("wants", {}).pop(uuid, None) is None:
+    for key in reversed(list(holdings)):
+        if key in kept or uuid not in holdings[key].requested:
             continue
-        if not any(transaction.carries(knob_of(holding), later) for later in waiting):
+        holdings[key] = holdings[key].without_request(uuid)
+        knob = holdings[key].knob
+        if not any(transaction.must_outlast(knob, later) for later in waiting):
             try:
-                changes += _give_back(holdings, key)
+                changes += _plan_restore(holdings, key)
             except Busy:
-                waiting.append(knob_of(holding))
+                waiting.append(knob)
     return changes
 
 
-def _give_back(holdings: Records, key: str) -> list[Change]:
+def _plan_restore(holdings: dict[str, Holding], key: str) -> list[Change]:
+    """Update a stale holding, and return the change that gives its knob the value that is due.
+
+    A knob that someone else has changed is left as it is.
+    """
     holding = holdings[key]
-    if not _is_excess(holding):
+    if not holding.is_stale():
         return []
-    knob, written, due = knob_of(holding), holding["written"], _due(holding)
+    knob, due = holding.knob, holding.due()
     if knob.exists():
         knob.check_access()
-    if holding["wants"]:
-        holding |= {"written": due, "at": now()}
+    if holding.requested:
+        holdings[key] = holding._replace(written=due, changed_at=now())
     else:
         del holdings[key]
     if not knob.exists():
@@ -336,10 +346,11 @@ def _give_back(holdings: Records, key: str) -> list[Change]:
     found = knob.read()
     if knob.matches(found, due):
         return []
-    if knob.matches(found, written):
+    if knob.matches(found, holding.written):
         return [Change(knob, found, due)]
     if knob.kind == queues.CostControl.kind and found.startswith("enable=1 ctrl=user"):
-        # Someone has tuned our controller and keeps it on, so its model is theirs as well.
-        if model := holdings.get(queues.CostModel(*knob.address).key):
-            model["original"] = model["written"]
+        # Someone has tuned iocost and keeps it on, so the model has to stay as well.
+        model_key = queues.CostModel(*knob.address).key
+        if model := holdings.get(model_key):
+            holdings[model_key] = model._replace(original=model.written)
     return []

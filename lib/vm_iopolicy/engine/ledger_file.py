@@ -1,14 +1,16 @@
-"""The file that holds the ledger."""
+"""Reads and writes host.json, the file that holds the ledger."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
+from vm_iopolicy.engine import knob_kinds
+from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, PoolHolding, Record
+from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import kernel
+from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.state import overflow
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
@@ -16,8 +18,7 @@ from vm_iopolicy.util.paths import LEDGER, Paths
 
 VERSION = 1
 PARTS = {"claims": dict, "holdings": dict, "journal": list}
-
-Record = dict[str, Any]
+MOVE_AWAY = "move the file away"
 
 
 def stamp(paths: Paths) -> tuple[int, int] | None:
@@ -29,43 +30,68 @@ def stamp(paths: Paths) -> tuple[int, int] | None:
 
 
 class LedgerFile:
-    """Hides what only a newer release knows from its caller, and writes that back unchanged."""
+    """The file's entries and journal.
 
-    def __init__(self, paths: Paths, is_known: Callable[[Record], bool]) -> None:
-        """`is_known` is asked about each holding and each step of the journal."""
+    Holdings and journal steps of a kind that only a newer release knows are hidden from the
+    caller, and are written back unchanged.
+    """
+
+    def __init__(self, paths: Paths) -> None:
         self._path = paths.in_state(LEDGER)
         self._stored = _read(self._path) or {part: kind() for part, kind in PARTS.items()}
-        holdings, journal = self._stored["holdings"], self._stored["journal"]
-        self.claims: Record = self._stored["claims"]
-        self.holdings: Record = {key: each for key, each in holdings.items() if is_known(each)}
-        self.journal: list[Record] = [step for step in journal if is_known(step)]
-        self._other_holdings = {key: holdings[key] for key in holdings if key not in self.holdings}
-        self._other_steps = [step for step in journal if not is_known(step)]
+        self._unknown_holdings: dict[str, Record] = {}
+        self._unknown_steps: list[Record] = []
+        self.entries = Entries({}, {}, {})
+        self.journal: list[Change] = []
+        try:
+            self._parse()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Refused(f"{self._path} is damaged: an entry is malformed", MOVE_AWAY) from error
 
-    def write(self, claims: Record, holdings: Record, journal: list[Record]) -> None:
+    def write(self, entries: Entries, journal: list[Change]) -> None:
+        holdings = {key: holding.as_record() for key, holding in entries.holdings.items()}
+        holdings |= {key: pool.as_record() for key, pool in entries.pools.items()}
         record = self._stored | {
             "boot": kernel.boot_id(),
-            "claims": claims,
-            "holdings": holdings | self._other_holdings,
-            "journal": self._other_steps + journal,
+            "claims": {uuid: claim.as_record() for uuid, claim in entries.claims.items()},
+            "holdings": holdings | self._unknown_holdings,
+            "journal": self._unknown_steps + [change.as_record() for change in journal],
         }
         overflow.write_record(self._path, VERSION, record)
-        self.journal = journal
+        self.entries, self.journal = entries, journal
 
     def remove_drafts(self) -> None:
-        """Only for the holder of the host's lock."""
+        """Remove the temporary files of interrupted writes. The caller holds the host's lock."""
         with suppress(FileNotFoundError):
             files.remove_drafts(self._path)
 
+    def _parse(self) -> None:
+        for uuid, record in self._stored["claims"].items():
+            self.entries.claims[uuid] = Claim.from_record(record)
+        for key, record in self._stored["holdings"].items():
+            kind = record["knob"][0]
+            if kind == Pool.kind:
+                self.entries.pools[key] = PoolHolding.from_record(record)
+            elif kind in knob_kinds.KNOBS:
+                self.entries.holdings[key] = Holding.from_record(record)
+            else:
+                self._unknown_holdings[key] = record
+        for step in self._stored["journal"]:
+            if step["knob"][0] in knob_kinds.KNOBS:
+                knob = knob_kinds.from_record(step["knob"])
+                self.journal.append(Change(knob, step["before"], step["after"]))
+            else:
+                self._unknown_steps.append(step)
+
 
 def _read(path: str) -> Record | None:
-    """An earlier boot's ledger is void, so it does not matter whether it can be read."""
+    """Return this boot's ledger. The file of an earlier boot is ignored, even if it is damaged."""
     try:
         record = overflow.read_record(path, VERSION)
         if record and not (
             "boot" in record and all(type(record.get(part)) is PARTS[part] for part in PARTS)
         ):
-            raise Refused(f"{path} is damaged: a part of it is missing", "move the file away")
+            raise Refused(f"{path} is damaged: a part of it is missing", MOVE_AWAY)
     except Refused:
         if _is_from_earlier_boot(path):
             return None
@@ -74,7 +100,7 @@ def _read(path: str) -> Record | None:
 
 
 def _is_from_earlier_boot(path: str) -> bool:
-    """The file's time decides only if its boot id is lost, because clocks can be set."""
+    """Go by the boot id. The clock can be set, so the file's time counts only without an id."""
     _, has_id, rest = overflow.read(path).partition(b'"boot": "')
     boot, is_whole, _ = rest.partition(b'"')
     if has_id and is_whole and b"\0" not in boot:

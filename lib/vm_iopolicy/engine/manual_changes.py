@@ -34,10 +34,7 @@ def _would_be_repaired(book: Ledger, want: Target) -> bool:
     # Adopting a guest's threads takes their cgroups and their own settings, whatever has happened.
     if knob.undo_last or isinstance(knob, ProcessKnob):
         return False
-    holding = book.holdings.get(knob.key)
-    if not holding or not holding["wants"] or holding["written"] != book.agreed(want):
-        return False
-    return not knob.matches(knob.read(), holding["written"])
+    return book.was_changed_by_hand(want)
 
 
 class _Spared(Knob):

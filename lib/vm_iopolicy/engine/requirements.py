@@ -59,7 +59,7 @@ def assess(
 def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     """Holds the setting against what the kernel has."""
     key, wanted, wants, state, reason, read_at_open, code = setting
-    if state != UNENFORCEABLE and (why := qos_targets.overbooking(ledger.holdings, wants)):
+    if state != UNENFORCEABLE and (why := ledger.overbooking(wants)):
         return Finding(key, wanted, UNENFORCEABLE, why)
     if not guest.running:
         if state == ENFORCED:
@@ -70,18 +70,18 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
         knob, value = want
         if knob.ledger_only:
             if state != UNENFORCEABLE and ledger.value_for(knob, guest.uuid) != value:
-                return Finding(key, wanted, DRIFTED, f"{knob.describe()} is not on record")
+                return Finding(key, wanted, DRIFTED, f"{knob.describe()} has not been applied")
             continue
         found = knob.read()
         shown = knob.format(found)
-        if not knob.matches(found, ledger.agreed(want)):
+        if not knob.matches(found, ledger.merged(want)):
             return Finding(key, wanted, DRIFTED, f"{knob.describe()} is {shown}", shown)
         if not knob.matches(found, value):
             why = "another guest on the same device asks for more"
             return Finding(key, wanted, UNENFORCEABLE, why, shown)
         if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
             return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
-    if state == ENFORCED and (why := qos_targets.shortfall(ledger.holdings, key, wants)):
+    if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, wants)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
     return Finding(key, wanted, state, reason, shown, code)
 

@@ -101,7 +101,7 @@ def run_transaction(
         raise RolledBack(f"{cause(error)}; rolled back") from error
 
 
-def carries(earlier: Knob, later: Knob) -> bool:
+def must_outlast(earlier: Knob, later: Knob) -> bool:
     """Whether `earlier` must stay for as long as `later` does.
 
     A fixed iocost rate that is left without its model throttles the whole disk.
@@ -116,7 +116,7 @@ def undo(
     stuck: list[Stuck] = []
     for position, change in reversed(list(enumerate(begun))):
         knob = change.knob
-        if any(carries(knob, each.change.knob) for each in stuck):
+        if any(must_outlast(knob, each.change.knob) for each in stuck):
             stuck.append(Stuck(change, f"{knob.describe()} stays until then"))
             continue
         try:

@@ -1,12 +1,20 @@
-"""Computes each round's cgroup adjustments from the ledger's terms and the kernel's counters."""
+"""Computes each cycle's cgroup adjustments from the QoS targets and the kernel's counters."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vm_iopolicy.engine.qos import minimum_weights, qos_targets
+from vm_iopolicy.engine.qos import minimum_weights
+from vm_iopolicy.engine.qos.qos_targets import (
+    AdaptiveRate,
+    Pacing,
+    Reservation,
+    ReservationValue,
+    SharedLimit,
+    SharedLimitValue,
+)
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.governor.counter_rates import Gauges
 from vm_iopolicy.governor.dither import Rationer
@@ -17,166 +25,174 @@ from vm_iopolicy.host.block import cost_models, queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.host.cgroup.adjustments import Place
 
-# A minimum counts as met, and a cap as unchanged, within this.
+if TYPE_CHECKING:
+    from vm_iopolicy.engine.ledger import Ledger
+
+# A minimum counts as met within this fraction, and a cap counts as unchanged within half of it.
 SLACK = 0.02
 
-Holdings = dict[str, Any]
+
+class QosTargets(NamedTuple):
+    """The ledger's QoS targets. In each list of values, the one that is in force comes last."""
+
+    rates: Sequence[tuple[AdaptiveRate, Pacing]] = ()
+    reservations: Sequence[tuple[Reservation, list[ReservationValue]]] = ()
+    limits: Sequence[tuple[SharedLimit, list[SharedLimitValue]]] = ()
+
+    @classmethod
+    def of(cls, ledger: Ledger) -> QosTargets:
+        rates = ledger.requests_of_kind(AdaptiveRate)
+        return cls(
+            [(rate, Pacing.of(values[-1])) for rate, values in rates],
+            ledger.requests_of_kind(Reservation),
+            ledger.requests_of_kind(SharedLimit),
+        )
+
+    def is_empty(self) -> bool:
+        return not any(self)
 
 
 class Cycle:
+    """The steps of the governor's cycle, and what they remember from one cycle to the next."""
+
     def __init__(self) -> None:
-        self._paced: dict[str, tuple[object, PacedDisk]] = {}  # With what each was made from.
-        self._pacing_gauges = Gauges()
-        self._gauges = Gauges()
+        # By disk number, each with the sequence number, model and settings that it was made for.
+        self._disks: dict[str, tuple[object, PacedDisk]] = {}
+        self._rate_counters = Gauges()
+        self._counters = Gauges()
         self._lines: dict[Place, str] = {}
         self._unmet: dict[str, dict[str, int]] = {}
         self._dividers: dict[tuple[str, str, int], Rationer] = {}
-        self._floors: dict[str, float] = {}
+        self._floors: dict[str | None, float] = {}
         self._caps: dict[tuple[Place, str], int] = {}
 
     @property
     def disks(self) -> dict[str, PacedDisk]:
-        return {number: disk for number, (_, disk) in self._paced.items()}
+        return {number: disk for number, (_, disk) in self._disks.items()}
 
     def lines(self) -> dict[Place, str]:
-        paced = (disk.lines().items() for disk in self.disks.values())
-        return self._lines | {place: line for lines in paced for place, line in lines}
+        """Return the adjustments that should be in the cgroup files now."""
+        of_disks = (disk.lines().items() for disk in self.disks.values())
+        return self._lines | {place: line for lines in of_disks for place, line in lines}
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """For `terms.report`."""
+        """Return the report that other processes read with `qos_targets.report`."""
         found = {number: {"rate": 100, "latency": None} for number in self._unmet}
         found |= {number: disk.report() for number, disk in self.disks.items()}
         return {n: seen | {"unmet": self._unmet.get(n, {})} for n, seen in found.items()}
 
-    def find_disks(self, holdings: Holdings) -> None:
-        """Finds the disks whose rates are to be controlled."""
-        known, self._paced = self._paced, {}
-        paces = list(_terms(holdings, qos_targets.AdaptiveRate))
-        controls = adjustments.original_lines(queues.CostControl.file) if paces else {}
-        costs = adjustments.original_lines(queues.CostModel.file) if paces else {}
-        for (_, number, sequence), wishes in paces:
+    def find_disks(self, targets: QosTargets) -> None:
+        """Update the set of disks whose rates are controlled."""
+        known, self._disks = self._disks, {}
+        controls = adjustments.original_lines(queues.CostControl.file) if targets.rates else {}
+        costs = adjustments.original_lines(queues.CostModel.file) if targets.rates else {}
+        for rate, settings in targets.rates:
+            _, number, sequence = rate.address
             is_ours = controls.get(number, "").startswith("enable=1 ctrl=user")
             if not (is_ours and (model := _model(number, costs))):
                 continue
-            pacing = qos_targets.Pacing.of(wishes[-1])
-            # What was learnt under another model or target is void.
-            if known.get(number, (None,))[0] != (origin := (sequence, model, pacing)):
-                known[number] = origin, PacedDisk(number, model, pacing, self._pacing_gauges)
-            self._paced[number] = known[number]
+            # What was learnt under another model or latency target no longer applies.
+            if known.get(number, (None,))[0] != (origin := (sequence, model, settings)):
+                known[number] = origin, PacedDisk(number, model, settings, self._rate_counters)
+            self._disks[number] = known[number]
 
-    def pace(self) -> None:
-        """Follows the disks' speeds."""
-        self._pacing_gauges.next_round()
-        if self._paced:
+    def control_rates(self) -> None:
+        """Measure each disk, and let its iocost rate follow its speed."""
+        self._rate_counters.next_round()
+        if self._disks:
             files = CostFiles.read()
             for disk in self.disks.values():
                 disk.observe(files)
 
-    def share(self, holdings: Holdings) -> None:
-        """Keeps minimums, and divides limits."""
-        self._gauges.next_round()
+    def share(self, targets: QosTargets) -> None:
+        """Compute the weights that keep the minimums, and the caps that divide shared limits."""
+        self._counters.next_round()
         self._lines, self._unmet, self._floors = {}, {}, {}
-        for address, promises in _terms(holdings, qos_targets.Reservation):
-            if address[1].startswith("/"):
-                self._floors |= _floors(promises)
+        for knob, reservations in targets.reservations:
+            if knob.is_of_group:
+                self._floors |= _floors(reservations)
             else:
-                self._keep(address[1], promises)
-        self._divide(
-            {address[1]: each for address, each in _terms(holdings, qos_targets.SharedLimit)}
-        )
+                self._keep_minimums(knob.scope, reservations)
+        self._divide_limits({knob.scope: values for knob, values in targets.limits})
 
-    def _keep(self, disk: str, promises: list[dict[str, Any]]) -> None:
+    def _keep_minimums(self, disk: str, reservations: list[ReservationValue]) -> None:
         if not (model := _model(disk, adjustments.original_lines(queues.CostModel.file))):
             return
-        percent = self.disks[disk].report()["rate"] if disk in self._paced else 100
+        percent = self.disks[disk].report()["rate"] if disk in self._disks else 100
         capacity = cost_models.small_requests(model) * percent / 100
-        owed = {each["cgroup"]: each["iops"] / capacity for each in promises if each["cgroup"]}
-        planned = minimum_weights.plan(self._tree("", disk, owed))
+        reserved = {r["cgroup"]: r["iops"] / capacity for r in reservations if r["cgroup"]}
+        planned = minimum_weights.plan(self._tree("", disk, reserved))
         for cgroup, weight in planned.weights.items():
             self._lines[f"{hierarchy.TOP}{cgroup}/io.weight", disk] = str(weight)
         self._unmet[disk] = {
             cgroup: math.floor(share * capacity)
             for cgroup, share in planned.shares.items()
-            if share < (1 - SLACK) * owed.get(cgroup, 0)
+            if share < (1 - SLACK) * reserved.get(cgroup, 0)
         }
 
-    def _tree(self, cgroup: str, disk: str, owed: dict[str, float]) -> minimum_weights.Node:
-        """Those who are using the disk, down to the guests that have a minimum."""
-        is_above = any(each.startswith(f"{cgroup}/") for each in owed)
-        # All are looked at, since a rate takes two readings.
+    def _tree(self, cgroup: str, disk: str, reserved: dict[str, float]) -> minimum_weights.Node:
+        """Return the cgroups that are using the disk, down to the guests that have a minimum."""
+        is_above = any(guest.startswith(f"{cgroup}/") for guest in reserved)
+        # Idle cgroups are visited too, because a rate needs two readings of the counters.
         below = [
-            self._tree(c, disk, owed) for c in (hierarchy.children(cgroup) if is_above else ())
+            self._tree(c, disk, reserved) for c in (hierarchy.children(cgroup) if is_above else ())
         ]
-        children = [child for child in below if self._gauges.is_using(child.cgroup, disk)]
+        children = [child for child in below if self._counters.is_using(child.cgroup, disk)]
         return minimum_weights.Node(
-            cgroup, io_weight.on_disk(cgroup, disk), owed.get(cgroup, 0), (*children,)
+            cgroup, io_weight.on_disk(cgroup, disk), reserved.get(cgroup, 0), (*children,)
         )
 
-    def _divide(self, allowances: dict[str, list[dict[str, Any]]]) -> None:
+    def _divide_limits(self, limits: dict[str, list[SharedLimitValue]]) -> None:
         known, self._dividers = self._dividers, {}
         caps: dict[Place, dict[str, int]] = {}
-        for cgroup, wishes in allowances.items():
-            for key, limit in wishes[-1]["limit"].items():
+        for cgroup, values in limits.items():
+            for key, limit in values[-1]["limit"].items():
                 name = cgroup, key, limit
                 divider = known.get(name) or Rationer(limit, "iops" in key, hierarchy.iops_step)
                 self._dividers[name] = divider
-                for member, flows in divider.divide(self._members(cgroup, wishes, key)).items():
+                for member, flows in divider.divide(self._members(cgroup, values, key)).items():
                     for (device, field), cap in flows.items():
                         line = caps.setdefault((f"{hierarchy.TOP}{member}/io.max", device), {})
                         line[field] = min(cap, line.get(field, cap))
-        self._hold(caps)
+        self._set_caps(caps)
 
-    def _hold(self, caps: dict[Place, dict[str, int]]) -> None:
-        """Each write starts the kernel's count afresh, so a cap that has hardly moved stays."""
+    def _set_caps(self, caps: dict[Place, dict[str, int]]) -> None:
+        """Keep a cap that has hardly changed, because each write restarts the kernel's count."""
         earlier, self._caps = self._caps, {}
         for (file, device), fields in caps.items():
             limits = hierarchy.limits_in(adjustments.original_lines(file).get(device, ""))
             for field, cap in fields.items():
                 key = (file, device), field
                 old = earlier.get(key, 0)
-                held = self._caps[key] = old if abs(cap - old) <= SLACK / 2 * cap else cap
-                if "bps" in field or held < hierarchy.UNLIMITED_IOPS:
-                    limits[field] = min(held, limits.get(field, held))
+                chosen = self._caps[key] = old if abs(cap - old) <= SLACK / 2 * cap else cap
+                if "bps" in field or chosen < hierarchy.UNLIMITED_IOPS:
+                    limits[field] = min(chosen, limits.get(field, chosen))
             if limits:
                 self._lines[file, device] = hierarchy.limit_line(limits)
 
-    def _members(self, cgroup: str, wishes: list[dict[str, Any]], key: str) -> dict[str, Member]:
-        named = {each["member"]: each for each in wishes}
-        disks = sorted({disk for each in wishes for disk in each["disks"]})
+    def _members(self, cgroup: str, values: list[SharedLimitValue], key: str) -> dict[str, Member]:
+        """Return the cgroups that share a limit, with what each has used of the limit `key`."""
+        recorded = {value["member"]: value for value in values}
+        all_disks = sorted({disk for value in values for disk in value["disks"]})
         found = {}
-        for member in [cgroup] if cgroup in named else hierarchy.children(cgroup):
+        for member in [cgroup] if cgroup in recorded else hierarchy.children(cgroup):
             if not kernel.exists(f"{hierarchy.TOP}{member}/io.max"):
                 continue
-            wish = named.get(member, {"devices": disks, "disks": disks})
-            flows = [
-                (device, field) for device in wish["devices"] for field in shared_limits.IO_MAX[key]
-            ]
+            own = recorded.get(member)
+            devices, disks = (own["devices"], own["disks"]) if own else (all_disks, all_disks)
+            flows = [(device, field) for device in devices for field in shared_limits.IO_MAX[key]]
             found[member] = Member(
-                max((io_weight.on_disk(member, disk) for disk in wish["disks"]), default=1),
+                max((io_weight.on_disk(member, disk) for disk in disks), default=1),
                 self._floors.get(member, 0) * (1 if "iops" in key else cost_models.PAGE),
-                {flow: self._gauges.used(member, *flow) for flow in flows},
+                {flow: self._counters.used(member, *flow) for flow in flows},
             )
         return found
 
 
-def has_targets(holdings: Holdings) -> bool:
-    return any(True for kind in qos_targets.KINDS for _ in _terms(holdings, kind))
-
-
-def _terms(
-    holdings: Holdings, kind: type[qos_targets.QosTarget]
-) -> Iterator[tuple[list[str], list[Any]]]:
-    for holding in holdings.values():
-        if holding["knob"][0] == kind.kind and holding["wants"]:
-            # The latest wish comes last.
-            wishes = sorted(holding["wants"].values(), key=lambda v: v == holding["written"])
-            yield holding["knob"][1:], wishes
-
-
-def _floors(promises: list[dict[str, Any]]) -> dict[str, float]:
-    """Within a group's limit, which may have been lowered since they were made."""
-    scale = min(1, promises[-1]["of"] / sum(each["iops"] for each in promises))
-    return {each["cgroup"]: scale * each["iops"] for each in promises}
+def _floors(reservations: list[ReservationValue]) -> dict[str | None, float]:
+    """Return a group's minimums by cgroup, scaled down if its limit has been lowered since."""
+    scale = min(1, reservations[-1]["of"] / sum(guest["iops"] for guest in reservations))
+    return {guest["cgroup"]: scale * guest["iops"] for guest in reservations}
 
 
 def _model(disk: str, lines: dict[str, str]) -> dict[str, int] | None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import ledger, manual_changes, requirements
 from vm_iopolicy.engine.findings import unmet
 from vm_iopolicy.engine.guest import Guest, PageRequirement
-from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement
 from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.host import log
@@ -126,7 +125,7 @@ def _apply(
         if admission.is_paused:
             targets = manual_changes.keep(locked, targets)
         elif not guest.running:
-            qos_targets.refuse_overbooking(locked.holdings, targets)
+            locked.refuse_overbooking(targets)
         changes = locked.apply(guest, targets, pages)
     log_changes(admission.name, changes)
 

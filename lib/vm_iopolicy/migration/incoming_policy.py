@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, minimums
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.detect import Inventory
@@ -38,7 +37,7 @@ def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | Non
     """Why its minimum could not be promised on this device."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
     settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))
-    return qos_targets.overbooking(Ledger(paths).holdings, requirements.targets_of(settings))
+    return Ledger(paths).overbooking(requirements.targets_of(settings))
 
 
 def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:

@@ -36,7 +36,7 @@ class Governor:
         self._with_jobs: list[tuple[str, str]] = []
         self._rounds = cycle.Cycle()
         self._writer = TrimWriter(paths)
-        self._holdings: cycle.Holdings = {}
+        self._targets = cycle.QosTargets()
         self._warned: set[str] = set()
         self._read_at: tuple[int, int] | None = None
         self._reported: dict[str, Any] | None = None
@@ -55,12 +55,12 @@ class Governor:
         if is_full:
             self._look_for_jobs()
         is_full |= self._refresh()
-        if not self._holdings and self._reported is not None:
+        if self._targets.is_empty() and self._reported is not None:
             return
-        self._rounds.find_disks(self._holdings)
-        self._rounds.pace()
+        self._rounds.find_disks(self._targets)
+        self._rounds.control_rates()
         if is_full:
-            self._rounds.share(self._holdings)
+            self._rounds.share(self._targets)
         paced = self._rounds.disks
         stalled = {number for number, disk in paced.items() if disk.is_stalled}
         if self._writer.write(self._rounds.lines(), stalled, self._is_current):
@@ -96,8 +96,7 @@ class Governor:
         """Returns whether the ledger has changed."""
         if (stamp := ledger_file.stamp(self._paths)) == self._read_at:
             return False
-        holdings = ledger.Ledger(self._paths).holdings
-        self._holdings = holdings if cycle.has_targets(holdings) else {}
+        self._targets = cycle.QosTargets.of(ledger.Ledger(self._paths))
         self._read_at, self._reported = stamp, None
         return True
 
@@ -106,14 +105,14 @@ class Governor:
 
     def _report(self, seen: dict[str, Any]) -> None:
         path = kernel.path(qos_targets.REPORT)
-        if not self._holdings:
+        if self._targets.is_empty():
             files.remove(path)
         elif seen == self._reported and os.path.exists(path):
             os.utime(path)
         else:
             files.write_record(path, qos_targets.REPORT_VERSION, {"disks": seen})
             self._warn_of_wrong_models(seen)
-        self._reported = seen if self._holdings or not self._writer.is_busy else None
+        self._reported = None if self._targets.is_empty() and self._writer.is_busy else seen
 
     def _warn_of_wrong_models(self, seen: dict[str, Any]) -> None:
         wrong = {number for number, disk in seen.items() if disk.get("wrong_model")}

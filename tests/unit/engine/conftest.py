@@ -44,8 +44,7 @@ class Engine:
             return book
 
     def is_empty(self):
-        book = ledger.Ledger(self.paths)
-        return not (book.claims or book.holdings or book.is_open())
+        return ledger.Ledger(self.paths).is_empty()
 
 
 @pytest.fixture

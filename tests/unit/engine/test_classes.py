@@ -49,7 +49,7 @@ def test_others_wait_briefly_for_as_long_as_a_realtime_guest_runs(kvm, scheduler
     kvm.stop("a")
     assert kernel.read(wait_file("sda")) == "100"
     kvm.stop("b")
-    assert not ledger.Ledger(kvm.paths).holdings
+    assert not ledger.Ledger(kvm.paths).knobs()
     assert kvm.host.snapshot()[0].items() >= before[0].items()
     assert queues.Scheduler.of(kvm.sda).read() == scheduler
 
@@ -83,5 +83,5 @@ def test_an_idle_guest_leaves_the_wait_alone(kvm):
 
 def test_the_ledger_has_only_kinds_that_release_0_4_0_knows(kvm):
     kvm.boot("db", REALTIME)
-    kinds = {each["knob"][0] for each in ledger.Ledger(kvm.paths).holdings.values()}
+    kinds = {knob.kind for knob in ledger.Ledger(kvm.paths).knobs()}
     assert kinds == {"scheduler", "ioprio"}

@@ -94,7 +94,7 @@ def phase(request, engine, host, sda):
 def state_of(engine):
     book = ledger.Ledger(engine.paths)
     litter = [name for name in os.listdir(engine.paths.state) if name.startswith(".")]
-    return engine.host.snapshot(), book.claims, book.holdings, book.is_open(), litter
+    return engine.host.snapshot(), book._entries, book.is_open(), litter
 
 
 def count_steps(engine, fault, phase):

@@ -20,8 +20,8 @@ def test_each_disk_promises_nine_tenths_of_its_slower_direction_and_a_stop_frees
     assert kvm.findings("b") == {"io.minimum": ("enforced", "iocost on sda")}
     kvm.define("c", minimum(1), on=["sdb", "sda"])
     assert (
-        "sda cannot keep a minimum of 1 iops: it has 4500 to promise, "
-        "and has promised 3000 to a, 1500 to b"
+        "sda cannot keep a minimum of 1 IOPS: it can reserve 4500 IOPS in all, "
+        "and has reserved 3000 for a, 1500 for b"
     ) in kvm.start("c")
     assert "c" not in kvm.promises()["sdb"]
     kvm.stop("a")
@@ -36,7 +36,7 @@ def test_a_running_guest_that_asks_too_much_keeps_its_minimum_and_gets_the_rest(
     kvm.boot("a", minimum(3000))
     scope = kvm.boot("b", minimum(1000))
     kvm.policy("b", minimum(2000, "weight: 700"))
-    assert "io.minimum is unenforceable (sda cannot keep a minimum of 2000 iops" in kvm.apply()
+    assert "io.minimum is unenforceable (sda cannot keep a minimum of 2000 IOPS" in kvm.apply()
     assert (kvm.promises(), kvm.host.weight(scope)) == ({"sda": {"a": 3000, "b": 1000}}, 700)
     assert kvm.run("status")[0] == 3
     kvm.policy("a", minimum(2500))
@@ -48,7 +48,10 @@ def test_a_group_promises_nine_tenths_of_its_limit_over_all_disks(kvm):
     kvm.file("groups.d/acme.yaml", "io: {limit: {read_iops: 9000, write_iops: 2000}}")
     kvm.boot("a", minimum(1500), "acme")
     kvm.define("b", "group: acme\n" + minimum(301), on=["sdb"])
-    assert "the group acme cannot keep a minimum of 301 iops: it has 1800" in kvm.start("b", "acme")
+    assert (
+        "the group acme cannot keep a minimum of 301 IOPS: it can reserve 1800 IOPS in all"
+        in kvm.start("b", "acme")
+    )
     kvm.policy("b", "group: acme\n" + minimum(300))
     assert kvm.start("b", "acme") is None
     assert kvm.promises()["the group acme"] == {"a": 1500, "b": 300}
@@ -58,7 +61,7 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
     scope = kvm.boot("a", minimum(3000))
     kvm.boot("b", minimum(100))
     kvm.host.governor_saw(kvm.sda, rate=40, unmet={scope: 1740})
-    why = "unmet: sda runs at 40% of its model, which leaves about 1740 iops"
+    why = "unmet: sda runs at 40% of its model, which leaves about 1740 IOPS"
     assert kvm.findings("a") == {"io.minimum": ("unenforceable", why)}
     assert kvm.findings("b")["io.minimum"][0] == "enforced"
     kvm.host.stop_service()
@@ -88,7 +91,7 @@ def test_a_migration_is_weighed_against_the_guests_that_run_on_its_disk(kvm):
         incoming_policy.overdraft(kvm.paths, "arriving", policy, kvm.host.node(name))
         for name in ("sda", "sdb")
     )
-    assert (full.endswith("has promised 3000 to a"), free) == (True, None)
+    assert (full.endswith("has reserved 3000 for a"), free) == (True, None)
 
 
 def test_promises_above_a_groups_lowered_limit_are_unmet(kvm):
@@ -97,5 +100,5 @@ def test_promises_above_a_groups_lowered_limit_are_unmet(kvm):
         kvm.boot(name, "io: {minimum: {iops: 1500}}", "acme")
     kvm.file("groups.d/acme.yaml", "io: {limit: {iops: 2000}}")
     kvm.apply()
-    why = "unmet: the group acme now has 1800 iops for 3000 promised"
+    why = "unmet: the group acme can now reserve only 1800 IOPS, but 3000 are reserved"
     assert {kvm.findings(name)["io.minimum"] for name in "ab"} == {("unenforceable", why)}

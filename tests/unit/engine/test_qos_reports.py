@@ -12,8 +12,8 @@ def test_plan_refuses_an_overdraft_as_if_all_ran_and_blames_the_newcomer(kvm):
     kvm.define("b", "io: {minimum: {iops: 1000}}")
     assert {each["name"]: each["error"] for each in kvm.report("plan")["domains"]} == {
         "a": None,
-        "b": "sda cannot keep a minimum of 1000 iops: it has 4500 to promise, "
-        "and has promised 1000 to a, 3000 to z",
+        "b": "sda cannot keep a minimum of 1000 IOPS: it can reserve 4500 IOPS in all, "
+        "and has reserved 1000 for a, 3000 for z",
         "z": None,
     }
     assert (kvm.run("plan", "b")[0], kvm.run("plan", "z")[0]) == (1, 0)

@@ -101,12 +101,15 @@ def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, 
     wants = weighted(host, adaptive=adaptive)
     host.rounds(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
-    assert cause in qos_targets.shortfall({}, "io.weight", wants)
+    assert cause in qos_targets.shortfall(lambda knob: (), "io.weight", wants)
     assert (
-        qos_targets.shortfall({}, "io.weight", [*wants[:-1], Target(io_weight.of(B), {})]) is None
+        qos_targets.shortfall(
+            lambda knob: (), "io.weight", [*wants[:-1], Target(io_weight.of(B), {})]
+        )
+        is None
     )
     host.rounds(6, {A: 160, B: 40})
-    assert qos_targets.shortfall({}, "io.weight", wants) is None
+    assert qos_targets.shortfall(lambda knob: (), "io.weight", wants) is None
 
 
 def test_without_adaptive_the_model_is_left_alone(host):

@@ -54,7 +54,7 @@ def test_guests_start_change_and_stop(machine, state):
     machine.apply()
     machine.stop("db")
     machine.apply()
-    assert not (ledger.Ledger(machine.paths).holdings or queues.iocost_is_on(machine.sda))
+    assert not (ledger.Ledger(machine.paths).knobs() or queues.iocost_is_on(machine.sda))
 
 
 def test_an_override_comes_and_goes(machine, state, monkeypatch):

@@ -114,7 +114,7 @@ def test_a_write_that_lands_after_its_failure_is_put_back(machine, hang, policy,
     assert scheduler(machine) == queues.DEADLINE or queues.iocost_is_on(machine.sda)
     machine.apply()
     assert (scheduler(machine), queues.iocost_is_on(machine.sda)) == ("none", False)
-    assert not ledger.Ledger(machine.paths).holdings
+    assert not ledger.Ledger(machine.paths).knobs()
 
 
 def test_a_guest_stops_and_its_values_go_back_when_the_disk_answers(machine, hang):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine import knob_kinds
 
 # All that release 0.4.0 can read. It refuses every start beside any other.
 KINDS_OF_0_4_0 = """
@@ -51,12 +51,24 @@ def test_this_boots_damaged_ledger_is_kept_even_if_the_clock_was_set(kvm):
     assert ledger_of(kvm).read_bytes() == content
 
 
+def test_a_ledger_with_a_malformed_entry_is_reported_and_kept(kvm):
+    parts = {"claims": {"uuid": {"name": "web"}}, "holdings": {}, "journal": []}
+    content = json.dumps({"version": 1, "boot": "first-boot", **parts})
+    ledger_of(kvm).write_text(content)
+    kvm.define("db", "io: {weight: 400}")
+    assert "host.json is damaged: an entry is malformed" in kvm.start("db")
+    assert ledger_of(kvm).read_text() == content
+
+
 def test_a_newer_releases_entries_stop_nothing_and_stay(machine):
     machine.policy("all", 'match: "*"\nio: {weight: 400}')
     assert machine.start("db")
     record = json.loads(ledger_of(machine).read_text())
     (claim,) = record["claims"]
     record["claims"][claim]["tier"] = "gold"
+    for holding in record["holdings"].values():
+        holding["owner"] = "ops"
+    ours = set(record["holdings"])
     others = {"unwanted": HOLDING, "wanted": HOLDING | {"wants": {claim: 8}}}
     record["holdings"] |= others
     ledger_of(machine).write_text(json.dumps(record | {"journal": [STEP], "datastores": [1]}))
@@ -65,7 +77,9 @@ def test_a_newer_releases_entries_stop_nothing_and_stay(machine):
     machine.policy("all", 'match: "*"\nio: {weight: 200}')
     machine.apply()
     assert (machine.weight("db"), machine.check()[0]) == (200, 0)
-    assert json.loads(ledger_of(machine).read_text())["claims"][claim]["tier"] == "gold"
+    record = json.loads(ledger_of(machine).read_text())
+    assert record["claims"][claim]["tier"] == "gold"
+    assert {record["holdings"][key]["owner"] for key in ours} == {"ops"}
     for name in ("db", "web"):
         machine.stop(name)
     machine.apply()
@@ -74,4 +88,4 @@ def test_a_newer_releases_entries_stop_nothing_and_stay(machine):
 
 
 def test_release_0_4_0_knows_every_kind_that_is_written():
-    assert {*ledger.KNOBS, *ledger.FOREIGN_KNOBS} == set(KINDS_OF_0_4_0.split())
+    assert set(knob_kinds.KNOBS) == set(KINDS_OF_0_4_0.split())

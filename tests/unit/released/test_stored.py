@@ -90,7 +90,7 @@ def test_under_libvirt(busy_kvm, tmp_path):
         kvm.run("apply")
         assert summary(kvm) == expected
     assert kvm.run("revert", "--for-removal")[0] == 0
-    assert ledger.Ledger(kvm.paths).holdings == kvm.host.limits == {}
+    assert (ledger.Ledger(kvm.paths).knobs(), kvm.host.limits) == ([], {})
     still_running = [f"in {scope}" for scope in kvm.scopes.values()]
     assert [each for each in kvm.host.traces() if not each.endswith(tuple(still_running))] == []
     for domain in domains.values():

@@ -1,31 +1,35 @@
-"""What the service's governor is to see to. These are entries in the ledger, and nothing more."""
+"""QoS targets tell the governor what to do. They are ledger entries, and change no kernel setting.
+
+This module also reads the governor's report, to tell whether the targets are being met.
+"""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypedDict
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import RUN_DIR
 
 SERVICE = f"{hierarchy.TOP}/system.slice/vm-iopolicy.service/cgroup.procs"
 REPORT = f"{RUN_DIR}/governor.json"
 REPORT_VERSION = 1
-# The governor touches its report in each round that goes well. In seconds.
+# The governor touches its report after each successful cycle. A report that is older than this
+# many seconds means that the governor is not working.
 LONGEST_SILENCE = 20
-# Lifting its adjustments frees a block or two, which is too little for the governor to go on.
+# When the filesystem fills up, the governor removes its adjustments. That frees a block or two,
+# which is not enough for it to continue.
 FEWEST_FREE_BLOCKS = 16
 
 
 class QosTarget(Knob):
-    """Address: a name for people, then a disk's number and sequence number, or a cgroup."""
+    """Address: a name for messages, then either a disk's number and sequence number or a cgroup."""
 
     ledger_only = True
     title = ""
@@ -34,8 +38,17 @@ class QosTarget(Knob):
     def of(cls, disk: Disk) -> Knob:
         return cls(disk.name, disk.number, disk.sequence)
 
+    @property
+    def name(self) -> str:
+        return self.address[0]
+
+    @property
+    def scope(self) -> str:
+        """The number of the disk, or the path of the cgroup, that the target applies to."""
+        return self.address[1]
+
     def describe(self) -> str:
-        return f"{self.title} {self.address[0]}"
+        return f"{self.title} {self.name}"
 
     def exists(self) -> bool:
         return True
@@ -47,104 +60,117 @@ class QosTarget(Knob):
         return True
 
 
-class Pacing(NamedTuple):
-    adaptive: bool = True  # Otherwise the governor only watches the disk.
-    latency: int | None = None  # The configured target, in microseconds.
-
-    @classmethod
-    def of(cls, value: Value) -> Pacing:
-        """Version 0.4.0 stored `True`."""
-        fields = value if isinstance(value, dict) else {}
-        return cls(fields.get("adaptive", True), fields.get("latency"))
-
-
 class AdaptiveRate(QosTarget):
-    """iocost's rate on the disk is to follow its real speed. Value: the fields of `Pacing`."""
+    """iocost's rate on a disk is to follow the disk's real speed. Value: the fields of `Pacing`."""
 
     kind = "pace"
     title = "the rate control of"
 
 
-class SharedLimit(QosTarget):
-    """A limit on a cgroup, to be divided among those in it.
+class Pacing(NamedTuple):
+    adaptive: bool = True  # If false, the governor only watches the disk.
+    latency: int | None = None  # The configured latency target, in microseconds.
 
-    Value: the `limit`, a `member` (a cgroup, or None), that member's `devices`, and the
-    physical `disks` on which any other member is counted.
-    """
+    @classmethod
+    def of(cls, value: Value) -> Pacing:
+        """Read the value of an `AdaptiveRate`. Release 0.4.0 stored just `True`."""
+        fields = value if isinstance(value, dict) else {}
+        return cls(fields.get("adaptive", True), fields.get("latency"))
+
+
+class SharedLimit(QosTarget):
+    """A limit on a cgroup, which the governor divides among the cgroup's members and disks."""
 
     kind = "allowance"
-    title = "the division of the limit of"
+    title = "the shared limit of"
+
+
+class SharedLimitValue(TypedDict):
+    """What one member of a `SharedLimit` records."""
+
+    limit: dict[str, int]  # By the policy's keys, such as `iops` and `read_bandwidth`.
+    member: str | None  # The member's cgroup. None stands for a group's host jobs.
+    devices: list[str]  # The numbers of the devices on which this member's I/O is counted.
+    disks: list[str]  # The physical disks, on which members without a record are counted.
 
 
 class Reservation(QosTarget):
-    """Value: the guest's `name` and `cgroup`, its `iops`, and what there is to promise, `of`."""
+    """The guests' minimums on one disk, or within the limit of one group."""
 
     kind = "promise"
     title = "the minimum on"
 
+    @property
+    def is_of_group(self) -> bool:
+        return self.scope.startswith("/")
 
-KINDS = (AdaptiveRate, SharedLimit, Reservation)
+
+class ReservationValue(TypedDict):
+    """One guest's part of a `Reservation`."""
+
+    name: str
+    cgroup: str | None  # None until the guest runs.
+    iops: int
+    of: int  # The IOPS that the disk or the group can reserve in all.
+
+
+# Returns the target values that all domains have for a knob.
+Requested = Callable[[Knob], Sequence[Value]]
 
 
 def is_governed() -> bool:
+    """Return whether the service, and so the governor, is running."""
     return bool(kernel.read_optional(SERVICE))
 
 
-def overbooking(holdings: dict[str, Any], wants: Sequence[Target]) -> str | None:
-    """Why these promises cannot be added to those in the ledger's holdings."""
-    for knob, value in wants:
+def overbooking(requested: Requested, targets: Sequence[Target]) -> str | None:
+    """Return why the reservations among the targets do not fit beside the existing ones."""
+    for knob, value in targets:
         if not isinstance(knob, Reservation):
             continue
-        others = _promised(holdings, knob)
-        if others.pop(value["name"], 0) >= value["iops"]:
+        new: ReservationValue = value
+        others = _iops_by_guest(requested(knob))
+        if others.pop(new["name"], 0) >= new["iops"]:
             continue
-        if sum(others.values()) + value["iops"] > value["of"]:
-            taken = ", ".join(f"{iops} to {name}" for name, iops in sorted(others.items()))
+        if sum(others.values()) + new["iops"] > new["of"]:
+            taken = ", ".join(f"{iops} for {name}" for name, iops in sorted(others.items()))
             return (
-                f"{knob.address[0]} cannot keep a minimum of {value['iops']} iops: "
-                f"it has {value['of']} to promise" + (taken and f", and has promised {taken}")
+                f"{knob.name} cannot keep a minimum of {new['iops']} IOPS: "
+                f"it can reserve {new['of']} IOPS in all"
+                + (taken and f", and has reserved {taken}")
             )
     return None
 
 
-def refuse_overbooking(holdings: dict[str, Any], wants: Sequence[Target]) -> None:
-    if why := overbooking(holdings, wants):
-        raise Refused(why, "lower io.minimum, here or for another guest")
-
-
 def report() -> dict[str, Any]:
-    """What the governor last saw, by disk number. `DiskHealth.report` describes the fields.
+    """Return what the governor last saw, by disk number. `DiskHealth.report` has the fields.
 
-    In addition, `unmet` has the requests a second that are left for each unmet minimum.
+    The further field `unmet` has, by cgroup, the IOPS that are left for each unmet minimum.
     """
     found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_governed() else None
     disks: dict[str, Any] = (found or {}).get("disks", {})
     return disks
 
 
-def shortfall(holdings: dict[str, Any], key: str, wants: Sequence[Target]) -> str | None:
-    """Of a setting that is in place, and that is not being kept all the same."""
-    for knob, value in wants:
+def shortfall(requested: Requested, key: str, targets: Sequence[Target]) -> str | None:
+    """Return why the setting `key` is not being met, although all its targets are applied."""
+    for knob, value in targets:
         if isinstance(knob, Reservation | SharedLimit) and (why := trouble()):
             return why
-        if isinstance(knob, Reservation):
-            if (total := sum(_promised(holdings, knob).values())) > value["of"]:
-                return f"unmet: {knob.address[0]} now has {value['of']} iops for {total} promised"
-            seen = report().get(knob.address[1], {})
-            if (possible := seen.get("unmet", {}).get(value["cgroup"])) is not None:
-                speed = f"{knob.address[0]} runs at {seen['rate']}% of its model"
-                return f"unmet: {speed}, which leaves about {possible} iops"
-        elif isinstance(knob, AdaptiveRate) and key == "latency":
-            if latency := report().get(knob.address[1], {}).get("latency"):
-                return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
-        elif isinstance(knob, AdaptiveRate) and key.endswith("weight") and _is_behind(knob, wants):
+        if isinstance(knob, Reservation) and (why := _unmet_minimum(requested, knob, value)):
+            return why
+        if not isinstance(knob, AdaptiveRate):
+            continue
+        if key == "latency" and (latency := report().get(knob.scope, {}).get("latency")):
+            return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
+        if key.endswith("weight") and _is_behind(knob, targets):
             cause = "less load does not help" if Pacing.of(value).adaptive else "adaptive is false"
-            return f"unmet: requests queue in {knob.address[0]} itself, and {cause}"
+            return f"unmet: requests queue in {knob.name} itself, and {cause}"
     return None
 
 
 def trouble() -> str | None:
-    """Why the governor cannot do its work, although the service runs."""
+    """Return why the governor cannot do its work although the service runs."""
     if not is_governed():
         return None
     try:
@@ -158,14 +184,24 @@ def trouble() -> str | None:
     return f"the governor has done nothing for {silence:.0f} s; see: journalctl -u vm-iopolicy"
 
 
-def _is_behind(disk: AdaptiveRate, wants: Sequence[Target]) -> bool:
-    own = [knob.address[0] for knob, _ in wants if isinstance(knob, io_weight.UnitWeight)]
-    behind = report().get(disk.address[1], {}).get("behind", ())
-    # A group's weight is on its slice, and the guests and jobs are beneath that.
+def _unmet_minimum(requested: Requested, knob: Reservation, own: ReservationValue) -> str | None:
+    if (total := sum(_iops_by_guest(requested(knob)).values())) > own["of"]:
+        return f"unmet: {knob.name} can now reserve only {own['of']} IOPS, but {total} are reserved"
+    seen = report().get(knob.scope, {})
+    if (possible := seen.get("unmet", {}).get(own["cgroup"])) is None:
+        return None
+    speed = f"{knob.name} runs at {seen['rate']}% of its model"
+    return f"unmet: {speed}, which leaves about {possible} IOPS"
+
+
+def _is_behind(rate: AdaptiveRate, targets: Sequence[Target]) -> bool:
+    """Return whether the governor reports that the targets' cgroup gets less than its share."""
+    own = [knob.address[0] for knob, _ in targets if isinstance(knob, io_weight.UnitWeight)]
+    behind = report().get(rate.scope, {}).get("behind", ())
+    # A group's weight is on its slice, which is the parent of the guests' and jobs' cgroups.
     return any(cgroup in own or cgroup.rpartition("/")[0] in own for cgroup in behind)
 
 
-def _promised(holdings: dict[str, Any], knob: Knob) -> dict[str, int]:
-    """By name, since a Xen guest that reboots is two domains for a moment."""
-    made = holdings.get(knob.key, {}).get("wants", {}).values()
-    return {each["name"]: each["iops"] for each in made}
+def _iops_by_guest(reservations: Sequence[ReservationValue]) -> dict[str, int]:
+    """Count each name once, because a Xen guest that reboots is two domains for a moment."""
+    return {reservation["name"]: reservation["iops"] for reservation in reservations}

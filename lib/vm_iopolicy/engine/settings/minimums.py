@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos.qos_targets import ReservationValue
 from vm_iopolicy.engine.settings import weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, Host, Requirement, physical_disks
 from vm_iopolicy.host.block import cost_models
@@ -31,7 +32,11 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     iops = iops_of(policy)
     if not iops:
         return []
-    promise = {"name": guest.name, "cgroup": guest.scope, "iops": iops}
+
+    def reservation(capacity: float) -> ReservationValue:
+        reservable = int(PROMISABLE * capacity)
+        return {"name": guest.name, "cgroup": guest.scope, "iops": iops, "of": reservable}
+
     beneath, obstacles = physical_disks(guest)
     wants: list[Target] = []
     means = []
@@ -44,16 +49,16 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         elif not model:
             obstacles.append(f"{disk.name} has no model; run: vm-iopolicy calibrate {disk.name}")
         else:
-            most = int(PROMISABLE * cost_models.small_requests(model))
+            value = reservation(cost_models.small_requests(model))
             wants += [
                 *control.wants,
-                Target(qos_targets.Reservation.of(disk), promise | {"of": most}),
+                Target(qos_targets.Reservation.of(disk), value),
             ]
             means.append(weights.how(disk, control))
     if limits := tiers.small_requests(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
-        wants.append(Target(knob, promise | {"of": int(PROMISABLE * min(limits))}))
+        wants.append(Target(knob, reservation(min(limits))))
     if guest.process and not guest.scope:
         obstacles.append(weights.NO_SCOPE)
     if not qos_targets.is_governed():

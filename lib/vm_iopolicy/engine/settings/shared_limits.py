@@ -89,9 +89,9 @@ def wants(
     stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
     # A request is counted on every device that it passes.
     is_nested = any(top in under for top in stacks for at, under in stacks.items() if at != top)
-    allowance = {
+    allowance: qos_targets.SharedLimitValue = {
         "limit": for_kernel(rates),
-        "member": member and member.scope,
+        "member": member.scope if member else None,
         "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
         "disks": [disk.number for disk in beneath],
     }

@@ -65,13 +65,13 @@ def release_vanished(connection: Connection, paths: Paths, clear_marks: bool = F
     known = {domain.uuid for domain in connection.domains()}
     domain_state.forget_others(paths, list(known), xen=False, clear_marks=clear_marks)
     book = ledger.Ledger(paths)
-    if book.claims or book.holdings or book.is_open():
+    if not book.is_empty():
         with ledger.locked(paths) as book:
             for uuid, claim in list(book.claims.items()):
                 # A live process is better evidence than a daemon that has just restarted.
                 if (
                     uuid not in (*known, domain_state.HOST)
-                    and not claim["process"]
+                    and not claim.process
                     and not uuid.startswith(domain_state.XEN)
                 ):
                     book.release(uuid, looked_at)

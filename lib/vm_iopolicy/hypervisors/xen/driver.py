@@ -160,7 +160,7 @@ class XenDomain:
             for change in planned.changes:
                 with suppress(OSError):
                     change.knob.prepare()
-            if len(self._runs) > 1 or planned != ([], book.claims, book.holdings) or book.is_open():
+            if len(self._runs) > 1 or not book.changes_nothing(planned) or book.is_open():
                 on_host.extend(self._settle(policy, host, paths, narrow))
 
         transaction.run_transaction(changes, lambda _: None, finish, lambda _: None)

@@ -114,15 +114,13 @@ def release_vanished(store: Store, paths: Paths) -> None:
     if book.is_open() or book.leftovers() or _vanished(store, book):
         with ledger.locked(paths) as book:
             for claim in _vanished(store, book):
-                log_changes(book.claims[claim]["name"], book.release(claim))
+                log_changes(book.claims[claim].name, book.release(claim))
 
 
 def regime(paths: Paths) -> tuple[bool, list[str]]:
     """When this changes, other guests than the one that changed it may need adopting or freeing."""
     book = ledger.Ledger(paths)
-    return book.has_weights(), sorted(
-        key for key, holding in book.holdings.items() if ledger.knob_of(holding).host_wide
-    )
+    return book.has_weights(), sorted(knob.key for knob in book.knobs() if knob.host_wide)
 
 
 def _carried_over(held: list[Target], demands: Requirements) -> list[Target]:

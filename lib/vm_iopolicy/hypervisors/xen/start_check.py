@@ -33,7 +33,7 @@ class XenStart:
         ]
         # If a disk is connected, the guest has started already and this is a hot-plug.
         if reservations and not any(disk.connected for disk in requirements.machine.disks):
-            qos_targets.refuse_overbooking(Ledger(requirements.paths).holdings, reservations)
+            Ledger(requirements.paths).refuse_overbooking(reservations)
 
     def expectations(self) -> list[Finding]:
         findings = [setting.expectation() for setting in self._requirements.settings]

@@ -7,7 +7,7 @@ from vm_iopolicy.engine.qos import qos_targets
 
 kvm = kvm_host.kvm
 TOO_MUCH = "io: {weight: 400, minimum: {iops: 4501}}\n"
-WHY = "sda cannot keep a minimum of 4501 iops: it has 4500 to promise"
+WHY = "sda cannot keep a minimum of 4501 IOPS: it can reserve 4500 IOPS in all"
 
 
 @pytest.mark.parametrize("keys", ["", "on_failure: start\nstrict: true"])

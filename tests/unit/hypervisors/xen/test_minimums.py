@@ -21,7 +21,7 @@ def test_a_start_is_refused_until_the_disk_has_enough_to_promise(dom0, db, targe
     dom0.policy(MINIMUM, "web")
     disk = Disk(getattr(dom0, target))
     refused = dom0.create(disk, name="web", domid=8)
-    assert "web: sda cannot keep a minimum of 3000 iops" in refused.error
+    assert "web: sda cannot keep a minimum of 3000 IOPS" in refused.error
     assert (promised(dom0), dom0.host.loops) == ([("db", 3000)], {})
     db.destroy()
     assert dom0.create(disk, name="web", domid=9).error is None
@@ -51,7 +51,7 @@ def test_plan_counts_guests_that_are_only_configs(dom0):
         dom0.policy(MINIMUM, name)
         dom0.config(f"phy:{dom0.volume},xvda,w", name=name)
     db, web = dom0.report("plan")["domains"]
-    assert (db["error"], web["error"].endswith("has promised 3000 to db")) == (None, True)
+    assert (db["error"], web["error"].endswith("has reserved 3000 for db")) == (None, True)
 
 
 def test_a_running_guest_that_asks_too_much_can_still_get_a_device(dom0):

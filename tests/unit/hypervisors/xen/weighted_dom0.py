@@ -25,6 +25,5 @@ def two_disks(site, calibrated=True):
 
 
 def promised(site):
-    holdings = Ledger(site.paths).holdings.values()
-    made = (each["wants"] for each in holdings if each["knob"][0] == qos_targets.Reservation.kind)
-    return sorted((each["name"], each["iops"]) for wants in made for each in wants.values())
+    made = Ledger(site.paths).requests_of_kind(qos_targets.Reservation)
+    return sorted((each["name"], each["iops"]) for _, values in made for each in values)

@@ -1,0 +1,57 @@
+"""Finds a knob again from the kind and the address that the ledger stores.
+
+Any process that takes the host's lock may have to undo another process's change. Every kind of
+knob that the ledger can hold is therefore defined below the hypervisors and listed here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.host.affinity import Affinity
+from vm_iopolicy.host.block import deadline_aging, qdisk, queues
+from vm_iopolicy.host.cgroup import hierarchy, jobs
+from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
+from vm_iopolicy.host.hugepages import Pool
+from vm_iopolicy.host.ioprio import IoPriority
+from vm_iopolicy.host.net import open_vswitch, shaping
+from vm_iopolicy.util.knob import Knob
+
+# Release 0.4.0 fails on a ledger with a kind that it does not know. ClassWait shows how to add a
+# knob without adding a kind.
+KNOBS: dict[str, type[Knob]] = {
+    knob.kind: knob
+    for knob in (
+        queues.Scheduler,
+        queues.ReadAhead,
+        queues.CostModel,
+        queues.CostControl,
+        queues.LoopDirect,
+        qdisk.Direct,
+        UnitWeight,
+        PlainWeight,
+        IoPriority,
+        Affinity,
+        Pool,
+        hierarchy.Folder,
+        hierarchy.Member,
+        hierarchy.Limit,
+        shaping.ToGuest,
+        shaping.FromGuest,
+        open_vswitch.ToGuest,
+        open_vswitch.FromGuest,
+        jobs.Accounting,
+        qos_targets.AdaptiveRate,
+        qos_targets.SharedLimit,
+        qos_targets.Reservation,
+    )
+}
+
+
+def from_record(record: Sequence[str]) -> Knob:
+    """Return the knob that `Knob.as_record` made this record from."""
+    kind, *address = record
+    if kind == deadline_aging.ClassWait.kind and address[-1] == deadline_aging.TUNABLE:
+        return deadline_aging.ClassWait(*address)
+    return KNOBS[kind](*address)
