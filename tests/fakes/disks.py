@@ -4,8 +4,8 @@ import os
 import stat
 from pathlib import Path
 
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access, disks
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import disks
 
 PCI = "pci0000:00/0000:00:05.0"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import expected_shares, qos_targets
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change, cause
 from vm_iopolicy.host.block import queues

@@ -10,7 +10,8 @@ from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, Host, Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
-from vm_iopolicy.host.block import disk_access, disks, queues
+from vm_iopolicy.host import disk_access
+from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.policy import spelling

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from vm_iopolicy.engine.qos import expected_shares
+from vm_iopolicy.engine import expected_shares
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 

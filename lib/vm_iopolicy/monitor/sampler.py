@@ -8,13 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.qos import expected_shares
 from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access, disks, io_counters, queues
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import disks, io_counters, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs

@@ -11,7 +11,7 @@ from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import disk_access
 from vm_iopolicy.migration import journal, unit
 from vm_iopolicy.monitor import disk_report
 from vm_iopolicy.policy import store

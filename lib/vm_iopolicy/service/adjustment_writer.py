@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection
 from concurrent import futures
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access, queues
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.adjustments import Place
 from vm_iopolicy.util import files

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from vm_iopolicy.engine import ledger
-from vm_iopolicy.engine.qos import expected_shares
+from vm_iopolicy.engine import expected_shares, ledger
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import io_weight

@@ -5,8 +5,7 @@ import signal
 
 import pytest
 
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import disk_access, kernel
 from vm_iopolicy.util import files
 
 NUMBER = "8:0"

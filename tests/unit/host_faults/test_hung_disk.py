@@ -5,8 +5,8 @@ import os
 import pytest
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access, queues
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import queues
 
 
 class Hang:

@@ -4,7 +4,7 @@ import sys
 import time
 
 from vm_iopolicy.cli import app
-from vm_iopolicy.engine.qos.expected_shares import Competitor
+from vm_iopolicy.engine.expected_shares import Competitor
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 from vm_iopolicy.monitor import sampler

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy.engine.findings import ENFORCED, Finding, ReasonCode, State
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.block import cost_models, disk_access, disks, queues
+from vm_iopolicy.host import disk_access
+from vm_iopolicy.host.block import cost_models, disks, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Target

@@ -6,8 +6,7 @@ flight, however idle the rest of the disk is. By default that goes on for 10 sec
 
 from __future__ import annotations
 
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import disk_access, kernel
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.queues import DiskKnob, Scheduler
 from vm_iopolicy.util.knob import Knob, Value

@@ -7,8 +7,7 @@ import os
 import stat
 from typing import Literal, NamedTuple
 
-from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import commands, disk_access, kernel
 
 BLOCK = "/sys/class/block"
 PARITY_LEVELS = ("raid4", "raid5", "raid6")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import blockstat, disk_access
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import cost_models, disk_access
+from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util import files

@@ -10,8 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import commands, disk_access, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.processes import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Value

@@ -7,8 +7,7 @@ a write fails.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.host.block import disk_access
+from vm_iopolicy.host import commands, disk_access, kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util.knob import Knob, Value
 
