@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from vm_iopolicy.governor.rate.competition import CompetitionMeter, Use
+from vm_iopolicy.governor.counter_rates import Use
+from vm_iopolicy.governor.rate.competition import CompetitionMeter
 from vm_iopolicy.governor.rate.controlled_disk import HEADROOM
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, Reading

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from vm_iopolicy.governor.rate.competition import Use
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 
@@ -15,6 +15,13 @@ LINGER = 10
 WEIGHT_LIFETIME = 4
 
 Lines = dict[str, str]  # Of a cgroup's io.stat, by device.
+
+
+class Use(NamedTuple):
+    """One cgroup's use of the disk, per second."""
+
+    requests: float
+    cost: float
 
 
 class Gauges:

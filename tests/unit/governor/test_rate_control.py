@@ -7,7 +7,8 @@ import pytest
 from tests.devices.models import MODELS, Cloud, Device
 from tests.simulator import day
 from tests.simulator.requests import Host
-from vm_iopolicy.governor.rate.competition import CompetitionMeter, Use
+from vm_iopolicy.governor.counter_rates import Use
+from vm_iopolicy.governor.rate.competition import CompetitionMeter
 
 WEIGHTS = (400, 200, 100)
 

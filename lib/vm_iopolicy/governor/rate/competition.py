@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from vm_iopolicy.governor.counter_rates import Use
 from vm_iopolicy.host.cgroup.hierarchy import MACHINES
 
 # An odd number, since a median is taken. A single burst of requests then counts for nothing.
@@ -14,13 +15,6 @@ SAMPLES = 3
 FAIR_ENOUGH = 0.96
 # A guest is busy when it uses this part of what the busiest one does.
 BUSY_PART = 0.1
-
-
-class Use(NamedTuple):
-    """One cgroup's use of the disk, per second."""
-
-    requests: float
-    cost: float
 
 
 class Competition(NamedTuple):
