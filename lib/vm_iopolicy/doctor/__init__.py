@@ -1,5 +1,5 @@
-"""Checks of the installation, and advice on guests. Changes nothing.
+"""Checks the installation and advises on guests, without changing anything.
 
-`gather` reads the host into `facts`, `judge` draws findings from those alone, and `report`
-arranges them.
+`gather` reads the host into `facts`. The `checks` turn those facts into findings, and never read
+the host. `report` arranges the findings for JSON, and `text_report` formats them for people.
 """

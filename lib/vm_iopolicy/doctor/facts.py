@@ -1,4 +1,4 @@
-"""All that the checks know of a host."""
+"""The records that describe a host. They are all that doctor's checks know about it."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from vm_iopolicy.engine.guest import PageRequirement
 T = TypeVar("T")
 
 LIBVIRT, XEN = "libvirt", "Xen"
-# How a disk reaches its guest, besides the names of emulated buses.
+# Values of DiskFacts.bus. An emulated bus under libvirt has its own name, such as IDE.
 VIRTIO_BLK, VIRTIO_SCSI, XEN_PV, XEN_EMULATED = "virtio-blk", "virtio-scsi", "Xen PV", "emulated"
 SCHEDULER, READ_AHEAD = "scheduler", "read-ahead"
 
 
 class Unknown(Exception):
-    """Stands in for a fact that could not be had, and says why."""
+    """Takes the place of a fact that could not be read, and says why."""
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
         super().__init__(reason)
@@ -25,13 +25,14 @@ class Unknown(Exception):
 
 
 def known(fact: T | Unknown) -> T:
+    """Return the fact. If it is unknown, raise that, which marks the check as not completed."""
     if isinstance(fact, Unknown):
         raise fact
     return fact
 
 
-class Disk(NamedTuple):
-    """Never a CD-ROM or a floppy."""
+class DiskFacts(NamedTuple):
+    """One of a guest's disks. CD-ROMs and floppies are left out."""
 
     name: str
     path: str | None  # None for storage that this kernel does not see.
@@ -47,105 +48,111 @@ class Disk(NamedTuple):
 
 
 class Attachment(NamedTuple):
+    """What one of a guest's network interfaces is connected to."""
+
     kind: str  # bridge, interface or network
     name: str
 
 
-class Shape(NamedTuple):
-    """A guest as it runs, or as it would start."""
+class GuestConfig(NamedTuple):
+    """A guest's configuration: either the live one, or the one for its next start."""
 
     vcpus: int
     memory: int
-    disks: tuple[Disk, ...] = ()
+    disks: tuple[DiskFacts, ...] = ()
     attachments: tuple[Attachment, ...] = ()
     iothreads: int = 0
     pages: tuple[PageRequirement, ...] = ()
     runs_our_script: bool = True
 
 
-class Guest(NamedTuple):
+class GuestFacts(NamedTuple):
     name: str
     uuid: str | None
     hypervisor: str
-    live: Shape | None
-    stored: Shape | None
+    live: GuestConfig | None
+    stored: GuestConfig | None
     autostart: bool = False
     is_strict: bool = False
-    is_favoured: bool = False  # Its policy gives it a minimum, or more than the default weight.
-    gigantic: tuple[PageRequirement, ...] = ()  # The 1 GiB pages that its next start asks for.
+    has_io_priority: bool = False  # It has a minimum, or more than the default weight.
+    pages_1g: tuple[PageRequirement, ...] = ()  # The 1 GiB pages that its next start asks for.
 
     @property
-    def shapes(self) -> list[Shape]:
-        """The one that counts now comes first."""
-        return [shape for shape in (self.live, self.stored) if shape]
+    def configs(self) -> list[GuestConfig]:
+        """Return the live and the stored configuration, in that order, where they exist."""
+        return [config for config in (self.live, self.stored) if config]
 
 
-class Hypervisor(NamedTuple):
-    guests: list[Guest]
+class HypervisorFacts(NamedTuple):
+    guests: list[GuestFacts]
     cpus: int
-    memory: int  # All that guests could have, in bytes.
+    memory: int  # The bytes that are available to all guests together.
     unreadable: tuple[str, ...] = ()  # Why some guests are not listed.
-    networks: frozenset[str] = frozenset()  # libvirt's, of those that are started.
+    networks: frozenset[str] = frozenset()  # The libvirt networks that are started.
 
 
-class Backing(NamedTuple):
+class StorageFacts(NamedTuple):
+    """The file or device that holds a guest's disk."""
+
     kind: str  # block, file or missing
     is_local: bool = True
-    read_ahead: int | None = None  # KiB, of a device that is the guest's own.
+    read_ahead: int | None = None  # In KiB. Set only if the guest has the whole device.
     volumes: tuple[str, ...] = ()  # The ids of the logical volumes beneath it.
-    devices: tuple[str, ...] = ()  # The kernel's names of its own device and the disks beneath.
-    direct_writes_are_safe: bool = True  # Not so on btrfs with checksums, under an older kernel.
+    devices: tuple[str, ...] = ()  # Kernel names of the device and of the disks beneath it.
+    direct_writes_are_safe: bool = True  # False on btrfs with checksums, on older kernels.
 
 
-class Pool(NamedTuple):
+class ThinPool(NamedTuple):
     name: str
     chunk: int
     zeroes: bool
 
 
-class Volume(NamedTuple):
+class VolumeFacts(NamedTuple):
     group: str
     extent: int
-    pool: Pool | None = None
+    pool: ThinPool | None = None
 
 
-class Script(NamedTuple):
+class ScriptFile(NamedTuple):
     path: str
     exists: bool
     executable: bool
 
 
-class Unit(NamedTuple):
+class UnitState(NamedTuple):
     active: str  # systemd's ActiveState
-    enabled: str  # and its UnitFileState.
+    enabled: str  # systemd's UnitFileState
 
 
-class Loading(NamedTuple):
-    """Of one driver's hooks in the running libvirtd. Times are seconds since the epoch."""
+class HookLoading(NamedTuple):
+    """Shows whether libvirtd has loaded one driver's hooks. Times are seconds since the epoch."""
 
     folder: str
-    installed: float  # Since when the driver has had some hook.
-    noticed: float  # When the daemon last started, reloaded or called ours.
+    installed: float  # When the driver's first hook was installed.
+    noticed: float  # When libvirtd last started, was reloaded, or called our hook.
     is_on_record: bool = True  # Whether the journal reaches back to `installed`.
 
 
 class Confinement(NamedTuple):
+    """The AppArmor profile that confines libvirtd."""
+
     profile: str
-    denied: tuple[tuple[str, str], ...]  # Each path that it may not run, and what that links to.
+    denied: tuple[tuple[str, str], ...]  # Each path that libvirtd may not run, with its target.
 
 
-class Rival(NamedTuple):
-    """Something else sets a device's scheduler or read-ahead."""
+class ExternalSetting(NamedTuple):
+    """A scheduler or read-ahead that udev or tuned sets on a device."""
 
     source: str  # A rule's file and line, or a profile's name.
     device: str
     title: str  # The device as an administrator knows it.
     setting: str
-    value: str | None  # None where only running it would tell. A leading > means "at least".
+    value: str | None  # None if it is computed at run time. A leading > means "at least".
 
 
-class Wish(NamedTuple):
-    """A policy sets a device's scheduler or read-ahead."""
+class PolicySetting(NamedTuple):
+    """A scheduler or read-ahead that a policy sets on a device."""
 
     domain: str
     device: str
@@ -153,10 +160,20 @@ class Wish(NamedTuple):
     value: str
 
 
-class Memory(NamedTuple):
+class UnmetSetting(NamedTuple):
+    """A setting of a policy that is drifted or unenforceable."""
+
+    domain: str | None  # None for a setting of a physical disk or of a group's host jobs.
+    key: str
+    description: str
+    is_drifted: bool = False
+    is_unknown: bool = False  # The domain could not be examined, and `description` says why.
+
+
+class MemoryFacts(NamedTuple):
     pooled: int  # Bytes in hugepage pools, which other memory cannot use.
     nodes: dict[int, int]  # Bytes, by NUMA node.
-    has_gigantic: bool
+    has_1g_pages: bool
     command_line: str
 
 
@@ -169,30 +186,32 @@ class Interfaces(NamedTuple):
 class Facts:
     is_root: bool
     is_dom0: bool
-    has_xen: bool  # Installed, though perhaps not booted.
-    hypervisors: dict[str, Hypervisor | Unknown]
-    hooks: list[Script] | Unknown | None  # None, here and in the next two: no libvirtd is in use.
-    loading: list[Loading] | Unknown | None
+    has_xen: bool  # Xen is installed. The host may have booted without it.
+    hypervisors: dict[str, HypervisorFacts | Unknown]
+    hooks: list[ScriptFile] | Unknown | None  # This and the next two are None without libvirtd.
+    loading: list[HookLoading] | Unknown | None
     confinement: Confinement | Unknown | None  # Also None for a libvirtd that is not confined.
-    xen_scripts: list[Script] | Unknown
-    service: Unit | Unknown
-    paused: str | None  # Since when.
+    xen_scripts: list[ScriptFile] | Unknown
+    service: UnitState | Unknown
+    paused: str | None  # When the pause began.
     controllers: frozenset[str] | Unknown | None  # None without cgroup v2.
-    problems: list[str] | Unknown  # Of the policy files.
-    backings: dict[str, Backing | Unknown]  # By path.
-    volumes: dict[str, Volume] | Unknown  # By id.
-    udev: list[Rival] | Unknown
-    tuned: list[Rival] | Unknown
-    wishes: list[Wish] | Unknown
+    problems: list[str] | Unknown  # The errors in the policy files.
+    unmet_settings: list[UnmetSetting] | Unknown
+    uncalibrated: frozenset[str] | Unknown  # The physical disks that `calibrate` would help.
+    backings: dict[str, StorageFacts | Unknown]  # By path.
+    volumes: dict[str, VolumeFacts] | Unknown  # By id.
+    udev: list[ExternalSetting] | Unknown
+    tuned: list[ExternalSetting] | Unknown
+    policy_settings: list[PolicySetting] | Unknown
     interfaces: Interfaces | Unknown
-    memory: Memory | Unknown
+    memory: MemoryFacts | Unknown
     mitigations: dict[str, str] | Unknown  # By vulnerability.
 
     @property
-    def guests(self) -> list[Guest]:
+    def guests(self) -> list[GuestFacts]:
         return guests_of(self.hypervisors)
 
 
-def guests_of(hypervisors: dict[str, Hypervisor | Unknown]) -> list[Guest]:
-    seen = (each for each in hypervisors.values() if isinstance(each, Hypervisor))
+def guests_of(hypervisors: dict[str, HypervisorFacts | Unknown]) -> list[GuestFacts]:
+    seen = (each for each in hypervisors.values() if isinstance(each, HypervisorFacts))
     return sorted((guest for each in seen for guest in each.guests), key=lambda guest: guest.name)

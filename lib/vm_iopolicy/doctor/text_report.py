@@ -1,4 +1,4 @@
-"""The report for a reader: guests that share a finding together, and each remedy once."""
+"""Formats doctor's report for people. Each finding is printed once, with all of its guests."""
 
 from __future__ import annotations
 
@@ -9,30 +9,31 @@ from typing import Any
 
 from vm_iopolicy.doctor.checks.base import SEVERITIES
 from vm_iopolicy.doctor.report import NOT_APPLICABLE, NOT_CHECKED, PASSED
+from vm_iopolicy.util.wording import count
 
 INDENT = "    "
-# What stands in backticks is to be copied, so it is never broken.
+# Text in backticks is meant to be copied, so it counts as one word and is never wrapped.
 WORD = re.compile(r"(?:`[^`]*`|\S)+")
 
 
 def lines(report: dict[str, Any], width: int) -> Iterator[str]:
     for finding in report["findings"]:
         yield from _wrap(f"{finding['severity']}: {finding['id']}: {finding['summary']}", "", width)
-        sharing: dict[str, list[str]] = {}
+        names_by_detail: dict[str, list[str]] = {}
         for case in finding["cases"]:
-            sharing.setdefault(case["detail"], []).extend(filter(None, [case["domain"]]))
-        for detail, names in sharing.items():
+            names_by_detail.setdefault(case["detail"], []).extend(filter(None, [case["domain"]]))
+        for detail, names in names_by_detail.items():
             yield from _wrap(f"{', '.join(names)}: {detail}" if names else detail, INDENT, width)
         yield from _wrap(f"remedy: {finding['remedy']}", INDENT, width)
         yield ""
     for result in (NOT_CHECKED, NOT_APPLICABLE):
-        yield from _left_out(report, result, width)
+        yield from _checks_not_run(report, result, width)
     if report["kernel_arguments"]:
         yield f"kernel command line for 1 GiB pages: {report['kernel_arguments']}"
-    yield from _wrap(_tally(report), "", width)
+    yield from _wrap(_totals(report), "", width)
 
 
-def _left_out(report: dict[str, Any], result: str, width: int) -> Iterator[str]:
+def _checks_not_run(report: dict[str, Any], result: str, width: int) -> Iterator[str]:
     by_reason: dict[tuple[str, str | None], list[str]] = {}
     for check in report["checks"]:
         for each in check["reasons"] if check["result"] == result else ():
@@ -53,20 +54,22 @@ def _left_out(report: dict[str, Any], result: str, width: int) -> Iterator[str]:
         yield ""
 
 
-def _tally(report: dict[str, Any]) -> str:
+def _totals(report: dict[str, Any]) -> str:
     results = Counter(check["result"] for check in report["checks"])
     severities = Counter(finding["severity"] for finding in report["findings"])
-    found = ", ".join(_count(severities[each], each) for each in SEVERITIES if severities[each])
-    parts = [found or "no findings", f"{_count(results[PASSED], 'check')} passed"]
+    found = ", ".join(
+        _count_findings(severities[each], each) for each in SEVERITIES if severities[each]
+    )
+    parts = [found or "no findings", f"{count(results[PASSED], 'check')} passed"]
     if results[NOT_CHECKED]:
         parts.append(f"{results[NOT_CHECKED]} could not be completed")
-    return f"{_count(len(report['domains']), 'guest')}: {'; '.join(parts)}"
+    return f"{count(len(report['domains']), 'guest')}: {'; '.join(parts)}"
 
 
-def _count(number: int, noun: str) -> str:
-    if noun == "advice":
-        return f"{_count(number, 'piece')} of advice"
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _count_findings(number: int, severity: str) -> str:
+    return (
+        f"{count(number, 'piece')} of advice" if severity == "advice" else count(number, severity)
+    )
 
 
 def _wrap(text: str, indent: str, width: int) -> Iterator[str]:

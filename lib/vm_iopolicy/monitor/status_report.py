@@ -30,7 +30,7 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
     """As `status --json` prints it. With no names, of every domain and the host."""
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), names)
-    reports = [each for domain in domains if (each := _examine(domain, policies, paths))]
+    reports = [each for domain in domains if (each := domain_report(domain, policies, paths))]
     chosen = {domain.key for domain in domains}
     # A failed start matters only while the domain is there to be started again.
     incidents = [
@@ -38,7 +38,7 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
         for each in domain_state.incidents(paths)
         if domain_state.key_of(each) in chosen or not (names or each["phase"] == domain_state.START)
     ]
-    own = [] if names else _of_host(policies, paths)
+    own = [] if names else host_settings(policies, paths)
     return {
         **interventions(paths, [domain.name for domain in domains] if names else None),
         "service_running": qos_targets.is_governed(),
@@ -77,7 +77,7 @@ def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
     return [*rows, *report["host"]]
 
 
-def _examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
+def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
     reverted = domain_state.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
@@ -134,7 +134,7 @@ def _host_faults(paths: Paths) -> list[Problem]:
     return found
 
 
-def _of_host(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
+def host_settings(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
     try:
         found = host_wide.findings(policies, paths)
     except (Error, OSError) as error:

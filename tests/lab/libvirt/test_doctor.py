@@ -71,6 +71,8 @@ def test_advice(host, figures):
     assert (sick.status, sick.of("error"), sick.unchecked) == (3, {"service"}, {})
     assert before == after
     assert sectors == "8192"
+    # The service may or may not have reached huge before it was stopped.
+    assert set(sick.cases.pop("not-enforced")) - {"huge"} == {"good"}
     assert {name: set(cases) - {None} for name, cases in sick.cases.items()} == {
         "service": set(),
         "udev-rule": {"good"},

@@ -57,6 +57,8 @@ def test_doctor(xen, figures):
     assert (sick.status, sick.of("error"), sick.unchecked) == (3, {"service", "xen-scripts"}, {})
     assert before == after
     sick.cases.pop("mitigations", None)
+    # The service may or may not have reached this guest before it was stopped.
+    assert set(sick.cases.pop("not-enforced", {})) <= {"strict"}
     assert {name: set(cases) - {None} for name, cases in sick.cases.items()} == {
         "service": set(),
         "xen-scripts": set(),

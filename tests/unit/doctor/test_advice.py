@@ -126,7 +126,12 @@ def test_vcpus(kvm):
     kvm.guest("swap", disk(kvm.volume_on("a")) + disk(kvm.host.node("vg0/a-swap"), "vdb"))
     kvm.guest("db")
     kvm.policy("db", "io: {weight: 400}")
-    assert kvm.doctor().cases == {"few-vcpus": ["db: 1 for a raised share", "two: 1 for 2 disks"]}
+    assert kvm.doctor().cases == {
+        "few-vcpus": [
+            "db: only 1 vCPU, though its policy gives it a high weight or a minimum",
+            "two: only 1 vCPU, though it has 2 data disks",
+        ]
+    }
 
 
 def test_lvm(kvm):
@@ -139,9 +144,9 @@ def test_lvm(kvm):
     seen = kvm.doctor()
     assert seen.unchecked == {}
     assert seen.cases == {
-        "thin-chunk": ["a: vg0/fine has 64 KiB"],
+        "thin-chunk": ["a: vg0/fine has 64 KiB chunks"],
         "thin-zeroing": ["two-tier: vg0/wiped"],
-        "small-extents": ["b: vg0 has 4 MiB"],
+        "small-extents": ["b: vg0 has 4 MiB extents"],
     }
     assert "read what others have deleted" in seen.finding("thin-zeroing")["remedy"]
 

@@ -28,8 +28,8 @@ def test_cpus(kvm):
     kvm.guest("e", vcpus=6).create()
     assert kvm.doctor().cases == {
         "cpu-overcommit": [
-            "those that run or start at boot have 22 vCPUs, on 4",
-            "e: 6 vCPUs on 4",
+            "the guests that run or start at boot have 22 vCPUs on 4 CPUs",
+            "e: 6 vCPUs on 4 CPUs",
         ]
     }
 
@@ -61,7 +61,9 @@ def test_pages_are_counted_from_policies_and_definitions(kvm):
     kvm.guest("by-hand", memory=2048, more=PAGES)
     kvm.guest("no-longer", memory=8192, more=PAGES)
     kvm.policy("no-longer", "hugepages: 2M")
-    assert kvm.doctor().cases == {"hugepages-1g": ["by-hand: 2 GiB", "by-policy: 4 GiB"]}
+    cases = kvm.doctor().cases
+    assert len(cases.pop("not-enforced")) == 2  # Neither policy has been applied.
+    assert cases == {"hugepages-1g": ["by-hand: 2 GiB", "by-policy: 4 GiB"]}
     # The host needs the same, whichever guest was asked about.
     line = "kernel command line for 1 GiB pages: hugepagesz=1G hugepages=6\n"
     assert line in kvm.run("doctor", "by-hand")[1]

@@ -179,7 +179,7 @@ def test_a_dead_mount_costs_only_its_guest(kvm):
     for name in ("dead", "web"):
         kvm.guest(name, disk(kvm.image(name)))
     real, over = storage.backing, threading.Event()
-    kvm.monkeypatch.setattr(timeouts, "PATIENCE", 2)
+    kvm.monkeypatch.setattr(timeouts, "TIMEOUT", 2)
     kvm.monkeypatch.setattr(
         storage, "backing", lambda path: over.wait() if path.endswith("dead") else real(path)
     )

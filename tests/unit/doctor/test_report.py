@@ -60,9 +60,10 @@ def test_the_manual_has_every_check_and_its_severity():
     assert sorted(rows) == sorted((check.id, check.severity) for check in checks.CHECKS)
 
 
-def test_judging_cannot_reach_the_host():
+def test_checks_cannot_reach_the_host():
     allowed = ("vm_iopolicy.doctor.facts", "vm_iopolicy.doctor.checks")
+    pure = ("vm_iopolicy.util.units", "vm_iopolicy.util.wording")
     for path in Path(checks.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vm_iopolicy"):
-                assert node.module.startswith(allowed) or node.module == "vm_iopolicy.util.units"
+                assert node.module.startswith(allowed) or node.module in pure

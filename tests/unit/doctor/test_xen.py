@@ -23,7 +23,7 @@ def test_a_healthy_host_has_no_finding(xen):
     xen.config(f"phy:{root},xvda,w", ",,hdc,cdrom", more=NIC)
     xen.create(Disk(root, script=STOCK))
     xen.runs("db", 7)
-    xen.policy("io: {weight: 100}")
+    xen.policy("disks: {xvda: {cache: none}}")
     xen.host.write("etc/udev/rules.d/60-x.rules", 'KERNEL=="sda", ATTR{queue/scheduler}="none"')
     before = xen.files()
     seen = xen.doctor()
@@ -31,6 +31,8 @@ def test_a_healthy_host_has_no_finding(xen):
     assert [each["severity"] for each in seen.report["findings"]] == ["note"]
     assert seen.results["hook-loaded"] == seen.results["no-iothread"] == "not-applicable"
     assert xen.files() == before
+    xen.policy("io: {weight: 100}")
+    assert xen.doctor().cases["not-enforced"][0].startswith("db: io.weight is drifted")
 
 
 def test_scripts(xen):
@@ -105,7 +107,7 @@ def test_bridges(xen, spec, conf, missing):
 
 def test_memory_is_xens_and_not_dom0s(xen):
     xen.host.link("etc/xen/auto/db.cfg", xen.config(more="memory = '0x1c00'\n"))
-    said = "those that run or start at boot have 7 GiB, and there is 6 GiB"
+    said = "the guests that run or start at boot have 7 GiB, and there is 6 GiB"
     assert xen.doctor().cases == {"memory-overcommit": [said]}
     xen.xl["info"] = xen.xl["info"].replace("dom0_mem=2G", "")
     assert xen.doctor().cases == {}

@@ -1,11 +1,11 @@
-"""vm-iopolicy doctor"""
+"""`vm-iopolicy doctor` checks the installation, and gives advice on each guest."""
 
 from __future__ import annotations
 
 import argparse
 import shutil
 
-from vm_iopolicy.cli.output import print_json, printable
+from vm_iopolicy.cli.output import print_json, print_lines
 from vm_iopolicy.doctor import gather, report, text_report
 from vm_iopolicy.doctor.checks.base import ERROR
 from vm_iopolicy.util.paths import Paths
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         print_json(found)
     else:
         width = min(WIDEST, shutil.get_terminal_size((WIDEST, 0)).columns)
-        print(printable("\n".join(text_report.lines(found, width))))
+        print_lines(text_report.lines(found, width))
     if any(finding["severity"] == ERROR for finding in found["findings"]):
         return BROKEN
     return INCOMPLETE if any(c["result"] == report.NOT_CHECKED for c in found["checks"]) else 0

@@ -1,4 +1,4 @@
-"""From facts to findings. Nothing here reads the host."""
+"""The checks, which turn facts into findings. Nothing in this package reads the host."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ from vm_iopolicy.doctor.checks import (
     capacity,
     conflicts,
     devices,
+    enforcement,
     hugepages_1g,
     installation,
     storage,
 )
-from vm_iopolicy.doctor.checks.base import Check
 
 CHECKS = [
-    each
-    for module in (installation, conflicts, storage, devices, capacity, hugepages_1g)
-    for each in vars(module).values()
-    if isinstance(each, Check)
+    *installation.CHECKS,
+    *enforcement.CHECKS,
+    *conflicts.CHECKS,
+    *storage.CHECKS,
+    *devices.CHECKS,
+    *capacity.CHECKS,
+    *hugepages_1g.CHECKS,
 ]

@@ -1,4 +1,4 @@
-"""Whether the host has the memory and the CPUs for its guests, and what slows those CPUs."""
+"""Checks that the host has enough memory and CPUs for its guests, and what slows those CPUs."""
 
 from __future__ import annotations
 
@@ -9,36 +9,48 @@ from vm_iopolicy.doctor.checks.base import (
     ADVICE,
     NOTE,
     WARNING,
-    Hit,
+    Case,
+    Checks,
     Results,
-    check,
-    of_guests,
-    unseen,
+    check_each_guest,
+    unknown_guests,
 )
-from vm_iopolicy.doctor.facts import LIBVIRT, XEN, Facts, Guest, Hypervisor, Shape, known
+from vm_iopolicy.doctor.facts import (
+    LIBVIRT,
+    XEN,
+    Facts,
+    GuestConfig,
+    GuestFacts,
+    HypervisorFacts,
+    known,
+)
 from vm_iopolicy.util.units import round_size
+from vm_iopolicy.util.wording import count
 
 VCPUS_PER_CPU = 4
-# Those that cost something at every system call or exit from a guest. Not enhanced IBRS.
+# The mitigations that cost time at every system call or exit from a guest. Enhanced IBRS does not.
 COSTLY = re.compile(
     r"^Mitigation: (?:PTI|IBRS\b(?!_)|IBPB\b|Safe RET|untrained return thunk|Stuffing"
     r"|Clear CPU buffers|Clear Register File)"
     r"|(?:conditional )?cache flushes|L1D_FLUSH|\bVERW\b|DomU enabled"
 )
 
+CHECKS = Checks()
 
-@check("memory-overcommit", WARNING, "guests are given more memory than the host has")
+
+@CHECKS.add("memory-overcommit", WARNING, "guests are given more memory than the host has")
 def memory_overcommit(facts: Facts) -> Results:
     remedies = {
-        LIBVIRT: "Once they use it the host swaps, which slows every disk, or kills a guest. Move "
-        "a guest away, or lower its `<memory>` in `virsh edit` and then shut it down and start it.",
-        XEN: "Xen does not overcommit, so the last to start will fail. Move a guest away, or lower "
-        "`memory` in its config and then shut it down and create it again.",
+        LIBVIRT: "When the guests use it all, the host swaps, which slows every disk, or kills "
+        "a guest. Move a guest away, or lower its `<memory>` in `virsh edit` and then "
+        "shut it down and start it.",
+        XEN: "Xen does not overcommit, so the last guest to start will fail. Move a guest away, "
+        "or lower `memory` in its config and then shut it down and create it again.",
     }
 
-    def excess(name: str, host: Hypervisor, shapes: list[Shape]) -> str | None:
-        needed = sum(shape.memory for shape in shapes)
-        in_pages = sum(each.size * each.pages for shape in shapes for each in shape.pages)
+    def excess(name: str, host: HypervisorFacts, configs: list[GuestConfig]) -> str | None:
+        needed = sum(config.memory for config in configs)
+        in_pages = sum(each.size * each.pages for config in configs for each in config.pages)
         idle = max(0, known(facts.memory).pooled - in_pages) if name == LIBVIRT else 0
         if needed <= host.memory - idle:
             return None
@@ -46,31 +58,35 @@ def memory_overcommit(facts: Facts) -> Results:
         return f"{round_size(needed)}, and there is {round_size(host.memory - idle)}{beside}"
 
     for name, detail, is_note in _overcommitted(facts, excess):
-        yield Hit(detail, remedies[name], is_note=is_note)
-    yield from unseen(facts)
+        yield Case(detail, remedies[name], is_note=is_note)
+    yield from unknown_guests(facts)
 
 
-@check("cpu-overcommit", ADVICE, "guests have many more vCPUs than the host has CPUs")
+@CHECKS.add("cpu-overcommit", ADVICE, "guests have many more vCPUs than the host has CPUs")
 def cpu_overcommit(facts: Facts) -> Results:
-    def excess(_: str, host: Hypervisor, shapes: list[Shape]) -> str | None:
-        vcpus = sum(shape.vcpus for shape in shapes)
-        return f"{vcpus} vCPUs, on {host.cpus}" if vcpus > VCPUS_PER_CPU * host.cpus else None
+    def excess(_: str, host: HypervisorFacts, configs: list[GuestConfig]) -> str | None:
+        vcpus = sum(config.vcpus for config in configs)
+        return (
+            f"{vcpus} vCPUs on {count(host.cpus, 'CPU')}"
+            if vcpus > VCPUS_PER_CPU * host.cpus
+            else None
+        )
 
-    def too_wide(guest: Guest, shape: Shape) -> Iterator[str]:
+    def more_vcpus_than_cpus(guest: GuestFacts, config: GuestConfig) -> Iterator[str]:
         cpus = known(facts.hypervisors[guest.hypervisor]).cpus
-        if shape.vcpus > cpus:
-            yield f"{shape.vcpus} vCPUs on {cpus}"
+        if config.vcpus > cpus:
+            yield f"{config.vcpus} vCPUs on {count(cpus, 'CPU')}"
 
     remedy = (
-        "If guests see steal time (`st` in top), move some away or give them fewer vCPUs, and none "
-        "more than the host has. A guest must be shut down and started for that."
+        "If guests see steal time (`st` in top), move some away or give them fewer vCPUs. Give no "
+        "guest more vCPUs than the host has CPUs. A guest must be shut down and started for that."
     )
     for _, detail, is_note in _overcommitted(facts, excess):
-        yield Hit(detail, remedy, is_note=is_note)
-    yield from of_guests(facts, too_wide, remedy)
+        yield Case(detail, remedy, is_note=is_note)
+    yield from check_each_guest(facts, more_vcpus_than_cpus, remedy)
 
 
-@check("mitigations", NOTE, "this CPU needs mitigations that slow guests' I/O")
+@CHECKS.add("mitigations", NOTE, "this CPU needs mitigations that slow guests' I/O")
 def mitigations(facts: Facts) -> Results:
     remedy = (
         "Leave them on: they keep guests out of each other's memory and the host's. Newer "
@@ -78,18 +94,21 @@ def mitigations(facts: Facts) -> Results:
     )
     for name, state in known(facts.mitigations).items():
         if COSTLY.search(state):
-            yield Hit(f"{name}: {state.removeprefix('Mitigation: ')}", remedy)
+            yield Case(f"{name}: {state.removeprefix('Mitigation: ')}", remedy)
 
 
 def _overcommitted(
-    facts: Facts, excess: Callable[[str, Hypervisor, list[Shape]], str | None]
+    facts: Facts, excess: Callable[[str, HypervisorFacts, list[GuestConfig]], str | None]
 ) -> Iterator[tuple[str, str, bool]]:
-    """The hypervisor, what is too much, and whether it takes guests that nothing would start."""
+    """Yield the name of each overcommitted hypervisor, the detail, and whether it is only a note.
+
+    It is only a note if the excess needs guests that are shut off and do not start at boot.
+    """
     for name, host in facts.hypervisors.items():
-        if not isinstance(host, Hypervisor):
+        if not isinstance(host, HypervisorFacts):
             continue
-        due = [guest.shapes[0] for guest in host.guests if guest.live or guest.autostart]
-        if found := excess(name, host, due):
-            yield name, f"those that run or start at boot have {found}", False
-        elif found := excess(name, host, [guest.shapes[0] for guest in host.guests]):
-            yield name, f"if all were started, they would have {found}", True
+        expected = [guest.configs[0] for guest in host.guests if guest.live or guest.autostart]
+        if found := excess(name, host, expected):
+            yield name, f"the guests that run or start at boot have {found}", False
+        elif found := excess(name, host, [guest.configs[0] for guest in host.guests]):
+            yield name, f"if all guests were started, they would have {found}", True

@@ -1,25 +1,33 @@
-"""Advice on the devices that a guest is given."""
+"""Advises on a guest's virtual devices: disk buses, cache modes, iothreads and interfaces."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 
-from vm_iopolicy.doctor.checks.base import ADVICE, NEXT_START, WARNING, Results, check, of_guests
+from vm_iopolicy.doctor.checks.base import (
+    ADVICE,
+    NEXT_START,
+    WARNING,
+    Checks,
+    Results,
+    check_each_guest,
+)
 from vm_iopolicy.doctor.facts import (
     LIBVIRT,
     VIRTIO_BLK,
     VIRTIO_SCSI,
     XEN,
     XEN_PV,
-    Backing,
-    Disk,
+    DiskFacts,
     Facts,
-    Guest,
-    Hypervisor,
-    Shape,
+    GuestConfig,
+    GuestFacts,
+    HypervisorFacts,
+    StorageFacts,
     known,
 )
+from vm_iopolicy.util.wording import count
 
 VIRTIO = (VIRTIO_BLK, VIRTIO_SCSI)
 # Each virtio-blk disk takes a PCI slot, and a SCSI controller only one for all of its disks.
@@ -32,28 +40,34 @@ TO_VIRTIO_BLK = (
     "`<address>`, `<wwn>`, `<vendor>` or `<product>`. Rename the disk in its policy too."
 )
 
+CHECKS = Checks()
 
-@check("cache-unsafe", WARNING, "flushes are ignored, so a crash of the host corrupts the disk")
+
+@CHECKS.add(
+    "cache-unsafe", WARNING, "flushes are ignored, so a crash of the host corrupts the disk"
+)
 def cache_unsafe(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        for disk in shape.disks:
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        for disk in config.disks:
             if disk.cache == "unsafe" and disk.writable:
                 yield f"{disk.name} (btrfs)" if _must_be_cached(facts, disk) else disk.name
 
-    disks = (disk for guest in facts.guests for shape in guest.shapes for disk in shape.disks)
+    disks = (disk for guest in facts.guests for config in guest.configs for disk in config.disks)
     on_btrfs = any(disk.cache == "unsafe" and _must_be_cached(facts, disk) for disk in disks)
     mode = "`cache: none`" + (", or on btrfs `cache: writeback`," if on_btrfs else "")
     remedy = (
         f"Unless its data can be thrown away, give the disk {mode} in the guest's policy. "
         f"{NEXT_START}"
     )
-    return of_guests(facts, look, remedy, only=LIBVIRT)
+    return check_each_guest(facts, examine, remedy, only=LIBVIRT)
 
 
-@check("btrfs-direct", WARNING, "direct writes to btrfs can store wrong checksums on this kernel")
+@CHECKS.add(
+    "btrfs-direct", WARNING, "direct writes to btrfs can store wrong checksums on this kernel"
+)
 def btrfs_direct(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        direct = (disk for disk in shape.disks if disk.cache in ("none", "directsync"))
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        direct = (disk for disk in config.disks if disk.cache in ("none", "directsync"))
         return (disk.name for disk in direct if disk.writable and _must_be_cached(facts, disk))
 
     remedy = (
@@ -61,13 +75,13 @@ def btrfs_direct(facts: Facts) -> Results:
         "`aio: threads` in the guest's policy. Or shut the guest down, and copy the image into a "
         "folder that has had `chattr +C`. Linux 6.12.77 and 6.15 are safe."
     )
-    return of_guests(facts, look, remedy)
+    return check_each_guest(facts, examine, remedy)
 
 
-@check("cache-writeback", ADVICE, "unflushed writes wait in the host's memory, and die with it")
+@CHECKS.add("cache-writeback", ADVICE, "unflushed writes are lost if the host crashes")
 def cache_writeback(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        cached = (disk for disk in shape.disks if disk.cache == "writeback")
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        cached = (disk for disk in config.disks if disk.cache == "writeback")
         local = (disk for disk in cached if disk.path and disk.writable)
         return (disk.name for disk in local if not _must_be_cached(facts, disk))
 
@@ -76,26 +90,28 @@ def cache_writeback(facts: Facts) -> Results:
         "`cache: none` in the guest's policy."
     )
     remedies = {LIBVIRT: f"{remedy} {NEXT_START}", XEN: f"{remedy} It needs no restart."}
-    return of_guests(facts, look, remedies)
+    return check_each_guest(facts, examine, remedies)
 
 
-@check("vhost-user", WARNING, "another process serves the disk, so no weight or limit holds on it")
+@CHECKS.add("vhost-user", WARNING, "another process serves the disk, so no weight or limit applies")
 def vhost_user(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        return (disk.name for disk in shape.disks if disk.is_vhost_user)
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        return (disk.name for disk in config.disks if disk.is_vhost_user)
 
     remedy = (
         "Set its limits in the process that serves it, such as SPDK. Or shut the guest down, stop "
         "serving the disk, and attach the data as an ordinary virtio disk with `virsh edit`. The "
         "guest needs no other driver."
     )
-    return of_guests(facts, look, remedy, only=LIBVIRT)
+    return check_each_guest(facts, examine, remedy, only=LIBVIRT)
 
 
-@check("emulated-disk", ADVICE, "an emulated disk controller is much slower than a paravirtual one")
+@CHECKS.add(
+    "emulated-disk", ADVICE, "an emulated disk controller is much slower than a paravirtual one"
+)
 def emulated_disk(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        slow = (disk for disk in shape.disks if disk.bus not in (*VIRTIO, XEN_PV))
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        slow = (disk for disk in config.disks if disk.bus not in (*VIRTIO, XEN_PV))
         return (f"{disk.name} ({disk.bus})" for disk in slow if not disk.is_lun)
 
     on_xen = (
@@ -103,72 +119,74 @@ def emulated_disk(facts: Facts) -> Results:
         "by UUID, since the disks' names change. Remove any `xen_platform_pci=0` from its config, "
         "then shut it down and create it again. A guest that is still booting has none loaded yet."
     )
-    return of_guests(facts, look, {LIBVIRT: TO_VIRTIO_BLK, XEN: on_xen})
+    return check_each_guest(facts, examine, {LIBVIRT: TO_VIRTIO_BLK, XEN: on_xen})
 
 
-@check("virtio-scsi", ADVICE, "for a few disks, virtio-blk has a shorter path than virtio-scsi")
+@CHECKS.add(
+    "virtio-scsi", ADVICE, "for a few disks, virtio-blk has a shorter path than virtio-scsi"
+)
 def virtio_scsi(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        on_scsi = [disk for disk in shape.disks if disk.bus == VIRTIO_SCSI]
-        if len(shape.disks) <= FEW_DISKS and not any(d.is_lun or d.shared for d in on_scsi):
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        on_scsi = [disk for disk in config.disks if disk.bus == VIRTIO_SCSI]
+        if len(config.disks) <= FEW_DISKS and not any(d.is_lun or d.shared for d in on_scsi):
             yield from (disk.name for disk in on_scsi)
 
-    return of_guests(facts, look, TO_VIRTIO_BLK, only=LIBVIRT)
+    return check_each_guest(facts, examine, TO_VIRTIO_BLK, only=LIBVIRT)
 
 
-@check("no-iothread", ADVICE, "a disk's I/O waits its turn in QEMU's main loop")
+@CHECKS.add("no-iothread", ADVICE, "a disk has no iothread, so its I/O waits in QEMU's main loop")
 def no_iothread(facts: Facts) -> Results:
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
-        able = (disk for disk in shape.disks if disk.bus in VIRTIO and not disk.is_vhost_user)
-        return (disk.name for disk in able if not disk.has_iothread)
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
+        capable = (disk for disk in config.disks if disk.bus in VIRTIO and not disk.is_vhost_user)
+        return (disk.name for disk in capable if not disk.has_iothread)
 
     remedy = (
         "Put `iothreads: {count: 1}` in the guest's policy, or `profile: general`, which has it. "
         f"{NEXT_START}"
     )
-    return of_guests(facts, look, remedy, only=LIBVIRT)
+    return check_each_guest(facts, examine, remedy, only=LIBVIRT)
 
 
-@check("few-vcpus", ADVICE, "a guest may have fewer vCPUs than tasks that are heavy on I/O")
+@CHECKS.add("few-vcpus", ADVICE, "a guest may have too few vCPUs for its I/O")
 def few_vcpus(facts: Facts) -> Results:
-    def look(guest: Guest, shape: Shape) -> Iterator[str]:
+    def examine(guest: GuestFacts, config: GuestConfig) -> Iterator[str]:
         # xen-tools gives every guest a second disk, for swap.
         data = [
-            d for d in shape.disks if d.writable and "swap" not in os.path.basename(d.path or "")
+            d for d in config.disks if d.writable and "swap" not in os.path.basename(d.path or "")
         ]
-        tasks, sign = max(
-            (len(data), f"{len(data)} disks"),
-            (shape.iothreads, f"{shape.iothreads} iothreads"),
-            (2 * guest.is_favoured, "a raised share"),
+        tasks, evidence = max(
+            (len(data), f"it has {len(data)} data disks"),
+            (config.iothreads, f"it has {config.iothreads} iothreads"),
+            (2 * guest.has_io_priority, "its policy gives it a high weight or a minimum"),
             key=lambda pair: pair[0],
         )
-        if shape.vcpus < min(tasks, ENOUGH_VCPUS):
-            yield f"{shape.vcpus} for {sign}"
+        if config.vcpus < min(tasks, ENOUGH_VCPUS):
+            yield f"only {count(config.vcpus, 'vCPU')}, though {evidence}"
 
     remedy = (
-        "If it is short of CPU under load and the host has some to spare, give it a vCPU for each "
-        f"such task, up to about {ENOUGH_VCPUS}:"
+        "If the guest is short of CPU under load and the host has some to spare, give it a vCPU "
+        f"for each task that does much I/O, up to about {ENOUGH_VCPUS}:"
     )
     remedies = {
         LIBVIRT: f"{remedy} raise `<vcpu>`, and any `<topology>`, in `virsh edit`. {NEXT_START}",
         XEN: f"{remedy} raise `vcpus` in its config. {NEXT_START}",
     }
-    return of_guests(facts, look, remedies)
+    return check_each_guest(facts, examine, remedies)
 
 
-@check("bridge-missing", WARNING, "a guest cannot start without what its interface is to join")
+@CHECKS.add("bridge-missing", WARNING, "a guest's bridge or network is missing, so it cannot start")
 def bridge_missing(facts: Facts) -> Results:
     interfaces = known(facts.interfaces)
     libvirt = facts.hypervisors.get(LIBVIRT)
     present = {
         "bridge": interfaces.bridges,
         "interface": interfaces.names,
-        "network": libvirt.networks if isinstance(libvirt, Hypervisor) else frozenset(),
+        "network": libvirt.networks if isinstance(libvirt, HypervisorFacts) else frozenset(),
     }
 
-    def look(_: Guest, shape: Shape) -> Iterator[str]:
+    def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
         return (
-            f"the {kind} {name}" for kind, name in shape.attachments if name not in present[kind]
+            f"the {kind} {name}" for kind, name in config.attachments if name not in present[kind]
         )
 
     remedy = (
@@ -177,9 +195,9 @@ def bridge_missing(facts: Facts) -> Results:
         "a bridge cuts its connections."
     )
     network = "Start a network with `virsh net-start`, and at boot with `virsh net-autostart`."
-    return of_guests(facts, look, {LIBVIRT: f"{remedy} {network}", XEN: remedy})
+    return check_each_guest(facts, examine, {LIBVIRT: f"{remedy} {network}", XEN: remedy})
 
 
-def _must_be_cached(facts: Facts, disk: Disk) -> bool:
+def _must_be_cached(facts: Facts, disk: DiskFacts) -> bool:
     backing = facts.backings.get(disk.path or "")
-    return isinstance(backing, Backing) and not backing.direct_writes_are_safe
+    return isinstance(backing, StorageFacts) and not backing.direct_writes_are_safe

@@ -1,4 +1,4 @@
-"""From the host to facts. Whatever fails or hangs costs only the facts that depend on it."""
+"""Reads the facts from the host. If a read fails or hangs, only its own facts become unknown."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import partial
 from vm_iopolicy.doctor.facts import (
     LIBVIRT,
     XEN,
-    Backing,
     Facts,
-    Hypervisor,
+    HypervisorFacts,
+    StorageFacts,
     Unknown,
     guests_of,
 )
@@ -37,19 +37,22 @@ from vm_iopolicy.util.paths import Paths
 
 def facts(paths: Paths) -> Facts:
     is_dom0 = kernel.is_dom0()
-    # Not `load`, which would save what it compiles.
+    # `store.load` would save what it compiles, and doctor must write nothing.
     files = store.preview(paths)
     hypervisors = _hypervisors(files, is_dom0)
     guests = guests_of(hypervisors)
-    disks = {disk.path for guest in guests for shape in guest.shapes for disk in shape.disks}
+    disks = {disk.path for guest in guests for config in guest.configs for disk in config.disks}
     backings = attempt_each({path: partial(storage.backing, path) for path in disks if path})
-    seen = [each for each in backings.values() if isinstance(each, Backing)]
+    seen = [each for each in backings.values() if isinstance(each, StorageFacts)]
     devices = sorted({device for each in seen for device in each.devices})
-    by_udev, by_tuned = (attempt(partial(each.rivals, devices)) for each in (udev, tuned))
-    has_rivals = any(isinstance(each, list) and each for each in (by_udev, by_tuned))
-    # Only now: an idle libvirtd exits, and the connection above has brought it back.
+    by_udev, by_tuned = (
+        attempt(partial(each.external_settings, devices)) for each in (udev, tuned)
+    )
+    has_external = any(isinstance(each, list) and each for each in (by_udev, by_tuned))
+    # An idle libvirtd exits, so look for it only after the connection above has started it again.
     uses_libvirt = not is_dom0 or libvirtd.process() is not None
     drivers = ["libxl"] * is_dom0 + ["qemu"] * (LIBVIRT in hypervisors)
+    is_reachable = not any(isinstance(each, Unknown) for each in hypervisors.values())
     paused = pause.current(paths)
     return Facts(
         is_root=os.geteuid() == 0,
@@ -64,25 +67,32 @@ def facts(paths: Paths) -> Facts:
         paused=times.moment(paused.since) if paused else None,
         controllers=attempt(installation.controllers),
         problems=attempt(lambda: policies.problems(files, guests)),
+        # Without a hypervisor, this would only wait for the same timeout a second time.
+        unmet_settings=attempt(lambda: policies.unmet_settings(files, paths))
+        if is_reachable
+        else [],
+        uncalibrated=attempt(lambda: policies.uncalibrated(files, paths)),
         backings=backings,
         volumes=attempt(storage.volumes) if any(each.volumes for each in seen) else {},
         udev=by_udev,
         tuned=by_tuned,
-        wishes=attempt(lambda: policies.wishes(files, paths)) if has_rivals else [],
+        policy_settings=attempt(lambda: policies.queue_settings(files, paths))
+        if has_external
+        else [],
         interfaces=attempt(resources.interfaces),
         memory=attempt(resources.memory),
         mitigations=attempt(resources.mitigations),
     )
 
 
-def _hypervisors(files: PolicySet, is_dom0: bool) -> dict[str, Hypervisor | Unknown]:
-    found: dict[str, Hypervisor | Unknown] = {}
+def _hypervisors(files: PolicySet, is_dom0: bool) -> dict[str, HypervisorFacts | Unknown]:
+    found: dict[str, HypervisorFacts | Unknown] = {}
     if is_dom0:
         found[XEN] = attempt(lambda: xen.hypervisor(files))
     beside_xen = is_dom0 and libvirtd.process() is not None
     if not is_dom0 or beside_xen:
         seen = attempt(lambda: qemu.hypervisor(files))
-        # Most often that libvirtd is there for Xen, and has no QEMU driver to ask.
+        # On a Xen host libvirtd usually serves only Xen, and has no QEMU driver to ask.
         if not (beside_xen and isinstance(seen, Unknown) and not qemu.has_definitions()):
             found[LIBVIRT] = seen
     return found

@@ -1,11 +1,11 @@
-"""The package's own files and unit, and the cgroups that they need."""
+"""Reads the state of the package's hooks, scripts and service, and the cgroup controllers."""
 
 from __future__ import annotations
 
 import os
 import stat
 
-from vm_iopolicy.doctor.facts import Script, Unit
+from vm_iopolicy.doctor.facts import ScriptFile, UnitState
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
@@ -15,32 +15,32 @@ HOOKS = "/etc/libvirt/hooks"
 VIF_SCRIPT = "vif-iopolicy"
 
 
-def hook_of(driver: str) -> str:
+def hook_path(driver: str) -> str:
     return f"{HOOKS}/{driver}.d/vm-iopolicy"
 
 
-def hooks(drivers: list[str]) -> list[Script]:
-    """Without the program, they do nothing and say nothing."""
-    return [script(path) for path in (*map(hook_of, drivers), PROGRAM)]
+def hooks(drivers: list[str]) -> list[ScriptFile]:
+    """Return the hooks and the program that they run. Without it they silently do nothing."""
+    return [script(path) for path in (*map(hook_path, drivers), PROGRAM)]
 
 
-def xen_scripts() -> list[Script]:
+def xen_scripts() -> list[ScriptFile]:
     names = ("vif-post.d/vm-iopolicy.hook", BLOCK_SCRIPT, VIF_SCRIPT)
     return [script(path) for path in (*(f"/etc/xen/scripts/{name}" for name in names), PROGRAM)]
 
 
-def script(path: str) -> Script:
+def script(path: str) -> ScriptFile:
     try:
         mode = os.stat(kernel.path(path)).st_mode
     except (FileNotFoundError, NotADirectoryError):
-        return Script(path, False, False)
-    return Script(path, stat.S_ISREG(mode), stat.S_ISREG(mode) and bool(mode & 0o111))
+        return ScriptFile(path, False, False)
+    return ScriptFile(path, stat.S_ISREG(mode), stat.S_ISREG(mode) and bool(mode & 0o111))
 
 
-def unit(name: str) -> Unit:
+def unit(name: str) -> UnitState:
     shown = commands.run("systemctl", "show", "--property=ActiveState,UnitFileState", "--", name)
     values = dict(line.partition("=")[::2] for line in shown.splitlines())
-    return Unit(values["ActiveState"], values.get("UnitFileState", ""))
+    return UnitState(values["ActiveState"], values.get("UnitFileState", ""))
 
 
 def controllers() -> frozenset[str] | None:

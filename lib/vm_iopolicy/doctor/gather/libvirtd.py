@@ -1,4 +1,4 @@
-"""Whether the running libvirtd knows of the hook, and may run it. Nothing here connects to it."""
+"""Finds out whether libvirtd has loaded the hook and may run it, without connecting to it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import json
 import os
 import time
 
-from vm_iopolicy.doctor.facts import Confinement, Loading, Unknown
+from vm_iopolicy.doctor.facts import Confinement, HookLoading, Unknown
 from vm_iopolicy.doctor.gather import installation
-from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import commands, kernel, processes
 from vm_iopolicy.host.processes import Process
 
@@ -23,8 +23,8 @@ def process() -> Process | None:
     return processes.from_pid_file("/run/libvirtd.pid")
 
 
-def loading(drivers: list[str]) -> list[Loading]:
-    """No call tells. libvirtd notes whether a driver has any hook when it starts or reloads."""
+def loading(drivers: list[str]) -> list[HookLoading]:
+    """libvirt has no call for this. It looks for a driver's hooks when it starts or reloads."""
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - _running().started_at()
     return [_loading(driver, time.time() - age) for driver in drivers]
 
@@ -45,7 +45,7 @@ def confinement(drivers: list[str]) -> Confinement | None:
 
 
 def may_execute(profile: str, path: str) -> bool:
-    """Asks the kernel, since the profile that it has loaded may differ from the files."""
+    """Ask the kernel, because the profile that it has loaded may differ from the files."""
     library = ctypes.CDLL("libapparmor.so.1", use_errno=True)
     allowed, audited = ctypes.c_int(), ctypes.c_int()
     names = map(os.fsencode, (profile, path))
@@ -61,27 +61,27 @@ def _running() -> Process:
     raise Unknown("libvirtd is not running")
 
 
-def _loading(driver: str, started: float) -> Loading:
+def _loading(driver: str, started: float) -> HookLoading:
     folder = f"{installation.HOOKS}/{driver}.d"
-    if not installation.script(installation.hook_of(driver)).executable:
+    if not installation.script(installation.hook_path(driver)).executable:
         raise Unknown("the hook is not installed")
     paths = [f"{installation.HOOKS}/{driver}", *(f"{folder}/{n}" for n in kernel.entries(folder))]
     usable = (kernel.path(path) for path in paths if installation.script(path).executable)
-    # The change time, which a move or a chmod sets too.
+    # Use the change time, because a move or a chmod sets that too.
     installed = min(max(os.stat(path).st_ctime, os.lstat(path).st_ctime) for path in usable)
     if installed < started:
-        return Loading(folder, installed, started)
-    need_root("libvirtd's reloads in the journal")
+        return HookLoading(folder, installed, started)
+    require_root("libvirtd's reloads in the journal")
     noticed = _last_entry(
         *(f"MESSAGE_ID={RELOADED}", f"UNIT={UNIT}", "JOB_RESULT=done", "_PID=1", "+"),
         *("SYSLOG_IDENTIFIER=vm-iopolicy", f"_SYSTEMD_UNIT={UNIT}"),
     )
     is_on_record = noticed > installed or bool(_last_entry(f"--until=@{int(installed) + 1}"))
-    return Loading(folder, installed, max(started, noticed), is_on_record)
+    return HookLoading(folder, installed, max(started, noticed), is_on_record)
 
 
 def _last_entry(*conditions: str) -> float:
-    """Its time, or 0 if this boot has none."""
+    """Return the time of the last matching journal entry of this boot, or 0 if there is none."""
     options = ("--boot", "--reverse", "--lines=1", "--quiet", "--output=json")
     entry = commands.run("journalctl", *options, *conditions)
     return int(json.loads(entry)["__REALTIME_TIMESTAMP"]) / 1e6 if entry.strip() else 0

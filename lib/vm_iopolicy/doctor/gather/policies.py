@@ -1,14 +1,18 @@
-"""What the policy files say of the guests."""
+"""Reads what the policy files ask for each guest, and which of those settings are not in force."""
 
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Guest, Wish
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, GuestFacts, PolicySetting, UnmetSetting
+from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
+from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.monitor import status_report
+from vm_iopolicy.policy import store
 from vm_iopolicy.util.errors import Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -20,29 +24,29 @@ if TYPE_CHECKING:
 SETTINGS = {queues.Scheduler.kind: SCHEDULER, queues.ReadAhead.kind: READ_AHEAD}
 
 
-def of(files: PolicySet, name: str, uuid: str | None) -> Policy | None:
-    """None also where the files are at fault, which `problems` tells."""
+def resolve(files: PolicySet, name: str, uuid: str | None) -> Policy | None:
+    """Return the domain's policy. Return None also if its files conflict; see `problems`."""
     with suppress(Refused):
         return files.resolve(name, uuid)
     return None
 
 
-def of_disk(policy: Policy | None, name: str) -> DiskSettings:
+def disk_settings(policy: Policy | None, name: str) -> DiskSettings:
     return policy.disk(name, removable=False) if policy else {}
 
 
-def marked(guest: Guest, policy: Policy | None) -> Guest:
+def with_policy(guest: GuestFacts, policy: Policy | None) -> GuestFacts:
     if not policy:
         return guest
     io = policy.settings.get("io", {})
     return guest._replace(
         is_strict=policy.settings.get("strict", False),
-        is_favoured=io.get("weight", 0) > io_weight.DEFAULT or bool(io.get("minimum")),
+        has_io_priority=io.get("weight", 0) > io_weight.DEFAULT or bool(io.get("minimum")),
     )
 
 
-def problems(files: PolicySet, guests: list[Guest]) -> list[str]:
-    """The first line of each, which has the place and the cause."""
+def problems(files: PolicySet, guests: list[GuestFacts]) -> list[str]:
+    """Return the first line of each error in the files, which has its place and its cause."""
     found = [str(each) for each in files.problems]
     for guest in guests:
         try:
@@ -52,14 +56,53 @@ def problems(files: PolicySet, guests: list[Guest]) -> list[str]:
     return list(dict.fromkeys(each.partition("\n")[0] for each in found))
 
 
-def wishes(files: PolicySet, paths: Paths) -> list[Wish]:
+def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
+    """Return the settings that `status` would report as drifted or unenforceable."""
+    # Edits that wait for `apply` or `resume` are not in force yet, and are not drift.
+    loaded = store.last_loaded(paths)
+    in_force = loaded if loaded.waiting else files
+    found = []
+    rows: list[tuple[str | None, dict[str, Any]]] = []
+    rows += [(None, row) for row in status_report.host_settings(in_force, paths)]
+    for domain in Inventory.connect().domains(in_force.host):
+        has_policy = resolve(in_force, domain.name, domain.uuid)
+        if not (report := has_policy and status_report.domain_report(domain, in_force, paths)):
+            continue
+        if report["unseen"]:
+            found.append(
+                UnmetSetting(domain.name, "", report["settings"][0]["reason"], is_unknown=True)
+            )
+        else:
+            rows += [(domain.name, row) for row in report["settings"]]
+    for name, row in rows:
+        if row["state"] in (DRIFTED, UNENFORCEABLE):
+            subject = "" if name else f"{row['name']}: "
+            description = f"{subject}{row['key']} is {row['state']} ({row['reason']})"
+            found.append(UnmetSetting(name, row["key"], description, row["state"] == DRIFTED))
+    return found
+
+
+def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
+    """Return the names of the physical disks that would use iocost if they had a model."""
+    host = disk_controllers.Host(files.host, paths)
+    return frozenset(
+        disk.name
+        for disk in (disks.physical() if queues.has_iocost() else ())
+        if host.choice(disk) not in (disk_controllers.BFQ, "off") and not host.model(disk)
+    )
+
+
+def queue_settings(files: PolicySet, paths: Paths) -> list[PolicySetting]:
+    """Return the schedulers and read-ahead values that the policies set."""
     found = []
     for domain in Inventory.connect().domains(files.host):
-        if not (policy := of(files, domain.name, domain.uuid)):
+        if not (policy := resolve(files, domain.name, domain.uuid)):
             continue
         with suppress(Gone), domain.access():
             found += [
-                Wish(domain.name, knob.address[0], SETTINGS[knob.kind], str(value).split()[0])
+                PolicySetting(
+                    domain.name, knob.address[0], SETTINGS[knob.kind], str(value).split()[0]
+                )
                 for knob, value in domain.inspect(policy, files.host, paths).wants()
                 if knob.kind in SETTINGS
             ]

@@ -1,4 +1,4 @@
-"""libvirt's QEMU domains."""
+"""Reads the facts about libvirt's QEMU domains."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from vm_iopolicy.doctor.facts import (
     VIRTIO_BLK,
     VIRTIO_SCSI,
     Attachment,
-    Disk,
-    Guest,
-    Hypervisor,
-    Shape,
+    DiskFacts,
+    GuestConfig,
+    GuestFacts,
+    HypervisorFacts,
 )
 from vm_iopolicy.doctor.gather import policies, resources
 from vm_iopolicy.engine.guest import PageRequirement
@@ -45,8 +45,8 @@ def has_definitions() -> bool:
         return True
 
 
-def hypervisor(files: PolicySet) -> Hypervisor:
-    # Raises if the binding is not installed, as on most Xen hosts.
+def hypervisor(files: PolicySet) -> HypervisorFacts:
+    # The import fails if libvirt's binding is not installed, as on most Xen hosts.
     from vm_iopolicy.hypervisors.libvirt.connection import Connection, api, translated
 
     connection = Connection()
@@ -63,14 +63,18 @@ def hypervisor(files: PolicySet) -> Hypervisor:
             continue
         except Error as error:
             unreadable.append(f"{domain.name}: {error.message}")
-    memory = resources.amount(kernel.read("/proc/meminfo"))
-    return Hypervisor(guests, len(cpus.online()), memory, tuple(unreadable), frozenset(bridges))
+    memory = resources.meminfo_bytes(kernel.read("/proc/meminfo"))
+    return HypervisorFacts(
+        guests, len(cpus.online()), memory, tuple(unreadable), frozenset(bridges)
+    )
 
 
-def shape(definition: Definition, policy: Policy | None, bridges: dict[str, str | None]) -> Shape:
-    """`bridges` has the bridge of each network that is started."""
+def _guest_config(
+    definition: Definition, policy: Policy | None, bridges: dict[str, str | None]
+) -> GuestConfig:
+    """`bridges` maps the name of each started network to its bridge."""
     vcpu, memory = (child(definition.root, tag) for tag in ("vcpu", "memory"))
-    return Shape(
+    return GuestConfig(
         1 if vcpu is None else number(vcpu.get("current") or text(vcpu)),
         0 if memory is None else in_bytes(text(memory), memory.get("unit")),
         tuple(_disks(definition, policy)),
@@ -80,8 +84,8 @@ def shape(definition: Definition, policy: Policy | None, bridges: dict[str, str 
     )
 
 
-def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageRequirement, ...]:
-    """Whether or not the policy has reached the definition, or this host could honour it."""
+def pages_1g(definition: Definition, policy: Policy | None) -> tuple[PageRequirement, ...]:
+    """Return the 1 GiB pages for the next start, even if the policy is not or cannot be applied."""
     if policy and (size := policy.settings.get("hugepages")) is not None:
         definition = definition.copy()
         definition.put("hugepages", {"": str(size >> 10)} if size else None)
@@ -90,30 +94,30 @@ def gigantic(definition: Definition, policy: Policy | None) -> tuple[PageRequire
     )
 
 
-def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> Guest:
+def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> GuestFacts:
     live, stored = (xml and Definition(xml) for xml in (domain.live_xml(), domain.stored_xml()))
     if not (next_start := stored or live):
         raise Gone(f"{domain.name} has gone")
-    policy = policies.of(files, domain.name, domain.uuid)
-    guest = Guest(
+    policy = policies.resolve(files, domain.name, domain.uuid)
+    guest = GuestFacts(
         domain.name,
         domain.uuid,
         LIBVIRT,
-        shape(live, policy, bridges) if live else None,
-        shape(stored, policy, bridges) if stored else None,
+        _guest_config(live, policy, bridges) if live else None,
+        _guest_config(stored, policy, bridges) if stored else None,
         autostart=bool(stored and domain.handle.autostart()),
-        gigantic=gigantic(next_start, policy),
+        pages_1g=pages_1g(next_start, policy),
     )
-    return policies.marked(guest, policy)
+    return policies.with_policy(guest, policy)
 
 
-def _disks(definition: Definition, policy: Policy | None) -> Iterator[Disk]:
+def _disks(definition: Definition, policy: Policy | None) -> Iterator[DiskFacts]:
     for seen in guest_description.disks_of(definition):
         if seen.removable:
             continue
         element = definition.disks[seen.name]
         shared = child(element, "shareable") is not None
-        yield Disk(
+        yield DiskFacts(
             seen.name,
             seen.path,
             _bus(definition, seen.name),
@@ -124,7 +128,7 @@ def _disks(definition: Definition, policy: Policy | None) -> Iterator[Disk]:
             is_lun=element.get("device") == "lun",
             is_vhost_user=seen.kind == "vhostuser",
             has_iothread=definition.has_iothread(seen.name),
-            has_read_ahead_policy="read_ahead" in policies.of_disk(policy, seen.name),
+            has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, seen.name),
         )
 
 

@@ -1,11 +1,11 @@
-"""The host's memory, CPUs and network."""
+"""Reads the host's memory, network interfaces and CPU mitigations."""
 
 from __future__ import annotations
 
 import re
 
-from vm_iopolicy.doctor.facts import Interfaces, Memory, Unknown
-from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.doctor.facts import Interfaces, MemoryFacts, Unknown
+from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import hugepages, kernel
 from vm_iopolicy.hypervisors.xen.xl import toolstack
 from vm_iopolicy.util.units import GIB
@@ -29,17 +29,19 @@ def interfaces() -> Interfaces:
     return Interfaces(names, frozenset(bridges))
 
 
-def memory() -> Memory:
-    whole = kernel.read("/proc/meminfo")
+def memory() -> MemoryFacts:
+    meminfo = kernel.read("/proc/meminfo")
     nodes = {
-        node: amount(kernel.read_optional(f"{hugepages.NODES}/node{node}/meminfo") or whole)
+        node: meminfo_bytes(
+            kernel.read_optional(f"{hugepages.NODES}/node{node}/meminfo") or meminfo
+        )
         for node in hugepages.nodes()
     }
-    pooled = amount(whole, "Hugetlb")
-    return Memory(pooled, nodes, hugepages.supported(GIB), kernel.read("/proc/cmdline"))
+    pooled = meminfo_bytes(meminfo, "Hugetlb")
+    return MemoryFacts(pooled, nodes, hugepages.supported(GIB), kernel.read("/proc/cmdline"))
 
 
-def amount(meminfo: str, key: str = "MemTotal") -> int:
+def meminfo_bytes(meminfo: str, key: str = "MemTotal") -> int:
     found = re.search(rf"\b{key}: *(\d+) kB", meminfo)
     return int(found[1]) << 10 if found else 0
 
@@ -49,7 +51,7 @@ def mitigations() -> dict[str, str]:
     if not found:
         raise Unknown(f"this kernel has no {VULNERABILITIES}")
     if kernel.is_dom0():
-        need_root("Xen's messages")
-        # They are gone once its buffer has wrapped, and dom0's own then have to do.
+        require_root("Xen's messages")
+        # Xen's boot messages are lost once its buffer has wrapped. Only dom0's list is left then.
         found |= dict(XEN_SETTINGS.findall(toolstack.xl("dmesg")))
     return found

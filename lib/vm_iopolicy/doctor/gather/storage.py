@@ -1,12 +1,12 @@
-"""What lies beneath guests' disks."""
+"""Reads the files, devices and logical volumes beneath guests' disks."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
 
-from vm_iopolicy.doctor.facts import Backing, Pool, Volume
-from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.doctor.facts import StorageFacts, ThinPool, VolumeFacts
+from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import direct_io, disks, lvm_report
 
@@ -15,40 +15,42 @@ LVM = "LVM-"
 ID_LENGTH = 64  # The group's UUID and the volume's. A layer, such as -tpool, may follow.
 
 
-def backing(path: str) -> Backing:
+def backing(path: str) -> StorageFacts:
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        return Backing("missing")
+        return StorageFacts("missing")
     found = disks.locate(path)
     is_safe = direct_io.write_obstacle(path) is None
     if not found.device:
-        return Backing(found.kind, is_local=False, direct_writes_are_safe=is_safe)
+        return StorageFacts(found.kind, is_local=False, direct_writes_are_safe=is_safe)
     name = found.device.name
     is_own = found.kind == "block" and not found.is_partition
-    ahead = kernel.read_optional(f"{disks.BLOCK}/{name}/queue/read_ahead_kb") if is_own else None
-    return Backing(
+    read_ahead = (
+        kernel.read_optional(f"{disks.BLOCK}/{name}/queue/read_ahead_kb") if is_own else None
+    )
+    return StorageFacts(
         found.kind,
-        read_ahead=int(ahead) if ahead else None,
+        read_ahead=int(read_ahead) if read_ahead else None,
         volumes=tuple(dict.fromkeys(_volumes_beneath(name))),
         devices=tuple(dict.fromkeys([name] * is_own + [disk.name for disk in found.disks])),
         direct_writes_are_safe=is_safe,
     )
 
 
-def volumes() -> dict[str, Volume]:
-    need_root("LVM's metadata")
+def volumes() -> dict[str, VolumeFacts]:
+    require_root("LVM's metadata")
     # Without --readonly it would take locks, and might rewrite its hints or repair metadata.
     rows = lvm_report.rows("lv", FIELDS, "--readonly", "--binary")
     pools = {
-        (row["vg_uuid"], row["lv_name"]): Pool(
+        (row["vg_uuid"], row["lv_name"]): ThinPool(
             f"{row['vg_name']}/{row['lv_name']}", int(row["chunk_size"]), row["zero"] == "1"
         )
         for row in rows
         if row["segtype"] == "thin-pool"
     }
     return {
-        (row["vg_uuid"] + row["lv_uuid"]).replace("-", ""): Volume(
+        (row["vg_uuid"] + row["lv_uuid"]).replace("-", ""): VolumeFacts(
             row["vg_name"], int(row["vg_extent_size"]), pools.get((row["vg_uuid"], row["pool_lv"]))
         )
         for row in rows
@@ -61,7 +63,7 @@ def title(device: str) -> str:
 
 
 def _volumes_beneath(device: str) -> Iterator[str]:
-    """Not only the topmost: a two-tier disk's own group is hidden from the host's LVM."""
+    """Yield the ids at every level, because the host's LVM cannot see a two-tier volume's top."""
     uuid = kernel.read_optional(f"{disks.BLOCK}/{device}/dm/uuid") or ""
     if uuid.startswith(LVM):
         yield uuid.removeprefix(LVM)[:ID_LENGTH]

@@ -1,4 +1,4 @@
-"""Reading with a deadline: a stuck libvirtd or a dead mount is a reason to run doctor."""
+"""Reads facts with a timeout, because doctor is often run when libvirtd or a mount is stuck."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from vm_iopolicy.util.errors import Error
 
 T = TypeVar("T")
 
-PATIENCE = 60.0
+TIMEOUT = 60.0
 AS_ROOT = "run it as root"
 
 
@@ -23,11 +23,11 @@ def attempt(read: Callable[[], T]) -> T | Unknown:
 def attempt_each(reads: dict[str, Callable[[], T]]) -> dict[str, T | Unknown]:
     return {
         key: _unknown(key, each) if isinstance(each, BaseException) else each
-        for key, each in TimedCalls(PATIENCE).run(reads).items()
+        for key, each in TimedCalls(TIMEOUT).run(reads).items()
     }
 
 
-def need_root(what: str) -> None:
+def require_root(what: str) -> None:
     if os.geteuid():
         raise Unknown(f"only root can read {what}", AS_ROOT)
 

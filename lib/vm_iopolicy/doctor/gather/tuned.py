@@ -1,4 +1,4 @@
-"""What tuned's active profile does to a device's scheduler or read-ahead."""
+"""Reads which schedulers and read-ahead values tuned's active profile sets."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Rival, Unknown
+from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, ExternalSetting, Unknown
 from vm_iopolicy.doctor.gather import installation, storage
 from vm_iopolicy.host import kernel
 
-# Since tuned 2.23 they are in profiles/.
+# Since tuned 2.23, the profiles are in profiles/.
 FOLDERS = ("/etc/tuned/profiles", "/etc/tuned", "/usr/lib/tuned/profiles", "/usr/lib/tuned")
 FILES = {SCHEDULER: "scheduler", READ_AHEAD: "read_ahead_kb"}
 YES = ("true", "1")
@@ -19,7 +19,7 @@ YES = ("true", "1")
 Section = dict[str, str]
 
 
-def rivals(devices: list[str]) -> list[Rival]:
+def external_settings(devices: list[str]) -> list[ExternalSetting]:
     active = kernel.read_optional("/etc/tuned/active_profile")
     if not active:
         return []
@@ -29,12 +29,14 @@ def rivals(devices: list[str]) -> list[Rival]:
     sections: dict[str, Section] = {}
     for name, section in _sections(active.split(), []):
         earlier = {} if section.get("replace", "").lower() in YES else sections.get(name, {})
-        # These three are never inherited.
+        # The keys type, enabled and devices are never inherited.
         sections[name] = earlier | {"type": name, "enabled": "true", "devices": "*"} | section
         for key in _words(sections[name].pop("drop", "")):
             sections[name].pop(key, None)
     return [
-        Rival(active, device, storage.title(device), setting, None if "$" in value else value)
+        ExternalSetting(
+            active, device, storage.title(device), setting, None if "$" in value else value
+        )
         for section in sections.values()
         if section["enabled"].lower() in YES
         for device in devices
@@ -43,7 +45,10 @@ def rivals(devices: list[str]) -> list[Rival]:
 
 
 def _sections(names: list[str], seen: list[str]) -> Iterator[tuple[str, Section]]:
-    """Those of an included profile come first. It may have the name of the one that includes it."""
+    """Yield the sections of the profiles, those of included profiles first.
+
+    A profile may include another one that has the same name, in a different folder.
+    """
     for name in names:
         paths = [f"{folder}/{name.removeprefix('-')}/tuned.conf" for folder in FOLDERS]
         paths = [path for path in paths if kernel.exists(path)]
@@ -78,16 +83,16 @@ def _settings(section: Section, device: str) -> Iterator[tuple[str, str]]:
 
 
 def _selects(patterns: list[str], device: str) -> bool:
-    spared = [each[1:] for each in patterns if each.startswith("!")]
+    excluded = [each[1:] for each in patterns if each.startswith("!")]
     chosen = [each for each in patterns if not each.startswith("!")] or ["*"]
     return any(fnmatchcase(device, each) or "$" in each for each in chosen) and not any(
-        fnmatchcase(device, each) for each in spared
+        fnmatchcase(device, each) for each in excluded
     )
 
 
-def _in_kib(spelled: str) -> str:
-    found = re.fullmatch(r"(>?)\s*(\d+)(\s+s.*)?", spelled)
-    return f"{found[1]}{int(found[2]) // (2 if found[3] else 1)}" if found else spelled
+def _in_kib(value: str) -> str:
+    found = re.fullmatch(r"(>?)\s*(\d+)(\s+s.*)?", value)
+    return f"{found[1]}{int(found[2]) // (2 if found[3] else 1)}" if found else value
 
 
 def _words(text: str) -> list[str]:

@@ -1,7 +1,7 @@
-"""The udev rules that set a device's scheduler or read-ahead.
+"""Finds the udev rules that set a device's scheduler or read-ahead.
 
-They are read here, since `udevadm test` would carry out their assignments. A condition that
-cannot be decided counts as met for an assignment, and as not met for a GOTO.
+This module parses the rules itself, because `udevadm test` would run their assignments. A condition
+that cannot be decided counts as met for an assignment, and as not met for a GOTO.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, Rival
+from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, ExternalSetting
 from vm_iopolicy.doctor.gather import storage
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 
-# Of files with one name, only the first counts.
+# If several of these folders have a file of the same name, udev reads only the first.
 FOLDERS = [f"{top}/udev/rules.d" for top in ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib")]
 FIELD = re.compile(r'([A-Z_]+)(?:\{([^}]*)\})?\s*([=!+:-]?=)\s*[ei]?"((?:\\.|[^"\\])*)"')
-TRACES = {SCHEDULER: ("queue/scheduler",), READ_AHEAD: ("read_ahead_kb", "--setra", "--setfra")}
+MARKERS = {SCHEDULER: ("queue/scheduler",), READ_AHEAD: ("read_ahead_kb", "--setra", "--setfra")}
 ACTIONS = ("add", "change")
 
 
@@ -39,16 +39,16 @@ class Rule(NamedTuple):
         return next((f.value for f in self.fields if (f.key, f.operator) == (key, "=")), None)
 
 
-def rivals(devices: list[str]) -> list[Rival]:
+def external_settings(devices: list[str]) -> list[ExternalSetting]:
     files = [rules for rules in map(_rules, _files()) if any(any(_settings(r)) for r in rules)]
-    found: list[Rival] = []
+    found: list[ExternalSetting] = []
     for device in devices if files else ():
         for action in ACTIONS:
             # A later rule overwrites what an earlier one has set.
             last = {
-                setting: Rival(rule.place, device, storage.title(device), setting, value)
+                setting: ExternalSetting(rule.place, device, storage.title(device), setting, value)
                 for rules in files
-                for rule in _reached(rules, device, action)
+                for rule in _matching_rules(rules, device, action)
                 for setting, value in _settings(rule)
             }
             found += last.values()
@@ -82,14 +82,14 @@ def _rules(path: str) -> list[Rule]:
 
 def _settings(rule: Rule) -> Iterator[tuple[str, str | None]]:
     for key, attribute, operator, value in rule.fields:
-        for setting, traces in TRACES.items():
-            if key == "ATTR" and operator in ("=", ":=") and attribute.endswith(traces):
+        for setting, markers in MARKERS.items():
+            if key == "ATTR" and operator in ("=", ":=") and attribute.endswith(markers):
                 yield setting, None if re.search("[$%]", value) else value
-            elif key == "RUN" and any(trace in value for trace in traces):
+            elif key == "RUN" and any(marker in value for marker in markers):
                 yield setting, None
 
 
-def _reached(rules: list[Rule], device: str, action: str) -> Iterator[Rule]:
+def _matching_rules(rules: list[Rule], device: str, action: str) -> Iterator[Rule]:
     properties = _properties(device)
     label = None
     for rule in rules:
@@ -97,7 +97,7 @@ def _reached(rules: list[Rule], device: str, action: str) -> Iterator[Rule]:
             continue
         label = None
         conditions = [field for field in rule.fields if _is_condition(field)]
-        answers = [_holds(field, device, action, properties) for field in conditions]
+        answers = [_is_met(field, device, action, properties) for field in conditions]
         if False not in answers:
             yield rule
         if all(answers):
@@ -108,11 +108,11 @@ def _is_condition(field: Field) -> bool:
     return field.operator in ("==", "!=") or field.key in ("PROGRAM", "IMPORT")
 
 
-def _holds(field: Field, device: str, action: str, properties: dict[str, str]) -> bool | None:
+def _is_met(field: Field, device: str, action: str, properties: dict[str, str]) -> bool | None:
     found = {"ACTION": action, "SUBSYSTEM": "block", "KERNEL": device}.get(field.key)
     if field.key == "ENV":
         found = properties.get(field.attribute, "")
-    # A rule that waits for the value which we replace would fire as soon as we have.
+    # Leave a condition on the scheduler or read-ahead undecided: it may match once we change it.
     elif field.key == "ATTR" and not field.attribute.endswith(("scheduler", "read_ahead_kb")):
         found = kernel.read_optional(f"{disks.BLOCK}/{device}/{field.attribute}")
         if found is None:

@@ -1,4 +1,4 @@
-"""Xen's guests, running or in a config."""
+"""Reads the facts about Xen's guests, from xenstore and from their xl configs."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from vm_iopolicy.doctor.facts import (
     XEN_EMULATED,
     XEN_PV,
     Attachment,
-    Disk,
-    Guest,
-    Hypervisor,
-    Shape,
+    DiskFacts,
+    GuestConfig,
+    GuestFacts,
+    HypervisorFacts,
 )
 from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
-from vm_iopolicy.doctor.gather.timeouts import need_root
+from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
@@ -42,14 +42,14 @@ WITH_OUR_HOOK = ("vif-bridge", "vif-route", "vif-nat", VIF_SCRIPT)
 DEFAULT_MEMORY = 32  # MiB
 
 
-def hypervisor(files: PolicySet) -> Hypervisor:
-    need_root("xenstore")
-    places = config_folders(files.host)
-    found = config_files.scan(places)
+def hypervisor(files: PolicySet) -> HypervisorFacts:
+    require_root("xenstore")
+    folders = config_folders(files.host)
+    found = config_files.scan(folders)
     configs = {config.name or "": config for config in reversed(found.configs)}
     autostarted = {
         os.path.realpath(os.path.join(folder, name))
-        for folder in (os.path.join(place, config_files.AUTO) for place in places)
+        for folder in (os.path.join(place, config_files.AUTO) for place in folders)
         if os.path.isdir(folder)
         for name in os.listdir(folder)
     }
@@ -57,31 +57,33 @@ def hypervisor(files: PolicySet) -> Hypervisor:
     guests, unreadable = [], [error.partition("\n")[0] for _, error in found.broken]
     with xenstore.connect() as store:
         everyone = identity.everyone(store)
-        # After the names, so that only a domain which has gone since lacks a size.
+        # Read the sizes after the names, so that only a domain that has just gone lacks a size.
         sizes = _sizes()
-        runs = {w.name: w for w in sorted(everyone, key=lambda w: not w.in_transit)}
-        runs = {name: who for name, who in runs.items() if who.domid in sizes}
-        for name in sorted({*runs, *configs}):
-            who, config = runs.get(name), configs.get(name)
-            uuid = who.uuid if who else configs[name].uuid
-            policy = policies.of(files, name, uuid)
+        running = {w.name: w for w in sorted(everyone, key=lambda w: not w.in_transit)}
+        running = {name: domain for name, domain in running.items() if domain.domid in sizes}
+        for name in sorted({*running, *configs}):
+            domain, config = running.get(name), configs.get(name)
+            uuid = domain.uuid if domain else configs[name].uuid
+            policy = policies.resolve(files, name, uuid)
             try:
-                live = _live(store, who, policy, *sizes[who.domid]) if who else None
+                live = _live(store, domain, policy, *sizes[domain.domid]) if domain else None
                 stored = _stored(config, policy, defaults, live) if config else None
             except Error as error:
                 unreadable.append(f"{name}: {error.message}")
                 continue
             autostart = config is not None and config.origin in autostarted
-            guests.append(policies.marked(Guest(name, uuid, XEN, live, stored, autostart), policy))
+            guests.append(
+                policies.with_policy(GuestFacts(name, uuid, XEN, live, stored, autostart), policy)
+            )
     host = toolstack.info()
     # Without dom0_mem, xl shrinks dom0 to make room for a guest.
     kept = sizes[0][1] if "dom0_mem=" in host.get("xen_commandline", "") else 0
     memory = int(host["total_memory"]) * MIB - kept
-    return Hypervisor(guests, int(host["nr_cpus"]), memory, tuple(unreadable))
+    return HypervisorFacts(guests, int(host["nr_cpus"]), memory, tuple(unreadable))
 
 
 def _sizes() -> dict[int, tuple[int, int]]:
-    """The vCPUs and memory of each domain that runs, by its id."""
+    """Return the vCPUs and the memory of each running domain, by its id."""
     rows = (line.split()[-5:-2] for line in toolstack.xl("list").splitlines()[1:])
     return {int(domid): (int(vcpus), int(memory) * MIB) for domid, memory, vcpus in rows}
 
@@ -97,61 +99,63 @@ def _nic_defaults() -> dict[str, str]:
 
 
 def _live(
-    store: xenstore.Store, who: Identity, policy: Policy | None, vcpus: int, memory: int
-) -> Shape:
-    seen = observe.observe(store, who)
+    store: xenstore.Store, domain: Identity, policy: Policy | None, vcpus: int, memory: int
+) -> GuestConfig:
+    seen = observe.observe(store, domain)
     nics = [
         {key: store.read(f"{node}/{key}") or "" for key in ("bridge", "script")}
-        for node in observe.nodes(store, who.domid)
+        for node in observe.nodes(store, domain.domid)
         if node.startswith("backend/vif/")
     ]
     found = (
         _disk(disk, policy, seen.is_hvm and not disk.connected, _is_direct(disk, seen))
-        for disk in _fixed(seen)
+        for disk in _fixed_disks(seen)
     )
-    return Shape(vcpus, memory, tuple(found), tuple(_attachments(nics)))
+    return GuestConfig(vcpus, memory, tuple(found), tuple(_attachments(nics)))
 
 
 def _stored(
-    config: Config, policy: Policy | None, defaults: dict[str, str], live: Shape | None
-) -> Shape:
+    config: Config, policy: Policy | None, defaults: dict[str, str], live: GuestConfig | None
+) -> GuestConfig:
     seen = guest_devices.of_config(config)
     nics = [defaults | nic for nic, it in zip(config.nics, seen.nics, strict=True) if not it.remote]
     # A guest that lacks PV drivers now will lack them at its next start.
     emulated = {disk.name for disk in (live.disks if live else ()) if disk.bus == XEN_EMULATED}
-    bars_pv = config.string("xen_platform_pci") == "0"
+    disables_pv = config.string("xen_platform_pci") == "0"
     found = []
-    for disk in _fixed(seen):
-        wishes = backing.wishes(disk, policies.of_disk(policy, disk.name), running=False)
+    for disk in _fixed_disks(seen):
+        wishes = backing.wishes(disk, policies.disk_settings(policy, disk.name), running=False)
         direct = disk.backing not in (LOOP, TAP) or any(wish.direct for wish in wishes)
-        is_emulated = seen.is_hvm and (bars_pv or disk.name in emulated)
+        is_emulated = seen.is_hvm and (disables_pv or disk.name in emulated)
         found.append(
             _disk(disk, policy, is_emulated, direct or (disk.backing == TAP and disk.direct))
         )
-    return Shape(
+    return GuestConfig(
         _number(config, "vcpus", 1),
         _number(config, "memory", DEFAULT_MEMORY) * MIB,
         tuple(found),
         tuple(_attachments(nics)),
-        runs_our_script=any(_name(nic["script"]) in WITH_OUR_HOOK for nic in nics)
-        or any(_name(spec.script or "") == BLOCK_SCRIPT for spec in config.disks),
+        runs_our_script=any(_script_name(nic["script"]) in WITH_OUR_HOOK for nic in nics)
+        or any(_script_name(spec.script or "") == BLOCK_SCRIPT for spec in config.disks),
     )
 
 
-def _fixed(seen: Machine) -> list[guest_devices.Disk]:
+def _fixed_disks(seen: Machine) -> list[guest_devices.Disk]:
     return [disk for disk in seen.disks if disk.target and not disk.removable]
 
 
-def _disk(disk: guest_devices.Disk, policy: Policy | None, is_emulated: bool, direct: bool) -> Disk:
+def _disk(
+    disk: guest_devices.Disk, policy: Policy | None, is_emulated: bool, direct: bool
+) -> DiskFacts:
     is_here = disk.target.startswith("/") and not disk.script and disk.backing != ELSEWHERE
-    return Disk(
+    return DiskFacts(
         disk.name,
         disk.target if is_here else None,
         XEN_EMULATED if is_emulated else XEN_PV,
         disk.format,
         "none" if direct else "writeback",
         disk.writable,
-        has_read_ahead_policy="read_ahead" in policies.of_disk(policy, disk.name),
+        has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, disk.name),
     )
 
 
@@ -165,7 +169,7 @@ def _is_direct(disk: guest_devices.Disk, seen: Machine) -> bool:
 
 def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
     for nic in nics:
-        bridge, script = nic["bridge"], _name(nic["script"])
+        bridge, script = nic["bridge"], _script_name(nic["script"])
         if not bridge or script not in BRIDGING:
             continue
         # The scripts take BRIDGE.VLAN for Open vSwitch, and ethN in place of a missing xenbrN.
@@ -179,15 +183,15 @@ def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
         yield Attachment("bridge", next(present, bridge))
 
 
-def _name(script: str) -> str:
+def _script_name(script: str) -> str:
     return os.path.basename(script)
 
 
 def _number(config: Config, key: str, default: int) -> int:
-    """As strtol reads it. xl warns of anything else, and takes its default."""
-    spelled = (config.string(key) or "").strip().lower()
-    base = 16 if spelled.startswith("0x") else 8 if spelled.startswith("0") else 10
+    """Parse the value as strtol does. For anything else xl warns and uses the default."""
+    text = (config.string(key) or "").strip().lower()
+    base = 16 if text.startswith("0x") else 8 if text.startswith("0") else 10
     try:
-        return int(spelled, base)
+        return int(text, base)
     except ValueError:
         return default
