@@ -72,8 +72,8 @@ means bytes. Keys and names are case-sensitive.
 	2-3 = 2,3 = [2, 3] = 1-3,^1. Within braces a comma ends the value, so use a list there.
 
 *Off*
-	false = off = no. These also turn off hugepages, read-ahead, discard and a controller.
-	Their opposites are true, on and yes.
+	false = off = no. These work for every key that can be off, and for read\_ahead and
+	discard. Their opposites are true, on and yes.
 
 ; End of generated values
 
@@ -108,8 +108,9 @@ limit and its burst. *limit: {}* enforces that there is no limit.
 # KEYS
 
 A key marked "live" takes effect on a running guest. A key marked "next start" is pending until
-the guest starts again. Where the value is "rates", the key can contain any of the keys listed
-under *Rates*.
+the guest starts again. A key marked "not applicable" has no meaning on that hypervisor. A key
+marked "unenforceable" cannot be enforced there, so a strict policy refuses the start. Where the
+value is "rates", the key can contain any of the keys listed under *Rates*.
 
 ; Start of generated keys
 
@@ -123,91 +124,98 @@ under *Rates*.
 	The version of the file format. Value: 1.
 
 *profile*
-	A profile whose settings lie beneath this file's own. Value: a profile's name.
+	A profile to inherit settings from. This file's own settings take precedence. Value: a
+	profile's name.
 
-*group* (next start under libvirt, live on Xen)
-	The group in groups.d whose share the domain joins. Value: a group's name.
+*group* (libvirt: next start; Xen: live)
+	The group in groups.d that the domain belongs to. Its members share the group's weight and
+	limit. Value: a group's name.
 
 *strict*
 	Refuse a start while any setting is pending or cannot be enforced. Default: false. Value:
 	true or false.
 
 *on\_failure*
-	After a rollback: refuse the start (the default), or start without the policy. Value:
-	refuse or start.
+	What happens when applying the policy fails and is rolled back: refuse the start (the
+	default), or start without the policy. Value: refuse or start.
 
 *io*
-	The domain's standing against other domains.
+	The share and the limits of the domain as a whole.
 
 *io.weight* (live)
-	The domain's share of a busy disk, relative to others. Unset counts as 100. Value: a whole
-	number from 1 to 10000.
+	The domain's share of a busy disk, relative to other domains. A domain without a weight
+	counts as 100. Value: a whole number from 1 to 10000.
 
 *io.class* (live)
-	The I/O class of every thread, as ionice has it. It ranks guests only on mq-deadline
-	without iocost. Value: realtime, best-effort or idle.
+	The I/O scheduling class of all the guest's threads, as in ionice. It gives one guest
+	precedence over another only on a disk that uses mq-deadline without iocost. Value:
+	realtime, best-effort or idle.
 
 *io.priority* (live)
-	The level within the class; 0 is highest. It ranks nothing between guests. Value: a whole
-	number from 0 to 7.
+	The priority within the class; 0 is the highest. It does not give one guest precedence
+	over another. Value: a whole number from 0 to 7.
 
 *io.minimum* (live)
-	What the domain gets of each physical disk beneath it, however busy that is. A start that
-	would promise more than the disk has is refused.
+	The rate that is reserved for the domain on each physical disk that it uses, however busy
+	that disk is. A start is refused if the reservations would exceed what the disk can do.
 
 *io.minimum.iops* (live)
-	Random requests of 4 KiB a second. Value: a whole number from 1 to 10^15.
+	Random 4 KiB requests per second. Value: a whole number from 1 to 10^15.
 
 *io.limit* (live)
-	Ceilings for all of its disks together. Replaces an inherited limit and burst. Value:
-	rates.
+	A limit for all of the domain's disks together. It replaces an inherited limit and burst.
+	Value: rates.
 
 *io.limit.request\_size* (live)
-	A larger request counts as several of this size. Needs a limit on requests. Value: a size
-	such as 64K.
+	A larger request counts as several requests of this size. This key needs an IOPS limit.
+	Value: a size such as 64K.
 
 *io.limit.per\_gib* (live)
-	Rates for each GiB of disk. The limit's own rates are then their ceilings. Value: rates.
+	Rates for each GiB of the disk's size. The limit's own rates are then the highest that
+	they can reach. Value: rates.
 
 *io.limit.floor* (live)
-	The least that per\_gib gives a small disk. Value: rates.
+	The lowest rates that per\_gib gives to a small disk. Value: rates.
 
-*io.burst* (live)
-	As a disk's burst. Not on Xen, nor where the kernel holds io.limit. Value: rates.
+*io.burst* (libvirt: live; Xen: not applicable)
+	A burst for io.limit, like a disk's burst. It does not apply when the kernel enforces
+	io.limit instead of QEMU. Value: rates.
 
-*io.burst.for* (live)
+*io.burst.for* (libvirt: live; Xen: not applicable)
 	How long a burst may last. Default: 1s. Value: a duration such as 30s.
 
 *iothreads*
 	QEMU threads that do only disk I/O.
 
-*iothreads.count* (next start)
-	How many iothreads serve the virtio-blk and virtio-scsi disks. Not on Xen. Value: a whole
-	number from 1 to 64.
+*iothreads.count* (libvirt: next start; Xen: not applicable)
+	How many iothreads serve the virtio-blk and virtio-scsi disks. Value: a whole number from
+	1 to 64.
 
 *iothreads.cpus* (live)
-	Where they run. auto is the disk's NUMA node, away from pinned vCPUs. On Xen it pins
-	blkback's threads and the domain's QEMU. Value: auto or CPUs such as 2-3,8.
+	The host CPUs on which the iothreads run. auto chooses CPUs on the disk's NUMA node, and
+	avoids those of pinned vCPUs. On Xen it pins blkback's threads and the domain's QEMU.
+	Value: auto or CPUs such as 2-3,8.
 
-*hugepages* (next start)
-	The page size of the guest's memory, reserved at start and freed at stop. Not on Xen.
-	Value: 2M, 1G or off.
+*hugepages* (libvirt: next start; Xen: not applicable)
+	The page size of the guest's memory. The pages are reserved when the guest starts, and
+	freed when it stops. Value: 2M, 1G or off.
 
 *disks*
-	By guest device name or glob, each disk on its own. CD-ROMs only when named.
+	Settings for each disk, by its device name in the guest or by a glob. A CD-ROM gets
+	settings only by its exact name.
 
 *disks.DISK.weight* (live)
-	In place of io.weight, on the physical disks beneath this one. Value: a whole number from
-	1 to 10000.
+	A weight that replaces io.weight on the physical disks that store this disk. Value: a
+	whole number from 1 to 10000.
 
-*disks.DISK.cache* (next start under libvirt, live on Xen)
+*disks.DISK.cache* (libvirt: next start; Xen: live)
 	QEMU's cache mode. none and directsync bypass the host's page cache. On Xen they mean
 	direct I/O, and writeback means dom0's page cache. Value: none, directsync, writethrough,
 	writeback or unsafe.
 
-*disks.DISK.aio* (next start)
-	How QEMU submits requests. native needs cache none or directsync. Not on Xen. Value:
-	native, threads or io\_uring.
+*disks.DISK.aio* (libvirt: next start; Xen: not applicable)
+	How QEMU submits requests. native needs the cache mode none or directsync. Value: native,
+	threads or io\_uring.
 
 *disks.DISK.discard* (next start)
 	Whether the guest's discards reach the storage. Value: unmap or ignore.
@@ -215,48 +223,50 @@ under *Rates*.
 *disks.DISK.read\_ahead* (live)
 	The host's read-ahead on the disk's block device. Value: 0 or a size such as 128K.
 
-*disks.DISK.backing* (next start on Xen, checked only under libvirt)
-	Under libvirt, what the disk must be: phy a block device, loop a loop device, tap an image
-	file served by QEMU, auto any of them. On Xen, what serves it: phy is blkback on a block
-	device; loop is blkback on a loop device, tap is QEMU's qdisk and auto is xl's own choice,
-	all three with direct I/O. Value: phy, tap, loop or auto.
+*disks.DISK.backing* (libvirt: checked only; Xen: next start)
+	Under libvirt, the kind of storage that the disk must have: phy is a block device, loop is
+	a loop device, tap is an image file that QEMU serves, and auto is any of them. On Xen, the
+	backend that serves the disk: phy is blkback on a block device, loop is blkback on a loop
+	device, tap is QEMU's qdisk, and auto is xl's own choice. On Xen the last three use direct
+	I/O. Value: phy, tap, loop or auto.
 
 *disks.DISK.limit* (live)
-	Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit. Value: as
-	io.limit.
+	A limit for this disk. It replaces an inherited limit and burst; {} means no limit. Value:
+	as io.limit.
 
-*disks.DISK.burst* (live)
-	Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.
+*disks.DISK.burst* (libvirt: live; Xen: not applicable)
+	Higher rates that are allowed for a short time. Each rate needs the same key in the limit.
 	Value: as io.burst.
 
 *network*
-	By MAC address, position (net0 is the first), bridge or network name, or glob.
+	Settings for each network interface, by MAC address, position (net0 is the first), bridge
+	or network name, or glob.
 
 *network.NIC.egress* (live)
-	What the guest may send. Value: a rate such as 100Mbit/s.
+	The highest rate at which the guest may send. Value: a rate such as 100Mbit/s.
 
 *network.NIC.ingress* (live)
-	What the guest may receive. Value: a rate such as 100Mbit/s.
+	The highest rate at which the guest may receive. Value: a rate such as 100Mbit/s.
 
 ## Rates
 
-*iops* (live)
-	Requests a second, reads and writes together. Value: a whole number from 1 to 10^15.
+*iops*
+	Requests per second, for reads and writes together. Value: a whole number from 1 to 10^15.
 
-*read\_iops* (live)
-	Read requests a second. Value: a whole number from 1 to 10^15.
+*read\_iops*
+	Read requests per second. Value: a whole number from 1 to 10^15.
 
-*write\_iops* (live)
-	Write requests a second. Value: a whole number from 1 to 10^15.
+*write\_iops*
+	Write requests per second. Value: a whole number from 1 to 10^15.
 
-*bandwidth* (live)
-	Reads and writes together. Value: a bandwidth such as 200MB/s.
+*bandwidth*
+	Bytes per second, for reads and writes together. Value: a bandwidth such as 200MB/s.
 
-*read\_bandwidth* (live)
-	Reads alone. Value: a bandwidth such as 200MB/s.
+*read\_bandwidth*
+	Bytes read per second. Value: a bandwidth such as 200MB/s.
 
-*write\_bandwidth* (live)
-	Writes alone. Value: a bandwidth such as 200MB/s.
+*write\_bandwidth*
+	Bytes written per second. Value: a bandwidth such as 200MB/s.
 
 ## Groups
 
@@ -264,18 +274,18 @@ under *Rates*.
 	The version of the file format. Value: 1.
 
 *io*
-	The group's standing on a busy disk.
+	The share and the limit of the group as a whole.
 
 *io.weight* (live)
-	The share of all members together, beside other groups and ungrouped domains. Value: a
-	whole number from 1 to 10000.
+	The share of all members together, relative to other groups and to domains without a
+	group. Value: a whole number from 1 to 10000.
 
 *io.limit* (live)
-	Ceilings for all members together, divided among them by their weights. Value: rates.
+	A limit for all members together. It is divided among them by their weights. Value: rates.
 
 *io.limit.request\_size* (live)
-	A larger request counts as several of this size. Needs a limit on requests. Value: a size
-	such as 64K.
+	A larger request counts as several requests of this size. This key needs an IOPS limit.
+	Value: a size such as 64K.
 
 ## The host
 
@@ -283,63 +293,64 @@ under *Rates*.
 	The version of the file format. Value: 1.
 
 *apply*
-	With manual, edited files wait for vm-iopolicy apply. Default: auto. Value: auto or
-	manual.
+	With manual, edited files take effect only when you run vm-iopolicy apply. Default: auto.
+	Value: auto or manual.
 
 *io\_cpus*
-	Where cpus: auto may put iothreads. Value: CPUs such as 2-3,8.
+	The CPUs from which iothreads.cpus: auto chooses. Value: CPUs such as 2-3,8.
 
 *disks*
 	The host's physical disks, by path.
 
 *disks.PATH.controller*
-	What makes weights hold. dm-band shares by the number of requests, whatever their size.
-	off never touches the disk's scheduler or controller. Default: auto. Value: auto, iocost,
-	bfq, dm-band or off.
+	The I/O controller that enforces weights. dm-band shares by the number of requests,
+	whatever their size. off never changes the disk's scheduler or controller. Default: auto.
+	Value: auto, iocost, bfq, dm-band or off.
 
 *disks.PATH.latency*
-	How long nine in ten requests may spend in the disk. Busy guests wait outside it. Value: a
-	time such as 20ms.
+	The time that nine in ten requests may spend in the disk. To keep to it, the requests of
+	busy guests wait before they reach the disk. Value: a time such as 20ms.
 
 *disks.PATH.adaptive*
-	Whether the rate follows a disk that strays from its model. Default: true. Value: true or
-	false.
+	Whether the rate is adjusted when the disk is faster or slower than its model. Default:
+	true. Value: true or false.
 
 *disks.PATH.model*
-	All six figures as calibrate prints them, to reuse on identical disks.
+	All six figures as calibrate prints them. Use this to copy a model to identical disks.
 
 *disks.PATH.model.rbps*
-	Bytes a second that reads are charged at. Fitted, not the bandwidth. Value: a whole number
-	from 1 to 10^15.
+	The rate, in bytes per second, at which iocost charges for reads. It is fitted to
+	measurements, and is not the disk's bandwidth. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.rseqiops*
-	Small sequential reads a second. Value: a whole number from 1 to 10^15.
+	Small sequential reads per second. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.rrandiops*
-	Small random reads a second. Value: a whole number from 1 to 10^15.
+	Small random reads per second. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wbps*
-	As rbps, for writes. Value: a whole number from 1 to 10^15.
+	The same as rbps, for writes. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wseqiops*
-	Small sequential writes a second. Value: a whole number from 1 to 10^15.
+	Small sequential writes per second. Value: a whole number from 1 to 10^15.
 
 *disks.PATH.model.wrandiops*
-	Small random writes a second. Value: a whole number from 1 to 10^15.
+	Small random writes per second. Value: a whole number from 1 to 10^15.
 
 *xen*
-	Guests that xl starts.
+	Settings for guests that xl starts.
 
 *xen.configs*
-	Where the guests' xl configs are; each folder's auto subfolder counts too. With [], none
-	is read or edited. Default: [/etc/xen]. Value: a list of absolute paths.
+	The directories that hold the guests' xl configs. The auto subdirectory of each is
+	searched too. With [], no config is read or edited. Default: [/etc/xen]. Value: a list of
+	absolute paths.
 
 *migration*
-	Guests that come from other hosts.
+	Settings for guests that migrate to this host.
 
 *migration.address*
 	This host's IP address on the network over which guests' disks and memory arrive. Default:
-	the one at which ssh has reached it. Value: an IP address.
+	the address at which ssh reached this host. Value: an IP address.
 
 ; End of generated keys
 

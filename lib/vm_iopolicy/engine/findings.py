@@ -57,7 +57,10 @@ class Finding(NamedTuple):
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """Sort the findings by the section of the policy, and then by key."""
     sections = ("group", "io", "iothreads", "hugepages", "disks", "network")
-    return sorted(findings, key=lambda each: (sections.index(each.key.partition(".")[0]), each.key))
+    rank = {section: position for position, section in enumerate(sections)}
+    return sorted(
+        findings, key=lambda each: (rank.get(each.key.partition(".")[0], len(rank)), each.key)
+    )
 
 
 def unmet(findings: Iterable[Finding]) -> list[Finding]:

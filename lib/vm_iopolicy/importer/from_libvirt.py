@@ -20,6 +20,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
 from vm_iopolicy.policy.schema import forms
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
 SAVED = "its saved image"
-DRIVER = {"cache": "cache", "aio": "io", "discard": "discard"}
 
 
 def read(inspection: Inspection, host: HostSettings) -> Reading:
@@ -125,8 +125,8 @@ def _hugepages(definition: Definition) -> Iterator[Setting]:
 
 def _disk(definition: Definition, name: str) -> Iterator[Setting]:
     route = DISKS, name
-    for key, field in DRIVER.items():
-        if value := definition.get(f"disk/{name}/{field}"):
+    for key, row in DRIVER_ATTRIBUTES.items():
+        if value := definition.get(f"disk/{name}/{row.attribute}"):
             yield Setting(route, {key: value})
     yield from _limit(route, definition.get(f"disk/{name}/iotune") or {})
     if (filters := child(definition.disks[name], "throttlefilters")) is not None:

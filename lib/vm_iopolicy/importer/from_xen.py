@@ -11,7 +11,9 @@ from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
 from vm_iopolicy.hypervisors.xen.xl import editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
 from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 from vm_iopolicy.util.errors import Busy
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def _of_config(config: Config) -> View:
             else:
                 why = setting.obstacle
             settings.append(setting.but(why))
-        settings += _discard(disk, implied=spec.discard is None)
+        settings += _flags(disk, spec)
     rates = [_in_config(nic["rate"]) if "rate" in nic else None for nic in config.nics]
     return _view(config.origin, described, settings, rates)
 
@@ -59,7 +61,7 @@ def _of_guest(inspection: Inspection) -> Iterator[View]:
     direct = {disk.name for disk in inspection.guest.disks if disk.direct}
     settings: list[Setting] = []
     for disk in live.disks:
-        settings += [*_backing(disk, disk.name in direct), *_discard(disk, implied=disk.discard)]
+        settings += [*_backing(disk, disk.name in direct), *_flags(disk, None)]
     yield _view(RUNNING, live, settings, rates)
 
 
@@ -85,10 +87,15 @@ def _backing(disk: Disk, direct: bool) -> Iterator[Setting]:
     yield Setting((DISKS, disk.name), {"backing": disk.backing, **cache})
 
 
-def _discard(disk: Disk, implied: bool) -> Iterator[Setting]:
-    if disk.writable and not disk.removable:
-        word = "unmap" if disk.discard else "ignore"
-        yield Setting((DISKS, disk.name), {"discard": word}, implied=implied)
+def _flags(disk: Disk, spec: DiskSpec | None) -> Iterator[Setting]:
+    """A running guest has no `spec`, so there a flag counts as implied if it has xl's default."""
+    for key, flag in DISK_SPEC_FLAGS.items():
+        if not disk.removable and (disk.writable or not flag.needs_writable_disk):
+            is_on = getattr(disk, flag.field)
+            implied = getattr(spec, flag.field) is None if spec else is_on == flag.default
+            yield Setting(
+                (DISKS, disk.name), {key: flag.on if is_on else flag.off}, implied=implied
+            )
 
 
 def _in_config(spelled: str) -> int | str:

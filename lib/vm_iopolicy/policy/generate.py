@@ -46,8 +46,11 @@ def _markdown() -> dict[str, list[str]]:
 
     keys = []
     for title, root in reference.CHAPTERS.items():
-        rows = [(f"`{row.route}`", *row[1:]) for row in reference.rows(root)]
-        keys += [f"### {title}", "", *table(["Key", "Value", "Takes effect", "Meaning"], rows)]
+        titles = ["Key", "Value", "libvirt", "Xen", "Meaning"]
+        rows = [[f"`{row.route}`", *row[1:]] for row in reference.rows(root)]
+        if not any(row.libvirt for row in reference.rows(root)):
+            titles, *rows = ([*row[:2], row[-1]] for row in [titles, *rows])
+        keys += [f"### {title}", "", *table(titles, rows)]
     kinds = [(each.name, code(each.spellings), reference.note(each)) for each in reference.KINDS]
     profiles = [(f"`{name}`", code(settings)) for name, settings in reference.profiles()]
     return {
@@ -69,8 +72,9 @@ def _scdoc() -> dict[str, list[str]]:
     parts: dict[str, list[str]] = {"keys": [], "values": [], "profiles": []}
     for title, root in reference.CHAPTERS.items():
         parts["keys"] += [f"## {title}", ""]
-        for route, value, lands, meaning in reference.rows(root):
-            parts["keys"] += entry(route, meaning + (f" Value: {value}." if value else ""), lands)
+        for route, value, libvirt, xen, meaning in reference.rows(root):
+            when = libvirt if libvirt == xen else f"libvirt: {libvirt}; Xen: {xen}"
+            parts["keys"] += entry(route, meaning + (f" Value: {value}." if value else ""), when)
     for kind in reference.KINDS:
         parts["values"] += entry(kind.name, f"{' = '.join(kind.spellings)}. {reference.note(kind)}")
     for name, settings in reference.profiles():

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.compile import sources, translation
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import layout, setting_table
 from vm_iopolicy.policy.schema import forms, model, values
 from vm_iopolicy.policy.schema.pydantic_compat import Section
 
+HYPERVISORS: tuple[setting_table.Hypervisor, ...] = ("libvirt", "xen")
 CHAPTERS: dict[str, type[Section]] = {
     "Domains and profiles": model.Domain,
     "Rates": model.Rates,
@@ -64,8 +65,8 @@ KINDS = [
         "Off",
         values.Flag,
         ("false", "off", "no"),
-        "These also turn off hugepages, read-ahead, discard and a controller. Their opposites are "
-        "true, on and yes.",
+        "These work for every key that can be off, and for read_ahead and discard. Their opposites "
+        "are true, on and yes.",
     ),
 ]
 
@@ -73,7 +74,8 @@ KINDS = [
 class Row(NamedTuple):
     route: str
     value: str
-    lands: str
+    libvirt: str  # When a change takes effect. Empty if the key sets nothing on a guest.
+    xen: str
     meaning: str
 
 
@@ -99,7 +101,22 @@ def rows(root: type[Section]) -> Iterator[Row]:
             skipped, value = f"{route}.", f"as {first[key.holds]}"
         else:
             value = "rates" if issubclass(key.holds, model.Rates) else ""
-        yield Row(route, value, key.doc.lands, key.doc.text)
+        libvirt, xen = (_takes_effect(root, route, each) for each in HYPERVISORS)
+        yield Row(route, value, libvirt, xen, key.doc.text)
+
+
+def _takes_effect(root: type[Section], route: str, hypervisor: setting_table.Hypervisor) -> str:
+    """A key inside a mapping, such as io.limit.per_gib, takes effect when the mapping does."""
+    if root is model.Group:
+        route = route.replace("io.", "group.", 1)
+    elif root is not model.Domain:
+        return ""
+    while route and route not in setting_table.ROWS:
+        route = route.rpartition(".")[0]
+    if not route:
+        return ""
+    support = setting_table.ROWS[route].on(hypervisor)
+    return support.takes_effect if support else "unenforceable"
 
 
 def profiles() -> Iterator[tuple[str, list[str]]]:

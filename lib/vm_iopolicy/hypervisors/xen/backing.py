@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.host.block import direct_io, disks
-from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
 from vm_iopolicy.hypervisors.xen import backends, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk
+from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import DiskSettings
@@ -33,24 +34,29 @@ class Wish(NamedTuple):
     direct: bool | None = None  # What to switch its loop device or qdisk to, once that is there.
 
     def shortfall(self, disk: Disk) -> str | None:
-        """What the disk has instead."""
-        words = {
-            "backing": disk.backing,
-            "direct": "direct-io-safe",
-            "discard": "discards" if disk.discard else "no discards",
-        }
-        wrong = (field for field, value in self.fields.items() if getattr(disk, field) != value)
-        return next((words[field] for field in wrong), None)
+        """Describe what the disk has instead of the required fields. None if it has them."""
+        for field, value in self.fields.items():
+            if (found := getattr(disk, field)) == value:
+                continue
+            if field == "backing":
+                return disk.backing
+            return "direct-io-safe" if field == "direct" else f"{field} {'on' if found else 'off'}"
+        return None
 
 
 def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True) -> list[Wish]:
-    """Unless `here`, the disk may be meant for a host with other packages."""
+    """If `here` is false, the disk may be meant for another host, which has other packages."""
     named: dict[str, Any] = {**settings}
-    keys = [key for key in ("backing", "cache", "discard", "aio") if key in named]
+    keys = [key for key in ("backing", "cache", *DISK_SPEC_FLAGS) if key in named]
+    unhandled = [
+        Wish(key.removeprefix(f"disks.{disk.name}."), wanted, {}, state, reason)
+        for key, wanted, state, reason, *_ in unhandled_keys.of_disk("xen", disk.name, settings)
+    ]
     if not disk.target or disk.backing == ELSEWHERE:
         state: State = UNENFORCEABLE if disk.target else NOT_APPLICABLE
         why = NOT_IN_DOM0 if disk.target else EMPTY
-        return [Wish(key, named[key], {}, state, why) for key in keys]
+        everything = [*(Wish(key, named[key], {}) for key in keys), *unhandled]
+        return [wish._replace(state=state, reason=why) for wish in everything]
     found = []
     backing = disk.backing
     direct = DIRECT.get(settings.get("cache", ""), True if "backing" in keys else None)
@@ -60,15 +66,14 @@ def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True)
             backing = found[0].fields.get("backing", backing)
     if cache := settings.get("cache"):
         found.append(_cache(disk, backing, cache))
-    if discard := settings.get("discard"):
-        if disk.writable:
-            found.append(Wish("discard", discard, {"discard": discard == "unmap"}))
+    for key, flag in DISK_SPEC_FLAGS.items():
+        if key not in named:
+            continue
+        if flag.needs_writable_disk and not disk.writable:
+            found.append(Wish(key, named[key], {}, NOT_APPLICABLE, "the disk is read-only"))
         else:
-            found.append(Wish("discard", discard, {}, NOT_APPLICABLE, "the disk is read-only"))
-    if aio := settings.get("aio"):
-        why = "Xen offers no choice of it"
-        found.append(Wish("aio", aio, {}, NOT_APPLICABLE, why))
-    return found
+            found.append(Wish(key, named[key], {flag.field: named[key] == flag.on}))
+    return found + unhandled
 
 
 def spec_edit(disk: Disk, found: list[Wish]) -> dict[str, Any]:

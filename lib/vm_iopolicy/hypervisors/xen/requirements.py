@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import requirements
-from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
+from vm_iopolicy.engine.findings import ENFORCED, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
 from vm_iopolicy.engine.settings.disk_controllers import Requirement
@@ -14,7 +14,7 @@ from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.host.net import open_vswitch, shaping
-from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
 from vm_iopolicy.hypervisors.xen import backing
 from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine, Nic
@@ -147,15 +147,12 @@ class Requirements:
         found = []
         if group := policy.settings.get("group"):
             found.append(Requirement("group", group, self._placement.wants()))
-        if "hugepages" in policy.settings:
-            wanted = spelling.setting("hugepages", policy.settings["hugepages"])
-            why = "Xen has no page size for each domain: it uses the largest that it can"
-            found.append(Requirement("hugepages", wanted, (), NOT_APPLICABLE, why))
+        nics = [nic.names for nic in self.machine.nics]
+        for finding in unhandled_keys.of_domain("xen", policy, nics):
+            found.append(
+                Requirement(finding.key, finding.wanted, (), finding.state, finding.reason)
+            )
         iothreads = policy.settings.get("iothreads", {})
-        if "count" in iothreads:
-            why = "Xen has a thread for each ring, and the guest chooses how many rings"
-            wanted = str(iothreads["count"])
-            found.append(Requirement("iothreads.count", wanted, (), NOT_APPLICABLE, why))
         if listed := iothreads.get("cpus"):
             if listed == "auto":
                 nodes = {disk.numa_node for disk in disk_controllers.physical_disks(self.guest)[0]}

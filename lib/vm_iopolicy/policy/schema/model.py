@@ -1,4 +1,8 @@
-"""Every key of every file: the one source of validation, the JSON Schemas and the reference."""
+"""Declares every key of every policy file, with its type and its description.
+
+Validation, the JSON Schemas and the reference are derived from these classes. How a key is enforced
+is in runtime/setting_table.py.
+"""
 
 import functools
 import typing
@@ -10,100 +14,115 @@ from vm_iopolicy.policy.schema import forms, values
 from vm_iopolicy.policy.schema.forms import Bandwidth, Cpus, Duration, Match, Name, Rate
 from vm_iopolicy.policy.schema.pydantic_compat import Section, public_name
 
-LIVE = "live"
-NEXT_START = "next start"
-CHECKED = "checked only"
-
 
 class Doc(NamedTuple):
     text: str
-    lands: str = ""
-    # For a mapping whose keys the administrator chooses: their form, and their name in the manual.
+    # For a mapping whose keys the administrator chooses, such as disks: the type of those keys,
+    # and the placeholder that stands for them in the manual.
     selector: tuple[type[Name], str] | None = None
 
 
 class Rates(Section):
     iops: Annotated[
-        values.Iops | None, Doc("Requests a second, reads and writes together.", LIVE)
+        values.Iops | None, Doc("Requests per second, for reads and writes together.")
     ] = None
-    read_iops: Annotated[values.Iops | None, Doc("Read requests a second.", LIVE)] = None
-    write_iops: Annotated[values.Iops | None, Doc("Write requests a second.", LIVE)] = None
-    bandwidth: Annotated[Bandwidth | None, Doc("Reads and writes together.", LIVE)] = None
-    read_bandwidth: Annotated[Bandwidth | None, Doc("Reads alone.", LIVE)] = None
-    write_bandwidth: Annotated[Bandwidth | None, Doc("Writes alone.", LIVE)] = None
+    read_iops: Annotated[values.Iops | None, Doc("Read requests per second.")] = None
+    write_iops: Annotated[values.Iops | None, Doc("Write requests per second.")] = None
+    bandwidth: Annotated[
+        Bandwidth | None, Doc("Bytes per second, for reads and writes together.")
+    ] = None
+    read_bandwidth: Annotated[Bandwidth | None, Doc("Bytes read per second.")] = None
+    write_bandwidth: Annotated[Bandwidth | None, Doc("Bytes written per second.")] = None
 
 
 class FixedLimit(Rates):
     request_size: Annotated[
         forms.RequestSize | None,
-        Doc("A larger request counts as several of this size. Needs a limit on requests.", LIVE),
+        Doc(
+            "A larger request counts as several requests of this size. This key needs an IOPS "
+            "limit."
+        ),
     ] = None
 
 
 class Limit(FixedLimit):
     per_gib: Annotated[
         Rates | None,
-        Doc("Rates for each GiB of disk. The limit's own rates are then their ceilings.", LIVE),
+        Doc(
+            "Rates for each GiB of the disk's size. The limit's own rates are then the highest "
+            "that they can reach."
+        ),
     ] = None
-    floor: Annotated[Rates | None, Doc("The least that per_gib gives a small disk.", LIVE)] = None
+    floor: Annotated[Rates | None, Doc("The lowest rates that per_gib gives to a small disk.")] = (
+        None
+    )
 
 
 class Burst(Rates):
-    for_: Annotated[Duration | None, Doc("How long a burst may last. Default: 1s.", LIVE)] = None
+    for_: Annotated[Duration | None, Doc("How long a burst may last. Default: 1s.")] = None
 
 
 class Minimum(Section):
-    iops: Annotated[values.Promised | None, Doc("Random requests of 4 KiB a second.", LIVE)] = None
+    iops: Annotated[values.Promised | None, Doc("Random 4 KiB requests per second.")] = None
 
 
 class Io(Section):
     weight: Annotated[
         values.Weight | None,
-        Doc("The domain's share of a busy disk, relative to others. Unset counts as 100.", LIVE),
+        Doc(
+            "The domain's share of a busy disk, relative to other domains. A domain without a "
+            "weight counts as 100."
+        ),
     ] = None
     class_: Annotated[
         values.IoClass | None,
         Doc(
-            "The I/O class of every thread, as ionice has it. "
-            "It ranks guests only on mq-deadline without iocost.",
-            LIVE,
+            "The I/O scheduling class of all the guest's threads, as in ionice. It gives one guest "
+            "precedence over another only on a disk that uses mq-deadline without iocost."
         ),
     ] = None
     priority: Annotated[
         values.Priority | None,
-        Doc("The level within the class; 0 is highest. It ranks nothing between guests.", LIVE),
+        Doc(
+            "The priority within the class; 0 is the highest. It does not give one guest "
+            "precedence over another."
+        ),
     ] = None
     minimum: Annotated[
         Minimum | None,
         Doc(
-            "What the domain gets of each physical disk beneath it, however busy that is. "
-            "A start that would promise more than the disk has is refused.",
-            LIVE,
+            "The rate that is reserved for the domain on each physical disk that it uses, however "
+            "busy that disk is. A start is refused if the reservations would exceed what the disk "
+            "can do."
         ),
     ] = None
     limit: Annotated[
         Limit | None,
-        Doc("Ceilings for all of its disks together. Replaces an inherited limit and burst.", LIVE),
+        Doc(
+            "A limit for all of the domain's disks together. It replaces an inherited limit and "
+            "burst."
+        ),
     ] = None
     burst: Annotated[
         Burst | None,
-        Doc("As a disk's burst. Not on Xen, nor where the kernel holds io.limit.", LIVE),
+        Doc(
+            "A burst for io.limit, like a disk's burst. It does not apply when the kernel enforces "
+            "io.limit instead of QEMU."
+        ),
     ] = None
 
 
 class IoThreads(Section):
     count: Annotated[
         values.ThreadCount | None,
-        Doc(
-            "How many iothreads serve the virtio-blk and virtio-scsi disks. Not on Xen.", NEXT_START
-        ),
+        Doc("How many iothreads serve the virtio-blk and virtio-scsi disks."),
     ] = None
     cpus: Annotated[
         values.CpusOrAuto | None,
         Doc(
-            "Where they run. auto is the disk's NUMA node, away from pinned vCPUs. "
-            "On Xen it pins blkback's threads and the domain's QEMU.",
-            LIVE,
+            "The host CPUs on which the iothreads run. auto chooses CPUs on the disk's NUMA node, "
+            "and avoids those of pinned vCPUs. On Xen it pins blkback's threads and the domain's "
+            "QEMU."
         ),
     ] = None
 
@@ -111,56 +130,51 @@ class IoThreads(Section):
 class Disk(Section):
     weight: Annotated[
         values.Weight | None,
-        Doc("In place of io.weight, on the physical disks beneath this one.", LIVE),
+        Doc("A weight that replaces io.weight on the physical disks that store this disk."),
     ] = None
     cache: Annotated[
         values.Cache | None,
         Doc(
-            "QEMU's cache mode. none and directsync bypass the host's page cache. "
-            "On Xen they mean direct I/O, and writeback means dom0's page cache.",
-            f"{NEXT_START} under libvirt, {LIVE} on Xen",
+            "QEMU's cache mode. none and directsync bypass the host's page cache. On Xen they mean "
+            "direct I/O, and writeback means dom0's page cache."
         ),
     ] = None
     aio: Annotated[
         values.Aio | None,
-        Doc(
-            "How QEMU submits requests. native needs cache none or directsync. Not on Xen.",
-            NEXT_START,
-        ),
+        Doc("How QEMU submits requests. native needs the cache mode none or directsync."),
     ] = None
     discard: Annotated[
-        values.Discard | None, Doc("Whether the guest's discards reach the storage.", NEXT_START)
+        values.Discard | None, Doc("Whether the guest's discards reach the storage.")
     ] = None
     read_ahead: Annotated[
-        forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.", LIVE)
+        forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.")
     ] = None
     backing: Annotated[
         values.Backing | None,
         Doc(
-            "Under libvirt, what the disk must be: phy a block device, loop a loop device, "
-            "tap an image file served by QEMU, auto any of them. "
-            "On Xen, what serves it: phy is blkback on a block device; "
-            "loop is blkback on a loop device, tap is QEMU's qdisk "
-            "and auto is xl's own choice, all three with direct I/O.",
-            f"{NEXT_START} on Xen, {CHECKED} under libvirt",
+            "Under libvirt, the kind of storage that the disk must have: phy is a block device, "
+            "loop is a loop device, tap is an image file that QEMU serves, and auto is any of "
+            "them. On Xen, the backend that serves the disk: phy is blkback on a block device, "
+            "loop is blkback on a loop device, tap is QEMU's qdisk, and auto is xl's own choice. "
+            "On Xen the last three use direct I/O."
         ),
     ] = None
     limit: Annotated[
         Limit | None,
-        Doc("Ceilings for this disk. Replaces an inherited limit and burst; {} is no limit.", LIVE),
+        Doc("A limit for this disk. It replaces an inherited limit and burst; {} means no limit."),
     ] = None
     burst: Annotated[
         Burst | None,
         Doc(
-            "Higher rates, allowed for a while. Each needs the same key in the limit. Not on Xen.",
-            LIVE,
+            "Higher rates that are allowed for a short time. Each rate needs the same key in the "
+            "limit."
         ),
     ] = None
 
 
 class Nic(Section):
-    egress: Annotated[Rate | None, Doc("What the guest may send.", LIVE)] = None
-    ingress: Annotated[Rate | None, Doc("What the guest may receive.", LIVE)] = None
+    egress: Annotated[Rate | None, Doc("The highest rate at which the guest may send.")] = None
+    ingress: Annotated[Rate | None, Doc("The highest rate at which the guest may receive.")] = None
 
 
 class Versioned(Section):
@@ -171,13 +185,14 @@ class Profile(Versioned):
     """Reusable settings, in profiles.d."""
 
     profile: Annotated[
-        values.ProfileName | None, Doc("A profile whose settings lie beneath this file's own.")
+        values.ProfileName | None,
+        Doc("A profile to inherit settings from. This file's own settings take precedence."),
     ] = None
     group: Annotated[
         values.GroupName | None,
         Doc(
-            "The group in groups.d whose share the domain joins.",
-            f"{NEXT_START} under libvirt, {LIVE} on Xen",
+            "The group in groups.d that the domain belongs to. Its members share the group's "
+            "weight and limit."
         ),
     ] = None
     strict: Annotated[
@@ -186,28 +201,33 @@ class Profile(Versioned):
     ] = None
     on_failure: Annotated[
         values.OnFailure | None,
-        Doc("After a rollback: refuse the start (the default), or start without the policy."),
+        Doc(
+            "What happens when applying the policy fails and is rolled back: refuse the start (the "
+            "default), or start without the policy."
+        ),
     ] = None
-    io: Annotated[Io | None, Doc("The domain's standing against other domains.")] = None
+    io: Annotated[Io | None, Doc("The share and the limits of the domain as a whole.")] = None
     iothreads: Annotated[IoThreads | None, Doc("QEMU threads that do only disk I/O.")] = None
     hugepages: Annotated[
         values.Hugepages | None,
         Doc(
-            "The page size of the guest's memory, reserved at start and freed at stop. Not on Xen.",
-            NEXT_START,
+            "The page size of the guest's memory. The pages are reserved when the guest starts, "
+            "and freed when it stops."
         ),
     ] = None
     disks: Annotated[
         dict[str, Disk | None] | None,
         Doc(
-            "By guest device name or glob, each disk on its own. CD-ROMs only when named.",
+            "Settings for each disk, by its device name in the guest or by a glob. A CD-ROM gets "
+            "settings only by its exact name.",
             selector=(values.DiskName, "DISK"),
         ),
     ] = None
     network: Annotated[
         dict[str, Nic | None] | None,
         Doc(
-            "By MAC address, position (net0 is the first), bridge or network name, or glob.",
+            "Settings for each network interface, by MAC address, position (net0 is the first), "
+            "bridge or network name, or glob.",
             selector=(values.NicName, "NIC"),
         ),
     ] = None
@@ -224,50 +244,66 @@ class Domain(Profile):
 class GroupIo(Section):
     weight: Annotated[
         values.Weight | None,
-        Doc("The share of all members together, beside other groups and ungrouped domains.", LIVE),
+        Doc(
+            "The share of all members together, relative to other groups and to domains without a "
+            "group."
+        ),
     ] = None
     limit: Annotated[
         FixedLimit | None,
-        Doc("Ceilings for all members together, divided among them by their weights.", LIVE),
+        Doc("A limit for all members together. It is divided among them by their weights."),
     ] = None
 
 
 class Group(Versioned):
     """A tenant, in groups.d."""
 
-    io: Annotated[GroupIo | None, Doc("The group's standing on a busy disk.")] = None
+    io: Annotated[GroupIo | None, Doc("The share and the limit of the group as a whole.")] = None
 
 
 class CostModel(Section):
     rbps: Annotated[
-        values.Measured, Doc("Bytes a second that reads are charged at. Fitted, not the bandwidth.")
+        values.Measured,
+        Doc(
+            "The rate, in bytes per second, at which iocost charges for reads. It is fitted to "
+            "measurements, and is not the disk's bandwidth."
+        ),
     ]
-    rseqiops: Annotated[values.Measured, Doc("Small sequential reads a second.")]
-    rrandiops: Annotated[values.Measured, Doc("Small random reads a second.")]
-    wbps: Annotated[values.Measured, Doc("As rbps, for writes.")]
-    wseqiops: Annotated[values.Measured, Doc("Small sequential writes a second.")]
-    wrandiops: Annotated[values.Measured, Doc("Small random writes a second.")]
+    rseqiops: Annotated[values.Measured, Doc("Small sequential reads per second.")]
+    rrandiops: Annotated[values.Measured, Doc("Small random reads per second.")]
+    wbps: Annotated[values.Measured, Doc("The same as rbps, for writes.")]
+    wseqiops: Annotated[values.Measured, Doc("Small sequential writes per second.")]
+    wrandiops: Annotated[values.Measured, Doc("Small random writes per second.")]
 
 
 class HostDisk(Section):
     controller: Annotated[
         values.Controller | None,
         Doc(
-            "What makes weights hold. dm-band shares by the number of requests, whatever their "
-            "size. off never touches the disk's scheduler or controller. Default: auto."
+            "The I/O controller that enforces weights. dm-band shares by the number of requests, "
+            "whatever their size. off never changes the disk's scheduler or controller. Default: "
+            "auto."
         ),
     ] = None
     latency: Annotated[
         forms.Latency | None,
-        Doc("How long nine in ten requests may spend in the disk. Busy guests wait outside it."),
+        Doc(
+            "The time that nine in ten requests may spend in the disk. To keep to it, the requests "
+            "of busy guests wait before they reach the disk."
+        ),
     ] = None
     adaptive: Annotated[
         values.Flag | None,
-        Doc("Whether the rate follows a disk that strays from its model. Default: true."),
+        Doc(
+            "Whether the rate is adjusted when the disk is faster or slower than its model. "
+            "Default: true."
+        ),
     ] = None
     model: Annotated[
         CostModel | None,
-        Doc("All six figures as calibrate prints them, to reuse on identical disks."),
+        Doc(
+            "All six figures as calibrate prints them. Use this to copy a model to identical disks."
+        ),
     ] = None
 
 
@@ -275,8 +311,8 @@ class Xen(Section):
     configs: Annotated[
         values.Folders | None,
         Doc(
-            "Where the guests' xl configs are; each folder's auto subfolder counts too. "
-            "With [], none is read or edited. Default: [/etc/xen]."
+            "The directories that hold the guests' xl configs. The auto subdirectory of each is "
+            "searched too. With [], no config is read or edited. Default: [/etc/xen]."
         ),
     ] = None
 
@@ -286,25 +322,30 @@ class Migration(Section):
         values.Address | None,
         Doc(
             "This host's IP address on the network over which guests' disks and memory arrive. "
-            "Default: the one at which ssh has reached it."
+            "Default: the address at which ssh reached this host."
         ),
     ] = None
 
 
 class Host(Versioned):
-    """This host's disks, CPUs and habits, in host.yaml."""
+    """This host's disks, CPUs and other settings, in host.yaml."""
 
     apply: Annotated[
         values.Apply | None,
-        Doc("With manual, edited files wait for vm-iopolicy apply. Default: auto."),
+        Doc(
+            "With manual, edited files take effect only when you run vm-iopolicy apply. Default: "
+            "auto."
+        ),
     ] = None
-    io_cpus: Annotated[Cpus | None, Doc("Where cpus: auto may put iothreads.")] = None
+    io_cpus: Annotated[Cpus | None, Doc("The CPUs from which iothreads.cpus: auto chooses.")] = None
     disks: Annotated[
         dict[str, HostDisk | None] | None,
         Doc("The host's physical disks, by path.", selector=(values.DevicePath, "PATH")),
     ] = None
-    xen: Annotated[Xen | None, Doc("Guests that xl starts.")] = None
-    migration: Annotated[Migration | None, Doc("Guests that come from other hosts.")] = None
+    xen: Annotated[Xen | None, Doc("Settings for guests that xl starts.")] = None
+    migration: Annotated[
+        Migration | None, Doc("Settings for guests that migrate to this host.")
+    ] = None
 
 
 MODELS: dict[str, type[Section]] = {
@@ -317,7 +358,7 @@ MODELS: dict[str, type[Section]] = {
 
 class Key(NamedTuple):
     doc: Doc
-    # Under a selector, the type of each member.
+    # The type of the value. If the key has a selector, this is the type of each member.
     holds: type[Section] | type[forms.Form]
     required: bool
 
@@ -338,7 +379,7 @@ def keys(section: type[Section]) -> dict[str, Key]:
 
 
 def routes(section: type[Section]) -> Iterator[tuple[str, Key]]:
-    """Every key at any depth, as the manual names it: disks.DISK.limit.iops."""
+    """Yield every key at any depth, with its name in the manual, such as disks.DISK.limit.iops."""
     for name, key in keys(section).items():
         yield name, key
         if issubclass(key.holds, Section):

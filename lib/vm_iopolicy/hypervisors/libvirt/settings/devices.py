@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE, State
+from vm_iopolicy.engine.findings import (
+    AT_NEXT_START,
+    NOT_APPLICABLE,
+    PENDING,
+    UNENFORCEABLE,
+    ReasonCode,
+    State,
+)
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
 from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description, networks
 from vm_iopolicy.hypervisors.libvirt.guest_description import DIRECT
 from vm_iopolicy.hypervisors.libvirt.settings import cache_mode, stalls
 from vm_iopolicy.hypervisors.libvirt.settings.limits import NOT_SERVED_BY_QEMU, PAST_QEMU
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
 from vm_iopolicy.util.knob import Value
 
 if TYPE_CHECKING:
@@ -25,13 +34,18 @@ DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 BITS_A_UNIT = 8000
 NATIVE_NEEDS_DIRECT = "the disk has native AIO; set aio: threads as well"
 
+# By the name of a disk's key: the state that it gets instead of being written, and the reason.
+Obstacles = dict[str, tuple[State, str]]
 
-def wish_disks(base: Definition, policy: Policy, wishes: Wishes) -> None:
+
+def wish_disks(base: Definition, live: Definition | None, policy: Policy, wishes: Wishes) -> None:
+    """`live` is the XML of the running guest, if the requirements are for that guest."""
     for disk in guest_description.disks_of(base):
         settings = policy.disk(disk.name, disk.removable)
         if not disk.removable and disk.kind in ("file", "block", "volume"):
             _avoid_stall(base, disk.name, policy, settings, wishes)
-        _driver(base, disk, settings, wishes)
+        _require_driver_attributes(base, live, disk, settings, wishes)
+        wishes.leave_out_all(unhandled_keys.of_disk("libvirt", disk.name, settings))
 
 
 def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
@@ -72,43 +86,78 @@ def _avoid_stall(
         wishes.want(f"disks.{name}.aio_for_weight", "threads", {slot: "threads"}, why)
 
 
-def _driver(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
-    place = f"disk/{disk.name}"
-    cache, aio = settings.get("cache"), settings.get("aio")
-    verdicts: dict[str, tuple[State, str]] = {}
-    # libvirt demands a direct cache beside native even where QEMU ignores it.
-    leaves_native = base.get(f"{place}/io") == "native" and aio != "native"
-    if disk.kind in ("network", "nvme") and not leaves_native:
-        verdicts["aio"] = NOT_APPLICABLE, f"QEMU has no choice of AIO for {disk.kind} storage"
-        aio = None
-    if cache and (obstacle := _cache_obstacle(base, disk, cache, aio)):
-        verdicts["cache"] = UNENFORCEABLE, obstacle
-    if aio == "io_uring" and _io_uring_is_disabled():
-        verdicts["aio"] = UNENFORCEABLE, "the sysctl kernel.io_uring_disabled forbids it"
-        if cache not in (None, *DIRECT) and base.get(f"{place}/io") == "native":
-            verdicts["cache"] = UNENFORCEABLE, NATIVE_NEEDS_DIRECT
-    resulting_cache = cache if cache and "cache" not in verdicts else base.get(f"{place}/cache")
-    if aio == "native" and resulting_cache not in DIRECT:
-        verdicts["aio"] = UNENFORCEABLE, "native AIO needs cache: none or directsync"
-
-    named = {"cache": cache, "aio": settings.get("aio"), "discard": settings.get("discard")}
-    for name, value in named.items():
-        key = f"disks.{disk.name}.{name}"
-        if value is None:
+def _require_driver_attributes(
+    base: Definition,
+    live: Definition | None,
+    disk: GuestDisk,
+    settings: DiskSettings,
+    wishes: Wishes,
+) -> None:
+    """Handle every key that the table of settings maps to an attribute of the <driver>."""
+    everything: dict[str, Any] = {**settings}
+    values = {name: everything[name] for name in DRIVER_ATTRIBUTES if name in everything}
+    obstacles = _driver_obstacles(base, disk, values)
+    for name, value in values.items():
+        key, row = f"disks.{disk.name}.{name}", DRIVER_ATTRIBUTES[name]
+        if name in obstacles:
+            wishes.forgo(key, value, *obstacles[name])
             continue
-        if disk.kind in PAST_QEMU:
-            wishes.forgo(key, value, NOT_APPLICABLE, NOT_SERVED_BY_QEMU)
-        elif name in verdicts:
-            wishes.forgo(key, value, *verdicts[name])
-        elif name == "cache" and value in DIRECT:
+        setting = Setting(key, value, {f"disk/{disk.name}/{row.attribute}": value})
+        if name == "cache" and value in DIRECT:
             element = base.disks[disk.name]
-            wishes.want(
-                key, value, {f"{place}/cache": value}, cache_mode.direct_remark(element, disk)
-            )
+            setting = setting._replace(reason=cache_mode.direct_remark(element, disk))
             if disk.direct and (risk := cache_mode.checksum_risk(element, disk)):
                 wishes.warnings.append(f"{disk.name} has direct I/O of its own, and {risk}")
-        else:
-            wishes.want(key, value, {f"{place}/{'io' if name == 'aio' else name}": value})
+        needed = row.prerequisite
+        # libvirt may show a value in a running guest's XML although QEMU was not given it.
+        if (
+            live
+            and needed
+            and live.get(f"disk/{disk.name}/{row.attribute}") == value == needed.value
+            and live.get(f"disk/{disk.name}/{needed.attribute}") not in needed.accepted
+        ):
+            why = f"{needed.reason}, which {AT_NEXT_START}"
+            setting = setting._replace(state=PENDING, reason=why, code=ReasonCode.NEEDS_RESTART)
+        wishes.settings.append(setting)
+
+
+def _driver_obstacles(base: Definition, disk: GuestDisk, values: dict[str, str]) -> Obstacles:
+    """Return the keys among `values` that must not be written to this disk's <driver>."""
+    if disk.kind in PAST_QEMU:
+        return dict.fromkeys(values, (NOT_APPLICABLE, NOT_SERVED_BY_QEMU))
+    obstacles = _cache_and_aio_obstacles(base, disk, values.get("cache"), values.get("aio"))
+    for name in values:
+        if disk.passthrough and not DRIVER_ATTRIBUTES[name].applies_to_luns:
+            obstacles[name] = NOT_APPLICABLE, "QEMU passes a LUN's SCSI commands on unchanged"
+    accepted = {name: value for name, value in values.items() if name not in obstacles}
+    written = {DRIVER_ATTRIBUTES[name].attribute: value for name, value in accepted.items()}
+    for name, value in accepted.items():
+        needed = DRIVER_ATTRIBUTES[name].prerequisite
+        if needed and value == needed.value:
+            own = base.get(f"disk/{disk.name}/{needed.attribute}")
+            if written.get(needed.attribute, own) not in needed.accepted:
+                obstacles[name] = UNENFORCEABLE, needed.reason
+    return obstacles
+
+
+def _cache_and_aio_obstacles(
+    base: Definition, disk: GuestDisk, cache: str | None, aio: str | None
+) -> Obstacles:
+    """Check these two keys against the disk's storage and the host, which no row can describe."""
+    obstacles: Obstacles = {}
+    has_native = base.get(f"disk/{disk.name}/io") == "native"
+    # libvirt requires a direct cache mode with native AIO, even where QEMU ignores the AIO mode.
+    # So a change away from native is written even for such storage.
+    if disk.kind in ("network", "nvme") and not (has_native and aio != "native"):
+        obstacles["aio"] = NOT_APPLICABLE, f"QEMU has no choice of AIO for {disk.kind} storage"
+        aio = None
+    if cache and (obstacle := _cache_obstacle(base, disk, cache, aio)):
+        obstacles["cache"] = UNENFORCEABLE, obstacle
+    if aio == "io_uring" and _io_uring_is_disabled():
+        obstacles["aio"] = UNENFORCEABLE, "the sysctl kernel.io_uring_disabled forbids it"
+        if cache not in (None, *DIRECT) and has_native:
+            obstacles["cache"] = UNENFORCEABLE, NATIVE_NEEDS_DIRECT
+    return obstacles
 
 
 def _cache_obstacle(base: Definition, disk: GuestDisk, cache: str, aio: str | None) -> str | None:

@@ -1,25 +1,35 @@
-"""What a policy wants in a domain's slots."""
+"""The records that say which values a policy requires in the slots of a domain's XML."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, State
+from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, Finding, ReasonCode, State
 from vm_iopolicy.util.knob import Value
 
 
 class Setting(NamedTuple):
-    """One key of the policy."""
+    """What one key of the policy requires of the XML. Without slots, nothing is written."""
 
     key: str
     wanted: str
     slots: dict[str, Value]
-    state: State = ENFORCED  # How it stands once the slots hold.
+    state: State = ENFORCED  # The state of the key once the slots have these values.
     reason: str = ""
-    follows_size: bool = False  # A definition lags when a disk is resized, until the guest runs.
+    # The value depends on a disk's size. After a resize the stored definition is out of date until
+    # the guest runs.
+    follows_size: bool = False
+    code: ReasonCode = ReasonCode.OTHER
+
+    def expectation(self) -> Finding:
+        """Return the finding that the key will have once the slots are written."""
+        return Finding(self.key, self.wanted, self.state, self.reason, code=self.code)
 
 
 class Wishes:
+    """Collects what all the keys of a policy require of the XML."""
+
     def __init__(self) -> None:
         self.settings: list[Setting] = []
         self.warnings: list[str] = []
@@ -30,16 +40,21 @@ class Wishes:
         self.settings.append(Setting(key, wanted, slots, ENFORCED, reason))
 
     def forgo(self, key: str, wanted: str, state: State, reason: str) -> None:
+        """Record a key that is not written to the XML, and the reason."""
         self.settings.append(Setting(key, wanted, {}, state, reason))
 
+    def leave_out_all(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self.forgo(finding.key, finding.wanted, finding.state, finding.reason)
+
     def reject(self, reasons: dict[str, str]) -> None:
-        """Makes the settings with these keys unenforceable."""
+        """Make the keys in `reasons` unenforceable, so that their slots are not written."""
         self.settings = [
-            Setting(each.key, each.wanted, {}, UNENFORCEABLE, reasons[each.key])
-            if each.key in reasons
-            else each
-            for each in self.settings
+            Setting(setting.key, setting.wanted, {}, UNENFORCEABLE, reasons[setting.key])
+            if setting.key in reasons
+            else setting
+            for setting in self.settings
         ]
 
     def slots(self) -> dict[str, Value]:
-        return {slot: value for each in self.settings for slot, value in each.slots.items()}
+        return {slot: value for setting in self.settings for slot, value in setting.slots.items()}

@@ -1,9 +1,11 @@
-"""A domain's XML, seen as slots: the places that a policy can set.
+"""Reads and writes the slots of a domain's XML. A slot is a place that a policy can set.
 
-A slot's value is a string, a mapping of strings, or None where the XML has nothing. Values are
-spelled as libvirt would print them, so that they still compare equal after it has.
+A slot's value is a string, a mapping of strings, or None if the XML has nothing there. Values are
+formatted as libvirt prints them, so that they still compare equal after libvirt has stored them.
 
-    disk/DEV/cache  disk/DEV/io  disk/DEV/discard  disk/DEV/iothread  disk/DEV/iotune
+The table of settings lists the slots. Their names have these forms:
+
+    disk/DEV/ATTRIBUTE (of its <driver>)  disk/DEV/iotune
     scsi/INDEX/iothread      iothreads  iothread/ID/pin  iothread/ID/declaration
     nic/POSITION,MAC/inbound  nic/POSITION,MAC/outbound
     hugepages  memory-source  partition
@@ -20,23 +22,6 @@ from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
 
-# The type of each slot's value, by the first and last parts of its name.
-SLOTS: dict[tuple[str, str], type] = {
-    ("disk", "cache"): str,
-    ("disk", "io"): str,
-    ("disk", "discard"): str,
-    ("disk", "iothread"): str,
-    ("disk", "iotune"): dict,
-    ("scsi", "iothread"): str,
-    ("iothreads", ""): str,
-    ("iothread", "pin"): str,
-    ("iothread", "declaration"): dict,
-    ("nic", "inbound"): dict,
-    ("nic", "outbound"): dict,
-    ("hugepages", ""): dict,
-    ("memory-source", ""): str,
-    ("partition", ""): str,
-}
 MOST_IOTHREADS = 4096
 UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: step**power

@@ -13,15 +13,14 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.xml import tree
-from vm_iopolicy.hypervisors.libvirt.xml.definition import SLOTS, Definition, members, number, split
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
+from vm_iopolicy.policy.runtime.setting_table import SLOTS
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
 
 VERSION = "1"
 PREFIX = "iopolicy"
-# Every other value is a number, or a pin's list.
-WORDS = ("cache", "io", "discard", "group_name", "memory-source", "partition")
 NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
@@ -153,7 +152,10 @@ def _element(definition: Definition) -> Element | None:
 def _check(slot: str, value: Value) -> None:
     """Raises unless the value can be put in the slot and read back."""
     kind, name, field = split(slot)
-    if (kind, field) not in SLOTS or not isinstance(value, SLOTS[kind, field] | None):
+    if (kind, field) not in SLOTS:
+        raise TypeError(slot)
+    holds = SLOTS[kind, field].holds
+    if value is not None and not isinstance(value, dict if holds == "mapping" else str):
         raise TypeError(slot)
     if kind == "iothread":
         number(name)
@@ -168,9 +170,9 @@ def _check(slot: str, value: Value) -> None:
             members(key)
         elif isinstance(value, dict) and not (key.isascii() and key.isidentifier()):
             raise ValueError(key)
-        if key == "pin":
+        if holds == "cpus":
             members(content)
-        elif key not in WORDS:
+        elif holds != "word" and key != "group_name":
             number(content)
 
 

@@ -17,6 +17,7 @@ from vm_iopolicy.engine.findings import (
     ReasonCode,
 )
 from vm_iopolicy.host import hugepages
+from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, wish_disks, wish_nics
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import (
@@ -37,6 +38,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, 
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child
 from vm_iopolicy.policy import spelling
+from vm_iopolicy.policy.runtime.setting_table import SLOTS, Slot
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
 
@@ -52,7 +54,6 @@ ANYWHERE = "anywhere"  # The same, perhaps for another host.
 ARRIVING = "arriving"  # A guest in mid-run, from a migration or a saved image.
 RUNNING = "running"
 
-LIVE_FIELDS = ("iotune", "pin", "inbound", "outbound")
 WRITE_THROUGH = ("writethrough", "directsync")
 
 
@@ -134,20 +135,26 @@ def own_iothreads(current: Definition) -> list[int]:
 
 
 def is_live(slot: str) -> bool:
-    return split(slot)[2] in LIVE_FIELDS
+    """Return whether libvirt can change the slot in a running guest."""
+    return _in_table(slot).live
+
+
+def _in_table(slot: str) -> Slot:
+    kind, _, field = split(slot)
+    return SLOTS[kind, field]
 
 
 def verify(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
     """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
-    key, wanted, slots, state, reason, _ = setting
+    key, wanted, slots = setting.key, setting.wanted, setting.slots
     if not slots:
-        return Finding(key, wanted, state, reason)
+        return setting.expectation()
     wrong = [slot for slot, value in slots.items() if found[slot] != value]
     first = next(iter(wrong or slots))
     shown = format_slot(first, found[first], key.endswith(".burst"))
     if not wrong:
-        if running or state != ENFORCED:
-            return Finding(key, wanted, state, reason, shown)
+        if running or setting.state != ENFORCED:
+            return setting.expectation()._replace(found=shown)
         return Finding(key, wanted, PENDING, AT_NEXT_START, shown, ReasonCode.NOT_RUNNING)
     if len(slots) > 1 and first not in ("iothreads", "hugepages"):
         shown = f"{first}={shown}"
@@ -186,10 +193,12 @@ def _wish(
         wishes.want("group", group, {"partition": guest_description.partition_of(group)})
     if "hugepages" in policy.settings:
         wish_hugepages(base, policy.settings["hugepages"], wishes, use != ANYWHERE)
-    wish_disks(base, policy, wishes)
+    wish_disks(base, current if use == RUNNING else None, policy, wishes)
     wish_limits(base, policy, wishes)
     wish_iothreads(base, current, policy, host, wishes, use == RUNNING, use != ANYWHERE)
     wish_nics(base, policy, wishes)
+    nics = [guest_description.nic_names(*nic) for nic in base.nics.items()]
+    wishes.leave_out_all(unhandled_keys.of_domain("libvirt", policy, nics))
     for setting in wishes.settings:
         for slot, value in setting.slots.items():
             own = base.get(slot)
@@ -210,7 +219,7 @@ def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) ->
 
 def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
     """The slots that cannot change under a guest in mid-run."""
-    frozen = {"memory-source"}
+    frozen = {slot for slot in targets if not _in_table(slot).changes_on_arrival}
     needs_memfd = targets.get("memory-source") not in (None, current.get("memory-source"))
     # With guest NUMA, hugepages can change how QEMU names its memory in the stream.
     if needs_memfd or child(current.root, "cpu", "numa") is not None:
