@@ -1,1 +1,1 @@
-"""What static settings cannot do, since it depends on who is busy and how fast a disk is now."""
+"""The governor makes the adjustments that depend on who is busy and how fast a disk is now."""

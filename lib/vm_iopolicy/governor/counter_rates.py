@@ -1,4 +1,4 @@
-"""The kernel's counters, as rates since the last round."""
+"""Turns the cgroups' I/O counters into rates since the governor's last cycle."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ LINGER = 10
 # Weights seldom change, and are read again after this many seconds.
 WEIGHT_LIFETIME = 4
 
-Lines = dict[str, str]  # Of a cgroup's io.stat, by device.
+Lines = dict[str, str]  # The lines of a cgroup's io.stat, by device.
 
 
 class Use(NamedTuple):
@@ -25,7 +25,7 @@ class Use(NamedTuple):
 
 
 class Gauges:
-    """Each source is read once a round, and forgotten after a round in which nobody asked."""
+    """Reads each cgroup at most once a cycle, and forgets one that a cycle did not ask for."""
 
     def __init__(self) -> None:
         self._now: dict[str, tuple[float, Lines]] = {}
@@ -43,7 +43,7 @@ class Gauges:
         self._last_used = {key: at for key, at in self._last_used.items() if at > recent}
 
     def used(self, cgroup: str, device: str, field: str) -> float:
-        """`field` is one of io.max's."""
+        """Return the cgroup's rate on the device. `field` is a field of io.max, such as `riops`."""
         return self._of_cgroup(cgroup, device).get(
             io_counters.AMOUNTS[io_counters.IO_MAX[field]], 0
         )
@@ -54,7 +54,7 @@ class Gauges:
         return (cgroup, disk) in self._last_used
 
     def uses(self, disk: str) -> dict[str, Use]:
-        """Of each guest, group's job and top-level cgroup that iocost has charged just now."""
+        """Return the use of each guest, host job and top-level cgroup that iocost just charged."""
         self._competitors = self._competitors or list(_competitors(""))
         rates = {cgroup: self._of_cgroup(cgroup, disk) for cgroup in self._competitors}
         return {
@@ -64,7 +64,7 @@ class Gauges:
         }
 
     def weight(self, cgroup: str, disk: str) -> int:
-        """The weight in force, which is raised for a guest with a minimum."""
+        """Return the weight in force, which the governor raises for a guest with a minimum."""
         if cgroup not in self._weights:
             self._weights[cgroup] = adjustments.lines(f"{hierarchy.TOP}{cgroup}/io.weight")
         found = self._weights[cgroup]
@@ -75,10 +75,10 @@ class Gauges:
             self._now[cgroup] = time.monotonic(), hierarchy.counter_lines(cgroup)
         return self._rates(cgroup, device)
 
-    def _rates(self, source: str, device: str) -> dict[str, float]:
-        if source not in self._before:
+    def _rates(self, cgroup: str, device: str) -> dict[str, float]:
+        if cgroup not in self._before:
             return {}
-        (then, before), (now, after) = self._before[source], self._now[source]
+        (then, before), (now, after) = self._before[cgroup], self._now[cgroup]
         if before.get(device) == after.get(device):
             return {}
         earlier = hierarchy.counters_in(before.get(device, ""))

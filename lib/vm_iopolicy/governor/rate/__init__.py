@@ -1,1 +1,1 @@
-"""Rate control: how fast iocost lets requests through to each disk."""
+"""Rate control decides how fast iocost lets requests through to each disk."""

@@ -9,21 +9,25 @@ from typing import NamedTuple
 from vm_iopolicy.governor.counter_rates import Use
 from vm_iopolicy.host.cgroup.hierarchy import MACHINES
 
-# An odd number, since a median is taken. A single burst of requests then counts for nothing.
+# This is odd because a median is taken, so that a single burst of requests has no effect.
 SAMPLES = 3
-# A guest with this much of its share is not behind.
+# A guest is "behind" when it gets less than this fraction of its share.
 FAIR_ENOUGH = 0.96
-# A guest is busy when it uses this part of what the busiest one does.
+# A guest is busy when it uses at least this fraction of what the busiest guest uses.
 BUSY_PART = 0.1
 
 
 class Competition(NamedTuple):
-    """The first two are requests a second. Multiplied by a latency, they give waiting requests."""
+    """Who competes for a disk.
 
-    others: float = 0  # Of everybody but the biggest user.
-    behind: float = 0  # Of the guests that get less than their share.
-    # The part of the disk that may be left idle for those guests: at most the sum of their shares,
-    # and twice what they lack.
+    `others` and `behind` are requests a second. Multiplied by a latency, they give the number of
+    waiting requests.
+    """
+
+    others: float = 0  # The requests of all users but the biggest.
+    behind: float = 0  # The requests of the guests that get less than their share.
+    # The fraction of the disk that may be left idle to help those guests. It is at most the sum of
+    # their shares, and at most twice what they lack.
     idle_part: float = 0
     cgroups_behind: frozenset[str] = frozenset()
 
@@ -64,7 +68,7 @@ class CompetitionMeter:
         )
 
     def _due(self, got: dict[str, float]) -> dict[str, float]:
-        """Each guest's share. The busy ones also have a claim on what the rest leave unused."""
+        """Return each guest's share. The busy guests also share what the others leave unused."""
         due = {c: share for c, share in self._shares(got).items() if c.startswith(MACHINES)}
         most = max((got[cgroup] for cgroup in due), default=0)
         busy = {cgroup: got[cgroup] for cgroup in due if got[cgroup] >= BUSY_PART * most}
@@ -72,7 +76,7 @@ class CompetitionMeter:
         return due | {c: max(due[c], share * total) for c, share in self._shares(busy).items()}
 
     def _shares(self, users: Iterable[str]) -> dict[str, float]:
-        """What the weights give each of these cgroups when only they are busy."""
+        """Return the share that the weights give each of these cgroups when only they are busy."""
         children: dict[str, set[str]] = defaultdict(set)
         for cgroup in users:
             child = cgroup

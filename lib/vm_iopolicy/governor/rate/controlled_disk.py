@@ -23,17 +23,18 @@ from vm_iopolicy.host.cgroup.adjustments import Place
 
 # These latencies only set iocost's period, to a tenth of a second.
 FIXED_VRATE = "rpct=0.00 rlat=50000 wpct=0.00 wlat=50000 min=100.00 max=100.00"
-# The kernel moves vrate towards its bounds only in periods with a missed latency or a shortage.
-# With this line a period lasts a millisecond, and every request misses the latency.
+# The kernel moves vrate towards its bounds only in periods in which a latency target is missed or a
+# cgroup runs out of budget. With this line a period lasts a millisecond, and every request misses
+# the target.
 RESET_VRATE = "rpct=100.00 rlat=1 wpct=100.00 wlat=1 min=100.00 max=100.00"
-# iocost prints its charges in microseconds, so a model without any limit would show none.
-# For "no limit" it therefore gets one that is this many times faster than the disk has been.
+# iocost prints its charges in microseconds, so with an infinitely fast model they would all be 0.
+# "No limit" is therefore a model that is this many times faster than the disk has been.
 HEADROOM = 16
 HIGHEST_RATE = 10**18
 
 
 class CostFiles(NamedTuple):
-    """The files that have a line for every disk, so that a round reads them once."""
+    """The files that have a line for every disk. Each cycle reads them only once."""
 
     models: dict[str, str]
     root_counters: dict[str, str]
@@ -44,14 +45,16 @@ class CostFiles(NamedTuple):
 
 
 class PacedDisk:
-    def __init__(self, number: str, model: dict[str, int], pacing: Pacing, gauges: Gauges) -> None:
-        self.is_stalled = False  # It has requests, and has completed none.
-        self._number, self._model, self._is_adaptive = number, model, pacing.adaptive
-        self._controller = RateController(Target(pacing.latency and pacing.latency / 1e6))
-        self._health = DiskHealth(self._controller, pacing.adaptive)
+    def __init__(
+        self, number: str, model: dict[str, int], settings: Pacing, counters: Gauges
+    ) -> None:
+        self.is_stalled = False  # Whether it has requests in flight and has completed none.
+        self._number, self._model, self._is_adaptive = number, model, settings.adaptive
+        self._controller = RateController(Target(settings.latency and settings.latency / 1e6))
+        self._health = DiskHealth(self._controller, settings.adaptive)
         self._meter = DiskMeter(model)
-        self._gauges = gauges
-        self._competition = CompetitionMeter(lambda cgroup: gauges.weight(cgroup, number))
+        self._counters = counters
+        self._competition = CompetitionMeter(lambda cgroup: counters.weight(cgroup, number))
         self._no_limit = float(HEADROOM)
         self._last: Reading | None = None
         self._is_changing = True
@@ -67,7 +70,7 @@ class PacedDisk:
         elif sample := self._meter.sample(reading):
             # Reading every cgroup's counters takes time, so it is done only when it can matter.
             is_needed = sample.depth >= QUEUE_DEPTH or self._controller.limit is not None
-            uses = self._gauges.uses(self._number) if is_needed else {}
+            uses = self._counters.uses(self._number) if is_needed else {}
             competition = self._competition.measure(uses)
             if sample.speed > self._no_limit / 2:
                 self._no_limit *= HEADROOM
@@ -77,7 +80,7 @@ class PacedDisk:
             self._is_changing = not self._is_in_force(reading)
 
     def note_change(self) -> None:
-        """Begins the next sample now, if the kernel has taken the new lines."""
+        """Begin the next sample now, if the kernel has accepted the new lines."""
         if self._is_changing and (reading := self._read(CostFiles.read())):
             self._restart(reading)
 
@@ -105,7 +108,7 @@ class PacedDisk:
         return {k: min(HIGHEST_RATE, max(1, int(rate * scale))) for k, rate in self._model.items()}
 
     def _read(self, files: CostFiles) -> Reading | None:
-        """Returns None once the disk has gone."""
+        """Read the disk's counters. Return None once the disk has gone."""
         at = time.monotonic()
         stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
         model = queues.CostModel.parse(files.models.get(self._number, ""))

@@ -5,7 +5,7 @@ limit a little under the disk's speed, which costs throughput. So a disk has no 
 guest with less than its share waits in the disk's queue. What the disk delivers at that moment
 is its capacity, whatever its model says, and the limit is set from that.
 
-A limit has to shorten the wait, or it is taken back. It is then raised at short intervals, and
+A limit has to shorten the wait, or it is removed. It is then raised at short intervals, and
 stays only if the wait grows again. Speeds and limits are multiples of what the model expects.
 """
 
@@ -31,11 +31,11 @@ from vm_iopolicy.governor.rate.slow_limit import SlowLimit
 SAMPLES = 3
 # On a fast disk, it has to last for this many seconds. A limit would cost a shorter burst much.
 FAST_DELAY = 8
-# A disk is not showing its capacity while its queue or its speed changes by these factors.
+# A disk is not at its capacity while its queue shrinks, or its speed grows, by these factors.
 ENDING, SPEEDING_UP = 0.6, 1.25
-# A disk is fast with this many requests a second, at less than this latency in seconds.
+# A disk is fast if it serves this many requests a second, with less than this latency in seconds.
 FAST_REQUESTS, FAST_LATENCY = 2000, 0.05
-# After a limit that was of no use there is a pause, which doubles each time. In seconds.
+# After a limit that did not help, the next one waits. The wait doubles each time. In seconds.
 SHORTEST_PAUSE, LONGEST_PAUSE = 4, 64
 
 
@@ -43,10 +43,11 @@ class RateController:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.limit: Limit | None = None
-        self._samples: deque[Sample] = deque(maxlen=SAMPLES)  # Those without a limit.
+        self._samples: deque[Sample] = deque(maxlen=SAMPLES)  # Taken without a limit.
         self._lowest_latency = math.inf
         self._best_speed = 1.0
-        self._dropped = Sample(-math.inf, 0, 0, 0)  # The last limit's queue, and when it ended.
+        # The sample that caused the last limit, with the time at which that limit ended.
+        self._dropped = Sample(-math.inf, 0, 0, 0)
         self._pause = 0
         self._queued_since = math.inf
 
@@ -68,6 +69,7 @@ class RateController:
             self._drop(self.limit, sample)
 
     def _new_limit(self, competition: Competition) -> Limit | None:
+        """Return a limit if the recent samples show that a guest would gain from one."""
         if len(self._samples) < SAMPLES or any(s.depth < QUEUE_DEPTH for s in self._samples):
             return None
         # The disk may have been faster a moment ago, while it had burst credit or a free cache.

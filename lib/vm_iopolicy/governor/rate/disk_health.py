@@ -1,4 +1,4 @@
-"""Judges, for `status`, how a disk compares with its model and whether shares are being met."""
+"""Reports, for `status`, how a disk compares with its model and whether shares are being met."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ FULL_DEPTH = 12
 WRONG_FACTOR, MEASUREMENTS = 5, 20
 # For how many seconds the last measured speed counts, and a wrong model is reported.
 SPEED_LIFETIME, WRONG_MODEL_LIFETIME = 60, 3600
-# A guest's share is unmet when it has waited in most of this many samples, without relief.
+# A guest's share is unmet if, in UNMET_PART of the last UNMET_SAMPLES samples, the guest waited and
+# no limit helped it.
 UNMET_SAMPLES, UNMET_PART = 20, 0.75
 
 
@@ -37,14 +38,14 @@ class DiskHealth:
         if limit and is_effective:
             self._note_speed(limit.capacity, sample.at)
         elif is_full or sample.speed > 1:
-            # A disk that is faster than its model shows that without being full.
+            # A disk can show that it is faster than its model without being saturated.
             self._note_speed(sample.speed, sample.at)
         is_unmet = target.is_missed_for_somebody(sample, competition) and not is_effective
         self._behind.append(competition.cgroups_behind if is_unmet else frozenset())
         self._latency = sample.latency if is_unmet else self._latency
 
     def report(self, now: float) -> dict[str, Any]:
-        """The fields are:
+        """Return the disk's entry in the governor's report.
 
         rate: what guests can count on, in percent of the model's speed.
         wrong_model: the disk's speed as a multiple of the model's, if the two are far apart.

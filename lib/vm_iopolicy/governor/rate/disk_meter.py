@@ -18,9 +18,9 @@ SAMPLES_AVERAGED = 8
 class Reading(NamedTuple):
     at: float
     stat: Stat
-    usage: float  # cost.usage of the root cgroup, in seconds.
+    usage: float  # The root cgroup's cost.usage, in seconds.
     vrate: float  # cost.vrate, as a fraction.
-    model: dict[str, int]  # The one that the kernel has now.
+    model: dict[str, int]  # The model that the kernel has now.
 
 
 class Sample(NamedTuple):
@@ -54,12 +54,12 @@ class DiskMeter:
         self._is_restarted = False
 
     def restart(self, reading: Reading) -> None:
-        """Leaves out the time up to this reading, in which the kernel's model was changed."""
+        """Skip the time up to this reading, because the kernel's model changed during it."""
         self._is_restarted = self._last is not None and bool(self._charged_parts)
         self._last = reading
 
     def sample(self, reading: Reading) -> Sample | None:
-        """Returns None for the first reading."""
+        """Return the sample since the last reading, or None if this is the first reading."""
         last, self._last = self._last, reading
         if last is None or reading.at <= last.at:
             return None
@@ -72,7 +72,7 @@ class DiskMeter:
         charged = max(0, reading.usage - last.usage) * reading.vrate
         # After a restart, some of the charges were made at the earlier model's prices.
         if not self._is_restarted:
-            self._note(charged / issued)
+            self._add_charged_part(charged / issued)
         self._is_restarted = False
         part = 1 if self._charged_part > 1 - CHARGE_ERROR else self._charged_part
         work = max(part * _cost(done, self._model), _cost(done, self._model, "seq"))
@@ -87,20 +87,20 @@ class DiskMeter:
     def _charged_part(self) -> float:
         return sum(self._charged_parts) / len(self._charged_parts)
 
-    def _note(self, part: float) -> None:
+    def _add_charged_part(self, part: float) -> None:
         if self._charged_parts and abs(part - self._charged_part) > CHARGE_ERROR * part:
             self._charged_parts.clear()
         self._charged_parts.append(part)
 
 
 def _cost(done: Stat, model: dict[str, int], pattern: str = "rand") -> float:
-    """The seconds that iocost would charge if all the requests had that pattern."""
+    """Return the seconds that iocost would charge if all requests had this access pattern."""
     total = 0.0
-    for way, requests, size in (
+    for rw, requests, size in (
         ("r", done.reads, done.read_bytes),
         ("w", done.writes, done.write_bytes),
     ):
-        page = PAGE / model[f"{way}bps"]
-        total += requests * max(1 / model[f"{way}{pattern}iops"] - page, 0)
+        page = PAGE / model[f"{rw}bps"]
+        total += requests * max(1 / model[f"{rw}{pattern}iops"] - page, 0)
         total += max(size / PAGE, requests) * page
     return total

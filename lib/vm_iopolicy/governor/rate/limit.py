@@ -1,4 +1,4 @@
-"""What the two kinds of limit have in common, and the latency target that both go by."""
+"""The base class of the rate limits on fast and on slow disks, and the latency target."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import NamedTuple
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.disk_meter import Sample
 
-# The usual limit, as a part of what the disk can deliver.
+# The usual limit, as a fraction of what the disk can deliver.
 USUAL_PART = 0.97
-# A new limit must bring the latency down to this part.
+# A new limit must bring the latency down to this fraction of what it was.
 LIMIT_GAIN = 0.7
 # The usual seconds between probes. A probe raises the limit to see whether it is still needed.
 # Each change of a limit stops the disk's I/O for a moment, so probes are not frequent.
 PROBE_INTERVAL = 15
-# The mean number of requests that makes a queue, and that makes a guest a waiting one.
+# A disk has a queue when QUEUE_DEPTH requests are in it on average. A guest is waiting when
+# WAITING_DEPTH of them are its own.
 QUEUE_DEPTH, WAITING_DEPTH = 2, 0.25
 # Without a configured target, requests are slow above this latency and queue depth.
 SLOW_LATENCY, SLOW_DEPTH = 0.0125, 3
@@ -24,7 +25,7 @@ class Target(NamedTuple):
     latency: float | None = None  # In seconds, for nine requests in ten.
 
     def is_missed(self, sample: Sample) -> bool:
-        """The requests' mean time is held to half of a configured target."""
+        """Return whether requests are slow. Their mean must be within half a configured target."""
         if self.latency:
             return sample.latency > self.latency / 2
         return sample.latency > SLOW_LATENCY and sample.depth > SLOW_DEPTH
@@ -37,17 +38,17 @@ class Limit:
     """One limit on a disk, from its first trial until it is dropped."""
 
     def __init__(self, unlimited: Sample) -> None:
-        self.unlimited = unlimited  # The queue that the limit is there to prevent.
+        self.unlimited = unlimited  # The sample that shows the queue that the limit should prevent.
         self.capacity = unlimited.speed
         self.rate = USUAL_PART * self.capacity
-        self.is_effective = False  # It has shortened the wait.
-        self.was_useful = False  # If so, another limit may follow without a pause.
+        self.is_effective = False  # Whether the limit has shortened the wait.
+        self.was_useful = False  # If true, the next limit may follow without a pause.
 
     def observe(self, sample: Sample, competition: Competition) -> bool:
-        """Adjusts the rate. Returns False when the limit is to be dropped."""
+        """Adjust the rate. Return False if the limit should be dropped."""
         raise NotImplementedError
 
 
 def is_somebody_waiting(sample: Sample, competition: Competition) -> bool:
-    """Whether a guest with less than its share has requests in the disk's queue."""
+    """Return whether a guest with less than its share has requests in the disk's queue."""
     return competition.behind * sample.latency >= WAITING_DEPTH

@@ -1,7 +1,9 @@
-"""The limit on a disk where requests wait for long enough to harm a guest.
+"""Controls the rate limit on a disk where requests wait for long enough to harm a guest.
 
-It follows the disk through changes of load and speed. Such a disk often completes few requests
-in a sample, so most decisions rest on two samples.
+The limit follows the disk through changes of load and speed. It begins with a drain: a lower rate
+that empties the disk's queue. Then it stays at one of LEVELS. A cut lowers it by one level while a
+guest is still harmed. A probe raises it for a moment, to see whether the queue returns. Such a disk
+often completes few requests in a sample, so most decisions rest on two samples.
 """
 
 from __future__ import annotations
@@ -21,31 +23,33 @@ from vm_iopolicy.governor.rate.limit import (
     Target,
 )
 
-# The possible rates, as parts of the capacity. Those above the usual level are only probed.
-# Those below it are for a guest that is still behind its share while requests are slow.
+# The possible rates, as fractions of the capacity. Levels above the usual one are used only in
+# probes. Levels below it are for a guest that still gets less than its share while requests are
+# slow.
 LEVELS = (1.22, 1.04, USUAL_PART, 0.93, 0.88, 0.77, 0.66, 0.56, 0.47)
 HIGHEST, USUAL, LOWEST = 0, LEVELS.index(USUAL_PART), len(LEVELS) - 1
 # The levels down to this one make up for a capacity that was measured a little too high.
 LAST_SMALL_CUT = USUAL + 2
 
-# The latency has to fall to this part, at the latest when the rate has fallen to that part.
+# Further cuts must lower the latency to LEVEL_GAIN of what it was, at the latest when they have
+# lowered the rate to LONGEST_DESCENT of what it was.
 LEVEL_GAIN, LONGEST_DESCENT = 0.9, 0.8
-# A queue is nearly empty, has room, or is long at these parts of its depth without a limit.
+# A queue is nearly empty, has room, or is long at these fractions of its depth without a limit.
 NEARLY_EMPTY, SOME_ROOM, LONG_QUEUE = 0.08, 0.28, 0.6
 # A disk with fewer requests than this in it is idle for much of the time.
 IDLE_DEPTH = 1.2
-# Guests are held back by a limit when they use this part of it.
+# Guests are held back by a limit when they use this fraction of it.
 LIMIT_REACHED = 0.9
-# A limit is not lowered while guests use less than this part of it.
+# A limit is not lowered while guests use less than this fraction of it.
 LIMIT_USED = 0.75
-# The seconds between probes: the first on a disk without a queue, on one that is nearly empty,
-# and on one where they do harm.
+# The seconds until the first probe on a disk without a queue, between probes when the queue is
+# nearly empty, and between probes where they do harm.
 FIRST_INTERVAL, SHORT_INTERVAL, LONG_INTERVAL = 2, 8, 22
-# A limit at this part of a disk's best speed costs little, and is seldom probed.
+# A limit at this fraction of a disk's best speed costs little, and is seldom probed.
 FULL_SPEED, INTERVAL_AT_FULL_SPEED = 0.9, 60
-# Burst credit can take a short excess, so a disk without a queue is probed for this long.
+# Burst credit can absorb a short excess, so a probe on a disk without a queue lasts this long.
 CREDIT_SECONDS = 3.9
-# To empty a long queue in this many seconds, the rate is lower by at most this much.
+# A drain aims to empty the queue in DRAIN_SECONDS, and lowers the rate by at most DEEPEST_DRAIN.
 DRAIN_SECONDS, DEEPEST_DRAIN = 1.0, 0.25
 SAMPLES = 2
 # One sample with this many requests is enough for a decision.
@@ -53,14 +57,14 @@ MANY_REQUESTS = 500
 
 
 class Drain(NamedTuple):
-    """A lower rate, until the queue is short. If it does not get short, the limit is of no use."""
+    """A lower rate until the queue is short. If it does not get short, the limit is dropped."""
 
     deadline: float
     is_deepest: bool
 
 
 class Descent(NamedTuple):
-    """The last level that lowered the latency, on the way down."""
+    """In a series of cuts, the last level that lowered the latency."""
 
     level: int
     latency: float
@@ -71,19 +75,20 @@ class SlowLimit(Limit):
         """`best_speed` is the model's, or the highest capacity that the disk has shown."""
         super().__init__(unlimited)
         self._best_speed = max(best_speed, self.capacity)
-        self._is_probed = False  # A probe has confirmed the present capacity.
+        self._is_probed = False  # Whether a probe has confirmed the present capacity.
         self._target = target
         self._level = USUAL
         self._samples: deque[Sample] = deque(maxlen=SAMPLES)  # Since the rate last changed.
-        self._settled: Sample | None = None  # The first samples at the present rate.
-        self._first: Sample | None = None  # The same, at the present capacity.
+        self._baseline: Sample | None = None  # The mean of the first samples at the present rate.
+        self._first: Sample | None = None  # The mean of the first samples at the present capacity.
         self._before_probe = unlimited
         self._drain: Drain | None = None
         self._descent: Descent | None = None
         self._next_cut_at = self._next_probe_at = unlimited.at
-        self._ran_empty = False  # The disk has kept up with the usual rate without any queue.
-        self._has_credit = False  # A probe has filled the disk although it had no queue.
-        # The disk may recover by itself meanwhile. With many requests, a probe takes only a moment.
+        self._ran_empty = False  # Whether the disk has kept up with the usual rate without a queue.
+        self._has_credit = False  # Whether a probe has saturated the disk although it had no queue.
+        # The first probe waits, because the disk may recover by itself. It need not wait if there
+        # are many requests, because a probe then takes only a moment.
         self._probed_at = unlimited.at if unlimited.requests < MANY_REQUESTS else -math.inf
         self._begin_drain(USUAL, unlimited)
 
@@ -120,14 +125,15 @@ class SlowLimit(Limit):
         return True
 
     def _measure(self, seen: Sample) -> None:
-        """The disk is full although the limit is not reached, and so shows its capacity."""
+        """Take a new capacity from a sample in which the disk is saturated below the limit."""
         self.capacity, self.unlimited = seen.speed, seen._replace(depth=self.unlimited.depth)
         self._first, self._is_probed = None, False
         self._begin_drain(USUAL, seen)
 
     def _review(self, seen: Sample, competition: Competition) -> bool:
-        self._settled, self._first = self._settled or seen, self._first or seen
-        before = self._first if self._level == USUAL else self._settled
+        """Choose the next step between drains and probes. Return False to drop the limit."""
+        self._baseline, self._first = self._baseline or seen, self._first or seen
+        before = self._first if self._level == USUAL else self._baseline
         if self._level > USUAL:
             # In a short queue, the guest that the disk serves last waits longer than the mean.
             competition = competition._replace(behind=2 * competition.behind)
@@ -163,7 +169,7 @@ class SlowLimit(Limit):
         return seen.at >= self._probed_at + interval
 
     def _usual_interval(self, seen: Sample) -> float:
-        """A queue shows that the disk is full. Without one, only a probe can show that."""
+        """A queue shows that the disk is saturated. Without a queue, only a probe can show that."""
         if self._is_probed and self._is_at_full_speed:
             return INTERVAL_AT_FULL_SPEED
         if self._may_have_recovered(seen):
@@ -173,7 +179,7 @@ class SlowLimit(Limit):
         return PROBE_INTERVAL if self._has_room(seen) else LONG_INTERVAL
 
     def _may_have_recovered(self, seen: Sample) -> bool:
-        """Whether a disk that was slow has no queue. With burst credit, it may still be slow."""
+        """Return whether a slow disk has no queue. It may also just be spending burst credit."""
         return self._level == USUAL and seen.depth < QUEUE_DEPTH and not self._is_at_full_speed
 
     @property
@@ -181,7 +187,7 @@ class SlowLimit(Limit):
         return USUAL_PART * self.capacity >= FULL_SPEED * self._best_speed
 
     def _is_filling(self) -> bool:
-        """Whether a queue is growing in a disk that had none, as when its burst credit is spent."""
+        """Return whether a queue grows in a disk that had none, as when its burst credit ends."""
         earlier, last = self._samples
         has_grown = QUEUE_DEPTH < earlier.depth < last.depth - 1
         return self._ran_empty and has_grown and 0 < last.speed < self.rate
@@ -217,13 +223,13 @@ class SlowLimit(Limit):
 
     def _follow_probe(self, sample: Sample) -> bool:
         before, seen = self._before_probe, mean(self._samples)
-        self._settled = self._settled or sample
+        self._baseline = self._baseline or sample
         # Latency rises a little with any load, so it must double in a disk that has room.
         has_room = self._has_room(sample)
         gain = 0.5 if has_room else LEVEL_GAIN
         if sample.depth >= QUEUE_DEPTH and before.latency <= gain * sample.latency:
             self._end_probe(self._level + 1, sample)
-        elif sample.at < self._settled.at + self._probe_seconds(sample):
+        elif sample.at < self._baseline.at + self._probe_seconds(sample):
             pass
         elif seen.speed < LIMIT_REACHED * self.rate:
             return False
@@ -237,18 +243,22 @@ class SlowLimit(Limit):
         return True
 
     def _probe_seconds(self, sample: Sample) -> float:
-        """For how long a level of a probe goes on after its first sample."""
+        """Return how long one level of a probe continues after its first sample."""
         if sample.requests >= MANY_REQUESTS:
             return 0
         return CREDIT_SECONDS if sample.depth < QUEUE_DEPTH or self._level == HIGHEST else 0.5
 
     def _end_probe(self, kept_up_with: int, seen: Sample) -> None:
-        """A disk that is slower now than at that level has kept up only on burst credit."""
+        """Return to the usual level, with a capacity from the level that the disk kept up with.
+
+        A disk that is now slower than that level has kept up only on burst credit.
+        """
         self._has_credit |= self._before_probe.depth < QUEUE_DEPTH
         raised = self.capacity * LEVELS[kept_up_with] / USUAL_PART
         self.capacity = max(self.capacity, min(raised, seen.speed))
         self._probed_at, self._is_probed = seen.at, kept_up_with == USUAL
-        # A drain is one more change of the limit. For a short queue, only a target is worth that.
+        # A drain changes the limit once more. If the queue is short, that is worthwhile only to
+        # meet a latency target.
         if self._is_short(seen) and not (self._ran_empty and self._target.latency):
             self._set_level(USUAL)
         else:
@@ -264,19 +274,19 @@ class SlowLimit(Limit):
         return sample.depth < LONG_QUEUE * self.unlimited.depth
 
     def _set_level(self, level: int, part: float = 1) -> None:
-        self._level, self._settled = level, None
+        self._level, self._baseline = level, None
         self.rate = part * LEVELS[level] * self.capacity
         self.is_effective = not self._drain
         self._samples.clear()
 
 
-def _has_eased(seen: Sample, settled: Sample) -> bool:
-    """Whether the disk may be able to do much more than when the rate was set."""
-    is_emptier = seen.requests >= MANY_REQUESTS and seen.depth < settled.depth / 2
-    return is_emptier or not settled.requests / 2 <= seen.requests <= settled.requests * 2
+def _has_eased(seen: Sample, baseline: Sample) -> bool:
+    """Return whether the disk may be able to do much more than when the rate was set."""
+    is_emptier = seen.requests >= MANY_REQUESTS and seen.depth < baseline.depth / 2
+    return is_emptier or not baseline.requests / 2 <= seen.requests <= baseline.requests * 2
 
 
 def _is_other_load(seen: Sample, first: Sample) -> bool:
-    """Whether requests cost something else than those with which the capacity was measured."""
+    """Return whether the cost of a request has changed since the capacity was measured."""
     now, then = seen.speed * first.requests, first.speed * seen.requests
     return max(now, then) > 2 * min(now, then)
