@@ -1,1 +1,1 @@
-"""Disks, cgroups, hugepages, CPUs and threads. Knows no policy."""
+"""Reads and changes the host's disks, cgroups, hugepages, CPUs and threads. It knows no policy."""

@@ -1,4 +1,4 @@
-"""The CPUs on which a process's threads may run."""
+"""The knob for the CPUs on which the threads of a process may run."""
 
 from __future__ import annotations
 

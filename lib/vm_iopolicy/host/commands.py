@@ -1,4 +1,4 @@
-"""Running the host's own tools."""
+"""Runs the host's programs, and turns their failures into errors for the administrator."""
 
 from __future__ import annotations
 
@@ -10,8 +10,12 @@ class CommandFailed(Error):
 
 
 def run(*argv: str, timeout: float | None = 60, package: str | None = None, feed: str = "") -> str:
-    """The command's output. `package` is the Debian package to suggest when it is missing."""
-    import subprocess  # Costs a third of a bare interpreter start, and most hooks run nothing.
+    """Run a command with `feed` as its input, and return its output.
+
+    `package` is the Debian package to suggest if the command is not installed.
+    """
+    # This import costs a third of an interpreter's start, and most hooks run no command.
+    import subprocess
 
     try:
         done = subprocess.run(

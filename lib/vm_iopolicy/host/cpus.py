@@ -1,4 +1,4 @@
-"""Which CPUs this host has, and where."""
+"""Lists the host's CPUs, and chooses among them for I/O threads."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def of_node(node: int) -> list[int]:
 
 
 def for_guests() -> list[int]:
-    """The CPUs that libvirt's guests may use. A pin to any others makes the start fail."""
+    """Return the CPUs that libvirt's guests may use. A pin to any other CPU makes a start fail."""
     return open_to("/machine.slice")
 
 
@@ -29,7 +29,7 @@ def choose(
     taken: set[int],
     available: list[int] | None = None,
 ) -> list[int]:
-    """Of the allowed CPUs, preferably those that are not taken, and then those on these nodes."""
+    """Choose among the allowed CPUs. Prefer those that are not taken, then those on `nodes`."""
     listed = set(online() if allowed is None else allowed)
     if allowed is None:
         # An administrator isolates CPUs to keep them for some guest's vCPUs.
@@ -37,12 +37,12 @@ def choose(
         taken = taken.union(cpulist.parse(isolated or ""))
     near = {cpu for node in nodes if node is not None for cpu in of_node(node)}
     usable = listed.intersection(available or online())
-    apart = usable - taken
-    return sorted(apart & near or apart or usable & near or usable or listed)
+    untaken = usable - taken
+    return sorted(untaken & near or untaken or usable & near or usable or listed)
 
 
 def complaint(listed: list[int]) -> str | None:
-    """Why iothreads cannot run on these CPUs."""
+    """Return why I/O threads cannot run on these CPUs, or None if they can."""
     offline = set(listed).difference(online())
     if not offline:
         return None
@@ -53,6 +53,6 @@ def complaint(listed: list[int]) -> str | None:
 
 
 def open_to(cgroup: str | None) -> list[int]:
-    """The CPUs that a cgroup's threads may use."""
+    """Return the CPUs that a cgroup's threads may use."""
     text = cgroup and kernel.read_optional(f"{hierarchy.TOP}{cgroup}/cpuset.cpus.effective")
     return cpulist.parse(text) if text else online()

@@ -1,9 +1,9 @@
-"""Access to block devices that may have hung. A device is named by its number, such as 8:0.
+"""Accesses block devices that may have hung. A device is named by its number, such as 8:0.
 
 A change of scheduler or controller freezes the device's queue, and waits for every request in it.
 Meanwhile even reading the queue's files blocks. No signal ends such a wait, and a process with a
 waiting thread cannot exit. So these calls run in a child process, which is left behind if the
-device stops answering. For as long as that child lives, all access fails at once.
+device stops answering. For as long as that child lives, all access to the device fails at once.
 """
 
 from __future__ import annotations
@@ -23,8 +23,9 @@ from vm_iopolicy.util.paths import RUN_DIR
 
 FOLDER = f"{RUN_DIR}/hung"
 VERSION = 1
-# In seconds: how long a device may complete no request, and how long its answer is trusted.
+# A device counts as hung when it has completed no request for this many seconds.
 PATIENCE = 10.0
+# A device that has answered is not checked again for this many seconds.
 TRUSTED = 2.0
 # The columns of a device's `stat` that count completed reads, writes, discards and flushes.
 COMPLETED = (0, 4, 11, 15)
@@ -87,7 +88,7 @@ def hung() -> list[str]:
 
 
 def is_hung(number: str) -> bool:
-    """Whether the device is known not to answer. This never waits."""
+    """Return whether the device is known not to answer. This never waits."""
     if child := _left_behind.get(number):
         if child.alive():
             return True
@@ -150,9 +151,10 @@ def _run_in_child(number: str, action: Callable[[], None]) -> None:
 
 
 def _serve(writer: int, action: Callable[[], None]) -> None:
-    """The child. It must not keep its parent's locks, nor the pipes for which libvirt waits."""
+    """Run the action in the child, without the parent's locks or the pipes libvirt waits on."""
     try:
-        gc.disable()  # It would close descriptors whose numbers are in use again.
+        # Collecting a file object would close a descriptor whose number has been reused.
+        gc.disable()
         os.closerange(0, writer)
         os.closerange(writer + 1, os.sysconf("SC_OPEN_MAX"))
         failure = None
@@ -186,7 +188,7 @@ def _completed(number: str) -> list[str]:
 
 
 def _read_block(number: str) -> None:
-    """An error is an answer too."""
+    """Read the device's first block. An I/O error also shows that the device answers."""
     import mmap
 
     with suppress(OSError), mmap.mmap(-1, BLOCK_SIZE) as block:

@@ -1,4 +1,4 @@
-"""The hugepage pools of each NUMA node."""
+"""Reads and resizes the hugepage pools of each NUMA node."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from vm_iopolicy.util.knob import Knob, Value
 NODES = "/sys/devices/system/node"
 TRIES = 3
 
-# Left to the host and its guests whatever is asked: the kernel would swap them out to make pages.
+# These bytes are always left to the host and its guests. Otherwise the kernel would swap them out
+# to make hugepages.
 HEADROOM = 128 << 20
 
 
 class Usage(NamedTuple):
-    size: int  # Without surplus pages, which go when their user does.
+    size: int  # Without surplus pages, which disappear when their user frees them.
     used: int
 
 
@@ -33,7 +34,7 @@ def default_size() -> int:
 
 
 def reserved(size: int) -> int:
-    """Pages that count as free, though a process has mapped them and may touch them any time."""
+    """Return how many pages count as free although a process has mapped them and may use them."""
     return int(kernel.read_optional(f"{_host_folder(size)}/resv_hugepages") or 0)
 
 
@@ -46,7 +47,7 @@ def total_memory(node: int) -> int:
 
 
 def spare_memory(node: int | None = None) -> int:
-    """Bytes that could become hugepages without swapping, on one node or on the whole host."""
+    """Return the bytes that could become hugepages without swapping, on a node or on the host."""
     whole = max(0, _meminfo("/proc/meminfo").get("MemAvailable", 0) - HEADROOM)
     local = {} if node is None else _meminfo(f"{NODES}/node{node}/meminfo")
     parts = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
@@ -54,7 +55,7 @@ def spare_memory(node: int | None = None) -> int:
 
 
 def taken_by(pid: int, size: int) -> dict[int, int] | None:
-    """The pages that a process has touched, by node. None if it has mapped none of this size."""
+    """Return the pages that a process has touched, by node, or None if it has mapped none."""
     taken: dict[int, int] | None = None
     for line in (kernel.read_optional(f"/proc/{pid}/numa_maps") or "").splitlines():
         words = line.split()
@@ -101,7 +102,7 @@ class Pool(Knob):
         return self.usage().size
 
     def write(self, value: Value) -> None:
-        # The write succeeds however few pages the kernel finds.
+        # The write succeeds even if the kernel finds too few pages, so compact and try again.
         compact = f"{NODES}/node{self.address[0]}/compact"
         asked, found = value, value
         for _ in range(TRIES):

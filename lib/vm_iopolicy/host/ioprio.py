@@ -1,4 +1,4 @@
-"""The I/O class and priority of every thread of a process."""
+"""The knob for the I/O class and priority of all threads of a process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ CLASS_SHIFT = 13
 DEFAULT_PRIORITY = 4
 WHO_THREAD = 1
 
-# The C library wraps neither call. ioprio_get follows ioprio_set on every architecture.
+# The system call numbers of ioprio_set. The C library wraps neither it nor ioprio_get, which has
+# the next number on every architecture.
 IOPRIO_SET = {
     "x86_64": 251,
     "i386": 289,
@@ -46,24 +47,24 @@ class IoPriority(ThreadsKnob):
         return f"the I/O class of process {self.process.pid}"
 
     def format(self, value: Value) -> str:
-        return " and ".join(_spell(each) for each in value)
+        return " and ".join(_format(each) for each in value)
 
     def _set(self, thread: int, value: Value) -> None:
         _call(0, thread, value)
 
     def _by_thread(self) -> dict[int, int]:
         found = {thread: _call(1, thread) for thread in self.process.threads()}
-        # With no class the level means nothing, and the kernel refuses to have it written back.
+        # Without a class the level means nothing, and the kernel refuses to take it back.
         return {t: v if v >> CLASS_SHIFT else 0 for t, v in found.items() if v is not None}
 
 
-def _spell(value: int) -> str:
+def _format(value: int) -> str:
     name = CLASSES[value >> CLASS_SHIFT & 3]
     return name if name in ("none", "idle") else f"{name} {value & 7}"
 
 
 def _call(offset: int, thread: int, value: int = 0) -> int | None:
-    """None if the thread has ended."""
+    """Call ioprio_set (offset 0) or ioprio_get (offset 1). Return None if the thread has ended."""
     import ctypes
 
     if not _libraries:

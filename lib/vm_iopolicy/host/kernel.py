@@ -1,4 +1,4 @@
-"""Reading and writing the kernel's files under /sys and /proc."""
+"""Reads and writes the kernel's files under /sys and /proc."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def read_optional(name: str) -> str | None:
 
 
 def write(name: str, text: str) -> None:
-    """One write call, as the kernel expects. The error names the file."""
+    """Write the text in a single call, as the kernel expects. An error names the file."""
     descriptor = os.open(path(name), os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, text.encode())
@@ -37,7 +37,7 @@ def write(name: str, text: str) -> None:
 
 
 def control(device: str, request: int, argument: int) -> None:
-    """An ioctl. Read-only, since closing a writable device makes udev read it."""
+    """Send an ioctl. The device is opened read-only, or closing it would make udev read it."""
     import fcntl
 
     descriptor = os.open(path(device), os.O_RDONLY | os.O_NONBLOCK)
@@ -61,7 +61,7 @@ def exists(name: str) -> bool:
 
 
 def entries(name: str) -> list[str]:
-    """The sorted names in a folder; none if it is absent."""
+    """Return the sorted names in a folder, or none if the folder does not exist."""
     try:
         return sorted(os.listdir(path(name)))
     except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
@@ -73,7 +73,7 @@ def boot_id() -> str:
 
 
 def is_dom0() -> bool:
-    """Whether this is Xen's control domain. /proc/xen is mounted only once Xen's service runs."""
+    """Return whether this is Xen's dom0. /proc/xen is mounted only once Xen's service runs."""
     if "control_d" in (read_optional("/proc/xen/capabilities") or ""):
         return True
     return bool(int(read_optional("/sys/hypervisor/properties/features") or "0", 16) & XENFEAT_DOM0)

@@ -1,4 +1,4 @@
-"""Structured entries for journald."""
+"""Sends structured log entries to journald."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ import sys
 from vm_iopolicy.host import kernel
 
 ERROR, WARNING, INFO = 3, 4, 6
-LONGEST = 16384
+LONGEST_FIELD = 16384
 
-# Whether entries go to standard error where there is no journal. Only the service wants that:
-# commands and hooks print their own messages.
+# Whether entries go to standard error if there is no journal. Only the service turns this on,
+# because commands and hooks print their own messages.
 fallback = False
 
 
 def emit(event: str, message: str, priority: int = INFO, domain: str | None = None) -> None:
-    """Never fails, and never waits long."""
+    """Log an event. This never fails, and waits for a second at most."""
     import socket
 
     fields = {
@@ -29,7 +29,7 @@ def emit(event: str, message: str, priority: int = INFO, domain: str | None = No
     entry = b""
     for name, text in fields.items():
         # With its length in front, a value may hold newlines without forging a field.
-        data = text[:LONGEST].encode(errors="backslashreplace")
+        data = text[:LONGEST_FIELD].encode(errors="backslashreplace")
         entry += name.encode() + b"\n" + len(data).to_bytes(8, "little") + data + b"\n"
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:

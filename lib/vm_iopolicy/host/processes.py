@@ -1,4 +1,4 @@
-"""Processes, told apart from later ones that reuse their id."""
+"""Identifies processes, so that a later process with the same id is not mistaken for one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Process(NamedTuple):
         return find(self.pid) == self
 
     def started_at(self) -> float:
-        """Seconds after boot."""
+        """Return the start time in seconds after boot."""
         return self.start / os.sysconf("SC_CLK_TCK")
 
     def threads(self) -> list[int]:
@@ -50,7 +50,7 @@ class ProcessKnob(Knob):
 
 
 class ThreadsKnob(ProcessKnob):
-    """Something that each thread has. Value: the distinct values of the process's threads."""
+    """A setting that each thread has. Value: the distinct values among the process's threads."""
 
     def read(self) -> list[Value]:
         return sorted(set(self._by_thread().values()))
@@ -58,10 +58,10 @@ class ThreadsKnob(ProcessKnob):
     def write(self, value: Value) -> None:
         # A new thread copies its creator's value, so one may appear with the old value meanwhile.
         for _ in range(RESCANS):
-            behind = [thread for thread, found in self._by_thread().items() if found != value[0]]
-            if not behind:
+            remaining = [thread for thread, found in self._by_thread().items() if found != value[0]]
+            if not remaining:
                 return
-            for thread in behind:
+            for thread in remaining:
                 self._set(thread, value[0])
 
     def matches(self, found: Value, wanted: Value) -> bool:
@@ -71,7 +71,7 @@ class ThreadsKnob(ProcessKnob):
         raise NotImplementedError
 
     def _set(self, thread: int, value: Value) -> None:
-        """A thread that has ended is no failure."""
+        """Set one thread's value. It is not an error if the thread has ended."""
         raise NotImplementedError
 
 
@@ -79,7 +79,7 @@ def find(pid: int) -> Process | None:
     stat = kernel.read_optional(f"/proc/{pid}/stat")
     if not stat:
         return None
-    # The command's name comes before these, in brackets, and may hold anything.
+    # The command's name comes before these fields, in brackets, and may contain any character.
     fields = stat.rpartition(")")[2].split()
     return None if fields[0] in "ZX" else Process(pid, int(fields[19]))
 

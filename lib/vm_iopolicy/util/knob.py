@@ -1,21 +1,25 @@
-"""Something on the host or in a hypervisor that can be read and written."""
+"""A knob is one value on the host, or in a hypervisor, that can be read and written."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-# Whatever JSON can hold, since values go into journals.
+# A knob's value is stored in journals, so it must be something that JSON can hold.
 Value = Any
 
 
 class Knob:
-    """`kind` and `address` are all that another process needs to find the same knob again."""
+    """The base class of all knobs.
+
+    `kind` and `address` are stored in the ledger. They are all that another process needs to find
+    the same knob again.
+    """
 
     kind = ""
-    host_wide = False  # Whether it affects more than the domains that want it.
-    may_vanish = False  # Whether it can go at any moment, which is then no failure.
-    undo_last = False  # Whether others lie inside it, so that it is the last to be put back.
-    ledger_only = False  # Whether it is only an entry in the ledger, on which the governor acts.
+    host_wide = False  # Whether it affects more than the domains that ask for it.
+    may_vanish = False  # Whether it can disappear at any moment, which is not a failure.
+    undo_last = False  # Whether it contains other knobs, and so is restored after them.
+    ledger_only = False  # Whether it is only an entry in the ledger, for the governor to read.
 
     def __init__(self, *address: str) -> None:
         self.address = address
@@ -28,20 +32,21 @@ class Knob:
         return [self.kind, *self.address]
 
     def describe(self) -> str:
+        """Return the knob's name for messages, such as "the scheduler of sda"."""
         raise NotImplementedError
 
     def exists(self) -> bool:
-        """False once the disk, process or domain is gone, even if another has its name."""
+        """Return False once the disk, process or domain is gone, even if another has its name."""
         raise NotImplementedError
 
     def check_access(self) -> None:
-        """Raises Busy while a write would hang, or an earlier write may still take effect."""
+        """Raise Busy while a write would hang, or while an earlier write may still take effect."""
 
     def read(self) -> Value:
         raise NotImplementedError
 
     def prepare(self) -> None:
-        """Slow work that shortens a write, for a caller that holds no lock."""
+        """Do slow work in advance, so that `write` is quick. The caller holds no lock."""
 
     def write(self, value: Value) -> None:
         raise NotImplementedError
@@ -52,11 +57,13 @@ class Knob:
     def format(self, value: Value) -> str:
         return "unset" if value is None else str(value)
 
-    def merge(self, latest: Value, wishes: list[Value]) -> Value:
-        """The value to write when several domains share the knob."""
+    def merge(self, latest: Value, requested: list[Value]) -> Value:
+        """Return the value to write when several domains have target values for this knob."""
         return latest
 
 
 class Target(NamedTuple):
+    """A knob and the value that it should have."""
+
     knob: Knob
     value: Value

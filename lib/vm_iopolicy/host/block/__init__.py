@@ -1,1 +1,1 @@
-"""Block devices and disk images."""
+"""Inspects and configures block devices and disk images."""

@@ -36,10 +36,10 @@ class RequestLimit(Knob):
         return bool(found >= wanted)
 
     def needed(self) -> int:
-        """A limit of which at least half is free.
+        """Return a limit of which at least half is free.
 
-        That is far more than one guest takes, because guests start in parallel, and because
-        QEMU reserves some of its requests only when the guest first uses a disk.
+        That is far more than one guest takes, because guests start in parallel, and because QEMU
+        reserves some of its requests only when the guest first uses a disk.
         """
         in_use, limit = int(kernel.read(IN_USE_FILE)), LOWEST_LIMIT
         while limit < 2 * in_use:

@@ -1,4 +1,4 @@
-"""A block device's `stat` file."""
+"""Parses a block device's `stat` file."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ class Stat(NamedTuple):
     writes: int
     write_bytes: int
     write_time: int
-    busy_time: int  # With at least one request.
-    queued_time: int  # Of all requests together, discards and flushes included.
+    busy_time: int  # The time with at least one request in flight.
+    queued_time: int  # The sum over all requests, including discards and flushes.
     in_flight: int = 0
 
     def since(self, earlier: Stat) -> Stat:
-        """The change in each field."""
+        """Return the change in each field since an earlier reading."""
         changes = zip(self._fields, self, earlier, strict=True)
         return Stat(
             *(

@@ -1,4 +1,4 @@
-"""What each disk can do, as iocost's six coefficients, kept by the disk's identity."""
+"""Stores each disk's measured speed, as iocost's six coefficients, under the disk's identity."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from vm_iopolicy.util.paths import Paths
 
 KEYS = ("rbps", "rseqiops", "rrandiops", "wbps", "wseqiops", "wrandiops")
-PAGE = 4096  # iocost's, whatever the machine's.
+PAGE = 4096  # iocost's page size, which is the same on every architecture.
 FOLDER = "models"
 VERSION = 1
 LONGEST_NAME = 200
-FREE_BYTES = 10**15
+FREE_BYTES = 10**15  # A bandwidth so high that a request's size costs nothing.
 
 
 def load(paths: Paths, disk: Disk) -> dict[str, int] | None:
-    """The disk's model, or None if it was never measured."""
+    """Return the disk's model, or None if the disk was never measured."""
     path = record_path(paths, disk)
     record = files.read_record(path, VERSION)
     if record is None or record.get("identity") != disk.identity:
@@ -40,12 +40,12 @@ def save(paths: Paths, disk: Disk, model: dict[str, int]) -> None:
 
 
 def small_requests(model: dict[str, int]) -> int:
-    """How many random ones a second the disk can be counted on for, in either direction."""
+    """Return how many small random requests a second the disk can serve in either direction."""
     return min(model["rrandiops"], model["wrandiops"])
 
 
 def by_count(model: dict[str, int]) -> dict[str, int]:
-    """A model in which every request costs the same. The faster direction is not held back."""
+    """Return a model in which every request costs the same, at the faster direction's rate."""
     rate = max(model["rrandiops"], model["wrandiops"])
     return {key: FREE_BYTES if key.endswith("bps") else rate for key in KEYS}
 

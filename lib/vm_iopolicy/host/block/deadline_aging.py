@@ -15,16 +15,16 @@ from vm_iopolicy.util.units import round_up
 TUNABLE = "prio_aging_expire"
 # In milliseconds.
 KERNEL_DEFAULT, SHORTEST, LONGEST = 10_000, 100, 2500
-# A lower class gets through one queue's worth of requests in each wait. With a wait of this many
-# requests' time, a guest with 16 in flight takes about 6% of the disk from the higher class.
+# A lower class can dispatch one queue of requests after each wait. If the wait is as long as this
+# many requests take, a guest with 16 in flight takes about 6% of the disk from the higher class.
 REQUESTS_A_WAIT = 250
 
 
 class ClassWait(DiskKnob):
     """Value: milliseconds.
 
-    It is recorded as a scheduler with a longer address, because release 0.4.0 fails on a kind
-    that it does not know, while it drops such a record without writing anything.
+    The ledger records this knob as a scheduler with a longer address. Release 0.4.0 fails on a kind
+    that it does not know, but it drops such a record without writing anything.
     """
 
     kind = Scheduler.kind
@@ -52,8 +52,8 @@ class ClassWait(DiskKnob):
     def format(self, value: Value) -> str:
         return f"{value / 1000:g} s"
 
-    def merge(self, latest: Value, wishes: list[Value]) -> Value:
-        return min(wishes)
+    def merge(self, latest: Value, requested: list[Value]) -> Value:
+        return min(requested)
 
     @property
     def _file(self) -> str:

@@ -1,4 +1,4 @@
-"""Whether a guest's image can be opened with direct I/O, and whether that is safe for its data."""
+"""Checks whether a guest's image can be opened with direct I/O, and whether that is safe."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ CACHED_BY_BTRFS = "btrfs still caches the writes, because the file has checksums
 
 
 def read_obstacle(path: str | None) -> str | None:
-    """Why a file cannot be opened with direct I/O at all."""
+    """Return why a file cannot be opened with direct I/O at all."""
     return None if disks.opens_direct(path) else f"the filesystem of {path} has no direct I/O"
 
 
 def write_obstacle(path: str | None) -> str | None:
-    """Why direct writes would put the file's data at risk."""
+    """Return why direct writes would put the file's data at risk."""
     if _btrfs_caches_writes() or not _has_checksums(path):
         return None
     return (
@@ -35,7 +35,7 @@ def write_obstacle(path: str | None) -> str | None:
 
 
 def size_obstacle(path: str | None) -> str | None:
-    """Why QEMU would refuse to write to this raw image with direct I/O."""
+    """Return why QEMU would refuse to write to this raw image with direct I/O."""
     try:
         if not path or not os.path.isfile(path):
             return None
@@ -51,14 +51,14 @@ def size_obstacle(path: str | None) -> str | None:
 
 
 def writes_are_cached(path: str | None) -> bool:
-    """Whether the filesystem turns direct writes to this file into cached ones."""
+    """Return whether the filesystem turns direct writes to this file into cached ones."""
     return _btrfs_caches_writes() and _has_checksums(path)
 
 
 def _has_checksums(path: str | None) -> bool:
-    """Whether this is a btrfs file with data checksums.
+    """Return whether this is a btrfs file with data checksums.
 
-    The mount option nodatasum is no evidence, since it does not change the files that exist.
+    The mount option nodatasum proves nothing, because it does not change existing files.
     """
     mount = disks.mount_of(path) if path and os.path.isfile(path) else None
     return bool(path and mount and mount.filesystem == "btrfs" and not _flags(path) & FS_NOCOW_FL)
@@ -74,7 +74,7 @@ def _btrfs_caches_writes() -> bool:
 
 
 def _alignment(path: str) -> int:
-    """Probes as QEMU does. A read of one byte succeeds on NFS, on tmpfs, and in a hole on ext4."""
+    """Probe as QEMU does. A read of one byte succeeds on NFS, on tmpfs, and in a hole on ext4."""
     import mmap
 
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK)
@@ -98,7 +98,7 @@ def _can_read(descriptor: int, buffer: memoryview) -> bool:
 
 
 def _flags(path: str) -> int:
-    """The attributes that lsattr shows, or none if they cannot be read."""
+    """Return the attributes that lsattr shows, or 0 if they cannot be read."""
     import fcntl
 
     try:

@@ -1,4 +1,4 @@
-"""From a guest's file or device down to the physical disks, where an I/O controller belongs."""
+"""Follows a guest's file or device down to the physical disks, where I/O controllers work."""
 
 from __future__ import annotations
 
@@ -14,26 +14,28 @@ PARITY_LEVELS = ("raid4", "raid5", "raid6")
 
 
 class Disk(NamedTuple):
-    name: str  # The kernel's: sda, dm-3.
-    number: str  # 8:0
-    sequence: str  # Differs once the name or number has gone to another disk, within one boot.
+    name: str  # The kernel's name, such as sda or dm-3.
+    number: str  # The major and minor number, such as 8:0.
+    sequence: str  # The kernel's diskseq. It changes when the name or number goes to another disk.
     numa_node: int | None
 
     @property
     def identity(self) -> str:
-        """The same after a rename or a reboot. Reading it can take a request to the disk."""
+        """An id that survives a rename or a reboot. Reading it can send a request to the disk."""
         disk_access.check(self.number)
         return _identity(self.name, self.sequence)
 
 
 class Storage(NamedTuple):
+    """What lies beneath a path."""
+
     kind: Literal["block", "file", "missing"]
     # The block device, or the one that holds the file. For a partition, its whole disk.
     device: Disk | None
     is_partition: bool
     is_loop: bool
-    disks: tuple[Disk, ...]  # Listed even where an obstacle lies above them.
-    obstacle: str | None  # Why weights cannot hold here.
+    disks: tuple[Disk, ...]  # The physical disks. They are listed even if there is an obstacle.
+    obstacle: str | None  # Why weights have no effect on this storage.
 
 
 class Mount(NamedTuple):
@@ -56,7 +58,7 @@ def locate(path: str) -> Storage:
 
 
 def locate_device(name: str) -> Storage:
-    """As `locate`, from a kernel name."""
+    """Like `locate`, for the kernel's name of a block device."""
     try:
         is_partition = kernel.exists(f"{BLOCK}/{name}/partition")
         device = describe(_resolve(f"{BLOCK}/{name}").split("/")[-2] if is_partition else name)
@@ -67,14 +69,14 @@ def locate_device(name: str) -> Storage:
 
 
 def describe(name: str) -> Disk:
-    """The whole block device of that kernel name. Raises FileNotFoundError if it has gone."""
+    """Return the whole block device with this name. Raise FileNotFoundError if it has gone."""
     number = kernel.read(f"{BLOCK}/{name}/dev")
     sequence = _attribute(name, "diskseq")
     return Disk(name, number, sequence, _numa_node(name))
 
 
 def physical() -> list[Disk]:
-    """Every disk of this host on which a controller can work."""
+    """Return every disk of this host on which an I/O controller can work."""
     found: list[Disk] = []
     for name in kernel.entries(BLOCK):
         if not _has_controller_queue(name):
@@ -87,7 +89,7 @@ def physical() -> list[Disk]:
 
 
 def opens_direct(path: str | None) -> bool:
-    """False for a file on which a request for direct I/O would stop the guest's start."""
+    """Return False for a file that cannot be opened with direct I/O, which would fail a start."""
     if path and os.path.isfile(path):
         try:
             os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
@@ -97,7 +99,7 @@ def opens_direct(path: str | None) -> bool:
 
 
 def loop_image(name: str) -> str | None:
-    """The file behind a loop device, as the kernel spells it. None for any other device."""
+    """Return the file behind a loop device as the kernel prints it, or None for other devices."""
     return _attribute(name, "loop/backing_file") or None
 
 
@@ -202,7 +204,7 @@ def _parity_obstacle(what: str, level: str) -> str | None:
 
 
 def _has_controller_queue(name: str) -> bool:
-    """Controllers run only on blk-mq. Hidden NVMe paths have that, but no number to name."""
+    """Controllers run only on blk-mq queues. Hidden NVMe paths have one, but no device number."""
     return (
         kernel.exists(f"{BLOCK}/{name}/mq")
         and not name.startswith("loop")
@@ -218,7 +220,7 @@ def _identity(name: str, sequence: str) -> str:
         slot = _resolve(f"{BLOCK}/{name}/device").removeprefix("/sys/devices/")
         # virtio numbers follow the order of probing; the bus address above them does not.
         return f"slot:{slot.partition('/virtio')[0]}:{_attribute(name, 'size')}"
-    # Nothing tells what will have this name after a reboot, so nothing may carry over.
+    # Another disk may have this name after a reboot, so the identity lasts only for this boot.
     return f"boot:{kernel.boot_id()}:{name}:{sequence}"
 
 

@@ -1,4 +1,4 @@
-"""The other files that a qcow2 image names: its backing files and its external data file."""
+"""Finds the other files that a qcow2 image names: its backing files and its external data file."""
 
 from __future__ import annotations
 
@@ -24,7 +24,11 @@ class Header(NamedTuple):
 
 
 def header(path: str | None, image_format: str | None) -> Header:
-    """The format is the definition's, never a guess: a guest can write any header to a raw disk."""
+    """Return the files that the image's header names.
+
+    The format must come from the domain's definition. It is never guessed, because a guest can
+    write any header to a raw disk.
+    """
     if not path or image_format != "qcow2":
         return Header()
     try:
@@ -34,7 +38,7 @@ def header(path: str | None, image_format: str | None) -> Header:
 
 
 def backing_files(path: str | None, image_format: str | None) -> list[str]:
-    """Every local file that QEMU reads beneath this image, from the top down."""
+    """Return every local file that QEMU reads beneath this image, from the top down."""
     found: list[str] = []
     named = header(path, image_format)
     while (path := named.backing_file) and path not in found and len(found) < LONGEST_CHAIN:
@@ -73,7 +77,7 @@ def _parse(path: str, data: bytes) -> Header:
 
 
 def _local(image: str, raw_name: bytes) -> str | None:
-    """A relative name starts at the image's folder. One such as nbd://host is not a file."""
+    """Resolve a name against the image's folder. Return None for one such as nbd://host."""
     name = os.fsdecode(raw_name)
     if not name or "\0" in name or ":" in name.partition("/")[0]:
         return None

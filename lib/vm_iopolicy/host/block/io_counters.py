@@ -1,4 +1,4 @@
-"""The kernel's counts of I/O, by block device and by cgroup."""
+"""Reads the kernel's I/O counters, by block device and by cgroup."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 
-# What every reading has, with its name in io.stat.
+# The counts that every reading has, each with its name in io.stat.
 AMOUNTS = {"reads": "rios", "writes": "wios", "read_bytes": "rbytes", "write_bytes": "wbytes"}
-# Requests, and the seconds that they took together. They may be counted elsewhere than the rest.
+# Numbers of requests, and the seconds that they took together. These may come from another layer
+# than the other counts.
 TIMES = ("timed_reads", "timed_writes", "read_time", "write_time")
-# Seconds of the disk that iocost has charged, and seconds for which it has held requests back.
+# The seconds of disk time that iocost has charged, and those for which it delayed requests.
 COSTS = {"charged": "cost.usage", "held": "cost.wait"}
 IO_MAX = {"riops": "reads", "wiops": "writes", "rbps": "read_bytes", "wbps": "write_bytes"}
 
@@ -24,7 +25,7 @@ Counts = dict[str, float]
 
 class Reading(NamedTuple):
     at: float
-    counts: Counts  # What is not measured is missing.
+    counts: Counts  # A count that is not measured is left out.
 
     @classmethod
     def now(cls, counts: Counts) -> Reading:
@@ -32,7 +33,7 @@ class Reading(NamedTuple):
 
 
 class Cap(NamedTuple):
-    """A limit in force, and the count that it holds back."""
+    """A limit that is in force, and the counter that it limits."""
 
     at: float
     used: float
@@ -44,13 +45,13 @@ class Served(NamedTuple):
     """One of a guest's disks, as its backend counts it."""
 
     reading: Reading | None
-    limit: dict[str, int]  # By iops, bandwidth, and their read_ and write_ forms.
+    limit: dict[str, int]  # By `iops`, `bandwidth`, and their `read_` and `write_` forms.
     caps: dict[str, Cap]
-    cgroup: str | None = None  # If it has one to itself.
+    cgroup: str | None = None  # Set only if the disk has a cgroup to itself.
 
 
 def rates(before: Reading | None, after: Reading | None) -> Counts | None:
-    """A second. None if a counter has started afresh."""
+    """Return each count's growth per second, or None if a counter has been reset."""
     if not (before and after) or after.at <= before.at:
         return None
     grown = {key: n - before.counts[key] for key, n in after.counts.items() if key in before.counts}
@@ -60,6 +61,7 @@ def rates(before: Reading | None, after: Reading | None) -> Counts | None:
 
 
 def together(readings: Iterable[Reading], part: float = 1) -> Reading:
+    """Return the sum of the readings, multiplied by `part`."""
     every = list(readings)
     keys = dict.fromkeys(key for each in every for key in each.counts)
     counts = {key: part * sum(each.counts.get(key, 0) for each in every) for key in keys}
@@ -67,7 +69,7 @@ def together(readings: Iterable[Reading], part: float = 1) -> Reading:
 
 
 def of_device(name: str) -> Reading | None:
-    """With `busy`, the seconds in which it had a request."""
+    """Read a device's counters. `busy` is the seconds in which it had a request in flight."""
     text = kernel.read_optional(f"{BLOCK}/{name}/stat")
     number = kernel.read_optional(f"{BLOCK}/{name}/dev") or ""
     # The counters of a hung disk can be read, but the files of its queue cannot.
@@ -76,15 +78,15 @@ def of_device(name: str) -> Reading | None:
         return None
     stat = blockstat.parse(text)._asdict()
     counts: Counts = {"busy": stat["busy_time"] / 1000}
-    for way in ("read", "write"):
-        counts[f"{way}s"] = counts[f"timed_{way}s"] = stat[f"{way}s"]
-        counts[f"{way}_bytes"] = stat[f"{way}_bytes"]
-        counts[f"{way}_time"] = stat[f"{way}_time"] / 1000
+    for direction in ("read", "write"):
+        counts[f"{direction}s"] = counts[f"timed_{direction}s"] = stat[f"{direction}s"]
+        counts[f"{direction}_bytes"] = stat[f"{direction}_bytes"]
+        counts[f"{direction}_time"] = stat[f"{direction}_time"] / 1000
     return Reading.now(counts)
 
 
 def of_cgroup(cgroup: str, on: Iterable[Disk]) -> dict[Disk, Reading] | None:
-    """None where the io controller does not count for it."""
+    """Read a cgroup's counters on these disks. Return None if it has no io controller."""
     found = hierarchy.counters(cgroup)
     if not kernel.exists(f"{hierarchy.TOP}{cgroup}/io.stat"):
         return None
@@ -92,7 +94,7 @@ def of_cgroup(cgroup: str, on: Iterable[Disk]) -> dict[Disk, Reading] | None:
 
 
 def pressure(cgroup: str) -> Reading | None:
-    """`stalled`: the seconds in which one of its threads slept for I/O, whatever the cause."""
+    """Read `stalled`: the seconds in which a thread of the cgroup waited for any I/O."""
     total = (
         adjustments.lines(f"{hierarchy.TOP}{cgroup}/io.pressure")
         .get("some", "")
@@ -102,7 +104,7 @@ def pressure(cgroup: str) -> Reading | None:
 
 
 def caps(cgroup: str) -> dict[str, Cap]:
-    """Its io.max as the kernel has it, which includes the governor's division of a total."""
+    """Read the cgroup's io.max, including the caps by which the governor divides a shared limit."""
     lines = adjustments.lines(f"{hierarchy.TOP}{cgroup}/io.max")
     found = hierarchy.counters(cgroup) if lines else {}
     return {

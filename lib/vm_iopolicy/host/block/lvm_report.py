@@ -1,4 +1,4 @@
-"""LVM's JSON reports."""
+"""Runs LVM's reporting commands and parses their JSON output."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from vm_iopolicy.host import commands
 def rows(
     kind: str, fields: str, *arguments: str, timeout: float | None = 60
 ) -> list[dict[str, str]]:
-    """Of `lvs` for the kind "lv", and of `pvs` for "pv". Sizes are in bytes."""
+    """Return the rows of `lvs` if `kind` is "lv", or of `pvs` if it is "pv". Sizes are in bytes."""
     form = ("--reportformat", "json", "--units", "b", "--nosuffix", "-o", fields)
     output = commands.run("lvm", f"{kind}s", *form, *arguments, timeout=timeout, package="lvm2")
     try:

@@ -1,7 +1,7 @@
-"""Direct I/O for a disk that the domain's QEMU serves, switched through QEMU's monitor.
+"""Switches direct I/O on a Xen guest's qdisk (a disk that QEMU serves) through QEMU's monitor.
 
-xl's own direct-io-safe also demands native AIO. Debian builds this QEMU without it, and the guest
-would start with a dead disk.
+xl's own option, direct-io-safe, also requires native AIO. Debian builds Xen's QEMU without that, so
+the guest would start with a disk that does not work.
 """
 
 from __future__ import annotations
@@ -18,18 +18,18 @@ from vm_iopolicy.host.processes import Process, ProcessKnob
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Value
 
-# QEMU serves one client on each socket. The other one is xl's, which must never find it taken.
+# QEMU serves one client on each socket. Its other socket is for xl, which must never find it busy.
 MONITOR = "/run/xen/qmp-libxenstat-{}"
-GREETING, PATIENCE = 2.0, 10.0
+GREETING_TIMEOUT, COMMAND_TIMEOUT = 2.0, 10.0
 LONGEST_REPLY = 1 << 20
 PROTOCOLS = ("file", "host_device")
 LITTLE_UNWRITTEN = 8 << 10  # KiB
-JUST_STARTED = 60.0
+JUST_STARTED = 60.0  # Seconds.
 SILENT = "QEMU's monitor does not answer"
 
 
 def descriptors(qemu: Process, image: str) -> list[bool]:
-    """For each time that QEMU has this very file open, whether with direct I/O."""
+    """Return, for each descriptor that QEMU has on this file, whether it uses direct I/O."""
     found = []
     for number in kernel.entries(f"/proc/{qemu.pid}/fd"):
         try:
@@ -46,22 +46,29 @@ def is_direct(qemu: Process, image: str) -> bool:
 
 
 def is_confined(qemu: Process) -> bool:
-    """With dm_restrict it can open no file again."""
+    """Return whether QEMU runs with dm_restrict, under which it cannot open a file again."""
     arguments = (kernel.read_optional(f"/proc/{qemu.pid}/cmdline") or "").split("\0")
     return "-xen-domid-restrict" in arguments
 
 
 def answers(domid: str) -> bool:
-    """Asked first, since a switch that times out would take the guest's other settings with it."""
+    """Return whether the monitor answers.
+
+    Callers ask first, because a switch that times out would roll back the guest's other settings
+    too.
+    """
     try:
-        with monitor(domid, GREETING):
+        with monitor(domid, GREETING_TIMEOUT):
             return True
     except (Error, OSError):
         return False
 
 
 def would_stall(qemu: Process) -> bool:
-    """To switch, QEMU holds the guest's requests until all that it has cached is on the disk."""
+    """Return whether a switch would stall the guest.
+
+    To switch, QEMU holds the guest's requests until all of its cached writes are on the disk.
+    """
     if time.clock_gettime(time.CLOCK_BOOTTIME) - qemu.started_at() < JUST_STARTED:
         return False
     lines = (line.split() for line in kernel.read("/proc/meminfo").splitlines())
@@ -97,29 +104,30 @@ class Direct(ProcessKnob):
                     # blockdev-reopen refuses nodes that QEMU named itself, as it does all of Xen's.
                     reopen = f"reopen -o cache.direct={self.format(value)}"
                     line = f'qemu-io {node["node-name"]} "{reopen}"'
-                    if complaint := call("human-monitor-command", {"command-line": line}).strip():
-                        raise Error(f"QEMU: {complaint}")
+                    if output := call("human-monitor-command", {"command-line": line}).strip():
+                        raise Error(f"QEMU: {output}")
 
     def format(self, value: Value) -> str:
         return "on" if value else "off"
 
 
 @contextmanager
-def monitor(domid: str, patience: float = PATIENCE) -> Iterator[Any]:
+def monitor(domid: str, timeout: float = COMMAND_TIMEOUT) -> Iterator[Any]:
+    """Connect to the domain's QEMU, and yield a function that runs a QMP command."""
     import socket
 
-    with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
 
         def call(command: str, arguments: dict[str, Any]) -> Any:
-            link.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
+            connection.sendall(json.dumps({"execute": command, "arguments": arguments}).encode())
             while "return" not in (reply := json.loads(replies.readline(LONGEST_REPLY))):
                 if "error" in reply:
                     raise Error(f"QEMU: {reply['error']['desc']}")
             return reply["return"]
 
-        link.settimeout(patience)
+        connection.settimeout(timeout)
         try:
-            link.connect(kernel.path(MONITOR.format(domid)))
+            connection.connect(kernel.path(MONITOR.format(domid)))
             call("qmp_capabilities", {})
             yield call
         except (TimeoutError, ValueError):

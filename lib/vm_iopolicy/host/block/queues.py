@@ -1,4 +1,4 @@
-"""A block device's scheduler, read-ahead, direct I/O and iocost controller."""
+"""The knobs for a block device's scheduler, read-ahead, direct I/O and iocost controller."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Knob, Value
 from vm_iopolicy.util.units import round_up
 
-# These bounds hold while the service does not control the rate. The kernel then lowers it when
-# this many requests wait in the disk, and raises it while they do not.
+# These bounds apply while the service does not control the rate. The kernel then lowers the rate
+# when this many requests wait in the disk, and raises it while fewer do.
 TOLERATED_QUEUE = 10
-LOWEST_RATE, MODEL_RATE, HIGHEST_RATE = 90, 100, 10_000  # In percent of the model's.
+LOWEST_RATE, MODEL_RATE, HIGHEST_RATE = 90, 100, 10_000  # In percent of the model's rate.
 SHORTEST_LATENCY = 25_000  # Microseconds. iocost's period is twice the latency.
 
 # With low_latency on, BFQ multiplies some queues' weights by 30.
@@ -96,8 +96,8 @@ class ReadAhead(DiskKnob):
     def format(self, value: Value) -> str:
         return f"{value}KiB"
 
-    def merge(self, latest: Value, wishes: list[Value]) -> Value:
-        return max(wishes)
+    def merge(self, latest: Value, requested: list[Value]) -> Value:
+        return max(requested)
 
 
 class LoopDirect(DiskKnob):
@@ -131,12 +131,13 @@ class CostKnob(DiskKnob):
     """The device's line in one of the root cgroup's io.cost files."""
 
     file = ""
-    untouched = ""
+    untouched = ""  # The value for a device that has no line.
     host_wide = True
 
     def read(self) -> str:
         line = adjustments.original_lines(self.file).get(self.number, self.untouched)
-        # What follows ctrl=auto is the kernel's choice; writing it would fix it.
+        # The values after ctrl=auto are the kernel's choice. Writing them back would make them
+        # fixed.
         head, auto, _ = line.partition("ctrl=auto")
         return head + auto
 
@@ -159,7 +160,7 @@ class CostModel(CostKnob):
 
     @staticmethod
     def parse(line: str) -> dict[str, int] | None:
-        """Returns None unless somebody has set a whole model."""
+        """Return the model in a line of io.cost.model, or None unless someone has set all of it."""
         fields = dict(field.split("=") for field in line.split())
         model = {key: int(fields.get(key, 0)) for key in cost_models.KEYS}
         return model if fields.get("ctrl") == "user" and all(model.values()) else None
@@ -174,8 +175,8 @@ class CostControl(CostKnob):
     @staticmethod
     def line(model: dict[str, int], latency: int | None = None, adaptive: bool = True) -> str:
         read, write = (
-            latency or max(SHORTEST_LATENCY, TOLERATED_QUEUE * 1_000_000 // model[f"{way}randiops"])
-            for way in "rw"
+            latency or max(SHORTEST_LATENCY, TOLERATED_QUEUE * 1_000_000 // model[f"{rw}randiops"])
+            for rw in "rw"
         )
         targets = f"rpct=90.00 rlat={read} wpct=90.00 wlat={write}"
         highest = HIGHEST_RATE if adaptive else MODEL_RATE

@@ -1,4 +1,4 @@
-"""How large a guest sees its disk, without asking the hypervisor."""
+"""Finds the size that a guest sees for its disk, without asking the hypervisor."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ QCOW_MAGIC = b"QFI\xfb"
 
 
 def of(path: str | None, image_format: str) -> int | None:
-    """The format is the definition's, never a guess: a guest can write any header to a raw disk."""
+    """Return the size in bytes, or None if it cannot be read.
+
+    The format must come from the domain's definition. It is never guessed, because a guest can
+    write any header to a raw disk.
+    """
     try:
         if path and image_format == "raw":
             return _of_raw(path)

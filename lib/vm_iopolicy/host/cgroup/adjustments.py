@@ -1,7 +1,8 @@
-"""The governor's passing adjustments, laid over single lines of cgroup files.
+"""Applies and removes the governor's temporary adjustments of single lines in cgroup files.
 
-Knobs read what lies beneath, so a trim is never drift and never becomes an original value. A trim
-is void once anyone else has written its line. Every change needs the ledger's lock.
+Knobs read the line that an adjustment has replaced, so an adjustment never counts as drift and
+never becomes an original value. An adjustment ends when anyone else writes its line. To change
+adjustments, a caller must hold the ledger's lock.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from vm_iopolicy.util.paths import RUN_DIR
 
 VERSION = 1
 RECORD = f"{RUN_DIR}/trims.json"
-# What takes a device's line out of each file.
+# The text that removes a device's line from each file.
 BLANK = {"io.weight": "default", "io.max": "rbps=max wbps=max riops=max wiops=max"}
 
 Place = tuple[str, str]  # A file, and a device's number.
@@ -25,54 +26,62 @@ _cache: dict[str, Any] = {}
 
 
 def lines(file: str) -> dict[str, str]:
-    """As the kernel has them, by their first word."""
+    """Return the lines that the kernel has now, by their first word."""
     parts = (line.partition(" ") for line in (kernel.read_optional(file) or "").splitlines())
     return {device: rest for device, _, rest in parts if rest}
 
 
 def original_lines(file: str) -> dict[str, str]:
-    found, trims = lines(file), _of_file(file)
-    # For a reader without the lock: a trim that was lifted meanwhile is no longer on record.
+    """Return the lines that the file would have without any adjustment."""
+    found, adjusted = lines(file), _of_file(file)
+    # This reader may hold no lock, and an adjustment that was removed meanwhile is no longer
+    # recorded. So read until the file has stayed the same.
     while (again := lines(file)) != found:
-        found, trims = again, _of_file(file)
-    for device, trim in trims.items():
-        if found.get(device) in trim["written"]:
-            found[device] = trim["beneath"]
+        found, adjusted = again, _of_file(file)
+    for device, adjustment in adjusted.items():
+        if found.get(device) in adjustment["written"]:
+            found[device] = adjustment["beneath"]
     return {device: line for device, line in found.items() if line is not None}
 
 
 def places() -> list[Place]:
-    return [(file, device) for file, trims in _load().items() for device in trims]
+    """Return the place of every recorded adjustment."""
+    return [(file, device) for file, adjusted in _load().items() for device in adjusted]
 
 
 def apply(file: str, device: str, line: str) -> None:
-    """`line` must be spelled as the kernel prints it."""
+    """Record and write an adjustment. `line` must be formatted as the kernel prints it."""
     announce(file, device, line)
     write(file, device, line)
 
 
 def announce(file: str, device: str, line: str) -> None:
-    """Records a line that the caller is about to `write`."""
+    """Record a line that the caller is about to `write`."""
     found, record = lines(file).get(device), _load()
-    trim = record.get(file, {}).get(device)
-    is_trimmed = trim and found in trim["written"]
-    # The record comes first and knows both lines, for readers without the lock and for a crash.
+    adjustment = record.get(file, {}).get(device)
+    is_adjusted = adjustment and found in adjustment["written"]
+    # The record is written first, and has both the old and the new line. It is then correct for
+    # readers that hold no lock, and after a crash.
     record.setdefault(file, {})[device] = {
-        "beneath": trim["beneath"] if trim and is_trimmed else found,
-        "written": [found, line] if is_trimmed else [line],
+        "beneath": adjustment["beneath"] if adjustment and is_adjusted else found,
+        "written": [found, line] if is_adjusted else [line],
     }
     _save(record)
 
 
 def remove(chosen: Iterable[Place]) -> None:
-    """One that the kernel refuses stays on record, and is raised after the rest are lifted."""
+    """Restore the original lines.
+
+    If the kernel refuses one, that adjustment stays recorded, and the error is raised after the
+    others have been removed.
+    """
     record, refusals, has_changed = _load(), [], False
     for file, device in chosen:
-        if not (trim := record.get(file, {}).get(device)):
+        if not (adjustment := record.get(file, {}).get(device)):
             continue
         try:
-            if lines(file).get(device) in trim["written"]:
-                write(file, device, trim["beneath"] or BLANK[file.rpartition("/")[2]])
+            if lines(file).get(device) in adjustment["written"]:
+                write(file, device, adjustment["beneath"] or BLANK[file.rpartition("/")[2]])
         except OSError as error:
             refusals.append(error)
             continue
@@ -86,7 +95,7 @@ def remove(chosen: Iterable[Place]) -> None:
 
 
 def forget(file: str, device: str) -> None:
-    """For a caller that has just written the line itself."""
+    """Drop the record of an adjustment whose line the caller has just overwritten."""
     record = _load()
     if record.get(file, {}).pop(device, None):
         _save(record)
@@ -96,13 +105,13 @@ def write(file: str, device: str, line: str) -> None:
     try:
         kernel.write(file, f"{device} {line}")
     except OSError as error:
-        # The cgroup or the disk can go at any moment.
+        # The cgroup or the disk can disappear at any moment.
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise
 
 
 def _of_file(file: str) -> dict[str, Any]:
-    """The record is parsed only when it has changed, since a round asks for every member."""
+    """Return a file's adjustments. They are cached, because each cycle asks for every cgroup."""
     text = kernel.read_optional(RECORD)
     if text != _cache.get("text", ""):
         _cache.update(files=_load(), text=text)
@@ -116,7 +125,7 @@ def _load() -> dict[str, Any]:
 
 
 def _save(record: dict[str, Any]) -> None:
-    kept = {file: trims for file, trims in record.items() if trims}
+    kept = {file: adjusted for file, adjusted in record.items() if adjusted}
     if kept:
         files.write_record(kernel.path(RECORD), VERSION, {"files": kept})
     else:

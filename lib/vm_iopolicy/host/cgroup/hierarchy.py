@@ -1,4 +1,8 @@
-"""Plain cgroups beneath systemd's slices, for kernel threads, which systemd refuses to take."""
+"""Reads the cgroup tree, and has the knobs for a cgroup, its processes and its io.max.
+
+Xen's kernel threads are put into plain cgroups beneath systemd's slices, because systemd refuses to
+take kernel threads into a unit.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,8 @@ LIMITS = ("rbps", "wbps", "riops", "wiops")
 LOWEST_LIMIT = 2
 # The kernel rounds a limit on requests down to a whole number in each tenth of a second.
 IOPS_STEP = 10
-# From Linux 6.10 it used a fiftieth of a second on SSDs, until these releases.
+# From Linux 6.10 the kernel used a fiftieth of a second on SSDs. That ended with 6.19, and with the
+# stable releases in FINE_AGAIN.
 COARSE_IOPS_STEP = 50
 COARSE_SINCE, COARSE_UNTIL = (6, 10), (6, 19)
 FINE_AGAIN = {(6, 12): 63, (6, 17): 13, (6, 18): 2}
@@ -36,9 +41,18 @@ def has_io() -> bool:
 
 
 def slice_of(group: str | None) -> str:
-    """The same slice as libvirt uses for the group."""
+    """Return the group's slice, which is the one that libvirt uses for it."""
     escaped = (group or "").replace("-", r"\x2d")
     return f"{MACHINES}/machine-{escaped}.slice" if group else MACHINES
+
+
+def title_of(cgroup: str) -> str:
+    """Return a cgroup's name for messages, without systemd's escapes."""
+    name = cgroup.rpartition(".slice/")[2].replace(r"\x2d", "-")
+    if found := re.fullmatch(r"machine-(.+)\.(scope|slice)", name):
+        # A scope gets the name that machinectl lists, such as qemu-6-db1.
+        return f"{'machine' if found[2] == 'scope' else 'group'} {found[1]}"
+    return name
 
 
 def children(cgroup: str) -> list[str]:
@@ -50,12 +64,12 @@ def children(cgroup: str) -> list[str]:
 
 
 def counters(cgroup: str) -> dict[str, dict[str, float]]:
-    """Its io.stat, by device number."""
+    """Return the cgroup's io.stat, by device number."""
     return {device: counters_in(line) for device, line in counter_lines(cgroup).items()}
 
 
 def counter_lines(cgroup: str) -> dict[str, str]:
-    """For a caller that needs few of the devices. The root has a line for every volume."""
+    """Return the lines of io.stat unparsed. The root cgroup has one for every volume."""
     return adjustments.lines(f"{TOP}{cgroup}/io.stat")
 
 
@@ -68,7 +82,7 @@ def limits_in(line: str) -> dict[str, int]:
 
 
 def iops_step(device: str) -> int:
-    """Limits on requests hold only in multiples of this, on the device with that number."""
+    """Return the step to which the kernel rounds IOPS limits on the device with this number."""
     found = re.match(r"(\d+)\.(\d+)\.?(\d*)", kernel.read_optional(RELEASE_FILE) or "")
     if not found:
         return IOPS_STEP
@@ -80,12 +94,15 @@ def iops_step(device: str) -> int:
 
 
 def effective_iops(limit: int, step: int) -> int:
-    """Under one step, the kernel lets one request through in a whole number of its periods."""
+    """Return the IOPS that the kernel really allows under this limit.
+
+    Below one step, the kernel lets one request through in a whole number of its periods.
+    """
     return limit - limit % step if limit >= step else round(step / math.ceil(step / max(limit, 1)))
 
 
 def iops_around(rate: float, step: int) -> tuple[int, int]:
-    """The nearest limits below and above this rate that the kernel holds exactly."""
+    """Return the nearest limits below and above this rate that the kernel enforces exactly."""
     if rate >= step:
         return step * math.floor(rate / step), step * math.ceil(rate / step)
     exact = [n for n in range(LOWEST_LIMIT, step + 1) if step % n == 0]
@@ -101,11 +118,11 @@ def _fields(line: str) -> list[tuple[str, str, str]]:
 
 
 class Folder(Knob):
-    """Address: the cgroup.
+    """Address: the cgroup. Value: ABSENT, LEAF or BRANCH.
 
-    At each reload systemd turns off the controllers of a slice that none of its units needs. The
-    kernel refuses that while a child hands the controller on, so a guest's cgroup is a branch,
-    and its threads lie in leaves beneath it.
+    At each reload, systemd turns off those controllers of a slice that none of its units needs. The
+    kernel refuses that while a child has the controller enabled for its own children. So a guest's
+    cgroup is a branch, and its threads are in leaves beneath it.
     """
 
     kind = "cgroup"
@@ -120,24 +137,24 @@ class Folder(Knob):
     def read(self) -> str:
         if not kernel.exists(TOP + self.address[0]):
             return ABSENT
-        return BRANCH if _hands_on_io(self.address[0]) else LEAF
+        return BRANCH if _has_io_for_children(self.address[0]) else LEAF
 
     def write(self, value: Value) -> None:
         cgroup = self.address[0]
         if value == ABSENT:
-            _insist(lambda: _remove(cgroup), errno.EBUSY)
+            _retry(lambda: _remove(cgroup), errno.EBUSY)
             return
         parent = cgroup.rpartition("/")[0]
         if parent.endswith(".slice") and not kernel.exists(TOP + parent):
             commands.run("systemctl", "start", "--", parent.rpartition("/")[2])
         kernel.make_folder(TOP + cgroup)
         if value == BRANCH:
-            # Until the last step, systemd may turn an earlier one off again.
-            _insist(lambda: _enable_io(cgroup), errno.ENOENT)
+            # Until the last level is enabled, systemd may turn a higher level off again.
+            _retry(lambda: _enable_io(cgroup), errno.ENOENT)
 
 
 class Member(ProcessKnob):
-    """Value: the cgroup that holds the process."""
+    """Value: the cgroup that contains the process."""
 
     kind = "member"
 
@@ -151,10 +168,10 @@ class Member(ProcessKnob):
         cgroup = value if kernel.exists(TOP + value) else ""
         if self.exists():
             # A kernel thread cannot be moved until it has first run.
-            _insist(lambda: _move(self.process.pid, cgroup), errno.EINVAL)
+            _retry(lambda: _move(self.process.pid, cgroup), errno.EINVAL)
 
     def matches(self, found: Value, wanted: Value) -> bool:
-        """The login session from which a process came may have ended since."""
+        """Accept the root cgroup in place of a login session that has ended since."""
         if found == "/" and wanted and not wanted.startswith(MACHINES):
             return wanted == "/" or not kernel.exists(TOP + wanted)
         return bool(found == wanted)
@@ -167,8 +184,7 @@ class Limit(Knob):
     may_vanish = True
 
     def describe(self) -> str:
-        cgroup = "/".join(self.address[0].split("/")[-2:])
-        return f"the limit of {cgroup} on {self.address[1]}"
+        return f"the limit of {title_of(self.address[0])} on {self.address[1]}"
 
     def exists(self) -> bool:
         cgroup, _, number, sequence = self.address
@@ -195,14 +211,14 @@ class Limit(Knob):
         return f"{TOP}{self.address[0]}/io.max"
 
 
-def _hands_on_io(cgroup: str) -> bool:
+def _has_io_for_children(cgroup: str) -> bool:
     return "io" in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.subtree_control") or "").split()
 
 
 def _enable_io(cgroup: str) -> None:
     parts = cgroup.split("/")
     for depth in range(1, len(parts) + 1):
-        if not _hands_on_io(level := "/".join(parts[:depth])):
+        if not _has_io_for_children(level := "/".join(parts[:depth])):
             kernel.write(f"{TOP}{level}/cgroup.subtree_control", "+io")
 
 
@@ -211,7 +227,7 @@ def _move(pid: int, cgroup: str) -> None:
 
 
 def _remove(cgroup: str) -> None:
-    """Whatever is still inside lives on, in the root."""
+    """Remove a cgroup, after moving any processes that are still in it to the root cgroup."""
     for pid in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.procs") or "").split():
         with suppress(ProcessLookupError):
             _move(int(pid), "")
@@ -219,12 +235,12 @@ def _remove(cgroup: str) -> None:
         kernel.remove_folder(TOP + cgroup)
 
 
-def _insist(step: Callable[[], None], passing: int) -> None:
+def _retry(step: Callable[[], None], temporary_errno: int) -> None:
     for left in reversed(range(TRIES)):
         try:
             step()
             return
         except OSError as error:
-            if error.errno != passing or not left:
+            if error.errno != temporary_errno or not left:
                 raise
             time.sleep(0.01)

@@ -1,8 +1,8 @@
-"""The weights of cgroups.
+"""The knobs for the I/O weights of cgroups.
 
-Those of systemd's scopes and slices are set as unit properties, because every daemon-reload
-rewrites the cgroup's files from those, and read from the kernel, because systemd keeps quiet when
-a write fails.
+The weights of systemd's scopes and slices are set as unit properties, because every daemon-reload
+rewrites the cgroup's files from the properties. They are read back from the kernel, because systemd
+does not report a write that failed.
 """
 
 from __future__ import annotations
@@ -17,34 +17,39 @@ BFQ_HIGHEST = 1000
 
 
 def unsqueezed(weight: int) -> int:
-    """The property that systemd turns into this BFQ weight."""
+    """Return the value of IODeviceWeight that systemd scales down to this BFQ weight."""
     return weight if weight <= DEFAULT else DEFAULT + (weight - DEFAULT) * 11
 
 
 def value_of(weight: int, bfq_disks: list[str], by_disk: dict[str, int] | None = None) -> Value:
-    """Disks go by their numbers."""
+    """Return a weight knob's value. `bfq_disks` and `by_disk` name disks by their numbers."""
     own = {disk: each for disk, each in (by_disk or {}).items() if each != weight}
     bfq = {disk: min(own.pop(disk, weight), BFQ_HIGHEST) for disk in dict.fromkeys(bfq_disks)}
     return {"weight": weight, "bfq": bfq} | ({"iocost": own} if own else {})
 
 
 def at_least(lowest: int, value: Value) -> Value:
+    """Return the value with each of its weights raised to at least `lowest`."""
     by_disk = {disk: max(w, lowest) for disk, w in (value["bfq"] | value.get("iocost", {})).items()}
     return value_of(max(value["weight"], lowest), list(value["bfq"]), by_disk)
 
 
 def on_disk(cgroup: str, disk: str) -> int:
-    """What iocost would go by without the governor."""
+    """Return the cgroup's iocost weight on the disk, without the governor's adjustment."""
     found = adjustments.original_lines(f"{hierarchy.TOP}{cgroup}/io.weight")
     return int(found.get(disk) or found.get("default") or DEFAULT)
 
 
 def of(cgroup: str) -> Knob:
+    """Return the knob for this cgroup's weight."""
     return UnitWeight(cgroup) if cgroup.endswith((".scope", ".slice")) else PlainWeight(cgroup)
 
 
 def _has_one_path(number: str) -> bool:
-    """systemd would give the weight to the path, where it does nothing, and not to this device."""
+    """Return whether the device has exactly one device beneath it.
+
+    systemd would then set the weight on the lower device, where it has no effect.
+    """
     return len(kernel.entries(f"/sys/dev/block/{number}/slaves")) == 1
 
 
@@ -58,7 +63,7 @@ class UnitWeight(Knob):
         return self.address[0].rpartition("/")[2]
 
     def describe(self) -> str:
-        return f"the weight of {self.unit}"
+        return f"the weight of {hierarchy.title_of(self.address[0])}"
 
     def exists(self) -> bool:
         return kernel.exists(self._file(""))
@@ -67,31 +72,34 @@ class UnitWeight(Knob):
         bfq, iocost = self._lines("io.bfq.weight"), self._lines("io.weight")
         bfq.pop("default", None)
         value: Value = {"weight": iocost.pop("default", DEFAULT), "bfq": bfq}
-        # A device's own line outranks the weight, so one that we did not write must show.
+        # A device's own line overrides the default weight, so it must show even if someone else
+        # wrote it.
         if own := {number: weight for number, weight in iocost.items() if number not in bfq}:
             value["iocost"] = own
         return value
 
     def write(self, value: Value) -> None:
-        self._lift_trims()
+        self._remove_adjustments()
         devices = {number: unsqueezed(weight) for number, weight in value["bfq"].items()}
         devices |= value.get("iocost", {})
         weight = "" if value["weight"] == DEFAULT else value["weight"]
-        # Always emptied first: systemd may hold a device of which the kernel shows nothing now.
+        # Always clear the list first: systemd may remember a device that the kernel no longer
+        # shows.
         properties = [f"IOWeight={weight}", "IODeviceWeight="]
         by_systemd = {n: each for n, each in devices.items() if not _has_one_path(n)}
         properties += [f"IODeviceWeight=/dev/block/{n} {each}" for n, each in by_systemd.items()]
-        # A device's weight waits for its queue, and systemd itself must never hang there.
+        # Writing a device's weight waits for its queue, and systemd must never hang there.
         for number in by_systemd:
             disk_access.check(number)
         commands.run("systemctl", "set-property", "--runtime", "--", self.unit, *properties)
         for name, lines in ("io.weight", value.get("iocost", {})), ("io.bfq.weight", value["bfq"]):
             for number in lines.keys() - by_systemd.keys():
                 disk_access.write(number, self._file(name), f"{number} {lines[number]}")
-        # systemd forgets a device without taking its line out of the kernel.
+        # When systemd forgets a device, it leaves the device's line in the kernel.
         for name in ("io.weight", "io.bfq.weight"):
             self._clear(name, devices)
-            # Nor does it reset a weight that it no longer needs, where a child keeps the files.
+            # It also leaves a default weight that it no longer needs, if a child keeps the files
+            # there.
             if not weight and self._lines(name).get("default", DEFAULT) != DEFAULT:
                 kernel.write(self._file(name), f"default {DEFAULT}")
 
@@ -101,8 +109,8 @@ class UnitWeight(Knob):
         parts += [f"{weight} on {disk}" for disk, weight in value.get("iocost", {}).items()]
         return ", ".join(parts)
 
-    def _clear(self, name: str, but: dict[str, int]) -> None:
-        for number in self._lines(name).keys() - {"default", *but}:
+    def _clear(self, name: str, kept: dict[str, int]) -> None:
+        for number in self._lines(name).keys() - {"default", *kept}:
             disk_access.write(number, self._file(name), f"{number} default")
 
     def _file(self, name: str) -> str:
@@ -114,19 +122,19 @@ class UnitWeight(Knob):
             for device, weight in adjustments.original_lines(self._file(name)).items()
         }
 
-    def _lift_trims(self) -> None:
+    def _remove_adjustments(self) -> None:
         adjustments.remove(
             place for place in adjustments.places() if place[0] == self._file("io.weight")
         )
 
 
 class PlainWeight(UnitWeight):
-    """Of a cgroup that is no unit, whose files systemd leaves alone."""
+    """The weight of a cgroup that is not a unit, and whose files systemd leaves alone."""
 
     kind = "plain-weight"
 
     def write(self, value: Value) -> None:
-        self._lift_trims()
+        self._remove_adjustments()
         kernel.write(self._file("io.weight"), f"default {value['weight']}")
         files = {"io.weight": value.get("iocost", {}), "io.bfq.weight": value["bfq"]}
         for name, devices in files.items():

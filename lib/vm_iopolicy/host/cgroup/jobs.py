@@ -1,4 +1,4 @@
-"""The host's own jobs, inside a group's slice."""
+"""Finds and starts host jobs: units other than guests that run in a group's slice."""
 
 from __future__ import annotations
 
@@ -11,13 +11,16 @@ from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Target, Value
 
 SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
-OWN = "vm-iopolicy-run-"
-UNITS = (".service", ".scope")
+OWN_PREFIX = "vm-iopolicy-run-"
+UNIT_SUFFIXES = (".service", ".scope")
 PATIENCE = 60.0
 
 
 class Accounting(Knob):
-    """Address: a unit's cgroup. Without it the unit, and even its slice, may have no io files."""
+    """A unit's IOAccounting property. Address: the unit's cgroup.
+
+    Without accounting, the unit and even its slice may have no io files.
+    """
 
     kind = "io-accounting"
     may_vanish = True
@@ -39,24 +42,29 @@ class Accounting(Knob):
 
     @property
     def _unit(self) -> str:
-        """systemd puts _ before a name that could be one of the kernel's files."""
+        """The unit's name. systemd prefixes the cgroup with _ if it could be a kernel file."""
         return self.address[0].rpartition("/")[2].removeprefix("_")
 
 
 def accounted(group: str) -> list[Target]:
-    units = (name for name in of_group(group) if not name.startswith(OWN))
+    """Return the targets that turn accounting on for the jobs that `join` did not start."""
+    units = (name for name in of_group(group) if not name.startswith(OWN_PREFIX))
     return [Target(Accounting(f"{hierarchy.slice_of(group)}/{name}"), "yes") for name in units]
 
 
 def of_group(group: str) -> list[str]:
-    """The units in its slice that are no guests."""
+    """Return the units in the group's slice that are not guests."""
     names = (each.rpartition("/")[2] for each in hierarchy.children(hierarchy.slice_of(group)))
-    return [name for name in names if name.endswith(UNITS) and not name.startswith("machine-qemu")]
+    return [
+        name
+        for name in names
+        if name.endswith(UNIT_SUFFIXES) and not name.startswith("machine-qemu")
+    ]
 
 
 def join(group: str, description: str) -> None:
-    """Moves this process into a new scope in the group's slice."""
-    parent, scope = hierarchy.slice_of(group), f"{OWN}{os.urandom(6).hex()}.scope"
+    """Move this process into a new scope in the group's slice."""
+    parent, scope = hierarchy.slice_of(group), f"{OWN_PREFIX}{os.urandom(6).hex()}.scope"
     properties = [
         ("Description", "s", description),
         ("Slice", "s", parent.rpartition("/")[2]),
@@ -74,5 +82,5 @@ def join(group: str, description: str) -> None:
     give_up = time.monotonic() + PATIENCE
     while not kernel.read("/proc/self/cgroup").endswith(f"{parent}/{scope}"):
         if time.monotonic() > give_up:
-            raise Error(f"systemd has not started {scope}", f"journalctl -u {scope}")
+            raise Error(f"systemd has not started {scope}", f"see: journalctl -u {scope}")
         time.sleep(0.02)

@@ -1,1 +1,1 @@
-"""Rate limits on guests' network devices."""
+"""Sets rate limits on the guests' network devices."""

@@ -1,4 +1,4 @@
-"""The rates of a port of Open vSwitch, which deletes any tc setting that it did not make itself."""
+"""Rate limits on a port of Open vSwitch, which deletes any tc setting that it did not make."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class FromGuest(shaping.Rate):
 
 
 class ToGuest(shaping.Rate):
-    """Its QoS and queue records outlive the port, so it exists for as long as they may."""
+    """The port's QoS and queue records outlive it, so the knob exists while the database does."""
 
     kind = "switch-rate-to-guest"
     direction = "to"
@@ -61,7 +61,7 @@ class ToGuest(shaping.Rate):
             ceiling = f"other-config:max-rate={value}"
             steps += ["--", "set", "port", self.device, "qos=@qos"]
             steps += ["--", "--id=@qos", "create", "qos", "type=linux-htb", ceiling, self._mark]
-            # Without a queue 0 the port's traffic passes by the ceiling.
+            # Without a queue 0, the port's traffic bypasses the maximum rate.
             steps += ["queues:0=@queue", "--", "--id=@queue", "create", "queue", ceiling]
             burst = f"other-config:burst={shaping.bucket(value, shaping.SHAPING_BURST) * 8}"
             steps += [f"other-config:min-rate={value}", burst, self._mark]

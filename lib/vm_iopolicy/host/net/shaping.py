@@ -1,4 +1,4 @@
-"""The rates of a guest's network device. They hold for all of its queues together."""
+"""Rate limits on a guest's network device, set with tc. They apply to all its queues together."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from vm_iopolicy.util import units
 from vm_iopolicy.util.knob import Knob, Value
 
 RATE = r"\b(?:htb|tbf|police)\b.*?\brate (\d+)([KMGT]?)bit"
-HANDLE = "10f0"  # Tells our queueing discipline and our filter from others'.
+HANDLE = "10f0"  # Distinguishes our queueing discipline and our filter from other programs'.
 LARGEST_PACKET = 128 << 10
 LARGEST_BUCKET = 1 << 28
-SHAPING_BURST = 0.02  # Seconds. With less, every late timer costs some of the rate.
-PRINTED_WITHIN = 0.002
+SHAPING_BURST = 0.02  # In seconds. With less, every late timer costs some of the rate.
+PRINTED_WITHIN = 0.002  # tc rounds the rates that it prints by at most this fraction.
 
 
 def rate(device: str, to_guest: bool) -> int | None:
-    """Bits a second, to the three or more digits that tc prints."""
+    """Return the device's limit in bits a second, to the three or more digits that tc prints."""
     if to_guest:
         return _rate_in(commands.run("tc", "class", "show", "dev", device, package="iproute2"))
     shown = commands.run("tc", "filter", "show", "dev", device, "ingress", package="iproute2")
@@ -25,12 +25,15 @@ def rate(device: str, to_guest: bool) -> int | None:
 
 
 def bucket(bits: int, seconds: float) -> int:
-    """Bytes."""
+    """Return the size in bytes of a token bucket that holds this many seconds of the rate."""
     return min(max(int(bits / 8 * seconds), LARGEST_PACKET), LARGEST_BUCKET)
 
 
 def policing_bucket(bits: int) -> int:
-    """Large enough to hold what accrues while TCP waits out a loss, or the rate falls short."""
+    """Return a size that holds what accrues while TCP recovers from a loss.
+
+    With a smaller bucket, the guest would get less than the rate.
+    """
     return bucket(bits, 0.5)
 
 
@@ -51,7 +54,7 @@ class Rate(Knob):
         return kernel.read_optional(f"/sys/class/net/{self.device}/ifindex") == self.address[1]
 
     def obstacle(self) -> str | None:
-        """Why the rate cannot be set without destroying someone else's setting."""
+        """Return why the rate cannot be set without destroying someone else's setting."""
         return None
 
     def matches(self, found: Value, wanted: Value) -> bool:
@@ -63,7 +66,7 @@ class Rate(Knob):
         return units.rate(value) if value else "no limit"
 
     def _tc(self, *lines: str) -> str:
-        """One process for several steps: on Xen this time is downtime in a migration."""
+        """Run several tc commands in one process. On Xen, each adds to a migration's downtime."""
         if not re.fullmatch(r"[^\s#'\"\\]+", self.device):
             raise commands.CommandFailed(f"tc cannot name the device {self.device!r}")
         feed = "".join(line.format(self.device) + "\n" for line in lines)
@@ -74,7 +77,8 @@ class ToGuest(Rate):
     kind = "rate-to-guest"
     direction = "to"
     _SHOW = "qdisc show dev {} root"
-    _seen: str | None = None  # Spares the read that follows `obstacle` or `write` a process.
+    # The output that `obstacle` or `write` got, so that the next `read` need not run tc.
+    _seen: str | None = None
 
     def obstacle(self) -> str | None:
         self._seen = self._root()
@@ -102,13 +106,13 @@ class ToGuest(Rate):
 
 
 class FromGuest(Rate):
-    """A filter that leaves the packets that it lets through to any others."""
+    """A policing filter. The packets that it lets through still pass any other filters."""
 
     kind = "rate-from-guest"
     direction = "from"
     _SHOW = ("qdisc show dev {}", "filter show dev {} ingress")
-    _shown = ""  # As last read.
-    _is_fresh = False  # Spares the read that follows `write` a process.
+    _shown = ""  # The last output of tc.
+    _is_fresh = False  # Whether `write` has just set `_shown`, so that `read` need not run tc.
 
     def read(self) -> int | None:
         if not self._is_fresh:
