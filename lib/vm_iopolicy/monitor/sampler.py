@@ -12,11 +12,12 @@ from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import disk_access
 from vm_iopolicy.host.block import disks, io_counters, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.monitor.sample import GUEST, HOST, JOBS, Caps, Drive, Physical, Sample, User
 from vm_iopolicy.monitor.timeouts import TimedCalls
 from vm_iopolicy.policy import store
@@ -159,14 +160,13 @@ class Sampler:
 
 
 def _sources() -> list[Source]:
-    if not kernel.is_dom0():
-        return [_libvirt()]
+    return detect.connect_each(_xen, _libvirt)
+
+
+def _xen() -> Source:
     from vm_iopolicy.hypervisors.xen import counters
 
-    found: list[Source] = [counters.Source()]
-    with suppress(Refused):
-        found.append(_libvirt())
-    return found
+    return counters.Source()
 
 
 def _libvirt() -> Source:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors import detect
+from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.service.work_queue import Inbox
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -23,7 +25,7 @@ class Links:
         self._adopter: Adopter | None = None
         self._events: Events | None = None
         self._without_binding = False
-        if kernel.is_dom0():
+        if detect.primary() is detect.Hypervisor.XEN:
             from vm_iopolicy.hypervisors.xen.driver import Xen
             from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
 
@@ -47,7 +49,7 @@ class Links:
         """On a Xen host, only once libvirt's QEMU driver has run."""
         if self._without_binding or (self._events and self._events.connection):
             return False
-        return not self._xen or kernel.exists("/run/libvirt/qemu")
+        return not self._xen or kernel.exists(daemon.STATUS_FILES)
 
     def drivers(self) -> list[Driver]:
         if not (self._events and self._events.connection):

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors.libvirt.daemon import STATUS_FILES
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.service import failures
 from vm_iopolicy.service.file_watcher import Watcher
 from vm_iopolicy.util.errors import Refused
 
-STATUS_FOLDER = "/run/libvirt/qemu"
 # libvirt rewrites a status file many times in one operation. In seconds.
 SETTLING_TIME = 0.5
 
@@ -47,7 +47,7 @@ class DiskChanges:
     def _follow(self) -> None:
         watcher = Watcher(each_write=False)
         while True:
-            watcher.watch([kernel.path(STATUS_FOLDER)])
+            watcher.watch([kernel.path(STATUS_FILES)])
             watcher.drain()
             self.look()
             select.select([watcher], [], [])
@@ -55,9 +55,9 @@ class DiskChanges:
 
     def look(self) -> None:
         earlier, self._seen = self._seen, {}
-        for name in kernel.entries(STATUS_FOLDER):
+        for name in kernel.entries(STATUS_FILES):
             before = earlier.get(name)
-            if name.endswith(".xml") and (now := _read(f"{STATUS_FOLDER}/{name}", before)):
+            if name.endswith(".xml") and (now := _read(f"{STATUS_FILES}/{name}", before)):
                 self._seen[name] = now
                 if before and before.sources != now.sources:
                     self._notify(now.uuid)

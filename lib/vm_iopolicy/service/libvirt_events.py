@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from vm_iopolicy.host import kernel, log
+from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.hypervisors.libvirt.connection import (
     SOCKET,
     Connection,
     api,
-    daemon_is_running,
     pump_events,
     translated,
 )
@@ -48,7 +48,7 @@ class Events:
             self._close(self.connection)
         if self.connection or not kernel.exists(SOCKET):
             return False
-        if not ((may_start and not kernel.is_dom0()) or daemon_is_running()):
+        if not ((may_start and daemon.may_be_started()) or daemon.is_running()):
             return False
         try:
             connection = Connection()

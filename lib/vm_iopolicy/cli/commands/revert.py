@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import pause
@@ -72,8 +72,7 @@ def _remove(paths: Paths) -> Iterator[str]:
 
 
 def _withdraw_from_libvirt(paths: Paths) -> Iterator[str]:
-    stored = kernel.entries("/etc/libvirt/qemu") + kernel.entries("/run/libvirt/qemu")
-    if not kernel.is_dom0() or any(name.endswith(".xml") for name in stored):
+    if detect.Hypervisor.LIBVIRT in detect.with_domains():
         from vm_iopolicy.hypervisors.libvirt import package_removal
 
         yield from package_removal.revert_all(paths)

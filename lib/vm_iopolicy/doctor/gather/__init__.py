@@ -27,6 +27,7 @@ from vm_iopolicy.doctor.gather import (
 )
 from vm_iopolicy.doctor.gather.timeouts import attempt, attempt_each
 from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.xen.hotplug import STOCK_BLOCK_SCRIPT
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.store import PolicySet
@@ -36,7 +37,7 @@ from vm_iopolicy.util.paths import Paths
 
 
 def facts(paths: Paths) -> Facts:
-    is_dom0 = kernel.is_dom0()
+    is_dom0 = detect.primary() is detect.Hypervisor.XEN
     # `store.load` would save what it compiles, and doctor must write nothing.
     files = store.preview(paths)
     hypervisors = _hypervisors(files, is_dom0)
@@ -50,7 +51,7 @@ def facts(paths: Paths) -> Facts:
     )
     has_external = any(isinstance(each, list) and each for each in (by_udev, by_tuned))
     # An idle libvirtd exits, so look for it only after the connection above has started it again.
-    uses_libvirt = not is_dom0 or libvirtd.process() is not None
+    uses_libvirt = detect.Hypervisor.LIBVIRT in detect.available()
     drivers = ["libxl"] * is_dom0 + ["qemu"] * (LIBVIRT in hypervisors)
     is_reachable = not any(isinstance(each, Unknown) for each in hypervisors.values())
     paused = pause.current(paths)
@@ -89,10 +90,9 @@ def _hypervisors(files: PolicySet, is_dom0: bool) -> dict[str, HypervisorFacts |
     found: dict[str, HypervisorFacts | Unknown] = {}
     if is_dom0:
         found[XEN] = attempt(lambda: xen.hypervisor(files))
-    beside_xen = is_dom0 and libvirtd.process() is not None
-    if not is_dom0 or beside_xen:
+    if detect.Hypervisor.LIBVIRT in detect.available():
         seen = attempt(lambda: qemu.hypervisor(files))
         # On a Xen host libvirtd usually serves only Xen, and has no QEMU driver to ask.
-        if not (beside_xen and isinstance(seen, Unknown) and not qemu.has_definitions()):
+        if not (is_dom0 and isinstance(seen, Unknown) and not qemu.has_definitions()):
             found[LIBVIRT] = seen
     return found

@@ -10,17 +10,14 @@ import time
 from vm_iopolicy.doctor.facts import Confinement, HookLoading, Unknown
 from vm_iopolicy.doctor.gather import installation
 from vm_iopolicy.doctor.gather.timeouts import require_root
-from vm_iopolicy.host import commands, kernel, processes
+from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.processes import Process
+from vm_iopolicy.hypervisors.libvirt import daemon
 
 UNIT = "libvirtd.service"
 # systemd's id for the entry that it logs when a unit has been reloaded.
 RELOADED = "7b05ebc668384222baa8881179cfda54"
 MAY_EXECUTE = 1
-
-
-def process() -> Process | None:
-    return processes.from_pid_file("/run/libvirtd.pid")
 
 
 def loading(drivers: list[str]) -> list[HookLoading]:
@@ -56,7 +53,7 @@ def may_execute(profile: str, path: str) -> bool:
 
 
 def _running() -> Process:
-    if found := process():
+    if found := daemon.process():
         return found
     raise Unknown("libvirtd is not running")
 

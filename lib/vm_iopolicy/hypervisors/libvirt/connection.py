@@ -9,7 +9,7 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.util.threads import in_background
@@ -56,14 +56,10 @@ def pump_events() -> None:
     in_background(pump)
 
 
-def daemon_is_running() -> bool:
-    return processes.from_pid_file("/run/libvirtd.pid") is not None
-
-
 class Connection:
     def __init__(self, uri: str = URI) -> None:
-        # Connecting starts libvirtd through its socket, and its unit conflicts with xendomains.
-        if kernel.is_dom0() and not daemon_is_running():
+        # Connecting starts libvirtd through its socket.
+        if not (daemon.may_be_started() or daemon.is_running()):
             raise Unreachable("libvirtd is not running, and starting it could stop Xen's guests")
         try:
             self.handle = api.open(uri)

@@ -1,0 +1,28 @@
+"""What can be learnt about libvirtd without connecting to it, which would start it."""
+
+from __future__ import annotations
+
+from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host.processes import Process
+
+DEFINITIONS = "/etc/libvirt/qemu"
+STATUS_FILES = "/run/libvirt/qemu"
+
+
+def process() -> Process | None:
+    return processes.from_pid_file("/run/libvirtd.pid")
+
+
+def is_running() -> bool:
+    return process() is not None
+
+
+def may_be_started() -> bool:
+    """Not on dom0: libvirtd's unit conflicts with xendomains, which would stop Xen's guests."""
+    return not kernel.is_dom0()
+
+
+def has_qemu_domains() -> bool:
+    """Whether libvirt has stored the definition or the status of any QEMU domain."""
+    names = kernel.entries(DEFINITIONS) + kernel.entries(STATUS_FILES)
+    return any(name.endswith(".xml") for name in names)
