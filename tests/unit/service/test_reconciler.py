@@ -5,7 +5,7 @@ import pytest
 
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Outcome
-from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt import update as reconcile
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.service import reconciler
 from vm_iopolicy.service.file_watcher import Watcher

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.hypervisors.base import Narrow, Outcome
-from vm_iopolicy.hypervisors.libvirt import reconcile
+from vm_iopolicy.hypervisors.libvirt import update
 from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.util.paths import Paths
@@ -35,7 +35,7 @@ class Libvirt:
         return []
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
-        reconcile.release_vanished(self._connection, paths, clear_marks)
+        update.release_vanished(self._connection, paths, clear_marks)
 
 
 class QemuDomain:
@@ -59,15 +59,15 @@ class QemuDomain:
         return hash(xml) if xml else None
 
     def is_untouched(self, paths: Paths) -> bool:
-        return reconcile.is_untouched(self._domain, paths)
+        return update.is_untouched(self._domain, paths)
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
         return Inspection(self._domain, policy, host, paths)
 
     def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
-        return reconcile.reconcile(self._domain, policies, paths, reverted)
+        return update.reconcile(self._domain, policies, paths, reverted)
 
     def transact(
         self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
     ) -> Outcome:
-        return reconcile.transact(self._domain, policy, host, paths, narrow)
+        return update.transact(self._domain, policy, host, paths, narrow)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, reconcile
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, update
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
 from vm_iopolicy.hypervisors.libvirt.xml import originals, render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -30,7 +30,7 @@ def revert_all(paths: Paths) -> Iterator[str]:
 
 
 def _withdraw(domain: Domain, paths: Paths) -> Iterator[str]:
-    reconcile.withdraw(domain, paths)
+    update.withdraw(domain, paths)
     xml = domain.live_xml()
     if xml and (left := originals.read(Definition(xml))):
         yield f"until it stops: {', '.join(sorted(left))}"
