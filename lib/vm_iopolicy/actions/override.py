@@ -6,13 +6,15 @@ import math
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.actions.override_base import policy_beneath_overrides
+from vm_iopolicy.actions.reconcile import apply_policy
 from vm_iopolicy.engine.change_text import Step
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.policy.compile import override_parser
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, pause
@@ -52,7 +54,7 @@ class _Attempt:
         self.new = new
         self.policies = policies
         self.paths = paths
-        self.base = override_expiry.beneath(domain, policies, paths)
+        self.base = policy_beneath_overrides(domain, policies, paths)
         self.recorded = records.of(paths, domain.name)
         self.all = records.add(records.in_force(self.recorded), new)
         self.before = policies.overlay(self.base, self.recorded)
@@ -79,7 +81,7 @@ class _Attempt:
             result = self._survey(self.after)
             found = result.findings(Ledger(self.paths))
             if short := _shortfalls(found, keys, known + stood):
-                raise RolledBack(f"{short}; rolled back")
+                raise RolledBack(f"{short}; rolled back") from Error(short)
         except BaseException as error:
             self._take_back(error)
             raise
@@ -120,9 +122,9 @@ class _Attempt:
     def _change(
         self, before: Policy | None, after: Policy | None, keys: frozenset[str]
     ) -> list[Step]:
-        return override_expiry.change(
-            self.domain, before, after, self.policies, self.paths, keys
-        ).steps
+        """Apply only what differs between the two policies, and `keys`: there may be a pause."""
+        host = self.policies.host
+        return apply_policy(self.domain, after, host, self.paths, Partial(before, keys)).steps
 
     def _take_back(self, error: BaseException) -> None:
         """After a rollback too: on Xen the adopter may have acted on the record meanwhile."""
@@ -136,9 +138,9 @@ class _Attempt:
             # As ended ones, so that the service goes on trying, even during a pause.
             with suppress(OSError):
                 records.save(self.paths, name, self.recorded + records.ended(self.new))
+            first = (isinstance(error, RolledBack) and error.__cause__) or error
             raise NeedsAdministrator(
-                f"{cause(error).removesuffix('; rolled back')}; "
-                f"and taking the override back failed: {cause(second)}",
+                f"{cause(first)}; and taking the override back failed: {cause(second)}",
                 "remove the cause, then run: vm-iopolicy apply",
             ) from error
 

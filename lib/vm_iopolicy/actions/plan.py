@@ -88,7 +88,9 @@ def _overdrafts(surveys: dict[Domain, Inspection], ledger: Ledger) -> Iterator[t
     """As if all were started. Those that have been given their promise come first."""
     promised = {
         domain: [
-            want for want in inspection.wants() if isinstance(want.knob, qos_targets.Reservation)
+            want
+            for want in inspection.host_targets()
+            if isinstance(want.knob, qos_targets.Reservation)
         ]
         for domain, inspection in surveys.items()
     }

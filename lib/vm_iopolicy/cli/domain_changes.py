@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.actions.reconcile import Outcome, reconcile, remove_ended_overrides
 from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.engine import host_wide
@@ -21,7 +22,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from vm_iopolicy.hypervisors.base import Domain, Inspection, Outcome
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.policy.store import PolicySet
 
     Act = Callable[[Domain], Outcome]
@@ -40,14 +41,15 @@ class Run:
         self._reports: dict[str, dict[str, Any]] = {}
 
     def change(self, domains: list[Domain], policies: PolicySet, reverted: bool | None) -> None:
-        def reconcile(domain: Domain) -> Outcome:
-            if lifted := override_expiry.remove_ended(domain, policies, self.paths).steps:
+        def change_one(domain: Domain) -> Outcome:
+            # This is done separately, so that it is reported even if the rest fails.
+            if lifted := remove_ended_overrides(domain, policies, self.paths).steps:
                 self._note(domain.name, self._report(domain), lifted, [])
-            outcome = domain.reconcile(policies, self.paths, reverted)
+            outcome = reconcile(domain, policies, self.paths, reverted)
             domain_state.clear_incident(self.paths, domain.key, even_refusal=False)
             return outcome
 
-        self._each(domains, policies, reconcile)
+        self._each(domains, policies, change_one)
 
     def end_overrides(self, domains: list[Domain], policies: PolicySet, keys: list[str]) -> None:
         """All of them, if there are no keys."""
@@ -56,7 +58,7 @@ class Run:
         self._each(
             domains,
             policies,
-            lambda domain: override_expiry.remove_ended(domain, policies, self.paths),
+            lambda domain: remove_ended_overrides(domain, policies, self.paths),
         )
 
     def change_host(self, policies: PolicySet, reverted: bool | None) -> None:

@@ -1,4 +1,4 @@
-"""What the commands and the service need of a hypervisor."""
+"""The interface that a hypervisor's driver gives to the commands and the service."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.engine.guest import Guest
     from vm_iopolicy.engine.ledger import Ledger
-    from vm_iopolicy.engine.transaction import Change
+    from vm_iopolicy.engine.transaction import Change, Stuck
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
@@ -27,91 +27,125 @@ class DomainPlan(NamedTuple):
 
 
 class Inspection(Protocol):
-    """One domain as it stands, beside what its policy asks. Changes nothing."""
+    """Compares the present state of one domain with its policy. It changes nothing."""
 
     policy: Policy | None
     guest: Guest
     running: bool
-    busy: str | None  # What keeps the domain from being changed.
+    busy: str | None  # Why the domain cannot be changed now, such as "is starting".
 
     def check(self) -> None:
-        """Raises Refused if the domain could not start with its policy."""
+        """Raise Refused if the domain could not start with its policy."""
 
     def warnings(self) -> list[str]: ...
 
     def expectations(self) -> list[Finding]:
-        """How the settings stand once they are applied."""
+        """Return the state that each setting will have once it has been applied."""
 
-    def findings(self, ledger: Ledger) -> list[Finding]: ...
+    def findings(self, ledger: Ledger) -> list[Finding]:
+        """Return the state that each setting has now."""
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        """Settings of ours that the policy no longer names, and that are still in place."""
+        """Return our settings that are still in place, though the policy no longer has them."""
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan: ...
 
-    def wants(self) -> list[Target]:
-        """Of the host."""
+    def host_targets(self) -> list[Target]:
+        """Return the values that the policy requires of the host's knobs."""
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
-        """The name of each disk, and the names of each interface."""
+        """Return the name of each disk, and the names of each interface."""
 
 
-class Outcome(NamedTuple):
-    steps: list[Step]
-    inspection: Inspection | None = (
-        None  # From before the changes. None for a domain that is left alone.
-    )
+class Partial(NamedTuple):
+    """Limits an update to what differs from an earlier policy, so that it repairs no other drift.
 
+    Overrides are added and removed in this way.
+    """
 
-class Narrow(NamedTuple):
-    """Keeps a transaction from repairing what it is not about."""
-
-    earlier: Policy | None  # What this policy asked for too is left as it is,
-    repaired: frozenset[str]  # except for these keys.
+    earlier: Policy | None
+    repaired: frozenset[str] = frozenset()  # These keys are applied even if they do not differ.
     live_only: bool = False  # Whether the stored definition is left as it is.
+
+
+class Update(Protocol):
+    """The changes that bring one domain in line. `actions.reconcile` makes them."""
+
+    changes: list[Change]  # To the stored definition, and through the hypervisor to the guest.
+    edits_definition: bool
+
+    @property
+    def inspection(self) -> Inspection: ...
+
+    def steps(self) -> list[Step]:
+        """Describe `changes`."""
+
+    def apply_on_host(self) -> list[Change]:
+        """Make and log the changes to the host, in a transaction of the ledger. This comes last."""
+
+    def has_guest_stopped(self) -> bool:
+        """Whether a failure is explained by the guest having stopped since the inspection."""
+
+
+class Journal:
+    """Stores the undo records of an update. This base class is for a driver that needs none."""
+
+    def recover(self) -> None:
+        """Undo the changes of an update that was interrupted."""
+
+    def note(self, changes: list[Change]) -> None:
+        """Store the changes that have begun."""
+
+    def close(self, stuck: list[Stuck]) -> None:
+        """Remove the records, except those of the changes that could not be undone."""
 
 
 class Domain(Protocol):
     name: str
     uuid: str | None
-    key: str  # Names it in notes, whether or not it runs.
+    key: str  # Names the domain's records in the state directory, whether or not it runs.
 
     def access(self) -> AbstractContextManager[None]:
-        """Turns the hypervisor's errors into ours, for the calls below and those of a survey."""
+        """Turn the hypervisor's errors into ours. Use the domain and its inspections inside it."""
 
     def is_running(self) -> bool: ...
 
     def answers(self) -> bool:
         """Whether a running domain can be changed without a long wait for its QEMU."""
 
-    def stamp(self) -> int | None:
-        """A hash of a shut-off domain's definition. None while it runs."""
+    def definition_hash(self) -> int | None:
+        """Return a hash of a shut-off domain's definition, or None while the domain runs."""
 
     def is_untouched(self, paths: Paths) -> bool:
-        """Whether the domain has nothing of ours."""
+        """Whether the domain has no setting of ours."""
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection: ...
 
-    def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
-        """Brings it in line. `reverted` sets or lifts the mark that keeps it without its policy."""
+    def journal(self, paths: Paths) -> Journal: ...
 
-    def transact(
-        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
-    ) -> Outcome:
-        """Gives it this policy, for a caller that holds its lock, and within `access`."""
+    def plan_update(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None
+    ) -> Update:
+        """Inspect the domain and list its changes. Raise an Error if they cannot be made now."""
+
+    def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
+        """Make sure that the guest keeps the settings it has, after its policy failed to apply."""
 
 
 class Driver(Protocol):
     title: str
-    listing: str  # Where an administrator finds the names of its domains.
+    listing: str  # A hint that tells an administrator where to find the names of the domains.
 
     def domains(self, host: HostSettings) -> Sequence[Domain]: ...
 
     def congestion(self) -> str | None:
-        """Why more questions about running domains could leave the hypervisor with no worker."""
+        """Return why more questions about running domains could block all of its workers."""
 
     def warnings(self, policies: PolicySet) -> list[str]:
-        """About definitions that cannot be read, or that no policy concerns."""
+        """Return warnings about definitions that cannot be read, or that have no policy."""
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
-        """What concerns no single domain, such as giving back what vanished ones held."""
+        """Do the work that belongs to no single domain, such as releasing what gone ones held.
+
+        `clear_marks` also removes the revert marks of domains that no longer exist.
+        """

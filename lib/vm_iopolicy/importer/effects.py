@@ -87,7 +87,9 @@ class Trial:
         findings = inspection.findings(ledger)
         # Even with no step: a controller that is on for another guest would stay on for this one.
         shared = {
-            knob.describe(): knob.address[0] for knob, _ in inspection.wants() if knob.host_wide
+            knob.describe(): knob.address[0]
+            for knob, _ in inspection.host_targets()
+            if knob.host_wide
         }
         plain = []
         if disks := " and ".join(dict.fromkeys(shared.values())):

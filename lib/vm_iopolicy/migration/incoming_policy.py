@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from typing import TYPE_CHECKING
 
+from vm_iopolicy.actions.reconcile import reconcile
 from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
@@ -52,7 +53,7 @@ def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
         if not policies.concerns(name, uuid):
             return []
         for domain in Inventory.connect().domains(policies.host):
-            if domain.name == name and (before := domain.reconcile(policies, paths).inspection):
+            if domain.name == name and (before := reconcile(domain, policies, paths).inspection):
                 with domain.access():
                     after = domain.inspect(before.policy, policies.host, paths)
                     found += findings.unmet(after.findings(Ledger(paths))) if after.running else []

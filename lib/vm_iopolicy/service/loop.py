@@ -10,9 +10,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from vm_iopolicy.actions import override_expiry
-from vm_iopolicy.engine import host_wide
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.actions import override_expiry, reconcile
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block import cost_models
@@ -149,7 +147,7 @@ class Service:
         if fresh or files_changed or connected:
             self._keeper.start_afresh()
         if sweep or fresh or domain_state.HOST in due:
-            self._tend_host(policies, paused)
+            self._tend_host(policies)
         self._tend(policies, None if sweep or fresh else due)
         self._to_tidy = policies
         if fresh:
@@ -180,12 +178,10 @@ class Service:
         existing = list(filter(os.path.isdir, self._state_folders))
         self._watcher.watch(store.watched_folders(self._paths) + existing)
 
-    def _tend_host(self, policies: store.PolicySet, paused: bool) -> None:
+    def _tend_host(self, policies: store.PolicySet) -> None:
         self._governor.groups = list(policies.compiled["groups"])
         try:
-            # After a reboot, what was in force has to be set up again.
-            if not (paused and domain_state.HOST in Ledger(self._paths).claims):
-                host_wide.apply(policies, self._paths)
+            reconcile.repair_host(policies, self._paths)
             self._host_failure = None
         except (Error, OSError) as error:
             if cause(error) != self._host_failure:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.actions import reconcile
 from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
+from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import failures
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -66,8 +68,7 @@ class Keeper:
             return
         case.retry_at = None
         try:
-            override_expiry.remove_ended(domain, policies, self._paths)
-            if not pause.current(self._paths):
+            with suppress(reconcile.Paused):
                 self._repair(domain, policies, case)
             case.delay, case.failed = FIRST_RETRY, False
         except Gone:
@@ -88,11 +89,16 @@ class Keeper:
 
     def _repair(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
         with domain.access():
-            stamp = domain.stamp()
+            stamp = domain.definition_hash()
         # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
-        if stamp is None or stamp != case.settled or domain.key in Ledger(self._paths).claims:
+        if (
+            stamp is None
+            or stamp != case.settled
+            or records.has_ended_in_place(self._paths, domain.name)
+            or domain.key in Ledger(self._paths).claims
+        ):
             case.settled = None
-            steps, inspection = domain.reconcile(policies, self._paths)
+            steps, inspection = reconcile.reconcile(domain, policies, self._paths, obey_pause=True)
             self._say(domain, case, _shortfalls(inspection) if inspection else [], UNENFORCEABLE)
             if inspection:
                 domain_state.clear_incident(self._paths, domain.key, even_refusal=False)

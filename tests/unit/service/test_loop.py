@@ -9,6 +9,7 @@ from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import loop
+from vm_iopolicy.state import pause
 
 kvm = kvm_host.kvm
 
@@ -25,17 +26,20 @@ def latency(kvm):
 
 
 def test_it_sets_a_latency_target_and_tells_the_governor_of_groups(kvm, service):
-    service._tend_host(store.load(kvm.paths), paused=False)
+    service._tend_host(store.load(kvm.paths))
     assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
 
 
 def test_during_a_pause_it_is_set_up_after_a_boot_and_then_not_repaired(kvm, service):
-    service._tend_host(store.load(kvm.paths), paused=True)
+    pause.begin(kvm.paths, None, None)
+    service._tend_host(store.load(kvm.paths))
     assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
     kvm.host.kernel_write("/sys/fs/cgroup/io.cost.qos", f"{kvm.sda.number} enable=1 rlat=9000")
-    for paused, found in ((True, "9000"), (False, "2000")):
-        service._tend_host(store.load(kvm.paths), paused)
-        assert latency(kvm) == found
+    service._tend_host(store.load(kvm.paths))
+    assert latency(kvm) == "9000"
+    pause.end(kvm.paths)
+    service._tend_host(store.load(kvm.paths))
+    assert latency(kvm) == "2000"
 
 
 def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch):
@@ -45,12 +49,12 @@ def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch
         kvm.disks(sda=f"{{latency: {target}ms}}")
         is_wanted = f"rlat={target}000" if fails else "nothing"
         kvm.host.before_write = refuse(lambda _, text, wanted=is_wanted: wanted in text)
-        service._tend_host(store.load(kvm.paths), paused=False)
+        service._tend_host(store.load(kvm.paths))
     assert (events.count("failed"), latency(kvm)) == (2, "2000")
 
 
 @pytest.mark.parametrize("paused", [False, True])
-def test_its_end_lifts_the_governors_trims_and_nothing_else(kvm, paused):
+def test_its_end_removes_the_governors_adjustments_and_nothing_else(kvm, paused):
     scope = kvm.boot("db", "io: {weight: 400}")
     adjustments.apply(f"{hierarchy.TOP}{scope}/io.weight", kvm.sda.number, "900")
     kvm.host.governor_saw(kvm.sda, rate=80)

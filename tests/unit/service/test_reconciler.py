@@ -3,9 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from vm_iopolicy.actions import reconcile
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.base import Outcome
-from vm_iopolicy.hypervisors.libvirt import update as reconcile
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.service import reconciler
 from vm_iopolicy.service.file_watcher import Watcher
@@ -22,18 +21,20 @@ def domain(name, running=True):
 
 @pytest.fixture
 def world(tmp_path, monkeypatch):
-    world = SimpleNamespace(calls=[], logged=[], trouble={}, paths=Paths(tmp_path, tmp_path))
+    world = SimpleNamespace(
+        calls=[], logged=[], trouble={}, paths=Paths(str(tmp_path), str(tmp_path))
+    )
     world.steps = []
     world.keeper = reconciler.Keeper(world.paths)
 
-    def fake(domain, *_):
+    def fake(domain, *_, **__):
         world.calls.append(domain.name)
         trouble = world.trouble.get(domain.name)
         if isinstance(trouble, Exception):
             raise trouble
         if trouble:
             trouble()
-        return Outcome(world.steps)
+        return reconcile.Outcome(world.steps)
 
     monkeypatch.setattr(reconcile, "reconcile", fake)
     monkeypatch.setattr(log, "emit", lambda event, *_: world.logged.append(event))

@@ -103,7 +103,7 @@ def queue_settings(files: PolicySet, paths: Paths) -> list[PolicySetting]:
                 PolicySetting(
                     domain.name, knob.address[0], SETTINGS[knob.kind], str(value).split()[0]
                 )
-                for knob, value in domain.inspect(policy, files.host, paths).wants()
+                for knob, value in domain.inspect(policy, files.host, paths).host_targets()
                 if knob.kind in SETTINGS
             ]
     return found

@@ -1,14 +1,18 @@
-"""libvirt's QEMU domains, as the commands and the service see them."""
+"""The driver for libvirt's QEMU domains. `hypervisors.base` describes its methods."""
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.hypervisors.base import Narrow, Outcome
-from vm_iopolicy.hypervisors.libvirt import update
+from vm_iopolicy.engine import ledger
+from vm_iopolicy.hypervisors.base import Partial
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
+from vm_iopolicy.hypervisors.libvirt.journal import QemuJournal
+from vm_iopolicy.hypervisors.libvirt.update import QemuUpdate
+from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -28,14 +32,25 @@ class Libvirt:
         return [QemuDomain(domain) for domain in self._connection.domains()]
 
     def congestion(self) -> str | None:
-        stuck = [each.name for each in self._connection.domains() if each.is_stuck()]
+        stuck = [domain.name for domain in self._connection.domains() if domain.is_stuck()]
         return f"the QEMUs of {', '.join(stuck)} do not answer" if len(stuck) >= MOST_OPEN else None
 
     def warnings(self, policies: PolicySet) -> list[str]:
         return []
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
-        update.release_vanished(self._connection, paths, clear_marks)
+        """Release what is held for domains that libvirt no longer knows, or that have died."""
+        listed_at = ledger.now()
+        known = {domain.uuid for domain in self._connection.domains()}
+        domain_state.forget_others(paths, list(known), xen=False, clear_marks=clear_marks)
+        if ledger.Ledger(paths).is_empty():
+            return
+        with ledger.locked(paths) as locked:
+            for key, claim in list(locked.claims.items()):
+                is_libvirts = key != domain_state.HOST and not key.startswith(domain_state.XEN)
+                # A daemon that has just restarted may not list a guest whose process still runs.
+                if is_libvirts and key not in known and not claim.process:
+                    locked.release(key, listed_at)
 
 
 class QemuDomain:
@@ -54,20 +69,31 @@ class QemuDomain:
     def answers(self) -> bool:
         return self._domain.answers()
 
-    def stamp(self) -> int | None:
+    def definition_hash(self) -> int | None:
         xml = None if self.is_running() else self._domain.stored_xml()
         return hash(xml) if xml else None
 
     def is_untouched(self, paths: Paths) -> bool:
-        return update.is_untouched(self._domain, paths)
+        domain = self._domain
+        domain.refuse_if_stalled()
+        return (
+            domain.uuid not in ledger.Ledger(paths).claims
+            and not self.journal(paths).is_open()
+            and not any(
+                NAMESPACE in (xml or "") for xml in (domain.stored_xml(), domain.live_xml())
+            )
+        )
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
         return Inspection(self._domain, policy, host, paths)
 
-    def reconcile(self, policies: PolicySet, paths: Paths, reverted: bool | None = None) -> Outcome:
-        return update.reconcile(self._domain, policies, paths, reverted)
+    def journal(self, paths: Paths) -> QemuJournal:
+        return QemuJournal(self._domain, paths)
 
-    def transact(
-        self, policy: Policy | None, host: HostSettings, paths: Paths, narrow: Narrow | None = None
-    ) -> Outcome:
-        return update.transact(self._domain, policy, host, paths, narrow)
+    def plan_update(
+        self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None
+    ) -> QemuUpdate:
+        return QemuUpdate(self._domain, policy, host, paths, partial)
+
+    def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
+        """There is nothing to do: QEMU's new threads inherit the cgroup and its settings."""

@@ -80,7 +80,7 @@ class Inspection:
         on_host = [setting.expectation() for setting in self.host_settings]
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
-    def spare(self, earlier: Inspection, repaired: frozenset[str]) -> None:
+    def keep_only_differences(self, earlier: Inspection, repaired: frozenset[str]) -> None:
         """Leaves out of the changes each slot that an earlier policy wanted the same."""
         if self.live and self.now and earlier.now:
             self.now = _spared(self.live, self.now, earlier.now, repaired)
@@ -147,11 +147,11 @@ class Inspection:
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
                     )
-        return [*found.values(), *requirements.unwanted(self.guest, self.wants(), ledger)]
+        return [*found.values(), *requirements.unwanted(self.guest, self.host_targets(), ledger)]
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         steps = steps_of(self.live_changes() + self.stored_changes())
-        on_host = ledger.plan(self.guest, self.wants()).changes
+        on_host = ledger.plan(self.guest, self.host_targets()).changes
         warnings = []
         if not self.live and self.policy:
             definition = self.definition.copy()
@@ -167,7 +167,7 @@ class Inspection:
         steps += steps_of(on_host, NOW if self.live else NEXT_START)
         return DomainPlan(steps, on_host, warnings)
 
-    def wants(self) -> list[Target]:
+    def host_targets(self) -> list[Target]:
         return requirements.targets_of(self.host_settings)
 
     def devices(self) -> tuple[list[str], list[list[str]]]:

@@ -1,42 +1,46 @@
-"""Taking all back from libvirt's domains before the package goes, and saying what cannot be."""
+"""Removes our settings from libvirt's domains when the package is removed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, update
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.hypervisors.libvirt.xml import originals, render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error
-from vm_iopolicy.util.paths import Paths
 
 
-def revert_all(paths: Paths) -> Iterator[str]:
-    """Yields what remains."""
+def revert_all(revert: Callable[[QemuDomain], None]) -> Iterator[str]:
+    """Yield a description of each thing that remains. `revert` undoes one domain's policy."""
     try:
         domains = Connection().domains()
     except Error as error:
         domains = []
         yield f"any settings in libvirt's definitions ({error.message})"
     for domain in domains:
-        for step in (_withdraw, _withdraw_from_saved_image, _snapshots):
+        for step in (
+            _revert_domain(domain, revert),
+            _revert_saved_image(domain),
+            _snapshots(domain),
+        ):
             try:
                 with translated():
-                    yield from (f"{domain.name}: {what}" for what in step(domain, paths))
+                    yield from (f"{domain.name}: {remainder}" for remainder in step)
             except (Error, OSError) as error:
                 yield f"{domain.name}: {cause(error)}"
 
 
-def _withdraw(domain: Domain, paths: Paths) -> Iterator[str]:
-    update.withdraw(domain, paths)
+def _revert_domain(domain: Domain, revert: Callable[[QemuDomain], None]) -> Iterator[str]:
+    revert(QemuDomain(domain))
     xml = domain.live_xml()
     if xml and (left := originals.read(Definition(xml))):
         yield f"until it stops: {', '.join(sorted(left))}"
 
 
-def _withdraw_from_saved_image(domain: Domain, _paths: Paths) -> Iterator[str]:
+def _revert_saved_image(domain: Domain) -> Iterator[str]:
     if not domain.handle.hasManagedSaveImage():
         return
     saved = Definition(domain.handle.managedSaveGetXMLDesc(api.VIR_DOMAIN_XML_SECURE))
@@ -48,7 +52,7 @@ def _withdraw_from_saved_image(domain: Domain, _paths: Paths) -> Iterator[str]:
         yield f"in its saved image: {', '.join(sorted(revision.originals))}"
 
 
-def _snapshots(domain: Domain, _paths: Paths) -> Iterator[str]:
+def _snapshots(domain: Domain) -> Iterator[str]:
     for snapshot in domain.handle.listAllSnapshots():
         if NAMESPACE in snapshot.getXMLDesc():
             yield f"the settings in its snapshot {snapshot.getName()}"

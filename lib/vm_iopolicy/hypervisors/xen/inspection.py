@@ -103,7 +103,7 @@ class Inspection:
             if revision.alters() and not revision.shortfalls
         ]
 
-    def wants(self) -> list[Target]:
+    def host_targets(self) -> list[Target]:
         return self._demands.wants()
 
     def plan(self, ledger: Ledger) -> HostPlan:

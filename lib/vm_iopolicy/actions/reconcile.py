@@ -1,0 +1,142 @@
+"""Brings a domain in line with its policy. The commands and the service all use this module.
+
+`reconcile` and `apply_policy` are the whole flow, for libvirt and for Xen. A hypervisor supplies
+only the inspection, the journal and the list of changes (see `hypervisors.base`).
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from vm_iopolicy.actions.override_base import policy_beneath_overrides
+from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine.change_text import Step, without_repeats
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.transaction import Change, run_transaction
+from vm_iopolicy.host import log
+from vm_iopolicy.hypervisors.base import Domain, Inspection, Partial
+from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.util.errors import Busy, Error
+from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.store import PolicySet
+
+
+class Outcome(NamedTuple):
+    steps: list[Step]
+    # The domain as it was before the changes. None if the domain was left alone.
+    inspection: Inspection | None = None
+
+
+class Paused(Exception):
+    """The domain was not repaired, because the host is paused."""
+
+
+def reconcile(
+    domain: Domain,
+    policies: PolicySet,
+    paths: Paths,
+    reverted: bool | None = None,
+    obey_pause: bool = False,
+) -> Outcome:
+    """Give the domain the policy that its files and overrides add up to.
+
+    `reverted` sets or clears the revert mark, which keeps the domain's files from being applied.
+    The service sets `obey_pause`. An administrator's command works during a pause too.
+    """
+    expired = remove_ended_overrides(domain, policies, paths).steps
+    if obey_pause and pause.current(paths):
+        raise Paused
+    with domain.access():
+        if not policies.concerns(domain.name, domain.uuid) and domain.is_untouched(paths):
+            if reverted is False:
+                domain_state.set_reverted(paths, domain.key, False)
+            return Outcome(expired)
+        with domain_state.lock(paths, domain.key):
+            if reverted is None:
+                reverted = domain_state.is_reverted(paths, domain.key)
+            elif not policies.has_files(domain.name, domain.uuid):
+                reverted = False  # A mark would silently keep a later file from being applied.
+            try:
+                policy = policies.resolve(domain.name, domain.uuid, reverted)
+                with domain_state.marking(paths, domain.key, reverted):
+                    steps, inspection = apply_policy(domain, policy, policies.host, paths)
+            except Error:
+                domain.keep_current_settings(policies.host, paths)
+                raise
+    return Outcome(expired + steps, inspection)
+
+
+def apply_policy(
+    domain: Domain,
+    policy: Policy | None,
+    host: HostSettings,
+    paths: Paths,
+    partial: Partial | None = None,
+) -> Outcome:
+    """Apply the policy in one transaction. The caller holds the domain's lock and its `access`."""
+    journal = domain.journal(paths)
+    journal.recover()
+    update = domain.plan_update(policy, host, paths, partial)  # Inspects, and may refuse.
+    on_host: list[Change] = []
+
+    def commit() -> None:
+        on_host.extend(update.apply_on_host())
+        journal.close([])
+
+    try:
+        # Each change is journalled, made and read back. A failure undoes all of them.
+        run_transaction(update.changes, journal.note, commit, journal.close)
+    except (Error, OSError) as error:
+        if update.has_guest_stopped():
+            raise Busy("the guest stopped meanwhile") from error
+        raise
+    if update.edits_definition:
+        domain_state.clear_failed_start(paths, domain.key)
+    steps = update.steps()
+    for step in without_repeats(steps):
+        log.emit("changed", step.describe(), domain=domain.name)
+    return Outcome(steps + list(map(Step.of, on_host)), update.inspection)
+
+
+def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:
+    """Undo the overrides that have ended, and change nothing else: the host may be paused.
+
+    If this fails, the overrides stay on record for the next attempt.
+    """
+    if not records.has_ended_in_place(paths, domain.name):
+        return Outcome([])
+    with domain_state.lock(paths, domain.key), domain.access():
+        recorded = records.of(paths, domain.name)
+        kept = records.in_force(recorded)
+        if kept == recorded:
+            return Outcome([])
+        base = policy_beneath_overrides(domain, policies, paths)
+        before, after = policies.overlay(base, recorded), policies.overlay(base, kept)
+        try:
+            outcome = apply_policy(domain, after, policies.host, paths, Partial(before))
+        except Busy:
+            raise
+        except (Error, OSError):
+            # A definition that cannot be stored, as on a full filesystem, must not keep a cap on.
+            with suppress(Error, OSError):
+                apply_policy(domain, after, policies.host, paths, Partial(before, live_only=True))
+            raise
+        records.save(paths, domain.name, kept)
+    ended = " ".join(str(override) for override in recorded if override not in kept)
+    log.emit("lifted", f"the override has ended: {ended}", domain=domain.name)
+    return outcome
+
+
+def repair_host(policies: PolicySet, paths: Paths) -> None:
+    """Apply the settings that belong to no guest, for the service.
+
+    During a pause this only sets up again what a reboot has removed.
+    """
+    if not (pause.current(paths) and domain_state.HOST in Ledger(paths).claims):
+        host_wide.apply(policies, paths)

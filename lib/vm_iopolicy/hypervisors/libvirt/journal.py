@@ -1,0 +1,67 @@
+"""Stores the undo records of the changes that are made to one domain through libvirt."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vm_iopolicy.engine import transaction
+from vm_iopolicy.engine.transaction import Change, Stuck
+from vm_iopolicy.host import log
+from vm_iopolicy.hypervisors.base import Journal
+from vm_iopolicy.hypervisors.libvirt import knobs
+from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.state import domain_state, overflow
+from vm_iopolicy.util.errors import Busy, NeedsAdministrator
+from vm_iopolicy.util.paths import Paths
+
+JOURNAL_VERSION = 1
+
+
+class QemuJournal(Journal):
+    """The records are kept on disk, because a change to a definition outlasts a reboot."""
+
+    def __init__(self, domain: Domain, paths: Paths) -> None:
+        self._domain = domain
+        self._path = paths.record(domain_state.JOURNALS, domain.uuid)
+        # Steps that only a newer release can undo. They stay in the file for it.
+        self._unknown: list[dict[str, Any]] = []
+
+    def is_open(self) -> bool:
+        return overflow.read_record(self._path, JOURNAL_VERSION) is not None
+
+    def note(self, changes: list[Change]) -> None:
+        record = {"journal": self._unknown + [change.as_record() for change in changes]}
+        overflow.write_record(self._path, JOURNAL_VERSION, record)
+
+    def close(self, stuck: list[Stuck]) -> None:
+        if stuck or self._unknown:
+            self.note([each.change for each in reversed(stuck)])
+        else:
+            overflow.remove(self._path)
+
+    def recover(self) -> None:
+        record = overflow.read_record(self._path, JOURNAL_VERSION)
+        if record is None:
+            return
+        known = [step for step in record["journal"] if step["knob"][0] in knobs.KNOBS]
+        self._unknown = [step for step in record["journal"] if step not in known]
+        if self._unknown and not known:
+            return
+        if busy := self._domain.occupation():
+            raise Busy(f"the domain {busy}")
+        begun = []
+        for step in known:
+            kind, *address = step["knob"]
+            knob = knobs.KNOBS[kind](self._domain, *address)
+            begun.append(Change(knob, step["before"], step["after"]))
+        # A definition stores its own original values, so its record is not needed again. For a
+        # live value, this record is the only copy of the original.
+        stuck = [each for each in transaction.undo(begun) if each.change.knob.kind != "definition"]
+        self.close(stuck)
+        if stuck:
+            raise NeedsAdministrator(
+                f"an earlier change cannot be put back: {'; '.join(each.cause for each in stuck)}",
+                "remove the cause, or restart the guest",
+            )
+        name = self._domain.name
+        log.emit("recovered", "undid the changes of an interrupted run", log.WARNING, name)
