@@ -1,4 +1,4 @@
-# A slip in the path would otherwise look like a wish to prune everything.
+# Without this check, a mistyped path would look like a request to remove every file.
 - name: Require the first source folder
   ansible.builtin.assert:
     that: vm_iopolicy_sources[0] is directory
@@ -46,7 +46,7 @@
   register: vm_iopolicy_record
   when: vm_iopolicy_manifest | basename in vm_iopolicy_listing.files | map(attribute='path') | map('basename')
 
-- name: Note what the host has
+- name: Record the host's files and their checksums
   ansible.builtin.set_fact:
     vm_iopolicy_checksums: >-
       {{ dict(vm_iopolicy_listing.files | map(attribute='path') | map('relpath', vm_iopolicy_config_dir)
@@ -55,7 +55,7 @@
       {{ (vm_iopolicy_record.content | b64decode | from_json).files
          if vm_iopolicy_record.content is defined else [] }}
 
-# Copying only these spares two round trips for each of the others.
+# Only these files are copied, which saves two round trips for each unchanged file.
 - name: Find the new and edited files
   ansible.builtin.set_fact:
     vm_iopolicy_edited: "{{ vm_iopolicy_edited + [item] }}"
@@ -64,7 +64,7 @@
     vm_iopolicy_checksums[item] | default('')
     != lookup('ansible.builtin.file', vm_iopolicy_files[item], rstrip=false) | checksum
 
-- name: Find the files that have left the sources
+- name: Find the files that are no longer in the sources
   vars:
     vm_iopolicy_left: >-
       {{ vm_iopolicy_managed | select('in', vm_iopolicy_checksums) | reject('in', vm_iopolicy_files) | list }}

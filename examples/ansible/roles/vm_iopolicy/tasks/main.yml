@@ -6,7 +6,7 @@
     vm_iopolicy_differs: "{{ (vm_iopolicy_edited + vm_iopolicy_stale) | length > 0 }}"
   block:
     - name: Validate the result before anything is installed
-      ansible.builtin.import_tasks: rehearse.yml
+      ansible.builtin.import_tasks: validate.yml
       when: vm_iopolicy_differs | bool
 
     - name: Install the files

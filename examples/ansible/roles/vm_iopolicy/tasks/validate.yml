@@ -1,6 +1,6 @@
-# Files are judged beside each other's new versions, so they can refer to each other and change
-# together. Only a scratch folder is written, so this runs in check mode too.
-- name: Rehearse in a scratch folder
+# The new files are checked together, so that files which refer to each other can change in one run.
+# Only a scratch folder is written, so this runs in check mode too.
+- name: Validate the new files in a scratch folder
   check_mode: false
   diff: false
   block:
@@ -11,7 +11,7 @@
       register: vm_iopolicy_scratch
       changed_when: false
 
-    # Through a copied link, the next tasks would write to the real files.
+    # Symbolic links are followed. Through a copied link, the next tasks would write to real files.
     - name: Copy the host's files to it
       ansible.builtin.command:
         argv: [cp, --recursive, --dereference, "{{ vm_iopolicy_config_dir }}/.", "{{ vm_iopolicy_scratch.path }}"]
@@ -41,8 +41,8 @@
 
 - name: Require valid files
   vars:
-    vm_iopolicy_said: "{{ vm_iopolicy_check.stderr_lines | map('replace', vm_iopolicy_scratch.path ~ '/', '') | list }}"
+    vm_iopolicy_messages: "{{ vm_iopolicy_check.stderr_lines | map('replace', vm_iopolicy_scratch.path ~ '/', '') | list }}"
   ansible.builtin.debug:
-    msg: "{{ vm_iopolicy_said }}"
+    msg: "{{ vm_iopolicy_messages }}"
   when: vm_iopolicy_check.rc != 0 or vm_iopolicy_check.stderr != ''
   failed_when: vm_iopolicy_check.rc != 0
