@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 
-# Names are matched here and not by compgen -W, which would run any $(...) inside them.
+# Offer those of the remaining arguments that begin with the first one. This does not use compgen -W,
+# which would run any $(...) in a name.
 _vm_iopolicy_offer() {
     local typed=$1 word quoted
     shift

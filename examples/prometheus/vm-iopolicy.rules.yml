@@ -2,7 +2,8 @@
 groups:
   - name: vm-iopolicy
     rules:
-      # By the disk's time where iocost is on. Elsewhere, the mean of the parts of requests and bytes.
+      # Each guest's share of a disk. With iocost, it is the guest's share of the disk's time.
+      # Otherwise it is the mean of its share of the requests and its share of the bytes.
       - record: domain_device:vm_iopolicy_share:ratio_rate5m
         expr: |
           (
@@ -88,7 +89,7 @@ groups:
         annotations:
           summary: Repairs and refusals have been paused for four hours
 
-      # While one of these two fires, the others cannot be trusted.
+      # While either of the next two alerts fires, the alerts above cannot be trusted.
       - alert: VmIopolicyCollectionFailing
         expr: vm_iopolicy_collection_success == 0
         for: 5m

@@ -1,1 +1,1 @@
-"""The command line: one module for each verb."""
+"""The command line: parses arguments, calls the rest of the program, and prints the results."""

@@ -1,4 +1,4 @@
-"""How long, on the command line."""
+"""Parses durations on the command line."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]{1,3})?) ?(d|h|min|m|s) ?"
 
 
 def period(text: str) -> int:
-    """In seconds. A bare number is refused: it could be minutes as well as seconds."""
+    """Parse a time such as 1h30m into seconds. A bare number is ambiguous, and is refused."""
     if not re.fullmatch(f"(?:{_PART}){{1,4}}", text.lower()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m, 2h or 1d")
     parts = re.findall(_PART, text.lower())

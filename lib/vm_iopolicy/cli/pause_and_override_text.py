@@ -1,4 +1,4 @@
-"""A pause and overrides in words, for the commands that show them."""
+"""Describes a pause and overrides for people, in every command that shows them."""
 
 from __future__ import annotations
 
@@ -6,33 +6,33 @@ import time
 from datetime import datetime
 from typing import Any
 
-from vm_iopolicy.cli.output import printable
+from vm_iopolicy.cli.output import print_lines
 from vm_iopolicy.util import times
 
 
 def show(report: dict[str, Any]) -> None:
-    for line in lines(report):
-        print(printable(line))
+    print_lines(lines(report))
 
 
 def lines(report: dict[str, Any]) -> list[str]:
-    """Of a report that has the members of `standing.interventions`."""
+    """`report` needs the keys that `status_report.interventions` returns."""
     found = [of_pause(report["paused"])] if report["paused"] else []
     found += [
-        f"{each['domain']}: override {_settings(each)} {until(each['until'])}"
-        for each in report["overrides"]
+        f"{override['domain']}: override {_settings(override)} {until(override['until'])}"
+        for override in report["overrides"]
     ]
     return found + [
-        f"{each['domain']}: override {_settings(each)} ended at {each['until']}, "
-        "and is not lifted yet"
-        for each in report["unlifted"]
+        f"{override['domain']}: override {_settings(override)} ended at {override['until']}, "
+        "but is still in effect"
+        for override in report["unlifted"]
     ]
 
 
 def of_pause(paused: dict[str, Any]) -> str:
-    end = until(paused["until"]) if paused["until"] else "until: vm-iopolicy resume"
+    end = until(paused["until"]) if paused["until"] else "until you run: vm-iopolicy resume"
     reason = f" ({' '.join(paused['reason'].split())})" if paused["reason"] else ""
-    return f"paused since {paused['since']}{reason}: no repairs and no refusals {end}"
+    effect = "drift is not repaired and no start is refused"
+    return f"paused since {paused['since']}{reason}: {effect} {end}"
 
 
 def until(moment: str) -> str:

@@ -1,4 +1,4 @@
-"""Sizes and rates on the command line."""
+"""Parses sizes and rates on the command line."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _AMOUNT = r"([0-9]{1,12}(?:\.[0-9]{1,6})?) *"
 
 
 def size(text: str) -> int:
-    """Powers of 1024, as LVM has them."""
+    """Return bytes. The units are powers of 1024, as in LVM."""
     found = re.fullmatch(f"{_AMOUNT}({units.any_case(units.SIZE)})", text)
     if not found or not Fraction(found[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 20G")
@@ -20,7 +20,7 @@ def size(text: str) -> int:
 
 
 def bandwidth(text: str) -> int:
-    """In bytes a second, from a unit that means the same for a disk as for a network."""
+    """Return bytes a second. A unit is refused if it means different things to disks and NICs."""
     found = re.fullmatch(f"{_AMOUNT}(.*)", text)
     bits = found and units.bits(found[2])
     if not found or not bits or bits != units.bits(found[2], of_disk=True):

@@ -1,4 +1,4 @@
-"""Standard streams that are closed, full, or in an encoding that lacks a character."""
+"""Copes with standard streams that are closed, full, or unable to encode a character."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import TextIO
 
 
 def prepare() -> None:
-    # In this order, each gets its own number. Otherwise a journal or a disk might get it.
+    """Open /dev/null for each closed stream, and escape what the locale cannot encode."""
+    # In this order, each stream gets its usual file descriptor. If that stayed free, a journal or a
+    # disk might be opened with it, and would then receive our messages.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             stream = open(os.devnull, mode, errors="backslashreplace")
@@ -20,7 +22,7 @@ def prepare() -> None:
 
 
 def flush() -> None:
-    """Raises OSError if output was lost, once, and not again when the interpreter ends."""
+    """Raise OSError if output was lost, and keep Python from reporting that again at its exit."""
     try:
         sys.stderr.flush()
     except OSError:
@@ -33,5 +35,6 @@ def flush() -> None:
 
 
 def discard(stream: TextIO) -> None:
+    """Send everything that is written to the stream from now on to /dev/null."""
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())

@@ -142,7 +142,7 @@ def test_a_model_that_cannot_be_tried_is_saved_and_the_cause_is_given(capsys):
     assert calibrate("sda", "--json") == 0
     printed = capsys.readouterr()
     assert json.loads(printed.out)["disks"][0]["trial"] is None
-    assert "the model was not tried: vm-iopolicy.service is not running" in printed.err
+    assert "the model was not tested: vm-iopolicy.service is not running" in printed.err
     assert saved()
 
 

@@ -38,7 +38,7 @@ def test_a_refusal_starts_nothing(runner, kvm):
         assert (status, runner.calls, kvm.host.commands) == (1, [], [])
         return errors
 
-    assert "no valid group 'acne'\nhint: there are: acme" in refusal("--group", "acne")
+    assert "no valid group 'acne'\nhint: the groups are: acme" in refusal("--group", "acne")
     for user in ("nobody", "35", "²", ""):
         assert f"there is no user {user!r}" in refusal("--group", "acme", "--user", user)
     runner.uid = 1000

@@ -1,4 +1,4 @@
-"""vm-iopolicy calibrate"""
+"""`vm-iopolicy calibrate` measures a disk, saves its iocost model, and tests that model."""
 
 from __future__ import annotations
 
@@ -57,7 +57,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if os.geteuid():
         raise Refused("calibrate needs root", "run it with sudo")
     results = calibrate(paths, args.disk, args.seconds, args.size, warn, args.online)
-    trials = {each.disk: _try(each, args.seconds, paths) for each in results if not args.no_trial}
+    trials = {
+        each.disk: _test_model(each, args.seconds, paths) for each in results if not args.no_trial
+    }
     if args.json:
         print_json({"disks": [_report(each, trials.get(each.disk)) for each in results]})
         return 0
@@ -74,16 +76,16 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-def _try(result: Result, seconds: int, paths: Paths) -> share_check.Outcome | None:
-    """The model is saved by now, and is of use even if it cannot be tried."""
-    warn(f"{result.disk.name}: trying the model with three jobs that only read")
+def _test_model(result: Result, seconds: int, paths: Paths) -> share_check.Outcome | None:
+    """A failure here is only a warning, because the model is already saved and is still useful."""
+    warn(f"{result.disk.name}: testing the model with three jobs that only read")
     try:
         with signals.deferred():
             return share_check.run(result.disk, result.model, seconds, paths)
     except signals.Interrupted as stop:
-        raise signals.Interrupted(stop.number, "the model is saved, but untried") from None
+        raise signals.Interrupted(stop.number, "the model is saved, but not tested") from None
     except (Error, OSError) as error:
-        warn(f"{result.disk.name}: the model was not tried: {cause(error)}")
+        warn(f"{result.disk.name}: the model was not tested: {cause(error)}")
         return None
 
 
@@ -115,7 +117,7 @@ def _report(result: Result, trial: share_check.Outcome | None) -> dict[str, Any]
 def _stable_path(disk: Disk) -> str:
     for link in kernel.entries(BY_ID):
         target = os.path.basename(os.path.realpath(kernel.path(f"{BY_ID}/{link}")))
-        # LVM's link names what is on the disk, and goes when that does.
+        # An lvm-pv- link names the physical volume and not the disk, so it is not permanent.
         if target == disk.name and not link.startswith("lvm-pv-"):
             return f"{BY_ID}/{link}"
     return f"/dev/{disk.name}"

@@ -1,4 +1,4 @@
-"""vm-iopolicy check: validate the policy files, or a candidate for one."""
+"""`vm-iopolicy check` validates the policy files, or one file before it is installed."""
 
 from __future__ import annotations
 
@@ -38,14 +38,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.file is not None:
         place = _place(paths.config, args.file, args.place)
-        found = check.of_candidate(paths.config, place, _read(args.file, place), _online())
+        found = check.of_candidate(paths.config, place, _read(args.file, place), _online_cpus())
         for problem in found.errors + found.warnings:
             if problem.path == place and args.file != "-":
                 problem.path = args.file
     elif args.place is not None:
         args.usage_error("--as needs a FILE")
     else:
-        found = check.of_directory(paths.config, _online())
+        found = check.of_directory(paths.config, _online_cpus())
     if args.json:
         print_json(
             {
@@ -75,6 +75,7 @@ def _print(found: check.Review, candidate: str | None) -> None:
 
 
 def _place(config: str, file: str, wanted: str | None) -> str:
+    """Return the path in the configuration directory at which the file is to be checked."""
     if wanted is not None:
         place = check.place(config, wanted)
     else:
@@ -100,7 +101,7 @@ def _read(file: str, place: str) -> str | Problem:
         return error.problems[0]
 
 
-def _online() -> set[int] | None:
+def _online_cpus() -> set[int] | None:
     try:
         with open(ONLINE_CPUS, encoding="ascii") as file:
             return set(cpulist.parse(file.read()))

@@ -1,4 +1,4 @@
-"""vm-iopolicy explain: a domain's resolved policy, and the file and line of each value."""
+"""`vm-iopolicy explain` shows a domain's resolved policy, and where each value comes from."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         refusal = str(error)
     files = policy.files if policy else []
     settings = list(_settings(policy)) if policy else []
-    given = records.report(args.domain, records.in_force(records.of(paths, args.domain)))
+    overrides = records.report(args.domain, records.in_force(records.of(paths, args.domain)))
     if args.json:
         print_json(
             {
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
                 "files": files,
                 "policy": policy.document() if policy else None,
                 "settings": settings,
-                "overrides": given,
+                "overrides": overrides,
                 "refused": refusal,
                 "problems": [problem.report() for problem in policies.problems],
             }
@@ -53,8 +53,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             if not refusal and problem.last_valid_in_use:
                 warn("note: its last valid version is in use")
         _print(args.domain, files, settings, refusal)
-        # A key that an override has removed has no row.
-        pause_and_override_text.show({"paused": None, "overrides": given, "unlifted": []})
+        # The table has no row for a key that an override removes, so list the overrides too.
+        pause_and_override_text.show({"paused": None, "overrides": overrides, "unlifted": []})
     return 1 if refusal or any(problem.path in files for problem in policies.problems) else 0
 
 

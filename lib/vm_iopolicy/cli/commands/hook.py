@@ -1,4 +1,8 @@
-"""vm-iopolicy hook. The installed hooks' own calls take a shorter way, from __main__."""
+"""`vm-iopolicy hook` runs a hook.
+
+For speed, `__main__` handles the calls of the installed hooks itself. This module provides the help
+text and the errors for a call with the wrong arguments.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""vm-iopolicy import"""
+"""`vm-iopolicy import` writes policy files from the settings that guests have now."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _import(importer: Importer, domain: Domain, dry_run: bool) -> dict[str, Any]
 def _print(report: dict[str, Any], dry_run: bool) -> None:
     name, path, count = report["name"], report["path"], len(report["imported"])
     if report["result"] == SKIPPED:
-        # The output of a dry run is only files.
+        # In a dry run, standard output carries only the text of the files.
         (warn if dry_run else _say)(f"{name}: has a policy already, in {path}")
     elif dry_run:
         _say(f"# {path}\n{report['text']}")

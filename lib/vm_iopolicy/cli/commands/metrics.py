@@ -1,4 +1,4 @@
-"""vm-iopolicy metrics"""
+"""`vm-iopolicy metrics` prints Prometheus metrics, or writes them to a file."""
 
 from __future__ import annotations
 
@@ -39,6 +39,6 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         print_json({"metrics": metrics.series()})
     else:
         sys.stdout.buffer.write(metrics.text())
-    for each in causes:
-        warn(each)
+    for cause in causes:
+        warn(cause)
     return 1 if causes else 0

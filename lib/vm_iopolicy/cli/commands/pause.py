@@ -1,4 +1,4 @@
-"""vm-iopolicy pause"""
+"""`vm-iopolicy pause` stops repairs and refusals, and leaves all settings in force."""
 
 from __future__ import annotations
 

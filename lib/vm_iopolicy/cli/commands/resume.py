@@ -1,4 +1,4 @@
-"""vm-iopolicy resume"""
+"""`vm-iopolicy resume` ends a pause, and repairs what has drifted during it."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     log.emit("resumed", "the pause has ended")
     if not args.json:
         print("resumed", flush=True)
-    # Unlike apply, it neither accepts files that wait for that nor ends a revert.
+    # Unlike apply, this does not accept files that wait under `apply: manual`, or end a revert.
     policies = store.load(paths)
     try:
         inventory = Inventory.connect()
         domains = inventory.domains(policies.host)
     except Error as error:
-        hint = "the service catches up once it can"
+        hint = "the service will apply the policy as soon as it can"
         raise Error(f"the pause has ended, but {error.message}", hint) from error
     for problem in policies.problems:
         warn(f"warning: {problem}")

@@ -1,4 +1,4 @@
-"""vm-iopolicy run: a command of the host's, as a member of a group."""
+"""`vm-iopolicy run` runs a command on the host with a group's weight and limit."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--user", help="the user that runs the command, by name or number (default: root)"
     )
-    # Whatever follows is the command's, even if it looks like one of our flags.
+    # Everything that follows belongs to the command, even if it looks like one of our flags.
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -42,7 +42,11 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         args.usage_error("name a command after --")
     policies = store.load(paths)
     if args.group not in (groups := sorted(policies.compiled["groups"])):
-        known = f"there are: {', '.join(groups)}" if groups else "vm-iopolicy check shows any error"
+        known = (
+            f"the groups are: {', '.join(groups)}"
+            if groups
+            else "to see errors, run: vm-iopolicy check"
+        )
         raise Refused(f"groups.d has no valid group {args.group!r}", known)
     user = None if args.user is None else _user(args.user)
     if os.geteuid():
@@ -76,7 +80,7 @@ def _become(user: pwd.struct_passwd) -> None:
 
 
 def _execute(command: list[str]) -> NoReturn:
-    # Python ignores these, and the command would inherit that.
+    # Python ignores these signals, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     if not command[0]:

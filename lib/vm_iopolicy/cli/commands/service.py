@@ -1,4 +1,4 @@
-"""vm-iopolicy service"""
+"""`vm-iopolicy service` is the main program of vm-iopolicy.service."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""vm-iopolicy top"""
+"""`vm-iopolicy top` shows each guest's I/O, full-screen or as a series of reports."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.monitor.sampler import Sampler
 
     reports = periodic.reports(Sampler(paths), args.interval)
-    # A guest's name need not fit the locale, and the usual escapes would push the columns apart.
+    # The locale may lack a character of a guest's name. An escape would misalign the columns.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     console = Console(highlight=False)

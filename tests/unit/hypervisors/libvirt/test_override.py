@@ -73,7 +73,7 @@ def test_a_cap_keeps_hand_made_limits_and_its_end_restores_them(kvm, later):
     assert iotune(kvm, "vdb") == {"read_iops_sec": 50, "write_iops_sec": 200}
     assert kvm.run("apply")[1] == "the policy is already in force\n"
     later(7201)
-    assert "is not lifted yet" in kvm.run("status")[1]
+    assert "but is still in effect" in kvm.run("status")[1]
     kvm.apply()
     assert (stored(kvm), records.of(kvm.paths, "db")) == (original, [])
 
@@ -385,7 +385,7 @@ def test_beside_files_that_disagree_it_takes_away_none_of_their_settings(kvm, gi
     before = stored(kvm), kvm.host.weight(scope)
     if given_first:
         status, _, said = kvm.run("override", "--end", "db")
-        assert status != 0 and "is not lifted yet" in kvm.run("status")[1]
+        assert status != 0 and "but is still in effect" in kvm.run("status")[1]
     else:
         said = give(kvm, CAP, expect=1)
     assert "its files are at fault" in said and "rival.yaml" in said

@@ -1,5 +1,5 @@
 # Folders on the controller, each laid out like /etc/vm-iopolicy. The first must exist.
-# A file in a later one takes the place of its namesake.
+# A file in a later folder replaces the file of the same name in an earlier folder.
 vm_iopolicy_sources:
   - "{{ playbook_dir }}/policy/all"
   - "{{ playbook_dir }}/policy/hosts/{{ inventory_hostname }}"
