@@ -49,7 +49,7 @@ class FakeStorage:
             device_mapper: {
                 "devices": lambda: {name: name for name in self._mappings},
                 "is_suspended": lambda name: name == DISK and self.is_suspended,
-                "original_lines": lambda name: [self.beneath],
+                "beneath": lambda name: [self.beneath],
                 "number_of": lambda device: device,
                 "kernel_name": lambda device: device,
                 "mirror": lambda group: self.mirror if MIRROR in self._mappings else None,
