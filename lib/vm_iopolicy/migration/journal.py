@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -95,7 +94,7 @@ def save(paths: Paths, journal: Journal) -> None:
     # It holds the definition, with any passwords, and the secrets of a LUN.
     path = paths.record(FOLDER, journal.name)
     is_first = not os.path.isdir(os.path.dirname(path))
-    files.write_record(path, VERSION, dataclasses.asdict(journal), mode=0o600)
+    files.write_record(path, VERSION, vars(journal), mode=0o600)
     if is_first:
         files.flush_folder(paths.state)
 

@@ -1,0 +1,164 @@
+"""The real runner and peer on two fake hosts, with a fault in every step of every route.
+
+tests/lab/migration/test_crash_matrix.py does the same on real hosts. With EVERY_EVENT=1 in the
+environment, each fault strikes before every single change, which takes a few minutes.
+"""
+
+import itertools
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.fakes.cluster import BLOCKS, Cluster
+from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING
+from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision, via_lun
+from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.source import Source
+from vm_iopolicy.state import inhibit
+
+ROUTES = (DIRECT, VIA, PLAIN)
+FAULTS = ("kill", "cut", "kill+cut", "source-off", "destination-off", "abort")
+EVERY_EVENT = bool(os.environ.get("EVERY_EVENT"))
+
+
+@contextmanager
+def new_cluster(route, **options):
+    folder = Path(tempfile.mkdtemp(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None))
+    try:
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(tempfile, "tempdir", str(folder))
+            yield Cluster(folder, monkeypatch, route, **options)
+    finally:
+        shutil.rmtree(folder)
+
+
+def events_of(route, **options):
+    """Return the number, the step and the name of each event of a migration without a fault."""
+    with new_cluster(route, **options) as cluster:
+        cluster.migrate()
+        return [(n, *event) for n, event in enumerate(cluster.events, 1) if event[0]]
+
+
+def moments(events):
+    """Choose the middle of each step, the gaps between steps, and every event of a handover."""
+    for step, grouped in itertools.groupby(events, lambda event: event[1]):
+        group = list(grouped)
+        if EVERY_EVENT or step == "handover":
+            yield from group
+        else:
+            yield from sorted({group[0], group[len(group) // 2]})
+
+
+def recover(cluster, abort):
+    """The first command runs during any outage, and the second one after it."""
+    if not cluster.source.is_on:
+        cluster.source.boot()
+    for _ in range(2):
+        cluster.try_to_start()
+        if cluster.is_unresolved():
+            result = cluster.recover(abort)
+            assert result["outcome"] in ("moved", "stayed"), result["message"]
+        cluster.end_outage()
+    assert not cluster.is_unresolved()
+
+
+def check_resolved(cluster):
+    """Check that one host has the guest and every flushed write, and return that host."""
+    owner, *others = [host for host in cluster.hosts if host.stack.volumes]
+    assert not others, "both hosts have a copy"
+    for host in cluster.hosts:
+        with cluster.running_on(host):
+            assert host.leftovers() == []
+        assert host.is_defined == (host is owner)
+        assert host is owner or (host.guest, host.stack.mappings) == (OFF, {})
+    assert cluster.lun.blocks == {}, "the LUN is not empty"
+    if owner.guest == OFF:
+        cluster.try_to_start()
+    assert all(cluster.run_guest() for _ in BLOCKS), "the guest cannot write"
+    return owner
+
+
+def check_survives_a_reboot(cluster, owner):
+    owner.lose_power()
+    owner.boot()
+    assert owner.guest == RUNNING
+    assert all(cluster.run_guest() for _ in BLOCKS)
+
+
+def run_cell(route, event, fault, abort, **options):
+    """Return whether the worker has left the recovery to the administrator."""
+    with new_cluster(route, **options) as cluster:
+        cluster.faults = {event[0]: fault}
+        try:
+            cluster.migrate()
+            assert cluster.events[event[0] - 1] == event[1:]
+            was_unresolved = cluster.is_unresolved()
+            recover(cluster, abort)
+            owner = check_resolved(cluster)
+            is_same_run = cluster.starts == 1
+            assert is_same_run or "off" in fault or options, "only a power cut may end the guest"
+            check_survives_a_reboot(cluster, owner)
+        except BaseException as error:
+            later = [step for step, name in cluster.events[event[0] :] if name == "begin"]
+            error.add_note(f"{fault} at {event}, abort={abort}; then: {' '.join(later)}")
+            raise
+    return was_unresolved
+
+
+def run_row(route, fault, **options):
+    for event in moments(events_of(route, **options)):
+        if run_cell(route, event, fault, abort=False, **options):
+            run_cell(route, event, fault, abort=True, **options)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_without_a_fault_the_guest_moves_along_its_route(route):
+    with new_cluster(route) as cluster:
+        result = cluster.migrate()
+        assert result["outcome"] == "moved", result["message"]
+        taken = [step for step, name in cluster.events if name == "begin"]
+        assert taken == ["preflight", *decision.route(route)]
+        assert check_resolved(cluster) is cluster.destination
+        assert cluster.starts == 1
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_one_host_has_the_guest_and_every_flushed_write(route, fault):
+    run_row(route, fault)
+
+
+@pytest.mark.parametrize("fault", ["kill+cut", "destination-off"])
+def test_the_same_holds_for_a_guest_that_is_shut_off(fault):
+    run_row(DIRECT, fault, is_running=False)
+
+
+def do_nothing(*_):
+    pass
+
+
+def forget_the_commit(facts, goal, decide=decision.decide):
+    return decide(facts._replace(committed=False) if facts.there is None else facts, goal)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "defect", "route", "fault", "step", "report"),
+    [
+        (decision, "decide", forget_the_commit, DIRECT, "cut", "activate", "no copy has"),
+        (decision, "_has_arrived", lambda f: f.offered, PLAIN, "cut", "handover", "old data"),
+        (Destination, "recall", do_nothing, PLAIN, "cut", "handover", "is in use"),
+        (Destination, "discard", do_nothing, DIRECT, "kill", "copy", "both hosts have a copy"),
+        (Source, "wake", do_nothing, VIA, "kill", "handover", "cannot write"),
+        (inhibit, "add", do_nothing, PLAIN, "source-off", "own", "runs on both hosts"),
+        (via_lun, "wipe", do_nothing, VIA, "kill", "own", "LUN is not empty"),
+    ],
+)
+def test_the_matrix_notices_a_defect(monkeypatch, owner, name, defect, route, fault, step, report):
+    monkeypatch.setattr(owner, name, defect)
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=report):
+        for event in (each for each in moments(events_of(route)) if each[1] == step):
+            run_cell(route, event, fault, abort=True)
