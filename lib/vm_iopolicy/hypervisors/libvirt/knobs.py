@@ -8,7 +8,7 @@ from typing import Any
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.net import shaping
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, guest_description
+from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT
 from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_common
@@ -124,9 +124,10 @@ class Metadata(Running):
         return as_value(originals.stored(live))
 
     def write(self, value: Value) -> None:
-        fragment = originals.fragment(self.fetch(), as_entries(value))
         element = api.VIR_DOMAIN_METADATA_ELEMENT
-        self.domain.handle.setMetadata(element, fragment, originals.PREFIX, NAMESPACE, LIVE)
+        for namespace, fragment in originals.fragments(self.fetch(), as_entries(value)).items():
+            prefix = originals.PREFIXES[namespace]
+            self.domain.handle.setMetadata(element, fragment, prefix, namespace, LIVE)
 
     def format(self, value: Value) -> str:
         return json.dumps(value)

@@ -19,6 +19,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import (
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.xml import originals, render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.policy.runtime import setting_table
 from vm_iopolicy.util.errors import Refused
 
 RATE = "network: {'*': {egress: 1MB/s}}"
@@ -65,10 +66,25 @@ def test_format_version_1_needs_no_redefinition_under_its_policy(bench):
 
 def test_the_fragment_for_a_running_guest_reads_back():
     entries = originals.stored(Definition(sample("originals-v1.xml")))
-    element = originals.fragment(Definition(domain()), entries)
+    element = originals.fragments(Definition(domain()), entries)[NAMESPACE]
     element = element.replace("<originals", f"<originals xmlns='{NAMESPACE}'")
     assert originals.stored(Definition(domain(head=f"<metadata>{element}</metadata>"))) == entries
-    assert originals.fragment(Definition(domain()), {}) is None
+    assert originals.fragments(Definition(sample("originals-v1.xml")), {}) == {NAMESPACE: None}
+    assert originals.fragments(Definition(domain()), {}) == {}
+
+
+def test_a_slot_that_is_newer_than_0_4_0_is_kept_in_a_second_element(monkeypatch):
+    monkeypatch.setitem(setting_table.SLOTS, ("disk", "novel"), setting_table.Slot("disk", "novel"))
+    entry, definition = originals.Entry(None, "unmap"), Definition(domain(disk()))
+    entries = {"disk/vda/discard": entry, "disk/vda/novel": entry}
+    originals.write(definition, entries)
+    for namespace, slot in zip(originals.PREFIXES, entries, strict=True):
+        assert at(definition.xml(), f"//*[namespace-uri()='{namespace}']/@name") == [slot]
+    assert originals.stored(Definition(definition.xml())) == entries
+    only_old = {"disk/vda/discard": entry}
+    assert originals.fragments(definition, only_old) == {originals.SECOND_NAMESPACE: None}
+    originals.write(definition, {})
+    assert definition.xml() == Definition(domain(disk())).xml()
 
 
 def test_a_value_that_someone_has_changed_stays(bench):

@@ -1,7 +1,11 @@
-"""What each slot held before we wrote it, kept in the domain's <metadata>.
+"""Keeps the undo records of a domain's XML in its <metadata>: what each slot held before.
 
-There it follows the domain through migrations, saves, snapshots and clones. Entries that only a
-newer release knows are kept as they are, so that it can still take its edits back.
+There the records follow the domain through migrations, saves, snapshots and clones. Entries that
+only a newer release knows are kept as they are, so that this newer release can still undo them.
+
+There are two elements with the same format. Release 0.4.0 refuses a domain if the first element has
+a slot that it does not know, but it ignores other namespaces. So all slots that were added after
+0.4.0 are in the second element.
 """
 
 from __future__ import annotations
@@ -20,7 +24,17 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
 
 VERSION = "1"
-PREFIX = "iopolicy"
+# It starts with NAMESPACE, so a search of the XML's text for NAMESPACE finds both elements.
+SECOND_NAMESPACE = f"{NAMESPACE}:2"
+PREFIXES = {NAMESPACE: "iopolicy", SECOND_NAMESPACE: "iopolicy2"}
+# The fields of each kind of slot that 0.4.0 knows. Never add to this.
+IN_FIRST_ELEMENT = {
+    "disk": ("cache", "io", "discard", "iothread", "iotune"),
+    "scsi": ("iothread",),
+    "iothread": ("pin", "declaration"),
+    "nic": ("inbound", "outbound"),
+    **dict.fromkeys(("iothreads", "hugepages", "memory-source", "partition"), ("",)),
+}
 NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
@@ -33,9 +47,9 @@ Originals = dict[str, Entry]
 
 
 def read(definition: Definition) -> Originals:
-    """The entries for the devices that the domain still has."""
+    """Return the entries for the devices that the domain still has."""
     entries = stored(definition)
-    renamed = _nics_now(definition, entries)
+    renamed = _current_nic_names(definition, entries)
     found = {}
     for slot, entry in entries.items():
         kind, name, field = split(slot)
@@ -46,10 +60,60 @@ def read(definition: Definition) -> Originals:
 
 
 def stored(definition: Definition) -> Originals:
-    element = _element(definition)
+    """Return all the entries that this release knows. Raise Refused if they cannot be read."""
+    return _stored_in(definition, SECOND_NAMESPACE) | _stored_in(definition, NAMESPACE)
+
+
+def write(definition: Definition, entries: Originals) -> None:
+    editor, root = definition.editor, definition.root
+    for namespace, own_entries in _changed_elements(definition, entries):
+        prefix, unknown = PREFIXES[namespace], _unknown(definition, namespace)
+        heading = ("name", "uuid", "genid", "title", "description")
+        after_heading = next((each for each in children(root) if each.tag not in heading), None)
+        metadata = editor.ensure(root, "metadata", after_heading)
+        if (old := _element(definition, namespace)) is not None:
+            editor.remove(old)
+        if own_entries or unknown:
+            element = editor.add(metadata, f"{prefix}:originals")
+            element.set(f"xmlns:{prefix}", namespace)
+            _fill(editor, element, f"{prefix}:", own_entries, unknown)
+        editor.prune(metadata)
+
+
+def fragments(live: Definition, entries: Originals) -> dict[str, str | None]:
+    """Return each element that has to change, by namespace, as virDomainSetMetadata takes it.
+
+    libvirt adds the namespace itself, and None removes the element.
+    """
+    found: dict[str, str | None] = {}
+    for namespace, own_entries in _changed_elements(live, entries):
+        element, unknown = Element("originals"), _unknown(live, namespace)
+        _fill(tree.Editor(element), element, "", own_entries, unknown)
+        found[namespace] = tree.serialise(element) if own_entries or unknown else None
+    return found
+
+
+def _changed_elements(definition: Definition, entries: Originals) -> list[tuple[str, Originals]]:
+    """Return the namespace and the entries of each element that must be rewritten or removed."""
+    changed = []
+    for namespace in PREFIXES:
+        own = {slot: entry for slot, entry in entries.items() if _namespace_of(slot) == namespace}
+        element = _element(definition, namespace)
+        if own != _stored_in(definition, namespace) or not (element is None or children(element)):
+            changed.append((namespace, own))
+    return changed
+
+
+def _namespace_of(slot: str) -> str:
+    kind, _, field = split(slot)
+    return NAMESPACE if field in IN_FIRST_ELEMENT.get(kind, ()) else SECOND_NAMESPACE
+
+
+def _stored_in(definition: Definition, namespace: str) -> Originals:
+    element = _element(definition, namespace)
     if element is None:
         return {}
-    hint = f"to start afresh, run: virsh metadata DOMAIN {NAMESPACE} --remove"
+    hint = f"to start afresh, run: virsh metadata DOMAIN {namespace} --remove"
     ours = f"our metadata in {definition.name}"
     version = element.get("version")
     if version is None:
@@ -61,41 +125,17 @@ def stored(definition: Definition) -> Originals:
             f"upgrade vm-iopolicy here; or, {hint}",
         )
     entries = {}
-    for each in filter(_is_known, children(element)):
-        slot = each.get("name", "")
+    for record in filter(_is_known, children(element)):
+        slot = record.get("name", "")
         try:
-            entry = Entry(**json.loads(text(each) or ""))
+            entry = Entry(**json.loads(text(record) or ""))
             for value in entry:
                 _check(slot, value)
         except (ValueError, TypeError, RecursionError, Refused):
             cause = f"{ours} is damaged at {slot!r}"
-            raise Refused(f"{definition.place(each)}: {cause}", hint) from None
+            raise Refused(f"{definition.place(record)}: {cause}", hint) from None
         entries[slot] = entry
     return entries
-
-
-def write(definition: Definition, entries: Originals) -> None:
-    unknown = _unknown(definition)
-    if entries == stored(definition) and (entries or unknown or _element(definition) is None):
-        return
-    editor, root = definition.editor, definition.root
-    heading = ("name", "uuid", "genid", "title", "description")
-    after_heading = next((each for each in children(root) if each.tag not in heading), None)
-    metadata = editor.ensure(root, "metadata", after_heading)
-    if (old := _element(definition)) is not None:
-        editor.remove(old)
-    if entries or unknown:
-        element = editor.add(metadata, f"{PREFIX}:originals")
-        element.set(f"xmlns:{PREFIX}", NAMESPACE)
-        _fill(editor, element, f"{PREFIX}:", entries, unknown)
-    editor.prune(metadata)
-
-
-def fragment(live: Definition, entries: Originals) -> str | None:
-    """The element as virDomainSetMetadata takes it: libvirt adds the namespace."""
-    element, unknown = Element("originals"), _unknown(live)
-    _fill(tree.Editor(element), element, "", entries, unknown)
-    return tree.serialise(element) if entries or unknown else None
 
 
 def _fill(
@@ -123,12 +163,13 @@ def _copy(editor: tree.Editor, elements: list[Element], parent: Element, prefix:
             copy.text = text(each)
 
 
-def _unknown(definition: Definition) -> list[Element]:
-    return [each for each in children(_element(definition)) if not _is_known(each)]
+def _unknown(definition: Definition, namespace: str) -> list[Element]:
+    """Return the records in one element that only a newer release understands."""
+    return [record for record in children(_element(definition, namespace)) if not _is_known(record)]
 
 
 def _is_known(element: Element) -> bool:
-    """A slot without a name counts as known, and is then found to be damaged."""
+    """A slot without a name counts as known, so that it is reported as damaged."""
     kind, _, field = split(element.get("name", ""))
     return _local_name(element) == "slot" and (not kind or (kind, field) in SLOTS)
 
@@ -137,20 +178,20 @@ def _local_name(element: Element) -> str:
     return element.tag.rpartition(":")[2]
 
 
-def _element(definition: Definition) -> Element | None:
+def _element(definition: Definition, namespace: str) -> Element | None:
     metadata = child(definition.root, "metadata")
     if metadata is None:
         return None
     for each in children(metadata):
         prefix, colon, _ = each.tag.partition(":")
         declared = definition.root.attrib | metadata.attrib | each.attrib
-        if declared.get(f"xmlns:{prefix}" if colon else "xmlns") == NAMESPACE:
+        if declared.get(f"xmlns:{prefix}" if colon else "xmlns") == namespace:
             return each
     return None
 
 
 def _check(slot: str, value: Value) -> None:
-    """Raises unless the value can be put in the slot and read back."""
+    """Raise an exception unless the value can be put in the slot and read back."""
     kind, name, field = split(slot)
     if (kind, field) not in SLOTS:
         raise TypeError(slot)
@@ -176,8 +217,11 @@ def _check(slot: str, value: Value) -> None:
             number(content)
 
 
-def _nics_now(definition: Definition, entries: Originals) -> dict[str, str]:
-    """By MAC address; failing that by position, since a clone has new addresses."""
+def _current_nic_names(definition: Definition, entries: Originals) -> dict[str, str]:
+    """Map the interfaces' names in the entries to their names in the definition today.
+
+    They are matched by MAC address, and otherwise by position, because a clone has new addresses.
+    """
     written: dict[str, dict[str, Value]] = {}
     for slot, entry in entries.items():
         kind, name, field = split(slot)
@@ -191,7 +235,7 @@ def _nics_now(definition: Definition, entries: Originals) -> dict[str, str]:
         return name.partition(",")[2] == key.partition(",")[2] != ""
 
     def is_copy(name: str, key: str) -> bool:
-        """A stranger in the place of an unplugged interface has none of our values."""
+        """A new interface in the position of an unplugged one does not have our values."""
         return name.partition(",")[0] == key.partition(",")[0] and any(
             definition.get(f"nic/{key}/{field}") == value for field, value in written[name].items()
         )
