@@ -220,6 +220,11 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 *disks.DISK.discard* (next start)
 	Whether the guest's discards reach the storage. Value: unmap or ignore.
 
+*disks.DISK.detect\_zeroes* (libvirt: next start; Xen: unenforceable)
+	Whether QEMU looks for writes that contain only zeroes. With on, it asks the storage to
+	zero the blocks instead of sending the data. With unmap, the storage may also free them;
+	that needs discard: unmap. The search costs CPU time. Value: off, on or unmap.
+
 *disks.DISK.read\_ahead* (live)
 	The host's read-ahead on the disk's block device. Value: 0 or a size such as 128K.
 

@@ -9,7 +9,7 @@ import pytest
 from vm_iopolicy.policy import generate, reference
 from vm_iopolicy.policy.compile import validation
 from vm_iopolicy.policy.compile.document import Document
-from vm_iopolicy.policy.runtime import settings
+from vm_iopolicy.policy.runtime import setting_table, settings
 from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.policy.schema import forms, model, pydantic_compat
 
@@ -130,7 +130,10 @@ def documented_fields(section):
     ],
 )
 def test_resolved_shapes_have_the_models_keys(section, shape):
-    assert set(model.keys(section)) == set(shape.__annotations__)
+    """A key that only the table of settings names is never read by name, and needs no type."""
+    typed = set(shape.__annotations__)
+    from_table = set(setting_table.DRIVER_ATTRIBUTES) if section is model.Disk else set()
+    assert set(model.keys(section)) == typed | from_table
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,15 @@ ROWS: dict[str, Row] = {
         libvirt=DriverAttribute("discard", changes_on_arrival=True, applies_to_luns=True),
         xen=DiskSpecFlag("discard", "unmap", "ignore", default=True, needs_writable_disk=True),
     ),
+    "disks.DISK.detect_zeroes": Row(
+        libvirt=DriverAttribute(
+            "detect_zeroes",
+            # Otherwise libvirt gives QEMU `on`, and still shows `unmap` in the XML.
+            prerequisite=Prerequisite(
+                "unmap", "discard", ("unmap",), "detect_zeroes: unmap needs discard: unmap"
+            ),
+        ),
+    ),
     "disks.DISK.read_ahead": _on_the_host("engine.requirements"),
     "disks.DISK.backing": Row(
         libvirt=HandledBy("engine.requirements", CHECKED_ONLY),

@@ -146,6 +146,14 @@ class Disk(Section):
     discard: Annotated[
         values.Discard | None, Doc("Whether the guest's discards reach the storage.")
     ] = None
+    detect_zeroes: Annotated[
+        values.DetectZeroes | None,
+        Doc(
+            "Whether QEMU looks for writes that contain only zeroes. With on, it asks the "
+            "storage to zero the blocks instead of sending the data. With unmap, the storage may "
+            "also free them; that needs discard: unmap. The search costs CPU time."
+        ),
+    ] = None
     read_ahead: Annotated[
         forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.")
     ] = None

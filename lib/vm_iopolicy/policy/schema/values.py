@@ -78,6 +78,11 @@ class Discard(Choice):
     meanings: ClassVar = dict.fromkeys(ON, "unmap") | dict.fromkeys(OFF, "ignore")
 
 
+class DetectZeroes(Choice):
+    words = ("off", "on", "unmap")
+    meanings: ClassVar = dict.fromkeys(ON, "on") | dict.fromkeys(OFF, "off")
+
+
 class Backing(Choice):
     words = ("phy", "tap", "loop", "auto")
 
