@@ -1,1 +1,1 @@
-"""Plan, transaction and journal. Knows no hypervisor."""
+"""Works out what a policy requires of the host, and applies that. It knows no hypervisor."""

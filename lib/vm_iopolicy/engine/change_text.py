@@ -1,4 +1,4 @@
-"""Changes, in words."""
+"""Puts changes into words, for the output of `plan`, `apply` and `override`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ NOW, NEXT_START = "now", "next-start"
 
 
 class Step(NamedTuple):
+    """One change as text. The field names are keys of the `--json` output."""
+
     when: str
     what: str
     before: str

@@ -1,4 +1,4 @@
-"""Each guest's share of a disk when all of them are busy."""
+"""Computes the share of a disk that each guest gets when all of them are busy."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Competitor(NamedTuple):
     weight: int
     group: str | None = None
     group_weight: int = 0
-    promised: float = 0  # As a part of the disk.
+    reserved: float = 0  # Its minimum, as a fraction of the disk.
 
 
 def competitor(
@@ -31,20 +31,26 @@ def competitor(
         return Competitor(guest.name, io_weight.DEFAULT)
     own = policy.settings.get("io", {}).get("weight", io_weight.DEFAULT)
     own = weights.by_disk(guest, policy).get(disk, (own,))[0]
-    common = policy.group_weight or io_weight.DEFAULT
+    group_weight = policy.group_weight or io_weight.DEFAULT
     model = host.model(disk)
-    promised = minimums.iops_of(policy) / cost_models.small_requests(model) if model else 0
+    reserved = minimums.iops_of(policy) / cost_models.small_requests(model) if model else 0
     if host.control(disk).controller == disk_controllers.BFQ:
-        promised = 0
-        own, common = min(own, io_weight.BFQ_HIGHEST), min(common, io_weight.BFQ_HIGHEST)
-    return Competitor(guest.name, own, policy.settings.get("group"), common, promised)
+        reserved = 0
+        own, group_weight = (
+            min(own, io_weight.BFQ_HIGHEST),
+            min(group_weight, io_weight.BFQ_HIGHEST),
+        )
+    return Competitor(guest.name, own, policy.settings.get("group"), group_weight, reserved)
 
 
 def divide(competitors: list[Competitor]) -> list[float]:
-    """Percentages. Groups and ungrouped guests compete as equals; members divide their group's."""
+    """Return each competitor's share in percent.
+
+    Groups compete with the guests that have no group, and members divide their group's share.
+    """
     members: dict[str | None, list[Node]] = {}
     for position, each in enumerate(competitors):
-        members.setdefault(each.group, []).append(Node(str(position), each.weight, each.promised))
+        members.setdefault(each.group, []).append(Node(str(position), each.weight, each.reserved))
     weights = {each.group: each.group_weight for each in competitors}
     alone = members.pop(None, [])
     groups = [Node(f"/{name}", weights[name], 0, (*nodes,)) for name, nodes in members.items()]

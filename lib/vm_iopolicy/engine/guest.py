@@ -1,4 +1,4 @@
-"""What the engine needs to know of a guest, whatever its hypervisor."""
+"""Describes a guest as far as the engine needs to know it, whatever its hypervisor."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.host.processes import Process
 
-# Below this, a hypervisor that sleeps with the guest's requests stops answering.
+# Below this weight, a hypervisor whose threads block on the guest's requests stops answering.
 LOWEST_SAFE_WEIGHT = 20
 
 
@@ -24,48 +24,56 @@ class GuestDisk(NamedTuple):
     kind: str  # The hypervisor's word for the storage, for messages.
     removable: bool
     direct: bool  # Whether it bypasses the host's page cache.
-    passthrough: bool = False  # Its commands go to the device past schedulers and controllers.
+    # Its commands go straight to the device, and bypass schedulers and I/O controllers.
+    passthrough: bool = False
     format: str = "raw"
     data_store: DataStore | None = None
     direct_at_next_start: bool = False
-    read_only: bool = False  # Not set under Xen, where a loop device's thread does cached reads.
+    # Always false under Xen, where a loop device's thread does the cached reads.
+    read_only: bool = False
 
     @property
     def data(self) -> DataStore:
-        """Where the guest's reads and writes go."""
+        """The storage that the guest's reads and writes go to."""
         return self.data_store or DataStore(self.path, self.kind)
 
 
 class Bypass(NamedTuple):
-    """Storage that the guest reaches by other means than a disk of the hypervisor's."""
+    """Storage that the guest reaches in another way than through a disk of the hypervisor."""
 
     title: str
     path: str | None = None
 
 
 class PageRequirement(NamedTuple):
+    """The hugepages that a guest needs. `size` is the page size in bytes."""
+
     size: int
     pages: int
-    nodes: list[int] | None  # Where the pages must be. None: any.
-    # The rest is honoured as far as there is room.
+    nodes: list[int] | None  # The NUMA nodes that the pages must be on. None allows any node.
+    # The following fields are honoured as far as there is room.
     preferred: tuple[int, ...] = ()
     interleaved: bool = False  # An equal part belongs on each of `nodes`.
-    undecided: bool = False  # The guest is bound to a node that is chosen after we have reserved.
+    # The guest will be bound to a node that is chosen only after the pages have been set aside.
+    undecided: bool = False
 
     def relaxed(self) -> PageRequirement:
+        """Return the requirement without its preferences."""
         return PageRequirement(self.size, self.pages, self.nodes)
 
 
 class Guest(NamedTuple):
     name: str
-    uuid: str  # Or whatever else names its claim in the ledger.
+    uuid: str  # The key of its claim in the ledger. It is not a UUID for Xen or for the host.
     disks: list[GuestDisk]
     process: Process | None = None
-    scope: str | None = None  # Its own cgroup.
-    group: str | None = None  # The group whose slice holds that cgroup.
-    pid_file: str | None = None  # Where its process will be named, once there is one.
-    sleeps_with_requests: Callable[[], bool] = bool  # Asked only of a very low weight.
-    # For a running guest that is no process of this host: those that do its I/O just now.
+    scope: str | None = None  # The guest's own cgroup.
+    group: str | None = None  # The group whose slice contains that cgroup.
+    pid_file: str | None = None  # The file that will have its process id once it runs.
+    # Whether the hypervisor's threads block on the guest's requests. It is called only for a weight
+    # below LOWEST_SAFE_WEIGHT.
+    sleeps_with_requests: Callable[[], bool] = bool
+    # For a running guest that is not a process of this host, the processes that do its I/O now.
     io_processes: tuple[Process, ...] | None = None
     bypasses: tuple[Bypass, ...] = ()
 
@@ -75,4 +83,5 @@ class Guest(NamedTuple):
 
     @property
     def workers(self) -> tuple[Process, ...]:
+        """The processes that do the guest's I/O."""
         return (self.process,) if self.process else self.io_processes or ()

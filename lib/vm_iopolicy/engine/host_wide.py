@@ -1,12 +1,13 @@
-"""What the host holds for no guest in particular: latency targets, and groups that have jobs."""
+"""Applies the settings that belong to no guest: latency targets, and the groups of host jobs."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine import ledger, requirements
+from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.ledger import Ledger, locked
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, Host, Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
@@ -24,16 +25,18 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import GroupIo
     from vm_iopolicy.policy.store import PolicySet
 
+# In the ledger, the host holds these settings as if it were a guest.
 CLAIMANT = Guest("this host", domain_state.HOST, [], io_processes=())
 NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
 
 
 class JobDisks(NamedTuple):
-    """Nothing tells which disks a job will use, so it is every one that can be controlled."""
+    """The disks that host jobs may use. That is not known in advance, so it is all of them."""
 
     answering: list[Disk]
     controls: dict[Disk, Control]
-    ranked_by_class: list[Disk]  # iocost would end the ranking that running guests have there.
+    # Running guests are ranked by I/O class on these disks, and iocost would end that.
+    ranked_by_class: list[Disk]
 
 
 def groups_with_jobs(policies: PolicySet) -> list[str]:
@@ -41,7 +44,7 @@ def groups_with_jobs(policies: PolicySet) -> list[str]:
 
 
 def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
-    """Each with the disk or group that it is about."""
+    """Return the requirements, each with the name of the disk or group that it is about."""
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     groups = groups_with_jobs(policies)
@@ -56,25 +59,28 @@ def wants(policies: PolicySet, paths: Paths) -> list[Target]:
 
 
 def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
-    """`reverted` sets or lifts the mark that keeps the host without them."""
-    is_idle = domain_state.HOST not in ledger.Ledger(paths).claims and not wants(policies, paths)
+    """Apply the host's settings, or restore the originals if the host is marked as reverted.
+
+    If `reverted` is not None, that mark is first set or cleared.
+    """
+    is_idle = domain_state.HOST not in Ledger(paths).claims and not wants(policies, paths)
     if reverted is not None:
         domain_state.set_reverted(paths, domain_state.HOST, reverted and not is_idle)
     if is_idle:
         return []
-    with ledger.locked(paths) as book:
+    with locked(paths) as ledger:
         wanted = (
             [] if domain_state.is_reverted(paths, domain_state.HOST) else wants(policies, paths)
         )
-        changes = book.apply(CLAIMANT, wanted)
+        changes = ledger.apply(CLAIMANT, wanted)
     log_changes(CLAIMANT.name, changes)
     return changes
 
 
 def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
-    book, found = ledger.Ledger(paths), []
+    ledger, found = Ledger(paths), []
     for subject, setting in demands(policies, paths):
-        finding = requirements.verify(setting, CLAIMANT, book)
+        finding = requirements.verify(setting, CLAIMANT, ledger)
         if finding.state == DRIFTED and domain_state.is_reverted(paths, domain_state.HOST):
             finding = finding.with_state(PENDING, "reverted until the next apply")
         found.append((subject, finding))
@@ -89,7 +95,7 @@ def warnings(policies: PolicySet, paths: Paths) -> list[str]:
 def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
     setting = Requirement("latency", spelling.setting("latency", latency))
     if host.choice(disk) in (BFQ, "off"):
-        why = f"it takes iocost, and host.yaml says {host.choice(disk)}"
+        why = f"a latency target needs iocost, but host.yaml says controller: {host.choice(disk)}"
         return setting.with_state(UNENFORCEABLE, why)
     if not disk_access.answers(disk.number):
         return setting.with_state(UNENFORCEABLE, f"{disk.name} does not answer")
@@ -102,8 +108,8 @@ def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
 def _job_disks(host: Host, paths: Paths) -> JobDisks:
     every = [disk for disk in disks.physical() if disk_access.answers(disk.number)]
     controls = {disk: each for disk in every if (each := host.control(disk)).controller}
-    book = ledger.Ledger(paths)
-    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, book)]
+    ledger = Ledger(paths)
+    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, ledger)]
     return JobDisks(every, {d: each for d, each in controls.items() if d not in ranked}, ranked)
 
 
@@ -116,13 +122,13 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
     io, cgroup = policies.group(name), hierarchy.slice_of(name)
     every, controls, ranked = used
     weight = io.get("weight", io_weight.DEFAULT)
-    obstacles = [f"{disk.name} is left to its guests' classes; use ionice" for disk in ranked]
+    obstacles = [f"{disk.name} ranks its guests by I/O class; use ionice" for disk in ranked]
     obstacles += [] if controls or ranked else [NO_DISK]
     counted = jobs.accounted(name)
     on_bfq = [disk for disk, each in controls.items() if each.controller == BFQ]
     on_bfq += host.on_bfq(cgroup)
     value = io_weight.value_of(weight, [disk.number for disk in on_bfq])
-    mechanism = [want for control in controls.values() for want in control.wants]
+    mechanism = [target for control in controls.values() for target in control.wants]
     means = ", ".join(weights.how(disk, control) for disk, control in controls.items())
     found = [
         Requirement(
@@ -134,13 +140,13 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
         )
     ]
     if rates := tiers.rates(io.get("limit", {}), None):
-        held = [*counted, *shared_limits.wants(name, cgroup, rates, every)]
+        targets = [*counted, *shared_limits.wants(name, cgroup, rates, every)]
         found.append(
-            shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), held), rates)
+            shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), targets), rates)
         )
     return found
 
 
-def _is_ranked_by_class(disk: Disk, host: Host, book: ledger.Ledger) -> bool:
-    wishes = book.requested(queues.Scheduler.of(disk))
-    return queues.DEADLINE in wishes and not host.shares_by_weight(disk)
+def _is_ranked_by_class(disk: Disk, host: Host, ledger: Ledger) -> bool:
+    schedulers = ledger.requested(queues.Scheduler.of(disk))
+    return queues.DEADLINE in schedulers and not host.shares_by_weight(disk)

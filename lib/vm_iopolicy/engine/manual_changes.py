@@ -1,4 +1,4 @@
-"""During a pause, a value of ours that someone has changed on the host stays as they left it."""
+"""Keeps the values that an administrator has changed by hand while enforcement is paused."""
 
 from __future__ import annotations
 
@@ -14,31 +14,36 @@ if TYPE_CHECKING:
 
 
 def keep(
-    book: Ledger,
-    wants: Sequence[Target],
-    settings: Sequence[Requirement] = (),
+    ledger: Ledger,
+    targets: Sequence[Target],
+    requirements: Sequence[Requirement] = (),
     repaired: Container[str] = (),
 ) -> list[Target]:
-    """The same wants, of which only the new ones and those of `repaired` settings are written."""
-    needed = {want.knob.key for each in settings if each.key in repaired for want in each.wants}
+    """Return the targets, wrapped so that a knob that was changed by hand is not written.
+
+    New targets are written as usual, and so are those of the settings whose keys are in `repaired`.
+    """
+    needed = {
+        target.knob.key for each in requirements if each.key in repaired for target in each.wants
+    }
     return [
-        Target(_Spared(want.knob), want.value)
-        if want.knob.key not in needed and _would_be_repaired(book, want)
-        else want
-        for want in wants
+        Target(_Untouched(target.knob), target.value)
+        if target.knob.key not in needed and _would_be_repaired(ledger, target)
+        else target
+        for target in targets
     ]
 
 
-def _would_be_repaired(book: Ledger, want: Target) -> bool:
-    knob = want.knob
-    # Adopting a guest's threads takes their cgroups and their own settings, whatever has happened.
+def _would_be_repaired(ledger: Ledger, target: Target) -> bool:
+    knob = target.knob
+    # A guest's new threads always need their cgroups and their per-thread settings.
     if knob.undo_last or isinstance(knob, ProcessKnob):
         return False
-    return book.was_changed_by_hand(want)
+    return ledger.was_changed_by_hand(target)
 
 
-class _Spared(Knob):
-    """Stays in the ledger as the knob itself, and always seems to hold."""
+class _Untouched(Knob):
+    """The ledger records this as the wrapped knob, but it always seems to have its value."""
 
     def __init__(self, knob: Knob) -> None:
         super().__init__(*knob.address)
@@ -51,5 +56,5 @@ class _Spared(Knob):
     def matches(self, found: Value, wanted: Value) -> bool:
         return True
 
-    def merge(self, latest: Value, wishes: list[Value]) -> Value:
-        return self._knob.merge(latest, wishes)
+    def merge(self, latest: Value, requested: list[Value]) -> Value:
+        return self._knob.merge(latest, requested)

@@ -1,4 +1,7 @@
-"""What a guest's policy asks of the host, and whether the host can give it. Changes nothing."""
+"""Works out what a guest's policy requires of the host, and checks whether that is in effect.
+
+Nothing here changes the host.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +33,17 @@ if TYPE_CHECKING:
 
 
 def targets_of(settings: Sequence[Requirement]) -> list[Target]:
-    return [want for setting in settings for want in setting.wants]
+    return [target for setting in settings for target in setting.wants]
 
 
 def assess(
     guest: Guest, policy: Policy, host: Host, check_backing: bool = True, hold_total: bool = True
 ) -> list[Requirement]:
-    """A hypervisor that can choose a disk's backing, or hold `io.limit`, judges that itself."""
+    """Return the requirement for each setting of the policy that the host enforces.
+
+    A hypervisor that chooses a disk's backing itself passes `check_backing=False`. One that
+    enforces `io.limit` itself passes `hold_total=False`.
+    """
     settings = []
     if is_weighted(policy):
         settings += weights.assess(guest, policy, host)
@@ -47,50 +54,52 @@ def assess(
     if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
         settings += io_class.assess(guest, policy, host)
     for disk in guest.disks:
-        wished = policy.disk(disk.name, disk.removable)
+        disk_settings = policy.disk(disk.name, disk.removable)
         storage = disks.locate(disk.data.path) if disk.data.path else None
-        if "read_ahead" in wished:
-            settings.append(_read_ahead(disk, storage, wished["read_ahead"]))
-        if check_backing and wished.get("backing", "auto") != "auto":
-            settings.append(_backing(disk, storage, wished["backing"]))
+        if "read_ahead" in disk_settings:
+            settings.append(_read_ahead(disk, storage, disk_settings["read_ahead"]))
+        if check_backing and disk_settings.get("backing", "auto") != "auto":
+            settings.append(_backing(disk, storage, disk_settings["backing"]))
     return settings
 
 
 def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
-    """Holds the setting against what the kernel has."""
-    key, wanted, wants, state, reason, read_at_open, code = setting
-    if state != UNENFORCEABLE and (why := ledger.overbooking(wants)):
+    """Compare a requirement with what the kernel and the ledger have now."""
+    key, wanted, targets, state, reason, read_at_open, code = setting
+    if state != UNENFORCEABLE and (why := ledger.overbooking(targets)):
         return Finding(key, wanted, UNENFORCEABLE, why)
     if not guest.running:
         if state == ENFORCED:
             return Finding(key, wanted, PENDING, AT_NEXT_START, code=ReasonCode.NOT_RUNNING)
         return setting.expectation()
     shown = None
-    for want in wants:
-        knob, value = want
+    for target in targets:
+        knob, value = target
         if knob.ledger_only:
             if state != UNENFORCEABLE and ledger.value_for(knob, guest.uuid) != value:
                 return Finding(key, wanted, DRIFTED, f"{knob.describe()} has not been applied")
             continue
         found = knob.read()
         shown = knob.format(found)
-        if not knob.matches(found, ledger.merged(want)):
+        if not knob.matches(found, ledger.merged(target)):
             return Finding(key, wanted, DRIFTED, f"{knob.describe()} is {shown}", shown)
         if not knob.matches(found, value):
-            why = "another guest on the same device asks for more"
+            why = "another guest on the same device asks for a higher value"
             return Finding(key, wanted, UNENFORCEABLE, why, shown)
         if read_at_open and guest.process and ledger.changed_at(knob) > guest.process.started_at():
-            return Finding(key, wanted, PENDING, "the guest opened the device before", shown)
-    if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, wants)):
+            return Finding(
+                key, wanted, PENDING, "the guest opened the device before it was set", shown
+            )
+    if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, targets)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
     return Finding(key, wanted, state, reason, shown, code)
 
 
-def unwanted(guest: Guest, wants: Sequence[Target], ledger: Ledger) -> list[Finding]:
-    """What is still held for a running guest that no longer asks for it."""
-    keys = {want.knob.key for want in wants}
+def unwanted(guest: Guest, targets: Sequence[Target], ledger: Ledger) -> list[Finding]:
+    """Return a finding for each knob that is set for a running guest that no longer needs it."""
+    keys = {target.knob.key for target in targets}
     return [
-        Finding(knob.describe(), "-", DRIFTED, "not put back yet")
+        Finding(knob.describe(), "-", DRIFTED, "its original value has not been restored yet")
         for knob in (ledger.held_for(guest.uuid) if guest.running else ())
         if knob.key not in keys and not knob.host_wide and knob.exists()
     ]
@@ -101,14 +110,14 @@ def _read_ahead(disk: GuestDisk, storage: Storage | None, size: int) -> Requirem
     if not storage:
         return Requirement(key, wanted, (), NOT_APPLICABLE, "it has no device on this host")
     if storage.kind == "block" and storage.device and not storage.is_partition:
-        want = Target(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
-        return Requirement(key, wanted, [want], read_at_open=not disk.direct)
+        target = Target(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
+        return Requirement(key, wanted, [target], read_at_open=not disk.direct)
     if disk.direct:
         return Requirement(key, wanted, (), NOT_APPLICABLE, "direct I/O reads nothing ahead")
     if storage.kind == "missing":
         return Requirement(key, wanted, (), UNENFORCEABLE, storage.obstacle or "")
     whole = "disk" if storage.is_partition else "filesystem"
-    why = f"read-ahead belongs to the whole {whole} beneath it; use cache: none, or an LV"
+    why = f"read-ahead can be set only for the whole {whole} beneath it; use cache: none, or an LV"
     return Requirement(key, wanted, (), UNENFORCEABLE, why)
 
 

@@ -1,4 +1,4 @@
-"""Changes that happen together or not at all."""
+"""Makes a list of changes so that either all of them happen or none does."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ class Change(NamedTuple):
     knob: Knob
     before: Value
     after: Value
-    # Words for a failed read-back, given the value found.
-    complaint: Callable[[Value], str] | None = None
+    # Given the value found, returns the error message for a read-back that failed.
+    describe_failure: Callable[[Value], str] | None = None
 
     def describe(self) -> str:
         knob = self.knob
@@ -26,6 +26,7 @@ class Change(NamedTuple):
         return {"knob": self.knob.as_record(), "before": self.before, "after": self.after}
 
     def make(self) -> None:
+        """Write the value, and read it back. Raise Error if it has not taken effect."""
         knob = self.knob
         try:
             knob.write(self.after)
@@ -36,10 +37,10 @@ class Change(NamedTuple):
             raise Error(f"cannot set {knob.describe()}: {cause(error)}") from error
         if knob.matches(found, self.after) or (knob.may_vanish and not knob.exists()):
             return
-        if self.complaint:
-            raise Error(self.complaint(found))
+        if self.describe_failure:
+            raise Error(self.describe_failure(found))
         raise Error(
-            f"{knob.describe()} did not take: "
+            f"{knob.describe()} did not take effect: "
             f"wanted {knob.format(self.after)}, found {knob.format(found)}"
         )
 
@@ -52,6 +53,7 @@ class Stuck(NamedTuple):
 
 
 def cause(error: BaseException) -> str:
+    """Return the text of an error, for use in a message."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) or type(error).__name__
@@ -64,18 +66,19 @@ def log_changes(name: str, changes: Sequence[Change]) -> None:
 
 def run_transaction(
     changes: Sequence[Change],
-    note: Callable[[list[Change]], None],
+    record_undo: Callable[[list[Change]], None],
     commit: Callable[[], None],
     abandon: Callable[[list[Stuck]], None],
 ) -> None:
-    """Makes the changes in order, or leaves everything as it was.
+    """Make the changes in order, or leave everything as it was.
 
-    `note` stores the undo records, and `commit` or `abandon` clears them.
+    `record_undo` stores the undo records before each change. Either `commit` or `abandon` then
+    clears them.
     """
     begun: list[Change] = []
     try:
         for change in changes:
-            note([*begun, change])
+            record_undo([*begun, change])
             begun.append(change)
             change.make()
         commit()
@@ -86,12 +89,12 @@ def run_transaction(
         try:
             abandon(stuck)
         except OSError as second:
-            # The records stay, and the next run finds nothing left to undo.
+            # The undo records stay, and the next run finds that there is nothing left to undo.
             error.add_note(cause(second))
         if stuck:
             left = "; ".join(each.cause for each in stuck)
             raise NeedsAdministrator(
-                f"{cause(error)}; and putting things back failed: {left}",
+                f"{cause(error)}; and the rollback failed too: {left}",
                 "remove the cause, then run: vm-iopolicy apply",
             ) from error
         if isinstance(error, RolledBack | NeedsAdministrator) or not isinstance(error, Exception):
@@ -102,35 +105,40 @@ def run_transaction(
 
 
 def must_outlast(earlier: Knob, later: Knob) -> bool:
-    """Whether `earlier` must stay for as long as `later` does.
+    """Return whether `earlier` must not be restored before `later` is.
 
-    A fixed iocost rate that is left without its model throttles the whole disk.
+    For example, a fixed iocost rate that is left without its model throttles the whole disk.
     """
     return earlier.host_wide and later.host_wide and earlier.address == later.address
 
 
 def undo(
-    begun: Sequence[Change], note: Callable[[list[Change]], None] | None = None
+    begun: Sequence[Change], record_undo: Callable[[list[Change]], None] | None = None
 ) -> list[Stuck]:
-    """Puts back what it can, last first, and leaves alone what someone else has changed since."""
+    """Undo the changes, last first, and return those that could not be undone.
+
+    A knob that someone else has changed since is left alone.
+    """
     stuck: list[Stuck] = []
     for position, change in reversed(list(enumerate(begun))):
         knob = change.knob
         if any(must_outlast(knob, each.change.knob) for each in stuck):
-            stuck.append(Stuck(change, f"{knob.describe()} stays until then"))
+            stuck.append(
+                Stuck(change, f"{knob.describe()} is kept, because another setting depends on it")
+            )
             continue
         try:
             if not knob.exists():
                 continue
             knob.check_access()
             found = knob.read()
-            # Only the last change can have stopped half way, at a value that is neither.
+            # Only the last change can have stopped half way, at neither its old nor its new value.
             ours = change is begun[-1] or knob.matches(found, change.after)
             if ours and not knob.matches(found, change.before):
-                # A kill can stop this write half way too, so it becomes the last on record.
-                if note and not stuck and change is not begun[-1]:
+                # A kill can stop this write half way too, so first make it the last one recorded.
+                if record_undo and not stuck and change is not begun[-1]:
                     with contextlib.suppress(OSError):
-                        note(list(begun[: position + 1]))
+                        record_undo(list(begun[: position + 1]))
                 Change(knob, found, change.before).make()
         except Exception as error:
             stuck.append(Stuck(change, cause(error)))

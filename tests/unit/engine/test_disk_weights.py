@@ -11,7 +11,7 @@ def test_a_disks_weight_replaces_the_guests_on_its_own_physical_disk_only(kvm):
     scope = kvm.boot("db", "io: {weight: 400}\ndisks: {vdb: {weight: 50}}", on=BOTH)
     assert kvm.host.weights(scope) == {"default": 400, "sdb": 50}
     assert kvm.findings("db") == {
-        "io.weight": ("enforced", "on sdb it gives way to vdb's"),
+        "io.weight": ("enforced", "on sdb, vdb's weight applies instead"),
         "disks.vdb.weight": ("enforced", "iocost on sdb"),
     }
     kvm.policy("db", "disks: {vda: {weight: 700}}")
@@ -33,7 +33,7 @@ def test_of_two_disks_on_one_physical_disk_the_higher_weight_holds(kvm):
     scope = kvm.boot("db", "disks: {vda: {weight: 50}, vdb: {weight: 300}}", on=["sda", "dm-0"])
     assert kvm.host.weights(scope) == {"default": 100, "sda": 300}
     assert kvm.findings("db") == {
-        "disks.vda.weight": ("unenforceable", "it shares sda with vdb, whose weight of 300 holds"),
+        "disks.vda.weight": ("unenforceable", "it shares sda with vdb, whose weight 300 applies"),
         "disks.vdb.weight": ("enforced", "iocost on sda"),
     }
 
@@ -68,7 +68,7 @@ def test_a_weight_that_would_freeze_qemu_is_held_at_20(kvm):
     assert findings["io.weight"][0] == "enforced"
     assert findings["disks.vdb.weight"] == (
         "pending",
-        "held at 20 until the next start: less would freeze it",
+        "raised to 20 until the next start: less would freeze the guest",
     )
 
 
@@ -83,7 +83,10 @@ def test_io_weight_says_when_a_disks_weight_has_taken_its_only_physical_disk(kvm
     kvm.host.virtual("dm-0", ["sda"])
     scope = kvm.boot("db", "io: {weight: 800}\ndisks: {vdb: {weight: 50}}", on=["sda", "dm-0"])
     assert kvm.host.weights(scope) == {"default": 800, "sda": 50}
-    assert kvm.findings("db")["io.weight"] == ("not-applicable", "on sda it gives way to vdb's")
+    assert kvm.findings("db")["io.weight"] == (
+        "not-applicable",
+        "on sda, vdb's weight applies instead",
+    )
 
 
 def test_a_disks_weight_lands_on_a_multipath_device_that_has_one_path(kvm):

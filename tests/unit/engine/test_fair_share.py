@@ -95,7 +95,7 @@ def test_the_weights_give_every_minimum_that_can_be_promised(plans):
         shares = obtained(tree, planned.weights)
         for node in walk(tree):
             assert shares[node.cgroup] == pytest.approx(planned.shares[node.cgroup], abs=0.01)
-            assert promised > 0.9 or shares[node.cgroup] >= node.promised
+            assert promised > 0.9 or shares[node.cgroup] >= node.reserved
 
 
 def test_others_keep_their_proportions(plans):

@@ -174,7 +174,7 @@ def test_a_write_that_does_not_take_is_rolled_back(engine, host, sda):
     weight = Target(
         io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sda.number])
     )
-    with pytest.raises(RolledBack, match="did not take: wanted 400, 400 on BFQ") as caught:
+    with pytest.raises(RolledBack, match="did not take effect: wanted 400, 400 on BFQ") as caught:
         engine.settle("db", [*iocost(sda), weight], process)
     assert caught.value.status == 4
     assert host.snapshot() == before

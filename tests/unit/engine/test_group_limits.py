@@ -52,7 +52,7 @@ def test_a_changed_limit_reaches_the_members_and_none_restores_the_administrator
 def test_a_guest_outside_its_groups_slice_limits_nobody(kvm, acme):
     kvm.boot("db", "{}")
     kvm.policy("db", "group: acme")
-    assert "group.limit is pending (the guest joins at its next start)" in kvm.apply()
+    assert "group.limit is pending (the guest joins the group at its next start)" in kvm.apply()
     assert kvm.host.limits == {}
 
 
@@ -62,7 +62,10 @@ def test_a_limit_needs_neither_a_model_nor_the_service(kvm, acme):
     kvm.boot("db", "", "acme", on=["sdc"])
     assert kvm.host.io_max(ACME) == {"sdc": HELD}
     state, reason = kvm.findings("db")["group.limit"]
-    assert (state, "each disk and direction is held to it alone" in reason) == ("enforced", True)
+    assert (state, "it applies to each disk and direction separately" in reason) == (
+        "enforced",
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,14 @@ def test_removing_the_package_takes_it_all_back(kvm):
     ("entry", "why"),
     [
         ("{latency: 2ms}", "sdc has no I/O controller; run: vm-iopolicy calibrate sdc"),
-        ("{latency: 2ms, controller: bfq}", "it takes iocost, and host.yaml says bfq"),
-        ("{latency: 2ms, controller: off}", "it takes iocost, and host.yaml says off"),
+        (
+            "{latency: 2ms, controller: bfq}",
+            "a latency target needs iocost, but host.yaml says controller: bfq",
+        ),
+        (
+            "{latency: 2ms, controller: off}",
+            "a latency target needs iocost, but host.yaml says controller: off",
+        ),
     ],
 )
 def test_a_target_without_iocost_is_unenforceable(kvm, entry, why):
@@ -108,7 +114,7 @@ def test_a_job_leaves_a_disk_to_its_running_guests_classes(kvm):
     kvm.file("groups.d/acme.yaml", "io: {weight: 30}")
     kvm.boot("db", "io: {class: realtime}")
     kvm.host.unit("backup.service", "acme")
-    assert "sda is left to its guests' classes" in kvm.apply()
+    assert "sda ranks its guests by I/O class" in kvm.apply()
     assert (target(kvm), kvm.host.cost("qos", kvm.sdb)["enable"]) == (None, "1")
     assert kvm.findings("db")["io.class"][0] == "enforced"
 

@@ -65,7 +65,7 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
     assert kvm.findings("a") == {"io.minimum": ("unenforceable", why)}
     assert kvm.findings("b")["io.minimum"][0] == "enforced"
     kvm.host.stop_service()
-    why = "vm-iopolicy.service is not running, and only it keeps minimums"
+    why = "vm-iopolicy.service is not running, and minimums need it"
     assert kvm.findings("a") == {"io.minimum": ("unenforceable", why)}
 
 
@@ -73,7 +73,7 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
     ("entry", "why"),
     [
         ("{}", "sdc has no I/O controller; run: vm-iopolicy calibrate sdc"),
-        ("{controller: bfq}", "sdc shares by BFQ, which is too rough for a promise"),
+        ("{controller: bfq}", "sdc uses BFQ, which is too imprecise for a minimum"),
     ],
 )
 def test_a_disk_without_iocost_promises_nothing(kvm, entry, why):

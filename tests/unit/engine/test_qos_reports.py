@@ -50,7 +50,8 @@ def test_plan_names_the_effect_of_a_target_and_changes_nothing(kvm):
     report = kvm.report("plan")
     assert any(each.startswith("iocost on sda holds all") for each in report["host_effects"])
     assert report["warnings"] == [
-        "sdb: latency is unenforceable (it takes iocost, and host.yaml says bfq)"
+        "sdb: latency is unenforceable "
+        "(a latency target needs iocost, but host.yaml says controller: bfq)"
     ]
     assert kvm.is_clean()
 

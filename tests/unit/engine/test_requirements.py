@@ -149,7 +149,7 @@ def test_a_weight_that_would_freeze_a_running_guest_waits(case, exposed, held, s
 def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
     case.calibrate()
     host.cgroup("/machine.slice")
-    assert case.verdict(group="acme") == "pending: the guest joins at its next start"
+    assert case.verdict(group="acme") == "pending: the guest joins the group at its next start"
     assert kernel.read("/sys/fs/cgroup/machine.slice/io.weight") == "default 100"
 
 
@@ -194,9 +194,9 @@ def test_a_priority_is_set_and_said_to_rank_nothing(case, host):
     ("where", "direct", "verdict"),
     [
         ("disk", True, "enforced"),
-        ("disk", False, "pending: the guest opened the device before"),
-        ("partition", False, "unenforceable: read-ahead belongs to the whole disk"),
-        ("file", False, "unenforceable: read-ahead belongs to the whole filesystem"),
+        ("disk", False, "pending: the guest opened the device before it was set"),
+        ("partition", False, "unenforceable: read-ahead can be set only for the whole disk"),
+        ("file", False, "unenforceable: read-ahead can be set only for the whole filesystem"),
         ("file", True, "not-applicable: direct I/O reads nothing ahead"),
         ("network", False, "not-applicable: it has no device on this host"),
     ],

@@ -1,1 +1,1 @@
-"""Shares, minimums, and the QoS targets that the governor works towards."""
+"""The QoS targets that the governor works towards, and the arithmetic of shares and minimums."""

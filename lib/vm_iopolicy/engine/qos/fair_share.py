@@ -1,4 +1,4 @@
-"""Dividing a rate by weight, where some need less than their part and some are owed more. Pure."""
+"""Divides a rate by weight, where some parties need less than their part or have a minimum."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Claim(NamedTuple):
+    """One party to the division. It uses at most `demand`, and is allowed at least `floor`."""
+
     weight: float = 1
     demand: float = math.inf
     floor: float = 0
@@ -17,11 +19,11 @@ class Claim(NamedTuple):
 
 
 def level(total: float, claims: Collection[Claim]) -> float:
-    """What one unit of weight is allowed when the total is used up; infinite if it never is."""
+    """Return the rate for each unit of weight at which the total is used up, or infinity."""
     if sum(claim.demand for claim in claims) <= total:
         return math.inf
     low, high = 0.0, total / min(claim.weight for claim in claims)
-    # Floors that add up to the total may pass it by a rounding error.
+    # Floors that add up to the total may exceed it by a rounding error.
     total *= 1 + 1e-12
     for _ in range(60):
         middle = (low + high) / 2

@@ -1,1 +1,1 @@
-"""What each kind of setting requires of the host."""
+"""Each module here works out what one kind of setting requires of the host."""

@@ -1,4 +1,4 @@
-"""The physical disks beneath guests, and the controller that each is to have."""
+"""Finds the physical disks beneath a guest, and chooses the I/O controller for each of them."""
 
 from __future__ import annotations
 
@@ -24,12 +24,15 @@ IOCOST, BFQ, BAND = "iocost", "bfq", "dm-band"
 
 
 class Requirement(NamedTuple):
+    """What one setting of a policy requires of the host."""
+
     key: str
     wanted: str
-    wants: Sequence[Target] = ()  # The last one is the setting itself, the others its mechanism.
-    state: State = ENFORCED  # How it stands once those hold.
+    # The last target is the setting itself. The others are what it needs in order to work.
+    wants: Sequence[Target] = ()
+    state: State = ENFORCED  # The setting's state once the targets are applied.
     reason: str = ""
-    read_at_open: bool = False  # A process keeps the value that it found on opening the device.
+    read_at_open: bool = False  # Whether a process keeps the value from when it opened the device.
     code: ReasonCode = ReasonCode.OTHER
 
     def with_state(
@@ -39,11 +42,12 @@ class Requirement(NamedTuple):
         return self._replace(state=state, reason=reason, code=code)
 
     def expectation(self) -> Finding:
+        """Return the finding that is expected once the targets are applied."""
         return Finding(self.key, self.wanted, self.state, self.reason, code=self.code)
 
 
 class Control(NamedTuple):
-    """How weights come to hold on one physical disk."""
+    """The controller that makes weights work on one physical disk, or why there is none."""
 
     controller: str | None
     wants: Sequence[Target] = ()
@@ -51,7 +55,7 @@ class Control(NamedTuple):
 
 
 class Host:
-    """host.yaml and the stored models, applied to this host's disks."""
+    """The settings in host.yaml and the stored models, matched to this host's disks."""
 
     def __init__(self, settings: HostSettings, paths: Paths) -> None:
         self._paths = paths
@@ -65,6 +69,7 @@ class Host:
                 self._named[disk] = {**self._named.get(disk, {}), **entry}
 
     def choice(self, disk: Disk) -> str:
+        """Return the disk's `controller` in host.yaml."""
         return self._named.get(disk, {}).get("controller", "auto")
 
     def model(self, disk: Disk) -> dict[str, int] | None:
@@ -74,9 +79,10 @@ class Host:
         return {disk: entry["latency"] for disk, entry in self._named.items() if "latency" in entry}
 
     def on_bfq(self, cgroup: str | None) -> list[Disk]:
-        """The disks that share by BFQ now, for the weight of this cgroup.
+        """Return the disks on which this cgroup's weight needs a BFQ weight now.
 
-        A weight can be neither added to a hung disk nor removed, so it counts if it has one.
+        A weight on a hung disk can be neither added nor removed, so such a disk counts if the
+        cgroup already has a weight on it.
         """
 
         def has_bfq(disk: Disk) -> bool:
@@ -108,27 +114,28 @@ class Host:
             return Control(None, (), f"{disk.name} has no {has}; {remedy}")
         entry = self._named.get(disk, {})
         charged = cost_models.by_count(model) if choice == BAND else model
-        pacing = qos_targets.Pacing(entry.get("adaptive", True), entry.get("latency"))
-        return Control(BAND if choice == BAND else IOCOST, iocost(disk, model, pacing, charged))
+        settings = qos_targets.Pacing(entry.get("adaptive", True), entry.get("latency"))
+        return Control(BAND if choice == BAND else IOCOST, iocost(disk, model, settings, charged))
 
 
 def iocost(
     disk: Disk,
     model: dict[str, int],
-    pacing: qos_targets.Pacing,
+    settings: qos_targets.Pacing,
     charged: dict[str, int] | None = None,
 ) -> list[Target]:
-    """`charged` is the model that the kernel gets, if that is another."""
-    targets = queues.CostControl.line(model, pacing.latency, pacing.adaptive)
-    # The model first: a fixed rate on the kernel's guess would throttle the whole disk.
+    """Return the targets that turn iocost on. The kernel gets `charged`, or else `model`."""
+    qos_line = queues.CostControl.line(model, settings.latency, settings.adaptive)
+    # Set the model first: a fixed rate on the kernel's default model would throttle the whole disk.
     return [
         Target(queues.CostModel.of(disk), queues.CostModel.line(charged or model)),
-        Target(qos_targets.AdaptiveRate.of(disk), pacing._asdict()),
-        Target(queues.CostControl.of(disk), targets),
+        Target(qos_targets.AdaptiveRate.of(disk), settings._asdict()),
+        Target(queues.CostControl.of(disk), qos_line),
     ]
 
 
 def is_weighted(policy: Policy) -> bool:
+    """Return whether the policy has a setting that needs weights to work."""
     io = policy.settings.get("io", {})
     return bool(
         "weight" in io or io.get("minimum") or policy.disk_weights or "group" in policy.settings
@@ -136,7 +143,7 @@ def is_weighted(policy: Policy) -> bool:
 
 
 def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
-    """The disks beneath the guest's, and why some of its disks have none."""
+    """Return the physical disks beneath the guest, and why some of its disks have none."""
     found: dict[str, Disk] = {}
     obstacles = []
     for disk in guest.disks:
@@ -144,7 +151,7 @@ def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
             continue
         path, kind = disk.data
         if path is None:
-            obstacles.append(f"{disk.name} is {kind} storage, past this host's disks")
+            obstacles.append(f"{disk.name} is {kind} storage, which bypasses this host's disks")
             continue
         storage = disks.locate(path)
         if disk.passthrough:

@@ -1,4 +1,4 @@
-"""A guest's I/O class and priority, and the scheduler that makes a class count."""
+"""Works out what a guest's I/O class and priority require, including the disks' scheduler."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from vm_iopolicy.util.knob import Target
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-# Every other guest has this class, so it needs nothing of the disks.
+# Guests without a policy have this class too, so it needs nothing of the disks.
 ORDINARY = "best-effort"
 
 
@@ -44,9 +44,9 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
 
     beneath, obstacles = ([], []) if io_class == ORDINARY else physical_disks(guest)
     setting = Requirement("io.class", io_class)
-    of_priority = "set on every thread, but it ranks nothing between guests"
+    of_priority = "set on every thread, but it has no effect between guests"
     if by_weight := [disk.name for disk in beneath if _has_weights(disk, policy, host)]:
-        # mq-deadline obeys a class beneath iocost too, and would starve guests of their shares.
+        # mq-deadline obeys classes even beneath iocost, and would keep guests from their shares.
         on_threads = []
         why = of_priority = f"not set, because weights rank the guests on {', '.join(by_weight)}"
         setting = setting.with_state(NOT_APPLICABLE, why)
@@ -69,11 +69,12 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
 
 
 def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
-    """The kernel's own threads write out the page cache, and they have no guest's class."""
+    """A class does not apply to cached writes, which the kernel's own threads write out."""
     written = [disk for disk in guest.disks if not (disk.removable or disk.read_only)]
     cached = [disk for disk in written if not disk.direct]
-    if lasting := [disk.name for disk in cached if not disk.direct_at_next_start]:
-        why = f"the host's page cache does the writes of {', '.join(lasting)}; it needs cache: none"
+    if always_cached := [disk.name for disk in cached if not disk.direct_at_next_start]:
+        names = ", ".join(always_cached)
+        why = f"the host's page cache does the writes of {names}; it needs cache: none"
         return setting.with_state(UNENFORCEABLE, why)
     if cached and guest.running:
         why = f"the guest's writes are cached by the host; {AT_NEXT_START}"
@@ -91,7 +92,7 @@ def _has_weights(disk: Disk, policy: Policy, host: Host) -> bool:
 
 
 def _ranked(setting: Requirement, beneath: list[Disk], host: Host) -> Requirement:
-    """Add mq-deadline on each disk, and a bound on how long a realtime guest holds up the rest."""
+    """Require mq-deadline on each disk, and bound how long a realtime guest delays the others."""
     wants, obstacles, waits = [], [], []
     for disk in beneath:
         scheduler, may_change = queues.Scheduler.of(disk), host.choice(disk) != "off"

@@ -1,4 +1,4 @@
-"""A guest's minimum: a promise on each physical disk beneath it, which the governor keeps."""
+"""Works out what a guest's minimum requires: a reservation on each physical disk beneath it."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from vm_iopolicy.util.knob import Target
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-# Of a disk's model, or a group's limit. The rest keeps the host, and guests with no minimum, alive.
-PROMISABLE = 0.9
-NO_SERVICE = "vm-iopolicy.service is not running, and only it keeps minimums"
+# The fraction of a disk's model, or of a group's limit, that can be reserved. The rest is left for
+# the host and for guests without a minimum.
+RESERVABLE = 0.9
+NO_SERVICE = "vm-iopolicy.service is not running, and minimums need it"
 
 
 def iops_of(policy: Policy) -> int:
@@ -34,23 +35,23 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         return []
 
     def reservation(capacity: float) -> ReservationValue:
-        reservable = int(PROMISABLE * capacity)
+        reservable = int(RESERVABLE * capacity)
         return {"name": guest.name, "cgroup": guest.scope, "iops": iops, "of": reservable}
 
     beneath, obstacles = physical_disks(guest)
-    wants: list[Target] = []
+    targets: list[Target] = []
     means = []
     for disk in beneath:
         control, model = host.control(disk), host.model(disk)
         if control.obstacle:
             obstacles.append(control.obstacle)
         elif control.controller == BFQ:
-            obstacles.append(f"{disk.name} shares by BFQ, which is too rough for a promise")
+            obstacles.append(f"{disk.name} uses BFQ, which is too imprecise for a minimum")
         elif not model:
             obstacles.append(f"{disk.name} has no model; run: vm-iopolicy calibrate {disk.name}")
         else:
             value = reservation(cost_models.small_requests(model))
-            wants += [
+            targets += [
                 *control.wants,
                 Target(qos_targets.Reservation.of(disk), value),
             ]
@@ -58,12 +59,12 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     if limits := tiers.small_requests(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
-        wants.append(Target(knob, reservation(min(limits))))
+        targets.append(Target(knob, reservation(min(limits))))
     if guest.process and not guest.scope:
         obstacles.append(weights.NO_SCOPE)
     if not qos_targets.is_governed():
         obstacles.append(NO_SERVICE)
-    setting = Requirement("io.minimum", spelling.limit({"iops": iops}), wants)
+    setting = Requirement("io.minimum", spelling.limit({"iops": iops}), targets)
     if obstacles:
         return [setting.with_state(UNENFORCEABLE, "; ".join(obstacles))]
     if not beneath:

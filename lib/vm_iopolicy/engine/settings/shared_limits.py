@@ -1,7 +1,8 @@
-"""Limits that the kernel holds for several disks or guests together.
+"""Works out what a limit requires when the kernel enforces it for several disks or guests.
 
-io.max knows one device and one direction at a time. So each physical disk gets the whole limit
-in each direction, which holds at all times, and the governor divides the true total within that.
+io.max applies to one device and one direction at a time. So each physical disk gets the whole limit
+in each direction, as an outer limit that is always in force. Within that, the governor divides the
+limit among the disks, directions and guests.
 """
 
 from __future__ import annotations
@@ -36,12 +37,14 @@ IO_MAX = {
 }
 NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
 TOO_LOW = f"the kernel's lowest limit is {hierarchy.LOWEST_LIMIT}"
-AS_BANDWIDTH = "large requests are held by their bandwidth"
-UNGOVERNED = "while vm-iopolicy.service is not running, each disk and direction is held to it alone"
+AS_BANDWIDTH = "large requests are limited by their bandwidth"
+UNGOVERNED = (
+    "while vm-iopolicy.service is not running, it applies to each disk and direction separately"
+)
 
 
 def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | None]:
-    """The limit's rates for these disks together, and why those per GiB are missing."""
+    """Return the limit's rates for these disks together, and why rates per GiB are missing."""
     if not limit.get("per_gib"):
         return tiers.rates(limit, None), None
     found = {disk.name: sizes.of(disk.path, disk.format) for disk in of}
@@ -51,21 +54,25 @@ def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | 
 
 
 def counted(guest_disks: Sequence[GuestDisk]) -> list[GuestDisk]:
-    """Those that share `io.limit`."""
+    """Return the disks that share `io.limit`."""
     return [disk for disk in guest_disks if not disk.removable]
 
 
 def for_kernel(rates: dict[str, int]) -> dict[str, int]:
-    """The kernel has no request size, but a bandwidth does the same to requests of one size."""
+    """Replace `request_size`, which the kernel lacks, with a bandwidth limit.
+
+    The two have the same effect as long as all requests have one size.
+    """
     found = tiers.ceilings(rates)
     for key, value in rates.items() if "request_size" in rates else ():
         if "iops" in key:
-            wide, most = key.replace("iops", "bandwidth"), value * rates["request_size"]
-            found[wide] = min(most, found.get(wide, tiers.QEMU_MAXIMUM))
+            bandwidth_key, most = key.replace("iops", "bandwidth"), value * rates["request_size"]
+            found[bandwidth_key] = min(most, found.get(bandwidth_key, tiers.QEMU_MAXIMUM))
     return found
 
 
 def io_max(rates: dict[str, int]) -> dict[str, int]:
+    """Return the fields of io.max for these rates."""
     found: dict[str, int] = {}
     for key, value in for_kernel(rates).items():
         for field in IO_MAX[key]:
@@ -85,22 +92,23 @@ def wants(
     beneath: Sequence[Disk],
     member: Guest | None = None,
 ) -> list[Target]:
+    """Return the shared limit for the governor, and the outer limit on each physical disk."""
     paths = [disk.data.path for disk in counted(member.disks) if disk.data.path] if member else []
     stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
     # A request is counted on every device that it passes.
     is_nested = any(top in under for top in stacks for at, under in stacks.items() if at != top)
-    allowance: qos_targets.SharedLimitValue = {
+    value: qos_targets.SharedLimitValue = {
         "limit": for_kernel(rates),
         "member": member.scope if member else None,
         "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
         "disks": [disk.number for disk in beneath],
     }
-    held = [limit_target(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
-    return [Target(qos_targets.SharedLimit(title, cgroup), allowance), *held]
+    outer = [limit_target(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
+    return [Target(qos_targets.SharedLimit(title, cgroup), value), *outer]
 
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
-    """Rounded up, or the kernel would round it down past what the governor can make up for."""
+    """Round up, or the kernel would round down by more than the governor can make up for."""
     step, limits = hierarchy.iops_step(disk.number), io_max(rates)
     for field in limits.keys() & IO_MAX["iops"]:
         _, limits[field] = hierarchy.iops_around(round_up(limits[field], hierarchy.IOPS_STEP), step)
@@ -108,12 +116,13 @@ def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
 
 
 def escaping(bypasses: Sequence[Bypass]) -> str:
+    """Return the reason of a finding for a limit that does not cover this storage."""
     titles = ", ".join(each.title for each in bypasses)
-    return f"it holds for the guest's disks, but not for {titles}"
+    return f"it applies to the guest's disks, but not to {titles}"
 
 
 def _is_on(bypass: Bypass, beneath: Sequence[Disk]) -> bool:
-    """The kernel's limit on a disk counts all that the guest's cgroup does there."""
+    """Return whether the limit covers the storage: io.max counts all of the cgroup's I/O."""
     storage = disks.locate(bypass.path) if bypass.path else None
     return bool(storage and not storage.obstacle and set(storage.disks) <= set(beneath))
 
@@ -138,7 +147,7 @@ def of_domain(guest: Guest, policy: Policy) -> list[Requirement]:
         wanted = spelling.limit(io["limit"]["per_gib"])
         found.append(Requirement("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
     if burst := io.get("burst"):
-        why = "the kernel holds this guest's io.limit, and has no bursts"
+        why = "the kernel enforces this guest's io.limit, and does not support bursts"
         found.append(Requirement("io.burst", spelling.limit(burst), (), NOT_APPLICABLE, why))
     return found
 
@@ -169,7 +178,7 @@ def _setting(
 
 
 def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:
-    """With what the kernel makes of these rates."""
+    """Add to the requirement how the kernel's limit differs from these rates."""
     if min(rates.values()) < hierarchy.LOWEST_LIMIT:
         return setting.with_state(UNENFORCEABLE, TOO_LOW)
     caveats = [] if qos_targets.is_governed() else [UNGOVERNED]

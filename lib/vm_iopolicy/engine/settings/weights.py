@@ -1,4 +1,4 @@
-"""The weights of a guest, of its disks and of its group."""
+"""Works out what the weights of a guest, of its disks and of its group require of the host."""
 
 from __future__ import annotations
 
@@ -29,11 +29,14 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 NO_SCOPE = "the guest has no systemd scope; run: apt install systemd-container"
-NOT_JOINED = "the guest joins at its next start"
+NOT_JOINED = "the guest joins the group at its next start"
 
 
 def by_disk(guest: Guest, policy: Policy) -> dict[Disk, tuple[int, str]]:
-    """Each physical disk's own weight and whose it is. A cgroup has one there: the highest."""
+    """Return the weight on each physical disk, with the name of the guest's disk that sets it.
+
+    A cgroup has only one weight on a physical disk, so the highest is used.
+    """
     found: dict[Disk, tuple[int, str]] = {}
     for disk, weight in _of_disks(guest, policy):
         for each in physical_disks(guest._replace(disks=[disk]))[0]:
@@ -43,7 +46,7 @@ def by_disk(guest: Guest, policy: Policy) -> dict[Disk, tuple[int, str]]:
 
 
 def slice_of(guest: Guest, group: str) -> str | None:
-    """If the guest is in it."""
+    """Return the group's slice if the guest is in it, and None otherwise."""
     return guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
 
 
@@ -52,7 +55,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     settings = _own(guest, policy, host, on_bfq)
     if group := policy.settings.get("group"):
         weight, joined = policy.group_weight or io_weight.DEFAULT, slice_of(guest, group)
-        # Members lie on different disks, and none may take another's off their common slice.
+        # Members share the slice but use different disks, so keep the other members' BFQ weights.
         value = io_weight.value_of(weight, on_bfq + [disk.number for disk in host.on_bfq(joined)])
         found = _setting("group.weight", weight, guest, host, joined, value)
         if guest.process and not joined and found.state == ENFORCED:
@@ -62,6 +65,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
 
 
 def how(disk: Disk, control: Control) -> str:
+    """Describe the disk's controller, for the reason of a finding."""
     both = control.controller != BFQ and queues.Scheduler.of(disk).read().startswith(BFQ)
     caveat = " (its BFQ scheduler may skew the shares)" if both else ""
     return f"{control.controller} on {disk.name}{caveat}"
@@ -70,14 +74,14 @@ def how(disk: Disk, control: Control) -> str:
 def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
     if not policy.disk_weights:
         return []
-    wished = ((disk, policy.disk(disk.name, disk.removable)) for disk in guest.disks)
-    return [(disk, each["weight"]) for disk, each in wished if "weight" in each]
+    with_settings = ((disk, policy.disk(disk.name, disk.removable)) for disk in guest.disks)
+    return [(disk, each["weight"]) for disk, each in with_settings if "weight" in each]
 
 
 def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Requirement]:
-    """They all want one knob, and so one value."""
+    """Return the requirements of `io.weight` and the disks' weights, which share one knob."""
     own, chosen = policy.settings.get("io", {}).get("weight"), by_disk(guest, policy)
-    # systemd would give BFQ a line of its own there, and the two could not be told apart.
+    # On these disks systemd would also write a BFQ weight, which would look like one of ours.
     skewed = [
         disk
         for disk in chosen
@@ -88,27 +92,34 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Re
     special = {disk.number: chosen[disk][0] for disk in usable}
     value = io_weight.value_of(own or io_weight.DEFAULT, on_bfq, special)
     is_low = min([own or io_weight.DEFAULT, *special.values()]) < LOWEST_SAFE_WEIGHT
-    is_held = bool(is_low and guest.process and guest.sleeps_with_requests())
-    if is_held:
+    is_raised = bool(is_low and guest.process and guest.sleeps_with_requests())
+    if is_raised:
         value = io_weight.at_least(LOWEST_SAFE_WEIGHT, value)
 
-    def setting(key: str, weight: int, part: Guest) -> Requirement:
-        found = _setting(key, weight, part, host, guest.scope, value)
-        if is_held and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
-            why = f"held at {LOWEST_SAFE_WEIGHT} until the next start: less would freeze it"
+    def setting(key: str, weight: int, one_disk: Guest) -> Requirement:
+        found = _setting(key, weight, one_disk, host, guest.scope, value)
+        if is_raised and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
+            why = (
+                f"raised to {LOWEST_SAFE_WEIGHT} until the next start: less would freeze the guest"
+            )
             return found.with_state(PENDING, why, ReasonCode.NEEDS_RESTART)
         return found
 
     settings = [setting("io.weight", own, guest)] if own else []
     if settings and usable and settings[0].state == ENFORCED:
-        replaced = "; ".join(f"on {d.name} it gives way to {chosen[d][1]}'s" for d in usable)
+        replaced = "; ".join(
+            f"on {d.name}, {chosen[d][1]}'s weight applies instead" for d in usable
+        )
         state: State = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
         settings[0] = settings[0].with_state(state, replaced)
     for disk, weight in _of_disks(guest, policy):
-        part = guest._replace(disks=[disk])
-        found, beneath = setting(f"disks.{disk.name}.weight", weight, part), physical_disks(part)[0]
+        one_disk = guest._replace(disks=[disk])
+        found, beneath = (
+            setting(f"disks.{disk.name}.weight", weight, one_disk),
+            physical_disks(one_disk)[0],
+        )
         causes = [
-            f"it shares {each.name} with {chosen[each][1]}, whose weight of {chosen[each][0]} holds"
+            f"it shares {each.name} with {chosen[each][1]}, whose weight {chosen[each][0]} applies"
             for each in beneath
             if chosen[each][0] != weight
         ]
@@ -133,12 +144,12 @@ def _setting(
         obstacles.append(NO_SCOPE)
     if weight > io_weight.BFQ_HIGHEST and any(each.controller == BFQ for each in controls.values()):
         obstacles.append(f"BFQ's highest weight is {io_weight.BFQ_HIGHEST}")
-    wants = [want for control in controls.values() for want in control.wants]
+    targets = [target for control in controls.values() for target in control.wants]
     if cgroup:
-        wants.append(Target(io_weight.of(cgroup), value))
+        targets.append(Target(io_weight.of(cgroup), value))
     if obstacles:
-        return Requirement(key, str(weight), wants, UNENFORCEABLE, "; ".join(obstacles))
+        return Requirement(key, str(weight), targets, UNENFORCEABLE, "; ".join(obstacles))
     if not beneath:
-        return Requirement(key, str(weight), wants, NOT_APPLICABLE, "the guest has no disk")
+        return Requirement(key, str(weight), targets, NOT_APPLICABLE, "the guest has no disk")
     means = ", ".join(how(disk, control) for disk, control in controls.items())
-    return Requirement(key, str(weight), wants, ENFORCED, means)
+    return Requirement(key, str(weight), targets, ENFORCED, means)

@@ -72,7 +72,7 @@ def test_status_reports_what_escapes(kvm):
     kvm.apply()
     assert kvm.findings("db")["io.limit"][0] == "unenforceable"
     kvm.start("db")
-    assert kvm.findings("db")["io.limit"][1].endswith("but not for the 9p share share")
+    assert kvm.findings("db")["io.limit"][1].endswith("but not to the 9p share share")
 
 
 @pytest.mark.parametrize(("device", "state"), [("sda", "enforced"), ("sdb", "unenforceable")])

@@ -25,8 +25,11 @@ def test_the_total_lies_above_all_threads_on_every_physical_disk(dom0):
     assert dom0.host.io_max(db.cgroup()) == {"sda": held, "sdb": held}
     assert db.limit("dm-0") == {"riops": 100}
     assert dom0.findings() == {
-        "io.limit": ("enforced", "large requests are held by their bandwidth"),
-        "io.burst": ("not-applicable", "the kernel holds this guest's io.limit, and has no bursts"),
+        "io.limit": ("enforced", "large requests are limited by their bandwidth"),
+        "io.burst": (
+            "not-applicable",
+            "the kernel enforces this guest's io.limit, and does not support bursts",
+        ),
         "disks.xvda.limit": ("enforced", ""),
     }
     dom0.policy("{}")
