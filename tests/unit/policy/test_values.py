@@ -91,7 +91,7 @@ def test_globs_agree_with_fnmatch():
     pieces = ["a", "b", "я", "*", "*", "?", "[ab]", "[!a]", "[a-c]", "[]a]", "[a-]", "]", "\\", "-"]
     for _ in range(1500):
         glob = "".join(rng.choices(pieces, k=rng.randrange(1, 5))) + rng.choice(["", "", "["])
-        assert patterns.matches(glob, patterns.witness(glob)), glob
+        assert patterns.matches(glob, patterns.sample_name(glob)), glob
         for _ in range(5):
             name = "".join(rng.choices("aabbcя]-[\\", k=rng.randrange(5)))
             wanted = fnmatch.fnmatchcase(name, glob) or name == glob

@@ -54,10 +54,10 @@ class Assembly(PolicySet):
     def probes(self) -> Iterator[Probe]:
         for name in self.compiled["names"]:
             if patterns.is_uuid(name):
-                yield Probe(name, patterns.witness("*"), name)
+                yield Probe(name, patterns.sample_name("*"), name)
             else:
                 yield Probe(repr(name), name)
-        globs = {glob: patterns.witness(glob) for _, glob, _, _ in self.compiled["globs"]}
+        globs = {glob: patterns.sample_name(glob) for _, glob, _, _ in self.compiled["globs"]}
         for glob, name in globs.items():
             yield Probe(f"a domain that matches {glob!r}", name, globs_only=True)
         heads = [glob for glob in globs if glob.endswith("*") and glob != "*"]

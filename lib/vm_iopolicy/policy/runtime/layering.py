@@ -79,7 +79,7 @@ def settle_scope(layers: list[File], scope: Scope) -> dict[str, Entry]:
     section, selector = scope
     if not patterns.is_glob(selector):
         return settle(layers, section, lambda other: patterns.matches(other, selector))
-    name = patterns.witness(selector)
+    name = patterns.sample_name(selector)
     return settle(layers, section, lambda other: other != name and patterns.matches(other, name))
 
 

@@ -12,13 +12,13 @@ UNKNOWN = "\0"
 
 
 def is_glob(pattern: str) -> bool:
-    return "*" in pattern or "?" in pattern or any(len(token) > 1 for token in _tokens(pattern))
+    return "*" in pattern or "?" in pattern or any(len(token) > 1 for token in tokenize(pattern))
 
 
 def glob_rank(glob: str) -> Rank:
     if not glob.strip("*"):
         return EVERYTHING, 0
-    return GLOB, sum(len(token) == 1 and token not in "*?" for token in _tokens(glob))
+    return GLOB, sum(len(token) == 1 and token not in "*?" for token in tokenize(glob))
 
 
 def prefix(glob: str) -> str:
@@ -33,14 +33,14 @@ def matches(glob: str, name: str) -> bool:
         return True
     if "*" not in glob and "?" not in glob and "[" not in glob:
         return False
-    tokens = _tokens(glob)
+    tokens = tokenize(glob)
     token = letter = 0
     star = resume = -1
     while letter < len(name):
         if token < len(tokens) and tokens[token] == "*":
             token += 1
             star, resume = token, letter
-        elif token < len(tokens) and _accepts(tokens[token], name[letter]):
+        elif token < len(tokens) and accepts(tokens[token], name[letter]):
             token += 1
             letter += 1
         elif star >= 0:
@@ -51,9 +51,9 @@ def matches(glob: str, name: str) -> bool:
     return all(rest == "*" for rest in tokens[token:])
 
 
-def witness(glob: str) -> str:
+def sample_name(glob: str) -> str:
     """A name that `glob` matches, and that narrower globs do not."""
-    return "".join(map(_sample, _tokens(glob)))
+    return "".join(map(_sample, tokenize(glob)))
 
 
 def is_uuid(text: str) -> bool:
@@ -69,7 +69,7 @@ def _is_hex(text: str, separator: str, lengths: list[int]) -> bool:
     return list(map(len, parts)) == lengths and not "".join(parts).strip("0123456789abcdefABCDEF")
 
 
-def _tokens(glob: str) -> list[str]:
+def tokenize(glob: str) -> list[str]:
     """Single characters, and whole sets such as [!a-c]."""
     if "[" not in glob:
         return list(glob)
@@ -85,7 +85,7 @@ def _tokens(glob: str) -> list[str]:
     return tokens
 
 
-def _accepts(token: str, letter: str) -> bool:
+def accepts(token: str, letter: str) -> bool:
     if len(token) == 1:
         return token in ("?", letter)
     negated = token[1] == "!"

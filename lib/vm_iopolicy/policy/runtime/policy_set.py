@@ -16,11 +16,16 @@ if TYPE_CHECKING:
 
     from vm_iopolicy.policy.overrides.records import Override
     from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
+    from vm_iopolicy.policy.runtime.glob_index import GlobIndex
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import GroupIo, HostSettings
 
     # Takes the text of each rule by its path, and a policy's document.
     RuleChecker = Callable[[dict[str, str], dict[str, Any]], list[Violation]]
+    FilesByGlob = dict[str, list[tuple[str, Rank]]]
+
+# A hook looks up only a few names, and for those it is faster to try every glob than to index them.
+SCANS_BEFORE_INDEX = 10
 
 
 def empty() -> Compiled:
@@ -66,6 +71,8 @@ class PolicySet:
         self.waiting = compiled["waiting"]
         self.generation = compiled["generation"]
         self._files: dict[str, File] = {}
+        self._scans = 0
+        self._index: tuple[GlobIndex, FilesByGlob] | None = None
         self._verdicts: dict[str, list[Violation]] | None = None
 
     def concerns(self, name: str, uuid: str | None) -> bool:
@@ -167,24 +174,36 @@ class PolicySet:
             if name not in keys
             for path, _ in files
         ]
-        globs = [
-            (path, glob)
-            for start, glob, path, _ in self.compiled["globs"]
-            if glob != "*"
-            if not any(n.startswith(start) and patterns.matches(glob, n) for n, _ in domains)
-        ]
+        used = {glob for name, _ in domains for glob, _, _ in self._matching_globs(name)} | {"*"}
+        globs = [(path, glob) for _, glob, path, _ in self.compiled["globs"] if glob not in used]
         return sorted(names + globs)
 
     def matching(self, name: str, uuid: str | None, globs_only: bool = False) -> dict[str, Rank]:
         """Each matching file's path, with the rank of its most specific match."""
-        found = [
-            (path, rank)
-            for start, glob, path, rank in self.compiled["globs"]
-            if name.startswith(start) and patterns.matches(glob, name)
-        ]
+        found = [(path, rank) for _, path, rank in self._matching_globs(name)]
         for key in () if globs_only else _keys(name, uuid):
             found += self.compiled["names"].get(key, ())
         return dict(sorted(found))
+
+    def _matching_globs(self, name: str) -> list[tuple[str, str, Rank]]:
+        """Return each glob that matches the name, with the path of its file and its rank."""
+        if self._scans < SCANS_BEFORE_INDEX:
+            self._scans += 1
+            return [
+                (glob, path, rank)
+                for prefix, glob, path, rank in self.compiled["globs"]
+                if name.startswith(prefix) and patterns.matches(glob, name)
+            ]
+        index, files = self._index = self._index or self._build_index()
+        return [(glob, path, rank) for glob in index.matching(name) for path, rank in files[glob]]
+
+    def _build_index(self) -> tuple[GlobIndex, FilesByGlob]:
+        from vm_iopolicy.policy.runtime.glob_index import GlobIndex
+
+        files: FilesByGlob = {}
+        for _, glob, path, rank in self.compiled["globs"]:
+            files.setdefault(glob, []).append((path, rank))
+        return GlobIndex(files), files
 
     def combine(self, matching: dict[str, Rank], groups: PolicySet | None = None) -> Policy | None:
         """A group that `groups` has too is taken from there."""
