@@ -111,7 +111,11 @@ def test_a_glob_raises_no_interfaces_rate(site):
     [
         ("io.wieght=10", "did you mean 'weight'"),
         ("disks.vda.limit.iop=1", "did you mean 'iops'"),
-        ("weight=10", "it belongs at io.weight"),
+        ("weight=10", "did you mean io.weight or disks.DISK.weight"),
+        ("iops=10", "did you mean io.limit.iops, disks.DISK.limit.iops, io.minimum.iops or"),
+        ("disks.vda.iops=10", "did you mean disks.DISK.limit.iops, "),
+        ("io={bandwidth: 1MB/s}", "did you mean io.limit.bandwidth, "),
+        ("io=5", "as in io.KEY=VALUE"),
         ("io.weight=0", "io.weight=0: io.weight: expected a whole number"),
         ("io.weight", "is not KEY=VALUE"),
         ("io..weight=1", "is not KEY=VALUE"),
@@ -136,6 +140,7 @@ def test_it_is_checked_as_a_file_is(site, words, said):
     with pytest.raises(Refused) as refusal:
         give(site, words)
     assert said in str(refusal.value)
+    assert "indent" not in str(refusal.value)
 
 
 def test_a_rule_that_the_files_break_already_hides_no_other_fault(site):

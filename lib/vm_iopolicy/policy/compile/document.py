@@ -43,8 +43,9 @@ class _Node(NamedTuple):
 class Document:
     """Raises Invalid. An empty file is an empty mapping."""
 
-    def __init__(self, path: str, text: str) -> None:
+    def __init__(self, path: str, text: str, from_command_line: bool = False) -> None:
         self.path = path
+        self.from_command_line = from_command_line
         self.text = text
         self.keys: dict[Route, Position] = {}
         self.values: dict[Route, Position] = {}
@@ -87,6 +88,8 @@ class Document:
         hint = "check the indentation, and that each bracket and quote is closed"
         if "alias" in (error.context or ""):
             hint = _QUOTE_HINT
+        elif self.from_command_line:
+            hint = "check that each bracket and quote is closed"
         elif "\t" in rest:
             hint = "indent with spaces, not tabs"
         elif "\xa0" in self.text:

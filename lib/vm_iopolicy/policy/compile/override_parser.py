@@ -101,15 +101,15 @@ def _route(key: str) -> list[str]:
 
 
 def _assignments(route: list[str], text: str) -> list[tuple[Any, ...]]:
-    data = Document("override", f"value: {text}").data["value"]
+    data = Document("override", f"value: {text}", from_command_line=True).data["value"]
     for step in reversed(route):
         data = {step: data}
-    source = json.dumps(data, ensure_ascii=False)
+    document = Document(PATH, json.dumps(data, ensure_ascii=False), from_command_line=True)
     depth = 3 if route[0] == "disks" else 2
     if len(route) <= depth or route[depth - 1] not in AMENDED:
-        return [each[:4] for each in translation.translate(PATH, source)["assignments"]]
+        return [each[:4] for each in translation.translate_document(document)["assignments"]]
     # A part of a limit need not be a valid limit by itself.
-    value = validation.validate(Document(PATH, source), model.MODELS[layout.DOMAINS])
+    value = validation.validate(document, model.MODELS[layout.DOMAINS])
     for _ in route:
         (value,) = value.values()
     if isinstance(value, dict):

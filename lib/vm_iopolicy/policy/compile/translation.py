@@ -15,11 +15,14 @@ from vm_iopolicy.policy.schema.pydantic_compat import Section
 
 
 def translate(path: str, text: str) -> File:
-    """Raises Invalid."""
-    kind = layout.kind(path)
-    if kind == layout.GROUPS:
+    """Validate a file's text and return its assignments. Raises Invalid."""
+    if layout.kind(path) == layout.GROUPS:
         _check_group_name(path)
-    document = Document(path, text)
+    return translate_document(Document(path, text))
+
+
+def translate_document(document: Document) -> File:
+    kind = layout.kind(document.path)
     data = validation.validate(document, model.MODELS[kind])
     data.pop("version", None)
     matches = _patterns(document, data) if kind == layout.DOMAINS else []
@@ -31,8 +34,8 @@ def translate(path: str, text: str) -> File:
     else:
         assignments = list(_assignments(document, model.MODELS[kind], data))
     file: File = {
-        "path": path,
-        "text": text,
+        "path": document.path,
+        "text": document.text,
         "patterns": matches,
         "profile": (profile, document.values["profile",]) if profile else None,
         "assignments": assignments,

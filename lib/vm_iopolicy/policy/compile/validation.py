@@ -13,7 +13,7 @@ from vm_iopolicy.policy.schema.pydantic_compat import Complaint, Section
 
 MAX_PROBLEMS = 10
 MAX_DEVICES = 256
-MAX_HOMES = 4
+MAX_SUGGESTIONS = 4
 
 _BAD_SELECTOR = "bad selector"
 
@@ -22,7 +22,7 @@ def validate(document: Document, root: type[Section]) -> dict[str, Any]:
     """The document's keys, in base units. Raises Invalid."""
     if not isinstance(document.data, dict):
         complaints = [Complaint((), pydantic_compat.NOT_A_MAPPING, "")]
-    elif not (complaints := list(_selector_complaints(document.data, root))):
+    elif not (complaints := list(_selector_complaints(document, root))):
         try:
             return pydantic_compat.validate(root, document.data)
         except pydantic_compat.Rejected as error:
@@ -31,7 +31,8 @@ def validate(document: Document, root: type[Section]) -> dict[str, Any]:
     raise Invalid(*(_problem(document, root, each) for each in complaints[:MAX_PROBLEMS]))
 
 
-def _selector_complaints(data: dict[str, Any], root: type[Section]) -> Iterator[Complaint]:
+def _selector_complaints(document: Document, root: type[Section]) -> Iterator[Complaint]:
+    data = document.data
     for name, key in model.keys(root).items():
         if not key.doc.selector or not isinstance(data.get(name), dict):
             continue
@@ -43,10 +44,11 @@ def _selector_complaints(data: dict[str, Any], root: type[Section]) -> Iterator[
             try:
                 key.doc.selector[0].parse(selector)
                 if selector in model.keys(key.holds):  # type: ignore[arg-type]
-                    raise forms.bad(
-                        f"expected {key.doc.selector[0].noun}, not the setting {selector!r}",
-                        'put it beneath a device\'s name, or beneath "*" for all of them',
-                    )
+                    hint = 'put it beneath a device\'s name, or beneath "*" for all of them'
+                    if document.from_command_line:
+                        hint = f"name a device before it, or write {name}.*.{selector} for all"
+                    cause = f"expected {key.doc.selector[0].noun}, not the setting {selector!r}"
+                    raise forms.bad(cause, hint)
             except ValueError as error:
                 yield Complaint((name, selector), _BAD_SELECTOR, str(error))
 
@@ -65,6 +67,8 @@ def _problem(document: Document, root: type[Section], complaint: Complaint) -> P
             value = value[step]
         cause = f"{name or 'the file'} must hold keys and values, not {forms.show(value)}"
         hint = "write key: value on each line, with a space after the colon and no dash before"
+        if document.from_command_line:
+            hint = f"name one of its keys, as in {name}.KEY=VALUE"
         if route[-1:] == ("limit",) and _is_word_for_none(value):
             hint = "write {} to enforce no limit, or null to leave the guest's own"
         elif route and _is_word_for_none(value):
@@ -91,11 +95,11 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         if key.doc.selector:
             next(steps)
     word, valid = str(route[-1]), model.keys(section)
-    homes = [home for home, _ in model.routes(root) if home.rpartition(".")[2] == word]
-    if homes and len(homes) <= MAX_HOMES:
-        hint = f"it belongs at {forms.either(homes)}; check the indentation"
-    elif homes:
-        hint = f"it belongs at {homes[0]}, or a place like it; check the indentation"
+    suggestions = forms.either(_keys_ending_in(word, root, str(route[0])) or [""])
+    if suggestions and document.from_command_line:
+        hint = f"did you mean {suggestions}?"
+    elif suggestions:
+        hint = f"it belongs at {suggestions}; check the indentation"
     elif word == "match" and section is root:
         hint = "only a file in domains.d has a match"
     elif word[:1].isdigit() or word[:1] == "^":
@@ -108,3 +112,18 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
     else:
         hint = forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
     return document.problem(document.keys[route], f"unknown key {forms.show(word)}", hint)
+
+
+def _keys_ending_in(word: str, root: type[Section], top_key: str) -> list[str]:
+    """Return the full keys that the administrator may have meant, the most likely first.
+
+    Keys under the `top_key` that was written come first. A rate such as iops is most often meant
+    as a limit.
+    """
+
+    def order(key: str) -> tuple[bool, bool, int]:
+        parts = key.split(".")
+        return parts[0] != top_key, parts[-2:-1] != ["limit"], len(parts)
+
+    keys = (key for key, _ in model.routes(root) if key.rpartition(".")[2] == word)
+    return sorted(keys, key=order)[:MAX_SUGGESTIONS]
