@@ -1,15 +1,18 @@
 """Names that users, stored records or the other host of a migration depend on."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
+from pathlib import Path
 
 import vm_iopolicy
 from tests.unit.released.golden import assert_kept
 from vm_iopolicy.cli import app
 from vm_iopolicy.doctor.checks import CHECKS
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
 from vm_iopolicy.migration import endpoint, transport
 from vm_iopolicy.migration.destination import Destination
@@ -39,6 +42,22 @@ def subclasses(parent):
     for child in parent.__subclasses__():
         yield child
         yield from subclasses(child)
+
+
+def logged_events(package):
+    """Yield the strings in the first argument of each call of `log.emit`."""
+    for path in Path(package).rglob("*.py"):
+        text = path.read_text()
+        for call in ast.walk(ast.parse(text)) if "log.emit(" in text else ():
+            if isinstance(call, ast.Call) and ast.unparse(call.func) == "log.emit":
+                parts = ast.walk(call.args[0])
+                yield from (part.value for part in parts if isinstance(part, ast.Constant))
+
+
+def test_the_names_of_journal_events():
+    # A setting that is not in effect is logged with its state as the event.
+    states = [PENDING, UNENFORCEABLE]
+    assert_kept("journal-events", [*logged_events(vm_iopolicy.__path__[0]), *states])
 
 
 def test_commands_and_flags():

@@ -1,7 +1,8 @@
 """What a release has stored is understood in full, and can be taken back.
 
 Today's code sets up a fake host. Its records, and the kernel's values in which releases differ,
-are then replaced by what the release left on the same host. `apply` follows, as in an upgrade.
+are then replaced by what the release left on the same host. The result is checked at once, and
+again after `apply`, as in an upgrade.
 """
 
 import json
@@ -16,32 +17,21 @@ from vm_iopolicy.host import kernel
 
 QOS = "/sys/fs/cgroup/io.cost.qos"
 METADATA = "urn:vm-iopolicy:originals"
+# Today's code gives these settings other values in the kernel than 0.4.0 did: see `kernel_values`.
+# So `status` is right to report them as drifted until `apply` has run.
+CHANGED_SINCE = {"io.weight", "group.weight", "io.minimum", "the I/O class of process 1050"}
 
 
 def records_in(state):
     return {str(path.relative_to(state)): path.read_text() for path in state.rglob("*.json")}
 
 
-def spellings(top):
-    """The test's temporary folder, as a path and as part of a folder's name."""
-    return {"@TOP@": str(top), "@FLAT_TOP@": str(top).strip("/").replace("/", "-")}
-
-
-def with_placeholders(text, top):
-    for placeholder, spelling in spellings(top).items():
-        text = text.replace(spelling, placeholder)
-    return text
-
-
-def without_placeholders(text, top):
-    for placeholder, spelling in spellings(top).items():
-        text = text.replace(placeholder, spelling)
-    return text
-
-
 def released_texts(name, texts, top):
-    saved = with_placeholders(json.dumps(texts, indent=1, sort_keys=True), top) + "\n"
-    return [json.loads(without_placeholders(t, top)) for t in released(f"stored/{name}", saved)]
+    """Return what each release stored. Golden files have placeholders for the folder `top`."""
+    path, flat = str(top), str(top).strip("/").replace("/", "-")
+    text = json.dumps(texts, indent=1, sort_keys=True) + "\n"
+    recorded = released(f"stored/{name}", text.replace(path, "@TOP@").replace(flat, "@FLAT_TOP@"))
+    return [json.loads(t.replace("@TOP@", path).replace("@FLAT_TOP@", flat)) for t in recorded]
 
 
 def replace_state(state, records):
@@ -70,6 +60,16 @@ def summary(host, *names):
     return states, kept, report["overrides"], report["paused"], len(report["refused"])
 
 
+def assert_understood(host, records, expected):
+    """Check the release's records before `apply` has had a chance to repair them."""
+    stored = json.loads(records["host.json"])["holdings"]
+    assert {knob.key for knob in ledger.Ledger(host.paths).knobs()} == stored.keys()
+    (states, *rest), (expected_states, *expected_rest) = summary(host), expected
+    assert rest == expected_rest
+    changed = {key for (_, key), _ in states.items() ^ expected_states.items()}
+    assert changed <= CHANGED_SINCE
+
+
 def test_under_libvirt(busy_kvm, tmp_path):
     kvm, state = busy_kvm, Path(busy_kvm.paths.state)
     kvm.run("apply")
@@ -83,10 +83,11 @@ def test_under_libvirt(busy_kvm, tmp_path):
         strict=True,
     ):
         replace_state(state, records)
-        replace_kernel_values(kvm.host, values)
         for xml in definitions.values():
             assert METADATA in xml
             kvm.libvirt.defineXML(xml)
+        replace_kernel_values(kvm.host, values)
+        assert_understood(kvm, records, expected)
         kvm.run("apply")
         assert summary(kvm) == expected
     assert kvm.run("revert", "--for-removal")[0] == 0
@@ -110,8 +111,9 @@ def test_under_xen(busy_xen, tmp_path):
     ):
         assert "vm-iopolicy-undo" in text
         replace_state(state, records)
-        replace_kernel_values(site.host, values)
         config.write_text(text)
+        replace_kernel_values(site.host, values)
+        assert_understood(site, records, expected)
         site.apply()
         assert summary(site) == expected
     assert site.run("revert")[0] == 0
