@@ -1,14 +1,18 @@
 """Upgrades from the real package of release 0.4.0, and migrations between the two releases."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.json_facts import facts
 from tests.lab.harness import debs, observe
+from tests.lab.harness.errors import CommandError
 from tests.lab.harness.migration import WritingGuest, on_each
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
+from tests.lab.migration import crashes
 
+CODE = "/usr/lib/python3/dist-packages/vm_iopolicy"
 OLD = "0.4.0"
 POLICY = """
 io: {weight: 300, class: best-effort, priority: 2}
@@ -45,11 +49,14 @@ def settings_in_force(guest):
     }
 
 
-def check_service(host):
+def check_health(host):
     report = json.loads(cli(host, "status", "--json").stdout)
     assert report["service_running"] and report["governor_trouble"] is None
     for field in ("problems", "failures", "refused", "leftovers", "migrations"):
         assert report[field] == [], field
+    # dpkg leaves the folder of a package that has moved if there is byte code in it.
+    listed = host.run(["dpkg-query", "--listfiles", "vm-iopolicy"]).stdout.splitlines()
+    assert set(host.run(f"find {CODE} -type d ! -name __pycache__").stdout.split()) <= set(listed)
     assert host.run("systemctl show -P NRestarts vm-iopolicy").stdout == "0\n"
     assert "Traceback" not in host.run(["journalctl", "--unit=vm-iopolicy*"]).stdout
 
@@ -98,7 +105,7 @@ def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_clus
     assert settings_in_force(guest) == SETTINGS
     assert observe.read_ahead(upgraded, writer.paths["vda"]) == 512
     assert set(observe.states(guest).values()) <= {"enforced", "not-applicable"}
-    check_service(upgraded)
+    check_health(upgraded)
     writer.check()
     writer.write()
     assert old_fields - json_fields(writer) == set()
@@ -118,5 +125,40 @@ def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_clus
     from_old = migrate_and_check(writer)
     figures("seconds to 0.4.0 and back", (from_new["seconds"], from_old["seconds"]))
     assert facts(from_old) - facts(from_new) == set()
-    check_service(upgraded)
+    check_health(upgraded)
     assert observe.status(old)["service_running"]
+
+
+def check_that_an_upgrade_is_refused(host):
+    with pytest.raises(CommandError, match="not upgraded"):
+        host.install(VM_IOPOLICY_UPGRADE_WAIT="0")
+    assert is_old(host)
+    assert host.run(["dpkg", "--verify", "vm-iopolicy"]).stdout == ""
+    assert host.run(["systemctl", "is-active", "vm-iopolicy"]).stdout == "active\n"
+
+
+@pytest.mark.release
+def test_upgrades_of_the_source_and_the_destination_wait_for_a_running_migration(old_cluster):
+    writer = WritingGuest(old_cluster, disks=2, size=16)
+    configure(writer.host, mover=POLICY)
+    writer.start()
+    # At an early step, the worker and its peer have not yet imported all that they need.
+    cgroup = crashes.freeze_at(writer, "extend")
+    on_each(old_cluster, check_that_an_upgrade_is_refused)
+
+    with ThreadPoolExecutor() as pool:
+        upgrades = [pool.submit(host.install) for host in old_cluster]
+        try:
+            for host in old_cluster:
+                host.wait_until(["pgrep", "--full", "[p]reinst upgrade"], timeout=300)
+        finally:
+            result = crashes.finish(writer, cgroup)
+        for upgrade in upgrades:
+            upgrade.result()
+
+    assert (result["outcome"], result["status"]) == ("moved", 0), result
+    assert on_each(old_cluster, is_old) == [False, False]
+    assert settings_in_force(writer.guest) == SETTINGS
+    writer.check()
+    writer.check_tidy()
+    on_each(old_cluster, check_health)

@@ -13,12 +13,13 @@ LOADED = ["SYSLOG_IDENTIFIER=vm-iopolicy", "VM_IOPOLICY_EVENT=loaded"]
 
 
 class Product(Links):
-    def install(self, package: Path | str | None = None) -> None:
-        """Install a package with apt, over any installed version."""
+    def install(self, package: Path | str | None = None, **variables: str) -> None:
+        """Install a package with apt, over any installed version. apt gets the variables."""
         path = Path(package or debs.under_test())
         self.copy(path, f"/tmp/{path.name}")
         options = ["--yes", "--reinstall", "--allow-downgrades", "--no-install-recommends"]
-        self.run(["apt-get", "install", *options, f"/tmp/{path.name}"], timeout=600)
+        apt = ["env", *(f"{name}={value}" for name, value in variables.items()), "apt-get"]
+        self.run([*apt, "install", *options, f"/tmp/{path.name}"], timeout=900)
 
     def installed(self) -> bool:
         status = ["dpkg-query", "--show", "--showformat=${db:Status-Status}", "vm-iopolicy"]

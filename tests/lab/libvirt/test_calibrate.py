@@ -110,7 +110,6 @@ def start_calibration(host):
 @pytest.mark.parametrize(
     ("kibibytes", "modes"), [(1024, WORKLOADS), (256, ["read", "write"])], ids=["whole", "split"]
 )
-@pytest.mark.release
 def test_the_model_keeps_the_throughput_and_the_data(host, volume, figures, kibibytes, modes):
     host.write(REQUEST_SIZE, str(kibibytes))
     checksum = f"dd if={volume} bs=1M iflag=direct | cksum"

@@ -117,7 +117,6 @@ def test_jobs_of_the_host_have_their_groups_weight_and_limit(host, figures):
     host.wait_until(f"! test -e {TRIMS}", "the adjustments to be removed", 30)
 
 
-@pytest.mark.release
 def test_a_disk_has_a_weight_of_its_own_and_a_class_says_what_it_does(host, figures):
     guests = [host.guest(name, "randmixed") for name in ("heavy", "urgent")]
     heavy = "io: {weight: 50}\ndisks: {vda: {weight: 300}}"

@@ -17,10 +17,10 @@ network: {"*": {egress: 8Mbit/s}}
 """
 FILES = {"group_acme": "io: {weight: 200}", "settings": HOST_WITH_MODEL}
 CAUSES = {"fail": "injected fault", "kill": "killed by signal 9"}
+MODES = ["fail", pytest.param("kill", marks=pytest.mark.release)]
 
 
-@pytest.mark.parametrize("mode", CAUSES)
-@pytest.mark.release
+@pytest.mark.parametrize("mode", MODES)
 def test_a_start_that_fails_at_any_step_leaves_the_host_as_it_was(host, mode):
     guest = host.guest("victim")
     untouched = observe.host_state(host)
@@ -60,8 +60,7 @@ def test_a_start_that_fails_at_any_step_leaves_the_host_as_it_was(host, mode):
         assert observe.host_state(host) == untouched
 
 
-@pytest.mark.parametrize("mode", CAUSES)
-@pytest.mark.release
+@pytest.mark.parametrize("mode", MODES)
 def test_an_apply_that_fails_at_any_step_leaves_the_guest_as_it_was(host, mode):
     guest = host.guest("victim", nics=1).start()
     before, scope = guest.progress(), guest.cgroup()

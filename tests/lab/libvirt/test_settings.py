@@ -78,7 +78,6 @@ def test_a_dropped_file_gives_every_setting_and_deleting_it_undoes_them(host, fi
     assert observe.host_state(host) == untouched
 
 
-@pytest.mark.release
 def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
     own = "<iotune><total_iops_sec>70</total_iops_sec></iotune>"
     vnc = "<graphics type='vnc' passwd='s3cret'><listen type='none'/></graphics>"

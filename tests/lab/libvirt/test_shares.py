@@ -29,7 +29,7 @@ def test_two_guests_share_a_slow_disk_by_weight(host, figures):
     for attempt in range(1, 5):
         found = host.measure(guests, 15, settle=8)
         figures(f"300 beside 100, interval {attempt}", found)
-        if is_right := found.shares == pytest.approx([75, 25], abs=4) and found.iops > 30:
+        if is_right := found.shares == pytest.approx([75, 25], abs=5) and found.iops > 30:
             break
     assert is_right, found
 

@@ -25,7 +25,6 @@ def restart_libvirtd(host):
 
 
 @pytest.mark.release
-@pytest.mark.debian12
 def test_libvirtd_restarts_with_a_broken_file_and_without_our_code(host):
     guests = [host.guest("member", "randread"), host.guest("bystander")]
     configure(host, **FILES)
@@ -49,7 +48,6 @@ def test_libvirtd_restarts_with_a_broken_file_and_without_our_code(host):
     assert held(guests[0]) == (35, 300)
 
 
-@pytest.mark.release
 def test_autostart_after_a_reboot_has_the_last_valid_policy(host):
     guests = [host.guest("member", "randread"), host.guest("bystander")]
     configure(host, **FILES)

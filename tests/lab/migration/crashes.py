@@ -12,6 +12,7 @@ from tests.lab.harness.errors import LabError
 
 FAULTS = ("kill", "cut", "kill+cut", "source-off", "destination-off")
 LINK_TIMEOUT = 5
+EVENTS = "/run/vm-iopolicy/events/mover"
 JOURNAL = "/var/lib/vm-iopolicy/migrations/mover.json"
 # Long enough for iSCSI to be given up, and for ssh to notice.
 OUTAGE = 35
@@ -65,6 +66,21 @@ def freeze_at(writer, step, *flags):
     cgroup, reached, *_ = json.loads(tripped.stdout)
     assert reached == step
     return cgroup
+
+
+def thaw(host, cgroup):
+    host.run(f"[ ! -d {cgroup} ] || echo 0 >{cgroup}/cgroup.freeze")
+
+
+def finish(writer, cgroup):
+    """Let a frozen worker continue, wait for its end, and return its result."""
+    source = writer.host
+    thaw(source, cgroup)
+    source.run(f"while [ -d {cgroup} ]; do sleep 1; done")
+    result = json.loads(source.read(EVENTS).splitlines()[-1])["result"]
+    if result["outcome"] == "moved":
+        writer.guest.host = writer.other
+    return result
 
 
 def strike(writer, step, seconds, fault, answer, flags=()):

@@ -8,10 +8,9 @@ import pytest
 
 from tests.lab.harness import migration
 from tests.lab.harness.observe import cli
-from tests.lab.migration.crashes import freeze_at
+from tests.lab.migration.crashes import EVENTS, finish, freeze_at, thaw
 
 OUTER, MIRROR = "lab-vm--mover", "vm--mover-pvmove0"
-EVENTS = "/run/vm-iopolicy/events/mover"
 # In sectors of the outer LV: where the unused first volume and then vda begin, and their size.
 SPARE, VDA, SIZE = 8192, 73728, 65536
 
@@ -69,21 +68,6 @@ def damaged(host, fault, name=OUTER):
         host.run(script, stdin=original)
 
 
-def thaw(host, cgroup):
-    host.run(f"[ ! -d {cgroup} ] || echo 0 >{cgroup}/cgroup.freeze")
-
-
-def finish(writer, cgroup):
-    """Lets a frozen worker go on, and returns its result."""
-    source = writer.host
-    thaw(source, cgroup)
-    source.run(f"while [ -d {cgroup} ]; do sleep 1; done")
-    result = json.loads(source.read(EVENTS).splitlines()[-1])["result"]
-    if result["outcome"] == "moved":
-        writer.guest.host = writer.other
-    return result
-
-
 def await_health(host, letters):
     host.wait_until(f"dmsetup status --noflush {MIRROR} | grep -q ' 1 {letters} '", timeout=20)
 
@@ -115,7 +99,6 @@ def test_an_unreadable_sector_in_free_space_fails_no_request_of_the_guest(writer
 
 
 @pytest.mark.release
-@pytest.mark.debian12
 def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(writer, figures):
     """Under pvmove's mirror, the guest's later writes reached only the original."""
     cgroup = freeze_at(writer, "commit")
@@ -143,7 +126,6 @@ def test_a_destination_that_fails_the_last_flush_before_the_commit(writer, figur
 
 
 @pytest.mark.release
-@pytest.mark.debian12
 def test_a_source_that_fails_one_write(writer, figures):
     cgroup = freeze_at(writer, "commit")
     with damaged(writer.host, bad_sectors(VDA, SIZE)):
@@ -164,7 +146,6 @@ def test_a_source_that_goes_on_failing_writes_tells_the_guest(writer, figures):
     check_rolled_back(writer, result, "failed on the original", figures)
 
 
-@pytest.mark.release
 def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(writer, figures):
     source, destination = writer.host, writer.other
     cgroup = freeze_at(writer, "commit")

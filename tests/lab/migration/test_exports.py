@@ -16,7 +16,6 @@ done >/run/listeners 2>&1 </dev/null &
 """
 
 
-@pytest.mark.release
 def test_qemu_listens_only_on_the_address_of_the_migration(cluster):
     destination = cluster[1]
     writer = WritingGuest(cluster, plain=True)

@@ -65,7 +65,6 @@ def test_there_and_back_through_a_third_machine(cluster, storage_server, figures
 
 
 @pytest.mark.release
-@pytest.mark.debian12
 def test_there_and_back_on_plain_volumes(cluster, figures):
     there_and_back(WritingGuest(cluster, plain=True), figures)
 
@@ -141,7 +140,6 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     assert migration.on_each(cluster, migration.leftovers) == [[], []]
 
 
-@pytest.mark.release
 def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
     source = cluster[0]
     writer = WritingGuest(cluster).start()

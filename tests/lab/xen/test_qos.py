@@ -6,7 +6,6 @@ from tests.lab.harness.observe import HOST_WITH_MODEL, configure, states, status
 from tests.lab.harness.volumes_probe import path_of, rates
 
 
-@pytest.mark.release
 def test_limits_for_tiers(xen, figures):
     guest = xen.guest("tier", {"xvda2": "randmixed", "xvdb": "randmixed"}, disks=["xvda2", "xvdb"])
     configure(xen, tier="io: {limit: {per_gib: {iops: 320}}}")

@@ -76,7 +76,6 @@ def test_a_fault_at_each_step_leaves_nothing(xen, figures, mode):
 
 
 @pytest.mark.parametrize("backing", ["lv", "file"])
-@pytest.mark.release
 def test_a_failed_hot_plug_undoes_only_that_disk(xen, backing):
     guest = xen.guest("busy", "randread")
     configure(xen, busy=POLICY, settings=HOST_WITH_MODEL)

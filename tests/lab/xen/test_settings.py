@@ -72,8 +72,7 @@ def test_a_plain_xl_create_has_every_setting(xen):
     assert guest.wait_for_progress().errors == 0
 
 
-@pytest.mark.parametrize("backing", ["phy", "loop", "tap"])
-@pytest.mark.release
+@pytest.mark.parametrize("backing", [pytest.param("phy", marks=pytest.mark.release), "loop", "tap"])
 def test_an_iops_limit_holds_on_each_backing(xen, figures, backing):
     disk = "xvda2" if backing == "phy" else xen.disk("xvda2", "file")
     guest = xen.guest("limited", "randread", disks=[disk], vcpus=2, flows=2)
@@ -89,8 +88,9 @@ def test_an_iops_limit_holds_on_each_backing(xen, figures, backing):
     assert set(states(guest).values()) == {"enforced"}
 
 
-@pytest.mark.parametrize("switch", [False, True], ids=["bridge", "open-vswitch"])
-@pytest.mark.release
+@pytest.mark.parametrize(
+    "switch", [pytest.param(False, marks=pytest.mark.release), True], ids=["bridge", "open-vswitch"]
+)
 def test_network_rates_hold_over_several_queues(xen, figures, switch):
     nic = "vifname=wide0"
     if switch:
