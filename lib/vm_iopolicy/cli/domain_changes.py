@@ -1,4 +1,4 @@
-"""What the commands that change domains share: a transaction for each, and a report on them all."""
+"""Changes domains one by one for `apply`, `revert`, `resume` and `override`, and reports on it."""
 
 from __future__ import annotations
 
@@ -25,13 +25,18 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.policy.store import PolicySet
 
-    Act = Callable[[Domain], Outcome]
+    Action = Callable[[Domain], Outcome]
 
 # How long the whole command waits for guests that are starting, stopping or migrating.
-PATIENCE = 30.0
+BUSY_TIMEOUT = 30.0
 
 
-class Run:
+class ChangeRunner:
+    """Runs one transaction for each domain. A failure in one does not stop the others.
+
+    Text is printed as the work proceeds, and JSON by `finish`.
+    """
+
     def __init__(self, paths: Paths, as_json: bool) -> None:
         self.paths = paths
         self.as_json = as_json
@@ -41,21 +46,23 @@ class Run:
         self._reports: dict[str, dict[str, Any]] = {}
 
     def change(self, domains: list[Domain], policies: PolicySet, reverted: bool | None) -> None:
+        """Reconcile the domains. `reverted` sets or clears their reverted mark; None keeps it."""
+
         def change_one(domain: Domain) -> Outcome:
             # This is done separately, so that it is reported even if the rest fails.
-            if lifted := remove_ended_overrides(domain, policies, self.paths).steps:
-                self._note(domain.name, self._report(domain), lifted, [])
+            if removed := remove_ended_overrides(domain, policies, self.paths).steps:
+                self._record(domain.name, self._report(domain), removed, [])
             outcome = reconcile(domain, policies, self.paths, reverted)
             domain_state.clear_incident(self.paths, domain.key, even_refusal=False)
             return outcome
 
-        self._each(domains, policies, change_one)
+        self._run_on_each(domains, policies, change_one)
 
     def end_overrides(self, domains: list[Domain], policies: PolicySet, keys: list[str]) -> None:
-        """All of them, if there are no keys."""
+        """End the overrides of these keys, or all overrides if `keys` is empty."""
         for domain in domains:
             override_expiry.end_early(domain, self.paths, keys)
-        self._each(
+        self._run_on_each(
             domains,
             policies,
             lambda domain: remove_ended_overrides(domain, policies, self.paths),
@@ -69,7 +76,7 @@ class Run:
         except (Error, OSError) as error:
             self._fail(name, self._host, error)
             return
-        self._note(name, self._host, steps, unmet)
+        self._record(name, self._host, steps, unmet)
 
     def why_unchanged(self, has_host_settings: bool) -> str:
         """Return what `apply` says if it has changed nothing."""
@@ -89,21 +96,21 @@ class Run:
                 print(if_unchanged)
         return self.status
 
-    def _each(self, domains: list[Domain], policies: PolicySet, act: Act) -> None:
+    def _run_on_each(self, domains: list[Domain], policies: PolicySet, action: Action) -> None:
         deadline = None
         if len(domains) > 1:
-            domains = sorted(domains, key=lambda domain: _rank(domain, policies))
+            domains = sorted(domains, key=lambda domain: _order(domain, policies))
         while domains:
             last_try = deadline is not None and time.monotonic() > deadline
-            domains = [d for d in domains if not self._try(d, policies, act, last_try)]
+            domains = [d for d in domains if not self._attempt(d, policies, action, last_try)]
             if domains:
-                deadline = deadline or time.monotonic() + PATIENCE
+                deadline = deadline or time.monotonic() + BUSY_TIMEOUT
                 time.sleep(0.5)
 
-    def _try(self, domain: Domain, policies: PolicySet, act: Act, last_try: bool) -> bool:
-        """False if the domain is busy, and worth another try."""
+    def _attempt(self, domain: Domain, policies: PolicySet, action: Action, last_try: bool) -> bool:
+        """Run the action. Return False if the domain is busy, and should be tried again."""
         try:
-            steps, inspection = act(domain)
+            steps, inspection = action(domain)
         except Gone:
             return True
         except (Error, OSError) as error:
@@ -112,8 +119,8 @@ class Run:
             self._fail(domain.name, self._report(domain), error)
             return True
         if steps or (inspection and inspection.policy):
-            warnings = self._shortfalls(domain, inspection, policies) if inspection else []
-            self._note(domain.name, self._report(domain), steps, warnings)
+            warnings = self._warnings_after(domain, inspection, policies) if inspection else []
+            self._record(domain.name, self._report(domain), steps, warnings)
         return True
 
     def _fail(self, name: str, report: dict[str, Any], error: Exception) -> None:
@@ -121,7 +128,7 @@ class Run:
         report["error"] = cause(error)
         warn(f"{name}: {cause(error)}")
 
-    def _note(
+    def _record(
         self, name: str, report: dict[str, Any], steps: list[Step], warnings: list[str]
     ) -> None:
         report["changes"] += [step._asdict() for step in steps]
@@ -138,8 +145,8 @@ class Run:
             domain.key, {"name": domain.name, "uuid": domain.uuid, **empty}
         )
 
-    def _shortfalls(self, domain: Domain, before: Inspection, policies: PolicySet) -> list[str]:
-        """Success must not read as though every setting held."""
+    def _warnings_after(self, domain: Domain, before: Inspection, policies: PolicySet) -> list[str]:
+        """Inspect the domain again, because a change can succeed and leave settings unenforced."""
         if not before.policy:
             return []
         try:
@@ -155,8 +162,8 @@ class Run:
         return unmet + all_warnings(after)
 
 
-def _rank(domain: Domain, policies: PolicySet) -> int:
-    """Running guests come first, then shut-off domains, and last those that would hold us up."""
+def _order(domain: Domain, policies: PolicySet) -> int:
+    """Return a sort key: running guests first, then shut-off domains, then stuck guests."""
     with suppress(Error), domain.access():
         if domain.is_running():
             is_stuck = policies.concerns(domain.name, domain.uuid) and not domain.answers()

@@ -1,1 +1,1 @@
-"""What people and monitoring see of a host. Changes nothing."""
+"""Collects what `status`, `top` and `metrics` report. Nothing in this package changes the host."""

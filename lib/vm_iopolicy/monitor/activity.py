@@ -1,4 +1,4 @@
-"""From two samples to rates and shares, as `top --json` prints them. Pure."""
+"""Computes rates and shares from two samples, as `top --json` prints them. It does no I/O."""
 
 from __future__ import annotations
 
@@ -9,36 +9,47 @@ from vm_iopolicy.engine.settings.disk_controllers import IOCOST
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, rates
-from vm_iopolicy.monitor.sample import GUEST, HOST, Drive, Sample, User, wanted
-from vm_iopolicy.monitor.time_at_limit import Stopwatch
+from vm_iopolicy.monitor.sample import (
+    GUEST,
+    HOST,
+    Consumer,
+    GuestDiskCounters,
+    Sample,
+    expected_percentages,
+)
+from vm_iopolicy.monitor.time_at_limit import LimitTimer
 
 BY_COST, BY_TRAFFIC = "iocost", "traffic"
 # Guests' requests are counted when they begin and a disk's when they end, so the sums differ.
+# A difference below this fraction of the disk's bytes is not reported as the host's I/O.
 IN_FLIGHT = 0.02
 FIGURES = {"read_iops": "reads", "write_iops": "writes"}
 FIGURES |= {"read_bandwidth": "read_bytes", "write_bandwidth": "write_bytes"}
 
 
-class _Division:
-    """Who had what of one physical disk."""
+class _DiskShares:
+    """How one physical disk was shared between two samples.
+
+    `used` has each consumer's rates and `parts` its fraction of the disk, both by `run`.
+    """
 
     def __init__(self, disk: Disk, before: Sample, after: Sample) -> None:
         self.disk, self.name = disk, disk.name
         earlier = {(user.run, user.counted_by): user.uses.get(disk) for user in before.users}
-        then = before.disks.get(disk)
+        previous = before.disks.get(disk)
         reading, self.controller = after.disks[disk]
-        self.total = rates(then.reading if then else None, reading)
+        self.total = rates(previous.reading if previous else None, reading)
         self.used: dict[str, Counts] = {}
         for user in after.users:
             if found := rates(earlier.get((user.run, user.counted_by)), user.uses.get(disk)):
                 self.used[user.run] = found
         own = self.used.pop(HOST, {})
-        on_it = [user for user in after.users if disk in user.claims]
+        on_it = [user for user in after.users if disk in user.competitors]
         busy = [user for user in on_it if _requests(self.used.get(user.run, {}))]
         self.is_shown = bool(busy) or any(user.kind == GUEST for user in on_it)
-        self.wanted = wanted(busy, disk)
+        self.wanted = expected_percentages(busy, disk)
 
-        # What a guest with no count for this round has done must not be put down to the host.
+        # The host's I/O is what remains of the total. That is known only if every guest is counted.
         is_known = all(self._is_accounted_for(user) for user in after.users if user.kind != HOST)
         rest: Counts = {}
         if self.total and is_known and not after.failures:
@@ -50,7 +61,7 @@ class _Division:
             self.measure, self.parts = BY_COST, _parts(charges | {HOST: own.get("charged", 0)})
         else:
             self.measure, self.parts = BY_TRAFFIC, self._by_traffic(_bytes(rest))
-        # iocost can be holding guests back from a disk that seldom has a request.
+        # A disk can look idle while iocost holds its guests back, so charged time counts as busy.
         self._charged = sum(charges.values()) + own.get("charged", 0)
         if any(own.values()) or _bytes(rest) > IN_FLIGHT * _bytes(self.total or {}):
             self.used[HOST] = own | rest
@@ -61,38 +72,42 @@ class _Division:
     def busy(self) -> float | None:
         return min(1, max(self.total["busy"], self._charged)) if self.total else None
 
-    def _is_accounted_for(self, user: User) -> bool:
+    def _is_accounted_for(self, user: Consumer) -> bool:
         if self.disk in user.uses:
             return user.run in self.used and self.disk not in user.spread
-        return not (user.trouble and (self.disk in user.claims or not user.drives))
+        return not (user.trouble and (self.disk in user.competitors or not user.drives))
 
     def _by_traffic(self, of_host: float) -> dict[str, float]:
-        """Requests are split and merged on their way, so only bytes tell what the host has done."""
+        """Return each consumer's fraction where iocost does not account for the disk.
+
+        The kernel splits and merges requests, so the host's fraction is based on bytes alone.
+        """
         host = of_host / (of_host + sum(map(_bytes, self.used.values())) or 1)
         return {run: (1 - host) * part for run, part in _traffic(self.used).items()} | {HOST: host}
 
 
-def between(before: Sample, after: Sample, watches: Mapping[str, Stopwatch]) -> dict[str, Any]:
-    divisions = {disk: _Division(disk, before, after) for disk in after.disks}
-    shown = {disk: each for disk, each in divisions.items() if each.is_shown}
+def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> dict[str, Any]:
+    """Return the report on the interval between two samples."""
+    by_disk = {disk: _DiskShares(disk, before, after) for disk in after.disks}
+    shown = {disk: each for disk, each in by_disk.items() if each.is_shown}
     earlier = {user.run: user for user in before.users}
     served = {user.run: _served(earlier.get(user.run), user) for user in after.users}
     overall = _traffic({run: _sum(each) for run, each in served.items()})
     users = []
     for user in after.users:
-        then, watch = earlier.get(user.run), watches.get(user.run) or Stopwatch()
-        on = [each for disk, each in shown.items() if disk in user.claims or user.kind == HOST]
+        previous, timer = earlier.get(user.run), timers.get(user.run) or LimitTimer()
+        on = [each for disk, each in shown.items() if disk in user.competitors or user.kind == HOST]
         if user.kind == GUEST:
-            drives = [_drive(each, then, served[user.run], watch) for each in user.drives]
+            drives = [_drive(each, previous, served[user.run], timer) for each in user.drives]
         else:
             on = [each for each in on if any(each.used.get(user.run, {}).values())]
-            drives = [_on_disk(each, user, watch) for each in on]
+            drives = [_on_disk(each, user, timer) for each in on]
         noises = [
             each.parts[user.run] * (1 if each.busy is None else each.busy)
             for each in on
             if user.run in each.parts
         ]
-        stalled = (rates(then and then.pressure, user.pressure) or {}).get("stalled")
+        stalled = (rates(previous and previous.pressure, user.pressure) or {}).get("stalled")
         users.append(
             {
                 "kind": user.kind,
@@ -122,20 +137,23 @@ def between(before: Sample, after: Sample, watches: Mapping[str, Stopwatch]) -> 
 
 
 def rank(user: dict[str, Any]) -> tuple[float, float, str]:
-    """The noisiest first."""
+    """Return a sort key that puts the consumer with the largest part of a busy disk first."""
     return -user["noise"], -sum(each["iops"] or 0 for each in user["disks"]), user["name"]
 
 
-def _served(then: User | None, now: User) -> dict[str, Counts]:
-    earlier = {each.name: each.served.reading for each in then.drives} if then else {}
+def _served(previous: Consumer | None, now: Consumer) -> dict[str, Counts]:
+    earlier = {each.name: each.served.reading for each in previous.drives} if previous else {}
     found = {each.name: rates(earlier.get(each.name), each.served.reading) for each in now.drives}
     return {name: counts for name, counts in found.items() if counts}
 
 
 def _drive(
-    drive: Drive, then: User | None, served: dict[str, Counts], watch: Stopwatch
+    drive: GuestDiskCounters,
+    previous: Consumer | None,
+    served: dict[str, Counts],
+    timer: LimitTimer,
 ) -> dict[str, Any]:
-    earlier = {(d.name, d.served.cgroup): d.costs for d in then.drives} if then else {}
+    earlier = {(d.name, d.served.cgroup): d.costs for d in previous.drives} if previous else {}
     costs = rates(earlier.get((drive.name, drive.served.cgroup)), drive.costs) or {}
     own = served.get(drive.name)
     return {
@@ -144,24 +162,24 @@ def _drive(
         "removable": drive.removable,
         **_figures(own),
         "limit": drive.served.limit,
-        **_throttled(own, watch.percent(drive.name), costs.get("held")),
+        **_throttled(own, timer.percent(drive.name), costs.get("held")),
     }
 
 
-def _on_disk(division: _Division, user: User, watch: Stopwatch) -> dict[str, Any]:
-    used = division.used[user.run]
+def _on_disk(shares: _DiskShares, user: Consumer, timer: LimitTimer) -> dict[str, Any]:
+    used = shares.used[user.run]
     return {
-        "name": division.name,
-        "on": [division.name],
+        "name": shares.name,
+        "on": [shares.name],
         "removable": False,
         **_figures(used),
         "limit": {},
-        **_throttled(used, watch.percent(""), used.get("held")),
+        **_throttled(used, timer.percent(""), used.get("held")),
     }
 
 
 def _throttled(used: Counts | None, at_limit: float | None, held: float | None) -> dict[str, Any]:
-    """A limit or a weight that several disks have in common does not hold back an idle one."""
+    """An idle disk is reported as not throttled, even if it shares a limit or a weight."""
     part = 0 if used and "reads" in used and not _requests(used) else 1
     return {
         "at_limit_percent": None if at_limit is None else round(part * at_limit, 1),
@@ -169,13 +187,13 @@ def _throttled(used: Counts | None, at_limit: float | None, held: float | None) 
     }
 
 
-def _share(division: _Division, user: User) -> dict[str, Any]:
-    wish, claims = division.wanted.get(user.run), user.claims.get(division.disk)
+def _share(shares: _DiskShares, user: Consumer) -> dict[str, Any]:
+    expected, competitors = shares.wanted.get(user.run), user.competitors.get(shares.disk)
     return {
-        "disk": division.name,
-        "percent": _percent(division.parts.get(user.run)),
-        "wanted_percent": None if wish is None else round(wish, 1),
-        "weight": claims[0].weight if claims and user.kind == GUEST else None,
+        "disk": shares.name,
+        "percent": _percent(shares.parts.get(user.run)),
+        "wanted_percent": None if expected is None else round(expected, 1),
+        "weight": competitors[0].weight if competitors and user.kind == GUEST else None,
     }
 
 
@@ -191,7 +209,10 @@ def _figures(found: Counts | None) -> dict[str, float | None]:
 
 
 def _traffic(used: dict[str, Counts]) -> dict[str, float]:
-    """The mean of the parts of requests and of bytes: either alone would hide one kind of noise."""
+    """Return the mean of each consumer's fraction of the requests and its fraction of the bytes.
+
+    Either figure alone would hide a guest with many small requests, or one with few large ones.
+    """
     requests, sizes = (
         _parts({run: of(each) for run, each in used.items()}) for of in (_requests, _bytes)
     )

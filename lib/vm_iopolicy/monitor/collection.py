@@ -1,4 +1,7 @@
-"""One run of `metrics`. What cannot be collected is left out, and said to be."""
+"""Collects the metrics for one run of `metrics`, and writes them to a file.
+
+A part that cannot be collected is left out, and `collection_success` reports that.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,14 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
 
-def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition, list[str]]:
-    """With the cause of each failure. `may_start` is about a libvirtd that is stopped."""
-    out, errands, causes = Exposition(), TimedCalls(patience), []
+def collect(paths: Paths, timeout: float, may_start: bool) -> tuple[Exposition, list[str]]:
+    """Return the metrics and the cause of each failure.
 
-    def count() -> Sample:
+    `may_start` says whether connecting to libvirt may start a libvirtd that is stopped.
+    """
+    out, calls, causes = Exposition(), TimedCalls(timeout), []
+
+    def take_sample() -> Sample:
         if not may_start:
             refuse_to_start_libvirtd()
         return Sampler(paths).take()
@@ -37,44 +43,47 @@ def collect(paths: Paths, patience: float, may_start: bool) -> tuple[Exposition,
 
     out.add("collected_timestamp_seconds", round(time.time(), 3))
     out.add("service_up", qos_targets.is_governed() and not qos_targets.trouble())
-    # One after the other: each would find the monitors taken by the other.
-    (sample,) = errands.run({"counters": count}).values()
+    # The two parts run one after the other, because both need each guest's QEMU monitor.
+    (sample,) = calls.run({"counters": take_sample}).values()
     if not isinstance(sample, BaseException):
         prometheus.add_sample(out, sample)
     failures = [sample] if isinstance(sample, BaseException) else sample.failures
     out.add("collection_success", not failures, part="counters")
     causes += [f"no counters: {cause(each)}" for each in failures]
 
-    (found,) = errands.run({"settings": report}).values()
-    out.add("collection_success", not isinstance(found, BaseException), part="settings")
-    if not isinstance(found, BaseException):
-        prometheus.add_standing(out, found)
-    elif cause(found) not in map(cause, failures):
-        causes.append(f"no settings: {cause(found)}")
+    (status,) = calls.run({"settings": report}).values()
+    out.add("collection_success", not isinstance(status, BaseException), part="settings")
+    if not isinstance(status, BaseException):
+        prometheus.add_status(out, status)
+    elif cause(status) not in map(cause, failures):
+        causes.append(f"no settings: {cause(status)}")
     return out, causes
 
 
 def check_destination(path: str) -> None:
     if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):
-        raise Refused(f"{folder} is no directory")
+        raise Refused(f"{folder} is not a directory")
     if not os.path.basename(path) or (
         os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode)
     ):
-        raise Refused(f"{path!r} is no plain file, and would be replaced")
+        raise Refused(f"{path!r} is not a regular file, so --output will not replace it")
 
 
 def publish(path: str, text: bytes) -> None:
-    """The folder may be node_exporter's user's, so the draft's name must not be foreseeable."""
+    """Replace the file atomically.
+
+    node_exporter's user may own the folder, so the temporary file's name must be unpredictable.
+    """
     folder, name = os.path.split(os.path.abspath(path))
     try:
-        descriptor, draft = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
+        descriptor, temporary = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
     except OSError as error:
         raise OSError(error.errno, error.strerror, folder) from None
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, 0o644)
             file.write(text)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
-        files.remove(draft)
+        files.remove(temporary)
         raise

@@ -1,4 +1,4 @@
-"""What `status` and the log say about a disk's speed."""
+"""Describes how a physical disk's speed compares with its model, for `status` and the log."""
 
 from __future__ import annotations
 
@@ -7,26 +7,27 @@ from typing import Any
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host.block import disks
 
-# A disk within these percentages of its model is not worth a remark.
+# `status` does not mention a disk whose speed is within these percentages of its model.
 USUAL_PERCENT = range(80, 126)
 
 
 def governed_disks() -> list[dict[str, Any]]:
-    """As `status --json` prints them."""
-    seen = qos_targets.report()
+    """Return the disks whose rate the governor controls, as `status --json` prints them."""
+    by_number = qos_targets.report()
     return [
         {
             "name": disk.name,
-            "percent_of_model": found["rate"],
-            "wrong_model": found.get("wrong_model"),
-            "shares_unmet": bool(found.get("behind")),
+            "percent_of_model": measured["rate"],
+            "wrong_model": measured.get("wrong_model"),
+            "shares_unmet": bool(measured.get("behind")),
         }
-        for disk in (disks.physical() if seen else ())
-        if (found := seen.get(disk.number))
+        for disk in (disks.physical() if by_number else ())
+        if (measured := by_number.get(disk.number))
     ]
 
 
 def wrong_model(name: str, speed: float) -> str:
+    """`speed` is the disk's measured speed divided by the speed in its model."""
     factor = f"{speed:.0f} times faster" if speed > 1 else f"{1 / speed:.0f} times slower"
     remedy = f"correct it in host.yaml, or run: vm-iopolicy calibrate {name}"
     return f"{name} is about {factor} than its model; if that lasts, {remedy}"

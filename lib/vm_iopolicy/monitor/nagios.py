@@ -1,4 +1,4 @@
-"""A report of `standing`, judged as a monitoring plugin judges."""
+"""Turns the status report into the result of a Nagios plugin, for `status --check`."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ class Remark(NamedTuple):
     text: str
 
 
-class Verdict(NamedTuple):
+class PluginResult(NamedTuple):
+    """`status --check --json` prints these fields by name."""
+
     status: int
     summary: str
     figures: dict[str, int]
 
 
-def evaluate(report: dict[str, Any]) -> Verdict:
+def evaluate(report: dict[str, Any]) -> PluginResult:
     remarks = sorted(_remarks(report), key=lambda each: WORST_FIRST.index(each.status))
     states = Counter(each["state"] for each in status_report.settings(report))
     figures = {
@@ -42,7 +44,7 @@ def evaluate(report: dict[str, Any]) -> Verdict:
     if status == OK:
         counts = f"{wording.count(states[ENFORCED], 'setting')} enforced, {states[PENDING]} pending"
         texts.insert(0, f"{wording.count(figures['domains'], 'domain')}, {counts}")
-    return Verdict(status, "; ".join(texts), figures)
+    return PluginResult(status, "; ".join(texts), figures)
 
 
 def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
@@ -59,21 +61,21 @@ def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     unseen = [each["name"] for each in report["domains"] if each["unseen"]]
     rows = [each for each in status_report.settings(report) if each["name"] not in unseen]
     for state in (DRIFTED, UNENFORCEABLE):
-        short = [f"{each['name']} {each['key']}" for each in rows if each["state"] == state]
-        yield from about(CRITICAL, state, short)
+        affected = [f"{each['name']} {each['key']}" for each in rows if each["state"] == state]
+        yield from about(CRITICAL, state, affected)
     yield from about(CRITICAL, "start refused", domains("refused"))
     unresolved = [each["domain"] for each in report["migrations"] if not each["running"]]
     yield from about(CRITICAL, "migration unresolved", unresolved)
-    yield from about(UNKNOWN, "cannot look at", unseen)
+    yield from about(UNKNOWN, "cannot examine", unseen)
     if report["paused"]:
         yield Remark(WARNING, f"paused since {report['paused']['since']}")
     for key, what in (("wrong_model", "wrong model"), ("shares_unmet", "shares not met")):
         yield from about(WARNING, what, [disk["name"] for disk in report["disks"] if disk[key]])
     yield from about(WARNING, "broken", [each["path"] for each in report["problems"]])
     yield from about(WARNING, "a change failed", domains("failures"))
-    yield from about(WARNING, "override not lifted", domains("unlifted"))
+    yield from about(WARNING, "ended override still in effect", domains("unlifted"))
     yield from about(WARNING, "reverted", [d["name"] for d in report["domains"] if d["reverted"]])
-    yield from about(WARNING, "not put back", report["leftovers"])
+    yield from about(WARNING, "not restored", report["leftovers"])
     if report["waiting"]:
         yield Remark(WARNING, "edited files are waiting")
     yield from about(OK, "overridden", domains("overrides"))

@@ -1,4 +1,4 @@
-"""One report an interval, for as long as they are asked for."""
+"""Produces the reports of `top`, one for each interval."""
 
 from __future__ import annotations
 
@@ -9,43 +9,48 @@ from typing import Any
 
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.monitor import activity
-from vm_iopolicy.monitor.sample import Sample, User
+from vm_iopolicy.monitor.sample import Consumer, Sample
 from vm_iopolicy.monitor.sampler import Sampler
-from vm_iopolicy.monitor.time_at_limit import Stopwatch
+from vm_iopolicy.monitor.time_at_limit import LimitTimer
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Error, Unreachable
 
-# Over less than this, the kernel's and QEMU's limits let requests through too unevenly to tell.
-SECONDS_A_LOOK = 1.0
+# How often the use of each limit is read. Over a shorter time, the kernel and QEMU let requests
+# through too unevenly to show whether a guest is at its limit.
+SECONDS_PER_READING = 1.0
 
 
 def reports(sampler: Sampler, interval: float) -> Iterator[dict[str, Any]]:
-    """Raises at once if the hypervisor cannot be reached. Later, that is part of a report."""
+    """Return an endless series of reports.
+
+    Raises if the hypervisor cannot be reached now. A later failure is listed in the report.
+    """
     first = sampler.take()
     for failure in first.failures:
         raise failure if isinstance(failure, Error) else Unreachable(cause(failure))
-    return _following(sampler, first, interval)
+    return _reports_after(sampler, first, interval)
 
 
-def _following(sampler: Sampler, before: Sample, interval: float) -> Iterator[dict[str, Any]]:
-    looks = max(1, int(interval / SECONDS_A_LOOK))
+def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterator[dict[str, Any]]:
+    readings = max(1, int(interval / SECONDS_PER_READING))
     while True:
-        watches: dict[str, Stopwatch] = defaultdict(Stopwatch)
-        drives = {user.run: _drives(user) for user in before.users}
+        timers: dict[str, LimitTimer] = defaultdict(LimitTimer)
+        drives = {user.run: _drive_names(user) for user in before.users}
         for user in before.users:
-            watches[user.run].look(user.caps, drives[user.run])
-        for _ in range(looks - 1):
-            time.sleep(interval / looks)
+            timers[user.run].observe(user.caps, drives[user.run])
+        for _ in range(readings - 1):
+            time.sleep(interval / readings)
             for run, caps in sampler.take_caps().items():
-                watches[run].look(caps, drives[run])
-        time.sleep(interval / looks)
+                timers[run].observe(caps, drives[run])
+        time.sleep(interval / readings)
         after = sampler.take()
         for user in after.users:
-            watches[user.run].look(user.caps, _drives(user))
+            timers[user.run].observe(user.caps, _drive_names(user))
         now = times.moment(time.time())
-        yield {"time": now, **activity.between(before, after, watches)}
+        yield {"time": now, **activity.between(before, after, timers)}
         before = after
 
 
-def _drives(user: User) -> list[str]:
+def _drive_names(user: Consumer) -> list[str]:
+    """Host jobs have no disks of their own. The empty name stands for all of their I/O."""
     return [drive.name for drive in user.drives] or [""]

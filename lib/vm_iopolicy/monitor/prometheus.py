@@ -1,4 +1,4 @@
-"""A sample and the standing of the settings, as Prometheus metrics."""
+"""Turns a sample and the status report into Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -13,39 +13,39 @@ from prometheus_client.metrics_core import Metric
 from vm_iopolicy.engine import findings
 from vm_iopolicy.host.block.io_counters import Reading
 from vm_iopolicy.monitor import status_report
-from vm_iopolicy.monitor.sample import GUEST, JOBS, Sample, User, wanted
+from vm_iopolicy.monitor.sample import GUEST, JOBS, Consumer, Sample, expected_percentages
 
 PREFIX = "vm_iopolicy_"
 GAUGES = {
     "collected_timestamp_seconds": "When these metrics were collected.",
-    "collection_success": "Whether the counters, and the settings, could be collected.",
-    "service_up": "Whether vm-iopolicy.service runs, and its governor is working.",
+    "collection_success": "1 if this part (counters or settings) could be collected.",
+    "service_up": "1 if vm-iopolicy.service is running and its governor is working.",
     "guest_info": "A running guest, its group, and whether it has a policy.",
-    "guest_responsive": "Whether a running guest's hypervisor and storage gave its counters.",
+    "guest_responsive": "1 if a running guest's counters could be read.",
     "disk_info": "A guest's disk, and a physical device beneath it.",
     "disk_limit_iops": "The limit in force on a guest's disk, in requests a second.",
-    "disk_limit_bytes_per_second": "The limit in force on a guest's disk.",
-    "guest_limit_iops": "The policy's limit on all of a guest's disks, in requests a second.",
-    "guest_limit_bytes_per_second": "The policy's limit on all of a guest's disks.",
+    "disk_limit_bytes_per_second": "The limit in force on a guest's disk, in bytes a second.",
+    "guest_limit_iops": "A guest's io.limit, for all of its disks, in requests a second.",
+    "guest_limit_bytes_per_second": "A guest's io.limit, for all of its disks, in bytes a second.",
     "group_limit_iops": "The policy's limit on a group, in requests a second.",
-    "group_limit_bytes_per_second": "The policy's limit on a group.",
+    "group_limit_bytes_per_second": "The policy's limit on a group, in bytes a second.",
     "guest_weight": "The policy's weight for a guest on a physical device.",
-    "guest_wanted_share_ratio": "A guest's share of a physical device if all on it were busy.",
+    "guest_wanted_share_ratio": "A guest's share of a physical device if all guests were busy.",
     "guest_minimum_iops": "The policy's minimum for a guest, in requests a second.",
-    "guest_minimum_unmet": "Whether a running guest's minimum is not being kept.",
+    "guest_minimum_unmet": "1 if a running guest's minimum is drifted or unenforceable.",
     "device_info": "A physical device, and its I/O controller.",
-    "device_speed_ratio": "The speed of a physical device, as a part of its model's.",
-    "settings": "How many settings are in each state.",
+    "device_speed_ratio": "A physical device's measured speed, divided by its calibrated speed.",
+    "settings": "The number of settings in each state.",
     "setting_state": "The state of a domain's setting.",
     "host_setting_state": "The state of a setting of a physical device, or of a group's jobs.",
-    "broken_files": "How many policy files have a fault.",
-    "broken_file_info": "A policy file with a fault, and whether its last valid version is in use.",
+    "broken_files": "The number of policy files with an error, and of faults of the host.",
+    "broken_file_info": "A file with an error, and whether its last valid version is in use.",
     "refused_start_timestamp_seconds": "When a domain's latest start was refused.",
-    "failure_timestamp_seconds": "When a change to a domain last failed, if none has worked since.",
-    "migration_unresolved": "Whether a migration has been left for --resume or --abort.",
-    "leftovers": "How many of the host's values could not be put back yet.",
-    "files_waiting": "Whether edited files are waiting for apply.",
-    "paused": "Whether repairs and refusals are paused.",
+    "failure_timestamp_seconds": "When a change to a domain failed, if none has succeeded since.",
+    "migration_unresolved": "1 if a migration is waiting for --resume or --abort.",
+    "leftovers": "The number of the host's original values that are not restored yet.",
+    "files_waiting": "1 if edited policy files are waiting for apply or resume.",
+    "paused": "1 during a pause, in which drift is not repaired and no start is refused.",
     "override_end_timestamp_seconds": "When the last of a domain's overrides ends.",
 }
 COUNTERS = {
@@ -55,7 +55,7 @@ COUNTERS = {
     "guest_device_bytes": "A guest's bytes that went to and from a physical device.",
     "guest_device_charged_seconds": "A physical device's time that iocost has charged to a guest.",
     "guest_device_weight_wait_seconds": "Time for which iocost has held a guest's requests back.",
-    "guest_stalled_seconds": "Time in which one of a guest's threads on the host slept for I/O.",
+    "guest_stalled_seconds": "Time in which one of a guest's host threads waited for I/O.",
     "jobs_device_requests": "Requests of a group's running host jobs to a physical device.",
     "jobs_device_bytes": "Bytes of a group's running host jobs to and from a physical device.",
 }
@@ -67,11 +67,13 @@ STATES = (
     findings.UNENFORCEABLE,
     findings.NOT_APPLICABLE,
 )
-NOT_KEPT = (findings.DRIFTED, findings.UNENFORCEABLE)
-WAYS = ("read", "write")
+UNMET = (findings.DRIFTED, findings.UNENFORCEABLE)
+DIRECTIONS = ("read", "write")
 
 
 class Exposition:
+    """The metrics of one run. Only the first value that is added for a series is kept."""
+
     def __init__(self) -> None:
         self._families: dict[str, Metric] = {}
         self._seen: set[tuple[str, ...]] = set()
@@ -82,7 +84,7 @@ class Exposition:
             self._families[name] = Metric(
                 PREFIX + name, (GAUGES | COUNTERS | SUMMARIES)[name], kind
             )
-        # node_exporter would drop the whole file for bytes that are not UTF-8, or a series twice.
+        # node_exporter would drop the whole file for invalid UTF-8 or for a duplicate series.
         labels = {
             key: text.encode(errors="backslashreplace").decode() for key, text in labels.items()
         }
@@ -110,14 +112,14 @@ class Exposition:
 def add_sample(out: Exposition, sample: Sample) -> None:
     for disk, physical in sample.disks.items():
         out.add("device_info", 1, device=disk.name, controller=physical.controller or "none")
-    shares = {disk: wanted(sample.users, disk) for disk in sample.disks}
+    shares = {disk: expected_percentages(sample.users, disk) for disk in sample.disks}
     for user in sample.users:
         if user.kind == GUEST:
             _add_guest(out, user)
-            for disk, claims in user.claims.items():
+            for disk, competitors in user.competitors.items():
                 labels = {"domain": user.name, "device": disk.name}
                 if (share := shares.get(disk, {}).get(user.run)) is not None:
-                    out.add("guest_weight", claims[0].weight, **labels)
+                    out.add("guest_weight", competitors[0].weight, **labels)
                     out.add("guest_wanted_share_ratio", round(share / 100, 4), **labels)
         elif user.kind == JOBS:
             for disk, reading in user.uses.items():
@@ -126,7 +128,7 @@ def add_sample(out: Exposition, sample: Sample) -> None:
         _add_limit(out, "group", limit, group=group)
 
 
-def add_standing(out: Exposition, report: dict[str, Any]) -> None:
+def add_status(out: Exposition, report: dict[str, Any]) -> None:
     states = Counter(each["state"] for each in status_report.settings(report))
     for state in STATES:
         out.add("settings", states[state], state=state)
@@ -134,14 +136,14 @@ def add_standing(out: Exposition, report: dict[str, Any]) -> None:
         for each in domain["settings"]:
             out.add("setting_state", 1, domain=domain["name"], key=each["key"], state=each["state"])
             if each["key"] == "io.minimum" and domain["running"]:
-                out.add("guest_minimum_unmet", each["state"] in NOT_KEPT, domain=domain["name"])
+                out.add("guest_minimum_unmet", each["state"] in UNMET, domain=domain["name"])
     for each in report["host"]:
         out.add("host_setting_state", 1, subject=each["name"], key=each["key"], state=each["state"])
     for each in report["disks"]:
         out.add("device_speed_ratio", each["percent_of_model"] / 100, device=each["name"])
     out.add("broken_files", len({each["path"] for each in report["problems"]}))
     for each in report["problems"]:
-        in_use = _truth(each["last_valid_in_use"])
+        in_use = _boolean_label(each["last_valid_in_use"])
         out.add("broken_file_info", 1, path=each["path"], last_valid_in_use=in_use)
     for name, incidents in (("refused_start", report["refused"]), ("failure", report["failures"])):
         for each in reversed(incidents):
@@ -155,9 +157,11 @@ def add_standing(out: Exposition, report: dict[str, Any]) -> None:
         out.add("override_end_timestamp_seconds", _seconds(each["until"]), domain=each["domain"])
 
 
-def _add_guest(out: Exposition, user: User) -> None:
+def _add_guest(out: Exposition, user: Consumer) -> None:
     domain = user.name
-    out.add("guest_info", 1, domain=domain, group=user.group or "", managed=_truth(user.managed))
+    out.add(
+        "guest_info", 1, domain=domain, group=user.group or "", managed=_boolean_label(user.managed)
+    )
     out.add("guest_responsive", not user.trouble, domain=domain)
     for drive in user.drives:
         labels = {"domain": domain, "disk": drive.name}
@@ -166,10 +170,19 @@ def _add_guest(out: Exposition, user: User) -> None:
         _add_limit(out, "disk", drive.served.limit, **labels)
         if reading := drive.served.reading:
             _add_amounts(out, "disk", reading, **labels)
-            for way in (each for each in WAYS if f"{each}_time" in reading.counts):
-                for suffix, key in (("_sum", f"{way}_time"), ("_count", f"timed_{way}s")):
+            for direction in (each for each in DIRECTIONS if f"{each}_time" in reading.counts):
+                for suffix, key in (
+                    ("_sum", f"{direction}_time"),
+                    ("_count", f"timed_{direction}s"),
+                ):
                     value = reading.counts[key]
-                    out.add("disk_request_duration_seconds", value, suffix, direction=way, **labels)
+                    out.add(
+                        "disk_request_duration_seconds",
+                        value,
+                        suffix,
+                        direction=direction,
+                        **labels,
+                    )
     for disk, reading in user.uses.items():
         labels = {"domain": domain, "device": disk.name}
         if disk not in user.spread:
@@ -185,21 +198,23 @@ def _add_guest(out: Exposition, user: User) -> None:
 
 
 def _add_amounts(out: Exposition, name: str, reading: Reading, **labels: str) -> None:
-    for way in WAYS:
-        out.add(f"{name}_requests", reading.counts[f"{way}s"], direction=way, **labels)
-        out.add(f"{name}_bytes", reading.counts[f"{way}_bytes"], direction=way, **labels)
+    for direction in DIRECTIONS:
+        out.add(f"{name}_requests", reading.counts[f"{direction}s"], direction=direction, **labels)
+        out.add(
+            f"{name}_bytes", reading.counts[f"{direction}_bytes"], direction=direction, **labels
+        )
 
 
 def _add_limit(out: Exposition, name: str, limit: Mapping[str, int], **labels: str) -> None:
     for key, value in limit.items():
-        way, _, what = key.rpartition("_")
+        direction, _, what = key.rpartition("_")
         unit = "iops" if what == "iops" else "bytes_per_second"
-        out.add(f"{name}_limit_{unit}", value, direction=way or "total", **labels)
+        out.add(f"{name}_limit_{unit}", value, direction=direction or "total", **labels)
 
 
 def _seconds(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
 
 
-def _truth(value: bool) -> str:
+def _boolean_label(value: bool) -> str:
     return "true" if value else "false"

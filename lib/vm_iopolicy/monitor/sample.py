@@ -1,4 +1,4 @@
-"""The counters of a host at one moment, whatever its hypervisor."""
+"""The records that hold a host's I/O counters at one moment, for any hypervisor."""
 
 from __future__ import annotations
 
@@ -13,61 +13,70 @@ from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 GUEST, JOBS, HOST = "guest", "jobs", "host"
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
-# By a guest's disk, or "" for all of them, and a name for the cap.
+# The limits in force and their use. A key is the name of a guest's disk, or "" for a limit on all
+# of its disks, and the name of the limit.
 Caps = dict[tuple[str, str], Cap]
 
 
-class Drive(NamedTuple):
-    """One of a guest's disks."""
+class GuestDiskCounters(NamedTuple):
+    """The counters of one of a guest's disks."""
 
     name: str
     beneath: Sequence[Disk]
     removable: bool
     served: Served
-    costs: Reading | None  # Of its own cgroup, or else the guest's, on the disks beneath it.
+    costs: Reading | None  # iocost's counts, from the disk's own cgroup or else from the guest's.
 
 
-class User(NamedTuple):
-    """A guest, a group's host jobs together, or the rest of the host."""
+class Consumer(NamedTuple):
+    """A source of I/O: a guest, all the host jobs of one group, or the rest of the host."""
 
     kind: str
     name: str
-    run: str  # Differs once it has started again.
+    run: str  # Identifies it in a sample. A guest gets a new value when it starts again.
     group: str | None = None
     managed: bool = False
     weighted: bool = False
-    drives: Sequence[Drive] = ()
-    uses: Mapping[Disk, Reading] = NOTHING
-    counted_by: str = ""  # The cgroups that `uses` come from. Without any, they are the drives'.
-    spread: Collection[Disk] = ()  # Where nothing tells which of several disks a request went to.
-    claims: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
+    drives: Sequence[GuestDiskCounters] = ()
+    uses: Mapping[Disk, Reading] = NOTHING  # Its I/O on each physical disk.
+    counted_by: str = ""  # The cgroups that `uses` is read from. If empty, it comes from `drives`.
+    spread: Collection[Disk] = ()  # The disks on which `uses` is only an even split of a total.
+    # How it competes on each physical disk that it uses. Each host job is one competitor.
+    competitors: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
     caps: Mapping[tuple[str, str], Cap] = NOTHING
-    limit: Mapping[str, int] = NOTHING  # The policy's, for all of its disks together.
+    limit: Mapping[str, int] = NOTHING  # The policy's limit on all of its disks together.
     minimum: int = 0
     pressure: Reading | None = None
-    trouble: str | None = None
+    trouble: str | None = None  # Why some of its counters are missing.
 
 
-class Physical(NamedTuple):
+class DiskCounters(NamedTuple):
     reading: Reading | None
     controller: str | None
 
 
 class Sample(NamedTuple):
     at: float
-    disks: dict[Disk, Physical]
-    users: list[User]
+    disks: dict[Disk, DiskCounters]
+    users: list[Consumer]
     group_limits: dict[str, dict[str, int]]
-    failures: list[BaseException]  # Of whole hypervisors.
+    failures: list[BaseException]  # One for each hypervisor whose guests could not be listed.
 
 
-def wanted(users: Iterable[User], disk: Disk) -> dict[str, float]:
-    """Percentages by run, if all of these were busy. Empty unless a policy weighs one of them."""
-    rivals = [user for user in users if disk in user.claims]
-    if not any(user.weighted for user in rivals):
+def expected_percentages(users: Iterable[Consumer], disk: Disk) -> dict[str, float]:
+    """Return the percentage of the disk that each would get if all were busy, by `run`.
+
+    The result is empty unless a policy gives one of them a weight.
+    """
+    on_disk = [user for user in users if disk in user.competitors]
+    if not any(user.weighted for user in on_disk):
         return {}
-    claims = [(user.run, claim) for user in rivals for claim in user.claims[disk]]
-    found: dict[str, float] = {}
-    for (run, _), share in zip(claims, expected_shares.divide([c for _, c in claims]), strict=True):
-        found[run] = found.get(run, 0) + share
-    return found
+    competitors = [
+        (user.run, competitor) for user in on_disk for competitor in user.competitors[disk]
+    ]
+    percentages: dict[str, float] = {}
+    for (run, _), share in zip(
+        competitors, expected_shares.divide([c for _, c in competitors]), strict=True
+    ):
+        percentages[run] = percentages.get(run, 0) + share
+    return percentages

@@ -1,4 +1,4 @@
-"""Takes samples for `top` and `metrics`, of guests with and without a policy."""
+"""Reads the I/O counters of every running guest, with or without a policy, and of the host."""
 
 from __future__ import annotations
 
@@ -18,8 +18,17 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.hypervisors import detect
-from vm_iopolicy.monitor.sample import GUEST, HOST, JOBS, Caps, Drive, Physical, Sample, User
-from vm_iopolicy.monitor.timeouts import TimedCalls
+from vm_iopolicy.monitor.sample import (
+    GUEST,
+    HOST,
+    JOBS,
+    Caps,
+    Consumer,
+    DiskCounters,
+    GuestDiskCounters,
+    Sample,
+)
+from vm_iopolicy.monitor.timeouts import NoAnswer, TimedCalls
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import tiers
 from vm_iopolicy.state import domain_state
@@ -29,34 +38,39 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-# In seconds. A hypervisor gets longer than a guest, since its daemon may have to start first.
-FOR_GUEST, FOR_HYPERVISOR = 3.0, 15.0
-UNSERVED = Served(None, {}, {})
+# Timeouts in seconds. A hypervisor gets longer, because its daemon may have to start first.
+GUEST_TIMEOUT, HYPERVISOR_TIMEOUT = 3.0, 15.0
+NO_COUNTERS = Served(None, {}, {})
 
 
 class CounterReader(Protocol):
-    """One running guest. Either call may hang."""
+    """Reads the counters of one running guest. Either method may hang."""
 
     name: str
     uuid: str | None
-    key: str  # Names it in notes.
+    key: str  # The domain's key in the state directory.
     run: str
     trouble: str | None  # Why a disk has no reading.
 
     def describe(self) -> Guest:
-        """Comes first. Its scope is the cgroup that it is in, if it has one to itself."""
+        """Return the guest and its disks. Call this before `read`.
+
+        The guest's `scope` is its cgroup, if it has a cgroup of its own.
+        """
 
     def read(self) -> dict[str, Served]: ...
 
 
-class Source(Protocol):
+class CounterSource(Protocol):
+    """Lists the running guests of one hypervisor."""
+
     title: str
 
     def running(self) -> Sequence[CounterReader]: ...
 
 
-class _Known(NamedTuple):
-    user: User
+class _Described(NamedTuple):
+    user: Consumer
     guest: Guest
     beneath: dict[str, list[Disk]]  # By the name of the guest's disk.
 
@@ -64,38 +78,40 @@ class _Known(NamedTuple):
 class Sampler:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._listings = TimedCalls(FOR_HYPERVISOR)
-        self._descriptions, self._readings = TimedCalls(FOR_GUEST), TimedCalls(FOR_GUEST)
+        self._listings = TimedCalls(HYPERVISOR_TIMEOUT)
+        self._descriptions, self._readings = TimedCalls(GUEST_TIMEOUT), TimedCalls(GUEST_TIMEOUT)
         self._limited: dict[str, Callable[[], Caps]] = {}
         self._sources = _sources()
 
     def take(self) -> Sample:
         policies = store.load(self._paths)
         host = disk_controllers.Host(policies.host, self._paths)
-        taps, failures = self._running()
+        readers, failures = self._running()
         described = self._descriptions.run(
-            {tap.run: partial(self._describe, tap, policies, host) for tap in taps}
+            {reader.run: partial(self._describe, reader, policies, host) for reader in readers}
         )
-        known = {run: each for run, each in described.items() if isinstance(each, _Known)}
-        # The kernel's counts belong together, so they come before any wait for a QEMU.
+        known = {run: each for run, each in described.items() if isinstance(each, _Described)}
+        # The kernel's counters are compared with each other, so read them all before asking a QEMU.
         at, physical = time.monotonic(), {disk: _physical(disk) for disk in disks.physical()}
-        counted = {run: _counted(each) for run, each in known.items()}
+        counted = {run: _with_cgroup_counters(each) for run, each in known.items()}
         self._limited = {}
-        others = [*self._jobs(policies, [*physical]), _rest([*physical])]
-        served = self._readings.run({tap.run: tap.read for tap in taps if tap.run in known})
+        others = [*self._jobs(policies, [*physical]), _rest_of_host([*physical])]
+        served = self._readings.run(
+            {reader.run: reader.read for reader in readers if reader.run in known}
+        )
         guests = []
-        for tap in taps:
-            answer = served.get(tap.run, described[tap.run])
+        for reader in readers:
+            answer = served.get(reader.run, described[reader.run])
             if isinstance(answer, Gone):
                 continue
-            trouble = cause(answer) if isinstance(answer, BaseException) else tap.trouble
-            user = counted.get(tap.run, User(GUEST, tap.name, tap.run))
-            if tap.run in known:
+            trouble = cause(answer) if isinstance(answer, BaseException) else reader.trouble
+            user = counted.get(reader.run, Consumer(GUEST, reader.name, reader.run))
+            if reader.run in known:
                 user = _with_drives(
-                    user, known[tap.run], answer if isinstance(answer, dict) else {}
+                    user, known[reader.run], answer if isinstance(answer, dict) else {}
                 )
                 if user.caps:
-                    self._limited[tap.run] = partial(_reread, tap, known[tap.run].guest)
+                    self._limited[reader.run] = partial(_reread, reader, known[reader.run].guest)
             guests.append(user._replace(trouble=trouble))
         groups = {
             name: policies.group(name).get("limit", {}) for name in policies.compiled["groups"]
@@ -104,90 +120,95 @@ class Sampler:
         return Sample(at, physical, guests + others, limits, failures)
 
     def take_caps(self) -> dict[str, Caps]:
-        """By run: a cheap look at those that had a limit in the last sample."""
+        """Read only the limits and their use, for the consumers that had one in the last sample."""
         found = self._readings.run(self._limited)
         return {run: caps for run, caps in found.items() if isinstance(caps, dict)}
 
     def _running(self) -> tuple[list[CounterReader], list[BaseException]]:
-        taps: list[CounterReader] = []
+        readers: list[CounterReader] = []
         failures: list[BaseException] = []
         found = self._listings.run({each.title: each.running for each in self._sources})
         for position, (title, answer) in enumerate(found.items()):
             if not isinstance(answer, BaseException):
-                taps += answer
+                readers += answer
             # Few Xen hosts have a libvirtd as well.
             elif not (position and isinstance(answer, Refused)):
-                is_named = title.lower() in cause(answer).lower()
+                # A hypervisor's own errors name it already.
+                is_named = isinstance(answer, Error) and not isinstance(answer, NoAnswer)
+
                 failures.append(answer if is_named else Unreachable(f"{title}: {cause(answer)}"))
-        return taps, failures
+        return readers, failures
 
     def _describe(
-        self, tap: CounterReader, policies: store.PolicySet, host: disk_controllers.Host
-    ) -> _Known:
-        guest = tap.describe()
+        self, reader: CounterReader, policies: store.PolicySet, host: disk_controllers.Host
+    ) -> _Described:
+        guest = reader.describe()
         beneath = {
             disk.name: disk_controllers.physical_disks(guest._replace(disks=[disk]))[0]
             for disk in guest.disks
             if disk.path or not disk.removable
         }
-        known = _Known(User(GUEST, tap.name, tap.run), guest, beneath)
+        known = _Described(Consumer(GUEST, reader.name, reader.run), guest, beneath)
         try:
-            reverted = domain_state.is_reverted(self._paths, tap.key)
+            reverted = domain_state.is_reverted(self._paths, reader.key)
             return _with_policy(
-                known, None if reverted else policies.resolve(tap.name, tap.uuid), host
+                known, None if reverted else policies.resolve(reader.name, reader.uuid), host
             )
         except (Error, OSError):
-            # `status` names the fault. The guest's I/O is there all the same.
+            # `status` reports the error in the policy. The guest's I/O must still be counted.
             return _with_policy(known, None, host)
 
-    def _jobs(self, policies: store.PolicySet, physical: list[Disk]) -> Iterator[User]:
+    def _jobs(self, policies: store.PolicySet, physical: list[Disk]) -> Iterator[Consumer]:
         for group in host_wide.groups_with_jobs(policies):
             units = [f"{hierarchy.slice_of(group)}/{name}" for name in jobs.of_group(group)]
-            common = policies.group(group).get("weight", io_weight.DEFAULT)
-            claims = [
-                expected_shares.Competitor(unit, io_weight.DEFAULT, group, common) for unit in units
+            group_weight = policies.group(group).get("weight", io_weight.DEFAULT)
+            competitors = [
+                expected_shares.Competitor(unit, io_weight.DEFAULT, group, group_weight)
+                for unit in units
             ]
-            user = _of_cgroups(User(JOBS, group, f"{JOBS}:{group}"), units, physical)
+            user = _of_cgroups(Consumer(JOBS, group, f"{JOBS}:{group}"), units, physical)
             if caps := _kernel_caps(units):
                 self._limited[user.run] = partial(_kernel_caps, units)
             yield user._replace(
                 group=group,
                 managed=True,
                 weighted=True,
-                claims=dict.fromkeys(physical, claims),
+                competitors=dict.fromkeys(physical, competitors),
                 caps=caps,
             )
 
 
-def _sources() -> list[Source]:
+def _sources() -> list[CounterSource]:
     return detect.connect_each(_xen, _libvirt)
 
 
-def _xen() -> Source:
+def _xen() -> CounterSource:
     from vm_iopolicy.hypervisors.xen import counters
 
-    return counters.Source()
+    return counters.GuestList()
 
 
-def _libvirt() -> Source:
+def _libvirt() -> CounterSource:
     from vm_iopolicy.hypervisors.libvirt import counters
 
-    return counters.Source()
+    return counters.GuestList()
 
 
-def _physical(disk: Disk) -> Physical:
+def _physical(disk: Disk) -> DiskCounters:
     controller = disk_controllers.IOCOST if queues.iocost_is_on(disk) else None
     with suppress(OSError, disk_access.Hung):
         if not controller and queues.Scheduler.of(disk).read().startswith(disk_controllers.BFQ):
             controller = disk_controllers.BFQ
-    return Physical(io_counters.of_device(disk.name), controller)
+    return DiskCounters(io_counters.of_device(disk.name), controller)
 
 
-def _with_policy(known: _Known, policy: Policy | None, host: disk_controllers.Host) -> _Known:
+def _with_policy(
+    known: _Described, policy: Policy | None, host: disk_controllers.Host
+) -> _Described:
     user, guest, beneath = known
     used = {disk for each in beneath.values() for disk in each}
     user = user._replace(
-        claims={d: [expected_shares.competitor(guest, policy, d, host)] for d in used}
+        competitors={d: [expected_shares.competitor(guest, policy, d, host)] for d in used}
     )
     if policy:
         limit = policy.settings.get("io", {}).get("limit", {})
@@ -201,19 +222,19 @@ def _with_policy(known: _Known, policy: Policy | None, host: disk_controllers.Ho
     return known._replace(user=user)
 
 
-def _counted(known: _Known) -> User:
+def _with_cgroup_counters(known: _Described) -> Consumer:
     if not (scope := known.guest.scope):
         return known.user
-    user = _of_cgroups(known.user, [scope], [*known.user.claims])
+    user = _of_cgroups(known.user, [scope], [*known.user.competitors])
     return user._replace(pressure=io_counters.pressure(scope))
 
 
-def _rest(physical: list[Disk]) -> User:
+def _rest_of_host(physical: list[Disk]) -> Consumer:
     own = [each for each in hierarchy.children("") if each != hierarchy.MACHINES]
-    return _of_cgroups(User(HOST, HOST, HOST), own, physical)
+    return _of_cgroups(Consumer(HOST, HOST, HOST), own, physical)
 
 
-def _of_cgroups(user: User, names: list[str], on: list[Disk]) -> User:
+def _of_cgroups(user: Consumer, names: list[str], on: list[Disk]) -> Consumer:
     found = {name: each for name in names if (each := io_counters.of_cgroup(name, on))}
     if not found:
         return user
@@ -221,18 +242,18 @@ def _of_cgroups(user: User, names: list[str], on: list[Disk]) -> User:
     return user._replace(uses=uses, counted_by=" ".join(found))
 
 
-def _with_drives(user: User, known: _Known, served: dict[str, Served]) -> User:
+def _with_drives(user: Consumer, known: _Described, served: dict[str, Served]) -> Consumer:
     drives = []
     for disk in (each for each in known.guest.disks if each.name in known.beneath):
-        own, beneath = served.get(disk.name, UNSERVED), known.beneath[disk.name]
+        own, beneath = served.get(disk.name, NO_COUNTERS), known.beneath[disk.name]
         uses = (own.cgroup and io_counters.of_cgroup(own.cgroup, beneath)) or user.uses
         held = [uses[each] for each in beneath if each in uses]
         costs = io_counters.together(held) if held else None
-        drives.append(Drive(disk.name, beneath, disk.removable, own, costs))
+        drives.append(GuestDiskCounters(disk.name, beneath, disk.removable, own, costs))
     user = user._replace(drives=drives, caps=_caps(known.guest, served))
     if user.counted_by:
         return user
-    # Without a cgroup, what passes no page cache must have reached the disks beneath.
+    # The guest has no cgroup to count its I/O. Its direct I/O must have reached the physical disks.
     direct = {disk.name for disk in known.guest.disks if disk.direct}
     parts: dict[Disk, list[Reading]] = {}
     for drive in drives:
@@ -247,8 +268,8 @@ def _with_drives(user: User, known: _Known, served: dict[str, Served]) -> User:
     )
 
 
-def _reread(tap: CounterReader, guest: Guest) -> Caps:
-    return _caps(guest, tap.read())
+def _reread(reader: CounterReader, guest: Guest) -> Caps:
+    return _caps(guest, reader.read())
 
 
 def _caps(guest: Guest, served: dict[str, Served]) -> Caps:
@@ -257,7 +278,7 @@ def _caps(guest: Guest, served: dict[str, Served]) -> Caps:
 
 
 def _kernel_caps(members: list[str]) -> Caps:
-    """A group's limit tells nothing of a member that the governor has given its own part."""
+    """Return each member's own limits, such as its part of a shared limit, or else its group's."""
     found = [
         io_counters.caps(each) or io_counters.caps(each.rpartition("/")[0]) for each in members
     ]

@@ -1,4 +1,4 @@
-"""`top` on a whole terminal. Samples come from a thread, so that keys never wait for a guest."""
+"""Shows `top` full-screen. A thread takes the samples, so a stuck guest never delays a key."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ from vm_iopolicy.util.threads import in_background
 
 TICK = 0.1
 KEY = re.compile(r"\x1b[\[O][0-9;]*.|.", re.DOTALL)
-FAR = 1 << 20
+TO_THE_END = 1 << 20
+# How far each key scrolls, in lines or in pages.
 LINES = {"j": 1, "\x1b[B": 1, "\x1bOB": 1, "k": -1, "\x1b[A": -1, "\x1bOA": -1}
-LINES |= dict.fromkeys(("g", "\x1b[H", "\x1bOH", "\x1b[1~"), -FAR)
-LINES |= dict.fromkeys(("G", "\x1b[F", "\x1bOF", "\x1b[4~"), FAR)
+LINES |= dict.fromkeys(("g", "\x1b[H", "\x1bOH", "\x1b[1~"), -TO_THE_END)
+LINES |= dict.fromkeys(("G", "\x1b[F", "\x1bOF", "\x1b[4~"), TO_THE_END)
 PAGES = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 SIGNALS = (signal.SIGTSTP, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -47,7 +48,7 @@ class View:
         if not self.tables:
             return [Text("measuring; q quits")]
         disks, guests, notes = self.tables
-        # The guests keep at least half of a low terminal.
+        # In a terminal with few lines, the guests get at least half of them.
         quarter = height // 4
         above = table.fitted(table.DISKS, disks[: quarter - 1], width) if quarter > 1 else []
         above += [Text()] if above else []
@@ -64,20 +65,20 @@ class View:
         return [Text(status, "bold"), *above, heading, *shown, *below][:height]
 
 
-def show(console: Console, rounds: Iterator[Tables]) -> int:
-    """The exit status."""
+def show(console: Console, reports: Iterator[Tables]) -> int:
+    """Display the reports until the user quits or a signal arrives. Return the exit status."""
     view, caught = View(), list[int]()
     earlier = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in SIGNALS}
     try:
-        coming = in_background(next, rounds)
+        next_report = in_background(next, reports)
         while True:
             with ExitStack() as stack:
                 keyboard = _take_keyboard(stack)
                 screen, drawn = stack.enter_context(console.screen()), None
                 while not caught:
-                    if coming.done():
-                        view.tables, view.time = coming.result(), time.strftime("%H:%M:%S")
-                        coming, drawn = in_background(next, rounds), None
+                    if next_report.done():
+                        view.tables, view.time = next_report.result(), time.strftime("%H:%M:%S")
+                        next_report, drawn = in_background(next, reports), None
                     if drawn != (size := console.size):
                         text = Text("\n", no_wrap=True, overflow="crop", end="")
                         console.control(Control.home())
@@ -90,7 +91,7 @@ def show(console: Console, rounds: Iterator[Tables]) -> int:
                         drawn = None
             if (number := caught.pop()) != signal.SIGTSTP:
                 return 128 + number
-            # The shell has its terminal back, until fg.
+            # After Ctrl-Z the terminal has been restored. Stop until the shell resumes us.
             os.kill(os.getpid(), signal.SIGSTOP)
     finally:
         for number, handler in earlier.items():
@@ -116,5 +117,5 @@ def _keys(keyboard: int | None) -> list[str]:
     if keyboard is None or not select.select([keyboard], [], [], TICK)[0]:
         time.sleep(TICK if keyboard is None else 0)
         return []
-    # Nothing comes from a terminal that has hung up.
+    # An empty read means that the terminal has hung up, which counts as quitting.
     return KEY.findall(os.read(keyboard, 1024).decode("latin-1")) or ["q"]

@@ -1,4 +1,4 @@
-"""How every setting stands: the report behind `status` and `metrics`."""
+"""Builds the report on the state of every setting, for `status`, `metrics` and `doctor`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, Any]:
-    """As `status --json` prints it. With no names, of every domain and the host."""
+    """Return the report of `status --json`. Without `names` it covers every domain and the host."""
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), names)
     reports = [each for domain in domains if (each := domain_report(domain, policies, paths))]
@@ -38,13 +38,13 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
         for each in domain_state.incidents(paths)
         if domain_state.key_of(each) in chosen or not (names or each["phase"] == domain_state.START)
     ]
-    own = [] if names else host_settings(policies, paths)
+    of_host = [] if names else host_settings(policies, paths)
     return {
         **interventions(paths, [domain.name for domain in domains] if names else None),
         "service_running": qos_targets.is_governed(),
         "governor_trouble": qos_targets.trouble(),
         "domains": [each for each in reports if each["managed"]],
-        "host": own,
+        "host": of_host,
         "disks": disk_report.governed_disks(),
         "unmanaged": [each["name"] for each in reports if not each["managed"]],
         "refused": [each for each in incidents if each["refused"]],
@@ -61,23 +61,24 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
 
 
 def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any]:
-    """The pause, the overrides in force, and those that have ended and are not lifted yet."""
+    """Return the pause, the active overrides, and those that have ended but are still in effect."""
     paused = pause.current(paths)
     in_force, unlifted = [], []
-    for name, given in records.everything(paths)[0].items():
+    for name, overrides in records.everything(paths)[0].items():
         if names is None or name in names:
-            in_force += records.report(name, records.in_force(given))
-            unlifted += records.report(name, [each for each in given if each.has_ended()])
+            in_force += records.report(name, records.in_force(overrides))
+            unlifted += records.report(name, [each for each in overrides if each.has_ended()])
     return {"paused": paused and paused.report(), "overrides": in_force, "unlifted": unlifted}
 
 
 def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those of the domains and the host alike, each with the `name` of what it belongs to."""
+    """Return the settings of the domains and of the host. `name` says whose each setting is."""
     rows = [{"name": d["name"], **each} for d in report["domains"] for each in d["settings"]]
     return [*rows, *report["host"]]
 
 
 def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
+    """Return one domain's part of the report, or None if the domain no longer exists."""
     reverted = domain_state.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
@@ -85,8 +86,8 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
     try:
         with domain.access():
             running = domain.is_running()
-            alone = reverted and records.in_force(records.of(paths, domain.name))
-            policy = policies.resolve(domain.name, domain.uuid, bool(alone))
+            only_overrides = reverted and records.in_force(records.of(paths, domain.name))
+            policy = policies.resolve(domain.name, domain.uuid, bool(only_overrides))
             if policy or not domain.is_untouched(paths):
                 inspection = domain.inspect(policy, policies.host, paths)
                 warnings = all_warnings(inspection)
@@ -122,7 +123,7 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
 
 
 def _unreadable_overrides(paths: Paths) -> list[Problem]:
-    cause = "these overrides cannot be read, and do not count"
+    cause = "these overrides cannot be read, and are ignored"
     hint = "install the release that wrote the file, or remove it"
     return [Problem.of_file(path, cause, hint) for path in records.everything(paths)[1]]
 
@@ -135,6 +136,7 @@ def _host_faults(paths: Paths) -> list[Problem]:
 
 
 def host_settings(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any]]:
+    """Return the settings of the physical disks and of the groups' host jobs."""
     try:
         found = host_wide.findings(policies, paths)
     except (Error, OSError) as error:
@@ -146,11 +148,11 @@ def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
     for each in journal.everything(paths):
         if not names or each.name in names:
             is_running = unit.running(each.name) is not None
-            under_way = f"is being migrated to {each.peer}, at the step {each.step}"
+            progress = f"is being migrated to {each.peer}, at the step {each.step}"
             yield {
                 "domain": each.name,
                 "role": each.role,
                 "peer": each.peer,
                 "running": is_running,
-                "message": under_way if is_running else each.describe(),
+                "message": progress if is_running else each.describe(),
             }

@@ -1,4 +1,4 @@
-"""A report of activity as cells, and as lines that fit a width."""
+"""Turns a report of `top` into table cells, and fits them to the width of a terminal."""
 
 from __future__ import annotations
 
@@ -15,14 +15,15 @@ ABSENT = "-"
 GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
 GUESTS += ["LATENCY", "SHARE", "WANTED", "THROTTLED", "STALLED", "WEIGHT", "GROUP", "LIMIT"]
 DISKS = ["PHYSICAL", "IOPS", "READ/S", "WRITE/S", "LATENCY", "BUSY", "CONTROLLER"]
-# As the terminal narrows, columns go in this order.
-EXPENDABLE = ["R-IOPS W-IOPS", "LIMIT", "GROUP", "STALLED", "WEIGHT", "READ/S WRITE/S", "ON"]
-EXPENDABLE += ["CONTROLLER", "DISK", "WANTED", "LATENCY", "BYTES/S", "THROTTLED", "BUSY"]
-WORDS = {"GUEST", "DISK", "ON", "GROUP", "LIMIT", "PHYSICAL", "CONTROLLER"}
-SHORT = {"THROTTLED": "THR", "LATENCY": "LAT", "BYTES/S": "B/S", "WANTED": "WANT"}
+# In a narrow terminal, columns are dropped in this order.
+DROP_ORDER = ["R-IOPS W-IOPS", "LIMIT", "GROUP", "STALLED", "WEIGHT", "READ/S WRITE/S", "ON"]
+DROP_ORDER += ["CONTROLLER", "DISK", "WANTED", "LATENCY", "BYTES/S", "THROTTLED", "BUSY"]
+LEFT_ALIGNED = {"GUEST", "DISK", "ON", "GROUP", "LIMIT", "PHYSICAL", "CONTROLLER"}
+SHORT_TITLES = {"THROTTLED": "THR", "LATENCY": "LAT", "BYTES/S": "B/S", "WANTED": "WANT"}
 NARROW = 70
-# A longer name is cut before a column goes.
-ENOUGH_OF_A_NAME, IN_NARROW = 18, 11
+# A name is shortened to this width before any column is dropped.
+NAME_WIDTH, NARROW_NAME_WIDTH = 18, 11
+# The first guest is shown in red if it has at least this percentage of a busy disk.
 NOISY = 40
 
 
@@ -66,25 +67,25 @@ def plain(titles: Sequence[str], rows: list[Row]) -> list[list[str]]:
 
 
 def fitted(titles: Sequence[str], rows: list[Row], width: int) -> list[Text]:
-    """A heading and a line a row. The first column gives way in its middle."""
+    """Return a heading and one line for each row, none of them wider than `width`."""
     if not rows:
         return []
     is_narrow = width < NARROW
     gap = 1 if width < 100 else 2
     heading = Row(
-        {each: SHORT.get(each, each) if is_narrow else each for each in titles}, "reverse"
+        {each: SHORT_TITLES.get(each, each) if is_narrow else each for each in titles}, "reverse"
     )
     if is_narrow:
         rows = [row._replace(cells=_terse(row.cells)) for row in rows]
     lines = [heading, *rows]
     widths = {t: max(cell_len(row.cells.get(t, ABSENT)) for row in lines) for t in titles}
     first = widths.pop(titles[0])
-    least = min(first, IN_NARROW if is_narrow else ENOUGH_OF_A_NAME)
+    least = min(first, NARROW_NAME_WIDTH if is_narrow else NAME_WIDTH)
 
     def room() -> int:
         return width - sum(each + gap for each in widths.values())
 
-    for names in EXPENDABLE:
+    for names in DROP_ORDER:
         if room() < least:
             widths = {title: each for title, each in widths.items() if title not in names.split()}
     widths = {titles[0]: max(1, min(first, room()))} | widths
@@ -99,9 +100,9 @@ def _line(row: Row, widths: dict[str, int], gap: int, width: int) -> Text:
         is_held = title == "THROTTLED" and cell[:1] in "123456789"
         cells.append(
             Text.assemble(
-                ("" if title in WORDS else padding),
+                ("" if title in LEFT_ALIGNED else padding),
                 (cell, "yellow" if is_held else ""),
-                (padding if title in WORDS else ""),
+                (padding if title in LEFT_ALIGNED else ""),
             )
         )
     line = Text(" " * gap, style=row.style).join(cells)
@@ -110,7 +111,7 @@ def _line(row: Row, widths: dict[str, int], gap: int, width: int) -> Text:
 
 
 def _cut(text: str, room: int) -> str:
-    """Guests' names tend to differ at their ends."""
+    """Shorten the text in its middle, because guests' names often differ only at the end."""
     if cell_len(text) <= room:
         return text
     for kept in range(min(room, len(text)) - 1, 0, -1):
@@ -131,14 +132,14 @@ def _of_user(user: dict[str, Any]) -> Iterator[dict[str, str]]:
     disks = [each for each in user["disks"] if each["iops"] or not each["removable"]]
     if not disks:
         yield own
-    untold = sorted(user["shares"], key=lambda each: -(each["percent"] or 0))
+    not_shown = sorted(user["shares"], key=lambda each: -(each["percent"] or 0))
     for disk in sorted(disks, key=lambda each: -(each["iops"] or 0)):
         cells = own | _rates(disk) | {"ON": "+".join(disk["on"]) or ABSENT}
         cells |= {"DISK": disk["name"] if user["kind"] == GUEST else ABSENT}
         cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["limit"])}
-        # A guest has one share of a physical disk, for all of its own disks there.
-        if shares := [each for each in untold if each["disk"] in disk["on"]]:
-            untold = [each for each in untold if each not in shares]
+        # A guest has one share of a physical disk. Its other disks there get a ditto mark.
+        if shares := [each for each in not_shown if each["disk"] in disk["on"]]:
+            not_shown = [each for each in not_shown if each not in shares]
             cells |= {"SHARE": _percent(shares[0]["percent"])}
             cells |= {"WANTED": _percent(shares[0]["wanted_percent"])}
             cells |= {"WEIGHT": str(shares[0]["weight"] or ABSENT)}
@@ -181,7 +182,7 @@ def _limit(limit: dict[str, int]) -> str:
 
 
 def _amount(value: float | None, unit: str = "") -> str:
-    """In powers of 1000. Requests are whole up to four digits."""
+    """Format with a decimal prefix, such as 12k. A count of requests has none below 10,000."""
     if value is None:
         return ABSENT
     if value < (999.5 if unit else 9999.5):

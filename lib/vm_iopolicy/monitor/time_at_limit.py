@@ -1,4 +1,4 @@
-"""How long guests run at their limits. Neither QEMU nor the kernel counts that time."""
+"""Estimates how long a guest runs at its limits. Neither QEMU nor the kernel counts that time."""
 
 from __future__ import annotations
 
@@ -7,19 +7,20 @@ from collections.abc import Mapping
 
 from vm_iopolicy.host.block.io_counters import Cap
 
-# How far from its limit a rate can be counted over a second, and be held by it all the same.
+# A rate that is measured over one second counts as limited if it is this close to the limit.
 TOLERANCE = 0.1
 
 
-class Stopwatch:
-    """Judges the time between one look and the next, for one user."""
+class LimitTimer:
+    """Adds up, for each disk of one guest, the intervals in which it was at one of its limits."""
 
     def __init__(self) -> None:
         self._last: Mapping[tuple[str, str], Cap] = {}
-        self._watched: Counter[str] = Counter()
-        self._held: Counter[str] = Counter()
+        self._total_ms: Counter[str] = Counter()
+        self._limited_ms: Counter[str] = Counter()
 
-    def look(self, caps: Mapping[tuple[str, str], Cap], drives: list[str]) -> None:
+    def observe(self, caps: Mapping[tuple[str, str], Cap], drives: list[str]) -> None:
+        """Account for the interval since the previous call."""
         pairs = [
             (key[0], self._last[key], cap)
             for key, cap in caps.items()
@@ -30,14 +31,16 @@ class Stopwatch:
         for drive in drives:
             if own := [(before, after) for name, before, after in pairs if name in (drive, "")]:
                 milliseconds = round(1000 * max(after.at - before.at for before, after in own))
-                self._watched[drive] += milliseconds
-                self._held[drive] += milliseconds * any(_is_held(*pair) for pair in own)
+                self._total_ms[drive] += milliseconds
+                self._limited_ms[drive] += milliseconds * any(_is_at_limit(*pair) for pair in own)
 
     def percent(self, drive: str) -> float | None:
-        return 100 * self._held[drive] / self._watched[drive] if self._watched[drive] else None
+        return (
+            100 * self._limited_ms[drive] / self._total_ms[drive] if self._total_ms[drive] else None
+        )
 
 
-def _is_held(before: Cap, after: Cap) -> bool:
+def _is_at_limit(before: Cap, after: Cap) -> bool:
     seconds, count = after.at - before.at, after.used - before.used
     # The governor may have moved the limit in between. Any count can be off by one request.
     lowest, highest = sorted((before.rate, after.rate))

@@ -1,4 +1,4 @@
-"""Questions that may never be answered: to a hypervisor, a guest's QEMU or a dead file server."""
+"""Runs calls that may hang: to a hypervisor, a guest's QEMU or an unreachable file server."""
 
 from __future__ import annotations
 
@@ -12,23 +12,32 @@ from vm_iopolicy.util.threads import in_background
 T = TypeVar("T")
 
 
+class NoAnswer(Unreachable):
+    """A call has not returned in time. The message does not say which call."""
+
+
 class TimedCalls:
-    """One that is still out is neither sent again nor waited for, and its late answer is lost."""
+    """Runs calls in threads, and remembers by key which of them have timed out.
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._out: dict[str, Future[Any]] = {}
+    While such a call still runs, `run` neither repeats it nor waits for it. Its result is dropped.
+    """
 
-    def run(self, errands: Mapping[str, Callable[[], T]]) -> dict[str, T | BaseException]:
-        """Side by side, until none has ended for as long as the patience lasts."""
-        self._out = {key: each for key, each in self._out.items() if not each.done()}
-        sent = {key: in_background(each) for key, each in errands.items() if key not in self._out}
-        waiting = set(sent.values())
-        while waiting and (done := wait(waiting, self._patience, FIRST_COMPLETED).done):
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._hung: dict[str, Future[Any]] = {}
+
+    def run(self, calls: Mapping[str, Callable[[], T]]) -> dict[str, T | BaseException]:
+        """Run the calls in parallel, with an idle timeout. Return each result or exception."""
+        self._hung = {key: each for key, each in self._hung.items() if not each.done()}
+        started = {key: in_background(each) for key, each in calls.items() if key not in self._hung}
+        waiting = set(started.values())
+        while waiting and (done := wait(waiting, self._timeout, FIRST_COMPLETED).done):
             waiting -= done
-        self._out |= {key: each for key, each in sent.items() if each in waiting}
-        silence = Unreachable(f"no answer within {self._patience:g} s")
+        self._hung |= {key: each for key, each in started.items() if each in waiting}
+        timed_out = NoAnswer(f"no answer within {self._timeout:g} s")
         return {
-            key: silence if key in self._out else sent[key].exception() or sent[key].result()
-            for key in errands
+            key: timed_out
+            if key in self._hung
+            else started[key].exception() or started[key].result()
+            for key in calls
         }

@@ -70,7 +70,7 @@ def test_the_noisy_guest_is_found_and_seen_to_be_held(host, figures):
     assert weighted.report["disks"][0]["busy_percent"] > 90
 
     assert (condition, mode) == ("no", "644")
-    assert "is no plain file" in said[0]
+    assert "is not a regular file" in said[0]
     # The guest does not count what was in flight when a workload ended.
     assert requests(series, loud, "vda") == pytest.approx(counted, abs=40)
     assert series['guest_wanted_share_ratio{device="vdb",domain="calm"}'] == 0.75

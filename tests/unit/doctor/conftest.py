@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.unit.doctor.hosts import KvmClinic, XenClinic
+from tests.unit.doctor.hosts import KvmDoctorHost, XenDoctorHost
 from vm_iopolicy.hypervisors.xen.dom0 import io_threads
 from vm_iopolicy.policy.compile import worker, worker_main
 
@@ -16,12 +16,12 @@ def _quick(monkeypatch):
 
 @pytest.fixture
 def kvm(tmp_path, monkeypatch, capsys):
-    clinic = KvmClinic(tmp_path, monkeypatch, capsys)
-    yield clinic
-    clinic.libvirt.close()
+    host = KvmDoctorHost(tmp_path, monkeypatch, capsys)
+    yield host
+    host.libvirt.close()
 
 
 @pytest.fixture
 def xen(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(io_threads, "_known", {}, raising=False)
-    return XenClinic(tmp_path, monkeypatch, capsys)
+    return XenDoctorHost(tmp_path, monkeypatch, capsys)

@@ -31,10 +31,10 @@ def disk(path, name="vda", bus="virtio", driver="cache='none' iothread='1'", for
     )
 
 
-class Clinic:
+class DoctorHost:
     """Answers the commands that only read. Any other fails the test."""
 
-    def furnish(self):
+    def make_healthy(self):
         self.units = {"vm-iopolicy.service": ("active", "enabled")}
         self.rows, self.broken, self.asked = [], {}, []
         self.reloaded, self.journal_begins = None, 0
@@ -85,7 +85,7 @@ class Clinic:
     def doctor(self, *names):
         status, output, errors = self.run("doctor", "--json", *names)
         assert not errors
-        return Visit(status, json.loads(output))
+        return DoctorRun(status, json.loads(output))
 
     def files(self):
         top = self.etc.parent
@@ -115,10 +115,10 @@ class Clinic:
         return self.xl[verb]
 
 
-class KvmClinic(Clinic, Kvm):
+class KvmDoctorHost(DoctorHost, Kvm):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.furnish()
+        self.make_healthy()
         self.start_libvirtd()
         self.host.partition("sda1", "sda")
         self.images = self.host.mount("srv", "ext4", "sda1")
@@ -138,10 +138,10 @@ class KvmClinic(Clinic, Kvm):
         return self.images / name
 
 
-class XenClinic(Clinic, Site):
+class XenDoctorHost(DoctorHost, Site):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.furnish()
+        self.make_healthy()
         self.host.write("etc/xen/scripts/block", "")
         self.xl["info"] = "nr_cpus : 4\ntotal_memory : 8192\nxen_commandline : dom0_mem=2G\n"
         self.runs("Domain-0", 0, 2048)
@@ -150,7 +150,7 @@ class XenClinic(Clinic, Site):
         self.xl["list"] += f"{name} {domid} {memory} {vcpus} -b---- 1.0\n"
 
 
-class Visit:
+class DoctorRun:
     def __init__(self, status, report):
         self.status, self.report = status, report
         self.results = {each["id"]: each["result"] for each in report["checks"]}

@@ -178,7 +178,7 @@ def test_what_an_interface_joins(kvm):
     ]
 
 
-def test_a_running_guest_is_judged_now_and_at_its_next_start(kvm):
+def test_a_running_guest_is_checked_now_and_at_its_next_start(kvm):
     path = kvm.volume_on("db")
     kvm.guest("db", disk(path, driver=DIRECT)).create()
     kvm.guest("db", disk(path, driver="cache='unsafe' iothread='1'"))

@@ -47,7 +47,7 @@ def test_udev_rules(db, rules, fights):
     assert any(each["severity"] == "warning" for each in seen.report["findings"]) == fights
 
 
-def test_a_fight_names_the_rule_and_both_values(db):
+def test_a_conflict_names_the_rule_and_both_values(db):
     db.host.write(RULES, f'# Ours.\n\nKERNEL=="sda", \\\n {BFQ}')
     said = f"db: /{RULES}:3 sets the scheduler to bfq, and the policy to mq-deadline"
     assert db.doctor().cases == {"udev-rule": [said]}

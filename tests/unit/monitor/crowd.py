@@ -8,7 +8,7 @@ from vm_iopolicy.engine.expected_shares import Competitor
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 from vm_iopolicy.monitor import sampler
-from vm_iopolicy.monitor.sample import GUEST, Drive, Physical, Sample, User
+from vm_iopolicy.monitor.sample import GUEST, Consumer, DiskCounters, GuestDiskCounters, Sample
 
 DISK = Disk("nvme0n1", "259:0", "", None)
 RATES = {"noisy": 30000, "customer-production-frontend-" * 3 + "17": 3000}
@@ -29,19 +29,23 @@ class Crowd:
     def take(self):
         now = time.monotonic()
         users = [
-            User(
+            Consumer(
                 GUEST,
                 name,
                 name,
                 weighted=True,
-                drives=[Drive("vda", [DISK], False, Served(reading(now, rate), {}, {}), None)],
+                drives=[
+                    GuestDiskCounters(
+                        "vda", [DISK], False, Served(reading(now, rate), {}, {}), None
+                    )
+                ],
                 uses={DISK: reading(now, rate)},
-                claims={DISK: [Competitor(name, 100)]},
+                competitors={DISK: [Competitor(name, 100)]},
                 caps={("vda", "iops"): Cap(now, rate * now, 3000)} if rate == 3000 else {},
             )
             for name, rate in RATES.items()
         ]
-        total = Physical(reading(now, sum(RATES.values()) - 1), None)
+        total = DiskCounters(reading(now, sum(RATES.values()) - 1), None)
         return Sample(now, {DISK: total}, users, {}, [])
 
     def take_caps(self):

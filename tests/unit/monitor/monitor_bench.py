@@ -61,7 +61,7 @@ class Traffic:
 
 
 class Watched(Traffic):
-    """A KVM host, whose QEMUs count."""
+    """A KVM host whose QEMU processes report I/O counters."""
 
     def __init__(self, site, monkeypatch):
         super().__init__(site.host, monkeypatch)
@@ -82,7 +82,7 @@ class Watched(Traffic):
         self.host.write(f"sys/fs/cgroup{self.site.scopes[name]}/io.stat", "")
 
     def limit(self, name, iotune):
-        """Of a guest that has not started yet."""
+        """Put a limit in the definition of a guest that has not started yet."""
         xml = self.site.libvirt.lookupByName(name).XMLDesc(0)
         self.site.libvirt.defineXML(xml.replace("</disk>", f"<iotune>{iotune}</iotune></disk>"))
 

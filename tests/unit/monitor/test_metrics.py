@@ -126,12 +126,12 @@ def test_the_file_is_replaced_whole_and_anyone_can_read_it(watched, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["missing/a.prom", "etc", "link", "pipe", "new/"])
-def test_only_a_plain_file_is_replaced(watched, tmp_path, name):
+def test_only_a_regular_file_is_replaced(watched, tmp_path, name):
     (tmp_path / "link").symlink_to("node.xml")
     os.mkfifo(tmp_path / "pipe")
     before = {each: each.lstat().st_mode for each in tmp_path.iterdir()}
     status, _, errors = watched.site.run("metrics", f"--output={tmp_path}/{name}")
-    assert (status, " is no " in errors) == (1, True)
+    assert (status, " is not a " in errors) == (1, True)
     assert {each: each.lstat().st_mode for each in tmp_path.iterdir()} == before
 
 

@@ -14,8 +14,8 @@ from vm_iopolicy.monitor import sampler
 @pytest.fixture
 def never(monkeypatch):
     """Blocks until the test is over."""
-    monkeypatch.setattr(sampler, "FOR_GUEST", 1)
-    monkeypatch.setattr(sampler, "FOR_HYPERVISOR", 1)
+    monkeypatch.setattr(sampler, "GUEST_TIMEOUT", 1)
+    monkeypatch.setattr(sampler, "HYPERVISOR_TIMEOUT", 1)
     over = threading.Event()
     yield over.wait
     over.set()
@@ -200,7 +200,7 @@ def test_stuck_qemus_take_few_of_libvirts_workers(watched, never, monkeypatch):
 @pytest.mark.parametrize(("on", "is_trouble"), [(["sda"], True), ([], False)])
 def test_no_counts_are_trouble_only_where_there_is_a_disk(watched, monkeypatch, on, is_trouble):
     watched.boot("db", on=on)
-    monkeypatch.setattr(counters, "PAUSE", 0)
+    monkeypatch.setattr(counters, "RETRY_DELAY", 0)
     monkeypatch.setattr(watched.site.libvirt, "domainListGetStats", lambda *_: [(None, {})])
     assert bool(watched.top()["guests"][0]["trouble"]) == is_trouble
 

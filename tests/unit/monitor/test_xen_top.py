@@ -63,7 +63,7 @@ def test_on_a_mirror_guests_divide_it_and_the_host_is_not_guessed(site, io):
     assert shares(site.report("top", "--once")) == {"g2": 75, "g1": 25, "host": None}
 
 
-def test_a_limit_is_judged_at_the_disks_own_cgroup(site, io):
+def test_a_limit_is_checked_at_the_disks_own_cgroup(site, io):
     site.policy("disks: {xvda: {limit: {read_iops: 50}}}")
     domain = site.create()
     site.apply()

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.unit.doctor.hosts import KvmClinic, disk
+from tests.unit.doctor.hosts import KvmDoctorHost, disk
 from tests.unit.released.golden import assert_json_kept, assert_kept
 
 # The commands of a case run one after the other, each with --json.
@@ -51,7 +51,7 @@ def test_json_of_import(watched):
 
 
 def test_json_of_doctor(tmp_path, monkeypatch, capsys):
-    kvm = KvmClinic(tmp_path, monkeypatch, capsys)
+    kvm = KvmDoctorHost(tmp_path, monkeypatch, capsys)
     kvm.guest("old", disk(kvm.image("old.img"), "hda", "ide", "cache='unsafe'"))
     kvm.units.clear()
     assert_json_kept("doctor", kvm.run("doctor", "--json"))

@@ -1,4 +1,4 @@
-"""vm-iopolicy apply"""
+"""`vm-iopolicy apply` accepts the policy files and puts them in force."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from vm_iopolicy.policy import store
 from vm_iopolicy.state import pause
 from vm_iopolicy.util.paths import Paths
 
-ROUNDS = 3
+MOST_PASSES = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.cli.domain_changes import Run
+    from vm_iopolicy.cli.domain_changes import ChangeRunner
     from vm_iopolicy.hypervisors.detect import Inventory
 
     inventory = Inventory.connect()
     if args.domains:
-        # A name that is wrong must not leave the files accepted.
+        # Check the names first, so that the files are not accepted if a name is wrong.
         inventory.select(inventory.domains(store.load(paths).host), args.domains)
     policies = store.accept(paths)
     domains = inventory.select(inventory.domains(policies.host), args.domains)
@@ -36,17 +36,18 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         warn(f"warning: {warning}")
     if paused := pause.current(paths):
         warn(f"warning: {pause_and_override_text.of_pause(paused.report())}")
-    applying = Run(paths, args.json)
+    runner = ChangeRunner(paths, args.json)
     inventory.tidy(policies, paths, clear_marks=not args.domains)
-    # If the files change meanwhile, our older policy may land after the service's newer one.
-    for _ in range(ROUNDS):
-        applying.change_host(policies, reverted=None if args.domains else False)
-        applying.change(domains, policies, reverted=False)
+    # If the files change meanwhile, we may have overwritten the service's newer policy with our
+    # older one. Apply again in that case.
+    for _ in range(MOST_PASSES):
+        runner.change_host(policies, reverted=None if args.domains else False)
+        runner.change(domains, policies, reverted=False)
         applied, policies = policies, store.load(paths)
-        if policies.generation == applied.generation or applying.status:
+        if policies.generation == applied.generation or runner.status:
             break
     inventory.tidy(policies, paths)
     if policies.problems:
-        applying.status = max(applying.status, 1)
-    if_unchanged = applying.why_unchanged(not args.domains and bool(policies.host.get("disks")))
-    return applying.finish(if_unchanged, problems=list(map(str, policies.problems)))
+        runner.status = max(runner.status, 1)
+    if_unchanged = runner.why_unchanged(not args.domains and bool(policies.host.get("disks")))
+    return runner.finish(if_unchanged, problems=list(map(str, policies.problems)))

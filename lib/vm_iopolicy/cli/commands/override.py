@@ -1,4 +1,4 @@
-"""vm-iopolicy override"""
+"""`vm-iopolicy override` sets, lists or ends a domain's temporary settings."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.cli import durations, pause_and_override_text
-from vm_iopolicy.cli.domain_changes import PATIENCE, Run
+from vm_iopolicy.cli.domain_changes import BUSY_TIMEOUT, ChangeRunner
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.engine.change_text import without_repeats
 from vm_iopolicy.engine.qos import qos_targets
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.actions.override import Result
     from vm_iopolicy.hypervisors.base import Domain
 
-NO_SERVICE = "vm-iopolicy.service is not running, and only it lifts an override on time"
+NO_SERVICE = "vm-iopolicy.service is not running, so the override will not end on time"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.period:
         if not args.names:
             args.usage_error("--for needs a DOMAIN and at least one KEY=VALUE")
-        return _give(args, paths)
+        return _set(args, paths)
     if args.names or "=" in (args.domain or ""):
         args.usage_error("an override needs a DOMAIN, KEY=VALUE and a time, as in --for 2h")
     found = status_report.interventions(paths, [args.domain] if args.domain else None)
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-def _give(args: argparse.Namespace, paths: Paths) -> int:
+def _set(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.policy.compile import override_parser
 
     new = override_parser.parse(args.names, until=0)
@@ -84,7 +84,7 @@ def _give(args: argparse.Namespace, paths: Paths) -> int:
     for problem in policies.problems:
         warn(f"warning: {problem}")
     try:
-        result = _give_patiently(domain, new, args.period, policies, paths)
+        result = _set_when_not_busy(domain, new, args.period, policies, paths)
     except Error as error:
         error.message = f"{domain.name}: {error.message}"
         raise
@@ -108,13 +108,13 @@ def _give(args: argparse.Namespace, paths: Paths) -> int:
     pause_and_override_text.show(
         status_report.interventions(paths, [domain.name]) | {"paused": None}
     )
-    print("It holds on this host only: a guest that migrates leaves it behind.")
+    print("The override applies only on this host. It does not migrate with the guest.")
     for warning in warnings:
         warn(f"{domain.name}: warning: {warning}")
     return 0
 
 
-def _give_patiently(
+def _set_when_not_busy(
     domain: Domain,
     new: list[records.Override],
     seconds: int,
@@ -123,7 +123,7 @@ def _give_patiently(
 ) -> Result:
     from vm_iopolicy.actions import override
 
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + BUSY_TIMEOUT
     while True:
         until = math.ceil(time.time() + seconds)
         for each in new:
@@ -139,24 +139,26 @@ def _give_patiently(
 def _end(args: argparse.Namespace, paths: Paths) -> int:
     policies, inventory = store.load(paths), Inventory.connect()
     keys = [word.partition("=")[0] for word in args.names]
-    ending = Run(paths, args.json)
+    runner = ChangeRunner(paths, args.json)
     is_here = any(each.name == args.domain for each in inventory.domains(policies.host))
     if not is_here and records.of(paths, args.domain):
         records.save(paths, args.domain, [])
-        return ending.finish("the override has ended", ended=True)
+        return runner.finish("the override has ended", ended=True)
     domain = _find(args.domain, policies, inventory)
     known = {each.key for each in records.of(paths, domain.name)}
     if unknown := [key for key in keys if key not in known]:
         hint = f"it has: {', '.join(sorted(known))}" if known else None
         raise Refused(f"{domain.name} has no override of {', '.join(unknown)}", hint)
-    ending.end_overrides([domain], policies, keys)
-    if ending.status:
-        warn(f"{domain.name}: the override has ended, and the service lifts it once it can")
+    runner.end_overrides([domain], policies, keys)
+    if runner.status:
+        warn(
+            f"{domain.name}: the override has ended, but is still in effect; the service will retry"
+        )
     elif not args.json:
-        said = "the override has ended" if known else "there is no override"
-        print(printable(f"{domain.name}: {said}"))
+        outcome = "the override has ended" if known else "there is no override"
+        print(printable(f"{domain.name}: {outcome}"))
         return 0
-    return ending.finish(ended=bool(known))
+    return runner.finish(ended=bool(known))
 
 
 def _find(name: str, policies: store.PolicySet, inventory: Inventory) -> Domain:

@@ -1,4 +1,4 @@
-"""vm-iopolicy render"""
+"""`vm-iopolicy render` prints a libvirt domain XML or an xl config with the policy applied."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vm_iopolicy.policy.runtime.resolved import Policy
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
-LARGEST = 10 << 20  # What libvirt takes.
+LARGEST = 10 << 20  # The largest XML that libvirt accepts.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     start = source.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1]
     if not start:
         raise Refused(f"{origin}: is empty", "expected a libvirt domain's XML, or an xl config")
-    # What is pasted from a page or a terminal may have a line of something else in front.
+    # XML that was pasted from a web page or a terminal may start with a line of other text.
     is_xml = start == b"<" or b"\n<domain" in source
     sys.stdout.buffer.write((_xml if is_xml else _xl_config)(source, origin, paths))
     return 0
@@ -80,7 +80,7 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     unmet = [
         f"{s.key} is {s.state}: {s.reason}" for s in wishes.settings if s.state == UNENFORCEABLE
     ]
-    # The XML may be meant for another host, so what this one lacks is only a warning.
+    # The XML may be meant for another host, so what this host lacks causes only a warning.
     warnings = [*unmet, *wishes.refusals, *wishes.warnings]
     warnings += _left_out(definition, policy) if policy else []
     _warn(policies, warnings, None if policy else definition.name)
@@ -93,11 +93,11 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
 def _left_out(definition: Definition, policy: Policy) -> list[str]:
     nics = [guest_description.nic_names(*each) for each in definition.nics.items()]
     found = policy.device_warnings(list(definition.disks), nics)
-    has_total = policy.settings.get("io", {}).get("limit")
-    if has_total and not limits.holds_total(definition, policy):
+    has_shared_limit = policy.settings.get("io", {}).get("limit")
+    if has_shared_limit and not limits.holds_total(definition, policy):
         found.append(
             "io.limit is not in the XML, because the disks cannot share one throttle; "
-            "the host's kernel holds it, and only on local disks"
+            "the host's kernel enforces it instead, but only on local disks"
         )
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from vm_iopolicy.cli.domain_changes import Run
+from vm_iopolicy.cli.domain_changes import ChangeRunner
 from vm_iopolicy.cli.output import print_json, warn
 from vm_iopolicy.host import log
 from vm_iopolicy.policy import store
@@ -41,8 +41,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         raise Error(f"the pause has ended, but {error.message}", hint) from error
     for problem in policies.problems:
         warn(f"warning: {problem}")
-    catching_up = Run(paths, args.json)
-    catching_up.change_host(policies, reverted=None)
-    catching_up.change(domains, policies, reverted=None)
+    runner = ChangeRunner(paths, args.json)
+    runner.change_host(policies, reverted=None)
+    runner.change(domains, policies, reverted=None)
     inventory.tidy(policies, paths)
-    return catching_up.finish(resumed=True, problems=list(map(str, policies.problems)))
+    return runner.finish(resumed=True, problems=list(map(str, policies.problems)))

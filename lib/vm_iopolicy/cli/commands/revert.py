@@ -1,4 +1,4 @@
-"""vm-iopolicy revert"""
+"""`vm-iopolicy revert` restores the original settings, until the next `apply`."""
 
 from __future__ import annotations
 
@@ -35,26 +35,26 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             print(printable("\n  ".join(["vm-iopolicy leaves in place:", *remaining])))
         return 0
 
-    from vm_iopolicy.cli.domain_changes import Run
+    from vm_iopolicy.cli.domain_changes import ChangeRunner
     from vm_iopolicy.hypervisors.detect import Inventory
 
     inventory = Inventory.connect()
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), args.domains)
-    reverting = Run(paths, args.json)
+    runner = ChangeRunner(paths, args.json)
     overridden = [domain for domain in domains if records.of(paths, domain.name)]
-    reverting.end_overrides(overridden, policies, [])
-    # Marking a domain that has no policy would silently keep a later one from it.
-    ours = []
+    runner.end_overrides(overridden, policies, [])
+    # Leave out domains without a policy. A reverted mark would block one that is written later.
+    managed = []
     for domain in domains:
         with domain.access():
             if policies.has_files(domain.name, domain.uuid) or not (
                 domain in overridden or domain.is_untouched(paths)
             ):
-                ours.append(domain)
+                managed.append(domain)
     inventory.tidy(policies, paths)
-    reverting.change(ours, policies, reverted=True)
+    runner.change(managed, policies, reverted=True)
     if not args.domains:
-        reverting.change_host(policies, reverted=True)
+        runner.change_host(policies, reverted=True)
     inventory.tidy(policies, paths)
-    return reverting.finish("nothing to revert")
+    return runner.finish("nothing to revert")

@@ -55,7 +55,7 @@ def _check(args: argparse.Namespace, paths: Paths) -> int:
         report = status_report.report(Inventory.connect().unless_congested(), paths, args.domains)
         result = nagios.evaluate(report)
     except Exception as error:  # A traceback exits with 1, which would mean WARNING.
-        report, result = {}, nagios.Verdict(nagios.UNKNOWN, cause(error), {})
+        report, result = {}, nagios.PluginResult(nagios.UNKNOWN, cause(error), {})
     state = nagios.NAMES[result.status]
     if args.json:
         print_json({**report, "check": {"state": state, **result._asdict()}})

@@ -1,4 +1,4 @@
-"""QEMU's own counts for each disk of the running domains, and the limits that it holds."""
+"""Reads QEMU's I/O counters and limits for each disk of the running libvirt domains."""
 
 from __future__ import annotations
 
@@ -24,39 +24,45 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.xml.iotune import REQUEST_SIZE, rates_in
 from vm_iopolicy.util.errors import Busy, Gone
 
-TRIES, PAUSE = 10, 0.1
+TRIES, RETRY_DELAY = 10, 0.1
 
 
-class Source:
+class GuestList:
+    """Lists the running domains. After a failure, it connects to libvirt again."""
+
     title = "libvirt"
 
     def __init__(self) -> None:
         self._connection: Connection | None = None
-        self._turns = threading.Semaphore(MOST_OPEN)
+        self._open_calls = threading.Semaphore(MOST_OPEN)
 
-    def running(self) -> list[CounterReader]:
+    def running(self) -> list[QemuCounters]:
         connection, self._connection = self._connection or Connection(), None
-        # Not isActive(), which would be one more call for each domain.
+        # ID() is cached, while isActive() would cost a call to libvirtd for each domain.
         domains = [each for each in connection.domains() if each.handle.ID() >= 0]
         self._connection = connection
         stuck = [each for each in domains if each.is_stuck()]
-        spared = f"not asked, while {len(stuck)} other QEMUs do not answer"
-        others = spared if len(stuck) >= MOST_OPEN else None
+        not_asked = f"not asked, while {len(stuck)} other QEMUs do not answer"
+        others = not_asked if len(stuck) >= MOST_OPEN else None
         return [
-            CounterReader(each, self._turns, SILENT if each in stuck else others)
+            QemuCounters(each, self._open_calls, SILENT if each in stuck else others)
             for each in domains
         ]
 
 
-class CounterReader:
-    def __init__(self, domain: Domain, turns: threading.Semaphore, obstacle: str | None) -> None:
+class QemuCounters:
+    """Reads one domain's counters. `obstacle`, if set, is why its QEMU must not be asked."""
+
+    def __init__(
+        self, domain: Domain, open_calls: threading.Semaphore, obstacle: str | None
+    ) -> None:
         self.name = domain.name
         self.uuid: str | None = domain.uuid
         self.key = domain.uuid
         self.run = f"{domain.uuid}:{domain.handle.ID()}"
         self.trouble = obstacle
         self._domain = domain
-        self._turns = turns
+        self._open_calls = open_calls
         self._obstacle = obstacle
 
     def describe(self) -> Guest:
@@ -74,23 +80,23 @@ class CounterReader:
     def read(self) -> dict[str, Served]:
         readings: dict[str, Reading] = {}
         try:
-            readings = {} if self._obstacle else self._ask()
+            readings = {} if self._obstacle else self._ask_qemu()
         except Busy as error:
             self.trouble = error.message
         return {name: self._served(name, readings) for name in self._live.disks}
 
-    def _ask(self) -> dict[str, Reading]:
-        """Without the flag, libvirt would wait 30 s for whoever else has the monitor."""
-        hurried = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
+    def _ask_qemu(self) -> dict[str, Reading]:
+        """Without NOWAIT, libvirt would wait for up to 30 s while another call has the monitor."""
+        no_wait = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
         ask = self._domain.connection.handle.domainListGetStats
         for _ in range(TRIES):
-            with self._turns, translated():
-                answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, hurried)
+            with self._open_calls, translated():
+                answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, no_wait)
             readings = _readings(answers[0][1]) if answers else {}
             if readings or not self._has_counts:
                 return readings
-            time.sleep(PAUSE)
-        raise Busy("libvirt gives no counts for it just now")
+            time.sleep(RETRY_DELAY)
+        raise Busy("libvirt has no counters for it at the moment")
 
     def _served(self, name: str, readings: dict[str, Reading]) -> Served:
         iotune = self._live.get(f"disk/{name}/iotune") or {}
@@ -115,9 +121,9 @@ def _readings(stats: dict[str, Any]) -> dict[str, Reading]:
         if f"{block}.rd.reqs" not in stats:
             continue
         counts = {}
-        for way, theirs in (("read", f"{block}.rd"), ("write", f"{block}.wr")):
-            counts[f"{way}s"] = counts[f"timed_{way}s"] = stats[f"{theirs}.reqs"]
-            counts[f"{way}_bytes"] = stats[f"{theirs}.bytes"]
-            counts[f"{way}_time"] = stats[f"{theirs}.times"] / 1e9
+        for direction, prefix in (("read", f"{block}.rd"), ("write", f"{block}.wr")):
+            counts[f"{direction}s"] = counts[f"timed_{direction}s"] = stats[f"{prefix}.reqs"]
+            counts[f"{direction}_bytes"] = stats[f"{prefix}.bytes"]
+            counts[f"{direction}_time"] = stats[f"{prefix}.times"] / 1e9
         found[stats[f"{block}.name"]] = Reading.now(counts)
     return found

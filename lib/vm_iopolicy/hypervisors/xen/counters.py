@@ -1,4 +1,4 @@
-"""The backends' own counts for each disk of the running domains, which need no cgroup."""
+"""Reads the I/O counters of Xen's running domains from blkback or QEMU. It needs no cgroup."""
 
 from __future__ import annotations
 
@@ -17,26 +17,28 @@ from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
 STATISTICS = "/sys/bus/xen-backend/devices/vbd-{}-{}/statistics"
-PATIENCE = 1.0
+QEMU_TIMEOUT = 1.0
 
 
-class Source:
+class GuestList:
     title = "Xen"
 
-    def running(self) -> list[CounterReader]:
+    def running(self) -> list[BackendCounters]:
         with xenstore.connect() as store:
-            # Of two domains with one name, the one that stays comes last.
+            # Two domains can share a name in a migration. Sort the one that stays last, to keep it.
             order = sorted(identity.everyone(store), key=lambda w: (not w.in_transit, w.domid))
-            named = {who.name: who for who in order}
-            return [CounterReader(who, observe.observe(store, who)) for who in named.values()]
+            named = {domain.name: domain for domain in order}
+            return [
+                BackendCounters(domain, observe.observe(store, domain)) for domain in named.values()
+            ]
 
 
-class CounterReader:
-    def __init__(self, who: Identity, machine: Machine) -> None:
-        self.name = who.name
-        self.uuid = who.uuid
-        self.key = enforce.key_of(who.name)
-        self.run = who.claim
+class BackendCounters:
+    def __init__(self, domain: Identity, machine: Machine) -> None:
+        self.name = domain.name
+        self.uuid = domain.uuid
+        self.key = enforce.key_of(domain.name)
+        self.run = domain.claim
         self.trouble: str | None = None
         self._machine = machine
 
@@ -45,35 +47,36 @@ class CounterReader:
         described = [
             cgroup_placement.describe(disk, self._is_direct(disk)) for disk in machine.disks
         ]
-        leaf = next(filter(None, map(self._leaf, machine.disks)), None)
-        return Guest(self.name, self.run, described, scope=leaf and leaf.rpartition("/")[0])
+        cgroup = next(filter(None, map(self._backend_cgroup, machine.disks)), None)
+        return Guest(self.name, self.run, described, scope=cgroup and cgroup.rpartition("/")[0])
 
     def read(self) -> dict[str, Served]:
         by_image: dict[str, Reading] = {}
-        if self._machine.qemu and any(map(self._is_qemus, self._machine.disks)):
+        if self._machine.qemu and any(map(self._is_served_by_qemu, self._machine.disks)):
             try:
                 by_image = self._ask_qemu()
             except (Error, OSError):
                 self.trouble = "its QEMU does not answer"
         return {
             disk.name: self._served(
-                disk, by_image.get(disk.target) if self._is_qemus(disk) else self._blkback(disk)
+                disk,
+                by_image.get(disk.target) if self._is_served_by_qemu(disk) else self._blkback(disk),
             )
             for disk in self._machine.disks
         }
 
     def _served(self, disk: Disk, reading: Reading | None) -> Served:
-        leaf = self._leaf(disk)
+        cgroup = self._backend_cgroup(disk)
         device = (
-            leaf
+            cgroup
             and (
                 disks.locate_device(disk.device) if disk.device else disks.locate(disk.target)
             ).device
         )
-        if not (leaf and device):
+        if not (cgroup and device):
             return Served(reading, {}, {})
         held = hierarchy.limits_in(
-            adjustments.original_lines(f"{hierarchy.TOP}{leaf}/io.max").get(device.number, "")
+            adjustments.original_lines(f"{hierarchy.TOP}{cgroup}/io.max").get(device.number, "")
         )
         limit = {
             key: held[fields[0]]
@@ -81,57 +84,59 @@ class CounterReader:
             if len(fields) == 1 and fields[0] in held
         }
         caps = {
-            key: cap for key, cap in io_counters.caps(leaf).items() if f" {device.number} " in key
+            key: cap for key, cap in io_counters.caps(cgroup).items() if f" {device.number} " in key
         }
-        return Served(reading, limit, caps, leaf)
+        return Served(reading, limit, caps, cgroup)
 
-    def _is_qemus(self, disk: Disk) -> bool:
-        """It emulates an HVM guest's disks until a PV driver takes over."""
+    def _is_served_by_qemu(self, disk: Disk) -> bool:
+        """QEMU serves qdisk disks, and emulates an HVM guest's disks until a PV driver loads."""
         is_emulated = self._machine.is_hvm and not (disk.connected or disk.mistakable)
         return bool(disk.target) and (disk.backing == TAP or is_emulated)
 
     def _is_direct(self, disk: Disk) -> bool:
-        if self._is_qemus(disk):
+        if self._is_served_by_qemu(disk):
             qemu = self._machine.qemu
             return bool(qemu and qdisk.is_direct(qemu, disk.target))
         if disk.backing == LOOP:
             return disks.is_direct_loop(disk.device)
         return disk.backing == PHY
 
-    def _leaf(self, disk: Disk) -> str | None:
-        """The cgroup of whatever serves the disk, if the guest has been adopted."""
-        servant: Process | None = next(iter(disk.threads), None)
-        servant = self._machine.qemu if self._is_qemus(disk) else servant
-        cgroup = (servant and servant.cgroup()) or ""
+    def _backend_cgroup(self, disk: Disk) -> str | None:
+        """Return the cgroup of the disk's backend, if vm-iopolicy has placed it in the guest's."""
+        backend: Process | None = next(iter(disk.threads), None)
+        backend = self._machine.qemu if self._is_served_by_qemu(disk) else backend
+        cgroup = (backend and backend.cgroup()) or ""
         return cgroup if cgroup.split("/")[-2:-1] == [f"xen-{self._machine.domid}"] else None
 
     def _blkback(self, disk: Disk) -> Reading | None:
         folder = STATISTICS.format(self._machine.domid, disk.devid)
         counts: Counts = {}
-        for way, theirs in (("read", "rd"), ("write", "wr")):
+        for direction, prefix in (("read", "rd"), ("write", "wr")):
             requests, sectors = (
-                kernel.read_optional(f"{folder}/{theirs}_{what}") for what in ("req", "sect")
+                kernel.read_optional(f"{folder}/{prefix}_{what}") for what in ("req", "sect")
             )
             if not (requests and sectors):
                 return None
-            counts |= {f"{way}s": int(requests), f"{way}_bytes": int(sectors) * SECTOR}
-        # blkback times nothing.
+            counts |= {f"{direction}s": int(requests), f"{direction}_bytes": int(sectors) * SECTOR}
+        # blkback does not measure latency, so take that from the device beneath it.
         if device := disk.device and io_counters.of_device(disk.device):
             counts |= {key: device.counts[key] for key in io_counters.TIMES}
         return Reading.now(counts)
 
     def _ask_qemu(self) -> dict[str, Reading]:
-        with qdisk.monitor(str(self._machine.domid), PATIENCE) as call:
+        with qdisk.monitor(str(self._machine.domid), QEMU_TIMEOUT) as call:
             nodes = call("query-named-block-nodes", {"flat": True})
             backends = call("query-blockstats", {})
         images = {node["node-name"]: node["file"] for node in nodes}
         found: dict[str, list[Reading]] = {}
         for backend in backends:
             stats, counts = backend["stats"], {}
-            for way, theirs in (("read", "rd"), ("write", "wr")):
-                counts[f"{way}s"] = counts[f"timed_{way}s"] = stats[f"{theirs}_operations"]
-                counts[f"{way}_bytes"] = stats[f"{theirs}_bytes"]
-                counts[f"{way}_time"] = stats[f"{theirs}_total_time_ns"] / 1e9
+            for direction, prefix in (("read", "rd"), ("write", "wr")):
+                counts[f"{direction}s"] = counts[f"timed_{direction}s"] = stats[
+                    f"{prefix}_operations"
+                ]
+                counts[f"{direction}_bytes"] = stats[f"{prefix}_bytes"]
+                counts[f"{direction}_time"] = stats[f"{prefix}_total_time_ns"] / 1e9
             if image := images.get(backend.get("node-name")):
                 found.setdefault(image, []).append(Reading.now(counts))
         # An HVM guest has an image twice: as an emulated disk, and as a PV one.

@@ -48,7 +48,7 @@ def test_an_overrides_life_on_a_running_guest(kvm):
     scope = kvm.boot("db", "io: {weight: 400}")
     said = give(kvm, "io.weight=10")
     assert kvm.host.weight(scope) == 10
-    assert "io.weight  10  enforced" in said and "leaves it behind" in said
+    assert "io.weight  10  enforced" in said and "does not migrate" in said
     (listed,) = kvm.report("status")["overrides"]
     assert (listed["domain"], listed["settings"]) == ("db", {"io.weight": "10"})
     for command in ("status", "plan", "override"):
@@ -148,7 +148,7 @@ def test_one_that_does_not_read_back_is_taken_back(kvm):
 
 def test_a_busy_domain_is_refused(kvm, monkeypatch):
     kvm.boot("db", "{}")
-    monkeypatch.setattr(override, "PATIENCE", -1)
+    monkeypatch.setattr(override, "BUSY_TIMEOUT", -1)
     monkeypatch.setattr(connection.Domain, "occupation", lambda _: "has a job running")
     assert "db: the domain has a job running" in give(kvm, "io.weight=10", expect=1)
     assert records.of(kvm.paths, "db") == []
@@ -157,10 +157,10 @@ def test_a_busy_domain_is_refused(kvm, monkeypatch):
 def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     kvm.boot("db", "io: {weight: 400}")
     give(kvm, "io.weight=10")
-    monkeypatch.setattr(domain_changes, "PATIENCE", -1)
+    monkeypatch.setattr(domain_changes, "BUSY_TIMEOUT", -1)
     monkeypatch.setattr(connection.Domain, "occupation", lambda _: "has a job running")
     status, _, errors = kvm.run("override", "--end", "db")
-    assert (status, "the service lifts it once it can" in errors) == (1, True)
+    assert (status, "the service will retry" in errors) == (1, True)
     assert records.has_ended_in_place(kvm.paths, "db")
 
 
