@@ -41,7 +41,6 @@ from vm_iopolicy.migration import (
 )
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime.policy_set import PolicySet, empty
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import volumes
 from vm_iopolicy.util import files
@@ -466,7 +465,7 @@ class Cluster:
 
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self.sleep)
         processes = SimpleNamespace(PIPE=None, Popen=lambda *_, **__: Ssh(self))
-        policies = PolicySet(empty())
+        policies = store.last_loaded(self.source.paths)
         patches = block_stack.replacements(lambda: self.current.stack) | {
             kernel: {
                 "path": lambda name: self.current.root + name,
