@@ -7,8 +7,9 @@ from collections import deque
 from typing import Any
 
 from vm_iopolicy.cli.output import printable, warn
-from vm_iopolicy.migration import events, summary, unit
+from vm_iopolicy.migration import decision, events, summary, unit
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
@@ -17,39 +18,40 @@ from vm_iopolicy.util.units import round_size
 INTERRUPTED = 130
 RATE_OVER = 20  # Reports, of which there is one a second.
 PLAIN_INTERVAL = 10  # Seconds between lines, where they cannot replace one another.
-STEPS = {
-    "preflight": "checking both hosts",
-    "prepare": "writing both journals",
-    "allocate": "making the destination's volumes",
-    "export": "exporting the destination's volume",
-    "attach": "logging in to the LUN",
-    "extend": "adding the new volume to the guest's group",
-    "copy": "copying the disks",
-    "verify": "comparing the two copies",
-    "commit": "switching to the new copy",
-    "activate": "activating the disks on the destination",
-    "handover": "moving the guest",
-    "detach": "logging out of the LUN",
-    "own": "giving the destination the volumes and the definition",
-    "clean": "clearing this host",
-    "wait": "waiting for the destination to answer",
-    "recall": "making sure that the destination will not run the guest",
-    "settle": "taking down any mirror",
-    "wake": "letting the guest run on",
-    "evict": "ending what is left of the guest here",
-    "take": "giving the destination the guest",
-    "repair": "activating the disks on the destination",
-    "restore": "putting the disks back on this host alone",
-    "reinstate": "allowing starts on this host",
-    "discard": "deleting the destination's copy",
-    "close": "closing the journal",
+STEPS: dict[str, str] = {
+    Step.PREFLIGHT: "checking both hosts",
+    Step.PREPARE: "writing both journals",
+    Step.ALLOCATE: "making the destination's volumes",
+    Step.EXPORT: "exporting the destination's volume",
+    Step.ATTACH: "logging in to the LUN",
+    Step.EXTEND: "adding the new volume to the guest's group",
+    Step.COPY: "copying the disks",
+    Step.VERIFY: "comparing the two copies",
+    Step.COMMIT: "switching to the new copy",
+    Step.ACTIVATE: "activating the disks on the destination",
+    Step.HANDOVER: "moving the guest",
+    Step.DETACH: "logging out of the LUN",
+    Step.OWN: "giving the destination the volumes and the definition",
+    Step.CLEAN: "clearing this host",
+    Step.WAIT: "waiting for the destination to answer",
+    Step.RECALL: "making sure that the destination will not run the guest",
+    Step.SETTLE: "taking down any mirror",
+    Step.WAKE: "letting the guest run on",
+    Step.EVICT: "ending what is left of the guest here",
+    Step.TAKE: "giving the destination the guest",
+    Step.REPAIR: "activating the disks on the destination",
+    Step.RESTORE: "putting the disks back on this host alone",
+    Step.REINSTATE: "allowing starts on this host",
+    Step.DISCARD: "deleting the destination's copy",
+    Step.CLOSE: "closing the journal",
 }
-WAYS = {"": "", "there": ", on the destination", "back": ", on the way back"}
+for steps, place in (decision.FETCH, "on the destination"), (decision.RETURN, "on the way back"):
+    STEPS |= {s: f"{STEPS[first]}, {place}" for s, first in zip(steps, decision.COPY, strict=True)}
 
 
 def describe(step: str) -> str:
-    verb, _, way = step.partition("-")
-    return STEPS.get(verb, verb) + WAYS.get(way, "")
+    """A worker of another release may report a step that this release does not know."""
+    return STEPS.get(step, step)
 
 
 def migrate(

@@ -2,10 +2,55 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA
+
+
+class Step(StrEnum):
+    """The values are stored in journals, and printed by --json."""
+
+    # The steps of a migration in which nothing fails.
+    PREPARE = "prepare"
+    ALLOCATE = "allocate"
+    EXPORT = "export"
+    ATTACH = "attach"
+    EXTEND = "extend"
+    COPY = "copy"
+    VERIFY = "verify"
+    COMMIT = "commit"
+    ACTIVATE = "activate"
+    HANDOVER = "handover"
+    DETACH = "detach"
+    OWN = "own"
+    CLEAN = "clean"
+    # With --via, the destination copies the disks from the LUN to its own volume.
+    EXTEND_THERE = "extend-there"
+    COPY_THERE = "copy-there"
+    VERIFY_THERE = "verify-there"
+    COMMIT_THERE = "commit-there"
+    # After the commit, an abort copies the disks back to the source.
+    EXTEND_BACK = "extend-back"
+    COPY_BACK = "copy-back"
+    VERIFY_BACK = "verify-back"
+    COMMIT_BACK = "commit-back"
+    # The other steps of a recovery.
+    RECALL = "recall"
+    SETTLE = "settle"
+    WAKE = "wake"
+    EVICT = "evict"
+    TAKE = "take"
+    REPAIR = "repair"
+    RESTORE = "restore"
+    REINSTATE = "reinstate"
+    DISCARD = "discard"
+    CLOSE = "close"
+    # The runner reports these two, but they are in no plan and no journal.
+    PREFLIGHT = "preflight"
+    WAIT = "wait"
+
 
 # Goals. HOLD only gets the guest running, and leaves the choice to the administrator.
 FORWARD, BACK, HOLD = "forward", "back", "hold"
@@ -20,11 +65,11 @@ HELD = "held"
 CONFLICT = "both hosts claim the guest"
 FORGOTTEN = "the destination has no record of the migration"
 
-COPY = ("extend", "copy", "verify", "commit")
-FETCH = tuple(f"{step}-there" for step in COPY)
-RETURN = tuple(f"{step}-back" for step in COPY)
-UNDO = ("restore", "reinstate")
-CLEAR = ("discard", "close")
+COPY = (Step.EXTEND, Step.COPY, Step.VERIFY, Step.COMMIT)
+FETCH = (Step.EXTEND_THERE, Step.COPY_THERE, Step.VERIFY_THERE, Step.COMMIT_THERE)
+RETURN = (Step.EXTEND_BACK, Step.COPY_BACK, Step.VERIFY_BACK, Step.COMMIT_BACK)
+UNDO = (Step.RESTORE, Step.REINSTATE)
+CLEAR = (Step.DISCARD, Step.CLOSE)
 
 
 class Facts(NamedTuple):
@@ -44,16 +89,23 @@ class Facts(NamedTuple):
 
 
 class Plan(NamedTuple):
-    steps: tuple[str, ...]
+    steps: tuple[Step, ...]
     outcome: str
 
 
-def route(mode: str) -> tuple[str, ...]:
+def route(mode: str) -> tuple[Step, ...]:
     """A migration in which nothing goes wrong."""
     if mode == PLAIN:
-        return "prepare", "allocate", "handover", "own", "clean"
-    start = ("prepare", "allocate", *_connect(mode), *COPY, "activate")
-    return (*start, "handover", "detach", *(FETCH if mode == VIA else ()), "own", "clean")
+        return Step.PREPARE, Step.ALLOCATE, Step.HANDOVER, Step.OWN, Step.CLEAN
+    start = (Step.PREPARE, Step.ALLOCATE, *_connect(mode), *COPY, Step.ACTIVATE)
+    return (
+        *start,
+        Step.HANDOVER,
+        Step.DETACH,
+        *(FETCH if mode == VIA else ()),
+        Step.OWN,
+        Step.CLEAN,
+    )
 
 
 def decide(facts: Facts, goal: str) -> Plan:
@@ -62,7 +114,7 @@ def decide(facts: Facts, goal: str) -> Plan:
     if facts.there is None:
         # Unreachable never means dead: the destination has the data, or may be running the guest.
         may_be_held = facts.mode == VIA and not facts.offered and facts.here != OFF
-        return Plan(("settle",) if may_be_held else (), WAIT)
+        return Plan((Step.SETTLE,) if may_be_held else (), WAIT)
     return _of_plain(facts, goal) if facts.mode == PLAIN else _of_two_tier(facts, goal)
 
 
@@ -74,7 +126,7 @@ def _with_everything_here(facts: Facts, goal: str) -> Plan:
         return Plan((), CONFLICT)
     if goal == FORWARD and facts.mirroring and facts.known and not facts.severed:
         steps = route(facts.mode)
-        return Plan(steps[steps.index("copy") :], MOVED)
+        return Plan(steps[steps.index(Step.COPY) :], MOVED)
     return Plan((*undo, *CLEAR), AGAIN if goal == FORWARD else STAYED)
 
 
@@ -82,10 +134,12 @@ def _of_plain(facts: Facts, goal: str) -> Plan:
     """Each host has disks of its own, and the source's are whole until the guest is taken."""
     if not facts.known and (facts.taken or facts.owned or _has_arrived(facts)):
         # Without the source's own record, the guest may have run on here.
-        return Plan(("evict", "own", "clean"), MOVED) if facts.taken else Plan((), CONFLICT)
+        return (
+            Plan((Step.EVICT, Step.OWN, Step.CLEAN), MOVED) if facts.taken else Plan((), CONFLICT)
+        )
     if facts.taken or _has_arrived(facts):
-        return Plan(("evict", "take", "own", "clean"), MOVED)
-    return Plan(("recall", "wake", *UNDO, *CLEAR), AGAIN if goal == FORWARD else STAYED)
+        return Plan((Step.EVICT, Step.TAKE, Step.OWN, Step.CLEAN), MOVED)
+    return Plan((Step.RECALL, Step.WAKE, *UNDO, *CLEAR), AGAIN if goal == FORWARD else STAYED)
 
 
 def _has_arrived(facts: Facts) -> bool:
@@ -96,35 +150,37 @@ def _has_arrived(facts: Facts) -> bool:
 def _of_two_tier(facts: Facts, goal: str) -> Plan:
     if not facts.known:
         if facts.taken or facts.owned:
-            return Plan(("evict", "detach", "own", "clean"), MOVED)
+            return Plan((Step.EVICT, Step.DETACH, Step.OWN, Step.CLEAN), MOVED)
         return Plan((), FORGOTTEN)
     if facts.taken or _has_arrived(facts):
         if goal == HOLD:
-            return Plan(("evict", "take", "detach", "repair"), HELD)
-        return Plan(("evict", "take", "detach", *_rest(facts)), MOVED)
+            return Plan((Step.EVICT, Step.TAKE, Step.DETACH, Step.REPAIR), HELD)
+        return Plan((Step.EVICT, Step.TAKE, Step.DETACH, *_rest(facts)), MOVED)
 
     # A destination that has rebooted has lost writes that the guest takes for done.
     cold = facts.here == OFF or (facts.severed and facts.mode == DIRECT)
-    stop = ("recall", "evict", "detach")
+    stop = (Step.RECALL, Step.EVICT, Step.DETACH)
     if cold and goal == HOLD:
         return Plan(stop, HELD)
     if cold and goal == FORWARD:
-        return Plan((*stop, "repair", "take", *_rest(facts._replace(mirroring=False))[1:]), MOVED)
-    steady = (*(stop if cold else ("recall",)), *_connect(facts.mode), "settle", "wake")
+        return Plan(
+            (*stop, Step.REPAIR, Step.TAKE, *_rest(facts._replace(mirroring=False))[1:]), MOVED
+        )
+    steady = (*(stop if cold else (Step.RECALL,)), *_connect(facts.mode), Step.SETTLE, Step.WAKE)
     if goal == BACK:
         return Plan((*steady, *RETURN, *UNDO, *CLEAR), STAYED)
     if goal == HOLD:
         return Plan(steady, HELD)
     steps = route(facts.mode)
-    return Plan((*steady, *steps[steps.index("activate") :]), MOVED)
+    return Plan((*steady, *steps[steps.index(Step.ACTIVATE) :]), MOVED)
 
 
-def _rest(facts: Facts) -> tuple[str, ...]:
+def _rest(facts: Facts) -> tuple[Step, ...]:
     """Once the guest is the destination's."""
     if facts.mode == DIRECT or facts.landed:
-        return "repair", "own", "clean"
-    return (*(FETCH[1:] if facts.mirroring else ("repair", *FETCH)), "own", "clean")
+        return Step.REPAIR, Step.OWN, Step.CLEAN
+    return (*(FETCH[1:] if facts.mirroring else (Step.REPAIR, *FETCH)), Step.OWN, Step.CLEAN)
 
 
-def _connect(mode: str) -> tuple[str, ...]:
-    return ("export", "attach") if mode == DIRECT else ("attach",)
+def _connect(mode: str) -> tuple[Step, ...]:
+    return (Step.EXPORT, Step.ATTACH) if mode == DIRECT else (Step.ATTACH,)

@@ -13,7 +13,7 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, MigrationDriver
 from vm_iopolicy.migration import DIRECT, LUN, decision, preflight
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts, Plan
+from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts, Plan, Step
 from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.journal import SOURCE, Journal
 from vm_iopolicy.migration.options import Options
@@ -47,7 +47,7 @@ class Runner:
         here, steps = self.here, self.steps
         steps.hang_up()
         steps.wire = wire or Wire(options.host)
-        self._report.step("preflight")
+        self._report.step(Step.PREFLIGHT)
         proposal = preflight.propose(here.paths, here.mover, steps.wire, here.name, options)
         if proposal.reasons:
             raise proposal.refusal()
@@ -101,7 +101,7 @@ class Runner:
                     self.steps.perform(step)
                 if plan.outcome != decision.WAIT or self.must_end:
                     return plan.outcome
-                self._report.step("wait")
+                self._report.step(Step.WAIT)
                 self.steps.hang_up()
                 time.sleep(RETRY)
             except Exception as error:

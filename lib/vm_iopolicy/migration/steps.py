@@ -11,6 +11,7 @@ from typing import Any, cast
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.migration_driver import OFF, SendOptions, Traffic
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
+from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.endpoint import Site
 from vm_iopolicy.migration.events import Reporter
@@ -52,6 +53,40 @@ class Steps:
         self._is_cancelled = is_cancelled
         self._is_claimed = False
         self._is_owned_there = False
+        # The lambdas delay the use of `self.there`, which connects to the other host.
+        self.actions: dict[Step, Callable[[], object]] = {
+            Step.PREPARE: self._prepare,
+            Step.ALLOCATE: lambda: self.there.allocate(),
+            Step.EXPORT: self._export,
+            Step.ATTACH: here.attach,
+            Step.EXTEND: lambda: here.extend(to=LUN),
+            Step.COPY: lambda: self._copy(here),
+            Step.VERIFY: lambda: self._verify(here),
+            Step.COMMIT: self._commit,
+            Step.ACTIVATE: lambda: self._activate(repair=False),
+            Step.HANDOVER: self._handover,
+            Step.DETACH: here.detach,
+            Step.OWN: self._own,
+            Step.CLEAN: self._clean,
+            Step.EXTEND_THERE: lambda: self.there.extend(to=LOCAL),
+            Step.COPY_THERE: lambda: self._copy(self.there),
+            Step.VERIFY_THERE: lambda: self._verify(self.there),
+            Step.COMMIT_THERE: lambda: self.there.commit(),
+            Step.EXTEND_BACK: lambda: here.extend(to=LOCAL),
+            Step.COPY_BACK: lambda: self._copy(here),
+            Step.VERIFY_BACK: lambda: self._verify(here, is_copy_back=True),
+            Step.COMMIT_BACK: here.commit,
+            Step.RECALL: self._recall,
+            Step.SETTLE: here.settle,
+            Step.WAKE: here.wake,
+            Step.EVICT: here.evict,
+            Step.TAKE: self._take,
+            Step.REPAIR: lambda: self._activate(repair=True),
+            Step.RESTORE: self._restore,
+            Step.REINSTATE: self._reinstate,
+            Step.DISCARD: lambda: self.there.discard(),
+            Step.CLOSE: here.close,
+        }
 
     @property
     def there(self) -> Destination:
@@ -67,12 +102,11 @@ class Steps:
             self.wire.close()
         self.wire, self._is_claimed = None, False
 
-    def perform(self, step: str) -> None:
+    def perform(self, step: Step) -> None:
         self._check()
         self._report.step(step)
         self.here.note(step=step)
-        verb, _, way = step.partition("-")
-        getattr(self, f"_{verb}")(*filter(None, [way]))
+        self.actions[step]()
 
     @property
     def _terms(self) -> dict[str, Any]:
@@ -95,9 +129,6 @@ class Steps:
             policy=self.policy,
         )
 
-    def _allocate(self) -> None:
-        self.there.allocate()
-
     def _export(self) -> None:
         terms = self._terms
         found = self.there.export(
@@ -105,18 +136,8 @@ class Steps:
         )
         self.here.link_to(found["link"], found["boot"])
 
-    def _attach(self) -> None:
-        self.here.attach()
-
-    def _site(self, way: str) -> Site:
-        return self.there if way == "there" else self.here
-
-    def _extend(self, way: str = "") -> None:
-        self._site(way).extend(to=LOCAL if way else LUN)
-
-    def _copy(self, way: str = "") -> None:
-        site, rate = self._site(way), self.here.options.bandwidth
-        governor = mirror_throttle.Governor(rate)
+    def _copy(self, site: Site) -> None:
+        governor = mirror_throttle.Governor(self.here.options.bandwidth)
         total, began = site.start_copy(percent=governor.setting), time.monotonic()
         while (part := site.progress(percent=governor.setting)) < 1:
             self._check()
@@ -126,15 +147,15 @@ class Steps:
             time.sleep(min(POLL, max(POLL / 10, left / 2)) if part else POLL / 4)
         self.tally.disk_bytes += total
 
-    def _verify(self, way: str = "") -> None:
-        site, done, began = self._site(way), 0, time.monotonic()
+    def _verify(self, site: Site, is_copy_back: bool = False) -> None:
+        done, began = 0, time.monotonic()
         pairs = [Pair(*each) for each in site.pairs()]
         total, rate = sum(pair.length for pair in pairs), self.here.options.bandwidth
         is_direct = self.here.journal.mode == DIRECT
         for pair in pairs:
             for at, length in block_io.chunks(0, pair.length, BATCH):
                 batch = Pair(pair.old + at, pair.new + at, length)
-                for doubtful in self._differing(batch, way) if is_direct else [batch]:
+                for doubtful in self._differing(batch, is_copy_back) if is_direct else [batch]:
                     site.compare(old=doubtful.old, new=doubtful.new, length=doubtful.length)
                 done += length
                 site.progress(percent=None)
@@ -143,9 +164,9 @@ class Steps:
                 if rate and not is_direct:
                     time.sleep(max(0, began + done / rate - time.monotonic()))
 
-    def _differing(self, batch: Pair, way: str) -> list[Pair]:
+    def _differing(self, batch: Pair, is_copy_back: bool) -> list[Pair]:
         """Each host reads its own disk, and only digests cross the wire."""
-        ours, theirs = (batch.new, batch.old) if way else (batch.old, batch.new)
+        ours, theirs = (batch.new, batch.old) if is_copy_back else (batch.old, batch.new)
         remote = in_background(self.there.digests, offset=theirs, length=batch.length)
         local = self.here.digests(ours, batch.length)
         return [
@@ -156,17 +177,13 @@ class Steps:
             if one != other
         ]
 
-    def _commit(self, way: str = "") -> None:
-        if not way:
-            assert self.here.journal.hop
-            self.there.promise(layout=self.here.journal.hop["moved"])
-        self._site(way).commit()
+    def _commit(self) -> None:
+        assert self.here.journal.hop
+        self.there.promise(layout=self.here.journal.hop["moved"])
+        self.here.commit()
 
-    def _activate(self) -> None:
-        self.there.activate(layout=self.here.journal.layout or "", repair=False)
-
-    def _repair(self) -> None:
-        self.there.activate(layout=self.here.journal.layout or "", repair=True)
+    def _activate(self, repair: bool) -> None:
+        self.there.activate(layout=self.here.journal.layout or "", repair=repair)
 
     def _handover(self) -> None:
         here, mode, options = self.here, self.here.journal.mode, self.here.options
@@ -227,18 +244,6 @@ class Steps:
         self.there.recall()
         self.here.note(sent=False)
 
-    def _wake(self) -> None:
-        self.here.wake()
-
-    def _settle(self) -> None:
-        self.here.settle()
-
-    def _evict(self) -> None:
-        self.here.evict()
-
-    def _detach(self) -> None:
-        self.here.detach()
-
     def _own(self) -> None:
         self.here.note(surrendered=True)
         found = self.there.own(
@@ -266,9 +271,3 @@ class Steps:
                 here.mover.start(here.journal.portrait)
             except Error as error:
                 self.tally.warnings.append(f"it could not be started: {cause(error)}")
-
-    def _discard(self) -> None:
-        self.there.discard()
-
-    def _close(self) -> None:
-        self.here.close()

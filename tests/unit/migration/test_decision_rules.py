@@ -1,6 +1,5 @@
 """What no plan may do, whatever is seen."""
 
-import inspect
 import itertools
 
 import pytest
@@ -8,7 +7,8 @@ import pytest
 from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision
-from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts
+from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts, Step
+from vm_iopolicy.migration.source import Source
 from vm_iopolicy.migration.steps import Steps
 
 MODES = (DIRECT, VIA, PLAIN)
@@ -146,10 +146,8 @@ def test_a_destination_without_its_journal_is_asked_for_nothing_that_needs_one(c
         assert not {"export", "activate", "repair", "handover", "take"} & {*plan.steps}, facts
 
 
-def test_every_step_can_be_performed_and_described(cases):
-    named = {step for _, _, plan in cases for step in plan.steps}
-    for step in named.union(*map(decision.route, MODES)):
-        verb, _, way = step.partition("-")
-        assert verb in migration_progress.STEPS and way in migration_progress.WAYS, step
-        parameters = inspect.signature(getattr(Steps, f"_{verb}")).parameters
-        assert not way or len(parameters) == 2, step
+def test_every_step_can_be_performed_and_described(cases, paths):
+    planned = {step for _, _, plan in cases for step in plan.steps}
+    planned = planned.union(*map(decision.route, MODES))
+    assert planned == set(Steps(Source(paths, None, "db"), None, None).actions)
+    assert planned | {Step.PREFLIGHT, Step.WAIT} == set(Step) == set(migration_progress.STEPS)
