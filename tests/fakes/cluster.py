@@ -16,7 +16,7 @@ from tests.fakes import block_stack
 from tests.fakes.block_stack import BLOCK, Blocked, BlockStack, Disk, Export, Failed, Volume
 from tests.unit.storage.metadata import OLD, linear
 from vm_iopolicy.host import kernel, log
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
     OFF,
@@ -474,7 +474,7 @@ class Cluster:
             files: {name: announced(getattr(files, name)) for name in ("write_record", "remove")},
             log: {"emit": emit},
             store: {"load": lambda paths: policies},
-            migration_driver: {"connect": lambda paths: self.destination},
+            detect: {"connect_for_migration": lambda paths: self.destination},
             transport: {"subprocess": processes},
             peer_server: {"in_background": lambda *_: None},
             preflight_destination: {"_port": lambda address, needed: 3260},

@@ -9,7 +9,7 @@ from typing import Any
 
 from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.cli.output import print_json, printable
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import PLAIN, decision, preflight, summary, unit
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
@@ -70,7 +70,7 @@ def _propose(
     paths: Paths, names: list[str] | None, options: Options, done: set[str]
 ) -> list[Proposal]:
     with closing(Wire(options.host)) as wire:
-        hypervisor = migration_driver.connect(paths)
+        hypervisor = detect.connect_for_migration(paths)
         if names:
             return [preflight.propose(paths, hypervisor, wire, name, options) for name in names]
         wire.greet()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from vm_iopolicy.hypervisors.base import Domain, Driver
+    from vm_iopolicy.hypervisors.migration_driver import MigrationDriver
     from vm_iopolicy.policy.runtime.settings import HostSettings
     from vm_iopolicy.policy.store import PolicySet
     from vm_iopolicy.util.paths import Paths
@@ -53,6 +54,21 @@ def connect_each(xen: Callable[[], T], libvirt: Callable[[], T]) -> list[T]:
     with suppress(Refused):
         found.append(libvirt())
     return found
+
+
+def is_any_installed() -> bool:
+    return primary() is Hypervisor.XEN or kernel.exists(daemon.DEFINITIONS)
+
+
+def connect_for_migration(paths: Paths) -> MigrationDriver:
+    """Return the migration driver of the primary hypervisor."""
+    if primary() is Hypervisor.XEN:
+        from vm_iopolicy.hypervisors.xen.migrate.driver import XenMover
+
+        return XenMover(paths)
+    from vm_iopolicy.hypervisors.libvirt.migrate.driver import QemuMover
+
+    return QemuMover(paths)
 
 
 def refuse_to_start_libvirtd() -> None:

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from vm_iopolicy.host import kernel
-
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.util.paths import Paths
 
 OFF, RUNNING, PAUSED = "off", "running", "paused"
 # Stopped by an unfinished migration: part of a guest that arrives, or all of one that leaves.
@@ -144,20 +141,6 @@ class MigrationDriver(Protocol):
     def reveal(self, portrait: Manifest) -> None: ...
 
     def destroy(self, name: str) -> None: ...
-
-
-def is_installed() -> bool:
-    return kernel.is_dom0() or kernel.exists("/etc/libvirt/qemu")
-
-
-def connect(paths: Paths) -> MigrationDriver:
-    if kernel.is_dom0():
-        from vm_iopolicy.hypervisors.xen.migrate.driver import XenMover
-
-        return XenMover(paths)
-    from vm_iopolicy.hypervisors.libvirt.migrate.driver import QemuMover
-
-    return QemuMover(paths)
 
 
 def known(shape: Any, record: dict[str, Any]) -> dict[str, Any]:

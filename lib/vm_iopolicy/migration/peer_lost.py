@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Any
 
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, locks, summary, unit
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.destination import Destination
@@ -29,7 +29,9 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
             iscsi_initiator.log_out(Link(*journal.link).target)
     locks.claim(name)
     with locks.of_domain(paths, name):
-        site = (Source if is_source else Destination)(paths, migration_driver.connect(paths), name)
+        site = (Source if is_source else Destination)(
+            paths, detect.connect_for_migration(paths), name
+        )
         site.record = journals.load(paths, name)
         in_background(site.watch_mirror)
         if isinstance(site, Source):

@@ -18,7 +18,7 @@ from typing import Any
 from vm_iopolicy import __version__
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import locks, preflight_destination
 from vm_iopolicy.migration.destination import Destination
@@ -78,7 +78,7 @@ class Agent:
 
     @cached_property
     def _mover(self) -> migration_driver.MigrationDriver:
-        return migration_driver.connect(self._paths)
+        return detect.connect_for_migration(self._paths)
 
     def _perform(self, request: dict[str, Any]) -> Any:
         operation = request["operation"]

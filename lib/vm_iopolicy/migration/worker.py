@@ -9,7 +9,7 @@ from typing import Any
 
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import locks, summary
 from vm_iopolicy.migration.decision import BACK
 from vm_iopolicy.migration.events import Reporter
@@ -46,7 +46,7 @@ def work(request_path: str) -> int:
 def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> dict[str, Any]:
     options = Options.of(request["options"]) if request["options"] else None
     wire = Wire(options.host) if options else None
-    runner = Runner(paths, migration_driver.connect(paths), name, report)
+    runner = Runner(paths, detect.connect_for_migration(paths), name, report)
 
     def abort(*_: object) -> None:
         runner.goal, runner.is_aborted = BACK, True

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from vm_iopolicy.cli import app
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import transport
 
 
@@ -22,6 +22,6 @@ if __name__ == "__main__":
     kernel.ROOT, *protocols = sys.argv[1:]
     transport.PROTOCOLS[:] = map(int, protocols)
     commands.run = forbidden
-    migration_driver.connect = lambda paths: SimpleNamespace(state=state)
+    detect.connect_for_migration = lambda paths: SimpleNamespace(state=state)
     folders = ["--config-dir", f"{kernel.ROOT}/etc", "--state-dir", f"{kernel.ROOT}/state"]
     sys.exit(app.main([*folders, "peer"]))

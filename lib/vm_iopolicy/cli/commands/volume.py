@@ -11,7 +11,7 @@ from typing import Any
 
 from vm_iopolicy.cli import quantities
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
-from vm_iopolicy.hypervisors import migration_driver
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import journal, locks
 from vm_iopolicy.storage import conversion, lvm, volumes
 from vm_iopolicy.util.errors import Refused
@@ -84,7 +84,7 @@ def _grow(args: argparse.Namespace, paths: Paths) -> None:
     disk, (is_relative, size) = volumes.disk(outer, args.name), args.size
     disk = volumes.grow(outer, disk, size + (disk.size if is_relative else 0))
     if disk.is_open:
-        migration_driver.connect(paths).resized(args.domain, disk.path, disk.size)
+        detect.connect_for_migration(paths).resized(args.domain, disk.path, disk.size)
     _report(args, [{"name": disk.name, "path": disk.path, "size": disk.size}])
 
 
@@ -97,8 +97,8 @@ def _remove(args: argparse.Namespace, paths: Paths) -> None:
     else:
         outer = volumes.owned(args.domain)
         doomed = [volumes.disk(outer, args.names[0])]
-        if migration_driver.is_installed():
-            for name, path in migration_driver.connect(paths).named_disks():
+        if detect.is_any_installed():
+            for name, path in detect.connect_for_migration(paths).named_disks():
                 if os.path.realpath(path) == os.path.realpath(doomed[0].path):
                     raise Refused(f"{name} has the disk {path}", "detach it first")
         _confirm(args, doomed)
@@ -121,7 +121,7 @@ def _confirm(args: argparse.Namespace, doomed: list[lvm.Volume]) -> None:
 
 
 def _convert(args: argparse.Namespace, paths: Paths) -> None:
-    common = migration_driver.connect(paths), paths, args.domain, args.disks
+    common = detect.connect_for_migration(paths), paths, args.domain, args.disks
     if args.action == "adopt":
         converted = conversion.adopt(*common, _placement(args), args.read_ahead, warn)
     else:
