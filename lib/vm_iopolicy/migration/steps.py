@@ -56,7 +56,7 @@ class Steps:
         # The lambdas delay the use of `self.there`, which connects to the other host.
         self.actions: dict[Step, Callable[[], object]] = {
             Step.PREPARE: self._prepare,
-            Step.ALLOCATE: lambda: self.there.allocate(),
+            Step.ALLOCATE: lambda: self.there.allocate(),  # noqa: PLW0108
             Step.EXPORT: self._export,
             Step.ATTACH: here.attach,
             Step.EXTEND: lambda: here.extend(to=LUN),
@@ -71,7 +71,7 @@ class Steps:
             Step.EXTEND_THERE: lambda: self.there.extend(to=LOCAL),
             Step.COPY_THERE: lambda: self._copy(self.there),
             Step.VERIFY_THERE: lambda: self._verify(self.there),
-            Step.COMMIT_THERE: lambda: self.there.commit(),
+            Step.COMMIT_THERE: lambda: self.there.commit(),  # noqa: PLW0108
             Step.EXTEND_BACK: lambda: here.extend(to=LOCAL),
             Step.COPY_BACK: lambda: self._copy(here),
             Step.VERIFY_BACK: lambda: self._verify(here, is_copy_back=True),
@@ -84,7 +84,7 @@ class Steps:
             Step.REPAIR: lambda: self._activate(repair=True),
             Step.RESTORE: self._restore,
             Step.REINSTATE: self._reinstate,
-            Step.DISCARD: lambda: self.there.discard(),
+            Step.DISCARD: lambda: self.there.discard(),  # noqa: PLW0108
             Step.CLOSE: here.close,
         }
 
