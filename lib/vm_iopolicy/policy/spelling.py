@@ -1,4 +1,7 @@
-"""Base units back to the forms that the files use. Exact, so that the text reads back the same."""
+"""Formats values in base units as a policy file would write them.
+
+Nothing is rounded, so parsing the text gives the same value again.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ __all__ = ["bandwidth", "limit", "rate", "setting", "size"]
 
 
 def setting(key: str, value: Any) -> str:
-    """The value of any key, such as io.weight or limit, as a file would spell it."""
+    """Format the value of any key, such as io.weight or limit."""
     name = key.rpartition(".")[2]
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
@@ -35,5 +38,5 @@ def setting(key: str, value: Any) -> str:
 
 
 def limit(rates: dict[str, Any]) -> str:
-    """For a column of a report."""
+    """Format a limit for a column of a report, as in `iops=500 bandwidth=1MB/s`."""
     return " ".join(f"{key}={setting(key, value)}" for key, value in rates.items()) or "none"

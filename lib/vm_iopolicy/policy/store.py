@@ -1,4 +1,8 @@
-"""The policy in force. While no file has changed, this costs one stat a file and one read."""
+"""Loads the policy that is in force, and recompiles it when a file has changed.
+
+Every hook imports this module. While no file has changed, loading costs one stat for each policy
+file and one read of the compiled policy.
+"""
 
 from __future__ import annotations
 
@@ -28,44 +32,45 @@ __all__ = [
 
 
 def load(paths: Paths) -> PolicySet:
-    """Never fails: whatever went wrong is among the result's problems.
+    """Return the policy in force. This never fails: errors are in the result's `problems`.
 
     During a pause, edited files are not read.
     """
     cached = cache.read(paths)
     if cached and _is_current(cached, paths):
-        return _in_force(cached.compiled, paths, load)
+        return _policy_set(cached.compiled, paths, load)
     from vm_iopolicy.state import pause
 
     if cached and pause.current(paths):
         cached.compiled["waiting"] |= cached.files != layout.files_fingerprint(paths.config)
-        return _in_force(cached.compiled, paths, load)
+        return _policy_set(cached.compiled, paths, load)
     from vm_iopolicy.policy.compile import refresh
 
-    return _in_force(refresh.load(paths, lambda cached: _is_current(cached, paths)), paths, load)
+    return _policy_set(refresh.load(paths, lambda cached: _is_current(cached, paths)), paths, load)
 
 
 def last_loaded(paths: Paths) -> PolicySet:
-    """For a caller that cannot wait for `load`."""
+    """Return the policy that was compiled last, for a caller that cannot wait for `load`."""
     cached = cache.read(paths)
-    return _in_force(cached.compiled if cached else empty(), paths, last_loaded)
+    return _policy_set(cached.compiled if cached else empty(), paths, last_loaded)
 
 
 def accept(paths: Paths) -> PolicySet:
-    """Takes the current files, even under `apply: manual`. Raises if that cannot be recorded."""
+    """Put the current files in force, even under `apply: manual`. Raises if it cannot save them."""
     from vm_iopolicy.policy.compile import refresh
 
-    return _in_force(_settled(paths) or refresh.accept(paths), paths, load)
+    return _policy_set(_up_to_date(paths) or refresh.accept(paths), paths, load)
 
 
 def preview(paths: Paths) -> PolicySet:
-    """What accept would give. Writes nothing."""
+    """Return what `accept` would return, without writing anything."""
     from vm_iopolicy.policy.compile import refresh
 
-    return _in_force(_settled(paths) or refresh.preview(paths), paths, preview)
+    return _policy_set(_up_to_date(paths) or refresh.preview(paths), paths, preview)
 
 
 def fingerprint(paths: Paths) -> bytes:
+    """Return a value that changes when a policy file changes or the package is upgraded."""
     return layout.code_fingerprint() + layout.files_fingerprint(paths.config)
 
 
@@ -73,12 +78,12 @@ def watched_folders(paths: Paths) -> list[str]:
     return layout.watched_folders(paths.config)
 
 
-def _in_force(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
-    def find(name: str) -> PolicySet | None:
-        own = migrated.find(paths, name)
-        return PolicySet(read(own).compiled, _check_rules) if own else None
+def _policy_set(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
+    def find_migrated(name: str) -> PolicySet | None:
+        own_paths = migrated.find(paths, name)
+        return PolicySet(read(own_paths).compiled, _check_rules) if own_paths else None
 
-    return PolicySet(compiled, _check_rules, find, lambda name: records.of(paths, name))
+    return PolicySet(compiled, _check_rules, find_migrated, lambda name: records.of(paths, name))
 
 
 def _check_rules(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
@@ -95,7 +100,8 @@ def _is_current(cached: cache.Cached, paths: Paths) -> bool:
     return cached.code + cached.files == fingerprint(paths)
 
 
-def _settled(paths: Paths) -> Compiled | None:
+def _up_to_date(paths: Paths) -> Compiled | None:
+    """Return the cached policy if it was compiled from the current files, with no edit waiting."""
     cached = cache.read(paths)
     if not cached or cached.retry_at or cached.compiled["waiting"]:
         return None

@@ -49,7 +49,7 @@ def test_check_of_a_missing_directory_fails(site):
     assert (status, "is not a directory" in err) == (1, True)
 
 
-def test_a_candidate_is_judged_in_its_place_among_the_others(site, tmp_path):
+def test_a_candidate_is_checked_in_its_place_among_the_others(site, tmp_path):
     site.domains(db1="io: {weight: 5}", broken="{")
     candidate = tmp_path / "source"
     candidate.write_text("match: db1\nio: {weight: 6}")
@@ -62,6 +62,16 @@ def test_a_candidate_is_judged_in_its_place_among_the_others(site, tmp_path):
     assert (status, f"{candidate}:1:1: unknown key 'match'" in err) == (1, True)
     status, _, err = site.run("check", str(candidate))
     assert (status, "give --as" in err) == (1, True)
+
+
+def test_an_old_conflict_is_an_error_only_for_a_candidate_that_takes_part(site, tmp_path):
+    site.domains(a="match: db1\nio: {weight: 5}", b="match: db1\nio: {weight: 6}")
+    candidate = tmp_path / "source"
+    candidate.write_text("match: db1\nio: {weight: 5}")
+    assert site.run("check", str(candidate), "--as", "domains.d/a.yaml")[0] == 1
+    candidate.write_text("io: {weight: 5}")
+    status, _, err = site.run("check", str(candidate), "--as", "domains.d/web.yaml")
+    assert (status, err.startswith("warning: domains.d/b.yaml")) == (0, True)
 
 
 def test_a_candidate_on_standard_input(site, monkeypatch):

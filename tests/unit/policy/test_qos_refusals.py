@@ -18,8 +18,8 @@ def complaint(site, name, text):
     ("io", "message"),
     [
         ("limit: {iops: 9, per_gib: {read_iops: 1}}", "cannot have both iops and read_iops"),
-        ("limit: {bandwidth: 1MB/s, request_size: 64K}", "request_size has no limit on requests"),
-        ("limit: {floor: {iops: 100}}", "the floor's iops, 100, has no rate per GiB to hold up"),
+        ("limit: {bandwidth: 1MB/s, request_size: 64K}", "request_size has no effect without"),
+        ("limit: {floor: {iops: 100}}", "the floor's iops, 100, has no effect without a rate"),
         (
             "limit: {per_gib: {iops: 3}, floor: {iops: 100}, iops: 99}",
             "the floor's iops, 100, is above its ceiling of 99",
@@ -28,7 +28,7 @@ def complaint(site, name, text):
             "limit: {iops: 100}, burst: {iops: 99}",
             "the burst's iops, 99, is under its limit of 100",
         ),
-        ("limit: {iops: 9}, burst: {bandwidth: 1MB/s}", "has no limit on bandwidth to rise above"),
+        ("limit: {iops: 9}, burst: {bandwidth: 1MB/s}", "has no limit on bandwidth to exceed"),
         (
             "limit: {write_iops: 99}, minimum: {iops: 100}",
             "the minimum of 100 iops is above the limit of 99 write_iops",
@@ -50,7 +50,7 @@ def test_a_domains_io(site, io, message):
         (
             DB,
             "disks: {vda: {limit: {floor: {iops: 5}}}}",
-            "what a guest is sure to get is io.minimum",
+            "to reserve a rate for the guest, use io.minimum",
         ),
         (ACME, "io: {limit: {per_gib: {iops: 3}}}", "unknown key 'per_gib'"),
         (ACME, "io: {burst: {iops: 3}}", "unknown key 'burst'"),
@@ -96,7 +96,7 @@ def test_a_groups_limit_cut_under_a_members_minimum_leaves_the_last_valid_one(si
 
 def test_a_burst_needs_a_limit_from_some_layer(site):
     site.domains(db="io: {burst: {iops: 100}}")
-    with pytest.raises(Refused, match="has no limit on iops to rise above"):
+    with pytest.raises(Refused, match="has no limit on iops to exceed"):
         site.resolve("db")
 
 

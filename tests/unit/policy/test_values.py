@@ -1,11 +1,13 @@
 import fnmatch
 import random
+import re
 
 import pytest
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
 from vm_iopolicy.policy.schema import forms, values
+from vm_iopolicy.policy.schema.pydantic_compat import BadValue
 
 
 @pytest.mark.parametrize(
@@ -67,8 +69,9 @@ def test_human_forms(form, given, parsed):
     ],
 )
 def test_ambiguous_and_impossible_values_are_rejected(form, given, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(BadValue) as refusal:
         form.parse(given)
+    assert re.search(cause, f"{refusal.value.cause}\n{refusal.value.hint}")
 
 
 def test_spelling_is_short():

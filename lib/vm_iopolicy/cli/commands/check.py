@@ -60,7 +60,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     return 1 if found.errors else 0
 
 
-def _print(found: check.Review, candidate: str | None) -> None:
+def _print(found: check.CheckResult, candidate: str | None) -> None:
     for problem in found.warnings:
         warn(f"warning: {problem}")
     for problem in found.errors:

@@ -1,4 +1,4 @@
-"""Valid files put together as a policy set, and the domains on which to try it."""
+"""Builds a policy set from valid files, and makes up the sample domains on which to test it."""
 
 from __future__ import annotations
 
@@ -13,17 +13,18 @@ from vm_iopolicy.policy.runtime import layout, patterns, policy_set
 from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
 from vm_iopolicy.policy.runtime.policy_set import PolicySet
 
+# At most this many pairs of globs are tested for a domain that matches both.
 MAX_OVERLAPS = 500
 
 
-class Probe(NamedTuple):
-    """A domain that the files name or imply."""
+class SampleDomain(NamedTuple):
+    """A domain that a file names, or a made-up domain that matches a file's glob."""
 
     label: str
     name: str
     uuid: str | None = None
     globs_only: bool = False
-    # It exists only if some name happens to match two globs at once.
+    # Whether it stands for a name that matches two globs at once. There may be no such domain.
     overlap: bool = False
 
     @property
@@ -32,7 +33,7 @@ class Probe(NamedTuple):
 
 
 class Assembly(PolicySet):
-    """Every profile and group that `files` name must be among them."""
+    """A policy set under construction. `files` must include each profile and group they name."""
 
     def __init__(self, files: dict[str, File]) -> None:
         super().__init__(policy_set.empty(), _check_rules)
@@ -51,33 +52,34 @@ class Assembly(PolicySet):
                 else:
                     self.compiled["names"].setdefault(pattern, []).append((path, rank))
 
-    def probes(self) -> Iterator[Probe]:
+    def sample_domains(self) -> Iterator[SampleDomain]:
         for name in self.compiled["names"]:
             if patterns.is_uuid(name):
-                yield Probe(name, patterns.sample_name("*"), name)
+                yield SampleDomain(name, patterns.sample_name("*"), name)
             else:
-                yield Probe(repr(name), name)
+                yield SampleDomain(repr(name), name)
         globs = {glob: patterns.sample_name(glob) for _, glob, _, _ in self.compiled["globs"]}
         for glob, name in globs.items():
-            yield Probe(f"a domain that matches {glob!r}", name, globs_only=True)
+            yield SampleDomain(f"a domain that matches {glob!r}", name, globs_only=True)
         heads = [glob for glob in globs if glob.endswith("*") and glob != "*"]
         tails = [glob for glob in globs if glob.startswith("*") and glob != "*"]
         for head, tail in itertools.islice(itertools.product(heads, tails), MAX_OVERLAPS):
             if head != tail:
                 label = f"a domain that matches {head!r} and {tail!r}"
-                yield Probe(label, globs[head] + globs[tail], globs_only=True, overlap=True)
+                yield SampleDomain(label, globs[head] + globs[tail], globs_only=True, overlap=True)
 
-    def files_of(self, probe: Probe) -> dict[str, Rank]:
-        return self.matching(probe.name, probe.uuid, probe.globs_only)
+    def files_of(self, sample: SampleDomain) -> dict[str, Rank]:
+        return self.matching(sample.name, sample.uuid, sample.globs_only)
 
     def finish(self, blocked: dict[str, str]) -> Compiled:
+        """Return the compiled policy. `blocked` has the domains whose file was never valid."""
         bodies = bytearray()
         for path, file in self._files.items():
             start = len(bodies)
             bodies += marshal.dumps(dict(file))
             self.compiled["files"][path] = start, len(bodies)
         self.compiled["bodies"] = bytes(bodies)
-        self.compiled["verdicts"] = marshal.dumps(self.verdicts)
+        self.compiled["verdicts"] = marshal.dumps(self.violations)
         self.compiled["blocked"] = blocked
         meaning = [sorted(blocked), *(_meaning(file) for _, file in sorted(self._files.items()))]
         self.compiled["generation"] = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:16]
@@ -85,7 +87,7 @@ class Assembly(PolicySet):
 
 
 def by_name(files: dict[str, File], kind: str) -> dict[str, str]:
-    """The administrator's file overrides the shipped one of that name."""
+    """Return the paths of one kind of file, by name. A local file replaces a shipped one."""
     paths = sorted((path for path in files if layout.kind(path) == kind), key=is_shipped)
     return {layout.stem(path): path for path in reversed(paths)}
 
@@ -106,8 +108,8 @@ def _check_rules(texts: dict[str, str], document: dict[str, Any]) -> list[Violat
 
 
 def _meaning(file: File) -> list[Any]:
-    """All that a comment or a moved line cannot change."""
+    """Return the file's content without the parts that a comment or a moved line can change."""
     if layout.kind(file["path"]) == layout.RULES:
         return [file["path"], json.loads(file["text"])]
-    assignments = sorted((each[:4] for each in file["assignments"]), key=lambda each: each[0])
+    assignments = sorted((entry[:4] for entry in file["assignments"]), key=lambda entry: entry[0])
     return [file["path"], file["patterns"], file["profile"] and file["profile"][0], assignments]

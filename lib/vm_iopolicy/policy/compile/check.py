@@ -1,4 +1,7 @@
-"""The files judged as they stand, with no last valid version to fall back on."""
+"""Checks the policy files for `vm-iopolicy check`.
+
+The files are checked as they are now. An invalid file is not replaced by its last valid version.
+"""
 
 from __future__ import annotations
 
@@ -14,42 +17,52 @@ from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 
-_LEFTOVER_ENDINGS = ("~", ".bak", ".old", ".orig", ".rej", ".save", ".swp", ".tmp", ".disabled")
+_BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".rej", ".save", ".swp", ".tmp", ".disabled")
 _NOT_POLICY = ("README", "README.md", layout.HOST, *layout.FOLDERS)
 
 
-class Review(NamedTuple):
+class CheckResult(NamedTuple):
     paths: list[str]
     errors: list[Problem]
     warnings: list[Problem]
 
 
-def of_directory(config: str, online: set[int] | None) -> Review:
-    """`online` is this host's CPUs, if known."""
+def of_directory(config: str, online: set[int] | None) -> CheckResult:
+    """Check a whole config directory. `online` is the set of this host's online CPUs, if known."""
     if not os.path.isdir(config):
-        raise Refused(f"{config} is not a directory", "name the policy's with --config-dir")
+        raise Refused(f"{config} is not a directory", "name the policy directory with --config-dir")
     current = sources.read_all(config)
     result = Compilation(current, {}, Translator([]), hold_back=False)
-    warnings = [*result.warnings, *_offline(result.files, online), *_strays(config)]
-    return Review(sorted(current), result.problems, warnings)
+    warnings = [*result.warnings, *_offline_cpus(result.files, online), *_ignored_files(config)]
+    return CheckResult(sorted(current), result.problems, warnings)
 
 
-def of_candidate(config: str, path: str, source: str | Problem, online: set[int] | None) -> Review:
-    """With `source` in place of the file at `path`. What was wrong already is only a warning."""
+def of_candidate(
+    config: str, path: str, source: str | Problem, online: set[int] | None
+) -> CheckResult:
+    """Check the directory as it would be with `source` in place of the file at `path`.
+
+    A problem that was there before and does not involve that file is only a warning.
+    """
     current = sources.read_all(config)
     translate = Translator([])
     result = Compilation({**current, path: source}, {}, translate, hold_back=False)
     known = set()
     if any(problem.path != path for problem in result.problems):
         before = Compilation(current, {}, translate, hold_back=False)
-        known = {problem.pack() for problem in before.problems if path not in str(problem)}
+        known = {problem.pack() for problem in before.problems if not problem.involves(path)}
     errors = [problem for problem in result.problems if problem.pack() not in known]
     warnings = [problem for problem in result.problems if problem.pack() in known]
-    return Review([path], errors, [*warnings, *result.warnings, *_offline(result.files, online)])
+    return CheckResult(
+        [path], errors, [*warnings, *result.warnings, *_offline_cpus(result.files, online)]
+    )
 
 
 def place(config: str, path: str) -> str | None:
-    """Where in `config` a file with the last parts of `path` belongs, if it would be read there."""
+    """Return where in `config` the file `path` belongs, going by its folder's name and its own.
+
+    Return None if no file of that name would be read as policy.
+    """
     folder, name = os.path.split(os.path.normpath(path))
     folder = os.path.basename(folder)
     if folder in layout.FOLDERS:
@@ -58,7 +71,7 @@ def place(config: str, path: str) -> str | None:
     return os.path.join(config, name) if name == layout.HOST else None
 
 
-def _offline(files: dict[str, File], online: set[int] | None) -> Iterator[Problem]:
+def _offline_cpus(files: dict[str, File], online: set[int] | None) -> Iterator[Problem]:
     for path, file in files.items() if online else ():
         for _, _, key, value, position in file["assignments"]:
             if key not in ("iothreads.cpus", "io_cpus") or not isinstance(value, list):
@@ -69,19 +82,19 @@ def _offline(files: dict[str, File], online: set[int] | None) -> Iterator[Proble
                 yield Problem.at(path, file["text"], position, cause, hint)
 
 
-def _strays(config: str) -> Iterator[Problem]:
-    """Files that are not read and are nobody's leftovers: most likely a slip in the name."""
-    for name in _unread(config, ()):
+def _ignored_files(config: str) -> Iterator[Problem]:
+    """Warn of files that are not read and are not backups. Their names are probably mistyped."""
+    for name in _unread_names(config, ()):
         if name.endswith((*layout.SUFFIXES, ".d")):
             hint = f"only these are read here: {', '.join([layout.HOST, *layout.FOLDERS])}"
             yield Problem.of_file(os.path.join(config, name), "is ignored", hint)
     for folder, suffixes in layout.FOLDERS.items():
-        for name in _unread(os.path.join(config, folder), suffixes):
+        for name in _unread_names(os.path.join(config, folder), suffixes):
             hint = f"a file is read if its name ends in {' or '.join(suffixes)}"
             yield Problem.of_file(os.path.join(config, folder, name), "is ignored", hint)
 
 
-def _unread(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+def _unread_names(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     try:
         names = layout.listing(folder, ("",))
     except OSError:
@@ -89,6 +102,6 @@ def _unread(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     return [
         name
         for name in names
-        if not name.endswith(suffixes + _LEFTOVER_ENDINGS) and name not in _NOT_POLICY
+        if not name.endswith(suffixes + _BACKUP_SUFFIXES) and name not in _NOT_POLICY
         if not name.startswith("#") and ".dpkg-" not in name and ".ucf-" not in name
     ]

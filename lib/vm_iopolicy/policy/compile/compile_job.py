@@ -1,4 +1,7 @@
-"""The worker's job: the files and what is remembered of them in, compiled policy out."""
+"""The worker's main job: it chooses the text of each file, and compiles the policy from it.
+
+Under `apply: manual` and during a pause, the accepted text is used in place of an edited file.
+"""
 
 from __future__ import annotations
 
@@ -20,52 +23,60 @@ from vm_iopolicy.util.paths import Paths
 RECORD_VERSION = 1
 
 
-class Record(NamedTuple):
-    """Text, since that is the one form of a policy that every later release can read."""
+class LastValid(NamedTuple):
+    """The content of last-valid.json. It holds text, which every later release can read.
+
+    `valid` has the last valid version of each file. `accepted` has the files that were last
+    compiled, valid or not.
+    """
 
     valid: dict[str, str]
     accepted: Sources
 
 
 def run(config: str, state: str, accept: bool) -> tuple[int, Compiled, bytes | None]:
-    """The cache's format, the policy, and the record to save if it has changed."""
+    """Return the cache's format, the policy, and the new last-valid.json if that has changed."""
     paths = Paths(config, state)
-    record, trouble = _read_record(paths)
+    record, record_problem = _read_record(paths)
     cached = cache.read(paths)
-    if trouble and cached:
+    if record_problem and cached:
         record = _record_of(cached)
     translate = _translator(cached)
-    current, lost = _read_files(config, record)
-    taken = current
+    current, missing_folders = _read_files(config, record)
+    chosen = current
     host = os.path.join(config, layout.HOST)
-    # With no memory of what was accepted, making edits wait would leave no policy at all.
-    edits_can_wait = not accept and bool(cached or not trouble)
+    # If the record of the accepted files is lost, making edits wait would leave no policy at all.
+    edits_can_wait = not accept and bool(cached or not record_problem)
     if edits_can_wait and record.accepted and pause.current(paths):
-        taken = record.accepted
+        chosen = record.accepted
     elif edits_can_wait and _is_manual(translate, host, current.get(host), record):
-        taken = dict(record.accepted)
+        chosen = dict(record.accepted)
         if not _is_manual(translate, host, record.valid.get(host), record):
-            taken[host] = current[host]
-    compilation = Compilation(taken, record.valid, translate, hold_back=True)
+            chosen[host] = current[host]
+    compilation = Compilation(chosen, record.valid, translate, hold_back=True)
     compiled = compilation.compiled()
-    compiled["waiting"] = _plain(taken) != _plain(current)
-    compiled["problems"] += [problem.pack() for problem in (*lost, trouble) if problem]
-    data = _encode(Record(compilation.valid_texts(), taken))
-    return cache.FORMAT, compiled, data if trouble or data != _encode(record) else None
+    compiled["waiting"] = _packed(chosen) != _packed(current)
+    compiled["problems"] += [
+        problem.pack() for problem in (*missing_folders, record_problem) if problem
+    ]
+    data = _encode(LastValid(compilation.valid_texts(), chosen))
+    return cache.FORMAT, compiled, data if record_problem or data != _encode(record) else None
 
 
-def _read_files(config: str, record: Record) -> tuple[Sources, list[Problem]]:
-    """The files, and a problem for each directory that had files and has gone.
+def _read_files(config: str, record: LastValid) -> tuple[Sources, list[Problem]]:
+    """Return the files, and a problem for each directory that had files and is now missing.
 
-    Such a directory keeps the files that it had. A deployment may be swapping it, or its
+    The accepted files of such a directory stay in force. A deployment may be swapping it, or its
     filesystem may not be mounted yet.
     """
     current, missing = sources.scan(config)
     problems = []
     for folder in missing:
-        had = {path: each for path, each in record.accepted.items() if path.startswith(folder)}
-        if had:
-            current |= had
+        accepted = {
+            path: source for path, source in record.accepted.items() if path.startswith(folder)
+        }
+        if accepted:
+            current |= accepted
             hint = "put it back; to remove its policy, leave the directory empty"
             problems.append(Problem(folder, 0, 0, "is missing", "", hint, last_valid_in_use=True))
     host = os.path.join(config, layout.HOST)
@@ -75,11 +86,11 @@ def _read_files(config: str, record: Record) -> tuple[Sources, list[Problem]]:
     return current, problems
 
 
-def _record_of(cached: cache.Cached) -> Record:
-    """The compiled policy holds the text of every file that is in force."""
-    own = (path for path in cached.compiled["files"] if not is_shipped(path))
-    texts = {path: read_file(cached.compiled, path)["text"] for path in own}
-    return Record(texts, dict(texts))
+def _record_of(cached: cache.Cached) -> LastValid:
+    """Rebuild the record from the compiled policy, which has the text of every file in force."""
+    own_paths = (path for path in cached.compiled["files"] if not is_shipped(path))
+    texts = {path: read_file(cached.compiled, path)["text"] for path in own_paths}
+    return LastValid(texts, dict(texts))
 
 
 def _translator(cached: cache.Cached | None) -> Translator:
@@ -88,7 +99,10 @@ def _translator(cached: cache.Cached | None) -> Translator:
     return Translator([read_file(cached.compiled, path) for path in cached.compiled["files"]])
 
 
-def _is_manual(translate: Translator, path: str, source: str | Problem | None, old: Record) -> bool:
+def _is_manual(
+    translate: Translator, path: str, source: str | Problem | None, old: LastValid
+) -> bool:
+    """Return whether host.yaml says `apply: manual`. If it is invalid, ask its last valid text."""
     for text in () if source is None else (source, old.valid.get(path)):
         if isinstance(text, str):
             try:
@@ -98,16 +112,22 @@ def _is_manual(translate: Translator, path: str, source: str | Problem | None, o
     return False
 
 
-def _plain(files: Sources) -> dict[str, Any]:
-    return {path: each if isinstance(each, str) else each.pack() for path, each in files.items()}
+def _packed(files: Sources) -> dict[str, Any]:
+    return {
+        path: source if isinstance(source, str) else source.pack() for path, source in files.items()
+    }
 
 
-def _encode(record: Record) -> bytes:
-    fields = {"version": RECORD_VERSION, "valid": record.valid, "accepted": _plain(record.accepted)}
+def _encode(record: LastValid) -> bytes:
+    fields = {
+        "version": RECORD_VERSION,
+        "valid": record.valid,
+        "accepted": _packed(record.accepted),
+    }
     return json.dumps(fields, sort_keys=True).encode() + b"\n"
 
 
-def _read_record(paths: Paths) -> tuple[Record, Problem | None]:
+def _read_record(paths: Paths) -> tuple[LastValid, Problem | None]:
     path = cache.last_valid_path(paths)
     try:
         fields = json.loads(overflow.read(path))
@@ -115,16 +135,16 @@ def _read_record(paths: Paths) -> tuple[Record, Problem | None]:
             raise ValueError(f"its format version is {fields['version']}, not {RECORD_VERSION}")
         valid = {name: str(text) for name, text in fields["valid"].items()}
         accepted: Sources = {
-            name: each if isinstance(each, str) else Problem(*each)
-            for name, each in fields["accepted"].items()
+            name: source if isinstance(source, str) else Problem(*source)
+            for name, source in fields["accepted"].items()
         }
     except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return Record({}, {}), None
+        return LastValid({}, {}), None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"this record of the last valid files could not be read: {error}"
         hint = "it is rebuilt from the compiled policy, or else from the files that are valid now"
-        return Record({}, {}), Problem.of_file(path, cause, hint)
-    # Two config directories can spell the same folder name in the state directory.
+        return LastValid({}, {}), Problem.of_file(path, cause, hint)
+    # Two config directories, such as /a/b and /a-b, can map to the same folder of the state.
     if not all(name.startswith(paths.config) for name in valid | accepted):
-        return Record({}, {}), None
-    return Record(valid, accepted), None
+        return LastValid({}, {}), None
+    return LastValid(valid, accepted), None

@@ -1,19 +1,19 @@
-"""Which version of each file is in force: the current one, the last valid one, or none."""
+"""Decides which version of each file is in force: the current one, the last valid one, or none."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from vm_iopolicy.policy.compile import references, sources
-from vm_iopolicy.policy.compile.assembly import Assembly, Probe, by_name, is_shipped
+from vm_iopolicy.policy.compile.assembly import Assembly, SampleDomain, by_name, is_shipped
 from vm_iopolicy.policy.compile.sources import Sources
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.compiled import Compiled, File
-from vm_iopolicy.policy.runtime.problems import Fault, Invalid, Problem
+from vm_iopolicy.policy.runtime.problems import Invalid, InvalidCombination, Problem
 
 
 class Translator:
-    """Remembers its work, and imports a library only for a file that it has not seen."""
+    """Translates a file's text and caches the result. Only a new text imports a library."""
 
     def __init__(self, known: list[File]) -> None:
         self._known = {(file["path"], file["text"]): file for file in known}
@@ -29,43 +29,45 @@ class Translator:
 
 
 class Compilation:
+    """The files that are in force, and the problems of the files that were rejected."""
+
     def __init__(
         self, current: Sources, last_valid: dict[str, str], translate: Translator, hold_back: bool
     ) -> None:
-        """With `hold_back`, an edit that would get a domain refused counts as a broken file."""
+        """With `hold_back`, an edit is rejected if it would make a domain's start be refused."""
         self.files: dict[str, File] = {}
         self.warnings: list[Problem] = []
         self._rejected: dict[str, list[Problem]] = {}
-        self._faults: list[Problem] = []
-        self._old: dict[str, File] = {}
+        self._errors: list[Problem] = []
+        self._last_valid: dict[str, File] = {}
         self._current = dict(current)
         for path, text in last_valid.items():
             if path.rpartition("/")[0] in current:
                 self._current[path] = text
             try:
-                self._old[path] = translate(path, text)
+                self._last_valid[path] = translate(path, text)
             except Invalid:
                 continue
         for path, text in sources.read_shipped().items():
-            self.files[path] = self._old[path] = translate(path, text)
+            self.files[path] = self._last_valid[path] = translate(path, text)
         self._translate_current(translate)
-        self._reject_namesakes()
+        self._reject_duplicate_names()
         while True:
-            while self._mend_references():
+            while self._reject_bad_references():
                 pass
             self._assembly = Assembly(self.files)
-            faults = list(_faults(self._assembly))
-            if not (hold_back and self._hold_back(faults)):
+            errors = list(_find_errors(self._assembly))
+            if not (hold_back and self._hold_back(errors)):
                 break
-        self._report(faults)
+        self._report(errors)
 
     @property
     def problems(self) -> list[Problem]:
         found = []
         for path, problems in sorted(self._rejected.items()):
-            in_use = path in self.files or any(each.startswith(path + "/") for each in self.files)
-            found += [Problem(*problem.pack()[:-1], in_use) for problem in problems]
-        return found + self._faults
+            in_use = path in self.files or any(other.startswith(path + "/") for other in self.files)
+            found += [problem.copy(last_valid_in_use=in_use) for problem in problems]
+        return found + self._errors
 
     def valid_texts(self) -> dict[str, str]:
         return {path: file["text"] for path, file in self.files.items() if not is_shipped(path)}
@@ -91,151 +93,170 @@ class Compilation:
                 self._reject(path, *error.problems)
 
     def _is_changed(self, path: str) -> bool:
-        return path in self.files and self.files[path] is not self._old.get(path)
+        return path in self.files and self.files[path] is not self._last_valid.get(path)
 
     def _reject(self, path: str, *problems: Problem) -> None:
-        """Steps back to the last valid version, or from there to none."""
+        """Fall back to the file's last valid version. If that is rejected too, drop the file."""
         self._rejected.setdefault(path, list(problems))
         rejected = self.files.pop(path, None)
-        if path in self._old and self._old[path] is not rejected:
-            self.files[path] = self._old[path]
+        if path in self._last_valid and self._last_valid[path] is not rejected:
+            self.files[path] = self._last_valid[path]
 
-    def _reject_namesakes(self) -> None:
+    def _reject_duplicate_names(self) -> None:
         seen: dict[tuple[str, str], str] = {}
-        for path in sorted(self.files, key=lambda path: (path not in self._old, path)):
+        for path in sorted(self.files, key=lambda path: (path not in self._last_valid, path)):
             if layout.kind(path) in (layout.PROFILES, layout.GROUPS) and not is_shipped(path):
                 first = seen.setdefault((layout.kind(path), layout.stem(path)), path)
                 if first != path:
-                    self._reject(
-                        path, Problem.of_file(path, f"has the name of {first}", "keep one")
-                    )
+                    problem = Problem.of_file(path, f"has the same name as {first}", "keep one")
+                    self._reject(path, problem.copy(related=[first]))
 
-    def _mend_references(self) -> bool:
-        """Whether anything had to change. Profiles go first: their users may then be sound."""
+    def _reject_bad_references(self) -> bool:
+        """Reject files whose profile or group is missing or loops. Return whether any was rejected.
+
+        Profiles come first, because a profile's last valid version may satisfy its users.
+        """
         known = {kind: by_name(self.files, kind) for kind in (layout.PROFILES, layout.GROUPS)}
         profiles = list(known[layout.PROFILES].values())
         for path in sorted(profiles, key=lambda path: not self._is_changed(path)):
             if problem := references.loop(self.files[path], self.files, known[layout.PROFILES]):
                 self._reject(path, problem)
                 return True
-            if self._mend(path, known):
+            if self._reject_missing_reference(path, known):
                 return True
         domains = [path for path in self.files if layout.kind(path) == layout.DOMAINS]
-        return sum(self._mend(path, known) for path in domains) > 0
+        return sum(self._reject_missing_reference(path, known) for path in domains) > 0
 
-    def _mend(self, path: str, known: dict[str, dict[str, str]]) -> bool:
+    def _reject_missing_reference(self, path: str, known: dict[str, dict[str, str]]) -> bool:
+        """Deal with the file's first missing profile or group. Return whether there was one."""
         for reference in references.of(self.files[path]):
             kind, name, _ = reference
             if name in known[kind]:
                 continue
-            deleted = _named(self._old, kind, name)
-            named_before = path in self._old and any(
-                each[:2] == (kind, name) for each in references.of(self._old[path])
+            deleted = _path_named(self._last_valid, kind, name)
+            named_before = path in self._last_valid and any(
+                old[:2] == (kind, name) for old in references.of(self._last_valid[path])
             )
             if deleted and named_before and deleted not in self._rejected:
                 cause = f"was removed, and {path} still names it"
-                self._reject(deleted, Problem.of_file(deleted, cause, "put it back, or edit that"))
+                problem = Problem.of_file(deleted, cause, "put it back, or edit that file")
+                self._reject(deleted, problem.copy(related=[path]))
                 known[kind][name] = deleted
             else:
-                broken = _named(self._rejected, kind, name)
+                broken = _path_named(self._rejected, kind, name)
                 choices = list(known[kind])
                 self._reject(path, references.missing(self.files[path], reference, choices, broken))
             return True
         return False
 
-    def _hold_back(self, faults: list[tuple[Probe, Fault]]) -> bool:
-        """Whether any edit was held back. Removals and rules always take effect."""
-        if not faults:
+    def _hold_back(self, errors: list[tuple[SampleDomain, InvalidCombination]]) -> bool:
+        """Reject the edits that caused these errors. Return whether any edit was rejected.
+
+        The removal of a file and a change to a rule always take effect.
+        """
+        if not errors:
             return False
-        before = self._before()
+        before = self._previous_assembly()
         held: dict[str, Problem] = {}
-        for probe, fault in faults:
-            if probe.overlap:
+        for sample, error in errors:
+            if sample.overlap:
                 continue
             try:
-                had_policy = before.combine(before.files_of(probe)) is not None
-            except Fault:
+                had_policy = before.combine(before.files_of(sample)) is not None
+            except InvalidCombination:
                 continue
-            # With nothing to protect and no one file to blame, the domain's start is refused.
-            if not had_policy and fault.kind in (Fault.CONFLICT, Fault.INCOMPLETE):
+            # The domain had no policy to keep, and no single file is at fault. So every file stays
+            # in force, and the domain's start is refused.
+            if not had_policy and error.kind in (
+                InvalidCombination.CONFLICT,
+                InvalidCombination.INCOMPLETE,
+            ):
                 continue
-            culprits = [path for path in fault.culprits if self._is_changed(path)]
-            if fault.kind != Fault.CONFLICT or not culprits:
-                involved = _involved(self._assembly, probe) + _involved(before, probe)
-                culprits = (culprits or [path for path in involved if self._is_changed(path)])[:1]
-            for path in culprits:
-                held.setdefault(path, _blame(path, _for(probe, fault)))
+            suspects = [path for path in error.suspects if self._is_changed(path)]
+            if error.kind != InvalidCombination.CONFLICT or not suspects:
+                involved = _involved_paths(self._assembly, sample) + _involved_paths(before, sample)
+                suspects = (suspects or [path for path in involved if self._is_changed(path)])[:1]
+            for path in suspects:
+                held.setdefault(path, _attribute_to(path, _problem_for(sample, error)))
         for path, problem in held.items():
             self._reject(path, problem)
         return bool(held)
 
-    def _before(self) -> Assembly:
-        """The last valid files under the current rules."""
+    def _previous_assembly(self) -> Assembly:
+        """Return the last valid files, combined with the current rules."""
         files = {
             path: file
-            for path, file in self._old.items()
+            for path, file in self._last_valid.items()
             if layout.kind(path) in (layout.PROFILES, layout.GROUPS)
             or (layout.kind(path) == layout.DOMAINS and path in self.files)
         }
         files |= {path: self.files[path] for path in self._assembly.compiled["rules"]}
         while True:
             known = {kind: by_name(files, kind) for kind in (layout.PROFILES, layout.GROUPS)}
-            sound = {
+            complete = {
                 path: file
                 for path, file in files.items()
                 if all(name in known[kind] for kind, name, _ in references.of(file))
             }
-            if len(sound) == len(files):
+            if len(complete) == len(files):
                 return Assembly(files)
-            files = sound
+            files = complete
 
-    def _report(self, faults: list[tuple[Probe, Fault]]) -> None:
+    def _report(self, errors: list[tuple[SampleDomain, InvalidCombination]]) -> None:
         seen = set()
-        for probe, fault in faults:
-            if fault.message not in seen:
-                seen.add(fault.message)
-                # Each real domain behind a glob may have a file of its own that adds the rest.
-                uncertain = probe.overlap or (fault.kind == Fault.INCOMPLETE and not probe.named)
-                (self.warnings if uncertain else self._faults).append(_for(probe, fault))
-        self.warnings += [Problem(*each) for f in self.files.values() for each in f["warnings"]]
+        for sample, error in errors:
+            if error.message not in seen:
+                seen.add(error.message)
+                # A real domain that matches the glob may get the missing key from its own file.
+                uncertain = sample.overlap or (
+                    error.kind == InvalidCombination.INCOMPLETE and not sample.named
+                )
+                (self.warnings if uncertain else self._errors).append(_problem_for(sample, error))
+        self.warnings += [
+            Problem(*packed) for file in self.files.values() for packed in file["warnings"]
+        ]
 
 
-def _faults(assembly: Assembly) -> Iterator[tuple[Probe, Fault]]:
-    outcomes: dict[object, Fault | None] = {}
-    for probe in assembly.probes():
-        files = assembly.files_of(probe)
-        mix = tuple(files.items())
-        if mix not in outcomes:
-            outcomes[mix] = None
+def _find_errors(assembly: Assembly) -> Iterator[tuple[SampleDomain, InvalidCombination]]:
+    """Resolve the policy of each sample domain, and yield the errors."""
+    outcomes: dict[object, InvalidCombination | None] = {}
+    for sample in assembly.sample_domains():
+        files = assembly.files_of(sample)
+        combination = tuple(files.items())
+        if combination not in outcomes:
+            outcomes[combination] = None
             try:
                 assembly.combine(files)
-            except Fault as error:
-                outcomes[mix] = error
-        if fault := outcomes[mix]:
-            yield probe, fault
+            except InvalidCombination as raised:
+                outcomes[combination] = raised
+        if error := outcomes[combination]:
+            yield sample, error
 
 
-def _involved(assembly: Assembly, probe: Probe) -> list[str]:
-    """The paths of a domain's files and their profiles, highest first."""
-    ranks = assembly.files_of(probe)
+def _involved_paths(assembly: Assembly, sample: SampleDomain) -> list[str]:
+    """Return the paths of a domain's files and their profiles, highest precedence first."""
+    ranks = assembly.files_of(sample)
     paths = sorted(ranks, key=ranks.__getitem__)
     return [file["path"] for path in paths for file in assembly.with_profiles(path)][::-1]
 
 
-def _named(paths: dict[str, File] | dict[str, list[Problem]], kind: str, name: str) -> str | None:
+def _path_named(
+    paths: dict[str, File] | dict[str, list[Problem]], kind: str, name: str
+) -> str | None:
     return next((p for p in paths if layout.kind(p) == kind and layout.stem(p) == name), None)
 
 
-def _for(probe: Probe, fault: Fault) -> Problem:
-    problem = Problem(*fault.problems[0].pack())
-    if layout.stem(problem.path) != probe.name:
-        problem.cause = f"for {probe.label}, {problem.cause}"
+def _problem_for(sample: SampleDomain, error: InvalidCombination) -> Problem:
+    problem = error.problems[0].copy()
+    if layout.stem(problem.path) != sample.name:
+        problem.cause = f"for {sample.label}, {problem.cause}"
     return problem
 
 
-def _blame(path: str, problem: Problem) -> Problem:
+def _attribute_to(path: str, problem: Problem) -> Problem:
+    """Return the problem as one of the file at `path`, wherever it was found."""
     if problem.path == path:
         return problem
     place = f"{problem.path}:{problem.line}:{problem.column}"
-    cause = f"does not fit with {place}: {problem.cause}"
+    cause = f"conflicts with {place}: {problem.cause}"
     return Problem(path, 0, 0, cause, problem.excerpt, problem.hint)

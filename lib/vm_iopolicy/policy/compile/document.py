@@ -1,7 +1,7 @@
-"""YAML or JSON text as plain data with positions, at a bounded cost.
+"""Parses YAML or JSON into plain data, and records the line and column of each key and value.
 
-PyYAML only parses. Its own scalar rules would make `off` false, `010` eight and `1:30` ninety, and
-its composer has no bound on depth or on aliases.
+Only PyYAML's parser is used. Its rules for scalars would make `off` false, `010` eight and `1:30`
+ninety, and its composer has no limit on depth or on aliases.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
 
+# The keys and list indexes that lead from the top of a document to a value.
 Route = tuple[str | int, ...]
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -41,7 +42,7 @@ class _Node(NamedTuple):
 
 
 class Document:
-    """Raises Invalid. An empty file is an empty mapping."""
+    """A parsed file. An empty file gives an empty mapping. The constructor raises Invalid."""
 
     def __init__(self, path: str, text: str, from_command_line: bool = False) -> None:
         self.path = path
@@ -49,7 +50,7 @@ class Document:
         self.text = text
         self.keys: dict[Route, Position] = {}
         self.values: dict[Route, Position] = {}
-        self.blanks: list[Route] = []
+        self.blanks: list[Route] = []  # The keys that have nothing after their colon.
         self._anchors: dict[str, _Node] = {}
         self._count = 0
         root = self._parse()
@@ -104,18 +105,18 @@ class Document:
             cause += f", {error.context} from line {error.context_mark.line + 1}"
         return self.problem(position, cause, hint)
 
-    def _spend(self, position: Position, depth: int, values: int = 1) -> None:
+    def _check_size(self, position: Position, depth: int, values: int = 1) -> None:
         self._count += values
         if depth > MAX_DEPTH:
             cause = f"nested more than {MAX_DEPTH} levels deep"
-            raise Invalid(self.problem(position, cause, "no setting lies that deep"))
+            raise Invalid(self.problem(position, cause, "no setting is nested so deeply"))
         if self._count > MAX_VALUES:
             cause = f"more than {MAX_VALUES} values, counting what aliases repeat"
             raise Invalid(self.problem(position, cause, "use globs and profiles for what repeats"))
 
     def _compose(self, event: Any, depth: int) -> _Node:
         position = _position(event.start_mark)
-        self._spend(position, depth)
+        self._check_size(position, depth)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 cause = f"the alias *{event.anchor!s:.60} has no complete anchor before it"
@@ -153,13 +154,13 @@ class Document:
             for base in merged.value if isinstance(merged.value, list) else [merged]:
                 if not isinstance(base.value, dict):
                     raise Invalid(self.problem(position, "<< merges only mappings"))
-                self._spend(position, depth, len(base.value))
+                self._check_size(position, depth, len(base.value))
                 for name, member in base.value.items():
                     members.setdefault(name, member)
         return members
 
     def _expand(self, node: _Node, route: Route) -> Any:
-        self._spend(node.position, len(route))
+        self._check_size(node.position, len(route))
         self.values[route] = node.position
         if node.blank:
             self.blanks.append(route)
@@ -188,7 +189,7 @@ def _scalar(event: yaml.ScalarEvent, position: Position) -> _Node:
 
 
 def _json_as_yaml(text: str) -> str:
-    """YAML 1.1 lacks two things that JSON has: tabs anywhere, and surrogate pairs."""
+    """Replace what JSON allows and YAML 1.1 does not: tabs anywhere, and surrogate pairs."""
 
     def join(escape: re.Match[str]) -> str:
         if not escape[1]:

@@ -1,4 +1,4 @@
-"""KEY=VALUE from a command line, parsed and checked as a file's line would be."""
+"""Parses the KEY=VALUE arguments of `vm-iopolicy override`, with the same checks as for a file."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from vm_iopolicy.policy.runtime.resolved import Policy
 from vm_iopolicy.policy.schema import model
 from vm_iopolicy.util.errors import Refused
 
+# An override is validated as if it were this file.
 PATH = f"{layout.DOMAINS}/override.json"
-OF_FILES = ("match", "profile", "version")
-AMENDED = ("limit", "burst")
+FILE_ONLY_KEYS = ("match", "profile", "version")
+MERGED_KEYS = ("limit", "burst")
 EXAMPLE = "write each setting as in io.weight=10 or disks.vda.limit.iops=200"
 
 
 def parse(words: list[str], until: float) -> list[Override]:
-    """In the order in which they are laid: the narrower key over the wider. Raises Refused."""
+    """Return the overrides in the order of applying them: wider keys first. Raises Refused."""
     given: dict[str, Override] = {}
     for word in words:
         override = _parse(word, until)
@@ -38,19 +39,21 @@ def parse(words: list[str], until: float) -> list[Override]:
 
 
 def admit(
-    policies: PolicySet, base: Policy | None, together: list[Override], new: list[Override]
+    policies: PolicySet, base: Policy | None, combined: list[Override], new: list[Override]
 ) -> Policy:
-    """The policy with all of these overrides. Raises Refused if the new ones have no place."""
-    for each in new:
-        if policies.lacks_group(each):
+    """Return `base` with the overrides in `combined`. Raises Refused if one in `new` is invalid."""
+    for override in new:
+        if policies.lacks_group(override):
             known = ", ".join(sorted(policies.compiled["groups"]))
-            raise Refused(f"{each}: groups.d has no such group", known and f"there are: {known}")
-    policy = policies.overlay(base, together, yielding=False)
+            raise Refused(
+                f"{override}: groups.d has no such group", known and f"there are: {known}"
+            )
+    policy = policies.overlay(base, combined, overrides_win=False)
     assert policy
     if texts := policies.rules():
         from vm_iopolicy.policy.compile import rules
 
-        # What the files break already is not the override's fault.
+        # A rule that the files already break is no reason to refuse the override.
         before = rules.every_violation(texts, base.document() if base else {})
         for violation in rules.every_violation(texts, policy.document()):
             if violation not in before:
@@ -59,9 +62,9 @@ def admit(
 
 
 def unmatched(new: list[Override], disks: list[str], nics: list[list[str]]) -> list[str]:
-    """The devices and globs that select none of these."""
+    """Return the overrides' device names and globs that match none of these disks and NICs."""
     known = {"disks": disks, "network": [name for names in nics for name in names]}
-    named = {each[:2] for override in new for each in override.assignments if each[1]}
+    named = {item[:2] for override in new for item in override.assignments if item[1]}
     return sorted(
         f"{section}.{selector}"
         for section, selector in named
@@ -70,7 +73,7 @@ def unmatched(new: list[Override], disks: list[str], nics: list[list[str]]) -> l
 
 
 def is_cap(override: Override) -> bool:
-    """Whether it builds on the limit beneath it."""
+    """Return whether the override is merged into the existing limit, instead of replacing it."""
     return any(
         caps.INSIDE in key or (section == "network" and patterns.is_glob(selector))
         for section, selector, key, _ in override.assignments
@@ -83,8 +86,8 @@ def _parse(word: str, until: float) -> Override:
     if not (equals and all(route) and word.isprintable()):
         raise Refused(f"{word!r} is not KEY=VALUE", EXAMPLE)
     if not text:
-        raise Refused(f"{key} has no value", f"{key}=null sets aside what the files say")
-    if route[0] in OF_FILES:
+        raise Refused(f"{key} has no value", f"{key}=null removes the value that the files set")
+    if route[0] in FILE_ONLY_KEYS:
         raise Refused(f"{route[0]} is for files only", EXAMPLE)
     try:
         return Override(key, text, until, _assignments(route, text))
@@ -93,8 +96,9 @@ def _parse(word: str, until: float) -> Override:
 
 
 def _route(key: str) -> list[str]:
+    """Split a dotted key into its parts."""
     route = key.split(".")
-    # A bridge's name may hold a dot.
+    # A bridge's name may contain a dot.
     if route[0] == "network" and len(route) > 3:
         return [route[0], ".".join(route[1:-1]), route[-1]]
     return route
@@ -106,14 +110,14 @@ def _assignments(route: list[str], text: str) -> list[tuple[Any, ...]]:
         data = {step: data}
     document = Document(PATH, json.dumps(data, ensure_ascii=False), from_command_line=True)
     depth = 3 if route[0] == "disks" else 2
-    if len(route) <= depth or route[depth - 1] not in AMENDED:
-        return [each[:4] for each in translation.translate_document(document)["assignments"]]
+    if len(route) <= depth or route[depth - 1] not in MERGED_KEYS:
+        return [item[:4] for item in translation.translate_document(document)["assignments"]]
     # A part of a limit need not be a valid limit by itself.
     value = validation.validate(document, model.MODELS[layout.DOMAINS])
     for _ in route:
         (value,) = value.values()
     if isinstance(value, dict):
-        value = {name: each for name, each in value.items() if each is not None}
+        value = {name: item for name, item in value.items() if item is not None}
     if route[0] == "disks":
         return [("disks", route[1], caps.INSIDE.join(route[2:]), value)]
     return [("", "", f"{route[0]}.{caps.INSIDE.join(route[1:])}", value)]
@@ -123,5 +127,5 @@ def _precedence(override: Override) -> tuple[Any, ...]:
     route = _route(override.key)
     device = route[1] if route[0] in ("disks", "network") and len(route) > 1 else "*"
     rank = patterns.glob_rank(device) if patterns.is_glob(device) else (patterns.SINGLE, 0)
-    # A limit takes away the burst beneath it, so one that is given with it comes after.
+    # A limit removes the existing burst, so a burst that is given with it must be applied later.
     return rank, "burst" in route, len(route)

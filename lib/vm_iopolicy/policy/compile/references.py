@@ -1,4 +1,4 @@
-"""The profiles and groups that a file names."""
+"""Finds the profiles and groups that a file names, and describes those that are missing or loop."""
 
 from __future__ import annotations
 
@@ -26,19 +26,20 @@ def of(file: File) -> Iterator[Reference]:
 
 
 def missing(file: File, reference: Reference, known: list[str], broken: str | None) -> Problem:
-    """`broken` is the path of a file of that name that has no valid version."""
+    """Describe a missing reference. `broken` is a file of that name with no valid version."""
     kind, name, position = reference
     noun = "profile" if kind == layout.PROFILES else "group"
     cause, hint = f"there is no {noun} {name!r}", f"create {kind}/{name}.yaml"
     if broken:
-        cause, hint = f"the {noun} {name!r} is not valid", f"mend {broken}"
+        cause, hint = f"the {noun} {name!r} is not valid", f"fix {broken}"
     elif close := difflib.get_close_matches(name.lower(), known, n=1):
         hint = f"did you mean {close[0]!r}?"
-    return Problem.at(file["path"], file["text"], position, cause, hint)
+    problem = Problem.at(file["path"], file["text"], position, cause, hint)
+    return problem.copy(related=[broken] if broken else [])
 
 
 def loop(file: File, files: dict[str, File], profiles: dict[str, str]) -> Problem | None:
-    """Whether this profile lies beneath itself."""
+    """Return a problem if this profile includes itself, directly or through other profiles."""
     names: dict[str, None] = {}
     step = file["profile"]
     while file["profile"] and step and step[0] in profiles and step[0] not in names:

@@ -1,4 +1,4 @@
-"""Recompiling after a change, and what stands in when that fails."""
+"""Recompiles the policy after a change, and falls back to the previous policy if that fails."""
 
 from __future__ import annotations
 
@@ -24,14 +24,15 @@ RETRY_AFTER = 300.0
 
 
 def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
+    """Recompile and save the policy, unless another process did so while this one waited."""
     with contextlib.ExitStack() as stack:
-        unwritable = None
+        write_error = None
         try:
             stack.enter_context(_lock(paths))
         except OSError as error:
-            unwritable = error
+            write_error = error
         except Refused as error:
-            return _stand_in(paths, error)
+            return _previous_policy(paths, error)
         cached = cache.read(paths)
         if cached and is_current(cached):
             return cached.compiled
@@ -39,20 +40,20 @@ def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=False)
             compiled = fresh.compiled
-        except worker.TimedOut as error:
-            # Remembered, or every start on the host would wait as long.
-            compiled, record = _stand_in(paths, error), None
+        except worker.WorkerTimedOut as error:
+            # The fallback is cached. Otherwise every guest's start would wait for the same timeout.
+            compiled, record = _previous_policy(paths, error), None
             fresh = cache.Cached(code, stamps, compiled, time.time() + RETRY_AFTER)
-        except worker.Failed as error:
-            return _stand_in(paths, error)
-        if not unwritable:
+        except worker.WorkerFailed as error:
+            return _previous_policy(paths, error)
+        if not write_error:
             try:
                 _save(paths, fresh, record)
             except OSError as error:
-                unwritable = error
-        # A user who only looks is not expected to be able to write.
-        if unwritable and not (isinstance(unwritable, PermissionError) and os.geteuid()):
-            cause = f"the last valid policy cannot be saved: {unwritable.strerror}"
+                write_error = error
+        # An ordinary user who runs a report is not expected to be able to save the policy.
+        if write_error and not (isinstance(write_error, PermissionError) and os.geteuid()):
+            cause = f"the last valid policy cannot be saved: {write_error.strerror}"
             compiled["problems"].append(Problem.of_file(paths.state, cause).pack())
         return compiled
 
@@ -62,8 +63,8 @@ def accept(paths: Paths) -> Compiled:
         code, stamps = layout.code_fingerprint(), layout.files_fingerprint(paths.config)
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=True)
-        except worker.Failed as error:
-            return _stand_in(paths, error)
+        except worker.WorkerFailed as error:
+            return _previous_policy(paths, error)
         _save(paths, fresh, record)
         return fresh.compiled
 
@@ -71,8 +72,8 @@ def accept(paths: Paths) -> Compiled:
 def preview(paths: Paths) -> Compiled:
     try:
         return _compile(paths, accept=True)[0]
-    except worker.Failed as error:
-        return _stand_in(paths, error)
+    except worker.WorkerFailed as error:
+        return _previous_policy(paths, error)
 
 
 def _lock(paths: Paths) -> files.Lock:
@@ -82,20 +83,22 @@ def _lock(paths: Paths) -> files.Lock:
 def _compile(paths: Paths, accept: bool) -> tuple[Compiled, bytes | None]:
     version, compiled, record = worker.call(worker_main.COMPILE, paths.config, paths.state, accept)
     if version != cache.FORMAT:
-        raise worker.Failed("the package was upgraded under this process", "restart it")
+        raise worker.WorkerFailed("the package was upgraded while this process ran", "restart it")
     return compiled, record
 
 
 def _compile_for_cache(
     paths: Paths, code: bytes, stamps: bytes, accept: bool
 ) -> tuple[cache.Cached, bytes | None]:
-    """The stamps are from before the files are read, so an edit in between is seen next time."""
+    """`stamps` were taken before the files are read, so the next load sees an edit in between."""
     folders, was_paused = layout.folder_stamps(paths.config), pause.current(paths)
     compiled, record = _compile(paths, accept)
-    has_moved = folders != layout.folder_stamps(paths.config)
+    folders_changed = folders != layout.folder_stamps(paths.config)
     waits_for_resume = compiled["waiting"] and (was_paused or pause.current(paths))
-    # In both cases the same files may compile to something else next time.
-    return cache.Cached(code, b"" if has_moved or waits_for_resume else stamps, compiled), record
+    # In both cases the same files may give another result next time. Empty stamps force a compile.
+    return cache.Cached(
+        code, b"" if folders_changed or waits_for_resume else stamps, compiled
+    ), record
 
 
 def _save(paths: Paths, fresh: cache.Cached, record: bytes | None) -> None:
@@ -104,8 +107,11 @@ def _save(paths: Paths, fresh: cache.Cached, record: bytes | None) -> None:
     overflow.write(cache.path(paths), fresh.dump())
 
 
-def _stand_in(paths: Paths, error: Refused) -> Compiled:
-    """The previous policy. A domain's file that it does not hold counts as never valid."""
+def _previous_policy(paths: Paths, error: Refused) -> Compiled:
+    """Return the previous policy, with `error` among its problems.
+
+    A domain whose file is not in the previous policy is blocked, as if the file was never valid.
+    """
     cached = cache.read(paths)
     compiled = cached.compiled if cached else policy_set.empty()
     failure = Problem(paths.config, 0, 0, error.message, "", error.hint, cached is not None)

@@ -1,4 +1,4 @@
-"""The administrator's own JSON Schemas, which every resolved policy must satisfy."""
+"""Checks a resolved policy against the rules: the administrator's own JSON Schemas in rules.d."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ _DIALECTS = {
 }
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IDENTIFIERS = ("$id", "id")
-_ABOUT_ABSENCE = ("required", "dependentRequired", "minProperties")
+_MISSING_KEY_KEYWORDS = ("required", "dependentRequired", "minProperties")
 
 
 def translate(path: str, text: str) -> File:
-    """Raises Invalid."""
+    """Check that the text is a usable rule. Raises Invalid."""
     _validator(path, text)
     return {
         "path": path,
@@ -42,35 +42,35 @@ def translate(path: str, text: str) -> File:
 
 
 def first_violation(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-    """The first violation, if any."""
+    """Return a list with the first violation, or an empty list."""
     return every_violation(rules, document)[:1]
 
 
 def every_violation(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:
-    """Those that a value is to blame for come before missing keys."""
+    """Return the violations. Forbidden values come before missing keys."""
     violations: list[Violation] = []
     for path, text in rules.items():
         validator = _validator(path, text)
         try:
             errors = list(validator.iter_errors(document))
-        except Exception as failure:  # Whatever a schema that passes its meta-schema can provoke.
+        except Exception as failure:  # Even a valid schema can make jsonschema raise anything.
             violations.append((path, (), f"it cannot be evaluated: {failure!r}", None, True))
             continue
         violations += [_violation(path, validator.schema, error) for error in errors]
-    return sorted(violations, key=lambda each: (each[4], each[:3]))
+    return sorted(violations, key=lambda found: (found[4], found[:3]))
 
 
 def _violation(path: str, root: Any, error: jsonschema.ValidationError) -> Violation:
-    schemas = [each for each in (error.schema, root) if isinstance(each, dict)]
+    schemas = [schema for schema in (error.schema, root) if isinstance(schema, dict)]
     notes = (schema.get(key) for schema in schemas for key in ("description", "title"))
     keys = tuple(map(str, error.absolute_path))
-    missing = all(each.validator in _ABOUT_ABSENCE for each in error.context or [error])
+    missing = all(cause.validator in _MISSING_KEY_KEYWORDS for cause in error.context or [error])
     return path, keys, error.message[:300], next(filter(None, notes), None), missing
 
 
 @functools.cache
 def _validator(path: str, text: str) -> Any:
-    # Read twice: Document bounds the cost and has positions, but keeps 0.5 as text.
+    # The text is parsed twice. Document limits the size and has positions, but keeps 0.5 as text.
     document = Document(path, text)
     try:
         schema = json.loads(text)
@@ -85,7 +85,7 @@ def _validator(path: str, text: str) -> Any:
     for key in _IDENTIFIERS:
         schema.pop(key, None)
     dialect = _dialect(document, schema.pop("$schema", "/2020-12/schema"))
-    _Inspection(document, schema).walk(schema, (), 0)
+    _ReferenceChecker(document, schema).walk(schema, (), 0)
     try:
         dialect.check_schema(schema)
     except jsonschema.SchemaError as error:
@@ -103,8 +103,8 @@ def _dialect(document: Document, address: str) -> Any:
     raise Invalid(document.problem(document.values["$schema",], cause, hint))
 
 
-class _Inspection:
-    """Follows every reference, so that jsonschema has nothing to fetch and an end to its work."""
+class _ReferenceChecker:
+    """Follows every $ref, to make sure that jsonschema will fetch nothing and will finish."""
 
     def __init__(self, document: Document, root: dict[str, Any]) -> None:
         self.document = document

@@ -1,4 +1,4 @@
-"""The text of the policy files, or the reason that one has none."""
+"""Reads the text of the policy files. For a file that cannot be read, it gives the reason."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ Sources = dict[str, str | Problem]
 
 
 def read_all(config: str) -> Sources:
-    """By path. A folder that cannot be listed has an entry of its own."""
+    """Return the text or problem of each file, by path. An unreadable folder has an entry too."""
     return scan(config)[0]
 
 
 def scan(config: str) -> tuple[Sources, list[str]]:
-    """What `read_all` returns, and the directories that did not exist when they were read."""
+    """Return the same as `read_all`, and also the directories that do not exist."""
     found: Sources = {}
     missing = []
     host = os.path.join(config, layout.HOST)
@@ -55,7 +55,8 @@ def read_shipped() -> dict[str, str]:
 
 def read(path: str) -> str:
     try:
-        # Opening a device can act on it, and a FIFO can take the file's place after the stat.
+        # Opening a device can have side effects, so check the type first. O_NONBLOCK is for a
+        # FIFO that replaces the file after that check.
         if not stat.S_ISREG(os.stat(path).st_mode):
             hint = "replace it with a file, or move it away"
             raise Invalid(Problem.of_file(path, "is not a regular file", hint))
@@ -64,7 +65,7 @@ def read(path: str) -> str:
     except OSError as error:
         if isinstance(error, FileNotFoundError) and os.path.islink(path):
             cause = f"is a link to {os.readlink(path)}, which does not exist"
-            raise Invalid(Problem.of_file(path, cause, "mend the link, or remove it")) from None
+            raise Invalid(Problem.of_file(path, cause, "fix the link, or remove it")) from None
         raise Invalid(Problem.of_file(path, f"cannot be read: {error.strerror}")) from None
 
 
@@ -72,20 +73,21 @@ def decode(path: str, data: bytes) -> str:
     if len(data) > MAX_BYTES:
         cause = f"is larger than {MAX_BYTES // 1024} KiB"
         raise Invalid(Problem.of_file(path, cause, "split it, or move what repeats to a profile"))
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "UTF-16" if is_wide else "UTF-8"
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "UTF-16" if is_utf16 else "UTF-8"
     try:
-        return _plain(data.decode(encoding))
+        return _normalize(data.decode(encoding))
     except UnicodeDecodeError as error:
-        position = position_after(_plain(data[: error.start].decode(encoding, "replace")))
+        position = position_after(_normalize(data[: error.start].decode(encoding, "replace")))
         cause = f"the byte 0x{data[error.start]:02x} is not valid {encoding}"
-        text = _plain(data.decode(encoding, "replace"))
+        text = _normalize(data.decode(encoding, "replace"))
         raise Invalid(Problem.at(path, text, position, cause, "save the file as UTF-8")) from None
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def position_after(text: str) -> tuple[int, int]:
+    """Return the line and column of the character that would follow `text`."""
     return text.count("\n") + 1, len(text) - text.rfind("\n")

@@ -1,4 +1,4 @@
-"""One settings file's text, as the assignments that it makes."""
+"""Translates the text of a policy file into a list of assignments. Rules are in `rules`."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ def translate_document(document: Document) -> File:
         "patterns": matches,
         "profile": (profile, document.values["profile",]) if profile else None,
         "assignments": assignments,
-        "warnings": [_blank(document, route).pack() for route in document.blanks[:10]],
+        "warnings": [_blank_warning(document, route).pack() for route in document.blanks[:10]],
     }
     if kind != layout.HOST:
         for scope in layering.scopes([file]):
-            entries = layering.present(layering.settle_scope([file], scope))
-            contradictions.refuse(entries, complete=False)
+            entries = layering.present(layering.scope_entries([file], scope))
+            contradictions.check(entries, complete=False)
     return file
 
 
@@ -56,22 +56,24 @@ def _check_group_name(path: str) -> None:
         raise Invalid(Problem.of_file(path, cause, values.GroupName.hint)) from None
 
 
-def _blank(document: Document, route: Route) -> Problem:
+def _blank_warning(document: Document, route: Route) -> Problem:
     cause = f"{'.'.join(map(str, route))} has no value, so it removes whatever is inherited"
     return document.problem(document.keys[route], cause, "write null to mean that, or remove it")
 
 
 def _patterns(document: Document, data: dict[str, Any]) -> list[tuple[str, Rank]]:
-    def literal(name: str, tier: int) -> tuple[str, Rank]:
-        return name.lower() if patterns.is_uuid(name) else name, (tier, 0)
+    """Remove `match` from `data`, and return its names and globs with their ranks."""
+
+    def literal(name: str, level: int) -> tuple[str, Rank]:
+        return name.lower() if patterns.is_uuid(name) else name, (level, 0)
 
     match = data.pop("match", None)
     if match is None:
         return [literal(layout.stem(document.path), patterns.SINGLE)]
-    tier = patterns.LISTED if isinstance(match, list) else patterns.SINGLE
+    level = patterns.LISTED if isinstance(match, list) else patterns.SINGLE
     return [
-        (each, patterns.glob_rank(each)) if patterns.is_glob(each) else literal(each, tier)
-        for each in dict.fromkeys(match if isinstance(match, list) else [match])
+        (name, patterns.glob_rank(name)) if patterns.is_glob(name) else literal(name, level)
+        for name in dict.fromkeys(match if isinstance(match, list) else [match])
     ]
 
 
@@ -83,21 +85,24 @@ def _assignments(document: Document, root: Any, data: dict[str, Any]) -> Iterato
             for selector in sorted(devices, key=_specificity):
                 route = (name, selector) if selector else (name,)
                 canonical = selector.lower() if _is_like_mac(selector) else selector
-                for leaf, setting, at in _members(document, route, key.holds, devices[selector]):
-                    yield name, canonical, leaf, setting, at
+                for leaf, setting, position in _section_values(
+                    document, route, key.holds, devices[selector]
+                ):
+                    yield name, canonical, leaf, setting, position
         elif issubclass(key.holds, Section):
-            for leaf, setting, at in _members(document, (name,), key.holds, value):
-                yield "", "", f"{name}.{leaf}", setting, at
+            for leaf, setting, position in _section_values(document, (name,), key.holds, value):
+                yield "", "", f"{name}.{leaf}", setting, position
         else:
             yield "", "", name, value, document.keys[name,]
 
 
-def _members(
+def _section_values(
     document: Document, route: Route, section: Any, data: dict[str, Any] | None
 ) -> Iterator[tuple[str, Any, Position]]:
     if data is None:
         yield from ((key, None, document.keys[route]) for key in model.keys(section))
         return
+    # A new limit also removes the inherited burst, which was chosen for the inherited limit.
     if "limit" in data and "burst" not in data and "burst" in model.keys(section):
         yield "burst", None, document.keys[*route, "limit"]
     for key, value in data.items():
@@ -108,7 +113,7 @@ def _members(
 
 
 def _specificity(selector: str) -> Rank:
-    """Globs, then a disk, bridge or network by name, then a NIC by position, then by address."""
+    """Rank a device selector. From the lowest: glob, name, a NIC's position, a MAC address."""
     if patterns.is_glob(selector):
         return patterns.glob_rank(selector)
     by_position = selector.startswith("net") and selector[3:].isdigit()
@@ -122,4 +127,4 @@ def _is_like_mac(selector: str) -> bool:
 def _without_nulls(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: _without_nulls(each) for key, each in sorted(value.items()) if each is not None}
+    return {key: _without_nulls(item) for key, item in sorted(value.items()) if item is not None}

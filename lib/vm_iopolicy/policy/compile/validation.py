@@ -1,4 +1,4 @@
-"""A document against the model, with each complaint put in the administrator's words."""
+"""Validates a document against the model, and turns each error into a message with a hint."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from vm_iopolicy.policy.compile.document import Document, Route
 from vm_iopolicy.policy.runtime import patterns
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.policy.schema import forms, model, pydantic_compat
-from vm_iopolicy.policy.schema.pydantic_compat import Complaint, Section
+from vm_iopolicy.policy.schema.pydantic_compat import BadValue, FieldError, Section
 
 MAX_PROBLEMS = 10
 MAX_DEVICES = 256
@@ -19,27 +19,27 @@ _BAD_SELECTOR = "bad selector"
 
 
 def validate(document: Document, root: type[Section]) -> dict[str, Any]:
-    """The document's keys, in base units. Raises Invalid."""
+    """Return the document's data, with values in base units. Raises Invalid."""
     if not isinstance(document.data, dict):
-        complaints = [Complaint((), pydantic_compat.NOT_A_MAPPING, "")]
-    elif not (complaints := list(_selector_complaints(document, root))):
+        errors = [FieldError((), pydantic_compat.NOT_A_MAPPING, "")]
+    elif not (errors := list(_selector_errors(document, root))):
         try:
             return pydantic_compat.validate(root, document.data)
-        except pydantic_compat.Rejected as error:
-            complaints = error.complaints
-    complaints.sort(key=lambda each: document.keys.get(each.route, (0, 0)))
-    raise Invalid(*(_problem(document, root, each) for each in complaints[:MAX_PROBLEMS]))
+        except pydantic_compat.ValidationFailed as failure:
+            errors = failure.errors
+    errors.sort(key=lambda error: document.keys.get(error.route, (0, 0)))
+    raise Invalid(*(_problem(document, root, error) for error in errors[:MAX_PROBLEMS]))
 
 
-def _selector_complaints(document: Document, root: type[Section]) -> Iterator[Complaint]:
+def _selector_errors(document: Document, root: type[Section]) -> Iterator[FieldError]:
     data = document.data
     for name, key in model.keys(root).items():
         if not key.doc.selector or not isinstance(data.get(name), dict):
             continue
-        globs = [each for each in data[name] if patterns.is_glob(each[:100])]
+        globs = [selector for selector in data[name] if patterns.is_glob(selector[:100])]
         if len(data[name]) > MAX_DEVICES or len(globs) > forms.MAX_GLOBS:
             cause = f"more than {MAX_DEVICES} entries or {forms.MAX_GLOBS} globs"
-            yield Complaint((name,), _BAD_SELECTOR, str(forms.bad(cause, "use wider globs")))
+            yield FieldError((name,), _BAD_SELECTOR, cause, "use wider globs")
         for selector in data[name]:
             try:
                 key.doc.selector[0].parse(selector)
@@ -48,20 +48,20 @@ def _selector_complaints(document: Document, root: type[Section]) -> Iterator[Co
                     if document.from_command_line:
                         hint = f"name a device before it, or write {name}.*.{selector} for all"
                     cause = f"expected {key.doc.selector[0].noun}, not the setting {selector!r}"
-                    raise forms.bad(cause, hint)
-            except ValueError as error:
-                yield Complaint((name, selector), _BAD_SELECTOR, str(error))
+                    raise BadValue(cause, hint)
+            except BadValue as error:
+                yield FieldError((name, selector), _BAD_SELECTOR, error.cause, error.hint)
 
 
-def _problem(document: Document, root: type[Section], complaint: Complaint) -> Problem:
-    route = complaint.route
+def _problem(document: Document, root: type[Section], error: FieldError) -> Problem:
+    route = error.route
     name = ".".join(map(str, route))
-    if complaint.kind == pydantic_compat.UNKNOWN_KEY:
+    if error.kind == pydantic_compat.UNKNOWN_KEY:
         return _unknown_key(document, root, route)
-    if complaint.kind == pydantic_compat.MISSING:
+    if error.kind == pydantic_compat.MISSING:
         hint = "a model needs all six figures that vm-iopolicy calibrate prints"
         return document.problem(document.keys[route[:-1]], f"{name} is missing", hint)
-    if complaint.kind == pydantic_compat.NOT_A_MAPPING:
+    if error.kind == pydantic_compat.NOT_A_MAPPING:
         value = document.data
         for step in route:
             value = value[step]
@@ -76,10 +76,9 @@ def _problem(document: Document, root: type[Section], complaint: Complaint) -> P
         elif route[-1:] == ("limit",) and not isinstance(value, list):
             hint = "say what is limited, as in {iops: 5000} or {bandwidth: 200MB/s}"
         return document.problem(document.values[route], cause, hint)
-    cause, _, hint = complaint.message.partition("\n")
-    places = document.keys if complaint.kind == _BAD_SELECTOR else document.values
-    subject = route[0] if complaint.kind == _BAD_SELECTOR else name
-    return document.problem(places[route], f"{subject}: {cause}", hint or None)
+    places = document.keys if error.kind == _BAD_SELECTOR else document.values
+    subject = route[0] if error.kind == _BAD_SELECTOR else name
+    return document.problem(places[route], f"{subject}: {error.message}", error.hint)
 
 
 def _is_word_for_none(value: object) -> bool:
@@ -95,11 +94,11 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         if key.doc.selector:
             next(steps)
     word, valid = str(route[-1]), model.keys(section)
-    suggestions = forms.either(_keys_ending_in(word, root, str(route[0])) or [""])
-    if suggestions and document.from_command_line:
-        hint = f"did you mean {suggestions}?"
-    elif suggestions:
-        hint = f"it belongs at {suggestions}; check the indentation"
+    meant = _keys_ending_in(word, root, str(route[0]))
+    if meant and document.from_command_line:
+        hint = f"did you mean {forms.either(meant)}?"
+    elif meant:
+        hint = f"it belongs at {forms.either(meant)}; check the indentation"
     elif word == "match" and section is root:
         hint = "only a file in domains.d has a match"
     elif word[:1].isdigit() or word[:1] == "^":

@@ -1,6 +1,7 @@
-"""Work that needs pydantic, PyYAML or jsonschema, done in a process that only reads.
+"""Runs the jobs that need pydantic, PyYAML or jsonschema in a child process, which only reads.
 
-Hooks and the service stay small, and outlive a crash or a hang of those libraries.
+This keeps the hooks and the service small, and they survive if one of those libraries crashes or
+hangs. The child's side is in `worker_main`.
 """
 
 from __future__ import annotations
@@ -23,23 +24,24 @@ _PROGRAM = (
 )
 
 
-class Failed(Refused):
+class WorkerFailed(Refused):
     """The worker gave no answer."""
 
 
-class TimedOut(Failed):
+class WorkerTimedOut(WorkerFailed):
     """The worker was killed at its deadline."""
 
 
 def call(job: str, *arguments: Any) -> Any:
+    """Run one of the jobs that `worker_main` names, and return its result."""
     import subprocess
 
     search_path = [folder for folder in sys.path if os.path.isabs(folder)]
     search_path.append(os.path.dirname(os.path.dirname(layout.CODE)))
     options = ["-IB" if sys.dont_write_bytecode else "-I"]
-    # Both processes must read the bytes of a file's name alike.
+    # Both processes must decode file names in the same way.
     options += ["-Xutf8"] if sys.flags.utf8_mode else []
-    hint = "vm-iopolicy check shows more"
+    hint = "run vm-iopolicy check for details"
     try:
         done = subprocess.run(
             [sys.executable, *options, "-c", _PROGRAM, *search_path],
@@ -49,13 +51,15 @@ def call(job: str, *arguments: Any) -> Any:
             check=False,
         )
     except subprocess.TimeoutExpired:
-        raise TimedOut(f"the policy compiler took over {DEADLINE:g} s", hint) from None
+        raise WorkerTimedOut(f"the policy compiler took over {DEADLINE:g} s", hint) from None
     except OSError as error:
-        raise Failed(f"the policy compiler did not start: {error}", hint) from error
+        raise WorkerFailed(f"the policy compiler did not start: {error}", hint) from error
     if done.returncode == 0:
         try:
             return marshal.loads(done.stdout)
         except (EOFError, ValueError, TypeError):
-            raise Failed("the policy compiler's answer was garbled", hint) from None
-    last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    raise Failed(f"the policy compiler failed: {last_words or f'status {done.returncode}'}", hint)
+            raise WorkerFailed("the policy compiler's answer could not be read", hint) from None
+    last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    raise WorkerFailed(
+        f"the policy compiler failed: {last_line or f'status {done.returncode}'}", hint
+    )

@@ -1,4 +1,4 @@
-"""An override of one key inside a limit, which must loosen nothing that it does not name."""
+"""Changes one rate inside a limit for an override, without loosening any of the other rates."""
 
 from __future__ import annotations
 
@@ -8,22 +8,26 @@ if TYPE_CHECKING:
 
     Limit = dict[str, Any]
 
-# In an assignment's key, between a limit or burst and the keys inside it: io.limit/per_gib/iops.
+# Separates a limit or burst from the keys inside it in an assignment: io.limit/per_gib/iops.
 INSIDE = "/"
-FAMILIES = {total: (f"read_{total}", f"write_{total}") for total in ("iops", "bandwidth")}
+DIRECTIONS = {total: (f"read_{total}", f"write_{total}") for total in ("iops", "bandwidth")}
 
 
-def amend(held: Limit, route: list[str], value: Any) -> Limit:
-    """A copy with one value set, or removed by None."""
+def with_value(limit: Limit, route: list[str], value: Any) -> Limit:
+    """Return a copy of the limit with the value at `route` set. A value of None removes it."""
     key, *deeper = route
-    inner = (amend(held.get(key, {}), deeper, value) or None) if deeper else value
-    return {name: each for name, each in sorted({**held, key: inner}.items()) if each is not None}
+    inner = (with_value(limit.get(key, {}), deeper, value) or None) if deeper else value
+    return {name: item for name, item in sorted({**limit, key: inner}.items()) if item is not None}
 
 
 def cap(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
-    """A limit has either a total or a rate for each direction, so one form may have to give way."""
+    """Return a copy of the limit with `key` capped at `rate`.
+
+    A limit has either a total, such as iops, or a rate for each direction, such as read_iops. So
+    the limit may have to be converted from one form to the other.
+    """
     total = total_of(key)
-    directions = FAMILIES[total]
+    directions = DIRECTIONS[total]
     if key == total:
         if any(_is_tighter(limit, direction, rate) for direction in directions):
             for direction in directions:
@@ -37,17 +41,18 @@ def cap(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
     return _lower(limit, key, rate, may_raise)
 
 
-def burst_beside(burst: dict[str, int], key: str) -> dict[str, int] | None:
-    """What is left of a burst once it can no longer exceed a cap on `key`."""
+def burst_without(burst: dict[str, int], key: str) -> dict[str, int] | None:
+    """Return the burst without the rates that could exceed a cap on `key`, or None if empty."""
     kept = {name: value for name, value in burst.items() if total_of(name) != total_of(key)}
     return kept if kept.keys() - {"for"} else None
 
 
 def is_rate(key: str) -> bool:
-    return total_of(key) in FAMILIES
+    return total_of(key) in DIRECTIONS
 
 
 def total_of(key: str) -> str:
+    """Return the key for both directions: iops for read_iops."""
     return key.rpartition("_")[2]
 
 
@@ -58,13 +63,13 @@ def _is_tighter(limit: Limit, key: str, rate: int) -> bool:
 def _lower(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
     ceiling = rate if may_raise else min(rate, limit.get(key, rate))
     if limit.get("floor", {}).get(key, 0) > ceiling:
-        limit = amend(limit, ["floor", key], ceiling)
-    return amend(limit, [key], ceiling)
+        limit = with_value(limit, ["floor", key], ceiling)
+    return with_value(limit, [key], ceiling)
 
 
 def _by_direction(limit: Limit, total: str) -> Limit:
     return {
         name: _by_direction(value, total) if isinstance(value, dict) else value
         for key, value in limit.items()
-        for name in (FAMILIES[total] if key == total else [key])
+        for name in (DIRECTIONS[total] if key == total else [key])
     }

@@ -1,7 +1,7 @@
-"""Temporary settings that outrank a domain's files, as the state directory keeps them.
+"""Stores the overrides of each domain in the state directory. Every hook imports this module.
 
-One that has ended stays on record until it has been lifted. A record is changed only under its
-domain's lock. On every hook's path.
+An override that has ended stays in the record until its settings have been removed from the guest.
+A record is changed only under its domain's lock.
 """
 
 from __future__ import annotations
@@ -23,13 +23,16 @@ FOLDER = "overrides"
 
 
 class Override:
-    """One KEY=VALUE. Its assignments are in base units, since a hook cannot parse a value."""
+    """One KEY=VALUE. Its assignments are in base units, because hooks cannot parse values."""
 
     def __init__(self, key: str, value: str, until: float, assignments: Iterable[Any]) -> None:
         self.key = str(key)
         self.value = str(value)
         self.until = float(until)
-        self.assignments = [(str(a), str(b), str(key), value) for a, b, key, value in assignments]
+        self.assignments = [
+            (str(section), str(selector), str(key), value)
+            for section, selector, key, value in assignments
+        ]
 
     def __str__(self) -> str:
         return f"{self.key}={self.value}"
@@ -39,7 +42,7 @@ class Override:
 
 
 def of(paths: Paths, name: str) -> list[Override]:
-    """Oldest first. Never fails: `everything` tells of a record that cannot be read."""
+    """Return a domain's overrides, oldest first. A record that cannot be read gives none."""
     try:
         if not (overflow.records(paths, FOLDER) and overflow.exists(paths.record(FOLDER, name))):
             return []
@@ -49,15 +52,16 @@ def of(paths: Paths, name: str) -> list[Override]:
 
 
 def in_force(overrides: list[Override]) -> list[Override]:
-    return [each for each in overrides if not each.has_ended()]
+    return [override for override in overrides if not override.has_ended()]
 
 
 def has_ended_in_place(paths: Paths, name: str) -> bool:
-    return any(each.has_ended() for each in of(paths, name))
+    """Return whether an override has ended and has yet to be removed from the guest."""
+    return any(override.has_ended() for override in of(paths, name))
 
 
 def everything(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
-    """By the domain's name; and the paths of the records that cannot be read."""
+    """Return the overrides by domain name, and the paths of the records that cannot be read."""
     found, unreadable = {}, []
     for path in overflow.records(paths, FOLDER):
         name, overrides = _read(path)
@@ -69,7 +73,7 @@ def everything(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
 
 
 def add(earlier: list[Override], later: list[Override]) -> list[Override]:
-    """An earlier value that outlasts a different, later one comes back after it."""
+    """Merge two lists. An earlier value that ends after a different, later one applies again."""
 
     def is_replaced(old: Override) -> bool:
         return any(
@@ -77,17 +81,17 @@ def add(earlier: list[Override], later: list[Override]) -> list[Override]:
             for new in later
         )
 
-    return [each for each in earlier if not is_replaced(each)] + later
+    return [override for override in earlier if not is_replaced(override)] + later
 
 
 def ended(overrides: list[Override], keys: Container[str] = ()) -> list[Override]:
-    """The same, with those of these keys ended now. With no keys, all of them."""
+    """Return a copy in which the overrides of these keys end now. With no keys, all of them end."""
     now = time.time()
     return [
-        Override(each.key, each.value, min(each.until, now), each.assignments)
-        if not keys or each.key in keys
-        else each
-        for each in overrides
+        Override(override.key, override.value, min(override.until, now), override.assignments)
+        if not keys or override.key in keys
+        else override
+        for override in overrides
     ]
 
 
@@ -107,10 +111,10 @@ def discard_all(paths: Paths) -> None:
 
 
 def report(name: str, overrides: list[Override]) -> list[dict[str, Any]]:
-    """For --json: one entry for each time at which some of them end."""
+    """Return the overrides for --json, grouped by the time at which they end."""
     by_end: dict[float, dict[str, str]] = {}
-    for each in overrides:
-        by_end.setdefault(each.until, {})[each.key] = each.value
+    for override in overrides:
+        by_end.setdefault(override.until, {})[override.key] = override.value
     return [
         {"domain": name, "settings": settings, "until": times.moment(until)}
         for until, settings in sorted(by_end.items())
@@ -120,6 +124,6 @@ def report(name: str, overrides: list[Override]) -> list[dict[str, Any]]:
 def _read(path: str) -> tuple[str | None, list[Override]]:
     try:
         record = overflow.read_record(path, VERSION) or {}
-        return str(record["domain"]), [Override(**each) for each in record["overrides"]]
+        return str(record["domain"]), [Override(**fields) for fields in record["overrides"]]
     except (Refused, OSError, LookupError, TypeError, ValueError):
         return None, []

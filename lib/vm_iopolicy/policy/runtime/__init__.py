@@ -1,1 +1,1 @@
-"""The compiled policy, as hooks read it. Nothing here imports a third-party module."""
+"""Resolves a domain's policy from the compiled policy. It imports no third-party module."""

@@ -1,4 +1,4 @@
-"""The compiled policy on disk. It can always be rebuilt, so a damaged one counts as none."""
+"""Stores the compiled policy on disk. It can always be rebuilt, so a damaged copy is ignored."""
 
 from __future__ import annotations
 
@@ -12,14 +12,18 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.compiled import Compiled
     from vm_iopolicy.util.paths import Paths
 
-# Raise it with any change to shapes.Compiled, or to what that holds.
+# Increase this with any change to `compiled.Compiled`, or to the types that it contains.
 FORMAT = 4
 CHECKSUM = 4  # The length of the CRC that ends the file, in bytes.
 
 
 class Cached:
     def __init__(self, code: bytes, files: bytes, compiled: Compiled, retry_at: float = 0) -> None:
-        """`retry_at` is set when `compiled` only stands in, after the compiler hung."""
+        """`code` and `files` are the fingerprints of what the policy was compiled from.
+
+        If the compiler timed out, `compiled` is the previous policy, and `retry_at` is the time at
+        which to compile again.
+        """
         self.code = code
         self.files = files
         self.compiled = compiled
@@ -33,7 +37,11 @@ class Cached:
 
 
 def state_path(paths: Paths, name: str) -> str:
-    """Apart for each config directory, so that trying one out costs /etc no last valid file."""
+    """Return the path of a state file of this config directory.
+
+    Each config directory has its own, so that trying out another one does not overwrite the last
+    valid files of /etc/vm-iopolicy.
+    """
     return paths.in_state("policy", paths.config.strip("/").replace("/", "-")[-200:], name)
 
 
@@ -58,6 +66,6 @@ def read(paths: Paths) -> Cached | None:
         cached = Cached(*fields)
     except (OSError, EOFError, ValueError, TypeError):
         return None
-    # A view, since copying what few hooks look at would slow all of them.
+    # This is a view and not a copy, because few hooks read it and a copy would slow all of them.
     cached.compiled["bodies"] = data[end:]
     return cached

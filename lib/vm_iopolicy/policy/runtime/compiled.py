@@ -1,4 +1,7 @@
-"""The shapes of compiled policy, all of which marshal can hold. Imported for type checking only."""
+"""The types of the compiled policy. They are plain data, so that marshal can store them.
+
+Modules that hooks use import this one only for type checking.
+"""
 
 from __future__ import annotations
 
@@ -29,18 +32,18 @@ class File(TypedDict):
 
 
 class Compiled(TypedDict):
-    """Every file in force. What a domain with no policy does not need stays marshalled."""
+    """All the files in force. Parts that a domain without a policy does not need stay as bytes."""
 
-    bodies: bytes | memoryview  # Each File, marshalled, end to end.
-    files: dict[str, tuple[int, int]]  # Where in the bodies each starts and ends.
-    names: dict[str, list[tuple[str, Rank]]]
+    bodies: bytes | memoryview  # Every File, marshalled, one after the other.
+    files: dict[str, tuple[int, int]]  # Where each file starts and ends in `bodies`.
+    names: dict[str, list[tuple[str, Rank]]]  # For a name or UUID, the files that match it.
     globs: list[tuple[str, str, str, Rank]]  # The literal prefix, the glob, the path and the rank.
-    profiles: dict[str, str]
-    groups: dict[str, str]
-    rules: list[str]
-    verdicts: bytes  # The violations of each policy that could be foreseen, by its repr.
+    profiles: dict[str, str]  # Paths by name.
+    groups: dict[str, str]  # Paths by name.
+    rules: list[str]  # Paths.
+    verdicts: bytes  # The rule violations of each policy that the compiler checked, by its repr.
     blocked: dict[str, str]  # A domain's name, and the path of its file that was never valid.
     host: dict[str, Any]
     problems: list[PackedProblem]
-    waiting: bool
-    generation: str
+    waiting: bool  # Whether edited files are waiting for `apply` or `resume`.
+    generation: str  # A hash that changes when a setting changes, but not when a comment does.

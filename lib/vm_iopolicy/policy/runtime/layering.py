@@ -1,11 +1,14 @@
-"""Files laid over one another, lowest first, and the value that each key is left with."""
+"""Works out the final value of each key from a list of files, in which later files win.
+
+A scope is what a key applies to: the domain itself, or the disks or NICs that a selector matches.
+"""
 
 from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
 from vm_iopolicy.policy.runtime.entry import OVERRIDE_POSITION, Entry
-from vm_iopolicy.policy.runtime.problems import Fault
+from vm_iopolicy.policy.runtime.problems import InvalidCombination
 from vm_iopolicy.util import times
 
 TYPE_CHECKING = False
@@ -22,25 +25,29 @@ if TYPE_CHECKING:
 DOMAIN = ("", "")
 
 
-def settle(
+def final_entries(
     layers: list[File],
     section: str,
     applies: Callable[[str], bool],
-    own: dict[str, Any] | None = None,
+    manual: dict[str, Any] | None = None,
 ) -> dict[str, Entry]:
-    """`own` is what the device has been given by hand, for an override to build on."""
-    selectors = {each[1] for file in layers for each in file["assignments"] if each[0] == section}
+    """Return the final entries of the domain or of one device.
+
+    `applies` tells whether a selector matches the device. `manual` has the limits that were set on
+    the device by hand, which an override is merged with.
+    """
+    selectors = {item[1] for file in layers for item in file["assignments"] if item[0] == section}
     chosen = {selector for selector in selectors if not selector or applies(selector)}
     entries: dict[str, Entry] = {}
     for depth, file in enumerate(layers):
-        for its_section, selector, key, value, position in file["assignments"]:
-            if its_section != section or selector not in chosen:
+        for item_section, selector, key, value, position in file["assignments"]:
+            if item_section != section or selector not in chosen:
                 continue
             entry = Entry(value, file, position, depth)
             if entry.is_override:
                 from vm_iopolicy.policy.runtime import overlay
 
-                overlay.lay(entries, key, entry, patterns.is_glob(selector), own or {})
+                overlay.apply(entries, key, entry, patterns.is_glob(selector), manual or {})
             else:
                 entries[key] = entry
     return entries
@@ -59,6 +66,7 @@ def override_layer(override: Override) -> File:
 
 
 def present(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Return the entries without the keys that were removed with null."""
     return {key: entry for key, entry in entries.items() if entry.value is not None}
 
 
@@ -67,33 +75,38 @@ def selects(selector: str, names: list[str]) -> bool:
 
 
 def scopes(layers: list[File]) -> list[Scope]:
-    """The domain itself, and each device name or glob that any layer has."""
+    """Return the domain's own scope, and a scope for each device name or glob in any layer."""
     named = {
-        (each[0], each[1] or "*") for file in layers for each in file["assignments"] if each[0]
+        (item[0], item[1] or "*") for file in layers for item in file["assignments"] if item[0]
     }
     return [DOMAIN, *sorted(named)]
 
 
-def settle_scope(layers: list[File], scope: Scope) -> dict[str, Entry]:
-    """For a glob, what a device gets that nothing narrower selects."""
+def scope_entries(layers: list[File], scope: Scope) -> dict[str, Entry]:
+    """Return a scope's final entries. For a glob, assume that no narrower selector matches."""
     section, selector = scope
     if not patterns.is_glob(selector):
-        return settle(layers, section, lambda other: patterns.matches(other, selector))
+        return final_entries(layers, section, lambda other: patterns.matches(other, selector))
     name = patterns.sample_name(selector)
-    return settle(layers, section, lambda other: other != name and patterns.matches(other, name))
+    return final_entries(
+        layers, section, lambda other: other != name and patterns.matches(other, name)
+    )
 
 
 def dotted(scope: Scope, key: str) -> str:
     return key if scope == DOMAIN else ".".join((*scope, key))
 
 
-def refuse_conflicts(rivals: list[list[File]]) -> None:
-    """Each rival is a file above its profiles, and all of them are equally specific."""
-    for scope in scopes([file for layers in rivals for file in layers]):
+def check_conflicts(equals: list[list[File]]) -> None:
+    """Raise if files that match a domain equally well give a key different values.
+
+    Each item of `equals` is a list of one file's profiles, followed by that file.
+    """
+    for scope in scopes([file for layers in equals for file in layers]):
         seen: dict[str, tuple[Entry, str]] = {}
-        for layers in rivals:
+        for layers in equals:
             path = layers[-1]["path"]
-            for key, entry in settle_scope(layers, scope).items():
+            for key, entry in scope_entries(layers, scope).items():
                 other, other_path = seen.setdefault(key, (entry, path))
                 if other.value != entry.value:
                     cause = (
@@ -104,5 +117,7 @@ def refuse_conflicts(rivals: list[list[File]]) -> None:
                         f"{path} and {other_path} match equally well: "
                         "make them agree, or make one match more specific"
                     )
-                    culprits = [path, other_path, entry.file["path"], other.file["path"]]
-                    raise Fault(Fault.CONFLICT, entry.problem(cause, hint), culprits)
+                    suspects = [path, other_path, entry.file["path"], other.file["path"]]
+                    raise InvalidCombination(
+                        InvalidCombination.CONFLICT, entry.problem(cause, hint), suspects
+                    )

@@ -1,4 +1,7 @@
-"""Which files are policy, and whether any of them has changed. On every hook's path."""
+"""Knows which files in the config directory are policy, and detects when any of them changes.
+
+Every hook imports this module.
+"""
 
 from __future__ import annotations
 
@@ -33,12 +36,12 @@ def listing(folder: str, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def policy_names(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    """Editors and dpkg change the suffix of what they leave behind, or hide it with a dot."""
+    """Select the policy files. Backups by editors and dpkg have another suffix or a leading dot."""
     return sorted([name for name in names if name.endswith(suffixes) and name[0] != "."])
 
 
 def kind(path: str) -> str:
-    """One of FOLDERS, or HOST."""
+    """Return the kind of a policy file: one of FOLDERS, or HOST."""
     folder, _, name = path.rpartition("/")
     if folder == SHIPPED:
         return PROFILES
@@ -67,12 +70,12 @@ def files_fingerprint(config: str) -> bytes:
 
 
 def folder_stamps(config: str) -> list[object]:
-    """These differ after a directory has been moved away, even if it has been moved back."""
+    """Return values that change when a directory is moved away, even if it is moved back."""
     return [_stamp(os.path.join(config, name), None) for name in ("", *FOLDERS)]
 
 
 def watched_folders(config: str) -> list[str]:
-    """The folders that exist and in which an edit can show, those of links' targets included."""
+    """Return the existing folders to watch for edits, including those of symlinks' targets."""
     nearest = config
     while not os.path.isdir(nearest):
         nearest = os.path.dirname(nearest)
@@ -108,10 +111,10 @@ def _stamp(path: str, folder: int | None) -> object:
         status = os.stat(path, dir_fd=folder)
     except OSError as error:
         return error.errno
-    # Unlike mtime, ctime cannot be preserved by cp -p or rsync, and it follows chmod.
+    # Unlike mtime, ctime cannot be preserved by cp -p or rsync, and chmod changes it too.
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _canonical(value: list[Any]) -> bytes:
-    # Later versions of the format depend on reference counts.
+    # In later versions of marshal's format, equal values can give different bytes.
     return marshal.dumps(value, 2)

@@ -1,6 +1,7 @@
-"""Policies that came with migrated guests. Each is a config directory in the state directory.
+"""Stores the policy files that came with a guest that was migrated to this host.
 
-One counts only while none of this host's own files matches its domain.
+Each such guest has a config directory of its own inside the state directory. It is used only while
+none of this host's own files matches the domain.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ FOLDER = "travelled"
 
 
 def find(paths: Paths, name: str) -> Paths | None:
-    """On every hook's path."""
+    """Return the paths of the domain's migrated policy, if it has one. Every hook calls this."""
     if not os.path.isdir(paths.in_state(FOLDER)):
         return None
     own = _paths(paths, name)
@@ -26,7 +27,7 @@ def find(paths: Paths, name: str) -> Paths | None:
 
 
 def pack(policy: Policy) -> dict[str, str]:
-    """Each file's text, by its path in a config directory. Every host has the shipped profiles."""
+    """Return each file's text by its relative path. Shipped profiles are on every host already."""
     return {
         "/".join(path.split("/")[-2:]): text
         for path, text in policy.texts.items()
@@ -40,7 +41,7 @@ def receive(paths: Paths, name: str, texts: dict[str, str]) -> None:
 
 
 def unpack(config: str, folder: str, texts: dict[str, str]) -> None:
-    """This host's rules hold for it too."""
+    """Write the files into `folder`, and link the rules of `config` so that they apply too."""
     from vm_iopolicy.util import files
     from vm_iopolicy.util.errors import Refused
 

@@ -1,4 +1,7 @@
-"""Globs, UUIDs and MAC addresses. fnmatch would cost every hook the import of re."""
+"""Matches globs, and recognises UUIDs and MAC addresses.
+
+It does not use fnmatch, because every hook would then have to import the slow module `re`.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.compiled import Rank
 
+# How specific a match is, from the least: "*", another glob, a name in a list, a single name.
 EVERYTHING, GLOB, LISTED, SINGLE = range(4)
-# No real name holds this character, so only a wildcard matches it.
+# No real name contains this character, so only a wildcard matches it.
 UNKNOWN = "\0"
 
 
@@ -16,19 +20,21 @@ def is_glob(pattern: str) -> bool:
 
 
 def glob_rank(glob: str) -> Rank:
+    """A glob with more literal characters is more specific, and ranks higher."""
     if not glob.strip("*"):
         return EVERYTHING, 0
     return GLOB, sum(len(token) == 1 and token not in "*?" for token in tokenize(glob))
 
 
 def prefix(glob: str) -> str:
+    """Return the text before the first wildcard."""
     for wildcard in "*?[":
         glob = glob.partition(wildcard)[0]
     return glob
 
 
 def matches(glob: str, name: str) -> bool:
-    """As the shell has it, and a name such as `db [old]` also matches its own spelling."""
+    """Match as the shell does. In addition, a glob such as `db [old]` matches its own text."""
     if glob in ("*", name):
         return True
     if "*" not in glob and "?" not in glob and "[" not in glob:
@@ -52,7 +58,7 @@ def matches(glob: str, name: str) -> bool:
 
 
 def sample_name(glob: str) -> str:
-    """A name that `glob` matches, and that narrower globs do not."""
+    """Return a name that `glob` matches, and that narrower globs do not."""
     return "".join(map(_sample, tokenize(glob)))
 
 
@@ -70,7 +76,7 @@ def _is_hex(text: str, separator: str, lengths: list[int]) -> bool:
 
 
 def tokenize(glob: str) -> list[str]:
-    """Single characters, and whole sets such as [!a-c]."""
+    """Split a glob into single characters and whole sets such as [!a-c]."""
     if "[" not in glob:
         return list(glob)
     tokens = []
@@ -86,6 +92,7 @@ def tokenize(glob: str) -> list[str]:
 
 
 def accepts(token: str, letter: str) -> bool:
+    """Return whether a token other than * matches one character."""
     if len(token) == 1:
         return token in ("?", letter)
     negated = token[1] == "!"

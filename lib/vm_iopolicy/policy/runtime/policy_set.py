@@ -1,4 +1,7 @@
-"""Every file in force, and which of them a domain gets. On every hook's path."""
+"""Holds all the policy files in force, and resolves the policy of a domain from them.
+
+Every hook imports this module. What only a domain with a policy needs is imported where it is used.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import marshal
 
 from vm_iopolicy.policy.overrides.records import in_force
 from vm_iopolicy.policy.runtime import patterns
-from vm_iopolicy.policy.runtime.problems import Fault, Problem
+from vm_iopolicy.policy.runtime.problems import InvalidCombination, Problem
 from vm_iopolicy.util.errors import Refused
 
 TYPE_CHECKING = False
@@ -57,13 +60,13 @@ class PolicySet:
         self,
         compiled: Compiled,
         check_rules: RuleChecker,
-        travelled: Callable[[str], PolicySet | None] = lambda _: None,
+        find_migrated: Callable[[str], PolicySet | None] = lambda _: None,
         overrides_of: Callable[[str], list[Override]] = lambda _: [],
     ) -> None:
-        """`travelled` finds the files that came with a domain from another host."""
+        """`find_migrated` returns the policy files that came with a domain from another host."""
         self.compiled = compiled
         self._check_rules = check_rules
-        self._travelled = travelled
+        self._find_migrated = find_migrated
         self._overrides_of = overrides_of
         host: Any = compiled["host"]
         self.host: HostSettings = host
@@ -73,50 +76,59 @@ class PolicySet:
         self._files: dict[str, File] = {}
         self._scans = 0
         self._index: tuple[GlobIndex, FilesByGlob] | None = None
-        self._verdicts: dict[str, list[Violation]] | None = None
+        self._violations: dict[str, list[Violation]] | None = None
 
     def concerns(self, name: str, uuid: str | None) -> bool:
+        """Return whether the domain has a policy file or an override."""
         return self.has_files(name, uuid) or bool(self._overrides_of(name))
 
     def has_files(self, name: str, uuid: str | None) -> bool:
-        return self.has_own(name, uuid) or self._travelled(name) is not None
+        """Return whether a file matches the domain, counting files from a migration."""
+        return self.has_own(name, uuid) or self._find_migrated(name) is not None
 
     def has_own(self, name: str, uuid: str | None) -> bool:
+        """Return whether a file in this host's config directory matches the domain."""
         return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
 
     def resolve(self, name: str, uuid: str | None, reverted: bool = False) -> Policy | None:
-        """None for a domain with neither file nor override. Raises Refused if files are at fault.
+        """Return the domain's policy, or None if it has neither a file nor an override.
 
-        A domain that is `reverted` has only the overrides that it has been given since.
+        Raises Refused if its files are invalid. On a `reverted` domain, only overrides apply.
         """
         base = None if reverted else self.of_files(name, uuid)
         return self.overlay(base, in_force(self._overrides_of(name)))
 
     def overlay(
-        self, base: Policy | None, overrides: list[Override], yielding: bool = True
+        self, base: Policy | None, overrides: list[Override], overrides_win: bool = True
     ) -> Policy | None:
-        """Rules are not asked: that takes jsonschema, and was done when these were given."""
+        """Return `base` with the overrides applied.
+
+        The rules are not checked here. That needs jsonschema, and `vm-iopolicy override` did it.
+        """
         if not overrides:
             return base
         from vm_iopolicy.policy.runtime import layering
         from vm_iopolicy.policy.runtime.resolved import Policy
 
-        latest = {each.key: each for each in overrides}
+        latest = {override.key: override for override in overrides}
         layers = [
-            layering.override_layer(each)
-            for each in overrides
-            if latest[each.key] is each and not self.lacks_group(each)
+            layering.override_layer(override)
+            for override in overrides
+            if latest[override.key] is override and not self.lacks_group(override)
         ]
         if base:
-            return Policy(base.layers, base.group_file, layers, yielding)
-        return Policy([], self._group_file, layers, yielding)
+            return Policy(base.layers, base.group_file, layers, overrides_win)
+        return Policy([], self._group_file, layers, overrides_win)
 
     def lacks_group(self, override: Override) -> bool:
         named = (value for _, _, key, value in override.assignments if key == "group" and value)
         return any(group not in self.compiled["groups"] for group in named)
 
     def salvage(self, name: str, uuid: str | None) -> Policy | None:
-        """What there is to lay an override over, even where the domain's files are at fault."""
+        """Return the policy from the domain's files, or as much of it as is valid.
+
+        If the files do not combine, the most specific ones are left out until the others do.
+        """
         try:
             return self.of_files(name, uuid)
         except Refused:
@@ -125,49 +137,54 @@ class PolicySet:
             lower = {path: rank for path, rank in matching.items() if rank <= highest}
             try:
                 return self._layered(lower, None)
-            except Fault:
+            except InvalidCombination:
                 continue
         return None
 
     def hidden(
-        self, name: str, uuid: str | None, salvaged: Policy | None, overrides: list[Override]
+        self, name: str, uuid: str | None, valid: Policy | None, overrides: list[Override]
     ) -> list[str]:
-        """The keys of the overrides beneath which lies a file that was not salvaged."""
+        """Return the keys of the overrides whose setting is also in a file that `valid` omits."""
         from vm_iopolicy.policy.overrides.caps import INSIDE
 
-        kept = salvaged.files if salvaged else []
+        kept = valid.files if valid else []
         left_out = (path for path in self.matching(name, uuid) if path not in kept)
         files = (file for path in left_out for file in self.with_profiles(path))
-        named = {(each[0], each[2]) for file in files for each in file["assignments"]}
+        named = {(item[0], item[2]) for file in files for item in file["assignments"]}
         return [
             override.key
             for override in overrides
-            if any((a[0], a[2].partition(INSIDE)[0]) in named for a in override.assignments)
+            if any(
+                (section, key.partition(INSIDE)[0]) in named
+                for section, _, key, _ in override.assignments
+            )
         ]
 
     def resolve_best_effort(self, name: str, uuid: str | None) -> Policy | None:
-        """For a start that a pause lets through, though the domain's files are at fault."""
+        """Resolve what is valid. During a pause, a domain may start although its files are not."""
         return self.overlay(self.salvage(name, uuid), in_force(self._overrides_of(name)))
 
     def of_files(self, name: str, uuid: str | None) -> Policy | None:
+        """Return the domain's policy without overrides. Raises Refused if a file is invalid."""
         if path := self.compiled["blocked"].get(name):
-            raise Refused("\n".join(str(each) for each in self.problems if each.path == path))
+            problems = (problem for problem in self.problems if problem.path == path)
+            raise Refused("\n".join(map(str, problems)))
         matching = self.matching(name, uuid)
-        if not matching and (travelled := self._travelled(name)):
-            policy = travelled.combine(travelled.matching(name, uuid), groups=self)
-            if not policy and travelled.problems:
-                raise Refused("\n".join(map(str, travelled.problems)))
+        if not matching and (migrated := self._find_migrated(name)):
+            policy = migrated.combine(migrated.matching(name, uuid), groups=self)
+            if not policy and migrated.problems:
+                raise Refused("\n".join(map(str, migrated.problems)))
             return policy
         return self.combine(matching)
 
     def group(self, name: str) -> GroupIo:
-        from vm_iopolicy.policy.runtime.resolved import of_group
+        from vm_iopolicy.policy.runtime.resolved import group_settings
 
-        return of_group(self._group_file(name))
+        return group_settings(self._group_file(name))
 
     def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        """The path and pattern of each match that none of these names and UUIDs answers to."""
-        keys = {key for name, uuid in domains for key in _keys(name, uuid)}
+        """Return the path and pattern of each `match` that fits none of these names and UUIDs."""
+        keys = {key for name, uuid in domains for key in _lookup_keys(name, uuid)}
         names = [
             (path, name)
             for name, files in self.compiled["names"].items()
@@ -179,9 +196,9 @@ class PolicySet:
         return sorted(names + globs)
 
     def matching(self, name: str, uuid: str | None, globs_only: bool = False) -> dict[str, Rank]:
-        """Each matching file's path, with the rank of its most specific match."""
+        """Return the path of each matching file, with the rank of its most specific match."""
         found = [(path, rank) for _, path, rank in self._matching_globs(name)]
-        for key in () if globs_only else _keys(name, uuid):
+        for key in () if globs_only else _lookup_keys(name, uuid):
             found += self.compiled["names"].get(key, ())
         return dict(sorted(found))
 
@@ -206,7 +223,10 @@ class PolicySet:
         return GlobIndex(files), files
 
     def combine(self, matching: dict[str, Rank], groups: PolicySet | None = None) -> Policy | None:
-        """A group that `groups` has too is taken from there."""
+        """Combine the matching files and check the rules.
+
+        If the policy set `groups` has the domain's group too, its version of the group is used.
+        """
         if not matching:
             return None
         policy = self._layered(matching, groups)
@@ -222,10 +242,10 @@ class PolicySet:
         for path, rank in matching.items():
             by_rank.setdefault(rank, []).append(self.with_profiles(path))
         layers = []
-        for _, rivals in sorted(by_rank.items()):
-            if len(rivals) > 1:
-                layering.refuse_conflicts(rivals)
-            layers += [file for rival in rivals for file in rival]
+        for _, equals in sorted(by_rank.items()):
+            if len(equals) > 1:
+                layering.check_conflicts(equals)
+            layers += [file for files in equals for file in files]
 
         def group_file(group: str) -> File:
             owner = groups if groups and group in groups.compiled["groups"] else self
@@ -242,16 +262,18 @@ class PolicySet:
         return self._files[path]
 
     def with_profiles(self, path: str) -> list[File]:
+        """Return the profiles that a file includes, lowest first, and then the file itself."""
         layers = [self.file(path)]
         while profile := layers[-1]["profile"]:
             layers.append(self.file(self.compiled["profiles"][profile[0]]))
         return layers[::-1]
 
     @property
-    def verdicts(self) -> dict[str, list[Violation]]:
-        if self._verdicts is None:
-            self._verdicts = marshal.loads(self.compiled["verdicts"])
-        return self._verdicts
+    def violations(self) -> dict[str, list[Violation]]:
+        """The results of the rule checks so far, by the repr of the policy's document."""
+        if self._violations is None:
+            self._violations = marshal.loads(self.compiled["verdicts"])
+        return self._violations
 
     def rules(self) -> dict[str, str]:
         return {path: self.file(path)["text"] for path in self.compiled["rules"]}
@@ -259,17 +281,18 @@ class PolicySet:
     def _enforce_rules(self, policy: Policy) -> None:
         document = policy.document()
         key = repr(document)
-        if key not in self.verdicts:
-            self.verdicts[key] = self._check_rules(self.rules(), document)
-        if not self.verdicts[key]:
+        if key not in self.violations:
+            self.violations[key] = self._check_rules(self.rules(), document)
+        if not self.violations[key]:
             return
-        _, keys, _, hint, missing = violation = self.verdicts[key][0]
+        rule, keys, _, hint, missing = violation = self.violations[key][0]
         cause, highest = describe(violation), policy.layers[-1]
         entry = None if missing else policy.entry_at(keys)
         if entry:
-            raise Fault(Fault.FORBIDDEN, entry.problem(cause, hint), [entry.file["path"]])
+            problem = entry.problem(cause, hint).copy(related=[rule])
+            raise InvalidCombination(InvalidCombination.FORBIDDEN, problem, [entry.file["path"]])
         problem = Problem.at(highest["path"], highest["text"], (1, 1), cause, hint)
-        raise Fault(Fault.INCOMPLETE, problem, [])
+        raise InvalidCombination(InvalidCombination.INCOMPLETE, problem.copy(related=[rule]), [])
 
 
 def describe(violation: Violation) -> str:
@@ -277,5 +300,5 @@ def describe(violation: Violation) -> str:
     return f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
 
 
-def _keys(name: str, uuid: str | None) -> list[str]:
+def _lookup_keys(name: str, uuid: str | None) -> list[str]:
     return [name.lower() if patterns.is_uuid(name) else name, (uuid or "").lower()]

@@ -1,4 +1,4 @@
-"""What is wrong with a file, and where."""
+"""Describes what is wrong with a policy file, and at which line and column."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from vm_iopolicy.util.errors import Refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from vm_iopolicy.policy.runtime.compiled import PackedProblem, Position
 
 EXCERPT_WIDTH = 100
 
 
 class Problem:
-    """The line and column are 0 when the cause is the file as a whole."""
+    """One error or warning. The line and column are 0 if it concerns the whole file."""
 
     def __init__(
         self,
@@ -31,6 +33,7 @@ class Problem:
         self.excerpt = excerpt
         self.hint = hint
         self.last_valid_in_use = last_valid_in_use
+        self.related: list[str] = []  # The other files that take part. This is not stored.
 
     @classmethod
     def of_file(cls, path: str, cause: str, hint: str | None = None) -> Problem:
@@ -45,6 +48,16 @@ class Problem:
         excerpt = _excerpt(lines[line - 1], column) if line <= len(lines) else ""
         return cls(path, line, column, cause, excerpt, hint)
 
+    def copy(self, related: Sequence[str] = (), last_valid_in_use: bool = False) -> Problem:
+        """Return a copy that has these related files in addition to its own."""
+        problem = Problem(*self.pack())
+        problem.related = [*self.related, *related]
+        problem.last_valid_in_use |= last_valid_in_use
+        return problem
+
+    def involves(self, path: str) -> bool:
+        return path == self.path or path in self.related
+
     def pack(self) -> PackedProblem:
         return (
             self.path,
@@ -57,7 +70,7 @@ class Problem:
         )
 
     def report(self) -> dict[str, object]:
-        """For --json."""
+        """Return the problem for --json."""
         return {
             "path": self.path,
             "line": self.line or None,
@@ -84,22 +97,23 @@ class Invalid(Refused):
         self.problems = list(problems)
 
 
-class Fault(Invalid):
-    """Files that are each valid do not add up to a policy for some domain."""
+class InvalidCombination(Invalid):
+    """Files are valid on their own, but together they do not give some domain a valid policy."""
 
     CONFLICT = "conflict"
     CONTRADICTION = "contradiction"
     FORBIDDEN = "forbidden by a rule"
     INCOMPLETE = "lacks what a rule requires"
 
-    def __init__(self, kind: str, problem: Problem, culprits: list[str]) -> None:
-        """`culprits` are the paths of the files that hold the values, the likeliest first."""
-        super().__init__(problem)
+    def __init__(self, kind: str, problem: Problem, suspects: list[str]) -> None:
+        """`suspects` are the paths of the files that set the values, the likeliest cause first."""
+        super().__init__(problem.copy(related=suspects))
         self.kind = kind
-        self.culprits = culprits
+        self.suspects = suspects
 
 
 def _excerpt(line: str, column: int) -> str:
+    """Return the part of the line around the column, and a second line with a caret under it."""
     if not line.strip():
         return ""
     indent = len(line) - len(line.lstrip())

@@ -1,11 +1,11 @@
-"""One domain's policy, with the file and line of each value."""
+"""The resolved policy of one domain, with the file and line that set each value."""
 
 from __future__ import annotations
 
 from vm_iopolicy.policy.runtime import contradictions, layering, patterns
 from vm_iopolicy.policy.runtime.entry import Entry
 from vm_iopolicy.policy.runtime.layering import DOMAIN, present
-from vm_iopolicy.policy.runtime.problems import Fault
+from vm_iopolicy.policy.runtime.problems import InvalidCombination
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
         NicSettings,
     )
 
-    # By section and device: settings in the policy's words.
-    ByHand = dict[tuple[str, str], dict[str, Any]]
+    # The limits that were set by hand, by section and device, under the keys that policy files use.
+    ManualLimits = dict[tuple[str, str], dict[str, Any]]
 
 
 class Policy:
@@ -31,33 +31,33 @@ class Policy:
         layers: list[File],
         group_file: Callable[[str], File],
         overrides: Sequence[File] = (),
-        yielding: bool = False,
+        overrides_win: bool = False,
     ) -> None:
-        """`layers` come lowest first. Raises Refused if they contradict one another.
+        """`layers` start at the lowest precedence. Raises Refused if they contradict one another.
 
-        With `yielding`, a value that contradicts an override is left out instead.
+        With `overrides_win`, a value that contradicts an override is left out instead.
         """
         self.layers = layers
         self.group_file = group_file
         self.has_overrides = bool(overrides)
         self._layers = [*layers, *overrides]
-        self._yielding = yielding
-        self._by_hand: ByHand = {}
+        self._overrides_win = overrides_win
+        self._manual_limits: ManualLimits = {}
         self.scopes = {
-            scope: self._consistent(layering.settle_scope(self._layers, scope))
+            scope: self._consistent(layering.scope_entries(self._layers, scope))
             for scope in layering.scopes(self._layers)
         }
         own = self.scopes[DOMAIN]
         group = [group_file(own["group"].value)] if "group" in own else []
-        self._of_group = present(layering.settle_scope(group, DOMAIN))
-        if "io.minimum" in own and "io.limit" in self._of_group:
+        self._group_entries = present(layering.scope_entries(group, DOMAIN))
+        if "io.minimum" in own and "io.limit" in self._group_entries:
             try:
-                contradictions.refuse_minimum_above(own["io.minimum"], self._of_group["io.limit"])
-            except Fault:
-                if not yielding:
+                contradictions.check_minimum(own["io.minimum"], self._group_entries["io.limit"])
+            except InvalidCombination:
+                if not overrides_win:
                     raise
                 del own["io.minimum"]
-        shared = _plain(self._of_group).get("io", {})
+        shared = _values(self._group_entries).get("io", {})
         self.group_weight: int | None = shared.get("weight")
         self.group_limit: Limit = shared.get("limit", {})
         self.disk_weights: list[int] = [
@@ -65,32 +65,32 @@ class Policy:
         ]
         self.texts = {file["path"]: file["text"] for file in layers + group}
         self.files = list(self.texts)
-        self.settings: DomainSettings = _plain(
+        self.settings: DomainSettings = _values(
             {"io.io_class" if key == "io.class" else key: entry for key, entry in own.items()}
         )
 
     def disk(self, name: str, removable: bool) -> DiskSettings:
-        """Raises Refused if two globs that overlap on this disk contradict each other."""
-        settings: DiskSettings = _plain(self._consistent(self._of_disk(name, removable)))
+        """Return a disk's settings. Raises Refused if globs that match it contradict each other."""
+        settings: DiskSettings = _values(self._consistent(self._disk_entries(name, removable)))
         return settings
 
     def nic(self, names: list[str]) -> NicSettings:
-        settings: NicSettings = _plain(present(self._of_nic(names)))
+        settings: NicSettings = _values(present(self._nic_entries(names)))
         return settings
 
-    def over(self, by_hand: ByHand) -> Policy:
-        """The same policy, for a definition whose devices have these limits of their own."""
+    def over(self, manual_limits: ManualLimits) -> Policy:
+        """Return a copy of the policy for a domain whose devices have these limits set by hand."""
         import copy
 
         policy = copy.copy(self)
-        policy._by_hand = by_hand
+        policy._manual_limits = manual_limits
         return policy
 
     def overridden(self, disks: list[str], nics: list[list[str]]) -> set[str]:
-        """The keys of these devices and of the domain, as reports name them."""
+        """Return the overridden keys of the domain and of these devices, as reports name them."""
         places = {DOMAIN: self.scopes[DOMAIN]}
-        places |= {("disks", name): self._of_disk(name, False) for name in disks}
-        places |= {("network", names[0]): self._of_nic(names) for names in nics}
+        places |= {("disks", name): self._disk_entries(name, False) for name in disks}
+        places |= {("network", names[0]): self._nic_entries(names) for names in nics}
         return {
             layering.dotted(scope, key)
             for scope, entries in places.items()
@@ -116,36 +116,36 @@ class Policy:
         ]
 
     def origin(self, key: str) -> str | None:
-        """The file:line behind a key such as io.weight, disks.vda.limit or group.weight."""
+        """Return the file:line that set a key such as disks.vda.limit or group.weight."""
         section, _, rest = key.partition(".")
         if section == "group" and rest:
-            entry = self._of_group.get(f"io.{rest}")
+            entry = self._group_entries.get(f"io.{rest}")
         elif section in ("disks", "network"):
-            # A bridge's name may hold a dot, and a disk's may be followed by limit.iops.
+            # A bridge's name may contain a dot, and a disk's may be followed by limit.iops.
             name, _, leaf = rest.partition(".") if section == "disks" else rest.rpartition(".")
-            entries = present(layering.settle_scope(self._layers, (section, name)))
+            entries = present(layering.scope_entries(self._layers, (section, name)))
             entry = entries.get(leaf.partition(".")[0])
         else:
             entry = self.scopes[DOMAIN].get(key)
         return entry.origin if entry else None
 
     def is_overridden(self, key: str) -> bool:
-        """For a key as reports name it, whichever glob gave the value."""
+        """Return whether an override sets a key such as disks.vda.limit, also through a glob."""
         section, _, rest = key.partition(".")
         if section != "disks":
             return key in self.overridden([], [[rest.rpartition(".")[0]]] if rest else [])
         return key in self.overridden([rest.partition(".")[0]], [])
 
     def document(self) -> dict[str, Any]:
-        """In the shape of a file and in base units: what rules are checked against."""
-        document: dict[str, Any] = _plain(self.scopes[DOMAIN])
+        """Return the policy in the layout of a file, in base units. Rules are checked on this."""
+        document: dict[str, Any] = _values(self.scopes[DOMAIN])
         for (section, selector), entries in self.scopes.items():
             if section:
-                document.setdefault(section, {})[selector] = _plain(entries)
+                document.setdefault(section, {})[selector] = _values(entries)
         return document
 
     def entry_at(self, keys: tuple[str, ...]) -> Entry | None:
-        """The highest entry at, above or beneath these keys of the document."""
+        """Return the entry of highest precedence at, above or below this path in `document`."""
         found = []
         for scope, entries in self.scopes.items():
             for key, entry in entries.items():
@@ -154,29 +154,33 @@ class Policy:
                     found.append(entry)
         return max(found, key=lambda entry: entry.depth, default=None)
 
-    def _of_disk(self, name: str, removable: bool) -> dict[str, Entry]:
+    def _disk_entries(self, name: str, removable: bool) -> dict[str, Entry]:
         def applies(selector: str) -> bool:
             return selector == name if removable else patterns.matches(selector, name)
 
-        return layering.settle(self._layers, "disks", applies, self._by_hand.get(("disks", name)))
+        return layering.final_entries(
+            self._layers, "disks", applies, self._manual_limits.get(("disks", name))
+        )
 
-    def _of_nic(self, names: list[str]) -> dict[str, Entry]:
+    def _nic_entries(self, names: list[str]) -> dict[str, Entry]:
         known = _nic_names(names)
-        own = self._by_hand.get(("network", names[0])) if names else None
-        return layering.settle(self._layers, "network", lambda it: layering.selects(it, known), own)
+        manual = self._manual_limits.get(("network", names[0])) if names else None
+        return layering.final_entries(
+            self._layers, "network", lambda selector: layering.selects(selector, known), manual
+        )
 
-    def _consistent(self, settled: dict[str, Entry]) -> dict[str, Entry]:
-        entries = present(settled)
-        if self._yielding and any(entry.is_override for entry in entries.values()):
+    def _consistent(self, all_entries: dict[str, Entry]) -> dict[str, Entry]:
+        entries = present(all_entries)
+        if self._overrides_win and any(entry.is_override for entry in entries.values()):
             from vm_iopolicy.policy.runtime import overlay
 
-            return overlay.make_way(entries)
-        contradictions.refuse(entries)
+            return overlay.drop_contradictions(entries)
+        contradictions.check(entries)
         return entries
 
 
-def of_group(file: File) -> GroupIo:
-    found: GroupIo = _plain(present(layering.settle_scope([file], DOMAIN))).get("io", {})
+def group_settings(file: File) -> GroupIo:
+    found: GroupIo = _values(present(layering.scope_entries([file], DOMAIN))).get("io", {})
     return found
 
 
@@ -184,8 +188,8 @@ def _nic_names(names: list[str]) -> list[str]:
     return [name.lower() if patterns.is_mac(name) else name for name in names]
 
 
-def _plain(entries: dict[str, Entry]) -> Any:
-    """Copies, since domains share their profiles' values."""
+def _values(entries: dict[str, Entry]) -> Any:
+    """Return the values as nested dicts. They are copied, because domains share profiles."""
     plain: dict[str, Any] = {}
     for key, entry in sorted(entries.items()):
         outer, _, inner = key.rpartition(".")

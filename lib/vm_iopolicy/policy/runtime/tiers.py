@@ -1,4 +1,4 @@
-"""Limits that follow a disk's size."""
+"""Computes a disk's rates from a limit, which may depend on the disk's size (`per_gib`)."""
 
 from __future__ import annotations
 
@@ -14,31 +14,35 @@ RATES = ("iops", "read_iops", "write_iops", "bandwidth", "read_bandwidth", "writ
 
 
 def ceilings(limit: Limit) -> dict[str, int]:
+    """Return the limit's fixed rates, which do not depend on the disk's size."""
     return {key: value for key, value in limit.items() if key in RATES}
 
 
 def small_requests(limit: Limit) -> dict[str, int]:
-    """How many requests of 4 KiB a second each of its ceilings lets through."""
+    """Return how many requests of 4 KiB a second each of the limit's fixed rates allows."""
     return {key: n if "iops" in key else n // 4096 for key, n in ceilings(limit).items()}
 
 
 def rates(limit: Limit, size: int | None) -> dict[str, int]:
-    """For a disk of this many bytes. Where that is unknown, the ceilings are all that is left."""
+    """Return the rates for a disk of `size` bytes. Without a size, only the fixed rates apply."""
     found = ceilings(limit)
-    for key, each in limit.get("per_gib", {}).items() if size else ():
-        earned = max(-(-each * size // GIB), limit.get("floor", {}).get(key, 1))
-        found[key] = min(earned, found.get(key, QEMU_MAXIMUM))
+    for key, per_gib in limit.get("per_gib", {}).items() if size else ():
+        for_size = max(-(-per_gib * size // GIB), limit.get("floor", {}).get(key, 1))
+        found[key] = min(for_size, found.get(key, QEMU_MAXIMUM))
     if "request_size" in limit and any("iops" in key for key in found):
         found["request_size"] = limit["request_size"]
     return found
 
 
-def burst_above(burst: dict[str, int], limit: Limit, held: dict[str, int]) -> dict[str, int]:
-    """A disk that has earned as much as its burst needs none. `held` is from `rates`."""
-    earned = limit.get("per_gib", {})
+def burst_above(burst: dict[str, int], limit: Limit, disk_rates: dict[str, int]) -> dict[str, int]:
+    """Drop each burst rate that the disk's per-GiB rate already reaches.
+
+    `disk_rates` is the result of `rates`.
+    """
+    per_gib = limit.get("per_gib", {})
     kept = {
         key: value
         for key, value in burst.items()
-        if key not in earned or value > held.get(key, value)
+        if key not in per_gib or value > disk_rates.get(key, value)
     }
     return kept if kept.keys() - {"for"} else {}

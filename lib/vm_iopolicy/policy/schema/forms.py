@@ -1,4 +1,8 @@
-"""The forms that a value can take: how each is parsed, described and put in a JSON Schema."""
+"""The general kinds of value, such as numbers, choices, rates and names.
+
+Each kind is a subclass of `Form`. It parses a value, describes what it expects for an error
+message, and gives its JSON Schema. `values` narrows these kinds for particular keys.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
 from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
 from vm_iopolicy.policy.schema import units
-from vm_iopolicy.policy.schema.pydantic_compat import Scalar
+from vm_iopolicy.policy.schema.pydantic_compat import BadValue, Scalar
 from vm_iopolicy.util import cpulist
 
 MAX_GLOBS = 32
@@ -24,12 +28,8 @@ _DIGITS = "0|[1-9][0-9]{0,30}"
 _NUMBER = rf"(?:{_DIGITS})(?:\.[0-9]{{1,12}})?"
 
 
-def bad(cause: str, hint: str | None = None) -> ValueError:
-    """Only the message survives both versions of pydantic, so the hint is its second line."""
-    return ValueError(f"{cause}\n{hint or ''}")
-
-
 def show(value: object) -> str:
+    """Format a value briefly, for an error message."""
     if isinstance(value, dict | list):
         return "a mapping" if isinstance(value, dict) else "a list"
     text = repr(value) if isinstance(value, str) else spelling.setting("", value)
@@ -38,9 +38,9 @@ def show(value: object) -> str:
 
 def suggest(word: str, choices: Iterable[str]) -> str | None:
     plain = unicodedata.normalize("NFKC", word[:60]).lower()
-    spelled = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(plain, spelled, n=1)
-    return f"did you mean {spelled[close[0]]!r}?" if close else None
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(plain, by_lower_case, n=1)
+    return f"did you mean {by_lower_case[close[0]]!r}?" if close else None
 
 
 def either(words: Iterable[str]) -> str:
@@ -49,12 +49,12 @@ def either(words: Iterable[str]) -> str:
 
 
 def _text(value: object) -> str:
-    """A whole number was written in its one canonical way, so this is the text in the file."""
+    """Return a value's text as in the file. The parser makes an int only from plain digits."""
     return str(value) if type(value) in (str, int) else ""
 
 
 def _word(value: object) -> str:
-    """A tool that reads and writes YAML 1.1 turns off and no into false."""
+    """Return a value as a lower-case word. Tools for YAML 1.1 rewrite off and no as false."""
     return show(value) if isinstance(value, bool) else _text(value).lower()
 
 
@@ -69,12 +69,12 @@ class Form(Scalar):
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        """Alternatives. They cannot hold the range of a value that is written as text."""
+        """Return alternative JSON Schemas. They cannot check the range of a value given as text."""
         raise NotImplementedError
 
     @classmethod
     def mismatch(cls, value: object, hint: str | None = None) -> ValueError:
-        return bad(f"expected {cls.expected()}, not {show(value)}", hint)
+        return BadValue(f"expected {cls.expected()}, not {show(value)}", hint)
 
 
 class Whole(Form):
@@ -98,7 +98,7 @@ class Whole(Form):
 
     @classmethod
     def parse(cls, value: object) -> int:
-        # Some tools write every JSON number with a point. 1.000 may mean a thousand, so not that.
+        # Some tools write 5 as 5.0 in JSON. 1.000 is refused, because it may mean a thousand.
         text = _text(value).removesuffix(".0")
         if not re.fullmatch(f"-?(?:{_DIGITS})", text):
             hint = cls.hint if _word(value) in UNLIMITED else None
@@ -111,7 +111,7 @@ class Whole(Form):
 
 
 class Count(Whole):
-    """Also as 5k or 1.5M."""
+    """A whole number that may also be written as 5k or 1.5M."""
 
     _SHORT = f"({_NUMBER}) *([kKmM])"
 
@@ -131,7 +131,7 @@ class Count(Whole):
 
 class Choice(Form):
     words: ClassVar[tuple[str, ...]]
-    # In lower case: what a word stands for, if not itself, and further spellings of it.
+    # Maps lower-case words to values: for other spellings, and for words that are not the value.
     meanings: ClassVar[dict[str, object]] = {}
     hint: ClassVar[str | None] = None
 
@@ -146,7 +146,7 @@ class Choice(Form):
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
         flags = [flag for flag in (True, False) if show(flag) in cls.spellings()]
-        # Editors offer the members of the enum.
+        # The enum is there so that editors can offer the words as completions.
         return [{"enum": [*cls.words, *flags]}, _string(units.any_case("|".join(cls.spellings())))]
 
     @classmethod
@@ -158,10 +158,12 @@ class Choice(Form):
 
 
 class Quantity(Form):
+    """A number with a unit."""
+
     noun: ClassVar[str]
-    key: ClassVar[str]  # Any key that spells its values in this form.
-    unit: ClassVar[str]  # A pattern, as those in `units`.
-    bare: ClassVar[bool] = False  # Whether a number alone will do.
+    key: ClassVar[str]  # A key of this kind, which tells `spelling` how to format a value.
+    unit: ClassVar[str]  # A regular expression, like those in `units`.
+    bare: ClassVar[bool] = False  # Whether a number without a unit is accepted.
     lowest: ClassVar[int]
     highest: ClassVar[int]
     step: ClassVar[int] = 1
@@ -189,15 +191,15 @@ class Quantity(Form):
             raise cls.mismatch(value, cls.hint)
         if not cls.lowest <= amount <= cls.highest:
             ends = (spelling.setting(cls.key, end) for end in (cls.lowest, cls.highest))
-            raise bad(f"{show(value)} is outside the range {' to '.join(ends)}", cls.hint)
+            raise BadValue(f"{show(value)} is outside the range {' to '.join(ends)}", cls.hint)
         if amount % cls.step:
             step = spelling.setting(cls.key, cls.step)
-            raise bad(f"{show(value)} is not a multiple of {step}", "round it")
+            raise BadValue(f"{show(value)} is not a multiple of {step}", "round it")
         return int(amount)
 
     @classmethod
     def scale(cls, number: str, unit: str) -> Fraction | int | None:
-        """In base units. None for a unit of another kind."""
+        """Convert to base units. Return None if the unit is not of this kind."""
         raise NotImplementedError
 
 
@@ -221,9 +223,9 @@ class Throughput(Quantity):
         amount = number + prefix.title()
         if cls.of_disk and "b" not in unit.lower() and "i" not in prefix:
             cause = f"{number}{unit} could be in powers of 1000 or of 1024"
-            raise bad(cause, f"write {amount}B/s or {amount}iB/s")
+            raise BadValue(cause, f"write {amount}B/s or {amount}iB/s")
         cause = f"{number}{unit} could be bits or bytes a second"
-        raise bad(cause, f"write {amount}bit/s for bits, or {amount}B/s for bytes")
+        raise BadValue(cause, f"write {amount}bit/s for bits, or {amount}B/s for bytes")
 
 
 class Bandwidth(Throughput):
@@ -325,9 +327,9 @@ class Cpus(Form):
         try:
             cpus = cpulist.parse(text)
         except ValueError as error:
-            raise bad(str(error), "write numbers and ranges, as in 2-3,8") from None
+            raise BadValue(str(error), "write numbers and ranges, as in 2-3,8") from None
         if not cpus:
-            raise bad(f"{show(value)} leaves no CPU", "name at least one")
+            raise BadValue(f"{show(value)} leaves no CPU", "name at least one")
         return cpus
 
 
@@ -371,10 +373,12 @@ class Match(Form):
     @classmethod
     def parse(cls, value: object) -> object:
         if value == []:
-            raise bad("the list is empty", "name a domain, or remove the file")
+            raise BadValue("the list is empty", "name a domain, or remove the file")
         if not isinstance(value, list):
             return Pattern.parse(value)
         members = [str(Pattern.parse(member)) for member in value]
         if sum(map(patterns.is_glob, members)) > MAX_GLOBS:
-            raise bad(f"more than {MAX_GLOBS} globs", "use fewer and wider ones, or list names")
+            raise BadValue(
+                f"more than {MAX_GLOBS} globs", "use fewer and wider ones, or list names"
+            )
         return members

@@ -1,4 +1,4 @@
-"""The model as JSON Schema. pydantic's own export differs between its versions."""
+"""Converts the model to JSON Schema. pydantic's own export differs between its versions."""
 
 from __future__ import annotations
 

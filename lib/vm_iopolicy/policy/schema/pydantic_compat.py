@@ -1,4 +1,4 @@
-"""The differences between pydantic 1.10 (Debian 12) and 2 (Debian 13)."""
+"""Hides the differences between pydantic 1.10 (Debian 12) and pydantic 2 (Debian 13)."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MISSING = "missing"
 BAD_VALUE = "bad value"
 
 _V1 = pydantic.VERSION.startswith("1.")
-# Each version's names are absent from the other, which a type checker would hold against us.
+# Each version lacks some of the other's names, so the type checker must not check them.
 _pydantic: Any = pydantic
 _KINDS = {
     "value_error.extra": UNKNOWN_KEY,
@@ -27,20 +27,30 @@ _KINDS = {
 }
 
 
-class Complaint(NamedTuple):
+class BadValue(ValueError):
+    """A value cannot be parsed."""
+
+    def __init__(self, cause: str, hint: str | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.hint = hint
+
+
+class FieldError(NamedTuple):
     route: tuple[str | int, ...]
     kind: str
     message: str
+    hint: str | None = None
 
 
-class Rejected(Exception):
-    def __init__(self, complaints: list[Complaint]) -> None:
-        super().__init__(complaints)
-        self.complaints = complaints
+class ValidationFailed(Exception):
+    def __init__(self, errors: list[FieldError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
 
 
 def public_name(field: str) -> str:
-    """`class` and `for` are Python's keywords, so their fields end in an underscore."""
+    """Return a field's key in a file. The fields for `class` and `for` end in an underscore."""
     return field.removesuffix("_")
 
 
@@ -85,19 +95,22 @@ def _mapping(value: object) -> dict[str, Any]:
 
 
 def validate(model: type[Section], data: dict[str, Any]) -> dict[str, Any]:
-    """The keys that `data` has, with their parsed values. Raises Rejected."""
+    """Return the keys that `data` has, with their parsed values. Raises ValidationFailed."""
     factory: Any = model
     try:
         section = factory.validate(data) if _V1 else factory.model_validate(data)
     except pydantic.ValidationError as error:
-        raise Rejected([_complaint(each) for each in error.errors()]) from None
+        raise ValidationFailed([_field_error(details) for details in error.errors()]) from None
     parsed: dict[str, Any] = _dump(section, data)
     return parsed
 
 
-def _complaint(error: Any) -> Complaint:
+def _field_error(error: Any) -> FieldError:
     message = error["msg"].removeprefix("Value error, ")
-    return Complaint(tuple(error["loc"]), _KINDS.get(error["type"], BAD_VALUE), message)
+    # Version 1 passes on the attributes of a BadValue, and version 2 passes on the exception.
+    context = error.get("ctx", {})
+    hint = context.get("hint") if _V1 else getattr(context.get("error"), "hint", None)
+    return FieldError(tuple(error["loc"]), _KINDS.get(error["type"], BAD_VALUE), message, hint)
 
 
 def _dump(value: Any, given: Any) -> Any:

@@ -1,6 +1,6 @@
-"""The units of rates and sizes, for the files and the command line alike.
+"""Parses the units of rates and sizes, for both the policy files and the command line.
 
-Patterns are in lower case and have no character classes, so that `any_case` can rewrite them.
+The patterns are in lower case and have no character classes, so that `any_case` can rewrite them.
 """
 
 from __future__ import annotations
@@ -9,22 +9,22 @@ import re
 
 RATE = "(?:(k|m|g|t)(i?))?(bits?|bytes?|b)(/s|/sec|ps)?"
 SIZE = "(?:k|m|g|t)(?:i?b|i)?"
-# Where the prefix is in the wrong case, that of a b or B cannot be trusted.
+# If the prefix is in the wrong case, then the case of the b or B cannot be trusted either.
 _MISCASED = ("m", "g", "t")
 
 
 def any_case(pattern: str) -> str:
-    """JSON Schema has no flag for it."""
+    """Make a pattern ignore case. JSON Schema has no flag for that."""
     return re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
 
 
 def size(unit: str) -> int:
-    """Always a power of 1024, as LVM and the kernel have it."""
+    """Return the bytes in one unit. It is always a power of 1024, as in LVM and the kernel."""
     return 1 << 10 * _power(unit[0])
 
 
 def bits(unit: str, of_disk: bool = False) -> int | None:
-    """Bits a second. None if it is not a rate, or may mean either bits or bytes."""
+    """Return a unit in bits a second, or None if it is not a rate or could be bits or bytes."""
     found = re.fullmatch(any_case(RATE), unit)
     if not found:
         return None
@@ -35,9 +35,9 @@ def bits(unit: str, of_disk: bool = False) -> int | None:
     if base == "B":
         return None if per == "PS" or prefix in _MISCASED else 8 * factor
     if of_disk:
-        # Typed with no capital at all, the b says nothing, and disks are measured in bytes.
+        # In a unit with no capitals at all the b is ambiguous, and disks are measured in bytes.
         return 8 * factor if unit.islower() and per != "ps" else None
-    # To tc, mbps is megabytes a second.
+    # mbps is ambiguous, because tc reads it as megabytes a second.
     return None if binary or prefix in _MISCASED else factor
 
 

@@ -1,4 +1,4 @@
-"""The numbers, words and names that the keys accept."""
+"""The numbers, words and names that particular keys accept. Their base classes are in `forms`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ThreadCount(Whole):
 
 class Iops(Count):
     highest = QEMU_MAXIMUM
-    hint = "leave the key out for no limit on it; limit: {} lifts them all"
+    hint = "leave the key out for no limit on it; limit: {} removes all limits"
 
 
 class Promised(Count):
@@ -74,7 +74,7 @@ class Aio(Choice):
 
 class Discard(Choice):
     words = ("unmap", "ignore")
-    # As QEMU has them.
+    # QEMU accepts on and off with these meanings.
     meanings: ClassVar = dict.fromkeys(ON, "unmap") | dict.fromkeys(OFF, "ignore")
 
 
@@ -161,5 +161,5 @@ class Folders(Form):
 
     @classmethod
     def parse(cls, value: object) -> object:
-        """One path alone is a list of one."""
-        return [Folder.parse(each) for each in (value if isinstance(value, list) else [value])]
+        """Accept a list of paths, or a single path."""
+        return [Folder.parse(path) for path in (value if isinstance(value, list) else [value])]
