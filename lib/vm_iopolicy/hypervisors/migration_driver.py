@@ -82,7 +82,7 @@ class MigrationDriver(Protocol):
         """OFF also for a domain that is not defined."""
 
     def named_disks(self) -> list[tuple[str, str]]:
-        """Each domain's name with each path in its definition."""
+        """Return each domain's name with each path that it uses, for every hypervisor here."""
 
     def repoint(self, name: str, disk: str, device: str) -> None:
         """Has a stopped guest's disk use a block device with raw data."""

@@ -92,7 +92,13 @@ def _stopped(
             raise Refused(f"{domain} has no {kind} {wrong[0]}")
         if not fitting:
             raise Refused(f"{domain} has no {kind}")
-        yield [fitting[name] for name in dict.fromkeys(names or fitting)]
+        drives = [fitting[name] for name in dict.fromkeys(names or fitting)]
+        written = {os.path.realpath(drive.path) for drive in drives if drive.writable}
+        for other, path in mover.named_disks():
+            # The other domain would keep the original, and the two would no longer share data.
+            if other != domain and os.path.realpath(path) in written:
+                raise Refused(f"{path} is also a disk of {other}", "detach the disk from it first")
+        yield drives
 
 
 def _size(drive: Drive) -> int:

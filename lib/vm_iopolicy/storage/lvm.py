@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.block import lvm_report
+from vm_iopolicy.storage import device_mapper
 from vm_iopolicy.storage.lvm_metadata import Layout
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
@@ -53,6 +54,11 @@ class Volume(NamedTuple):
     @property
     def is_open(self) -> bool:
         return self.attributes[5] == "o"
+
+    def is_named_by(self, path: str) -> bool:
+        """Whether `path` leads to this volume, or would if the volume were active."""
+        names = (self.path, f"/dev/mapper/{device_mapper.name_of(self.group, self.name)}")
+        return os.path.realpath(path) in map(os.path.realpath, names)
 
 
 class Group(NamedTuple):

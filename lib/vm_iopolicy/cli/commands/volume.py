@@ -92,21 +92,26 @@ def _remove(args: argparse.Namespace, paths: Paths) -> None:
     if args.old:
         doomed = volumes.old_copies(args.domain)
         volumes.check_no_snapshots(doomed)
+        _check_no_domain_uses(paths, doomed)
         _confirm(args, doomed)
         lvm.HOST.run("lvremove", "--yes", *(each.title for each in doomed))
     else:
         outer = volumes.owned(args.domain)
         doomed = [volumes.disk(outer, args.names[0])]
-        if detect.is_any_installed():
-            for name, path in detect.connect_for_migration(paths).named_disks():
-                if os.path.realpath(path) == os.path.realpath(doomed[0].path):
-                    raise Refused(f"{name} has the disk {path}", "detach it first")
+        _check_no_domain_uses(paths, doomed)
         _confirm(args, doomed)
         volumes.remove(outer, doomed[0])
     if args.json:
         print_json({"domain": args.domain, "removed": [each.path for each in doomed]})
     else:
         print("\n".join(f"removed {each.path}" for each in doomed))
+
+
+def _check_no_domain_uses(paths: Paths, doomed: list[lvm.Volume]) -> None:
+    if detect.is_any_installed():
+        for name, path in detect.connect_for_migration(paths).named_disks():
+            if any(volume.is_named_by(path) for volume in doomed):
+                raise Refused(f"{name} has the disk {path}", "detach the disk from it first")
 
 
 def _confirm(args: argparse.Namespace, doomed: list[lvm.Volume]) -> None:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host import hugepages
-from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt import guest_description, stored_disks
 from vm_iopolicy.hypervisors.libvirt.connection import (
     Connection,
     Domain,
@@ -80,9 +80,8 @@ class QemuMover:
         found = []
         for domain in self._live().domains():
             with suppress(Gone), translated():
-                xml = domain.stored_xml() or domain.live_xml()
-                disks = guest_description.disks_of(Definition(xml)) if xml else []
-                found += [(domain.name, disk.path) for disk in disks if disk.path]
+                if xml := domain.stored_xml() or domain.live_xml():
+                    found += [(domain.name, p) for p in stored_disks.paths_in(Definition(xml))]
         return found
 
     def repoint(self, name: str, disk: str, device: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING
 
+from vm_iopolicy.hypervisors.libvirt import stored_disks
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
     OFF,
@@ -77,7 +78,11 @@ class XenMover:
         return IN_TRANSIT if "ss" in flags else PAUSED if "p" in flags else RUNNING
 
     def named_disks(self) -> list[tuple[str, str]]:
-        return [(c.name or "", d.target) for c in self._configs() for d in c.disks if d.target]
+        found = [(c.name or "", d.target) for c in self._configs() for d in c.disks if d.target]
+        # A libvirt domain is another guest, even if an xl config has the same name.
+        return found + [
+            (f"libvirt's domain {name}", path) for name, path in stored_disks.of_all_domains()
+        ]
 
     def repoint(self, name: str, disk: str, device: str) -> None:
         with domain_state.lock(self._paths, enforce.key_of(name)):
