@@ -75,8 +75,8 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 *plan* [_DOMAIN_...] [*--all*]
 	Show what *apply* would change, now or at the next start. Change nothing. A list
-	of more than ten guests' shares, or of more than ten domains with nothing to
-	change, is summarised unless *--all* is given.
+	of more than ten guests' shares, or of more than ten domains with no
+	changes, is summarised unless *--all* is given.
 
 *apply* [_DOMAIN_...]
 	Apply the policy, in one transaction for each domain.

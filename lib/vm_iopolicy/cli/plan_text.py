@@ -25,15 +25,20 @@ def lines(report: dict[str, Any], has_names: bool, show_all: bool) -> Iterator[s
     """`has_names` says that the report's domains were named, so that each gets its own lines."""
     yield from pause_and_override_text.lines(report)
     domains = report["domains"]
-    unchanged = [domain["name"] for domain in domains if not _domain_rows(domain)]
+    unchanged = [domain for domain in domains if not domain["changes"]]
     folds_domains = len(unchanged) > MOST_LISTED and not (has_names or show_all)
+    # Domains that have no changes, and the same warnings, share one entry.
+    alike = defaultdict(list)
     for domain in domains:
-        rows = _domain_rows(domain)
-        if rows or not folds_domains:
+        rows = _domain_rows(domain) or [("nothing to change", "")]
+        if folds_domains and not domain["changes"]:
+            alike[tuple(rows)].append(domain["name"])
+        else:
             yield domain["name"] + ("" if domain["running"] else " (shut off)")
-            yield from columns(rows or [("nothing to change", "")], INDENT)
-    if folds_domains:
-        yield f"nothing to change for {wording.abbreviate(unchanged)}"
+            yield from columns(rows, INDENT)
+    for common_rows, names in alike.items():
+        yield wording.abbreviate(names)
+        yield from columns(common_rows, INDENT)
 
     named = [domain["name"] for domain in domains] if has_names else []
     folds_shares = False

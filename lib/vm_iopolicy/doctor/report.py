@@ -53,7 +53,7 @@ def _select_guests(facts: Facts, names: list[str]) -> list[str]:
         # The name may belong to a guest that could not be read. The checks then report that.
         if not found and not any(unknown_guests(facts)):
             where = " or ".join(facts.hypervisors)
-            raise Refused(f"{where} has no domain {name!r}", "vm-iopolicy status lists them")
+            raise Refused(f"{where} has no domain {name!r}", "vm-iopolicy status --all lists them")
         chosen += found
     return list(dict.fromkeys(chosen if names else (guest.name for guest in guests)))
 

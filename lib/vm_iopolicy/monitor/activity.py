@@ -30,52 +30,68 @@ FIGURES |= {"read_bandwidth": "read_bytes", "write_bandwidth": "write_bytes"}
 class _DiskShares:
     """How one physical disk was shared between two samples.
 
-    `used` has each consumer's rates and `parts` its fraction of the disk, both by `run`.
+    `used` has each consumer's rates and `fractions` its fraction of the disk, both by `instance`.
     """
 
     def __init__(self, disk: Disk, before: Sample, after: Sample) -> None:
         self.disk, self.name = disk, disk.name
-        earlier = {(user.run, user.counted_by): user.uses.get(disk) for user in before.users}
+        earlier = {
+            (consumer.instance, consumer.counted_by): consumer.uses.get(disk)
+            for consumer in before.consumers
+        }
         previous = before.disks.get(disk)
         reading, self.controller = after.disks[disk]
         self.total = rates(previous.reading if previous else None, reading)
         self.used: dict[str, Counts] = {}
-        for user in after.users:
-            if found := rates(earlier.get((user.run, user.counted_by)), user.uses.get(disk)):
-                self.used[user.run] = found
-        own = self.used.pop(HOST, {})
-        on_it = [user for user in after.users if disk in user.competitors]
-        busy = [user for user in on_it if _requests(self.used.get(user.run, {}))]
-        self.is_shown = bool(busy) or any(user.kind == GUEST for user in on_it)
+        for consumer in after.consumers:
+            if found := rates(
+                earlier.get((consumer.instance, consumer.counted_by)), consumer.uses.get(disk)
+            ):
+                self.used[consumer.instance] = found
+        of_host = self.used.pop(HOST, {})
+        on_disk = [consumer for consumer in after.consumers if disk in consumer.competitors]
+        busy = [consumer for consumer in on_disk if _requests(self.used.get(consumer.instance, {}))]
+        self.is_shown = bool(busy) or any(consumer.kind == GUEST for consumer in on_disk)
         self.wanted = expected_percentages(busy, disk)
 
         # The host's I/O is what remains of the total. That is known only if every guest is counted.
-        is_known = all(self._is_accounted_for(user) for user in after.users if user.kind != HOST)
+        is_known = all(
+            self._is_accounted_for(consumer)
+            for consumer in after.consumers
+            if consumer.kind != HOST
+        )
         rest: Counts = {}
         if self.total and is_known and not after.failures:
             for key in ("read_bytes", "write_bytes"):
                 rest[key] = max(0, self.total[key] - sum(each[key] for each in self.used.values()))
-        charges = {run: each.get("charged", 0) for run, each in self.used.items()}
-        is_charged = all(user.counted_by for user in on_it) and any(charges.values())
+
+        # iocost's charges show the disk's time, but only if every consumer has a cgroup.
+        charges = {instance: each.get("charged", 0) for instance, each in self.used.items()}
+        is_charged = all(consumer.counted_by for consumer in on_disk) and any(charges.values())
         if self.controller == IOCOST and is_charged:
-            self.measure, self.parts = BY_COST, _parts(charges | {HOST: own.get("charged", 0)})
+            self.measure, self.fractions = (
+                BY_COST,
+                _fractions(charges | {HOST: of_host.get("charged", 0)}),
+            )
         else:
-            self.measure, self.parts = BY_TRAFFIC, self._by_traffic(_bytes(rest))
+            self.measure, self.fractions = BY_TRAFFIC, self._by_traffic(_bytes(rest))
         # A disk can look idle while iocost holds its guests back, so charged time counts as busy.
-        self._charged = sum(charges.values()) + own.get("charged", 0)
-        if any(own.values()) or _bytes(rest) > IN_FLIGHT * _bytes(self.total or {}):
-            self.used[HOST] = own | rest
+        self._charged = sum(charges.values()) + of_host.get("charged", 0)
+
+        # The host gets a row only if it did I/O, and a share only if that can be measured.
+        if any(of_host.values()) or _bytes(rest) > IN_FLIGHT * _bytes(self.total or {}):
+            self.used[HOST] = of_host | rest
         if HOST not in self.used or not (rest or self.measure == BY_COST):
-            del self.parts[HOST]
+            del self.fractions[HOST]
 
     @property
     def busy(self) -> float | None:
         return min(1, max(self.total["busy"], self._charged)) if self.total else None
 
-    def _is_accounted_for(self, user: Consumer) -> bool:
-        if self.disk in user.uses:
-            return user.run in self.used and self.disk not in user.spread
-        return not (user.trouble and (self.disk in user.competitors or not user.drives))
+    def _is_accounted_for(self, consumer: Consumer) -> bool:
+        if self.disk in consumer.uses:
+            return consumer.instance in self.used and self.disk not in consumer.spread
+        return not (consumer.trouble and (self.disk in consumer.competitors or not consumer.drives))
 
     def _by_traffic(self, of_host: float) -> dict[str, float]:
         """Return each consumer's fraction where iocost does not account for the disk.
@@ -83,45 +99,60 @@ class _DiskShares:
         The kernel splits and merges requests, so the host's fraction is based on bytes alone.
         """
         host = of_host / (of_host + sum(map(_bytes, self.used.values())) or 1)
-        return {run: (1 - host) * part for run, part in _traffic(self.used).items()} | {HOST: host}
+        others = {instance: (1 - host) * part for instance, part in _traffic(self.used).items()}
+        return others | {HOST: host}
 
 
 def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> dict[str, Any]:
     """Return the report on the interval between two samples."""
     by_disk = {disk: _DiskShares(disk, before, after) for disk in after.disks}
     shown = {disk: each for disk, each in by_disk.items() if each.is_shown}
-    earlier = {user.run: user for user in before.users}
-    served = {user.run: _served(earlier.get(user.run), user) for user in after.users}
-    overall = _traffic({run: _sum(each) for run, each in served.items()})
-    users = []
-    for user in after.users:
-        previous, timer = earlier.get(user.run), timers.get(user.run) or LimitTimer()
-        on = [each for disk, each in shown.items() if disk in user.competitors or user.kind == HOST]
-        if user.kind == GUEST:
-            drives = [_drive(each, previous, served[user.run], timer) for each in user.drives]
-        else:
-            on = [each for each in on if any(each.used.get(user.run, {}).values())]
-            drives = [_on_disk(each, user, timer) for each in on]
-        noises = [
-            each.parts[user.run] * (1 if each.busy is None else each.busy)
-            for each in on
-            if user.run in each.parts
+    earlier = {consumer.instance: consumer for consumer in before.consumers}
+    served = {
+        consumer.instance: _guest_disk_rates(earlier.get(consumer.instance), consumer)
+        for consumer in after.consumers
+    }
+    overall = _traffic({instance: _sum(each) for instance, each in served.items()})
+    consumers = []
+    for consumer in after.consumers:
+        previous, timer = (
+            earlier.get(consumer.instance),
+            timers.get(consumer.instance) or LimitTimer(),
+        )
+        on = [
+            each
+            for disk, each in shown.items()
+            if disk in consumer.competitors or consumer.kind == HOST
         ]
-        stalled = (rates(previous and previous.pressure, user.pressure) or {}).get("stalled")
-        users.append(
+        if consumer.kind == GUEST:
+            drives = [
+                _guest_disk_row(each, previous, served[consumer.instance], timer)
+                for each in consumer.drives
+            ]
+        else:
+            on = [each for each in on if any(each.used.get(consumer.instance, {}).values())]
+            drives = [_physical_disk_row(each, consumer, timer) for each in on]
+        # Noise is the fraction of a disk's whole time, so a share of an idle disk is little noise.
+        noises = [
+            each.fractions[consumer.instance] * (1 if each.busy is None else each.busy)
+            for each in on
+            if consumer.instance in each.fractions
+        ]
+        stalled = (rates(previous and previous.pressure, consumer.pressure) or {}).get("stalled")
+        consumers.append(
             {
-                "kind": user.kind,
-                "name": user.name,
-                "group": user.group,
-                "managed": user.managed,
-                "noise": _percent(max(noises, default=overall[user.run])),
+                "kind": consumer.kind,
+                "name": consumer.name,
+                "group": consumer.group,
+                "managed": consumer.managed,
+                "noise": _percent(max(noises, default=overall[consumer.instance])),
                 "stalled_percent": _percent(stalled),
-                "trouble": user.trouble,
+                "trouble": consumer.trouble,
                 "disks": drives,
-                "shares": [_share(each, user) for each in on],
+                "shares": [_share_row(each, consumer) for each in on],
             }
         )
-    users.sort(key=rank)
+    consumers.sort(key=rank)
     disks = [
         {"name": each.name, **_figures(each.total), "busy_percent": _percent(each.busy)}
         | {"controller": each.controller, "shares_by": each.measure}
@@ -130,24 +161,28 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
     return {
         "seconds": round(after.at - before.at, 3),
         "disks": sorted(disks, key=lambda each: -(each["busy_percent"] or 0)),
-        "guests": [each for each in users if each["kind"] == GUEST],
-        "others": [each for each in users if each["kind"] != GUEST and each["disks"]],
+        "guests": [each for each in consumers if each["kind"] == GUEST],
+        "others": [each for each in consumers if each["kind"] != GUEST and each["disks"]],
         "errors": list(map(cause, after.failures)),
     }
 
 
-def rank(user: dict[str, Any]) -> tuple[float, float, str]:
+def rank(consumer: dict[str, Any]) -> tuple[float, float, str]:
     """Return a sort key that puts the consumer with the largest part of a busy disk first."""
-    return -user["noise"], -sum(each["iops"] or 0 for each in user["disks"]), user["name"]
+    return (
+        -consumer["noise"],
+        -sum(each["iops"] or 0 for each in consumer["disks"]),
+        consumer["name"],
+    )
 
 
-def _served(previous: Consumer | None, now: Consumer) -> dict[str, Counts]:
+def _guest_disk_rates(previous: Consumer | None, now: Consumer) -> dict[str, Counts]:
     earlier = {each.name: each.served.reading for each in previous.drives} if previous else {}
     found = {each.name: rates(earlier.get(each.name), each.served.reading) for each in now.drives}
     return {name: counts for name, counts in found.items() if counts}
 
 
-def _drive(
+def _guest_disk_row(
     drive: GuestDiskCounters,
     previous: Consumer | None,
     served: dict[str, Counts],
@@ -155,19 +190,21 @@ def _drive(
 ) -> dict[str, Any]:
     earlier = {(d.name, d.served.cgroup): d.costs for d in previous.drives} if previous else {}
     costs = rates(earlier.get((drive.name, drive.served.cgroup)), drive.costs) or {}
-    own = served.get(drive.name)
+    counts = served.get(drive.name)
     return {
         "name": drive.name,
         "on": [disk.name for disk in drive.beneath],
         "removable": drive.removable,
-        **_figures(own),
+        **_figures(counts),
         "limit": drive.served.limit,
-        **_throttled(own, timer.percent(drive.name), costs.get("held")),
+        **_throttled(counts, timer.percent(drive.name), costs.get("held")),
     }
 
 
-def _on_disk(shares: _DiskShares, user: Consumer, timer: LimitTimer) -> dict[str, Any]:
-    used = shares.used[user.run]
+def _physical_disk_row(
+    shares: _DiskShares, consumer: Consumer, timer: LimitTimer
+) -> dict[str, Any]:
+    used = shares.used[consumer.instance]
     return {
         "name": shares.name,
         "on": [shares.name],
@@ -187,13 +224,16 @@ def _throttled(used: Counts | None, at_limit: float | None, held: float | None) 
     }
 
 
-def _share(shares: _DiskShares, user: Consumer) -> dict[str, Any]:
-    expected, competitors = shares.wanted.get(user.run), user.competitors.get(shares.disk)
+def _share_row(shares: _DiskShares, consumer: Consumer) -> dict[str, Any]:
+    expected, competitors = (
+        shares.wanted.get(consumer.instance),
+        consumer.competitors.get(shares.disk),
+    )
     return {
         "disk": shares.name,
-        "percent": _percent(shares.parts.get(user.run)),
+        "percent": _percent(shares.fractions.get(consumer.instance)),
         "wanted_percent": None if expected is None else round(expected, 1),
-        "weight": competitors[0].weight if competitors and user.kind == GUEST else None,
+        "weight": competitors[0].weight if competitors and consumer.kind == GUEST else None,
     }
 
 
@@ -214,14 +254,15 @@ def _traffic(used: dict[str, Counts]) -> dict[str, float]:
     Either figure alone would hide a guest with many small requests, or one with few large ones.
     """
     requests, sizes = (
-        _parts({run: of(each) for run, each in used.items()}) for of in (_requests, _bytes)
+        _fractions({instance: of(each) for instance, each in used.items()})
+        for of in (_requests, _bytes)
     )
-    return _parts({run: requests[run] + sizes[run] for run in used})
+    return _fractions({instance: requests[instance] + sizes[instance] for instance in used})
 
 
-def _parts(amounts: dict[str, float]) -> dict[str, float]:
+def _fractions(amounts: dict[str, float]) -> dict[str, float]:
     total = sum(amounts.values()) or 1
-    return {run: amount / total for run, amount in amounts.items()}
+    return {instance: amount / total for instance, amount in amounts.items()}
 
 
 def _sum(served: dict[str, Counts]) -> Counts:

@@ -35,22 +35,22 @@ def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterato
     readings = max(1, int(interval / SECONDS_PER_READING))
     while True:
         timers: dict[str, LimitTimer] = defaultdict(LimitTimer)
-        drives = {user.run: _drive_names(user) for user in before.users}
-        for user in before.users:
-            timers[user.run].observe(user.caps, drives[user.run])
+        drives = {consumer.instance: _drive_names(consumer) for consumer in before.consumers}
+        for consumer in before.consumers:
+            timers[consumer.instance].observe(consumer.caps, drives[consumer.instance])
         for _ in range(readings - 1):
             time.sleep(interval / readings)
-            for run, caps in sampler.take_caps().items():
-                timers[run].observe(caps, drives[run])
+            for instance, caps in sampler.take_caps().items():
+                timers[instance].observe(caps, drives[instance])
         time.sleep(interval / readings)
         after = sampler.take()
-        for user in after.users:
-            timers[user.run].observe(user.caps, _drive_names(user))
+        for consumer in after.consumers:
+            timers[consumer.instance].observe(consumer.caps, _drive_names(consumer))
         now = times.moment(time.time())
         yield {"time": now, **activity.between(before, after, timers)}
         before = after
 
 
-def _drive_names(user: Consumer) -> list[str]:
+def _drive_names(consumer: Consumer) -> list[str]:
     """Host jobs have no disks of their own. The empty name stands for all of their I/O."""
-    return [drive.name for drive in user.drives] or [""]
+    return [drive.name for drive in consumer.drives] or [""]

@@ -112,18 +112,18 @@ class Exposition:
 def add_sample(out: Exposition, sample: Sample) -> None:
     for disk, physical in sample.disks.items():
         out.add("device_info", 1, device=disk.name, controller=physical.controller or "none")
-    shares = {disk: expected_percentages(sample.users, disk) for disk in sample.disks}
-    for user in sample.users:
-        if user.kind == GUEST:
-            _add_guest(out, user)
-            for disk, competitors in user.competitors.items():
-                labels = {"domain": user.name, "device": disk.name}
-                if (share := shares.get(disk, {}).get(user.run)) is not None:
+    shares = {disk: expected_percentages(sample.consumers, disk) for disk in sample.disks}
+    for consumer in sample.consumers:
+        if consumer.kind == GUEST:
+            _add_guest(out, consumer)
+            for disk, competitors in consumer.competitors.items():
+                labels = {"domain": consumer.name, "device": disk.name}
+                if (share := shares.get(disk, {}).get(consumer.instance)) is not None:
                     out.add("guest_weight", competitors[0].weight, **labels)
                     out.add("guest_wanted_share_ratio", round(share / 100, 4), **labels)
-        elif user.kind == JOBS:
-            for disk, reading in user.uses.items():
-                _add_amounts(out, "jobs_device", reading, group=user.name, device=disk.name)
+        elif consumer.kind == JOBS:
+            for disk, reading in consumer.uses.items():
+                _add_amounts(out, "jobs_device", reading, group=consumer.name, device=disk.name)
     for group, limit in sample.group_limits.items():
         _add_limit(out, "group", limit, group=group)
 
@@ -157,13 +157,17 @@ def add_status(out: Exposition, report: dict[str, Any]) -> None:
         out.add("override_end_timestamp_seconds", _seconds(each["until"]), domain=each["domain"])
 
 
-def _add_guest(out: Exposition, user: Consumer) -> None:
-    domain = user.name
+def _add_guest(out: Exposition, consumer: Consumer) -> None:
+    domain = consumer.name
     out.add(
-        "guest_info", 1, domain=domain, group=user.group or "", managed=_boolean_label(user.managed)
+        "guest_info",
+        1,
+        domain=domain,
+        group=consumer.group or "",
+        managed=_boolean_label(consumer.managed),
     )
-    out.add("guest_responsive", not user.trouble, domain=domain)
-    for drive in user.drives:
+    out.add("guest_responsive", not consumer.trouble, domain=domain)
+    for drive in consumer.drives:
         labels = {"domain": domain, "disk": drive.name}
         for disk in drive.beneath:
             out.add("disk_info", 1, device=disk.name, **labels)
@@ -183,18 +187,18 @@ def _add_guest(out: Exposition, user: Consumer) -> None:
                         direction=direction,
                         **labels,
                     )
-    for disk, reading in user.uses.items():
+    for disk, reading in consumer.uses.items():
         labels = {"domain": domain, "device": disk.name}
-        if disk not in user.spread:
+        if disk not in consumer.spread:
             _add_amounts(out, "guest_device", reading, **labels)
         for key, name in (("charged", "charged"), ("held", "weight_wait")):
             if key in reading.counts:
                 out.add(f"guest_device_{name}_seconds", reading.counts[key], **labels)
-    if user.pressure:
-        out.add("guest_stalled_seconds", user.pressure.counts["stalled"], domain=domain)
-    _add_limit(out, "guest", user.limit, domain=domain)
-    if user.minimum:
-        out.add("guest_minimum_iops", user.minimum, domain=domain)
+    if consumer.pressure:
+        out.add("guest_stalled_seconds", consumer.pressure.counts["stalled"], domain=domain)
+    _add_limit(out, "guest", consumer.limit, domain=domain)
+    if consumer.minimum:
+        out.add("guest_minimum_iops", consumer.minimum, domain=domain)
 
 
 def _add_amounts(out: Exposition, name: str, reading: Reading, **labels: str) -> None:

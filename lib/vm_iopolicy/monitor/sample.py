@@ -33,7 +33,7 @@ class Consumer(NamedTuple):
 
     kind: str
     name: str
-    run: str  # Identifies it in a sample. A guest gets a new value when it starts again.
+    instance: str  # Identifies it in a sample. A guest gets a new value when it starts again.
     group: str | None = None
     managed: bool = False
     weighted: bool = False
@@ -58,25 +58,27 @@ class DiskCounters(NamedTuple):
 class Sample(NamedTuple):
     at: float
     disks: dict[Disk, DiskCounters]
-    users: list[Consumer]
+    consumers: list[Consumer]
     group_limits: dict[str, dict[str, int]]
     failures: list[BaseException]  # One for each hypervisor whose guests could not be listed.
 
 
-def expected_percentages(users: Iterable[Consumer], disk: Disk) -> dict[str, float]:
-    """Return the percentage of the disk that each would get if all were busy, by `run`.
+def expected_percentages(consumers: Iterable[Consumer], disk: Disk) -> dict[str, float]:
+    """Return the percentage of the disk that each would get if all were busy, by `instance`.
 
     The result is empty unless a policy gives one of them a weight.
     """
-    on_disk = [user for user in users if disk in user.competitors]
-    if not any(user.weighted for user in on_disk):
+    on_disk = [consumer for consumer in consumers if disk in consumer.competitors]
+    if not any(consumer.weighted for consumer in on_disk):
         return {}
     competitors = [
-        (user.run, competitor) for user in on_disk for competitor in user.competitors[disk]
+        (consumer.instance, competitor)
+        for consumer in on_disk
+        for competitor in consumer.competitors[disk]
     ]
     percentages: dict[str, float] = {}
-    for (run, _), share in zip(
+    for (instance, _), share in zip(
         competitors, expected_shares.divide([c for _, c in competitors]), strict=True
     ):
-        percentages[run] = percentages.get(run, 0) + share
+        percentages[instance] = percentages.get(instance, 0) + share
     return percentages

@@ -49,7 +49,7 @@ class CounterReader(Protocol):
     name: str
     uuid: str | None
     key: str  # The domain's key in the state directory.
-    run: str
+    instance: str
     trouble: str | None  # Why a disk has no reading.
 
     def describe(self) -> Guest:
@@ -70,12 +70,16 @@ class CounterSource(Protocol):
 
 
 class _Described(NamedTuple):
-    user: Consumer
+    """A running guest whose disks and policy are known, and whose counters are still to be read."""
+
+    consumer: Consumer
     guest: Guest
     beneath: dict[str, list[Disk]]  # By the name of the guest's disk.
 
 
 class Sampler:
+    """Takes samples. A guest that does not answer is reported without its counters."""
+
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._listings = TimedCalls(HYPERVISOR_TIMEOUT)
@@ -88,31 +92,35 @@ class Sampler:
         host = disk_controllers.Host(policies.host, self._paths)
         readers, failures = self._running()
         described = self._descriptions.run(
-            {reader.run: partial(self._describe, reader, policies, host) for reader in readers}
+            {reader.instance: partial(self._describe, reader, policies, host) for reader in readers}
         )
-        known = {run: each for run, each in described.items() if isinstance(each, _Described)}
+        known = {
+            instance: each for instance, each in described.items() if isinstance(each, _Described)
+        }
         # The kernel's counters are compared with each other, so read them all before asking a QEMU.
         at, physical = time.monotonic(), {disk: _physical(disk) for disk in disks.physical()}
-        counted = {run: _with_cgroup_counters(each) for run, each in known.items()}
+        counted = {instance: _with_cgroup_counters(each) for instance, each in known.items()}
         self._limited = {}
         others = [*self._jobs(policies, [*physical]), _rest_of_host([*physical])]
         served = self._readings.run(
-            {reader.run: reader.read for reader in readers if reader.run in known}
+            {reader.instance: reader.read for reader in readers if reader.instance in known}
         )
         guests = []
         for reader in readers:
-            answer = served.get(reader.run, described[reader.run])
+            answer = served.get(reader.instance, described[reader.instance])
             if isinstance(answer, Gone):
                 continue
             trouble = cause(answer) if isinstance(answer, BaseException) else reader.trouble
-            user = counted.get(reader.run, Consumer(GUEST, reader.name, reader.run))
-            if reader.run in known:
-                user = _with_drives(
-                    user, known[reader.run], answer if isinstance(answer, dict) else {}
+            consumer = counted.get(reader.instance, Consumer(GUEST, reader.name, reader.instance))
+            if reader.instance in known:
+                consumer = _with_drives(
+                    consumer, known[reader.instance], answer if isinstance(answer, dict) else {}
                 )
-                if user.caps:
-                    self._limited[reader.run] = partial(_reread, reader, known[reader.run].guest)
-            guests.append(user._replace(trouble=trouble))
+                if consumer.caps:
+                    self._limited[reader.instance] = partial(
+                        _reread, reader, known[reader.instance].guest
+                    )
+            guests.append(consumer._replace(trouble=trouble))
         groups = {
             name: policies.group(name).get("limit", {}) for name in policies.compiled["groups"]
         }
@@ -122,7 +130,7 @@ class Sampler:
     def take_caps(self) -> dict[str, Caps]:
         """Read only the limits and their use, for the consumers that had one in the last sample."""
         found = self._readings.run(self._limited)
-        return {run: caps for run, caps in found.items() if isinstance(caps, dict)}
+        return {instance: caps for instance, caps in found.items() if isinstance(caps, dict)}
 
     def _running(self) -> tuple[list[CounterReader], list[BaseException]]:
         readers: list[CounterReader] = []
@@ -131,11 +139,10 @@ class Sampler:
         for position, (title, answer) in enumerate(found.items()):
             if not isinstance(answer, BaseException):
                 readers += answer
-            # Few Xen hosts have a libvirtd as well.
+            # On a Xen host libvirt is the second source, and it is normal that it is absent.
             elif not (position and isinstance(answer, Refused)):
                 # A hypervisor's own errors name it already.
                 is_named = isinstance(answer, Error) and not isinstance(answer, NoAnswer)
-
                 failures.append(answer if is_named else Unreachable(f"{title}: {cause(answer)}"))
         return readers, failures
 
@@ -148,7 +155,7 @@ class Sampler:
             for disk in guest.disks
             if disk.path or not disk.removable
         }
-        known = _Described(Consumer(GUEST, reader.name, reader.run), guest, beneath)
+        known = _Described(Consumer(GUEST, reader.name, reader.instance), guest, beneath)
         try:
             reverted = domain_state.is_reverted(self._paths, reader.key)
             return _with_policy(
@@ -166,10 +173,10 @@ class Sampler:
                 expected_shares.Competitor(unit, io_weight.DEFAULT, group, group_weight)
                 for unit in units
             ]
-            user = _of_cgroups(Consumer(JOBS, group, f"{JOBS}:{group}"), units, physical)
+            consumer = _of_cgroups(Consumer(JOBS, group, f"{JOBS}:{group}"), units, physical)
             if caps := _kernel_caps(units):
-                self._limited[user.run] = partial(_kernel_caps, units)
-            yield user._replace(
+                self._limited[consumer.instance] = partial(_kernel_caps, units)
+            yield consumer._replace(
                 group=group,
                 managed=True,
                 weighted=True,
@@ -205,28 +212,28 @@ def _physical(disk: Disk) -> DiskCounters:
 def _with_policy(
     known: _Described, policy: Policy | None, host: disk_controllers.Host
 ) -> _Described:
-    user, guest, beneath = known
+    consumer, guest, beneath = known
     used = {disk for each in beneath.values() for disk in each}
-    user = user._replace(
+    consumer = consumer._replace(
         competitors={d: [expected_shares.competitor(guest, policy, d, host)] for d in used}
     )
     if policy:
         limit = policy.settings.get("io", {}).get("limit", {})
-        user = user._replace(
+        consumer = consumer._replace(
             group=policy.settings.get("group"),
             managed=True,
             weighted=disk_controllers.is_weighted(policy),
             limit=tiers.ceilings(shared_limits.sized(limit, shared_limits.counted(guest.disks))[0]),
             minimum=minimums.iops_of(policy),
         )
-    return known._replace(user=user)
+    return known._replace(consumer=consumer)
 
 
 def _with_cgroup_counters(known: _Described) -> Consumer:
     if not (scope := known.guest.scope):
-        return known.user
-    user = _of_cgroups(known.user, [scope], [*known.user.competitors])
-    return user._replace(pressure=io_counters.pressure(scope))
+        return known.consumer
+    consumer = _of_cgroups(known.consumer, [scope], [*known.consumer.competitors])
+    return consumer._replace(pressure=io_counters.pressure(scope))
 
 
 def _rest_of_host(physical: list[Disk]) -> Consumer:
@@ -234,25 +241,25 @@ def _rest_of_host(physical: list[Disk]) -> Consumer:
     return _of_cgroups(Consumer(HOST, HOST, HOST), own, physical)
 
 
-def _of_cgroups(user: Consumer, names: list[str], on: list[Disk]) -> Consumer:
+def _of_cgroups(consumer: Consumer, names: list[str], on: list[Disk]) -> Consumer:
     found = {name: each for name in names if (each := io_counters.of_cgroup(name, on))}
     if not found:
-        return user
+        return consumer
     uses = {disk: io_counters.together(each[disk] for each in found.values()) for disk in on}
-    return user._replace(uses=uses, counted_by=" ".join(found))
+    return consumer._replace(uses=uses, counted_by=" ".join(found))
 
 
-def _with_drives(user: Consumer, known: _Described, served: dict[str, Served]) -> Consumer:
+def _with_drives(consumer: Consumer, known: _Described, served: dict[str, Served]) -> Consumer:
     drives = []
     for disk in (each for each in known.guest.disks if each.name in known.beneath):
         own, beneath = served.get(disk.name, NO_COUNTERS), known.beneath[disk.name]
-        uses = (own.cgroup and io_counters.of_cgroup(own.cgroup, beneath)) or user.uses
-        held = [uses[each] for each in beneath if each in uses]
-        costs = io_counters.together(held) if held else None
+        uses = (own.cgroup and io_counters.of_cgroup(own.cgroup, beneath)) or consumer.uses
+        on_disks = [uses[each] for each in beneath if each in uses]
+        costs = io_counters.together(on_disks) if on_disks else None
         drives.append(GuestDiskCounters(disk.name, beneath, disk.removable, own, costs))
-    user = user._replace(drives=drives, caps=_caps(known.guest, served))
-    if user.counted_by:
-        return user
+    consumer = consumer._replace(drives=drives, caps=_caps(known.guest, served))
+    if consumer.counted_by:
+        return consumer
     # The guest has no cgroup to count its I/O. Its direct I/O must have reached the physical disks.
     direct = {disk.name for disk in known.guest.disks if disk.direct}
     parts: dict[Disk, list[Reading]] = {}
@@ -262,7 +269,7 @@ def _with_drives(user: Consumer, known: _Described, served: dict[str, Served]) -
                 parts.setdefault(each, []).append(
                     io_counters.together([reading], 1 / len(drive.beneath))
                 )
-    return user._replace(
+    return consumer._replace(
         uses={disk: io_counters.together(each) for disk, each in parts.items()},
         spread={disk for each in drives if len(each.beneath) > 1 for disk in each.beneath},
     )

@@ -42,11 +42,14 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
     def safe(text: str) -> str:
         return printable(text).replace("\n", "\\n")
 
-    users = sorted(report["guests"] + report["others"], key=activity.rank)
+    consumers = sorted(report["guests"] + report["others"], key=activity.rank)
     rows = [
-        Row({title: safe(cell) for title, cell in cells.items()}, _style(user, user is users[0]))
-        for user in users
-        for cells in _of_user(user)
+        Row(
+            {title: safe(cell) for title, cell in cells.items()},
+            _style(consumer, consumer is consumers[0]),
+        )
+        for consumer in consumers
+        for cells in _rows_of(consumer)
     ]
     disks = [
         Row(
@@ -56,7 +59,7 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
         for each in report["disks"]
     ]
     notes = [error.replace("\n", "; ") for error in report["errors"]]
-    notes += [f"{each['name']}: {each['trouble']}" for each in users if each["trouble"]]
+    notes += [f"{each['name']}: {each['trouble']}" for each in consumers if each["trouble"]]
     notes += [] if report["guests"] or report["errors"] else ["no guest is running"]
     return Tables(disks, rows, list(map(safe, notes)))
 
@@ -125,17 +128,19 @@ def _terse(cells: dict[str, str]) -> dict[str, str]:
     return cells | {"THROTTLED": cells.get("THROTTLED", ABSENT).partition(":")[0]}
 
 
-def _of_user(user: dict[str, Any]) -> Iterator[dict[str, str]]:
-    name = {GUEST: user["name"], HOST: "(host)"}.get(user["kind"], f"(jobs:{user['name']})")
-    own = {"GUEST": name, "GROUP": user["group"] or ABSENT}
-    own |= {"STALLED": _percent(user["stalled_percent"])}
-    disks = [each for each in user["disks"] if each["iops"] or not each["removable"]]
+def _rows_of(consumer: dict[str, Any]) -> Iterator[dict[str, str]]:
+    name = {GUEST: consumer["name"], HOST: "(host)"}.get(
+        consumer["kind"], f"(jobs:{consumer['name']})"
+    )
+    own = {"GUEST": name, "GROUP": consumer["group"] or ABSENT}
+    own |= {"STALLED": _percent(consumer["stalled_percent"])}
+    disks = [each for each in consumer["disks"] if each["iops"] or not each["removable"]]
     if not disks:
         yield own
-    not_shown = sorted(user["shares"], key=lambda each: -(each["percent"] or 0))
+    not_shown = sorted(consumer["shares"], key=lambda each: -(each["percent"] or 0))
     for disk in sorted(disks, key=lambda each: -(each["iops"] or 0)):
         cells = own | _rates(disk) | {"ON": "+".join(disk["on"]) or ABSENT}
-        cells |= {"DISK": disk["name"] if user["kind"] == GUEST else ABSENT}
+        cells |= {"DISK": disk["name"] if consumer["kind"] == GUEST else ABSENT}
         cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["limit"])}
         # A guest has one share of a physical disk. Its other disks there get a ditto mark.
         if shares := [each for each in not_shown if each["disk"] in disk["on"]]:
@@ -143,15 +148,15 @@ def _of_user(user: dict[str, Any]) -> Iterator[dict[str, str]]:
             cells |= {"SHARE": _percent(shares[0]["percent"])}
             cells |= {"WANTED": _percent(shares[0]["wanted_percent"])}
             cells |= {"WEIGHT": str(shares[0]["weight"] or ABSENT)}
-        elif any(each["disk"] in disk["on"] for each in user["shares"]):
+        elif any(each["disk"] in disk["on"] for each in consumer["shares"]):
             cells |= dict.fromkeys(("SHARE", "WANTED", "WEIGHT"), '"')
         yield cells
 
 
-def _style(user: dict[str, Any], is_first: bool) -> str:
-    if is_first and user["noise"] >= NOISY:
+def _style(consumer: dict[str, Any], is_first: bool) -> str:
+    if is_first and consumer["noise"] >= NOISY:
         return "bold red"
-    return "" if user["noise"] or any(each["iops"] for each in user["disks"]) else "dim"
+    return "" if consumer["noise"] or any(each["iops"] for each in consumer["disks"]) else "dim"
 
 
 def _rates(figures: dict[str, Any]) -> dict[str, str]:

@@ -100,13 +100,24 @@ def test_the_summary_keeps_what_needs_attention(large):
 def test_plan_gives_equal_shares_one_line(large):
     large.apply()
     lines = words(large.run("plan")[1])
-    assert lines[lines.index("nothing to change for db, web00, web01 and 14 more") + 1 :][:3] == [
+    assert lines[lines.index("db, web00, web01 and 14 more") + 1 :][:4] == [
+        "nothing to change",
         "shares of sda, when all are busy",
         "db 98.2% weight 9000",
         "web00, web01, web02 and 13 more 0.1% each weight 10",
     ]
     assert large.run("plan", "--all")[1].count(" 0.1%") == 16
     assert "web07 0.1% weight 10" in words(large.run("plan", "web07")[1])
+
+
+def test_plan_prints_a_warning_that_many_domains_share_once(kvm):
+    kvm.host.drive("sdc")
+    for name in SMALL:
+        kvm.define(name, "io: {weight: 10}", on=("sdc",))
+    output = kvm.run("plan")[1]
+    assert output.startswith("web00, web01, web02 and 13 more\n")
+    assert output.count("io.weight is unenforceable") == 1
+    assert output.endswith("to list every guest, add --all\n")
 
 
 def test_plan_adds_up_the_smallest_of_many_different_shares(kvm):

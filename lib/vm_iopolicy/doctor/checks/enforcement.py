@@ -22,7 +22,7 @@ def uncalibrated(facts: Facts) -> Results:
 
 @CHECKS.add("not-enforced", WARNING, "a setting in the policy is not in force")
 def not_enforced(facts: Facts) -> Results:
-    repair = "Run `vm-iopolicy apply`. If the setting drifts again, another program changes it."
+    repair = "Run `vm-iopolicy apply`. If it drifts again, look for a program that changes it."
     correct = "Remove the cause, or remove the key from the policy."
     yield from unknown_guests(facts)
     for setting in known(facts.unmet_settings):

@@ -64,7 +64,7 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
     found = []
     rows: list[tuple[str | None, dict[str, Any]]] = []
     rows += [(None, row) for row in status_report.host_settings(in_force, paths)]
-    for domain in Inventory.connect().domains(in_force.host):
+    for domain in Inventory.connect().unless_congested().domains(in_force.host):
         has_policy = resolve(in_force, domain.name, domain.uuid)
         if not (report := has_policy and status_report.domain_report(domain, in_force, paths)):
             continue

@@ -59,7 +59,7 @@ class QemuCounters:
         self.name = domain.name
         self.uuid: str | None = domain.uuid
         self.key = domain.uuid
-        self.run = f"{domain.uuid}:{domain.handle.ID()}"
+        self.instance = f"{domain.uuid}:{domain.handle.ID()}"
         self.trouble = obstacle
         self._domain = domain
         self._open_calls = open_calls

@@ -38,7 +38,7 @@ class BackendCounters:
         self.name = domain.name
         self.uuid = domain.uuid
         self.key = enforce.key_of(domain.name)
-        self.run = domain.claim
+        self.instance = domain.claim
         self.trouble: str | None = None
         self._machine = machine
 
@@ -48,7 +48,9 @@ class BackendCounters:
             cgroup_placement.describe(disk, self._is_direct(disk)) for disk in machine.disks
         ]
         cgroup = next(filter(None, map(self._backend_cgroup, machine.disks)), None)
-        return Guest(self.name, self.run, described, scope=cgroup and cgroup.rpartition("/")[0])
+        return Guest(
+            self.name, self.instance, described, scope=cgroup and cgroup.rpartition("/")[0]
+        )
 
     def read(self) -> dict[str, Served]:
         by_image: dict[str, Reading] = {}
