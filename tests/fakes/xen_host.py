@@ -160,7 +160,7 @@ class Site:
         self.monkeypatch.setattr(xen_thread_watcher, "time", fake_time)
         fake_threading = SimpleNamespace(**{**vars(threading), "Thread": thread})
         self.monkeypatch.setattr(xen_thread_watcher, "threading", fake_threading)
-        xen_thread_watcher.Adopter(self.paths, self.started.append)
+        xen_thread_watcher.ThreadWatcher(self.paths, self.started.append)
 
     def _spawn_stock(self, path, argv, environment, **options):
         assert (path, argv[1:]) == (kernel.path(STOCK), ["add"])

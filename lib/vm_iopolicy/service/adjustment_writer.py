@@ -20,18 +20,19 @@ from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 
 COST_FILES = (queues.CostModel.file, queues.CostControl.file)
-# In seconds: for the lock, for iocost's files while holding it, and for them at the service's end.
+# How many seconds we wait for the ledger's lock, for writes to iocost's files while we hold the
+# lock, and for those writes when the service ends.
 LOCK_WAIT, WRITE_WAIT, LAST_WAIT = 0.5, 1.0, 20.0
 
 
-class TrimWriter:
+class AdjustmentWriter:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._under_way: dict[str, futures.Future[None]] = {}  # By disk.
+        self._running_writes: dict[str, futures.Future[None]] = {}  # By disk.
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._under_way)
+        return bool(self._running_writes)
 
     def write(
         self,
@@ -40,22 +41,26 @@ class TrimWriter:
         is_current: Callable[[], bool] = lambda: True,
         lock_wait: float | None = None,
     ) -> bool:
-        """Puts these lines in force and lifts all others. Returns False if that has to wait.
+        """Write these adjustments and remove all others. Return False if that has to wait.
 
-        `is_current` is asked under the lock whether the lines are still wanted.
+        `is_current` is called under the lock, and says whether the lines are still wanted.
         """
-        self._collect()
-        wanted = {p: line for p, line in wanted.items() if kernel.exists(f"/sys/dev/block/{p[1]}")}
+        self._collect_finished()
+        wanted = {
+            place: line
+            for place, line in wanted.items()
+            if kernel.exists(f"/sys/dev/block/{place[1]}")
+        }
         places = adjustments.places()
         governed = {disk for file, disk in (*wanted, *places) if file in COST_FILES}
-        busy = (*stalled, *self._under_way, *filter(disk_access.is_hung, governed))
-        held_up = {(file, disk) for file in COST_FILES for disk in busy}
-        stale = [place for place in places if place not in wanted and place not in held_up]
+        busy = (*stalled, *self._running_writes, *filter(disk_access.is_hung, governed))
+        blocked = {(file, disk) for file in COST_FILES for disk in busy}
+        stale = [place for place in places if place not in wanted and place not in blocked]
         found = {file: adjustments.lines(file) for file in {file for file, _ in wanted}}
         due = {
             place: line
             for place, line in wanted.items()
-            if place not in held_up and found[place[0]].get(place[1]) != line
+            if place not in blocked and found[place[0]].get(place[1]) != line
         }
         if not (stale or due):
             return True
@@ -68,10 +73,10 @@ class TrimWriter:
             return False
         return True
 
-    def lift_all(self) -> None:
-        """A disk that does not answer keeps its lines, and their record, for the next run."""
+    def remove_all(self) -> None:
+        """A disk that does not answer keeps its adjustments, and their record, for the next run."""
         self.write({}, lock_wait=files.LOCK_DEADLINE)
-        futures.wait(self._under_way.values(), LAST_WAIT)
+        futures.wait(self._running_writes.values(), LAST_WAIT)
         self.write({}, lock_wait=files.LOCK_DEADLINE)
 
     def _change(self, stale: list[Place], due: dict[Place, str]) -> None:
@@ -87,19 +92,19 @@ class TrimWriter:
             else:
                 adjustments.apply(file, disk, line)
         started = {disk: in_background(_write, disk, lines) for disk, lines in by_disk.items()}
-        self._under_way |= started
+        self._running_writes |= started
         futures.wait(started.values(), WRITE_WAIT)
         try:
-            self._collect()
+            self._collect_finished()
         finally:
-            slow = {(file, disk) for file in COST_FILES for disk in self._under_way}
+            slow = {(file, disk) for file in COST_FILES for disk in self._running_writes}
             adjustments.remove(place for place in stale if place not in slow)
 
-    def _collect(self) -> None:
-        """Forgets the writes that have ended, and raises the error of one that failed."""
-        for disk, write in list(self._under_way.items()):
+    def _collect_finished(self) -> None:
+        """Forget the writes that have ended, and raise the error of one that failed."""
+        for disk, write in list(self._running_writes.items()):
             if write.done():
-                self._under_way.pop(disk).result()
+                self._running_writes.pop(disk).result()
 
 
 def _write(disk: str, lines: dict[str, str]) -> None:

@@ -1,4 +1,4 @@
-"""The service's links to this host's hypervisors. Each is imported only where it is used."""
+"""The service's connections to this host's hypervisors. Each is imported only if it is used."""
 
 from __future__ import annotations
 
@@ -7,34 +7,34 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.libvirt import daemon
-from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Driver
     from vm_iopolicy.policy.runtime.settings import HostSettings
-    from vm_iopolicy.service.libvirt_events import Events
-    from vm_iopolicy.service.xen_thread_watcher import Adopter
+    from vm_iopolicy.service.libvirt_events import LibvirtEvents
+    from vm_iopolicy.service.xen_thread_watcher import ThreadWatcher
 
 
-class Links:
-    def __init__(self, paths: Paths, inbox: Inbox) -> None:
-        self._inbox = inbox
+class Connections:
+    def __init__(self, paths: Paths, queue: WorkQueue) -> None:
+        self._queue = queue
         self._xen: list[Driver] = []
-        self._adopter: Adopter | None = None
-        self._events: Events | None = None
+        self._thread_watcher: ThreadWatcher | None = None
+        self._events: LibvirtEvents | None = None
         self._without_binding = False
         if detect.primary() is detect.Hypervisor.XEN:
             from vm_iopolicy.hypervisors.xen.driver import Xen
             from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
 
             self._xen = [Xen()]
-            self._adopter = xen_thread_watcher.Adopter(paths, inbox.put)
-            xen_start_watcher.launch(paths)
+            self._thread_watcher = xen_thread_watcher.ThreadWatcher(paths, queue.put)
+            xen_start_watcher.start(paths)
 
     def connect(self, may_start: bool) -> bool:
-        """Whether a new connection to libvirtd was made."""
+        """Connect to libvirtd if need be, and return whether a new connection was made."""
         if not self._events and self.awaits_libvirt():
             try:
                 from vm_iopolicy.service import libvirt_events
@@ -42,11 +42,14 @@ class Links:
                 self._without_binding = True
                 log.emit("disconnected", str(error), log.WARNING)
                 return False
-            self._events = libvirt_events.Events(self._inbox)
+            self._events = libvirt_events.LibvirtEvents(self._queue)
         return bool(self._events and self._events.connect(may_start))
 
     def awaits_libvirt(self) -> bool:
-        """On a Xen host, only once libvirt's QEMU driver has run."""
+        """Whether a connection to libvirtd is missing.
+
+        A Xen host needs one only after libvirt's QEMU driver has run.
+        """
         if self._without_binding or (self._events and self._events.connection):
             return False
         return not self._xen or kernel.exists(daemon.STATUS_FILES)
@@ -67,5 +70,5 @@ class Links:
         return config_files.watched(driver.config_folders(host))
 
     def stop(self) -> None:
-        if self._adopter:
-            self._adopter.stop()
+        if self._thread_watcher:
+            self._thread_watcher.stop()

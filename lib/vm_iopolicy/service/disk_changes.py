@@ -17,14 +17,14 @@ from vm_iopolicy.hypervisors.libvirt.daemon import STATUS_FILES
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.service import failures
-from vm_iopolicy.service.file_watcher import Watcher
+from vm_iopolicy.service.file_watcher import FileWatcher
 from vm_iopolicy.util.errors import Refused
 
 # libvirt rewrites a status file many times in one operation. In seconds.
-SETTLING_TIME = 0.5
+QUIET_TIME = 0.5
 
 
-class _Seen(NamedTuple):
+class _StatusFile(NamedTuple):
     version: tuple[int, int]  # The file's inode and its time of change.
     uuid: str
     sources: list[dict[str, str]]
@@ -34,7 +34,7 @@ class DiskChanges:
     def __init__(self, notify: Callable[[str], None]) -> None:
         """`notify` is called with the UUID of each domain whose disks have changed."""
         self._notify = notify
-        self._seen: dict[str, _Seen] = {}
+        self._seen: dict[str, _StatusFile] = {}
 
     def follow(self) -> None:
         """Run for as long as the process lives."""
@@ -45,13 +45,13 @@ class DiskChanges:
             log.emit("failed", message, log.ERROR)
 
     def _follow(self) -> None:
-        watcher = Watcher(each_write=False)
+        watcher = FileWatcher(each_write=False)
         while True:
             watcher.watch([kernel.path(STATUS_FILES)])
             watcher.drain()
             self.look()
             select.select([watcher], [], [])
-            time.sleep(SETTLING_TIME)
+            time.sleep(QUIET_TIME)
 
     def look(self) -> None:
         earlier, self._seen = self._seen, {}
@@ -63,7 +63,7 @@ class DiskChanges:
                     self._notify(now.uuid)
 
 
-def _read(path: str, before: _Seen | None) -> _Seen | None:
+def _read(path: str, before: _StatusFile | None) -> _StatusFile | None:
     try:
         found = os.stat(kernel.path(path))
         version = found.st_ino, found.st_mtime_ns
@@ -78,4 +78,4 @@ def _read(path: str, before: _Seen | None) -> _Seen | None:
         for disk in disks
         for source in children(disk, "source")
     ]
-    return _Seen(version, text(child(domain, "uuid")) or "", sources)
+    return _StatusFile(version, text(child(domain, "uuid")) or "", sources)

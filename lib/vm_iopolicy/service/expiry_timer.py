@@ -1,4 +1,7 @@
-"""When the next override or the pause ends. Those are times of day, which outlast a reboot."""
+"""Tells the service when the next override or the pause ends.
+
+These are times of the wall clock, because they outlast a reboot.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +13,22 @@ from vm_iopolicy.state import pause
 from vm_iopolicy.util.paths import Paths
 
 
-class Alarm:
+class ExpiryTimer:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._at: float | None = None
 
     def set(self) -> None:
-        """For a caller that is about to deal with whatever has ended by now."""
+        """Find the next end. The caller must then handle whatever has ended by now."""
         paused = pause.current(self._paths)
         ends = [paused.until] if paused and paused.until else []
         with suppress(OSError):
             for recorded in records.everything(self._paths)[0].values():
-                ends += [each.until for each in records.in_force(recorded)]
+                ends += [override.until for override in records.in_force(recorded)]
         self._at = min(ends, default=None)
 
-    def left(self) -> float | None:
+    def seconds_left(self) -> float | None:
         return None if self._at is None else self._at - time.time()
 
-    def has_rung(self) -> bool:
+    def has_expired(self) -> bool:
         return self._at is not None and time.time() >= self._at

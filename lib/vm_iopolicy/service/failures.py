@@ -1,4 +1,4 @@
-"""What the journal is told of an error that the service outlives."""
+"""Formats an error for the journal, when the service continues after it."""
 
 import traceback
 
@@ -7,6 +7,6 @@ from vm_iopolicy.util.errors import Error
 
 
 def describe(error: Exception) -> str:
-    """With its traceback, if nobody foresaw it."""
-    is_foreseen = isinstance(error, Error | OSError)
-    return cause(error) if is_foreseen else "".join(traceback.format_exception(error))
+    """Return the cause of an expected error, and the traceback of any other."""
+    is_expected = isinstance(error, Error | OSError)
+    return cause(error) if is_expected else "".join(traceback.format_exception(error))

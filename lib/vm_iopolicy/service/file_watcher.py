@@ -6,14 +6,14 @@ import ctypes
 import os
 
 # From <sys/inotify.h>: modify, attrib, close_write, moved_from, moved_to, create, delete,
-# delete_self and move_self. What changed is found by looking, so events are never decoded.
+# delete_self and move_self. The service reads the files again, so it never decodes an event.
 CHANGES = 0x002 | 0x004 | 0x008 | 0x040 | 0x080 | 0x100 | 0x200 | 0x400 | 0x800
 MODIFY = 0x002
 
 
-class Watcher:
+class FileWatcher:
     def __init__(self, each_write: bool = True) -> None:
-        """Not `each_write` for folders that may also hold guests' images."""
+        """Turn `each_write` off for folders that may also hold guests' disk images."""
         self._mask = CHANGES if each_write else CHANGES & ~MODIFY
         self._libc = ctypes.CDLL(None, use_errno=True)
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -25,7 +25,7 @@ class Watcher:
         return self._descriptor
 
     def watch(self, folders: list[str]) -> None:
-        """Just these, as they are now. For one that is missing, the nearest folder above it."""
+        """Watch exactly these folders. For a missing one, watch the nearest folder above it."""
         watches = set()
         for wanted in folders:
             folder = wanted

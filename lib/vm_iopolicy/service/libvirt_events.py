@@ -1,4 +1,4 @@
-"""The service's connection to libvirtd, and the events that come over it."""
+"""Keeps the service connected to libvirtd, and queues each domain that has an event."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     translated,
 )
 from vm_iopolicy.service.disk_changes import DiskChanges
-from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
 
@@ -28,20 +28,20 @@ EVENTS = (
 )
 
 
-class Events:
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
+class LibvirtEvents:
+    def __init__(self, queue: WorkQueue) -> None:
+        self._queue = queue
         self.connection: Connection | None = None
         self._callbacks: list[int] = []
-        self._complaint = ""
+        self._last_error = ""
         pump_events()
-        in_background(DiskChanges(inbox.put).follow)
+        in_background(DiskChanges(queue.put).follow)
 
     def connect(self, may_start: bool) -> bool:
-        """Whether a new connection was made.
+        """Connect if need be, and return whether a new connection was made.
 
-        Connecting starts libvirtd through its socket. That is only for when there is work to do,
-        so that an administrator who stops the daemon finds it stopped.
+        Connecting starts libvirtd through its socket. The caller sets `may_start` only when there
+        is work to do, so that a daemon which an administrator has stopped stays stopped.
         """
         if self.connection and not self.connection.handle.isAlive():
             log.emit("disconnected", "lost the connection to libvirtd")
@@ -54,30 +54,30 @@ class Events:
             connection = Connection()
             with translated():
                 handle = connection.handle
-                handle.registerCloseCallback(lambda *_: self._inbox.ring(), None)
+                handle.registerCloseCallback(lambda *_: self._queue.wake(), None)
                 self._callbacks = [
                     handle.domainEventRegisterAny(None, event, self._on_event, None)
                     for event in EVENTS
                 ]
         except Error as error:
-            if error.message != self._complaint:
+            if error.message != self._last_error:
                 log.emit("disconnected", error.message, log.WARNING)
-            self._complaint = error.message
+            self._last_error = error.message
             return False
-        self.connection, self._complaint = connection, ""
+        self.connection, self._last_error = connection, ""
         log.emit("connected", "connected to libvirtd")
         return True
 
     def _close(self, connection: Connection) -> None:
-        """The callbacks hold the connection, and its memory, until they are dropped."""
+        """Deregister the callbacks, which would keep the connection and its memory."""
         self.connection = None
         handle = connection.handle
-        calls = [(handle.domainEventDeregisterAny, (each,)) for each in self._callbacks]
+        calls = [(handle.domainEventDeregisterAny, (callback,)) for callback in self._callbacks]
         for call, arguments in (*calls, (handle.unregisterCloseCallback, ())):
             try:
                 call(*arguments)
             except api.libvirtError:
-                continue  # The daemon's half of it went with the daemon.
+                continue  # The daemon has gone, and its registration with it.
 
     def _on_event(self, _connection: Any, domain: Any, *_: Any) -> None:
-        self._inbox.put(domain.UUIDString())
+        self._queue.put(domain.UUIDString())

@@ -1,4 +1,7 @@
-"""The service: waits for files to settle, for the hypervisors' events, and for the next sweep."""
+"""The service's main loop. It reconciles domains when files change or a hypervisor reports events.
+
+A sweep reconciles every domain. There is one each minute, and one whenever the policy changes.
+"""
 
 from __future__ import annotations
 
@@ -18,43 +21,44 @@ from vm_iopolicy.hypervisors.base import Domain
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import scheduling
-from vm_iopolicy.service.connections import Links
-from vm_iopolicy.service.expiry_timer import Alarm
-from vm_iopolicy.service.file_watcher import Watcher
-from vm_iopolicy.service.governor import Governor
+from vm_iopolicy.service.connections import Connections
+from vm_iopolicy.service.expiry_timer import ExpiryTimer
+from vm_iopolicy.service.file_watcher import FileWatcher
+from vm_iopolicy.service.governor import GovernorThread
 from vm_iopolicy.service.notify import READY, notify
-from vm_iopolicy.service.reconciler import Keeper
-from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.service.reconciler import Reconciler
+from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state, overflow, pause
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
 
-SWEEP = 60.0
-QUIET = 0.25  # Files are read once they have been left alone for this long,
-LONGEST_UNSETTLED = 5.0  # or after this long anyway.
-RECONNECT = 1.0
-LATEST_READY = 60.0
+# In seconds.
+SWEEP_INTERVAL = 60.0
+QUIET_TIME = 0.25  # Files are read once they have been unchanged for this long,
+LONGEST_QUIET_WAIT = 5.0  # or after this long anyway.
+RECONNECT_INTERVAL = 1.0
+READY_TIMEOUT = 60.0
 
 
 class Service:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._watcher = Watcher()
-        self._config_watcher = Watcher(each_write=False)
-        self._inbox = Inbox()
-        self._links = Links(paths, self._inbox)
-        self._keeper = Keeper(paths)
-        self._turns = scheduling.Turns(self._inbox.ring)
-        self._alarm = Alarm(paths)
-        self._governor = Governor(paths, lambda: self._inbox.put(domain_state.HOST))
+        self._watcher = FileWatcher()
+        self._config_watcher = FileWatcher(each_write=False)
+        self._queue = WorkQueue()
+        self._connections = Connections(paths, self._queue)
+        self._reconciler = Reconciler(paths)
+        self._scheduler = scheduling.Scheduler(self._queue.wake)
+        self._expiry = ExpiryTimer(paths)
+        self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
         self._host_failure: str | None = None
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None
-        # What is left to do once the domains have had their turns.
+        # The work that is left for when all domains have been reconciled.
         self._to_tidy: store.PolicySet | None = None
-        self._to_announce: tuple[store.PolicySet, bool] | None = None
+        self._to_log: tuple[store.PolicySet, bool] | None = None
         self._next_sweep = 0.0
-        # Besides the files: what calibrate, revert, override and pause leave.
+        # Besides the policy files, we watch the records of calibrate, revert, override and pause.
         folders = (cost_models.FOLDER, domain_state.REVERTED, records.FOLDER, pause.FOLDER)
         self._state_folders = [paths.in_state(name) for name in folders]
         self._state_folders += list(map(overflow.copy_of, self._state_folders))
@@ -63,107 +67,114 @@ class Service:
         log.fallback = True
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._stop)
-        # Guests' autostart waits for us, but not for as long as a slow libvirtd can make us wait.
-        impatience = threading.Timer(LATEST_READY, notify, [READY])
-        impatience.daemon = True
-        impatience.start()
+        # Autostarted guests wait until we are ready. A slow libvirtd must not delay them for long.
+        ready_timer = threading.Timer(READY_TIMEOUT, notify, [READY])
+        ready_timer.daemon = True
+        ready_timer.start()
         self._governor.start()
-        self._round(files_changed=True)
-        while not (self._stopping or self._turns.is_idle()):
-            self._round(self._wait())
-        impatience.cancel()
+        self._run_once(files_changed=True)
+        while not (self._stopping or self._scheduler.is_idle()):
+            self._run_once(self._wait())
+        ready_timer.cancel()
         notify(READY)
         while not self._stopping:
-            self._round(self._wait())
+            self._run_once(self._wait())
         self._governor.stop()
-        self._links.stop()
-        self._turns.wait()
+        self._connections.stop()
+        self._scheduler.wait()
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
-        self._inbox.ring()
+        self._queue.wake()
 
     def _wait(self) -> bool:
-        """Whether policy files have changed."""
+        """Wait until there may be work, and return whether policy files have changed."""
         now = time.monotonic()
-        until = [now + RECONNECT] if self._links.awaits_libvirt() else []
-        until += self._turns.deadlines()
-        is_idle = self._turns.is_idle()
-        if self._links.drivers():
+        until = [now + RECONNECT_INTERVAL] if self._connections.awaits_libvirt() else []
+        until += self._scheduler.deadlines()
+        is_idle = self._scheduler.is_idle()
+        if self._connections.drivers():
             until += [*self._retries().values(), *([self._next_sweep] if is_idle else [])]
-        if (left := self._alarm.left()) is not None:
-            until.append(now + min(left, SWEEP))
-        # Each of our own edits of a config would make the next domain wait for it to settle.
+        if (left := self._expiry.seconds_left()) is not None:
+            until.append(now + min(left, SWEEP_INTERVAL))
+        # While domains are being reconciled, xl's configs are not watched. Each of our own edits
+        # would otherwise delay the next domain by QUIET_TIME.
         watchers = [self._watcher, self._config_watcher] if is_idle else [self._watcher]
-        sources: list[Watcher | Inbox] = [*watchers, self._inbox]
-        ready = select.select(sources, [], [], max(0.05, min(until, default=now + SWEEP) - now))[0]
-        stirred = set()
-        give_up = time.monotonic() + LONGEST_UNSETTLED
-        unsettled = [watcher for watcher in watchers if watcher in ready]
-        while unsettled and time.monotonic() < give_up:
-            for watcher in unsettled:
+        sources: list[FileWatcher | WorkQueue] = [*watchers, self._queue]
+        ready = select.select(
+            sources, [], [], max(0.05, min(until, default=now + SWEEP_INTERVAL) - now)
+        )[0]
+        changed = set()
+        deadline = time.monotonic() + LONGEST_QUIET_WAIT
+        changing = [watcher for watcher in watchers if watcher in ready]
+        while changing and time.monotonic() < deadline:
+            for watcher in changing:
                 watcher.drain()
-            stirred.update(unsettled)
-            unsettled = select.select(watchers, [], [], QUIET)[0]
-        # Our own edits of configs come this way too, so they must not end a failure's backoff.
-        if self._config_watcher in stirred:
+            changed.update(changing)
+            changing = select.select(watchers, [], [], QUIET_TIME)[0]
+        # The changed config may be our own edit, so it must not reset a failed domain's backoff.
+        if self._config_watcher in changed:
             self._next_sweep = 0
-        return self._watcher in stirred
+        return self._watcher in changed
 
     def _retries(self) -> dict[str, float]:
-        return {key: at for key, at in self._keeper.retries().items() if key not in self._turns}
+        return {
+            key: at for key, at in self._reconciler.retries().items() if key not in self._scheduler
+        }
 
-    def _round(self, files_changed: bool) -> None:
+    def _run_once(self, files_changed: bool) -> None:
         self._find_work(files_changed)
         if self._stopping:
             return
-        self._turns.advance()
-        if self._turns.is_idle():
-            self._finish()
+        self._scheduler.advance()
+        if self._scheduler.is_idle():
+            self._finish_sweep()
 
     def _find_work(self, files_changed: bool) -> None:
-        due = self._inbox.take()
-        has_rung = self._alarm.has_rung()
-        files_changed |= has_rung
-        connected = self._links.connect(may_start=has_rung)
+        due = self._queue.take()
+        has_expired = self._expiry.has_expired()
+        files_changed |= has_expired
+        connected = self._connections.connect(may_start=has_expired)
         now = time.monotonic()
-        sweep = files_changed or connected or (now >= self._next_sweep and self._turns.is_idle())
-        if self._links.drivers():
+        sweep = (
+            files_changed or connected or (now >= self._next_sweep and self._scheduler.is_idle())
+        )
+        if self._connections.drivers():
             due |= {key for key, at in self._retries().items() if at <= now}
         if self._stopping or not (sweep or due):
             return
         if sweep:
-            self._next_sweep = now + SWEEP
+            self._next_sweep = now + SWEEP_INTERVAL
             self._watch_files()
-            self._alarm.set()
+            self._expiry.set()
         paused = pause.current(self._paths) is not None
         fingerprint = store.fingerprint(self._paths)
         policies = store.load(self._paths)
-        fresh = (fingerprint, policies.generation) != self._loaded
-        if sweep or fresh:
-            self._config_watcher.watch(self._links.config_folders(policies.host))
-        if fresh and not paused:
-            self._links.connect(may_start=True)
-        if fresh or files_changed or connected:
-            self._keeper.start_afresh()
-        if sweep or fresh or domain_state.HOST in due:
-            self._tend_host(policies)
-        self._tend(policies, None if sweep or fresh else due)
+        is_new = (fingerprint, policies.generation) != self._loaded
+        if sweep or is_new:
+            self._config_watcher.watch(self._connections.config_folders(policies.host))
+        if is_new and not paused:
+            self._connections.connect(may_start=True)
+        if is_new or files_changed or connected:
+            self._reconciler.reset_retries()
+        if sweep or is_new or domain_state.HOST in due:
+            self._repair_host(policies)
+        self._schedule_domains(policies, None if sweep or is_new else due)
         self._to_tidy = policies
-        if fresh:
+        if is_new:
             self._loaded = fingerprint, policies.generation
-            self._to_announce = policies, paused
+            self._to_log = policies, paused
 
-    def _finish(self) -> None:
-        for driver in self._links.drivers():
+    def _finish_sweep(self) -> None:
+        for driver in self._connections.drivers():
             try:
                 if self._to_tidy:
                     driver.tidy(self._to_tidy, self._paths)
             except (Error, OSError) as error:
                 log.emit("failed", cause(error), log.ERROR)
-        if self._to_announce:
-            _announce(*self._to_announce)
-        self._to_tidy = self._to_announce = None
+        if self._to_log:
+            _log_loaded(*self._to_log)
+        self._to_tidy = self._to_log = None
 
     def _watch_files(self) -> None:
         if overflow.in_use(self._paths):
@@ -178,7 +189,7 @@ class Service:
         existing = list(filter(os.path.isdir, self._state_folders))
         self._watcher.watch(store.watched_folders(self._paths) + existing)
 
-    def _tend_host(self, policies: store.PolicySet) -> None:
+    def _repair_host(self, policies: store.PolicySet) -> None:
         self._governor.groups = list(policies.compiled["groups"])
         try:
             reconcile.repair_host(policies, self._paths)
@@ -188,23 +199,24 @@ class Service:
                 log.emit("failed", cause(error), log.ERROR)
             self._host_failure = cause(error)
 
-    def _tend(self, policies: store.PolicySet, only: set[str] | None) -> None:
+    def _schedule_domains(self, policies: store.PolicySet, only: set[str] | None) -> None:
+        """Queue the domains whose keys are in `only`, or all domains if it is None."""
         known: list[Domain] = []
-        heard_all = not self._links.awaits_libvirt()
-        for driver in self._links.drivers():
+        is_complete = not self._connections.awaits_libvirt()
+        for driver in self._connections.drivers():
             try:
                 domains = driver.domains(policies.host)
                 known += domains
                 for domain in domains:
                     if only is None or domain.key in only:
-                        work = partial(self._keeper.tend, domain, policies)
-                        self._turns.add(domain.key, self._rank(domain), work)
+                        work = partial(self._reconciler.reconcile, domain, policies)
+                        self._scheduler.add(domain.key, self._rank(domain), work)
             except (Error, OSError) as error:
                 log.emit("failed", cause(error), log.ERROR)
-                self._keeper.start_afresh()
-                heard_all = False
-        if heard_all:
-            self._keeper.keep_only({domain.key for domain in known})
+                self._reconciler.reset_retries()
+                is_complete = False
+        if is_complete:
+            self._reconciler.keep_only({domain.key for domain in known})
             with suppress(OSError):
                 override_expiry.forget_others(self._paths, {domain.name for domain in known})
 
@@ -217,7 +229,7 @@ class Service:
         return scheduling.SHUT_OFF
 
 
-def _announce(policies: store.PolicySet, paused: bool) -> None:
+def _log_loaded(policies: store.PolicySet, paused: bool) -> None:
     for problem in policies.problems:
         kept = "\nits last valid version stays in use" if problem.last_valid_in_use else ""
         log.emit("invalid", f"{problem}{kept}", log.ERROR)

@@ -1,4 +1,4 @@
-"""Messages to systemd about the state of the service, as sd_notify(3) describes them."""
+"""Tells systemd about the state of the service, as sd_notify(3) describes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _address = os.environ.pop("NOTIFY_SOCKET", None)
 
 
 def notify(message: str) -> None:
-    """Does nothing unless systemd started this process."""
+    """Send the message. This does nothing unless systemd started this process."""
     if _address:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
             target = "\0" + _address[1:] if _address.startswith("@") else _address

@@ -1,4 +1,4 @@
-"""Brings one domain in line, and remembers its failures so that retries do not come too often."""
+"""Reconciles domains for the service, and retries a failed one at growing intervals."""
 
 from __future__ import annotations
 
@@ -21,103 +21,114 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.policy.store import PolicySet
 
+# In seconds.
 FIRST_RETRY = 1.0
-LONGEST_WHEN_BUSY = 15.0
-LONGEST_AFTER_FAILURE = 900.0
+LONGEST_DELAY_WHEN_BUSY = 15.0
+LONGEST_DELAY_AFTER_FAILURE = 900.0
 
 
-class _Case:
+class _DomainState:
     """What the service remembers of one domain."""
 
     def __init__(self) -> None:
-        self.epoch = 0  # The keeper's, when the domain was last tended.
+        self.epoch = 0  # The reconciler's epoch when the domain was last reconciled.
         self.retry_at: float | None = None
         self.delay = FIRST_RETRY
         self.failed = False
-        self.said: set[str] = set()
-        self.settled: int | None = None  # A shut-off domain's stamp, known to be right.
+        self.logged: set[str] = set()
+        # The hash of a shut-off domain's definition, if that definition is known to be right.
+        self.verified_hash: int | None = None
 
 
-class Keeper:
+class Reconciler:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._cases: dict[str, _Case] = {}
+        self._states: dict[str, _DomainState] = {}
         self._epoch = 0
 
-    def start_afresh(self) -> None:
-        """The files or the daemon have changed, so what failed before may work now."""
+    def reset_retries(self) -> None:
+        """Call this when the files or the daemon have changed: what failed before may work now."""
         self._epoch += 1
-        for case in list(self._cases.values()):
-            case.retry_at = None
+        for state in list(self._states.values()):
+            state.retry_at = None
 
     def keep_only(self, keys: set[str]) -> None:
-        for key in set(self._cases) - keys:
-            del self._cases[key]
+        for key in set(self._states) - keys:
+            del self._states[key]
 
     def retries(self) -> dict[str, float]:
-        return {key: at for key, case in list(self._cases.items()) if (at := case.retry_at)}
+        """Return when each postponed domain is due, by key, on the monotonic clock."""
+        return {key: at for key, state in list(self._states.items()) if (at := state.retry_at)}
 
-    def tend(self, domain: Domain, policies: PolicySet) -> None:
-        """Different domains may be tended in different threads at once."""
-        case = self._cases.setdefault(domain.key, _Case())
-        if case.epoch != self._epoch:
-            case.epoch, case.delay, case.failed = self._epoch, FIRST_RETRY, False
-            case.settled = None
-        # A rollback raises events of its own, which must not set off the same failure at once.
-        if case.failed and time.monotonic() < (case.retry_at or 0):
+    def reconcile(self, domain: Domain, policies: PolicySet) -> None:
+        """Several threads may call this at once, for different domains."""
+        state = self._states.setdefault(domain.key, _DomainState())
+        if state.epoch != self._epoch:
+            state.epoch, state.delay, state.failed = self._epoch, FIRST_RETRY, False
+            state.verified_hash = None
+        # A rollback raises events of its own, which must not repeat the same failure at once.
+        if state.failed and time.monotonic() < (state.retry_at or 0):
             return
-        case.retry_at = None
+        state.retry_at = None
         try:
             with suppress(reconcile.Paused):
-                self._repair(domain, policies, case)
-            case.delay, case.failed = FIRST_RETRY, False
+                self._repair(domain, policies, state)
+            state.delay, state.failed = FIRST_RETRY, False
         except Gone:
             return
         except Busy:
-            case.failed = False
-            _postpone(case, LONGEST_WHEN_BUSY)
+            state.failed = False
+            _postpone(state, LONGEST_DELAY_WHEN_BUSY)
         except Refused as error:
-            self._say(domain, case, [str(error)], "refused")
+            self._log_once(domain, state, [str(error)], "refused")
         except Exception as error:
-            case.failed = True
-            _postpone(case, LONGEST_AFTER_FAILURE)
+            state.failed = True
+            _postpone(state, LONGEST_DELAY_AFTER_FAILURE)
             message = failures.describe(error)
-            self._say(domain, case, [message], "failed")
+            self._log_once(domain, state, [message], "failed")
             domain_state.record_incident(
                 self._paths, domain.name, domain.key, "service", message, False
             )
 
-    def _repair(self, domain: Domain, policies: PolicySet, case: _Case) -> None:
+    def _repair(self, domain: Domain, policies: PolicySet, state: _DomainState) -> None:
         with domain.access():
-            stamp = domain.definition_hash()
-        # A start that failed leaves a shut-off domain's XML alone, but may leave it a claim.
+            current_hash = domain.definition_hash()
+        # A start that failed leaves a shut-off domain's XML alone, but may leave a claim behind.
         if (
-            stamp is None
-            or stamp != case.settled
+            current_hash is None
+            or current_hash != state.verified_hash
             or records.has_ended_in_place(self._paths, domain.name)
             or domain.key in Ledger(self._paths).claims
         ):
-            case.settled = None
+            state.verified_hash = None
             steps, inspection = reconcile.reconcile(domain, policies, self._paths, obey_pause=True)
-            self._say(domain, case, _shortfalls(inspection) if inspection else [], UNENFORCEABLE)
+            self._log_once(
+                domain, state, _warnings(inspection) if inspection else [], UNENFORCEABLE
+            )
             if inspection:
                 domain_state.clear_incident(self._paths, domain.key, even_refusal=False)
-            case.settled = None if steps else stamp
+            state.verified_hash = None if steps else current_hash
 
-    def _say(self, domain: Domain, case: _Case, messages: list[str], event: str) -> None:
-        """Once, not at every sweep."""
+    def _log_once(
+        self, domain: Domain, state: _DomainState, messages: list[str], event: str
+    ) -> None:
+        """Log only the messages that the previous attempt did not log."""
         priority = log.WARNING if event == UNENFORCEABLE else log.ERROR
         for message in messages:
-            if message not in case.said:
+            if message not in state.logged:
                 log.emit(event, message, priority, domain.name)
-        case.said = set(messages)
+        state.logged = set(messages)
 
 
-def _postpone(case: _Case, longest: float) -> None:
-    case.retry_at = time.monotonic() + min(case.delay, longest)
-    case.delay = min(case.delay * 2, longest)
+def _postpone(state: _DomainState, longest: float) -> None:
+    state.retry_at = time.monotonic() + min(state.delay, longest)
+    state.delay = min(state.delay * 2, longest)
 
 
-def _shortfalls(inspection: Inspection) -> list[str]:
-    unmet = [each.describe() for each in inspection.expectations() if each.state == UNENFORCEABLE]
+def _warnings(inspection: Inspection) -> list[str]:
+    unmet = [
+        finding.describe()
+        for finding in inspection.expectations()
+        if finding.state == UNENFORCEABLE
+    ]
     return unmet + all_warnings(inspection)

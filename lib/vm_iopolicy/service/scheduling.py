@@ -1,6 +1,6 @@
 """Decides which domain the service works on next, so that none has to wait for a stuck one.
 
-A call to a hung QEMU has no timeout, so each domain gets a thread that can be left behind.
+A call to a hung QEMU has no timeout, so job domain gets a thread that can be left behind.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from vm_iopolicy.util.threads import in_background
 
 # Lower ranks go first.
 OVERRIDE_ENDED, RUNNING, SHUT_OFF = range(3)
-# In seconds: how long a domain has the service to itself, and when it counts as stuck.
+# In seconds: how long the next domain waits for this one, and when a domain counts as stuck.
 HEAD_START = 2.0
-PATIENCE = 20.0
+STUCK_AFTER = 20.0
 # libvirtd serves five calls of a connection at a time, and the main loop needs one.
 MOST_AT_ONCE = 4
 
@@ -32,8 +32,8 @@ class _Working(NamedTuple):
     future: futures.Future[None]
 
 
-class Turns:
-    """For the main thread only. Domains are named by their keys."""
+class Scheduler:
+    """Only the main thread may use this. Domains are named by their keys."""
 
     def __init__(self, on_done: Callable[[], None]) -> None:
         """`on_done` is called from another thread when it is time to `advance`."""
@@ -45,19 +45,19 @@ class Turns:
         return key in self._waiting or key in self._working
 
     def add(self, key: str, rank: int, work: Callable[[], None]) -> None:
-        """This replaces the domain's work that has not begun."""
+        """Queue the work. It replaces any work for this domain that has not begun."""
         self._waiting[key] = _Waiting(rank, work)
 
     def advance(self) -> None:
         """Begin the next domain's work, if its turn has come."""
-        self._working = {key: each for key, each in self._working.items() if not each.future.done()}
+        self._working = {key: job for key, job in self._working.items() if not job.future.done()}
         active, now = self._active(), time.monotonic()
         key = min(self._ready(), key=lambda key: self._waiting[key].rank, default=None)
         if key is None or len(active) >= MOST_AT_ONCE:
             return
         rank, work = self._waiting[key]
         # A shut-off domain is slow only when the whole host is, so more threads would not help.
-        if any(now < each.began + HEAD_START or each.rank == rank == SHUT_OFF for each in active):
+        if any(now < job.began + HEAD_START or job.rank == rank == SHUT_OFF for job in active):
             return
         del self._waiting[key]
         self._working[key] = _Working(rank, now, in_background(work))
@@ -70,16 +70,16 @@ class Turns:
     def deadlines(self) -> list[float]:
         """Return the times at which to `advance` even if no work has ended."""
         now = time.monotonic()
-        ends = (each.began + span for each in self._active() for span in (HEAD_START, PATIENCE))
+        ends = (job.began + span for job in self._active() for span in (HEAD_START, STUCK_AFTER))
         return [end for end in ends if end > now] or ([] if self.is_idle() else [now])
 
     def wait(self) -> None:
         """Give the work that has begun time to end."""
-        futures.wait([each.future for each in self._working.values()], PATIENCE)
+        futures.wait([job.future for job in self._working.values()], STUCK_AFTER)
 
     def _active(self) -> list[_Working]:
-        stuck = time.monotonic() - PATIENCE
-        return [each for each in self._working.values() if each.began > stuck]
+        stuck = time.monotonic() - STUCK_AFTER
+        return [job for job in self._working.values() if job.began > stuck]
 
     def _ready(self) -> list[str]:
         return [key for key in self._waiting if key not in self._working]

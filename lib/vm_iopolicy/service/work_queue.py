@@ -1,4 +1,4 @@
-"""Where other threads leave the keys of the domains to which something has happened."""
+"""A queue in which other threads put the keys of domains that need to be reconciled."""
 
 from __future__ import annotations
 
@@ -6,22 +6,24 @@ import os
 import queue
 
 
-class Inbox:
+class WorkQueue:
+    """The main loop can wait for this queue with `select`."""
+
     def __init__(self) -> None:
         self._keys: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._event = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
     def fileno(self) -> int:
-        return self._bell
+        return self._event
 
-    def ring(self) -> None:
-        os.eventfd_write(self._bell, 1)
+    def wake(self) -> None:
+        os.eventfd_write(self._event, 1)
 
     def put(self, key: str) -> None:
         self._keys.put(key)
-        self.ring()
+        self.wake()
 
     def take(self) -> set[str]:
-        self.ring()  # So that there is something to read.
-        os.eventfd_read(self._bell)
+        self.wake()  # The read would fail if the counter were zero.
+        os.eventfd_read(self._event)
         return {self._keys.get() for _ in range(self._keys.qsize())}

@@ -1,4 +1,4 @@
-"""Follows the starts of Xen's domains, on a thread of its own: a failed one is soon gone."""
+"""Follows the starts of Xen's domains in a thread, because a domain that fails is soon gone."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import time
 
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
-from vm_iopolicy.hypervisors.xen.start_monitor import Starts
+from vm_iopolicy.hypervisors.xen.start_monitor import StartMonitor
 from vm_iopolicy.service import failures
 from vm_iopolicy.util.errors import Unreachable
 from vm_iopolicy.util.paths import Paths
 
-POLL = 0.2
-RECONNECT = 5.0
+# In seconds.
+POLL_INTERVAL = 0.2
+RECONNECT_INTERVAL = 5.0
 
 
-def launch(paths: Paths) -> None:
+def start(paths: Paths) -> None:
     threading.Thread(target=_run, args=[paths], daemon=True).start()
 
 
@@ -25,19 +26,19 @@ def _run(paths: Paths) -> None:
         try:
             _follow(paths)
         except Unreachable:
-            pass  # The adopter has the same trouble, and logs it.
+            pass  # The thread watcher gets the same error, and logs it.
         except Exception as error:
             log.emit("failed", failures.describe(error), log.ERROR)
-        time.sleep(RECONNECT)
+        time.sleep(RECONNECT_INTERVAL)
 
 
 def _follow(paths: Paths) -> None:
     with xenstore.connect() as store:
         store.watch("@introduceDomain")
-        starts = Starts(store, paths)
+        starts = StartMonitor(store, paths)
         while True:
-            if starts.under_way():
-                time.sleep(POLL)
-            if store.changes(wait=not starts.under_way()):
+            if starts.has_starts():
+                time.sleep(POLL_INTERVAL)
+            if store.changes(wait=not starts.has_starts()):
                 starts.find_new()
-            starts.look()
+            starts.check()

@@ -1,6 +1,7 @@
-"""Follows xenstore, and adopts each new blkback thread and QEMU.
+"""Watches xenstore, and gives each new blkback thread and QEMU the policy of its guest.
 
-Until then they run unlimited, so this has a thread of its own and waits behind no sweep.
+This is called adopting them. Until it is done they run without limits, so this work has a thread of
+its own and never waits for a sweep.
 """
 
 from __future__ import annotations
@@ -23,30 +24,32 @@ from vm_iopolicy.util.errors import Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 
 WATCHED = ("backend", "device-model", "@releaseDomain")
-# blkback starts a disk's threads one by one, after it has said that the disk is connected and has
-# flushed it. These are the pauses between looks: all of them while a disk has no thread at all.
-PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 10, *[2.0] * 25)
-# Counts of looks past the pauses: for a single look, and for the one that finds the later rings.
-ONCE, LAST = len(PAUSES), len(PAUSES) + 1
-SECOND_LOOK = 1.0
-POLL = 0.01
-RECONNECT = 5.0
+# blkback first reports that a disk is connected, then flushes it, and only then starts its threads,
+# one by one. While a disk has no thread, its domain is checked again after each of these delays.
+DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, *[0.5] * 10, *[2.0] * 25)
+# Two special values for the number of checks so far. A single check is not repeated. The final
+# check comes after FINAL_CHECK_DELAY, and finds the threads of a disk's further rings.
+SINGLE_CHECK, FINAL_CHECK = len(DELAYS), len(DELAYS) + 1
+FINAL_CHECK_DELAY = 1.0
+POLL_INTERVAL = 0.01
+RECONNECT_INTERVAL = 5.0
 
 
-class Adopter:
+class ThreadWatcher:
     def __init__(self, paths: Paths, on_start: Callable[[str], None]) -> None:
-        """`on_start` is told the key of each domain that has been taken in hand."""
+        """`on_start` is called with the key of each domain whose threads have been adopted."""
         self._paths = paths
         self._on_start = on_start
-        self._due: dict[int, tuple[float, int]] = {}  # By domid: when, and after how many looks.
-        self._regime: object = None
-        self._said: dict[int, str] = {}
-        self._unconfirmed: dict[int, Requirements] = {}  # As last applied.
+        # By domid: the time of the next check, and the number of checks so far.
+        self._due: dict[int, tuple[float, int]] = {}
+        self._host_state: object = None
+        self._last_errors: dict[int, str] = {}
+        self._last_applied: dict[int, Requirements] = {}  # While scripts wait for a confirmation.
         self._working = threading.Lock()
         threading.Thread(target=self._run, daemon=True).start()
 
     def stop(self) -> None:
-        """Waits for a transaction that is under way, and lets no other begin."""
+        """Wait for a transaction that is under way, and let no other begin."""
         self._working.acquire(timeout=30)
 
     def _run(self) -> None:
@@ -55,107 +58,113 @@ class Adopter:
                 with xenstore.connect() as store:
                     for path in WATCHED:
                         store.watch(path)
-                    self._regime = None
+                    self._host_state = None
                     while True:
-                        self._round(store)
+                        self._run_once(store)
             except Exception as error:
-                self._complain(0, None, error)
-                time.sleep(RECONNECT)
+                self._log_once(0, None, error)
+                time.sleep(RECONNECT_INTERVAL)
 
-    def _round(self, store: xenstore.Store) -> None:
+    def _run_once(self, store: xenstore.Store) -> None:
         if self._due:
-            time.sleep(POLL)
+            time.sleep(POLL_INTERVAL)
         changed = store.changes(wait=not self._due)
-        for domid in {domid for path in set(changed) if (domid := _stirred(store, path))}:
+        for domid in {domid for path in set(changed) if (domid := _affected_domid(store, path))}:
             self._due[domid] = 0, 0
         now = time.monotonic()
-        ripe = [domid for domid, (when, _) in self._due.items() if when <= now]
-        if not (ripe or "@releaseDomain" in changed):
+        due_now = [domid for domid, (when, _) in self._due.items() if when <= now]
+        if not (due_now or "@releaseDomain" in changed):
             return
         with self._working:
-            for domid in ripe:
-                self._look(store, domid)
+            for domid in due_now:
+                self._check_domain(store, domid)
             enforce.release_vanished(store, self._paths)
         if "@releaseDomain" in changed:
-            for kept in (self._unconfirmed, self._said):
-                for domid in [each for each in kept if each and not identity.identify(store, each)]:
+            for kept in (self._last_applied, self._last_errors):
+                for domid in [key for key in kept if key and not identity.identify(store, key)]:
                     del kept[domid]
-        if (regime := enforce.regime(self._paths)) != self._regime:
-            self._regime = regime
-            for who in identity.everyone(store):
-                if who.domid not in ripe:
-                    self._due.setdefault(who.domid, (0, ONCE))
+        if (host_state := enforce.regime(self._paths)) != self._host_state:
+            self._host_state = host_state
+            for domain in identity.everyone(store):
+                if domain.domid not in due_now:
+                    self._due.setdefault(domain.domid, (0, SINGLE_CHECK))
 
-    def _look(self, store: xenstore.Store, domid: int) -> None:
-        looks = self._due.pop(domid)[1]
-        who = identity.identify(store, domid)
-        if not who:
-            self._said.pop(domid, None)
-            self._unconfirmed.pop(domid, None)
+    def _check_domain(self, store: xenstore.Store, domid: int) -> None:
+        checks = self._due.pop(domid)[1]
+        domain = identity.identify(store, domid)
+        if not domain:
+            self._last_errors.pop(domid, None)
+            self._last_applied.pop(domid, None)
             return
         waiting = start_handover.announce(store, domid)
-        demands = self._unconfirmed.pop(domid, None)
+        requirements = self._last_applied.pop(domid, None)
         changes: list[Change] = []
-        # While a script works on a device, doing it all again would take the CPU from it.
-        if not (waiting and demands and demands.machine == observe.observe(store, who)):
-            changes, demands = self._settle(store, who)
-        left = self._confirm(store, waiting, demands)
-        if demands and left:
-            self._unconfirmed[domid] = demands
-        machine = demands.machine if demands else observe.observe(store, who)
-        if machine.awaits_threads() or _has_nic(left):
-            self._look_again(domid, looks)
-        elif looks < ONCE and _is_under_way(store, domid):
-            self._due[domid] = time.monotonic() + SECOND_LOOK, LAST
-        elif looks == LAST or (changes and looks == ONCE):
-            self._on_start(enforce.key_of(who.name))
+        # While a script works on a device, applying the same policy again would slow it down.
+        if not (
+            waiting and requirements and requirements.machine == observe.observe(store, domain)
+        ):
+            changes, requirements = self._apply(store, domain)
+        unconfirmed = self._confirm(store, waiting, requirements)
+        if requirements and unconfirmed:
+            self._last_applied[domid] = requirements
+        machine = requirements.machine if requirements else observe.observe(store, domain)
+        if machine.awaits_threads() or _has_nic(unconfirmed):
+            self._check_again(domid, checks)
+        elif checks < SINGLE_CHECK and _has_begun_connecting(store, domid):
+            self._due[domid] = time.monotonic() + FINAL_CHECK_DELAY, FINAL_CHECK
+        elif checks == FINAL_CHECK or (changes and checks == SINGLE_CHECK):
+            self._on_start(enforce.key_of(domain.name))
 
-    def _settle(self, store: xenstore.Store, who: identity.Identity) -> enforce.Settled:
+    def _apply(self, store: xenstore.Store, domain: identity.Identity) -> enforce.Settled:
         try:
-            return enforce.follow(store, who, policy_store.load(self._paths), self._paths)
+            return enforce.follow(store, domain, policy_store.load(self._paths), self._paths)
         except Unreachable:
             raise
         except Exception as error:
-            self._complain(who.domid, who.name, error)
+            self._log_once(domain.domid, domain.name, error)
             return enforce.Settled([])
 
-    def _look_again(self, domid: int, looks: int) -> None:
-        if looks < ONCE:
-            self._due[domid] = time.monotonic() + PAUSES[looks], looks + 1
+    def _check_again(self, domid: int, checks: int) -> None:
+        if checks < SINGLE_CHECK:
+            self._due[domid] = time.monotonic() + DELAYS[checks], checks + 1
 
     def _confirm(
-        self, store: xenstore.Store, waiting: dict[str, bool], demands: Requirements | None
+        self, store: xenstore.Store, waiting: dict[str, bool], requirements: Requirements | None
     ) -> list[str]:
-        if waiting and demands and admit.would_admit(XenStart(demands), self._paths):
+        """Tell the waiting scripts that their work is done. Return those that still wait."""
+        if waiting and requirements and admit.would_admit(XenStart(requirements), self._paths):
             # A script of this same start may just have refused the guest.
-            key = enforce.key_of(demands.machine.name)
+            key = enforce.key_of(requirements.machine.name)
             admit.clear_incident(self._paths, key, keep_recent=hotplug.STOCK_TIMEOUT)
             with suppress(Refused):
-                return start_handover.confirm(store, waiting, demands.machine, demands.is_strict)
+                return start_handover.confirm(
+                    store, waiting, requirements.machine, requirements.is_strict
+                )
         start_handover.hand_back(store, waiting)
         return []
 
-    def _complain(self, domid: int, name: str | None, error: Exception) -> None:
+    def _log_once(self, domid: int, name: str | None, error: Exception) -> None:
         message = failures.describe(error)
-        if self._said.get(domid) != message:
+        if self._last_errors.get(domid) != message:
             log.emit("failed", message, log.ERROR, name)
-        self._said[domid] = message
+        self._last_errors[domid] = message
 
 
 def _has_nic(nodes: list[str]) -> bool:
-    """xenstore does not tell when one gets its name or joins its switch."""
+    """xenstore has no event for when an interface gets its name or joins its switch."""
     return any("/vif/" in node for node in nodes)
 
 
-def _is_under_way(store: xenstore.Store, domid: int) -> bool:
+def _has_begun_connecting(store: xenstore.Store, domid: int) -> bool:
     states = (store.read(f"{node}/state") for node in observe.nodes(store, domid))
     return any(state not in observe.WAITING for state in states)
 
 
-def _stirred(store: xenstore.Store, path: str) -> int | None:
-    """The domain for which this change means work.
+def _affected_domid(store: xenstore.Store, path: str) -> int | None:
+    """Return the id of the domain that has to be checked because this path has changed.
 
-    While its scripts run, a domain's nodes change often, and that time is downtime in a migration.
+    While its scripts run, a domain's nodes change often. Most of those changes are ignored,
+    because in a migration that time is downtime.
     """
     top, *parts = path.split("/")
     if top == "device-model":
@@ -170,17 +179,17 @@ def _stirred(store: xenstore.Store, path: str) -> int | None:
         return None
     value = store.read(path)
     if key == "":
-        stirs = value is None
+        matters = value is None
     elif value in (observe.CONNECTED, observe.CLOSING, observe.CLOSED, *observe.FAILED):
-        stirs = True
+        matters = True
     elif (parts[0], key, value) == ("vif", "state", observe.WAITING[0]):
-        stirs = False  # It has no network device yet.
+        matters = False  # It has no network device yet.
     elif (
         key == "physical-device"
         and store.read(f"{node}/{start_handover.KEY}") == start_handover.READY
     ):
-        stirs = store.read(f"{node}/node") is not None  # A new loop device.
+        matters = store.read(f"{node}/node") is not None  # A new loop device.
     else:
         expected = (None, start_handover.WORKING) if key == "state" else (start_handover.WORKING,)
-        stirs = parts[0] != "qdisk" and store.read(f"{node}/{start_handover.KEY}") in expected
-    return int(parts[1]) if stirs else None
+        matters = parts[0] != "qdisk" and store.read(f"{node}/{start_handover.KEY}") in expected
+    return int(parts[1]) if matters else None

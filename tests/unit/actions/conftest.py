@@ -18,7 +18,7 @@ from vm_iopolicy.hooks import run_hook
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.policy import store
-from vm_iopolicy.service.reconciler import Keeper
+from vm_iopolicy.service.reconciler import Reconciler
 from vm_iopolicy.state import domain_state
 
 kvm, site, later = kvm_host.kvm, dom0.site, clock.later
@@ -54,7 +54,7 @@ class Host:
         inventory = Inventory.connect()
         inventory.tidy(policies, self.paths)
         for domain in inventory.domains(policies.host):
-            Keeper(self.paths).tend(domain, policies)
+            Reconciler(self.paths).reconcile(domain, policies)
         inventory.tidy(policies, self.paths)
 
     def weight(self):

@@ -14,7 +14,7 @@ from vm_iopolicy.governor.rate import controlled_disk
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
-from vm_iopolicy.service.governor import Governor
+from vm_iopolicy.service.governor import GovernorThread
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
@@ -34,7 +34,7 @@ class GovernedHost(FakeKernel):
         self.now, self.vrate, self.in_flight = 1000, 100, 0
         self.paths = Paths(str(folder / "etc"), str(folder / "state"))
         self.sda = self.drive("sda")
-        self.governor = Governor(self.paths, lambda: self.journal.append("jobs"))
+        self.governor = GovernorThread(self.paths, lambda: self.journal.append("jobs"))
         self._requests, self._waited = defaultdict(Counter), 0
         self.write(qos_targets.SERVICE[1:], 1)
         for cgroup in (GROUP, A, B):
@@ -78,7 +78,7 @@ class GovernedHost(FakeKernel):
                         counts.update({way: 2 * rate, "usage": 2e6 * rate / self.iops_allowed()})
                     self._waited += round(2000 * rate * latency)
             self._publish_counters()
-            self.governor.run_round()
+            self.governor.run_cycle()
 
     def iops_allowed(self):
         model = queues.CostModel.parse(self.line(COSTS) or "") or MODEL

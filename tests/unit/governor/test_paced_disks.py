@@ -137,7 +137,7 @@ def test_a_write_that_hangs_holds_neither_the_lock_nor_the_governor(limited, mon
     limited.rounds(5, {B: 400})
     with ledger.lock(limited.paths, deadline=0):
         assert (len(attempts), limited.iops_allowed()) == (1, 485)
-    (write,) = limited.governor._writer._under_way.values()
+    (write,) = limited.governor._writer._running_writes.values()
     answers.set()
     write.result()
     assert limited.iops_allowed() == NO_LIMIT

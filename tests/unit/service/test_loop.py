@@ -1,4 +1,4 @@
-"""The service's care of what the host holds for no guest, and what it leaves when it ends."""
+"""How the service keeps the settings that belong to no guest, and what it leaves at its end."""
 
 import pytest
 
@@ -26,19 +26,19 @@ def latency(kvm):
 
 
 def test_it_sets_a_latency_target_and_tells_the_governor_of_groups(kvm, service):
-    service._tend_host(store.load(kvm.paths))
+    service._repair_host(store.load(kvm.paths))
     assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
 
 
 def test_during_a_pause_it_is_set_up_after_a_boot_and_then_not_repaired(kvm, service):
     pause.begin(kvm.paths, None, None)
-    service._tend_host(store.load(kvm.paths))
+    service._repair_host(store.load(kvm.paths))
     assert (latency(kvm), service._governor.groups) == ("2000", ["acme"])
     kvm.host.kernel_write("/sys/fs/cgroup/io.cost.qos", f"{kvm.sda.number} enable=1 rlat=9000")
-    service._tend_host(store.load(kvm.paths))
+    service._repair_host(store.load(kvm.paths))
     assert latency(kvm) == "9000"
     pause.end(kvm.paths)
-    service._tend_host(store.load(kvm.paths))
+    service._repair_host(store.load(kvm.paths))
     assert latency(kvm) == "2000"
 
 
@@ -49,7 +49,7 @@ def test_a_failure_is_logged_once_until_it_has_cleared(kvm, service, monkeypatch
         kvm.disks(sda=f"{{latency: {target}ms}}")
         is_wanted = f"rlat={target}000" if fails else "nothing"
         kvm.host.before_write = refuse(lambda _, text, wanted=is_wanted: wanted in text)
-        service._tend_host(store.load(kvm.paths))
+        service._repair_host(store.load(kvm.paths))
     assert (events.count("failed"), latency(kvm)) == (2, "2000")
 
 

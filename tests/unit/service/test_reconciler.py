@@ -7,7 +7,7 @@ from vm_iopolicy.actions import reconcile
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.service import reconciler
-from vm_iopolicy.service.file_watcher import Watcher
+from vm_iopolicy.service.file_watcher import FileWatcher
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Busy, RolledBack
 from vm_iopolicy.util.paths import Paths
@@ -25,7 +25,7 @@ def world(tmp_path, monkeypatch):
         calls=[], logged=[], trouble={}, paths=Paths(str(tmp_path), str(tmp_path))
     )
     world.steps = []
-    world.keeper = reconciler.Keeper(world.paths)
+    world.reconciler = reconciler.Reconciler(world.paths)
 
     def fake(domain, *_, **__):
         world.calls.append(domain.name)
@@ -45,52 +45,52 @@ def world(tmp_path, monkeypatch):
 def test_a_rollbacks_own_events_do_not_repeat_the_failure(world):
     world.trouble["a"] = RolledBack("no")
     for _ in range(3):
-        world.keeper.tend(domain("a"), None)
-    assert world.calls == ["a"] and list(world.keeper.retries()) == ["a"]
+        world.reconciler.reconcile(domain("a"), None)
+    assert world.calls == ["a"] and list(world.reconciler.retries()) == ["a"]
     assert domain_state.incidents(world.paths)[0]["message"] == "no"
-    world.keeper.start_afresh()
-    world.keeper.tend(domain("a"), None)
+    world.reconciler.reset_retries()
+    world.reconciler.reconcile(domain("a"), None)
     assert world.calls == ["a", "a"] and world.logged == ["failed"]
 
 
 def test_a_busy_domain_is_tried_again_quietly(world):
     world.trouble["a"] = Busy("migrating")
-    world.keeper.tend(domain("a"), None)
-    assert list(world.keeper.retries()) == ["a"] and not world.logged
+    world.reconciler.reconcile(domain("a"), None)
+    assert list(world.reconciler.retries()) == ["a"] and not world.logged
     world.trouble.clear()
-    world.keeper.tend(domain("a"), None)
-    assert world.calls == ["a", "a"] and not world.keeper.retries()
+    world.reconciler.reconcile(domain("a"), None)
+    assert world.calls == ["a", "a"] and not world.reconciler.retries()
 
 
 def test_a_failure_under_an_old_policy_does_not_delay_the_new_one(world):
     def fail():
-        world.keeper.start_afresh()
+        world.reconciler.reset_retries()
         raise RolledBack("no")
 
     world.trouble["a"] = fail
     for _ in range(2):
-        world.keeper.tend(domain("a"), None)
+        world.reconciler.reconcile(domain("a"), None)
     assert world.calls == ["a", "a"]
 
 
 def test_an_unchanged_definition_is_examined_once_for_each_policy(world):
     for _ in range(2):
-        world.keeper.tend(domain("a", running=False), None)
+        world.reconciler.reconcile(domain("a", running=False), None)
     assert world.calls == ["a"]
-    world.keeper.start_afresh()
-    world.keeper.tend(domain("a", running=False), None)
+    world.reconciler.reset_retries()
+    world.reconciler.reconcile(domain("a", running=False), None)
     assert world.calls == ["a", "a"]
 
 
 def test_a_definition_that_needed_changing_is_changed_again_if_it_comes_back(world):
     world.steps = ["a change"]
     for _ in range(2):
-        world.keeper.tend(domain("a", running=False), None)
+        world.reconciler.reconcile(domain("a", running=False), None)
     assert world.calls == ["a", "a"]
 
 
 def test_the_watcher_sees_a_folder_appear_and_then_its_files(tmp_path):
-    watcher, folder = Watcher(), tmp_path / "domains.d"
+    watcher, folder = FileWatcher(), tmp_path / "domains.d"
     for change in (folder.mkdir, (folder / "a.yaml").touch, (folder / "a.yaml").unlink):
         watcher.watch([str(folder)])
         watcher.drain()
@@ -100,7 +100,7 @@ def test_the_watcher_sees_a_folder_appear_and_then_its_files(tmp_path):
 
 
 def test_writes_to_an_image_beside_a_config_wake_nobody(tmp_path):
-    watcher = Watcher(each_write=False)
+    watcher = FileWatcher(each_write=False)
     with open(tmp_path / "disk.img", "wb", buffering=0) as image:
         watcher.watch([str(tmp_path)])
         image.write(b"data")

@@ -21,8 +21,8 @@ from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
-# xl itself waits this long for QEMU, and less for a script.
-PATIENCE = 60.0
+# In seconds. xl itself waits this long for QEMU, and less for a script.
+START_TIMEOUT = 60.0
 # A script of ours may have refused the start this long before we hear of the domain.
 LAG = 2.0
 # By kind of backend: a key in xenstore, and its values once the disk is served.
@@ -38,28 +38,28 @@ class _Start:
     is_reported: bool = False
 
 
-class Starts:
+class StartMonitor:
     def __init__(self, store: Store, paths: Paths) -> None:
-        """The domains that run already are not followed."""
+        """Domains that are already running are not followed."""
         self._store = store
         self._paths = paths
         self._known = self._domids()
         self._starts: dict[int, _Start] = {}
 
-    def under_way(self) -> bool:
+    def has_starts(self) -> bool:
         return bool(self._starts)
 
     def find_new(self) -> None:
         present = self._domids()
         for domid in present - self._known:
-            who = identity.identify(self._store, domid)
-            # A migrating guest brings its config along.
-            if who and not who.in_transit:
+            domain = identity.identify(self._store, domid)
+            # A migrating guest does not start from a config of this host.
+            if domain and not domain.in_transit:
                 began = time.time() - LAG
-                self._starts[domid] = _Start(who.name, began, time.monotonic() + PATIENCE)
+                self._starts[domid] = _Start(domain.name, began, time.monotonic() + START_TIMEOUT)
         self._known = present
 
-    def look(self) -> None:
+    def check(self) -> None:
         for domid, start in list(self._starts.items()):
             if self._is_over(domid, start):
                 del self._starts[domid]
@@ -77,19 +77,19 @@ class Starts:
         return not exists
 
     def _domids(self) -> set[int]:
-        return {int(each) for each in self._store.entries("/local/domain") if each.isdigit()}
+        return {int(name) for name in self._store.entries("/local/domain") if name.isdigit()}
 
     def _disks(self, domid: int) -> Iterator[tuple[str, bool]]:
-        """Each vdev that has a target, and whether its backend serves it."""
+        """Yield each vdev that has a target, and whether its backend serves it."""
         read = self._store.read
-        for kind, (key, good) in SERVED.items():
+        for kind, (key, served_values) in SERVED.items():
             for devid in self._store.entries(f"backend/{kind}/{domid}"):
                 node = f"backend/{kind}/{domid}/{devid}"
                 if read(f"{node}/params") and (vdev := read(f"{node}/dev")):
-                    yield vdev, read(f"{node}/{key}") in good
+                    yield vdev, read(f"{node}/{key}") in served_values
 
     def _report(self, start: _Start, exists: bool) -> bool:
-        """Whether a disk that has not come up has an edit of ours."""
+        """Report the start if we have edited a disk that has not come up. Return whether so."""
         edits = "; ".join(self._edits(start))
         if edits:
             what = "the guest runs without a disk" if exists else "the start failed"
@@ -105,7 +105,7 @@ class Starts:
                 continue
             with suppress(Refused):
                 recorded = originals.read(config).fields
-                for disk in (each for each in config.disks if each.vdev not in start.served):
+                for disk in (spec for spec in config.disks if spec.vdev not in start.served):
                     for name, entry in recorded.get(disk.vdev, {}).items():
                         if getattr(disk, name) == entry.written:
                             yield f"{disk.vdev} in {config.origin}: {name} {entry.describe()}"

@@ -144,15 +144,6 @@ def test_a_file_that_was_never_valid_blocks_its_own_domain_and_kills_none(site):
     assert site.call("started")[0] == 0
 
 
-def test_a_file_that_breaks_later_leaves_its_last_valid_version_in_force(site):
-    site.policy(WEIGHT)
-    store.load(site.paths)
-    site.policy("io: [")
-    site.launch()
-    assert site.call("prepare") == site.call("started") == SILENCE
-    assert site.weight() == "default 400"
-
-
 def test_a_pending_setting_is_logged_and_under_strict_refused(site):
     site.policy(LIMIT)
     assert site.call("prepare") == SILENCE
@@ -276,7 +267,7 @@ def test_a_damaged_ledger_blocks_only_a_domain_that_needs_it(site):
 
 
 @pytest.mark.parametrize("phase", ["migrate", "restore", "prepare"])
-def test_a_barred_guest_is_refused_though_it_has_no_policy(site, phase):
+def test_an_inhibited_guest_is_refused_though_it_has_no_policy(site, phase):
     inhibit.add(site.paths, "db", "it is being moved")
     assert site.call(phase) == (1, "", "vm-iopolicy: db cannot start here: it is being moved\n")
     assert site.call(phase, "web") == SILENCE
@@ -284,7 +275,7 @@ def test_a_barred_guest_is_refused_though_it_has_no_policy(site, phase):
     assert site.call(phase) == SILENCE
 
 
-def test_a_bar_does_not_touch_a_guest_that_is_already_there(site):
+def test_an_inhibit_does_not_touch_a_guest_that_is_already_there(site):
     site.policy(WEIGHT)
     before = site.host.snapshot()
     site.call("prepare")

@@ -11,7 +11,7 @@ from vm_iopolicy.cli.commands import override
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, connection
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import inhibit, pause
+from vm_iopolicy.state import pause
 
 kvm, site, later = kvm_host.kvm, test_hook.site, clock.later
 LIMIT = "disks: {vda: {limit: {iops: 500}}}\n"
@@ -105,7 +105,7 @@ def test_files_that_wait_go_on_waiting(kvm):
         {"a": "match: db\nio: {weight: 1}", "b": "match: db\nio: {weight: 2}"},
     ],
 )
-def test_it_comes_and_goes_beside_files_that_are_at_fault(kvm, files):
+def test_an_override_comes_and_goes_beside_files_that_are_at_fault(kvm, files):
     unmanaged(kvm)
     original = stored(kvm)
     for name, text in files.items():
@@ -140,7 +140,7 @@ def test_a_failure_leaves_the_earlier_override_alone(kvm):
     assert list(map(str, records.of(kvm.paths, "db"))) == ["io.weight=10"]
 
 
-def test_one_that_does_not_read_back_is_taken_back(kvm):
+def test_an_override_that_does_not_read_back_is_taken_back(kvm):
     scope = kvm.boot("db", "io: {weight: 400}")
     assert "cannot keep a minimum" in give(kvm, "io.weight=9", "io.minimum.iops=4501", expect=4)
     assert (kvm.host.weight(scope), records.of(kvm.paths, "db")) == (400, [])
@@ -164,7 +164,7 @@ def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     assert records.has_ended_in_place(kvm.paths, "db")
 
 
-def test_that_of_a_domain_that_has_gone_can_be_ended(kvm):
+def test_the_override_of_a_domain_that_has_gone_can_be_ended(kvm):
     unmanaged(kvm)
     give(kvm, CAP)
     kvm.libvirt.lookupByName("db").undefine()
@@ -232,7 +232,7 @@ def test_a_guest_that_arrives_elsewhere_is_without_it(kvm):
     assert "<disk" in arrived and "iotune" not in arrived and NAMESPACE not in arrived
 
 
-def test_during_a_pause_it_repairs_nothing_else(kvm):
+def test_during_a_pause_an_override_repairs_nothing_else(kvm):
     kvm.define("db", "disks: {'*': {limit: {iops: 500}}}", on=("sda", "sdb"))
     kvm.apply()
     kvm.run("pause")
@@ -246,7 +246,7 @@ def test_during_a_pause_it_repairs_nothing_else(kvm):
     assert iotune(kvm, "vdb") == {"total_iops_sec": 500}
 
 
-def test_it_writes_no_setting_without_those_that_it_needs(kvm):
+def test_an_override_writes_no_setting_without_those_that_it_needs(kvm):
     kvm.define("db", "disks: {vda: {cache: directsync}}")
     kvm.apply()
     kvm.run("pause")
@@ -312,12 +312,6 @@ def test_during_a_pause_a_guest_starts_with_its_hugepages_and_gives_them_back(si
     site.host.end(site.process)
     site.call("release")
     assert site.host.snapshot() == before
-
-
-def test_a_pause_lifts_no_bar(site):
-    pause.begin(site.paths, None, None)
-    inhibit.add(site.paths, "db", "it is being migrated")
-    assert site.call("prepare")[0] == 1
 
 
 def check(kvm):

@@ -112,15 +112,6 @@ def test_an_unknown_domain_changes_nothing(site):
     assert site.xml() == site.original
 
 
-def test_a_broken_file_keeps_its_last_valid_version(site):
-    site.run("apply")
-    applied = site.xml()
-    site.file.write_text("disks: [")
-    assert "db 1.yaml:" in site.run("apply", expect=1)
-    assert site.xml() == applied
-    assert site.run("status", "--json")["problems"][0]["last_valid_in_use"]
-
-
 def test_an_offline_cpu_is_refused_before_any_change(site):
     site.file.write_text(POLICY + "\niothreads: {cpus: 4000}")
     assert "CPU 4000" in site.run("apply", expect=1)

@@ -11,8 +11,8 @@ from vm_iopolicy.host.block import queues
 from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
-from vm_iopolicy.service.connections import Links
-from vm_iopolicy.service.work_queue import Inbox
+from vm_iopolicy.service.connections import Connections
+from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.knob import Target
 
@@ -48,14 +48,14 @@ def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
     ids=["dom0", "dom0 before xenfs is mounted", "a Xen guest that runs KVM"],
 )
 def test_the_service_follows_xen_only_on_dom0(site, monkeypatch, capabilities, features, is_dom0):
-    adopters = []
+    thread_watchers = []
     monkeypatch.setattr(
-        xen_thread_watcher, "Adopter", lambda *arguments: adopters.append(arguments)
+        xen_thread_watcher, "ThreadWatcher", lambda *arguments: thread_watchers.append(arguments)
     )
     watchers = []
-    monkeypatch.setattr(xen_start_watcher, "launch", watchers.append)
+    monkeypatch.setattr(xen_start_watcher, "start", watchers.append)
     site.host.write("proc/xen/capabilities", capabilities)
     site.host.write("sys/hypervisor/properties/features", features)
-    links = Links(site.paths, Inbox())
-    assert len(adopters) == len(watchers) == len(links.drivers()) == is_dom0
+    links = Connections(site.paths, WorkQueue())
+    assert len(thread_watchers) == len(watchers) == len(links.drivers()) == is_dom0
     assert links.awaits_libvirt() != is_dom0

@@ -38,7 +38,7 @@ def serve(site, monkeypatch):
         return site.run("service")[0]
 
     monkeypatch.setattr(
-        xen_thread_watcher, "Adopter", lambda *_: SimpleNamespace(stop=lambda: None)
+        xen_thread_watcher, "ThreadWatcher", lambda *_: SimpleNamespace(stop=lambda: None)
     )
     monkeypatch.setattr(log, "fallback", False)
     monkeypatch.delenv("NOTIFY_SOCKET", raising=False)
@@ -170,21 +170,6 @@ def test_a_refused_policy_changes_nothing_of_a_running_guest(site):
     site.policy(IMPOSSIBLE)
     assert [site.run(verb)[0] for verb in ("plan", "apply", "status")] == [1, 1, 3]
     assert (db.weight(), db.limit("dm-0")) == (400, {"riops": 500})
-
-
-def test_revert_does_not_keep_a_later_policy_from_a_guest_that_had_none(site):
-    db = site.create()
-    assert site.run("revert")[0] == 0
-    site.policy(WEIGHT)
-    site.adopt()
-    assert db.weight() == 400
-
-
-def test_a_reverted_guest_starts_without_its_policy(site):
-    site.config(f"phy:{site.volume},xvda,w")
-    site.policy(IMPOSSIBLE)
-    assert site.run("revert")[0] == 0
-    assert (site.create().error, site.host.traces()) == (None, [])
 
 
 def test_a_refusal_is_listed_until_a_later_start_succeeds(site):

@@ -23,26 +23,26 @@ class Watch:
         site.apply()
         clock = SimpleNamespace(time=time.time, monotonic=lambda: self.now)
         site.monkeypatch.setattr(start_monitor, "time", clock)
-        self.starts = start_monitor.Starts(site.store, site.paths)
+        self.starts = start_monitor.StartMonitor(site.store, site.paths)
 
     def begin(self, name="db", domid=7):
         """xl create, up to the point where only QEMU has yet to open its image."""
         domain = Domain(self.site, name, domid)
         self.starts.find_new()
-        self.starts.look()
+        self.starts.check()
         domain.describe(Disk(self.site.volume, qdisk="raw"))
         self.site.store.write(f"{domain.nodes['xvda']}/state", 1)
         second = Disk(self.second, "xvdb", STOCK)
         domain.describe(second)
         domain.add(second)
-        self.starts.look()
+        self.starts.check()
         return domain
 
     def open_image(self, domain):
         self.site.store.write(f"{domain.nodes['xvda']}/state", 2)
 
     def failures(self):
-        self.starts.look()
+        self.starts.check()
         return [each["message"] for each in self.site.report("status")["failures"]]
 
 
@@ -57,7 +57,7 @@ def test_a_failed_start_is_reported_until_the_edit_is_taken_back(site, watch):
     (message,) = watch.failures()
     assert message.startswith("the start failed after these edits of ours: xvda in ")
     assert EDIT in message
-    assert not watch.starts.under_way()
+    assert not watch.starts.has_starts()
     site.apply()
     assert watch.failures() == [message]
     site.run("revert", "db")
@@ -70,7 +70,7 @@ def test_a_good_start_ends_the_report_and_its_stop_is_no_failure(watch):
     domain = watch.begin(domid=8)
     watch.open_image(domain)
     assert watch.failures() == []
-    assert not watch.starts.under_way()
+    assert not watch.starts.has_starts()
     domain.destroy()
     assert watch.failures() == []
 
@@ -78,7 +78,7 @@ def test_a_good_start_ends_the_report_and_its_stop_is_no_failure(watch):
 def test_a_disk_that_qemu_has_not_opened_is_reported_until_it_has(watch):
     domain = watch.begin()
     assert watch.failures() == []
-    watch.now += start_monitor.PATIENCE
+    watch.now += start_monitor.START_TIMEOUT
     (message,) = watch.failures()
     assert message.startswith("the guest runs without a disk")
     assert EDIT in message
@@ -91,10 +91,10 @@ def test_the_failure_of_a_disk_that_we_have_not_edited_is_not_ours(site, watch):
     watch.starts.find_new()
     domain.describe(Disk(site.volume, qdisk="raw"))
     domain.describe(Disk(watch.second, "xvdb", STOCK))
-    watch.starts.look()
-    watch.now += start_monitor.PATIENCE
+    watch.starts.check()
+    watch.now += start_monitor.START_TIMEOUT
     assert watch.failures() == []
-    assert not watch.starts.under_way()
+    assert not watch.starts.has_starts()
 
 
 def test_our_own_refusal_keeps_its_cause(site, watch):

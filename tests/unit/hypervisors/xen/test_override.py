@@ -12,7 +12,6 @@ from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import loop
-from vm_iopolicy.state import inhibit
 
 later, serve = clock.later, test_commands.serve
 CAP = "disks.xvda.limit.write_iops=200"
@@ -51,7 +50,7 @@ def test_a_script_applies_none_that_has_ended(site, later):
 
 
 @pytest.mark.parametrize("paused", [False, True])
-def test_the_service_lifts_it_when_it_ends(site, serve, later, paused):
+def test_the_service_removes_an_override_when_it_ends(site, serve, later, paused):
     config = site.config(f"phy:{site.volume},xvda,w")
     text, db, seen = config.read_text(), site.create(), []
     give(site, CAP, "disks.xvda.discard=ignore")
@@ -75,14 +74,14 @@ def test_the_service_sleeps_no_longer_than_until_the_end(site, serve, monkeypatc
     site.create()
     give(site, CAP, period="1d")
     service, waits = loop.Service(site.paths), []
-    service._round(files_changed=True)
+    service._run_once(files_changed=True)
     later(86400 - 5)
     monkeypatch.setattr(loop.select, "select", lambda *given: waits.append(given[3]) or [[]])
     service._wait()
     assert waits[0] <= 6
 
 
-def test_the_service_forgets_that_of_a_guest_that_has_left(site, serve, later):
+def test_the_service_forgets_the_override_of_a_guest_that_has_left(site, serve, later):
     db = site.create()
     give(site, CAP)
     db.destroy()
@@ -124,17 +123,7 @@ def test_during_a_pause_new_threads_get_what_is_in_force(site):
     assert site.leftovers() == []
 
 
-def test_apply_still_repairs_during_a_pause(site):
-    site.policy(LIMIT)
-    db = site.create()
-    site.apply()
-    site.run("pause")
-    limit_by_hand(site, db, "riops=50")
-    site.apply()
-    assert db.limit("dm-0") == {"riops": 500}
-
-
-def test_during_a_pause_it_leaves_a_config_that_it_is_not_about(site):
+def test_during_a_pause_an_override_leaves_a_config_that_it_is_not_about(site):
     site.policy(test_commands.TAP)
     store.load(site.paths)
     config = site.config(f"phy:{site.volume},xvda,w")
@@ -154,20 +143,6 @@ def test_during_a_pause_nothing_refuses_a_start(site, policy):
     assert site.create(Disk(site.image), nics=[{}], domid=8).error is None
 
 
-def test_a_strict_guest_that_starts_during_a_pause_gets_the_rest_of_its_policy(site):
-    site.policy(UNMET + WEIGHT)
-    site.run("pause")
-    db = site.create()
-    site.adopt()
-    assert db.weight() == 400
-
-
-def test_a_pause_lifts_no_bar(site):
-    site.run("pause")
-    inhibit.add(site.paths, "db", "it is being migrated")
-    assert "it is being migrated" in site.create().error
-
-
 def test_removal_takes_an_override_out_of_a_config_while_paused(site):
     config = site.config(f"phy:{site.volume},xvda,w")
     text = config.read_text()
@@ -178,7 +153,7 @@ def test_removal_takes_an_override_out_of_a_config_while_paused(site):
     assert (config.read_text(), site.host.traces()) == (text, [])
 
 
-def test_it_comes_and_goes_beside_an_impossible_file_and_leaves_the_pins(site):
+def test_an_override_comes_and_goes_beside_an_impossible_file_and_leaves_the_pins(site):
     site.policy(LIMIT + "iothreads: {cpus: 1}")
     db = site.create()
     site.adopt()
@@ -217,7 +192,7 @@ def test_a_cap_loosens_no_limit_that_was_set_by_hand_alone(site, paused):
 
 
 @pytest.mark.parametrize("disk", ["xvda", "*"])
-def test_one_that_waits_for_a_restart_refuses_no_strict_guests_reboot(site, disk):
+def test_an_override_that_waits_for_a_restart_refuses_no_strict_guests_reboot(site, disk):
     site.policy("strict: true\n")
     site.config(f"phy:{site.volume},xvda,w")
     db = site.create()

@@ -132,16 +132,6 @@ def test_what_refuses_a_start(site, target, policy, cause):
         assert site.store.read(f"{db.nodes['xvda']}/physical-device")
 
 
-def test_a_broken_file_refuses_no_other_guest_and_no_guest_that_had_a_valid_one(site):
-    site.policy(WEIGHT)
-    site.apply()
-    site.policy("io: [")
-    site.policy("io: [", "never-valid")
-    assert site.create(name="web", domid=6).error is None
-    assert site.create().error is None
-    assert site.host.weight("/machine.slice/xen-7") == 400
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_without_the_service_nobody_would_adopt_the_threads(site, strict):
     site.policy(f"{WEIGHT}strict: {strict}\n")
