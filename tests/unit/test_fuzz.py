@@ -23,6 +23,7 @@ from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.translation import translate
 from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.policy.schema.pydantic_compat import BadValue
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -66,8 +67,8 @@ def test_a_value_is_refused_with_a_cause_or_reads_back_and_fits_the_schema(form)
         try:
             parsed = form.parse(value)
         except ValueError as error:
-            # Ours have a second line, for the hint.
-            assert type(error) is ValueError and str(error).count("\n") == 1, value
+            # Any other ValueError has no hint, and was not meant for the administrator.
+            assert isinstance(error, BadValue) and "\n" not in f"{error} {error.hint}", value
             continue
         accepted += 1
         assert schema.is_valid(value), value

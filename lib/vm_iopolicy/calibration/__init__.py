@@ -1,1 +1,1 @@
-"""Measuring a disk, on scratch space of our own, for iocost's model."""
+"""Measures a disk's speed on scratch space, to get its cost model. Start at `procedure`."""

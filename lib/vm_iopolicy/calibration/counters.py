@@ -1,4 +1,4 @@
-"""The kernel's own count of what each disk has done."""
+"""Reads the kernel's I/O counters of a disk, and checks that a disk is idle."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.util.errors import Refused
 
+# A disk is idle if its mean number of requests in flight is no higher than this.
 IDLE_DEPTH = 0.05
 IDLE_SECONDS = 1.5
 IDLE_TRIES = 4
@@ -55,7 +56,7 @@ def require_counted(disks: Sequence[Disk]) -> None:
 
 
 def require_idle(disks: Sequence[Disk]) -> None:
-    """Looks more than once, so that one flush of a log refuses nothing."""
+    """Raise Refused if a disk is busy. It tries several times, to allow for a short log flush."""
     require_counted(disks)
     for _ in range(IDLE_TRIES):
         before = {disk: read(disk) for disk in disks}

@@ -1,4 +1,4 @@
-"""Running fio on scratch space while watching the disks beneath it."""
+"""Runs fio on scratch space, and samples the counters of the disks beneath it meanwhile."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def require() -> None:
         raise Refused("fio is not installed", "apt install fio")
     if not kernel.exists(ROOT_CGROUP):
         raise Refused(
-            "this host does not use cgroup v2, without which weights cannot hold",
+            "this host does not use cgroup v2, which weights need",
             "boot without systemd.unified_cgroup_hierarchy=0",
         )
 
@@ -70,11 +70,11 @@ def run(scratch: Scratch, options: Sequence[str], timeout: float) -> Run:
 
 def command(scratch: Scratch, options: Sequence[str]) -> list[str]:
     return [
-        # With --thread fio is one process, which then cannot outlive a kill -9 of ours.
+        # With --thread, fio is one process, so --pdeathsig ends all of it if we are killed.
         *("setpriv", "--pdeathsig", "KILL", "fio", "--output-format=json"),
         *(["--readonly"] if scratch.is_read_only else []),
         *("--name=calibrate", "--thread", "--group_reporting"),
-        # Unlike a path, the descriptor cannot come to mean somebody's data.
+        # A path could come to point at somebody's data. The descriptor cannot.
         *(f"--filename=/proc/self/fd/{scratch.descriptor}", "--allow_file_create=0"),
         *("--ioengine=libaio", "--direct=1", "--randrepeat=0", "--norandommap"),
         *options,

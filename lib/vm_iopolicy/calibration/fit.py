@@ -1,4 +1,4 @@
-"""From measured rates to iocost's coefficients.
+"""Computes iocost's cost model from measured rates.
 
 The kernel (calc_lcoefs in blk-iocost.c) charges each request that reaches the disk
 
@@ -13,21 +13,23 @@ from typing import NamedTuple
 
 from vm_iopolicy.host.block.cost_models import PAGE
 
-# Weights bite only while the queue stands in iocost, and not in the disk.
+# Weights have an effect only while requests queue in iocost and not in the disk. So the model
+# describes a disk that is slightly slower than the real one.
 SHARE_OF_CAPACITY = 0.96
-# A disk limited by requests alone would fit to infinite bps. This costs large I/O half a percent.
+# For a disk that is limited only by the number of requests, the fit would give an infinite bps.
+# This upper bound costs large I/O half a percent of its throughput.
 HIGHEST_BPS_FACTOR = 200
 
 
 class Rate(NamedTuple):
-    """Per second, as the disk counts them: after any splitting and merging."""
+    """Requests and bytes a second, as the disk counts them after splitting and merging."""
 
     requests: float
     bytes: float
 
 
 class Capacity(NamedTuple):
-    """One direction of one disk."""
+    """What a disk can do in one direction, with each of the three workloads."""
 
     random: Rate
     sequential: Rate
@@ -47,7 +49,7 @@ def _fit(prefix: str, capacity: Capacity) -> dict[str, int]:
 
     # A second of large I/O must cost one second. Each request's first page is in its own charge.
     page_cost = (1 - requests / sequential) / max(pages - requests, 1)
-    # No request costs less than its pages, so they alone must fit both workloads.
+    # A request costs at least its pages. So in both workloads the pages alone must fit in a second.
     page_cost = min(page_cost, 1 / pages, 1 / random)
     page_cost = max(page_cost, min(1 / (HIGHEST_BPS_FACTOR * pages), 1 / random))
     rates = {"bps": PAGE / page_cost, "seqiops": sequential, "randiops": random}

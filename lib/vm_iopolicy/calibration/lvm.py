@@ -1,4 +1,4 @@
-"""Volume groups as a source of scratch space."""
+"""Lists LVM's volumes, and creates and removes the logical volumes used as scratch space."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def logical_volumes() -> list[LogicalVolume]:
 
 
 def create_scratch(on: PhysicalVolume, size: int) -> str:
-    """The path of a new volume that lies on `on` alone."""
+    """Create a volume that uses only the physical volume `on`, and return its path."""
     name = f"{TAG}-{os.urandom(4).hex()}"
     commands.run(
         *("lvm", "lvcreate", "--type", "linear", "--name", name, "--addtag", TAG),
@@ -73,8 +73,10 @@ def create_scratch(on: PhysicalVolume, size: int) -> str:
 
 
 def remove_scratch() -> list[str]:
-    """Removes every scratch volume that this host made. The caller holds the calibration lock."""
-    names = [f"{each.group}/{each.name}" for each in logical_volumes() if each.is_our_scratch]
+    """Remove every scratch volume that this host made. The caller holds the calibration lock."""
+    names = [
+        f"{volume.group}/{volume.name}" for volume in logical_volumes() if volume.is_our_scratch
+    ]
     if names:
         # udev reads a volume that has been written, which takes long on a busy disk.
         with suppress(commands.CommandFailed):
@@ -84,7 +86,8 @@ def remove_scratch() -> list[str]:
             commands.run("lvm", "lvremove", "--yes", name, timeout=600)
         except commands.CommandFailed as error:
             raise NeedsAdministrator(
-                f"the scratch volume {name} is left over: {error.message}", f"run: lvremove {name}"
+                f"the scratch volume {name} could not be removed: {error.message}",
+                f"run: lvremove {name}",
             ) from None
     return names
 

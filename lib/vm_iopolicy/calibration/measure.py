@@ -1,4 +1,4 @@
-"""The workloads, and whether a run of one can be trusted."""
+"""Runs the six workloads that measure a disk, and checks that each result can be trusted."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.units import MIB
 
 RAMP_SECONDS = 1.5
-# The last requests of a run meet a draining queue.
+# This share of a run is left out at its end, where the queue is emptying.
 TAIL = 0.03
-# Above this no heads are moving, and one CPU may be the limit in place of the disk.
+# A disk above this rate is not a spinning one, and a single CPU may be what limits the run.
 FAST = Rate(requests=20_000, bytes=1000 * MIB)
 MOST_JOBS = 32
-# Under 1, because the slower of two like mirrors holds the whole queue and the other none.
+# A disk counts as busy from this queue depth. It is under 1 because, of two similar disks in a
+# mirror, the slower one has the whole queue and the other has none.
 BUSY_DEPTH = 0.5
+# This much other I/O is tolerated during a run: a share of ours, plus a fixed amount.
 OTHERS_SHARE = 0.05
 OTHERS_REQUESTS = 10
-# Random reads of the whole disk count when they are slower than this part of the scratch space's.
+# The rate of random reads on the whole disk is used if it is below this share of the rate on the
+# scratch space.
 LONG_SEEKS = 0.95
 
 
@@ -44,7 +47,7 @@ class Workload(NamedTuple):
         return [f"--rw={mode}", "--bs=4k", "--iodepth=64"]
 
     def work(self, used: Counters) -> tuple[float, float]:
-        """In this direction and in the other, in the unit that limits this workload."""
+        """Return the work in this direction and in the other: bytes if large, or else requests."""
         if self.pattern == "large":
             read, written = used.read_bytes, used.written_bytes
         else:
@@ -64,7 +67,10 @@ def measure(
     say: Callable[[str], None],
     online: bool = False,
 ) -> dict[Disk, Measured]:
-    """The capacity of `disks`, which are among those beneath `scratch`. `online`: with others."""
+    """Measure the capacity of `disks`, which are among the disks beneath `scratch`.
+
+    With `online`, other I/O on the disks is allowed, and the result is corrected for it.
+    """
     # A disk answers a read of a block that was never written without doing any work.
     fill = ["--rw=write", "--bs=1m", "--iodepth=8", f"--size={scratch.size}", "--end_fsync=1"]
     fio.run(scratch, fill, timeout=120 + scratch.size / MIB)
@@ -81,14 +87,14 @@ def measure(
                 speed = f"{rate.requests:.0f} requests/s, {rate.bytes / MIB:.1f} MiB/s"
                 say(f"{disk.name}: {workload}: {speed}")
     found = {}
-    for disk, six in runs.items():
+    for disk, results in runs.items():
         if online:
             read, write = online_fit.separate(
-                disk.name, online_fit.Runs(*six[:3]), online_fit.Runs(*six[3:])
+                disk.name, online_fit.Runs(*results[:3]), online_fit.Runs(*results[3:])
             )
         else:
-            read, write = Capacity(*map(_rate, six[:3])), Capacity(*map(_rate, six[3:]))
-        slowdown = _slowdown_by_seeks(disk, _rate(six[0]), seconds, say, online)
+            read, write = Capacity(*map(_rate, results[:3])), Capacity(*map(_rate, results[3:]))
+        slowdown = _slowdown_by_seeks(disk, _rate(results[0]), seconds, say, online)
         found[disk] = _with_seeks(Measured(read, write), slowdown)
     if not online:
         counters.require_idle(scratch.disks)
@@ -96,7 +102,7 @@ def measure(
 
 
 def requests_per_second(space: Scratch, options: list[str], seconds: int) -> float:
-    """All that the one disk beneath `space` does while fio runs with these options."""
+    """Return the total request rate of the one disk beneath `space` while fio runs."""
     (series,) = _run(space, options, seconds).samples.values()
     return _rate(_busiest_part(series, seconds)).requests
 
@@ -104,7 +110,10 @@ def requests_per_second(space: Scratch, options: list[str], seconds: int) -> flo
 def _slowdown_by_seeks(
     disk: Disk, on_scratch: Rate, seconds: int, say: Callable[[str], None], online: bool
 ) -> float:
-    """Scratch space is a short seek on a spinning disk, and can fit in a controller's cache."""
+    """Return the rate of random reads on the whole disk, as a share of that on the scratch space.
+
+    Seeks within scratch space are short, and all of it may fit in a controller's cache.
+    """
     workload = Workload("read", "random")
     with whole_disk(disk) as space:
         rate = _rate(_saturate(space, [disk], workload, seconds, online)[disk])
@@ -113,14 +122,15 @@ def _slowdown_by_seeks(
 
 
 def _with_seeks(measured: Measured, slowdown: float) -> Measured:
-    """A faster result says nothing, since many disks answer for unwritten blocks at once.
+    """Lower the random rates by the slowdown that was measured on the whole disk.
 
-    Writes cannot be tried on the whole disk. They have to seek as far as reads do.
+    A faster result is ignored, because many disks answer reads of unwritten blocks at once. Writes
+    cannot be tested on the whole disk, but they have to seek as far as reads do.
     """
     if slowdown > LONG_SEEKS:
         return measured
     read, write = measured
-    slower = Rate(*(slowdown * each for each in read.random))
+    slower = Rate(*(slowdown * rate for rate in read.random))
     return Measured(read._replace(random=slower), write._replace(random=min(write.random, slower)))
 
 
@@ -132,7 +142,10 @@ def _rate(used: Counters) -> Rate:
 def _saturate(
     scratch: Scratch, disks: Sequence[Disk], workload: Workload, seconds: int, online: bool
 ) -> dict[Disk, Counters]:
-    """One job comes first, since several make a spindle seek."""
+    """Run the workload so that it keeps each disk busy, and return the disks' counters.
+
+    One job is tried first, because several jobs make a spinning disk seek.
+    """
     runs = _attempt(scratch, workload, seconds, 1, online)
     # A mirror serves one sequential reader from one member.
     jobs = 1 if runs.keys() >= set(disks) else len(scratch.disks)
@@ -143,7 +156,7 @@ def _saturate(
         for disk, used in _attempt(
             scratch, workload, seconds, min(jobs, MOST_JOBS), online
         ).items():
-            runs[disk] = max(used, runs.get(disk, used), key=lambda each: _rate(each).bytes)
+            runs[disk] = max(used, runs.get(disk, used), key=lambda run: _rate(run).bytes)
     for disk in disks:
         if disk not in runs:
             raise Refused(
@@ -156,7 +169,7 @@ def _saturate(
 def _attempt(
     scratch: Scratch, workload: Workload, seconds: int, jobs: int, online: bool
 ) -> dict[Disk, Counters]:
-    """The counters of those disks that the run kept busy."""
+    """Run the workload once, and return the counters of the disks that it kept busy."""
     part = scratch.size // jobs // MIB * MIB
     spread = [f"--numjobs={jobs}", f"--size={part}", f"--offset_increment={part}"]
     run = _run(scratch, [*workload.options(), *spread], seconds)
@@ -164,7 +177,7 @@ def _attempt(
     if sum(used.read_bytes + used.written_bytes for used in totals.values()) < run.bytes / 2:
         raise Refused(
             f"most {workload} on {scratch.description} never reached a disk",
-            "a cache or compression lies between; name a path or volume group without one",
+            "a cache or compression is in between; name a path or volume group without one",
         )
     found = {}
     for disk, series in run.samples.items():
@@ -187,13 +200,13 @@ def _run(scratch: Scratch, options: list[str], seconds: int) -> fio.Run:
 
 
 def _busiest_part(series: list[Counters], seconds: int) -> Counters:
-    """Beside others' I/O, only the depth of the queue tells when fio ran."""
+    """Return the period with the deepest queue. With other I/O, only that shows when fio ran."""
     parts = (
         next(
-            (end.since(start) for end in series[at:] if end.seconds >= start.seconds + seconds),
+            (end.since(start) for end in series[index:] if end.seconds >= start.seconds + seconds),
             None,
         )
-        for at, start in enumerate(series)
+        for index, start in enumerate(series)
     )
     return max(
         filter(None, parts), key=lambda part: part.depth, default=series[-1].since(series[0])
@@ -201,9 +214,9 @@ def _busiest_part(series: list[Counters], seconds: int) -> Counters:
 
 
 def _steady_part(series: list[Counters], workload: Workload, seconds: int) -> Counters:
-    """Counted back from the end, since nothing tells how long fio took to start."""
+    """Return the last `seconds` before the run's tail. It is unknown when exactly fio started."""
     done = [workload.work(sample.since(series[0]))[0] for sample in series]
-    last = max(at for at, work in enumerate(done) if work <= (1 - TAIL) * done[-1])
+    last = max(index for index, work in enumerate(done) if work <= (1 - TAIL) * done[-1])
     end = series[last]
     earlier = [sample for sample in series if sample.seconds <= end.seconds - seconds]
     return end.since(earlier[-1] if earlier else series[0])
@@ -213,10 +226,10 @@ def _require_alone(
     disk: Disk, workload: Workload, run: fio.Run, total: Counters, steady: Counters
 ) -> None:
     ours = run.bytes if workload.pattern == "large" else run.requests
-    along, against = workload.work(steady)
+    same, opposite = workload.work(steady)
     if (
         workload.work(total)[0] > ours * (1 + OTHERS_SHARE) + OTHERS_REQUESTS
-        or against > along * OTHERS_SHARE + OTHERS_REQUESTS
+        or opposite > same * OTHERS_SHARE + OTHERS_REQUESTS
     ):
         raise Refused(
             f"other I/O reached {disk.name} during the {workload}, which spoils the measurement",

@@ -1,8 +1,8 @@
-"""From a saturated disk's counters, with guests' I/O among them, to what it does for one workload.
+"""Estimates a disk's capacity for `calibrate --online`, when guests use the disk at the same time.
 
-In each run the disk spends its whole time on some mix of reads and writes, small and large. Four
-different mixes give the cost of a request and of a byte in each direction, and with those the rest
-of a run can be told from the workload. Nothing needs to know who sent which request.
+In each run the disk is saturated by some mix of reads and writes, small and large. Four different
+mixes give the cost of a request and of a byte in each direction. With those costs, the guests' I/O
+can be subtracted from each run. There is no need to know who sent which request.
 """
 
 from __future__ import annotations
@@ -14,14 +14,16 @@ from vm_iopolicy.calibration.fit import Capacity, Rate
 from vm_iopolicy.host.block.cost_models import PAGE
 from vm_iopolicy.util.errors import Refused
 
-ROUNDS = 50
-# Beyond this, the workload says too little about its own direction.
+ITERATIONS = 50
+# The measurement is refused below any of these bounds. They are the share of the disk's time that
+# is left for the workload, and how much the share of reads differs between read and write runs.
 LEAST_TIME, LEAST_SHIFT = 0.3, 0.2
+# Requests in the large run must be this many times as large as those in the small run.
 LEAST_CONTRAST = 1.8
 
 
 class Runs(NamedTuple):
-    """Of one direction's workloads."""
+    """The disk's counters during the three workloads of one direction."""
 
     random: Counters
     sequential: Counters
@@ -29,7 +31,7 @@ class Runs(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """In seconds."""
+    """The disk time that one request and one byte take, in seconds."""
 
     request: float = 0
     byte: float = 0
@@ -39,42 +41,46 @@ class Cost(NamedTuple):
 
 
 def separate(name: str, read: Runs, write: Runs) -> tuple[Capacity, Capacity]:
+    """Return the read and write capacity of the disk `name`. Raises Refused if it is too busy."""
     reading, writing = Cost(), Cost()
-    for _ in range(ROUNDS):
-        reading = _solve(name, _alone(name, read, True, writing, least=0.01))
-        writing = _solve(name, _alone(name, write, False, reading, least=0.01))
-    # The same mix in every run would fit any split between the two directions.
-    in_read, in_write = (reading.of(_ways(runs.random)[0]) for runs in (read, write))
+    for _ in range(ITERATIONS):
+        reading = _solve(name, _one_direction(name, read, True, writing, least=0.01))
+        writing = _solve(name, _one_direction(name, write, False, reading, least=0.01))
+    # If every run had the same mix, any split between the two directions would fit.
+    in_read, in_write = (
+        reading.of(_read_and_write_rates(runs.random)[0]) for runs in (read, write)
+    )
     if in_read - in_write < LEAST_SHIFT:
         raise _too_busy(name)
     return (
-        _pure(name, _alone(name, read, True, writing), reading),
-        _pure(name, _alone(name, write, False, reading), writing),
+        _without_large_requests(name, _one_direction(name, read, True, writing), reading),
+        _without_large_requests(name, _one_direction(name, write, False, reading), writing),
     )
 
 
-def _alone(name: str, runs: Runs, is_read: bool, other: Cost, least: float = 0) -> Capacity:
-    """As if the time spent on the other direction had gone to this one."""
+def _one_direction(name: str, runs: Runs, is_read: bool, other: Cost, least: float = 0) -> Capacity:
+    """Scale the rates up, as if the time spent on the other direction had gone to this one."""
     found = []
     for run in runs:
-        reads, writes = _ways(run)
-        along, against = (reads, writes) if is_read else (writes, reads)
-        left = 1 - other.of(against)
+        reads, writes = _read_and_write_rates(run)
+        same, opposite = (reads, writes) if is_read else (writes, reads)
+        left = 1 - other.of(opposite)
         if not least and left < LEAST_TIME:
             raise _too_busy(name)
-        found.append(Rate(*(each / max(left, least) for each in along)))
+        found.append(Rate(*(rate / max(left, least) for rate in same)))
     return Capacity(*found)
 
 
-def _ways(run: Counters) -> tuple[Rate, Rate]:
+def _read_and_write_rates(run: Counters) -> tuple[Rate, Rate]:
     return (
         Rate(run.reads / run.seconds, run.read_bytes / run.seconds),
         Rate(run.writes / run.seconds, run.written_bytes / run.seconds),
     )
 
 
-def _solve(name: str, alone: Capacity) -> Cost:
-    small, _, large = alone
+def _solve(name: str, capacity: Capacity) -> Cost:
+    """Return the costs at which the small run and the large run each fill the disk's time."""
+    small, _, large = capacity
     if large.bytes * small.requests <= LEAST_CONTRAST * small.bytes * large.requests:
         raise _too_busy(name)
     determinant = small.requests * large.bytes - large.requests * small.bytes
@@ -85,8 +91,8 @@ def _solve(name: str, alone: Capacity) -> Cost:
     return Cost(request, byte) if request >= 0 else Cost(byte=1 / large.bytes)
 
 
-def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
-    """As if the small runs had had no larger requests among them."""
+def _without_large_requests(name: str, capacity: Capacity, cost: Cost) -> Capacity:
+    """Correct the rates of the small runs for the larger requests that guests added to them."""
 
     def small(rate: Rate) -> Rate:
         left = 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests)
@@ -94,11 +100,11 @@ def _pure(name: str, alone: Capacity, cost: Cost) -> Capacity:
             raise _too_busy(name)
         return Rate(rate.requests / left, PAGE * rate.requests / left)
 
-    return Capacity(small(alone.random), small(alone.sequential), alone.large)
+    return Capacity(small(capacity.random), small(capacity.sequential), capacity.large)
 
 
 def _too_busy(name: str) -> Refused:
     return Refused(
-        f"the other I/O on {name} drowns out the measurement",
+        f"{name} has too much other I/O to be measured",
         "try at a quieter time, or copy the model of an identical disk to host.yaml",
     )

@@ -1,4 +1,4 @@
-"""One calibration, from a name to saved models."""
+"""Runs one calibration: it chooses scratch space, measures the disks and saves their models."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import MIB
 
-# Not in the state folder: there is one set of disks, however many of those there are.
+# This is not in the state directory, because runs with different ones still share the disks.
 LOCK = "/run/vm-iopolicy/calibrate.lock"
 
 
@@ -34,14 +34,14 @@ def calibrate(
     say: Callable[[str], None],
     online: bool = False,
 ) -> list[Result]:
-    """Saves a model for every disk beneath `name`, or for none."""
+    """Save a model for every disk beneath `name`. If a measurement fails, save none."""
     fio.require()
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            held.enter_context(files.Lock(kernel.path(LOCK), deadline=0))
+            stack.enter_context(files.Lock(kernel.path(LOCK), deadline=0))
         except Refused:
             raise Refused("another calibration is running", "wait for it to finish") from None
-        held.enter_context(signals.deferred())
+        stack.enter_context(signals.deferred())
         for volume in lvm.remove_scratch():
             say(f"removed {volume}, left by a calibration that was killed")
 
@@ -58,7 +58,7 @@ def calibrate(
                 for disk, measured in measure(space, job.disks, seconds, say, online).items():
                     results.append(Result(disk, measured, fit.model(*measured)))
 
-        signals.pause(0)
+        signals.pause(0)  # Stop here if a signal has arrived.
         for result in results:
             cost_models.save(paths, result.disk, result.model)
     return results

@@ -1,4 +1,7 @@
-"""Scratch space, the only thing that calibration ever writes to, and whole disks to read."""
+"""Allocates scratch space, which is the only thing that calibration ever writes to.
+
+It also opens whole disks, for reading only.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class Folder(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Somewhere that scratch space can be allocated."""
+    """A volume group or a filesystem in which scratch space can be allocated."""
 
     source: lvm.PhysicalVolume | Folder
     free: int
@@ -39,7 +42,7 @@ class Place(NamedTuple):
         return f"volume group {self.source.group} on {self.source.path}"
 
     def size_for(self, wanted: int | None) -> int:
-        """At most half of what is free, so that guests' images and snapshots can still grow."""
+        """Return the size to allocate: at most half the free space, so that images can grow."""
         unit = MIB if isinstance(self.source, Folder) else max(self.source.extent, MIB)
         size = round_up(wanted, unit) if wanted else min(DEFAULT, self.free // 2) // unit * unit
         if not SMALLEST <= size <= self.free // 2:
@@ -70,7 +73,7 @@ def allocate(place: Place, size: int) -> Iterator[Scratch]:
                 fcntl.ioctl(descriptor, FS_IOC_SETFLAGS, struct.pack("l", FS_NOCOW_FL))
             os.posix_fallocate(descriptor, 0, size)
         else:
-            # First, because an lvcreate that fails may still leave its volume.
+            # Register the removal first, because an lvcreate that fails may still leave its volume.
             undo.callback(lvm.remove_scratch)
             descriptor = os.open(lvm.create_scratch(place.source, size), os.O_RDONLY)
             undo.callback(os.close, descriptor)

@@ -1,4 +1,7 @@
-"""Tries a disk's model with competing jobs, as the last step of a calibration. It only reads."""
+"""Tests a new model: three jobs with different weights compete, and their shares are measured.
+
+This is the last step of a calibration. The jobs only read.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +28,8 @@ from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import MIB
 
 WEIGHTS = (400, 200, 100)
-# In seconds: for a job's first request, and for the service to find the disk's speed.
-START, SETTLE = 60, 14
+# How many seconds to wait for a job's first request, and for the service to find the disk's speed.
+START_TIMEOUT, WARM_UP = 60, 14
 # Requests in flight for each job, on a slow disk and on a fast one.
 DEPTH, FAST_DEPTH = 16, 128
 
@@ -49,7 +52,7 @@ class Outcome(NamedTuple):
 
 
 def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> Outcome:
-    """Raises `Refused` where guests would not get this model, under the service's control."""
+    """Run the test. Raises Refused if the service would not apply this model to guests."""
     if not qos_targets.is_governed() or paths.state != Paths().state:
         raise Refused("vm-iopolicy.service is not running with this state directory")
     if pause.current(paths):
@@ -67,23 +70,23 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> Outcom
         part = space.size // len(WEIGHTS) // MIB * MIB
         depth = FAST_DEPTH if is_fast else DEPTH
         options = ["--rw=randread", "--bs=4k", f"--iodepth={depth}", f"--size={part}"]
-        each_job = [[*options, f"--offset={number * part}"] for number in range(len(WEIGHTS))]
+        job_options = [[*options, f"--offset={number * part}"] for number in range(len(WEIGHTS))]
         together = [*options, f"--numjobs={len(WEIGHTS)}", f"--offset_increment={part}"]
         unmanaged = measure.requests_per_second(space, together, seconds)
         try:
-            with ledger.locked(paths) as book:
-                book.apply(claimant, control.wants)
-            total, *rates = _compete(space, each_job, seconds)
+            with ledger.locked(paths) as host_ledger:
+                host_ledger.apply(claimant, control.wants)
+            total, *rates = _compete(space, job_options, seconds)
         finally:
-            with ledger.locked(paths) as book:
-                book.release(claimant.uuid)
+            with ledger.locked(paths) as host_ledger:
+                host_ledger.release(claimant.uuid)
     if not (unmanaged and sum(rates)):
         raise CommandFailed("the jobs completed no request")
     return Outcome([100 * rate / sum(rates) for rate in rates], total, unmanaged)
 
 
-def _compete(space: Scratch, each_job: list[list[str]], seconds: int) -> list[float]:
-    """Returns the requests a second of the whole disk, and then of each job."""
+def _compete(space: Scratch, job_options: list[list[str]], seconds: int) -> list[float]:
+    """Return the requests a second of the whole disk, and then of each job."""
     (disk,) = space.disks
     units = [f"vm-iopolicy-calibrate-{os.urandom(4).hex()}.scope" for _ in WEIGHTS]
 
@@ -93,7 +96,7 @@ def _compete(space: Scratch, each_job: list[list[str]], seconds: int) -> list[fl
         return [whole.reads + whole.writes, *(f.get(disk.number, {}).get("rios", 0) for f in found)]
 
     with ExitStack() as running:
-        for unit, weight, options in zip(units, WEIGHTS, each_job, strict=True):
+        for unit, weight, options in zip(units, WEIGHTS, job_options, strict=True):
             command = [
                 *("systemd-run", "--quiet", "--scope", "--collect", f"--unit={unit}"),
                 *("--slice=machine.slice", f"--property=IOWeight={weight}", "--"),
@@ -102,12 +105,12 @@ def _compete(space: Scratch, each_job: list[list[str]], seconds: int) -> list[fl
             job = subprocess.Popen(command, stdout=subprocess.DEVNULL, pass_fds=[space.descriptor])
             running.callback(job.wait)
             running.callback(job.kill)
-        give_up = time.monotonic() + START
+        give_up = time.monotonic() + START_TIMEOUT
         while not all(counts()):
             if time.monotonic() > give_up:
                 raise CommandFailed("the jobs did not start")
             signals.pause(0.2)
-        signals.pause(SETTLE)
+        signals.pause(WARM_UP)
         began, before = time.monotonic(), counts()
         signals.pause(seconds)
         elapsed, after = time.monotonic() - began, counts()

@@ -1,4 +1,4 @@
-"""Interruptions, taken only at points from which cleaning up is safe."""
+"""Defers SIGINT, SIGTERM and SIGHUP to the points at which cleaning up is safe."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ class Interrupted(Error):
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Signals wait for `pause`. Children inherit that, so Ctrl-C cannot cut lvremove short."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _heeded())
+    """Block the signals until the next `pause`.
+
+    Child processes inherit the block, so Ctrl-C cannot interrupt lvremove.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _not_ignored())
     try:
         yield
     finally:
@@ -29,10 +32,11 @@ def deferred() -> Iterator[None]:
 
 
 def pause(seconds: float) -> None:
-    if received := signal.sigtimedwait(_heeded(), seconds):
+    """Sleep, and raise Interrupted if a signal has arrived or arrives meanwhile."""
+    if received := signal.sigtimedwait(_not_ignored(), seconds):
         raise Interrupted(received.si_signo)
 
 
-def _heeded() -> set[signal.Signals]:
-    """A blocked signal is queued even if ignored, which would defeat nohup."""
+def _not_ignored() -> set[signal.Signals]:
+    """Leave out ignored signals. Blocking one would queue it, which would defeat nohup."""
     return {number for number in STOPPING if signal.getsignal(number) != signal.SIG_IGN}

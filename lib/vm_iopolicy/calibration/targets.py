@@ -1,4 +1,4 @@
-"""What the administrator's DISK means, and where on it scratch space can safely go."""
+"""Finds the disks that the DISK argument means, and a safe place for scratch space on each."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ INDIRECT_LAYERS = ("_tdata", "_vdata", "-real", "-cow", "_corig", "_wcorig")
 XEN_BACKENDS = "/sys/bus/xen-backend/devices"
 
 
-class Target(NamedTuple):
+class Selection(NamedTuple):
+    """The disks to calibrate, and the volume group or folder by which they were named."""
+
     disks: tuple[Disk, ...]
     group: str | None = None
     folder: str | None = None
@@ -32,12 +34,15 @@ class Job(NamedTuple):
 
 
 def plan(name: str, size: int | None) -> list[Job]:
-    """Changes nothing. The members of an array share one job."""
+    """Choose scratch space for each disk, without changing anything.
+
+    The members of a RAID array share one job.
+    """
     volumes = lvm.physical_volumes()
-    target = _resolve(name, volumes)
-    places, unsuitable = _survey(target, volumes)
+    selection = _resolve(name, volumes)
+    places, unsuitable = _find_places(selection, volumes)
     jobs: dict[Place, Job] = {}
-    for disk in target.disks:
+    for disk in selection.disks:
         reasons = [reason for beneath, reason in unsuitable if disk in beneath]
         for place in (place for place in places if disk in place.disks):
             try:
@@ -54,21 +59,21 @@ def plan(name: str, size: int | None) -> list[Job]:
     return list(jobs.values())
 
 
-def _resolve(name: str, volumes: list[lvm.PhysicalVolume]) -> Target:
+def _resolve(name: str, volumes: list[lvm.PhysicalVolume]) -> Selection:
     group = name.removeprefix("/dev/").rstrip("/")
     if members := [volume.path for volume in volumes if volume.group == group]:
-        return Target(_disks_of([disks.locate(path) for path in members]), group=group)
+        return Selection(_disks_of([disks.locate(path) for path in members]), group=group)
     if "/" not in name and kernel.exists(f"{BLOCK}/{name}/dev"):
-        return Target(_disks_of([disks.locate_device(name)]))
+        return Selection(_disks_of([disks.locate_device(name)]))
     storage = disks.locate(name)
     if storage.kind == "missing":
         raise Refused(
             f"{name!r} is not a device, a volume group or a path", "lsblk and vgs list them"
         )
     if storage.kind == "block":
-        return Target(_disks_of([storage]))
+        return Selection(_disks_of([storage]))
     path = os.path.realpath(name)
-    return Target(
+    return Selection(
         _disks_of([storage]), folder=path if os.path.isdir(path) else os.path.dirname(path)
     )
 
@@ -76,50 +81,50 @@ def _resolve(name: str, volumes: list[lvm.PhysicalVolume]) -> Target:
 def _disks_of(storages: list[Storage]) -> tuple[Disk, ...]:
     for storage in storages:
         if storage.obstacle:
-            raise Refused(f"weights cannot hold there, whatever the model: {storage.obstacle}")
+            raise Refused(f"weights cannot be enforced there with any model: {storage.obstacle}")
     return tuple(dict.fromkeys(disk for storage in storages for disk in storage.disks))
 
 
-def _survey(
-    target: Target, volumes: list[lvm.PhysicalVolume]
+def _find_places(
+    selection: Selection, volumes: list[lvm.PhysicalVolume]
 ) -> tuple[list[Place], list[tuple[tuple[Disk, ...], str]]]:
-    """The places on the target's disks, best first, and why the others there will not do."""
+    """Return the usable places on the selected disks, best first, and why others are unusable."""
     places, unsuitable = [], []
-    sources: list[lvm.PhysicalVolume | Folder] = [*volumes, *_folders(target)]
+    sources: list[lvm.PhysicalVolume | Folder] = [*volumes, *_folders(selection)]
     for source in sources:
         storage = disks.locate(source.path)
-        if storage.device is None or not set(storage.disks) & set(target.disks):
+        if storage.device is None or not set(storage.disks) & set(selection.disks):
             continue
         if isinstance(source, Folder):
             usage = os.statvfs(source.path)
             place = Place(source, usage.f_bavail * usage.f_frsize, storage.disks)
-            objection = "is read-only" if usage.f_flag & os.ST_RDONLY else None
+            reason_against = "is read-only" if usage.f_flag & os.ST_RDONLY else None
         else:
             place = Place(source, source.free, storage.disks)
-            objection = _objection(source, storage, target)
+            reason_against = _reason_against(source, storage, selection)
         if storage.obstacle:
-            objection = f"will not do, as {storage.obstacle}"
+            reason_against = f"cannot be used, because {storage.obstacle}"
         elif _is_indirect(storage.device.name):
             # Writing there could fill a pool or a snapshot that guests depend on.
-            objection = "lies on a thin, cached, snapshotted or loop device"
-        if objection:
-            unsuitable.append((storage.disks, f"{place} {objection}"))
+            reason_against = "is on a thin, cached, snapshotted or loop device"
+        if reason_against:
+            unsuitable.append((storage.disks, f"{place} {reason_against}"))
         else:
             places.append(place)
-    return sorted(places, key=lambda place: _rank(place, target)), unsuitable
+    return sorted(places, key=lambda place: _rank(place, selection)), unsuitable
 
 
-def _rank(place: Place, target: Target) -> tuple[bool, int, bool, int]:
-    """What was named, then the fewest disks, then no filesystem in the way, then the roomiest."""
+def _rank(place: Place, selection: Selection) -> tuple[bool, int, bool, int]:
+    """Prefer the place that was named, then fewer disks, then a volume group, then more space."""
     if isinstance(place.source, Folder):
-        return place.source.path != target.folder, len(place.disks), True, -place.free
-    return place.source.group != target.group, len(place.disks), False, -place.free
+        return place.source.path != selection.folder, len(place.disks), True, -place.free
+    return place.source.group != selection.group, len(place.disks), False, -place.free
 
 
-def _folders(target: Target) -> list[Folder]:
+def _folders(selection: Selection) -> list[Folder]:
     found = {mount.point: mount.filesystem for mount in disks.mounts()}
-    if target.folder and (mount := disks.mount_of(target.folder)):
-        found[target.folder] = mount.filesystem
+    if selection.folder and (mount := disks.mount_of(selection.folder)):
+        found[selection.folder] = mount.filesystem
     return [
         Folder(path, filesystem)
         for path, filesystem in found.items()
@@ -127,20 +132,27 @@ def _folders(target: Target) -> list[Folder]:
     ]
 
 
-def _objection(volume: lvm.PhysicalVolume, storage: Storage, target: Target) -> str | None:
-    """The host also sees the group inside a disk given to a guest. Writing there corrupts it."""
+def _reason_against(
+    volume: lvm.PhysicalVolume, storage: Storage, selection: Selection
+) -> str | None:
+    """Return why the volume must not be used, if there is a reason.
+
+    The host also sees a volume group inside a disk that belongs to a guest. Writing to such a group
+    corrupts the guest's data.
+    """
     if not volume.writable:
         return "is not open for allocation"
     layers = _stack(os.path.basename(os.path.realpath(volume.path)))
     if user := _direct_user(layers + [disk.name for disk in storage.disks]):
         return f"may be a guest's own, since {user} has the device open"
-    active = [each.active for each in lvm.logical_volumes() if each.group == volume.group]
-    if active and not any(active) and volume.group != target.group:
+    active = [logical.active for logical in lvm.logical_volumes() if logical.group == volume.group]
+    if active and not any(active) and volume.group != selection.group:
         return "has no active volume, so it may be a guest's or another host's (name it to use it)"
     return None
 
 
 def _direct_user(names: list[str]) -> str | None:
+    """Describe a Xen backend or a process that can write to one of these block devices."""
     numbers = set()
     for name in names:
         major, minor = kernel.read(f"{BLOCK}/{name}/dev").split(":")
@@ -160,7 +172,7 @@ def _devices_written_by(pid: str) -> set[int]:
     for descriptor in kernel.entries(f"/proc/{pid}/fd"):
         link = kernel.path(f"/proc/{pid}/fd/{descriptor}")
         try:
-            # The name comes first, since a stat of a file on a dead NFS server never returns.
+            # Check the name first, because a stat of a file on a dead NFS server never returns.
             if "/dev/" in os.readlink(link) and os.lstat(link).st_mode & stat.S_IWUSR:
                 opened = os.stat(link)
                 if stat.S_ISBLK(opened.st_mode):
@@ -179,6 +191,6 @@ def _is_indirect(name: str) -> bool:
 
 
 def _stack(name: str) -> list[str]:
-    """The device and every one beneath it."""
+    """Return the names of the device and of all the devices beneath it."""
     beneath = kernel.entries(f"{BLOCK}/{name}/slaves")
     return [name, *(layer for member in beneath for layer in _stack(member))]

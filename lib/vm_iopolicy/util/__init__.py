@@ -1,1 +1,1 @@
-"""Small tools that every other package uses: errors, files, logging, paths and units."""
+"""Small tools that every other package uses: errors, files, paths and units."""

@@ -1,4 +1,4 @@
-"""Lists of CPUs and NUMA nodes, as the kernel and libvirt spell them: 0-3,^2,8."""
+"""Parses and formats lists of CPUs or NUMA nodes as the kernel and libvirt write them: 0-3,^2,8."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ HIGHEST = 16383
 
 
 def parse(text: str) -> list[int]:
-    """The sorted members. Raises ValueError with the cause."""
+    """Return the sorted members. Raises ValueError with the cause."""
     members: set[int] = set()
     for part in text.split(",") if text.strip() else ():
         item = part.strip()

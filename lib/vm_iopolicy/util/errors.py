@@ -1,10 +1,10 @@
-"""The errors that an administrator meets, each with its exit status."""
+"""The errors that are shown to the administrator. Each class has its exit status."""
 
 from __future__ import annotations
 
 
 class Error(Exception):
-    """A sentence that names the cause, and a hint at the remedy."""
+    """`message` names the cause, and `hint` says what to do about it."""
 
     status = 1
 
@@ -34,12 +34,12 @@ class Unreachable(Refused):
 
 
 class RolledBack(Error):
-    """A change failed, and everything before it was put back."""
+    """A change failed, and the changes before it were rolled back."""
 
     status = 4
 
 
 class NeedsAdministrator(Error):
-    """A change failed, and so did putting things back."""
+    """A change failed, and the rollback failed too."""
 
     status = 5

@@ -1,4 +1,4 @@
-"""Durable writes, versioned records and locks with a deadline.
+"""Writes files atomically, reads and writes versioned JSON records, and locks files.
 
 Every hook imports this module, so json is imported only where it is used.
 """
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 LOCK_DEADLINE = 120.0
-# For the locks and state files that a full filesystem has no room for.
+# Locks and state files go here while their own filesystem is full.
 OVERFLOW = f"{RUN_DIR}/overflow"
 
 
@@ -39,7 +39,7 @@ def write_atomically(path: str, data: bytes, mode: int = 0o666) -> None:
         os.replace(draft, path)
     except OSError as error:
         remove(draft)
-        # A failed write or sync names no file.
+        # The error from a write or a sync has no file name, so add one for the message.
         error.filename = error.filename or path
         raise
     flush_folder(folder)
@@ -75,7 +75,7 @@ def remove_durably(path: str) -> None:
 
 
 def remove_drafts(path: str) -> None:
-    """Those that killed writers have left. Only for a caller that has locked out the living."""
+    """Remove the temporary files of killed writers. The caller must hold the writers' lock."""
     folder, name = os.path.split(path)
     for entry in os.listdir(folder):
         if entry.startswith(f".{name}."):
@@ -93,7 +93,7 @@ def encode_record(version: int, record: dict[str, Any]) -> bytes:
 
 
 def read_record(path: str, version: int) -> dict[str, Any] | None:
-    """The JSON record at `path`, or None if there is none."""
+    """Return the JSON record at `path`, or None if there is none."""
     import json
 
     try:
@@ -113,7 +113,10 @@ def read_record(path: str, version: int) -> dict[str, Any] | None:
 
 
 class Lock:
-    """An exclusive lock that the kernel drops when its holder dies."""
+    """An exclusive lock that the kernel releases when its holder dies.
+
+    Raises Refused if the lock is not free within `deadline` seconds.
+    """
 
     def __init__(self, path: str, deadline: float = LOCK_DEADLINE) -> None:
         self.path = path
@@ -164,5 +167,5 @@ class Lock:
 
 def _create_lock_file(path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    # Whoever can open the file can hold the lock, and so hold up every start.
+    # Whoever can open the file can take the lock, and so block every guest's start.
     os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))

@@ -1,4 +1,4 @@
-"""Work in a thread that never keeps the process alive: it may be waiting for a dead link."""
+"""Runs a function in a daemon thread, so that a call that hangs cannot keep the process alive."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Moments and periods, as reports spell them."""
+"""Formats times and durations for reports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ def moment(seconds: float) -> str:
 
 
 def period(seconds: float) -> str:
-    """In its two largest units, as in 1h59m."""
+    """Format a duration in its two largest units, as in 1h59m."""
     left = max(0, round(seconds))
     parts: list[str] = []
     for unit, length in UNITS.items():

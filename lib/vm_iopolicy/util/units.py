@@ -1,4 +1,4 @@
-"""Sizes and rates. As text, all but `round_size` are exact, so that they read back the same."""
+"""Formats sizes and rates. Only `round_size` rounds: the other texts parse to the same value."""
 
 SECTOR = 512
 MIB, GIB = 1 << 20, 1 << 30
@@ -27,7 +27,7 @@ def size(count: int) -> str:
 
 
 def round_size(size: float) -> str:
-    """Rounded, for a message."""
+    """Format a size in bytes for a message, rounded to one decimal."""
     for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
         if size >= 1 << shift:
             return f"{size / (1 << shift):.1f}".removesuffix(".0") + f" {unit}"
@@ -35,7 +35,7 @@ def round_size(size: float) -> str:
 
 
 def _scaled(number: int, prefixes: dict[str, int]) -> str:
-    """With the largest prefix that needs no more than two decimals."""
+    """Format the number with the largest prefix that needs no more than two decimals."""
     for prefix, factor in reversed(prefixes.items()):
         if number >= factor and number * 100 % factor == 0:
             whole, hundredths = divmod(number * 100 // factor, 100)

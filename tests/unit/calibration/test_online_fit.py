@@ -32,7 +32,7 @@ def test_guests_that_change_from_run_to_run_give_a_true_model_or_none(disk):
 @pytest.mark.parametrize("disk", DISKS)
 def test_a_measurement_that_is_drowned_out_is_refused(disk):
     for mix in MIXES:
-        with pytest.raises(Refused, match="the other I/O on sda drowns out the measurement"):
+        with pytest.raises(Refused, match="sda has too much other I/O to be measured"):
             error(disk, [(mix, 0.99)] * 6)
 
 

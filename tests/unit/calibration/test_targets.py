@@ -89,7 +89,7 @@ def test_an_unknown_name_is_refused(name):
 
 
 def test_storage_where_weights_cannot_hold_is_refused(fake):
-    with pytest.raises(Refused, match=r"weights cannot hold.*nfs4"):
+    with pytest.raises(Refused, match=r"weights cannot be enforced.*nfs4"):
         planned(fake.mount("srv", "nfs4", "filer"))
 
 
