@@ -1,4 +1,7 @@
-"""Small records about single domains: that one is reverted, and what last went wrong for it."""
+"""Stores two facts about each domain: whether it is reverted, and its latest incident.
+
+An incident is a refused start, or a failure to apply the domain's policy. `status` shows it.
+"""
 
 from __future__ import annotations
 
@@ -20,24 +23,30 @@ INCIDENTS = "incidents"
 JOURNALS = "journals"
 LOCKS = "locks/domains"
 STARTED = "started"
-REMEMBERED = 7 * 24 * 3600
-# A domain's key is its UUID. Xen invents one at each start, so there it is this and the name.
+# The records of a domain that no longer exists are kept for this many seconds.
+KEEP_SECONDS = 7 * 24 * 3600
+# A domain's key is its UUID. Xen makes up a new UUID at each start, so the key of a Xen domain is
+# this prefix followed by its name.
 XEN = "xen:"
-# The key of what the host holds for no guest in particular.
+# The key for host-wide settings, which belong to no guest.
 HOST = "host"
 # The phase of an incident in which the hypervisor could not start a guest that we had edited.
 START = "start"
 
 
 def lock(paths: Paths, key: str) -> files.Lock:
-    """Held across calls to the hypervisor, so no hook may ever take it."""
+    """Return the domain's lock. It is held during hypervisor calls, so no hook may take it."""
     return files.Lock(paths.in_state(LOCKS, file_name(key)))
 
 
 def forget_others(paths: Paths, known: list[str], xen: bool, clear_marks: bool) -> None:
-    """Drops what is noted of one hypervisor's vanished domains, after a while: they may return."""
+    """Remove the old records of one hypervisor's domains whose keys are not in `known`.
+
+    Recent records are kept, because the domain may be defined again. With `clear_marks`, the
+    reverted marks of such domains are removed at once.
+    """
     kept = set(map(file_name, [*known, HOST]))
-    ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED), REMEMBERED)
+    ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED), KEEP_SECONDS)
     for name, age in (ages | ({REVERTED: 0} if clear_marks else {})).items():
         for path in overflow.records(paths, name):
             stem = os.path.basename(path).removesuffix(".json")
@@ -61,13 +70,16 @@ def set_reverted(paths: Paths, key: str, reverted: bool) -> None:
 
 @contextmanager
 def marking(paths: Paths, key: str, reverted: bool) -> Iterator[None]:
-    """The mark comes before the changes: a start in between must not undo a revert."""
-    was = is_reverted(paths, key)
+    """Set or clear the reverted mark for a block of changes, and restore it if the block fails.
+
+    The mark is set first, so that a guest that starts in between does not undo a revert.
+    """
+    was_reverted = is_reverted(paths, key)
     set_reverted(paths, key, reverted)
     try:
         yield
     except BaseException:
-        set_reverted(paths, key, was)
+        set_reverted(paths, key, was_reverted)
         raise
 
 
@@ -89,7 +101,11 @@ def key_of(incident: dict[str, Any]) -> str:
 
 
 def clear_incident(paths: Paths, key: str, even_refusal: bool = True) -> None:
-    """A failed start is kept as a refusal is, since only another start can show it to be over."""
+    """Remove the domain's incident.
+
+    Unless `even_refusal` is set, keep a refused or failed start. Only another start can show that
+    its cause is gone.
+    """
     path = paths.record(INCIDENTS, key)
     incident = {} if even_refusal else _read_incident(path) or {}
     if not incident.get("refused") and incident.get("phase") != START:
@@ -110,7 +126,7 @@ def was_refused(paths: Paths, key: str, since: float) -> bool:
 
 
 def incidents(paths: Paths) -> list[dict[str, Any]]:
-    """The latest for each domain, oldest first."""
+    """Return the latest incident of each domain, oldest first."""
     found = map(_read_incident, overflow.records(paths, INCIDENTS))
     return sorted(filter(None, found), key=lambda incident: incident["time"])
 

@@ -1,4 +1,7 @@
-"""Domains that must not start on this host, whatever their policy. On every hook's path."""
+"""Records the domains that must not start on this host, whatever their policy says.
+
+A domain is inhibited while its disks are being moved or converted. Every hook imports this module.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ FOLDER = "barred"
 
 
 def reason(paths: Paths, name: str) -> str | None:
+    """Return why the domain must not start, or None. An unreadable record inhibits it too."""
     try:
         if not os.listdir(paths.in_state(FOLDER)):
             return None
@@ -26,25 +30,26 @@ def reason(paths: Paths, name: str) -> str | None:
     from vm_iopolicy.util.errors import Refused
 
     try:
-        bar = files.read_record(paths.record(FOLDER, name), VERSION)
+        record = files.read_record(paths.record(FOLDER, name), VERSION)
     except (Refused, OSError) as error:
         return str(error)
-    if not bar:
+    if not record:
         return None
-    if bar["process"] and not (
-        bar["boot"] == kernel.boot_id() and Process(*bar["process"]).alive()
+    if record["process"] and not (
+        record["boot"] == kernel.boot_id() and Process(*record["process"]).alive()
     ):
         return None
-    return str(bar["reason"])
+    return str(record["reason"])
 
 
 def add(paths: Paths, name: str, why: str, ends_with_process: bool = False) -> None:
+    """Inhibit the domain until `remove`. With `ends_with_process`, it also ends when we exit."""
     from vm_iopolicy.host import kernel, processes
     from vm_iopolicy.util import files
 
     process = processes.find(os.getpid()) if ends_with_process else None
-    bar = {"reason": why, "process": process, "boot": kernel.boot_id()}
-    files.write_record(paths.record(FOLDER, name), VERSION, bar)
+    record = {"reason": why, "process": process, "boot": kernel.boot_id()}
+    files.write_record(paths.record(FOLDER, name), VERSION, record)
 
 
 def remove(paths: Paths, name: str) -> None:
@@ -54,7 +59,7 @@ def remove(paths: Paths, name: str) -> None:
 
 
 def while_running(paths: Paths, name: str, why: str) -> AbstractContextManager[object]:
-    """For a block. A killed process leaves no bar in force."""
+    """Inhibit the domain during a `with` block. The inhibit ends if this process is killed."""
     from contextlib import ExitStack
 
     from vm_iopolicy.util.errors import Busy

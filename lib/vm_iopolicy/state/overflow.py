@@ -1,6 +1,6 @@
-"""State files that go to /run while their own filesystem is full, and move back afterwards.
+"""Stores state files in /run while their own filesystem is full, and moves them back afterwards.
 
-Callers name a file by its usual path. The copy in /run, where there is one, is the newer. It is
+Callers name a file by its usual path. The copy in /run, where there is one, is the newer one. It is
 lost at a reboot, so nothing that protects a guest's data may be stored this way. Every hook
 imports this module.
 """
@@ -54,12 +54,12 @@ def read_record(path: str, version: int) -> dict[str, Any] | None:
 
 
 def write(path: str, data: bytes) -> None:
-    if not os.path.exists(copy_of(path)) and _fits(path, data):
+    if not os.path.exists(copy_of(path)) and _try_write(path, data):
         return
     with _lock():
         # The copy comes first, so that a crash never leaves an older copy over a newer file.
         files.write_atomically(copy_of(path), data)
-        if _fits(path, data):
+        if _try_write(path, data):
             files.remove(copy_of(path))
 
 
@@ -85,12 +85,12 @@ def move_back(paths: Paths) -> None:
     for copy in _copies(paths):
         with _lock():
             path = _usual_path(copy)
-            if os.path.exists(copy) and _fits(path, read(path)):
+            if os.path.exists(copy) and _try_write(path, read(path)):
                 files.remove(copy)
 
 
 def fault(paths: Paths) -> str | None:
-    """Say so if the state directory's filesystem is full."""
+    """Return a message if the state directory's filesystem is full."""
     point = os.path.realpath(paths.state)
     while not os.path.ismount(point):
         point = os.path.dirname(point)
@@ -102,7 +102,7 @@ def fault(paths: Paths) -> str | None:
     return f"the filesystem at {point} is full" if lacks_bytes or lacks_inodes else None
 
 
-def _fits(path: str, data: bytes) -> bool:
+def _try_write(path: str, data: bytes) -> bool:
     """Write the file at its usual path. Return False if the filesystem is full."""
     try:
         files.write_atomically(path, data)

@@ -1,4 +1,7 @@
-"""The pause of all repairs and refusals. On the path of hooks."""
+"""Records a pause, during which nothing is repaired and no start is refused for its policy.
+
+Hooks import this module.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ class Pause:
 
 
 def current(paths: Paths) -> Pause | None:
-    """Never fails. A record that cannot be read counts as a pause, which refuses no guest."""
+    """Return the pause that is in force, if any. This never fails.
+
+    A record that cannot be read counts as a pause, because a pause refuses no guest.
+    """
     try:
         written = os.path.getmtime(overflow.locate(_path(paths)))
     except OSError:
@@ -42,7 +48,7 @@ def current(paths: Paths) -> Pause | None:
 
 
 def begin(paths: Paths, seconds: int | None, reason: str | None) -> Pause:
-    """A pause that is under way gets the new end, and keeps its reason unless one is given."""
+    """Start a pause. An existing pause gets the new end, and keeps its reason if none is given."""
     now = time.time()
     earlier = current(paths) or Pause(now, None, None)
     begun = Pause(earlier.since, now + seconds if seconds else None, reason or earlier.reason)

@@ -1,4 +1,7 @@
-"""A Xen guest's devices, as they run or as a config would start them."""
+"""Describes a Xen guest's disks and NICs.
+
+`of_config` builds the description from an xl config, and `dom0.observe` from a running guest.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.xl.config import Config
     from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
 
+# What serves a disk: blkback on a block device, blkback on a loop device, or QEMU (qdisk).
 PHY, LOOP, TAP = "phy", "loop", "tap"
 ELSEWHERE = "another backend"  # A driver domain, or tapdisk.
 
@@ -24,22 +28,22 @@ class Disk(NamedTuple):
     format: str = "raw"
     removable: bool = False
     writable: bool = True
-    direct: bool = False  # xl's direct-io-safe, which only TAP heeds.
+    direct: bool = False  # xl's direct-io-safe, which has an effect only with TAP.
     discard: bool = True
-    script: str | None = None  # Someone else's, which turns the target into a device.
-    config: Config | None = None  # The one that names it. A running guest has none.
-    # Of a running guest:
+    script: str | None = None  # A third-party script that turns the target into a device.
+    config: Config | None = None  # The config that names the disk. None for a running guest.
+    # The remaining fields are set only for a running guest.
     devid: str = ""
-    device: str | None = None  # The kernel's name of what blkback serves, once it has that.
+    device: str | None = None  # The kernel's name for the device that blkback serves, once known.
     connected: bool = False
     threads: tuple[Process, ...] = ()
-    mistakable: bool = False  # Its threads have the names of another disk's.
+    mistakable: bool = False  # Whether its threads have the same names as another disk's.
 
 
 class Nic(NamedTuple):
-    names: list[str]  # What a policy may call it.
-    devices: tuple[str, ...] = ()  # In dom0. An emulated NIC has a second one.
-    remote: bool = False
+    names: list[str]  # The names by which a policy can select it.
+    devices: tuple[str, ...] = ()  # Its interfaces in dom0. An emulated NIC has two.
+    remote: bool = False  # Whether its backend is in a driver domain.
     own_rate: bool = False  # Whether it has xl's rate=.
     devid: str = ""
 
@@ -49,19 +53,22 @@ class Machine(NamedTuple):
     is_hvm: bool
     disks: list[Disk]
     nics: list[Nic]
-    # Of a running guest:
+    # The remaining fields are set only for a running guest.
     domid: int | None = None
     claim: str = ""
     qemu: Process | None = None
     is_final: bool = False  # Whether it is too late to choose its backends.
 
     def awaits_threads(self) -> bool:
-        """blkback says that it is connected a moment before it starts them."""
+        """Return whether a disk lacks its threads. blkback starts them just after it connects."""
         return any(d.connected and d.backing in (PHY, LOOP) and not d.threads for d in self.disks)
 
 
 def is_file(target: str) -> bool:
-    """By its path, where the target is not there: the config may be meant for another host."""
+    """Return whether the target is a regular file.
+
+    If it does not exist, guess from its path, because the config may be meant for another host.
+    """
     try:
         return stat.S_ISREG(os.stat(target).st_mode)
     except (OSError, ValueError):
@@ -69,17 +76,21 @@ def is_file(target: str) -> bool:
 
 
 def blkback_on(target: str) -> str:
-    """The backing that blkback makes of a raw target."""
+    """Return the backing that a raw target gets under blkback: LOOP or PHY."""
     is_loop = os.path.basename(os.path.realpath(target)).startswith("loop")
     return LOOP if is_file(target) or (is_loop and target.startswith("/dev/")) else PHY
 
 
 def foreign(script: str | None) -> str | None:
+    """Return the script, unless it is Xen's standard block script or ours."""
     return script if script and os.path.basename(script) not in ("block", BLOCK_SCRIPT) else None
 
 
 def nic_names(position: int | str, mac: str | None, bridge: str | None) -> list[str]:
-    """For Open vSwitch, xl's bridge may be followed by .VLAN and :TRUNK."""
+    """Return the names by which a policy can select a NIC.
+
+    With Open vSwitch, xl's bridge may be followed by .VLAN and :TRUNK, so the bare name is added.
+    """
     base = (bridge or "").partition(":")[0].partition(".")[0]
     return list(dict.fromkeys(filter(None, (f"net{position}", mac, bridge, base))))
 

@@ -97,9 +97,9 @@ def test_a_file_meant_as_a_config_is_listed_as_broken(xen):
 
 def test_a_settled_file_is_read_again_only_after_a_change(xen, monkeypatch):
     path = put(xen / "a.cfg")
-    monkeypatch.setattr(config_files, "SETTLED_SECONDS", 3600)
+    monkeypatch.setattr(config_files, "CACHE_AFTER_SECONDS", 3600)
     assert scan(xen).configs[0] is not scan(xen).configs[0]
-    monkeypatch.setattr(config_files, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr(config_files, "CACHE_AFTER_SECONDS", 0)
     assert scan(xen).configs[0] is scan(xen).configs[0]
     config_files.rewrite(str(path), OLD, NEW)
     assert scan(xen).configs[0].name == "db2"

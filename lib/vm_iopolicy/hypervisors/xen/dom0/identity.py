@@ -1,4 +1,4 @@
-"""Who a running domain is. On every script's path."""
+"""Looks up the name and UUID of a running Xen domain. Every hotplug script imports this module."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ class Identity:
             self.name = self.name.removesuffix(suffix)
         self.in_transit = self.name != full_name
         self.uuid = uuid
-        # Not the name or UUID alone: in a migration to the same host two domains share both.
+        # The key of the domain's entries in the ledger. It includes the domid, because during a
+        # migration to the same host two domains have the same name and UUID.
         self.claim = f"{CLAIM}{domid}:{uuid}"
 
 
 def identify(store: Store, domid: int) -> Identity | None:
-    """None for dom0 and for a domain that has gone."""
+    """Return the domain's identity, or None for dom0 and for a domain that no longer exists."""
     name = store.read(f"/local/domain/{domid}/name") if domid else None
     if not name:
         return None
@@ -33,7 +34,7 @@ def identify(store: Store, domid: int) -> Identity | None:
 
 
 def everyone(store: Store) -> list[Identity]:
-    domids = sorted(int(each) for each in store.entries("/local/domain") if each.isdigit())
+    domids = sorted(int(entry) for entry in store.entries("/local/domain") if entry.isdigit())
     return [found for domid in domids if (found := identify(store, domid))]
 
 

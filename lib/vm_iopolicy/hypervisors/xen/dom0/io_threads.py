@@ -1,4 +1,7 @@
-"""The processes that do a guest's disk I/O in dom0: blkback's threads, and its QEMU."""
+"""Finds the processes that do a guest's disk I/O in dom0: blkback's threads, and its QEMU.
+
+blkback has one kernel thread for each ring, which is a request queue of one disk.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,21 @@ KTHREADD = 2
 PF_KTHREAD = 0x00200000
 LONGEST_PREFIX = 15
 
-# By pid: a ring thread's prefix and process, or None for any other kernel thread.
+# A cache by pid. It has the prefix and process of a ring's thread, or None for another thread.
 _known: dict[str, tuple[str, Process] | None] = {}
 
 
 def prefix_of(domid: int, dev: str) -> str:
-    """blkback calls a thread PREFIX-RING."""
+    """Return the prefix of a disk's threads. blkback names each of them PREFIX-RING."""
     before, found, after = dev.partition("/dev/")
     return f"{domid}.{after if found else before}"[:LONGEST_PREFIX]
 
 
 def rings(afresh: bool = False) -> dict[str, list[Process]]:
-    """By prefix. Unless `afresh`, a thread that was no ring at the last call is not read again."""
+    """Return blkback's threads by prefix.
+
+    Unless `afresh` is set, a thread that was not blkback's at the last call is not read again.
+    """
     global _known  # noqa: PLW0603
     children = (
         None if afresh else kernel.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
@@ -44,14 +50,17 @@ def rings(afresh: bool = False) -> dict[str, list[Process]]:
 
 
 def qemu_of(domid: int, pid: str | None) -> Process | None:
-    """`pid` is xenstore's, and outlives a QEMU that has died."""
+    """Return the domain's QEMU. `pid` comes from xenstore, which keeps it after QEMU has died."""
     process = processes.find(int(pid)) if pid and pid.isdigit() else None
     arguments = kernel.read_optional(f"/proc/{pid}/cmdline") if process else None
     return process if f"\0-xen-domid\0{domid}\0" in (arguments or "") else None
 
 
 def _kernel_thread(pid: str) -> tuple[str, Process] | None:
-    """Any process can take any name, but none can take a kernel thread's flag."""
+    """Return the name and process of a kernel thread, or None for any other process.
+
+    This checks the kernel thread flag, because any process can give itself any name.
+    """
     name, _, rest = (kernel.read_optional(f"/proc/{pid}/stat") or "").rpartition(")")
     fields = rest.split()
     if not fields or fields[0] in "ZX" or int(fields[1]) != KTHREADD:

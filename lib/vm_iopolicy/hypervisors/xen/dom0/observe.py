@@ -1,4 +1,7 @@
-"""From xenstore and the kernel to a running guest's devices. It reads only what dom0 writes."""
+"""Reads a running guest's devices from xenstore and the kernel.
+
+It reads only the xenstore nodes that dom0 writes, because a guest can write anything to its own.
+"""
 
 from __future__ import annotations
 
@@ -15,34 +18,34 @@ from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine, Nic
 
-# Of a backend's `state`.
+# The values of a backend's `state` node.
 WAITING = ("1", "2")
 CONNECTED, CLOSING, CLOSED = "4", "5", "6"
-FAILED = ("error", "busy")  # Of its `hotplug-status`.
+FAILED = ("error", "busy")  # Values of its `hotplug-status` node.
 DOM0 = "/local/domain/0/"
 
 
 def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
-    """`leaving` is the node of a device whose script is removing it."""
+    """Return the guest's devices, except the one at the node `leaving`, which is being removed."""
     domid = who.domid
-    there = [node for node in nodes(store, domid) if node != leaving and _is_there(store, node)]
-    found = [_disk(store, node) for node in there if _kind(node) != "vif"]
-    nics = [_nic(store, domid, node) for node in there if _kind(node) == "vif"]
-    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in there):
+    present = [node for node in nodes(store, domid) if node != leaving and _is_present(store, node)]
+    found = [_disk(store, node) for node in present if _kind(node) != "vif"]
+    nics = [_nic(store, domid, node) for node in present if _kind(node) == "vif"]
+    if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in present):
         found = _with_threads(domid, found, afresh=False)
     qemu = io_threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
-    seen = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
-    if seen.awaits_threads():
+    guest = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
+    if guest.awaits_threads():
         found = _with_threads(domid, found, afresh=True)
-    # A disk that was refused counts only if the guest has got hold of it.
-    refused = {node.rpartition("/")[2] for node in there if _has_failed(store, node)}
+    # A disk that was refused counts only if the guest is using it anyway.
+    refused = {node.rpartition("/")[2] for node in present if _has_failed(store, node)}
     kept = [d for d in found if d.devid not in refused or d.connected or d.threads]
-    return seen._replace(disks=kept)
+    return guest._replace(disks=kept)
 
 
 def has_online_device(store: Store, domid: int) -> bool:
-    """When it destroys a domain, xl takes all of them offline before it runs a script."""
+    """This is false while xl destroys a domain: xl takes all devices offline before any script."""
     return any(store.read(f"{node}/online") == "1" for node in nodes(store, domid))
 
 
@@ -51,7 +54,7 @@ def has_connected_device(store: Store, domid: int) -> bool:
 
 
 def is_starting(store: Store, domid: int) -> bool:
-    """Whether a script has yet to give blkback one of the domain's disks."""
+    """Return whether a script has yet to give blkback one of the domain's disks."""
     return any(
         store.read(f"{node}/state") in WAITING and not store.read(f"{node}/physical-device")
         for node in nodes(store, domid)
@@ -60,6 +63,7 @@ def is_starting(store: Store, domid: int) -> bool:
 
 
 def nodes(store: Store, domid: int) -> Iterator[str]:
+    """Yield the backend node of each device. A node in a driver domain has an absolute path."""
     for kind in ("vbd", "qdisk", "vbd3", "vif"):
         folder = f"backend/{kind}/{domid}"
         yield from (f"{folder}/{devid}" for devid in sorted(store.entries(folder), key=_number))
@@ -79,7 +83,7 @@ def _kind(node: str) -> str:
     return node.split("/")[-3]
 
 
-def _is_there(store: Store, node: str) -> bool:
+def _is_present(store: Store, node: str) -> bool:
     """A guest can refuse to close an unplugged disk, which then still needs its limits."""
     state = store.read(f"{node}/state")
     if state is None or (state == CLOSED and store.read(f"{node}/online") != "1"):
@@ -96,7 +100,7 @@ def _disk(store: Store, node: str) -> Disk:
     def read(key: str) -> str:
         return store.read(f"{node}/{key}") or ""
 
-    target, form, device, script = (
+    target, image_format, device, script = (
         read("params"),
         "raw",
         None,
@@ -105,9 +109,11 @@ def _disk(store: Store, node: str) -> Disk:
     if node.startswith("/") or _kind(node) == "vbd3":
         backing = ELSEWHERE
     elif _kind(node) == "qdisk":
-        form, _, target = target.partition(":")
-        backing, form = TAP, "raw" if form == "aio" else form or "empty"
-    elif device := _device(read("physical-device")) or (None if script else _named(target)):
+        image_format, _, target = target.partition(":")
+        backing, image_format = TAP, "raw" if image_format == "aio" else image_format or "empty"
+    elif device := _device(read("physical-device")) or (
+        None if script else _block_device_name(target)
+    ):
         backing = LOOP if device.startswith("loop") else PHY
     else:
         backing = PHY if script else guest_devices.blkback_on(target)
@@ -115,7 +121,7 @@ def _disk(store: Store, node: str) -> Disk:
         read("dev"),
         target,
         backing,
-        form,
+        image_format,
         removable=read("device-type") == "cdrom",
         writable=read("mode") != "r",
         direct=read("direct-io-safe") == "1",
@@ -135,8 +141,8 @@ def _device(number: str) -> str | None:
     return disks.name_of(os.makedev(major, minor))
 
 
-def _named(target: str) -> str | None:
-    """The stock script hands blkback a block device as it is."""
+def _block_device_name(target: str) -> str | None:
+    """Return the target's kernel name if it is a block device, which blkback then uses directly."""
     try:
         found = os.stat(target)
     except OSError:
@@ -145,7 +151,10 @@ def _named(target: str) -> str | None:
 
 
 def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
-    """Threads whose cut names are the same cannot be told apart, and go with the first disk."""
+    """Return the disks with their threads.
+
+    Thread names are truncated. If two disks get the same name, the first disk gets all the threads.
+    """
     rings = io_threads.rings(afresh)
     given = set()
     result = []
@@ -167,12 +176,12 @@ def _nic(store: Store, domid: int, node: str) -> Nic:
     names = guest_devices.nic_names(devid, store.read(f"{node}/mac"), bridge)
     if node.startswith("/"):
         return Nic(names, remote=True)
-    # Not by its name alone, which a device of the host's may have.
+    # Find the interface through sysfs, because one of the host's own may have the same name.
     devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
     name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
     switches = bridge and kernel.exists("/sys/class/net/ovs-system")
     joins_switch = switches and not kernel.exists(f"/sys/class/net/{bridge}/bridge")
-    # Its script may be about to rename it, or to give it to a switch that clears its settings.
+    # The vif script may be about to rename it, or to give it to a switch that clears its settings.
     unfinished = devices != [name] or (joins_switch and not open_vswitch.has_port(name))
     if unfinished and store.read(f"{node}/hotplug-status") != "connected":
         return Nic(names, devid=devid)

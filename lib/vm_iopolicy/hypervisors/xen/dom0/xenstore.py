@@ -1,4 +1,4 @@
-"""xenstore, through Xen's own library. It is on the scripts' path, so it starts no process."""
+"""Reads and writes xenstore through libxenstore, so that hotplug scripts start no process."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 LIBRARY = "libxenstore.so.4"
 HANDLE, TEXT, NUMBER = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint
 TEXTS, LENGTH = ctypes.POINTER(TEXT), ctypes.POINTER(NUMBER)
-# The result's type, then the arguments'.
+# For each function, the type of its result and then the types of its arguments.
 CALLS: dict[str, tuple[Any, ...]] = {
     "xs_open": (HANDLE, ctypes.c_ulong),
     "xs_close": (None, HANDLE),
@@ -40,7 +40,7 @@ def connect() -> Store:
 
 
 class Store:
-    """A path that does not start with / lies in dom0's own folder."""
+    """A connection to xenstore. A path that does not start with / is relative to dom0's folder."""
 
     def __init__(self) -> None:
         self._library = _library()
@@ -75,7 +75,10 @@ class Store:
         self._call("xs_write", path, data, len(data))
 
     def write_into(self, folder: str, key: str, value: str) -> bool:
-        """False if the folder has gone, which a plain write would bring back."""
+        """Write a key only if its folder exists, and return whether it does.
+
+        A plain write would create the folder of a removed device again.
+        """
         for _ in range(TRIES):
             self._transaction = self._library.xs_transaction_start(self._handle)
             if not self._transaction:
@@ -98,7 +101,7 @@ class Store:
             raise _failure(path)
 
     def changes(self, wait: bool) -> list[str]:
-        """The watched paths that have changed."""
+        """Return the watched paths that have changed. With `wait`, block until there is one."""
         changed = []
         if wait:
             if not (event := self._library.xs_read_watch(self._handle, NUMBER())):
@@ -109,7 +112,10 @@ class Store:
         return changed
 
     def _call(self, name: str, path: str, *more: Any) -> Any:
-        """Only a missing node is an answer. A lost connection must not look like a dead guest."""
+        """Raise for every error except a missing node.
+
+        A lost connection must not look like a guest that has stopped.
+        """
         call = getattr(self._library, name)
         result = call(self._handle, self._transaction, os.fsencode(path), *more)
         if not result and ctypes.get_errno() != errno.ENOENT:
@@ -117,6 +123,7 @@ class Store:
         return result
 
     def _take(self, texts: Any, count: int) -> list[str]:
+        """Decode an array of strings that the library allocated, and free it."""
         taken = [os.fsdecode(texts[position]) for position in range(count)]
         self._library.free(texts)
         return taken

@@ -1,4 +1,4 @@
-"""A guest's xl config, as xl understands it."""
+"""Parses a guest's xl config into its name, UUID, type, disks and NICs, as xl would."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vm_iopolicy.hypervisors.xen.xl.syntax import String
 from vm_iopolicy.policy.runtime.patterns import is_uuid
 from vm_iopolicy.util.errors import Refused
 
-# xl takes the first word that starts with the value.
+# xl accepts an abbreviation: it takes the first of these words that starts with the value.
 _TYPES = {
     "type": {"hvm": "hvm", "pv": "pv", "pvh": "pvh"},
     "builder": {"hvm": "hvm", "generic": "pv"},
@@ -27,7 +27,10 @@ def encode(text: str) -> bytes:
 
 
 class Config:
-    """Raises Refused for what xl rejects. Scans share instances, so never change one."""
+    """A parsed config. The constructor raises Refused for a text that xl rejects.
+
+    `config_files` caches instances, so never change one. `origin` is the path for messages.
+    """
 
     def __init__(self, text: str, origin: str) -> None:
         self.text = text
@@ -37,11 +40,11 @@ class Config:
         self.uuid = self._uuid()
         self.is_hvm = self._type() == "hvm"
         self.disk_strings = self._members("disk")
-        self.disks = [self._disk(each) for each in self.disk_strings]
-        self.nics = [_nic(each.value) for each in self._members("vif")]
+        self.disks = [self._disk(string) for string in self.disk_strings]
+        self.nics = [_nic(string.value) for string in self._members("vif")]
 
     def string(self, key: str) -> str | None:
-        """None if the key is absent or holds a list. A number comes as it was written."""
+        """Return a key's value as text, or None if the key is absent or holds a list."""
         value = self.settings.get(key)
         return value.value if isinstance(value, String) else None
 
@@ -49,7 +52,7 @@ class Config:
         return syntax.place(self.text, self.origin, offset)
 
     def _members(self, key: str) -> list[String]:
-        """xl ignores a string in place of the list, and stops at a list within it."""
+        """Return a list's strings. Like xl, ignore a plain string and stop at a nested list."""
         value = self.settings.get(key)
         members = value if isinstance(value, list) else []
         return cast("list[String]", list(takewhile(lambda m: isinstance(m, String), members)))
@@ -86,6 +89,6 @@ class Config:
 
 
 def _nic(spec: str) -> dict[str, str]:
-    """A word with no value, such as `untrusted`, maps to ""."""
+    """Parse a vif spec. A word with no value, such as `untrusted`, gets an empty string."""
     pairs = (word.lstrip(" ").partition("=") for word in spec.split(","))
     return {key: value for key, _, value in pairs if key}

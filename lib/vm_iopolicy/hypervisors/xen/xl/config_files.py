@@ -1,4 +1,4 @@
-"""The xl configs on this host: finding them, and replacing one safely."""
+"""Finds and parses the xl configs on this host, and rewrites one safely."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from vm_iopolicy.util.errors import Refused
 DEFAULT = ["/etc/xen"]
 AUTO = "auto"
 LARGEST = 2**20
-# A file can change twice within one tick of its timestamps.
-SETTLED_SECONDS = 2.0
+# A file is cached only when it is this old. It could change again within one tick of its
+# timestamps, and the cache would not notice.
+CACHE_AFTER_SECONDS = 2.0
 
 _IGNORED = re.compile(
     r"xl\.conf|cpupool|xlexample\..*|\..*|#.*#|.*~|.*\.(?:dpkg|ucf)-[a-z]+"
@@ -33,89 +34,94 @@ class Found(NamedTuple):
     broken: list[tuple[str, str]]  # The path and the error.
 
 
-class _Reading(NamedTuple):
+class _ReadResult(NamedTuple):
     config: Config | None = None
     error: str | None = None
     has_name: bool = False
 
 
-_readings: dict[str, tuple[tuple[int, ...], _Reading]] = {}
+_cache: dict[str, tuple[tuple[int, ...], _ReadResult]] = {}
 
 
 def scan(folders: list[str]) -> Found:
-    """Never fails: what it cannot read is skipped, or listed as broken."""
+    """Return the configs in these folders and in their auto/ folders. This never fails.
+
+    A file that cannot be parsed is listed as broken if it looks like a config, and else skipped.
+    """
     paths: dict[object, str] = {}
-    meant = set()
-    readings = {}
+    named_as_config = set()
+    results = {}
     for entry, path in _entries(folders):
         try:
             status = os.stat(path)
             path = paths.setdefault((status.st_dev, status.st_ino), path)  # noqa: PLW2901
-            if path not in readings:
-                readings[path] = _cached(path, status)
+            if path not in results:
+                results[path] = _cached(path, status)
         except OSError as error:
-            readings[path] = _Reading(error=f"{entry}: {error.strerror}")
+            results[path] = _ReadResult(error=f"{entry}: {error.strerror}")
         if entry.endswith(".cfg") or os.path.basename(os.path.dirname(entry)) == AUTO:
-            meant.add(path)
-    for path in _readings.keys() - readings.keys():
-        _readings.pop(path, None)
+            named_as_config.add(path)
+    for path in _cache.keys() - results.keys():
+        _cache.pop(path, None)
     found = Found([], [])
-    for path, reading in readings.items():
-        if reading.config and reading.config.name:
-            found.configs.append(reading.config)
-        elif reading.error and (reading.has_name or path in meant):
-            found.broken.append((path, reading.error))
+    for path, result in results.items():
+        if result.config and result.config.name:
+            found.configs.append(result.config)
+        elif result.error and (result.has_name or path in named_as_config):
+            found.broken.append((path, result.error))
     return found
 
 
 def watched(folders: list[str]) -> list[str]:
-    """The folders that exist now, with those that their symlinks lead into."""
-    homes = [os.path.dirname(path) for _, path in _entries(folders) if not os.path.isdir(path)]
-    unique = dict.fromkeys([*map(os.path.realpath, _with_auto(folders)), *homes])
+    """Return the existing folders to watch for edits, including those of symlinks' targets."""
+    target_folders = [
+        os.path.dirname(path) for _, path in _entries(folders) if not os.path.isdir(path)
+    ]
+    unique = dict.fromkeys([*map(os.path.realpath, _with_auto(folders)), *target_folders])
     return [folder for folder in unique if os.path.isdir(folder)]
 
 
 def rewrite(path: str, before: str, after: str) -> None:
-    """Raises Refused, with nothing changed, unless the file holds `before` and can be replaced."""
+    """Replace the text `before` with `after`. If that is not possible, raise Refused."""
     file_replacement.replace(os.path.realpath(path), encode(before), encode(after))
 
 
 def _with_auto(folders: list[str]) -> list[str]:
-    return [each for folder in folders for each in (folder, os.path.join(folder, AUTO))]
+    return [path for folder in folders for path in (folder, os.path.join(folder, AUTO))]
 
 
 def _entries(folders: list[str]) -> Iterator[tuple[str, str]]:
-    """Each candidate's path as listed, and its real path."""
+    """Yield each file that may be a config: its path as listed, and its real path."""
     for folder in _with_auto(folders):
         real = os.path.realpath(folder)
         with suppress(OSError), os.scandir(folder) as listing:
-            for entry in sorted(listing, key=lambda each: each.name):
+            for entry in sorted(listing, key=lambda entry: entry.name):
                 if not _IGNORED.fullmatch(entry.name):
                     path = os.path.join(real, entry.name)
                     yield entry.path, os.path.realpath(path) if entry.is_symlink() else path
 
 
-def _cached(path: str, status: os.stat_result) -> _Reading:
+def _cached(path: str, status: os.stat_result) -> _ReadResult:
     if not stat.S_ISREG(status.st_mode) or status.st_size > LARGEST:
-        return _Reading()
+        return _ReadResult()
     signature = file_replacement.signature(status)
-    known = _readings.get(path)
+    known = _cache.get(path)
     if known and known[0] == signature:
         return known[1]
-    is_settled = abs(time.time() - status.st_ctime) >= SETTLED_SECONDS
-    reading = _read(path)
-    if is_settled:
-        _readings[path] = signature, reading
-    return reading
+    is_old_enough = abs(time.time() - status.st_ctime) >= CACHE_AFTER_SECONDS
+    result = _read(path)
+    if is_old_enough:
+        _cache[path] = signature, result
+    return result
 
 
-def _read(path: str) -> _Reading:
+def _read(path: str) -> _ReadResult:
     with file_replacement.open_without_waiting(path) as file:
         data = file.read(LARGEST + 1) or b""
     if len(data) > LARGEST or b"\0" in data:
-        return _Reading()
+        return _ReadResult()
     text = decode(data)
     try:
-        return _Reading(Config(text, path))
+        return _ReadResult(Config(text, path))
     except Refused as error:
-        return _Reading(error=str(error), has_name=_NAME.search(text) is not None)
+        return _ReadResult(error=str(error), has_name=_NAME.search(text) is not None)

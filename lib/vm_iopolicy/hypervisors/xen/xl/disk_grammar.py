@@ -1,4 +1,4 @@
-"""How xl reads a disk spec: the words that it splits into, and the fields that they set."""
+"""Parses a disk spec as xl does: it splits the spec into words, and finds the fields they set."""
 
 from __future__ import annotations
 
@@ -33,10 +33,12 @@ FLAGS = {
 TEXTS = ("vdev", "backend", "script", "colo-host", "colo-export", "active-disk", "hidden-disk")
 FORMAT_PREFIXES = ("raw", "qcow", "qcow2", "vhd")
 SCRIPT_PREFIXES = ("iscsi", "nbd", "enbd", "drbd")
-IDLE_PREFIXES = ("tapdisk", "tap", "tap2", "aio", "ioemu", "file", "phy")
+# xl accepts these prefixes and ignores them.
+IGNORED_PREFIXES = ("tapdisk", "tap", "tap2", "aio", "ioemu", "file", "phy")
 HINT = "xl-disk-configuration(5) describes the syntax"
 
-# The longest match wins, and the earlier one on a tie. Only the first group is used up.
+# As in xl's lexer, the longest match wins, and the earlier rule wins a tie. Only the first group
+# becomes the word. The rest of a pattern looks ahead.
 _RULES = [
     (kind, re.compile(pattern))
     for kind, pattern in (
@@ -45,7 +47,7 @@ _RULES = [
         ("key", f"((?:{'|'.join([*CHOICES, *TEXTS, 'colo-port'])})=[^,]*,?)"),
         ("key", r"(target=.*)"),
         ("unknown key", r"([a-z][-a-z0-9]*=)[^,],?"),
-        ("prefix", f"((?:{'|'.join(FORMAT_PREFIXES + SCRIPT_PREFIXES + IDLE_PREFIXES)}):).*"),
+        ("prefix", f"((?:{'|'.join(FORMAT_PREFIXES + SCRIPT_PREFIXES + IGNORED_PREFIXES)}):).*"),
         ("unknown prefix", r"([a-z][a-z0-9]*:)(?:[^a-z0-9].*)?"),
         ("positional", r"([^=,]+,?|,)"),
         ("stray", r"(=)"),
@@ -63,31 +65,31 @@ class Word(NamedTuple):
 
     @property
     def field(self) -> str | None:
-        """The field that it sets by name."""
+        """The field that this word sets, or None if the word is neither a flag nor a key."""
         if self.kind == "flag":
             return FLAGS[self.bare][0]
         return self.text.partition("=")[0] if self.kind == "key" else None
 
 
 def split(text: str) -> list[Word]:
-    words, at = [], 0
-    while at < len(text):
-        matches = ((kind, found) for kind, rule in _RULES if (found := rule.match(text, at)))
-        kind, longest = max(matches, key=lambda each: each[1].end())
+    words, offset = [], 0
+    while offset < len(text):
+        matches = ((kind, found) for kind, rule in _RULES if (found := rule.match(text, offset)))
+        kind, longest = max(matches, key=lambda match: match[1].end())
         words.append(Word(kind, longest[1]))
-        at = longest.end(1)
+        offset = longest.end(1)
     return words
 
 
 # One edit and its checks read the same few specs dozens of times.
 @functools.lru_cache(maxsize=256)
 def read(text: str) -> Fields:
-    """Every field, with xl's defaults. Raises Refused."""
+    """Return the fields of a spec, with xl's defaults filled in. Raises Refused."""
     if "\0" in text:
         raise Refused("a disk spec cannot hold a NUL byte", HINT)
     reader = _Reader()
     words = split(text)
-    # xl overlooks an = that is the very last character.
+    # xl ignores an = that is the very last character.
     for word in words[:-1] if words and words[-1].kind == "stray" else words:
         reader.take(word)
     fields = {"format": "raw", "access": "w", "devtype": "disk"} | reader.fields

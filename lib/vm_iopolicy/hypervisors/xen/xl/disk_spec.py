@@ -1,4 +1,4 @@
-"""One entry of an xl config's disk list: what it says, and the smallest edits to it."""
+"""Parses one entry of an xl config's disk list, and edits it with as little change as possible."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class DiskSpec(NamedTuple):
 
 
 def parse(text: str) -> DiskSpec:
-    """Raises Refused for what libxlutil rejects."""
+    """Parse a spec. Raises Refused for a text that xl's own parser, libxlutil, rejects."""
     fields = disk_grammar.read(text)
     return DiskSpec(
         text=text,
@@ -49,7 +49,7 @@ def parse(text: str) -> DiskSpec:
 
 
 def contradiction(text: str) -> str | None:
-    """Why libxl would find no backend for a spec that parses, as far as the text shows."""
+    """Return why libxl would find no backend for this spec, if the text alone shows a reason."""
     disk = parse(text)
     kind = disk.backendtype
     formats = {"phy": ("raw", "empty"), "tap": ("raw", "vhd", "empty")}
@@ -71,7 +71,7 @@ def contradiction(text: str) -> str | None:
 
 
 def change(text: str, wanted: Mapping[str, Any]) -> str:
-    """The spec with these values of EDITABLE fields, and all else as it was. Raises Refused."""
+    """Return the spec with new values for some EDITABLE fields. Raises Refused."""
     if unknown := wanted.keys() - EDITABLE:
         raise ValueError(f"not editable: {sorted(unknown)}")
     for field in EDITABLE:
@@ -82,7 +82,7 @@ def change(text: str, wanted: Mapping[str, Any]) -> str:
 
 def _change_one(text: str, field: str, value: str | bool | None) -> str:
     before = disk_grammar.read(text)
-    after = {key: each for key, each in before.items() if key != field}
+    after = {key: old for key, old in before.items() if key != field}
     if isinstance(value, str):
         word, after[field] = f"{field}={value}", value
     elif value is None or (field, value) == ("direct", False):
@@ -109,12 +109,15 @@ def _reads_as(text: str, fields: Fields) -> bool:
 
 
 def _candidates(words: list[Word], field: str, new: str | None) -> Iterator[str]:
-    """The neatest first. A neighbour can change how xl splits a word, so each needs a check."""
-    places = [at for at, word in enumerate(words) if word.field == field]
+    """Yield possible edited specs, the neatest first.
+
+    The caller must check each one, because a neighbouring word can change how xl splits a word.
+    """
+    places = [index for index, word in enumerate(words) if word.field == field]
     if new and places:
         yield "".join(
-            new + word.text.removeprefix(word.bare) if at in places else word.text
-            for at, word in enumerate(words)
+            new + word.text.removeprefix(word.bare) if index in places else word.text
+            for index, word in enumerate(words)
         )
     for rest in (_without(words, places), _join(w for w in words if w.field != field)):
         if new:
@@ -126,23 +129,23 @@ def _candidates(words: list[Word], field: str, new: str | None) -> Iterator[str]
 
 def _without(words: list[Word], places: list[int]) -> str:
     words = list(words)
-    for at in reversed(places):
-        gone = words.pop(at)
-        if at > 0 and words[at - 1].kind == "blank":
-            del words[at - 1]
-        elif at == 0 and words and words[0].kind == "blank":
+    for index in reversed(places):
+        removed = words.pop(index)
+        if index > 0 and words[index - 1].kind == "blank":
+            del words[index - 1]
+        elif index == 0 and words and words[0].kind == "blank":
             del words[0]
-        if words and not gone.text.endswith(","):
+        if words and not removed.text.endswith(","):
             words[-1] = Word(words[-1].kind, words[-1].bare)
     return _join(words)
 
 
 def _with(words: list[Word], new: str) -> str:
     gap = " " if any(word.kind == "blank" for word in words[1:]) else ""
-    for at, word in enumerate(words):
-        # It takes the rest of the spec, so nothing may follow it.
+    for index, word in enumerate(words):
+        # target= takes the rest of the spec, so nothing may follow it.
         if word.field == "target":
-            return f"{_join(words[:at])}{new},{gap}{_join(words[at:])}"
+            return f"{_join(words[:index])}{new},{gap}{_join(words[index:])}"
     text = _join(words)
     body = text.rstrip(" \t\n")
     return f"{body}{gap}{new},{text[len(body) :]}" if body.endswith(",") else f"{text},{gap}{new}"

@@ -1,7 +1,7 @@
-"""Replacing a file that is the administrator's, so that nothing but its content changes.
+"""Replaces the content of an administrator's file, and keeps its owner, mode and attributes.
 
-A file with hard links is refused, since its other names would keep the old content. So is one
-that nobody may write: root could, but the mode says that it is not to be edited.
+A file with hard links is refused, because its other names would keep the old content. A read-only
+file is refused too: root could write it, but its mode says that it should not be edited.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from typing import BinaryIO
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 
-# xendomains starts every file in auto/ but those with a leading dot.
+# The temporary file has a leading dot, because xendomains starts every other file in auto/.
 DRAFT = ".vm-iopolicy-draft-"
 ABANDONED_SECONDS = 3600
-# They vouch for the old content, and the kernel writes new ones.
+# These attributes are not copied. They are hashes of the old content, and the kernel renews them.
 CONTENT_HASHES = ("security.ima", "security.evm")
 
 
@@ -29,12 +29,12 @@ def signature(status: os.stat_result) -> tuple[int, ...]:
 
 
 def open_without_waiting(path: str) -> BinaryIO:
-    """A FIFO may have taken the file's place since the caller looked."""
+    """Open a file without blocking, in case a FIFO has replaced it since the caller checked."""
     return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
 
 
 def check(path: str) -> None:
-    """Raises Refused for a file that the administrator evidently wants left as it is."""
+    """Raise Refused if the file is read-only or has hard links."""
     status = os.stat(path)
     if status.st_nlink > 1:
         hint = "make its other names symlinks, or edit it by hand"
@@ -46,7 +46,7 @@ def check(path: str) -> None:
 
 
 def replace(path: str, before: bytes, after: bytes) -> None:
-    """`path` is no symlink. After a crash it holds all of `before` or all of `after`."""
+    """Replace `before` with `after` atomically. `path` must not be a symlink."""
     try:
         with open_without_waiting(path) as original:
             status = os.fstat(original.fileno())
@@ -68,7 +68,7 @@ def _swap(path: str, status: os.stat_result, attributes: dict[str, bytes], data:
     descriptor, draft = tempfile.mkstemp(prefix=DRAFT, dir=folder)
     try:
         with open(descriptor, "wb") as file:
-            _imitate(descriptor, status, attributes)
+            _copy_metadata(descriptor, status, attributes)
             file.write(data)
             file.flush()
             os.fsync(descriptor)
@@ -80,8 +80,8 @@ def _swap(path: str, status: os.stat_result, attributes: dict[str, bytes], data:
         files.remove(draft)
 
 
-def _imitate(descriptor: int, status: os.stat_result, attributes: dict[str, bytes]) -> None:
-    """The mode comes last: it would bring an ACL inherited from the folder into force."""
+def _copy_metadata(descriptor: int, status: os.stat_result, attributes: dict[str, bytes]) -> None:
+    """Set the mode last. Otherwise an ACL inherited from the folder would briefly grant access."""
     os.fchown(descriptor, status.st_uid, status.st_gid)
     inherited = _attributes(descriptor)
     for name in inherited.keys() - attributes.keys():

@@ -1,4 +1,4 @@
-"""The grammar of xl.cfg(5): text in, each key's last value and its place out."""
+"""Parses the syntax of xl.cfg(5). It gives the last value of each key and its place in the text."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TOKEN = re.compile(
       | (?P<string>'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")
       | (?P<newline>(?:\#.*)?\n)
       | (?P<sign>\+=|[][,;=])
-      | (?P<end>[\x00-\x7f\udc80-\udcff]?\Z)  # xl overlooks one stray byte at the very end.
+      | (?P<end>[\x00-\x7f\udc80-\udcff]?\Z)  # xl ignores one stray byte at the very end.
       | (?P<other>.)
     )""",
     re.VERBOSE,
@@ -51,13 +51,14 @@ class Parsed(NamedTuple):
 
 
 def place(text: str, origin: str, offset: int) -> str:
+    """Return FILE:LINE:COLUMN for an offset in the text."""
     line = text.count("\n", 0, offset) + 1
     column = offset - text.rfind("\n", 0, offset)
     return f"{origin}:{line}:{column}"
 
 
 def requote(literal: str, value: str) -> str:
-    """`value` in the quotes of `literal`, and with its choice of escapes."""
+    """Quote `value` with the same quotes and escapes as `literal` uses."""
     quote = literal[0]
     letters = ["\\", "n", quote, *re.findall(r"\\(.)", literal)]
     escapes = {ord(ESCAPES[letter]): f"\\{letter}" for letter in letters}
@@ -138,14 +139,14 @@ class _Parser:
 
     def _unquoted(self) -> str:
         def unescape(found: re.Match[str]) -> str:
-            at = self.start + 1 + found.start()
+            offset = self.start + 1 + found.start()
             if found[1] is None:
-                raise self._refusal(at, "a string cannot hold a NUL byte", "remove it")
-            # xl takes some numeric escapes, and then drops characters around them.
+                raise self._refusal(offset, "a string cannot hold a NUL byte", "remove it")
+            # xl accepts some numeric escapes, but drops the characters around them.
             if found[1] not in ESCAPES:
                 cause = f"xl cannot read a backslash before {found[1]!r}"
                 raise self._refusal(
-                    at, cause, "write the character itself, or \\\\ for a backslash"
+                    offset, cause, "write the character itself, or \\\\ for a backslash"
                 )
             return ESCAPES[found[1]]
 
@@ -169,10 +170,12 @@ class _Parser:
         if self.text.startswith(_UTF16_MARKS):
             return self._refusal(0, "xl rejects UTF-16", "save the file as UTF-8")
         # With carriage returns for line ends, the first comment runs to the end of the file.
-        at = max(self.start, self.text.find("\r", self.start)) if self.token == "#" else self.start
-        stray = self.text[at]
+        offset = (
+            max(self.start, self.text.find("\r", self.start)) if self.token == "#" else self.start
+        )
+        stray = self.text[offset]
         if stray in _STRAYS:
-            return self._refusal(at, *_STRAYS[stray])
+            return self._refusal(offset, *_STRAYS[stray])
         if not (stray.isascii() and stray.isprintable()):
             hint = "retype the line with plain spaces and quotes"
         elif stray.isalpha():
@@ -180,7 +183,7 @@ class _Parser:
         else:
             hint = _NOT_PYTHON
         name = "" if stray.isascii() else unicodedata.name(stray, "").lower()
-        return self._refusal(at, f"unexpected {name or repr(stray)}", hint)
+        return self._refusal(offset, f"unexpected {name or repr(stray)}", hint)
 
     def _expected(self, what: str) -> Refused:
         # A string may be a password, so it is not shown.

@@ -1,4 +1,4 @@
-"""xl, and the one thing that only its library can do."""
+"""Runs xl commands. It also calls libxl to cancel a suspend, for which xl has no command."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def info() -> dict[str, str]:
 
 
 def flags(domid: int) -> str:
-    """As `xl list` shows them: p is paused, and ss suspended. Empty for a domain that has gone."""
+    """Return the State column of `xl list`, or "" if the domain is gone.
+
+    In that column, p means paused and ss means suspended.
+    """
     for line in xl("list").splitlines()[1:]:
         words = line.split()
         if words[-5:-4] == [str(domid)]:
@@ -39,7 +42,7 @@ def configuration(domid: int) -> dict[str, Any]:
 
 
 def cancel_suspend(domid: int) -> None:
-    """What xl does when a migration fails, and cannot once it has been killed."""
+    """Resume a suspended domain, as xl does after a failed migration unless it was killed."""
     version = ".".join(kernel.read(f"/sys/hypervisor/version/{n}") for n in ("major", "minor"))
     names = glob.glob(f"{LIBRARIES}libxenlight.so.{version}*")
     if not names:
@@ -50,7 +53,7 @@ def cancel_suspend(domid: int) -> None:
     logger = library.xtl_createlogger_stdiostream(pointer(stream), SILENT, 0)
     context = pointer()
     if library.libxl_ctx_alloc(ctypes.byref(context), 0, 0, pointer(logger)):
-        raise Error("libxl cannot be used")
+        raise Error("libxl cannot be initialised")
     try:
         if status := library.libxl_domain_resume(context, domid, 1, None):
             raise Error(f"libxl cannot resume the domain {domid}: error {status}")
