@@ -178,7 +178,7 @@ def _binding_findings(start: Start, paths: Paths) -> list[Finding]:
     has ended and has not been removed yet. The definition is then out of date because of us.
     """
     policy = start.policy
-    has_ended_override = records.has_ended_in_place(paths, start.name)
+    has_ended_override = records.needs_removal(paths, start.name)
     return [
         finding
         for finding in start.expectations()

@@ -25,7 +25,7 @@ def policy_beneath_overrides(domain: Domain, policies: PolicySet, paths: Paths) 
         return policies.of_files(domain.name, domain.uuid)
     except Refused as error:
         problem = error.message.partition("\n")[0]
-    base = policies.salvage(domain.name, domain.uuid)
+    base = policies.resolve_valid_part(domain.name, domain.uuid)
     recorded = records.of(paths, domain.name)
     inspection = domain.inspect(policies.overlay(base, recorded), policies.host, paths)
     ledger = Ledger(paths)

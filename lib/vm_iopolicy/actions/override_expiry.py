@@ -21,6 +21,6 @@ def end_early(domain: Domain, paths: Paths, keys: list[str]) -> None:
 
 def forget_others(paths: Paths, known: set[str]) -> None:
     """Delete the ended overrides of domains that are no longer here, as after a migration."""
-    for name, recorded in records.everything(paths)[0].items():
+    for name, recorded in records.read_all(paths)[0].items():
         if name not in known and not records.in_force(recorded):
             records.save(paths, name, [])

@@ -109,7 +109,7 @@ def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) ->
 
     If this fails, the overrides stay on record for the next attempt.
     """
-    if not records.has_ended_in_place(paths, domain.name):
+    if not records.needs_removal(paths, domain.name):
         return Outcome([])
     with domain_state.lock(paths, domain.key), domain.access():
         recorded = records.of(paths, domain.name)

@@ -20,7 +20,7 @@ from vm_iopolicy.util.units import MIB
 LOCK = "/run/vm-iopolicy/calibrate.lock"
 
 
-class Result(NamedTuple):
+class CalibrationResult(NamedTuple):
     disk: Disk
     measured: Measured
     model: dict[str, int]
@@ -33,7 +33,7 @@ def calibrate(
     size: int | None,
     say: Callable[[str], None],
     online: bool = False,
-) -> list[Result]:
+) -> list[CalibrationResult]:
     """Save a model for every disk beneath `name`. If a measurement fails, save none."""
     fio.require()
     with ExitStack() as stack:
@@ -56,7 +56,7 @@ def calibrate(
             say(f"{names}: writing {job.size // MIB} MiB of scratch space in {job.place}")
             with scratch.allocate(job.place, job.size) as space:
                 for disk, measured in measure(space, job.disks, seconds, say, online).items():
-                    results.append(Result(disk, measured, fit.model(*measured)))
+                    results.append(CalibrationResult(disk, measured, fit.model(*measured)))
 
         signals.pause(0)  # Stop here if a signal has arrived.
         for result in results:

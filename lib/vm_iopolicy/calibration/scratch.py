@@ -24,26 +24,26 @@ FS_IOC_SETFLAGS = 0x40006602 | struct.calcsize("l") << 16
 FS_NOCOW_FL = 0x00800000
 
 
-class Folder(NamedTuple):
+class ScratchFolder(NamedTuple):
     path: str
     filesystem: str
 
 
-class Place(NamedTuple):
+class ScratchLocation(NamedTuple):
     """A volume group or a filesystem in which scratch space can be allocated."""
 
-    source: lvm.PhysicalVolume | Folder
+    source: lvm.PhysicalVolume | ScratchFolder
     free: int
     disks: tuple[Disk, ...]
 
     def __str__(self) -> str:
-        if isinstance(self.source, Folder):
+        if isinstance(self.source, ScratchFolder):
             return f"the filesystem at {self.source.path}"
         return f"volume group {self.source.group} on {self.source.path}"
 
     def size_for(self, wanted: int | None) -> int:
         """Return the size to allocate: at most half the free space, so that images can grow."""
-        unit = MIB if isinstance(self.source, Folder) else max(self.source.extent, MIB)
+        unit = MIB if isinstance(self.source, ScratchFolder) else max(self.source.extent, MIB)
         size = round_up(wanted, unit) if wanted else min(DEFAULT, self.free // 2) // unit * unit
         if not SMALLEST <= size <= self.free // 2:
             raise Refused(
@@ -62,9 +62,9 @@ class Scratch(NamedTuple):
 
 
 @contextmanager
-def allocate(place: Place, size: int) -> Iterator[Scratch]:
+def allocate(place: ScratchLocation, size: int) -> Iterator[Scratch]:
     with ExitStack() as undo:
-        if isinstance(place.source, Folder):
+        if isinstance(place.source, ScratchFolder):
             # The file has no name, so not even kill -9 or a power cut can leave it behind.
             descriptor = os.open(place.source.path, os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o600)
             undo.callback(os.close, descriptor)

@@ -34,7 +34,7 @@ START_TIMEOUT, WARM_UP = 60, 14
 DEPTH, FAST_DEPTH = 16, 128
 
 
-class Outcome(NamedTuple):
+class ShareResult(NamedTuple):
     shares: list[float]  # In percent, in the order of the weights.
     iops: float
     unmanaged_iops: float
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
         return max(0, 100 * (1 - self.iops / self.unmanaged_iops))
 
 
-def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> Outcome:
+def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareResult:
     """Run the test. Raises Refused if the service would not apply this model to guests."""
     if not qos_targets.is_governed() or paths.state != Paths().state:
         raise Refused("vm-iopolicy.service is not running with this state directory")
@@ -82,7 +82,7 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> Outcom
                 host_ledger.release(claimant.uuid)
     if not (unmanaged and sum(rates)):
         raise CommandFailed("the jobs completed no request")
-    return Outcome([100 * rate / sum(rates) for rate in rates], total, unmanaged)
+    return ShareResult([100 * rate / sum(rates) for rate in rates], total, unmanaged)
 
 
 def _compete(space: Scratch, job_options: list[list[str]], seconds: int) -> list[float]:

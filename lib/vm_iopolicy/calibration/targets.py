@@ -7,7 +7,7 @@ import stat
 from typing import NamedTuple
 
 from vm_iopolicy.calibration import lvm
-from vm_iopolicy.calibration.scratch import Folder, Place
+from vm_iopolicy.calibration.scratch import ScratchFolder, ScratchLocation
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.block.disks import BLOCK, Disk, Storage
@@ -28,7 +28,7 @@ class Selection(NamedTuple):
 
 
 class Job(NamedTuple):
-    place: Place
+    place: ScratchLocation
     size: int
     disks: list[Disk]
 
@@ -41,7 +41,7 @@ def plan(name: str, size: int | None) -> list[Job]:
     volumes = lvm.physical_volumes()
     selection = _resolve(name, volumes)
     places, unsuitable = _find_places(selection, volumes)
-    jobs: dict[Place, Job] = {}
+    jobs: dict[ScratchLocation, Job] = {}
     for disk in selection.disks:
         reasons = [reason for beneath, reason in unsuitable if disk in beneath]
         for place in (place for place in places if disk in place.disks):
@@ -87,20 +87,20 @@ def _disks_of(storages: list[Storage]) -> tuple[Disk, ...]:
 
 def _find_places(
     selection: Selection, volumes: list[lvm.PhysicalVolume]
-) -> tuple[list[Place], list[tuple[tuple[Disk, ...], str]]]:
+) -> tuple[list[ScratchLocation], list[tuple[tuple[Disk, ...], str]]]:
     """Return the usable places on the selected disks, best first, and why others are unusable."""
     places, unsuitable = [], []
-    sources: list[lvm.PhysicalVolume | Folder] = [*volumes, *_folders(selection)]
+    sources: list[lvm.PhysicalVolume | ScratchFolder] = [*volumes, *_folders(selection)]
     for source in sources:
         storage = disks.locate(source.path)
         if storage.device is None or not set(storage.disks) & set(selection.disks):
             continue
-        if isinstance(source, Folder):
+        if isinstance(source, ScratchFolder):
             usage = os.statvfs(source.path)
-            place = Place(source, usage.f_bavail * usage.f_frsize, storage.disks)
+            place = ScratchLocation(source, usage.f_bavail * usage.f_frsize, storage.disks)
             reason_against = "is read-only" if usage.f_flag & os.ST_RDONLY else None
         else:
-            place = Place(source, source.free, storage.disks)
+            place = ScratchLocation(source, source.free, storage.disks)
             reason_against = _reason_against(source, storage, selection)
         if storage.obstacle:
             reason_against = f"cannot be used, because {storage.obstacle}"
@@ -114,19 +114,19 @@ def _find_places(
     return sorted(places, key=lambda place: _rank(place, selection)), unsuitable
 
 
-def _rank(place: Place, selection: Selection) -> tuple[bool, int, bool, int]:
+def _rank(place: ScratchLocation, selection: Selection) -> tuple[bool, int, bool, int]:
     """Prefer the place that was named, then fewer disks, then a volume group, then more space."""
-    if isinstance(place.source, Folder):
+    if isinstance(place.source, ScratchFolder):
         return place.source.path != selection.folder, len(place.disks), True, -place.free
     return place.source.group != selection.group, len(place.disks), False, -place.free
 
 
-def _folders(selection: Selection) -> list[Folder]:
+def _folders(selection: Selection) -> list[ScratchFolder]:
     found = {mount.point: mount.filesystem for mount in disks.mounts()}
     if selection.folder and (mount := disks.mount_of(selection.folder)):
         found[selection.folder] = mount.filesystem
     return [
-        Folder(path, filesystem)
+        ScratchFolder(path, filesystem)
         for path, filesystem in found.items()
         if filesystem in FILESYSTEMS and os.path.isdir(path)
     ]

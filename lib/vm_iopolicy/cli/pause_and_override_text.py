@@ -37,7 +37,7 @@ def of_pause(paused: dict[str, Any]) -> str:
 
 def until(moment: str) -> str:
     left = datetime.fromisoformat(moment).timestamp() - time.time()
-    return f"until {moment} (in {times.period(left)})"
+    return f"until {moment} (in {times.duration(left)})"
 
 
 def _settings(override: dict[str, Any]) -> str:

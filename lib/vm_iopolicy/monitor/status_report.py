@@ -64,7 +64,7 @@ def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any
     """Return the pause, the active overrides, and those that have ended but are still in effect."""
     paused = pause.current(paths)
     in_force, unlifted = [], []
-    for name, overrides in records.everything(paths)[0].items():
+    for name, overrides in records.read_all(paths)[0].items():
         if names is None or name in names:
             in_force += records.report(name, records.in_force(overrides))
             unlifted += records.report(name, [each for each in overrides if each.has_ended()])
@@ -125,12 +125,12 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
 def _unreadable_overrides(paths: Paths) -> list[Problem]:
     cause = "these overrides cannot be read, and are ignored"
     hint = "install the release that wrote the file, or remove it"
-    return [Problem.of_file(path, cause, hint) for path in records.everything(paths)[1]]
+    return [Problem.of_file(path, cause, hint) for path in records.read_all(paths)[1]]
 
 
 def _host_faults(paths: Paths) -> list[Problem]:
     found = [Problem.of_file(f"/dev/{name}", "does not answer") for name in disk_access.hung()]
-    if full := overflow.fault(paths):
+    if full := overflow.full_filesystem_message(paths):
         found.append(Problem.of_file(paths.state, full))
     return found
 

@@ -23,7 +23,7 @@ class ExpiryTimer:
         paused = pause.current(self._paths)
         ends = [paused.until] if paused and paused.until else []
         with suppress(OSError):
-            for recorded in records.everything(self._paths)[0].values():
+            for recorded in records.read_all(self._paths)[0].values():
                 ends += [override.until for override in records.in_force(recorded)]
         self._at = min(ends, default=None)
 

@@ -221,7 +221,7 @@ class Service:
                 override_expiry.forget_others(self._paths, {domain.name for domain in known})
 
     def _rank(self, domain: Domain) -> int:
-        if records.has_ended_in_place(self._paths, domain.name):
+        if records.needs_removal(self._paths, domain.name):
             return scheduling.OVERRIDE_ENDED
         with suppress(Error), domain.access():
             if domain.is_running():

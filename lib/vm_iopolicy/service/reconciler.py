@@ -97,7 +97,7 @@ class Reconciler:
         if (
             current_hash is None
             or current_hash != state.verified_hash
-            or records.has_ended_in_place(self._paths, domain.name)
+            or records.needs_removal(self._paths, domain.name)
             or domain.key in Ledger(self._paths).claims
         ):
             state.verified_hash = None

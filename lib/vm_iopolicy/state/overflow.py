@@ -89,7 +89,7 @@ def move_back(paths: Paths) -> None:
                 files.remove(copy)
 
 
-def fault(paths: Paths) -> str | None:
+def full_filesystem_message(paths: Paths) -> str | None:
     """Return a message if the state directory's filesystem is full."""
     point = os.path.realpath(paths.state)
     while not os.path.ismount(point):

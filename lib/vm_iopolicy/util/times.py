@@ -11,7 +11,7 @@ def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def period(seconds: float) -> str:
+def duration(seconds: float) -> str:
     """Format a duration in its two largest units, as in 1h59m."""
     left = max(0, round(seconds))
     parts: list[str] = []

@@ -151,6 +151,8 @@ def test_a_group_that_this_host_does_not_use_has_to_be_named(lvm):
 def test_a_scratch_file_never_has_a_name(tmp_path):
     folder = tmp_path / "images"
     folder.mkdir()
-    with scratch.allocate(scratch.Place(scratch.Folder(str(folder), "ext4"), 0, ()), MIB) as space:
+    with scratch.allocate(
+        scratch.ScratchLocation(scratch.ScratchFolder(str(folder), "ext4"), 0, ()), MIB
+    ) as space:
         assert os.fstat(space.descriptor).st_size == MIB
         assert not list(folder.iterdir())

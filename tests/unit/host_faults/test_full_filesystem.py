@@ -95,7 +95,7 @@ def test_a_cap_comes_off_though_the_definition_cannot_be_stored(kvm, monkeypatch
         patch.setattr(connection.Domain, "define", full)
         assert kvm.run("override", "--end", "db")[0] == 4
     assert kvm.findings("db")["io.weight"][0] == "enforced"
-    assert records.has_ended_in_place(kvm.paths, "db")
+    assert records.needs_removal(kvm.paths, "db")
     kvm.apply()
     assert not records.of(kvm.paths, "db")
 

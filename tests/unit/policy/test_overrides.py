@@ -29,7 +29,7 @@ NO_UNSAFE = {
 def give(site, words, seconds=3600):
     policies, new = site.load(), override_parser.parse(words.split(";"), time.time() + seconds)
     together = records.add(records.of(site.paths, "db"), new)
-    override_parser.admit(policies, policies.salvage("db", ""), together, new)
+    override_parser.admit(policies, policies.resolve_valid_part("db", ""), together, new)
     records.save(site.paths, "db", together)
     return site.load()
 
@@ -205,7 +205,7 @@ def test_a_record_that_cannot_be_read_stops_no_guest(site, text):
     record = site.state / "overrides/db.json"
     record.write_text(text)
     assert site.weight("db") == 400
-    assert records.everything(site.paths) == ({}, [str(record)])
+    assert records.read_all(site.paths) == ({}, [str(record)])
 
 
 def test_the_first_stored_formats_stay_readable(site):
@@ -256,7 +256,7 @@ def test_a_damaged_pause_is_still_a_pause(site):
     [("90s", 90, "1m30s"), ("30min", 1800, "30m"), ("1.5H", 5400, "1h30m"), ("1d5m", 86700, "1d")],
 )
 def test_periods(text, seconds, spelled):
-    assert (durations.period(text), times.period(seconds)) == (seconds, spelled)
+    assert (durations.period(text), times.duration(seconds)) == (seconds, spelled)
 
 
 @pytest.mark.parametrize("text", ["", "2", "0s", "-1h", "2w", "500ms", "367d", "h"])

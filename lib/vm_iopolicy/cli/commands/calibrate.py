@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from vm_iopolicy.calibration import scratch, share_check, signals
-from vm_iopolicy.calibration.procedure import Result, calibrate
+from vm_iopolicy.calibration.procedure import CalibrationResult, calibrate
 from vm_iopolicy.cli import durations
 from vm_iopolicy.cli.output import print_json, warn
 from vm_iopolicy.engine.transaction import cause
@@ -76,7 +76,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-def _test_model(result: Result, seconds: int, paths: Paths) -> share_check.Outcome | None:
+def _test_model(
+    result: CalibrationResult, seconds: int, paths: Paths
+) -> share_check.ShareResult | None:
     """A failure here is only a warning, because the model is already saved and is still useful."""
     warn(f"{result.disk.name}: testing the model with three jobs that only read")
     try:
@@ -89,7 +91,7 @@ def _test_model(result: Result, seconds: int, paths: Paths) -> share_check.Outco
         return None
 
 
-def _report(result: Result, trial: share_check.Outcome | None) -> dict[str, Any]:
+def _report(result: CalibrationResult, trial: share_check.ShareResult | None) -> dict[str, Any]:
     figures = trial and {
         "weights": share_check.WEIGHTS,
         "shares": [round(share, 1) for share in trial.shares],

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     paused = pause.begin(paths, args.period, args.reason).report()
     message = pause_and_override_text.of_pause(paused)
     log.emit("paused", message, log.WARNING)
-    if fault := overflow.fault(paths):
+    if fault := overflow.full_filesystem_message(paths):
         warn(f"warning: {fault}")
     if args.json:
         print_json({"paused": paused})

@@ -81,7 +81,7 @@ def blkback_on(target: str) -> str:
     return LOOP if is_file(target) or (is_loop and target.startswith("/dev/")) else PHY
 
 
-def foreign(script: str | None) -> str | None:
+def third_party_script(script: str | None) -> str | None:
     """Return the script, unless it is Xen's standard block script or ours."""
     return script if script and os.path.basename(script) not in ("block", BLOCK_SCRIPT) else None
 
@@ -113,7 +113,7 @@ def _is_remote(backend: str | None) -> bool:
 
 
 def _of_spec(spec: DiskSpec, config: Config) -> Disk:
-    script = foreign(spec.script)
+    script = third_party_script(spec.script)
     by_qemu = spec.format != "raw" or (config.is_hvm and spec.cdrom and not spec.script)
     if _is_remote(spec.backend) or spec.backendtype not in (None, "phy", "qdisk"):
         backing = ELSEWHERE

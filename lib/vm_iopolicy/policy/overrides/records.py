@@ -55,12 +55,12 @@ def in_force(overrides: list[Override]) -> list[Override]:
     return [override for override in overrides if not override.has_ended()]
 
 
-def has_ended_in_place(paths: Paths, name: str) -> bool:
+def needs_removal(paths: Paths, name: str) -> bool:
     """Return whether an override has ended and has yet to be removed from the guest."""
     return any(override.has_ended() for override in of(paths, name))
 
 
-def everything(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
+def read_all(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
     """Return the overrides by domain name, and the paths of the records that cannot be read."""
     found, unreadable = {}, []
     for path in overflow.records(paths, FOLDER):

@@ -124,7 +124,7 @@ class PolicySet:
         named = (value for _, _, key, value in override.assignments if key == "group" and value)
         return any(group not in self.compiled["groups"] for group in named)
 
-    def salvage(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_valid_part(self, name: str, uuid: str | None) -> Policy | None:
         """Return the policy from the domain's files, or as much of it as is valid.
 
         If the files do not combine, the most specific ones are left out until the others do.
@@ -162,7 +162,7 @@ class PolicySet:
 
     def resolve_best_effort(self, name: str, uuid: str | None) -> Policy | None:
         """Resolve what is valid. During a pause, a domain may start although its files are not."""
-        return self.overlay(self.salvage(name, uuid), in_force(self._overrides_of(name)))
+        return self.overlay(self.resolve_valid_part(name, uuid), in_force(self._overrides_of(name)))
 
     def of_files(self, name: str, uuid: str | None) -> Policy | None:
         """Return the domain's policy without overrides. Raises Refused if a file is invalid."""

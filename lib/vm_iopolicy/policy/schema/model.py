@@ -271,17 +271,17 @@ class Group(Versioned):
 
 class CostModel(Section):
     rbps: Annotated[
-        values.Measured,
+        values.ModelRate,
         Doc(
             "The rate, in bytes per second, at which iocost charges for reads. It is fitted to "
             "measurements, and is not the disk's bandwidth."
         ),
     ]
-    rseqiops: Annotated[values.Measured, Doc("Small sequential reads per second.")]
-    rrandiops: Annotated[values.Measured, Doc("Small random reads per second.")]
-    wbps: Annotated[values.Measured, Doc("The same as rbps, for writes.")]
-    wseqiops: Annotated[values.Measured, Doc("Small sequential writes per second.")]
-    wrandiops: Annotated[values.Measured, Doc("Small random writes per second.")]
+    rseqiops: Annotated[values.ModelRate, Doc("Small sequential reads per second.")]
+    rrandiops: Annotated[values.ModelRate, Doc("Small random reads per second.")]
+    wbps: Annotated[values.ModelRate, Doc("The same as rbps, for writes.")]
+    wseqiops: Annotated[values.ModelRate, Doc("Small sequential writes per second.")]
+    wrandiops: Annotated[values.ModelRate, Doc("Small random writes per second.")]
 
 
 class HostDisk(Section):

@@ -36,7 +36,7 @@ class Promised(Count):
     hint = "leave the key out, or write null, for no minimum"
 
 
-class Measured(Whole):
+class ModelRate(Whole):
     highest = QEMU_MAXIMUM
 
 
@@ -125,7 +125,7 @@ class DevicePath(Name):
     hint = "use a path that survives a reboot, such as one in /dev/disk/by-id"
 
 
-class Folder(Name):
+class FolderPath(Name):
     noun, pattern = "the absolute path of a folder", r"/[^\x00\n]{0,1024}"
     hint = "start the path with /, as in /etc/xen"
 
@@ -156,10 +156,10 @@ class Folders(Form):
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        path = Folder.schemas()[0]
+        path = FolderPath.schemas()[0]
         return [path, {"type": "array", "items": path}]
 
     @classmethod
     def parse(cls, value: object) -> object:
         """Accept a list of paths, or a single path."""
-        return [Folder.parse(path) for path in (value if isinstance(value, list) else [value])]
+        return [FolderPath.parse(path) for path in (value if isinstance(value, list) else [value])]

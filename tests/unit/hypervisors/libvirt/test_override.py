@@ -161,7 +161,7 @@ def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     monkeypatch.setattr(connection.Domain, "occupation", lambda _: "has a job running")
     status, _, errors = kvm.run("override", "--end", "db")
     assert (status, "the service will retry" in errors) == (1, True)
-    assert records.has_ended_in_place(kvm.paths, "db")
+    assert records.needs_removal(kvm.paths, "db")
 
 
 def test_the_override_of_a_domain_that_has_gone_can_be_ended(kvm):

@@ -104,7 +104,7 @@ def _disk(store: Store, node: str) -> Disk:
         read("params"),
         "raw",
         None,
-        guest_devices.foreign(read("script")),
+        guest_devices.third_party_script(read("script")),
     )
     if node.startswith("/") or _kind(node) == "vbd3":
         backing = ELSEWHERE
