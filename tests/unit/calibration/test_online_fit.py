@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.unit.calibration.crowded_disk import DISKS, MIXES, error
+from tests.unit.calibration.busy_disk import DISKS, MIXES, error
 from vm_iopolicy.util.errors import Refused
 
 
