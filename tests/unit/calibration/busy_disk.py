@@ -39,10 +39,12 @@ def run(disk, way, size, mix, part):
     return Counters(SECONDS, *done["read"], *done["write"], 64 * SECONDS)
 
 
-def error(disk, crowds):
-    """The worst of the fitted model's rates. `crowds` has a mix and its part of each run."""
-    crowds, ways = iter(crowds), ("read", "write")
-    runs = [online_fit.Runs(*(run(disk, way, n, *next(crowds)) for n in WORKLOADS)) for way in ways]
+def error(disk, other_io):
+    """The worst of the fitted model's rates. `other_io` has a mix and its part of each run."""
+    other_io, ways = iter(other_io), ("read", "write")
+    runs = [
+        online_fit.Runs(*(run(disk, way, n, *next(other_io)) for n in WORKLOADS)) for way in ways
+    ]
     model = fit.model(*online_fit.separate("sda", *runs))
     return max(
         abs(_allowed(model, way[0], pattern, size) / rate(disk, way, size) - 1)

@@ -20,9 +20,9 @@ def test_steady_guests_leave_the_model_within_5_percent(disk):
 def test_guests_that_change_from_run_to_run_give_a_true_model_or_none(disk):
     choose, errors = random.Random(1), []
     for _ in range(30):
-        crowds = [(choose.choice(list(MIXES)), choose.uniform(0.1, 0.5)) for _ in range(6)]
+        other_io = [(choose.choice(list(MIXES)), choose.uniform(0.1, 0.5)) for _ in range(6)]
         try:
-            errors.append(error(disk, crowds))
+            errors.append(error(disk, other_io))
         except Refused:
             continue
     assert len(errors) >= 20
@@ -30,7 +30,7 @@ def test_guests_that_change_from_run_to_run_give_a_true_model_or_none(disk):
 
 
 @pytest.mark.parametrize("disk", DISKS)
-def test_a_measurement_that_is_drowned_out_is_refused(disk):
+def test_a_measurement_with_too_much_other_io_is_refused(disk):
     for mix in MIXES:
         with pytest.raises(Refused, match="sda has too much other I/O to be measured"):
             error(disk, [(mix, 0.99)] * 6)
@@ -44,5 +44,5 @@ def test_guests_that_take_most_of_the_disk_give_a_true_model_or_none():
 @pytest.mark.parametrize(
     ("disk", "mix"), [("requests", "large reads"), ("bandwidth", "small reads")]
 )
-def test_guests_that_take_half_of_the_disk_drown_out_nothing(disk, mix):
+def test_guests_that_take_half_of_the_disk_do_not_prevent_a_measurement(disk, mix):
     assert error(disk, [(mix, 0.5)] * 6) < 0.05

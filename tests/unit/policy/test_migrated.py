@@ -28,7 +28,7 @@ def test_what_is_packed_is_all_that_the_guest_uses_but_the_shipped_profiles(site
     assert migrated.pack(site.resolve("db1")) == texts
 
 
-def test_it_holds_for_its_guest_alone_and_can_travel_on(site):
+def test_it_applies_only_to_its_guest_and_can_be_migrated_again(site):
     arrive(site)
     assert (site.weight("db1"), site.resolve("db1").group_weight) == (400, 200)
     assert (site.load().concerns("db1", None), site.resolve("db2")) == (True, None)
@@ -80,7 +80,7 @@ def test_so_has_one_that_it_comes_to_know(site):
     ],
     ids=["in its file", "in its profile"],
 )
-def test_a_breach_of_this_hosts_rules_is_foreseen_and_named(site, texts):
+def test_a_broken_rule_of_this_host_is_found_before_the_migration(site, texts):
     site.write("rules.d/modest.json", MODEST)
     with pytest.raises(Error, match=r"breaks the rule rules\.d/modest\.json"):
         incoming_policy.foresee_policy(site.paths, "db1", None, texts)

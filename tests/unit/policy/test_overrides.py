@@ -192,7 +192,7 @@ def test_explain_names_it_as_the_source(site):
     assert f"io.limit  {{iops: 200}}  override until {until}\n" in site.run("explain", "db")[1]
 
 
-def test_it_does_not_travel_with_the_files(site):
+def test_it_is_not_migrated_with_the_files(site):
     site.domains(db="io: {weight: 400}")
     policy = give(site, "io.weight=10").resolve("db", "")
     assert migrated.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
@@ -252,11 +252,11 @@ def test_a_damaged_pause_is_still_a_pause(site):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds", "spelled"),
+    ("text", "seconds", "formatted"),
     [("90s", 90, "1m30s"), ("30min", 1800, "30m"), ("1.5H", 5400, "1h30m"), ("1d5m", 86700, "1d")],
 )
-def test_periods(text, seconds, spelled):
-    assert (durations.period(text), times.duration(seconds)) == (seconds, spelled)
+def test_periods(text, seconds, formatted):
+    assert (durations.period(text), times.duration(seconds)) == (seconds, formatted)
 
 
 @pytest.mark.parametrize("text", ["", "2", "0s", "-1h", "2w", "500ms", "367d", "h"])

@@ -71,7 +71,7 @@ def test_the_hosts_disks(site):
     }
 
 
-def test_explain_spells_each_value_and_names_its_line(site):
+def test_explain_formats_each_value_and_names_its_line(site):
     site.write("groups.d/acme.yaml", "io:\n  weight: 200\n  limit: {bandwidth: 500MB/s}")
     over_gold(site, "group: acme\nio: {minimum: {iops: 700}}")
     rows = json.loads(site.run("explain", "db", "--json")[1])["settings"]

@@ -62,7 +62,7 @@ def test_a_rule_sees_what_each_disk_gets_in_base_units(site):
     assert site.run("check") == (0, "2 files are valid\n", "")
 
 
-def test_a_mix_of_files_that_was_not_foreseen_is_still_judged(real_site):
+def test_rules_apply_to_a_combination_that_the_compiler_did_not_check(real_site):
     real_site.write("rules.d/not-both.json", '{"not": {"required": ["io", "hugepages"]}}')
     real_site.domains(db1="io: {weight: 5}", other=f"match: {UUID}\nhugepages: 2M")
     assert real_site.weight("db1") == 5

@@ -49,7 +49,7 @@ def test_libxlutil_sees_the_wanted_change_and_no_other():
     for rng, text in generated(2, CASES // 2):
         if (before := xl_oracle.disk(text)) is None:
             continue
-        wanted = xl_random.wish(rng)
+        wanted = xl_random.edit(rng)
         if "script" in wanted and {"drbd", "nbd", "enbd", "iscsi"} & set(parsed(text).prefixes):
             with pytest.raises(Refused, match="cannot remove script"):
                 disk_spec.change(text, wanted)

@@ -21,7 +21,7 @@ disk = [
     'script=block-site, vdev=xvdb, discard, target=/dev/vg/db1-data',
 ]
 """
-SAMPLE_WISH = {
+SAMPLE_EDITS = {
     "xvda": {"backendtype": "qdisk", "direct": True},
     "xvdb": {"discard": False, "script": None},
 }
@@ -46,20 +46,20 @@ def is_attachable(spec, wanted):
 
 
 def generated(rng):
-    """A config, and two wishes for it."""
-    specs, wishes = [], ({}, {})
+    """A config, and two edits for it."""
+    specs, edits = [], ({}, {})
     for vdev in ["xvda", "xvdb2", "hdc"][: rng.randint(1, 3)]:
         while True:
             spec, first, second = (
                 xl_random.spec(rng, vdev),
-                xl_random.wish(rng),
-                xl_random.wish(rng),
+                xl_random.edit(rng),
+                xl_random.edit(rng),
             )
             if is_attachable(spec, first) and is_attachable(spec, second):
                 break
         specs.append(spec)
-        wishes[0][vdev], wishes[1][vdev] = first, second
-    return xl_random.config(rng, specs), *wishes
+        edits[0][vdev], edits[1][vdev] = first, second
+    return xl_random.config(rng, specs), *edits
 
 
 def test_libxlutil_sees_only_the_wanted_edits_and_they_come_back_out():
@@ -93,7 +93,7 @@ def test_libxlutil_sees_a_restored_clone_keep_its_own_disks():
 
 def test_version_1_opens_and_is_what_this_release_writes():
     assert editing.own(Config(SAMPLE, "a.cfg")).text == BEFORE_SAMPLE
-    assert revise(BEFORE_SAMPLE, SAMPLE_WISH) == SAMPLE
+    assert revise(BEFORE_SAMPLE, SAMPLE_EDITS) == SAMPLE
 
 
 def test_a_clone_made_with_sed_is_restored_byte_for_byte():
@@ -179,7 +179,7 @@ def test_text_in_the_comment_stays_text():
 @pytest.mark.parametrize(
     "spelling", ["'script=block-site,vdev=xvdb,target=/dev/vg/other'", "'/a,,xvdb'; a=1", "[", "1"]
 )
-def test_a_spelling_of_something_else_is_ignored(spelling):
+def test_the_original_text_of_another_disk_is_ignored(spelling):
     old = "'script=block-site, vdev=xvdb, discard, target=/dev/vg/db1-data'"
     disk = editing.own(Config(SAMPLE.replace(old, spelling), "a")).disks[1]
     assert disk.text == "vdev=xvdb, discard, script=block-site, target=/dev/vg/db1-data"
@@ -202,11 +202,11 @@ def test_a_spelling_of_something_else_is_ignored(spelling):
         ("'vdev=xvdb", "'vdev=xvda", "a.cfg:13:5: two disks are called 'xvda'"),
     ],
 )
-def test_what_cannot_be_taken_back_is_refused(old, new, message):
+def test_what_cannot_be_undone_is_refused(old, new, message):
     config = Config(SAMPLE.replace(old, new), "a.cfg")
     assert editing.is_edited(config)
     with pytest.raises(Refused) as caught:
-        editing.revise(config, SAMPLE_WISH)
+        editing.revise(config, SAMPLE_EDITS)
     assert caught.value.message.startswith(message)
     assert caught.value.hint
 

@@ -95,7 +95,7 @@ def test_a_file_meant_as_a_config_is_listed_as_broken(xen):
     assert broken["gone.cfg"] == f"{xen}/auto/gone: No such file or directory"
 
 
-def test_a_settled_file_is_read_again_only_after_a_change(xen, monkeypatch):
+def test_an_old_file_is_read_again_only_after_a_change(xen, monkeypatch):
     path = put(xen / "a.cfg")
     monkeypatch.setattr(config_files, "CACHE_AFTER_SECONDS", 3600)
     assert scan(xen).configs[0] is not scan(xen).configs[0]

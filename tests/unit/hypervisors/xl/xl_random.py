@@ -1,4 +1,4 @@
-"""Disk specs, configs and wishes made from a seeded random.Random, well formed or not."""
+"""Disk specs, configs and edits made from a seeded random.Random, well formed or not."""
 
 TARGETS = [
     *("/dev/vg/db1-root", "/srv/xen/disk.img", "/srv/my disk.img", "/srv/caf\xe9", "/srv/\udce9"),
@@ -68,7 +68,7 @@ def odd_spec(rng):
     return text.replace("=\n", "=x\n")
 
 
-def wish(rng):
+def edit(rng):
     choices = {
         "backendtype": [None, "phy", "qdisk"],
         "direct": [True, False],
