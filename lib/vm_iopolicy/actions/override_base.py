@@ -31,7 +31,9 @@ def policy_beneath_overrides(domain: Domain, policies: PolicySet, paths: Paths) 
     ledger = Ledger(paths)
     findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)
     drifted = [finding.key for finding in findings if finding.state == DRIFTED]
-    if keys := drifted or policies.hidden(domain.name, domain.uuid, base, recorded):
+    if keys := drifted or policies.keys_over_invalid_files(
+        domain.name, domain.uuid, base, recorded
+    ):
         raise Refused(
             f"its files are at fault, and without them {', '.join(keys)} would change: {problem}",
             "correct the files first; vm-iopolicy check names every problem",

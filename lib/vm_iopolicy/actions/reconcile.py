@@ -64,7 +64,7 @@ def reconcile(
                 reverted = False  # A mark would silently keep a later file from being applied.
             try:
                 policy = policies.resolve(domain.name, domain.uuid, reverted)
-                with domain_state.marking(paths, domain.key, reverted):
+                with domain_state.marked_as_reverted(paths, domain.key, reverted):
                     steps, inspection = apply_policy(domain, policy, policies.host, paths)
             except Error:
                 domain.keep_current_settings(policies.host, paths)

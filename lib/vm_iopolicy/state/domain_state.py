@@ -69,7 +69,7 @@ def set_reverted(paths: Paths, key: str, reverted: bool) -> None:
 
 
 @contextmanager
-def marking(paths: Paths, key: str, reverted: bool) -> Iterator[None]:
+def marked_as_reverted(paths: Paths, key: str, reverted: bool) -> Iterator[None]:
     """Set or clear the reverted mark for a block of changes, and restore it if the block fails.
 
     The mark is set first, so that a guest that starts in between does not undo a revert.

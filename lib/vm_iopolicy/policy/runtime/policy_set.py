@@ -141,7 +141,7 @@ class PolicySet:
                 continue
         return None
 
-    def hidden(
+    def keys_over_invalid_files(
         self, name: str, uuid: str | None, valid: Policy | None, overrides: list[Override]
     ) -> list[str]:
         """Return the keys of the overrides whose setting is also in a file that `valid` omits."""
