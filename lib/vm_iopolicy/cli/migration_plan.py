@@ -1,4 +1,4 @@
-"""Migrations that are planned before any begins: --all and --dry-run."""
+"""Implements `migrate --all` and `migrate --dry-run`, which check every guest before any moves."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ Result = dict[str, Any]
 
 
 def evacuate(paths: Paths, options: Options, say: Callable[[Result], None] | None) -> list[Result]:
-    """What an earlier run has left unresolved comes first."""
+    """Move every guest. Migrations that an earlier run has left unresolved are finished first."""
     results: list[Result] = []
 
     def note(result: Result) -> bool:
+        """Report a result, and return whether the next migration may start."""
         results.append(result)
         if say:
             say(result)
@@ -82,6 +83,7 @@ def _propose(
 
 
 def _shortages(proposals: list[Proposal]) -> list[str]:
+    """Return what the destination lacks to take all of these guests together."""
     answered = [each for each in proposals if each.destination]
     space: Counter[str] = Counter()
     free: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Showing what a migration's worker does. Ctrl-C ends only that."""
+"""Shows the progress of a migration's worker. Ctrl-C ends the display, but not the migration."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
 
 INTERRUPTED = 130
-RATE_OVER = 20  # Reports, of which there is one a second.
-PLAIN_INTERVAL = 10  # Seconds between lines, where they cannot replace one another.
+RATE_OVER = 20  # The rate is averaged over this many reports. There is one each second.
+PLAIN_INTERVAL = 10  # Seconds between progress lines when the output is not a terminal.
 STEPS: dict[str, str] = {
     Step.PREFLIGHT: "checking both hosts",
     Step.PREPARE: "writing both journals",
@@ -32,12 +32,12 @@ STEPS: dict[str, str] = {
     Step.HANDOVER: "moving the guest",
     Step.DETACH: "logging out of the LUN",
     Step.OWN: "giving the destination the volumes and the definition",
-    Step.CLEAN: "clearing this host",
+    Step.CLEAN: "removing the guest from this host",
     Step.WAIT: "waiting for the destination to answer",
     Step.RECALL: "making sure that the destination will not run the guest",
-    Step.SETTLE: "taking down any mirror",
-    Step.WAKE: "letting the guest run on",
-    Step.EVICT: "ending what is left of the guest here",
+    Step.SETTLE: "removing any mirror",
+    Step.WAKE: "resuming the guest on this host",
+    Step.EVICT: "destroying the guest's old instance on this host",
     Step.TAKE: "giving the destination the guest",
     Step.REPAIR: "activating the disks on the destination",
     Step.RESTORE: "putting the disks back on this host alone",
@@ -96,6 +96,8 @@ def follow(paths: Paths, name: str) -> dict[str, Any]:
 
 
 class Meter:
+    """Prints the percentage, the rate and the remaining time."""
+
     def __init__(self) -> None:
         self._seen: deque[tuple[float, int]] = deque(maxlen=RATE_OVER)
         self._in_place = sys.stderr.isatty()

@@ -1,4 +1,4 @@
-"""What moving a guest or its disks needs of a hypervisor."""
+"""The interface that a hypervisor provides for migrations and for two-tier volumes."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 OFF, RUNNING, PAUSED = "off", "running", "paused"
-# Stopped by an unfinished migration: part of a guest that arrives, or all of one that leaves.
+# The state of a guest that an unfinished migration has stopped, on the source or the destination.
 IN_TRANSIT = "in transit"
-# ssh with host keys checked and no questions asked. libvirt and xl run it too.
+# A wrapper for ssh that checks host keys and never prompts. libvirt and xl run it too.
 SSH = "/usr/libexec/vm-iopolicy/ssh"
 
 
 class Drive(NamedTuple):
+    """One disk or removable drive in a manifest."""
+
     name: str
     path: str  # Empty for an empty drive, and for storage that the hypervisor reaches by itself.
     format: str = "raw"
@@ -32,16 +34,17 @@ class Drive(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """A guest as its source sees it. It goes over the wire and into both journals."""
+    """The source's description of a guest. It is sent to the peer and stored in both journals."""
 
     hypervisor: str
     name: str
     uuid: str | None
     state: str
     memory: int
-    drives: list[Drive]  # Those that it runs with, and those that it would start with.
-    ties: list[str]  # What binds it to this host. Each completes a sentence about the guest.
-    details: dict[str, Any]  # The hypervisor's own.
+    drives: list[Drive]  # The drives of the running guest and of its stored definition.
+    # Why the guest cannot leave this host, as phrases that follow its name: "has snapshots".
+    ties: list[str]
+    details: dict[str, Any]  # Only the hypervisor's driver knows these keys.
 
     def as_record(self) -> dict[str, Any]:
         return {**self._asdict(), "drives": [drive._asdict() for drive in self.drives]}
@@ -61,13 +64,15 @@ class SendOptions(NamedTuple):
 
 
 class Traffic(NamedTuple):
+    """The bytes that the hypervisor has sent, and the bytes that it expects to send."""
+
     done: int
     total: int
 
 
 class SendResult(NamedTuple):
     sent: int | None  # Bytes.
-    stopped_at: float | None  # By the monotonic clock.
+    stopped_at: float | None  # When the guest stopped running here, by time.monotonic().
 
 
 class MigrationDriver(Protocol):
@@ -76,55 +81,60 @@ class MigrationDriver(Protocol):
     def names(self) -> list[str]: ...
 
     def portray(self, name: str) -> Manifest:
-        """Raises Gone."""
+        """Return the guest's manifest. Raise Gone if there is no such guest."""
 
     def state(self, name: str) -> str:
-        """OFF also for a domain that is not defined."""
+        """Return OFF, RUNNING, PAUSED or IN_TRANSIT. An unknown domain is OFF."""
 
     def named_disks(self) -> list[tuple[str, str]]:
         """Return each domain's name with each path that it uses, for every hypervisor here."""
 
     def repoint(self, name: str, disk: str, device: str) -> None:
-        """Has a stopped guest's disk use a block device with raw data."""
+        """Change a stopped guest's definition so that the disk uses this raw block device."""
 
     def resized(self, name: str, device: str, size: int) -> None:
-        """Tells a running guest."""
+        """Tell a running guest that the device has grown."""
 
     # On the source.
 
-    def obstacles(self, portrait: Manifest, suspend: bool, copying: bool) -> list[str]: ...
+    def obstacles(self, portrait: Manifest, suspend: bool, copying: bool) -> list[str]:
+        """Return why the guest cannot be sent, as phrases that follow its name."""
 
     def send(
         self, portrait: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
-        """Leaves it paused on the destination. `watch` is called often, and cancels with False."""
+        """Send the guest, and leave it paused on the destination.
+
+        `watch` is called often. If it returns False, the transfer is cancelled.
+        """
 
     def may_run_on(self, name: str) -> bool:
-        """During `send`: whether the hypervisor may have given up, and resumed the guest here."""
+        """During `send`, whether the hypervisor may have given up and resumed the guest here."""
 
     def has_left(self, name: str) -> bool:
-        """Whether a live `send` whose end was not seen has stopped the guest here for good."""
+        """Whether an interrupted live `send` has stopped the guest here permanently."""
 
     def wake(self, portrait: Manifest) -> None:
-        """Lets a guest run on that a failed migration has left stopped."""
+        """Resume a guest that a failed migration has left stopped."""
 
     def remove(self, portrait: Manifest) -> None:
-        """Its definition, and its autostart."""
+        """Delete the guest's definition and its autostart setting."""
 
     # On the destination.
 
     def spare_memory(self) -> int: ...
 
-    def objections(self, portrait: Manifest, policy: Policy | None) -> list[str]: ...
+    def objections(self, portrait: Manifest, policy: Policy | None) -> list[str]:
+        """Return why this host could not run the guest."""
 
     def expectations(self, portrait: Manifest, policy: Policy, device: str) -> list[Finding]:
-        """How its policy would stand with its disks on this device. Raises Refused."""
+        """Predict the policy's findings with the guest's disks on this device, or raise Refused."""
 
     def make_ready(self, portrait: Manifest) -> None:
-        """Just before the guest is sent."""
+        """Prepare this host, just before the guest is sent."""
 
     def await_change(self, name: str, seconds: float) -> None:
-        """Returns early when the domain's state may have changed."""
+        """Wait for this long, or until the domain's state may have changed."""
 
     def resume(self, name: str) -> None: ...
 
@@ -133,16 +143,17 @@ class MigrationDriver(Protocol):
     # On both.
 
     def conceal(self, portrait: Manifest) -> None:
-        """Keeps the guest from being started by hand, where no hook of ours could."""
+        """Prevent a manual start of the guest, where our hooks could not refuse it."""
 
     def install(self, portrait: Manifest) -> None:
-        """Its definition, and its autostart. A concealed one comes back."""
+        """Store the guest's definition and autostart setting. A hidden config is restored."""
 
-    def reveal(self, portrait: Manifest) -> None: ...
+    def reveal(self, portrait: Manifest) -> None:
+        """Undo `hide_config`."""
 
     def destroy(self, name: str) -> None: ...
 
 
 def known(shape: Any, record: dict[str, Any]) -> dict[str, Any]:
-    """A later release may have added fields."""
+    """Return the record's fields that the named tuple has. A later release may have added others."""
     return {key: value for key, value in record.items() if key in shape._fields}

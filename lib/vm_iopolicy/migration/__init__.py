@@ -1,6 +1,12 @@
-"""Moving a guest and its local disks to another host. The source drives both hosts."""
+"""Moves a guest and its local disks to another host.
 
-# The destination exports its volume; a third machine's LUN is used; or QEMU copies plain LVs.
+`worker` runs on the source and controls both hosts. `runner` asks `decision` which steps to take,
+and `steps` performs them with a `Source` and a `Destination`. The `Destination` lives in
+`peer_server` on the other host, which `transport` reaches through ssh.
+"""
+
+# The modes. DIRECT: the destination exports its new volume over iSCSI. VIA: the disks pass through
+# a third machine's LUN. PLAIN: QEMU copies plain LVs.
 DIRECT, VIA, PLAIN = "direct", "via", "plain"
-# Where a host's inner volume group rests: on its own outer LV, or on an iSCSI disk.
+# The places where a host can have the inner volume group: its own outer LV, or an iSCSI disk.
 LOCAL, LUN = "local", "lun"

@@ -1,4 +1,4 @@
-"""From what is seen on both hosts to the steps that resolve a migration. Pure."""
+"""Chooses the steps that resolve a migration, from the state of both hosts. It has no side effects."""
 
 from __future__ import annotations
 
@@ -52,14 +52,15 @@ class Step(StrEnum):
     WAIT = "wait"
 
 
-# Goals. HOLD only gets the guest running, and leaves the choice to the administrator.
+# The goals. FORWARD finishes the migration, and BACK undoes it. HOLD only gets the guest running,
+# and leaves the choice to the administrator.
 FORWARD, BACK, HOLD = "forward", "back", "hold"
 
-# What a plan ends in.
+# The outcomes of a plan.
 MOVED = "moved"
 STAYED = "stayed"
-STAYED_UNTIDY = "stayed, with the destination still to clear"
-AGAIN = "stayed, to be moved afresh"
+STAYED_UNTIDY = "stayed, and the destination has not been cleaned up"
+AGAIN = "stayed, and the migration must start again"
 WAIT = "waiting for the destination"
 HELD = "held"
 CONFLICT = "both hosts claim the guest"
@@ -73,19 +74,23 @@ CLEAR = (Step.DISCARD, Step.CLOSE)
 
 
 class Facts(NamedTuple):
+    """What the journals, the hypervisors and device-mapper say on both hosts."""
+
     mode: str
     here: str  # The guest's state on the source.
-    there: str | None  # And on the destination. None if that does not answer.
+    there: str | None  # None if the destination does not answer.
     committed: bool = False  # The data has left the source's disk.
+    # The next four are explained in Journal. `taken` is true if either host's journal says so.
     offered: bool = False
     sent: bool = False
-    taken: bool = False  # By either host's record.
+    taken: bool = False
     released: bool = False
-    mirroring: bool = False  # A healthy copy is under way: on the source, or once taken, there.
+    # A healthy mirror is running: on the source, or on the destination once `taken` is true.
+    mirroring: bool = False
     known: bool = True  # The destination has its journal.
-    owned: bool = False  # It has none, and has the disks as its own.
-    severed: bool = False  # It has rebooted since it exported its volume.
-    landed: bool = False  # The data is on its own disk.
+    owned: bool = False  # The destination has no journal, and owns the disks.
+    severed: bool = False  # The destination has rebooted since it exported its volume.
+    landed: bool = False  # The data is on the destination's own disk.
 
 
 class Plan(NamedTuple):
@@ -94,7 +99,7 @@ class Plan(NamedTuple):
 
 
 def route(mode: str) -> tuple[Step, ...]:
-    """A migration in which nothing goes wrong."""
+    """Return the steps of a migration in which nothing fails."""
     if mode == PLAIN:
         return Step.PREPARE, Step.ALLOCATE, Step.HANDOVER, Step.OWN, Step.CLEAN
     start = (Step.PREPARE, Step.ALLOCATE, *_connect(mode), *COPY, Step.ACTIVATE)
@@ -112,13 +117,15 @@ def decide(facts: Facts, goal: str) -> Plan:
     if not (facts.committed or facts.offered or facts.taken):
         return _with_everything_here(facts, goal)
     if facts.there is None:
-        # Unreachable never means dead: the destination has the data, or may be running the guest.
+        # A destination that does not answer may still be working. It has the data, or it may be
+        # running the guest, so wait for it.
         may_be_held = facts.mode == VIA and not facts.offered and facts.here != OFF
         return Plan((Step.SETTLE,) if may_be_held else (), WAIT)
     return _of_plain(facts, goal) if facts.mode == PLAIN else _of_two_tier(facts, goal)
 
 
 def _with_everything_here(facts: Facts, goal: str) -> Plan:
+    """Decide for a migration in which the source still has the guest and all of its data."""
     undo = () if facts.released else UNDO
     if facts.there is None:
         return Plan(undo, STAYED_UNTIDY)
@@ -131,9 +138,9 @@ def _with_everything_here(facts: Facts, goal: str) -> Plan:
 
 
 def _of_plain(facts: Facts, goal: str) -> Plan:
-    """Each host has disks of its own, and the source's are whole until the guest is taken."""
+    """Each host has its own disks. The source's disks are current until the guest is taken."""
     if not facts.known and (facts.taken or facts.owned or _has_arrived(facts)):
-        # Without the source's own record, the guest may have run on here.
+        # Unless the source has recorded `taken`, the guest may have continued to run here.
         return (
             Plan((Step.EVICT, Step.OWN, Step.CLEAN), MOVED) if facts.taken else Plan((), CONFLICT)
         )
@@ -143,7 +150,11 @@ def _of_plain(facts: Facts, goal: str) -> Plan:
 
 
 def _has_arrived(facts: Facts) -> bool:
-    """Without `sent`, the guest may have run on here, and the memory there not fit the disks."""
+    """Whether the destination has the guest's current memory.
+
+    Without `sent`, the guest may have resumed on the source. The memory on the destination would
+    then be older than the disks.
+    """
     return (facts.there == PAUSED and facts.sent) or (facts.there == RUNNING and facts.offered)
 
 
@@ -157,7 +168,7 @@ def _of_two_tier(facts: Facts, goal: str) -> Plan:
             return Plan((Step.EVICT, Step.TAKE, Step.DETACH, Step.REPAIR), HELD)
         return Plan((Step.EVICT, Step.TAKE, Step.DETACH, *_rest(facts)), MOVED)
 
-    # A destination that has rebooted has lost writes that the guest takes for done.
+    # A destination that has rebooted has lost writes that the guest believes were done.
     cold = facts.here == OFF or (facts.severed and facts.mode == DIRECT)
     stop = (Step.RECALL, Step.EVICT, Step.DETACH)
     if cold and goal == HOLD:
@@ -176,7 +187,7 @@ def _of_two_tier(facts: Facts, goal: str) -> Plan:
 
 
 def _rest(facts: Facts) -> tuple[Step, ...]:
-    """Once the guest is the destination's."""
+    """Return the steps that remain once the guest belongs to the destination."""
     if facts.mode == DIRECT or facts.landed:
         return Step.REPAIR, Step.OWN, Step.CLEAN
     return (*(FETCH[1:] if facts.mirroring else (Step.REPAIR, *FETCH)), Step.OWN, Step.CLEAN)

@@ -1,4 +1,7 @@
-"""What only the host that a guest comes to does."""
+"""The operations of a migration that only the destination performs.
+
+The source calls them through `peer_server`. Their names and arguments are part of the protocol.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +41,7 @@ class Destination(Site):
         volumes: dict[str, dict[str, Any]],
         policy: dict[str, str] | None,
     ) -> None:
+        """Write this host's journal, inhibit the guest's start, and store its policy files."""
         journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
         journals.begin(self.paths, journal)
         self.record = journal
@@ -50,6 +54,7 @@ class Destination(Site):
 
     @operation
     def look(self, volumes: list[str]) -> dict[str, Any]:
+        """Report this host's state, from which the source decides how to recover."""
         seen = {
             "boot": kernel.boot_id(),
             "state": self.mover.state(self.name),
@@ -66,6 +71,7 @@ class Destination(Site):
 
     @operation
     def allocate(self) -> None:
+        """Create the LVs for the disks, with a tag that marks them as incomplete."""
         tags = [self._tag, *([] if self.journal.mode == PLAIN else [volumes.MOVING])]
         for title, volume in self.journal.volumes.items():
             options = [f"--addtag={tag}" for tag in tags]
@@ -73,7 +79,10 @@ class Destination(Site):
 
     @operation
     def export(self, address: str, port: int, client: str) -> dict[str, Any]:
-        """After a reboot it is another target, which the source's old session cannot find."""
+        """Export the new volume over iSCSI.
+
+        After a reboot the target gets a new name, so that the source's old session cannot find it.
+        """
         if self.journal.taken:
             raise Error(f"{self.name} has been handed over")
         if not self._exported():
@@ -85,7 +94,7 @@ class Destination(Site):
         return {"link": self._exported(), "boot": kernel.boot_id()}
 
     def revive(self) -> None:
-        """An upgrade of rtslib clears every target."""
+        """Create the iSCSI target again if it is missing. An upgrade of rtslib deletes it."""
         is_arriving = self.journal.offered and self.mover.state(self.name) == PAUSED
         if (link := self._exported()) and not (self.journal.taken or is_arriving):
             _, client, *more = json.loads(kernel.read(self._export_file))
@@ -95,12 +104,12 @@ class Destination(Site):
 
     @operation
     def promise(self, layout: str) -> None:
-        """From now on this copy may be the only one."""
+        """Record the layout of this host's copy, which may be the only copy from now on."""
         self.note(fallback=layout)
 
     @operation
     def activate(self, layout: str, repair: bool) -> None:
-        """`repair` is for metadata that the source may not have finished writing."""
+        """Activate the inner group. `repair` rewrites metadata that may be incomplete."""
         if not (self.journal.taken and self.journal.layout):
             self.note(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
         if self.journal.place == LUN:
@@ -114,6 +123,7 @@ class Destination(Site):
 
     @operation
     def expect(self, guest: dict[str, Any]) -> None:
+        """Allow the hypervisor to receive the guest."""
         self.note(guest=guest, offered=True)
         self.mover.make_ready(self.journal.portrait)
         inhibit.remove(self.paths, self.name)
@@ -126,12 +136,13 @@ class Destination(Site):
 
     @operation
     def fence(self) -> None:
+        """Close the export, so that the source can no longer write to the disks."""
         if link := self._exported():
             iscsi_target.fence(link)
 
     @operation
     def take(self) -> float:
-        """From here the guest is this host's. Returns the seconds spent since it runs again."""
+        """Make this host the guest's owner, and resume it. Return the seconds since then."""
         self.note(taken=True)
         self.fence()
         is_waiting = self.journal.offered and self.journal.portrait.state == RUNNING
@@ -143,7 +154,7 @@ class Destination(Site):
 
     @operation
     def recall(self) -> None:
-        """Afterwards nothing that the source has sent can ever run here."""
+        """Undo `expect` and `activate`, so that no memory sent so far can ever run here."""
         if not self.record:
             return
         if self.journal.taken:
@@ -159,7 +170,7 @@ class Destination(Site):
 
     @operation
     def own(self, volumes: list[str], start: bool, guest: dict[str, Any]) -> dict[str, Any]:
-        """`owned` is the proof on which the source deletes its copy."""
+        """Finish the migration here. The source deletes its copy only if `owned` is true."""
         warnings = []
         if self.record:
             self.note(guest=guest)
@@ -167,19 +178,19 @@ class Destination(Site):
             warnings += self._keep()
             is_off = self.mover.state(self.name) == OFF
             if is_off and (stranded := portrait.details.get("stranded")):
-                warnings.append(f"it had {stranded} on the source: copy that before starting it")
+                warnings.append(f"the guest had {stranded} on the source; copy that first")
             elif is_off and start:
                 try:
                     self.mover.start(portrait)
                 except Error as error:
-                    warnings.append(f"it could not be started: {cause(error)}")
+                    warnings.append(f"the guest could not be started: {cause(error)}")
             warnings += incoming_policy.apply_policy(self.paths, self.name, portrait.uuid)
         owned, state = _are_owned(volumes), self.mover.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 
     @operation
     def discard(self) -> None:
-        """Only for a source that has the data on its own disk."""
+        """Delete everything that has arrived. The source must have the data on its own disk."""
         if not self.record:
             return
         self.recall()
@@ -192,6 +203,7 @@ class Destination(Site):
         self._close()
 
     def _keep(self) -> list[str]:
+        """Mark the volumes as owned, define the guest and close the journal. Return warnings."""
         journal = self.journal
         if not self.journal.taken or (journal.mode != PLAIN and journal.place != LOCAL):
             raise Error(f"{self.name} has not arrived")
@@ -219,11 +231,12 @@ class Destination(Site):
 
     @property
     def _export_file(self) -> str:
-        """It holds the secrets, and must go with a reboot."""
+        """The file holds the export's secrets. It is in /run so that a reboot deletes it."""
         return f"{RUN_DIR}/export-{self.journal.id}"
 
     @property
     def _shim(self) -> str:
+        """The name of the device-mapper device that is exported in place of the volume."""
         return f"vmiopolicy_{self.journal.id}"
 
     @property

@@ -1,6 +1,6 @@
-"""One host's part in one migration: what the source and the destination both do.
+"""The operations of a migration that both the source and the destination perform.
 
-Every operation can be repeated, and takes and returns only what JSON can hold.
+Every operation can be repeated safely. It takes and returns only values that JSON can hold.
 """
 
 from __future__ import annotations
@@ -36,17 +36,19 @@ from vm_iopolicy.util.paths import Paths
 
 F = TypeVar("F", bound=Callable[..., Any])
 OPERATIONS: set[str] = set()
-# Seconds between two looks at a mirror. After a failure, the guest's writes wait that long.
+# Seconds between two checks of a mirror. After a failure, the guest's writes wait that long.
 MIRROR_POLL = 0.5
 
 
 def operation(method: F) -> F:
-    """The source may call it over the wire. Its name and arguments are part of the protocol."""
+    """Let the source call this method remotely. Its name and arguments become part of the protocol."""
     OPERATIONS.add(method.__name__)
     return method
 
 
 class Site:
+    """One host's side of one guest's migration."""
+
     def __init__(self, paths: Paths, mover: MigrationDriver, name: str) -> None:
         self.paths = paths
         self.mover = mover
@@ -65,6 +67,7 @@ class Site:
         return self.record
 
     def note(self, **changes: Any) -> None:
+        """Change fields of the journal, and write it to disk before returning."""
         with self._deciding:
             changed = dataclasses.replace(self.journal, **changes)
             if changed != self.journal:
@@ -85,6 +88,7 @@ class Site:
         return Layout.parse(self.journal.layout or "")
 
     def device(self, place: str | None) -> str:
+        """Return the path of the block device at this place, which is LOCAL or LUN."""
         if place == LUN:
             if found := iscsi_initiator.device(self.link):
                 return found
@@ -102,13 +106,16 @@ class Site:
         device_mapper.remove(device_mapper.of_group(volumes.group_name(self.name)))
 
     def leave_lun(self) -> str | None:
-        """For a host whose data is on its own disk. Returns what could not be done."""
+        """Wipe the LUN of --via, and log out. Return a warning if the wipe has failed.
+
+        The guest's data must already be on this host's own disk.
+        """
         if not self.journal.link:
             return None
         try:
             if self.journal.mode == VIA and self.journal.labels:
                 if self._given_up:
-                    raise Error("it does not answer")
+                    raise Error("its target does not answer")
                 self.attach()
                 via_lun.wipe(self.device(LUN), self.journal.labels, self.layout.used)
         except (Error, OSError) as error:
@@ -118,9 +125,9 @@ class Site:
         return None
 
     def mind_link(self) -> None:
-        """Called often, from another thread. Ends a dead session that holds up the guest's writes.
+        """End a dead iSCSI session that blocks the guest's writes. Another thread calls this.
 
-        Never while the LUN has the only copy: then those writes must wait.
+        The session is never ended while the LUN has the only copy. The writes must then wait.
         """
         with self._deciding:
             record = self.record
@@ -134,11 +141,13 @@ class Site:
                 return
             self._given_up = True
             link = self.link
-        log.emit("migration", f"giving up {link}, which is silent", log.WARNING, self.name)
+        log.emit(
+            "migration", f"logging out of {link}, which does not answer", log.WARNING, self.name
+        )
         iscsi_initiator.log_out(link.target)
 
     def watch_mirror(self, is_current: Callable[[], bool] = lambda: True) -> None:
-        """Runs in a thread of its own, since the others may be waiting for a held write."""
+        """Check the mirror for ever. Other threads may be blocked by a write that it holds."""
         said = None
         while True:
             time.sleep(MIRROR_POLL)
@@ -151,7 +160,7 @@ class Site:
                 said = message
 
     def check_mirror(self) -> None:
-        """Ends a copy that has failed, which frees the writes that the mirror holds."""
+        """End a copy that has failed, which releases the writes that the mirror holds."""
         with self._mirror_lock:
             if self.record and self.record.hop:
                 state = device_mapper.mirror(self.layout.name)
@@ -180,9 +189,11 @@ class Site:
 
     @operation
     def extend(self, to: str) -> None:
+        """Add the device at the place `to` to the inner group, as the target of a copy."""
         old, new, uuid = self.device(self.journal.place), self.device(to), lvm.new_uuid()
         if to == LUN and self.journal.mode == VIA:
-            # The short check again, since another host may have taken it during the long one.
+            # The quick check comes last, because another host may have started to use the LUN
+            # during the thorough check.
             for thoroughly in (True, False):
                 via_lun.check(new, self.layout.used, block_io.sector_size(old), thoroughly)
             self.note(labels=[*self.journal.labels, uuid])
@@ -193,7 +204,7 @@ class Site:
 
     @operation
     def start_copy(self, percent: int | None) -> int:
-        """Returns the number of bytes."""
+        """Start the mirror unless it is running, and return the number of bytes to copy."""
         hop = self._hop
         if not hop["moved"]:
             self._throttle(percent)
@@ -203,6 +214,7 @@ class Site:
 
     @operation
     def progress(self, percent: int | None) -> float:
+        """Set the throttle to `percent`, and return the copy's progress from 0 to 1."""
         with self._mirror_lock:
             self._check_copy()
             self._throttle(percent)
@@ -210,7 +222,7 @@ class Site:
 
     @operation
     def pairs(self) -> list[Pair]:
-        """Of a finished copy, which is flushed."""
+        """Flush the finished copy, and return the byte ranges to compare with the original."""
         mirror_throttle.restore()
         lvm.Inner(self._legs[1]).flush()
         return list(self.layout.pairs(Layout.parse(self._hop["moved"])))
@@ -225,6 +237,7 @@ class Site:
 
     @operation
     def commit(self) -> None:
+        """Switch the guest to the new copy. The switch counts once the journal is written."""
         hop, before, new = self._hop, self.journal.layout, self._legs[1]
 
         def record() -> None:
@@ -237,17 +250,17 @@ class Site:
                 fallback = before if hop["to"] == LUN else None
                 self.note(place=hop["to"], layout=hop["moved"], hop=None, fallback=fallback)
 
-        # This leaves little for the second flush, during which the guest waits.
+        # An early flush shortens the second one, during which the guest waits.
         lvm.Inner(new).flush()
         try:
             mirror.switch(self.layout, Layout.parse(hop["moved"]), new, record)
         finally:
-            # A journal whose writing failed at the last moment may say either.
+            # If writing the journal has failed, the file may name either copy.
             self.record = journals.load(self.paths, self.name)
             self.settle()
 
     def fetch(self) -> None:
-        """A whole copy from the LUN to this host's disk, with no other host to drive it."""
+        """Copy the disks from the LUN to this host's volume, without help from the other host."""
         self.extend(LOCAL)
         self.start_copy(None)
         while self.progress(None) < 1:
@@ -258,7 +271,7 @@ class Site:
 
     @operation
     def settle(self) -> None:
-        """Ends any copy, and leaves the disks active where the journal has them."""
+        """End any copy, and leave the disks active at the place that the journal names."""
         self.note(hop=None)
         mirror_throttle.restore()
         place = self.journal.place
@@ -274,11 +287,11 @@ class Site:
 
     @property
     def _missed_writes_file(self) -> str:
-        """Not a field of the journal, which 0.4.0 could then not read."""
+        """This is a file and not a journal field, because 0.4.0 cannot read unknown fields."""
         return self.paths.in_state("missed-writes", self.journal.id)
 
     def _check_for_missed_writes(self) -> None:
-        """Every later step would overwrite or delete the only copy of those writes."""
+        """Stop if only the unfinished copy has some writes. Any later step would destroy them."""
         if not os.path.exists(self._missed_writes_file):
             return
         journal = self.journal
@@ -301,6 +314,7 @@ class Site:
 
     @property
     def _legs(self) -> tuple[str, str]:
+        """Return the devices of the original and of the new copy."""
         self._check_copy()
         return self.device(self.journal.place), self.device(self._hop["to"])
 

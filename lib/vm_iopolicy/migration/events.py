@@ -1,4 +1,4 @@
-"""What a worker says about its migration, in a file that any number of commands can follow."""
+"""A worker writes its progress to a file of JSON lines, which any number of commands can follow."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ class Reporter:
         os.rename(f"{path}.new", path)
 
     def step(self, step: str) -> None:
+        """Report that a step begins. An empty name only ends the timing of the last step."""
         now = time.monotonic()
         if self._step:
             self.seconds[self._step] = self.seconds.get(self._step, 0) + now - self._since
@@ -64,7 +65,7 @@ class Reporter:
 
 
 def worker_of(name: str) -> Process | None:
-    """The latest, whether or not it is alive."""
+    """Return the guest's most recent worker, which may have ended."""
     try:
         with open(path_of(name), encoding="utf-8") as file:
             return Process(*json.loads(file.readline())["process"])
@@ -73,7 +74,7 @@ def worker_of(name: str) -> Process | None:
 
 
 def follow(name: str) -> Iterator[Event]:
-    """From its start, and until the worker has gone."""
+    """Yield the worker's events from the beginning, until the worker has ended."""
     with open(path_of(name), encoding="utf-8") as file:
         worker, line = Process(*json.loads(file.readline())["process"]), ""
         while True:

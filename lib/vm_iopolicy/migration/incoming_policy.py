@@ -1,4 +1,4 @@
-"""An arriving guest's policy, on the destination."""
+"""Checks and applies the policy of an arriving guest, on the destination."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def foresee_policy(
     paths: Paths, name: str, uuid: str | None, texts: dict[str, str]
 ) -> Policy | None:
-    """What these files would give the guest here. Raises Refused."""
+    """Return the policy that these files would give the guest here. Raise Error if invalid."""
     with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
         trial = Paths(f"{folder}/config", f"{folder}/state")
         migrated.unpack(paths.config, trial.config, texts)
@@ -35,19 +35,22 @@ def foresee_policy(
 
 
 def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
-    """Why its minimum could not be promised on this device."""
+    """Return why the guest's minimum cannot be reserved on this device, or None if it can."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
     settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))
     return Ledger(paths).overbooking(requirements.targets_of(settings))
 
 
 def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
-    """Now, so that no hook has to while the guest waits."""
+    """Compile the policy now, so that no hook has to do it while the guest waits."""
     store.load(paths).resolve(name, uuid)
 
 
 def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
-    """For its stored definition, and for disks that have moved again. Returns what falls short."""
+    """Apply the policy to the stored definition and to disks that have changed devices.
+
+    Return a warning for each setting that is not enforced.
+    """
     try:
         policies, found = store.load(paths), []
         if not policies.concerns(name, uuid):
@@ -59,4 +62,4 @@ def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
                     found += findings.unmet(after.findings(Ledger(paths))) if after.running else []
         return [finding.describe() for finding in found]
     except (Error, OSError) as error:
-        return [f"its policy could not be applied: {cause(error)}"]
+        return [f"the guest's policy could not be applied: {cause(error)}"]

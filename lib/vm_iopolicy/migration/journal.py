@@ -1,4 +1,4 @@
-"""What a host remembers of an unresolved migration. It is on disk before it is acted on."""
+"""Each host's record of an unresolved migration. A change is on disk before the host acts on it."""
 
 from __future__ import annotations
 
@@ -19,36 +19,38 @@ SOURCE, DESTINATION = "source", "destination"
 
 @dataclass
 class Journal:
+    """The field names are a stored format. Release 0.4.0 cannot read additional fields."""
+
     id: str
     role: str
     peer: str
     mode: str
-    guest: dict[str, Any]  # A Portrait.
+    guest: dict[str, Any]  # A Manifest.
     options: dict[str, Any]
-    # This host's LVs, by VG/LV: the outer one or the plain ones. Each has a size, and maybe a uuid.
+    # This host's outer LV or plain LVs, by VG/LV. Each has a size, and on the source a uuid.
     volumes: dict[str, dict[str, Any]]
-    # On the source, what the preflight has agreed: the destination's volumes, address and port,
+    # On the source, the results of the preflight: the destination's volumes, address and port,
     # this host's initiator name, and the disks that the hypervisor is to copy.
     terms: dict[str, Any] = field(default_factory=dict)
     step: str = "prepare"
-    link: list[Any] | None = None  # An initiator.Link.
+    link: list[Any] | None = None  # An iscsi_initiator.Link.
     labels: list[str] = field(default_factory=list)  # The PV UUIDs that we have put on that LUN.
 
-    # Writing these two is the commit of a copy: from then on they say where the data is.
+    # Where the data is (LOCAL or LUN), and its LVM metadata. Writing these two commits a copy.
     place: str | None = None
     layout: str | None = None
-    # A copy under way: `to` a place, the `uuid` of its PV, and the layout once `moved`.
+    # The copy in progress: `to` is its place, `uuid` its PV, and `moved` its new layout.
     hop: dict[str, Any] | None = None
-    # On the source, what its outer LV held at the commit. On the destination, what it then got.
+    # The layout of this host's own copy at the commit. It is used if the other host is lost.
     fallback: str | None = None
 
-    peer_boot: str | None = None  # At the time of the export.
+    peer_boot: str | None = None  # The destination's boot id at the time of the export.
     offered: bool = False  # The destination may hold the guest's memory.
-    sent: bool = False  # It holds all of it, and the guest has not run here since.
+    sent: bool = False  # The destination has all memory, and the guest has not run here since.
     taken: bool = False  # The guest belongs to the destination.
     surrendered: bool = False  # The destination may have begun to wipe the LUN.
     evicted: bool = False  # We ended a guest that was meant to be running.
-    released: bool = False  # The guest stays, and only the destination is left to clear.
+    released: bool = False  # The guest stays, and only the destination needs cleaning up.
 
     @property
     def portrait(self) -> Manifest:
@@ -84,14 +86,14 @@ def begin(paths: Paths, journal: Journal) -> None:
 
 
 def check_lun_is_free(paths: Paths, link: list[Any] | None) -> None:
-    """Clearing up after one migration would end the other's session."""
+    """Refuse a LUN that another migration uses. Its cleanup would end this one's session."""
     for other in everything(paths) if link else ():
         if link and other.link and Link(*other.link).target == Link(*link).target:
             raise Refused(f"the LUN is still that of {other.name}: {other.describe()}")
 
 
 def save(paths: Paths, journal: Journal) -> None:
-    # It holds the definition, with any passwords, and the secrets of a LUN.
+    # Only root may read it: it holds the definition, with any passwords, and the LUN's secrets.
     path = paths.record(FOLDER, journal.name)
     is_first = not os.path.isdir(os.path.dirname(path))
     files.write_record(path, VERSION, vars(journal), mode=0o600)

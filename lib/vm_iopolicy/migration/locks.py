@@ -1,4 +1,4 @@
-"""One actor at a time on a domain's volumes, on each host. No hook takes these."""
+"""Lets only one process on each host change a domain's volumes. Hooks never take these locks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def of_domain(paths: Paths, name: str, deadline: float = files.LOCK_DEADLINE) ->
 
 
 def claim(name: str) -> str:
-    """From now on, requests that an earlier connection still delivers are refused."""
+    """Return a new token. Requests that still arrive with an earlier token are then refused."""
     token = os.urandom(8).hex()
     files.write_atomically(kernel.path(_path(name)), token.encode())
     return token

@@ -1,4 +1,4 @@
-"""What the administrator has asked of a migration."""
+"""The options of `vm-iopolicy migrate`, and the checks of their values."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _LUN = re.compile(
 class Options(NamedTuple):
     host: str
     group: str | None = None
-    via: list[Any] | None = None  # A Link.
+    via: list[Any] | None = None  # An iscsi_initiator.Link.
     bandwidth: int | None = None
     suspend: bool = False
     keep_source: bool = False
@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 def host_of(text: str) -> str:
-    """xl puts it into a shell command, and libvirt into a URI."""
+    """Check a host name strictly, because xl puts it into a shell command and libvirt into a URI."""
     if not re.fullmatch(rf"(?:root@)?(?:{_NAME}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)", text):
         raise Refused(
             f"{text!r} is not a host's name or address",
@@ -45,7 +45,7 @@ def host_of(text: str) -> str:
 def lun_of(text: str, secrets_file: str | None) -> Link:
     found = _LUN.fullmatch(text)
     if not found or not 0 < int(found[3] or 1) < 2**16:
-        # Not the text itself, which may hold a password.
+        # The message does not repeat the text, which may hold a password.
         raise Refused(
             "--via takes iscsi://HOST[:PORT]/TARGET/LUN",
             "a user name and a password go into a file: --via-secrets FILE",
@@ -55,7 +55,7 @@ def lun_of(text: str, secrets_file: str | None) -> Link:
 
 
 def _secrets(path: str) -> dict[str, str]:
-    """In the form of iscsid.conf, whose other settings are passed over."""
+    """Read CHAP settings in the format of iscsid.conf. Other settings are ignored."""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
         pairs = [[part.strip() for part in line.partition("=")] for line in file]
     found = {

@@ -1,4 +1,4 @@
-"""Resolving a migration on one host, when the administrator says that the other is gone."""
+"""Resolves a migration on one host alone, when the administrator says that the other is gone."""
 
 from __future__ import annotations
 
@@ -43,6 +43,7 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
 
 
 def _take_back(here: Source) -> dict[str, Any]:
+    """Keep the guest on the source, with the newest data that the source can reach."""
     journal, message = here.journal, f"{here.name} stays on this host"
     if journal.taken or (journal.place == LUN and journal.mode == DIRECT):
         here.evict()
@@ -66,6 +67,7 @@ def _take_back(here: Source) -> dict[str, Any]:
 
 
 def _give_up_disks(here: Source) -> dict[str, Any]:
+    """Close the journal of a source whose own copy was partly overwritten by a copy back."""
     kept = here.dispose(keep=True)
     here.mover.reveal(here.journal.portrait)
     here.close()
@@ -77,6 +79,7 @@ def _give_up_disks(here: Source) -> dict[str, Any]:
 
 
 def _give_up(there: Destination) -> str:
+    """Delete the destination's copy, unless it may be the only one."""
     if _may_be_whole(there.journal) and (there.journal.mode != VIA or there.journal.taken):
         raise Refused(
             f"this host may have the only copy of the disks of {there.name}",
@@ -91,6 +94,7 @@ def _may_be_whole(journal: Journal) -> bool:
 
 
 def _take_over(there: Destination) -> str:
+    """Keep the guest on the destination."""
     journal, lines = there.journal, [f"{there.name} now belongs to this host"]
     if not _may_be_whole(journal):
         raise Refused(f"the disks of {there.name} have not arrived", "clear them with --abort")

@@ -1,4 +1,4 @@
-"""The destination's end of the wire."""
+"""Answers the source's requests on the destination. This is `vm-iopolicy peer`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from vm_iopolicy.util.threads import in_background
 
 
 def serve(paths: Paths) -> None:
-    # A request that has begun is finished, whatever becomes of the connection.
+    # A request that has begun is finished, even if the connection ends.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -51,6 +51,8 @@ def _request(line: str) -> Any:
 
 
 class Agent:
+    """Passes each request to the `Destination` of its guest."""
+
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._sites: dict[str, Destination] = {}
@@ -71,7 +73,7 @@ class Agent:
         while True:
             time.sleep(1)
             for name, site in list(self._sites.items()):
-                # What an agent that has been replaced knows of the journal is out of date.
+                # After a newer connection has taken over, this process's journal is out of date.
                 if self._is_current(name):
                     with suppress(Error, OSError):
                         site.mind_link()
@@ -108,7 +110,7 @@ class Agent:
             if not self._is_current(name):
                 raise Error("a newer connection has taken the migration over")
             method = getattr(self._site(name, request["id"]), operation)
-            # A later release may send more.
+            # A later release may send arguments that this one does not know.
             wanted = inspect.signature(method).parameters
             return method(**{key: value for key, value in arguments.items() if key in wanted})
 

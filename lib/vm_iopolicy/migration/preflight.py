@@ -1,4 +1,4 @@
-"""Every reason to refuse a migration, found on both hosts before anything is copied."""
+"""Finds every reason to refuse a migration, on both hosts, before anything is copied."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from vm_iopolicy.util.paths import Paths
 
 Volumes = dict[str, dict[str, Any]]
 
+# When a destination with release 0.4.0 can lose writes.
 OLDER_RISKS = {
     DIRECT: "if that host loses power during the migration",
     VIA: "if a disk fails a request while that host copies from the LUN",
@@ -33,6 +34,8 @@ OLDER_RISKS = {
 
 @dataclass
 class Proposal:
+    """A proposed migration, with all that the preflight has found out about it."""
+
     guest: Manifest
     options: Options
     mode: str = PLAIN
@@ -43,8 +46,8 @@ class Proposal:
     used: int = 0  # Bytes to copy.
     copied: list[str] = field(default_factory=list)  # The disks that the hypervisor copies.
     initiator: str | None = None
-    policy: dict[str, str] | None = None  # The files that travel.
-    destination: dict[str, Any] = field(default_factory=dict)  # What it has said.
+    policy: dict[str, str] | None = None  # The policy files to send with the guest.
+    destination: dict[str, Any] = field(default_factory=dict)  # Its reply to `examine`.
 
     def refusal(self) -> Refused:
         head = f"{self.guest.name} cannot move to {self.options.host}:"
@@ -54,6 +57,7 @@ class Proposal:
 def propose(
     paths: Paths, mover: MigrationDriver, wire: Wire, name: str, options: Options
 ) -> Proposal:
+    """Run the preflight. The migration may start only if the result has no `reasons`."""
     if journal := journals.load(paths, name):
         raise Refused(f"{name}: {journal.describe()}")
     guest = mover.portray(name)
@@ -193,7 +197,7 @@ def _add(proposal: Proposal, volume: lvm.Volume, there: str, present: list[lvm.V
 
 
 def _is_medium(drive: Drive) -> bool:
-    """It is never copied, and the destination must have its own."""
+    """Whether it is a read-only local disk. It is not copied, so the destination must have it."""
     return drive.is_local and not drive.writable
 
 

@@ -1,4 +1,4 @@
-"""The destination's half of the preflight. It leaves nothing behind."""
+"""Runs the destination's part of the preflight. It makes no lasting change."""
 
 from __future__ import annotations
 
@@ -26,9 +26,11 @@ PORTS = range(3260, 3270)
 
 
 class Reasons(list[str]):
+    """The reasons to refuse a migration."""
+
     @contextmanager
     def gathering(self) -> Iterator[None]:
-        """An error in the block is one more reason, and the checks after it still run."""
+        """Add an error in the block to the reasons, so that the later checks still run."""
         try:
             yield
         except (Error, OSError) as error:
@@ -36,6 +38,7 @@ class Reasons(list[str]):
 
 
 def examine(paths: Paths, mover: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:
+    """Return the reasons to refuse the guest, and what the source must know about this host."""
     guest, mode, reasons = Manifest.of(request["guest"]), request["mode"], Reasons()
     policies = store.load(paths)
     address = policies.host.get("migration", {}).get("address") or _reached_at()
@@ -74,7 +77,7 @@ def examine(paths: Paths, mover: MigrationDriver, request: dict[str, Any]) -> di
         reasons += mover.objections(guest, policy)
     with reasons.gathering():
         expected = mover.expectations(guest, policy, device) if policy and device else []
-        # The device stands in for disks that are not there yet, and says nothing of their size.
+        # The disks do not exist yet, and `device` does not tell their size.
         expected = [each for each in expected if not each.key.endswith(".per_gib")]
         short = [each.describe() for each in expected if each.state == UNENFORCEABLE]
         if policy and policy.settings.get("strict"):
@@ -94,7 +97,7 @@ def _examine_disks(
     needs: dict[str, int],
     free: dict[str, int],
 ) -> str | None:
-    """Fills in the bytes of each group. Returns a device that the disks would be on."""
+    """Fill in `needs` and `free`, in bytes by volume group. Return a PV that would be used."""
     for path in request["media"]:
         if not os.path.exists(path):
             reasons.append(f"{path}, which the guest reads, is missing; copy it, or eject it")
@@ -133,15 +136,16 @@ def _examine_disks(
 
 
 def _reached_at() -> str:
+    """Return the local address of the ssh connection from the source."""
     words = os.environ.get("SSH_CONNECTION", "").split()
     return words[2] if len(words) == 4 else ""
 
 
 def _port(address: str, needed: bool) -> int | None:
-    """iSCSI's own, unless another target has it. LIO's targets can share one."""
+    """Choose the export's port: 3260, unless another program has it. LIO's targets can share one."""
     hint = "set migration.address in its host.yaml"
     if not address:
-        raise Refused("it cannot tell its own address", hint)
+        raise Refused("the host cannot find out its own address", hint)
     for port in PORTS:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as trial:
             trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -150,7 +154,7 @@ def _port(address: str, needed: bool) -> int | None:
                 return port
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
-                    raise Refused(f"{address} is not one of its addresses", hint) from None
+                    raise Refused(f"{address} is not an address of the host", hint) from None
         if iscsi_target.has_portal(Link(address, port, "", 0, {}).portal):
             return port
     raise Refused(f"the ports {PORTS[0]} to {PORTS[-1]} of {address} are all in use")

@@ -1,4 +1,4 @@
-"""Carries a migration through: along its route, and after any failure by what it then sees."""
+"""Runs a migration's steps. After a failure, it observes both hosts and chooses new steps."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused
 from vm_iopolicy.util.paths import Paths
 
-RETRY = 3.0
-STUCK = "stuck"
+RETRY = 3.0  # Seconds between attempts to reach the destination.
+STUCK = "stuck"  # The outcome when a failure needs the administrator.
 
 
 class Runner:
@@ -43,7 +43,10 @@ class Runner:
         self._next_call = 0.0
 
     def start(self, options: Options, wire: Wire | None = None) -> str:
-        """Returns the outcome. Raises Refused, with nothing changed."""
+        """Run a new migration, and return its outcome.
+
+        If the preflight finds a problem, raise Refused without changing anything.
+        """
         here, steps = self.here, self.steps
         steps.hang_up()
         steps.wire = wire or Wire(options.host)
@@ -59,6 +62,7 @@ class Runner:
         return self._pursue(Plan(decision.route(proposal.mode), decision.MOVED))
 
     def resolve(self) -> str:
+        """Finish or undo the migration in the journal, and return its outcome."""
         options = self.here.options
         outcome = self._pursue(None)
         if outcome != decision.AGAIN:
@@ -70,7 +74,10 @@ class Runner:
             return decision.STAYED
 
     def mind_link(self) -> None:
-        """Called often, from another thread: the main one may be waiting for the LUN."""
+        """Handle a failed iSCSI session, also when the guest's only copy is behind it.
+
+        Another thread calls this often, because the main thread may be waiting for the LUN.
+        """
         here = self.here
         here.mind_link()
         journal = here.record
@@ -83,7 +90,7 @@ class Runner:
             if wire.greet()["boot"] == journal.peer_boot:
                 wire.call("revive", here.name, journal.id)
             elif here.record and here.record.peer_boot == journal.peer_boot:
-                # This session can never return.
+                # The destination has rebooted, so this session can never recover.
                 here.evict()
                 iscsi_initiator.log_out(here.link.target)
         finally:
@@ -91,7 +98,11 @@ class Runner:
             self._next_call = time.monotonic() + 3 * RETRY
 
     def _pursue(self, plan: Plan | None) -> str:
-        """Before the commit a failure rolls back. After it there is one more try, and no more."""
+        """Perform the plan, or without one, the plan that fits the state of both hosts.
+
+        A failure before the commit starts a rollback. After the commit, the runner tries once more,
+        and then only keeps the guest running.
+        """
         tries = 0
         while True:
             try:
@@ -140,7 +151,7 @@ class Runner:
     def _observe(self) -> Facts:
         here, journal = self.here, self.here.journal
         seen: dict[str, Any] = {}
-        # The destination first: once it has answered, nothing sent earlier can still act there.
+        # Ask the destination first. Once it has answered, no earlier request can still act there.
         with suppress(Lost):
             seen = self.steps.there.look(volumes=[*journal.terms["volumes"]])
         there = seen.get("state")

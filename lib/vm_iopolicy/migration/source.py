@@ -1,4 +1,4 @@
-"""What only the host that a guest leaves does."""
+"""The operations of a migration that only the source performs."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ class Source(Site):
         self.record = journal
 
     def prepare(self) -> None:
+        """Inhibit the guest's start, tag its volume as moving, and record the volume's layout."""
         journal = self.journal
         inhibit.add(self.paths, self.name, journal.describe())
         self.mover.conceal(journal.portrait)
         if journal.mode != PLAIN:
             volumes.retag(*journal.volumes, volumes.MOVING)
-            # Read only now that the tag keeps `volume` from changing it.
+            # The layout is read after the tag is set, so that `volume` cannot change it any more.
             group, name = lvm.Inner(self.device(LOCAL), moving=True), volumes.group_name(self.name)
             layout = group.layout(name)
             if obstacles := layout.obstacles():
@@ -43,7 +44,7 @@ class Source(Site):
         self.note(link=link, peer_boot=peer_boot)
 
     def offer(self) -> None:
-        """The guest may have changed while its disks were copied."""
+        """Record that the guest is about to be sent. It may have changed during the copy."""
         before, now = self.journal.portrait, self.mover.portray(self.name)
         if new := {d.path for d in now.drives if d.writable} - {d.path for d in before.drives}:
             raise Error(f"{self.name} has been given the disk {min(new)} since the preflight")
@@ -53,13 +54,17 @@ class Source(Site):
         self.note(guest=guest.as_record(), offered=True, sent=False)
 
     def latest(self) -> Manifest:
-        """With any edits to its definition since the preflight."""
+        """Return the manifest, with any changes to the guest's definition since the preflight."""
         with suppress(Gone):
             return _updated(self.journal.portrait, self.mover.portray(self.name))
         return self.journal.portrait
 
     def note_recall(self) -> None:
-        """A guest that has no definition would be lost with the copy that is recalled."""
+        """If the guest is gone from this host, record that it must be started again.
+
+        A guest without a stored definition would otherwise be lost when the destination destroys
+        its copy.
+        """
         journal = self.journal
         try:
             if journal.offered and journal.portrait.state == RUNNING:
@@ -68,19 +73,19 @@ class Source(Site):
             self.note(evicted=True)
 
     def wake(self) -> None:
-        """Only once the destination has said that it will never run what it was sent."""
+        """Resume the guest here. The destination must have confirmed a `recall` first."""
         if self.journal.offered:
             self.note(sent=False)
             self.mover.wake(self.journal.portrait)
             self.note(offered=False)
 
     def evict(self) -> None:
-        """Ends a guest whose memory no longer fits its disks."""
+        """Destroy the guest on this host, because its memory no longer matches its disks."""
         if self.mover.state(self.name) == OFF:
             return
         self.note(evicted=self.journal.portrait.state == RUNNING)
         if self.journal.mode == DIRECT:
-            # A process cannot end while its requests wait.
+            # The guest's process cannot exit while it has requests that wait for the LUN.
             iscsi_initiator.log_out(self.link.target)
             self.end_mirror()
             for name in filter(
@@ -90,21 +95,24 @@ class Source(Site):
         self.mover.destroy(self.name)
 
     def detach(self) -> None:
+        """Log out of the LUN, and deactivate the guest's disks."""
         if self.mover.state(self.name) != OFF:
             raise Error(f"{self.name} still runs here")
         mirror_throttle.restore()
-        # First, since udev may have a disk open, with a request that would wait for ever.
+        # Log out first. udev may have a disk open, with a request that would wait for ever.
         iscsi_initiator.forget(self.link.target)
         self.deactivate()
 
     def restore(self) -> str | None:
-        """The disks are on this host alone again. Returns what could not be done."""
+        """Put the disks back on this host's volume alone. Return a warning, or None."""
         if self.journal.layout:
             self.settle()
         return self.leave_lun()
 
     def reinstate(self) -> None:
-        # First: once `volume` may change the group, the journal's layout must never be written.
+        """Undo `prepare`, so that the guest can be started and changed on this host again."""
+        # Forget the layout first. Once `volume` may change the group, this layout must never be
+        # written back.
         was_settled = self.journal.layout is not None
         self.note(link=None, place=None, layout=None)
         if self.journal.mode != PLAIN:
@@ -116,12 +124,13 @@ class Source(Site):
         self.note(released=True)
 
     def retire(self, keep: bool) -> list[str]:
-        """The last of the guest here. Returns the LVs that are kept."""
+        """Delete the guest's definition, policy and volumes here. Return the LVs that are kept."""
         self.mover.remove(self.journal.portrait)
         migrated.discard(self.paths, self.name)
         return self.dispose(keep)
 
     def dispose(self, keep: bool) -> list[str]:
+        """Delete the guest's LVs, or rename those that must be kept. Return their new names."""
         uuids = {each["uuid"]: title for title, each in self.journal.volumes.items()}
         kept, present = [], lvm.HOST.volumes()
         for volume in present:
@@ -147,6 +156,6 @@ class Source(Site):
 
 
 def _updated(before: Manifest, now: Manifest) -> Manifest:
-    """What was concealed is not found, and so stays as it was."""
+    """Merge newer details. A hidden config is not found, so empty values are ignored."""
     fresh = {key: value for key, value in now.details.items() if value or value is False}
     return before._replace(details=before.details | fresh)

@@ -1,4 +1,4 @@
-"""The steps that a plan names, each done on whichever host it concerns."""
+"""Performs each step of a migration, on the source, on the destination or on both."""
 
 from __future__ import annotations
 
@@ -23,22 +23,24 @@ from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import MIB
 
-BATCH = 64 * MIB
-POLL = 1.0
+BATCH = 64 * MIB  # The copies are compared in pieces of this size.
+POLL = 1.0  # The most seconds between two checks of a copy's progress.
 
 
 class Cancelled(Error):
+    """The administrator has aborted the migration, or the host is shutting down."""
+
     pass
 
 
 @dataclass
 class Tally:
-    """What one run has seen, for its summary."""
+    """The figures and warnings that one run of the worker collects for its summary."""
 
     disk_bytes: int = 0
     memory_bytes: int | None = None
     downtime: float | None = None
-    state: str | None = None  # The guest's, where it ends up.
+    state: str | None = None  # The guest's state on the destination, once it has moved.
     kept: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -90,6 +92,7 @@ class Steps:
 
     @property
     def there(self) -> Destination:
+        """Return a proxy for the destination. Connect and claim the migration if necessary."""
         self.wire = self.wire or Wire(self.here.journal.peer)
         remote = Remote(self.wire, self.here.name, self.here.journal.id)
         if not self._is_claimed:
@@ -165,7 +168,7 @@ class Steps:
                     time.sleep(max(0, began + done / rate - time.monotonic()))
 
     def _differing(self, batch: Pair, is_copy_back: bool) -> list[Pair]:
-        """Each host reads its own disk, and only digests cross the wire."""
+        """Return the ranges whose digests differ. Each host reads only its own disk."""
         ours, theirs = (batch.new, batch.old) if is_copy_back else (batch.old, batch.new)
         remote = in_background(self.there.digests, offset=theirs, length=batch.length)
         local = self.here.digests(ours, batch.length)
@@ -189,14 +192,15 @@ class Steps:
         here, mode, options = self.here, self.here.journal.mode, self.here.options
         if here.mover.state(here.name) == OFF:
             if mode == PLAIN and here.journal.volumes:
-                raise Error(f"{here.name} has shut down")
+                raise Error(f"{here.name} has shut down, so QEMU cannot copy its disks")
             if mode != PLAIN:
                 here.detach()
             self._take()
             return
         here.offer()
         self.there.expect(guest=here.journal.guest)
-        # Only an export of ours can be shut to this host. Otherwise the guest must end here first.
+        # Only the destination's own export can be closed to this host's writes. In the other cases,
+        # the guest must stop here before it runs there.
         is_fenced = mode == DIRECT and not options.suspend
         arriving = in_background(self._arrive, self.there) if is_fenced else None
         copied = self._terms["copied"]
@@ -219,21 +223,26 @@ class Steps:
             self.tally.memory_bytes = departure.sent
 
     def _watch(self, traffic: Traffic | None) -> bool:
+        """Report the hypervisor's progress, and return whether it should continue."""
         if traffic and traffic.total:
             self._report.progress(*traffic)
         return not self._is_cancelled()
 
     def _arrive(self, there: Any) -> float:
-        """Beside the hypervisor's own last steps, which would be downtime."""
+        """Resume the guest on the destination as soon as it arrives, and return the time.
+
+        This runs in parallel with the hypervisor's last steps, which would otherwise add downtime.
+        """
         there.arrive()
-        # No write of this host's can land any more, so one look covers all that could have.
+        # The export is now closed to this host. If the guest has not resumed here by now, it cannot
+        # change the disks any more.
         if self.here.mover.may_run_on(self.here.name):
-            raise Error(f"{self.here.name} may have run on here")
+            raise Error(f"{self.here.name} may have resumed on this host during the handover")
         since: float = there.take()
         return time.monotonic() - since
 
     def _take(self) -> float:
-        """Returns when the guest ran again."""
+        """Give the guest to the destination, and return the time at which it resumed."""
         since = self.there.take()
         resumed_at = time.monotonic() - since
         self.here.note(taken=True)

@@ -1,4 +1,4 @@
-"""How a migration has ended, in words and for --json."""
+"""Describes how a migration has ended, as a message and for --json."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ NONE = "none"  # There was nothing to resolve.
 
 
 def result(name: str, outcome: str, status: int, message: str, **more: Any) -> dict[str, Any]:
+    """Return a result with every field of --json. `status` is the command's exit status."""
     unknown = dict.fromkeys(("host", "mode", "state", "seconds", "downtime", "memory_bytes"))
     rest = {**unknown, "disk_bytes": 0, "steps": {}, "kept": [], "warnings": [], **more}
     return {"domain": name, "outcome": outcome, "status": status, "message": message, **rest}
@@ -79,7 +80,7 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
 
 
 def situation(journal: Journal) -> str:
-    """Where things stand while a migration is unresolved, by the source's journal."""
+    """Describe the status of an unresolved migration, from the source's journal."""
     name, host = journal.name, journal.peer
     if journal.released:
         return f"{name} stays on this host, and {host} may have an unfinished copy"
@@ -94,6 +95,7 @@ def situation(journal: Journal) -> str:
 
 
 def _impasse(journal: Journal, outcome: str) -> str:
+    """Explain why the worker has left the migration unresolved."""
     name, host = journal.name, journal.peer
     if outcome == decision.CONFLICT:
         return (

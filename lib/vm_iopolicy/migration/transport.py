@@ -1,4 +1,4 @@
-"""The source's end of the wire: lines of JSON through ssh, to `vm-iopolicy peer`."""
+"""Sends the source's requests through ssh to `vm-iopolicy peer`, as lines of JSON."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ COMMAND = (PROGRAM, "peer")
 
 
 class Lost(Error):
-    """The other host does not answer. What it has done of the last request is unknown."""
+    """The other host does not answer. It may or may not have performed the last request."""
 
 
 class Wire:
     def __init__(self, host: str) -> None:
-        """Returns at once, and the other end starts meanwhile."""
+        """Start ssh, without waiting for the other host."""
         self.host = host
         self._said = tempfile.TemporaryFile()
         self._child = subprocess.Popen(
@@ -41,6 +41,7 @@ class Wire:
         self._greeting: dict[str, Any] | None = None
 
     def greet(self) -> dict[str, Any]:
+        """Agree on a protocol, and return the other host's release, name and boot id."""
         if not self._greeting:
             answer = self._exchange({"operation": "hello", "protocols": PROTOCOLS})
             if answer["protocol"] not in PROTOCOLS:
@@ -58,7 +59,7 @@ class Wire:
         return self._exchange(request)
 
     def close(self) -> None:
-        """Also ends a call that another thread is waiting in."""
+        """End ssh. A call that another thread is waiting in then fails."""
         self._child.kill()
         self._child.wait()
 
@@ -92,7 +93,7 @@ class Wire:
 
 
 class Remote:
-    """Stands for the Destination of one migration. Arguments go by name."""
+    """Forwards method calls to the other host's `Destination`. Pass arguments by keyword."""
 
     def __init__(self, wire: Wire, domain: str, id: str) -> None:
         self._wire = wire

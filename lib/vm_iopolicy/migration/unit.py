@@ -1,4 +1,4 @@
-"""Starting a migration's worker in a transient systemd unit, and signalling it."""
+"""Starts a migration's worker in a transient systemd unit, and sends signals to it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from vm_iopolicy.util.errors import Busy, Error
 from vm_iopolicy.util.paths import PROGRAM, RUN_DIR, Paths, file_name
 
 ABORT = signal.SIGUSR1
-# At a shutdown it is stopped before all that it needs, and rolls back or finishes.
+# At a shutdown, the worker is stopped before these units, so that it can roll back or finish.
 AFTER = (
     *("network.target", "iscsid.service", "open-iscsi.service", "blk-availability.service"),
     *("libvirtd.service", "virtqemud.service", "libvirt-guests.service", "xendomains.service"),
@@ -38,7 +38,7 @@ def running(name: str) -> Process | None:
 
 
 def send(name: str, number: int) -> bool:
-    """False if there is no worker."""
+    """Send a signal to the guest's worker. Return False if there is no worker."""
     with suppress(ProcessLookupError):
         if worker := running(name):
             os.kill(worker.pid, number)
@@ -47,14 +47,18 @@ def send(name: str, number: int) -> bool:
 
 
 def launch(paths: Paths, name: str, options: dict[str, Any] | None, abort: bool = False) -> None:
-    """Without options it resolves an earlier migration. Returns once the worker can be followed."""
+    """Start a worker, and return once it can be followed.
+
+    Without options, the worker resolves an earlier migration.
+    """
     with files.Lock(paths.in_state("locks", "launches", file_name(name))):
         if running(name):
             raise Busy(
                 f"{name} is being migrated", f"follow it: vm-iopolicy migrate --resume {name}"
             )
         earlier, unit = events.worker_of(name), f"vm-iopolicy-migrate-{os.urandom(6).hex()}"
-        # In a file: it may hold secrets, and systemd would expand parts of a name in an argument.
+        # The request goes into a file. It may hold secrets, and systemd would expand parts of a
+        # domain's name in an argument.
         path = kernel.path(f"{RUN_DIR}/{unit}.json")
         folders = [paths.config, paths.state]
         request = {"domain": name, "options": options, "abort": abort, "paths": folders}
@@ -81,7 +85,7 @@ def _start(unit: str, request: str) -> None:
 
 
 def _wait(unit: str, name: str, earlier: Process | None) -> bool:
-    """For a while. False if the unit has ended without a word."""
+    """Wait up to five seconds for the worker. Return False if its unit has ended silently."""
     for _ in range(50):
         if events.worker_of(name) != earlier:
             return True

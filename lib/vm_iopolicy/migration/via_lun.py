@@ -1,4 +1,4 @@
-"""A third machine's LUN: proving it empty, and leaving it so."""
+"""Checks that the LUN of `migrate --via` is empty, and wipes it after the migration."""
 
 from __future__ import annotations
 
@@ -13,11 +13,12 @@ STRIDE = 256 * MIB
 
 
 def examine(link: Link, used: int, sector: int) -> None:
-    """A short visit, before a migration. Raises Error."""
+    """Log in, check the LUN quickly and log out, for the preflight. Raise Error if it is unusable."""
     if iscsi_initiator.is_known(link.target):
         raise Refused(
             f"open-iscsi already has a session with {link.target}, or a record of it",
-            "give the migration a target that is used for nothing else",
+            "give the migration a target that is used for nothing else; if a killed migrate has "
+            f"left the session, run: iscsiadm --mode node --targetname {link.target} --logout",
         )
     try:
         check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
@@ -26,7 +27,7 @@ def examine(link: Link, used: int, sector: int) -> None:
 
 
 def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
-    """Thoroughly means reading all that would be overwritten."""
+    """Refuse a LUN that is unsuitable or holds data. `thoroughly` reads all that we would write."""
     with block_io.opened(device) as lun:
         size, its_sector = lun.size, lun.sector()
     if size < (needed := volumes.outer_size(used)):
@@ -41,7 +42,7 @@ def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
 
 
 def wipe(device: str, labels: list[str], used: int) -> None:
-    """Only while it has a label of ours, which goes last."""
+    """Zero the LUN if it has one of our PV labels. The label is zeroed last, so a retry works."""
     if block_io.physical_uuid(device) not in [label.replace("-", "") for label in labels]:
         return
     with block_io.opened(device, writable=True) as lun:

@@ -1,4 +1,4 @@
-"""The process that does a migration, in a unit of its own, so that it outlives the command."""
+"""The process that performs a migration. It has its own unit, so that it outlives the command."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
 
 
 def _mind_link(runner: Runner) -> None:
-    """It outlives any failure: nothing else frees a guest that waits for a dead link."""
+    """Keep checking after any error, because nothing else frees a guest from a dead link."""
     said = None
     while True:
         time.sleep(0.5)

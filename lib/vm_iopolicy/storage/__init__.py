@@ -1,1 +1,1 @@
-"""Two-tier volumes, iSCSI, and moving guests with their disks."""
+"""Two-tier LVM volumes, and the mirrors and iSCSI connections that move them between hosts."""

@@ -1,4 +1,4 @@
-"""Reading and writing devices past the page cache, which knows nothing of another host's writes."""
+"""Reads and writes block devices with O_DIRECT. The page cache misses another host's writes."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from vm_iopolicy.util.units import MIB
 CHUNK = MIB
 BLKZEROOUT, BLKSSZGET = 0x127F, 0x1268
 ZEROS = bytes(CHUNK)
-LABEL = 512  # Where LVM puts its own.
+LABEL = 512  # The offset of LVM's label.
 
 
 class Device:
@@ -40,7 +40,7 @@ class Device:
         os.close(self._descriptor)
 
     def read(self, offset: int, length: int) -> memoryview:
-        """At most a chunk, valid until the next call. Past the end of a file it is zeros."""
+        """Read at most CHUNK bytes, with zeros past the end. The next call overwrites them."""
         try:
             count = os.preadv(self._descriptor, [self._buffer[:length]], offset)
         except OSError as error:
@@ -69,12 +69,13 @@ def opened(path: str, writable: bool = False) -> closing[Device]:
 
 
 def chunks(offset: int, length: int, size: int = CHUNK) -> Iterator[tuple[int, int]]:
+    """Yield the offset and length of each piece of a byte range."""
     for at in range(offset, offset + length, size):
         yield at, min(size, offset + length - at)
 
 
 def digests(path: str, offset: int, length: int) -> list[str]:
-    """One a chunk. Not a CRC, which is blind to a stale block that carries its own."""
+    """Return a digest for each chunk. A CRC would miss a stale block that contains its own CRC."""
     with opened(path) as device:
         return [_digest(device.read(*chunk)) for chunk in chunks(offset, length)]
 
@@ -85,7 +86,7 @@ def _digest(data: memoryview) -> str:
 
 @functools.cache
 def _xxh64() -> Any:
-    """Faster than any disk, which hashlib's digests are not. apt itself needs the library."""
+    """Load XXH64. Unlike hashlib's digests it is faster than any disk, and apt needs it anyway."""
     function = ctypes.CDLL("libxxhash.so.0").XXH64
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64]
     function.restype = ctypes.c_uint64
@@ -93,7 +94,7 @@ def _xxh64() -> Any:
 
 
 def first_data(path: str, offset: int, length: int) -> int | None:
-    """The offset of the first chunk that is not all zeros."""
+    """Return the offset of the first chunk that is not all zeros, or None."""
     with opened(path) as device:
         for at, size in chunks(offset, length):
             if bytes(device.read(at, size)) != ZEROS[:size]:
@@ -102,7 +103,7 @@ def first_data(path: str, offset: int, length: int) -> int | None:
 
 
 def physical_uuid(path: str) -> str | None:
-    """From LVM's label, without its dashes."""
+    """Return the UUID in the device's LVM label, without dashes, or None if it has no label."""
     with opened(path) as device:
         label = bytes(device.read(0, 4096))[LABEL:]
     return label[32:64].decode(errors="replace") if label.startswith(b"LABELONE") else None

@@ -1,4 +1,4 @@
-"""A stopped guest's disks into the two-tier layout, and out of it. The originals always stay."""
+"""Copies a stopped guest's disks into two-tier volumes, or out of them. The originals are kept."""
 
 from __future__ import annotations
 
@@ -36,6 +36,7 @@ def adopt(
     read_ahead: int | None,
     say: Say,
 ) -> Iterator[Converted]:
+    """Copy plain disks into two-tier volumes, and change the guest's definition to use them."""
     with _stopped(mover, paths, domain, names, two_tier=False) as drives:
         sizes = [_size(drive) for drive in drives]
         room = sum(size + (where.extent or volumes.EXTENT) for size in sizes)
@@ -54,6 +55,7 @@ def adopt(
 def release(
     mover: MigrationDriver, paths: Paths, domain: str, names: list[str], group: str | None, say: Say
 ) -> Iterator[Converted]:
+    """Copy two-tier disks into plain LVs, and change the guest's definition to use them."""
     outer = volumes.owned(domain)
     group = group or outer.group
     with _stopped(mover, paths, domain, names, two_tier=True) as drives:
@@ -74,7 +76,7 @@ def release(
 def _stopped(
     mover: MigrationDriver, paths: Paths, domain: str, names: list[str], two_tier: bool
 ) -> Iterator[list[Drive]]:
-    """The disks to convert, of a guest that cannot start meanwhile."""
+    """Yield the disks to convert, and inhibit the guest's start in the meantime."""
     with inhibit.while_running(paths, domain, "its disks are being copied"):
         portrait = mover.portray(domain)
         if portrait.state != OFF:
@@ -113,7 +115,7 @@ def _size(drive: Drive) -> int:
 
 
 def _transfer(mover: MigrationDriver, domain: str, drive: Drive, path: str, say: Say) -> None:
-    """The new volume may be larger by part of an extent, which is zeroed."""
+    """Copy and compare one disk. If the new volume is larger, the rest of it is zeroed."""
     size = _size(drive)
     try:
         if os.path.exists(drive.path) and not os.path.isfile(drive.path):

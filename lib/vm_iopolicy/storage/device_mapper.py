@@ -1,4 +1,4 @@
-"""Device-mapper, which answers without reading any disk, and so also while a link is dead."""
+"""Queries and changes device-mapper. It reads no disk, so it works while an iSCSI link is dead."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ UUID_PREFIX = "LVM-vm-iopolicy-"
 
 
 class Mirror(NamedTuple):
+    """The status of a mirror, as dmsetup reports it."""
+
     synced: int
     regions: int
     health: str  # A letter for the original, and one for the copy. A is alive.
-    holds_failures: bool = True  # False for the mirror that 0.4.0 had pvmove make.
+    holds_failures: bool = True  # False for a mirror made by pvmove, as 0.4.0 used.
     events: int = 0  # The kernel raises one for a failure, and one when the copy is complete.
 
     @property
     def fault(self) -> str | None:
-        """Why the copy must not be committed."""
+        """Why the copy must not be committed, or None if it is healthy."""
         if self.health[0] != "A":
             return "a request has failed on the original: check that disk"
         if self.health[1] != "A":
@@ -51,7 +53,7 @@ def name_of(group: str, volume: str) -> str:
 
 
 def devices() -> dict[str, str]:
-    """The kernel's name of each mapping."""
+    """Return the kernel's name, such as dm-3, for the name of each mapping."""
     names = (each for each in kernel.entries(BLOCK) if each.startswith("dm-"))
     return {
         name: each for each in names if (name := kernel.read_optional(f"{BLOCK}/{each}/dm/name"))
@@ -59,7 +61,7 @@ def devices() -> dict[str, str]:
 
 
 def of_group(group: str) -> list[str]:
-    """Its active volumes, each before those that it rests on."""
+    """Return the group's active mappings, each one before the mappings that it uses."""
     prefix = name_of(group, "")
     found = [n for n in devices() if n.startswith(prefix) and not n.startswith(f"{prefix}-")]
     return sorted(found, key=lambda name: (name.startswith(name_of(group, "pvmove")), name))
@@ -70,15 +72,18 @@ def is_suspended(name: str) -> bool:
 
 
 def beneath(name: str) -> list[str]:
+    """Return the kernel's names of the devices that the mapping uses."""
     return kernel.entries(f"{BLOCK}/{devices().get(name)}/slaves")
 
 
 def number_of(device: str) -> str:
+    """Return the major:minor of a device's path."""
     found = os.stat(kernel.path(device)).st_rdev
     return f"{os.major(found)}:{os.minor(found)}"
 
 
 def number(name: str) -> str:
+    """Return the major:minor of a mapping."""
     return kernel.read(f"{BLOCK}/{devices().get(name)}/dev")
 
 
@@ -87,7 +92,7 @@ def sectors(name: str) -> int:
 
 
 def mirror(group: str) -> Mirror | None:
-    """The mirror of the group's copy, if one is under way."""
+    """Return the status of the group's mirror, or None if no copy is in progress."""
     name = name_of(group, MIRROR)
     said = run("status", "--verbose", "--noflush", "--", name) if name in devices() else ""
     status = re.search(r"^0 \d+ mirror 2 \S+ \S+ (\d+)/(\d+) 1 (\w\w) ", said, re.MULTILINE)
@@ -99,26 +104,26 @@ def mirror(group: str) -> Mirror | None:
 
 
 def create_hidden(name: str, table: str) -> str:
-    """Creates a device that LVM does not scan, and returns its major:minor."""
+    """Create a device that LVM does not scan, and return its major:minor."""
     run("create", f"--uuid={UUID_PREFIX}{os.urandom(8).hex()}", "--", name, feed=table)
     return number(name)
 
 
 def load(name: str, table: str, writable: bool) -> None:
-    """It takes effect at the next `resume`."""
+    """Load a table, which takes effect at the next `resume`."""
     run("load", *(() if writable else ("--readonly",)), "--", name, feed=table)
 
 
 def suspend(names: list[str], requeue: bool = False) -> None:
-    """Waits for the requests under way, and holds back new ones.
+    """Wait for the requests in progress, and block new ones.
 
-    With `requeue`, those that a mirror holds after a failure wait for the next table.
+    With `requeue`, the requests that a mirror holds after a failure wait for the next table.
     """
     run("suspend", "--nolockfs", *(("--noflush",) if requeue else ()), "--", *names)
 
 
 def resume(names: list[str]) -> None:
-    # Without waiting for udev, whose probe of one device may need the next.
+    # Do not wait for udev. Its probe of one device may need another that is still suspended.
     run("resume", "--nolockfs", "--noudevsync", "--", *names)
 
 

@@ -1,4 +1,4 @@
-"""Logging in to one LUN with open-iscsi. iscsiadm acts, and sysfs says what is."""
+"""Logs in to a LUN with open-iscsi. Changes go through iscsiadm, and the state comes from sysfs."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ SETTINGS = {
     "node.session.iscsi.FirstBurstLength": str(BURST),
     "node.startup": "manual",
     "node.conn[0].startup": "manual",
-    # Requests wait for ever. A mirror would hide their failure, and a guest must not see it.
+    # Requests wait for ever. If they failed, a mirror could hide that or the guest would get
+    # errors.
     "node.session.timeo.replacement_timeout": "-1",
     "node.session.initial_login_retry_max": "2",
     "node.session.nr_sessions": "1",
@@ -30,6 +31,8 @@ SETTINGS = {
 
 
 class Link(NamedTuple):
+    """The address of an iSCSI LUN, with its CHAP secrets."""
+
     address: str
     port: int
     target: str
@@ -52,13 +55,13 @@ def own_name() -> str:
     if not kernel.exists(NAME):
         raise Refused("open-iscsi is not installed", "apt install open-iscsi")
     if "InitiatorName=" not in kernel.read(NAME):
-        # Debian makes the name up when the daemon first starts.
+        # Debian generates the name when the daemon first starts.
         commands.run("systemctl", "start", "iscsid.service")
     for line in kernel.read(NAME).splitlines():
         key, _, value = line.strip().partition("=")
         if key == "InitiatorName" and value:
             return value.strip().lower()
-    raise Refused(f"{NAME} has no InitiatorName", "iscsi-iname makes one up")
+    raise Refused(f"{NAME} has no InitiatorName", "iscsi-iname generates a name")
 
 
 def session(target: str) -> str | None:
@@ -69,7 +72,7 @@ def session(target: str) -> str | None:
 
 
 def is_known(target: str) -> bool:
-    """Not by a record of ours alone, which a power cut has left."""
+    """Whether the target has a session, or a node record other than one that we have left."""
     ours = {f"{key} = {value}" for key, value in SETTINGS.items()}
     texts = (kernel.read(path) for path in _records(target))
     return bool(session(target) or any(t and not ours <= set(t.splitlines()) for t in texts))
@@ -90,7 +93,7 @@ def device(link: Link) -> str | None:
 
 
 def log_in(link: Link) -> str:
-    """Returns the device."""
+    """Log in unless there is a session, and return the path of the LUN's device."""
     if not session(link.target):
         node = ("--mode=node", f"--targetname={link.target}", f"--portal={link.portal}")
         _run(*node, "--op=new")
@@ -111,7 +114,7 @@ def log_in(link: Link) -> str:
 
 
 def log_out(target: str) -> None:
-    """Requests that are waiting for a dead link now fail."""
+    """End the session. Requests that are waiting for a dead link then fail."""
     give_up = time.monotonic() + PATIENCE
     while name := session(target):
         try:
@@ -123,7 +126,7 @@ def log_out(target: str) -> None:
 
 
 def forget(target: str) -> None:
-    """Logs out, and deletes the record with its secrets, so that no power cut brings it back."""
+    """Log out, and durably delete the node record with its secrets."""
     log_out(target)
     if _records(target):
         _run("--mode=node", f"--targetname={target}", "--op=delete")
@@ -132,7 +135,7 @@ def forget(target: str) -> None:
 
 
 def _opens(path: str) -> bool:
-    """The node appears a moment before the disk behind it is ready."""
+    """The device node appears a moment before the disk is ready, so try to open it."""
     try:
         os.close(os.open(kernel.path(path), os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
@@ -141,7 +144,7 @@ def _opens(path: str) -> bool:
 
 
 def _configure(link: Link) -> None:
-    """In the file, since iscsiadm takes values only as arguments, which any user can read."""
+    """Edit the node record directly. iscsiadm's arguments would show the secrets to any user."""
     wanted = SETTINGS | {AUTH + key: value for key, value in link.secrets.items()}
     wanted[f"{AUTH}authmethod"] = "CHAP" if link.secrets else "None"
     replaced = {*wanted, *(AUTH + key for key in SECRETS)}

@@ -1,4 +1,4 @@
-"""Exporting one volume to one initiator with LIO. Nothing is saved, so none comes back at boot."""
+"""Exports one volume to one initiator with LIO. Nothing is saved, so a reboot ends the export."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from vm_iopolicy.util.units import SECTOR
 
 CONFIGFS = "/sys/kernel/config/target"
 DATABASE = "/etc/rtslib-fb-target"
-# LIO's defaults cut each of the mirror's writes into 8 KiB pieces, and make it wait to be asked.
+# LIO's defaults cut each of the mirror's writes into 8 KiB pieces, and make the initiator wait for
+# the target before it sends data.
 BULK = {
     **dict.fromkeys(("MaxBurstLength", "FirstBurstLength", "MaxRecvDataSegmentLength"), str(BURST)),
     "MaxXmitDataSegmentLength": str(BURST),
@@ -40,7 +41,11 @@ def has_portal(portal: str) -> bool:
 
 
 def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> None:
-    """LIO ignores FUA if the disk has none. Without `fua`, the initiator flushes instead."""
+    """Export the volume, unless it is already exported.
+
+    LIO ignores FUA if the disk does not support it. With `fua` false, the initiator sends flushes
+    instead.
+    """
     if is_exported(link):
         return
     _remove_target(name, link)
@@ -52,8 +57,8 @@ def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> Non
     commands.run("modprobe", "--all", *MODULES, package="kmod")
     with _rtslib() as lio:
         lio.utils.mount_configfs()
-        # The same serial number each time, so that a rebuilt export is the same disk. Should
-        # targetcli save it, the path leads nowhere after a reboot.
+        # The serial number is constant, so that a rebuilt export is the same disk. If
+        # targetcli saves this configuration, its path no longer exists after a reboot.
         store = lio.BlockStorageObject(name, dev=f"/dev/mapper/{name}", wwn=name[-32:])
         store.set_attribute("emulate_fua_write", str(int(fua)))
         group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
@@ -72,12 +77,13 @@ def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> Non
 
 
 def fence(link: Link) -> None:
-    """Returns when the session has ended, and none of its writes can land any more."""
+    """Disable the target. On return the session has ended, and none of its writes can arrive."""
     if is_exported(link):
         kernel.write(f"{_portal_group(link)}/enable", "0")
 
 
 def withdraw(name: str, link: Link | None) -> None:
+    """Remove the target and the mapping that `export` has created."""
     if link:
         _remove_target(name, link)
     if name in device_mapper.devices():

@@ -1,6 +1,7 @@
-"""LVM's commands: on the host's own volume groups, and on the one inside a two-tier volume.
+"""Runs LVM's commands, on the host's volume groups and on the group inside a two-tier volume.
 
-None has a timeout. Killed between a suspend and its resume, lvm would leave a guest frozen.
+No command has a timeout. If lvm were killed between a suspend and a resume, a guest would stay
+frozen.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import MIB, round_up
 
-# Ahead of the first extent. It is a whole chunk of a thin pool, so the extents stay aligned.
+# The space before the first extent. It is one chunk of a thin pool, so extents stay aligned.
 HEAD = 4 * MIB
-# A host without this system ID keeps off an inner group, even if it comes to see one.
+# The host's own LVM lacks this system ID, so it leaves an inner group alone even if it sees one.
 INNER = (
     'global/system_id_source="lvmlocal" local/system_id="vm-iopolicy" global/use_lvmpolld=0 '
     'devices/scan_lvs=1 devices/filter=["a|.*|"] devices/global_filter=["a|.*|"] '
@@ -30,6 +31,8 @@ MOVING = "backup/backup=0 backup/archive=0"
 
 
 class Volume(NamedTuple):
+    """A logical volume, as `lvs` reports it."""
+
     group: str
     name: str
     uuid: str
@@ -41,6 +44,7 @@ class Volume(NamedTuple):
 
     @property
     def title(self) -> str:
+        """The name in the form VG/LV."""
         return f"{self.group}/{self.name}"
 
     @property
@@ -72,7 +76,7 @@ class Group(NamedTuple):
 
 
 class Lvm:
-    """The host's own view."""
+    """Runs LVM with the host's own configuration."""
 
     options: tuple[str, ...] = ()
 
@@ -110,7 +114,7 @@ class Lvm:
         return found
 
     def create(self, group: str, name: str, *options: str) -> None:
-        # udev would assemble whatever a deleted volume has left in the extents.
+        # udev would assemble any signature that a deleted volume has left in the extents.
         self.run(
             "lvcreate", "--yes", "--zero=y", "--wipesignatures=y", f"--name={name}", *options, group
         )
@@ -121,7 +125,7 @@ class Lvm:
 
 
 class Inner(Lvm):
-    """Sees these devices and no others, so that it can never wander into a guest's disk."""
+    """Runs LVM on the given devices only, so that it never scans a guest's disk."""
 
     def __init__(self, *devices: str, moving: bool = False) -> None:
         self.devices = devices
@@ -129,12 +133,12 @@ class Inner(Lvm):
         self.options = ("--devices", ",".join(devices), "--config", config)
 
     def label(self, device: str, uuid: str | None = None) -> None:
-        """Makes a PV of a device whose content is ours to destroy."""
+        """Make the device a physical volume. This destroys its content."""
         identity = ("--uuid", uuid, "--norestorefile") if uuid else ()
         self.run("pvcreate", "-ff", "--yes", f"--dataalignment={HEAD}b", *identity, device)
 
     def activate(self, group: str) -> None:
-        # A poller would commit a move that nobody has checked.
+        # LVM's polling would complete an interrupted pvmove, whose copy nobody has compared.
         self.run("vgchange", "--activate=y", "--poll=n", "--monitor=n", group)
 
     def layout(self, group: str) -> Layout:
@@ -145,7 +149,7 @@ class Inner(Lvm):
                 return Layout.parse(file.read())
 
     def restore(self, layout: Layout) -> None:
-        """Writes the metadata, and waits until it is on the disks: LVM itself does not flush."""
+        """Write the metadata, and wait until it is on the disks. LVM itself does not flush."""
         with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
             path = os.path.join(folder, "metadata")
             with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:

@@ -1,4 +1,4 @@
-"""An inner volume group's metadata, in LVM's text format: where each disk's bytes lie."""
+"""Parses and writes LVM's text metadata of an inner volume group, which says where each disk is."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TOKEN = re.compile(r'#[^\n]*|"(?:[^"\\]|\\.)*"|[][{}=,]|[^\s\][{}=,#"]+', re.DO
 
 
 class Span(NamedTuple):
-    """In bytes: a stretch of a logical volume, and its offset on the physical one."""
+    """A range of a logical volume, and its offset on the physical volume, in bytes."""
 
     start: int
     length: int
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 
 class Pair(NamedTuple):
-    """In bytes: the same data on two physical volumes."""
+    """The offsets of the same data on the old and the new physical volume, and its length."""
 
     old: int
     new: int
@@ -32,6 +32,8 @@ class Pair(NamedTuple):
 
 
 class Layout:
+    """The metadata of one volume group."""
+
     def __init__(self, document: Section) -> None:
         self._document = document
         self.name, self._group = next((k, v) for k, v in document.items() if isinstance(v, dict))
@@ -72,7 +74,7 @@ class Layout:
         return bool({"WRITE", "WRITE_LOCKED"} & {*volume["status"], *volume.get("flags", ())})
 
     def obstacles(self) -> list[str]:
-        """What keeps the group from being active on two hosts, or from being moved whole."""
+        """Return why the group cannot be active on two hosts, or cannot be moved as a whole."""
         found = [
             f"{self.name}/{name} is {each['type']}, not linear"
             for name, volume in self._logical.items()
@@ -84,7 +86,7 @@ class Layout:
         return list(dict.fromkeys(found))
 
     def spans(self, name: str) -> list[Span]:
-        """Of a group without obstacles."""
+        """Return the ranges of a logical volume. The group must have no `obstacles`."""
         (physical,) = self._physical.values()
         return [
             Span(
@@ -96,13 +98,14 @@ class Layout:
         ]
 
     def table(self, name: str, device: str, at: int = 0) -> str:
-        """For device-mapper, from byte `at`. `device` is the physical volume's major:minor."""
+        """Return a device-mapper table that starts at byte `at`. `device` is the PV's major:minor."""
         return "".join(
             f"{(at + start) // SECTOR} {length // SECTOR} linear {device} {offset // SECTOR}\n"
             for start, length, offset in self.spans(name)
         )
 
     def pairs(self, moved: Layout) -> Iterator[Pair]:
+        """Yield the ranges that hold the same data in this layout and in `moved`."""
         for name in self.names:
             for old in self.spans(name):
                 for new in moved.spans(name):
@@ -116,7 +119,7 @@ class Layout:
                         )
 
     def packed_on(self, uuid: str) -> Layout:
-        """The group with its volumes end to end on that physical volume, and without the others."""
+        """Return the layout with only the PV of this UUID, and the volumes end to end on it."""
         result = Layout(copy.deepcopy(self._document))
         key = next(key for key, each in self._physical.items() if each["id"] == uuid)
         if self.used > self._physical[key]["pe_count"] * self.extent:
@@ -142,7 +145,7 @@ class Layout:
 
 
 def _is_pvmove(name: str) -> bool:
-    """LVM reserves the prefix."""
+    """LVM reserves this prefix for its own temporary volumes."""
     return name.startswith("pvmove")
 
 

@@ -1,6 +1,6 @@
-"""Moving an active inner group from one physical volume to another, on one host.
+"""Moves an active inner volume group from one physical volume to another, on one host.
 
-The mirror is the kernel's, as under pvmove, but its tables are written here. pvmove's mirror
+It uses the kernel's mirror, as pvmove does, but writes the tables itself. pvmove's mirror
 acknowledges a write that has reached only one leg, and forgets a failed flush. This one keeps
 every acknowledged write on the original, whichever disk fails:
 
@@ -28,7 +28,7 @@ def extend(layout: Layout, old: str, new: str) -> None:
 
 
 def start(layout: Layout, old: str, new: str, uuid: str, throttled: bool) -> Layout:
-    """Returns the group as it will be on `new`, whose label has this UUID."""
+    """Start the copy, and return the layout that the group will have on `new`, whose PV has `uuid`."""
     moved = lvm.Inner(old, new, moving=True).layout(layout.name).packed_on(uuid)
     original = device_mapper.create_hidden(_leg(layout, 0), _leg_table(layout, old))
     copy = device_mapper.create_hidden(_leg(layout, 1), _leg_table(moved, new))
@@ -59,7 +59,7 @@ def is_live(layout: Layout) -> bool:
 
 
 def progress(layout: Layout) -> float:
-    """From 0 to 1. Raises Error if the copy cannot be trusted."""
+    """Return the progress from 0 to 1. Raise Error if the copy cannot be trusted."""
     mirror = device_mapper.mirror(layout.name)
     if not mirror:
         raise Error("the mirror has gone")
@@ -69,7 +69,7 @@ def progress(layout: Layout) -> float:
 
 
 def bypass(layout: Layout) -> None:
-    """Ends the copy. The requests that the mirror holds are sent again, to the original alone."""
+    """End the copy. The requests that the mirror holds are sent again, to the original alone."""
     name, original = device_mapper.name_of(layout.name, device_mapper.MIRROR), _leg(layout, 0)
     table = f"0 {device_mapper.sectors(original)} linear {device_mapper.number(original)} 0\n"
     device_mapper.load(name, table, writable=True)
@@ -78,9 +78,9 @@ def bypass(layout: Layout) -> None:
 
 
 def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) -> None:
-    """Holds the guest's requests during `commit`, and sends them to `new` unless that raises.
+    """Block the guest's requests during `commit`, and then send them to `new` unless it raises.
 
-    Whatever happens, `settle` must follow.
+    The caller must call `map_directly` afterwards in every case.
     """
     names = _mappings(layout)
     _load(moved, new)
@@ -90,7 +90,10 @@ def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) 
 
 
 def settle(layout: Layout, device: str) -> None:
-    """Leaves the group on this device alone, as laid out, and active. `bypass` a mirror first."""
+    """Map the group's volumes directly to this device, and write its metadata.
+
+    If a mirror is running, call `bypass` first.
+    """
     active = device_mapper.of_group(layout.name)
     names = [name for name in _mappings(layout) if name in active]
     helpers = [
@@ -116,7 +119,7 @@ def _leg(layout: Layout, index: int) -> str:
 
 
 def _starts(layout: Layout) -> dict[str, int]:
-    """The byte at which each volume begins in the mirror, where they lie end to end."""
+    """Return the byte at which each volume begins in the mirror, where they lie end to end."""
     starts, end = {}, 0
     for volume in sorted(layout.names):
         starts[volume], end = end, end + layout.size(volume)
@@ -129,7 +132,10 @@ def _leg_table(layout: Layout, device: str) -> str:
 
 
 def _redirect(layout: Layout, original: str, mirror: str) -> None:
-    """Uses dm-delay, with no delay, since it has a device each for reads, writes and flushes."""
+    """Send writes to the mirror, and reads and flushes to the original.
+
+    This uses dm-delay with no delay, because it takes a separate device for each of the three.
+    """
     for volume, start in _starts(layout).items():
         at, length = start // SECTOR, layout.size(volume) // SECTOR
         table = f"0 {length} delay {original} {at} 0 {mirror} {at} 0 {original} {at} 0\n"

@@ -1,7 +1,7 @@
-"""Holding a mirror's copy to a rate.
+"""Limits the rate at which a mirror copies. The guest's own writes are not slowed.
 
-The kernel has only a percentage of the time, for all of the host's mirrors, so this steers it.
-The guest's own writes are not slowed.
+The kernel can only limit copying to a percentage of the time, for all mirrors of the host together.
+This module adjusts that percentage until the rate is right.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from vm_iopolicy.util.paths import RUN_DIR
 
 SETTING = "/sys/module/dm_mirror/parameters/raid1_resync_throttle"
 ORIGINAL = f"{RUN_DIR}/mirror-throttle"
-# A lead or a lag is made up over this many seconds.
+# If the copy is ahead of or behind its rate, the difference is corrected over this many seconds.
 HORIZON = 5.0
 
 
 class Governor:
+    """Computes the percentage that gives `rate` bytes per second. None means no limit."""
+
     def __init__(self, rate: int | None) -> None:
         self._rate = rate
         self.percent = 5.0
@@ -49,6 +51,7 @@ def set_percent(percent: int) -> None:
 
 
 def restore() -> None:
+    """Restore the percentage that the host had before the first `set_percent`."""
     if original := kernel.read_optional(ORIGINAL):
         kernel.write(SETTING, original)
         files.remove(kernel.path(ORIGINAL))

@@ -1,4 +1,4 @@
-"""Whether the two legs of a mirror hold the same data, while a guest writes to both."""
+"""Checks that the two legs of a mirror hold the same data, while a guest writes to both."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from vm_iopolicy.storage.lvm_metadata import Pair
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
-# Between looks at a chunk that differs. A write reaches one leg before the other.
+# Seconds between reads of a chunk that differs. A write reaches one leg before the other.
 PAUSES = (0, 0.01, 0.05, 0.1, 0.2, 0.5, 1, 1, 2, 2, 3)
 
 
@@ -19,7 +19,7 @@ class Differs(Error):
 
 
 def compare(old: str, new: str, pair: Pair) -> None:
-    """Raises Differs."""
+    """Raise Differs if the range is not the same on both devices."""
     with block_io.opened(old) as source, block_io.opened(new) as copy:
         for at, size in block_io.chunks(0, pair.length):
             sector = differing_sector(
@@ -35,10 +35,11 @@ def differing_sector(
     copy: Callable[[], bytes],
     sleep: Callable[[float], None] = time.sleep,
 ) -> int | None:
-    """The guest is never paused for this.
+    """Return the number of a sector that really differs, or None. The guest is not paused.
 
-    A sector passes once the legs have been seen to agree on it. One that the guest rewrites too
-    often for that passes if it keeps changing on both: it then holds no byte that was copied.
+    A sector passes once both legs have been seen to agree on it. If the guest rewrites a sector too
+    often for that, it passes if it keeps changing on both legs, because it then holds no copied
+    byte.
     """
     before, copied = original(), copy()
     if before == copied:

@@ -1,6 +1,8 @@
-"""Two-tier volumes: an outer LV for each domain, which holds a group whose LVs are its disks.
+"""Creates, grows and removes two-tier volumes.
 
-All that is known of one is in LVM's own metadata, so it outlives this package.
+Each domain has one outer LV in the host's volume group. The outer LV holds an inner volume group,
+whose LVs are the domain's disks. Everything about them is stored in LVM's own metadata, so they
+keep working without this package.
 """
 
 from __future__ import annotations
@@ -16,11 +18,13 @@ from vm_iopolicy.util.errors import Error, Refused, RolledBack
 from vm_iopolicy.util.units import MIB, round_size, round_up
 
 PREFIX = "vm-"
-LONGEST = 64  # Of a group's name as device-mapper spells it, which leaves room for a volume's.
-# The outer LV's tags, with the format's version. Only an owned one is activated at boot.
+# The longest group name, in device-mapper's form. It leaves room for the name of a volume.
+LONGEST = 64
+# The outer LV's tags, with the format's version. Only an owned volume is activated at boot.
 TAG = "vm-iopolicy."
 OWNED, MOVING, OLD = (f"{TAG}1.{state}" for state in ("owned", "moving", "old"))
-# Behind the last extent, so that what a guest keeps at the end of a disk is never at the end here.
+# Unused space after the last extent. Without it, a signature at the end of a guest's disk would
+# also be at the end of the outer LV.
 TAIL = 4 * MIB
 EXTENT = 4 * MIB
 THIN_CHUNK = 4 * MIB
@@ -33,7 +37,7 @@ STOP_SCANNING = "set devices/scan_lvs = 0 in /etc/lvm/lvm.conf"
 
 
 class Placement(NamedTuple):
-    """Where and how to make a domain's outer LV, should it have none."""
+    """Where and how to create a domain's outer LV, if it has none yet."""
 
     group: str | None = None
     extent: int | None = None
@@ -41,7 +45,7 @@ class Placement(NamedTuple):
 
 
 def group_name(domain: str) -> str:
-    """Of the inner group, and of the outer LV. Characters that LVM refuses become +XX."""
+    """Return the name of the inner group and the outer LV. Characters that LVM refuses become +XX."""
     spelled = re.sub(
         rb"[^A-Za-z0-9.-]", lambda m: b"+%02x" % m[0][0], domain.encode(errors="surrogateescape")
     ).decode()
@@ -59,7 +63,7 @@ def domain_of(outer: Volume) -> str:
 
 
 def state_of(outer: Volume) -> str | None:
-    """None for an LV that is not an outer one."""
+    """Return "owned", "moving" or "old" from the LV's tag, or None if it is not an outer LV."""
     ours = [tag for tag in outer.tags if re.fullmatch(rf"{re.escape(TAG)}\d+\.[a-z]+", tag)]
     if ours and ours[0] not in (OWNED, MOVING, OLD):
         return "from a later release"
@@ -82,6 +86,7 @@ def holds(domain: str, path: str) -> bool:
 
 
 def owned(domain: str) -> Volume:
+    """Return the domain's outer LV, activated. Refuse if there is none, or if it is being moved."""
     outer = find(domain, HOST.volumes())
     if not outer:
         raise Refused(f"{domain} has no two-tier volume", "vm-iopolicy volume list shows them")
@@ -130,7 +135,7 @@ def retag(title: str, state: str, *options: str) -> None:
 
 
 def snapshots(volume: Volume, present: list[Volume]) -> list[Volume]:
-    """lvremove would take them along."""
+    """Return the volume's snapshots, which lvremove would delete with it."""
     return [each for each in present if (each.group, each.origin) == (volume.group, volume.name)]
 
 
@@ -142,7 +147,7 @@ def check_no_snapshots(doomed: list[Volume]) -> None:
 
 
 def check_pool(domain: str, where: Placement, size: int) -> None:
-    """Before this much is written. A full pool stops every guest in it."""
+    """Refuse to write this many bytes if the thin pool lacks room. A full pool stops its guests."""
     present = HOST.volumes()
     outer = find(domain, present)
     title = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
@@ -159,7 +164,7 @@ def check_pool(domain: str, where: Placement, size: int) -> None:
 def create(
     domain: str, name: str, size: int, where: Placement, read_ahead: int | None, room: int = 0
 ) -> Volume:
-    """`room` is what a new thin pool must hold, if that is more than this disk."""
+    """Create a disk. A new thin pool holds `room` bytes, if that is more than the disk needs."""
     _check_name(domain, name)
     if HOST.scans_volumes():
         raise Refused(SCANNING, STOP_SCANNING)
@@ -216,8 +221,8 @@ def remove(outer: Volume, volume: Volume) -> None:
 
 
 def discard(outer: Volume, volume: Volume) -> None:
-    """The outer LV goes with its last disk."""
-    # Not a report, which is also empty when the group cannot be read.
+    """Delete a disk. The outer LV is deleted with its last disk."""
+    # Read the metadata, because `lvs` also lists nothing when it cannot read the group.
     is_last = inner(outer).layout(outer.name).names == [volume.name]
     if is_last:
         check_no_snapshots([outer])
@@ -302,7 +307,7 @@ def _make_room(outer: Volume, more: int) -> None:
         if not outer.pool:
             _check_space(group, size - outer.size)
         HOST.run("lvextend", f"--size={size}b", outer.title)
-    # Also after an earlier run that was cut short between the two.
+    # Always resize the PV, because an earlier run may have been interrupted after lvextend.
     inner(outer).run("pvresize", outer.path)
 
 

@@ -1,4 +1,4 @@
-"""vm-iopolicy migrate"""
+"""`vm-iopolicy migrate` starts, follows, resumes or aborts a migration."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     what("--abort", action="store_true", help="end a migration, with the guest on this host")
     add("--dry-run", action="store_true", help="check both hosts, and print the plan")
     add("--via", metavar="LUN", help="through iscsi://HOST[:PORT]/TARGET/LUN, which must be empty")
-    add("--via-secrets", metavar="FILE", help="its CHAP settings, as iscsid.conf has them")
-    add("--vg", help="the destination's volume group; default: of the same name as here")
+    add("--via-secrets", metavar="FILE", help="the LUN's CHAP settings, as in iscsid.conf")
+    add("--vg", help="the destination's volume group; default: the same name as on this host")
     add("--bandwidth", type=quantities.bandwidth, metavar="RATE", help="such as 100MB/s")
     add("--suspend", action="store_true", help="on Xen, stop the guest while its memory moves")
     add("--keep-source", action="store_true", help="keep this host's copy of the disks")
@@ -41,7 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"how long a dead link may hold the guest's writes (default: {options.LINK_TIMEOUT})",
     )
-    add("--peer-lost", action="store_true", help="the other host is gone for good")
+    add("--peer-lost", action="store_true", help="the other host will never come back")
     add("--json", action="store_true")
 
 

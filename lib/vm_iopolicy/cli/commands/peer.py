@@ -1,4 +1,4 @@
-"""vm-iopolicy peer: what `migrate` runs on the other host, through ssh."""
+"""`vm-iopolicy peer` serves a migration on the destination. The source runs it through ssh."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from vm_iopolicy.util.paths import Paths
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It takes its requests on standard input."""
+    """The command has no arguments. It reads its requests from standard input."""
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:

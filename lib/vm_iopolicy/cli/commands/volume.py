@@ -1,4 +1,4 @@
-"""vm-iopolicy volume"""
+"""`vm-iopolicy volume` creates, lists, grows, removes and converts two-tier disks."""
 
 from __future__ import annotations
 
@@ -32,15 +32,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("list", "show the two-tier disks, and the old copies that migrations have kept", nargs="?")
     grow = add("grow", "enlarge a disk, also while its guest runs")
     remove = add("remove", "delete a disk and its data")
-    adopt = add("adopt", "copy a stopped guest's disks into two-tier ones, and have it use those")
-    release = add("release", "copy a stopped guest's two-tier disks into plain LVs, and use those")
+    adopt = add("adopt", "copy a stopped guest's disks into two-tier disks, and switch to them")
+    release = add("release", "copy a stopped guest's two-tier disks into plain LVs, and switch")
     for action in (create, grow):
         action.add_argument("name", metavar="NAME")
     create.add_argument("size", metavar="SIZE", type=quantities.size, help="such as 20G")
     grow.add_argument("size", metavar="[+]SIZE", type=_growth, help="the new size, or what to add")
     remove.set_defaults(complain=remove.error)
     remove.add_argument("names", metavar="NAME", nargs="*")
-    remove.add_argument("--old", action="store_true", help="the copies that --keep-source has kept")
+    remove.add_argument(
+        "--old", action="store_true", help="delete the copies kept by --keep-source"
+    )
     remove.add_argument("--yes", action="store_true", help="do not ask")
     for action in (adopt, release):
         action.add_argument("disks", nargs="*", metavar="DISK", help="such as vda; default: all")
@@ -48,8 +50,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for action in (create, adopt):
         action.add_argument("--vg", help="the host's volume group, for the domain's first disk")
         action.add_argument("--extent-size", type=_extent, metavar="SIZE", help="default: 4M")
-        action.add_argument("--read-ahead", type=_read_ahead, metavar="SIZE", help="or 0")
-        action.add_argument("--thin", metavar="POOL", help="a thin pool; a missing one is made")
+        action.add_argument("--read-ahead", type=_read_ahead, metavar="SIZE", help="0 turns it off")
+        action.add_argument("--thin", metavar="POOL", help="a thin pool, created if it is missing")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
@@ -173,6 +175,7 @@ def _placement(args: argparse.Namespace) -> volumes.Placement:
 
 
 def _growth(text: str) -> tuple[bool, int]:
+    """Return whether the size is to be added to the present one, and the size in bytes."""
     return text.startswith("+"), quantities.size(text.removeprefix("+"))
 
 

@@ -1,4 +1,4 @@
-"""vm-iopolicy worker: what `migrate` runs in a transient unit."""
+"""`vm-iopolicy worker` performs one migration. `migrate` runs it in a transient unit."""
 
 from __future__ import annotations
 

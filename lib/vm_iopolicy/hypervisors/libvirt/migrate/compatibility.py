@@ -1,4 +1,4 @@
-"""Whether this host could run a QEMU domain that another has described. Changes nothing."""
+"""Checks whether this host could run a QEMU domain from another host. It changes nothing."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 def objections(
     handle: Any, guest: Manifest, policy: Policy | None, host: HostSettings
 ) -> Iterator[str]:
+    """Yield each reason why this host could not run the guest."""
     for other in handle.listAllDomains():
         if guest.name == other.name() or guest.uuid == other.UUIDString():
             yield f"the domain {other.name()} has its name or UUID"
@@ -77,7 +78,7 @@ def _displays(definition: Definition) -> Iterator[str]:
 
 
 def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
-    """As the hook will rewrite it. Raises Refused."""
+    """Edit the definition as the hook will when the guest arrives. May raise Refused."""
     revision = manual_limits.revise(definition, policy, host, render.ARRIVING)
     revision.check()
     revision.write_to(definition)
@@ -123,6 +124,7 @@ def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) ->
 
 
 def _required(cpu: Element) -> str:
+    """Return XML with only the CPU model, vendor and features that the guest requires."""
     bare = Element("cpu", {"mode": "custom", "match": "exact"})
     bare.extend(each for each in children(cpu) if each.tag in ("model", "vendor", "feature"))
     return tree.serialise(bare)
@@ -170,7 +172,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
         if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
             yield (
                 f"it needs {pages} hugepages of {units.size(size)} on NUMA node "
-                f"{cpulist.to_text(nodes)}, and {free} can be had there"
+                f"{cpulist.to_text(nodes)}, and {free} are available there"
             )
     for size, pages in wanted.items():
         spelled = units.size(size)
@@ -186,6 +188,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
 
 
 def _room(node: int, size: int, grows: bool) -> int:
+    """Return how many hugepages of this size the node could provide."""
     pool = hugepages.Pool(str(node), str(size))
     if not pool.exists():
         return 0

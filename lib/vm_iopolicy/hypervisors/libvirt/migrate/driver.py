@@ -1,4 +1,4 @@
-"""Moving QEMU domains, and changing their disks."""
+"""The migration driver for libvirt's QEMU domains. `MigrationDriver` describes its methods."""
 
 from __future__ import annotations
 
@@ -134,7 +134,7 @@ class QemuMover:
         return SendResult(done.get("memory_processed"), self._stopped_at.get(guest.name))
 
     def may_run_on(self, name: str) -> bool:
-        """libvirt resumes it when the connection fails, without knowing what the other has done."""
+        """If the connection fails, libvirt resumes the guest even if it has already arrived."""
         with self._sending:
             return not self._has_sent and not (self._there and self._there.isAlive())
 
@@ -181,7 +181,7 @@ class QemuMover:
         return [setting.expectation() for setting in settings]
 
     def make_ready(self, guest: Manifest) -> None:
-        """A storage pool knows nothing of an LV that was made beside it."""
+        """Refresh the storage pools, which do not notice an LV that was created outside libvirt."""
         with translated():
             for pool in compatibility.pools(manifest.definitions(guest)[0]):
                 self._live().handle.storagePoolLookupByName(pool).refresh()
@@ -203,16 +203,16 @@ class QemuMover:
                 self._live().handle.createXML(guest.details["live"])
 
     def conceal(self, guest: Manifest) -> None:
-        """The hook sees every start."""
+        """Do nothing, because the hook sees every start and can refuse it."""
 
     def reveal(self, guest: Manifest) -> None:
-        """Nothing was concealed."""
+        """Do nothing, because nothing was hidden."""
 
     def install(self, guest: Manifest) -> None:
         if stored := guest.details["stored"]:
             with translated(), domain_state.lock(self._paths, guest.uuid or ""):
                 self._live().handle.defineXML(stored).setAutostart(guest.details["autostart"])
-            # libvirt does not flush the folder, and the source is about to delete its own.
+            # libvirt does not flush the folder, and the source is about to delete its definition.
             os.sync()
 
     def destroy(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""A QEMU domain as the source of a migration describes it."""
+"""Builds the manifest of a QEMU domain, on the source of a migration."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def portray(domain: Domain, state: str) -> Manifest:
         {
             "live": live,
             "stored": stored,
-            # The one above has the CPU that was asked for, and this the one that it has got.
+            # "live" has the CPU model that was requested, and "running" the actual one.
             "running": domain.live_xml(),
             "stranded": _stranded(definitions[0]),
             "autostart": bool(stored and handle.autostart()),
@@ -46,7 +46,7 @@ def portray(domain: Domain, state: str) -> Manifest:
 
 
 def definitions(portrait: Manifest) -> list[Definition]:
-    """The one that it runs with comes first."""
+    """Return the live definition and the stored one, in that order, if they exist."""
     return [Definition(xml) for key in ("live", "stored") if (xml := portrait.details[key])]
 
 
@@ -59,13 +59,13 @@ def obstacles(portrait: Manifest) -> Iterator[str]:
         return
     passed = [nic for nic in definition.nics.values() if nic.get("type") == "hostdev"]
     if passed or children(devices, "hostdev"):
-        yield "has a device of the host's passed through; detach it"
+        yield "has a host device passed through; detach it"
     if children(devices, "filesystem"):
         yield "shares a folder with the host"
 
 
 def _stranded(definition: Definition) -> str | None:
-    """What only QEMU's own stream carries."""
+    """Describe the state that only a live migration transfers: UEFI variables and a TPM."""
     nvram = child(definition.root, "os", "nvram")
     found = [] if nvram is None else [f"UEFI variables in {text(nvram) or 'a file'}"]
     found += ["a TPM in /var/lib/libvirt/swtpm"] if children(definition.devices, "tpm") else []

@@ -1,4 +1,4 @@
-"""Whether this host could run a Xen guest that another has described. Changes nothing."""
+"""Checks whether this host could run a Xen guest from another host. It changes nothing."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from vm_iopolicy.util.units import MIB, round_size
 
 
 def objections(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
+    """Yield each reason why this host could not run the guest. `host` is from `xl info`."""
     details = guest.details
     for bridge in details["bridges"]:
         if not {*guest_devices.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
@@ -36,7 +37,7 @@ def objections(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
 
 
 def spare_memory(host: dict[str, str]) -> int:
-    """Without what dom0 could be made to give up."""
+    """Return Xen's free bytes, without the memory that ballooning could take from dom0."""
     return (int(host["free_memory"]) - int(host.get("outstanding_claims", 0))) * MIB
 
 

@@ -1,4 +1,4 @@
-"""Moving guests that xl runs, and changing their disks."""
+"""The migration driver for guests that xl runs. `MigrationDriver` describes its methods."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ class XenMover:
                 )
 
     def resized(self, name: str, device: str, size: int) -> None:
-        """blkback notices by itself."""
+        """Do nothing, because blkback notices the new size by itself."""
 
     def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
         found = list(manifest.obstacles(guest, suspend))
@@ -124,7 +124,7 @@ class XenMover:
         return SendResult(None, stopped_at)
 
     def may_run_on(self, name: str) -> bool:
-        """xl gives the other domain its own name only after it has promised not to."""
+        """xl renames the arriving domain only after it has decided never to resume this one."""
         return False
 
     def has_left(self, name: str) -> bool:
@@ -167,7 +167,7 @@ class XenMover:
         return found
 
     def make_ready(self, guest: Manifest) -> None:
-        """xl needs nothing."""
+        """Do nothing, because xl needs no preparation."""
 
     def await_change(self, name: str, seconds: float) -> None:
         give_up, before = time.monotonic() + seconds, _full_names(name)
@@ -176,7 +176,8 @@ class XenMover:
 
     def resume(self, name: str) -> None:
         (who,) = _runs(name)
-        # It has had no script of ours unless it has a NIC, and the service may be stopped.
+        # Apply the policy now. Without a NIC, none of our scripts has run for the guest, and the
+        # service may be stopped.
         with suppress(Error, OSError), xenstore.connect() as store:
             enforce.follow(store, who, policy_store.load(self._paths), self._paths)
         xl("unpause", str(who.domid))
@@ -228,7 +229,7 @@ class XenMover:
 
 
 def _launch(domid: int, passage: SendOptions, said: IO[bytes]) -> list[subprocess.Popen[bytes]]:
-    """Either way the guest is left paused on the destination."""
+    """Start the processes that send the guest. They leave it paused on the destination."""
     quiet = subprocess.DEVNULL
     if not passage.suspend:
         argv = ["xl", "migrate", "-p", "-s", SSH, str(domid), passage.host]
@@ -243,6 +244,7 @@ def _launch(domid: int, passage: SendOptions, said: IO[bytes]) -> list[subproces
 
 
 def _runs(name: str) -> list[Identity]:
+    """Return the Xen domains of this name. During a migration there can be two."""
     with xenstore.connect() as store:
         return [who for who in identity.everyone(store) if who.name == name]
 
@@ -252,7 +254,7 @@ def _full_names(name: str) -> list[tuple[int, bool]]:
 
 
 def _own(config: Config) -> str:
-    """Two hosts' policies may have edited it differently."""
+    """Return the config's text without our edits, which may differ between the two hosts."""
     try:
         return editing.own(config).text
     except Refused:

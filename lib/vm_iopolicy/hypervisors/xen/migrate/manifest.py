@@ -1,4 +1,4 @@
-"""A Xen guest as the source of a migration describes it."""
+"""Builds the manifest of a Xen guest, on the source of a migration."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def obstacles(guest: Manifest, suspend: bool) -> Iterator[str]:
     if guest.state == PAUSED:
         yield "is paused, and cannot answer Xen's request to suspend; unpause it"
     if details["passthrough"]:
-        yield "has a device of the host's passed through; detach it"
+        yield "has a host device passed through; detach it"
     if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
         yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
     can_log_writes = "shadow" in details["host"]["virt_caps"].split()
