@@ -101,9 +101,9 @@ class BlockStack:
 
     def boot(self):
         """Do what vm-iopolicy-volumes.service does."""
-        for title, volume in self.volumes.items():
+        for full_name, volume in self.volumes.items():
             if volumes.OWNED in volume.tags:
-                self._activate([f"/dev/{title}"])
+                self._activate([f"/dev/{full_name}"])
 
     def leftovers(self):
         found = [*self.sessions, *self.node_records, *self.exports]
@@ -233,10 +233,10 @@ class BlockStack:
         if command == "config":
             return "scan_lvs=0"
         if command == "lvcreate":
-            title, size = f"{operands[0]}/{dict(flags)['--name']}", dict(flags)["--size"]
-            if title in self.volumes:
-                raise CommandFailed(f"lvm failed: {title} exists")
-            self.volumes[title] = Volume(int(size[:-1]), values("--addtag"))
+            full_name, size = f"{operands[0]}/{dict(flags)['--name']}", dict(flags)["--size"]
+            if full_name in self.volumes:
+                raise CommandFailed(f"lvm failed: {full_name} exists")
+            self.volumes[full_name] = Volume(int(size[:-1]), values("--addtag"))
         elif operands[0] not in self.volumes:
             raise CommandFailed(f"lvm failed: there is no {operands[0]}")
         elif command == "lvrename":
@@ -247,7 +247,7 @@ class BlockStack:
             del self.volumes[operands[0]]
         else:
             assert command == "lvchange"
-            for volume in (self.volumes[title] for title in operands):
+            for volume in (self.volumes[full_name] for full_name in operands):
                 volume.tags = volume.tags - values("--deltag") | values("--addtag")
         return ""
 
@@ -293,16 +293,18 @@ class BlockStack:
         if kind == "pv":
             sizes = {"vg_free": 1 << 40, "vg_extent_size": BLOCK}
             return [{"vg_name": "vg0", "pv_name": "/dev/pv", **sizes}]
-        if isinstance(view, lvm.Inner):
+        if isinstance(view, lvm.InnerLvm):
             layout = Layout.parse(self._metadata(view.devices))
             return [
                 self._row(f"{layout.name}/{name}", device_mapper.name_of(layout.name, name), 0, [])
                 for name in layout.names
             ]
-        return [self._row(title, v.uuid, v.size, v.tags) for title, v in self.volumes.items()]
+        return [
+            self._row(full_name, v.uuid, v.size, v.tags) for full_name, v in self.volumes.items()
+        ]
 
-    def _row(self, title, device, size, tags):
-        group, name = title.split("/")
+    def _row(self, full_name, device, size, tags):
+        group, name = full_name.split("/")
         row = {"vg_name": group, "lv_name": name, "lv_uuid": device, "lv_size": size}
         row |= {"lv_attr": "-wi-ao" if self._is_open(device) else "-wi-a-"}
         return row | {"lv_tags": ",".join(tags), "origin": "", "pool_lv": ""}
@@ -399,7 +401,7 @@ def replacements(stack):
     return {
         commands: {"run": method("run")},
         lvm.Lvm: {"report": lambda view, kind, *_: stack().report(view, kind)},
-        lvm.Inner: {"flush": lambda view: [Device(stack(), d).flush() for d in view.devices]},
+        lvm.InnerLvm: {"flush": lambda view: [Device(stack(), d).flush() for d in view.devices]},
         block_io: {
             "Device": lambda path, writable: Device(stack(), path),
             "first_data": lambda path, *_: min(stack().open(path).blocks, default=None),

@@ -5,6 +5,7 @@ rules are checked, and a test's fault can strike. Time passes only while the pro
 """
 
 import json
+import math
 import shutil
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -32,6 +33,7 @@ from vm_iopolicy.migration import (
     decision,
     endpoint,
     journal,
+    peer_lost,
     peer_server,
     preflight_destination,
     runner,
@@ -107,7 +109,7 @@ class Host:
 
     # The migration driver.
 
-    def portray(self, name):
+    def describe_guest(self, name):
         if not self.is_defined and self.guest == OFF:
             raise Gone(f"there is no domain {name}")
         prefix = "/dev/vg0/db-" if self.cluster.route == PLAIN else "/dev/vm-db/"
@@ -136,9 +138,11 @@ class Host:
                 raise Error("the job was cancelled")
             self.guest = IN_TRANSIT
             phase("send the last pages")
-            for title in (f"vg0/db-{disk}" for disk in options.copied):
-                peer.stack.volumes[title].disk.blocks = dict(self.stack.volumes[title].disk.blocks)
-                peer.stack.volumes[title].disk.flush()
+            for full_name in (f"vg0/db-{disk}" for disk in options.copied):
+                peer.stack.volumes[full_name].disk.blocks = dict(
+                    self.stack.volumes[full_name].disk.blocks
+                )
+                peer.stack.volumes[full_name].disk.flush()
             peer.guest, peer.memory = PAUSED, self.memory
             phase("receive the destination's answer")
         except Error:
@@ -191,8 +195,8 @@ class Host:
     def _nothing(self, *_):
         return []
 
-    named_disks = obstacles = objections = may_run_on = _nothing
-    conceal = reveal = make_ready = _nothing
+    named_disks = obstacles = incompatibilities = may_have_resumed = _nothing
+    hide_config = unhide_config = prepare_to_receive = _nothing
 
 
 class Ssh:
@@ -202,7 +206,7 @@ class Ssh:
         self._cluster, self._boots = cluster, cluster.destination.boots
         self.stdin = self.stdout = self
         self._answer = b""
-        self.server = peer_server.Agent(cluster.destination.paths)
+        self.server = peer_server.PeerServer(cluster.destination.paths)
         self.is_open = cluster.is_connected()
 
     def write(self, request):
@@ -287,6 +291,12 @@ class Cluster:
             return self.worker.resolve()
 
         return self._work(resolve)
+
+    def resolve_alone(self, host, abort):
+        """Do what `migrate --peer-lost` does, while the other host stays off."""
+        self.outage_ends = math.inf
+        with self.running_on(host):
+            return peer_lost.resolve(host.paths, journal.load(host.paths, NAME), abort)
 
     def is_unresolved(self):
         return bool(self.source.paths.records(journal.FOLDER))
@@ -408,7 +418,7 @@ class Cluster:
         self.run_guest()
         if self.current is self.source and not self._is_watching:
             self._is_watching = True
-            for watch in (self.worker.mind_link, self.worker.here.check_mirror):
+            for watch in (self.worker.check_link, self.worker.source.check_mirror):
                 with suppress(Error):
                     watch()
             self._is_watching = False
@@ -474,8 +484,9 @@ class Cluster:
             files: {name: announced(getattr(files, name)) for name in ("write_record", "remove")},
             log: {"emit": emit},
             store: {"load": lambda paths: policies},
-            detect: {"connect_for_migration": lambda paths: self.destination},
+            detect: {"connect_for_migration": lambda paths: self.current},
             transport: {"subprocess": processes},
+            peer_lost: {"in_background": lambda *_: None},
             peer_server: {"in_background": lambda *_: None},
             preflight_destination: {"_port": lambda address, needed: 3260},
             runner: {"time": clock},

@@ -30,8 +30,8 @@ class FakeStorage:
         self._mappings, self._loaded, self._now = [DISK, MIRROR], None, 1000
         for each, uuid in UUIDS.items():
             self.label(each, uuid)
-        self.site = endpoint.Site(paths, None, "db")
-        self.site.record = journals.Journal(
+        self.endpoint = endpoint.Endpoint(paths, None, "db")
+        self.endpoint.record = journals.Journal(
             id="1",
             role=journals.SOURCE,
             peer="host2",
@@ -44,7 +44,7 @@ class FakeStorage:
             layout=LAYOUTS[place],
             hop={"to": to, "uuid": UUIDS[to], "moved": LAYOUTS[to]},
         )
-        journals.save(paths, self.site.record)
+        journals.save(paths, self.endpoint.record)
         fakes = {
             device_mapper: {
                 "devices": lambda: {name: name for name in self._mappings},
@@ -59,7 +59,7 @@ class FakeStorage:
                 "remove": self._remove,
             },
             mirror: {"bypass": self._bypass},
-            lvm.Inner: {
+            lvm.InnerLvm: {
                 "flush": lambda inner: self._do(f"flush {inner.devices[0]}"),
                 "restore": lambda inner, layout: self._do(f"describe {inner.devices[0]}"),
             },
@@ -86,9 +86,9 @@ class FakeStorage:
 
     def silence(self, seconds):
         self.is_failing = True
-        self.site.mind_link()
+        self.endpoint.check_link()
         self._now += seconds
-        self.site.mind_link()
+        self.endpoint.check_link()
 
     def fail_once(self, event):
         def fail():

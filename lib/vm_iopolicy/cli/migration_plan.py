@@ -14,7 +14,7 @@ from vm_iopolicy.migration import PLAIN, decision, preflight, summary, unit
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.preflight import Proposal
-from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
@@ -22,34 +22,34 @@ from vm_iopolicy.util.units import round_size
 Result = dict[str, Any]
 
 
-def evacuate(paths: Paths, options: Options, say: Callable[[Result], None] | None) -> list[Result]:
+def evacuate(paths: Paths, options: Options, show: Callable[[Result], None] | None) -> list[Result]:
     """Move every guest. Migrations that an earlier run has left unresolved are finished first."""
     results: list[Result] = []
 
-    def note(result: Result) -> bool:
+    def report(result: Result) -> bool:
         """Report a result, and return whether the next migration may start."""
         results.append(result)
-        if say:
-            say(result)
+        if show:
+            show(result)
         return bool(result["outcome"] != summary.UNRESOLVED)
 
     for journal in journals.everything(paths):
         if journal.role == journals.SOURCE and journal.peer == options.host:
             name = journal.name
-            if not note(
+            if not report(
                 migration_progress.follow(paths, name)
                 if unit.running(name)
                 else migration_progress.migrate(paths, name, None)
             ):
                 return results
-    proposals = _propose(paths, None, options, {each["domain"] for each in results})
+    proposals = _propose(paths, None, options, {result["domain"] for result in results})
     if shortages := _shortages(proposals):
         raise Refused("\n  ".join([f"{options.host} cannot take all of the guests:", *shortages]))
-    for proposal in sorted(proposals, key=lambda each: not each.reasons):
+    for proposal in sorted(proposals, key=lambda proposal: not proposal.reasons):
         name = proposal.guest.name
         if proposal.reasons:
-            note(summary.of_refusal(name, proposal.refusal(), str(proposal.refusal())))
-        elif not note(migration_progress.migrate(paths, name, proposal.options)):
+            report(summary.of_refusal(name, proposal.refusal(), str(proposal.refusal())))
+        elif not report(migration_progress.migrate(paths, name, proposal.options)):
             break
     return results
 
@@ -61,22 +61,24 @@ def show_plan(paths: Paths, names: list[str] | None, options: Options, as_json: 
     if as_json:
         print_json({"plans": plans, "shortages": shortages})
     else:
-        lines = [line for each in proposals for line in _lines(each)]
-        lines += [f"for all of the guests together, {each}" for each in shortages]
+        lines = [line for proposal in proposals for line in _lines(proposal)]
+        lines += [f"for all of the guests together, {shortage}" for shortage in shortages]
         print(printable("\n".join(lines) or "this host has no guests"))
-    return Refused.status if shortages or any(each.reasons for each in proposals) else 0
+    return Refused.status if shortages or any(proposal.reasons for proposal in proposals) else 0
 
 
 def _propose(
     paths: Paths, names: list[str] | None, options: Options, done: set[str]
 ) -> list[Proposal]:
-    with closing(Wire(options.host)) as wire:
+    with closing(PeerConnection(options.host)) as connection:
         hypervisor = detect.connect_for_migration(paths)
         if names:
-            return [preflight.propose(paths, hypervisor, wire, name, options) for name in names]
-        wire.greet()
+            return [
+                preflight.propose(paths, hypervisor, connection, name, options) for name in names
+            ]
+        connection.hello()
         return [
-            preflight.propose(paths, hypervisor, wire, name, options)
+            preflight.propose(paths, hypervisor, connection, name, options)
             for name in hypervisor.names()
             if name not in done
         ]
@@ -84,19 +86,23 @@ def _propose(
 
 def _shortages(proposals: list[Proposal]) -> list[str]:
     """Return what the destination lacks to take all of these guests together."""
-    answered = [each for each in proposals if each.destination]
+    answered = [proposal for proposal in proposals if proposal.reply]
     space: Counter[str] = Counter()
     free: dict[str, int] = {}
     for proposal in answered:
-        space.update(proposal.destination["needs"])
-        free |= proposal.destination["free"]
+        space.update(proposal.reply["needs"])
+        free |= proposal.reply["free"]
     found = [
         f"{round_size(size)} is needed, and {name} has {round_size(free[name])} free"
         for name, size in space.items()
         if size > free[name]
     ]
-    memory = sum(each.guest.memory for each in answered if each.guest.state != migration_driver.OFF)
-    spare = max((each.destination["memory"] for each in answered), default=0)
+    memory = sum(
+        proposal.guest.memory
+        for proposal in answered
+        if proposal.guest.state != migration_driver.OFF
+    )
+    spare = max((proposal.reply["memory"] for proposal in answered), default=0)
     if memory > spare:
         found.append(f"{round_size(memory)} of memory is needed, and {round_size(spare)} is spare")
     return found
@@ -110,22 +116,22 @@ def _plan(proposal: Proposal) -> dict[str, Any]:
         "state": proposal.guest.state,
         "disk_bytes": proposal.used,
         "memory_bytes": proposal.guest.memory,
-        "volumes": dict(zip(proposal.here, proposal.there, strict=True)),
-        "policy": _fate_of_policy(proposal),
+        "volumes": dict(zip(proposal.source_volumes, proposal.destination_volumes, strict=True)),
+        "policy": _policy_origin(proposal),
         "steps": decision.route(proposal.mode),
         "warnings": proposal.warnings,
         "reasons": list(dict.fromkeys(proposal.reasons)),
     }
 
 
-def _fate_of_policy(proposal: Proposal) -> str:
-    if proposal.destination.get("own_policy"):
+def _policy_origin(proposal: Proposal) -> str:
+    if proposal.reply.get("own_policy"):
         return "the destination's own"
     return "travels with the guest" if proposal.policy else "none"
 
 
 def _lines(proposal: Proposal) -> list[str]:
-    warnings = [f"  warning: {each}" for each in proposal.warnings]
+    warnings = [f"  warning: {warning}" for warning in proposal.warnings]
     if proposal.reasons:
         return [str(proposal.refusal()), *warnings]
     plan = _plan(proposal)
@@ -136,7 +142,7 @@ def _lines(proposal: Proposal) -> list[str]:
     )
     return [
         f"{plan['domain']}, which is {plan['state']}, can move to {plan['host']} "
-        f"({proposal.destination['address']}):",
+        f"({proposal.reply['address']}):",
         *(f"  {old} becomes {new}" for old, new in plan["volumes"].items()),
         f"  {how} {round_size(proposal.used)} of disks",
         f"  its policy: {plan['policy']}",

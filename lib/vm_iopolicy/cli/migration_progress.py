@@ -65,7 +65,7 @@ def migrate(
 
 
 def follow(paths: Paths, name: str) -> dict[str, Any]:
-    meter, said = Meter(), set()
+    meter, printed = Meter(), set()
     try:
         for event in events.follow(name):
             if event["kind"] == "progress":
@@ -76,11 +76,11 @@ def follow(paths: Paths, name: str) -> dict[str, Any]:
                 warn(f"{name}: {describe(event['step'])}")
             elif event["kind"] == "warning":
                 warn(f"{name}: warning: {event['message']}")
-                said.add(event["message"])
+                printed.add(event["message"])
             elif event["kind"] == "result":
                 result: dict[str, Any] = event["result"]
                 for warning in result["warnings"]:
-                    if warning not in said:
+                    if warning not in printed:
                         warn(f"{name}: warning: {warning}")
                 return result
     except KeyboardInterrupt:

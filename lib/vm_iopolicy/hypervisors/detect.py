@@ -63,12 +63,12 @@ def is_any_installed() -> bool:
 def connect_for_migration(paths: Paths) -> MigrationDriver:
     """Return the migration driver of the primary hypervisor."""
     if primary() is Hypervisor.XEN:
-        from vm_iopolicy.hypervisors.xen.migrate.driver import XenMover
+        from vm_iopolicy.hypervisors.xen.migrate.driver import XenMigrationDriver
 
-        return XenMover(paths)
-    from vm_iopolicy.hypervisors.libvirt.migrate.driver import QemuMover
+        return XenMigrationDriver(paths)
+    from vm_iopolicy.hypervisors.libvirt.migrate.driver import QemuMigrationDriver
 
-    return QemuMover(paths)
+    return QemuMigrationDriver(paths)
 
 
 def refuse_to_start_libvirtd() -> None:

@@ -51,8 +51,8 @@ class Manifest(NamedTuple):
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> Manifest:
-        drives = [Drive(**known(Drive, each)) for each in record["drives"]]
-        return cls(**{**known(cls, record), "drives": drives})
+        drives = [Drive(**known_fields(Drive, drive)) for drive in record["drives"]]
+        return cls(**{**known_fields(cls, record), "drives": drives})
 
 
 class SendOptions(NamedTuple):
@@ -80,7 +80,7 @@ class MigrationDriver(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def portray(self, name: str) -> Manifest:
+    def describe_guest(self, name: str) -> Manifest:
         """Return the guest's manifest. Raise Gone if there is no such guest."""
 
     def state(self, name: str) -> str:
@@ -89,48 +89,48 @@ class MigrationDriver(Protocol):
     def named_disks(self) -> list[tuple[str, str]]:
         """Return each domain's name with each path that it uses, for every hypervisor here."""
 
-    def repoint(self, name: str, disk: str, device: str) -> None:
+    def set_disk_device(self, name: str, disk: str, device: str) -> None:
         """Change a stopped guest's definition so that the disk uses this raw block device."""
 
-    def resized(self, name: str, device: str, size: int) -> None:
+    def notify_resize(self, name: str, device: str, size: int) -> None:
         """Tell a running guest that the device has grown."""
 
     # On the source.
 
-    def obstacles(self, portrait: Manifest, suspend: bool, copying: bool) -> list[str]:
+    def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
         """Return why the guest cannot be sent, as phrases that follow its name."""
 
     def send(
-        self, portrait: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+        self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
         """Send the guest, and leave it paused on the destination.
 
         `watch` is called often. If it returns False, the transfer is cancelled.
         """
 
-    def may_run_on(self, name: str) -> bool:
+    def may_have_resumed(self, name: str) -> bool:
         """During `send`, whether the hypervisor may have given up and resumed the guest here."""
 
     def has_left(self, name: str) -> bool:
         """Whether an interrupted live `send` has stopped the guest here permanently."""
 
-    def wake(self, portrait: Manifest) -> None:
+    def wake(self, guest: Manifest) -> None:
         """Resume a guest that a failed migration has left stopped."""
 
-    def remove(self, portrait: Manifest) -> None:
+    def remove(self, guest: Manifest) -> None:
         """Delete the guest's definition and its autostart setting."""
 
     # On the destination.
 
     def spare_memory(self) -> int: ...
 
-    def objections(self, portrait: Manifest, policy: Policy | None) -> list[str]:
+    def incompatibilities(self, guest: Manifest, policy: Policy | None) -> list[str]:
         """Return why this host could not run the guest."""
 
-    def expectations(self, portrait: Manifest, policy: Policy, device: str) -> list[Finding]:
-        """Predict the policy's findings with the guest's disks on this device, or raise Refused."""
+    def expected_findings(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
+        """Predict the findings with the guest's disks on this device, or raise Refused."""
 
-    def make_ready(self, portrait: Manifest) -> None:
+    def prepare_to_receive(self, guest: Manifest) -> None:
         """Prepare this host, just before the guest is sent."""
 
     def await_change(self, name: str, seconds: float) -> None:
@@ -138,22 +138,22 @@ class MigrationDriver(Protocol):
 
     def resume(self, name: str) -> None: ...
 
-    def start(self, portrait: Manifest) -> None: ...
+    def start(self, guest: Manifest) -> None: ...
 
     # On both.
 
-    def conceal(self, portrait: Manifest) -> None:
+    def hide_config(self, guest: Manifest) -> None:
         """Prevent a manual start of the guest, where our hooks could not refuse it."""
 
-    def install(self, portrait: Manifest) -> None:
+    def install(self, guest: Manifest) -> None:
         """Store the guest's definition and autostart setting. A hidden config is restored."""
 
-    def reveal(self, portrait: Manifest) -> None:
+    def unhide_config(self, guest: Manifest) -> None:
         """Undo `hide_config`."""
 
     def destroy(self, name: str) -> None: ...
 
 
-def known(shape: Any, record: dict[str, Any]) -> dict[str, Any]:
-    """Return the record's fields that the named tuple has. A later release may have added others."""
-    return {key: value for key, value in record.items() if key in shape._fields}
+def known_fields(named_tuple: Any, record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's fields that the named tuple has. A later release may add others."""
+    return {key: value for key, value in record.items() if key in named_tuple._fields}

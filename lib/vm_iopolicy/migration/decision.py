@@ -1,4 +1,4 @@
-"""Chooses the steps that resolve a migration, from the state of both hosts. It has no side effects."""
+"""Chooses a migration's steps from the state of both hosts. It has no side effects."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ class Step(StrEnum):
     """The values are stored in journals, and printed by --json."""
 
     # The steps of a migration in which nothing fails.
-    PREPARE = "prepare"
-    ALLOCATE = "allocate"
-    EXPORT = "export"
-    ATTACH = "attach"
-    EXTEND = "extend"
-    COPY = "copy"
-    VERIFY = "verify"
-    COMMIT = "commit"
-    ACTIVATE = "activate"
-    HANDOVER = "handover"
-    DETACH = "detach"
-    OWN = "own"
-    CLEAN = "clean"
+    PREPARE = "prepare"  # Write both journals, and inhibit the guest's start on both hosts.
+    ALLOCATE = "allocate"  # Create the destination's volumes.
+    EXPORT = "export"  # Export the destination's volume over iSCSI.
+    ATTACH = "attach"  # Log in to the LUN on the source.
+    EXTEND = "extend"  # Add the LUN to the guest's inner volume group.
+    COPY = "copy"  # Mirror the disks to the LUN.
+    VERIFY = "verify"  # Compare the two copies.
+    COMMIT = "commit"  # Switch the guest to the new copy.
+    ACTIVATE = "activate"  # Activate the disks on the destination.
+    HANDOVER = "handover"  # Move the running guest.
+    DETACH = "detach"  # Log out of the LUN on the source.
+    OWN = "own"  # Give the destination the volumes and the definition.
+    CLEAN = "clean"  # Delete the source's copy and its journal.
     # With --via, the destination copies the disks from the LUN to its own volume.
     EXTEND_THERE = "extend-there"
     COPY_THERE = "copy-there"
@@ -37,16 +37,16 @@ class Step(StrEnum):
     VERIFY_BACK = "verify-back"
     COMMIT_BACK = "commit-back"
     # The other steps of a recovery.
-    RECALL = "recall"
-    SETTLE = "settle"
-    WAKE = "wake"
-    EVICT = "evict"
-    TAKE = "take"
-    REPAIR = "repair"
-    RESTORE = "restore"
-    REINSTATE = "reinstate"
-    DISCARD = "discard"
-    CLOSE = "close"
+    RECALL = "recall"  # Make sure that the destination never runs the memory that it has.
+    SETTLE = "settle"  # Remove any mirror on the source.
+    WAKE = "wake"  # Resume the guest on the source.
+    EVICT = "evict"  # Destroy the guest's instance on the source.
+    TAKE = "take"  # Make the destination the guest's owner.
+    REPAIR = "repair"  # Like ACTIVATE, but rewrite the LVM metadata first.
+    RESTORE = "restore"  # Put the disks back on the source's volume alone.
+    REINSTATE = "reinstate"  # Allow the guest to start on the source again.
+    DISCARD = "discard"  # Delete the destination's copy.
+    CLOSE = "close"  # Delete the source's journal.
     # The runner reports these two, but they are in no plan and no journal.
     PREFLIGHT = "preflight"
     WAIT = "wait"
@@ -59,7 +59,7 @@ FORWARD, BACK, HOLD = "forward", "back", "hold"
 # The outcomes of a plan.
 MOVED = "moved"
 STAYED = "stayed"
-STAYED_UNTIDY = "stayed, and the destination has not been cleaned up"
+STAYED_WITH_LEFTOVERS = "stayed, and the destination has not been cleaned up"
 AGAIN = "stayed, and the migration must start again"
 WAIT = "waiting for the destination"
 HELD = "held"
@@ -70,15 +70,16 @@ COPY = (Step.EXTEND, Step.COPY, Step.VERIFY, Step.COMMIT)
 FETCH = (Step.EXTEND_THERE, Step.COPY_THERE, Step.VERIFY_THERE, Step.COMMIT_THERE)
 RETURN = (Step.EXTEND_BACK, Step.COPY_BACK, Step.VERIFY_BACK, Step.COMMIT_BACK)
 UNDO = (Step.RESTORE, Step.REINSTATE)
+FINISH = (Step.OWN, Step.CLEAN)
 CLEAR = (Step.DISCARD, Step.CLOSE)
 
 
-class Facts(NamedTuple):
+class Observation(NamedTuple):
     """What the journals, the hypervisors and device-mapper say on both hosts."""
 
     mode: str
-    here: str  # The guest's state on the source.
-    there: str | None  # None if the destination does not answer.
+    source_state: str  # The guest's state, such as RUNNING.
+    destination_state: str | None  # None if the destination does not answer.
     committed: bool = False  # The data has left the source's disk.
     # The next four are explained in Journal. `taken` is true if either host's journal says so.
     offered: bool = False
@@ -87,10 +88,10 @@ class Facts(NamedTuple):
     released: bool = False
     # A healthy mirror is running: on the source, or on the destination once `taken` is true.
     mirroring: bool = False
-    known: bool = True  # The destination has its journal.
+    has_journal: bool = True  # The destination has its journal.
     owned: bool = False  # The destination has no journal, and owns the disks.
-    severed: bool = False  # The destination has rebooted since it exported its volume.
-    landed: bool = False  # The data is on the destination's own disk.
+    has_rebooted: bool = False  # The destination has rebooted since it exported its volume.
+    is_on_own_disk: bool = False  # The data is on the destination's own disk.
 
 
 class Plan(NamedTuple):
@@ -101,96 +102,96 @@ class Plan(NamedTuple):
 def route(mode: str) -> tuple[Step, ...]:
     """Return the steps of a migration in which nothing fails."""
     if mode == PLAIN:
-        return Step.PREPARE, Step.ALLOCATE, Step.HANDOVER, Step.OWN, Step.CLEAN
+        return Step.PREPARE, Step.ALLOCATE, Step.HANDOVER, *FINISH
     start = (Step.PREPARE, Step.ALLOCATE, *_connect(mode), *COPY, Step.ACTIVATE)
-    return (
-        *start,
-        Step.HANDOVER,
-        Step.DETACH,
-        *(FETCH if mode == VIA else ()),
-        Step.OWN,
-        Step.CLEAN,
-    )
+    return (*start, Step.HANDOVER, Step.DETACH, *(FETCH if mode == VIA else ()), *FINISH)
 
 
-def decide(facts: Facts, goal: str) -> Plan:
-    if not (facts.committed or facts.offered or facts.taken):
-        return _with_everything_here(facts, goal)
-    if facts.there is None:
+def decide(observed: Observation, goal: str) -> Plan:
+    if not (observed.committed or observed.offered or observed.taken):
+        return _before_the_commit(observed, goal)
+    if observed.destination_state is None:
         # A destination that does not answer may still be working. It has the data, or it may be
         # running the guest, so wait for it.
-        may_be_held = facts.mode == VIA and not facts.offered and facts.here != OFF
+        may_be_held = observed.mode == VIA and not observed.offered and observed.source_state != OFF
         return Plan((Step.SETTLE,) if may_be_held else (), WAIT)
-    return _of_plain(facts, goal) if facts.mode == PLAIN else _of_two_tier(facts, goal)
+    return _of_plain(observed, goal) if observed.mode == PLAIN else _of_two_tier(observed, goal)
 
 
-def _with_everything_here(facts: Facts, goal: str) -> Plan:
+def _before_the_commit(observed: Observation, goal: str) -> Plan:
     """Decide for a migration in which the source still has the guest and all of its data."""
-    undo = () if facts.released else UNDO
-    if facts.there is None:
-        return Plan(undo, STAYED_UNTIDY)
-    if facts.owned:
+    undo = () if observed.released else UNDO
+    if observed.destination_state is None:
+        return Plan(undo, STAYED_WITH_LEFTOVERS)
+    if observed.owned:
         return Plan((), CONFLICT)
-    if goal == FORWARD and facts.mirroring and facts.known and not facts.severed:
-        steps = route(facts.mode)
+    can_continue = observed.mirroring and observed.has_journal and not observed.has_rebooted
+    if goal == FORWARD and can_continue:
+        steps = route(observed.mode)
         return Plan(steps[steps.index(Step.COPY) :], MOVED)
     return Plan((*undo, *CLEAR), AGAIN if goal == FORWARD else STAYED)
 
 
-def _of_plain(facts: Facts, goal: str) -> Plan:
+def _of_plain(observed: Observation, goal: str) -> Plan:
     """Each host has its own disks. The source's disks are current until the guest is taken."""
-    if not facts.known and (facts.taken or facts.owned or _has_arrived(facts)):
+    if not observed.has_journal and (observed.taken or observed.owned or _has_arrived(observed)):
         # Unless the source has recorded `taken`, the guest may have continued to run here.
-        return (
-            Plan((Step.EVICT, Step.OWN, Step.CLEAN), MOVED) if facts.taken else Plan((), CONFLICT)
-        )
-    if facts.taken or _has_arrived(facts):
-        return Plan((Step.EVICT, Step.TAKE, Step.OWN, Step.CLEAN), MOVED)
+        return Plan((Step.EVICT, *FINISH), MOVED) if observed.taken else Plan((), CONFLICT)
+    if observed.taken or _has_arrived(observed):
+        return Plan((Step.EVICT, Step.TAKE, *FINISH), MOVED)
     return Plan((Step.RECALL, Step.WAKE, *UNDO, *CLEAR), AGAIN if goal == FORWARD else STAYED)
 
 
-def _has_arrived(facts: Facts) -> bool:
+def _has_arrived(observed: Observation) -> bool:
     """Whether the destination has the guest's current memory.
 
     Without `sent`, the guest may have resumed on the source. The memory on the destination would
     then be older than the disks.
     """
-    return (facts.there == PAUSED and facts.sent) or (facts.there == RUNNING and facts.offered)
+    return (observed.destination_state == PAUSED and observed.sent) or (
+        observed.destination_state == RUNNING and observed.offered
+    )
 
 
-def _of_two_tier(facts: Facts, goal: str) -> Plan:
-    if not facts.known:
-        if facts.taken or facts.owned:
-            return Plan((Step.EVICT, Step.DETACH, Step.OWN, Step.CLEAN), MOVED)
+def _of_two_tier(observed: Observation, goal: str) -> Plan:
+    if not observed.has_journal:
+        if observed.taken or observed.owned:
+            return Plan((Step.EVICT, Step.DETACH, *FINISH), MOVED)
         return Plan((), FORGOTTEN)
-    if facts.taken or _has_arrived(facts):
+    if observed.taken or _has_arrived(observed):
         if goal == HOLD:
             return Plan((Step.EVICT, Step.TAKE, Step.DETACH, Step.REPAIR), HELD)
-        return Plan((Step.EVICT, Step.TAKE, Step.DETACH, *_rest(facts)), MOVED)
+        return Plan((Step.EVICT, Step.TAKE, Step.DETACH, *_remaining_steps(observed)), MOVED)
 
     # A destination that has rebooted has lost writes that the guest believes were done.
-    cold = facts.here == OFF or (facts.severed and facts.mode == DIRECT)
+    needs_restart = observed.source_state == OFF or (
+        observed.has_rebooted and observed.mode == DIRECT
+    )
     stop = (Step.RECALL, Step.EVICT, Step.DETACH)
-    if cold and goal == HOLD:
+    if needs_restart and goal == HOLD:
         return Plan(stop, HELD)
-    if cold and goal == FORWARD:
-        return Plan(
-            (*stop, Step.REPAIR, Step.TAKE, *_rest(facts._replace(mirroring=False))[1:]), MOVED
-        )
-    steady = (*(stop if cold else (Step.RECALL,)), *_connect(facts.mode), Step.SETTLE, Step.WAKE)
+    if needs_restart and goal == FORWARD:
+        _repair, *remaining = _remaining_steps(observed._replace(mirroring=False))
+        return Plan((*stop, Step.REPAIR, Step.TAKE, *remaining), MOVED)
+    reconnect = (
+        *(stop if needs_restart else (Step.RECALL,)),
+        *_connect(observed.mode),
+        Step.SETTLE,
+        Step.WAKE,
+    )
     if goal == BACK:
-        return Plan((*steady, *RETURN, *UNDO, *CLEAR), STAYED)
+        return Plan((*reconnect, *RETURN, *UNDO, *CLEAR), STAYED)
     if goal == HOLD:
-        return Plan(steady, HELD)
-    steps = route(facts.mode)
-    return Plan((*steady, *steps[steps.index(Step.ACTIVATE) :]), MOVED)
+        return Plan(reconnect, HELD)
+    steps = route(observed.mode)
+    return Plan((*reconnect, *steps[steps.index(Step.ACTIVATE) :]), MOVED)
 
 
-def _rest(facts: Facts) -> tuple[Step, ...]:
+def _remaining_steps(observed: Observation) -> tuple[Step, ...]:
     """Return the steps that remain once the guest belongs to the destination."""
-    if facts.mode == DIRECT or facts.landed:
-        return Step.REPAIR, Step.OWN, Step.CLEAN
-    return (*(FETCH[1:] if facts.mirroring else (Step.REPAIR, *FETCH)), Step.OWN, Step.CLEAN)
+    if observed.mode == DIRECT or observed.is_on_own_disk:
+        return Step.REPAIR, *FINISH
+    return (*(FETCH[1:] if observed.mirroring else (Step.REPAIR, *FETCH)), *FINISH)
 
 
 def _connect(mode: str) -> tuple[Step, ...]:

@@ -16,7 +16,7 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration.endpoint import Site, operation
+from vm_iopolicy.migration.endpoint import Endpoint, operation
 from vm_iopolicy.migration.journal import DESTINATION, Journal
 from vm_iopolicy.policy.runtime import migrated
 from vm_iopolicy.state import inhibit
@@ -29,7 +29,7 @@ from vm_iopolicy.util.paths import RUN_DIR
 TARGET = "iqn.2026-12.invalid.vm-iopolicy"
 
 
-class Destination(Site):
+class Destination(Endpoint):
     @operation
     def begin(
         self,
@@ -46,18 +46,18 @@ class Destination(Site):
         journals.begin(self.paths, journal)
         self.record = journal
         inhibit.add(self.paths, self.name, journal.describe())
-        self.mover.conceal(journal.portrait)
+        self.driver.hide_config(journal.manifest)
         migrated.discard(self.paths, self.name)
         if policy:
             migrated.receive(self.paths, self.name, policy)
-            incoming_policy.compile_policy(self.paths, self.name, journal.portrait.uuid)
+            incoming_policy.compile_policy(self.paths, self.name, journal.manifest.uuid)
 
     @operation
     def look(self, volumes: list[str]) -> dict[str, Any]:
         """Report this host's state, from which the source decides how to recover."""
         seen = {
             "boot": kernel.boot_id(),
-            "state": self.mover.state(self.name),
+            "state": self.driver.state(self.name),
             "known": self.record is not None,
         }
         if not self.record:
@@ -73,9 +73,9 @@ class Destination(Site):
     def allocate(self) -> None:
         """Create the LVs for the disks, with a tag that marks them as incomplete."""
         tags = [self._tag, *([] if self.journal.mode == PLAIN else [volumes.MOVING])]
-        for title, volume in self.journal.volumes.items():
+        for full_name, volume in self.journal.volumes.items():
             options = [f"--addtag={tag}" for tag in tags]
-            lvm.HOST.create(*title.split("/"), f"--size={volume['size']}b", *options)
+            lvm.HOST.create(*full_name.split("/"), f"--size={volume['size']}b", *options)
 
     @operation
     def export(self, address: str, port: int, client: str) -> dict[str, Any]:
@@ -95,42 +95,42 @@ class Destination(Site):
 
     def revive(self) -> None:
         """Create the iSCSI target again if it is missing. An upgrade of rtslib deletes it."""
-        is_arriving = self.journal.offered and self.mover.state(self.name) == PAUSED
+        is_arriving = self.journal.offered and self.driver.state(self.name) == PAUSED
         if (link := self._exported()) and not (self.journal.taken or is_arriving):
             _, client, *more = json.loads(kernel.read(self._export_file))
             # An export that 0.4.0 made has offered FUA, and its session goes on sending it.
             fua = more[0]["fua"] if more else True
-            iscsi_target.export(self._shim, self.device(LOCAL), link, client, fua)
+            iscsi_target.export(self._export_mapping, self.device(LOCAL), link, client, fua)
 
     @operation
     def promise(self, layout: str) -> None:
         """Record the layout of this host's copy, which may be the only copy from now on."""
-        self.note(fallback=layout)
+        self.update_journal(fallback=layout)
 
     @operation
     def activate(self, layout: str, repair: bool) -> None:
         """Activate the inner group. `repair` rewrites metadata that may be incomplete."""
         if not (self.journal.taken and self.journal.layout):
-            self.note(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
+            self.update_journal(layout=layout, place=LUN if self.journal.mode == VIA else LOCAL)
         if self.journal.place == LUN:
-            self.note(labels=self.layout.physical_uuids)
+            self.update_journal(labels=self.layout.physical_uuids)
             self.attach()
         if repair:
             self.settle()
         else:
-            group = lvm.Inner(self.device(self.journal.place), moving=True)
+            group = lvm.InnerLvm(self.device(self.journal.place), moving=True)
             group.activate(self.layout.name)
 
     @operation
     def expect(self, guest: dict[str, Any]) -> None:
         """Allow the hypervisor to receive the guest."""
-        self.note(guest=guest, offered=True)
-        self.mover.make_ready(self.journal.portrait)
+        self.update_journal(guest=guest, offered=True)
+        self.driver.prepare_to_receive(self.journal.manifest)
         inhibit.remove(self.paths, self.name)
 
     def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
-        while self.mover.state(self.name) != PAUSED:
-            self.mover.await_change(self.name, 3)
+        while self.driver.state(self.name) != PAUSED:
+            self.driver.await_change(self.name, 3)
             if is_abandoned():
                 raise Error("the source has stopped waiting")
 
@@ -143,11 +143,11 @@ class Destination(Site):
     @operation
     def take(self) -> float:
         """Make this host the guest's owner, and resume it. Return the seconds since then."""
-        self.note(taken=True)
+        self.update_journal(taken=True)
         self.fence()
-        is_waiting = self.journal.offered and self.journal.portrait.state == RUNNING
-        if is_waiting and self.mover.state(self.name) == PAUSED:
-            self.mover.resume(self.name)
+        is_waiting = self.journal.offered and self.journal.manifest.state == RUNNING
+        if is_waiting and self.driver.state(self.name) == PAUSED:
+            self.driver.resume(self.name)
         resumed = time.monotonic()
         inhibit.add(self.paths, self.name, self.journal.describe())
         return time.monotonic() - resumed
@@ -161,31 +161,31 @@ class Destination(Site):
             raise Error(f"{self.name} has been handed over")
         inhibit.add(self.paths, self.name, self.journal.describe())
         if self.journal.offered:
-            self.mover.destroy(self.name)
+            self.driver.destroy(self.name)
         if self.journal.layout:
             self.deactivate()
         if self.journal.link:
             iscsi_initiator.forget(self.link.target)
-        self.note(offered=False, place=None, layout=None)
+        self.update_journal(offered=False, place=None, layout=None)
 
     @operation
     def own(self, volumes: list[str], start: bool, guest: dict[str, Any]) -> dict[str, Any]:
         """Finish the migration here. The source deletes its copy only if `owned` is true."""
         warnings = []
         if self.record:
-            self.note(guest=guest)
-            portrait = self.journal.portrait
+            self.update_journal(guest=guest)
+            manifest = self.journal.manifest
             warnings += self._keep()
-            is_off = self.mover.state(self.name) == OFF
-            if is_off and (stranded := portrait.details.get("stranded")):
+            is_off = self.driver.state(self.name) == OFF
+            if is_off and (stranded := manifest.details.get("stranded")):
                 warnings.append(f"the guest had {stranded} on the source; copy that first")
             elif is_off and start:
                 try:
-                    self.mover.start(portrait)
+                    self.driver.start(manifest)
                 except Error as error:
                     warnings.append(f"the guest could not be started: {cause(error)}")
-            warnings += incoming_policy.apply_policy(self.paths, self.name, portrait.uuid)
-        owned, state = _are_owned(volumes), self.mover.state(self.name)
+            warnings += incoming_policy.apply_policy(self.paths, self.name, manifest.uuid)
+        owned, state = _are_owned(volumes), self.driver.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 
     @operation
@@ -194,12 +194,12 @@ class Destination(Site):
         if not self.record:
             return
         self.recall()
-        iscsi_target.withdraw(self._shim, self._exported())
+        iscsi_target.withdraw(self._export_mapping, self._exported())
         for volume in lvm.HOST.volumes():
             if self._tag in volume.tags:
-                lvm.HOST.run("lvremove", "--yes", volume.title)
+                lvm.HOST.run("lvremove", "--yes", volume.full_name)
         migrated.discard(self.paths, self.name)
-        self.mover.reveal(self.journal.portrait)
+        self.driver.unhide_config(self.journal.manifest)
         self._close()
 
     def _keep(self) -> list[str]:
@@ -208,13 +208,13 @@ class Destination(Site):
         if not self.journal.taken or (journal.mode != PLAIN and journal.place != LOCAL):
             raise Error(f"{self.name} has not arrived")
         if journal.mode == DIRECT:
-            iscsi_target.withdraw(self._shim, self._exported())
+            iscsi_target.withdraw(self._export_mapping, self._exported())
         left = self.leave_lun()
         if journal.mode != PLAIN:
             volumes.retag(*journal.volumes, volumes.OWNED, f"--deltag={self._tag}")
         elif journal.volumes:
             lvm.HOST.run("lvchange", f"--deltag={self._tag}", *journal.volumes)
-        self.mover.install(journal.portrait)
+        self.driver.install(journal.manifest)
         self._close()
         return [left] if left else []
 
@@ -235,7 +235,7 @@ class Destination(Site):
         return f"{RUN_DIR}/export-{self.journal.id}"
 
     @property
-    def _shim(self) -> str:
+    def _export_mapping(self) -> str:
         """The name of the device-mapper device that is exported in place of the volume."""
         return f"vmiopolicy_{self.journal.id}"
 
@@ -244,11 +244,11 @@ class Destination(Site):
         return f"{volumes.TAG}incoming.{self.journal.id}"
 
 
-def _are_owned(titles: list[str]) -> bool:
+def _are_owned(full_names: list[str]) -> bool:
     unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
     whole = {
-        volume.title
-        for volume in (lvm.HOST.volumes() if titles else [])
+        volume.full_name
+        for volume in (lvm.HOST.volumes() if full_names else [])
         if not any(tag.startswith(unfinished) for tag in volume.tags)
     }
-    return whole.issuperset(titles)
+    return whole.issuperset(full_names)

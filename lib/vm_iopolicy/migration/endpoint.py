@@ -29,7 +29,7 @@ from vm_iopolicy.storage import (
     volumes,
 )
 from vm_iopolicy.storage.iscsi_initiator import Link
-from vm_iopolicy.storage.lvm_metadata import Layout, Pair
+from vm_iopolicy.storage.lvm_metadata import CopiedRange, Layout
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
@@ -41,20 +41,20 @@ MIRROR_POLL = 0.5
 
 
 def operation(method: F) -> F:
-    """Let the source call this method remotely. Its name and arguments become part of the protocol."""
+    """Let the source call this method remotely. Its name and arguments are in the protocol."""
     OPERATIONS.add(method.__name__)
     return method
 
 
-class Site:
+class Endpoint:
     """One host's side of one guest's migration."""
 
-    def __init__(self, paths: Paths, mover: MigrationDriver, name: str) -> None:
+    def __init__(self, paths: Paths, driver: MigrationDriver, name: str) -> None:
         self.paths = paths
-        self.mover = mover
+        self.driver = driver
         self.name = name
         self.record: Journal | None = None
-        self._deciding = threading.RLock()
+        self._journal_lock = threading.RLock()
         self._given_up = False
         self._failing_since: float | None = None
         self._mirror_lock = threading.RLock()
@@ -66,9 +66,9 @@ class Site:
             raise Error(f"there is no record of this migration of {self.name}")
         return self.record
 
-    def note(self, **changes: Any) -> None:
+    def update_journal(self, **changes: Any) -> None:
         """Change fields of the journal, and write it to disk before returning."""
-        with self._deciding:
+        with self._journal_lock:
             changed = dataclasses.replace(self.journal, **changes)
             if changed != self.journal:
                 journals.save(self.paths, changed)
@@ -93,10 +93,10 @@ class Site:
             if found := iscsi_initiator.device(self.link):
                 return found
             raise Error(f"there is no session with {self.link}")
-        (title,) = self.journal.volumes
-        if not kernel.exists(f"/dev/{title}"):
-            lvm.HOST.run("lvchange", "--activate=y", title)
-        return f"/dev/{title}"
+        (full_name,) = self.journal.volumes
+        if not kernel.exists(f"/dev/{full_name}"):
+            lvm.HOST.run("lvchange", "--activate=y", full_name)
+        return f"/dev/{full_name}"
 
     def attach(self) -> None:
         self._given_up, self._failing_since = False, None
@@ -124,12 +124,12 @@ class Site:
             iscsi_initiator.forget(self.link.target)
         return None
 
-    def mind_link(self) -> None:
+    def check_link(self) -> None:
         """End a dead iSCSI session that blocks the guest's writes. Another thread calls this.
 
         The session is never ended while the LUN has the only copy. The writes must then wait.
         """
-        with self._deciding:
+        with self._journal_lock:
             record = self.record
             if not (record and record.link and record.place != LUN):
                 return
@@ -148,16 +148,16 @@ class Site:
 
     def watch_mirror(self, is_current: Callable[[], bool] = lambda: True) -> None:
         """Check the mirror for ever. Other threads may be blocked by a write that it holds."""
-        said = None
+        last_message = None
         while True:
             time.sleep(MIRROR_POLL)
             try:
                 if is_current():
                     self.check_mirror()
             except Exception as error:
-                if (message := f"while watching the mirror: {error}") != said:
+                if (message := f"while watching the mirror: {error}") != last_message:
                     log.emit("migration", message, log.WARNING, self.name)
-                said = message
+                last_message = message
 
     def check_mirror(self) -> None:
         """End a copy that has failed, which releases the writes that the mirror holds."""
@@ -196,10 +196,10 @@ class Site:
             # during the thorough check.
             for thoroughly in (True, False):
                 via_lun.check(new, self.layout.used, block_io.sector_size(old), thoroughly)
-            self.note(labels=[*self.journal.labels, uuid])
+            self.update_journal(labels=[*self.journal.labels, uuid])
         self._mirror_fault = None
-        self.note(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
-        lvm.Inner(new, moving=True).label(new, uuid)
+        self.update_journal(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
+        lvm.InnerLvm(new, moving=True).label(new, uuid)
         mirror.extend(self.layout, old, new)
 
     @operation
@@ -209,7 +209,7 @@ class Site:
         if not hop["moved"]:
             self._throttle(percent)
             moved = mirror.start(self.layout, *self._legs, hop["uuid"], bool(percent))
-            self.note(hop={**hop, "moved": moved.text()})
+            self.update_journal(hop={**hop, "moved": moved.text()})
         return self.layout.used
 
     @operation
@@ -221,10 +221,10 @@ class Site:
             return mirror.progress(self.layout)
 
     @operation
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[CopiedRange]:
         """Flush the finished copy, and return the byte ranges to compare with the original."""
         mirror_throttle.restore()
-        lvm.Inner(self._legs[1]).flush()
+        lvm.InnerLvm(self._legs[1]).flush()
         return list(self.layout.pairs(Layout.parse(self._hop["moved"])))
 
     @operation
@@ -233,7 +233,7 @@ class Site:
 
     @operation
     def compare(self, old: int, new: int, length: int) -> None:
-        mirror_verify.compare(*self._legs, Pair(old, new, length))
+        mirror_verify.compare(*self._legs, CopiedRange(old, new, length))
 
     @operation
     def commit(self) -> None:
@@ -244,14 +244,16 @@ class Site:
             if self.progress(None) < 1:
                 raise Error("a write has not reached the new copy")
             # The guest's own flushes have reached only the original.
-            lvm.Inner(new).flush()
-            with self._deciding:
+            lvm.InnerLvm(new).flush()
+            with self._journal_lock:
                 self._check_copy()
                 fallback = before if hop["to"] == LUN else None
-                self.note(place=hop["to"], layout=hop["moved"], hop=None, fallback=fallback)
+                self.update_journal(
+                    place=hop["to"], layout=hop["moved"], hop=None, fallback=fallback
+                )
 
         # An early flush shortens the second one, during which the guest waits.
-        lvm.Inner(new).flush()
+        lvm.InnerLvm(new).flush()
         try:
             mirror.switch(self.layout, Layout.parse(hop["moved"]), new, record)
         finally:
@@ -272,7 +274,7 @@ class Site:
     @operation
     def settle(self) -> None:
         """End any copy, and leave the disks active at the place that the journal names."""
-        self.note(hop=None)
+        self.update_journal(hop=None)
         mirror_throttle.restore()
         place = self.journal.place
         if place == LOCAL and self.journal.link and iscsi_initiator.is_failing(self.link.target):
@@ -282,7 +284,7 @@ class Site:
         device, layout = self.device(place), self.layout
         if block_io.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
             raise Error(f"{device} is not the volume that holds the disks of {self.name}")
-        mirror.settle(layout, device)
+        mirror.map_directly(layout, device)
         self._check_for_missed_writes()
 
     @property

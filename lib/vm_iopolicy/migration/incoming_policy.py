@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def foresee_policy(
+def preview_policy(
     paths: Paths, name: str, uuid: str | None, texts: dict[str, str]
 ) -> Policy | None:
     """Return the policy that these files would give the guest here. Raise Error if invalid."""
@@ -34,7 +34,7 @@ def foresee_policy(
         return policies.resolve(name, uuid)
 
 
-def overdraft(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
+def overbooking(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
     """Return why the guest's minimum cannot be reserved on this device, or None if it can."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
     settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))

@@ -53,7 +53,7 @@ class Journal:
     released: bool = False  # The guest stays, and only the destination needs cleaning up.
 
     @property
-    def portrait(self) -> Manifest:
+    def manifest(self) -> Manifest:
         return Manifest.of(self.guest)
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from vm_iopolicy.hypervisors.migration_driver import known
+from vm_iopolicy.hypervisors.migration_driver import known_fields
 from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
@@ -29,11 +29,11 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> Options:
-        return cls(**known(cls, record))
+        return cls(**known_fields(cls, record))
 
 
 def host_of(text: str) -> str:
-    """Check a host name strictly, because xl puts it into a shell command and libvirt into a URI."""
+    """Check a host name strictly: xl puts it into a shell command, and libvirt into a URI."""
     if not re.fullmatch(rf"(?:root@)?(?:{_NAME}|[0-9A-Fa-f]*:[0-9A-Fa-f:.]+)", text):
         raise Refused(
             f"{text!r} is not a host's name or address",

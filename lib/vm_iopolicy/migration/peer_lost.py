@@ -29,82 +29,91 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
             iscsi_initiator.log_out(Link(*journal.link).target)
     locks.claim(name)
     with locks.of_domain(paths, name):
-        site = (Source if is_source else Destination)(
+        endpoint = (Source if is_source else Destination)(
             paths, detect.connect_for_migration(paths), name
         )
-        site.record = journals.load(paths, name)
-        in_background(site.watch_mirror)
-        if isinstance(site, Source):
-            return _take_back(site)
-        assert isinstance(site, Destination)
+        endpoint.record = journals.load(paths, name)
+        in_background(endpoint.watch_mirror)
+        if isinstance(endpoint, Source):
+            return _take_back(endpoint)
+        assert isinstance(endpoint, Destination)
         if abort:
-            return summary.result(name, summary.STAYED, 0, _give_up(site))
-        return summary.result(name, summary.MOVED, 0, _take_over(site))
+            return summary.result(name, summary.STAYED, 0, _give_up(endpoint))
+        return summary.result(name, summary.MOVED, 0, _take_over(endpoint))
 
 
-def _take_back(here: Source) -> dict[str, Any]:
+def _take_back(source: Source) -> dict[str, Any]:
     """Keep the guest on the source, with the newest data that the source can reach."""
-    journal, message = here.journal, f"{here.name} stays on this host"
+    journal, message = source.journal, f"{source.name} stays on this host"
     if journal.taken or (journal.place == LUN and journal.mode == DIRECT):
-        here.evict()
+        source.evict()
         message += ", shut off, and without what it wrote on the other host's disk"
     if journal.place == LUN and journal.mode == VIA and not journal.surrendered:
-        here.attach()
-        here.settle()
-        here.fetch()
+        source.attach()
+        source.settle()
+        source.fetch()
     elif journal.place == LUN:
-        here.detach()
+        source.detach()
         if not journal.fallback:
-            return _give_up_disks(here)
-        here.note(place=LOCAL, layout=journal.fallback, link=None)
-    here.note(taken=False)
+            return _give_up_disks(source)
+        source.update_journal(place=LOCAL, layout=journal.fallback, link=None)
+    source.update_journal(taken=False)
     if not journal.released:
-        here.restore()
-        here.wake()
-        here.reinstate()
-    here.close()
-    return summary.result(here.name, summary.STAYED, 0, message)
+        source.restore()
+        source.wake()
+        source.reinstate()
+    source.close()
+    return summary.result(source.name, summary.STAYED, 0, message)
 
 
-def _give_up_disks(here: Source) -> dict[str, Any]:
+def _give_up_disks(source: Source) -> dict[str, Any]:
     """Close the journal of a source whose own copy was partly overwritten by a copy back."""
-    kept = here.dispose(keep=True)
-    here.mover.reveal(here.journal.portrait)
-    here.close()
+    kept = source.delete_or_keep_volumes(keep=True)
+    source.driver.unhide_config(source.journal.manifest)
+    source.close()
     message = (
-        f"this host has no whole copy of the disks of {here.name}: the copy back had begun\n"
+        f"this host has no whole copy of the disks of {source.name}: the copy back had begun\n"
         f"what there is of them is kept as {', '.join(kept)}"
     )
-    return summary.result(here.name, summary.STAYED, NeedsAdministrator.status, message, kept=kept)
+    return summary.result(
+        source.name, summary.STAYED, NeedsAdministrator.status, message, kept=kept
+    )
 
 
-def _give_up(there: Destination) -> str:
+def _give_up(destination: Destination) -> str:
     """Delete the destination's copy, unless it may be the only one."""
-    if _may_be_whole(there.journal) and (there.journal.mode != VIA or there.journal.taken):
+    if _may_be_whole(destination.journal) and (
+        destination.journal.mode != VIA or destination.journal.taken
+    ):
         raise Refused(
-            f"this host may have the only copy of the disks of {there.name}",
+            f"this host may have the only copy of the disks of {destination.name}",
             "keep it with --resume; it can be deleted afterwards",
         )
-    there.discard()
-    return f"nothing of {there.name} is left on this host"
+    destination.discard()
+    return f"nothing of {destination.name} is left on this host"
 
 
 def _may_be_whole(journal: Journal) -> bool:
     return bool(journal.taken or journal.offered or journal.fallback)
 
 
-def _take_over(there: Destination) -> str:
+def _take_over(destination: Destination) -> str:
     """Keep the guest on the destination."""
-    journal, lines = there.journal, [f"{there.name} now belongs to this host"]
+    journal, lines = destination.journal, [f"{destination.name} now belongs to this host"]
     if not _may_be_whole(journal):
-        raise Refused(f"the disks of {there.name} have not arrived", "clear them with --abort")
-    if not journal.taken and (state := there.mover.state(there.name)) != migration_driver.RUNNING:
+        raise Refused(
+            f"the disks of {destination.name} have not arrived", "clear them with --abort"
+        )
+    if (
+        not journal.taken
+        and (state := destination.driver.state(destination.name)) != migration_driver.RUNNING
+    ):
         if journal.mode == PLAIN and state != migration_driver.PAUSED:
             lines.append("QEMU may not have finished copying its disks: check them")
-        there.recall()
-    there.take()
+        destination.recall()
+    destination.take()
     if journal.mode != PLAIN:
-        there.activate(journal.layout or journal.fallback or "", repair=True)
-        if there.journal.place == LUN:
-            there.fetch()
-    return "\n".join(lines + there.own([*journal.volumes], False, journal.guest)["warnings"])
+        destination.activate(journal.layout or journal.fallback or "", repair=True)
+        if destination.journal.place == LUN:
+            destination.fetch()
+    return "\n".join(lines + destination.own([*journal.volumes], False, journal.guest)["warnings"])

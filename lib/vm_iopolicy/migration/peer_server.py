@@ -34,13 +34,13 @@ def serve(paths: Paths) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    agent = Agent(paths)
-    in_background(agent.mind_links)
+    server = PeerServer(paths)
+    in_background(server.watch_links)
     with suppress(BrokenPipeError), answers:
         # A login script may have left its last line unfinished.
         print(file=answers, flush=True)
         for line in sys.stdin:
-            print(json.dumps(agent.answer(_request(line))), file=answers, flush=True)
+            print(json.dumps(server.answer(_request(line))), file=answers, flush=True)
 
 
 def _request(line: str) -> Any:
@@ -50,12 +50,12 @@ def _request(line: str) -> Any:
         raise Refused("peer was sent a line that is not a request from migrate") from None
 
 
-class Agent:
+class PeerServer:
     """Passes each request to the `Destination` of its guest."""
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._sites: dict[str, Destination] = {}
+        self._destinations: dict[str, Destination] = {}
         self._tokens: dict[str, str] = {}
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -69,17 +69,17 @@ class Agent:
             log.emit("failed", traceback.format_exc(), log.ERROR)
             return {"error": f"{type(error).__name__}: {error}"}
 
-    def mind_links(self) -> None:
+    def watch_links(self) -> None:
         while True:
             time.sleep(1)
-            for name, site in list(self._sites.items()):
+            for name, destination in list(self._destinations.items()):
                 # After a newer connection has taken over, this process's journal is out of date.
                 if self._is_current(name):
                     with suppress(Error, OSError):
-                        site.mind_link()
+                        destination.check_link()
 
     @cached_property
-    def _mover(self) -> migration_driver.MigrationDriver:
+    def _driver(self) -> migration_driver.MigrationDriver:
         return detect.connect_for_migration(self._paths)
 
     def _perform(self, request: dict[str, Any]) -> Any:
@@ -93,36 +93,36 @@ class Agent:
             }
         name, arguments = request["domain"], request["arguments"]
         if operation == "examine":
-            return preflight_destination.examine(self._paths, self._mover, arguments)
+            return preflight_destination.examine(self._paths, self._driver, arguments)
         if operation == "claim":
             self._tokens[name] = locks.claim(name)
             return None
         if operation == "revive":
             with locks.of_domain(self._paths, name):
-                site = self._site(name, request["id"])
-                return site.revive() if site.record else None
+                destination = self._destination(name, request["id"])
+                return destination.revive() if destination.record else None
         if operation == "arrive":
-            self._site(name, request["id"]).await_guest(lambda: self._is_abandoned(name))
+            self._destination(name, request["id"]).await_guest(lambda: self._is_abandoned(name))
             operation = "fence"
         if operation not in OPERATIONS:
             raise Error(f"release {__version__} cannot {operation}")
         with locks.of_domain(self._paths, name):
             if not self._is_current(name):
                 raise Error("a newer connection has taken the migration over")
-            method = getattr(self._site(name, request["id"]), operation)
+            method = getattr(self._destination(name, request["id"]), operation)
             # A later release may send arguments that this one does not know.
             wanted = inspect.signature(method).parameters
             return method(**{key: value for key, value in arguments.items() if key in wanted})
 
-    def _site(self, name: str, id: str) -> Destination:
-        if not (site := self._sites.get(name)):
-            site = self._sites[name] = Destination(self._paths, self._mover, name)
-            in_background(site.watch_mirror, lambda: self._is_current(name))
+    def _destination(self, name: str, id: str) -> Destination:
+        if not (destination := self._destinations.get(name)):
+            destination = self._destinations[name] = Destination(self._paths, self._driver, name)
+            in_background(destination.watch_mirror, lambda: self._is_current(name))
         found = journals.load(self._paths, name)
-        site.record = (
+        destination.record = (
             found if found and (found.id, found.role) == (id, journals.DESTINATION) else None
         )
-        return site
+        return destination
 
     def _is_current(self, name: str) -> bool:
         return locks.is_current(name, self._tokens.get(name))

@@ -13,7 +13,7 @@ from vm_iopolicy.migration import DIRECT, PLAIN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.preflight_destination import Reasons
-from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import migrated
@@ -41,13 +41,13 @@ class Proposal:
     mode: str = PLAIN
     reasons: Reasons = field(default_factory=Reasons)
     warnings: list[str] = field(default_factory=list)
-    here: Volumes = field(default_factory=dict)
-    there: Volumes = field(default_factory=dict)
+    source_volumes: Volumes = field(default_factory=dict)
+    destination_volumes: Volumes = field(default_factory=dict)
     used: int = 0  # Bytes to copy.
     copied: list[str] = field(default_factory=list)  # The disks that the hypervisor copies.
     initiator: str | None = None
     policy: dict[str, str] | None = None  # The policy files to send with the guest.
-    destination: dict[str, Any] = field(default_factory=dict)  # Its reply to `examine`.
+    reply: dict[str, Any] = field(default_factory=dict)  # Its reply to `examine`.
 
     def refusal(self) -> Refused:
         head = f"{self.guest.name} cannot move to {self.options.host}:"
@@ -55,54 +55,56 @@ class Proposal:
 
 
 def propose(
-    paths: Paths, mover: MigrationDriver, wire: Wire, name: str, options: Options
+    paths: Paths, driver: MigrationDriver, connection: PeerConnection, name: str, options: Options
 ) -> Proposal:
     """Run the preflight. The migration may start only if the result has no `reasons`."""
     if journal := journals.load(paths, name):
         raise Refused(f"{name}: {journal.describe()}")
-    guest = mover.portray(name)
+    guest = driver.describe_guest(name)
     proposal = Proposal(guest, options)
     reasons, document = proposal.reasons, None
     reasons += filter(None, [inhibit.reason(paths, name)])
-    with reasons.gathering():
-        _survey_disks(proposal)
-    with reasons.gathering():
-        own = {os.path.realpath(f"/dev/{title}") for title in proposal.here}
-        for other, path in mover.named_disks():
+    with reasons.collecting_errors():
+        _inspect_disks(proposal)
+    with reasons.collecting_errors():
+        own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
+        for other, path in driver.named_disks():
             is_inside = proposal.mode != PLAIN and volumes.holds(name, path)
             if other != name and (is_inside or os.path.realpath(path) in own):
                 reasons.append(f"{path} is also a disk of {other}")
-    with reasons.gathering():
-        traits = [*guest.ties, *mover.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
-        reasons += [f"it {trait}" for trait in traits]
-    with reasons.gathering():
+    with reasons.collecting_errors():
+        problems = [*guest.ties, *driver.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
+        reasons += [f"it {problem}" for problem in problems]
+    with reasons.collecting_errors():
         if policy := store.load(paths).of_files(name, guest.uuid):
             proposal.policy, document = migrated.pack(policy), policy.document()
     if given := records.in_force(records.of(paths, name)):
         proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
-    sector = next((each["sector"] for each in proposal.there.values()), 0)
+    sector = next((volume["sector"] for volume in proposal.destination_volumes.values()), 0)
     if proposal.mode != PLAIN:
-        with reasons.gathering():
+        with reasons.collecting_errors():
             proposal.initiator = iscsi_initiator.own_name()
             if options.via:
                 journals.check_lun_is_free(paths, options.via)
                 via_lun.examine(Link(*options.via), proposal.used, sector)
-    with reasons.gathering():
-        _consult(wire, proposal, sector, document)
+    with reasons.collecting_errors():
+        _ask_destination(connection, proposal, sector, document)
     return proposal
 
 
-def _consult(wire: Wire, proposal: Proposal, sector: int, document: dict[str, Any] | None) -> None:
-    guest, host = proposal.guest, wire.host
-    if wire.greet()["boot"] == kernel.boot_id():
+def _ask_destination(
+    connection: PeerConnection, proposal: Proposal, sector: int, document: dict[str, Any] | None
+) -> None:
+    guest, host = proposal.guest, connection.host
+    if connection.hello()["boot"] == kernel.boot_id():
         raise Refused(f"{host} is this host")
-    found = proposal.destination = wire.call(
+    found = proposal.reply = connection.call(
         "examine",
         guest.name,
         None,
         guest=guest.as_record(),
         mode=proposal.mode,
-        volumes=proposal.there,
+        volumes=proposal.destination_volumes,
         media=[d.path for d in guest.drives if _is_medium(d) and not _is_inside(d, guest)],
         used=proposal.used,
         sector=sector,
@@ -130,7 +132,7 @@ def _consult(wire: Wire, proposal: Proposal, sector: int, document: dict[str, An
             )
 
 
-def _survey_disks(proposal: Proposal) -> None:
+def _inspect_disks(proposal: Proposal) -> None:
     guest, options = proposal.guest, proposal.options
     drives = [d for d in guest.drives if d.is_local and (not _is_medium(d) or _is_inside(d, guest))]
     present = lvm.HOST.volumes() if drives else []
@@ -139,7 +141,7 @@ def _survey_disks(proposal: Proposal) -> None:
     ]
     if any(_is_inside(d, guest) for d in drives) and (outer := volumes.find(guest.name, present)):
         proposal.mode = VIA if options.via else DIRECT
-        _survey_two_tier(proposal, drives, outer, present)
+        _inspect_two_tier(proposal, drives, outer, present)
         return
     if options.via or options.group:
         proposal.reasons.append("--via and --vg are for guests on two-tier volumes")
@@ -147,7 +149,7 @@ def _survey_disks(proposal: Proposal) -> None:
         proposal.reasons.append(
             "it is shut off, and only a running guest's plain LVs can be copied"
         )
-    by_path = {os.path.realpath(each.path): each for each in present}
+    by_path = {os.path.realpath(volume.path): volume for volume in present}
     for drive in drives:
         volume = by_path.get(os.path.realpath(drive.path))
         if not volume or not drive.path.startswith((f"/dev/{volume.group}/", "/dev/mapper/")):
@@ -156,20 +158,20 @@ def _survey_disks(proposal: Proposal) -> None:
             why = "is not a raw disk that the running guest can write"
             proposal.reasons.append(_outside(guest, drive, why))
         else:
-            _add(proposal, volume, volume.title, present)
+            _add(proposal, volume, volume.full_name, present)
             proposal.used += 0 if drive.name in proposal.copied else volume.size
             proposal.copied = list(dict.fromkeys([*proposal.copied, drive.name]))
 
 
-def _survey_two_tier(
+def _inspect_two_tier(
     proposal: Proposal, drives: list[Drive], outer: lvm.Volume, present: list[lvm.Volume]
 ) -> None:
     guest, reasons = proposal.guest, proposal.reasons
     if volumes.OWNED not in outer.tags:
-        raise Refused(f"{outer.title} is {volumes.state_of(outer)}")
+        raise Refused(f"{outer.full_name} is {volumes.state_of(outer)}")
     _add(proposal, outer, f"{proposal.options.group or outer.group}/{outer.name}", present)
     if outer.pool:
-        proposal.warnings.append(f"{outer.title} is thin, and its copy will be fully allocated")
+        proposal.warnings.append(f"{outer.full_name} is thin, and its copy will be fully allocated")
     if lvm.HOST.scans_volumes():
         reasons.append(f"{volumes.SCANNING}; {volumes.STOP_SCANNING}")
     layout = volumes.inner(outer).layout(outer.name)
@@ -186,13 +188,13 @@ def _survey_two_tier(
             reasons.append(f"{volume.path} is in use by something other than the guest")
 
 
-def _add(proposal: Proposal, volume: lvm.Volume, there: str, present: list[lvm.Volume]) -> None:
+def _add(proposal: Proposal, volume: lvm.Volume, new_name: str, present: list[lvm.Volume]) -> None:
     sector = block_io.sector_size(volume.path)
-    proposal.here[volume.title] = {"size": volume.size, "uuid": volume.uuid}
-    proposal.there[there] = {"size": volume.size, "sector": sector}
+    proposal.source_volumes[volume.full_name] = {"size": volume.size, "uuid": volume.uuid}
+    proposal.destination_volumes[new_name] = {"size": volume.size, "sector": sector}
     for other in volumes.snapshots(volume, present):
         proposal.reasons.append(
-            f"{volume.title} has the snapshot {other.name}, which would be left behind"
+            f"{volume.full_name} has the snapshot {other.name}, which would be left behind"
         )
 
 

@@ -29,7 +29,7 @@ class Reasons(list[str]):
     """The reasons to refuse a migration."""
 
     @contextmanager
-    def gathering(self) -> Iterator[None]:
+    def collecting_errors(self) -> Iterator[None]:
         """Add an error in the block to the reasons, so that the later checks still run."""
         try:
             yield
@@ -37,7 +37,7 @@ class Reasons(list[str]):
             self.append(cause(error).replace("\nhint: ", "; "))
 
 
-def examine(paths: Paths, mover: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:
+def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:
     """Return the reasons to refuse the guest, and what the source must know about this host."""
     guest, mode, reasons = Manifest.of(request["guest"]), request["mode"], Reasons()
     policies = store.load(paths)
@@ -49,44 +49,46 @@ def examine(paths: Paths, mover: MigrationDriver, request: dict[str, Any]) -> di
     if other := journals.load(paths, guest.name):
         reasons.append(other.describe())
     device = policy = None
-    with reasons.gathering():
+    with reasons.collecting_errors():
         device = _examine_disks(guest, request, reasons, found["needs"], found["free"])
-    with reasons.gathering():
+    with reasons.collecting_errors():
         found["port"] = _port(address, needed=mode == DIRECT)
     if mode == DIRECT:
-        with reasons.gathering():
+        with reasons.collecting_errors():
             iscsi_target.check_installed()
     if mode == VIA:
-        with reasons.gathering():
+        with reasons.collecting_errors():
             found["initiator"] = iscsi_initiator.own_name()
             journals.check_lun_is_free(paths, request["via"])
             via_lun.examine(Link(*request["via"]), request["used"], request["sector"])
-    if guest.hypervisor != mover.hypervisor:
-        reasons.append(f"it runs {mover.hypervisor} guests, and this is a {guest.hypervisor} one")
+    if guest.hypervisor != driver.hypervisor:
+        reasons.append(f"it runs {driver.hypervisor} guests, and this is a {guest.hypervisor} one")
         return found
-    with reasons.gathering():
+    with reasons.collecting_errors():
         if found["own_policy"]:
             policy = policies.resolve(guest.name, guest.uuid)
         elif request["policy"]:
-            policy = incoming_policy.foresee_policy(
+            policy = incoming_policy.preview_policy(
                 paths, guest.name, guest.uuid, request["policy"]
             )
         found["policy"] = policy and policy.document()
-    with reasons.gathering():
-        found["memory"] = mover.spare_memory()
-        reasons += mover.objections(guest, policy)
-    with reasons.gathering():
-        expected = mover.expectations(guest, policy, device) if policy and device else []
+    with reasons.collecting_errors():
+        found["memory"] = driver.spare_memory()
+        reasons += driver.incompatibilities(guest, policy)
+    with reasons.collecting_errors():
+        expected = driver.expected_findings(guest, policy, device) if policy and device else []
         # The disks do not exist yet, and `device` does not tell their size.
-        expected = [each for each in expected if not each.key.endswith(".per_gib")]
-        short = [each.describe() for each in expected if each.state == UNENFORCEABLE]
+        expected = [finding for finding in expected if not finding.key.endswith(".per_gib")]
+        short = [finding.describe() for finding in expected if finding.state == UNENFORCEABLE]
         if policy and policy.settings.get("strict"):
-            reasons += [f"the policy is strict, and {each}" for each in short]
+            reasons += [f"the policy is strict, and {problem}" for problem in short]
         else:
             found["warnings"] = short
-    with reasons.gathering():
+    with reasons.collecting_errors():
         if policy and device:
-            reasons += filter(None, [incoming_policy.overdraft(paths, guest.name, policy, device)])
+            reasons += filter(
+                None, [incoming_policy.overbooking(paths, guest.name, policy, device)]
+            )
     return found
 
 
@@ -111,21 +113,21 @@ def _examine_disks(
         if name in groups or kernel.exists(f"/dev/{name}") or volumes.find(guest.name, present):
             reasons.append(f"there already is a volume group {name}")
     device = None
-    for title, volume in request["volumes"].items():
-        if not (group := groups.get(title.partition("/")[0])):
+    for full_name, volume in request["volumes"].items():
+        if not (group := groups.get(full_name.partition("/")[0])):
             hint = "" if request["mode"] == PLAIN else "; name another with --vg"
-            reasons.append(f"there is no volume group {title.partition('/')[0]}{hint}")
+            reasons.append(f"there is no volume group {full_name.partition('/')[0]}{hint}")
             continue
         device, free[group.name] = group.devices[0], group.free
         needs[group.name] = needs.get(group.name, 0) + group.rounded(volume["size"])
-        if any(each.title == title for each in present):
-            reasons.append(f"the logical volume {title} exists")
+        if any(volume.full_name == full_name for volume in present):
+            reasons.append(f"the logical volume {full_name} exists")
         if request["mode"] == PLAIN and group.rounded(volume["size"]) != volume["size"]:
-            reasons.append(f"the extents of {group.name} cannot make up the size of {title}")
-        for each in group.devices:
-            if (sector := block_io.sector_size(each)) != volume["sector"]:
+            reasons.append(f"the extents of {group.name} cannot make up the size of {full_name}")
+        for physical in group.devices:
+            if (sector := block_io.sector_size(physical)) != volume["sector"]:
                 reasons.append(
-                    f"{each} has {sector}-byte sectors, and the guest has {volume['sector']}"
+                    f"{physical} has {sector}-byte sectors, and the guest has {volume['sector']}"
                 )
     for name, size in needs.items():
         if size > free[name]:
@@ -142,7 +144,7 @@ def _reached_at() -> str:
 
 
 def _port(address: str, needed: bool) -> int | None:
-    """Choose the export's port: 3260, unless another program has it. LIO's targets can share one."""
+    """Choose the first port that no other program has. LIO's targets can share a port."""
     hint = "set migration.address in its host.yaml"
     if not address:
         raise Refused("the host cannot find out its own address", hint)

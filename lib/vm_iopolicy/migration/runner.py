@@ -13,13 +13,13 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, MigrationDriver
 from vm_iopolicy.migration import DIRECT, LUN, decision, preflight
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Facts, Plan, Step
+from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Observation, Plan, Step
 from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.journal import SOURCE, Journal
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.migration.steps import Cancelled, Steps
-from vm_iopolicy.migration.transport import Lost, Wire
+from vm_iopolicy.migration.transport import PeerConnection, PeerUnreachable
 from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused
 from vm_iopolicy.util.paths import Paths
@@ -29,42 +29,44 @@ STUCK = "stuck"  # The outcome when a failure needs the administrator.
 
 
 class Runner:
-    def __init__(self, paths: Paths, mover: MigrationDriver, name: str, report: Reporter) -> None:
-        self.here = Source(paths, mover, name)
-        self.here.record = journals.load(paths, name)
-        self.steps = Steps(self.here, report, self._is_cancelled)
+    def __init__(self, paths: Paths, driver: MigrationDriver, name: str, report: Reporter) -> None:
+        self.source = Source(paths, driver, name)
+        self.source.record = journals.load(paths, name)
+        self.steps = Steps(self.source, report, self._is_cancelled)
         self.goal = FORWARD
         self.failure: str | None = None
-        self.last: Journal | None = self.here.record
+        self.last: Journal | None = self.source.record
         self.is_aborted = False
         self.must_end = False  # The host is shutting down.
         self._report = report
-        self._pursued = FORWARD
+        self._current_goal = FORWARD
         self._next_call = 0.0
 
-    def start(self, options: Options, wire: Wire | None = None) -> str:
+    def start(self, options: Options, connection: PeerConnection | None = None) -> str:
         """Run a new migration, and return its outcome.
 
         If the preflight finds a problem, raise Refused without changing anything.
         """
-        here, steps = self.here, self.steps
-        steps.hang_up()
-        steps.wire = wire or Wire(options.host)
+        source, steps = self.source, self.steps
+        steps.disconnect()
+        steps.connection = connection or PeerConnection(options.host)
         self._report.step(Step.PREFLIGHT)
-        proposal = preflight.propose(here.paths, here.mover, steps.wire, here.name, options)
+        proposal = preflight.propose(
+            source.paths, source.driver, steps.connection, source.name, options
+        )
         if proposal.reasons:
             raise proposal.refusal()
         for warning in proposal.warnings:
             self._report.warning(warning)
         steps.policy, self.failure = proposal.policy, None
         self.last = _journal(proposal)
-        here.begin(self.last)
-        return self._pursue(Plan(decision.route(proposal.mode), decision.MOVED))
+        source.begin(self.last)
+        return self._run_plan(Plan(decision.route(proposal.mode), decision.MOVED))
 
     def resolve(self) -> str:
         """Finish or undo the migration in the journal, and return its outcome."""
-        options = self.here.options
-        outcome = self._pursue(None)
+        options = self.source.options
+        outcome = self._run_plan(None)
         if outcome != decision.AGAIN:
             return outcome
         try:
@@ -73,31 +75,31 @@ class Runner:
             self.failure = cause(error)
             return decision.STAYED
 
-    def mind_link(self) -> None:
+    def check_link(self) -> None:
         """Handle a failed iSCSI session, also when the guest's only copy is behind it.
 
         Another thread calls this often, because the main thread may be waiting for the LUN.
         """
-        here = self.here
-        here.mind_link()
-        journal = here.record
+        source = self.source
+        source.check_link()
+        journal = source.record
         if not journal or (journal.mode, journal.place) != (DIRECT, LUN) or journal.taken:
             return
-        if time.monotonic() < self._next_call or not iscsi_initiator.is_failing(here.link.target):
+        if time.monotonic() < self._next_call or not iscsi_initiator.is_failing(source.link.target):
             return
-        wire = Wire(journal.peer)
+        connection = PeerConnection(journal.peer)
         try:
-            if wire.greet()["boot"] == journal.peer_boot:
-                wire.call("revive", here.name, journal.id)
-            elif here.record and here.record.peer_boot == journal.peer_boot:
+            if connection.hello()["boot"] == journal.peer_boot:
+                connection.call("revive", source.name, journal.id)
+            elif source.record and source.record.peer_boot == journal.peer_boot:
                 # The destination has rebooted, so this session can never recover.
-                here.evict()
-                iscsi_initiator.log_out(here.link.target)
+                source.evict()
+                iscsi_initiator.log_out(source.link.target)
         finally:
-            wire.close()
+            connection.close()
             self._next_call = time.monotonic() + 3 * RETRY
 
-    def _pursue(self, plan: Plan | None) -> str:
+    def _run_plan(self, plan: Plan | None) -> str:
         """Perform the plan, or without one, the plan that fits the state of both hosts.
 
         A failure before the commit starts a rollback. After the commit, the runner tries once more,
@@ -106,20 +108,20 @@ class Runner:
         tries = 0
         while True:
             try:
-                self._pursued = self.goal if plan is None else FORWARD
-                plan = plan or decision.decide(self._observe(), self._pursued)
+                self._current_goal = self.goal if plan is None else FORWARD
+                plan = plan or decision.decide(self._observe(), self._current_goal)
                 for step in plan.steps:
                     self.steps.perform(step)
                 if plan.outcome != decision.WAIT or self.must_end:
                     return plan.outcome
                 self._report.step(Step.WAIT)
-                self.steps.hang_up()
+                self.steps.disconnect()
                 time.sleep(RETRY)
             except Exception as error:
                 if not isinstance(error, Error | OSError):
-                    log.emit("failed", traceback.format_exc(), log.ERROR, self.here.name)
-                self.steps.hang_up()
-                if not self.here.record:
+                    log.emit("failed", traceback.format_exc(), log.ERROR, self.source.name)
+                self.steps.disconnect()
+                if not self.source.record:
                     raise
                 if isinstance(error, NeedsAdministrator):
                     self.failure = cause(error)
@@ -127,53 +129,53 @@ class Runner:
                 if not isinstance(error, Cancelled):
                     self._report.warning(cause(error))
                     self.failure = self.failure or cause(error)
-                    tries += not isinstance(error, Lost)
-                    if tries > 2 or (self.goal == HOLD and not isinstance(error, Lost)):
+                    tries += not isinstance(error, PeerUnreachable)
+                    if tries > 2 or (self.goal == HOLD and not isinstance(error, PeerUnreachable)):
                         return STUCK
                     self._choose_goal(tries)
             plan = None
 
     def _choose_goal(self, tries: int) -> None:
-        journal = self.here.journal
+        journal = self.source.journal
         if journal.place != LUN and not journal.taken:
             self.goal = BACK
         elif tries > 1:
             self.goal = HOLD
 
     def _is_cancelled(self) -> bool:
-        journal = self.here.journal
-        if self._pursued != FORWARD or journal.sent or journal.taken:
+        journal = self.source.journal
+        if self._current_goal != FORWARD or journal.sent or journal.taken:
             return False
         if self.must_end and journal.place != LUN:
             self.goal = BACK
         return self.goal == BACK
 
-    def _observe(self) -> Facts:
-        here, journal = self.here, self.here.journal
-        seen: dict[str, Any] = {}
+    def _observe(self) -> Observation:
+        source, journal = self.source, self.source.journal
+        remote: dict[str, Any] = {}
         # Ask the destination first. Once it has answered, no earlier request can still act there.
-        with suppress(Lost):
-            seen = self.steps.there.look(volumes=[*journal.terms["volumes"]])
-        there = seen.get("state")
-        if there == PAUSED and here.options.suspend and not journal.sent:
-            there = IN_TRANSIT
-        taken = journal.taken or seen.get("taken", False)
-        here.note(taken=taken)
-        may_have_left = journal.offered and not here.options.suspend
-        return Facts(
+        with suppress(PeerUnreachable):
+            remote = self.steps.destination.look(volumes=[*journal.terms["volumes"]])
+        destination_state = remote.get("state")
+        if destination_state == PAUSED and source.options.suspend and not journal.sent:
+            destination_state = IN_TRANSIT
+        taken = journal.taken or remote.get("taken", False)
+        source.update_journal(taken=taken)
+        may_have_left = journal.offered and not source.options.suspend
+        return Observation(
             journal.mode,
-            here.mover.state(here.name),
-            there,
+            source.driver.state(source.name),
+            destination_state,
             committed=journal.place == LUN,
             offered=journal.offered,
-            sent=journal.sent or (may_have_left and here.mover.has_left(here.name)),
+            sent=journal.sent or (may_have_left and source.driver.has_left(source.name)),
             taken=taken,
             released=journal.released,
-            mirroring=seen.get("mirroring", False) if taken else here.is_mirroring(),
-            known=seen.get("known", True),
-            owned=seen.get("owned", False),
-            severed=journal.peer_boot not in (None, seen.get("boot")),
-            landed=seen.get("landed", False),
+            mirroring=remote.get("mirroring", False) if taken else source.is_mirroring(),
+            has_journal=remote.get("known", True),
+            owned=remote.get("owned", False),
+            has_rebooted=journal.peer_boot not in (None, remote.get("boot")),
+            is_on_own_disk=remote.get("landed", False),
         )
 
 
@@ -186,11 +188,11 @@ def _journal(proposal: preflight.Proposal) -> Journal:
         proposal.mode,
         proposal.guest.as_record(),
         options._asdict(),
-        proposal.here,
+        proposal.source_volumes,
         terms={
-            "volumes": proposal.there,
-            "address": proposal.destination["address"],
-            "port": proposal.destination["port"],
+            "volumes": proposal.destination_volumes,
+            "address": proposal.reply["address"],
+            "port": proposal.reply["port"],
             "initiator": proposal.initiator,
             "copied": proposal.copied,
         },

@@ -8,7 +8,7 @@ from typing import Any
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING, Manifest
 from vm_iopolicy.migration import DIRECT, LOCAL, PLAIN
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration.endpoint import Site
+from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.journal import Journal
 from vm_iopolicy.policy.runtime import migrated
 from vm_iopolicy.state import inhibit
@@ -17,7 +17,7 @@ from vm_iopolicy.storage.lvm_metadata import Layout
 from vm_iopolicy.util.errors import Error, Gone
 
 
-class Source(Site):
+class Source(Endpoint):
     def begin(self, journal: Journal) -> None:
         journals.begin(self.paths, journal)
         self.record = journal
@@ -26,40 +26,43 @@ class Source(Site):
         """Inhibit the guest's start, tag its volume as moving, and record the volume's layout."""
         journal = self.journal
         inhibit.add(self.paths, self.name, journal.describe())
-        self.mover.conceal(journal.portrait)
+        self.driver.hide_config(journal.manifest)
         if journal.mode != PLAIN:
             volumes.retag(*journal.volumes, volumes.MOVING)
             # The layout is read after the tag is set, so that `volume` cannot change it any more.
-            group, name = lvm.Inner(self.device(LOCAL), moving=True), volumes.group_name(self.name)
+            group, name = (
+                lvm.InnerLvm(self.device(LOCAL), moving=True),
+                volumes.group_name(self.name),
+            )
             layout = group.layout(name)
             if obstacles := layout.obstacles():
                 raise Error(obstacles[0])
             if len(device_mapper.of_group(name)) < len(layout.names):
                 group.activate(name)
-            self.note(place=LOCAL, layout=layout.text())
+            self.update_journal(place=LOCAL, layout=layout.text())
 
-    def link_to(self, link: list[Any], peer_boot: str) -> None:
+    def record_link(self, link: list[Any], peer_boot: str) -> None:
         if self.journal.link and self.journal.link != link:
             iscsi_initiator.forget(self.link.target)
-        self.note(link=link, peer_boot=peer_boot)
+        self.update_journal(link=link, peer_boot=peer_boot)
 
-    def offer(self) -> None:
+    def record_offer(self) -> None:
         """Record that the guest is about to be sent. It may have changed during the copy."""
-        before, now = self.journal.portrait, self.mover.portray(self.name)
+        before, now = self.journal.manifest, self.driver.describe_guest(self.name)
         if new := {d.path for d in now.drives if d.writable} - {d.path for d in before.drives}:
             raise Error(f"{self.name} has been given the disk {min(new)} since the preflight")
         if now.state not in (RUNNING, PAUSED):
             raise Error(f"{self.name} is {now.state}")
         guest = _updated(before, now)._replace(state=now.state)
-        self.note(guest=guest.as_record(), offered=True, sent=False)
+        self.update_journal(guest=guest.as_record(), offered=True, sent=False)
 
-    def latest(self) -> Manifest:
+    def latest_manifest(self) -> Manifest:
         """Return the manifest, with any changes to the guest's definition since the preflight."""
         with suppress(Gone):
-            return _updated(self.journal.portrait, self.mover.portray(self.name))
-        return self.journal.portrait
+            return _updated(self.journal.manifest, self.driver.describe_guest(self.name))
+        return self.journal.manifest
 
-    def note_recall(self) -> None:
+    def record_if_guest_is_gone(self) -> None:
         """If the guest is gone from this host, record that it must be started again.
 
         A guest without a stored definition would otherwise be lost when the destination destroys
@@ -67,23 +70,23 @@ class Source(Site):
         """
         journal = self.journal
         try:
-            if journal.offered and journal.portrait.state == RUNNING:
-                self.mover.portray(self.name)
+            if journal.offered and journal.manifest.state == RUNNING:
+                self.driver.describe_guest(self.name)
         except Gone:
-            self.note(evicted=True)
+            self.update_journal(evicted=True)
 
     def wake(self) -> None:
         """Resume the guest here. The destination must have confirmed a `recall` first."""
         if self.journal.offered:
-            self.note(sent=False)
-            self.mover.wake(self.journal.portrait)
-            self.note(offered=False)
+            self.update_journal(sent=False)
+            self.driver.wake(self.journal.manifest)
+            self.update_journal(offered=False)
 
     def evict(self) -> None:
         """Destroy the guest on this host, because its memory no longer matches its disks."""
-        if self.mover.state(self.name) == OFF:
+        if self.driver.state(self.name) == OFF:
             return
-        self.note(evicted=self.journal.portrait.state == RUNNING)
+        self.update_journal(evicted=self.journal.manifest.state == RUNNING)
         if self.journal.mode == DIRECT:
             # The guest's process cannot exit while it has requests that wait for the LUN.
             iscsi_initiator.log_out(self.link.target)
@@ -92,11 +95,11 @@ class Source(Site):
                 device_mapper.is_suspended, device_mapper.of_group(self.layout.name)
             ):
                 device_mapper.resume([name])
-        self.mover.destroy(self.name)
+        self.driver.destroy(self.name)
 
     def detach(self) -> None:
         """Log out of the LUN, and deactivate the guest's disks."""
-        if self.mover.state(self.name) != OFF:
+        if self.driver.state(self.name) != OFF:
             raise Error(f"{self.name} still runs here")
         mirror_throttle.restore()
         # Log out first. udev may have a disk open, with a request that would wait for ever.
@@ -114,36 +117,36 @@ class Source(Site):
         # Forget the layout first. Once `volume` may change the group, this layout must never be
         # written back.
         was_settled = self.journal.layout is not None
-        self.note(link=None, place=None, layout=None)
+        self.update_journal(link=None, place=None, layout=None)
         if self.journal.mode != PLAIN:
             volumes.retag(*self.journal.volumes, volumes.OWNED)
             if not was_settled:
-                lvm.Inner(self.device(LOCAL)).activate(volumes.group_name(self.name))
-        self.mover.reveal(self.journal.portrait)
+                lvm.InnerLvm(self.device(LOCAL)).activate(volumes.group_name(self.name))
+        self.driver.unhide_config(self.journal.manifest)
         inhibit.remove(self.paths, self.name)
-        self.note(released=True)
+        self.update_journal(released=True)
 
-    def retire(self, keep: bool) -> list[str]:
+    def remove_guest(self, keep: bool) -> list[str]:
         """Delete the guest's definition, policy and volumes here. Return the LVs that are kept."""
-        self.mover.remove(self.journal.portrait)
+        self.driver.remove(self.journal.manifest)
         migrated.discard(self.paths, self.name)
-        return self.dispose(keep)
+        return self.delete_or_keep_volumes(keep)
 
-    def dispose(self, keep: bool) -> list[str]:
+    def delete_or_keep_volumes(self, keep: bool) -> list[str]:
         """Delete the guest's LVs, or rename those that must be kept. Return their new names."""
-        uuids = {each["uuid"]: title for title, each in self.journal.volumes.items()}
+        uuids = {volume["uuid"]: full_name for full_name, volume in self.journal.volumes.items()}
         kept, present = [], lvm.HOST.volumes()
         for volume in present:
             if volume.uuid not in uuids:
                 continue
             if not (keep or volume.is_open or volumes.snapshots(volume, present)):
-                lvm.HOST.run("lvremove", "--yes", volume.title)
+                lvm.HOST.run("lvremove", "--yes", volume.full_name)
                 continue
             if self.journal.fallback:
-                lvm.Inner(volume.path, moving=True).restore(Layout.parse(self.journal.fallback))
+                lvm.InnerLvm(volume.path, moving=True).restore(Layout.parse(self.journal.fallback))
             old = f"{uuids[volume.uuid]}.old-{self.journal.id[:8]}"
-            if volume.title != old:
-                lvm.HOST.run("lvrename", volume.title, old)
+            if volume.full_name != old:
+                lvm.HOST.run("lvrename", volume.full_name, old)
             if self.journal.mode != PLAIN:
                 volumes.retag(old, volumes.OLD)
             kept.append(old)

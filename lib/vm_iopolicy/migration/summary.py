@@ -33,34 +33,34 @@ def of_refusal(name: str, error: Exception, message: str) -> dict[str, Any]:
 
 
 def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
-    journal, tally = runner.here.record or runner.last, runner.steps.tally
+    journal, statistics = runner.source.record or runner.last, runner.steps.statistics
     assert journal
     name, host, seconds = journal.name, journal.peer, time.monotonic() - report.began
-    state = tally.state
+    state = statistics.state
     if outcome == decision.MOVED:
         word, status, lines = MOVED, 0, [f"{name} has moved to {host}{_figures(runner, seconds)}"]
         if runner.is_aborted:
             lines.append(f"it was too late to abort; migrate it back from {host}")
         if state == OFF:
             lines.append(f"it is shut off, and can be started on {host}")
-        lines += [f"the old copy is kept as {title}" for title in tally.kept]
-    elif outcome in (decision.STAYED, decision.STAYED_UNTIDY, decision.AGAIN):
-        is_untidy = outcome == decision.STAYED_UNTIDY
+        lines += [f"the old copy is kept as {full_name}" for full_name in statistics.kept]
+    elif outcome in (decision.STAYED, decision.STAYED_WITH_LEFTOVERS, decision.AGAIN):
+        has_leftovers = outcome == decision.STAYED_WITH_LEFTOVERS
         word, status = STAYED, 0 if runner.is_aborted else RolledBack.status
-        state = runner.here.mover.state(name)
+        state = runner.source.driver.state(name)
         lines = [
             *filter(None, [runner.failure]),
             f"{name} stays on this host, with all of its data",
         ]
         lines += ["it is shut off, and can be started here"] if state == OFF else []
-        if is_untidy:
+        if has_leftovers:
             lines.append(
                 f"{host} does not answer, and may have an unfinished copy; "
                 f"when it is back, run: vm-iopolicy migrate --abort {name}"
             )
     else:
         word, status = UNRESOLVED, NeedsAdministrator.status
-        lines = [*filter(None, [runner.failure]), _impasse(journal, outcome)]
+        lines = [*filter(None, [runner.failure]), _why_unresolved(journal, outcome)]
     return result(
         name,
         word,
@@ -70,12 +70,12 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
         mode=journal.mode,
         state=state,
         seconds=round(seconds, 2),
-        downtime=None if tally.downtime is None else round(tally.downtime, 3),
-        disk_bytes=tally.disk_bytes,
-        memory_bytes=tally.memory_bytes,
+        downtime=None if statistics.downtime is None else round(statistics.downtime, 3),
+        disk_bytes=statistics.disk_bytes,
+        memory_bytes=statistics.memory_bytes,
         steps={step: round(spent, 2) for step, spent in report.seconds.items()},
-        kept=tally.kept,
-        warnings=report.warnings + tally.warnings,
+        kept=statistics.kept,
+        warnings=report.warnings + statistics.warnings,
     )
 
 
@@ -94,7 +94,7 @@ def situation(journal: Journal) -> str:
     return f"{name} and its disks are on this host, but it cannot be started"
 
 
-def _impasse(journal: Journal, outcome: str) -> str:
+def _why_unresolved(journal: Journal, outcome: str) -> str:
     """Explain why the worker has left the migration unresolved."""
     name, host = journal.name, journal.peer
     if outcome == decision.CONFLICT:
@@ -110,8 +110,10 @@ def _impasse(journal: Journal, outcome: str) -> str:
 
 
 def _figures(runner: Runner, seconds: float) -> str:
-    tally = runner.steps.tally
-    parts = [f"{round_size(tally.disk_bytes)} of disk"] if tally.disk_bytes else []
-    parts += [f"{round_size(tally.memory_bytes)} of memory"] if tally.memory_bytes else []
+    statistics = runner.steps.statistics
+    parts = [f"{round_size(statistics.disk_bytes)} of disk"] if statistics.disk_bytes else []
+    parts += [f"{round_size(statistics.memory_bytes)} of memory"] if statistics.memory_bytes else []
     text = f": {' and '.join(parts)} in {seconds:.1f} s" if parts else ""
-    return text + ("" if tally.downtime is None else f", with {tally.downtime:.2f} s of downtime")
+    return text + (
+        "" if statistics.downtime is None else f", with {statistics.downtime:.2f} s of downtime"
+    )

@@ -21,28 +21,28 @@ PROTOCOLS = [1]
 COMMAND = (PROGRAM, "peer")
 
 
-class Lost(Error):
+class PeerUnreachable(Error):
     """The other host does not answer. It may or may not have performed the last request."""
 
 
-class Wire:
+class PeerConnection:
     def __init__(self, host: str) -> None:
         """Start ssh, without waiting for the other host."""
         self.host = host
-        self._said = tempfile.TemporaryFile()
+        self._errors = tempfile.TemporaryFile()
         self._child = subprocess.Popen(
             [SSH, "--", host, *COMMAND],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._said,
+            stderr=self._errors,
             start_new_session=True,
         )
-        self._turn = threading.Lock()
-        self._greeting: dict[str, Any] | None = None
+        self._lock = threading.Lock()
+        self._hello: dict[str, Any] | None = None
 
-    def greet(self) -> dict[str, Any]:
+    def hello(self) -> dict[str, Any]:
         """Agree on a protocol, and return the other host's release, name and boot id."""
-        if not self._greeting:
+        if not self._hello:
             answer = self._exchange({"operation": "hello", "protocols": PROTOCOLS})
             if answer["protocol"] not in PROTOCOLS:
                 raise Refused(
@@ -50,11 +50,11 @@ class Wire:
                     "they have no protocol in common",
                     "upgrade the older one",
                 )
-            self._greeting = answer
-        return self._greeting
+            self._hello = answer
+        return self._hello
 
     def call(self, operation: str, domain: str, id: str | None, /, **arguments: Any) -> Any:
-        self.greet()
+        self.hello()
         request = {"operation": operation, "domain": domain, "id": id, "arguments": arguments}
         return self._exchange(request)
 
@@ -66,7 +66,7 @@ class Wire:
     def _exchange(self, request: dict[str, Any]) -> Any:
         requests, answers = self._child.stdin, self._child.stdout
         assert requests and answers
-        with self._turn:
+        with self._lock:
             with suppress(BrokenPipeError):
                 requests.write(json.dumps(request).encode() + b"\n")
                 requests.flush()
@@ -74,29 +74,29 @@ class Wire:
             while (line := answers.readline()) and not line.startswith(b'{"'):
                 continue
         if not line.endswith(b"\n"):
-            raise self._loss()
+            raise self._unreachable()
         answer = json.loads(line)
         if "error" in answer:
             raise Error(f"{self.host}: {answer['error']}", answer.get("hint"))
         return answer["result"]
 
-    def _loss(self) -> Lost:
+    def _unreachable(self) -> PeerUnreachable:
         status = self._child.wait()
-        self._said.seek(0)
-        said = self._said.read().decode(errors="replace").strip().splitlines()
-        why, hint = said[-1] if said else "the connection has ended", None
+        self._errors.seek(0)
+        lines = self._errors.read().decode(errors="replace").strip().splitlines()
+        why, hint = lines[-1] if lines else "the connection has ended", None
         if status in (2, 127):
             hint = "install vm-iopolicy there, in a release that can migrate"
         elif "verification failed" in why or "Permission denied" in why:
             hint = f"as root, this must work without a question: ssh {self.host} true"
-        return Lost(f"cannot reach {self.host}: {why}", hint)
+        return PeerUnreachable(f"cannot reach {self.host}: {why}", hint)
 
 
-class Remote:
+class RemoteDestination:
     """Forwards method calls to the other host's `Destination`. Pass arguments by keyword."""
 
-    def __init__(self, wire: Wire, domain: str, id: str) -> None:
-        self._wire = wire
+    def __init__(self, connection: PeerConnection, domain: str, id: str) -> None:
+        self._wire = connection
         self._address = domain, id
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:

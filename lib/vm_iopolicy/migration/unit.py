@@ -78,7 +78,7 @@ def _start(unit: str, request: str) -> None:
     commands.run(
         *("systemd-run", "--quiet", "--collect", f"--unit={unit}", *agent),
         "--description=Migration of a guest by vm-iopolicy",
-        *(f"--property={each}" for each in PROPERTIES),
+        *(f"--property={setting}" for setting in PROPERTIES),
         *("--", PROGRAM, "worker", request),
         package="systemd",
     )

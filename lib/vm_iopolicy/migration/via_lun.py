@@ -13,7 +13,7 @@ STRIDE = 256 * MIB
 
 
 def examine(link: Link, used: int, sector: int) -> None:
-    """Log in, check the LUN quickly and log out, for the preflight. Raise Error if it is unusable."""
+    """Log in, check the LUN quickly, and log out. Raise Error if the LUN is unusable."""
     if iscsi_initiator.is_known(link.target):
         raise Refused(
             f"open-iscsi already has a session with {link.target}, or a record of it",

@@ -15,7 +15,7 @@ from vm_iopolicy.migration.decision import BACK
 from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.runner import Runner
-from vm_iopolicy.migration.transport import Wire
+from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.migration.unit import ABORT
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, Refused
@@ -45,7 +45,7 @@ def work(request_path: str) -> int:
 
 def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> dict[str, Any]:
     options = Options.of(request["options"]) if request["options"] else None
-    wire = Wire(options.host) if options else None
+    connection = PeerConnection(options.host) if options else None
     runner = Runner(paths, detect.connect_for_migration(paths), name, report)
 
     def abort(*_: object) -> None:
@@ -57,31 +57,31 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
     signal.signal(ABORT, abort)
     signal.signal(signal.SIGTERM, end)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {ABORT, signal.SIGTERM})
-    in_background(_mind_link, runner)
-    in_background(runner.here.watch_mirror)
+    in_background(_watch_link, runner)
+    in_background(runner.source.watch_mirror)
     if request["abort"]:
         abort()
     try:
         if options:
-            outcome = runner.start(options, wire)
-        elif runner.here.record:
+            outcome = runner.start(options, connection)
+        elif runner.source.record:
             outcome = runner.resolve()
         else:
             raise Refused(f"{name} has no unresolved migration")
     finally:
-        runner.steps.hang_up()
+        runner.steps.disconnect()
     report.step("")
     return summary.of_run(runner, outcome, report)
 
 
-def _mind_link(runner: Runner) -> None:
+def _watch_link(runner: Runner) -> None:
     """Keep checking after any error, because nothing else frees a guest from a dead link."""
-    said = None
+    last_message = None
     while True:
         time.sleep(0.5)
         try:
-            runner.mind_link()
+            runner.check_link()
         except Exception as error:
-            if (message := f"while watching the link: {cause(error)}") != said:
-                log.emit("migration", message, log.WARNING, runner.here.name)
-            said = message
+            if (message := f"while watching the link: {cause(error)}") != last_message:
+                log.emit("migration", message, log.WARNING, runner.source.name)
+            last_message = message

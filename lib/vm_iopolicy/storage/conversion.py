@@ -17,7 +17,7 @@ from vm_iopolicy.util.errors import Error, Refused, RolledBack
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
 
-Say = Callable[[str], None]
+Report = Callable[[str], None]
 
 
 class Converted(NamedTuple):
@@ -28,75 +28,80 @@ class Converted(NamedTuple):
 
 
 def adopt(
-    mover: MigrationDriver,
+    driver: MigrationDriver,
     paths: Paths,
     domain: str,
     names: list[str],
-    where: volumes.Placement,
+    where: volumes.VolumePlacement,
     read_ahead: int | None,
-    say: Say,
+    report: Report,
 ) -> Iterator[Converted]:
     """Copy plain disks into two-tier volumes, and change the guest's definition to use them."""
-    with _stopped(mover, paths, domain, names, two_tier=False) as drives:
+    with _stopped(driver, paths, domain, names, two_tier=False) as drives:
         sizes = [_size(drive) for drive in drives]
         room = sum(size + (where.extent or volumes.EXTENT) for size in sizes)
         volumes.check_pool(domain, where, room)
         for drive, size in zip(drives, sizes, strict=True):
             made = volumes.create(domain, drive.name, size, where, read_ahead, room)
             try:
-                _transfer(mover, domain, drive, made.path, say)
+                _transfer(driver, domain, drive, made.path, report)
             except BaseException:
                 volumes.discard(volumes.owned(domain), made)
                 raise
-            mover.repoint(domain, drive.name, made.path)
+            driver.set_disk_device(domain, drive.name, made.path)
             yield Converted(drive.name, drive.path, made.path, made.size)
 
 
 def release(
-    mover: MigrationDriver, paths: Paths, domain: str, names: list[str], group: str | None, say: Say
+    driver: MigrationDriver,
+    paths: Paths,
+    domain: str,
+    names: list[str],
+    group: str | None,
+    report: Report,
 ) -> Iterator[Converted]:
     """Copy two-tier disks into plain LVs, and change the guest's definition to use them."""
     outer = volumes.owned(domain)
     group = group or outer.group
-    with _stopped(mover, paths, domain, names, two_tier=True) as drives:
+    with _stopped(driver, paths, domain, names, two_tier=True) as drives:
         for drive in drives:
             name = f"{outer.name.removeprefix(volumes.PREFIX)}-{drive.name}"
             path, size = f"/dev/{group}/{name}", _size(drive)
             HOST.create(group, name, f"--size={size}b")
             try:
-                _transfer(mover, domain, drive, path, say)
+                _transfer(driver, domain, drive, path, report)
             except BaseException:
                 HOST.run("lvremove", "--yes", f"{group}/{name}")
                 raise
-            mover.repoint(domain, drive.name, path)
+            driver.set_disk_device(domain, drive.name, path)
             yield Converted(drive.name, drive.path, path, size)
 
 
 @contextmanager
 def _stopped(
-    mover: MigrationDriver, paths: Paths, domain: str, names: list[str], two_tier: bool
+    driver: MigrationDriver, paths: Paths, domain: str, names: list[str], two_tier: bool
 ) -> Iterator[list[Drive]]:
     """Yield the disks to convert, and inhibit the guest's start in the meantime."""
     with inhibit.while_running(paths, domain, "its disks are being copied"):
-        portrait = mover.portray(domain)
-        if portrait.state != OFF:
+        manifest = driver.describe_guest(domain)
+        if manifest.state != OFF:
             raise Refused(f"{domain} is running", "shut it down first")
-        if portrait.ties:
-            raise Refused(f"{domain} {portrait.ties[0]}")
-        fitting = {
+        if manifest.ties:
+            raise Refused(f"{domain} {manifest.ties[0]}")
+        convertible = {
             drive.name: drive
-            for drive in portrait.drives
+            for drive in manifest.drives
             if drive.is_local and not drive.removable and not drive.shared
             if volumes.holds(domain, drive.path) == two_tier
         }
         kind = "two-tier disk" if two_tier else "plain local disk"
-        if wrong := [name for name in names if name not in fitting]:
+        if wrong := [name for name in names if name not in convertible]:
             raise Refused(f"{domain} has no {kind} {wrong[0]}")
-        if not fitting:
+        if not convertible:
             raise Refused(f"{domain} has no {kind}")
-        drives = [fitting[name] for name in dict.fromkeys(names or fitting)]
+        drives = [convertible[name] for name in dict.fromkeys(names or convertible)]
         written = {os.path.realpath(drive.path) for drive in drives if drive.writable}
-        for other, path in mover.named_disks():
+        for other, path in driver.named_disks():
             # The other domain would keep the original, and the two would no longer share data.
             if other != domain and os.path.realpath(path) in written:
                 raise Refused(f"{path} is also a disk of {other}", "detach the disk from it first")
@@ -114,23 +119,25 @@ def _size(drive: Drive) -> int:
     )
 
 
-def _transfer(mover: MigrationDriver, domain: str, drive: Drive, path: str, say: Say) -> None:
+def _transfer(
+    driver: MigrationDriver, domain: str, drive: Drive, path: str, report: Report
+) -> None:
     """Copy and compare one disk. If the new volume is larger, the rest of it is zeroed."""
     size = _size(drive)
     try:
         if os.path.exists(drive.path) and not os.path.isfile(drive.path):
             _check_sectors(drive.path, path)
-        say(f"{domain}: copying {drive.name}, {round_size(size)}, to {path}")
+        report(f"{domain}: copying {drive.name}, {round_size(size)}, to {path}")
         if drive.format == "raw":
             _copy(drive.path, path)
         else:
             _copy_image(drive, path, size)
-        say(f"{domain}: comparing {drive.name} with its copy")
+        report(f"{domain}: comparing {drive.name} with its copy")
         if drive.format == "raw":
             _compare(drive.path, path)
         else:
             _qemu_img("compare", "-T", "none", "-f", drive.format, "-F", "raw", drive.path, path)
-        if mover.state(domain) != OFF:
+        if driver.state(domain) != OFF:
             raise Error(f"{domain} was started during the copy")
     except (Error, OSError) as error:
         raise RolledBack(f"{error}; {drive.name} stays on {drive.path}") from None

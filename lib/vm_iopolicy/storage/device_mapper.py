@@ -54,9 +54,9 @@ def name_of(group: str, volume: str) -> str:
 
 def devices() -> dict[str, str]:
     """Return the kernel's name, such as dm-3, for the name of each mapping."""
-    names = (each for each in kernel.entries(BLOCK) if each.startswith("dm-"))
+    names = (entry for entry in kernel.entries(BLOCK) if entry.startswith("dm-"))
     return {
-        name: each for each in names if (name := kernel.read_optional(f"{BLOCK}/{each}/dm/name"))
+        name: entry for entry in names if (name := kernel.read_optional(f"{BLOCK}/{entry}/dm/name"))
     }
 
 
@@ -94,12 +94,12 @@ def sectors(name: str) -> int:
 def mirror(group: str) -> Mirror | None:
     """Return the status of the group's mirror, or None if no copy is in progress."""
     name = name_of(group, MIRROR)
-    said = run("status", "--verbose", "--noflush", "--", name) if name in devices() else ""
-    status = re.search(r"^0 \d+ mirror 2 \S+ \S+ (\d+)/(\d+) 1 (\w\w) ", said, re.MULTILINE)
+    output = run("status", "--verbose", "--noflush", "--", name) if name in devices() else ""
+    status = re.search(r"^0 \d+ mirror 2 \S+ \S+ (\d+)/(\d+) 1 (\w\w) ", output, re.MULTILINE)
     if not status:
         return None
-    (events,) = re.findall(r"^Event number: +(\d+)$", said, re.MULTILINE)
-    is_ours = f"\nUUID: {UUID_PREFIX}" in said
+    (events,) = re.findall(r"^Event number: +(\d+)$", output, re.MULTILINE)
+    is_ours = f"\nUUID: {UUID_PREFIX}" in output
     return Mirror(int(status[1]), int(status[2]), status[3], is_ours, int(events))
 
 

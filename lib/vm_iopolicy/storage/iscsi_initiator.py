@@ -15,7 +15,7 @@ NAME = "/etc/iscsi/initiatorname.iscsi"
 RECORDS = ("/var/lib/iscsi/nodes", "/etc/iscsi/nodes")
 AUTH = "node.session.auth."
 SECRETS = ("username", "password", "username_in", "password_in")
-PATIENCE = 60.0
+TIMEOUT = 60.0
 BURST = 1 << 20
 SETTINGS = {
     "node.session.iscsi.FirstBurstLength": str(BURST),
@@ -85,7 +85,7 @@ def is_failing(target: str) -> bool:
 
 def device(link: Link) -> str | None:
     folder = f"{SESSIONS}/{session(link.target)}/device"
-    for target in (each for each in kernel.entries(folder) if each.startswith("target")):
+    for target in (entry for entry in kernel.entries(folder) if entry.startswith("target")):
         unit = f"{target.removeprefix('target')}:{link.lun}"
         for name in kernel.entries(f"{folder}/{target}/{unit}/block"):
             return f"/dev/{name}"
@@ -105,7 +105,7 @@ def log_in(link: Link) -> str:
     if not device(link):
         host = os.path.realpath(kernel.path(f"{SESSIONS}/{name}/device")).split("/")[-2]
         kernel.write(f"/sys/class/scsi_host/{host}/scan", f"- - {link.lun}")
-    give_up = time.monotonic() + PATIENCE
+    give_up = time.monotonic() + TIMEOUT
     while not ((found := device(link)) and _opens(found)):
         if time.monotonic() > give_up:
             raise Error(f"{link.target} has no disk with the LUN {link.lun}")
@@ -115,7 +115,7 @@ def log_in(link: Link) -> str:
 
 def log_out(target: str) -> None:
     """End the session. Requests that are waiting for a dead link then fail."""
-    give_up = time.monotonic() + PATIENCE
+    give_up = time.monotonic() + TIMEOUT
     while name := session(target):
         try:
             _run("--mode=session", f"--sid={name.removeprefix('session')}", "--logout")
@@ -162,7 +162,7 @@ def _records(target: str) -> list[str]:
     for folder in RECORDS:
         for portal in kernel.entries(f"{folder}/{target}"):
             path = f"{folder}/{target}/{portal}"
-            found += [f"{path}/{each}" for each in kernel.entries(path)] or [path]
+            found += [f"{path}/{entry}" for entry in kernel.entries(path)] or [path]
     return [path for path in found if os.path.isfile(kernel.path(path))]
 
 

@@ -43,13 +43,13 @@ class Volume(NamedTuple):
     pool: str
 
     @property
-    def title(self) -> str:
+    def full_name(self) -> str:
         """The name in the form VG/LV."""
         return f"{self.group}/{self.name}"
 
     @property
     def path(self) -> str:
-        return f"/dev/{self.title}"
+        return f"/dev/{self.full_name}"
 
     @property
     def is_active(self) -> bool:
@@ -65,7 +65,7 @@ class Volume(NamedTuple):
         return os.path.realpath(path) in map(os.path.realpath, names)
 
 
-class Group(NamedTuple):
+class VolumeGroup(NamedTuple):
     name: str
     free: int
     extent: int
@@ -105,11 +105,11 @@ class Lvm:
             for row in rows
         ]
 
-    def groups(self) -> dict[str, Group]:
-        found: dict[str, Group] = {}
+    def groups(self) -> dict[str, VolumeGroup]:
+        found: dict[str, VolumeGroup] = {}
         for row in self.report("pv", "vg_name,vg_free,vg_extent_size,pv_name"):
             if name := row["vg_name"]:
-                group = Group(name, int(row["vg_free"]), int(row["vg_extent_size"]), [])
+                group = VolumeGroup(name, int(row["vg_free"]), int(row["vg_extent_size"]), [])
                 found.setdefault(name, group).devices.append(row["pv_name"])
         return found
 
@@ -124,7 +124,7 @@ class Lvm:
         return setting.strip() != "scan_lvs=0"
 
 
-class Inner(Lvm):
+class InnerLvm(Lvm):
     """Runs LVM on the given devices only, so that it never scans a guest's disk."""
 
     def __init__(self, *devices: str, moving: bool = False) -> None:

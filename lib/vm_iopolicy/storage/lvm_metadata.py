@@ -23,7 +23,7 @@ class Span(NamedTuple):
     offset: int
 
 
-class Pair(NamedTuple):
+class CopiedRange(NamedTuple):
     """The offsets of the same data on the old and the new physical volume, and its length."""
 
     old: int
@@ -58,11 +58,12 @@ class Layout:
 
     @property
     def physical_uuids(self) -> list[str]:
-        return [each["id"] for each in self._physical.values()]
+        return [physical["id"] for physical in self._physical.values()]
 
     def size(self, name: str) -> int:
         return (
-            sum(int(each["extent_count"]) for each in _segments(self._logical[name])) * self.extent
+            sum(int(segment["extent_count"]) for segment in _segments(self._logical[name]))
+            * self.extent
         )
 
     @property
@@ -76,10 +77,10 @@ class Layout:
     def obstacles(self) -> list[str]:
         """Return why the group cannot be active on two hosts, or cannot be moved as a whole."""
         found = [
-            f"{self.name}/{name} is {each['type']}, not linear"
+            f"{self.name}/{name} is {segment['type']}, not linear"
             for name, volume in self._logical.items()
-            for each in _segments(volume)
-            if each["type"] != "striped" or each["stripe_count"] != 1
+            for segment in _segments(volume)
+            if segment["type"] != "striped" or segment["stripe_count"] != 1
         ]
         if len(self._physical) != 1:
             found.append(f"{self.name} has {len(self._physical)} physical volumes, not one")
@@ -90,21 +91,21 @@ class Layout:
         (physical,) = self._physical.values()
         return [
             Span(
-                each["start_extent"] * self.extent,
-                each["extent_count"] * self.extent,
-                physical["pe_start"] * SECTOR + each["stripes"][1] * self.extent,
+                segment["start_extent"] * self.extent,
+                segment["extent_count"] * self.extent,
+                physical["pe_start"] * SECTOR + segment["stripes"][1] * self.extent,
             )
-            for each in _segments(self._logical[name])
+            for segment in _segments(self._logical[name])
         ]
 
     def table(self, name: str, device: str, at: int = 0) -> str:
-        """Return a device-mapper table that starts at byte `at`. `device` is the PV's major:minor."""
+        """Return a device-mapper table from byte `at`. `device` is the PV's major:minor."""
         return "".join(
             f"{(at + start) // SECTOR} {length // SECTOR} linear {device} {offset // SECTOR}\n"
             for start, length, offset in self.spans(name)
         )
 
-    def pairs(self, moved: Layout) -> Iterator[Pair]:
+    def pairs(self, moved: Layout) -> Iterator[CopiedRange]:
         """Yield the ranges that hold the same data in this layout and in `moved`."""
         for name in self.names:
             for old in self.spans(name):
@@ -112,7 +113,7 @@ class Layout:
                     start = max(old.start, new.start)
                     end = min(old.start + old.length, new.start + new.length)
                     if start < end:
-                        yield Pair(
+                        yield CopiedRange(
                             old.offset + start - old.start,
                             new.offset + start - new.start,
                             end - start,
@@ -121,7 +122,7 @@ class Layout:
     def packed_on(self, uuid: str) -> Layout:
         """Return the layout with only the PV of this UUID, and the volumes end to end on it."""
         result = Layout(copy.deepcopy(self._document))
-        key = next(key for key, each in self._physical.items() if each["id"] == uuid)
+        key = next(key for key, physical in self._physical.items() if physical["id"] == uuid)
         if self.used > self._physical[key]["pe_count"] * self.extent:
             raise Error(f"the new volume is too small for the disks of {self.name}")
         for other in self._physical.keys() - {key}:
@@ -129,7 +130,7 @@ class Layout:
         first = 0
         for name, volume in result._logical.items():
             count = self.size(name) // self.extent
-            for field in [field for field, each in volume.items() if isinstance(each, dict)]:
+            for field in [field for field, value in volume.items() if isinstance(value, dict)]:
                 del volume[field]
             volume["segment_count"] = 1
             volume["segment1"] = {
@@ -150,8 +151,8 @@ def _is_pvmove(name: str) -> bool:
 
 
 def _segments(volume: Section) -> list[Section]:
-    found = [each for each in volume.values() if isinstance(each, dict)]
-    return sorted(found, key=lambda each: each["start_extent"])
+    found = [value for value in volume.values() if isinstance(value, dict)]
+    return sorted(found, key=lambda segment: segment["start_extent"])
 
 
 def _section(tokens: Iterator[str]) -> Section:
@@ -175,10 +176,10 @@ def _lines(section: Section) -> Iterator[str]:
         if isinstance(value, dict):
             yield from (f"{key} {{\n", *_lines(value), "}\n")
         else:
-            yield f"{key} = {_spell(value)}\n"
+            yield f"{key} = {_format(value)}\n"
 
 
-def _spell(value: Any) -> str:
+def _format(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_format, value))}]"
     return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"' if isinstance(value, str) else str(value)

@@ -24,12 +24,12 @@ REGION, THROTTLED_REGION = 32 * MIB, 2 * MIB
 
 
 def extend(layout: Layout, old: str, new: str) -> None:
-    lvm.Inner(old, new, moving=True).run("vgextend", layout.name, new)
+    lvm.InnerLvm(old, new, moving=True).run("vgextend", layout.name, new)
 
 
 def start(layout: Layout, old: str, new: str, uuid: str, throttled: bool) -> Layout:
-    """Start the copy, and return the layout that the group will have on `new`, whose PV has `uuid`."""
-    moved = lvm.Inner(old, new, moving=True).layout(layout.name).packed_on(uuid)
+    """Start the copy, and return the group's future layout on `new`, whose PV has `uuid`."""
+    moved = lvm.InnerLvm(old, new, moving=True).layout(layout.name).packed_on(uuid)
     original = device_mapper.create_hidden(_leg(layout, 0), _leg_table(layout, old))
     copy = device_mapper.create_hidden(_leg(layout, 1), _leg_table(moved, new))
 
@@ -89,7 +89,7 @@ def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) 
     device_mapper.resume(names)
 
 
-def settle(layout: Layout, device: str) -> None:
+def map_directly(layout: Layout, device: str) -> None:
     """Map the group's volumes directly to this device, and write its metadata.
 
     If a mirror is running, call `bypass` first.
@@ -108,7 +108,7 @@ def settle(layout: Layout, device: str) -> None:
         _load(layout, device)
         device_mapper.resume(names)
     device_mapper.remove(helpers)
-    group = lvm.Inner(device, moving=True)
+    group = lvm.InnerLvm(device, moving=True)
     group.restore(layout)
     if len(names) < len(layout.names):
         group.activate(layout.name)

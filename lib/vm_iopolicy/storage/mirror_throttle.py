@@ -16,7 +16,7 @@ ORIGINAL = f"{RUN_DIR}/mirror-throttle"
 HORIZON = 5.0
 
 
-class Governor:
+class ThrottleController:
     """Computes the percentage that gives `rate` bytes per second. None means no limit."""
 
     def __init__(self, rate: int | None) -> None:
@@ -28,7 +28,7 @@ class Governor:
     def setting(self) -> int | None:
         return round(self.percent) if self._rate else None
 
-    def steer(self, now: float, copied: int) -> None:
+    def update(self, now: float, copied: int) -> None:
         if not self._rate:
             return
         self._seen = self._seen or [(now, copied)] * 2

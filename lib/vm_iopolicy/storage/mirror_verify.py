@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from vm_iopolicy.storage import block_io
-from vm_iopolicy.storage.lvm_metadata import Pair
+from vm_iopolicy.storage.lvm_metadata import CopiedRange
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
@@ -18,7 +18,7 @@ class Differs(Error):
     pass
 
 
-def compare(old: str, new: str, pair: Pair) -> None:
+def compare(old: str, new: str, pair: CopiedRange) -> None:
     """Raise Differs if the range is not the same on both devices."""
     with block_io.opened(old) as source, block_io.opened(new) as copy:
         for at, size in block_io.chunks(0, pair.length):
@@ -44,23 +44,23 @@ def differing_sector(
     before, copied = original(), copy()
     if before == copied:
         return None
-    doubtful = {n: 0 for n in range(len(before) // SECTOR) if not _same(n, before, copied)}
+    unconfirmed = {n: 0 for n in range(len(before) // SECTOR) if not _same(n, before, copied)}
     for pause in PAUSES:
         sleep(pause)
         now = original()
-        doubtful = {n: count for n, count in doubtful.items() if not _same(n, now, copied)}
-        if not doubtful:
+        unconfirmed = {n: count for n, count in unconfirmed.items() if not _same(n, now, copied)}
+        if not unconfirmed:
             return None
         again = copy()
-        doubtful = {
+        unconfirmed = {
             n: count + (not _same(n, before, now) and not _same(n, copied, again))
-            for n, count in doubtful.items()
+            for n, count in unconfirmed.items()
             if not _same(n, now, again)
         }
-        if not doubtful:
+        if not unconfirmed:
             return None
         before, copied = now, again
-    return next((n for n, changes in doubtful.items() if changes < len(PAUSES) // 2), None)
+    return next((n for n, changes in unconfirmed.items() if changes < len(PAUSES) // 2), None)
 
 
 def _same(sector: int, one: bytes, other: bytes) -> bool:

@@ -36,7 +36,7 @@ SCANNING = (
 STOP_SCANNING = "set devices/scan_lvs = 0 in /etc/lvm/lvm.conf"
 
 
-class Placement(NamedTuple):
+class VolumePlacement(NamedTuple):
     """Where and how to create a domain's outer LV, if it has none yet."""
 
     group: str | None = None
@@ -45,20 +45,20 @@ class Placement(NamedTuple):
 
 
 def group_name(domain: str) -> str:
-    """Return the name of the inner group and the outer LV. Characters that LVM refuses become +XX."""
-    spelled = re.sub(
+    """Return the name of the inner group and outer LV. Characters that LVM refuses become +XX."""
+    encoded = re.sub(
         rb"[^A-Za-z0-9.-]", lambda m: b"+%02x" % m[0][0], domain.encode(errors="surrogateescape")
     ).decode()
-    spelled = re.sub(rf"\+5f(?!{RESERVED})", "_", spelled)
-    if not domain or len(device_mapper.name_of(PREFIX + spelled, "")) > LONGEST:
+    encoded = re.sub(rf"\+5f(?!{RESERVED})", "_", encoded)
+    if not domain or len(device_mapper.name_of(PREFIX + encoded, "")) > LONGEST:
         raise Refused(f"{domain!r} is too long or too short a name for a volume group")
-    return PREFIX + spelled
+    return PREFIX + encoded
 
 
 def domain_of(outer: Volume) -> str:
-    spelled = outer.name.removeprefix(PREFIX)
-    spelled = spelled.rpartition(".old-")[0] if OLD in outer.tags else spelled
-    data = re.sub(rb"\+([0-9a-f]{2})", lambda m: bytes.fromhex(m[1].decode()), spelled.encode())
+    encoded = outer.name.removeprefix(PREFIX)
+    encoded = encoded.rpartition(".old-")[0] if OLD in outer.tags else encoded
+    data = re.sub(rb"\+([0-9a-f]{2})", lambda m: bytes.fromhex(m[1].decode()), encoded.encode())
     return data.decode(errors="surrogateescape")
 
 
@@ -72,9 +72,11 @@ def state_of(outer: Volume) -> str | None:
 
 def find(domain: str, volumes: list[Volume]) -> Volume | None:
     name = group_name(domain)
-    found = [each for each in volumes if each.name == name and state_of(each)]
+    found = [volume for volume in volumes if volume.name == name and state_of(volume)]
     if len(found) > 1:
-        raise Refused(f"{domain} has several volumes: {', '.join(each.title for each in found)}")
+        raise Refused(
+            f"{domain} has several volumes: {', '.join(volume.full_name for volume in found)}"
+        )
     return found[0] if found else None
 
 
@@ -94,7 +96,9 @@ def owned(domain: str) -> Volume:
 
 
 def old_copies(domain: str) -> list[Volume]:
-    found = [each for each in HOST.volumes() if OLD in each.tags and domain_of(each) == domain]
+    found = [
+        volume for volume in HOST.volumes() if OLD in volume.tags and domain_of(volume) == domain
+    ]
     if not found:
         raise Refused(f"{domain} has no old copy", "vm-iopolicy volume list shows them")
     return found
@@ -109,60 +113,66 @@ def listing() -> Iterator[dict[str, Any]]:
             error = failure.message
         yield {
             "domain": domain_of(outer),
-            "outer": outer.title,
+            "outer": outer.full_name,
             "size": outer.size,
             "pool": outer.pool or None,
             "state": state_of(outer),
             "error": error,
             "disks": [
-                {"name": each.name, "path": each.path, "size": each.size, "open": each.is_open}
-                for each in disks
+                {"name": disk.name, "path": disk.path, "size": disk.size, "open": disk.is_open}
+                for disk in disks
             ],
         }
 
 
-def inner(outer: Volume) -> lvm.Inner:
-    return lvm.Inner(outer.path)
+def inner(outer: Volume) -> lvm.InnerLvm:
+    return lvm.InnerLvm(outer.path)
 
 
 def outer_size(used: int) -> int:
     return lvm.HEAD + used + TAIL
 
 
-def retag(title: str, state: str, *options: str) -> None:
+def retag(full_name: str, state: str, *options: str) -> None:
     others = (f"--deltag={tag}" for tag in (OWNED, MOVING, OLD) if tag != state)
-    HOST.run("lvchange", *others, f"--addtag={state}", *options, title)
+    HOST.run("lvchange", *others, f"--addtag={state}", *options, full_name)
 
 
 def snapshots(volume: Volume, present: list[Volume]) -> list[Volume]:
     """Return the volume's snapshots, which lvremove would delete with it."""
-    return [each for each in present if (each.group, each.origin) == (volume.group, volume.name)]
+    return [
+        other for other in present if (other.group, other.origin) == (volume.group, volume.name)
+    ]
 
 
-def check_no_snapshots(doomed: list[Volume]) -> None:
+def check_no_snapshots(to_delete: list[Volume]) -> None:
     present = HOST.volumes()
-    for volume in doomed:
+    for volume in to_delete:
         if found := snapshots(volume, present):
-            raise Refused(f"{volume.title} has the snapshot {found[0].name}", "remove that first")
+            raise Refused(
+                f"{volume.full_name} has the snapshot {found[0].name}", "remove that first"
+            )
 
 
-def check_pool(domain: str, where: Placement, size: int) -> None:
+def check_pool(domain: str, where: VolumePlacement, size: int) -> None:
     """Refuse to write this many bytes if the thin pool lacks room. A full pool stops its guests."""
     present = HOST.volumes()
     outer = find(domain, present)
-    title = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
-    if title in (each.title for each in present):
-        (row,) = HOST.report("lv", "lv_size,data_percent", title)
+    full_name = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
+    if full_name in (volume.full_name for volume in present):
+        (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
         if not row["data_percent"]:
-            HOST.run("lvchange", "--activate=y", title)
-            (row,) = HOST.report("lv", "lv_size,data_percent", title)
+            HOST.run("lvchange", "--activate=y", full_name)
+            (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
         used = float(row["data_percent"].replace(",", ".") or 0)
         if outer_size(size) > (free := int(row["lv_size"]) * (1 - used / 100)):
-            raise Refused(f"{round_size(size)} is needed, and {title} has {round_size(free)} free")
+            raise Refused(
+                f"{round_size(size)} is needed, and {full_name} has {round_size(free)} free"
+            )
 
 
 def create(
-    domain: str, name: str, size: int, where: Placement, read_ahead: int | None, room: int = 0
+    domain: str, name: str, size: int, where: VolumePlacement, read_ahead: int | None, room: int = 0
 ) -> Volume:
     """Create a disk. A new thin pool holds `room` bytes, if that is more than the disk needs."""
     _check_name(domain, name)
@@ -197,9 +207,9 @@ def create(
 
 
 def disk(outer: Volume, name: str) -> Volume:
-    for each in inner(outer).volumes():
-        if each.name == name:
-            return each
+    for volume in inner(outer).volumes():
+        if volume.name == name:
+            return volume
     raise Refused(f"{domain_of(outer)} has no volume {name}", "vm-iopolicy volume list shows them")
 
 
@@ -209,7 +219,7 @@ def grow(outer: Volume, volume: Volume, size: int) -> Volume:
     size = round_up(size, inner(outer).groups()[outer.name].extent)
     if size > volume.size:
         _make_room(outer, size - volume.size)
-        inner(outer).run("lvextend", f"--size={size}b", volume.title)
+        inner(outer).run("lvextend", f"--size={size}b", volume.full_name)
         inner(outer).flush()
     return volume._replace(size=size)
 
@@ -226,7 +236,7 @@ def discard(outer: Volume, volume: Volume) -> None:
     is_last = inner(outer).layout(outer.name).names == [volume.name]
     if is_last:
         check_no_snapshots([outer])
-    inner(outer).run("lvremove", "--yes", volume.title)
+    inner(outer).run("lvremove", "--yes", volume.full_name)
     if is_last:
         _remove_outer(outer)
 
@@ -238,9 +248,9 @@ def _usable(outer: Volume) -> Volume:
             "vm-iopolicy status shows what to run",
         )
     if OWNED not in outer.tags:
-        raise Refused(f"{outer.title} is {state_of(outer)}")
+        raise Refused(f"{outer.full_name} is {state_of(outer)}")
     if not outer.is_active:
-        HOST.run("lvchange", "--activate=y", outer.title)
+        HOST.run("lvchange", "--activate=y", outer.full_name)
     return outer
 
 
@@ -254,24 +264,24 @@ def _check_name(domain: str, name: str) -> None:
         )
 
 
-def _check_placement(outer: Volume, where: Placement) -> None:
+def _check_placement(outer: Volume, where: VolumePlacement) -> None:
     if not (group := inner(outer).groups().get(outer.name)):
         raise Refused(
-            f"{outer.title} holds no volume group that can be read",
-            f"if making it was interrupted, run: lvremove {outer.title}",
+            f"{outer.full_name} holds no volume group that can be read",
+            f"if making it was interrupted, run: lvremove {outer.full_name}",
         )
-    has = Placement(outer.group, group.extent, outer.pool)
+    has = VolumePlacement(outer.group, group.extent, outer.pool)
     for option, wanted, found in zip(("--vg", "--extent-size", "--thin"), where, has, strict=True):
         if wanted not in (None, found):
             raise Refused(
-                f"all disks of {domain_of(outer)} are in {outer.title}, which was not made with "
-                f"this {option}",
+                f"all disks of {domain_of(outer)} are in {outer.full_name}, which was not "
+                f"made with this {option}",
                 f"leave {option} out",
             )
 
 
 def _create_outer(
-    domain: str, size: int, where: Placement, volumes: list[Volume], room: int
+    domain: str, size: int, where: VolumePlacement, volumes: list[Volume], room: int
 ) -> Volume:
     name, groups = group_name(domain), HOST.groups()
     if not where.group:
@@ -281,7 +291,7 @@ def _create_outer(
     if name in groups or kernel.exists(f"/dev/{name}"):
         raise Refused(f"this host already has a volume group or a device called {name}")
     group = groups[where.group]
-    beside = {each.name: each for each in volumes if each.group == group.name}
+    beside = {volume.name: volume for volume in volumes if volume.group == group.name}
     if name in beside:
         raise Refused(f"{group.name}/{name} exists, and is not a two-tier volume")
     size = group.rounded(outer_size(round_up(size, where.extent or EXTENT)))
@@ -306,12 +316,12 @@ def _make_room(outer: Volume, more: int) -> None:
     if size > outer.size:
         if not outer.pool:
             _check_space(group, size - outer.size)
-        HOST.run("lvextend", f"--size={size}b", outer.title)
+        HOST.run("lvextend", f"--size={size}b", outer.full_name)
     # Always resize the PV, because an earlier run may have been interrupted after lvextend.
     inner(outer).run("pvresize", outer.path)
 
 
-def _check_space(group: lvm.Group, size: int) -> None:
+def _check_space(group: lvm.VolumeGroup, size: int) -> None:
     if size > group.free:
         raise Refused(
             f"{round_size(size)} is needed, and {group.name} has {round_size(group.free)} free"
@@ -320,4 +330,4 @@ def _check_space(group: lvm.Group, size: int) -> None:
 
 def _remove_outer(outer: Volume) -> None:
     device_mapper.remove(device_mapper.of_group(outer.name))
-    HOST.run("lvremove", "--yes", outer.title)
+    HOST.run("lvremove", "--yes", outer.full_name)

@@ -88,7 +88,7 @@ def test_a_migration_is_weighed_against_the_guests_that_run_on_its_disk(kvm):
     kvm.policy("arriving", minimum(2000))
     policy = store.load(kvm.paths).resolve("arriving", None)
     full, free = (
-        incoming_policy.overdraft(kvm.paths, "arriving", policy, kvm.host.node(name))
+        incoming_policy.overbooking(kvm.paths, "arriving", policy, kvm.host.node(name))
         for name in ("sda", "sdb")
     )
     assert (full.endswith("has reserved 3000 for a"), free) == (True, None)

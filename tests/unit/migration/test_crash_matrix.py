@@ -1,7 +1,7 @@
 """The real runner and peer on two fake hosts, with a fault in every step of every route.
 
 tests/lab/migration/test_crash_matrix.py does the same on real hosts. With EVERY_EVENT=1 in the
-environment, each fault strikes before every single change, which takes a few minutes.
+environment, each fault strikes before every single change, which takes about a minute.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fakes.cluster import BLOCKS, Cluster
+from tests.fakes.cluster import BLOCKS, LUN, Cluster
 from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision, via_lun
 from vm_iopolicy.migration.destination import Destination
@@ -96,6 +96,10 @@ def run_cell(route, event, fault, abort, **options):
         try:
             cluster.migrate()
             assert cluster.events[event[0] - 1] == event[1:]
+            if event[1:] == ("preflight", "log out"):
+                # No journal records the preflight's session yet, so the administrator ends it.
+                for stack in (host.stack for host in cluster.hosts):
+                    stack.sessions, stack.node_records = {}, set()
             was_unresolved = cluster.is_unresolved()
             recover(cluster, abort)
             owner = check_resolved(cluster)
@@ -137,12 +141,53 @@ def test_the_same_holds_for_a_guest_that_is_shut_off(fault):
     run_row(DIRECT, fault, is_running=False)
 
 
+@pytest.mark.parametrize(
+    ("route", "steps", "survivor"),
+    [
+        (DIRECT, "activate detach own", "destination"),
+        (VIA, "activate detach extend-there copy-there verify-there", "destination"),
+        (DIRECT, "allocate export attach extend copy verify", "source"),
+        (VIA, "allocate attach extend copy verify commit activate", "source"),
+    ],
+)
+def test_one_host_alone_keeps_the_guest_when_the_other_is_lost(route, steps, survivor):
+    for number, step, name in moments(events_of(route)):
+        if step not in steps.split() or (step == "own" and name != "begin"):
+            continue
+        with new_cluster(route) as cluster:
+            cluster.faults = {number: "kill"}
+            cluster.migrate()
+            (host,) = cluster.hosts = [getattr(cluster, survivor)]
+            (cluster.destination if survivor == "source" else cluster.source).lose_power()
+            assert cluster.resolve_alone(host, abort=survivor == "source")["status"] == 0
+            check_survives_a_reboot(cluster, check_resolved(cluster))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_keep_source_renames_the_old_copy(route):
+    with new_cluster(route) as cluster:
+        kept = cluster.migrate(keep_source=True)["kept"]
+        assert kept and all(".old-" in name for name in kept)
+        assert sorted(cluster.source.stack.volumes) == sorted(kept)
+        check_survives_a_reboot(cluster, cluster.destination)
+
+
+def test_a_session_that_a_killed_preflight_has_left_is_explained():
+    number = next(number for number, _, name in events_of(VIA) if name == "log out")
+    with new_cluster(VIA) as cluster:
+        cluster.faults = {number: "kill"}
+        assert cluster.migrate() is None
+        assert f"--targetname {LUN[2]} --logout" in cluster.migrate()["message"]
+        assert cluster.run_guest()
+
+
 def do_nothing(*_):
     pass
 
 
-def forget_the_commit(facts, goal, decide=decision.decide):
-    return decide(facts._replace(committed=False) if facts.there is None else facts, goal)
+def forget_the_commit(observed, goal, decide=decision.decide):
+    is_reachable = observed.destination_state is not None
+    return decide(observed._replace(committed=observed.committed and is_reachable), goal)
 
 
 @pytest.mark.parametrize(

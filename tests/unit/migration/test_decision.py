@@ -14,9 +14,9 @@ from vm_iopolicy.migration.decision import (
     HOLD,
     MOVED,
     STAYED,
-    STAYED_UNTIDY,
+    STAYED_WITH_LEFTOVERS,
     WAIT,
-    Facts,
+    Observation,
     decide,
     route,
 )
@@ -33,8 +33,10 @@ RECONNECT = "recall export attach settle wake"
 STOP = "recall evict detach"
 
 
-def seen(mode, here, there, flags=""):
-    return Facts(mode, here, there, **{f.lstrip("!"): f[0] != "!" for f in flags.split()})
+def seen(mode, source_state, destination_state, flags=""):
+    return Observation(
+        mode, source_state, destination_state, **{f.lstrip("!"): f[0] != "!" for f in flags.split()}
+    )
 
 
 BEFORE_THE_COMMIT = {
@@ -51,23 +53,23 @@ BEFORE_THE_COMMIT = {
         {FORWARD: (ROLL_BACK, AGAIN), BACK: (ROLL_BACK, STAYED)},
     ),
     "the destination has rebooted beneath a mirror that looks healthy": (
-        seen(DIRECT, RUNNING, OFF, "mirroring severed"),
+        seen(DIRECT, RUNNING, OFF, "mirroring has_rebooted"),
         {FORWARD: (ROLL_BACK, AGAIN)},
     ),
     "the destination has lost its journal": (
-        seen(DIRECT, RUNNING, OFF, "mirroring !known"),
+        seen(DIRECT, RUNNING, OFF, "mirroring !has_journal"),
         {FORWARD: (ROLL_BACK, AGAIN)},
     ),
     "the destination is silent, so the source rolls back alone": (
         seen(DIRECT, RUNNING, SILENT, "mirroring"),
-        dict.fromkeys(ANY, ("restore reinstate", STAYED_UNTIDY)),
+        dict.fromkeys(ANY, ("restore reinstate", STAYED_WITH_LEFTOVERS)),
     ),
     "the destination is back after that": (
         seen(DIRECT, RUNNING, OFF, "released"),
         {BACK: ("discard close", STAYED)},
     ),
     "the destination has made the disks its own meanwhile": (
-        seen(DIRECT, RUNNING, OFF, "!known owned"),
+        seen(DIRECT, RUNNING, OFF, "!has_journal owned"),
         dict.fromkeys(ANY, ("", CONFLICT)),
     ),
 }
@@ -89,14 +91,14 @@ AFTER_THE_COMMIT = {
         {FORWARD: (f"{STOP} repair take own clean", MOVED), HOLD: (STOP, HELD)},
     ),
     "the destination has rebooted, and lost writes that the guest takes for done": (
-        seen(DIRECT, RUNNING, OFF, "committed severed"),
+        seen(DIRECT, RUNNING, OFF, "committed has_rebooted"),
         {
             FORWARD: (f"{STOP} repair take own clean", MOVED),
             BACK: (f"{STOP} export attach settle wake {COPY_BACK} {ROLL_BACK}", STAYED),
         },
     ),
     "another machine answers to the destination's name": (
-        seen(DIRECT, RUNNING, OFF, "committed !known"),
+        seen(DIRECT, RUNNING, OFF, "committed !has_journal"),
         dict.fromkeys(ANY, ("", FORGOTTEN)),
     ),
 }
@@ -122,7 +124,7 @@ DURING_THE_HANDOVER = {
         dict.fromkeys(ANY, ("", WAIT)),
     ),
     "the destination has rebooted after it took the guest": (
-        seen(DIRECT, OFF, OFF, "committed offered sent taken severed"),
+        seen(DIRECT, OFF, OFF, "committed offered sent taken has_rebooted"),
         dict.fromkeys((FORWARD, BACK), (f"{GIVE} own clean", MOVED)),
     ),
     "the old copy is kept until the destination answers": (
@@ -130,7 +132,7 @@ DURING_THE_HANDOVER = {
         dict.fromkeys(ANY, ("", WAIT)),
     ),
     "only the source is left to clear": (
-        seen(DIRECT, OFF, RUNNING, "committed offered sent taken !known owned"),
+        seen(DIRECT, OFF, RUNNING, "committed offered sent taken !has_journal owned"),
         dict.fromkeys(ANY, ("evict detach own clean", MOVED)),
     ),
 }
@@ -144,7 +146,7 @@ THROUGH_A_THIRD_MACHINE = {
         dict.fromkeys(ANY, ("", WAIT)),
     ),
     "a reboot of the destination has cost the LUN no write": (
-        seen(VIA, RUNNING, OFF, "committed severed"),
+        seen(VIA, RUNNING, OFF, "committed has_rebooted"),
         {
             FORWARD: (f"recall attach settle wake {HAND_OVER} {FETCH} own clean", MOVED),
             BACK: (f"recall attach settle wake {COPY_BACK} {ROLL_BACK}", STAYED),
@@ -159,7 +161,7 @@ THROUGH_A_THIRD_MACHINE = {
         {FORWARD: ("evict take detach copy-there verify-there commit-there own clean", MOVED)},
     ),
     "the second copy is committed": (
-        seen(VIA, OFF, RUNNING, "committed offered sent taken landed"),
+        seen(VIA, OFF, RUNNING, "committed offered sent taken is_on_own_disk"),
         {FORWARD: (f"{GIVE} own clean", MOVED)},
     ),
 }
@@ -185,11 +187,11 @@ ON_PLAIN_VOLUMES = {
         {BACK: (f"recall wake {ROLL_BACK}", STAYED)},
     ),
     "only the source is left to clear": (
-        seen(PLAIN, OFF, RUNNING, "offered sent taken !known owned"),
+        seen(PLAIN, OFF, RUNNING, "offered sent taken !has_journal owned"),
         dict.fromkeys(ANY, ("evict own clean", MOVED)),
     ),
     "the destination has made the disks its own, and the guest may have run on here": (
-        seen(PLAIN, RUNNING, RUNNING, "offered !known owned"),
+        seen(PLAIN, RUNNING, RUNNING, "offered !has_journal owned"),
         dict.fromkeys(ANY, ("", CONFLICT)),
     ),
 }
@@ -203,16 +205,16 @@ MATRIX = {
 
 
 @pytest.mark.parametrize(
-    ("facts", "goal", "steps", "outcome"),
+    ("observed", "goal", "steps", "outcome"),
     [
-        pytest.param(facts, goal, *plan, id=f"{when}: {situation}: {goal}")
+        pytest.param(observed, goal, *plan, id=f"{when}: {situation}: {goal}")
         for when, rows in MATRIX.items()
-        for situation, (facts, plans) in rows.items()
+        for situation, (observed, plans) in rows.items()
         for goal, plan in plans.items()
     ],
 )
-def test_the_plan(facts, goal, steps, outcome):
-    assert decide(facts, goal) == (tuple(steps.split()), outcome)
+def test_the_plan(observed, goal, steps, outcome):
+    assert decide(observed, goal) == (tuple(steps.split()), outcome)
 
 
 @pytest.mark.parametrize(

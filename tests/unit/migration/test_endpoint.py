@@ -10,7 +10,7 @@ import pytest
 from tests.fakes.storage import DEVICES, LAYOUTS, TIMEOUT, FakeStorage
 from vm_iopolicy.migration import LOCAL, LUN
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration.endpoint import Site
+from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.storage.device_mapper import Mirror
 from vm_iopolicy.util.errors import Error, NeedsAdministrator
 
@@ -25,7 +25,7 @@ def make(root, paths, monkeypatch):
 @pytest.mark.parametrize(("old", "new"), [(LOCAL, LUN), (LUN, LOCAL)])
 def test_the_journal_changes_after_the_flush_and_while_the_guest_is_held(make, old, new):
     host = make(old, new)
-    host.site.commit()
+    host.endpoint.commit()
     assert [each for each in host.events if each[0] != "load"] == [
         (f"flush {DEVICES[new]}", old),
         ("suspend", old),
@@ -53,7 +53,7 @@ def test_no_commit_if_the_mirror_falls_behind_at_the_last_moment(make, mirror, c
     host = make()
     host.before["suspend"] = lambda: setattr(host, "mirror", mirror)
     with pytest.raises(Error, match=cause):
-        host.site.commit()
+        host.endpoint.commit()
     assert host.rests_on() == LOCAL
     assert ON_LUN not in dict(host.events)
 
@@ -62,7 +62,7 @@ def test_no_commit_if_the_last_flush_fails(make):
     host = make()
     host.before["suspend"] = lambda: host.fail_once(f"flush {DEVICES[LUN]}")
     with pytest.raises(Error, match="cannot flush"):
-        host.site.commit()
+        host.endpoint.commit()
     assert host.rests_on() == LOCAL
     assert ON_LUN not in dict(host.events)
 
@@ -71,17 +71,21 @@ def test_no_commit_after_the_link_was_given_up_though_it_is_back(make):
     host = make()
     host.silence(TIMEOUT)
     host.is_failing = False
-    for operation in (host.site.commit, lambda: host.site.progress(None), host.site.pairs):
+    for operation in (
+        host.endpoint.commit,
+        lambda: host.endpoint.progress(None),
+        host.endpoint.pairs,
+    ):
         with pytest.raises(Error, match=f"did not answer for {TIMEOUT} s"):
             operation()
     assert host.events == [("log out", LOCAL)]
 
 
-def test_nor_if_it_is_given_up_while_the_guest_is_being_held(make):
+def test_no_commit_if_the_link_is_given_up_while_the_guest_is_being_held(make):
     host = make()
     host.before["suspend"] = lambda: host.silence(TIMEOUT)
     with pytest.raises(Error, match="did not answer"):
-        host.site.commit()
+        host.endpoint.commit()
     assert host.rests_on() == LOCAL
     assert ON_LUN not in dict(host.events)
 
@@ -94,9 +98,9 @@ def test_after_any_failure_the_guest_runs_on_where_the_journal_says(make, event,
     host = make()
     host.fail_once(event)
     with pytest.raises(Error, match=f"cannot {event}"):
-        host.site.commit()
+        host.endpoint.commit()
     assert not host.is_suspended
-    host.site.settle()
+    host.endpoint.settle()
     assert host.rests_on() == place
 
 
@@ -111,38 +115,38 @@ def test_a_journal_whose_writing_fails_is_read_again(make, monkeypatch, is_writt
     host, save = make(), journals.save
     monkeypatch.setattr(journals, "save", fail)
     with pytest.raises(OSError, match="Input/output error"):
-        host.site.commit()
+        host.endpoint.commit()
     assert host.rests_on() == place
 
 
-def test_short_silences_do_not_add_up(make):
+def test_short_outages_do_not_add_up(make):
     host = make()
     for _ in range(3):
         host.silence(TIMEOUT - 1)
         host.is_failing = False
-        host.site.mind_link()
-    host.site.commit()
+        host.endpoint.check_link()
+    host.endpoint.commit()
     assert (host.rests_on(), host.has_logged_out()) == (LUN, False)
 
 
 def test_a_link_that_dies_just_after_the_commit_is_kept(make):
     host = make()
     host.before[ON_LUN] = lambda: host.silence(1000 * TIMEOUT)
-    host.site.commit()
+    host.endpoint.commit()
     assert (host.rests_on(), host.has_logged_out()) == (LUN, False)
 
 
-def test_so_is_one_that_dies_during_the_copy_back(make):
+def test_a_link_that_dies_during_the_copy_back_is_kept(make):
     host = make(LUN, LOCAL)
     host.silence(1000 * TIMEOUT)
-    host.site.settle()
+    host.endpoint.settle()
     assert (host.rests_on(), host.has_logged_out()) == (LUN, False)
 
 
 def test_a_rollback_ends_a_dead_session_first_since_the_mirror_waits_for_it(make):
     host = make()
     host.is_failing = True
-    host.site.settle()
+    host.endpoint.settle()
     assert (host.events[0], host.rests_on()) == (("log out", LOCAL), LOCAL)
     assert ON_DISK in dict(host.events)
 
@@ -151,38 +155,42 @@ def test_another_volume_at_that_path_is_neither_mapped_nor_written(make):
     host = make(LUN, LOCAL)
     host.label(LUN, "x" * 32)
     with pytest.raises(Error, match="is not the volume that holds the disks of db"):
-        host.site.settle()
+        host.endpoint.settle()
     assert host.events == [("bypass", LUN)]
 
 
 def test_a_healthy_mirror_is_left_alone_and_can_be_resumed(make):
     host = make()
-    host.site.check_mirror()
-    assert (host.events, host.site.is_mirroring()) == ([], True)
+    host.endpoint.check_mirror()
+    assert (host.events, host.endpoint.is_mirroring()) == ([], True)
 
 
 @pytest.mark.parametrize(("health", "leg"), [("SA", "original"), ("DA", "original"), ("AD", "new")])
 def test_a_failed_mirror_is_bypassed_at_once_and_the_cause_is_kept(make, health, leg):
     host = make()
     host.mirror = Mirror(3, 8, health)
-    host.site.check_mirror()
-    assert (host.events, host.site.is_mirroring()) == ([("bypass", LOCAL)], False)
-    for operation in (host.site.commit, lambda: host.site.progress(None), host.site.pairs):
+    host.endpoint.check_mirror()
+    assert (host.events, host.endpoint.is_mirroring()) == ([("bypass", LOCAL)], False)
+    for operation in (
+        host.endpoint.commit,
+        lambda: host.endpoint.progress(None),
+        host.endpoint.pairs,
+    ):
         with pytest.raises(Error, match=f"failed on the {leg}"):
             operation()
-    host.site.settle()
+    host.endpoint.settle()
     assert host.rests_on() == LOCAL
 
 
 def test_no_commit_if_only_a_bypass_has_let_the_suspend_finish(make):
     def fail_a_write():
         host.mirror = Mirror(8, 8, "AD")
-        host.site.check_mirror()
+        host.endpoint.check_mirror()
 
     host = make()
     host.before["suspend"] = fail_a_write
     with pytest.raises(Error, match="failed on the new copy"):
-        host.site.commit()
+        host.endpoint.commit()
     assert host.rests_on() == LOCAL
     assert ON_LUN not in dict(host.events)
 
@@ -190,7 +198,7 @@ def test_no_commit_if_only_a_bypass_has_let_the_suspend_finish(make):
 def test_a_rollback_frees_held_writes_before_it_waits_for_them(make):
     host = make()
     host.mirror = Mirror(7, 8, "AD")
-    host.site.settle()
+    host.endpoint.settle()
     assert [event for event, _ in host.events[:3]] == ["bypass", "load", ON_DISK]
 
 
@@ -198,24 +206,26 @@ def test_a_rollback_frees_held_writes_before_it_waits_for_them(make):
 def test_a_copy_that_the_previous_release_began_is_given_up(make, health):
     host = make()
     host.mirror = Mirror(8, 8, health, holds_failures=False)
-    assert not host.site.is_mirroring()
-    host.site.settle()
+    assert not host.endpoint.is_mirroring()
+    host.endpoint.settle()
     assert host.rests_on() == LOCAL
 
 
 @pytest.mark.parametrize(
     ("old", "new", "copy"), [(LOCAL, LUN, "on host2"), (LUN, LOCAL, "in vg0/vm-db")]
 )
-def test_such_a_copy_is_kept_if_only_it_has_an_acknowledged_write(make, paths, old, new, copy):
+def test_a_copy_of_the_previous_release_is_kept_if_only_it_has_an_acknowledged_write(
+    make, paths, old, new, copy
+):
     host = make(old, new)
     host.mirror = Mirror(7, 8, "DA", holds_failures=False)
-    host.site.check_mirror()
+    host.endpoint.check_mirror()
     # A later command, which finds no mirror any more.
-    later = Site(paths, None, "db")
+    later = Endpoint(paths, None, "db")
     later.record = host.journal
-    for site in (host.site, later):
+    for each in (host.endpoint, later):
         with pytest.raises(NeedsAdministrator, match=f"copy {copy} has them") as caught:
-            site.settle()
+            each.settle()
         assert host.rests_on() == old
     os.unlink(re.search(r"delete (\S+),", caught.value.message)[1])
     later.settle()

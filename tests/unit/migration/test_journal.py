@@ -34,7 +34,7 @@ def test_version_1_is_understood(paths, stored):
     journal = journals.load(paths, "db")
     assert (journal.role, journal.mode, journal.place) == (journals.SOURCE, DIRECT, LUN)
     assert (journal.offered, journal.taken) == (True, False)
-    assert journal.portrait.drives[0].path == "/dev/vm-db/root"
+    assert journal.manifest.drives[0].path == "/dev/vm-db/root"
     assert Options.of(journal.options) == Options("host2", bandwidth=10**8, keep_source=True)
     assert Link(*journal.link).portal == "192.0.2.10:3260"
     layouts = [Layout.parse(text) for text in (journal.layout, journal.fallback)]
@@ -59,7 +59,7 @@ def test_only_root_can_read_its_secrets(paths, stored):
     [(SAMPLE.replace('"version": 1', '"version": 2'), "version 2"), (SAMPLE[:99], "damaged")],
     ids=["later", "cut short"],
 )
-def test_one_that_cannot_be_read_is_not_taken_for_none(paths, stored, text, cause):
+def test_an_unreadable_journal_is_not_treated_as_missing(paths, stored, text, cause):
     stored.write_text(text)
     with pytest.raises(Refused, match=cause):
         journals.load(paths, "db")
@@ -67,7 +67,7 @@ def test_one_that_cannot_be_read_is_not_taken_for_none(paths, stored, text, caus
         journals.everything(paths)
 
 
-def test_each_domain_has_its_own_and_drafts_are_passed_over(paths, stored):
+def test_each_domain_has_its_own_and_drafts_are_ignored(paths, stored):
     odd = named(journals.load(paths, "db"), "../.db 1")
     journals.save(paths, odd)
     stored.with_name(".db.json.77").write_text("{")

@@ -83,5 +83,5 @@ def test_incomplete_secrets_are_not_repeated_either(secrets, text):
     assert "s3cret" not in f"{caught.value} {caught.value!r}"
 
 
-def test_options_of_a_later_release_are_passed_over():
+def test_options_of_a_later_release_are_ignored():
     assert options.Options.of({"host": "host2", "later": 1}) == options.Options("host2")

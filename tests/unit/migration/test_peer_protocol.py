@@ -8,7 +8,12 @@ import pytest
 
 import vm_iopolicy
 from vm_iopolicy.migration import transport
-from vm_iopolicy.migration.transport import PROTOCOLS, Lost, Remote, Wire
+from vm_iopolicy.migration.transport import (
+    PROTOCOLS,
+    PeerConnection,
+    PeerUnreachable,
+    RemoteDestination,
+)
 from vm_iopolicy.util.errors import Error, Refused
 
 LIB = Path(vm_iopolicy.__file__).parents[1]
@@ -28,27 +33,27 @@ def dial(root, tmp_path, monkeypatch):
         ssh.write_text(f"#!/bin/sh\n{script.format(peer=shlex.join(map(str, peer)))}\n")
         ssh.chmod(0o755)
         monkeypatch.setattr(transport, "SSH", str(ssh))
-        wires.append(Wire("host2.invalid"))
+        wires.append(PeerConnection("host2.invalid"))
         return wires[-1]
 
     yield connect
-    for wire in wires:
-        wire.close()
+    for connection in wires:
+        connection.close()
 
 
-def claimed(wire):
-    there = Remote(wire, "db", "1")
+def claimed(connection):
+    there = RemoteDestination(connection, "db", "1")
     there.claim()
     return there
 
 
 def test_ssh_is_given_one_fixed_command(dial):
-    with pytest.raises(Lost, match=r": -- host2\.invalid /usr/sbin/vm-iopolicy peer$"):
-        dial('echo "$*" >&2').greet()
+    with pytest.raises(PeerUnreachable, match=r": -- host2\.invalid /usr/sbin/vm-iopolicy peer$"):
+        dial('echo "$*" >&2').hello()
 
 
 def test_the_next_release_is_spoken_to_in_this_ones_protocol(dial):
-    greeting = dial(protocols=[max(PROTOCOLS), max(PROTOCOLS) + 1]).greet()
+    greeting = dial(protocols=[max(PROTOCOLS), max(PROTOCOLS) + 1]).hello()
     assert (greeting["protocol"], greeting["boot"]) == (max(PROTOCOLS), "first-boot")
 
 
@@ -58,12 +63,12 @@ def test_without_a_common_protocol_nothing_is_asked(dial, root):
     assert not (root / "run").exists()
 
 
-def test_arguments_of_a_later_release_are_passed_over(dial):
+def test_arguments_of_a_later_release_are_ignored(dial):
     seen = claimed(dial()).look(volumes=[], thoroughly=True)
     assert (seen["state"], seen["known"]) == ("off", False)
 
 
-def test_a_refusal_names_the_host_and_leaves_the_wire_usable(dial):
+def test_a_refusal_names_the_host_and_leaves_the_connection_usable(dial):
     there = claimed(dial())
     for operation, cause in [
         ("teleport", "cannot teleport"),
@@ -77,7 +82,7 @@ def test_a_refusal_names_the_host_and_leaves_the_wire_usable(dial):
 
 
 def test_only_the_latest_claim_is_obeyed(dial):
-    first, second = claimed(dial()), Remote(dial(), "db", "1")
+    first, second = claimed(dial()), RemoteDestination(dial(), "db", "1")
     with pytest.raises(Error, match="a newer connection"):
         second.look(volumes=[])
     second.claim()
@@ -94,9 +99,9 @@ def test_only_the_latest_claim_is_obeyed(dial):
     ],
     ids=["lines", "no newline"],
 )
-def test_what_a_login_script_prints_is_passed_over(dial, noise):
+def test_what_a_login_script_prints_is_ignored(dial, noise):
     # With one request only, so that an answer that is missed is not waited for.
-    assert dial(f"printf '{noise}'; head -n 1 | {{peer}}").greet()["boot"] == "first-boot"
+    assert dial(f"printf '{noise}'; head -n 1 | {{peer}}").hello()["boot"] == "first-boot"
 
 
 @pytest.mark.parametrize(
@@ -109,25 +114,27 @@ def test_what_a_login_script_prints_is_passed_over(dial, noise):
     ],
 )
 def test_a_peer_that_never_starts(dial, said, status, hint):
-    with pytest.raises(Lost) as caught:
-        dial(f"echo banner >&2; echo '{said}' >&2; exit {status}").greet()
+    with pytest.raises(PeerUnreachable) as caught:
+        dial(f"echo banner >&2; echo '{said}' >&2; exit {status}").hello()
     assert caught.value.message == f"cannot reach host2.invalid: {said}"
     assert hint in caught.value.hint
 
 
 def test_half_an_answer_is_a_lost_connection(dial):
-    with pytest.raises(Lost, match="the connection has ended"):
-        dial("head -n 1 | {peer} | head -c 20").greet()
+    with pytest.raises(PeerUnreachable, match="the connection has ended"):
+        dial("head -n 1 | {peer} | head -c 20").hello()
 
 
-def test_so_is_a_wire_that_was_closed(dial):
-    wire = dial()
-    there = claimed(wire)
-    wire.close()
-    with pytest.raises(Lost):
+def test_a_closed_connection_is_a_lost_connection(dial):
+    connection = dial()
+    there = claimed(connection)
+    connection.close()
+    with pytest.raises(PeerUnreachable):
         there.look(volumes=[])
 
 
 def test_a_request_that_is_cut_short_ends_the_peer_with_a_sentence(dial):
-    with pytest.raises(Lost, match=r": peer was sent a line that is not a request from migrate$"):
-        dial("head -c 10 | {peer}").greet()
+    with pytest.raises(
+        PeerUnreachable, match=r": peer was sent a line that is not a request from migrate$"
+    ):
+        dial("head -c 10 | {peer}").hello()

@@ -91,7 +91,7 @@ def test_a_wrong_command_line(run, line, cause):
         "volume remove db --old --yes",
     ],
 )
-def test_a_right_one_gets_as_far_as_needing_root(run, line):
+def test_a_valid_command_line_gets_as_far_as_needing_root(run, line):
     status, errors = run(line)
     assert status == 1 and "needs root" in errors
 

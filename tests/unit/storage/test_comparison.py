@@ -6,7 +6,7 @@ import random
 import pytest
 
 from vm_iopolicy.storage import mirror_verify
-from vm_iopolicy.storage.lvm_metadata import SECTOR, Pair
+from vm_iopolicy.storage.lvm_metadata import SECTOR, CopiedRange
 from vm_iopolicy.util.units import MIB
 
 
@@ -68,7 +68,7 @@ def test_a_sector_that_is_rewritten_once_and_wrong_again():
 def test_one_wrong_bit_is_found_and_placed(root, monkeypatch, wrong):
     monkeypatch.setattr(mirror_verify, "PAUSES", [0] * len(mirror_verify.PAUSES))
     data = bytearray(random.Random(1).randbytes(2 * MIB + 4096))
-    pair = Pair(4096, 8192, len(data))
+    pair = CopiedRange(4096, 8192, len(data))
     (root / "old").write_bytes(b"o" * pair.old + data + b"o" * 4096)
     (root / "new").write_bytes(b"n" * pair.new + data + b"n" * 4096)
     mirror_verify.compare("/old", "/new", pair)

@@ -8,7 +8,7 @@ from vm_iopolicy.cli import app
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
-from vm_iopolicy.hypervisors.xen.migrate.driver import XenMover
+from vm_iopolicy.hypervisors.xen.migrate.driver import XenMigrationDriver
 from vm_iopolicy.migration import preflight
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.policy import store
@@ -35,9 +35,9 @@ class Dom0:
         monkeypatch.setattr(os, "geteuid", lambda: 0)
         monkeypatch.setattr(kernel, "boot_id", lambda: "boot")
         monkeypatch.setattr(store, "load", store.last_loaded)
-        monkeypatch.setattr(XenMover, "portray", lambda *_: guest)
+        monkeypatch.setattr(XenMigrationDriver, "describe_guest", lambda *_: guest)
         monkeypatch.setattr(lvm.Lvm, "volumes", lambda _: [OUTER, OLD])
-        monkeypatch.setattr(lvm.Inner, "volumes", lambda _: [DISK])
+        monkeypatch.setattr(lvm.InnerLvm, "volumes", lambda _: [DISK])
         monkeypatch.setattr(lvm.Lvm, "run", lambda _, *words: self.commands.append(words))
         monkeypatch.setattr(volumes, "discard", lambda _, disk: self.commands.append(disk.path))
 
@@ -111,9 +111,9 @@ def test_a_migration_is_refused_even_if_the_libvirt_domain_has_the_same_name(dom
         raise Refused("this check is not under test")
 
     dom0.define("libxl", BLOCK % DISK.path, name="db")
-    monkeypatch.setattr(XenMover, "obstacles", refuse)
-    monkeypatch.setattr(preflight, "_survey_two_tier", refuse)
-    monkeypatch.setattr(preflight, "_consult", refuse)
+    monkeypatch.setattr(XenMigrationDriver, "obstacles", refuse)
+    monkeypatch.setattr(preflight, "_inspect_two_tier", refuse)
+    monkeypatch.setattr(preflight, "_ask_destination", refuse)
     driver = detect.connect_for_migration(dom0.paths)
     found = preflight.propose(dom0.paths, driver, None, "db", Options("host2"))
     assert f"{DISK.path} is also a disk of libvirt's domain db" in found.reasons

@@ -25,7 +25,7 @@ def host(root, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_a_migrations_bar_outlasts_what_ends_a_commands(paths, host, ending):
+def test_a_migrations_inhibit_outlasts_its_process_and_a_reboot(paths, host, ending):
     inhibit.add(paths, "db", "moving")
     inhibit.while_running(paths, "web", "copying")
     assert [inhibit.reason(paths, name) for name in ("db", "web", "x")] == [
@@ -37,13 +37,13 @@ def test_a_migrations_bar_outlasts_what_ends_a_commands(paths, host, ending):
     assert [inhibit.reason(paths, name) for name in ("db", "web")] == ["moving", None]
 
 
-def test_a_command_that_fails_lifts_its_bar(paths):
+def test_a_command_that_fails_removes_its_inhibit(paths):
     with pytest.raises(KeyboardInterrupt), inhibit.while_running(paths, "db", "copying"):
         raise KeyboardInterrupt
     assert inhibit.reason(paths, "db") is None
 
 
-def test_a_command_cannot_replace_a_migrations(paths):
+def test_a_command_cannot_replace_the_inhibit_of_a_migration(paths):
     inhibit.add(paths, "db", "moving")
     with pytest.raises(Busy, match="db: moving"):
         inhibit.while_running(paths, "db", "copying")
@@ -51,7 +51,7 @@ def test_a_command_cannot_replace_a_migrations(paths):
 
 
 @pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"version": 2}', "version 2")])
-def test_one_that_cannot_be_read_still_holds(paths, text, cause):
+def test_an_unreadable_inhibit_still_blocks_the_start(paths, text, cause):
     inhibit.add(paths, "db", "moving")
     Path(paths.in_state("barred/db.json")).write_text(text)
     assert cause in inhibit.reason(paths, "db")

@@ -91,7 +91,7 @@ def test_only_linear_volumes_can_move(old, new):
     assert "/root is" in root and "/2026-seed is" in seed
 
 
-def test_a_group_on_two_volumes_cannot():
+def test_a_group_on_two_physical_volumes_cannot_move():
     (obstacle,) = Layout.parse(group(KEYS, [linear("root", [("pv0", 0, 1)])])).obstacles()
     assert "2 physical volumes" in obstacle
 

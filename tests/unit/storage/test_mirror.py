@@ -30,7 +30,7 @@ class FakeMapper:
 
     def __init__(self, monkeypatch, extended):
         self.live, self.loaded, self.history = {}, {}, []
-        monkeypatch.setattr(lvm.Inner, "layout", lambda inner, name: extended)
+        monkeypatch.setattr(lvm.InnerLvm, "layout", lambda inner, name: extended)
         monkeypatch.setattr(device_mapper, "number_of", lambda device: device)
         monkeypatch.setattr(device_mapper, "create_hidden", self._create)
         monkeypatch.setattr(device_mapper, "load", self._load)

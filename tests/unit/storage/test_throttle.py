@@ -10,12 +10,12 @@ MB = 10**6
 
 def simulate(rate, speed, seconds, region=MIB):
     """What is copied by each second. `speed(now)` is unthrottled. Only whole regions show."""
-    governor, copied, history = mirror_throttle.Governor(rate), 0, []
+    throttle, copied, history = mirror_throttle.ThrottleController(rate), 0, []
     for now in range(seconds + 1):
         history.append(copied)
-        governor.steer(1000 + now, int(copied // region * region))
-        assert 1 <= governor.setting <= 100
-        copied += speed(now) * governor.setting / 100
+        throttle.update(1000 + now, int(copied // region * region))
+        assert 1 <= throttle.setting <= 100
+        copied += speed(now) * throttle.setting / 100
     return history
 
 
@@ -24,10 +24,10 @@ def mean(history, start, end):
 
 
 def test_without_a_rate_the_kernel_is_left_alone():
-    governor = mirror_throttle.Governor(None)
-    governor.steer(1, 0)
-    governor.steer(9, MB)
-    assert governor.setting is None
+    throttle = mirror_throttle.ThrottleController(None)
+    throttle.update(1, 0)
+    throttle.update(9, MB)
+    assert throttle.setting is None
 
 
 @pytest.mark.parametrize("region", [MIB, 32 * MIB], ids=["fine", "coarse"])

@@ -47,19 +47,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     _check_usage(args)
-    wishes = None if args.resume or args.abort else _options(args)
+    requested = None if args.resume or args.abort else _options(args)
     if os.geteuid():
         raise Refused("migrate needs root", "run it with sudo")
-    if not wishes:
+    if not requested:
         return _finish(args, [_resolve(args, paths, args.names[0])])
     if not (args.all or args.dry_run):
-        return _finish(args, [migration_progress.migrate(paths, args.names[0], wishes)])
+        return _finish(args, [migration_progress.migrate(paths, args.names[0], requested)])
     from vm_iopolicy.cli import migration_plan
 
     names = None if args.all else args.names[:1]
     if args.dry_run:
-        return migration_plan.show_plan(paths, names, wishes, args.json)
-    return _finish(args, migration_plan.evacuate(paths, wishes, say=None if args.json else _say))
+        return migration_plan.show_plan(paths, names, requested, args.json)
+    return _finish(
+        args, migration_plan.evacuate(paths, requested, show=None if args.json else _print_result)
+    )
 
 
 def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any]:
@@ -73,7 +75,7 @@ def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any
     if not journal:
         return summary.result(name, summary.NONE, 0, f"{name} has no unresolved migration here")
     if journal.role != journals.SOURCE:
-        hint = f"only if {journal.peer} is gone for good, run it here with --peer-lost"
+        hint = f"only if {journal.peer} will never come back, run it here with --peer-lost"
         raise Refused(f"{name}: {journal.describe()}", hint)
     return migration_progress.migrate(paths, name, None, args.abort)
 
@@ -82,13 +84,13 @@ def _finish(args: argparse.Namespace, results: list[dict[str, Any]]) -> int:
     if args.json:
         print_json({"migrations": results})
     elif not args.all:
-        _say(results[0])
+        _print_result(results[0])
     elif not results:
         print("this host has no guests")
-    return max((int(each["status"]) for each in results), default=0)
+    return max((int(result["status"]) for result in results), default=0)
 
 
-def _say(result: dict[str, Any]) -> None:
+def _print_result(result: dict[str, Any]) -> None:
     if result["status"]:
         warn(result["message"])
     else:

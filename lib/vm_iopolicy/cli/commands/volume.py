@@ -86,38 +86,38 @@ def _grow(args: argparse.Namespace, paths: Paths) -> None:
     disk, (is_relative, size) = volumes.disk(outer, args.name), args.size
     disk = volumes.grow(outer, disk, size + (disk.size if is_relative else 0))
     if disk.is_open:
-        detect.connect_for_migration(paths).resized(args.domain, disk.path, disk.size)
+        detect.connect_for_migration(paths).notify_resize(args.domain, disk.path, disk.size)
     _report(args, [{"name": disk.name, "path": disk.path, "size": disk.size}])
 
 
 def _remove(args: argparse.Namespace, paths: Paths) -> None:
     if args.old:
-        doomed = volumes.old_copies(args.domain)
-        volumes.check_no_snapshots(doomed)
-        _check_no_domain_uses(paths, doomed)
-        _confirm(args, doomed)
-        lvm.HOST.run("lvremove", "--yes", *(each.title for each in doomed))
+        to_delete = volumes.old_copies(args.domain)
+        volumes.check_no_snapshots(to_delete)
+        _check_no_domain_uses(paths, to_delete)
+        _confirm(args, to_delete)
+        lvm.HOST.run("lvremove", "--yes", *(volume.full_name for volume in to_delete))
     else:
         outer = volumes.owned(args.domain)
-        doomed = [volumes.disk(outer, args.names[0])]
-        _check_no_domain_uses(paths, doomed)
-        _confirm(args, doomed)
-        volumes.remove(outer, doomed[0])
+        to_delete = [volumes.disk(outer, args.names[0])]
+        _check_no_domain_uses(paths, to_delete)
+        _confirm(args, to_delete)
+        volumes.remove(outer, to_delete[0])
     if args.json:
-        print_json({"domain": args.domain, "removed": [each.path for each in doomed]})
+        print_json({"domain": args.domain, "removed": [volume.path for volume in to_delete]})
     else:
-        print("\n".join(f"removed {each.path}" for each in doomed))
+        print("\n".join(f"removed {volume.path}" for volume in to_delete))
 
 
-def _check_no_domain_uses(paths: Paths, doomed: list[lvm.Volume]) -> None:
+def _check_no_domain_uses(paths: Paths, to_delete: list[lvm.Volume]) -> None:
     if detect.is_any_installed():
         for name, path in detect.connect_for_migration(paths).named_disks():
-            if any(volume.is_named_by(path) for volume in doomed):
+            if any(volume.is_named_by(path) for volume in to_delete):
                 raise Refused(f"{name} has the disk {path}", "detach the disk from it first")
 
 
-def _confirm(args: argparse.Namespace, doomed: list[lvm.Volume]) -> None:
-    what = ", ".join(f"{each.path} ({round_size(each.size)})" for each in doomed)
+def _confirm(args: argparse.Namespace, to_delete: list[lvm.Volume]) -> None:
+    what = ", ".join(f"{volume.path} ({round_size(volume.size)})" for volume in to_delete)
     if args.yes:
         return
     if not sys.stdin.isatty():
@@ -134,14 +134,14 @@ def _convert(args: argparse.Namespace, paths: Paths) -> None:
     else:
         converted = conversion.release(*common, args.vg, warn)
     done = []
-    for each in converted:
-        warn(f"{args.domain}: {each.disk} is now {each.path}; the original {each.original} is kept")
-        done.append(each._asdict())
+    for disk in converted:
+        warn(f"{args.domain}: {disk.disk} is now {disk.path}; the original {disk.original} is kept")
+        done.append(disk._asdict())
     _report(args, done)
 
 
 def _list(args: argparse.Namespace) -> None:
-    found = [each for each in volumes.listing() if args.domain in (None, each["domain"])]
+    found = [outer for outer in volumes.listing() if args.domain in (None, outer["domain"])]
     if args.json:
         print_json({"volumes": found})
     elif not found:
@@ -167,11 +167,11 @@ def _report(args: argparse.Namespace, disks: Iterable[dict[str, Any]]) -> None:
     if args.json:
         print_json({"domain": args.domain, "disks": list(disks)})
     else:
-        print("\n".join(each["path"] for each in disks))
+        print("\n".join(disk["path"] for disk in disks))
 
 
-def _placement(args: argparse.Namespace) -> volumes.Placement:
-    return volumes.Placement(args.vg, args.extent_size, args.thin)
+def _placement(args: argparse.Namespace) -> volumes.VolumePlacement:
+    return volumes.VolumePlacement(args.vg, args.extent_size, args.thin)
 
 
 def _growth(text: str) -> tuple[bool, int]:

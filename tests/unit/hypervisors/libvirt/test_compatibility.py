@@ -62,7 +62,7 @@ class Handle:
             error.err = (self.cpu_error,)
             raise error
 
-    def objections(self, state=RUNNING, source="there", stored=None, **changes):
+    def incompatibilities(self, state=RUNNING, source="there", stored=None, **changes):
         def xml(parts):
             return DOMAIN.format(uuid=UUID, **USUAL | parts)
 
@@ -72,7 +72,7 @@ class Handle:
             "host": capabilities(source, "aes", "avx2"),
         }
         guest = Manifest("qemu", "db", UUID, state, (USUAL | changes)["mib"] << 20, [], [], details)
-        return list(dict.fromkeys(compatibility.objections(self, guest, None, {})))
+        return list(dict.fromkeys(compatibility.incompatibilities(self, guest, None, {})))
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def here(tmp_path, monkeypatch):
 )
 def test_a_domain_that_fits(here, changes):
     here.domains["web"] = "another"
-    assert here.objections(**changes) == []
+    assert here.incompatibilities(**changes) == []
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_a_domain_that_fits(here, changes):
     ],
 )
 def test_one_that_does_not(here, changes, cause):
-    (objection,) = here.objections(**changes)
+    (objection,) = here.incompatibilities(**changes)
     assert cause in objection
 
 
@@ -129,34 +129,34 @@ def test_a_full_node_is_refused_though_another_has_the_pages(tmp_path, monkeypat
     host = FakeHost(tmp_path, monkeypatch)
     host.boot_with(64, 8)
     host.write(f"sys/kernel/mm/{POOL}/free_hugepages", 72)
-    assert Handle().objections(extra=PAGES.format(2) + ON_NODE.format("0-1")) == []
-    assert Handle().objections(extra=PAGES.format(2) + ON_NODE.format(1)) == [
-        "it needs 32 hugepages of 2M on NUMA node 1, and 8 can be had there"
+    assert Handle().incompatibilities(extra=PAGES.format(2) + ON_NODE.format("0-1")) == []
+    assert Handle().incompatibilities(extra=PAGES.format(2) + ON_NODE.format(1)) == [
+        "it needs 32 hugepages of 2M on NUMA node 1, and 8 are available there"
     ]
 
 
 @pytest.mark.parametrize(("name", "uuid"), [("db", "another"), ("web", UUID)])
 def test_its_name_or_uuid_is_in_use(here, name, uuid):
     here.domains[name] = uuid
-    assert here.objections() == [f"the domain {name} has its name or UUID"]
+    assert here.incompatibilities() == [f"the domain {name} has its name or UUID"]
 
 
 def test_a_cpu_that_is_passed_through_must_be_matched(here):
     here.features = ["aes", "sha-ni"]
-    (objection,) = here.objections(extra=PASSTHROUGH)
+    (objection,) = here.incompatibilities(extra=PASSTHROUGH)
     assert "this one lacks avx2;" in objection
 
 
 def test_libvirt_judges_a_named_cpu_by_its_model_alone(here):
     here.cpu_error = libvirt.VIR_ERR_CPU_INCOMPATIBLE
-    assert here.objections(extra=NAMED_CPU) == ["the CPU lacks svm"]
+    assert here.incompatibilities(extra=NAMED_CPU) == ["the CPU lacks svm"]
     assert "EPYC" in here.compared[0] and "topology" not in here.compared[0]
     here.cpu_error = libvirt.VIR_ERR_NO_SUPPORT
-    assert here.objections(extra=NAMED_CPU) == []
+    assert here.incompatibilities(extra=NAMED_CPU) == []
 
 
 def test_all_are_listed_and_a_stopped_guest_needs_neither_cpu_nor_memory(here):
     here.features = []
     changes = {"mib": 2048, "extra": PASSTHROUGH, "devices": nic("bridge", "br1")}
-    assert len(here.objections(**changes)) == 3
-    assert here.objections(OFF, **changes) == ["the bridge br1 is missing"]
+    assert len(here.incompatibilities(**changes)) == 3
+    assert here.incompatibilities(OFF, **changes) == ["the bridge br1 is missing"]

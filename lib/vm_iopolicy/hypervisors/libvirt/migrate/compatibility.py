@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
 
-def objections(
+def incompatibilities(
     handle: Any, guest: Manifest, policy: Policy | None, host: HostSettings
 ) -> Iterator[str]:
     """Yield each reason why this host could not run the guest."""
@@ -53,9 +53,9 @@ def objections(
                 handle, Definition(running) if running else definitions[0], theirs, ours
             )
         yield from _displays(definitions[0])
-        coming = arriving(definitions[0], policy, host)
-        yield from _pins(coming)
-        yield from _memory(coming, guest.memory, policy)
+        edited = arriving(definitions[0], policy, host)
+        yield from _pins(edited)
+        yield from _memory(edited, guest.memory, policy)
 
 
 def pools(definition: Definition) -> list[str]:
@@ -88,17 +88,19 @@ def arriving(definition: Definition, policy: Policy | None, host: HostSettings) 
 def _machine(capabilities: Element, definition: Definition) -> Iterator[str]:
     kind, arch, machine = _platform(definition)
     offers = [
-        each
+        platform
         for guest in children(capabilities, "guest")
-        for each in children(guest, "arch")
-        if each.get("name") == arch
+        for platform in children(guest, "arch")
+        if platform.get("name") == arch
     ]
     emulator = text(child(definition.devices, "emulator"))
-    if not any(domain.get("type") == kind for each in offers for domain in each.iter("domain")):
+    if not any(
+        domain.get("type") == kind for platform in offers for domain in platform.iter("domain")
+    ):
         yield f"libvirt cannot run {kind} domains for {arch}"
     elif emulator and not os.path.exists(emulator):
         yield f"its emulator {emulator} is missing"
-    elif machine not in (text(offer) for each in offers for offer in each.iter("machine")):
+    elif machine not in (text(offer) for platform in offers for offer in platform.iter("machine")):
         yield f"QEMU does not have the machine type {machine}"
 
 
@@ -107,7 +109,7 @@ def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) ->
     if cpu is None:
         return
     if cpu.get("mode") in ("host-passthrough", "maximum"):
-        if lacking := sorted(_traits(theirs) - _traits(ours)):
+        if lacking := sorted(_cpu_features(theirs) - _cpu_features(ours)):
             yield (
                 f"it uses its host's CPU as it is, and this one lacks {', '.join(lacking)}; "
                 "restart it with a named CPU model that both hosts have"
@@ -126,13 +128,15 @@ def _cpu(handle: Any, definition: Definition, theirs: Element, ours: Element) ->
 def _required(cpu: Element) -> str:
     """Return XML with only the CPU model, vendor and features that the guest requires."""
     bare = Element("cpu", {"mode": "custom", "match": "exact"})
-    bare.extend(each for each in children(cpu) if each.tag in ("model", "vendor", "feature"))
+    bare.extend(
+        element for element in children(cpu) if element.tag in ("model", "vendor", "feature")
+    )
     return tree.serialise(bare)
 
 
-def _traits(capabilities: Element) -> set[str]:
+def _cpu_features(capabilities: Element) -> set[str]:
     cpu = child(capabilities, "host", "cpu")
-    found = {each.get("name", "") for each in children(cpu, "feature")}
+    found = {feature.get("name", "") for feature in children(cpu, "feature")}
     return found | {f"the {tag} {text(child(cpu, tag))}" for tag in ("vendor", "model")}
 
 
@@ -154,7 +158,7 @@ def _pins(definition: Definition) -> Iterator[str]:
     for pin in [*children(definition.root, "vcpu"), *children(tuning)]:
         if (listed := members(pin.get("cpuset"))) and online.isdisjoint(listed):
             yield f"it is pinned to CPU {cpulist.to_text(listed)}, of which none is online"
-    bound = {node for each in children(numa) for node in members(each.get("nodeset"))}
+    bound = {node for element in children(numa) for node in members(element.get("nodeset"))}
     if missing := bound.difference(hugepages.nodes()):
         yield f"its memory is bound to NUMA node {cpulist.to_text(missing)}, which is missing"
 
@@ -164,10 +168,10 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
     grows = grows or "hugepages" in originals.read(definition)
     wanted: Counter[int] = Counter()
     bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
-    for demand in guest_description.page_requirements(definition):
-        wanted[demand.size] += demand.pages
-        if demand.nodes and hugepages.supported(demand.size):
-            bound[demand.size, tuple(demand.nodes)] += demand.pages
+    for requirement in guest_description.page_requirements(definition):
+        wanted[requirement.size] += requirement.pages
+        if requirement.nodes and hugepages.supported(requirement.size):
+            bound[requirement.size, tuple(requirement.nodes)] += requirement.pages
     for (size, nodes), pages in bound.items():
         if (free := sum(_room(node, size, grows) for node in nodes)) < pages:
             yield (
@@ -175,14 +179,14 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
                 f"{cpulist.to_text(nodes)}, and {free} are available there"
             )
     for size, pages in wanted.items():
-        spelled = units.size(size)
+        page_size = units.size(size)
         if not hugepages.supported(size):
-            yield f"it needs {spelled} hugepages, which this CPU or kernel does not have"
+            yield f"it needs {page_size} hugepages, which this CPU or kernel does not have"
             continue
         free = min(pages, hugepages.available(size))
         memory -= size * (free if grows else pages)
         if free < pages and not grows:
-            yield f"it needs {pages} hugepages of {spelled}, and {free} are free"
+            yield f"it needs {pages} hugepages of {page_size}, and {free} are free"
     if memory > (spare := hugepages.spare_memory()):
         yield f"it needs {round_size(memory)} of memory, and {round_size(spare)} is spare"
 

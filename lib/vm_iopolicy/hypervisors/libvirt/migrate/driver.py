@@ -48,10 +48,10 @@ if TYPE_CHECKING:
 
 MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
 MIGRATED = api.VIR_DOMAIN_SHUTOFF, api.VIR_DOMAIN_SHUTOFF_MIGRATED
-JOB_PATIENCE = 60.0
+JOB_TIMEOUT = 60.0
 
 
-class QemuMover:
+class QemuMigrationDriver:
     hypervisor = manifest.HYPERVISOR
 
     def __init__(self, paths: Paths) -> None:
@@ -59,17 +59,17 @@ class QemuMover:
         self._changed = threading.Event()
         self._stopped_at: dict[str, float] = {}
         self._sending = threading.Lock()
-        self._there: Any = None
+        self._remote_handle: Any = None
         self._has_sent = False
         pump_events()
         self._connection = self._connect()
 
     def names(self) -> list[str]:
-        return [domain.name for domain in self._live().domains()]
+        return [domain.name for domain in self._local().domains()]
 
-    def portray(self, name: str) -> Manifest:
+    def describe_guest(self, name: str) -> Manifest:
         with self._domain(name) as domain:
-            return manifest.portray(domain, _state(domain))
+            return manifest.describe_guest(domain, _state(domain))
 
     def state(self, name: str) -> str:
         with suppress(Gone), self._domain(name) as domain:
@@ -78,13 +78,13 @@ class QemuMover:
 
     def named_disks(self) -> list[tuple[str, str]]:
         found = []
-        for domain in self._live().domains():
+        for domain in self._local().domains():
             with suppress(Gone), translated():
                 if xml := domain.stored_xml() or domain.live_xml():
                     found += [(domain.name, p) for p in stored_disks.paths_in(Definition(xml))]
         return found
 
-    def repoint(self, name: str, disk: str, device: str) -> None:
+    def set_disk_device(self, name: str, disk: str, device: str) -> None:
         with self._domain(name) as domain, domain_state.lock(self._paths, domain.uuid):
             definition = Definition(domain.stored_xml() or "")
             element, editor = definition.disks[disk], definition.editor
@@ -95,7 +95,7 @@ class QemuMover:
             editor.ensure(element, "source").attrib = {"dev": device}
             domain.define(definition)
 
-    def resized(self, name: str, device: str, size: int) -> None:
+    def notify_resize(self, name: str, device: str, size: int) -> None:
         with suppress(Gone), self._domain(name) as domain:
             if xml := domain.live_xml():
                 definition = Definition(xml)
@@ -115,28 +115,30 @@ class QemuMover:
             return found + list(filter(None, [domain.occupation()]))
 
     def send(
-        self, guest: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+        self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
         self._stopped_at.pop(guest.name, None)
-        with self._domain(guest.name) as domain, self._remote(passage.host) as there:
-            parameters, flags = _parameters(passage)
-            moving: Future[Any] = in_background(domain.handle.migrate3, there, parameters, flags)
-            while not moving.done():
+        with self._domain(guest.name) as domain, self._connect_to(options.host) as remote:
+            parameters, flags = _parameters(options)
+            job: Future[Any] = in_background(domain.handle.migrate3, remote, parameters, flags)
+            while not job.done():
                 with suppress(api.libvirtError, TimeoutError):
-                    moving.exception(0.5)
-                if not moving.done() and not watch(_traffic(domain)):
+                    job.exception(0.5)
+                if not job.done() and not watch(_traffic(domain)):
                     with suppress(api.libvirtError):
                         domain.handle.abortJob()
-            arrived, self._has_sent = moving.result(), True
+            arrived, self._has_sent = job.result(), True
             done: dict[str, int] = {}
             with suppress(api.libvirtError):
                 done = arrived.jobStats(api.VIR_DOMAIN_JOB_STATS_COMPLETED)
         return SendResult(done.get("memory_processed"), self._stopped_at.get(guest.name))
 
-    def may_run_on(self, name: str) -> bool:
+    def may_have_resumed(self, name: str) -> bool:
         """If the connection fails, libvirt resumes the guest even if it has already arrived."""
         with self._sending:
-            return not self._has_sent and not (self._there and self._there.isAlive())
+            return not self._has_sent and not (
+                self._remote_handle and self._remote_handle.isAlive()
+            )
 
     def has_left(self, name: str) -> bool:
         with suppress(Gone), self._domain(name) as domain:
@@ -144,7 +146,7 @@ class QemuMover:
         return False
 
     def wake(self, guest: Manifest) -> None:
-        give_up = time.monotonic() + JOB_PATIENCE
+        give_up = time.monotonic() + JOB_TIMEOUT
         with suppress(Gone), self._domain(guest.name) as domain:
             while domain.handle.isActive() and domain.occupation():
                 if time.monotonic() > give_up:
@@ -165,12 +167,12 @@ class QemuMover:
         size = hugepages.default_size()
         return hugepages.spare_memory() + size * hugepages.available(size)
 
-    def objections(self, guest: Manifest, policy: Policy | None) -> list[str]:
+    def incompatibilities(self, guest: Manifest, policy: Policy | None) -> list[str]:
         with translated():
             host = store.load(self._paths).host
-            return list(compatibility.objections(self._live().handle, guest, policy, host))
+            return list(compatibility.incompatibilities(self._local().handle, guest, policy, host))
 
-    def expectations(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
+    def expected_findings(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
         host = store.load(self._paths).host
         definition = manifest.definitions(guest)[0]
         seen = guest_description.guest_of(definition, running=False)
@@ -180,11 +182,11 @@ class QemuMover:
         )
         return [setting.expectation() for setting in settings]
 
-    def make_ready(self, guest: Manifest) -> None:
+    def prepare_to_receive(self, guest: Manifest) -> None:
         """Refresh the storage pools, which do not notice an LV that was created outside libvirt."""
         with translated():
             for pool in compatibility.pools(manifest.definitions(guest)[0]):
-                self._live().handle.storagePoolLookupByName(pool).refresh()
+                self._local().handle.storagePoolLookupByName(pool).refresh()
 
     def await_change(self, name: str, seconds: float) -> None:
         self._changed.wait(seconds)
@@ -200,18 +202,18 @@ class QemuMover:
                 domain.handle.create()
         else:
             with translated():
-                self._live().handle.createXML(guest.details["live"])
+                self._local().handle.createXML(guest.details["live"])
 
-    def conceal(self, guest: Manifest) -> None:
+    def hide_config(self, guest: Manifest) -> None:
         """Do nothing, because the hook sees every start and can refuse it."""
 
-    def reveal(self, guest: Manifest) -> None:
+    def unhide_config(self, guest: Manifest) -> None:
         """Do nothing, because nothing was hidden."""
 
     def install(self, guest: Manifest) -> None:
         if stored := guest.details["stored"]:
             with translated(), domain_state.lock(self._paths, guest.uuid or ""):
-                self._live().handle.defineXML(stored).setAutostart(guest.details["autostart"])
+                self._local().handle.defineXML(stored).setAutostart(guest.details["autostart"])
             # libvirt does not flush the folder, and the source is about to delete its definition.
             os.sync()
 
@@ -230,7 +232,7 @@ class QemuMover:
         connection.handle.domainEventRegisterAny(None, lifecycle, self._on_event, None)
         return connection
 
-    def _live(self) -> Connection:
+    def _local(self) -> Connection:
         if not self._connection.handle.isAlive():
             self._connection = self._connect()
         return self._connection
@@ -241,21 +243,21 @@ class QemuMover:
         self._changed.set()
 
     @contextmanager
-    def _remote(self, host: str) -> Iterator[Any]:
-        there = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
-        self._there, self._has_sent = there, False
+    def _connect_to(self, host: str) -> Iterator[Any]:
+        remote = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
+        self._remote_handle, self._has_sent = remote, False
         try:
-            there.setKeepAlive(5, 5)
-            yield there
+            remote.setKeepAlive(5, 5)
+            yield remote
         finally:
             with self._sending:
-                self._there = None
+                self._remote_handle = None
             with suppress(api.libvirtError):
-                there.close()
+                remote.close()
 
     @contextmanager
     def _domain(self, name: str) -> Iterator[Domain]:
-        connection = self._live()
+        connection = self._local()
         with translated():
             yield Domain(connection, connection.handle.lookupByName(name))
 
@@ -272,18 +274,18 @@ def _bracketed(host: str) -> str:
     return f"{user}{at}[{name}]" if ":" in name else host
 
 
-def _parameters(passage: SendOptions) -> tuple[dict[str, Any], int]:
+def _parameters(options: SendOptions) -> tuple[dict[str, Any], int]:
     parameters: dict[str, Any] = {
-        "migrate_uri": f"tcp://{_bracketed(passage.address)}",
+        "migrate_uri": f"tcp://{_bracketed(options.address)}",
         # QEMU would otherwise accept the memory and the disks from anybody, on every address.
-        "listen_address": passage.address,
+        "listen_address": options.address,
     }
-    if passage.bandwidth:
-        parameters["bandwidth"] = max(1, passage.bandwidth >> 20)
+    if options.bandwidth:
+        parameters["bandwidth"] = max(1, options.bandwidth >> 20)
     flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
     flags |= api.VIR_MIGRATE_PAUSED
-    if passage.copied:
-        parameters["migrate_disks"] = passage.copied
+    if options.copied:
+        parameters["migrate_disks"] = options.copied
         flags |= api.VIR_MIGRATE_NON_SHARED_DISK | api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
     return parameters, flags
 

@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
 HYPERVISOR = "qemu"
 
 
-def portray(domain: Domain, state: str) -> Manifest:
+def describe_guest(domain: Domain, state: str) -> Manifest:
     handle, stored = domain.handle, domain.stored_xml()
     flags = api.VIR_DOMAIN_XML_MIGRATABLE | api.VIR_DOMAIN_XML_SECURE
     live = None if state == OFF else str(handle.XMLDesc(flags))
@@ -22,7 +22,7 @@ def portray(domain: Domain, state: str) -> Manifest:
     memory = child(definitions[0].root, "memory")
     assert memory is not None
     drives: dict[tuple[str, str], Drive] = {}
-    for drive in (drive for each in definitions for drive in _drives(each)):
+    for drive in (drive for definition in definitions for drive in _drives(definition)):
         drives.setdefault((drive.name, drive.path), drive)
     return Manifest(
         HYPERVISOR,
@@ -31,13 +31,13 @@ def portray(domain: Domain, state: str) -> Manifest:
         state,
         in_bytes(text(memory), memory.get("unit")),
         list(drives.values()),
-        list(_ties(handle)),
+        list(_state_left_behind(handle)),
         {
             "live": live,
             "stored": stored,
             # "live" has the CPU model that was requested, and "running" the actual one.
             "running": domain.live_xml(),
-            "stranded": _stranded(definitions[0]),
+            "stranded": _host_local_state(definitions[0]),
             "autostart": bool(stored and handle.autostart()),
             "host": domain.connection.handle.getCapabilities().partition("</host>")[0]
             + "</host></capabilities>",
@@ -45,17 +45,17 @@ def portray(domain: Domain, state: str) -> Manifest:
     )
 
 
-def definitions(portrait: Manifest) -> list[Definition]:
+def definitions(guest: Manifest) -> list[Definition]:
     """Return the live definition and the stored one, in that order, if they exist."""
-    return [Definition(xml) for key in ("live", "stored") if (xml := portrait.details[key])]
+    return [Definition(xml) for key in ("live", "stored") if (xml := guest.details[key])]
 
 
-def obstacles(portrait: Manifest) -> Iterator[str]:
-    definition = definitions(portrait)[0]
+def obstacles(guest: Manifest) -> Iterator[str]:
+    definition = definitions(guest)[0]
     devices = definition.devices
-    if portrait.state == OFF:
-        if portrait.details["stranded"]:
-            yield f"has {portrait.details['stranded']}, which can move only while it runs; start it"
+    if guest.state == OFF:
+        if guest.details["stranded"]:
+            yield f"has {guest.details['stranded']}, which can move only while it runs; start it"
         return
     passed = [nic for nic in definition.nics.values() if nic.get("type") == "hostdev"]
     if passed or children(devices, "hostdev"):
@@ -64,7 +64,7 @@ def obstacles(portrait: Manifest) -> Iterator[str]:
         yield "shares a folder with the host"
 
 
-def _stranded(definition: Definition) -> str | None:
+def _host_local_state(definition: Definition) -> str | None:
     """Describe the state that only a live migration transfers: UEFI variables and a TPM."""
     nvram = child(definition.root, "os", "nvram")
     found = [] if nvram is None else [f"UEFI variables in {text(nvram) or 'a file'}"]
@@ -89,7 +89,7 @@ def _drives(definition: Definition) -> Iterator[Drive]:
         )
 
 
-def _ties(handle: Any) -> Iterator[str]:
+def _state_left_behind(handle: Any) -> Iterator[str]:
     if handle.snapshotNum():
         yield "has snapshots, which would be left behind; virsh snapshot-list shows them"
     if handle.listAllCheckpoints():

@@ -12,7 +12,7 @@ from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.util.units import MIB, round_size
 
 
-def objections(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
+def incompatibilities(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
     """Yield each reason why this host could not run the guest. `host` is from `xl info`."""
     details = guest.details
     for bridge in details["bridges"]:
@@ -26,7 +26,7 @@ def objections(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
         yield f"Xen {host['xen_major']}.{host['xen_minor']} is older than the source's"
     if ("pv" if details["type"] == "pv" else "hvm") not in host["virt_caps"].split():
         yield f"Xen cannot run {details['type']} guests"
-    words = zip(*(each["hw_caps"].split(":") for each in (theirs, host)), strict=False)
+    words = zip(*(info["hw_caps"].split(":") for info in (theirs, host)), strict=False)
     if not details["own_cpu"] and any(int(a or "0", 16) & ~int(b or "0", 16) for a, b in words):
         yield "the CPU lacks features of the source's; compare hw_caps in xl info, and set cpuid="
     if guest.memory > (spare := spare_memory(host)):

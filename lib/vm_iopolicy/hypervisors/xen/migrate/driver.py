@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 POLL = 0.02
 
 
-class XenMover:
+class XenMigrationDriver:
     hypervisor = manifest.HYPERVISOR
 
     def __init__(self, paths: Paths) -> None:
@@ -52,27 +52,27 @@ class XenMover:
 
     def names(self) -> list[str]:
         with xenstore.connect() as store:
-            running = {who.name for who in identity.everyone(store)}
+            running = {domain.name for domain in identity.everyone(store)}
         return sorted(running | {config.name for config in self._configs() if config.name})
 
-    def portray(self, name: str) -> Manifest:
-        configs, runs = self._configs(name), _runs(name)
-        if not (configs or runs):
+    def describe_guest(self, name: str) -> Manifest:
+        configs, running = self._configs(name), _domains_named(name)
+        if not (configs or running):
             raise Gone(f"Xen has no domain {name!r}", "xl list shows those that run")
         with xenstore.connect() as store:
-            live = observe.observe(store, runs[0]) if runs else None
-        uuid = runs[0].uuid if runs else configs[0].uuid
+            live = observe.observe(store, running[0]) if running else None
+        uuid = running[0].uuid if running else configs[0].uuid
         origins = {config.origin for config in configs}
         autos = (os.path.join(folder, config_files.AUTO) for folder in self._folders())
         entries = (f"{auto}/{e}" for auto in autos if os.path.isdir(auto) for e in os.listdir(auto))
         links = [e for e in entries if os.path.islink(e) and os.path.realpath(e) in origins]
-        return manifest.portray(name, uuid, self.state(name), live, configs, links)
+        return manifest.describe_guest(name, uuid, self.state(name), live, configs, links)
 
     def state(self, name: str) -> str:
-        runs = _runs(name)
-        if any(who.in_transit for who in runs):
+        running = _domains_named(name)
+        if any(domain.in_transit for domain in running):
             return IN_TRANSIT
-        flags = toolstack.flags(runs[0].domid) if runs else ""
+        flags = toolstack.flags(running[0].domid) if running else ""
         if not flags:
             return OFF
         return IN_TRANSIT if "ss" in flags else PAUSED if "p" in flags else RUNNING
@@ -84,14 +84,14 @@ class XenMover:
             (f"libvirt's domain {name}", path) for name, path in stored_disks.of_all_domains()
         ]
 
-    def repoint(self, name: str, disk: str, device: str) -> None:
+    def set_disk_device(self, name: str, disk: str, device: str) -> None:
         with domain_state.lock(self._paths, enforce.key_of(name)):
             for config in self._configs(name):
                 config_files.rewrite(
                     config.origin, config.text, editing.repoint(config, disk, device)
                 )
 
-    def resized(self, name: str, device: str, size: int) -> None:
+    def notify_resize(self, name: str, device: str, size: int) -> None:
         """Do nothing, because blkback notices the new size by itself."""
 
     def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
@@ -104,13 +104,13 @@ class XenMover:
         return found + (["is being migrated or saved"] if guest.state == IN_TRANSIT else [])
 
     def send(
-        self, guest: Manifest, passage: SendOptions, watch: Callable[[Traffic | None], bool]
+        self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
-        domid, stopped_at = _runs(guest.name)[0].domid, None
-        with tempfile.TemporaryFile() as said, xenstore.connect() as store:
+        domid, stopped_at = _domains_named(guest.name)[0].domid, None
+        with tempfile.TemporaryFile() as output, xenstore.connect() as store:
             store.watch(f"/local/domain/{domid}/control/shutdown")
             store.changes(wait=True)  # A new watch always fires once.
-            children = _launch(domid, passage, said)
+            children = _launch(domid, options, output)
             while None in [child.poll() for child in children]:
                 time.sleep(POLL if stopped_at is None else 0.1)
                 if stopped_at is None and store.changes(wait=False):
@@ -118,12 +118,12 @@ class XenMover:
                 if not watch(None):
                     children[0].terminate()
             if any(child.returncode for child in children):
-                said.seek(0)
-                lines = said.read().decode(errors="replace").strip().splitlines()
+                output.seek(0)
+                lines = output.read().decode(errors="replace").strip().splitlines()
                 raise Error("\n".join(["xl could not move the guest:", *lines[-8:]]))
         return SendResult(None, stopped_at)
 
-    def may_run_on(self, name: str) -> bool:
+    def may_have_resumed(self, name: str) -> bool:
         """xl renames the arriving domain only after it has decided never to resume this one."""
         return False
 
@@ -131,42 +131,47 @@ class XenMover:
         return self.state(name) in (OFF, IN_TRANSIT)
 
     def wake(self, guest: Manifest) -> None:
-        for who in _runs(guest.name):
-            if who.in_transit:
-                xl("rename", str(who.domid), guest.name)
-            if "ss" in toolstack.flags(who.domid):
-                toolstack.cancel_suspend(who.domid)
-            if "p" in toolstack.flags(who.domid) and guest.state == RUNNING:
-                xl("unpause", str(who.domid))
+        for domain in _domains_named(guest.name):
+            if domain.in_transit:
+                xl("rename", str(domain.domid), guest.name)
+            if "ss" in toolstack.flags(domain.domid):
+                toolstack.cancel_suspend(domain.domid)
+            if "p" in toolstack.flags(domain.domid) and guest.state == RUNNING:
+                xl("unpause", str(domain.domid))
 
     def remove(self, guest: Manifest) -> None:
-        for path in [*guest.details["links"], *map(_concealed, guest.details["configs"])]:
+        for path in [*guest.details["links"], *map(_hidden_path, guest.details["configs"])]:
             files.remove_durably(path)
 
     def spare_memory(self) -> int:
         return compatibility.spare_memory(toolstack.info())
 
-    def objections(self, guest: Manifest, policy: Policy | None) -> list[str]:
-        found = ["a domain of that name is running"] if _runs(guest.name) else []
-        theirs = {path: _own(Config(text, path)) for path, text in guest.details["configs"].items()}
-        ours = {config.origin: _own(config) for config in self._configs(guest.name)}
+    def incompatibilities(self, guest: Manifest, policy: Policy | None) -> list[str]:
+        found = ["a domain of that name is running"] if _domains_named(guest.name) else []
+        theirs = {
+            path: _without_our_edits(Config(text, path))
+            for path, text in guest.details["configs"].items()
+        }
+        ours = {config.origin: _without_our_edits(config) for config in self._configs(guest.name)}
         for path in {*theirs, *ours}:
             if os.path.lexists(path) and theirs.get(path) != ours.get(path):
                 found.append(f"{path} is not the source's config; make them equal, or remove it")
-        return found + list(compatibility.objections(guest, toolstack.info()))
+        return found + list(compatibility.incompatibilities(guest, toolstack.info()))
 
-    def expectations(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
+    def expected_findings(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
         found = []
         for path, text in guest.details["configs"].items():
-            seen = guest_devices.of_config(Config(text, path))
-            disks = [d if d.removable else d._replace(target=device) for d in seen.disks]
+            machine = guest_devices.of_config(Config(text, path))
+            disks = [d if d.removable else d._replace(target=device) for d in machine.disks]
             host = policy_store.load(self._paths).host
-            demands = Requirements(seen._replace(disks=disks), policy, host, self._paths, False)
-            demands.check()
-            found += [setting.expectation() for setting in demands.settings]
+            requirements = Requirements(
+                machine._replace(disks=disks), policy, host, self._paths, False
+            )
+            requirements.check()
+            found += [setting.expectation() for setting in requirements.settings]
         return found
 
-    def make_ready(self, guest: Manifest) -> None:
+    def prepare_to_receive(self, guest: Manifest) -> None:
         """Do nothing, because xl needs no preparation."""
 
     def await_change(self, name: str, seconds: float) -> None:
@@ -175,33 +180,33 @@ class XenMover:
             time.sleep(5 * POLL)
 
     def resume(self, name: str) -> None:
-        (who,) = _runs(name)
+        (domain,) = _domains_named(name)
         # Apply the policy now. Without a NIC, none of our scripts has run for the guest, and the
         # service may be stopped.
         with suppress(Error, OSError), xenstore.connect() as store:
-            enforce.follow(store, who, policy_store.load(self._paths), self._paths)
-        xl("unpause", str(who.domid))
+            enforce.follow(store, domain, policy_store.load(self._paths), self._paths)
+        xl("unpause", str(domain.domid))
 
     def start(self, guest: Manifest) -> None:
         if not guest.details["configs"]:
             raise Refused(f"{guest.name} has no config to start it from")
         # xl leaves a process behind that would keep our pipes open.
         argv = ["systemd-run", "--scope", "--quiet", "xl", "create", min(guest.details["configs"])]
-        with tempfile.TemporaryFile() as said:
-            if subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=said, stderr=said):
-                said.seek(0)
-                raise Error(f"xl create failed: {said.read().decode(errors='replace').strip()}")
+        with tempfile.TemporaryFile() as output:
+            if subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=output, stderr=output):
+                output.seek(0)
+                raise Error(f"xl create failed: {output.read().decode(errors='replace').strip()}")
 
-    def conceal(self, guest: Manifest) -> None:
+    def hide_config(self, guest: Manifest) -> None:
         for path in guest.details["configs"]:
-            _rename(path, _concealed(path))
+            _rename(path, _hidden_path(path))
 
-    def reveal(self, guest: Manifest) -> None:
+    def unhide_config(self, guest: Manifest) -> None:
         for path in guest.details["configs"]:
-            _rename(_concealed(path), path)
+            _rename(_hidden_path(path), path)
 
     def install(self, guest: Manifest) -> None:
-        self.reveal(guest)
+        self.unhide_config(guest)
         for path, text in guest.details["configs"].items():
             if not os.path.lexists(path):
                 files.write_atomically(path, encode(text), guest.details["modes"][path])
@@ -212,11 +217,11 @@ class XenMover:
                 files.flush_folder(os.path.dirname(link))
 
     def destroy(self, name: str) -> None:
-        for who in _runs(name):
+        for domain in _domains_named(name):
             try:
-                xl("destroy", str(who.domid))
+                xl("destroy", str(domain.domid))
             except Error:
-                if who.domid in (each.domid for each in _runs(name)):
+                if domain.domid in (other.domid for other in _domains_named(name)):
                     raise
 
     def _folders(self) -> list[str]:
@@ -224,36 +229,38 @@ class XenMover:
 
     def _configs(self, name: str | None = None) -> list[Config]:
         return [
-            each for each in config_files.scan(self._folders()).configs if name in (None, each.name)
+            config
+            for config in config_files.scan(self._folders()).configs
+            if name in (None, config.name)
         ]
 
 
-def _launch(domid: int, passage: SendOptions, said: IO[bytes]) -> list[subprocess.Popen[bytes]]:
+def _launch(domid: int, options: SendOptions, output: IO[bytes]) -> list[subprocess.Popen[bytes]]:
     """Start the processes that send the guest. They leave it paused on the destination."""
     quiet = subprocess.DEVNULL
-    if not passage.suspend:
-        argv = ["xl", "migrate", "-p", "-s", SSH, str(domid), passage.host]
-        return [subprocess.Popen(argv, stdin=quiet, stdout=said, stderr=said)]
+    if not options.suspend:
+        argv = ["xl", "migrate", "-p", "-s", SSH, str(domid), options.host]
+        return [subprocess.Popen(argv, stdin=quiet, stdout=output, stderr=output)]
     # With -p the guest stays here too, until it is known to have arrived.
     save = ["xl", "save", "-p", str(domid), "/dev/stdout"]
-    saver = subprocess.Popen(save, stdin=quiet, stdout=subprocess.PIPE, stderr=said)
+    saver = subprocess.Popen(save, stdin=quiet, stdout=subprocess.PIPE, stderr=output)
     assert saver.stdout
     with saver.stdout:
-        restore = [SSH, passage.host, "xl", "restore", "-p", "/dev/stdin"]
-        return [saver, subprocess.Popen(restore, stdin=saver.stdout, stdout=said, stderr=said)]
+        restore = [SSH, options.host, "xl", "restore", "-p", "/dev/stdin"]
+        return [saver, subprocess.Popen(restore, stdin=saver.stdout, stdout=output, stderr=output)]
 
 
-def _runs(name: str) -> list[Identity]:
+def _domains_named(name: str) -> list[Identity]:
     """Return the Xen domains of this name. During a migration there can be two."""
     with xenstore.connect() as store:
-        return [who for who in identity.everyone(store) if who.name == name]
+        return [domain for domain in identity.everyone(store) if domain.name == name]
 
 
 def _full_names(name: str) -> list[tuple[int, bool]]:
-    return [(who.domid, who.in_transit) for who in _runs(name)]
+    return [(domain.domid, domain.in_transit) for domain in _domains_named(name)]
 
 
-def _own(config: Config) -> str:
+def _without_our_edits(config: Config) -> str:
     """Return the config's text without our edits, which may differ between the two hosts."""
     try:
         return editing.own(config).text
@@ -261,7 +268,7 @@ def _own(config: Config) -> str:
         return config.text
 
 
-def _concealed(path: str) -> str:
+def _hidden_path(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, f".{name}.migrating")
 

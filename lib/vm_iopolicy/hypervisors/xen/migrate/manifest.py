@@ -18,7 +18,7 @@ DEFAULT_BRIDGE = "xenbr0"
 SAVED = "/var/lib/xen/save"
 
 
-def portray(
+def describe_guest(
     name: str,
     uuid: str | None,
     state: str,
@@ -28,9 +28,9 @@ def portray(
 ) -> Manifest:
     built = toolstack.configuration(live.domid) if live and live.domid else {}
     drives: dict[tuple[str, str], Drive] = {}
-    for seen in [*filter(None, [live]), *map(guest_devices.of_config, configs)]:
-        for disk in seen.disks:
-            drives.setdefault((disk.name, disk.target), _drive(disk, seen))
+    for machine in [*filter(None, [live]), *map(guest_devices.of_config, configs)]:
+        for disk in machine.disks:
+            drives.setdefault((disk.name, disk.target), _drive(disk, machine))
     bridges = [
         nic.get("bridge", DEFAULT_BRIDGE) for nic in built.get("nics", []) if _is_bridged(nic)
     ]
@@ -51,13 +51,13 @@ def portray(
         ["has a saved image; restore it"] if name in kernel.entries(SAVED) and not live else [],
         {
             "configs": {config.origin: config.text for config in configs},
-            "modes": {each.origin: os.stat(each.origin).st_mode & 0o644 for each in configs},
+            "modes": {config.origin: os.stat(config.origin).st_mode & 0o644 for config in configs},
             "links": {link: os.path.realpath(link) for link in links},
             "type": built.get("c_info", {}).get("type"),
             "passthrough": bool(built.get("pcidevs") or built.get("usbdevs")),
             "own_cpu": bool(built.get("b_info", {}).get("cpuid")),
-            "bridges": sorted({each for each in bridges if each}),
-            "boot": [] if loaded else sorted({each for each in boot if each}),
+            "bridges": sorted({bridge for bridge in bridges if bridge}),
+            "boot": [] if loaded else sorted({path for path in boot if path}),
             "host": {
                 key: host.get(key, "") for key in ("xen_major", "xen_minor", "hw_caps", "virt_caps")
             },
@@ -85,11 +85,11 @@ def _is_bridged(nic: dict[str, Any]) -> bool:
     return not os.path.basename(nic.get("script", "")).startswith(("vif-route", "vif-nat"))
 
 
-def _drive(disk: Disk, seen: Machine) -> Drive:
+def _drive(disk: Disk, machine: Machine) -> Drive:
     unsafe = None
     if disk.backing != PHY:
         unsafe = f"is served by {disk.backing}, not phy; set backing: phy, and restart it"
-    elif seen.is_hvm and seen.domid and not disk.connected:
+    elif machine.is_hvm and machine.domid and not disk.connected:
         unsafe = "is emulated, through dom0's page cache; install PV drivers in the guest"
     is_foreign = disk.script or disk.backing == ELSEWHERE or not disk.target.startswith("/")
     return Drive(
