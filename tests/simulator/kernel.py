@@ -6,8 +6,8 @@ from vm_iopolicy.governor.counter_rates import Use
 from vm_iopolicy.governor.rate.competition import CompetitionMeter
 from vm_iopolicy.governor.rate.controlled_disk import HEADROOM
 from vm_iopolicy.governor.rate.controller import RateController
-from vm_iopolicy.governor.rate.disk_meter import DiskMeter, Reading
-from vm_iopolicy.governor.rate.limit import Target
+from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
+from vm_iopolicy.governor.rate.limit import LatencyTarget
 from vm_iopolicy.host.block.blockstat import TIME_RANGE, Stat
 from vm_iopolicy.host.block.cost_models import PAGE
 
@@ -25,7 +25,7 @@ class Kernel:
     def __init__(self, model, weights, target=None, vrate=1.0):
         """`weights` are by guest."""
         self.model, self.vrate = model, vrate
-        self.controller = RateController(Target(target))
+        self.controller = RateController(LatencyTarget(target))
         self.changes = 0
         self.in_flight = 0
         self._meter = DiskMeter(model)
@@ -77,4 +77,4 @@ class Kernel:
         scale = (self.limit or HEADROOM) / self.vrate
         model = {key: rate * scale for key, rate in self.model.items()}
         stat = Stat(**fields | {"in_flight": self.in_flight})
-        return Reading(now, stat, self._usage, self.vrate, model)
+        return DiskReading(now, stat, self._usage, self.vrate, model)

@@ -111,7 +111,7 @@ class _Attempt:
         book = Ledger(self.paths)
         anyway = [(each.knob.key, each.after) for each in was.plan_changes(book).on_host]
         for knob, before, after, _ in planned.plan_changes(book).on_host:
-            is_foreign = isinstance(knob, hierarchy.Limit) and not book.holds(knob)
+            is_foreign = isinstance(knob, hierarchy.IoMax) and not book.holds(knob)
             if not is_foreign or (knob.key, after) in anyway:
                 continue
             if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):

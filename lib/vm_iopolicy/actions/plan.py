@@ -52,7 +52,7 @@ def make_plan(
     for domain, why in _overdrafts(surveys, ledger):
         if domain in reports:
             reports[domain]["error"] = reports[domain]["error"] or why
-    own = ledger.plan(host_wide.CLAIMANT, host_wide.wants(policies, paths)).changes
+    own = ledger.plan(host_wide.CLAIMANT, host_wide.targets(policies, paths)).changes
     effects += map(_effect, own)
 
     host = disk_controllers.Host(policies.host, paths)

@@ -43,7 +43,7 @@ def groups_with_jobs(policies: PolicySet) -> list[str]:
     return [name for name in policies.compiled["groups"] if jobs.of_group(name)]
 
 
-def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
+def assess(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     """Return the requirements, each with the name of the disk or group that it is about."""
     host = Host(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
@@ -54,8 +54,8 @@ def demands(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     return found + [(name, _without_controller(policies.group(name))) for name in groups]
 
 
-def wants(policies: PolicySet, paths: Paths) -> list[Target]:
-    return requirements.targets_of([setting for _, setting in demands(policies, paths)])
+def targets(policies: PolicySet, paths: Paths) -> list[Target]:
+    return requirements.targets_of([setting for _, setting in assess(policies, paths)])
 
 
 def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> list[Change]:
@@ -63,14 +63,14 @@ def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> li
 
     If `reverted` is not None, that mark is first set or cleared.
     """
-    is_idle = domain_state.HOST not in Ledger(paths).claims and not wants(policies, paths)
+    is_idle = domain_state.HOST not in Ledger(paths).claims and not targets(policies, paths)
     if reverted is not None:
         domain_state.set_reverted(paths, domain_state.HOST, reverted and not is_idle)
     if is_idle:
         return []
     with locked(paths) as ledger:
         wanted = (
-            [] if domain_state.is_reverted(paths, domain_state.HOST) else wants(policies, paths)
+            [] if domain_state.is_reverted(paths, domain_state.HOST) else targets(policies, paths)
         )
         changes = ledger.apply(CLAIMANT, wanted)
     log_changes(CLAIMANT.name, changes)
@@ -79,7 +79,7 @@ def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> li
 
 def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     ledger, found = Ledger(paths), []
-    for subject, setting in demands(policies, paths):
+    for subject, setting in assess(policies, paths):
         finding = requirements.verify(setting, CLAIMANT, ledger)
         if finding.state == DRIFTED and domain_state.is_reverted(paths, domain_state.HOST):
             finding = finding.with_state(PENDING, "reverted until the next apply")
@@ -102,7 +102,7 @@ def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
     control = host.control(disk)
     if control.obstacle:
         return setting.with_state(UNENFORCEABLE, control.obstacle)
-    return setting._replace(wants=control.wants, reason=weights.how(disk, control))
+    return setting._replace(wants=control.wants, reason=weights.describe_control(disk, control))
 
 
 def _job_disks(host: Host, paths: Paths) -> JobDisks:
@@ -129,7 +129,7 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
     on_bfq += host.on_bfq(cgroup)
     value = io_weight.value_of(weight, [disk.number for disk in on_bfq])
     mechanism = [target for control in controls.values() for target in control.wants]
-    means = ", ".join(weights.how(disk, control) for disk, control in controls.items())
+    means = ", ".join(weights.describe_control(disk, control) for disk, control in controls.items())
     found = [
         Requirement(
             "io.weight",

@@ -95,7 +95,7 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     return Finding(key, wanted, state, reason, shown, code)
 
 
-def unwanted(guest: Guest, targets: Sequence[Target], ledger: Ledger) -> list[Finding]:
+def leftovers(guest: Guest, targets: Sequence[Target], ledger: Ledger) -> list[Finding]:
     """Return a finding for each knob that is set for a running guest that no longer needs it."""
     keys = {target.knob.key for target in targets}
     return [

@@ -24,7 +24,7 @@ class Use(NamedTuple):
     cost: float
 
 
-class Gauges:
+class CounterRates:
     """Reads each cgroup at most once a cycle, and forgets one that a cycle did not ask for."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Gauges:
         self._weights: dict[str, dict[str, str]] = {}
         self._weights_expire_at = 0.0
 
-    def next_round(self) -> None:
+    def next_cycle(self) -> None:
         self._before, self._now, self._competitors = self._now, {}, []
         if time.monotonic() >= self._weights_expire_at:
             self._weights, self._weights_expire_at = {}, time.monotonic() + WEIGHT_LIFETIME

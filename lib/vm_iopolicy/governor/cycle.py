@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vm_iopolicy.engine.qos import minimum_weights
 from vm_iopolicy.engine.qos.qos_targets import (
     AdaptiveRate,
-    Pacing,
+    RateSettings,
     Reservation,
     ReservationValue,
     SharedLimit,
     SharedLimitValue,
 )
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.governor.counter_rates import Gauges
-from vm_iopolicy.governor.dither import Rationer
+from vm_iopolicy.governor.counter_rates import CounterRates
+from vm_iopolicy.governor.dither import DitheredDivider
 from vm_iopolicy.governor.divider import Member
-from vm_iopolicy.governor.rate.controlled_disk import CostFiles, PacedDisk
+from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models, queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
@@ -35,7 +35,7 @@ SLACK = 0.02
 class QosTargets(NamedTuple):
     """The ledger's QoS targets. In each list of values, the one that is in force comes last."""
 
-    rates: Sequence[tuple[AdaptiveRate, Pacing]] = ()
+    rates: Sequence[tuple[AdaptiveRate, RateSettings]] = ()
     reservations: Sequence[tuple[Reservation, list[ReservationValue]]] = ()
     limits: Sequence[tuple[SharedLimit, list[SharedLimitValue]]] = ()
 
@@ -43,7 +43,7 @@ class QosTargets(NamedTuple):
     def of(cls, ledger: Ledger) -> QosTargets:
         rates = ledger.requests_of_kind(AdaptiveRate)
         return cls(
-            [(rate, Pacing.of(values[-1])) for rate, values in rates],
+            [(rate, RateSettings.of(values[-1])) for rate, values in rates],
             ledger.requests_of_kind(Reservation),
             ledger.requests_of_kind(SharedLimit),
         )
@@ -57,17 +57,17 @@ class Cycle:
 
     def __init__(self) -> None:
         # By disk number, each with the sequence number, model and settings that it was made for.
-        self._disks: dict[str, tuple[object, PacedDisk]] = {}
-        self._rate_counters = Gauges()
-        self._counters = Gauges()
+        self._disks: dict[str, tuple[object, ControlledDisk]] = {}
+        self._rate_counters = CounterRates()
+        self._counters = CounterRates()
         self._lines: dict[Place, str] = {}
         self._unmet: dict[str, dict[str, int]] = {}
-        self._dividers: dict[tuple[str, str, int], Rationer] = {}
+        self._dividers: dict[tuple[str, str, int], DitheredDivider] = {}
         self._floors: dict[str | None, float] = {}
         self._caps: dict[tuple[Place, str], int] = {}
 
     @property
-    def disks(self) -> dict[str, PacedDisk]:
+    def disks(self) -> dict[str, ControlledDisk]:
         return {number: disk for number, (_, disk) in self._disks.items()}
 
     def lines(self) -> dict[Place, str]:
@@ -93,12 +93,12 @@ class Cycle:
                 continue
             # What was learnt under another model or latency target no longer applies.
             if known.get(number, (None,))[0] != (origin := (sequence, model, settings)):
-                known[number] = origin, PacedDisk(number, model, settings, self._rate_counters)
+                known[number] = origin, ControlledDisk(number, model, settings, self._rate_counters)
             self._disks[number] = known[number]
 
     def control_rates(self) -> None:
         """Measure each disk, and let its iocost rate follow its speed."""
-        self._rate_counters.next_round()
+        self._rate_counters.next_cycle()
         if self._disks:
             files = CostFiles.read()
             for disk in self.disks.values():
@@ -106,7 +106,7 @@ class Cycle:
 
     def share(self, targets: QosTargets) -> None:
         """Compute the weights that keep the minimums, and the caps that divide shared limits."""
-        self._counters.next_round()
+        self._counters.next_cycle()
         self._lines, self._unmet, self._floors = {}, {}, {}
         for knob, reservations in targets.reservations:
             if knob.is_of_group:
@@ -148,7 +148,9 @@ class Cycle:
         for cgroup, values in limits.items():
             for key, limit in values[-1]["limit"].items():
                 name = cgroup, key, limit
-                divider = known.get(name) or Rationer(limit, "iops" in key, hierarchy.iops_step)
+                divider = known.get(name) or DitheredDivider(
+                    limit, "iops" in key, hierarchy.iops_step
+                )
                 self._dividers[name] = divider
                 for member, flows in divider.divide(self._members(cgroup, values, key)).items():
                     for (device, field), cap in flows.items():

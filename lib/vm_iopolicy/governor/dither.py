@@ -17,7 +17,7 @@ from vm_iopolicy.host.cgroup.hierarchy import iops_around
 EXACT = 100
 
 
-class Rationer:
+class DitheredDivider:
     """Wraps a `Divider`: dithers its caps, and hides the effect of that from it."""
 
     def __init__(self, limit: int, counts_requests: bool, step_of: Callable[[str], int]) -> None:

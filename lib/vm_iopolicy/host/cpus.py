@@ -41,7 +41,7 @@ def choose(
     return sorted(untaken & near or untaken or usable & near or usable or listed)
 
 
-def complaint(listed: list[int]) -> str | None:
+def offline_reason(listed: list[int]) -> str | None:
     """Return why I/O threads cannot run on these CPUs, or None if they can."""
     offline = set(listed).difference(online())
     if not offline:

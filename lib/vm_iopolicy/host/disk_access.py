@@ -24,7 +24,7 @@ from vm_iopolicy.util.paths import RUN_DIR
 FOLDER = f"{RUN_DIR}/hung"
 VERSION = 1
 # A device counts as hung when it has completed no request for this many seconds.
-PATIENCE = 10.0
+IDLE_TIMEOUT = 10.0
 # A device that has answered is not checked again for this many seconds.
 TRUSTED = 2.0
 # The columns of a device's `stat` that count completed reads, writes, discards and flushes.
@@ -174,10 +174,10 @@ def _wait(number: str, reader: int) -> bool:
     poller = select.poll()
     poller.register(reader)
     completed, since = _completed(number), time.monotonic()
-    while not poller.poll(PATIENCE * 1000 / 20):
+    while not poller.poll(IDLE_TIMEOUT * 1000 / 20):
         if (now := _completed(number)) != completed:
             completed, since = now, time.monotonic()
-        elif time.monotonic() - since >= PATIENCE:
+        elif time.monotonic() - since >= IDLE_TIMEOUT:
             return False
     return True
 

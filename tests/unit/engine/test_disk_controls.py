@@ -48,10 +48,10 @@ def test_the_governor_is_told_which_disks_are_adaptive(kvm):
     kvm.disks(sdb="{adaptive: false}")
     kvm.boot("db", WEIGHT, on=["sda", "sdb"])
     found = {
-        disk: qos_targets.Pacing.of(*values)
+        disk: qos_targets.RateSettings.of(*values)
         for disk, values in kvm.terms(qos_targets.AdaptiveRate).items()
     }
     assert found == {
-        "sda": qos_targets.Pacing(adaptive=True),
-        "sdb": qos_targets.Pacing(adaptive=False),
+        "sda": qos_targets.RateSettings(adaptive=True),
+        "sdb": qos_targets.RateSettings(adaptive=False),
     }

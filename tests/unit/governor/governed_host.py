@@ -51,7 +51,7 @@ class GovernedHost(FakeKernel):
             book.release(cgroup)
 
     def paced(self, **pacing):
-        return disk_controllers.iocost(self.sda, MODEL, qos_targets.Pacing(**pacing))
+        return disk_controllers.iocost(self.sda, MODEL, qos_targets.RateSettings(**pacing))
 
     def promised(self, cgroup, iops):
         promise = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}

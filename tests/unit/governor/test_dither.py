@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from vm_iopolicy.governor.dither import Rationer
+from vm_iopolicy.governor.dither import DitheredDivider
 from vm_iopolicy.governor.divider import Member
 
 READS, WRITES = ("8:0", "riops"), ("8:0", "wiops")
@@ -15,7 +15,7 @@ def held(cap, step):
 
 
 def means(limit, weights, flows, step, rounds=60):
-    rationer, outer = Rationer(limit, True, lambda _: step), step * math.ceil(limit / step)
+    rationer, outer = DitheredDivider(limit, True, lambda _: step), step * math.ceil(limit / step)
     caps, history = dict.fromkeys(weights, outer), []
     for _ in range(rounds):
         left, rates = outer, {}

@@ -1,8 +1,8 @@
 """A limit's answers to queues like those of three streams on the lab's spindle."""
 
 from vm_iopolicy.governor.rate.competition import Competition
-from vm_iopolicy.governor.rate.disk_meter import Sample
-from vm_iopolicy.governor.rate.limit import Target
+from vm_iopolicy.governor.rate.disk_meter import DiskSample
+from vm_iopolicy.governor.rate.limit import LatencyTarget
 from vm_iopolicy.governor.rate.slow_limit import LONG_INTERVAL, SHORT_INTERVAL, SlowLimit
 
 FAIR = Competition(others=52)
@@ -15,7 +15,7 @@ class Disk:
 
     def __init__(self):
         self.now = 0
-        self.limit = SlowLimit(Sample(0, 1, 134, FULL_QUEUE), Target(), best_speed=1.2)
+        self.limit = SlowLimit(DiskSample(0, 1, 134, FULL_QUEUE), LatencyTarget(), best_speed=1.2)
         self.run(1, SETTLED_QUEUE)
 
     def run(self, seconds, depth, competition=FAIR):
@@ -23,7 +23,7 @@ class Disk:
         rates = []
         for _ in range(seconds):
             self.now += 1
-            sample = Sample(self.now, self.limit.rate, 134 * self.limit.rate, depth)
+            sample = DiskSample(self.now, self.limit.rate, 134 * self.limit.rate, depth)
             assert self.limit.observe(sample, competition)
             rates.append(self.limit.rate)
         return rates

@@ -37,10 +37,10 @@ def test_a_write_takes_effect_or_fails_with_the_kernels_error(disk):
 
 def test_a_hung_disk_holds_no_lock_and_fails_fast_until_it_answers(disk, monkeypatch):
     os.mkfifo(disk / "serial")
-    monkeypatch.setattr(disk_access, "PATIENCE", 0.02)
+    monkeypatch.setattr(disk_access, "IDLE_TIMEOUT", 0.02)
     with files.Lock(f"{disk}/lock"), pytest.raises(disk_access.Hung, match="sda does not answer"):
         disk_access.check(NUMBER)
-    monkeypatch.setattr(disk_access, "PATIENCE", 600)
+    monkeypatch.setattr(disk_access, "IDLE_TIMEOUT", 600)
     with files.Lock(f"{disk}/lock"), monkeypatch.context() as as_another_process:
         as_another_process.setattr(disk_access, "_left_behind", {})
         assert (disk_access.answers(NUMBER), disk_access.hung()) == (False, ["sda"])
@@ -61,6 +61,6 @@ def test_a_slow_disk_that_completes_requests_is_waited_for(disk, monkeypatch):
             (disk / "serial").write_text("")
         return [look]
 
-    monkeypatch.setattr(disk_access, "PATIENCE", 0.02)
+    monkeypatch.setattr(disk_access, "IDLE_TIMEOUT", 0.02)
     monkeypatch.setattr(disk_access, "_completed", completed)
     assert disk_access.answers(NUMBER)

@@ -61,18 +61,18 @@ class QosTarget(Knob):
 
 
 class AdaptiveRate(QosTarget):
-    """iocost's rate on a disk is to follow the disk's real speed. Value: the fields of `Pacing`."""
+    """iocost's rate on a disk is to follow the disk's real speed. Value: see `RateSettings`."""
 
     kind = "pace"
     title = "the rate control of"
 
 
-class Pacing(NamedTuple):
+class RateSettings(NamedTuple):
     adaptive: bool = True  # If false, the governor only watches the disk.
     latency: int | None = None  # The configured latency target, in microseconds.
 
     @classmethod
-    def of(cls, value: Value) -> Pacing:
+    def of(cls, value: Value) -> RateSettings:
         """Read the value of an `AdaptiveRate`. Release 0.4.0 stored just `True`."""
         fields = value if isinstance(value, dict) else {}
         return cls(fields.get("adaptive", True), fields.get("latency"))
@@ -164,7 +164,11 @@ def shortfall(requested: Requested, key: str, targets: Sequence[Target]) -> str 
         if key == "latency" and (latency := report().get(knob.scope, {}).get("latency")):
             return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
         if key.endswith("weight") and _is_behind(knob, targets):
-            cause = "less load does not help" if Pacing.of(value).adaptive else "adaptive is false"
+            cause = (
+                "less load does not help"
+                if RateSettings.of(value).adaptive
+                else "adaptive is false"
+            )
             return f"unmet: requests queue in {knob.name} itself, and {cause}"
     return None
 

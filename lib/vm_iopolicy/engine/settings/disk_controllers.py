@@ -114,14 +114,14 @@ class Host:
             return Control(None, (), f"{disk.name} has no {has}; {remedy}")
         entry = self._named.get(disk, {})
         charged = cost_models.by_count(model) if choice == BAND else model
-        settings = qos_targets.Pacing(entry.get("adaptive", True), entry.get("latency"))
+        settings = qos_targets.RateSettings(entry.get("adaptive", True), entry.get("latency"))
         return Control(BAND if choice == BAND else IOCOST, iocost(disk, model, settings, charged))
 
 
 def iocost(
     disk: Disk,
     model: dict[str, int],
-    settings: qos_targets.Pacing,
+    settings: qos_targets.RateSettings,
     charged: dict[str, int] | None = None,
 ) -> list[Target]:
     """Return the targets that turn iocost on. The kernel gets `charged`, or else `model`."""

@@ -55,7 +55,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
                 *control.wants,
                 Target(qos_targets.Reservation.of(disk), value),
             ]
-            means.append(weights.how(disk, control))
+            means.append(weights.describe_control(disk, control))
     if limits := tiers.small_requests(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))

@@ -82,7 +82,7 @@ def io_max(rates: dict[str, int]) -> dict[str, int]:
 
 def limit_target(cgroup: str, device: Disk, limits: dict[str, int]) -> Target:
     kept = {key: n for key, n in limits.items() if "bps" in key or n < hierarchy.UNLIMITED_IOPS}
-    return Target(hierarchy.Limit(cgroup, device.name, device.number, device.sequence), kept)
+    return Target(hierarchy.IoMax(cgroup, device.name, device.number, device.sequence), kept)
 
 
 def wants(

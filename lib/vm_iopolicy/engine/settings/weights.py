@@ -64,7 +64,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
     return settings
 
 
-def how(disk: Disk, control: Control) -> str:
+def describe_control(disk: Disk, control: Control) -> str:
     """Describe the disk's controller, for the reason of a finding."""
     both = control.controller != BFQ and queues.Scheduler.of(disk).read().startswith(BFQ)
     caveat = " (its BFQ scheduler may skew the shares)" if both else ""
@@ -151,5 +151,5 @@ def _setting(
         return Requirement(key, str(weight), targets, UNENFORCEABLE, "; ".join(obstacles))
     if not beneath:
         return Requirement(key, str(weight), targets, NOT_APPLICABLE, "the guest has no disk")
-    means = ", ".join(how(disk, control) for disk, control in controls.items())
+    means = ", ".join(describe_control(disk, control) for disk, control in controls.items())
     return Requirement(key, str(weight), targets, ENFORCED, means)

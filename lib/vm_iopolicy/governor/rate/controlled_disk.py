@@ -9,13 +9,13 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from vm_iopolicy.engine.qos.qos_targets import Pacing
-from vm_iopolicy.governor.counter_rates import Gauges
+from vm_iopolicy.engine.qos.qos_targets import RateSettings
+from vm_iopolicy.governor.counter_rates import CounterRates
 from vm_iopolicy.governor.rate.competition import CompetitionMeter
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_health import DiskHealth
-from vm_iopolicy.governor.rate.disk_meter import DiskMeter, Reading
-from vm_iopolicy.governor.rate.limit import QUEUE_DEPTH, Target
+from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
+from vm_iopolicy.governor.rate.limit import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import blockstat, queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
@@ -44,19 +44,21 @@ class CostFiles(NamedTuple):
         return cls(adjustments.lines(queues.CostModel.file), hierarchy.counter_lines(""))
 
 
-class PacedDisk:
+class ControlledDisk:
     def __init__(
-        self, number: str, model: dict[str, int], settings: Pacing, counters: Gauges
+        self, number: str, model: dict[str, int], settings: RateSettings, counters: CounterRates
     ) -> None:
         self.is_stalled = False  # Whether it has requests in flight and has completed none.
         self._number, self._model, self._is_adaptive = number, model, settings.adaptive
-        self._controller = RateController(Target(settings.latency and settings.latency / 1e6))
+        self._controller = RateController(
+            LatencyTarget(settings.latency and settings.latency / 1e6)
+        )
         self._health = DiskHealth(self._controller, settings.adaptive)
         self._meter = DiskMeter(model)
         self._counters = counters
         self._competition = CompetitionMeter(lambda cgroup: counters.weight(cgroup, number))
         self._no_limit = float(HEADROOM)
-        self._last: Reading | None = None
+        self._last: DiskReading | None = None
         self._is_changing = True
 
     def observe(self, files: CostFiles) -> None:
@@ -96,18 +98,18 @@ class PacedDisk:
     def report(self) -> dict[str, Any]:
         return self._health.report(time.monotonic())
 
-    def _restart(self, reading: Reading) -> None:
+    def _restart(self, reading: DiskReading) -> None:
         self._meter.restart(reading)
         self._is_changing = not self._is_in_force(reading)
 
-    def _is_in_force(self, reading: Reading) -> bool:
+    def _is_in_force(self, reading: DiskReading) -> bool:
         return not self._is_adaptive or reading.model == self._scaled_model()
 
     def _scaled_model(self) -> dict[str, int]:
         scale = self._controller.rate or self._no_limit
         return {k: min(HIGHEST_RATE, max(1, int(rate * scale))) for k, rate in self._model.items()}
 
-    def _read(self, files: CostFiles) -> Reading | None:
+    def _read(self, files: CostFiles) -> DiskReading | None:
         """Read the disk's counters. Return None once the disk has gone."""
         at = time.monotonic()
         stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
@@ -116,5 +118,5 @@ class PacedDisk:
             return None
         root = hierarchy.counters_in(files.root_counters.get(self._number, ""))
         usage, vrate = root.get("cost.usage", 0) / 1e6, root.get("cost.vrate", 100) / 100
-        self._last = Reading(at, blockstat.parse(stat), usage, vrate, model)
+        self._last = DiskReading(at, blockstat.parse(stat), usage, vrate, model)
         return self._last

@@ -16,13 +16,13 @@ from collections import deque
 from statistics import fmean, median
 
 from vm_iopolicy.governor.rate.competition import Competition
-from vm_iopolicy.governor.rate.disk_meter import Sample, mean
+from vm_iopolicy.governor.rate.disk_meter import DiskSample, mean
 from vm_iopolicy.governor.rate.fast_limit import FULL_LATENCY, FastLimit, differ
 from vm_iopolicy.governor.rate.limit import (
     QUEUE_DEPTH,
     WAITING_DEPTH,
-    Limit,
-    Target,
+    LatencyTarget,
+    RateLimit,
     is_somebody_waiting,
 )
 from vm_iopolicy.governor.rate.slow_limit import SlowLimit
@@ -40,14 +40,14 @@ SHORTEST_PAUSE, LONGEST_PAUSE = 4, 64
 
 
 class RateController:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: LatencyTarget) -> None:
         self.target = target
-        self.limit: Limit | None = None
-        self._samples: deque[Sample] = deque(maxlen=SAMPLES)  # Taken without a limit.
+        self.limit: RateLimit | None = None
+        self._samples: deque[DiskSample] = deque(maxlen=SAMPLES)  # Taken without a limit.
         self._lowest_latency = math.inf
         self._best_speed = 1.0
         # The sample that caused the last limit, with the time at which that limit ended.
-        self._dropped = Sample(-math.inf, 0, 0, 0)
+        self._dropped = DiskSample(-math.inf, 0, 0, 0)
         self._pause = 0
         self._queued_since = math.inf
 
@@ -55,7 +55,7 @@ class RateController:
     def rate(self) -> float | None:
         return self.limit.rate if self.limit else None
 
-    def observe(self, sample: Sample, competition: Competition) -> None:
+    def observe(self, sample: DiskSample, competition: Competition) -> None:
         if sample.requests >= FAST_REQUESTS:
             self._lowest_latency = min(self._lowest_latency, sample.latency)
         if not self.limit:
@@ -68,7 +68,7 @@ class RateController:
         elif not self.limit.observe(sample, competition):
             self._drop(self.limit, sample)
 
-    def _new_limit(self, competition: Competition) -> Limit | None:
+    def _new_limit(self, competition: Competition) -> RateLimit | None:
         """Return a limit if the recent samples show that a guest would gain from one."""
         if len(self._samples) < SAMPLES or any(s.depth < QUEUE_DEPTH for s in self._samples):
             return None
@@ -91,11 +91,11 @@ class RateController:
             return FastLimit(seen, self._lowest_latency)
         return None
 
-    def _is_paused(self, seen: Sample) -> bool:
+    def _is_paused(self, seen: DiskSample) -> bool:
         is_worse = self.target.is_missed(seen) and seen.latency > 1.5 * self._dropped.latency
         return seen.at < self._dropped.at + self._pause and not is_worse
 
-    def _drop(self, limit: Limit, sample: Sample) -> None:
+    def _drop(self, limit: RateLimit, sample: DiskSample) -> None:
         longer = min(LONGEST_PAUSE, max(SHORTEST_PAUSE, 2 * self._pause))
         self._pause = 0 if limit.was_useful else longer
         self._dropped = limit.unlimited._replace(at=sample.at)

@@ -9,7 +9,7 @@ from typing import Any
 
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.controller import RateController
-from vm_iopolicy.governor.rate.disk_meter import Sample
+from vm_iopolicy.governor.rate.disk_meter import DiskSample
 from vm_iopolicy.governor.rate.limit import USUAL_PART
 
 # With this many slow requests in it, a disk is taken to be working at its full speed.
@@ -31,7 +31,7 @@ class DiskHealth:
         self._behind: deque[frozenset[str]] = deque(maxlen=UNMET_SAMPLES)
         self._latency = 0.0
 
-    def observe(self, sample: Sample, competition: Competition) -> None:
+    def observe(self, sample: DiskSample, competition: Competition) -> None:
         target, limit = self._controller.target, self._controller.limit
         is_effective = limit is not None and limit.is_effective
         is_full = sample.depth >= FULL_DEPTH and target.is_missed(sample)

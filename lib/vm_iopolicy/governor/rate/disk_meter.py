@@ -15,7 +15,7 @@ CHARGE_ERROR = 0.2
 SAMPLES_AVERAGED = 8
 
 
-class Reading(NamedTuple):
+class DiskReading(NamedTuple):
     at: float
     stat: Stat
     usage: float  # The root cgroup's cost.usage, in seconds.
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     model: dict[str, int]  # The model that the kernel has now.
 
 
-class Sample(NamedTuple):
+class DiskSample(NamedTuple):
     at: float
     speed: float  # The work that cgroups got done. 1 is what the disk's model expects.
     requests: float  # Reads and writes a second.
@@ -35,8 +35,8 @@ class Sample(NamedTuple):
         return self.depth / self.requests if self.requests else 0
 
 
-def mean(samples: Sequence[Sample]) -> Sample:
-    return Sample(*map(fmean, zip(*samples, strict=True)))._replace(at=samples[-1].at)
+def mean(samples: Sequence[DiskSample]) -> DiskSample:
+    return DiskSample(*map(fmean, zip(*samples, strict=True)))._replace(at=samples[-1].at)
 
 
 class DiskMeter:
@@ -49,16 +49,16 @@ class DiskMeter:
 
     def __init__(self, model: dict[str, int]) -> None:
         self._model = model
-        self._last: Reading | None = None
+        self._last: DiskReading | None = None
         self._charged_parts: deque[float] = deque(maxlen=SAMPLES_AVERAGED)
         self._is_restarted = False
 
-    def restart(self, reading: Reading) -> None:
+    def restart(self, reading: DiskReading) -> None:
         """Skip the time up to this reading, because the kernel's model changed during it."""
         self._is_restarted = self._last is not None and bool(self._charged_parts)
         self._last = reading
 
-    def sample(self, reading: Reading) -> Sample | None:
+    def sample(self, reading: DiskReading) -> DiskSample | None:
         """Return the sample since the last reading, or None if this is the first reading."""
         last, self._last = self._last, reading
         if last is None or reading.at <= last.at:
@@ -66,7 +66,7 @@ class DiskMeter:
         done, seconds = reading.stat.since(last.stat), reading.at - last.at
         requests = done.reads + done.writes
         if requests <= 0:
-            return Sample(reading.at, 0, 0, 0)
+            return DiskSample(reading.at, 0, 0, 0)
         # iocost charges a request when it is issued, and counts in units of the present vrate.
         issued = _cost(done, reading.model) * max(1, requests + done.in_flight) / requests
         charged = max(0, reading.usage - last.usage) * reading.vrate
@@ -76,7 +76,7 @@ class DiskMeter:
         self._is_restarted = False
         part = 1 if self._charged_part > 1 - CHARGE_ERROR else self._charged_part
         work = max(part * _cost(done, self._model), _cost(done, self._model, "seq"))
-        return Sample(
+        return DiskSample(
             at=reading.at,
             speed=work / seconds,
             requests=requests / seconds,

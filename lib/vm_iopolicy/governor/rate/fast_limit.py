@@ -8,8 +8,8 @@ stays the same.
 from __future__ import annotations
 
 from vm_iopolicy.governor.rate.competition import Competition
-from vm_iopolicy.governor.rate.disk_meter import Sample
-from vm_iopolicy.governor.rate.limit import LIMIT_GAIN, PROBE_INTERVAL, Limit
+from vm_iopolicy.governor.rate.disk_meter import DiskSample
+from vm_iopolicy.governor.rate.limit import LIMIT_GAIN, PROBE_INTERVAL, RateLimit
 
 # The limit, as a fraction of the capacity.
 PART = 0.98
@@ -22,17 +22,17 @@ PROBE_RISE = 2
 FULL_LATENCY = 3
 
 
-class FastLimit(Limit):
-    def __init__(self, unlimited: Sample, lowest_latency: float) -> None:
+class FastLimit(RateLimit):
+    def __init__(self, unlimited: DiskSample, lowest_latency: float) -> None:
         super().__init__(unlimited)
         self.rate = PART * self.capacity
         self._lowest_latency = lowest_latency
-        self._baseline: Sample | None = None  # The first sample at the present rate.
+        self._baseline: DiskSample | None = None  # The first sample at the present rate.
         self._is_probing = False
         # A limit changes the mix of requests, and so the capacity. Therefore probe at once.
         self._probe_at = unlimited.at
 
-    def observe(self, sample: Sample, competition: Competition) -> bool:
+    def observe(self, sample: DiskSample, competition: Competition) -> bool:
         if not sample.speed:
             return False
         if not self._baseline:
@@ -49,7 +49,7 @@ class FastLimit(Limit):
             self._is_probing, self.rate = True, PROBE_STEP * self.rate
         return True
 
-    def _end_probe(self, before: Sample, sample: Sample) -> bool:
+    def _end_probe(self, before: DiskSample, sample: DiskSample) -> bool:
         """End or continue a probe. Return False if the limit should be dropped."""
         has_gained = sample.speed >= before.speed * (1 + PROBE_STEP) / 2
         if sample.latency >= before.latency * (PROBE_RISE if has_gained else LOAD_CHANGE):
@@ -61,14 +61,14 @@ class FastLimit(Limit):
         is_near = self.capacity < LOAD_CHANGE * self.unlimited.speed
         return has_gained and is_near and sample.latency >= before.latency
 
-    def _leaves_disk_idle(self, sample: Sample) -> bool:
+    def _leaves_disk_idle(self, sample: DiskSample) -> bool:
         """Return whether the weights favour requests that the model prices too high."""
         before, now = (each.requests / each.speed for each in (self.unlimited, sample))
         is_other_mix = max(before, now) > LOAD_CHANGE * min(before, now)
         return is_other_mix and sample.latency < FULL_LATENCY * self._lowest_latency
 
 
-def differ(sample: Sample, other: Sample) -> bool:
+def differ(sample: DiskSample, other: DiskSample) -> bool:
     """Return whether two samples show different loads."""
     pairs = zip(sample[1:], other[1:], strict=True)
     return any(max(pair) > LOAD_CHANGE * min(pair) for pair in pairs)

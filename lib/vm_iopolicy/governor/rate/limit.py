@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vm_iopolicy.governor.rate.competition import Competition
-from vm_iopolicy.governor.rate.disk_meter import Sample
+from vm_iopolicy.governor.rate.disk_meter import DiskSample
 
 # The usual limit, as a fraction of what the disk can deliver.
 USUAL_PART = 0.97
@@ -21,34 +21,34 @@ QUEUE_DEPTH, WAITING_DEPTH = 2, 0.25
 SLOW_LATENCY, SLOW_DEPTH = 0.0125, 3
 
 
-class Target(NamedTuple):
+class LatencyTarget(NamedTuple):
     latency: float | None = None  # In seconds, for nine requests in ten.
 
-    def is_missed(self, sample: Sample) -> bool:
+    def is_missed(self, sample: DiskSample) -> bool:
         """Return whether requests are slow. Their mean must be within half a configured target."""
         if self.latency:
             return sample.latency > self.latency / 2
         return sample.latency > SLOW_LATENCY and sample.depth > SLOW_DEPTH
 
-    def is_missed_for_somebody(self, sample: Sample, competition: Competition) -> bool:
+    def is_missed_for_somebody(self, sample: DiskSample, competition: Competition) -> bool:
         return is_somebody_waiting(sample, competition) and self.is_missed(sample)
 
 
-class Limit:
+class RateLimit:
     """One limit on a disk, from its first trial until it is dropped."""
 
-    def __init__(self, unlimited: Sample) -> None:
+    def __init__(self, unlimited: DiskSample) -> None:
         self.unlimited = unlimited  # The sample that shows the queue that the limit should prevent.
         self.capacity = unlimited.speed
         self.rate = USUAL_PART * self.capacity
         self.is_effective = False  # Whether the limit has shortened the wait.
         self.was_useful = False  # If true, the next limit may follow without a pause.
 
-    def observe(self, sample: Sample, competition: Competition) -> bool:
+    def observe(self, sample: DiskSample, competition: Competition) -> bool:
         """Adjust the rate. Return False if the limit should be dropped."""
         raise NotImplementedError
 
 
-def is_somebody_waiting(sample: Sample, competition: Competition) -> bool:
+def is_somebody_waiting(sample: DiskSample, competition: Competition) -> bool:
     """Return whether a guest with less than its share has requests in the disk's queue."""
     return competition.behind * sample.latency >= WAITING_DEPTH

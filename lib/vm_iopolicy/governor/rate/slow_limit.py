@@ -13,14 +13,14 @@ from collections import deque
 from typing import NamedTuple
 
 from vm_iopolicy.governor.rate.competition import Competition
-from vm_iopolicy.governor.rate.disk_meter import Sample, mean
+from vm_iopolicy.governor.rate.disk_meter import DiskSample, mean
 from vm_iopolicy.governor.rate.limit import (
     LIMIT_GAIN,
     PROBE_INTERVAL,
     QUEUE_DEPTH,
     USUAL_PART,
-    Limit,
-    Target,
+    LatencyTarget,
+    RateLimit,
 )
 
 # The possible rates, as fractions of the capacity. Levels above the usual one are used only in
@@ -70,17 +70,21 @@ class Descent(NamedTuple):
     latency: float
 
 
-class SlowLimit(Limit):
-    def __init__(self, unlimited: Sample, target: Target, best_speed: float) -> None:
+class SlowLimit(RateLimit):
+    def __init__(self, unlimited: DiskSample, target: LatencyTarget, best_speed: float) -> None:
         """`best_speed` is the model's, or the highest capacity that the disk has shown."""
         super().__init__(unlimited)
         self._best_speed = max(best_speed, self.capacity)
         self._is_probed = False  # Whether a probe has confirmed the present capacity.
         self._target = target
         self._level = USUAL
-        self._samples: deque[Sample] = deque(maxlen=SAMPLES)  # Since the rate last changed.
-        self._baseline: Sample | None = None  # The mean of the first samples at the present rate.
-        self._first: Sample | None = None  # The mean of the first samples at the present capacity.
+        self._samples: deque[DiskSample] = deque(maxlen=SAMPLES)  # Since the rate last changed.
+        self._baseline: DiskSample | None = (
+            None  # The mean of the first samples at the present rate.
+        )
+        self._first: DiskSample | None = (
+            None  # The mean of the first samples at the present capacity.
+        )
         self._before_probe = unlimited
         self._drain: Drain | None = None
         self._descent: Descent | None = None
@@ -92,7 +96,7 @@ class SlowLimit(Limit):
         self._probed_at = unlimited.at if unlimited.requests < MANY_REQUESTS else -math.inf
         self._begin_drain(USUAL, unlimited)
 
-    def observe(self, sample: Sample, competition: Competition) -> bool:
+    def observe(self, sample: DiskSample, competition: Competition) -> bool:
         self._samples += [sample] * (SAMPLES if sample.requests >= MANY_REQUESTS else 1)
         if self._drain:
             return self._follow_drain(self._drain, sample)
@@ -102,12 +106,12 @@ class SlowLimit(Limit):
             return self._follow_probe(sample)
         return len(self._samples) < SAMPLES or self._review(mean(self._samples), competition)
 
-    def _begin_drain(self, level: int, seen: Sample) -> None:
+    def _begin_drain(self, level: int, seen: DiskSample) -> None:
         part = min(DEEPEST_DRAIN, seen.latency / DRAIN_SECONDS)
         self._drain = Drain(seen.at + 1 + seen.latency / part, part == DEEPEST_DRAIN)
         self._set_level(level, 1 - part)
 
-    def _follow_drain(self, drain: Drain, sample: Sample) -> bool:
+    def _follow_drain(self, drain: Drain, sample: DiskSample) -> bool:
         if sample.latency <= LIMIT_GAIN * self.unlimited.latency and self._is_short(sample):
             self._drain, self.was_useful = None, True
             self._set_level(self._level)
@@ -124,13 +128,13 @@ class SlowLimit(Limit):
             self._set_level(min(LOWEST, self._level + 1), 1 - DEEPEST_DRAIN)
         return True
 
-    def _measure(self, seen: Sample) -> None:
+    def _measure(self, seen: DiskSample) -> None:
         """Take a new capacity from a sample in which the disk is saturated below the limit."""
         self.capacity, self.unlimited = seen.speed, seen._replace(depth=self.unlimited.depth)
         self._first, self._is_probed = None, False
         self._begin_drain(USUAL, seen)
 
-    def _review(self, seen: Sample, competition: Competition) -> bool:
+    def _review(self, seen: DiskSample, competition: Competition) -> bool:
         """Choose the next step between drains and probes. Return False to drop the limit."""
         self._baseline, self._first = self._baseline or seen, self._first or seen
         before = self._first if self._level == USUAL else self._baseline
@@ -156,7 +160,7 @@ class SlowLimit(Limit):
             self._set_level(HIGHEST if self._may_have_recovered(seen) else self._level - 1)
         return True
 
-    def _is_probe_due(self, seen: Sample, competition: Competition) -> bool:
+    def _is_probe_due(self, seen: DiskSample, competition: Competition) -> bool:
         if seen.at < self._next_probe_at and not self._is_nearly_empty(seen):
             return False
         interval: float
@@ -168,7 +172,7 @@ class SlowLimit(Limit):
             interval = self._usual_interval(seen)
         return seen.at >= self._probed_at + interval
 
-    def _usual_interval(self, seen: Sample) -> float:
+    def _usual_interval(self, seen: DiskSample) -> float:
         """A queue shows that the disk is saturated. Without a queue, only a probe can show that."""
         if self._is_probed and self._is_at_full_speed:
             return INTERVAL_AT_FULL_SPEED
@@ -178,7 +182,7 @@ class SlowLimit(Limit):
             return SHORT_INTERVAL
         return PROBE_INTERVAL if self._has_room(seen) else LONG_INTERVAL
 
-    def _may_have_recovered(self, seen: Sample) -> bool:
+    def _may_have_recovered(self, seen: DiskSample) -> bool:
         """Return whether a slow disk has no queue. It may also just be spending burst credit."""
         return self._level == USUAL and seen.depth < QUEUE_DEPTH and not self._is_at_full_speed
 
@@ -192,7 +196,7 @@ class SlowLimit(Limit):
         has_grown = QUEUE_DEPTH < earlier.depth < last.depth - 1
         return self._ran_empty and has_grown and 0 < last.speed < self.rate
 
-    def _may_cut(self, seen: Sample, competition: Competition) -> bool:
+    def _may_cut(self, seen: DiskSample, competition: Competition) -> bool:
         if self._level == LOWEST or (seen.at < self._next_cut_at and self._is_short(seen)):
             return False
         if self._samples[-1].speed < LIMIT_USED * self.rate:
@@ -201,7 +205,7 @@ class SlowLimit(Limit):
             return True
         return LEVELS[self._level + 1] >= 1 - competition.idle_part
 
-    def _cut(self, seen: Sample) -> None:
+    def _cut(self, seen: DiskSample) -> None:
         best = self._descent
         if not self._has_room(seen):
             # A guest whose requests are all in the disk has none waiting in iocost, which then
@@ -221,7 +225,7 @@ class SlowLimit(Limit):
             self._probed_at, self._next_cut_at = seen.at, seen.at + PROBE_INTERVAL
             self._set_level(best.level)
 
-    def _follow_probe(self, sample: Sample) -> bool:
+    def _follow_probe(self, sample: DiskSample) -> bool:
         before, seen = self._before_probe, mean(self._samples)
         self._baseline = self._baseline or sample
         # Latency rises a little with any load, so it must double in a disk that has room.
@@ -242,13 +246,13 @@ class SlowLimit(Limit):
             return False
         return True
 
-    def _probe_seconds(self, sample: Sample) -> float:
+    def _probe_seconds(self, sample: DiskSample) -> float:
         """Return how long one level of a probe continues after its first sample."""
         if sample.requests >= MANY_REQUESTS:
             return 0
         return CREDIT_SECONDS if sample.depth < QUEUE_DEPTH or self._level == HIGHEST else 0.5
 
-    def _end_probe(self, kept_up_with: int, seen: Sample) -> None:
+    def _end_probe(self, kept_up_with: int, seen: DiskSample) -> None:
         """Return to the usual level, with a capacity from the level that the disk kept up with.
 
         A disk that is now slower than that level has kept up only on burst credit.
@@ -264,13 +268,13 @@ class SlowLimit(Limit):
         else:
             self._begin_drain(USUAL, seen)
 
-    def _is_nearly_empty(self, sample: Sample) -> bool:
+    def _is_nearly_empty(self, sample: DiskSample) -> bool:
         return sample.depth < max(QUEUE_DEPTH, NEARLY_EMPTY * self.unlimited.depth)
 
-    def _has_room(self, sample: Sample) -> bool:
+    def _has_room(self, sample: DiskSample) -> bool:
         return sample.depth < SOME_ROOM * self.unlimited.depth
 
-    def _is_short(self, sample: Sample) -> bool:
+    def _is_short(self, sample: DiskSample) -> bool:
         return sample.depth < LONG_QUEUE * self.unlimited.depth
 
     def _set_level(self, level: int, part: float = 1) -> None:
@@ -280,13 +284,13 @@ class SlowLimit(Limit):
         self._samples.clear()
 
 
-def _has_eased(seen: Sample, baseline: Sample) -> bool:
+def _has_eased(seen: DiskSample, baseline: DiskSample) -> bool:
     """Return whether the disk may be able to do much more than when the rate was set."""
     is_emptier = seen.requests >= MANY_REQUESTS and seen.depth < baseline.depth / 2
     return is_emptier or not baseline.requests / 2 <= seen.requests <= baseline.requests * 2
 
 
-def _is_other_load(seen: Sample, first: Sample) -> bool:
+def _is_other_load(seen: DiskSample, first: DiskSample) -> bool:
     """Return whether the cost of a request has changed since the capacity was measured."""
     now, then = seen.speed * first.requests, first.speed * seen.requests
     return max(now, then) > 2 * min(now, then)

@@ -117,7 +117,7 @@ def _fields(line: str) -> list[tuple[str, str, str]]:
     return [field.partition("=") for field in line.split()]
 
 
-class Folder(Knob):
+class Cgroup(Knob):
     """Address: the cgroup. Value: ABSENT, LEAF or BRANCH.
 
     At each reload, systemd turns off those controllers of a slice that none of its units needs. The
@@ -153,7 +153,7 @@ class Folder(Knob):
             _retry(lambda: _enable_io(cgroup), errno.ENOENT)
 
 
-class Member(ProcessKnob):
+class Membership(ProcessKnob):
     """Value: the cgroup that contains the process."""
 
     kind = "member"
@@ -177,7 +177,7 @@ class Member(ProcessKnob):
         return bool(found == wanted)
 
 
-class Limit(Knob):
+class IoMax(Knob):
     """Address: the cgroup, and a device's name, number and sequence number. Value: its io.max."""
 
     kind = "io-max"

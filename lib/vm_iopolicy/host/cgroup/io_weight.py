@@ -16,7 +16,7 @@ HIGHEST = 10000
 BFQ_HIGHEST = 1000
 
 
-def unsqueezed(weight: int) -> int:
+def property_for_bfq(weight: int) -> int:
     """Return the value of IODeviceWeight that systemd scales down to this BFQ weight."""
     return weight if weight <= DEFAULT else DEFAULT + (weight - DEFAULT) * 11
 
@@ -80,7 +80,7 @@ class UnitWeight(Knob):
 
     def write(self, value: Value) -> None:
         self._remove_adjustments()
-        devices = {number: unsqueezed(weight) for number, weight in value["bfq"].items()}
+        devices = {number: property_for_bfq(weight) for number, weight in value["bfq"].items()}
         devices |= value.get("iocost", {})
         weight = "" if value["weight"] == DEFAULT else value["weight"]
         # Always clear the list first: systemd may remember a device that the kernel no longer

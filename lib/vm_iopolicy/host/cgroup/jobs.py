@@ -13,7 +13,7 @@ from vm_iopolicy.util.knob import Knob, Target, Value
 SYSTEMD = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")
 OWN_PREFIX = "vm-iopolicy-run-"
 UNIT_SUFFIXES = (".service", ".scope")
-PATIENCE = 60.0
+START_TIMEOUT = 60.0
 
 
 class Accounting(Knob):
@@ -79,7 +79,7 @@ def join(group: str, description: str) -> None:
         "0",
         package="systemd",
     )
-    give_up = time.monotonic() + PATIENCE
+    give_up = time.monotonic() + START_TIMEOUT
     while not kernel.read("/proc/self/cgroup").endswith(f"{parent}/{scope}"):
         if time.monotonic() > give_up:
             raise Error(f"systemd has not started {scope}", f"see: journalctl -u {scope}")

@@ -13,7 +13,7 @@ def has_port(device: str) -> bool:
     return kernel.exists(f"/sys/class/net/{device}/upper_ovs-system")
 
 
-class FromGuest(shaping.Rate):
+class PortFromGuest(shaping.RateKnob):
     kind = "switch-rate-from-guest"
     direction = "from"
 
@@ -27,7 +27,7 @@ class FromGuest(shaping.Rate):
         _vsctl("set", "interface", self.device, *fields)
 
 
-class ToGuest(shaping.Rate):
+class PortToGuest(shaping.RateKnob):
     """The port's QoS and queue records outlive it, so the knob exists while the database does."""
 
     kind = "switch-rate-to-guest"

@@ -37,7 +37,7 @@ def policing_bucket(bits: int) -> int:
     return bucket(bits, 0.5)
 
 
-class Rate(Knob):
+class RateKnob(Knob):
     """Address: the device's name and index. Value: bits a second."""
 
     direction = ""
@@ -73,7 +73,7 @@ class Rate(Knob):
         return commands.run("tc", "-batch", "-", package="iproute2", feed=feed)
 
 
-class ToGuest(Rate):
+class ToGuest(RateKnob):
     kind = "rate-to-guest"
     direction = "to"
     _SHOW = "qdisc show dev {} root"
@@ -105,7 +105,7 @@ class ToGuest(Rate):
         return self._tc(self._SHOW)
 
 
-class FromGuest(Rate):
+class FromGuest(RateKnob):
     """A policing filter. The packets that it lets through still pass any other filters."""
 
     kind = "rate-from-guest"

@@ -147,7 +147,7 @@ class Inspection:
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
                     )
-        return [*found.values(), *requirements.unwanted(self.guest, self.host_targets(), ledger)]
+        return [*found.values(), *requirements.leftovers(self.guest, self.host_targets(), ledger)]
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         steps = steps_of(self.live_changes() + self.stored_changes())

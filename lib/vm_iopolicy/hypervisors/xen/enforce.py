@@ -94,7 +94,9 @@ def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths)
         held = book.targets_of(who.claim)
         top = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
         rest = [
-            want for want in held if not isinstance(want.knob, hierarchy.Folder | hierarchy.Member)
+            want
+            for want in held
+            if not isinstance(want.knob, hierarchy.Cgroup | hierarchy.Membership)
         ]
         wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
         wants += _carried_over(rest, default)

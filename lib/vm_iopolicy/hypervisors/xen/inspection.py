@@ -96,7 +96,7 @@ class Inspection:
         return in_order(found) + self._adoption(ledger)
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        left = requirements.unwanted(self.guest, self._demands.wants(), ledger)
+        left = requirements.leftovers(self.guest, self._demands.wants(), ledger)
         return left + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions

@@ -157,7 +157,7 @@ class Requirements:
             if listed == "auto":
                 nodes = {disk.numa_node for disk in disk_controllers.physical_disks(self.guest)[0]}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
-            self.refusal = cpus.complaint(listed)
+            self.refusal = cpus.offline_reason(listed)
             wanted = cpulist.to_text(listed)
             pins = [Target(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
             setting = Requirement("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
@@ -254,10 +254,10 @@ class Requirements:
         return found
 
 
-def _rate_knob(device: str, direction: str) -> shaping.Rate:
+def _rate_knob(device: str, direction: str) -> shaping.RateKnob:
     index = kernel.read_optional(f"/sys/class/net/{device}/ifindex") or ""
     if open_vswitch.has_port(device):
-        return (open_vswitch.ToGuest if direction == "ingress" else open_vswitch.FromGuest)(
+        return (open_vswitch.PortToGuest if direction == "ingress" else open_vswitch.PortFromGuest)(
             device, index
         )
     return (shaping.ToGuest if direction == "ingress" else shaping.FromGuest)(device, index)

@@ -165,7 +165,7 @@ def _pin(
     if not threads:
         wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
         return
-    if complaint := cpus.complaint(listed):
+    if complaint := cpus.offline_reason(listed):
         wishes.refusals.append(complaint)
     elif for_this_host and not set(listed) <= set(allowed := cpus.for_guests()):
         why = f"machine.slice allows guests only CPU {cpulist.to_text(allowed)}"

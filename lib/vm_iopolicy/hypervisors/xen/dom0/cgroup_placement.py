@@ -42,7 +42,7 @@ class Placement:
         if not self.cgroup:
             return []
         leaves = [*self._by_disk.values(), self._for_qemu]
-        top = Target(hierarchy.Folder(self.cgroup), hierarchy.BRANCH)
+        top = Target(hierarchy.Cgroup(self.cgroup), hierarchy.BRANCH)
         return [top, *(want for leaf in leaves for want in leaf)]
 
     def limits(self, policy: Policy, direct: dict[str, bool]) -> list[Requirement]:
@@ -70,8 +70,8 @@ class Placement:
             return []
         leaf = f"{self.cgroup}/{name}"
         members = disk.threads if disk else filter(None, [self._machine.qemu])
-        moves = [Target(hierarchy.Member.of(member), leaf) for member in members]
-        return [Target(hierarchy.Folder(leaf), hierarchy.LEAF), *moves]
+        moves = [Target(hierarchy.Membership.of(member), leaf) for member in members]
+        return [Target(hierarchy.Cgroup(leaf), hierarchy.LEAF), *moves]
 
     def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> Requirement:
         limit = limits[disk.name]
