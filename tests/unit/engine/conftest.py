@@ -21,27 +21,27 @@ class Engine:
             name, f"uuid-{name}", [], process, scope, None, f"/run/libvirt/qemu/{name}.pid"
         )
 
-    def settle(self, name, wants=(), process=None, pages=0, nodes=None):
-        demands = [PageRequirement(PAGE, pages, nodes)] if pages else []
-        with ledger.locked(self.paths) as book:
-            return book.apply(self.guest(name, process), wants, demands)
+    def apply(self, name, wants=(), process=None, pages=0, nodes=None):
+        requirements = [PageRequirement(PAGE, pages, nodes)] if pages else []
+        with ledger.locked(self.paths) as current:
+            return current.apply(self.guest(name, process), wants, requirements)
 
     def start(self, name, pages, nodes=None):
-        self.settle(name, pages=pages, nodes=nodes)
+        self.apply(name, pages=pages, nodes=nodes)
         process = self.host.spawn(name)
         self.host.take(process, pages, nodes)
-        self.settle(name, process=process)
+        self.apply(name, process=process)
         return process
 
     def release(self, name, process=None):
         if process:
             self.host.end(process)
-        with ledger.locked(self.paths) as book:
-            return book.release(f"uuid-{name}")
+        with ledger.locked(self.paths) as current:
+            return current.release(f"uuid-{name}")
 
     def next_run(self):
-        with ledger.locked(self.paths) as book:
-            return book
+        with ledger.locked(self.paths) as current:
+            return current
 
     def is_empty(self):
         return ledger.Ledger(self.paths).is_empty()

@@ -28,7 +28,7 @@ def test_a_class_is_not_set_beside_a_weight(kvm, io_class):
     assert kvm.findings("db")["io.class"] == ("not-applicable", why)
 
 
-def test_a_class_is_taken_back_when_another_guest_brings_weights(kvm):
+def test_a_class_is_removed_when_another_guest_brings_weights(kvm):
     kvm.boot("urgent", REALTIME)
     assert set(kvm.host.priorities.values()) != {0}
     kvm.boot("db", "io: {weight: 400}")
@@ -69,7 +69,7 @@ def test_an_administrators_shorter_wait_stays(kvm):
     assert kernel.read(wait_file("sda")) == "40"
 
 
-def test_a_disk_that_is_to_be_left_alone_keeps_its_wait_and_status_tells_of_it(kvm):
+def test_a_disk_that_is_to_be_left_alone_keeps_its_wait_and_status_reports_it(kvm):
     use_deadline(kvm)
     kvm.disks(sda="{controller: 'off'}")
     kvm.boot("db", REALTIME)

@@ -28,7 +28,7 @@ def test_a_disk_that_spans_two_physical_ones_has_its_weight_on_both(kvm):
     assert kvm.host.weights(scope) == {"default": 100, "sda": 300, "sdb": 300}
 
 
-def test_of_two_disks_on_one_physical_disk_the_higher_weight_holds(kvm):
+def test_of_two_disks_on_one_physical_disk_the_higher_weight_applies(kvm):
     kvm.host.virtual("dm-0", ["sda"])
     scope = kvm.boot("db", "disks: {vda: {weight: 50}, vdb: {weight: 300}}", on=["sda", "dm-0"])
     assert kvm.host.weights(scope) == {"default": 100, "sda": 300}
@@ -59,7 +59,7 @@ def test_a_bfq_scheduler_beneath_iocost_takes_no_weight_of_its_own(kvm):
     )
 
 
-def test_a_weight_that_would_freeze_qemu_is_held_at_20(kvm):
+def test_a_weight_that_would_freeze_qemu_is_raised_to_20(kvm):
     policy = "io: {weight: 400}\ndisks: {vdb: {weight: 5}}"
     exposed, safe = kvm.boot("a", policy, on=BOTH, aio="native"), kvm.boot("b", policy, on=BOTH)
     assert kvm.host.weights(exposed) == {"default": 400, "sdb": 20}

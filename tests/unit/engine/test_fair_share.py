@@ -59,11 +59,11 @@ def obtained(node, weights, share=1):
     return found
 
 
-def random_tree(chance, promised):
+def random_tree(chance, reserved):
     parts = [chance.choice([0, chance.uniform(0.05, 1)]) for _ in range(chance.randint(1, 8))]
     homes = [[], [], []]
     for n, part in enumerate(parts):
-        guest = Node(f"guest{n}", chance.choice(WEIGHTS), part and promised * part / sum(parts))
+        guest = Node(f"guest{n}", chance.choice(WEIGHTS), part and reserved * part / sum(parts))
         chance.choice(homes).append(guest)
     groups = [Node(f"group{n}", chance.choice(WEIGHTS), 0, (*homes[n],)) for n in (1, 2)]
     machines = Node("machines", 100, 0, (*homes[0], *(each for each in groups if each.children)))
@@ -73,10 +73,10 @@ def random_tree(chance, promised):
 @pytest.fixture(scope="module")
 def plans():
     chance = random.Random(2)
-    promised = [chance.choice([0.1, 0.5, 0.8, 0.9, 2]) for _ in range(200)]
-    trees = [random_tree(chance, each) for each in promised]
+    reserved = [chance.choice([0.1, 0.5, 0.8, 0.9, 2]) for _ in range(200)]
+    trees = [random_tree(chance, each) for each in reserved]
     return [
-        (each, tree, minimum_weights.plan(tree)) for each, tree in zip(promised, trees, strict=True)
+        (each, tree, minimum_weights.plan(tree)) for each, tree in zip(reserved, trees, strict=True)
     ]
 
 
@@ -90,12 +90,12 @@ def test_shares_add_up_and_weights_are_the_kernels(plans):
                 assert below == pytest.approx(planned.shares[node.cgroup])
 
 
-def test_the_weights_give_every_minimum_that_can_be_promised(plans):
-    for promised, tree, planned in plans:
+def test_the_weights_give_every_minimum_that_can_be_reserved(plans):
+    for reserved, tree, planned in plans:
         shares = obtained(tree, planned.weights)
         for node in walk(tree):
             assert shares[node.cgroup] == pytest.approx(planned.shares[node.cgroup], abs=0.01)
-            assert promised > 0.9 or shares[node.cgroup] >= node.reserved
+            assert reserved > 0.9 or shares[node.cgroup] >= node.reserved
 
 
 def test_others_keep_their_proportions(plans):
@@ -118,7 +118,7 @@ def test_only_the_guest_and_those_above_it_are_raised():
     assert planned.weights == {"group": 158}
 
 
-def test_minimums_shrink_in_proportion_and_leave_others_alive():
+def test_minimums_shrink_in_proportion_and_leave_others_a_share():
     tree = Node("", 100, 0, (Node("a", 100, 1.2), Node("b", 100, 0.6), Node("c", 100)))
     shares = obtained(tree, minimum_weights.plan(tree).weights)
     assert [shares[name] for name in "abc"] == pytest.approx([0.65, 0.325, 0.025], abs=0.002)

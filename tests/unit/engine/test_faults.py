@@ -80,7 +80,7 @@ def phase(request, engine, host, sda):
         Target(queues.ReadAhead.of(sda), 0),
     ]
     if request.param == "prepare":
-        return lambda: engine.settle("db", wants, pages=5, nodes=[1])
+        return lambda: engine.apply("db", wants, pages=5, nodes=[1])
     process = host.spawn("db")
     wants += [
         Target(
@@ -88,13 +88,13 @@ def phase(request, engine, host, sda):
         ),
         Target(ioprio.IoPriority(*map(str, process)), [ioprio.encode("idle", None)]),
     ]
-    return lambda: engine.settle("db", wants, process)
+    return lambda: engine.apply("db", wants, process)
 
 
 def state_of(engine):
-    book = ledger.Ledger(engine.paths)
+    current = ledger.Ledger(engine.paths)
     litter = [name for name in os.listdir(engine.paths.state) if name.startswith(".")]
-    return engine.host.snapshot(), book._entries, book.is_open(), litter
+    return engine.host.snapshot(), current._entries, current.is_open(), litter
 
 
 def count_steps(engine, fault, phase):
@@ -168,29 +168,29 @@ def test_an_interrupted_release_is_finished_by_the_next_run(engine, fault, phase
     assert step > 20
 
 
-def test_a_write_that_does_not_take_is_rolled_back(engine, host, sda):
+def test_a_write_that_does_not_take_effect_is_rolled_back(engine, host, sda):
     process = host.spawn("db")
     before = host.snapshot()
     weight = Target(
         io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sda.number])
     )
     with pytest.raises(RolledBack, match="did not take effect: wanted 400, 400 on BFQ") as caught:
-        engine.settle("db", [*iocost(sda), weight], process)
+        engine.apply("db", [*iocost(sda), weight], process)
     assert caught.value.status == 4
     assert host.snapshot() == before
 
 
-def test_a_failed_undo_needs_the_administrator_blocks_nobody_and_is_put_back_later(
+def test_a_failed_undo_needs_the_administrator_blocks_nobody_and_is_restored_later(
     engine, host, sda
 ):
     sdb = host.drive("sdb")
     before = host.snapshot()
     host.before_write = refuse(lambda name, text: text == "128" or name.endswith("io.cost.qos"))
     with pytest.raises(NeedsAdministrator, match="read-ahead of sda") as caught:
-        engine.settle("db", [Target(queues.ReadAhead.of(sda), 0), *iocost(sda)])
+        engine.apply("db", [Target(queues.ReadAhead.of(sda), 0), *iocost(sda)])
     assert caught.value.status == 5
 
-    engine.settle("web", [Target(queues.Scheduler.of(sdb), queues.DEADLINE)], pages=3)
+    engine.apply("web", [Target(queues.Scheduler.of(sdb), queues.DEADLINE)], pages=3)
     assert queues.Scheduler.of(sdb).read() == queues.DEADLINE
     engine.release("web")
     assert [knob.describe() for knob in engine.next_run().leftovers()] == ["the read-ahead of sda"]
@@ -206,7 +206,7 @@ def test_a_pool_that_could_not_shrink_shrinks_later_beside_a_running_guest(engin
     host.numa[0].most = 6
     host.before_write = refuse(lambda _, text: text == "4")
     with pytest.raises(NeedsAdministrator):
-        engine.settle("web", pages=5)
+        engine.apply("web", pages=5)
     host.before_write = refuse(lambda *_: False)
     engine.next_run()
     assert host.sizes() == [4]
@@ -218,9 +218,9 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
     host.before_write = refuse(lambda name, text: "enable=0" in text or "read_ahead" in name)
     if during == "rollback":
         with pytest.raises(NeedsAdministrator):
-            engine.settle("db", [*iocost(sda), Target(queues.ReadAhead.of(sda), 0)])
+            engine.apply("db", [*iocost(sda), Target(queues.ReadAhead.of(sda), 0)])
     else:
-        engine.settle("db", iocost(sda))
+        engine.apply("db", iocost(sda))
         engine.release("db")
     engine.next_run()
     assert queues.iocost_is_on(sda)
@@ -232,7 +232,7 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
 
 
 def test_a_fixed_rate_that_someone_has_tuned_keeps_its_model(engine, sda):
-    engine.settle("db", iocost(sda))
+    engine.apply("db", iocost(sda))
     queues.CostControl.of(sda).write(RATE.replace("25000", "5000"))
     engine.release("db")
     assert queues.CostModel.of(sda).read() == MODEL

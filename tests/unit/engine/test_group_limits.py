@@ -18,7 +18,7 @@ def acme(kvm):
     )
 
 
-def test_members_share_the_limit_and_the_last_to_leave_a_disk_lifts_it(kvm, acme):
+def test_members_share_the_limit_and_the_last_to_leave_a_disk_removes_it(kvm, acme):
     a = kvm.boot("a", "", "acme")
     b = kvm.boot("b", "", "acme", on=["sda", "sdb"])
     assert kvm.host.io_max(ACME) == {"sda": HELD, "sdb": HELD}

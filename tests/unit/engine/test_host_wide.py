@@ -39,7 +39,7 @@ def test_revert_lasts_until_an_apply_of_everything(kvm):
     assert target(kvm) == ("2000", "2000")
 
 
-def test_removing_the_package_takes_it_all_back(kvm):
+def test_removing_the_package_restores_everything(kvm):
     kvm.disks(sda="{latency: 2ms}")
     kvm.file("groups.d/acme.yaml", "io: {weight: 30, limit: {iops: 800}}")
     kvm.host.unit("backup.service", "acme")

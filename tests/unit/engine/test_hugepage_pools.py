@@ -23,27 +23,27 @@ def test_the_boot_pool_is_used_first_and_never_shrunk(engine, host):
 
 
 def test_a_repeated_release_takes_no_other_guests_pages(engine, host):
-    engine.settle("a", pages=4)
-    engine.settle("b", pages=5)
+    engine.apply("a", pages=4)
+    engine.apply("b", pages=5)
     engine.release("a")
     engine.release("a")
     assert host.sizes() == [5]
 
 
-def test_a_repeated_prepare_replaces_the_promise(engine, host):
-    engine.settle("a", pages=9)
-    engine.settle("a", pages=4)
+def test_a_repeated_prepare_replaces_the_pages_that_were_set_aside(engine, host):
+    engine.apply("a", pages=9)
+    engine.apply("a", pages=4)
     assert host.sizes() == [4]
-    engine.settle("a")
+    engine.apply("a")
     assert host.sizes() == [0]
 
 
-def test_a_guest_half_way_through_its_pages_is_owed_the_rest(engine, host):
-    engine.settle("a", pages=10)
+def test_a_guest_half_way_through_its_pages_keeps_the_rest_set_aside(engine, host):
+    engine.apply("a", pages=10)
     process = host.spawn("a")
     host.map_pages(process, 10)
     host.touch(process, 4)
-    engine.settle("b", pages=3)
+    engine.apply("b", pages=3)
     assert host.sizes() == [13]
 
 
@@ -53,7 +53,7 @@ def test_a_partial_grant_is_retried_rolled_back_and_reported(engine, host):
     writes = []
     host.after_write = lambda _, text: writes.append(text)
     with pytest.raises(RolledBack, match="too few 2M hugepages on node 1: 10 needed, 7 available"):
-        engine.settle("a", pages=10, nodes=[1])
+        engine.apply("a", pages=10, nodes=[1])
     assert writes == ["10"] * hugepages.TRIES + ["2"]
     assert host.sizes() == [0, 2]
     assert engine.is_empty()
@@ -66,27 +66,27 @@ def test_a_plain_shortage_is_refused_before_any_change(engine, host, nodes, wher
     host.boot_with(0, 2, spare_pages=10)
     host.before_write = lambda name, _: pytest.fail(f"wrote {name}")
     with pytest.raises(Refused, match=f"too few 2M hugepages on {where} available"):
-        engine.settle("a", pages=50, nodes=nodes)
+        engine.apply("a", pages=50, nodes=nodes)
     assert engine.is_empty()
 
 
 def test_an_unbound_guest_spreads_over_nodes(engine, host):
     host.boot_with(0, 0, spare_pages=10)
-    engine.settle("a", pages=15)
+    engine.apply("a", pages=15)
     assert host.sizes() == [10, 5]
 
 
 def test_another_programs_reservation_is_not_ours_to_count(engine, host):
     host.boot_with(10)
     host.reserve(10)
-    engine.settle("a", pages=4)
-    engine.settle("b", pages=3)
+    engine.apply("a", pages=4)
+    engine.apply("b", pages=3)
     engine.release("b")
     assert host.sizes() == [14]
     host.take(host.spawn("a"), 4)
 
 
-def test_nor_is_its_reservation_of_surplus_pages(engine, host):
+def test_another_programs_reservation_of_surplus_pages_is_not_counted(engine, host):
     host.numa[0].total = host.numa[0].surplus = 6
     host.reserve(6)
     process = engine.start("a", 4)
@@ -96,18 +96,18 @@ def test_nor_is_its_reservation_of_surplus_pages(engine, host):
 
 def test_a_guest_that_lands_on_another_node_leaves_its_own_pages_in_exchange(engine, host):
     host.boot_with(0, 0, spare_pages=10)
-    engine.settle("a", pages=5, nodes=[1])
-    engine.settle("b", pages=5)
+    engine.apply("a", pages=5, nodes=[1])
+    engine.apply("b", pages=5)
     process = host.spawn("b")
     host.take(process, 5, [1])
-    engine.settle("b", process=process)
+    engine.apply("b", process=process)
     assert [node.free for node in host.numa] == [5, 0]
 
 
 def test_a_running_guest_keeps_the_pages_that_its_balloon_hands_back(engine, host):
     process = engine.start("a", 10)
     host.hand_back(process, {0: 6})
-    engine.settle("a", process=process)
+    engine.apply("a", process=process)
     engine.release("b", engine.start("b", 3))
     assert host.sizes() == [10]
     host.take(process, 6)
@@ -140,18 +140,18 @@ def test_pages_that_another_tool_adds_and_takes_away_leave_nothing(engine, host)
     assert host.sizes() == [8]
 
 
-def life(engine, name, chance, bound, owed):
+def life(engine, name, chance, bound, untaken):
     """One run of a guest, which yields wherever another can get in. It may end at any point."""
     host = engine.host
     pages, node = chance.randint(1, 12), chance.randrange(2) if bound else None
     nodes = None if node is None else [node]
     process = None
     try:
-        engine.settle(name, pages=pages, nodes=nodes)
+        engine.apply(name, pages=pages, nodes=nodes)
     except RolledBack:
         engine.release(name)
         return
-    owed[name] = node, pages
+    untaken[name] = node, pages
     yield
     if chance.random() < 0.9:
         process = host.spawn(name)
@@ -161,18 +161,18 @@ def life(engine, name, chance, bound, owed):
         for count in (first, pages - first):
             yield
             host.touch(process, count, nodes or chance.sample([0, 1], 2))
-            owed[name] = node, owed[name][1] - count
+            untaken[name] = node, untaken[name][1] - count
         yield
         if chance.random() < 0.9:
-            engine.settle(name, process=process)
+            engine.apply(name, process=process)
             yield
             if chance.random() < 0.3:
                 # A crash while libvirtd is down: no hook follows.
                 host.end(process)
-                del owed[name]
+                del untaken[name]
                 return
         host.end(process)
-    del owed[name]
+    del untaken[name]
     yield
     for _ in range(chance.randint(1, 2)):
         engine.release(name)
@@ -187,16 +187,16 @@ def test_interleaved_guests_all_get_their_pages_and_leave_the_pool_as_it_was(eng
     host.numa[1].most = 30
     # Where bound and unbound guests start together, the kernel lets one take the other's pages.
     bound = seed % 2
-    owed, lives = {}, {}
+    untaken, lives = {}, {}
     for turn in range(400):
         name = f"guest{chance.randrange(8)}"
         if name not in lives and turn < 120:
-            lives[name] = life(engine, name, chance, bound, owed)
+            lives[name] = life(engine, name, chance, bound, untaken)
         if name in lives and next(lives[name], "over") == "over":
             del lives[name]
-        assert sum(node.free for node in host.numa) >= sum(n for _, n in owed.values())
+        assert sum(node.free for node in host.numa) >= sum(n for _, n in untaken.values())
         for index, node in enumerate(host.numa):
-            assert node.free >= sum(n for where, n in owed.values() if where == index)
+            assert node.free >= sum(n for where, n in untaken.values() if where == index)
             assert node.size >= boot[index]
     assert not lives
     engine.next_run()

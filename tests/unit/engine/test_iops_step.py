@@ -20,7 +20,7 @@ kvm = kvm_host.kvm
         ("6.1.0-50-amd64", 0, 115, 120),
     ],
 )
-def test_a_group_is_not_held_under_its_limit(kvm, release, rotational, limit, outer):
+def test_a_group_gets_its_whole_limit(kvm, release, rotational, limit, outer):
     kvm.host.write("proc/sys/kernel/osrelease", release)
     kvm.host.set("sda", "queue/rotational", rotational)
     kvm.file("groups.d/acme.yaml", f"io: {{limit: {{read_iops: {limit}}}}}")

@@ -1,9 +1,11 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 from vm_iopolicy.engine import expected_shares, ledger
+from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import io_weight
@@ -31,8 +33,8 @@ def store(engine, text):
 
 def test_a_shared_knob_is_restored_when_its_last_owner_leaves(engine, sda):
     knob = queues.Scheduler.of(sda)
-    assert len(engine.settle("a", [Target(knob, queues.FAIR_BFQ)])) == 1
-    assert engine.settle("b", [Target(knob, queues.FAIR_BFQ)]) == []
+    assert len(engine.apply("a", [Target(knob, queues.FAIR_BFQ)])) == 1
+    assert engine.apply("b", [Target(knob, queues.FAIR_BFQ)]) == []
     engine.release("a")
     engine.release("a")
     assert knob.read() == queues.FAIR_BFQ
@@ -43,7 +45,7 @@ def test_a_shared_knob_is_restored_when_its_last_owner_leaves(engine, sda):
 
 def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
     knob = queues.ReadAhead.of(sda)
-    engine.settle("a", [Target(knob, 0)])
+    engine.apply("a", [Target(knob, 0)])
     knob.write(64)
     assert engine.release("a") == []
     assert knob.read() == 64
@@ -52,20 +54,20 @@ def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
 
 def test_repairing_drift_keeps_the_first_original(engine, host, sda):
     knob, process = queues.ReadAhead.of(sda), host.spawn("a")
-    engine.settle("a", [Target(knob, 0)], process)
+    engine.apply("a", [Target(knob, 0)], process)
     knob.write(64)
-    engine.settle("a", [Target(knob, 0)], process)
+    engine.apply("a", [Target(knob, 0)], process)
     assert knob.read() == 0
-    engine.settle("a", [], process)
+    engine.apply("a", [], process)
     assert knob.read() == 128
     assert engine.is_empty()
 
 
-@pytest.mark.parametrize("leave", ["release", "settle"])
+@pytest.mark.parametrize("leave", ["release", "apply"])
 def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, leave):
     knob = queues.ReadAhead.of(sda)
-    engine.settle("large", [Target(knob, 4096)])
-    engine.settle("small", [Target(knob, 16)])
+    engine.apply("large", [Target(knob, 4096)])
+    engine.apply("small", [Target(knob, 16)])
     assert knob.read() == 4096
     getattr(engine, leave)("large")
     assert knob.read() == 16
@@ -74,7 +76,7 @@ def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, lea
 
 
 def test_another_disk_with_the_same_name_is_left_alone(engine, host, sda):
-    engine.settle("a", [Target(queues.ReadAhead.of(sda), 0)])
+    engine.apply("a", [Target(queues.ReadAhead.of(sda), 0)])
     host.set("sda", "diskseq", 77)
     assert engine.release("a") == []
     assert engine.is_empty()
@@ -82,29 +84,29 @@ def test_another_disk_with_the_same_name_is_left_alone(engine, host, sda):
 
 def test_a_dead_guest_is_released_by_any_run_even_if_its_pid_is_reused(engine, host, sda):
     knob, process = queues.ReadAhead.of(sda), host.spawn("a")
-    engine.settle("a", [Target(knob, 0)], process)
+    engine.apply("a", [Target(knob, 0)], process)
     host.write(f"proc/{process.pid}/stat", f"{process.pid} (sh) S {'0 ' * 18}99999 0")
-    assert engine.settle("a", [Target(knob, 8)], process) == []
+    assert engine.apply("a", [Target(knob, 8)], process) == []
     assert knob.read() == 128
     assert engine.is_empty()
 
 
 def test_a_start_since_the_domain_was_seen_shut_off_is_not_released(engine, host):
     looked_at = ledger.now()
-    engine.settle("a", pages=3)
-    with ledger.locked(engine.paths) as book:
-        book.release("uuid-a", looked_at)
+    engine.apply("a", pages=3)
+    with ledger.locked(engine.paths) as current:
+        current.release("uuid-a", looked_at)
     assert host.sizes() == [3]
 
 
-def test_bfq_gets_the_policys_ratio_despite_systemds_squeeze(engine, host, sda):
+def test_bfq_gets_the_policys_ratio_despite_systemds_scaling(engine, host, sda):
     process = host.spawn("a")
     scope = host.scope(process.pid)
     before = host.snapshot()
     weight = Target(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
-    engine.settle("a", [Target(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
+    engine.apply("a", [Target(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
     assert kernel.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
-    engine.settle("a", [], process)
+    engine.apply("a", [], process)
     assert host.snapshot() == before
 
 
@@ -120,6 +122,18 @@ def test_a_version_1_ledger_opens(engine, host, sda):
     engine.release("db", process)
     assert (host.sizes(), queues.ReadAhead.of(sda).read()) == ([2], 128)
     assert engine.is_empty()
+
+
+@pytest.mark.parametrize("added", [{}, {"recount": True}, {"from_a_newer_release": [1]}])
+def test_the_ledger_is_written_back_as_it_was_read(engine, added):
+    record = json.loads(VERSION_1)
+    for entry in (*record["claims"].values(), *record["holdings"].values()):
+        entry.update(added)
+    store(engine, json.dumps(record))
+    file = LedgerFile(engine.paths)
+    os.unlink(engine.paths.in_state("host.json"))
+    file.write(file.entries, file.journal)
+    assert json.loads(Path(engine.paths.in_state("host.json")).read_text()) == record
 
 
 def test_a_new_boot_drops_everything(engine, host, sda):
@@ -139,7 +153,7 @@ def test_a_new_boot_drops_everything(engine, host, sda):
 def test_a_ledger_that_cannot_be_read_is_refused_and_kept(engine, text, cause):
     store(engine, text)
     with pytest.raises(Refused, match=rf"host\.json {cause}"):
-        engine.settle("a", pages=1)
+        engine.apply("a", pages=1)
     assert Path(engine.paths.in_state("host.json")).read_text() == text
 
 

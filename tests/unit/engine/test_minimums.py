@@ -13,7 +13,7 @@ def minimum(iops, more=""):
     return f"io: {{minimum: {{iops: {iops}}}, {more}}}\n"
 
 
-def test_each_disk_promises_nine_tenths_of_its_slower_direction_and_a_stop_frees_them(kvm):
+def test_each_disk_reserves_nine_tenths_of_its_slower_direction_and_a_stop_frees_them(kvm):
     kvm.boot("a", minimum(3000), on=["sda", "sdb"])
     kvm.boot("b", minimum(1500))
     assert kvm.promises() == {"sda": {"a": 3000, "b": 1500}, "sdb": {"a": 3000}}
@@ -44,7 +44,7 @@ def test_a_running_guest_that_asks_too_much_keeps_its_minimum_and_gets_the_rest(
     assert kvm.promises() == {"sda": {"a": 2500, "b": 2000}}
 
 
-def test_a_group_promises_nine_tenths_of_its_limit_over_all_disks(kvm):
+def test_a_group_reserves_nine_tenths_of_its_limit_over_all_disks(kvm):
     kvm.file("groups.d/acme.yaml", "io: {limit: {read_iops: 9000, write_iops: 2000}}")
     kvm.boot("a", minimum(1500), "acme")
     kvm.define("b", "group: acme\n" + minimum(301), on=["sdb"])
@@ -76,14 +76,14 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
         ("{controller: bfq}", "sdc uses BFQ, which is too imprecise for a minimum"),
     ],
 )
-def test_a_disk_without_iocost_promises_nothing(kvm, entry, why):
+def test_a_disk_without_iocost_reserves_nothing(kvm, entry, why):
     kvm.host.drive("sdc")
     kvm.disks(sdc=entry)
     kvm.boot("db", minimum(100), on=["sdc"])
     assert (kvm.findings("db"), kvm.promises()) == ({"io.minimum": ("unenforceable", why)}, {})
 
 
-def test_a_migration_is_weighed_against_the_guests_that_run_on_its_disk(kvm):
+def test_a_migration_is_checked_against_the_guests_that_run_on_its_disk(kvm):
     kvm.boot("a", minimum(3000))
     kvm.policy("arriving", minimum(2000))
     policy = store.load(kvm.paths).resolve("arriving", None)
@@ -94,7 +94,7 @@ def test_a_migration_is_weighed_against_the_guests_that_run_on_its_disk(kvm):
     assert (full.endswith("has reserved 3000 for a"), free) == (True, None)
 
 
-def test_promises_above_a_groups_lowered_limit_are_unmet(kvm):
+def test_reservations_above_a_groups_lowered_limit_are_unmet(kvm):
     kvm.file("groups.d/acme.yaml", "io: {limit: {iops: 4000}}")
     for name in "ab":
         kvm.boot(name, "io: {minimum: {iops: 1500}}", "acme")

@@ -5,7 +5,7 @@ from tests.fakes import kvm_host
 kvm = kvm_host.kvm
 
 
-def test_plan_refuses_an_overdraft_as_if_all_ran_and_blames_the_newcomer(kvm):
+def test_plan_refuses_overbooking_as_if_all_ran_and_blames_the_newcomer(kvm):
     kvm.boot("z", "io: {minimum: {iops: 3000}}")
     kvm.define("a", "io: {minimum: {iops: 1000}}")
     assert kvm.run("plan")[0] == 0
@@ -56,7 +56,7 @@ def test_plan_names_the_effect_of_a_target_and_changes_nothing(kvm):
     assert kvm.is_clean()
 
 
-def test_status_shows_a_paced_disk_and_a_target_that_it_misses(kvm):
+def test_status_shows_a_rate_controlled_disk_and_a_target_that_it_misses(kvm):
     kvm.disks(sda="{latency: 1500us}")
     assert kvm.report("apply")["host"]["error"] is None
     assert kvm.run("status")[0] == 0

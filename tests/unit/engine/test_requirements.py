@@ -44,15 +44,15 @@ class Case:
         )
         return requirements.assess(self.guest, policy, host)
 
-    def judge(self, setting):
+    def verify(self, setting):
         finding = requirements.verify(setting, self.guest, ledger.Ledger(self.engine.paths))
         return f"{finding.state}: {finding.reason}"
 
-    def verdict(self, **policy):
+    def status(self, **policy):
         """Of the only setting, once it has been applied."""
         (setting,) = self.assess(**policy)
-        self.engine.settle("db", setting.wants, self.process)
-        return self.judge(setting)
+        self.engine.apply("db", setting.wants, self.process)
+        return self.verify(setting)
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def case(engine, sda):
 
 
 def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sda):
-    assert case.verdict(io=WEIGHT) == (
+    assert case.status(io=WEIGHT) == (
         "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda"
     )
     assert not queues.iocost_is_on(sda)
@@ -73,7 +73,7 @@ def test_a_weight_sets_the_model_before_the_rate_on_the_disk_beneath(case, host)
     case.put_on(host.node("dm-0"))
     writes = []
     host.after_write = lambda name, _: writes.append(name.rpartition("/")[2])
-    assert case.verdict(io=WEIGHT) == "enforced: iocost on sda"
+    assert case.status(io=WEIGHT) == "enforced: iocost on sda"
     assert writes == ["io.cost.model", "io.cost.qos", "systemctl"]
 
 
@@ -84,32 +84,32 @@ def test_the_rate_yields_once_ten_requests_wait_in_the_disk_and_never_passes_the
 
 def test_a_weight_whose_controller_was_switched_off_has_drifted(case, sda):
     case.entry = {"model": MODEL}
-    case.verdict(io=WEIGHT)
+    case.status(io=WEIGHT)
     queues.CostControl.of(sda).write("enable=0 ctrl=auto")
-    assert case.judge(*case.assess(io=WEIGHT)).startswith("drifted: the iocost controller of sda")
+    assert case.verify(*case.assess(io=WEIGHT)).startswith("drifted: the iocost controller of sda")
 
 
 def test_a_shut_off_guests_weight_is_pending(case):
     case.calibrate()
     case.process = None
-    assert case.judge(*case.assess(io=WEIGHT)) == "pending: takes effect at the next start"
+    assert case.verify(*case.assess(io=WEIGHT)) == "pending: takes effect at the next start"
 
 
 def test_a_kernel_without_iocost(case, host):
     case.calibrate()
     (host.root / "sys/fs/cgroup/io.cost.qos").unlink()
-    assert case.verdict(io=WEIGHT).startswith("unenforceable: this kernel has no iocost")
+    assert case.status(io=WEIGHT).startswith("unenforceable: this kernel has no iocost")
 
 
 def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(case, sda):
     case.calibrate()
     case.entry = {"controller": "off"}
-    assert case.verdict(io=WEIGHT) == (
+    assert case.status(io=WEIGHT) == (
         "unenforceable: sda has no I/O controller, and host.yaml says off"
     )
     assert not queues.iocost_is_on(sda)
     queues.Scheduler.of(sda).write(queues.FAIR_BFQ)
-    assert case.verdict(io=WEIGHT) == "enforced: bfq on sda"
+    assert case.status(io=WEIGHT) == "enforced: bfq on sda"
 
 
 @pytest.mark.parametrize(
@@ -118,22 +118,22 @@ def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(
 )
 def test_controller_bfq(case, sda, weight, verdict):
     case.entry = {"controller": "bfq"}
-    assert case.verdict(io={"weight": weight}) == verdict
+    assert case.status(io={"weight": weight}) == verdict
     assert kernel.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
 
 
 def test_a_weight_on_nfs_or_network_storage_is_unenforceable(case):
     case.calibrate()
     case.put_on(case.image_on("nfs4"))
-    assert case.verdict(io=WEIGHT).startswith(f"unenforceable: vda: {case.disk.path} is on nfs4")
+    assert case.status(io=WEIGHT).startswith(f"unenforceable: vda: {case.disk.path} is on nfs4")
     case.put_on(None, kind="network")
-    assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is network storage")
+    assert case.status(io=WEIGHT).startswith("unenforceable: vda is network storage")
 
 
 def test_a_weight_on_a_lun_that_is_passed_through_is_unenforceable(case):
     case.calibrate()
     case.disk = case.disk._replace(passthrough=True)
-    assert case.verdict(io=WEIGHT).startswith("unenforceable: vda is a LUN")
+    assert case.status(io=WEIGHT).startswith("unenforceable: vda is a LUN")
 
 
 @pytest.mark.parametrize(
@@ -142,14 +142,14 @@ def test_a_weight_on_a_lun_that_is_passed_through_is_unenforceable(case):
 def test_a_weight_that_would_freeze_a_running_guest_waits(case, exposed, held, state):
     case.calibrate()
     case.exposed = exposed
-    assert case.verdict(io={"weight": 1}).startswith(state)
+    assert case.status(io={"weight": 1}).startswith(state)
     assert case.assess(io={"weight": 1})[0].wants[-1].knob.read()["weight"] == held
 
 
 def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
     case.calibrate()
     host.cgroup("/machine.slice")
-    assert case.verdict(group="acme") == "pending: the guest joins the group at its next start"
+    assert case.status(group="acme") == "pending: the guest joins the group at its next start"
     assert kernel.read("/sys/fs/cgroup/machine.slice/io.weight") == "default 100"
 
 
@@ -158,19 +158,19 @@ def test_a_groups_weight_goes_on_the_slice(case, host):
     group = host.cgroup("/machine.slice/machine-acme.slice")
     host.scope = lambda pid: f"{group}/machine-qemu-{pid}.scope"
     case.joined = "acme"
-    assert case.verdict(group="acme") == "enforced: iocost on sda"
+    assert case.status(group="acme") == "enforced: iocost on sda"
     assert kernel.read(f"/sys/fs/cgroup{group}/io.weight") == "default 200"
 
 
 def test_a_class_reaches_every_thread_and_brings_mq_deadline(case, host, sda):
-    assert case.verdict(io={"io_class": "idle"}) == "enforced: "
+    assert case.status(io={"io_class": "idle"}) == "enforced: "
     assert list(host.priorities.values()) == [3 << ioprio.CLASS_SHIFT] * 2
     assert queues.Scheduler.of(sda).read() == "mq-deadline"
 
 
 def test_a_class_cannot_rank_where_the_scheduler_may_not_change(case):
     case.entry = {"controller": "off"}
-    assert case.verdict(io={"io_class": "idle"}) == (
+    assert case.status(io={"io_class": "idle"}) == (
         "unenforceable: sda is not on mq-deadline, and host.yaml says off"
     )
 
@@ -179,14 +179,14 @@ def test_a_class_cannot_rank_where_weights_do(case, sda):
     case.calibrate()
     assert case.assess(io={"io_class": "idle", **WEIGHT})[1].state == "not-applicable"
     queues.CostControl.of(sda).write(queues.CostControl.line(MODEL))
-    assert case.verdict(io={"io_class": "idle"}) == (
+    assert case.status(io={"io_class": "idle"}) == (
         "unenforceable: not set, because weights rank the guests on sda; "
         "give this guest an io.weight"
     )
 
 
 def test_a_priority_is_set_and_said_to_rank_nothing(case, host):
-    assert case.verdict(io={"priority": 7}).startswith("not-applicable: set on every thread")
+    assert case.status(io={"priority": 7}).startswith("not-applicable: set on every thread")
     assert set(host.priorities.values()) == {2 << ioprio.CLASS_SHIFT | 7}
 
 
@@ -206,13 +206,13 @@ def test_read_ahead(case, host, sda, monkeypatch, where, direct, verdict):
     host.partition("sda1", "sda")
     paths = {"disk": host.node("sda"), "partition": host.node("sda1"), "network": None}
     case.put_on(paths.get(where, case.image_on("ext4")), direct)
-    assert case.verdict(disk={"read_ahead": 1 << 20}).startswith(verdict)
+    assert case.status(disk={"read_ahead": 1 << 20}).startswith(verdict)
     assert queues.ReadAhead.of(sda).read() == (1024 if where == "disk" else 128)
 
 
-def test_read_ahead_that_another_guest_outbids(case, engine, sda):
-    engine.settle("other", case.assess(disk={"read_ahead": 1 << 20})[0].wants)
-    assert case.verdict(disk={"read_ahead": 0}).startswith("unenforceable: another guest")
+def test_read_ahead_that_another_guest_sets_higher(case, engine, sda):
+    engine.apply("other", case.assess(disk={"read_ahead": 1 << 20})[0].wants)
+    assert case.status(disk={"read_ahead": 0}).startswith("unenforceable: another guest")
 
 
 @pytest.mark.parametrize("wanted", ["phy", "tap", "loop"])
@@ -223,4 +223,4 @@ def test_backing(case, host, wanted):
     for kind, path in paths.items():
         case.put_on(path)
         state = "enforced" if kind == wanted else "unenforceable"
-        assert case.verdict(disk={"backing": wanted}).startswith(state)
+        assert case.status(disk={"backing": wanted}).startswith(state)

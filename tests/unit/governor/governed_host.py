@@ -42,31 +42,31 @@ class GovernedHost(FakeKernel):
         for cgroup in ("/machine.slice", GROUP, A, B):
             self._add_io_files(cgroup)
 
-    def settle(self, cgroup, *wants):
-        with ledger.locked(self.paths) as book:
-            return book.apply(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
+    def apply(self, cgroup, *wants):
+        with ledger.locked(self.paths) as current:
+            return current.apply(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
 
     def release(self, cgroup):
-        with ledger.locked(self.paths) as book:
-            book.release(cgroup)
+        with ledger.locked(self.paths) as current:
+            current.release(cgroup)
 
-    def paced(self, **pacing):
-        return disk_controllers.iocost(self.sda, MODEL, qos_targets.RateSettings(**pacing))
+    def rate_controlled(self, **settings):
+        return disk_controllers.iocost(self.sda, MODEL, qos_targets.RateSettings(**settings))
 
-    def promised(self, cgroup, iops):
-        promise = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}
-        return [*self.paced(), Target(qos_targets.Reservation.of(self.sda), promise)]
+    def with_minimum(self, cgroup, iops):
+        reservation = {"name": cgroup, "cgroup": cgroup, "iops": iops, "of": 900}
+        return [*self.rate_controlled(), Target(qos_targets.Reservation.of(self.sda), reservation)]
 
     def limited(self, member, weight=100, cgroup=GROUP, iops=400):
         on = [self.sda.number]
-        terms_ = {"limit": {"iops": iops}, "member": member}
+        value = {"limit": {"iops": iops}, "member": member}
         return [
             Target(io_weight.of(member), io_weight.value_of(weight, [])),
-            Target(qos_targets.SharedLimit("acme", cgroup), terms_ | {"devices": on, "disks": on}),
+            Target(qos_targets.SharedLimit("acme", cgroup), value | {"devices": on, "disks": on}),
             shared_limits.limit_target(cgroup, self.sda, shared_limits.io_max({"iops": iops})),
         ]
 
-    def rounds(self, count, reads=(), writes=(), latency=0.001):
+    def cycles(self, count, reads=(), writes=(), latency=0.001):
         """`reads` and `writes` are random requests a second, by cgroup."""
         for _ in range(count):
             self.now += 2
@@ -90,7 +90,7 @@ class GovernedHost(FakeKernel):
     def cap(self, cgroup):
         return self.limits.get((cgroup, self.sda.number), {})
 
-    def boost(self, cgroup):
+    def raised_weight(self, cgroup):
         return self.line(f"{hierarchy.TOP}{cgroup}/io.weight")
 
     def remove(self, cgroup):

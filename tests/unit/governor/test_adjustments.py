@@ -33,7 +33,7 @@ class Case:
             self.lines = ["10", "20", "30"]
         self.knob = self.wants[0].knob
 
-    def lay(self, n):
+    def adjust(self, n):
         adjustments.apply(self.file, self.device, self.lines[n])
 
     def found(self):
@@ -50,63 +50,63 @@ def limit(host):
     return Case(host, "limit")
 
 
-def test_a_trim_is_no_drift_and_is_lifted(host, case):
-    host.settle(A, case.wants[0])
+def test_an_adjustment_is_not_drift_and_is_removed(host, case):
+    host.apply(A, case.wants[0])
     before = case.found()
     for n in (0, 1):
-        case.lay(n)
-        assert host.settle(A, case.wants[0]) == []
+        case.adjust(n)
+        assert host.apply(A, case.wants[0]) == []
         assert case.found() == case.lines[n]
     remove_adjustments(host.paths)
     assert case.found() == before
     assert not kernel.exists(adjustments.RECORD)
 
 
-def test_a_trim_is_no_original_and_yields_to_the_policy(host, case):
+def test_an_adjustment_is_not_an_original_and_yields_to_the_policy(host, case):
     if case.file == QOS:
         kernel.write(QOS, f"{case.device} {CONTROL}")
     original = case.found()
-    case.lay(0)
-    host.settle(A, case.wants[1])
+    case.adjust(0)
+    host.apply(A, case.wants[1])
     assert (case.knob.read(), adjustments.places()) == (case.wants[1].value, [])
-    case.lay(1)
+    case.adjust(1)
     host.release(A)
     assert (case.found(), adjustments.places()) == (original, [])
 
 
-def test_another_writers_line_is_drift_and_is_not_lifted(host, case):
-    host.settle(A, case.wants[0])
-    case.lay(0)
+def test_another_writers_line_is_drift_and_is_not_removed(host, case):
+    host.apply(A, case.wants[0])
+    case.adjust(0)
     kernel.write(case.file, f"{case.device} {case.lines[2]}")
     assert case.knob.read() != case.wants[0].value
     remove_adjustments(host.paths)
     assert (case.found(), adjustments.places()) == (case.lines[2], [])
 
 
-def test_another_writers_line_lies_beneath_the_next_trim(host, limit):
-    limit.lay(0)
+def test_another_writers_line_is_the_original_of_the_next_adjustment(host, limit):
+    limit.adjust(0)
     kernel.write(limit.file, f"{limit.device} {limit.lines[2]}")
-    limit.lay(1)
+    limit.adjust(1)
     remove_adjustments(host.paths)
     assert limit.found() == limit.lines[2]
 
 
 @pytest.mark.parametrize("earlier", [0, 1, 2])
 def test_a_failure_between_the_record_and_the_write(host, limit, earlier):
-    host.settle(A, limit.wants[0])
+    host.apply(A, limit.wants[0])
     for n in range(earlier):
-        limit.lay(n)
+        limit.adjust(n)
     host.before_write = refuse(lambda name, text: "riops=30" in text)
     for _ in range(2):
         with pytest.raises(OSError, match="Input/output"):
-            limit.lay(2)
+            limit.adjust(2)
         assert limit.knob.read() == {"riops": 500}
     remove_adjustments(host.paths)
     assert (host.cap(A), adjustments.places()) == ({"riops": 500}, [])
 
 
-def test_a_trim_that_cannot_be_lifted_stays_on_record_and_holds_up_no_other(host, limit):
-    limit.lay(0)
+def test_an_adjustment_that_cannot_be_removed_stays_recorded_and_delays_no_other(host, limit):
+    limit.adjust(0)
     adjustments.apply(f"{hierarchy.TOP}{B}/io.max", limit.device, limit.lines[0])
     host.before_write = refuse(lambda name, text: name == limit.file)
     with pytest.raises(OSError, match="Input/output"):
@@ -118,22 +118,22 @@ def test_a_trim_that_cannot_be_lifted_stays_on_record_and_holds_up_no_other(host
 
 
 @pytest.mark.parametrize("gone", [A, "disk"])
-def test_what_vanishes_while_it_is_lifted_is_forgotten(host, limit, gone):
-    limit.lay(0)
+def test_what_vanishes_while_it_is_removed_is_forgotten(host, limit, gone):
+    limit.adjust(0)
     host.vanish_at_next_write(gone)
     remove_adjustments(host.paths)
     assert adjustments.places() == []
 
 
-def test_a_reader_without_the_lock_never_sees_a_trim_that_is_being_lifted(host, limit, monkeypatch):
-    limit.lay(0)
+def test_a_reader_without_the_lock_never_sees_an_adjustment_being_removed(host, limit, monkeypatch):
+    limit.adjust(0)
     read = kernel.read_optional
 
-    def read_then_lift(name):
+    def read_then_remove(name):
         text = read(name)
         monkeypatch.setattr(kernel, "read_optional", read)
         remove_adjustments(host.paths)
         return text
 
-    monkeypatch.setattr(kernel, "read_optional", read_then_lift)
+    monkeypatch.setattr(kernel, "read_optional", read_then_remove)
     assert limit.knob.read() == {}

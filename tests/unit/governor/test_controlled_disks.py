@@ -20,9 +20,12 @@ UNGOVERNED = " min=90.00 max=10000.00"
 NO_LIMIT = 16_000
 
 
-def weighted(host, **pacing):
-    wants = [*host.paced(**pacing), Target(io_weight.of(A), io_weight.value_of(400, []))]
-    host.settle(A, *wants)
+def weighted(host, **settings):
+    wants = [
+        *host.rate_controlled(**settings),
+        Target(io_weight.of(A), io_weight.value_of(400, [])),
+    ]
+    host.apply(A, *wants)
     return wants
 
 
@@ -32,65 +35,65 @@ def seen(host):
 
 @pytest.fixture
 def limited(host):
-    """The disk delivers half of its model, and A is owed more than half of that."""
-    host.settle(A, *host.promised(A, 800))
-    host.rounds(4, {A: 250, B: 250}, latency=0.06)
-    host.rounds(1, {A: 390, B: 90})
+    """The disk delivers half of its model, and A has a minimum of more than half of that."""
+    host.apply(A, *host.with_minimum(A, 800))
+    host.cycles(4, {A: 250, B: 250}, latency=0.06)
+    host.cycles(1, {A: 390, B: 90})
     return host
 
 
 def test_a_disk_without_competition_has_no_limit(host):
     weighted(host)
-    host.rounds(30, {A: 500}, latency=0.06)
+    host.cycles(30, {A: 500}, latency=0.06)
     assert host.iops_allowed() == NO_LIMIT
     assert host.line(QOS).endswith(" min=100.00 max=100.00")
 
 
-def test_a_limit_is_no_drift_and_is_lifted_with_the_service(limited):
+def test_a_limit_is_not_drift_and_is_removed_with_the_service(limited):
     assert limited.iops_allowed() == 485
     assert (seen(limited)["rate"], list(seen(limited)["unmet"])) == (48, [A])
-    assert limited.settle(A, *limited.promised(A, 800)) == []
+    assert limited.apply(A, *limited.with_minimum(A, 800)) == []
     governor.remove_adjustments(limited.paths)
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
-    assert (limited.boost(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
+    assert (limited.raised_weight(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
 
 
-def test_a_limit_and_boosts_go_with_their_terms(limited):
+def test_a_limit_and_raised_weights_end_with_their_qos_targets(limited):
     limited.release(A)
-    limited.rounds(1)
+    limited.cycles(1)
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
     assert limited.line(COSTS).startswith("ctrl=auto")
-    assert (limited.boost(A), adjustments.places(), qos_targets.report()) == (None, [], {})
+    assert (limited.raised_weight(A), adjustments.places(), qos_targets.report()) == (None, [], {})
 
 
 def test_a_controller_that_someone_turns_off_stays_off(limited):
     kernel.write(QOS, f"{limited.sda.number} enable=0 ctrl=auto")
-    limited.rounds(1, {A: 240})
+    limited.cycles(1, {A: 240})
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
 
 
-def test_the_term_of_the_last_release_is_still_followed(host):
-    host.settle(A, *host.paced()[::2], Target(qos_targets.AdaptiveRate.of(host.sda), True))
-    host.rounds(2, {A: 100})
+def test_the_qos_target_of_release_0_4_0_is_still_followed(host):
+    host.apply(A, *host.rate_controlled()[::2], Target(qos_targets.AdaptiveRate.of(host.sda), True))
+    host.cycles(2, {A: 100})
     assert host.iops_allowed() == NO_LIMIT
 
 
 def test_a_vrate_that_the_kernel_has_moved_is_brought_back(host):
     host.vrate = 3000
     weighted(host)
-    host.rounds(1, {A: 100})
+    host.cycles(1, {A: 100})
     assert "rpct=100.00 rlat=1 " in host.line(QOS)
     host.vrate = 100
-    host.rounds(1, {A: 100})
+    host.cycles(1, {A: 100})
     assert "rpct=0.00 " in host.line(QOS)
 
 
 def test_a_model_that_is_far_too_low_is_outgrown_and_reported_once(host):
     weighted(host)
     for _ in range(30):
-        host.rounds(1, {A: min(100_000, int(host.iops_allowed()))}, latency=0.0001)
+        host.cycles(1, {A: min(100_000, int(host.iops_allowed()))}, latency=0.0001)
     assert host.iops_allowed() > 200_000
     assert seen(host)["wrong_model"] == 100
     assert [entry[0] for entry in host.journal] == ["wrong-model"]
@@ -99,7 +102,7 @@ def test_a_model_that_is_far_too_low_is_outgrown_and_reported_once(host):
 @pytest.mark.parametrize(("adaptive", "cause"), [(True, "less load"), (False, "adaptive is false")])
 def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, cause):
     wants = weighted(host, adaptive=adaptive)
-    host.rounds(25, {A: 100, B: 100}, latency=0.2)
+    host.cycles(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
     assert cause in qos_targets.shortfall(lambda knob: (), "io.weight", wants)
     assert (
@@ -108,23 +111,23 @@ def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, 
         )
         is None
     )
-    host.rounds(6, {A: 160, B: 40})
+    host.cycles(6, {A: 160, B: 40})
     assert qos_targets.shortfall(lambda knob: (), "io.weight", wants) is None
 
 
 def test_without_adaptive_the_model_is_left_alone(host):
     weighted(host, adaptive=False)
-    host.rounds(10, {A: 250, B: 250}, latency=0.06)
+    host.cycles(10, {A: 250, B: 250}, latency=0.06)
     assert (host.iops_allowed(), adjustments.places()) == (1000, [])
     assert host.line(QOS).endswith(" min=90.00 max=100.00")
 
 
 def test_iocost_is_not_written_while_the_disk_completes_nothing(limited):
     limited.in_flight = 3
-    limited.rounds(20)
+    limited.cycles(20)
     assert limited.iops_allowed() == 485
     limited.in_flight = 0
-    limited.rounds(1)
+    limited.cycles(1)
     assert limited.iops_allowed() == NO_LIMIT
 
 
@@ -134,7 +137,7 @@ def test_a_write_that_hangs_holds_neither_the_lock_nor_the_governor(limited, mon
     limited.before_write = lambda name, text: (
         name == COSTS and (attempts.append(text) or answers.wait(60))
     )
-    limited.rounds(5, {B: 400})
+    limited.cycles(5, {B: 400})
     with ledger.lock(limited.paths, deadline=0):
         assert (len(attempts), limited.iops_allowed()) == (1, 485)
     (write,) = limited.governor._writer._running_writes.values()
@@ -143,7 +146,7 @@ def test_a_write_that_hangs_holds_neither_the_lock_nor_the_governor(limited, mon
     assert limited.iops_allowed() == NO_LIMIT
 
 
-def test_a_full_run_directory_lifts_every_adjustment_and_is_named(limited, monkeypatch):
+def test_a_full_run_directory_removes_every_adjustment_and_is_named(limited, monkeypatch):
     def full(path, *arguments):
         raise OSError(errno.ENOSPC, "No space left on device", path)
 
@@ -158,7 +161,7 @@ def test_a_full_run_directory_lifts_every_adjustment_and_is_named(limited, monke
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result([0] * 10))
     limited.governor._run()
     assert limited.line(COSTS) == queues.CostModel.line(MODEL)
-    assert (limited.boost(A), limited.line(QOS).endswith(UNGOVERNED)) == (None, True)
+    assert (limited.raised_weight(A), limited.line(QOS).endswith(UNGOVERNED)) == (None, True)
     assert "/run/vm-iopolicy is full" in qos_targets.trouble()
 
 
@@ -171,5 +174,5 @@ def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(limited, monkeypatc
         return beneath(file)
 
     monkeypatch.setattr(adjustments, "original_lines", unplug_and_read)
-    limited.rounds(2)
+    limited.cycles(2)
     assert (adjustments.places(), qos_targets.report()) == ([], {})

@@ -14,10 +14,10 @@ def held(cap, step):
     return cap - cap % step if cap >= step else step / math.ceil(step / cap)
 
 
-def means(limit, weights, flows, step, rounds=60):
+def means(limit, weights, flows, step, cycles=60):
     rationer, outer = DitheredDivider(limit, True, lambda _: step), step * math.ceil(limit / step)
     caps, history = dict.fromkeys(weights, outer), []
-    for _ in range(rounds):
+    for _ in range(cycles):
         left, rates = outer, {}
         for served, name in enumerate(sorted(caps, key=caps.get)):
             rates[name] = min(held(caps[name], step), left / (len(caps) - served))
@@ -27,7 +27,7 @@ def means(limit, weights, flows, step, rounds=60):
         used = {name: idle | dict.fromkeys(flows, rate) for name, rate in rates.items()}
         laid = rationer.divide({name: Member(weights[name], 0, used[name]) for name in weights})
         caps = {name: laid[name][READS] for name in weights}
-    return [sum(each[name] for each in history[10:]) / (rounds - 10) for name in weights]
+    return [sum(each[name] for each in history[10:]) / (cycles - 10) for name in weights]
 
 
 @pytest.mark.parametrize("flows", [[READS], [READS, WRITES]])

@@ -61,7 +61,7 @@ def test_a_member_that_wakes_is_served_at_once_and_soon_has_its_share(weight, as
     assert mean(history[4:], "a") >= 0.95 * share
 
 
-def test_what_a_member_stops_using_goes_to_the_others_in_a_round(seed):
+def test_what_a_member_stops_using_goes_to_the_others_in_one_cycle(seed):
     group = Group(1000, {"a": 800, "b": 100, "c": 100}, seed=seed)
     group.run(20, A, B, C)
     assert group.run(4, B, C)[1] == approx({"a": 0, "b": 500, "c": 500})
@@ -80,7 +80,7 @@ def test_twenty_members(limit, seed):
         assert mean(history, name) == approx(limit * weight / 5000, rel=0.05)
 
 
-def test_a_cap_is_judged_as_the_kernel_has_it(seed):
+def test_a_cap_is_compared_as_the_kernel_has_it(seed):
     """A share of 2.4 is written as 2, and a member that uses 2 is then no modest one."""
     weights = {"a": 2300} | {str(n): 240 for n in range(7)}
     history = Group(40, weights, seed=seed).run(30, *map(Stream, weights))[5:]

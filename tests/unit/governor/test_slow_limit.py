@@ -61,7 +61,7 @@ def test_a_raise_that_filled_the_queue_is_tried_again_only_after_a_long_time():
     assert disk.run(3, SETTLED_QUEUE)[-1] > cut
 
 
-def test_it_is_tried_sooner_when_the_queue_has_gone():
+def test_a_failed_raise_is_tried_sooner_when_the_queue_has_gone():
     disk = after_a_failed_raise()
     cut = disk.limit.rate
     assert disk.run(SHORT_INTERVAL, depth=1)[-1] > cut

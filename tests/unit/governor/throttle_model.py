@@ -26,7 +26,7 @@ class Group:
         self.chance, self.noise = random.Random(seed), noise
 
     def run(self, seconds, *streams):
-        """What each member really got, in each round."""
+        """What each member really got, in each cycle."""
         history = []
         for _ in range(seconds // ROUND):
             used = self._serve(streams)

@@ -56,7 +56,7 @@ def test_a_slow_disk_that_completes_requests_is_waited_for(disk, monkeypatch):
     looks = iter(range(10**6))
 
     def completed(_):
-        # This is three times as long as the patience.
+        # This is three times as long as the idle timeout.
         if (look := next(looks)) == 60:
             (disk / "serial").write_text("")
         return [look]

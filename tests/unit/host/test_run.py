@@ -53,7 +53,7 @@ def test_a_command_that_cannot_be_run_has_the_shells_status(runner):
     assert runner("--group", "acme", "--", "x") == (126, "x: Permission denied\n")
 
 
-def test_a_weight_that_cannot_hold_is_a_warning(runner, kvm):
+def test_a_weight_that_cannot_be_enforced_is_a_warning(runner, kvm):
     kvm.disks(sda="{controller: off}", sdb="{controller: off}")
     status, errors = runner("--group", "acme", "--", "true")
     assert (status, errors.startswith("warning: acme: io.weight is unenforceable")) == (None, True)
