@@ -13,9 +13,9 @@ from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio
+from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.start_check import QemuStart
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.paths import Paths

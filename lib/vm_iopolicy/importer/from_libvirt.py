@@ -10,12 +10,13 @@ from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import spell_hugepages
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE, bursts_in
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
-from vm_iopolicy.hypervisors.libvirt.xml.iotune import IOTUNE, REQUEST_SIZE, bursts_in
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
 from vm_iopolicy.policy import spelling

@@ -7,7 +7,8 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.xen.xl import editing
 from vm_iopolicy.hypervisors.xen.xl import originals as xen_originals

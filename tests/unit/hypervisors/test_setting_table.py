@@ -10,7 +10,7 @@ from tests.fakes import kvm_host
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain, nic
 from tests.unit.hypervisors.xen import conftest as xen_fixtures
 from vm_iopolicy.hypervisors.libvirt import knobs
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.unhandled_keys import UNSUPPORTED
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.xl import disk_spec, originals

@@ -8,8 +8,8 @@ import sys
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings import limits, manual_limits
-from vm_iopolicy.hypervisors.libvirt.xml import render, validation
+from vm_iopolicy.hypervisors.libvirt.settings import limits, manual_limits, render
+from vm_iopolicy.hypervisors.libvirt.xml import validation
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime.resolved import Policy
@@ -41,7 +41,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
-    from vm_iopolicy.hypervisors.xen.xl import config, render_config
+    from vm_iopolicy.hypervisors.xen import render_config
+    from vm_iopolicy.hypervisors.xen.xl import config
 
     found = config.Config(config.decode(source), origin)
     if not found.name:

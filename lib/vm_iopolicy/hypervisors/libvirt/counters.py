@@ -19,9 +19,9 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     api,
     translated,
 )
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
 from vm_iopolicy.hypervisors.libvirt.settings.limits import PAST_QEMU
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.xml.iotune import REQUEST_SIZE, rates_in
 from vm_iopolicy.util.errors import Busy, Gone
 
 TRIES, RETRY_DELAY = 10, 0.1

@@ -10,9 +10,8 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageRequirement
 from vm_iopolicy.host import hugepages, kernel, processes
-from vm_iopolicy.hypervisors.libvirt import volumes
-from vm_iopolicy.hypervisors.libvirt.settings import stalls
-from vm_iopolicy.hypervisors.libvirt.xml import numa, other_storage
+from vm_iopolicy.hypervisors.libvirt import other_storage, stalls, volumes
+from vm_iopolicy.hypervisors.libvirt.xml import numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.util.units import MIB, round_up

@@ -17,12 +17,12 @@ from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio
+from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry
-from vm_iopolicy.hypervisors.libvirt.xml.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Error, Gone

@@ -10,11 +10,12 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.host.net import shaping
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE
 from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_common
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
-from vm_iopolicy.hypervisors.libvirt.xml.iotune import IOTUNE, REQUEST_SIZE
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 from vm_iopolicy.util import cpulist

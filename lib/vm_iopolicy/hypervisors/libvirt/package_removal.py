@@ -8,7 +8,8 @@ from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error
 

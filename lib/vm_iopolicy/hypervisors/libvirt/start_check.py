@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, Finding
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.settings.disk_controllers import Requirement

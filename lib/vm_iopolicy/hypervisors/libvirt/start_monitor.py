@@ -65,7 +65,7 @@ def _log_migration(name: str, edits: list[str]) -> None:
 
 def _edits(xml: bytes) -> list[str]:
     """In the words of `plan` and of the log."""
-    from vm_iopolicy.hypervisors.libvirt.xml import render
+    from vm_iopolicy.hypervisors.libvirt.settings import render
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
     return [

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.libvirt.xml.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml.tree import children
 
 # For other devices libvirt may act on the host even in a trial: 9.0 creates an interface's tap.

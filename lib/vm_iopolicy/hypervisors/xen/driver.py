@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors.base import Journal, Partial
-from vm_iopolicy.hypervisors.xen import enforce
+from vm_iopolicy.hypervisors.xen import enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
 from vm_iopolicy.hypervisors.xen.update import XenUpdate
-from vm_iopolicy.hypervisors.xen.xl import config_files, editing, render_config
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Error

@@ -18,11 +18,10 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.hypervisors.base import DomainPlan
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, render_config
 from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
 from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Requirements
 from vm_iopolicy.hypervisors.xen.start_check import NO_SERVICE, lacks_service
-from vm_iopolicy.hypervisors.xen.xl import render_config
 from vm_iopolicy.util.errors import Gone
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths

@@ -10,11 +10,10 @@ from vm_iopolicy.engine.change_text import Step
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.xen import enforce
+from vm_iopolicy.hypervisors.xen import enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
-from vm_iopolicy.hypervisors.xen.xl import render_config
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths

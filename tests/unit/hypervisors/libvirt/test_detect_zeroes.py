@@ -7,7 +7,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
 from tests.unit.hypervisors.libvirt.xml_oracle import meaning, objections, through_libvirt
 from tests.unit.hypervisors.xen import conftest as xen_fixtures
 from tests.unit.importer import hand_made
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 
 kvm = kvm_host.kvm
 site = xen_fixtures.site

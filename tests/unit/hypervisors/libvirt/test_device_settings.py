@@ -14,7 +14,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import (
     nic,
 )
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, domain
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 TWO_M, ONE_G = 2 << 20, 1 << 30

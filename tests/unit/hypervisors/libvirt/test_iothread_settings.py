@@ -6,7 +6,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain, ed
 from tests.unit.hypervisors.libvirt.xml_oracle import through_libvirt
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host.block import disks
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Refused
 

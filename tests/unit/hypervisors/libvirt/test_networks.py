@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, domain
 from vm_iopolicy.engine.findings import UNENFORCEABLE
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 
 EGRESS = "network: {'*': {egress: 100Mbit/s}}"
 STORED, RUNNING = "etc/libvirt/qemu/networks/pool.xml", "run/libvirt/network/pool.xml"

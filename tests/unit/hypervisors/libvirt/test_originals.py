@@ -17,7 +17,8 @@ from tests.unit.hypervisors.libvirt.xml_bench import (
     sample,
 )
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy.runtime import setting_table
 from vm_iopolicy.util.errors import Refused

@@ -15,7 +15,7 @@ from tests.unit.hypervisors.libvirt.xml_oracle import (
 )
 from tests.unit.hypervisors.libvirt.xml_random import random_domain, random_policy
 from vm_iopolicy.engine.findings import PENDING
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 pytestmark = pytest.mark.parametrize("seed", range(25))

@@ -2,7 +2,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.hypervisors.libvirt.settings import stalls
+from vm_iopolicy.hypervisors.libvirt import stalls
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 NATIVE = "cache='none' io='native'"

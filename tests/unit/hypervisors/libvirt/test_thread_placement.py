@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
 from vm_iopolicy.engine.findings import UNENFORCEABLE
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 
 NATIVE = "cache='none' io='native'"
 REAL_TIME = """<vcpu>2</vcpu><cputune><vcpupin vcpu='0' cpuset='2'/><vcpupin vcpu='1' cpuset='3'/>

@@ -7,9 +7,9 @@ from pathlib import Path
 from lxml import etree
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt.xml import render
+from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.settings.render import STORED
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.libvirt.xml.render import STORED
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.util.paths import Paths

@@ -13,8 +13,8 @@ from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render, tree
+from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, render
+from vm_iopolicy.hypervisors.libvirt.xml import originals, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest

@@ -15,9 +15,9 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import unhandled_keys
-from vm_iopolicy.hypervisors.libvirt import guest_description, networks
+from vm_iopolicy.hypervisors.libvirt import guest_description, networks, stalls
 from vm_iopolicy.hypervisors.libvirt.guest_description import DIRECT
-from vm_iopolicy.hypervisors.libvirt.settings import cache_mode, stalls
+from vm_iopolicy.hypervisors.libvirt.settings import cache_mode
 from vm_iopolicy.hypervisors.libvirt.settings.limits import NOT_SERVED_BY_QEMU, PAST_QEMU
 from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition

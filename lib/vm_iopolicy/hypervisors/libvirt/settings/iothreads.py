@@ -9,8 +9,7 @@ from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.settings.disk_controllers import is_weighted
 from vm_iopolicy.host import cpus
 from vm_iopolicy.host.block import disks
-from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings import stalls
+from vm_iopolicy.hypervisors.libvirt import guest_description, stalls
 from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Wishes
 from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt import guest_description, other_storage
+from vm_iopolicy.hypervisors.libvirt.settings import iotune
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst, common_seconds
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
-from vm_iopolicy.hypervisors.libvirt.xml import iotune, originals, other_storage
-from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.xml.iotune import (
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
     IOTUNE,
     REQUEST_SIZE,
     Iotune,
     bursts_in,
     rates_in,
 )
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.xml import originals
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import bursts_in, rates_in
 from vm_iopolicy.hypervisors.libvirt.settings.limits import is_common
-from vm_iopolicy.hypervisors.libvirt.xml import originals, render
+from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
-from vm_iopolicy.hypervisors.libvirt.xml.iotune import bursts_in, rates_in
 from vm_iopolicy.util.knob import Value
 
 if TYPE_CHECKING:
