@@ -12,8 +12,8 @@ from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
-from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
-from vm_iopolicy.hypervisors.libvirt.settings.hugepages import spell_hugepages
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.settings.hugepages import format_hugepages
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE, bursts_in
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
@@ -55,7 +55,7 @@ def _unplanned(
             yield f"it would change {slot} in {SAVED}"
     definitions = filter(None, (inspection.live, inspection.stored))
     for definition, revision in zip(definitions, inspection.revisions, strict=True):
-        yield from (each.reason for each in revision.wishes.settings if each.state != ENFORCED)
+        yield from (each.reason for each in revision.required.settings if each.state != ENFORCED)
         for slot in sorted(revision.originals.keys() - originals.read(definition).keys()):
             yield f"it would add {slot} to the domain's <metadata>"
 
@@ -119,7 +119,7 @@ def _hugepages(definition: Definition) -> Iterator[Setting]:
         return
     if sizes.keys() - {""}:
         why = "a policy cannot give page sizes to single NUMA nodes"
-        yield Setting((), {"hugepages": spell_hugepages(sizes)}, why)
+        yield Setting((), {"hugepages": format_hugepages(sizes)}, why)
     else:
         yield Setting((), {"hugepages": number(sizes.get("")) << 10 or hugepages.default_size()})
 
@@ -174,7 +174,7 @@ def _rates(definition: Definition, slot: str, selector: str) -> Iterator[Setting
     for key, field in DIRECTIONS.items():
         found = definition.get(f"nic/{slot}/{field}") or {}
         if "average" in found:
-            setting = Setting((NETWORK, selector), {key: int(found["average"]) * BITS_A_UNIT})
+            setting = Setting((NETWORK, selector), {key: int(found["average"]) * BITS_PER_UNIT})
             if lost := [f"{name}={found[name]}" for name in ("peak", "burst") if name in found]:
                 setting = setting.but(f"it would lose its {' and '.join(lost)}")
             yield setting

@@ -53,10 +53,10 @@ def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
     if revision.obstacle:
         raise revision.obstacle
     unmet = [
-        f"disks.{disk}.{wish.key} is {wish.state}: {wish.reason}"
-        for disk, wishes in revision.wishes.items()
-        for wish in wishes
-        if wish.state == UNENFORCEABLE
+        f"disks.{disk}.{requirement.key} is {requirement.state}: {requirement.reason}"
+        for disk, required in revision.required.items()
+        for requirement in required
+        if requirement.state == UNENFORCEABLE
     ]
     unmet += [
         f"{found.place(found.starts[key])}: xl ignores {key}, which is not a [list]"
@@ -77,12 +77,12 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     policy = policies.resolve(definition.name, definition.uuid)
     revision = manual_limits.revise(definition, policy, policies.host, render.ANYWHERE)
 
-    wishes = revision.wishes
+    required = revision.required
     unmet = [
-        f"{s.key} is {s.state}: {s.reason}" for s in wishes.settings if s.state == UNENFORCEABLE
+        f"{s.key} is {s.state}: {s.reason}" for s in required.settings if s.state == UNENFORCEABLE
     ]
     # The XML may be meant for another host, so what this host lacks causes only a warning.
-    warnings = [*unmet, *wishes.refusals, *wishes.warnings]
+    warnings = [*unmet, *required.refusals, *required.warnings]
     warnings += _left_out(definition, policy) if policy else []
     _warn(policies, warnings, None if policy else definition.name)
     if revision.alters(definition):
@@ -95,7 +95,7 @@ def _left_out(definition: Definition, policy: Policy) -> list[str]:
     nics = [guest_description.nic_names(*each) for each in definition.nics.items()]
     found = policy.device_warnings(list(definition.disks), nics)
     has_shared_limit = policy.settings.get("io", {}).get("limit")
-    if has_shared_limit and not limits.holds_total(definition, policy):
+    if has_shared_limit and not limits.qemu_enforces_io_limit(definition, policy):
         found.append(
             "io.limit is not in the XML, because the disks cannot share one throttle; "
             "the host's kernel enforces it instead, but only on local disks"

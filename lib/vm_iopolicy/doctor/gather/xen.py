@@ -124,8 +124,12 @@ def _stored(
     disables_pv = config.string("xen_platform_pci") == "0"
     found = []
     for disk in _fixed_disks(seen):
-        wishes = backing.wishes(disk, policies.disk_settings(policy, disk.name), running=False)
-        direct = disk.backing not in (LOOP, TAP) or any(wish.direct for wish in wishes)
+        required = backing.requirements_of(
+            disk, policies.disk_settings(policy, disk.name), running=False
+        )
+        direct = disk.backing not in (LOOP, TAP) or any(
+            requirement.direct for requirement in required
+        )
         is_emulated = seen.is_hvm and (disables_pv or disk.name in emulated)
         found.append(
             _disk(disk, policy, is_emulated, direct or (disk.backing == TAP and disk.direct))

@@ -20,7 +20,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     translated,
 )
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
-from vm_iopolicy.hypervisors.libvirt.settings.limits import PAST_QEMU
+from vm_iopolicy.hypervisors.libvirt.settings.limits import KINDS_OUTSIDE_QEMU
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.util.errors import Busy, Gone
 
@@ -74,7 +74,9 @@ class QemuCounters:
             raise Gone(f"{self.name} has stopped")
         self._live = Definition(xml)
         guest = guest_description.guest_of(self._live, running=True)
-        self._has_counts = any(not (d.removable or d.kind in PAST_QEMU) for d in guest.disks)
+        self._has_counts = any(
+            not (d.removable or d.kind in KINDS_OUTSIDE_QEMU) for d in guest.disks
+        )
         return guest
 
     def read(self) -> dict[str, Served]:

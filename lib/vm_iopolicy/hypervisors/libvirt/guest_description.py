@@ -51,7 +51,7 @@ def guest_of(definition: Definition, running: bool) -> Guest:
         _scope(process.cgroup()) if process else None,
         partition.removeprefix(within) if partition.startswith(within) else None,
         pid_file,
-        lambda: stalls.is_exposed(definition),
+        lambda: stalls.can_freeze(definition),
         bypasses=other_storage.of(definition),
     )
 
@@ -94,7 +94,9 @@ def page_requirements(definition: Definition) -> list[PageRequirement]:
     for cell, amount, own_page, own_nodes in _parts(definition):
         page = own_page or _page_size(sizes, cell or 0)
         if page > LARGEST_SMALL_PAGE and amount > 0:
-            demands.append(numa.demand(definition, cell, page, -(-amount // page), own_nodes))
+            demands.append(
+                numa.page_requirement(definition, cell, page, -(-amount // page), own_nodes)
+            )
     return demands
 
 

@@ -19,5 +19,5 @@ def host_settings(
 ) -> list[Requirement]:
     if not policy:
         return []
-    by_kernel = not limits.holds_total(definition, policy)
+    by_kernel = not limits.qemu_enforces_io_limit(definition, policy)
     return requirements.assess(guest, policy, host, hold_total=by_kernel)

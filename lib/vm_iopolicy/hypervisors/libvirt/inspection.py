@@ -73,10 +73,10 @@ class Inspection:
             revision.check()
 
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(w for each in self.revisions for w in each.wishes.warnings))
+        return list(dict.fromkeys(w for each in self.revisions for w in each.required.warnings))
 
     def expectations(self) -> list[Finding]:
-        in_xml = self.revisions[0].wishes.settings
+        in_xml = self.revisions[0].required.settings
         on_host = [setting.expectation() for setting in self.host_settings]
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
@@ -96,7 +96,7 @@ class Inspection:
         before, after = map(knobs.as_value, (originals.stored(self.live), self.now.originals))
         if before != after:
             changes.append(Change(knobs.Metadata(self.domain, run, "metadata"), before, after))
-        wanted = self.now.wishes.slots()
+        wanted = self.now.required.slots()
         for slot, target in self.now.targets.items():
             knob = knobs.for_slot(self.domain, run, slot)
             asked = self.live.get(slot)
@@ -119,7 +119,7 @@ class Inspection:
         found = {each.key: each for each in self._in_definition()}
         if self.now:
             on_restart, found = found, {}
-            for setting in self.now.wishes.settings:
+            for setting in self.now.required.settings:
                 values = {slot: self._compared(slot, v) for slot, v in setting.slots.items()}
                 finding = render.verify(setting, values, running=True)
                 later = on_restart.get(setting.key)
@@ -139,8 +139,10 @@ class Inspection:
         for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
             if not (definition and revision):
                 continue
-            for slot in sorted(originals.read(definition).keys() - revision.wishes.slots().keys()):
-                shown = render.spell_whole(slot, definition.get(slot))
+            for slot in sorted(
+                originals.read(definition).keys() - revision.required.slots().keys()
+            ):
+                shown = render.format_whole_slot(slot, definition.get(slot))
                 if slot in revision.changes(definition):
                     found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not lifted yet", shown)
                 elif definition is self.live and not render.is_live(slot):
@@ -198,7 +200,7 @@ class Inspection:
             render.verify(
                 setting, {slot: stored.get(slot) for slot in setting.slots}, running=False
             )
-            for setting in self.next_start.wishes.settings
+            for setting in self.next_start.required.settings
         ]
 
     def _held(self, slot: str) -> Value:
@@ -232,22 +234,24 @@ class Inspection:
 def _spared(
     definition: Definition, revision: Revision, earlier: Revision, repaired: frozenset[str]
 ) -> Revision:
-    needed = {slot for s in revision.wishes.settings if s.key in repaired for slot in s.slots}
+    needed = {slot for s in revision.required.settings if s.key in repaired for slot in s.slots}
     spared = {
         slot
         for slot, target in earlier.targets.items()
         if slot in revision.targets and revision.targets[slot] == target and slot not in needed
     }
-    wishes = copy.copy(revision.wishes)
+    required = copy.copy(revision.required)
     # The other slots depend on one another, and some without the rest might not start.
     if all(split(slot)[2] in RATES for slot in revision.changes(definition).keys() - spared):
-        wishes.refusals = [each for each in wishes.refusals if each not in earlier.wishes.refusals]
+        required.refusals = [
+            each for each in required.refusals if each not in earlier.required.refusals
+        ]
     else:
         spared = {slot for slot in spared if split(slot)[2] in RATES}
     targets = {slot: each for slot, each in revision.targets.items() if slot not in spared}
     entries = {slot: each for slot, each in revision.originals.items() if slot not in spared}
     entries |= {slot: each for slot, each in originals.read(definition).items() if slot in spared}
-    return Revision(wishes, targets, entries)
+    return Revision(required, targets, entries)
 
 
 def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
@@ -256,7 +260,9 @@ def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
         knob, before, after, _ = change
         if isinstance(knob, knobs.Stored):
             for slot, value in after["slots"].items():
-                old, new = (render.spell_whole(slot, v) for v in (before["slots"][slot], value))
+                old, new = (
+                    render.format_whole_slot(slot, v) for v in (before["slots"][slot], value)
+                )
                 steps.append(Step(NEXT_START, slot, old, new))
         elif not isinstance(knob, knobs.Metadata):
             steps.append(Step.of(change, when))

@@ -11,9 +11,9 @@ from vm_iopolicy.host.net import shaping
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
 from vm_iopolicy.hypervisors.libvirt.settings import render
-from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE
-from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_common
+from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_in_our_group
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
@@ -109,7 +109,7 @@ class Running(DomainKnob):
         raise NotImplementedError
 
     def format(self, value: Value) -> str:
-        return render.spell_whole(self.slot, value)
+        return render.format_whole_slot(self.slot, value)
 
     def fetch(self) -> Definition:
         xml = self.domain.live_xml()
@@ -145,14 +145,14 @@ class Throttle(Running):
             return asked  # An empty drive; libvirt applies the limit when a medium goes in.
         held = self.domain.handle.blockIoTune(name, LIVE)
         found = {field: str(held[field]) for field in THROTTLE if held.get(field)}
-        if found and is_common(held):
+        if found and is_in_our_group(held):
             found["group_name"] = GROUP
         return asked if self.matches(found, asked) else found or None
 
     def write(self, value: Value) -> None:
         name = split(self.slot)[1]
         # A disk leaves a group only with no limit at all. Any other would be the whole group's.
-        if value and not is_common(value) and is_common(self.fetch().get(self.slot)):
+        if value and not is_in_our_group(value) and is_in_our_group(self.fetch().get(self.slot)):
             self.write(None)
         # What a call leaves out stays as it is, so every field is named.
         parameters: dict[str, Any] = {f: number((value or {}).get(f)) for f in THROTTLE}
@@ -202,10 +202,10 @@ class Bandwidth(Running):
         if not (tap and plain) or child(nic, "virtualport") is not None:
             return asked
         bits = shaping.rate(tap, to_guest=direction == "inbound") or 0
-        expected = number((asked or {}).get("average")) * BITS_A_UNIT
+        expected = number((asked or {}).get("average")) * BITS_PER_UNIT
         if abs(bits - expected) <= expected // 200:
             return asked
-        return {"average": str(bits // BITS_A_UNIT)} if bits else None
+        return {"average": str(bits // BITS_PER_UNIT)} if bits else None
 
     def write(self, value: Value) -> None:
         _, name, direction = split(self.slot)

@@ -17,7 +17,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-SUBMITS_ITSELF = ("native", "io_uring")
+AIO_WITHOUT_THREAD_POOL = ("native", "io_uring")
 FIRST_WITHOUT_LOCK = 9
 
 
@@ -30,8 +30,10 @@ def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
     return not iothread_devices.of_disk(definition, name) or _iothreads_hold_a_lock()
 
 
-def is_exposed(live: Definition) -> bool:
-    exposed = [name for name in live.disks if live.get(f"disk/{name}/io") in SUBMITS_ITSELF]
+def can_freeze(live: Definition) -> bool:
+    exposed = [
+        name for name in live.disks if live.get(f"disk/{name}/io") in AIO_WITHOUT_THREAD_POOL
+    ]
     if not exposed:
         return False
     return not all(map(live.has_iothread, exposed)) or _iothreads_hold_a_lock()

@@ -40,7 +40,7 @@ class QemuStart:
         if not self._revision:
             # Whether a setting is pending depends only on the definition.
             return [finding for finding in findings if finding.state != PENDING]
-        for setting in self._revision.wishes.settings:
+        for setting in self._revision.required.settings:
             found = {slot: self._definition.get(slot) for slot in setting.slots}
             if setting.follows_size and all(found.values()):
                 continue

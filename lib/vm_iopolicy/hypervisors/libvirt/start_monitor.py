@@ -69,7 +69,8 @@ def _edits(xml: bytes) -> list[str]:
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
     return [
-        f"{slot}: {render.spell_whole(slot, original)} -> {render.spell_whole(slot, written)}"
+        f"{slot}: {render.format_whole_slot(slot, original)} "
+        f"-> {render.format_whole_slot(slot, written)}"
         for slot, (original, written) in sorted(render.still_ours(Definition(xml)).items())
     ]
 

@@ -30,7 +30,7 @@ def rejections(
 
     if not _objection(domain, stored, revision):
         return {}
-    left_out = [setting.key for setting in revision.wishes.settings if setting.slots]
+    left_out = [setting.key for setting in revision.required.settings if setting.slots]
     # The trial says nothing about our edits if the administrator's own definition fails it too.
     if objection_without(left_out):
         return {}

@@ -25,7 +25,7 @@ HOW = {
 }
 
 
-class Wish(NamedTuple):
+class DiskRequirement(NamedTuple):
     key: str
     wanted: str
     fields: dict[str, Any]  # What the `Disk` must have.
@@ -44,19 +44,21 @@ class Wish(NamedTuple):
         return None
 
 
-def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True) -> list[Wish]:
+def requirements_of(
+    disk: Disk, settings: DiskSettings, running: bool, here: bool = True
+) -> list[DiskRequirement]:
     """If `here` is false, the disk may be meant for another host, which has other packages."""
     named: dict[str, Any] = {**settings}
     keys = [key for key in ("backing", "cache", *DISK_SPEC_FLAGS) if key in named]
     unhandled = [
-        Wish(key.removeprefix(f"disks.{disk.name}."), wanted, {}, state, reason)
+        DiskRequirement(key.removeprefix(f"disks.{disk.name}."), wanted, {}, state, reason)
         for key, wanted, state, reason, *_ in unhandled_keys.of_disk("xen", disk.name, settings)
     ]
     if not disk.target or disk.backing == ELSEWHERE:
         state: State = UNENFORCEABLE if disk.target else NOT_APPLICABLE
         why = NOT_IN_DOM0 if disk.target else EMPTY
-        everything = [*(Wish(key, named[key], {}) for key in keys), *unhandled]
-        return [wish._replace(state=state, reason=why) for wish in everything]
+        everything = [*(DiskRequirement(key, named[key], {}) for key in keys), *unhandled]
+        return [requirement._replace(state=state, reason=why) for requirement in everything]
     found = []
     backing = disk.backing
     direct = DIRECT.get(settings.get("cache", ""), True if "backing" in keys else None)
@@ -70,15 +72,17 @@ def wishes(disk: Disk, settings: DiskSettings, running: bool, here: bool = True)
         if key not in named:
             continue
         if flag.needs_writable_disk and not disk.writable:
-            found.append(Wish(key, named[key], {}, NOT_APPLICABLE, "the disk is read-only"))
+            found.append(
+                DiskRequirement(key, named[key], {}, NOT_APPLICABLE, "the disk is read-only")
+            )
         else:
-            found.append(Wish(key, named[key], {flag.field: named[key] == flag.on}))
+            found.append(DiskRequirement(key, named[key], {flag.field: named[key] == flag.on}))
     return found + unhandled
 
 
-def spec_edit(disk: Disk, found: list[Wish]) -> dict[str, Any]:
+def spec_edit(disk: Disk, found: list[DiskRequirement]) -> dict[str, Any]:
     """The same, in the words of xl's disk spec."""
-    fields = {field: value for wish in found for field, value in wish.fields.items()}
+    fields = {field: value for requirement in found for field, value in requirement.fields.items()}
     edit = {f: value for f, value in fields.items() if getattr(disk, f) != value}
     backing = edit.pop("backing", None)
     if backing == TAP:
@@ -89,39 +93,45 @@ def spec_edit(disk: Disk, found: list[Wish]) -> dict[str, Any]:
     return edit
 
 
-def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> Wish:
+def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> DiskRequirement:
     backing = disk.backing if wanted == "auto" else wanted
     if backing != disk.backing and (obstacle := _obstacle(disk, backing, here)):
-        return Wish("backing", wanted, {}, UNENFORCEABLE, obstacle)
-    wish = _with_direct(Wish("backing", wanted, {"backing": backing}), disk, backing, direct)
-    if wish.state != ENFORCED:
-        return wish
+        return DiskRequirement("backing", wanted, {}, UNENFORCEABLE, obstacle)
+    requirement = _with_direct(
+        DiskRequirement("backing", wanted, {"backing": backing}), disk, backing, direct
+    )
+    if requirement.state != ENFORCED:
+        return requirement
     through = "" if backing == PHY else ", with direct I/O" if direct else ", cached by dom0"
-    return wish._replace(reason=HOW[backing] + through)
+    return requirement._replace(reason=HOW[backing] + through)
 
 
-def _cache(disk: Disk, backing: str, cache: str) -> Wish:
+def _cache(disk: Disk, backing: str, cache: str) -> DiskRequirement:
     if cache not in DIRECT:
         why = "Xen has only direct I/O (none) and dom0's page cache (writeback)"
-        return Wish("cache", cache, {}, NOT_APPLICABLE, why)
+        return DiskRequirement("cache", cache, {}, NOT_APPLICABLE, why)
     if backing == PHY and not DIRECT[cache]:
         why = "blkback on a block device never uses dom0's page cache"
-        return Wish("cache", cache, {}, NOT_APPLICABLE, why)
+        return DiskRequirement("cache", cache, {}, NOT_APPLICABLE, why)
     why = "direct I/O; the guest still has to flush" if cache == "directsync" else ""
     if DIRECT[cache] and disk.writable and direct_io.writes_are_cached(disk.target):
         why = direct_io.CACHED_BY_BTRFS
-    return _with_direct(Wish("cache", cache, {}, ENFORCED, why), disk, backing, DIRECT[cache])
+    return _with_direct(
+        DiskRequirement("cache", cache, {}, ENFORCED, why), disk, backing, DIRECT[cache]
+    )
 
 
-def _with_direct(wish: Wish, disk: Disk, backing: str, direct: bool) -> Wish:
+def _with_direct(
+    requirement: DiskRequirement, disk: Disk, backing: str, direct: bool
+) -> DiskRequirement:
     if backing == PHY:
-        return wish
+        return requirement
     if direct and (obstacle := _direct_obstacle(disk, backing)):
-        return wish._replace(state=UNENFORCEABLE, reason=obstacle)
+        return requirement._replace(state=UNENFORCEABLE, reason=obstacle)
     if backing == TAP and disk.direct and not direct:
         # That brings native AIO, under which QEMU cannot switch.
-        return wish._replace(fields={**wish.fields, "direct": False})
-    return wish._replace(direct=direct)
+        return requirement._replace(fields={**requirement.fields, "direct": False})
+    return requirement._replace(direct=direct)
 
 
 def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:

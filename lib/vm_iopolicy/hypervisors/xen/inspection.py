@@ -135,7 +135,7 @@ class Inspection:
             return finding._replace(reason=AT_NEXT_CREATE)
         disk = finding.key.partition(".")[2].partition(".")[0]
         if finding.code is ReasonCode.NEEDS_NEW_BACKEND and not any(
-            disk in revision.wishes for revision in self.revisions
+            disk in revision.required for revision in self.revisions
         ):
             has = f"the guest has {self._demands.current_backends[finding.key]}"
             why = f"{has}, and no xl config names this disk: change it where the disk is defined"
@@ -167,8 +167,8 @@ class Inspection:
 
 
 def _ruled_out(revision: render_config.Revision, key: str) -> str | None:
-    for disk, wishes in revision.wishes.items():
-        for wish in wishes:
-            if wish.state == UNENFORCEABLE and key == f"disks.{disk}.{wish.key}":
-                return wish.reason
+    for disk, required in revision.required.items():
+        for requirement in required:
+            if requirement.state == UNENFORCEABLE and key == f"disks.{disk}.{requirement.key}":
+                return requirement.reason
     return None

@@ -26,20 +26,20 @@ class Revision:
         self.config = config
         self.text = config.text
         self.obstacle: Refused | None = None  # Why the file stays as it is.
-        self.wishes: dict[str, list[backing.Wish]] = {}
+        self.required: dict[str, list[backing.DiskRequirement]] = {}
         self.warnings: list[str] = []
         self.base = guest_devices.of_config(config)
         try:
             own = editing.own(config)
             self.base = guest_devices.of_config(own)
-            self._wish(own, policy, here)
-            edits = {d.name: backing.spec_edit(d, self.wishes[d.name]) for d in self.base.disks}
+            self._find_requirements(own, policy, here)
+            edits = {d.name: backing.spec_edit(d, self.required[d.name]) for d in self.base.disks}
             self.text = editing.revise(config, {name: e for name, e in edits.items() if e})
             if here and self.alters():
                 file_replacement.check(config.origin)
         except Refused as error:
             self.text, self.obstacle = config.text, error
-            self._wish(config, policy, here)
+            self._find_requirements(config, policy, here)
 
     def alters(self) -> bool:
         return self.text != self.config.text
@@ -48,10 +48,10 @@ class Revision:
     def shortfalls(self) -> dict[str, str]:
         """By key: what the file has now in place of what is wanted."""
         return {
-            f"disks.{disk.name}.{wish.key}": has
+            f"disks.{disk.name}.{requirement.key}": has
             for disk in guest_devices.of_config(self.config).disks
-            for wish in self.wishes.get(disk.name, ())
-            if (has := wish.shortfall(disk))
+            for requirement in self.required.get(disk.name, ())
+            if (has := requirement.shortfall(disk))
         }
 
     def steps(self) -> list[Step]:
@@ -63,11 +63,11 @@ class Revision:
             if old.text != new.text
         ]
 
-    def _wish(self, config: Config, policy: Policy | None, here: bool) -> None:
+    def _find_requirements(self, config: Config, policy: Policy | None, here: bool) -> None:
         self.warnings = []
         for spec, disk in zip(config.disks, self.base.disks, strict=True):
             settings = policy.disk(disk.name, disk.removable) if policy else {}
-            found = self.wishes[disk.name] = backing.wishes(disk, settings, False, here)
+            found = self.required[disk.name] = backing.requirements_of(disk, settings, False, here)
             says_tap = {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes)
             chosen = any(w.fields.get("backing") == TAP or w.direct for w in found)
             if says_tap and disk.backing == LOOP and not chosen:

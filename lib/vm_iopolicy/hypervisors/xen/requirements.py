@@ -169,20 +169,22 @@ class Requirements:
     def _backing(self, disk: Disk, policy: Policy) -> list[Requirement]:
         found = []
         running = self.machine.is_final
-        for wish in backing.wishes(disk, policy.disk(disk.name, disk.removable), running):
-            wants, state, reason = [], wish.state, wish.reason
-            if wish.direct is not None and (knob := self._direct_knob(disk)):
-                if delay := self._delay(disk, wish.direct):
+        for requirement in backing.requirements_of(
+            disk, policy.disk(disk.name, disk.removable), running
+        ):
+            wants, state, reason = [], requirement.state, requirement.reason
+            if requirement.direct is not None and (knob := self._direct_knob(disk)):
+                if delay := self._delay(disk, requirement.direct):
                     state, reason = PENDING, delay
                 else:
-                    wants.append(Target(knob, wish.direct))
-            elif wish.direct and self._cannot_switch(disk):
+                    wants.append(Target(knob, requirement.direct))
+            elif requirement.direct and self._cannot_switch(disk):
                 state = UNENFORCEABLE
                 reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
             setting = Requirement(
-                f"disks.{disk.name}.{wish.key}", wish.wanted, wants, state, reason
+                f"disks.{disk.name}.{requirement.key}", requirement.wanted, wants, state, reason
             )
-            if running and state == ENFORCED and (has := wish.shortfall(disk)):
+            if running and state == ENFORCED and (has := requirement.shortfall(disk)):
                 self.current_backends[setting.key] = has
                 why = f"the guest has {has}; {AT_NEXT_CREATE}"
                 setting = setting.with_state(PENDING, why, ReasonCode.NEEDS_NEW_BACKEND)
@@ -193,13 +195,15 @@ class Requirements:
         """Once the policy is applied."""
         final = self.machine.is_final
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
-        for wish in backing.wishes(disk, settings, final):
-            if wish.direct is not None and not self._cannot_switch(disk):
-                if self._delay(disk, wish.direct):
-                    return not wish.direct
-                return wish.direct or (final and disk.backing == PHY)
-            if not final and ("direct" in wish.fields or wish.fields.get("backing") == PHY):
-                return "direct" not in wish.fields
+        for requirement in backing.requirements_of(disk, settings, final):
+            if requirement.direct is not None and not self._cannot_switch(disk):
+                if self._delay(disk, requirement.direct):
+                    return not requirement.direct
+                return requirement.direct or (final and disk.backing == PHY)
+            if not final and (
+                "direct" in requirement.fields or requirement.fields.get("backing") == PHY
+            ):
+                return "direct" not in requirement.fields
         if disk.backing == LOOP:
             return disks.is_direct_loop(disk.device)
         return disk.backing != TAP or disk.direct

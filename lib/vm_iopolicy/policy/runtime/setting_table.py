@@ -136,7 +136,7 @@ CONTROL_KEYS = ("match", "version", "profile", "strict", "on_failure")
 ROWS: dict[str, Row] = {
     "group": Row(
         libvirt=HandledBy(
-            "hypervisors.libvirt.xml.render",
+            "hypervisors.libvirt.settings.render",
             NEXT_START,
             (Slot("partition", changes_on_arrival=True),),
         ),

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, limits
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst, common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
 
 POLICY = "disks: {{vda: {{limit: {{iops: {}}}, burst: {{iops: {}, for: {}}}}}}}"
 
@@ -33,6 +33,6 @@ def test_a_short_burst_keeps_its_rate_and_says_how_long_it_lasts(bench):
 def test_the_lengths_of_any_policy_can_be_read_back_as_one_duration():
     pairs = [(1, 1000), (50, 100), (99, 100), (70, 90), (5, 5)]
     for seconds, chosen in itertools.product(range(1, 200), itertools.combinations(pairs, 2)):
-        bursts = [Burst.lasting(limit, rate, seconds) for limit, rate in chosen]
+        bursts = [QemuBurst.lasting(limit, rate, seconds) for limit, rate in chosen]
         found = common_seconds(bursts)
-        assert [Burst.lasting(limit, rate, found) for limit, rate in chosen] == bursts
+        assert [QemuBurst.lasting(limit, rate, found) for limit, rate in chosen] == bursts

@@ -167,6 +167,8 @@ def test_a_foreign_value_is_drift_in_a_guest_and_the_original_in_a_definition(be
     ],
 )
 def test_a_setting_is_judged_by_what_is_found(bench, setting, found, running, state, shown):
-    (wish,) = bench.revise(domain(disk()), f"disks: {{vda: {{{setting}}}}}").wishes.settings
-    finding = render.verify(wish, dict.fromkeys(wish.slots, found), running)
+    (requirement,) = bench.revise(
+        domain(disk()), f"disks: {{vda: {{{setting}}}}}"
+    ).required.settings
+    finding = render.verify(requirement, dict.fromkeys(requirement.slots, found), running)
     assert (finding.state, finding.found) == (state, shown)

@@ -162,7 +162,7 @@ def test_a_kernel_that_caches_those_writes_is_safe_and_that_is_said(storage, rel
 def test_direct_io_that_the_owner_chose_on_such_a_btrfs_stays_with_a_warning(bench, storage):
     storage.on_btrfs("6.1.0-37-amd64")
     xml = guest_on(storage.raw("win"), "type='raw' cache='none'")
-    (warning,) = bench.revise(xml, DIRECT).wishes.warnings
+    (warning,) = bench.revise(xml, DIRECT).required.warnings
     assert "wrong checksums" in warning
     assert at(bench.render(xml, DIRECT), "//driver/@cache") == ["none"]
 

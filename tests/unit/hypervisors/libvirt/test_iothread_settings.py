@@ -85,7 +85,7 @@ def test_a_thread_with_a_scheduler_of_its_own_is_not_dropped(bench):
 def test_a_weighted_disk_left_without_a_thread_is_a_warning(bench):
     head = "<iothreads>2</iothreads><cputune><iothreadsched iothreads='2'/></cputune>"
     policy = "{io: {weight: 50}, iothreads: {count: 1}}"
-    (warning,) = bench.revise(domain(disk(driver=NATIVE), head), policy).wishes.warnings
+    (warning,) = bench.revise(domain(disk(driver=NATIVE), head), policy).required.warnings
     assert warning.startswith("no disk is given an iothread")
 
 
@@ -108,7 +108,7 @@ def test_a_weight_gives_a_thread_to_disks_that_would_stall_the_monitor(bench):
     xml = domain(disk(driver=NATIVE) + disk("vdb") + disk("sda", NATIVE, bus="sata"))
     rendered = bench.render(xml, "io: {weight: 50}")
     assert at(rendered, "//disk[driver/@iothread='1']/target/@dev") == ["vda"]
-    (warning,) = bench.revise(xml, "io: {weight: 50}").wishes.warnings
+    (warning,) = bench.revise(xml, "io: {weight: 50}").required.warnings
     assert warning.startswith("sda cannot have an iothread")
     assert bench.revise(xml, "io: {class: idle}").targets == {}
 

@@ -58,7 +58,7 @@ def assert_settled(bench, xml, policy):
     assert revision.changes(Definition(dumped)) == {}
     again = bench.revise(dumped, policy)
     assert not again.alters(Definition(dumped))
-    for setting in again.wishes.settings:
+    for setting in again.required.settings:
         found = {slot: Definition(dumped).get(slot) for slot in setting.slots}
         assert not found or render.verify(setting, found, running=False).state == PENDING
     return dumped

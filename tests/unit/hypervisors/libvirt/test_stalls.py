@@ -57,4 +57,4 @@ def test_native_aio_that_the_weight_rules_out_is_unenforceable(bench, monkeypatc
 )
 def test_which_running_guests_are_exposed(monkeypatch, version, driver, exposed):
     install_qemu(monkeypatch, version)
-    assert stalls.is_exposed(Definition(domain(disk("vda", driver)))) == exposed
+    assert stalls.can_freeze(Definition(domain(disk("vda", driver)))) == exposed

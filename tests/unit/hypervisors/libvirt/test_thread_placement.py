@@ -72,10 +72,10 @@ def test_only_the_emulators_usable_cpus_are_taken_on_this_host(bench):
     ],
 )
 def test_tuning_that_an_added_thread_escapes_is_named(bench, head, named):
-    (warning,) = bench.revise(domain(disk(), head), "iothreads: {count: 1}").wishes.warnings
+    (warning,) = bench.revise(domain(disk(), head), "iothreads: {count: 1}").required.warnings
     assert warning.startswith(f"{named} does not reach the added iothread 1")
     own_thread = domain(disk(), head + "<iothreads>1</iothreads>")
-    assert bench.revise(own_thread, "iothreads: {count: 1}").wishes.warnings == []
+    assert bench.revise(own_thread, "iothreads: {count: 1}").required.warnings == []
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, edited, iotune, limits
-from vm_iopolicy.hypervisors.libvirt.settings import limits as wish_limits
+from vm_iopolicy.hypervisors.libvirt.settings import limits as limit_settings
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 TOTAL = "io: {limit: {iops: 900}}\n"
@@ -22,7 +22,7 @@ def as_written(xml):
 
 
 def by_qemu(bench, xml, policy):
-    return wish_limits.holds_total(Definition(xml), bench.policy(policy))
+    return limit_settings.qemu_enforces_io_limit(Definition(xml), bench.policy(policy))
 
 
 def test_every_disk_joins_one_group_once_and_leaves_it_without_a_trace(bench):

@@ -58,7 +58,7 @@ class Bench:
 
     def verdict(self, xml, policy, key, use=STORED):
         """The state that a key will have, and why."""
-        (setting,) = (s for s in self.revise(xml, policy, use).wishes.settings if s.key == key)
+        (setting,) = (s for s in self.revise(xml, policy, use).required.settings if s.key == key)
         return setting.state, setting.reason
 
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 SHORTEST_PACED = 2
 
 
-class Burst(NamedTuple):
+class QemuBurst(NamedTuple):
     limit: int
     rate: int
     length: int
 
     @classmethod
-    def lasting(cls, limit: int, rate: int, seconds: int) -> Burst:
+    def lasting(cls, limit: int, rate: int, seconds: int) -> QemuBurst:
         if seconds < SHORTEST_PACED or rate <= limit:
             return cls(limit, rate, seconds)
         return cls(limit, rate, max(SHORTEST_PACED, _nearest(seconds * (rate - limit), rate)))
@@ -31,7 +31,7 @@ class Burst(NamedTuple):
         return _nearest(self.length * self.rate, self.rate - self.limit)
 
 
-def common_seconds(bursts: Iterable[Burst]) -> int | None:
+def common_seconds(bursts: Iterable[QemuBurst]) -> int | None:
     """A duration that gives each of these bursts its present length, if there is one."""
     listed = list(bursts)
     # Lengths are rounded, so such a duration may lie at the very start of one burst's range.
@@ -41,7 +41,7 @@ def common_seconds(bursts: Iterable[Burst]) -> int | None:
         if each.rate > each.limit
     ]
     for seconds in [*(each.seconds for each in listed), *starts]:
-        if all(Burst.lasting(each.limit, each.rate, seconds) == each for each in listed):
+        if all(QemuBurst.lasting(each.limit, each.rate, seconds) == each for each in listed):
             return seconds
     return None
 

@@ -18,8 +18,8 @@ from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description, networks, stalls
 from vm_iopolicy.hypervisors.libvirt.guest_description import DIRECT
 from vm_iopolicy.hypervisors.libvirt.settings import cache_mode
-from vm_iopolicy.hypervisors.libvirt.settings.limits import NOT_SERVED_BY_QEMU, PAST_QEMU
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.limits import KINDS_OUTSIDE_QEMU, NOT_SERVED_BY_QEMU
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
@@ -31,24 +31,26 @@ if TYPE_CHECKING:
 
 DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 # libvirt counts in units of 1000 bytes a second.
-BITS_A_UNIT = 8000
+BITS_PER_UNIT = 8000
 NATIVE_NEEDS_DIRECT = "the disk has native AIO; set aio: threads as well"
 
 # By the name of a disk's key: the state that it gets instead of being written, and the reason.
 Obstacles = dict[str, tuple[State, str]]
 
 
-def wish_disks(base: Definition, live: Definition | None, policy: Policy, wishes: Wishes) -> None:
+def require_for_disks(
+    base: Definition, live: Definition | None, policy: Policy, required: XmlRequirements
+) -> None:
     """`live` is the XML of the running guest, if the requirements are for that guest."""
     for disk in guest_description.disks_of(base):
         settings = policy.disk(disk.name, disk.removable)
         if not disk.removable and disk.kind in ("file", "block", "volume"):
-            _avoid_stall(base, disk.name, policy, settings, wishes)
-        _require_driver_attributes(base, live, disk, settings, wishes)
-        wishes.leave_out_all(unhandled_keys.of_disk("libvirt", disk.name, settings))
+            _avoid_stall(base, disk.name, policy, settings, required)
+        _require_driver_attributes(base, live, disk, settings, required)
+        required.leave_out_all(unhandled_keys.of_disk("libvirt", disk.name, settings))
 
 
-def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
+def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements) -> None:
     for name, nic in base.nics.items():
         names = guest_description.nic_names(name, nic)
         settings = policy.nic(names)
@@ -58,32 +60,34 @@ def wish_nics(base: Definition, policy: Policy, wishes: Wishes) -> None:
                 continue
             key, wanted = f"network.{names[0]}.{direction}", spelling.rate(bits)
             if obstacle := networks.shaping_obstacle(nic):
-                wishes.forgo(key, wanted, UNENFORCEABLE, obstacle)
+                required.leave_out(key, wanted, UNENFORCEABLE, obstacle)
                 continue
             slot = f"nic/{name}/{DIRECTIONS[direction]}"
             # An old peak and burst belong to the old rate. A floor is a setting of its own.
             kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
-            slots: dict[str, Value] = {slot: {"average": str(max(1, bits // BITS_A_UNIT)), **kept}}
+            slots: dict[str, Value] = {
+                slot: {"average": str(max(1, bits // BITS_PER_UNIT)), **kept}
+            }
             inherited = networks.inherited_rates(nic)
             for other, field in DIRECTIONS.items():
                 if rates[other] is None and field in inherited:
                     slots[f"nic/{name}/{field}"] = inherited[field]
-            wishes.want(key, wanted, slots)
+            required.require(key, wanted, slots)
 
 
 def _avoid_stall(
-    base: Definition, name: str, policy: Policy, settings: DiskSettings, wishes: Wishes
+    base: Definition, name: str, policy: Policy, settings: DiskSettings, required: XmlRequirements
 ) -> None:
     """Takes `aio` out of `settings` where the weight rules it out."""
     slot = f"disk/{name}/io"
     aio = settings.get("aio") or base.get(slot)
-    if aio not in stalls.SUBMITS_ITSELF or not stalls.needs_threads(base, name, policy):
+    if aio not in stalls.AIO_WITHOUT_THREAD_POOL or not stalls.needs_threads(base, name, policy):
         return
     why = f"with {aio} AIO, a weight under {LOWEST_SAFE_WEIGHT} would freeze this QEMU"
     if settings.pop("aio", None):
-        wishes.forgo(f"disks.{name}.aio", aio, UNENFORCEABLE, f"{why}; set aio: threads")
-    if base.get(slot) in stalls.SUBMITS_ITSELF:
-        wishes.want(f"disks.{name}.aio_for_weight", "threads", {slot: "threads"}, why)
+        required.leave_out(f"disks.{name}.aio", aio, UNENFORCEABLE, f"{why}; set aio: threads")
+    if base.get(slot) in stalls.AIO_WITHOUT_THREAD_POOL:
+        required.require(f"disks.{name}.aio_for_weight", "threads", {slot: "threads"}, why)
 
 
 def _require_driver_attributes(
@@ -91,7 +95,7 @@ def _require_driver_attributes(
     live: Definition | None,
     disk: GuestDisk,
     settings: DiskSettings,
-    wishes: Wishes,
+    required: XmlRequirements,
 ) -> None:
     """Handle every key that the table of settings maps to an attribute of the <driver>."""
     everything: dict[str, Any] = {**settings}
@@ -100,14 +104,14 @@ def _require_driver_attributes(
     for name, value in values.items():
         key, row = f"disks.{disk.name}.{name}", DRIVER_ATTRIBUTES[name]
         if name in obstacles:
-            wishes.forgo(key, value, *obstacles[name])
+            required.leave_out(key, value, *obstacles[name])
             continue
-        setting = Setting(key, value, {f"disk/{disk.name}/{row.attribute}": value})
+        setting = SlotRequirement(key, value, {f"disk/{disk.name}/{row.attribute}": value})
         if name == "cache" and value in DIRECT:
             element = base.disks[disk.name]
             setting = setting._replace(reason=cache_mode.direct_remark(element, disk))
             if disk.direct and (risk := cache_mode.checksum_risk(element, disk)):
-                wishes.warnings.append(f"{disk.name} has direct I/O of its own, and {risk}")
+                required.warnings.append(f"{disk.name} has direct I/O of its own, and {risk}")
         needed = row.prerequisite
         # libvirt may show a value in a running guest's XML although QEMU was not given it.
         if (
@@ -118,12 +122,12 @@ def _require_driver_attributes(
         ):
             why = f"{needed.reason}, which {AT_NEXT_START}"
             setting = setting._replace(state=PENDING, reason=why, code=ReasonCode.NEEDS_RESTART)
-        wishes.settings.append(setting)
+        required.settings.append(setting)
 
 
 def _driver_obstacles(base: Definition, disk: GuestDisk, values: dict[str, str]) -> Obstacles:
     """Return the keys among `values` that must not be written to this disk's <driver>."""
-    if disk.kind in PAST_QEMU:
+    if disk.kind in KINDS_OUTSIDE_QEMU:
         return dict.fromkeys(values, (NOT_APPLICABLE, NOT_SERVED_BY_QEMU))
     obstacles = _cache_and_aio_obstacles(base, disk, values.get("cache"), values.get("aio"))
     for name in values:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
@@ -13,14 +13,16 @@ from vm_iopolicy.util import units
 from vm_iopolicy.util.knob import Value
 
 
-def wish_hugepages(base: Definition, size: int, wishes: Wishes, for_this_host: bool) -> None:
+def require_hugepages(
+    base: Definition, size: int, required: XmlRequirements, for_this_host: bool
+) -> None:
     before, source = base.get("hugepages"), base.get("memory-source")
     slots: dict[str, Value] = {"hugepages": {"": str(size >> 10)} if size else None}
     if not size:
         # libvirt would keep shared memory in a file on the host's disk.
         if before is not None and source is None and _is_shared(base):
             slots["memory-source"] = "memfd"
-        wishes.want("hugepages", "off", slots)
+        required.require("hugepages", "off", slots)
         return
     wanted = units.size(size)
     # Only the default size has a hugetlbfs mount, and libvirt sees a new one only on restarting.
@@ -43,9 +45,9 @@ def wish_hugepages(base: Definition, size: int, wishes: Wishes, for_this_host: b
     else:
         if source is None and not mounted:
             slots["memory-source"] = "memfd"
-        wishes.want("hugepages", wanted, slots)
+        required.require("hugepages", wanted, slots)
         return
-    wishes.forgo("hugepages", wanted, UNENFORCEABLE, obstacle)
+    required.leave_out("hugepages", wanted, UNENFORCEABLE, obstacle)
 
 
 def conflict_with_hugepages(definition: Definition) -> str | None:
@@ -56,7 +58,7 @@ def conflict_with_hugepages(definition: Definition) -> str | None:
     return None
 
 
-def spell_hugepages(sizes: dict[str, str] | None) -> str:
+def format_hugepages(sizes: dict[str, str] | None) -> str:
     if sizes is None:
         return "off"
     spelled = sorted({units.size(int(size) << 10) for size in sizes.values()})

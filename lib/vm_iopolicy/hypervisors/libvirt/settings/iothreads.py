@@ -10,7 +10,7 @@ from vm_iopolicy.engine.settings.disk_controllers import is_weighted
 from vm_iopolicy.host import cpus
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.hypervisors.libvirt import guest_description, stalls
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
@@ -29,27 +29,27 @@ MAIN_LOOP_TUNING = {
 }
 
 
-def wish_iothreads(
+def require_iothreads(
     base: Definition,
     current: Definition,
     policy: Policy,
     host: HostSettings,
-    wishes: Wishes,
+    required: XmlRequirements,
     running: bool,
     for_this_host: bool,
 ) -> None:
     settings = policy.settings.get("iothreads", {})
     threads = base.iothread_ids()
-    sleepers = _sleepers(base, wishes) if is_weighted(policy) else []
+    sleepers = _sleepers(base, required) if is_weighted(policy) else []
     if "count" in settings:
-        threads = _count(base, current, settings["count"], _devices(base), wishes, "", running)
+        threads = _count(base, current, settings["count"], _devices(base), required, "", running)
     elif "cpus" in settings and not threads:
-        threads = _count(base, current, 1, _devices(base), wishes, "for iothreads.cpus")
+        threads = _count(base, current, 1, _devices(base), required, "for iothreads.cpus")
     elif sleepers:
         why = "a weight puts the thread that submits native or io_uring I/O to sleep"
-        threads = _count(base, current, len(threads) or 1, sleepers, wishes, why)
-    if set(sleepers).difference(wishes.slots()):
-        wishes.warnings.append(
+        threads = _count(base, current, len(threads) or 1, sleepers, required, why)
+    if set(sleepers).difference(required.slots()):
+        required.warnings.append(
             "no disk is given an iothread while iothreads.count cannot hold, "
             "so QEMU pauses when the weight holds one back"
         )
@@ -57,9 +57,9 @@ def wish_iothreads(
         chosen = settings["cpus"]
         listed = _choose_cpus(base, host) if chosen == "auto" else chosen
         # A running guest's threads are the ones to pin, however many it will have next time.
-        _pin(base, (running and current.iothread_ids()) or threads, listed, wishes, for_this_host)
+        _pin(base, (running and current.iothread_ids()) or threads, listed, required, for_this_host)
     if added := sorted(set(threads).difference(base.iothread_ids())):
-        _follow_main_loop(base, added, wishes, for_this_host)
+        _follow_main_loop(base, added, required, for_this_host)
 
 
 def main_loop_cpus(definition: Definition, for_this_host: bool = True) -> list[int]:
@@ -85,7 +85,7 @@ def _count(
     current: Definition,
     count: int,
     devices: list[str],
-    wishes: Wishes,
+    required: XmlRequirements,
     reason: str,
     running: bool = False,
 ) -> list[int]:
@@ -95,11 +95,11 @@ def _count(
     dropped = before[count:]
     if tied := sorted(_named_elsewhere(base).intersection(dropped)):
         why = f"the definition has settings of its own for iothread {cpulist.to_text(tied)}"
-        wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
+        required.leave_out("iothreads.count", str(count), UNENFORCEABLE, why)
         return before
     if taken := sorted(iothread_devices.on_command_line(base).intersection(added)):
         why = f"<qemu:commandline> has an object of its own called iothread{taken[0]}"
-        wishes.forgo("iothreads.count", str(count), UNENFORCEABLE, why)
+        required.leave_out("iothreads.count", str(count), UNENFORCEABLE, why)
         return before
 
     slots: dict[str, Value] = {"iothreads": str(count) if count else None}
@@ -134,45 +134,51 @@ def _count(
     others = [name for name in _hard_disks(base) if not iothread_devices.of_disk(base, name)]
     if others and not reason:
         reason = f"only virtio disks with ioeventfd use them, and not {', '.join(others)}"
-    wishes.want("iothreads.count", str(count), slots, reason)
+    required.require("iothreads.count", str(count), slots, reason)
     return threads
 
 
 def _follow_main_loop(
-    base: Definition, added: list[int], wishes: Wishes, for_this_host: bool
+    base: Definition, added: list[int], required: XmlRequirements, for_this_host: bool
 ) -> None:
     """The threads that we add run where the guest's I/O ran before, unless the policy pins them."""
     if pinned := main_loop_cpus(base, for_this_host):
-        count = next(each for each in wishes.settings if each.key == "iothreads.count")
-        chosen = wishes.slots()
+        count = next(each for each in required.settings if each.key == "iothreads.count")
+        chosen = required.slots()
         for slot in (f"iothread/{thread}/pin" for thread in added):
             if slot not in chosen:
                 count.slots[slot] = cpulist.to_text(pinned)
     has_quota = child(base.root, "cputune", "iothread_quota") is not None
     for path, counterpart in MAIN_LOOP_TUNING.items():
         if base.root.find(path) is not None and not (has_quota and path.endswith("quota")):
-            wishes.warnings.append(
+            required.warnings.append(
                 f"<{path.rpartition('/')[2]}> does not reach the added iothread "
                 f"{cpulist.to_text(added)}; define the thread yourself, with {counterpart}"
             )
 
 
 def _pin(
-    base: Definition, threads: list[int], listed: list[int], wishes: Wishes, for_this_host: bool
+    base: Definition,
+    threads: list[int],
+    listed: list[int],
+    required: XmlRequirements,
+    for_this_host: bool,
 ) -> None:
     spelled = cpulist.to_text(listed)
     if not threads:
-        wishes.forgo("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
+        required.leave_out("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
         return
     if complaint := cpus.offline_reason(listed):
-        wishes.refusals.append(complaint)
+        required.refusals.append(complaint)
     elif for_this_host and not set(listed) <= set(allowed := cpus.for_guests()):
         why = f"machine.slice allows guests only CPU {cpulist.to_text(allowed)}"
-        wishes.forgo("iothreads.cpus", spelled, UNENFORCEABLE, why)
+        required.leave_out("iothreads.cpus", spelled, UNENFORCEABLE, why)
         return
     if shared := _vcpu_cpus(base).intersection(listed):
-        wishes.warnings.append(f"iothreads share CPU {cpulist.to_text(shared)} with pinned vCPUs")
-    wishes.want("iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads})
+        required.warnings.append(f"iothreads share CPU {cpulist.to_text(shared)} with pinned vCPUs")
+    required.require(
+        "iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads}
+    )
 
 
 def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
@@ -198,17 +204,17 @@ def _devices(base: Definition) -> list[str]:
     return [slot for slot in dict.fromkeys(carriers) if slot and not _has_map(base, slot)]
 
 
-def _sleepers(base: Definition, wishes: Wishes) -> list[str]:
+def _sleepers(base: Definition, required: XmlRequirements) -> list[str]:
     """The slots of devices that would submit I/O from QEMU's main loop, and stall its monitor."""
-    wanted = wishes.slots()
+    wanted = required.slots()
     found = []
     for name in _hard_disks(base):
         slot = f"disk/{name}/io"
-        if wanted.get(slot, base.get(slot)) not in stalls.SUBMITS_ITSELF:
+        if wanted.get(slot, base.get(slot)) not in stalls.AIO_WITHOUT_THREAD_POOL:
             continue
         carrier = iothread_devices.of_disk(base, name)
         if not carrier:
-            wishes.warnings.append(
+            required.warnings.append(
                 f"{name} cannot have an iothread, so QEMU pauses while its weight holds it back; "
                 "aio: threads avoids that"
             )

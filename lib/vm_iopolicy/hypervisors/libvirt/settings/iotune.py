@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst
 from vm_iopolicy.hypervisors.libvirt.xml.definition import number
 
 Iotune = dict[str, str]
@@ -24,9 +24,9 @@ def rates_in(iotune: Iotune, form: str = "") -> dict[str, int]:
     return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
 
 
-def bursts_in(iotune: Iotune) -> dict[str, Burst]:
+def bursts_in(iotune: Iotune) -> dict[str, QemuBurst]:
     limits, rates, lengths = (rates_in(iotune, form) for form in FORMS)
-    return {key: Burst(limits.get(key, 0), n, lengths.get(key, 1)) for key, n in rates.items()}
+    return {key: QemuBurst(limits.get(key, 0), n, lengths.get(key, 1)) for key, n in rates.items()}
 
 
 def implies(ours: Iotune, theirs: Iotune) -> bool:

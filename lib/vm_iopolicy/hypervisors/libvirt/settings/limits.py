@@ -9,7 +9,7 @@ from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.hypervisors.libvirt import guest_description, other_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import Burst, common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
     IOTUNE,
     REQUEST_SIZE,
@@ -17,7 +17,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
     bursts_in,
     rates_in,
 )
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
@@ -30,14 +30,14 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import DiskSettings, Io
 
 GROUP = "vm-iopolicy"
-PAST_QEMU = ("vhostuser", "vhostvdpa")
+KINDS_OUTSIDE_QEMU = ("vhostuser", "vhostvdpa")
 NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
 WITH_TOTAL = "in one throttle with io.limit; the lower of the two holds"
 WITH_OWN = "in one throttle with the disk's own limit; the lower of the two holds"
 NOTICEABLY_LONGER = 1.1
 
 
-def wish_limits(base: Definition, policy: Policy, wishes: Wishes) -> None:
+def require_limits(base: Definition, policy: Policy, required: XmlRequirements) -> None:
     disks, common = guest_description.disks_of(base), _common(base, policy)
     together = [] if common is None else shared_limits.counted(disks)
     shared = common | {"group_name": GROUP} if common else None
@@ -45,23 +45,23 @@ def wish_limits(base: Definition, policy: Policy, wishes: Wishes) -> None:
     for disk in disks:
         settings = policy.disk(disk.name, disk.removable)
         if "limit" in settings and disk not in together:
-            _own(base, disk, settings, wishes)
+            _own(base, disk, settings, required)
         elif settings.get("limit"):
             place, slot = f"disks.{disk.name}", f"disk/{disk.name}/iotune"
-            own = _iotune(place, settings, [disk], wishes)
-            wishes.settings += _settings(place, settings, own, {slot: shared}, WITH_TOTAL)
+            own = _iotune(place, settings, [disk], required)
+            required.settings += _settings(place, settings, own, {slot: shared}, WITH_TOTAL)
     if together:
         io = policy.settings["io"]
-        total = _iotune("io", io, together, wishes)
+        total = _iotune("io", io, together, required)
         found = _settings("io", io, total, slots, "" if total == common else WITH_OWN)
         if total and (escapes := other_storage.of(base)):
             found[0] = found[0]._replace(
                 state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
             )
-        wishes.settings += found
+        required.settings += found
 
 
-def holds_total(definition: Definition, policy: Policy) -> bool:
+def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
     return _common(definition, policy) is not None
 
 
@@ -76,7 +76,7 @@ def _common(definition: Definition, policy: Policy) -> Iotune | None:
     disks = shared_limits.counted(guest_description.disks_of(definition))
     if not disks or any(_obstacle(definition, disk) for disk in disks):
         return None
-    total = _iotune("io", policy.settings["io"], disks, Wishes())
+    total = _iotune("io", policy.settings["io"], disks, XmlRequirements())
     own = [_without_total(definition, policy, disk) for disk in disks]
     if not any(own):
         return total
@@ -92,16 +92,18 @@ def _without_total(definition: Definition, policy: Policy, disk: GuestDisk) -> I
     """The limit that the disk would have without `io.limit`: the policy's, or its owner's."""
     settings = policy.disk(disk.name, False)
     if "limit" in settings:
-        iotune = _iotune("", settings, [disk], Wishes())
+        iotune = _iotune("", settings, [disk], XmlRequirements())
         if _named(settings, iotune):
             return iotune
     slot = f"disk/{disk.name}/iotune"
     found, entry = definition.get(slot), originals.read(definition).get(slot)
-    theirs = entry.original if entry and (found == entry.written or is_common(found)) else found
-    return {} if is_common(theirs) else theirs or {}
+    theirs = (
+        entry.original if entry and (found == entry.written or is_in_our_group(found)) else found
+    )
+    return {} if is_in_our_group(theirs) else theirs or {}
 
 
-def is_common(iotune: Value) -> bool:
+def is_in_our_group(iotune: Value) -> bool:
     return bool(iotune and iotune.get("group_name") == GROUP)
 
 
@@ -123,7 +125,7 @@ def edited(original: Value, written: Value, found: Value) -> Value:
     return own or None
 
 
-def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
+def format_limit(iotune: dict[str, str] | None, burst: bool) -> str:
     """An <iotune> in the policy's words."""
     fields = iotune or {}
     found = rates_in(fields, "_max" if burst else "")
@@ -135,9 +137,11 @@ def spell_limit(iotune: dict[str, str] | None, burst: bool) -> str:
     return spelling.limit(found)
 
 
-def _own(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wishes) -> None:
+def _own(
+    base: Definition, disk: GuestDisk, settings: DiskSettings, required: XmlRequirements
+) -> None:
     slot = f"disk/{disk.name}/iotune"
-    iotune = _iotune(f"disks.{disk.name}", settings, [disk], wishes)
+    iotune = _iotune(f"disks.{disk.name}", settings, [disk], required)
     before = base.get(slot) or {}
     # QEMU refuses a request size without a limit on requests.
     if REQUEST_SIZE in before and any("iops" in field for field in iotune):
@@ -150,18 +154,18 @@ def _own(base: Definition, disk: GuestDisk, settings: DiskSettings, wishes: Wish
         obstacle = f"the disk shares the throttle group {group} with others"
     for each in _settings(f"disks.{disk.name}", settings, iotune, {slot: iotune or None}):
         if obstacle:
-            wishes.forgo(each.key, each.wanted, UNENFORCEABLE, obstacle)
+            required.leave_out(each.key, each.wanted, UNENFORCEABLE, obstacle)
         else:
-            wishes.settings.append(each)
+            required.settings.append(each)
 
 
 def _settings(
     place: str, settings: DiskSettings | Io, iotune: Iotune, slots: dict[str, Value], note: str = ""
-) -> list[Setting]:
+) -> list[SlotRequirement]:
     """The limit, and its burst if it has one. `iotune` is what they ask for by themselves."""
     found = []
     for name in _named(settings, iotune):
-        wanted, reason = spell_limit(iotune, burst=False), note
+        wanted, reason = format_limit(iotune, burst=False), note
         if name == "burst":
             seconds = settings["burst"]["for"]
             wanted = spelling.limit(rates_in(iotune, "_max") | {"for": seconds})
@@ -169,7 +173,9 @@ def _settings(
             if longest > NOTICEABLY_LONGER * seconds:
                 reason = note or f"QEMU's nearest length lets it last for {longest}s"
         follows_size = "per_gib" in settings["limit"]
-        found.append(Setting(f"{place}.{name}", wanted, slots, ENFORCED, reason, follows_size))
+        found.append(
+            SlotRequirement(f"{place}.{name}", wanted, slots, ENFORCED, reason, follows_size)
+        )
     return found
 
 
@@ -181,18 +187,18 @@ def _named(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:
 
 
 def _iotune(
-    place: str, settings: DiskSettings | Io, disks: list[GuestDisk], wishes: Wishes
+    place: str, settings: DiskSettings | Io, disks: list[GuestDisk], required: XmlRequirements
 ) -> dict[str, str]:
     limit = settings["limit"]
     rates, unsized = shared_limits.sized(limit, disks)
     if unsized:
         wanted = spelling.limit(limit["per_gib"])
-        wishes.forgo(f"{place}.limit.per_gib", wanted, UNENFORCEABLE, unsized)
+        required.leave_out(f"{place}.limit.per_gib", wanted, UNENFORCEABLE, unsized)
     burst = tiers.burst_above(settings.get("burst", {}), limit, rates)
     iotune = {field: str(rates[key]) for key, field in IOTUNE.items() if key in rates}
     for key, field in IOTUNE.items():
         if key in burst:
-            length = Burst.lasting(rates.get(key, 0), burst[key], burst["for"]).length
+            length = QemuBurst.lasting(rates.get(key, 0), burst[key], burst["for"]).length
             iotune |= {f"{field}_max": str(burst[key]), f"{field}_max_length": str(length)}
     if "request_size" in rates:
         iotune[REQUEST_SIZE] = str(rates["request_size"])
@@ -201,7 +207,7 @@ def _iotune(
 
 def _obstacle(base: Definition, disk: GuestDisk) -> str | None:
     element = base.disks[disk.name]
-    if disk.kind in PAST_QEMU:
+    if disk.kind in KINDS_OUTSIDE_QEMU:
         return NOT_SERVED_BY_QEMU
     if attribute(element, "target", "bus") == "sd":
         return "QEMU cannot limit an SD card"

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
-from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, DIRECTIONS
+from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import bursts_in, rates_in
-from vm_iopolicy.hypervisors.libvirt.settings.limits import is_common
+from vm_iopolicy.hypervisors.libvirt.settings.limits import is_in_our_group
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.util.knob import Value
@@ -37,12 +37,12 @@ def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dic
 
     def own(slot: str) -> Value:
         found = known[slot].original if slot in known else definition.get(slot)
-        return {} if is_common(found) else found or {}
+        return {} if is_in_our_group(found) else found or {}
 
     found = {("disks", name): _limit(own(f"disk/{name}/iotune")) for name in definition.disks}
     for name, nic in definition.nics.items():
         found["network", guest_description.nic_names(name, nic)[0]] = {
-            key: number(own(f"nic/{name}/{field}").get("average")) * BITS_A_UNIT
+            key: number(own(f"nic/{name}/{field}").get("average")) * BITS_PER_UNIT
             for key, field in DIRECTIONS.items()
         }
     return found

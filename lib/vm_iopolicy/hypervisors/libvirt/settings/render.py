@@ -19,20 +19,24 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_A_UNIT, wish_disks, wish_nics
+from vm_iopolicy.hypervisors.libvirt.settings.devices import (
+    BITS_PER_UNIT,
+    require_for_disks,
+    require_for_nics,
+)
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import (
     conflict_with_hugepages,
-    spell_hugepages,
-    wish_hugepages,
+    format_hugepages,
+    require_hugepages,
 )
-from vm_iopolicy.hypervisors.libvirt.settings.iothreads import threads_in_use, wish_iothreads
+from vm_iopolicy.hypervisors.libvirt.settings.iothreads import require_iothreads, threads_in_use
 from vm_iopolicy.hypervisors.libvirt.settings.limits import (
     edited,
-    is_common,
-    spell_limit,
-    wish_limits,
+    format_limit,
+    is_in_our_group,
+    require_limits,
 )
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import Setting, Wishes
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
@@ -58,7 +62,7 @@ WRITE_THROUGH = ("writethrough", "directsync")
 
 
 class Revision(NamedTuple):
-    wishes: Wishes
+    required: XmlRequirements
     targets: dict[str, Value]  # Every slot that is ours to set or to put back now.
     originals: Originals  # As they stand once that is done.
 
@@ -74,8 +78,8 @@ class Revision(NamedTuple):
         originals.write(definition, self.originals)
 
     def check(self) -> None:
-        if self.wishes.refusals:
-            raise Refused("; ".join(self.wishes.refusals))
+        if self.required.refusals:
+            raise Refused("; ".join(self.required.refusals))
 
 
 def revise(
@@ -90,9 +94,9 @@ def revise(
     ours = still_ours(current)
     base, put_back = _without(ours, current) if ours else (current, {})
 
-    wishes = _wish(base, current, policy, host, use) if policy else Wishes()
-    wishes.reject(rejected or {})
-    targets = put_back | wishes.slots()
+    required = _requirements(base, current, policy, host, use) if policy else XmlRequirements()
+    required.reject(rejected or {})
+    targets = put_back | required.slots()
     if use == RUNNING:
         threads = [f"iothread/{thread}/pin" for thread in current.iothread_ids()]
         targets = {
@@ -110,11 +114,11 @@ def revise(
         known = recorded if use == RUNNING else ours
         original = known[slot].original if slot in known else current.get(slot)
         # A disk that was copied from another of the guest's has brought our throttle along.
-        if split(slot)[2] == "iotune" and is_common(original):
+        if split(slot)[2] == "iotune" and is_in_our_group(original):
             original = None
         if value != original:
             entries[slot] = Entry(original, value)
-    return Revision(wishes, targets, entries)
+    return Revision(required, targets, entries)
 
 
 def still_ours(current: Definition) -> Originals:
@@ -122,7 +126,7 @@ def still_ours(current: Definition) -> Originals:
     ours = {}
     for slot, entry in originals.read(current).items():
         found, is_limit = current.get(slot), split(slot)[2] == "iotune"
-        if found == entry.written or (is_limit and is_common(found)):
+        if found == entry.written or (is_limit and is_in_our_group(found)):
             ours[slot] = entry
         elif is_limit and (own := edited(entry.original, entry.written, found)) != found:
             ours[slot] = Entry(own, found)
@@ -144,7 +148,7 @@ def _in_table(slot: str) -> Slot:
     return SLOTS[kind, field]
 
 
-def verify(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
+def verify(setting: SlotRequirement, found: dict[str, Value], running: bool) -> Finding:
     """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
     key, wanted, slots = setting.key, setting.wanted, setting.slots
     if not slots:
@@ -169,49 +173,49 @@ def verify(setting: Setting, found: dict[str, Value], running: bool) -> Finding:
 def format_slot(slot: str, value: Value, burst: bool = False) -> str:
     kind, _, field = split(slot)
     if field == "iotune":
-        return spell_limit(value, burst)
+        return format_limit(value, burst)
     if kind == "hugepages":
-        return spell_hugepages(value)
+        return format_hugepages(value)
     if kind == "nic":
         average = number((value or {}).get("average"))
-        return spelling.rate(average * BITS_A_UNIT) if average else "no limit"
+        return spelling.rate(average * BITS_PER_UNIT) if average else "no limit"
     if field == "cache" and value is None:
         return "the default"
     return "unset" if value is None else str(value)
 
 
-def spell_whole(slot: str, value: Value) -> str:
+def format_whole_slot(slot: str, value: Value) -> str:
     burst = format_slot(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
     return format_slot(slot, value) + ("" if burst == "none" else f", burst {burst}")
 
 
-def _wish(
+def _requirements(
     base: Definition, current: Definition, policy: Policy, host: HostSettings, use: str
-) -> Wishes:
-    wishes = Wishes()
+) -> XmlRequirements:
+    required = XmlRequirements()
     if group := policy.settings.get("group"):
-        wishes.want("group", group, {"partition": guest_description.partition_of(group)})
+        required.require("group", group, {"partition": guest_description.partition_of(group)})
     if "hugepages" in policy.settings:
-        wish_hugepages(base, policy.settings["hugepages"], wishes, use != ANYWHERE)
-    wish_disks(base, current if use == RUNNING else None, policy, wishes)
-    wish_limits(base, policy, wishes)
-    wish_iothreads(base, current, policy, host, wishes, use == RUNNING, use != ANYWHERE)
-    wish_nics(base, policy, wishes)
+        require_hugepages(base, policy.settings["hugepages"], required, use != ANYWHERE)
+    require_for_disks(base, current if use == RUNNING else None, policy, required)
+    require_limits(base, policy, required)
+    require_iothreads(base, current, policy, host, required, use == RUNNING, use != ANYWHERE)
+    require_for_nics(base, policy, required)
     nics = [guest_description.nic_names(*nic) for nic in base.nics.items()]
-    wishes.leave_out_all(unhandled_keys.of_domain("libvirt", policy, nics))
-    for setting in wishes.settings:
+    required.leave_out_all(unhandled_keys.of_domain("libvirt", policy, nics))
+    for setting in required.settings:
         for slot, value in setting.slots.items():
             own = base.get(slot)
             if current.get(slot) != value and _is_respelling(slot, own, value, use != ANYWHERE):
                 setting.slots[slot] = own
-    return wishes
+    return required
 
 
 def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) -> bool:
     """Whether `wanted` only writes out defaults that the administrator's value leaves unsaid."""
     if slot == "hugepages":
         return for_this_host and own == {} and wanted == {"": str(hugepages.default_size() >> 10)}
-    if split(slot)[2] != "iotune" or not (own and wanted) or is_common(wanted):
+    if split(slot)[2] != "iotune" or not (own and wanted) or is_in_our_group(wanted):
         return False
     one_second = {f"{field}_length": "1" for field in own if field.endswith("_max")}
     return bool(one_second | own == wanted)

@@ -9,7 +9,7 @@ from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, Finding, Reason
 from vm_iopolicy.util.knob import Value
 
 
-class Setting(NamedTuple):
+class SlotRequirement(NamedTuple):
     """What one key of the policy requires of the XML. Without slots, nothing is written."""
 
     key: str
@@ -27,30 +27,30 @@ class Setting(NamedTuple):
         return Finding(self.key, self.wanted, self.state, self.reason, code=self.code)
 
 
-class Wishes:
+class XmlRequirements:
     """Collects what all the keys of a policy require of the XML."""
 
     def __init__(self) -> None:
-        self.settings: list[Setting] = []
+        self.settings: list[SlotRequirement] = []
         self.warnings: list[str] = []
         # Reasons why the domain could not start with these settings on this host.
         self.refusals: list[str] = []
 
-    def want(self, key: str, wanted: str, slots: dict[str, Value], reason: str = "") -> None:
-        self.settings.append(Setting(key, wanted, slots, ENFORCED, reason))
+    def require(self, key: str, wanted: str, slots: dict[str, Value], reason: str = "") -> None:
+        self.settings.append(SlotRequirement(key, wanted, slots, ENFORCED, reason))
 
-    def forgo(self, key: str, wanted: str, state: State, reason: str) -> None:
+    def leave_out(self, key: str, wanted: str, state: State, reason: str) -> None:
         """Record a key that is not written to the XML, and the reason."""
-        self.settings.append(Setting(key, wanted, {}, state, reason))
+        self.settings.append(SlotRequirement(key, wanted, {}, state, reason))
 
     def leave_out_all(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self.forgo(finding.key, finding.wanted, finding.state, finding.reason)
+            self.leave_out(finding.key, finding.wanted, finding.state, finding.reason)
 
     def reject(self, reasons: dict[str, str]) -> None:
         """Make the keys in `reasons` unenforceable, so that their slots are not written."""
         self.settings = [
-            Setting(setting.key, setting.wanted, {}, UNENFORCEABLE, reasons[setting.key])
+            SlotRequirement(setting.key, setting.wanted, {}, UNENFORCEABLE, reasons[setting.key])
             if setting.key in reasons
             else setting
             for setting in self.settings

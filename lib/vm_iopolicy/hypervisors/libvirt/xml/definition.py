@@ -22,7 +22,7 @@ from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
 
-MOST_IOTHREADS = 4096
+MAX_IOTHREADS = 4096
 UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: step**power
     for power, prefix in enumerate("kmgtpe", 1)
@@ -101,7 +101,7 @@ class Definition:
     def iothread_ids(self) -> list[int]:
         """Those declared, then the lowest unused numbers up to the count, as libvirt has it."""
         ids = self.declared_iothreads()
-        count = min(number(self.get("iothreads")), MOST_IOTHREADS)
+        count = min(number(self.get("iothreads")), MAX_IOTHREADS)
         unused = sorted(set(range(1, count + 1)).difference(ids))
         return ids + unused[: max(0, count - len(ids))]
 

@@ -9,7 +9,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 
 VIRTIO_SCSI = ("virtio-scsi", "virtio-transitional", "virtio-non-transitional")
-DISKS_A_CONTROLLER = 7
+DISKS_PER_CONTROLLER = 7
 NO_IOEVENTFD = re.compile(r"ioeventfd(,value)?=(off|no|false|n)\b")
 THREAD_NAME = re.compile(r'\bid(?:=|"\s*:\s*")iothread([1-9][0-9]{0,8})(?:[,"]|$)')
 
@@ -26,7 +26,7 @@ def of_disk(definition: Definition, name: str) -> str | None:
     for letter in name[2:].rstrip("0123456789"):
         position = position * 26 + ord(letter) - ord("a") + 1
     address = child(disk, "address")
-    by_name = str((position - 1) // DISKS_A_CONTROLLER)
+    by_name = str((position - 1) // DISKS_PER_CONTROLLER)
     index = by_name if address is None else address.get("controller", "0")
     return of_controller(definition, index)
 

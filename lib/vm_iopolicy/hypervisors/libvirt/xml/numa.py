@@ -12,7 +12,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children,
 BINDING_MODES = ("strict", "restrictive")
 
 
-def demand(
+def page_requirement(
     definition: Definition, cell: int | None, size: int, pages: int, own_nodes: list[int] | None
 ) -> PageRequirement:
     """For the memory of one guest cell. A memory module may name host nodes of its own."""

@@ -11,8 +11,8 @@ from xml.parsers import expat
 
 from vm_iopolicy.util.errors import Refused
 
-DEEPEST = 200
-MOST_ELEMENTS = 100_000
+MAX_DEPTH = 200
+MAX_ELEMENTS = 100_000
 INDENT = "  "
 # The tag of an element that stands for a comment or a processing instruction.
 VERBATIM = "!"
@@ -38,10 +38,10 @@ def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = N
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal depth
         depth += 1
-        if depth > DEEPEST:
-            refuse(f"elements are nested more than {DEEPEST} deep")
-        if len(starts) >= MOST_ELEMENTS:
-            refuse(f"more than {MOST_ELEMENTS} elements")
+        if depth > MAX_DEPTH:
+            refuse(f"elements are nested more than {MAX_DEPTH} deep")
+        if len(starts) >= MAX_ELEMENTS:
+            refuse(f"more than {MAX_ELEMENTS} elements")
         starts[builder.start(tag, attributes)] = parser.CurrentLineNumber
 
     def end(tag: str) -> None:
