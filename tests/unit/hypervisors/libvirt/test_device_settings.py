@@ -172,3 +172,37 @@ def test_a_setting_is_judged_by_what_is_found(bench, setting, found, running, st
     ).required.settings
     finding = render.verify(requirement, dict.fromkeys(requirement.slots, found), running)
     assert (finding.state, finding.found) == (state, shown)
+
+
+BURST = "{limit: {iops: 50}, burst: {iops: 80, for: 8s}}"
+
+
+@pytest.mark.parametrize(
+    ("policy", "key", "change", "has"),
+    [
+        (
+            f"io: {BURST}",
+            "io.burst",
+            {"group_name": "other"},
+            "iops=80 for=8s with group_name other instead of vm-iopolicy",
+        ),
+        (
+            f"disks: {{vda: {BURST}}}",
+            "disks.vda.limit",
+            {"total_iops_sec_max": "90"},
+            "iops=50 with total_iops_sec_max 90 instead of 80",
+        ),
+        (
+            "network: {net0: {egress: 8Mbit/s}}",
+            "network.net0.egress",
+            {"peak": "5000"},
+            "8Mbit/s with peak 5000 instead of unset",
+        ),
+    ],
+)
+def test_a_drift_shows_what_differs(bench, policy, key, change, has):
+    settings = bench.revise(domain(disk() + nic("01")), policy).required.settings
+    (setting,) = (each for each in settings if each.key == key)
+    found = {slot: value | change for slot, value in setting.slots.items()}
+    finding = render.verify(setting, found, running=True)
+    assert (finding.state, finding.reason) == (DRIFTED, f"the guest has {has}")

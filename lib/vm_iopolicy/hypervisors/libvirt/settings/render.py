@@ -160,6 +160,8 @@ def verify(setting: SlotRequirement, found: dict[str, Value], running: bool) -> 
         if running or setting.state != ENFORCED:
             return setting.expectation()._replace(found=shown)
         return Finding(key, wanted, PENDING, AT_NEXT_START, shown, ReasonCode.NOT_RUNNING)
+    if shown == format_slot(first, slots[first], key.endswith(".burst")):
+        shown += _differences(found[first], slots[first])
     if len(slots) > 1 and first not in ("iothreads", "hugepages"):
         shown = f"{first}={shown}"
     if not running:
@@ -168,6 +170,22 @@ def verify(setting: SlotRequirement, found: dict[str, Value], running: bool) -> 
         return Finding(key, wanted, DRIFTED, f"the guest has {shown}", shown)
     why = f"the guest has {shown}; {AT_NEXT_START}"
     return Finding(key, wanted, PENDING, why, shown, ReasonCode.NEEDS_RESTART)
+
+
+def _differences(found: Value, wanted: Value) -> str:
+    """Name the XML's fields that differ, for two values that look the same in a policy's words.
+
+    For example, a limit and its burst share one <iotune>, and a change to either affects both.
+    """
+    if isinstance(found, str) or isinstance(wanted, str):
+        return ""
+    found, wanted = found or {}, wanted or {}
+    fields = [
+        f"{field} {found.get(field, 'unset')} instead of {wanted.get(field, 'unset')}"
+        for field in sorted(found.keys() | wanted.keys())
+        if field and found.get(field) != wanted.get(field)
+    ]
+    return f" with {' and '.join(fields)}" if fields else ""
 
 
 def format_slot(slot: str, value: Value, burst: bool = False) -> str:
