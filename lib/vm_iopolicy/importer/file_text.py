@@ -69,8 +69,12 @@ def _mapping(tree: Tree, depth: int = 0, of_devices: bool = False) -> Iterator[s
 
 
 def _heading(name: str, reading: Reading) -> Iterator[str]:
-    yield from _comment(f"Imported from {name}. What is not named here is left as it is.")
-    yield from _comment("Change what is named here in this file: changes by hand are undone.")
+    yield from _comment(
+        f"Imported from {name}. Settings that this file does not name are left as they are."
+    )
+    yield from _comment(
+        "To change a setting below, edit this file. A change made with virsh or xl is undone."
+    )
     disks = [disk + " (removable)" * removable for disk, removable in reading.disks.items()]
     yield from _comment(f"Disks: {', '.join(disks) or 'none'}")
     if reading.nics:

@@ -12,8 +12,8 @@ WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
 THREADS = "<iothreads>2</iothreads>"
 SLOW = iotune(read_iops_sec=7)
 TUNED = """\
-# Imported from db. What is not named here is left as it is.
-# Change what is named here in this file: changes by hand are undone.
+# Imported from db. Settings that this file does not name are left as they are.
+# To change a setting below, edit this file. A change made with virsh or xl is undone.
 # Disks: hdc (removable), vda, vdb
 # Interfaces: net0 (52:54:00:00:00:01, br0), net1 (52:54:00:00:00:02, br0)
 version: 1
