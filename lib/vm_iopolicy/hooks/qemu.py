@@ -5,11 +5,13 @@ Most domains of a host may have no policy, so this module imports very little.
 
 from __future__ import annotations
 
+import os
 import sys
 
 from vm_iopolicy.hooks.guard import Guard, may_hold_resources, uuid_in
+from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.paths import RUN_DIR, Paths
 
 BEFORE_START = ("prepare", "migrate", "restore")
 PHASES = (*BEFORE_START, "started", "release")
@@ -38,6 +40,8 @@ def main(paths: Paths, name: str, phase: str) -> int:
 
         policies = store.load(paths)
         if not policies.concerns(name, uuid) and not is_edited:
+            if phase == "prepare":
+                _mark_as_unmanaged(name)
             return 0
         if phase == "migrate":
             _follow_start(paths, name, uuid, phase, xml)
@@ -47,6 +51,19 @@ def main(paths: Paths, name: str, phase: str) -> int:
         return run(Admission(paths, policies, guard, name, uuid, uuid, phase), xml)
     except Exception as error:
         return guard.crashed(error)
+
+
+def _mark_as_unmanaged(name: str) -> None:
+    """Tell the shell stub that the `started` phase has nothing to do. The stub removes the mark.
+
+    If the domain gets a policy in between, the service applies it when the guest has started.
+    """
+    folder = kernel.path(f"{RUN_DIR}/unmanaged")
+    try:
+        os.makedirs(folder, exist_ok=True)
+        os.close(os.open(f"{folder}/qemu-{name}", os.O_WRONLY | os.O_CREAT, 0o644))
+    except OSError:
+        return  # Without the mark, `started` runs this program again.
 
 
 def _follow_start(paths: Paths, name: str, uuid: str, phase: str, xml: bytes) -> None:

@@ -38,6 +38,7 @@ class Stub:
         text = (CHECKOUT / "hooks/libvirt/vm-iopolicy").read_text()
         assert text.count("=/usr/sbin/vm-iopolicy\n") == 1
         self.path = folder / name
+        text = text.replace("=/run/", f"={shlex.quote(str(folder))}/root/run/")
         self.path.write_text(text.replace("/usr/sbin/vm-iopolicy", shlex.quote(str(program))))
         self.path.chmod(0o755)
 
@@ -112,6 +113,29 @@ def test_a_domain_without_a_policy_pays_for_no_costly_import(installed):
     for _ in ("compiles the files if it comes first", "finds them compiled"):
         assert installed.run("prepare", b"db?", DOMAIN % b"db?") == (0, b"", b"")
     assert not imported(installed) & {"re", "json", "typing", "argparse", "subprocess", "socket"}
+
+
+def runs_the_program(stub, phase, name):
+    record = stub.path.with_name("modules.json")
+    record.unlink(missing_ok=True)
+    stub.run(phase, name, DOMAIN % name)
+    return record.exists()
+
+
+@pytest.mark.parametrize("name", [b"db?", b"-rf two words $x?", b"caf\xe9?"])
+def test_only_prepare_runs_the_program_for_a_domain_without_a_policy(installed, name):
+    assert runs_the_program(installed, "prepare", name)
+    assert not runs_the_program(installed, "started", name)
+    assert runs_the_program(installed, "started", name), "the mark counts for one start"
+
+
+def test_a_mark_from_a_start_that_failed_does_not_hide_a_new_policy(installed):
+    assert runs_the_program(installed, "prepare", b"late?")
+    policy = installed.path.with_name("etc") / "domains.d/late.yaml"
+    policy.write_text("match: 'late?'\n")
+    assert runs_the_program(installed, "prepare", b"late?")
+    assert runs_the_program(installed, "started", b"late?")
+    policy.unlink()
 
 
 def test_no_process_outlives_a_hook_that_ran_the_compiler(installed):
