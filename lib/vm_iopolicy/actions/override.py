@@ -1,4 +1,4 @@
-"""Gives a domain an override: all of it, applied and read back, or none of it."""
+"""Gives a domain an override. Either all of it is applied and read back, or nothing changes."""
 
 from __future__ import annotations
 
@@ -28,25 +28,25 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
-CAPPED = (".limit", ".egress", ".ingress")
-WHOLE = "give a whole limit, as in 'disks.vda.limit={iops: 200}', or name the interface"
+LIMIT_KEYS = (".limit", ".egress", ".ingress")
+WHOLE_LIMIT_HINT = "give a whole limit, as in 'disks.vda.limit={iops: 200}', or name the interface"
 
 
 class Result(NamedTuple):
     steps: list[Step]
-    findings: list[Finding]  # Of the override's keys, and of others that it has a bearing on.
+    findings: list[Finding]  # For the override's keys, and for other keys that it affects.
     warnings: list[str]
 
 
 def give(domain: Domain, new: list[Override], policies: PolicySet, paths: Paths) -> Result:
     with domain_state.lock(paths, domain.key), domain.access():
-        result = _Attempt(domain, new, policies, paths).run()
+        result = _NewOverride(domain, new, policies, paths).run()
     given = " ".join(map(str, new))
     log.emit("overridden", f"{given} until {times.moment(new[0].until)}", domain=domain.name)
     return result
 
 
-class _Attempt:
+class _NewOverride:
     def __init__(
         self, domain: Domain, new: list[Override], policies: PolicySet, paths: Paths
     ) -> None:
@@ -56,43 +56,47 @@ class _Attempt:
         self.paths = paths
         self.base = policy_beneath_overrides(domain, policies, paths)
         self.recorded = records.of(paths, domain.name)
-        self.all = records.add(records.in_force(self.recorded), new)
+        self.combined = records.add(records.in_force(self.recorded), new)
         self.before = policies.overlay(self.base, self.recorded)
-        self.after = override_parser.admit(policies, self.base, self.all, new)
+        self.after = override_parser.admit(policies, self.base, self.combined, new)
 
     def run(self) -> Result:
-        was, planned = self._survey(self.before), self._survey(self.after)
+        current, planned = self._inspect(self.before), self._inspect(self.after)
         keys = self._own_keys(planned)
-        known, stood = was.expectations(), was.findings(Ledger(self.paths))
-        if _passes(was):
+        expected_before = current.expectations()
+        findings_before = current.findings(Ledger(self.paths))
+        if _passes_check(current):
             planned.check()
         if planned.busy:
             raise Busy(f"the domain {planned.busy}", "try again when that is over")
-        if short := _shortfalls(planned.expectations(), keys, known):
-            raise Refused(short, _hint(keys))
+        if unmet := _describe_unmet(planned.expectations(), keys, expected_before):
+            raise Refused(unmet, _hint(keys))
         if any(map(override_parser.is_cap, self.new)):
             if pause.current(self.paths):
-                self._refuse_to_undo_by_hand(stood, keys)
-            self._refuse_to_loosen(was, planned)
-        # The record comes first, or a hook or the adopter would take the changes back.
-        records.save(self.paths, self.domain.name, self.all)
+                self._refuse_to_drop_manual_limit(findings_before, keys)
+            self._refuse_to_loosen(current, planned)
+        # The record comes first. Otherwise a hook or the service could undo the changes.
+        records.save(self.paths, self.domain.name, self.combined)
         try:
             steps = self._change(self.before, self.after, keys)
-            result = self._survey(self.after)
+            result = self._inspect(self.after)
             found = result.findings(Ledger(self.paths))
-            if short := _shortfalls(found, keys, known + stood):
-                raise RolledBack(f"{short}; rolled back") from Error(short)
+            if unmet := _describe_unmet(found, keys, expected_before + findings_before):
+                raise RolledBack(f"{unmet}; rolled back") from Error(unmet)
         except BaseException as error:
-            self._take_back(error)
+            self._undo(error)
             raise
-        changed = {each.key for each in planned.expectations() if each not in known}
-        shown = [each for each in found if each.key in keys | changed]
+        changed = {
+            finding.key for finding in planned.expectations() if finding not in expected_before
+        }
+        shown = [finding for finding in found if finding.key in keys | changed]
         return Result(steps, shown, result.warnings())
 
-    def _survey(self, policy: Policy | None) -> Inspection:
+    def _inspect(self, policy: Policy | None) -> Inspection:
         return self.domain.inspect(policy, self.policies.host, self.paths)
 
     def _own_keys(self, inspection: Inspection) -> frozenset[str]:
+        """Return the keys that the new overrides set, with the domain's devices filled in."""
         disks, nics = inspection.devices()
         if missing := override_parser.unmatched(self.new, disks, nics):
             has = ", ".join([*disks, *(names[0] for names in nics)]) or "no device"
@@ -100,23 +104,34 @@ class _Attempt:
         alone = self.policies.overlay(None, self.new)
         return frozenset(alone.overridden(disks, nics) if alone else ())
 
-    def _refuse_to_undo_by_hand(self, stood: list[Finding], keys: frozenset[str]) -> None:
-        """A cap builds on the policy's limit, and would drop what has been put in its place."""
-        for each in stood:
-            if each.state == DRIFTED and each.key in keys and each.key.endswith(CAPPED):
-                raise Refused(f"{each.key} has been changed by hand: {each.reason}", WHOLE)
+    def _refuse_to_drop_manual_limit(
+        self, findings_before: list[Finding], keys: frozenset[str]
+    ) -> None:
+        """A cap builds on the policy's limit, so it would drop a limit that was set by hand."""
+        for finding in findings_before:
+            if (
+                finding.state == DRIFTED
+                and finding.key in keys
+                and finding.key.endswith(LIMIT_KEYS)
+            ):
+                raise Refused(
+                    f"{finding.key} has been changed by hand: {finding.reason}", WHOLE_LIMIT_HINT
+                )
 
-    def _refuse_to_loosen(self, was: Inspection, planned: Inspection) -> None:
-        """Nor does it know of a limit in the kernel that no policy has set."""
-        book = Ledger(self.paths)
-        anyway = [(each.knob.key, each.after) for each in was.plan_changes(book).on_host]
-        for knob, before, after, _ in planned.plan_changes(book).on_host:
-            is_foreign = isinstance(knob, hierarchy.IoMax) and not book.holds(knob)
-            if not is_foreign or (knob.key, after) in anyway:
+    def _refuse_to_loosen(self, current: Inspection, planned: Inspection) -> None:
+        """A cap must not raise or drop a limit in the kernel that no policy has set."""
+        ledger = Ledger(self.paths)
+        planned_anyway = [
+            (change.knob.key, change.after) for change in current.plan_changes(ledger).on_host
+        ]
+        for knob, before, after, _ in planned.plan_changes(ledger).on_host:
+            is_foreign = isinstance(knob, hierarchy.IoMax) and not ledger.holds(knob)
+            if not is_foreign or (knob.key, after) in planned_anyway:
                 continue
             if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):
                 raise Refused(
-                    f"{knob.describe()} has been set by hand: {knob.format(before)}", WHOLE
+                    f"{knob.describe()} has been set by hand: {knob.format(before)}",
+                    WHOLE_LIMIT_HINT,
                 )
 
     def _change(
@@ -126,8 +141,8 @@ class _Attempt:
         host = self.policies.host
         return apply_policy(self.domain, after, host, self.paths, Partial(before, keys)).steps
 
-    def _take_back(self, error: BaseException) -> None:
-        """After a rollback too: on Xen the adopter may have acted on the record meanwhile."""
+    def _undo(self, error: BaseException) -> None:
+        """This is needed after a rollback too: on Xen the service may have applied the record."""
         name = self.domain.name
         records.save(self.paths, name, self.recorded)
         try:
@@ -135,7 +150,7 @@ class _Attempt:
         except (Error, OSError) as second:
             if isinstance(error, Refused | NeedsAdministrator):
                 return
-            # As ended ones, so that the service goes on trying, even during a pause.
+            # Stored as ended, the overrides are removed by the service, even during a pause.
             with suppress(OSError):
                 records.save(self.paths, name, self.recorded + records.ended(self.new))
             first = (isinstance(error, RolledBack) and error.__cause__) or error
@@ -145,7 +160,7 @@ class _Attempt:
             ) from error
 
 
-def _passes(inspection: Inspection) -> bool:
+def _passes_check(inspection: Inspection) -> bool:
     try:
         inspection.check()
     except Refused:
@@ -153,14 +168,18 @@ def _passes(inspection: Inspection) -> bool:
     return True
 
 
-def _shortfalls(findings: list[Finding], keys: frozenset[str], known: list[Finding]) -> str:
-    """Of the override's own keys, and of any setting that would stop holding because of it."""
-    excused = {each.key for each in known if each.state == UNENFORCEABLE} - keys
+def _describe_unmet(
+    findings: list[Finding], keys: frozenset[str], expected_before: list[Finding]
+) -> str:
+    """Describe the override's settings that do not hold, and others that stop holding with it."""
+    unenforceable_before = {
+        finding.key for finding in expected_before if finding.state == UNENFORCEABLE
+    } - keys
     return "; ".join(
-        each.describe()
-        for each in findings
-        if (each.state == UNENFORCEABLE and each.key not in excused)
-        or (each.state == DRIFTED and each.key in keys)
+        finding.describe()
+        for finding in findings
+        if (finding.state == UNENFORCEABLE and finding.key not in unenforceable_before)
+        or (finding.state == DRIFTED and finding.key in keys)
     )
 
 

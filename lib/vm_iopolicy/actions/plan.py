@@ -1,4 +1,4 @@
-"""What applying the files would do to the domains and to the host. Changes nothing."""
+"""Works out what applying the policy files would do to the domains and the host."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 def make_plan(
     inventory: Inventory, names: list[str], policies: PolicySet, paths: Paths
 ) -> dict[str, Any]:
+    """Return the report that `plan --json` prints. This changes nothing."""
     domains = inventory.domains(policies.host)
     chosen = inventory.select(domains, names)
     ledger = Ledger(paths)
-    surveys: dict[Domain, Inspection] = {}
+    inspections: dict[Domain, Inspection] = {}
     reports: dict[Domain, dict[str, Any]] = {}
     effects = []
     for domain in domains:
@@ -39,89 +40,102 @@ def make_plan(
             with domain.access():
                 report["running"] = domain.is_running()
                 policy = policies.resolve(domain.name, domain.uuid)
-                # Every domain competes for the disks, so every one is looked at.
-                surveys[domain] = domain.inspect(policy, policies.host, paths)
+                # Every domain competes for the disks, so all are inspected.
+                inspections[domain] = domain.inspect(policy, policies.host, paths)
                 if domain in chosen:
-                    effects += _foresee(surveys[domain], ledger, report)
+                    effects += _plan_domain(inspections[domain], ledger, report)
         except Gone:
             continue
         except (Error, OSError) as error:
             report["error"] = cause(error)
         if domain in chosen and (policy or report["changes"] or report["error"]):
             reports[domain] = report
-    for domain, why in _overdrafts(surveys, ledger):
+    for domain, why in _overbooked(inspections, ledger):
         if domain in reports:
             reports[domain]["error"] = reports[domain]["error"] or why
-    own = ledger.plan(host_wide.CLAIMANT, host_wide.targets(policies, paths)).changes
-    effects += map(_effect, own)
+    host_changes = ledger.plan(host_wide.CLAIMANT, host_wide.targets(policies, paths)).changes
+    effects += map(_describe_effect, host_changes)
 
     host = disk_controllers.Host(policies.host, paths)
-    selected = [surveys[domain] for domain in chosen if domain in surveys]
+    selected = [inspections[domain] for domain in chosen if domain in inspections]
     unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
-        missed = policies.unmatched([(domain.name, domain.uuid or "") for domain in domains])
-        unmatched += [f"{path}: no domain is {pattern}" for path, pattern in missed]
+        unused_patterns = policies.unmatched(
+            [(domain.name, domain.uuid or "") for domain in domains]
+        )
+        unmatched += [f"{path}: no domain is {pattern}" for path, pattern in unused_patterns]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
     return {
         "domains": list(reports.values()),
-        "shares": _shares(list(surveys.values()), selected, host),
+        "shares": _shares(list(inspections.values()), selected, host),
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
-        "warnings": _rivalries(list(surveys.values()), selected, host)
+        "warnings": _class_warnings(list(inspections.values()), selected, host)
         + ([] if names else inventory.warnings(policies) + host_wide.warnings(policies, paths)),
     }
 
 
-def _foresee(inspection: Inspection, ledger: Ledger, report: dict[str, Any]) -> list[str]:
-    """Fills in the report, and returns the host-wide effects."""
+def _plan_domain(inspection: Inspection, ledger: Ledger, report: dict[str, Any]) -> list[str]:
+    """Fill in the domain's report, and return the effects on the whole host."""
     inspection.check()
     report["warnings"] = inspection.warnings() + [
-        each.describe() for each in inspection.findings(ledger) if each.state == UNENFORCEABLE
+        finding.describe()
+        for finding in inspection.findings(ledger)
+        if finding.state == UNENFORCEABLE
     ]
     steps, on_host, warnings = inspection.plan_changes(ledger)
     report["warnings"] += warnings
     report["changes"] = [step._asdict() for step in steps]
-    return [_effect(change) for change in on_host if change.knob.host_wide]
+    return [_describe_effect(change) for change in on_host if change.knob.host_wide]
 
 
-def _overdrafts(surveys: dict[Domain, Inspection], ledger: Ledger) -> Iterator[tuple[Domain, str]]:
-    """As if all were started. Those that have been given their promise come first."""
-    promised = {
+def _overbooked(
+    inspections: dict[Domain, Inspection], ledger: Ledger
+) -> Iterator[tuple[Domain, str]]:
+    """Yield each domain whose minimum would not fit if all domains ran, and why.
+
+    Domains that already hold their reservation come first, and then those that run.
+    """
+    reservations = {
         domain: [
-            want
-            for want in inspection.host_targets()
-            if isinstance(want.knob, qos_targets.Reservation)
+            target
+            for target in inspection.host_targets()
+            if isinstance(target.knob, qos_targets.Reservation)
         ]
-        for domain, inspection in surveys.items()
+        for domain, inspection in inspections.items()
     }
 
     def is_new(domain: Domain) -> bool:
-        claim = surveys[domain].guest.uuid
-        return any(ledger.value_for(knob, claim) != value for knob, value in promised[domain])
+        claim = inspections[domain].guest.uuid
+        return any(ledger.value_for(knob, claim) != value for knob, value in reservations[domain])
 
-    made: dict[str, list[qos_targets.ReservationValue]] = {}
-    for domain in sorted(surveys, key=lambda each: (is_new(each), not surveys[each].running)):
-        if why := qos_targets.overbooking(lambda knob: made.get(knob.key, ()), promised[domain]):
+    granted: dict[str, list[qos_targets.ReservationValue]] = {}
+    for domain in sorted(
+        inspections, key=lambda domain: (is_new(domain), not inspections[domain].running)
+    ):
+        if why := qos_targets.overbooking(
+            lambda knob: granted.get(knob.key, ()), reservations[domain]
+        ):
             yield domain, why
             continue
-        for knob, value in promised[domain]:
-            made.setdefault(knob.key, []).append(value)
+        for knob, value in reservations[domain]:
+            granted.setdefault(knob.key, []).append(value)
 
 
-def _rivalries(
-    surveys: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
+def _class_warnings(
+    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
 ) -> list[str]:
-    """A class that holds today, and that another guest's start will take the effect from."""
+    """Warn of each io.class that works today, but will not once a weighted guest starts."""
     found = []
-    for disk, guests in _users(surveys).items():
-        weighted = [each.guest.name for each in guests if _is_weighted(each) and not each.running]
+    for disk, guests in _guests_by_disk(inspections).items():
+        weighted = [user.guest.name for user in guests if _is_weighted(user) and not user.running]
         if weighted and host.control(disk).controller and not host.shares_by_weight(disk):
             found += [
-                f"{each.guest.name}: io.class ranks nothing on {disk.name} once {weighted[0]} "
+                f"{user.guest.name}: io.class ranks nothing on {disk.name} once {weighted[0]} "
                 "runs, whose weight turns iocost on; give it an io.weight"
-                for each in guests
-                if each in chosen and each.policy and not _is_weighted(each)
-                if each.policy.settings.get("io", {}).get("io_class") in ("realtime", "idle")
+                for user in guests
+                if user in chosen and user.policy and not _is_weighted(user)
+                if user.policy.settings.get("io", {}).get("io_class") in ("realtime", "idle")
             ]
     return found
 
@@ -130,16 +144,16 @@ def _is_weighted(inspection: Inspection) -> bool:
     return bool(inspection.policy and disk_controllers.is_weighted(inspection.policy))
 
 
-def _users(surveys: list[Inspection]) -> dict[Disk, list[Inspection]]:
-    users: dict[Disk, list[Inspection]] = {}
-    for inspection in surveys:
+def _guests_by_disk(inspections: list[Inspection]) -> dict[Disk, list[Inspection]]:
+    by_disk: dict[Disk, list[Inspection]] = {}
+    for inspection in inspections:
         if inspection.running or inspection.policy:
             for disk in disk_controllers.physical_disks(inspection.guest)[0]:
-                users.setdefault(disk, []).append(inspection)
-    return users
+                by_disk.setdefault(disk, []).append(inspection)
+    return by_disk
 
 
-def _effect(change: Change) -> str:
+def _describe_effect(change: Change) -> str:
     knob, _, after, _ = change
     if isinstance(knob, queues.CostControl) and after.startswith("enable=1"):
         return (
@@ -159,25 +173,26 @@ def _unmatched(inspection: Inspection) -> list[str]:
 
 
 def _shares(
-    surveys: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
+    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
 ) -> list[dict[str, Any]]:
+    """Return the expected shares of each disk that a chosen domain uses and that has weights."""
     report = []
-    for disk, guests in sorted(_users(surveys).items()):
-        if not any(map(_is_weighted, guests)) or not any(each in chosen for each in guests):
+    for disk, guests in sorted(_guests_by_disk(inspections).items()):
+        if not any(map(_is_weighted, guests)) or not any(user in chosen for user in guests):
             continue
         control = host.control(disk)
         competitors = [
-            expected_shares.competitor(each.guest, each.policy, disk, host) for each in guests
+            expected_shares.competitor(user.guest, user.policy, disk, host) for user in guests
         ]
         rows = [
             {
-                "domain": each.name,
-                "weight": each.weight,
-                "group": each.group,
+                "domain": competitor.name,
+                "weight": competitor.weight,
+                "group": competitor.group,
                 "running": inspection.running,
                 "percent": round(share, 2) if control.controller else None,
             }
-            for each, inspection, share in zip(
+            for competitor, inspection, share in zip(
                 competitors, guests, expected_shares.divide(competitors), strict=True
             )
         ]

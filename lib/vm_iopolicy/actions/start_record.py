@@ -30,7 +30,9 @@ class StartRecord:
         self._policy = {
             "generation": policies.generation,
             "reverted": domain_state.is_reverted(paths, key),
-            "overrides": [[str(each), each.has_ended()] for each in records.of(paths, name)],
+            "overrides": [
+                [str(override), override.has_ended()] for override in records.of(paths, name)
+            ],
         }
 
     def save(self, is_strict: bool) -> None:

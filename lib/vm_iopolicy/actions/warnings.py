@@ -1,4 +1,4 @@
-"""The warnings about one domain that `apply`, `status` and the service's log all give."""
+"""Collects the warnings about one domain that `apply`, `status` and the service all give."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def all_warnings(inspection: Inspection) -> list[str]:
-    """With the devices that the policy names and the domain lacks, which a plan lists apart."""
+    """Include the devices that the policy names and the domain lacks. `plan` lists those apart."""
     unmatched = (
         inspection.policy.device_warnings(*inspection.devices()) if inspection.policy else []
     )

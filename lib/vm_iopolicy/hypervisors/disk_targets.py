@@ -1,4 +1,4 @@
-"""A disk's target as messages may show it. A network target can hold a key or a password."""
+"""Formats a disk's target for messages. A network target can hold a key or a password."""
 
 from __future__ import annotations
 

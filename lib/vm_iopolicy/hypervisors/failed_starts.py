@@ -11,7 +11,7 @@ from vm_iopolicy.util.paths import Paths
 
 
 def report(paths: Paths, name: str, key: str, began: float, what: str) -> None:
-    """To the journal and `status`. `what` is a sentence that names the edits."""
+    """Report the start in the journal and to `status`. `what` is a sentence naming the edits."""
     # A start that we refused has its cause on record already.
     if domain_state.was_refused(paths, key, since=began):
         return

@@ -83,7 +83,7 @@ class ThreadWatcher:
             for kept in (self._last_applied, self._last_errors):
                 for domid in [key for key in kept if key and not identity.identify(store, key)]:
                     del kept[domid]
-        if (host_state := enforce.regime(self._paths)) != self._host_state:
+        if (host_state := enforce.host_wide_state(self._paths)) != self._host_state:
             self._host_state = host_state
             for domain in identity.everyone(store):
                 if domain.domid not in due_now:
@@ -115,14 +115,16 @@ class ThreadWatcher:
         elif checks == FINAL_CHECK or (changes and checks == SINGLE_CHECK):
             self._on_start(enforce.key_of(domain.name))
 
-    def _apply(self, store: xenstore.Store, domain: identity.Identity) -> enforce.Settled:
+    def _apply(self, store: xenstore.Store, domain: identity.Identity) -> enforce.Applied:
         try:
-            return enforce.follow(store, domain, policy_store.load(self._paths), self._paths)
+            return enforce.apply_own_policy(
+                store, domain, policy_store.load(self._paths), self._paths
+            )
         except Unreachable:
             raise
         except Exception as error:
             self._log_once(domain.domid, domain.name, error)
-            return enforce.Settled([])
+            return enforce.Applied([])
 
     def _check_again(self, domid: int, checks: int) -> None:
         if checks < SINGLE_CHECK:

@@ -1,4 +1,4 @@
-"""Talking to libvirtd. Hooks must never import this: a call from one deadlocks the daemon."""
+"""Calls libvirtd. A hook must never import this: a call from a hook deadlocks the daemon."""
 
 from __future__ import annotations
 
@@ -24,10 +24,12 @@ except ImportError:
 api: Any = _binding
 URI = "qemu:///system"
 SOCKET = "/run/libvirt/libvirt-sock"
+# When a QEMU has not answered for this long, its domain is not even read.
 STALLED_MS = 10_000
-# A question to a stuck QEMU keeps one of libvirtd's 20 workers, even after we have exited, and one
-# of the five calls that a connection may have open.
+# A call to a stuck QEMU blocks one of libvirtd's 20 workers, even after we have exited. It also
+# takes one of the five calls that a connection may have open.
 MOST_OPEN = 4
+# When a QEMU has not answered for this long, other domains go first.
 STUCK_MS = 2000
 SILENT = "its QEMU does not answer"
 
@@ -37,6 +39,7 @@ api.registerErrorHandler(lambda *_: None, None)
 
 @contextmanager
 def translated() -> Iterator[None]:
+    """Turn libvirt's errors into ours."""
     try:
         yield
     except api.libvirtError as error:
@@ -46,7 +49,7 @@ def translated() -> Iterator[None]:
 
 @functools.cache
 def pump_events() -> None:
-    """Comes before the connection whose events are wanted."""
+    """Start libvirt's event loop. Call this before opening a connection that needs events."""
 
     def pump() -> None:
         while True:
@@ -83,7 +86,7 @@ class Domain:
         self.uuid: str = handle.UUIDString()
 
     def stored_xml(self) -> str | None:
-        """With its secrets, which a redefinition would otherwise drop. None if transient."""
+        """Return None for a transient domain. Secrets are included, so `define` keeps them."""
         if not self.handle.isPersistent():
             return None
         return str(self.handle.XMLDesc(api.VIR_DOMAIN_XML_INACTIVE | api.VIR_DOMAIN_XML_SECURE))
@@ -113,8 +116,8 @@ class Domain:
         if self.is_stuck(STALLED_MS):
             raise Busy(SILENT)
 
-    def occupation(self) -> str | None:
-        """What keeps a running domain from being changed, if anything."""
+    def why_busy(self) -> str | None:
+        """Return why the running domain cannot be changed now, or None."""
         state, reason = self.handle.state()
         if state == api.VIR_DOMAIN_SHUTOFF:
             return None

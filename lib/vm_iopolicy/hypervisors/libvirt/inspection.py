@@ -1,4 +1,8 @@
-"""One domain as it stands, beside what its policy asks. Changes nothing."""
+"""Compares one libvirt domain with its policy, and lists the changes that it needs.
+
+A domain has up to two definitions: the live one of the running guest, and the stored one for its
+next start. Each gets a revision of its own. Nothing here changes the domain.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +47,7 @@ class Inspection:
         self.domain = domain
         self.policy = policy
         domain.refuse_if_stalled()
-        self.busy = domain.occupation()
+        self.busy = domain.why_busy()
         stored_xml, live_xml = domain.stored_xml(), domain.live_xml()
         self.stored = Definition(stored_xml) if stored_xml else None
         self.live = Definition(live_xml) if live_xml else None
@@ -59,11 +63,11 @@ class Inspection:
             elif next(self.live.root.iter("mirror"), None) is not None:
                 self.busy = "has a block job running"
         self._rejected: dict[str, str] = {}
-        self.next_start = self.stored and self._tried(self.stored, host, paths)
-        self.now = self.live and self._reachable(
+        self.next_start = self.stored and self._stored_revision(self.stored, host, paths)
+        self.now = self.live and self._without_unpinning(
             self.live, manual_limits.revise(self.live, policy, host, render.RUNNING, self._rejected)
         )
-        self.revisions = [each for each in (self.now, self.next_start) if each]
+        self.revisions = [revision for revision in (self.now, self.next_start) if revision]
         self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
         self.host = disk_controllers.Host(host, paths)
         self.host_settings = host_settings(definition, self.guest, policy, self.host)
@@ -73,7 +77,11 @@ class Inspection:
             revision.check()
 
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(w for each in self.revisions for w in each.required.warnings))
+        return list(
+            dict.fromkeys(
+                warning for revision in self.revisions for warning in revision.required.warnings
+            )
+        )
 
     def expectations(self) -> list[Finding]:
         in_xml = self.revisions[0].required.settings
@@ -81,12 +89,14 @@ class Inspection:
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
     def keep_only_differences(self, earlier: Inspection, repaired: frozenset[str]) -> None:
-        """Leaves out of the changes each slot that an earlier policy wanted the same."""
+        """Leave out the slots for which an earlier policy has the same value, except `repaired`."""
         if self.live and self.now and earlier.now:
-            self.now = _spared(self.live, self.now, earlier.now, repaired)
+            self.now = _without_unchanged_slots(self.live, self.now, earlier.now, repaired)
         if self.stored and self.next_start and earlier.next_start:
-            self.next_start = _spared(self.stored, self.next_start, earlier.next_start, repaired)
-        self.revisions = [each for each in (self.now, self.next_start) if each]
+            self.next_start = _without_unchanged_slots(
+                self.stored, self.next_start, earlier.next_start, repaired
+            )
+        self.revisions = [revision for revision in (self.now, self.next_start) if revision]
 
     def live_changes(self) -> list[Change]:
         if not (self.live and self.now):
@@ -102,7 +112,7 @@ class Inspection:
             asked = self.live.get(slot)
             if knob.matches(asked, target) and slot not in wanted:
                 continue
-            found = self._held(slot)
+            found = self._live_value(slot)
             if not (knob.matches(asked, target) and knob.matches(found, target)):
                 changes.append(Change(knob, found, target))
         return changes
@@ -116,11 +126,14 @@ class Inspection:
         return [Change(knob, knob.value_in(self.stored), after)]
 
     def findings(self, ledger: Ledger) -> list[Finding]:
-        found = {each.key: each for each in self._in_definition()}
+        found = {finding.key: finding for finding in self._stored_findings()}
         if self.now:
             on_restart, found = found, {}
             for setting in self.now.required.settings:
-                values = {slot: self._compared(slot, v) for slot, v in setting.slots.items()}
+                values = {
+                    slot: self._comparable_value(slot, value)
+                    for slot, value in setting.slots.items()
+                }
                 finding = render.verify(setting, values, running=True)
                 later = on_restart.get(setting.key)
                 if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
@@ -144,7 +157,7 @@ class Inspection:
             ):
                 shown = render.format_whole_slot(slot, definition.get(slot))
                 if slot in revision.changes(definition):
-                    found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not lifted yet", shown)
+                    found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not removed yet", shown)
                 elif definition is self.live and not render.is_live(slot):
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
@@ -162,8 +175,8 @@ class Inspection:
             on_host += native_aio.room_needed(definition)
             try:
                 if self.policy.settings.get("hugepages"):
-                    demands = guest_description.page_requirements(definition)
-                    on_host += ledger.plan(self.guest, [], demands).changes
+                    pages = guest_description.page_requirements(definition)
+                    on_host += ledger.plan(self.guest, [], pages).changes
             except Error as error:
                 warnings.append(f"a start now would be refused: {error.message}")
         steps += steps_of(on_host, NOW if self.live else NEXT_START)
@@ -173,11 +186,11 @@ class Inspection:
         return requirements.targets_of(self.host_settings)
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
-        nics = [guest_description.nic_names(*each) for each in self.definition.nics.items()]
+        nics = [guest_description.nic_names(*nic) for nic in self.definition.nics.items()]
         return list(self.definition.disks), nics
 
-    def _tried(self, stored: Definition, host: HostSettings, paths: Paths) -> Revision:
-        """The revision for the next start, without the settings that libvirt does not accept."""
+    def _stored_revision(self, stored: Definition, host: HostSettings, paths: Paths) -> Revision:
+        """Return the revision for the next start, without the settings that libvirt rejects."""
 
         def revise(rejected: dict[str, str]) -> Revision:
             return manual_limits.revise(stored, self.policy, host, render.STORED, rejected)
@@ -192,7 +205,7 @@ class Inspection:
         is_direct = targets.get(f"disk/{disk.name}/cache") in guest_description.DIRECT
         return disk._replace(direct_at_next_start=is_direct)
 
-    def _in_definition(self) -> list[Finding]:
+    def _stored_findings(self) -> list[Finding]:
         stored = self.stored
         if not (stored and self.next_start):
             return []
@@ -203,22 +216,24 @@ class Inspection:
             for setting in self.next_start.required.settings
         ]
 
-    def _held(self, slot: str) -> Value:
+    def _live_value(self, slot: str) -> Value:
+        """Return the value that QEMU or the kernel has. A busy guest is not asked."""
         if self.busy:
             return self.definition.get(slot)
         return knobs.for_slot(self.domain, "", slot).read_in(self.definition)
 
-    def _compared(self, slot: str, wanted: Value) -> Value:
-        """What the running guest has in a slot; `wanted` itself if that comes to the same."""
+    def _comparable_value(self, slot: str, wanted: Value) -> Value:
+        """Return what the running guest has in a slot, or `wanted` if the two are equivalent."""
         if not (self.now and slot in self.now.targets):
             return self.definition.get(slot)
-        found = self._held(slot)
+        found = self._live_value(slot)
         return wanted if knobs.for_slot(self.domain, "", slot).matches(found, wanted) else found
 
-    def _reachable(self, live: Definition, revision: Revision) -> Revision:
-        """A running thread cannot be unpinned, only pinned to all the CPUs that it had.
+    def _without_unpinning(self, live: Definition, revision: Revision) -> Revision:
+        """Replace each removal of a pin, because a running thread cannot be unpinned.
 
-        That stays on record as ours, so that a host with fewer CPUs drops it on arrival.
+        The thread is pinned to all the CPUs that it had. That pin stays on record as ours, so that
+        it is dropped when the guest migrates to a host with fewer CPUs.
         """
         for slot, target in list(revision.targets.items()):
             if split(slot)[2] == "pin" and target is None:
@@ -231,26 +246,33 @@ class Inspection:
         return revision
 
 
-def _spared(
+def _without_unchanged_slots(
     definition: Definition, revision: Revision, earlier: Revision, repaired: frozenset[str]
 ) -> Revision:
-    needed = {slot for s in revision.required.settings if s.key in repaired for slot in s.slots}
-    spared = {
+    needed = {
+        slot
+        for setting in revision.required.settings
+        if setting.key in repaired
+        for slot in setting.slots
+    }
+    unchanged = {
         slot
         for slot, target in earlier.targets.items()
         if slot in revision.targets and revision.targets[slot] == target and slot not in needed
     }
     required = copy.copy(revision.required)
-    # The other slots depend on one another, and some without the rest might not start.
-    if all(split(slot)[2] in RATES for slot in revision.changes(definition).keys() - spared):
+    # Slots other than rates depend on one another: with only some, the guest might not start.
+    if all(split(slot)[2] in RATES for slot in revision.changes(definition).keys() - unchanged):
         required.refusals = [
-            each for each in required.refusals if each not in earlier.required.refusals
+            refusal for refusal in required.refusals if refusal not in earlier.required.refusals
         ]
     else:
-        spared = {slot for slot in spared if split(slot)[2] in RATES}
-    targets = {slot: each for slot, each in revision.targets.items() if slot not in spared}
-    entries = {slot: each for slot, each in revision.originals.items() if slot not in spared}
-    entries |= {slot: each for slot, each in originals.read(definition).items() if slot in spared}
+        unchanged = {slot for slot in unchanged if split(slot)[2] in RATES}
+    targets = {slot: value for slot, value in revision.targets.items() if slot not in unchanged}
+    entries = {slot: entry for slot, entry in revision.originals.items() if slot not in unchanged}
+    entries |= {
+        slot: entry for slot, entry in originals.read(definition).items() if slot in unchanged
+    }
     return Revision(required, targets, entries)
 
 

@@ -35,7 +35,7 @@ class QemuJournal(Journal):
 
     def close(self, stuck: list[Stuck]) -> None:
         if stuck or self._unknown:
-            self.note([each.change for each in reversed(stuck)])
+            self.note([failure.change for failure in reversed(stuck)])
         else:
             overflow.remove(self._path)
 
@@ -47,7 +47,7 @@ class QemuJournal(Journal):
         self._unknown = [step for step in record["journal"] if step not in known]
         if self._unknown and not known:
             return
-        if busy := self._domain.occupation():
+        if busy := self._domain.why_busy():
             raise Busy(f"the domain {busy}")
         begun = []
         for step in known:
@@ -56,11 +56,15 @@ class QemuJournal(Journal):
             begun.append(Change(knob, step["before"], step["after"]))
         # A definition stores its own original values, so its record is not needed again. For a
         # live value, this record is the only copy of the original.
-        stuck = [each for each in transaction.undo(begun) if each.change.knob.kind != "definition"]
+        stuck = [
+            failure
+            for failure in transaction.undo(begun)
+            if failure.change.knob.kind != "definition"
+        ]
         self.close(stuck)
         if stuck:
             raise NeedsAdministrator(
-                f"an earlier change cannot be put back: {'; '.join(each.cause for each in stuck)}",
+                f"an earlier change cannot be put back: {'; '.join(failure.cause for failure in stuck)}",
                 "remove the cause, or restart the guest",
             )
         name = self._domain.name

@@ -1,4 +1,4 @@
-"""What can be changed through libvirt: a stored definition, and a running guest's tunables."""
+"""The knobs that are changed through libvirt: a stored definition, and a guest's live settings."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def as_entries(value: Value) -> Originals:
 
 
 def run_of(guest: Guest) -> str:
-    """Names one run of a guest, so that no undo record reaches into the next."""
+    """Return a name for this run of the guest, so that no undo record applies to a later run."""
     return " ".join([kernel.boot_id(), *map(str, guest.process or ())])
 
 
@@ -47,7 +47,10 @@ class DomainKnob(Knob):
 
 
 class Stored(DomainKnob):
-    """Address: the slots. Value: theirs and our metadata, so no password reaches a journal."""
+    """Some slots of the stored definition. The address is the names of the slots.
+
+    The value has only those slots and our metadata, so that no password reaches a journal.
+    """
 
     kind = "definition"
 
@@ -83,7 +86,7 @@ class Stored(DomainKnob):
 
 
 class Running(DomainKnob):
-    """Address: the run, then the slot."""
+    """One slot of a running guest. The address is the name of the run, and then the slot."""
 
     @property
     def slot(self) -> str:
@@ -105,7 +108,7 @@ class Running(DomainKnob):
         return self.read_in(self.fetch())
 
     def read_in(self, live: Definition) -> Value:
-        """What QEMU or the kernel holds, where `live` has only what libvirt last asked of it."""
+        """Return what QEMU or the kernel has. `live` shows only what libvirt last asked for."""
         raise NotImplementedError
 
     def format(self, value: Value) -> str:
@@ -151,10 +154,11 @@ class Throttle(Running):
 
     def write(self, value: Value) -> None:
         name = split(self.slot)[1]
-        # A disk leaves a group only with no limit at all. Any other would be the whole group's.
+        # A disk leaves a throttle group only when it gets no limit at all. Any other limit would
+        # be set for the whole group.
         if value and not is_in_our_group(value) and is_in_our_group(self.fetch().get(self.slot)):
             self.write(None)
-        # What a call leaves out stays as it is, so every field is named.
+        # A field that the call leaves out keeps its value, so every field is given.
         parameters: dict[str, Any] = {f: number((value or {}).get(f)) for f in THROTTLE}
         if value and "group_name" in value:
             parameters["group_name"] = value["group_name"]
@@ -165,7 +169,7 @@ class Throttle(Running):
 
 
 def _significant(iotune: Value) -> dict[str, str]:
-    """QEMU fills in a group's name and a burst of one second by itself."""
+    """Leave out what QEMU fills in by itself: a group's name, and a burst of one second."""
     return {
         field: value
         for field, value in (iotune or {}).items()
@@ -210,7 +214,7 @@ class Bandwidth(Running):
     def write(self, value: Value) -> None:
         _, name, direction = split(self.slot)
         fields = ["average", "peak", "burst", *(["floor"] if "floor" in (value or {}) else [])]
-        parameters = {f"{direction}.{each}": number((value or {}).get(each)) for each in fields}
+        parameters = {f"{direction}.{key}": number((value or {}).get(key)) for key in fields}
         self.domain.handle.setInterfaceParameters(name.partition(",")[2], parameters, LIVE)
 
 

@@ -1,7 +1,7 @@
 """Follows the start of a domain whose definition we have edited, through the hook's phases.
 
 libvirt 9.0 does not tell a hook that a start has failed: `release` then follows `prepare` with no
-`started` between them. Every stop of such a domain comes here, so most imports wait for their use.
+`started` between them. Every stop of such a domain runs this module, so it imports lazily.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def follow(paths: Paths, name: str, uuid: str, phase: str, xml: bytes) -> None:
 
 
 def _mark(path: str, is_migration: bool) -> None:
-    """Not flushed, since no `release` follows a crash of the host."""
+    """Note that a start has begun. This is not synced: no `release` follows a host crash."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "w") as file:
         file.write("migration\n" if is_migration else "")
@@ -56,7 +56,7 @@ def _is_migration(mark: str) -> bool:
 
 
 def _log_migration(name: str, edits: list[str]) -> None:
-    """It may have been cancelled, and the guest runs on at its source, so this is no incident."""
+    """This is no incident: the migration may have been cancelled, and the source runs on."""
     from vm_iopolicy.host import log
 
     message = f"an incoming migration did not finish; our edits were: {'; '.join(edits)}"
@@ -64,7 +64,7 @@ def _log_migration(name: str, edits: list[str]) -> None:
 
 
 def _edits(xml: bytes) -> list[str]:
-    """In the words of `plan` and of the log."""
+    """Describe our edits of the definition, as `plan` and the log do."""
     from vm_iopolicy.hypervisors.libvirt.settings import render
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
@@ -81,7 +81,7 @@ def _remember(paths: Paths, uuid: str, edits: list[str]) -> None:
 
 
 def _remembered(paths: Paths, uuid: str) -> list[str]:
-    """The edits with which the domain last started."""
+    """Return the edits with which the domain last started."""
     try:
         return list((files.read_record(_record(paths, uuid), VERSION) or {}).get("edits", ()))
     except Refused:

@@ -1,4 +1,4 @@
-"""A transient domain has no stored definition, so it has no next start to wait for."""
+"""Corrects the findings of a transient domain, which has no stored definition."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ REMEDY = (
 
 
 def corrected(finding: Finding) -> Finding:
+    """A setting that waits for the next start would never take effect."""
     if finding.state != PENDING or finding.code is not ReasonCode.NEEDS_RESTART:
         return finding
     has = f"the guest has {finding.found}; " if finding.found else ""

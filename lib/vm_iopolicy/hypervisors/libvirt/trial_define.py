@@ -23,31 +23,31 @@ def rejections(
     revision: Revision,
     revise_without: Callable[[dict[str, str]], Revision],
 ) -> dict[str, str]:
-    """The settings of `revision` that libvirt does not accept, by key, with its reasons."""
+    """Return libvirt's reason for each key of `revision` that it does not accept."""
 
-    def objection_without(keys: list[str]) -> str | None:
-        return _objection(domain, stored, revise_without(dict.fromkeys(keys, "")))
+    def error_without(keys: list[str]) -> str | None:
+        return _trial_error(domain, stored, revise_without(dict.fromkeys(keys, "")))
 
-    if not _objection(domain, stored, revision):
+    if not _trial_error(domain, stored, revision):
         return {}
     left_out = [setting.key for setting in revision.required.settings if setting.slots]
     # The trial says nothing about our edits if the administrator's own definition fails it too.
-    if objection_without(left_out):
+    if error_without(left_out):
         return {}
     reasons: dict[str, str] = {}
-    # Twice, because a setting may be acceptable only together with a later one.
+    # Each key is tried twice, because a setting may be acceptable only together with a later one.
     for key in left_out * 2:
         if key not in left_out:
             continue
-        others = [each for each in left_out if each != key]
-        if objection := objection_without(others):
-            reasons[key] = f"libvirt could not start the guest with it: {objection}"
+        others = [other for other in left_out if other != key]
+        if error := error_without(others):
+            reasons[key] = f"libvirt could not start the guest with it: {error}"
         else:
             left_out = others
     return {key: reasons[key] for key in left_out}
 
 
-def _objection(domain: Domain, stored: Definition, revision: Revision) -> str | None:
+def _trial_error(domain: Domain, stored: Definition, revision: Revision) -> str | None:
     edited = stored.copy()
     revision.write_to(edited)
     for device in children(edited.devices):

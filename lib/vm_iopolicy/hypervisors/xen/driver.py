@@ -1,4 +1,4 @@
-"""Xen's domains, running or in a config, as the commands and the service see them."""
+"""The driver for Xen's domains, whether they run or only have a config. See `hypervisors.base`."""
 
 from __future__ import annotations
 
@@ -34,21 +34,22 @@ class Xen:
     listing = "xl list shows those that run; host.yaml's xen.configs says where configs are"
 
     def __init__(self) -> None:
-        self._regime: object = None
+        self._host_state: object = None
 
     def domains(self, host: HostSettings) -> list[XenDomain]:
         with xenstore.connect() as store:
             running = identity.everyone(store)
-        runs: dict[str, list[Identity]] = {}
-        # The one that stays comes first.
-        for who in sorted(running, key=lambda who: (who.in_transit, -who.domid)):
-            runs.setdefault(who.name, []).append(who)
+        instances: dict[str, list[Identity]] = {}
+        # In a migration to the same host a domain runs twice. The instance that stays comes first.
+        running.sort(key=lambda instance: (instance.in_transit, -instance.domid))
+        for instance in running:
+            instances.setdefault(instance.name, []).append(instance)
         configs: dict[str, list[Config]] = {}
         for config in config_files.scan(config_folders(host)).configs:
             configs.setdefault(config.name or "", []).append(config)
         return [
-            XenDomain(name, runs.get(name, []), configs.get(name, []))
-            for name in sorted({*runs, *configs})
+            XenDomain(name, instances.get(name, []), configs.get(name, []))
+            for name in sorted({*instances, *configs})
         ]
 
     def congestion(self) -> None:
@@ -68,47 +69,49 @@ class Xen:
         domain_state.forget_others(paths, known, xen=True, clear_marks=clear_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
-            regime = enforce.regime(paths)
-            earlier, self._regime = self._regime, regime
-            if earlier not in (None, regime):
-                for who in identity.everyone(store):
+            host_state = enforce.host_wide_state(paths)
+            earlier, self._host_state = self._host_state, host_state
+            if earlier not in (None, host_state):
+                for instance in identity.everyone(store):
                     try:
-                        enforce.follow(store, who, policies, paths)
+                        enforce.apply_own_policy(store, instance, policies, paths)
                     except (Error, OSError) as error:
-                        log.emit("failed", cause(error), log.ERROR, who.name)
+                        log.emit("failed", cause(error), log.ERROR, instance.name)
 
 
 class XenDomain:
-    def __init__(self, name: str, runs: list[Identity], configs: list[Config]) -> None:
+    def __init__(self, name: str, instances: list[Identity], configs: list[Config]) -> None:
         self.name = name
         self.key = enforce.key_of(name)
-        uuids = [each.uuid for each in runs] + [each.uuid for each in configs]
+        uuids = [instance.uuid for instance in instances] + [config.uuid for config in configs]
         self.uuid = next(filter(None, uuids), None)
-        self._runs = runs
+        self._instances = instances
         self._configs = configs
 
     def access(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def is_running(self) -> bool:
-        return bool(self._runs)
+        return bool(self._instances)
 
     def answers(self) -> bool:
         """Every call to a Xen guest's QEMU has a short timeout."""
         return True
 
     def definition_hash(self) -> int | None:
-        return None if self._runs else hash(tuple((c.origin, c.text) for c in self._configs))
+        if self._instances:
+            return None
+        return hash(tuple((config.origin, config.text) for config in self._configs))
 
     def is_untouched(self, paths: Paths) -> bool:
-        """Never a running one: whether it counts as 100 is ours to see to."""
-        return not self._runs and not any(map(editing.is_edited, self._configs))
+        """A running domain never is: beside weighted guests we give it the default weight."""
+        return not self._instances and not any(map(editing.is_edited, self._configs))
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
         live = None
         with xenstore.connect() as store:
-            if self._runs and identity.identify(store, self._runs[0].domid):
-                live = observe.observe(store, self._runs[0])
+            if self._instances and identity.identify(store, self._instances[0].domid):
+                live = observe.observe(store, self._instances[0])
         return Inspection(live, self._configs, policy, host, paths)
 
     def journal(self, paths: Paths) -> Journal:
@@ -121,17 +124,18 @@ class XenDomain:
         # Another process may have edited the configs while we waited for the domain's lock.
         self._configs = [fresh for config in self._configs for fresh in self._reread(config)]
         inspection = self.inspect(policy, host, paths)
-        return XenUpdate(inspection, self._runs, host, paths, partial, self._set_configs)
+        return XenUpdate(inspection, self._instances, host, paths, partial, self._set_configs)
 
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
         with xenstore.connect() as store:
-            for instance in self._runs:
-                enforce.keep_as_it_is(store, instance, host, paths)
+            for instance in self._instances:
+                enforce.keep_current_settings(store, instance, host, paths)
 
     def _set_configs(self, configs: list[Config]) -> None:
         self._configs = configs
 
     def _reread(self, config: Config) -> list[Config]:
+        """Return the config as it is now, or nothing if it is no longer this domain's."""
         try:
             text = render_config.File(config).read()
         except FileNotFoundError:

@@ -1,4 +1,7 @@
-"""Brings a running domain's threads, cgroups and devices in line. For scripts, service and CLI."""
+"""Applies a policy to the threads, cgroups and devices of a running Xen domain.
+
+The hotplug scripts, the libxl hook, the service and the commands all use this module.
+"""
 
 from __future__ import annotations
 
@@ -27,122 +30,143 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 
-class Settled(NamedTuple):
+class Applied(NamedTuple):
     changes: list[Change]
-    demands: Requirements | None = None  # None if the domain has gone.
+    requirements: Requirements | None = None  # None if the domain has gone.
 
 
 def key_of(name: str) -> str:
+    """Return the key that names the domain's records in the state directory."""
     return domain_state.XEN + name
 
 
-def policy_of(who: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
-    return policies.resolve(who.name, who.uuid, domain_state.is_reverted(paths, key_of(who.name)))
+def policy_of(domain: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
+    is_reverted = domain_state.is_reverted(paths, key_of(domain.name))
+    return policies.resolve(domain.name, domain.uuid, is_reverted)
 
 
 def apply(
     store: Store,
-    who: Identity,
+    domain: Identity,
     policy: Policy | None,
     host: HostSettings,
     paths: Paths,
     check: Callable[[Requirements], None] | None = None,
     leaving: str = "",
     repaired: Container[str] | None = (),
-) -> Settled:
-    """One transaction. It looks under the lock, since a domain's scripts run side by side.
+) -> Applied:
+    """Apply the policy in one transaction.
 
-    During a pause it repairs only the `repaired` keys; None is all of them.
+    The domain is inspected under the ledger's lock, because its scripts run in parallel. `check`
+    replaces the usual check of the requirements. `leaving` is the xenstore node of a device that is
+    being removed. During a pause, drift is repaired only for the keys in `repaired`, or for all
+    keys if that is None.
     """
-    with ledger.locked(paths) as book:
-        if not _exists(store, who.claim):
-            return Settled(book.release(who.claim))
-        machine = observe.observe(store, who, leaving)
-        demands = Requirements(machine, policy, host, paths, book.has_weights())
+    with ledger.locked(paths) as locked:
+        if not _exists(store, domain.claim):
+            return Applied(locked.release(domain.claim))
+        machine = observe.observe(store, domain, leaving)
+        requirements = Requirements(machine, policy, host, paths, locked.has_weights())
         is_paused = pause.current(paths) is not None
         if check:
-            check(demands)
+            check(requirements)
         elif not is_paused:
-            demands.check()
-        wants = demands.wants()
-        if demands.refusal:
-            pins = [want for want in book.targets_of(who.claim) if isinstance(want.knob, Affinity)]
-            wants += _carried_over(pins, demands)
+            requirements.check()
+        targets = requirements.wants()
+        if requirements.refusal:
+            # The policy's CPUs do not exist, so the threads keep the CPUs that they had.
+            pins = [
+                target
+                for target in locked.targets_of(domain.claim)
+                if isinstance(target.knob, Affinity)
+            ]
+            targets += _carried_over(pins, requirements)
         if repaired is not None and is_paused:
-            wants = manual_changes.keep(book, wants, demands.settings, repaired)
-        changes = book.apply(demands.guest, wants)
-    log_changes(who.name, changes)
-    return Settled(changes, demands)
+            targets = manual_changes.keep(locked, targets, requirements.settings, repaired)
+        changes = locked.apply(requirements.guest, targets)
+    log_changes(domain.name, changes)
+    return Applied(changes, requirements)
 
 
-def follow(store: Store, who: Identity, policies: PolicySet, paths: Paths) -> Settled:
-    """With the domain's own policy."""
+def apply_own_policy(store: Store, domain: Identity, policies: PolicySet, paths: Paths) -> Applied:
+    """Apply the domain's own policy. If that fails, the guest keeps the settings that it has."""
     try:
-        return apply(store, who, policy_of(who, policies, paths), policies.host, paths)
+        return apply(store, domain, policy_of(domain, policies, paths), policies.host, paths)
     except Error:
-        keep_as_it_is(store, who, policies.host, paths)
+        keep_current_settings(store, domain, policies.host, paths)
         raise
 
 
-def keep_as_it_is(store: Store, who: Identity, host: HostSettings, paths: Paths) -> None:
-    """A guest whose policy cannot be applied must not escape with its next new thread."""
-    with suppress(Error, OSError), ledger.locked(paths) as book:
-        if not _exists(store, who.claim):
+def keep_current_settings(store: Store, domain: Identity, host: HostSettings, paths: Paths) -> None:
+    """Give the guest's new threads the settings that it already has.
+
+    Otherwise a guest whose policy cannot be applied would escape its limits with its next thread.
+    """
+    with suppress(Error, OSError), ledger.locked(paths) as locked:
+        if not _exists(store, domain.claim):
             return
-        machine = observe.observe(store, who)
-        default = Requirements(machine, None, host, paths, book.has_weights())
-        held = book.targets_of(who.claim)
-        top = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
-        rest = [
-            want
-            for want in held
-            if not isinstance(want.knob, hierarchy.Cgroup | hierarchy.Membership)
+        machine = observe.observe(store, domain)
+        default = Requirements(machine, None, host, paths, locked.has_weights())
+        held = locked.targets_of(domain.claim)
+        top_cgroup = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
+        settings = [
+            target
+            for target in held
+            if not isinstance(target.knob, hierarchy.Cgroup | hierarchy.Membership)
         ]
-        wants = Placement(machine, top[0]).wants() if top and rest else default.wants()
-        wants += _carried_over(rest, default)
+        targets = (
+            Placement(machine, top_cgroup[0]).wants()
+            if top_cgroup and settings
+            else default.wants()
+        )
+        targets += _carried_over(settings, default)
         if pause.current(paths):
-            wants = manual_changes.keep(book, wants)
-        log_changes(who.name, book.apply(default.guest, wants))
+            targets = manual_changes.keep(locked, targets)
+        log_changes(domain.name, locked.apply(default.guest, targets))
 
 
-def release(who: Identity, paths: Paths) -> None:
-    with ledger.locked(paths) as book:
-        changes = book.release(who.claim)
-    log_changes(who.name, changes)
+def release(domain: Identity, paths: Paths) -> None:
+    with ledger.locked(paths) as locked:
+        changes = locked.release(domain.claim)
+    log_changes(domain.name, changes)
 
 
 def release_vanished(store: Store, paths: Paths) -> None:
-    book = ledger.Ledger(paths)
-    if book.is_open() or book.leftovers() or _vanished(store, book):
-        with ledger.locked(paths) as book:
-            for claim in _vanished(store, book):
-                log_changes(book.claims[claim].name, book.release(claim))
+    """Release what is held for domains that no longer exist."""
+    current = ledger.Ledger(paths)
+    if current.is_open() or current.leftovers() or _vanished(store, current):
+        with ledger.locked(paths) as current:
+            for claim in _vanished(store, current):
+                log_changes(current.claims[claim].name, current.release(claim))
 
 
-def regime(paths: Paths) -> tuple[bool, list[str]]:
-    """When this changes, other guests than the one that changed it may need adopting or freeing."""
-    book = ledger.Ledger(paths)
-    return book.has_weights(), sorted(knob.key for knob in book.knobs() if knob.host_wide)
+def host_wide_state(paths: Paths) -> tuple[bool, list[str]]:
+    """Return a summary of the settings that affect every guest.
+
+    When it changes, any guest may have to be moved into or out of a cgroup of its own.
+    """
+    current = ledger.Ledger(paths)
+    return current.has_weights(), sorted(knob.key for knob in current.knobs() if knob.host_wide)
 
 
-def _carried_over(held: list[Target], demands: Requirements) -> list[Target]:
-    """To the threads that the guest has now."""
-    wants = []
+def _carried_over(held: list[Target], requirements: Requirements) -> list[Target]:
+    """Return the held targets, with those of threads moved to the threads the guest has now."""
+    targets = []
     for knob, value in held:
         if isinstance(knob, ThreadsKnob):
-            # Between two connections, only a dead thread's want remembers the value.
-            knobs = [knob.of(worker) for worker in demands.guest.workers] or [knob]
-            wants += [Target(each, value) for each in knobs]
+            # Between two connections, only the target of a dead thread keeps the value.
+            knobs = [knob.of(worker) for worker in requirements.guest.workers] or [knob]
+            targets += [Target(current, value) for current in knobs]
         elif knob.exists():
-            wants.append(Target(knob, value))
-    return wants
+            targets.append(Target(knob, value))
+    return targets
 
 
-def _vanished(store: Store, book: ledger.Ledger) -> list[str]:
-    ours = (claim for claim in book.claims if identity.domid_of(claim))
+def _vanished(store: Store, current: ledger.Ledger) -> list[str]:
+    ours = (claim for claim in current.claims if identity.domid_of(claim))
     return [claim for claim in ours if not _exists(store, claim)]
 
 
 def _exists(store: Store, claim: str) -> bool:
-    who = identity.identify(store, identity.domid_of(claim) or 0)
-    return bool(who and who.claim == claim)
+    domain = identity.identify(store, identity.domid_of(claim) or 0)
+    return bool(domain and domain.claim == claim)

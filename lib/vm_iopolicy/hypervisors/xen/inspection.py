@@ -1,4 +1,4 @@
-"""One Xen domain as it stands, beside what its policy asks. Changes nothing."""
+"""Compares one Xen domain, running or in its configs, with its policy. It changes nothing."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
-RANKING = (("io.class", "realtime"), ("io.class", "idle"))
-DIRECT = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
+# These classes rank requests in the scheduler, which needs direct I/O.
+RANKING_CLASSES = (("io.class", "realtime"), ("io.class", "idle"))
+DIRECT_MODES = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
 
 
 class Inspection:
@@ -51,62 +52,64 @@ class Inspection:
         if not (live or configs):
             raise Gone("the domain has gone")
         self._machine = live or self.revisions[0].base
-        self._demands = Requirements(
+        self._requirements = Requirements(
             self._machine, policy, host, paths, Ledger(paths).has_weights()
         )
-        self.guest = self._demands.guest
+        self.guest = self._requirements.guest
 
     def check(self) -> None:
-        self._demands.check()
+        self._requirements.check()
 
     def warnings(self) -> list[str]:
-        found = [*self._demands.warnings]
+        found = [*self._requirements.warnings]
         for revision in self.revisions:
             found += revision.warnings
-            found += (
-                [f"its config stays as it is: {revision.obstacle}"] if revision.obstacle else []
-            )
-        if self.running and lacks_service(self._demands):
+            if revision.obstacle:
+                found.append(f"its config stays as it is: {revision.obstacle}")
+        if self.running and lacks_service(self._requirements):
             found.append(NO_SERVICE)
-        if self._demands.is_strict and self._runs_no_script():
+        if self._requirements.is_strict and self._runs_no_script():
             found.append(f"nothing can refuse its start: give a disk script={BLOCK_SCRIPT}")
         return list(dict.fromkeys(found))
 
     def expectations(self) -> list[Finding]:
-        return [self._with_configs(each.expectation(), False) for each in self._demands.settings]
+        return [
+            self._with_configs(setting.expectation(), False)
+            for setting in self._requirements.settings
+        ]
 
     def findings(self, ledger: Ledger) -> list[Finding]:
         found = []
-        for setting in self._demands.settings:
+        for setting in self._requirements.settings:
             finding = requirements.verify(setting, self.guest, ledger)
-            needs_threads = self._demands.is_of_threads(setting)
+            needs_threads = self._requirements.is_of_threads(setting)
             if finding.state == ENFORCED and needs_threads and not self.guest.workers:
-                finding = finding._replace(state=PENDING, reason="no disk is connected yet")
+                finding = finding.with_state(PENDING, "no disk is connected yet")
             if (
                 finding.state == ENFORCED
                 and setting.key.startswith("network")
                 and not setting.wants
             ):
-                finding = finding._replace(state=PENDING, reason="its device is not there yet")
+                finding = finding.with_state(PENDING, "its device is not there yet")
             if finding.state == ENFORCED and self._is_emulated(setting):
                 why = "QEMU emulates the disk through dom0's cache, until a PV driver takes over"
-                finding = finding._replace(state=PENDING, reason=why)
+                finding = finding.with_state(PENDING, why)
             found.append(self._with_configs(finding, True))
-        return in_order(found) + self._adoption(ledger)
+        return in_order(found) + self._default_weight_drift(ledger)
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        left = requirements.leftovers(self.guest, self._demands.wants(), ledger)
-        return left + [
+        leftovers = requirements.leftovers(self.guest, self._requirements.wants(), ledger)
+        return leftovers + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions
             if revision.alters() and not revision.shortfalls
         ]
 
     def host_targets(self) -> list[Target]:
-        return self._demands.wants()
+        return self._requirements.wants()
 
     def plan(self, ledger: Ledger) -> HostPlan:
-        return ledger.plan(self.guest, self._demands.wants())
+        return ledger.plan(self.guest, self._requirements.wants())
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         on_host = self.plan(ledger).changes
@@ -115,15 +118,19 @@ class Inspection:
         return DomainPlan(steps, on_host, [])
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
-        return [disk.name for disk in self._machine.disks], [n.names for n in self._machine.nics]
+        machine = self._machine
+        return [disk.name for disk in machine.disks], [nic.names for nic in machine.nics]
 
     def _with_configs(self, finding: Finding, as_they_are: bool) -> Finding:
-        """A setting that a config carries holds only if the next start will have it too."""
+        """Correct a finding by the configs: it holds only if the next start has the setting too.
+
+        Without `as_they_are`, the configs count as if our edits had been made.
+        """
         if finding.state not in (ENFORCED, PENDING):
             return finding
         for revision in self.revisions:
-            # Only a config shows some of what rules a backing out.
-            if finding.state == PENDING and (reason := _ruled_out(revision, finding.key)):
+            # Some obstacles to a backing can be seen only in a config.
+            if finding.state == PENDING and (reason := _obstacle_in_config(revision, finding.key)):
                 return finding.with_state(UNENFORCEABLE, reason)
             if has := revision.shortfalls.get(finding.key):
                 if revision.obstacle:
@@ -137,7 +144,7 @@ class Inspection:
         if finding.code is ReasonCode.NEEDS_NEW_BACKEND and not any(
             disk in revision.required for revision in self.revisions
         ):
-            has = f"the guest has {self._demands.current_backends[finding.key]}"
+            has = f"the guest has {self._requirements.current_backends[finding.key]}"
             why = f"{has}, and no xl config names this disk: change it where the disk is defined"
             return finding.with_state(UNENFORCEABLE, why)
         return finding
@@ -146,27 +153,28 @@ class Inspection:
         """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
         return self._machine.is_hvm and any(
             (setting.key, setting.wanted)
-            in (*RANKING, *((f"disks.{d.name}.cache", w) for w in DIRECT))
-            for d in self._machine.disks
-            if not (d.connected or d.removable or d.backing == TAP)
+            in (*RANKING_CLASSES, *((f"disks.{disk.name}.cache", mode) for mode in DIRECT_MODES))
+            for disk in self._machine.disks
+            if not (disk.connected or disk.removable or disk.backing == TAP)
         )
 
-    def _adoption(self, ledger: Ledger) -> list[Finding]:
-        """A guest with no weight of its own has to count as 100 all the same."""
+    def _default_weight_drift(self, ledger: Ledger) -> list[Finding]:
+        """Return a finding if a guest without a weight is not in the cgroup that gives it 100."""
         if self.policy and disk_controllers.is_weighted(self.policy):
             return []
-        setting = disk_controllers.Requirement("io.weight", "100", self._demands.placed())
+        setting = disk_controllers.Requirement("io.weight", "100", self._requirements.placed())
         finding = requirements.verify(setting, self.guest, ledger)
         return [finding] if finding.state == DRIFTED else []
 
     def _runs_no_script(self) -> bool:
         return any(
-            not config.nics and not any(BLOCK_SCRIPT in (d.script or "") for d in config.disks)
+            not config.nics
+            and not any(BLOCK_SCRIPT in (disk.script or "") for disk in config.disks)
             for config in (revision.config for revision in self.revisions)
         )
 
 
-def _ruled_out(revision: render_config.Revision, key: str) -> str | None:
+def _obstacle_in_config(revision: render_config.Revision, key: str) -> str | None:
     for disk, required in revision.required.items():
         for requirement in required:
             if requirement.state == UNENFORCEABLE and key == f"disks.{disk}.{requirement.key}":

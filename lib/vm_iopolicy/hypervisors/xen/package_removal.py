@@ -1,4 +1,4 @@
-"""Taking our edits out of xl's configs before the package goes, and saying what cannot be."""
+"""Removes our edits from xl's configs when the package is removed."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
 
-# For the package's purge, which looks there for configs that name our scripts.
+# This state file lists the config folders. A purge looks in them for configs that name our scripts.
 FOLDERS = "xen-config-folders"
 
 
 def revert_all(paths: Paths) -> Iterator[str]:
-    """Yields what remains. It needs no hypervisor: the host may have booted without Xen."""
+    """Yield each edit that remains. This needs no hypervisor: the host may run without Xen."""
     host = store.load(paths).host
     named = config_folders(host)
     found = config_files.scan(named)

@@ -1,7 +1,9 @@
-"""The service does a starting guest's work while the stock scripts run, and tells ours so.
+"""Lets the service do the work of our hotplug scripts while a guest starts.
 
-That spares them a start of Python, which in a migration is downtime. It is only a short cut: a
-script that does not find READY in its device's folder does the work itself, and reports failures.
+The service works while Xen's stock scripts run, and tells our scripts through xenstore when it is
+done. That saves each of them a start of Python, which in a migration is downtime. It is only a
+shortcut: a script that does not find READY in its device's node does the work itself, and reports
+any failure.
 """
 
 from __future__ import annotations
@@ -16,9 +18,11 @@ WORKING, READY = "working", "ready"
 
 
 def announce(store: Store, domid: int) -> dict[str, bool]:
-    """The folders of the devices that wait for us, and whether the stock script has served each.
+    """Tell the scripts of a starting domain that the service is doing their work.
 
-    Not a hot-plugged one's: its script has to refuse before the stock one hands it to the guest.
+    Return the nodes of the devices that wait for us, and for each whether the stock script has set
+    up its disk. A hot-plugged device is left to its script, which has to be able to refuse it
+    before the stock script gives it to the guest.
     """
     states = {node: store.read(f"{node}/state") for node in observe.nodes(store, domid)}
     is_starting = observe.CONNECTED not in states.values()
@@ -27,32 +31,34 @@ def announce(store: Store, domid: int) -> dict[str, bool]:
         is_disk = node.startswith("backend/vbd/")
         if not (is_disk or node.startswith("backend/vif/")):
             continue
-        said = store.read(f"{node}/{KEY}")
-        if not said and is_starting and state in observe.WAITING:
+        answer = store.read(f"{node}/{KEY}")
+        if not answer and is_starting and state in observe.WAITING:
             if is_disk and hotplug.target_problem(store, node):
                 continue
-            said = WORKING if store.write_into(node, KEY, WORKING) else None
-        if said == WORKING and store.read(f"{node}/hotplug-status") not in observe.FAILED:
+            answer = WORKING if store.write_into(node, KEY, WORKING) else None
+        if answer == WORKING and store.read(f"{node}/hotplug-status") not in observe.FAILED:
             waiting[node] = is_disk and bool(store.read(f"{node}/physical-device"))
     return waiting
 
 
-def confirm(store: Store, waiting: dict[str, bool], settled: Machine, strict: bool) -> list[str]:
-    """Returns those that still lack their device, or their network device's final name.
+def confirm(store: Store, waiting: dict[str, bool], machine: Machine, strict: bool) -> list[str]:
+    """Tell the script of each device that is set up that it may continue.
 
-    A file's script need not wait for the loop device's settings: they follow while xl goes on.
+    Return the nodes that still lack their block device, or their interface's final name. The script
+    of an image file need not wait for the loop device's settings, which follow while xl goes on.
     """
-    known = (d for d in settled.disks if d.device or (d.backing == LOOP and not strict))
-    whole = {f"backend/vbd/{settled.domid}/{disk.devid}" for disk in known}
+    known = (disk for disk in machine.disks if disk.device or (disk.backing == LOOP and not strict))
+    ready = {f"backend/vbd/{machine.domid}/{disk.devid}" for disk in known}
     if strict:
         # Any other disk can be a reason to refuse, and xl lists them all before it runs a script.
-        whole = set(filter(waiting.get, whole))
-    whole |= {f"backend/vif/{settled.domid}/{n.devid}" for n in settled.nics if n.devices}
-    for node in whole.intersection(waiting):
+        ready = set(filter(waiting.get, ready))
+    ready |= {f"backend/vif/{machine.domid}/{nic.devid}" for nic in machine.nics if nic.devices}
+    for node in ready.intersection(waiting):
         store.write_into(node, KEY, READY)
-    return [node for node in waiting if node not in whole]
+    return [node for node in waiting if node not in ready]
 
 
 def hand_back(store: Store, waiting: dict[str, bool]) -> None:
+    """Tell the waiting scripts to do their work themselves."""
     for node in waiting:
         store.write_into(node, KEY, "declined")

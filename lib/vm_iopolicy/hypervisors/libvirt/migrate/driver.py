@@ -112,7 +112,7 @@ class QemuMigrationDriver:
         if suspend:
             found.append("can move live; --suspend is for Xen")
         with self._domain(guest.name) as domain:
-            return found + list(filter(None, [domain.occupation()]))
+            return found + list(filter(None, [domain.why_busy()]))
 
     def send(
         self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
@@ -148,9 +148,9 @@ class QemuMigrationDriver:
     def wake(self, guest: Manifest) -> None:
         give_up = time.monotonic() + JOB_TIMEOUT
         with suppress(Gone), self._domain(guest.name) as domain:
-            while domain.handle.isActive() and domain.occupation():
+            while domain.handle.isActive() and domain.why_busy():
                 if time.monotonic() > give_up:
-                    raise Error(f"{guest.name} {domain.occupation()}")
+                    raise Error(f"{guest.name} {domain.why_busy()}")
                 with suppress(api.libvirtError):
                     domain.handle.abortJob()
                 time.sleep(0.5)

@@ -184,7 +184,7 @@ class XenMigrationDriver:
         # Apply the policy now. Without a NIC, none of our scripts has run for the guest, and the
         # service may be stopped.
         with suppress(Error, OSError), xenstore.connect() as store:
-            enforce.follow(store, domain, policy_store.load(self._paths), self._paths)
+            enforce.apply_own_policy(store, domain, policy_store.load(self._paths), self._paths)
         xl("unpause", str(domain.domid))
 
     def start(self, guest: Manifest) -> None:
