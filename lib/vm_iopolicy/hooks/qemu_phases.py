@@ -12,7 +12,7 @@ from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement
 from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
+from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.start_check import QemuStart
 from vm_iopolicy.hypervisors.libvirt.xml import originals
@@ -112,7 +112,7 @@ def _host_requirements(
     admission: Admission, definition: Definition, guest: Guest
 ) -> list[Requirement]:
     host = Host(admission.policies.host if admission.policy else {}, admission.paths)
-    return host_settings(definition, guest, admission.policy, host)
+    return requirements_on_host(definition, guest, admission.policy, host)
 
 
 def _apply(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def host_settings(
+def requirements_on_host(
     definition: Definition, guest: Guest, policy: Policy | None, host: Host
 ) -> list[Requirement]:
     if not policy:

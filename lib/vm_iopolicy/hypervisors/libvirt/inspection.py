@@ -20,7 +20,7 @@ from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
-from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
+from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
@@ -70,7 +70,7 @@ class Inspection:
         self.revisions = [revision for revision in (self.now, self.next_start) if revision]
         self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
         self.host = disk_controllers.Host(host, paths)
-        self.host_settings = host_settings(definition, self.guest, policy, self.host)
+        self.host_requirements = requirements_on_host(definition, self.guest, policy, self.host)
 
     def check(self) -> None:
         for revision in self.revisions:
@@ -85,7 +85,7 @@ class Inspection:
 
     def expectations(self) -> list[Finding]:
         in_xml = self.revisions[0].required.settings
-        on_host = [setting.expectation() for setting in self.host_settings]
+        on_host = [setting.expectation() for setting in self.host_requirements]
         return on_host + [Finding(s.key, s.wanted, s.state, s.reason) for s in in_xml]
 
     def keep_only_differences(self, earlier: Inspection, repaired: frozenset[str]) -> None:
@@ -140,7 +140,7 @@ class Inspection:
                     finding = later._replace(found=finding.found)
                 found[setting.key] = finding
         on_host = [
-            requirements.verify(setting, self.guest, ledger) for setting in self.host_settings
+            requirements.verify(setting, self.guest, ledger) for setting in self.host_requirements
         ]
         findings = in_order([*on_host, *found.values()])
         if self.live:
@@ -183,7 +183,7 @@ class Inspection:
         return DomainPlan(steps, on_host, warnings)
 
     def host_targets(self) -> list[Target]:
-        return requirements.targets_of(self.host_settings)
+        return requirements.targets_of(self.host_requirements)
 
     def devices(self) -> tuple[list[str], list[list[str]]]:
         nics = [guest_description.nic_names(*nic) for nic in self.definition.nics.items()]

@@ -63,8 +63,9 @@ class QemuJournal(Journal):
         ]
         self.close(stuck)
         if stuck:
+            causes = "; ".join(failure.cause for failure in stuck)
             raise NeedsAdministrator(
-                f"an earlier change cannot be put back: {'; '.join(failure.cause for failure in stuck)}",
+                f"an earlier change cannot be put back: {causes}",
                 "remove the cause, or restart the guest",
             )
         name = self._domain.name

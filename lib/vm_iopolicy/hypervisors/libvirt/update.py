@@ -53,7 +53,7 @@ class QemuUpdate:
             if not self._guest.process:
                 changes = locked.release(self._guest.uuid, self._inspected_at)
             elif self._partial:
-                requirements, repaired = self.inspection.host_settings, self._partial.repaired
+                requirements, repaired = self.inspection.host_requirements, self._partial.repaired
                 targets = manual_changes.keep(locked, self._targets, requirements, repaired)
                 changes = locked.apply(self._guest, targets)
             else:

@@ -21,7 +21,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     pump_events,
     translated,
 )
-from vm_iopolicy.hypervisors.libvirt.host_requirements import host_settings
+from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children
@@ -177,7 +177,7 @@ class QemuMigrationDriver:
         definition = manifest.definitions(guest)[0]
         seen = guest_description.guest_of(definition, running=False)
         disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
-        settings = host_settings(
+        settings = requirements_on_host(
             definition, seen._replace(disks=disks), policy, disk_controllers.Host(host, self._paths)
         )
         return [setting.expectation() for setting in settings]
