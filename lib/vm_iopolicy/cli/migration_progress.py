@@ -57,6 +57,7 @@ def describe(step: str) -> str:
 def migrate(
     paths: Paths, name: str, options: Options | None, abort: bool = False
 ) -> dict[str, Any]:
+    """Start a worker, follow it, and return its result."""
     try:
         unit.launch(paths, name, options._asdict() if options else None, abort)
     except KeyboardInterrupt:
@@ -65,6 +66,7 @@ def migrate(
 
 
 def follow(paths: Paths, name: str) -> dict[str, Any]:
+    """Print the worker's events, and return its result."""
     meter, printed = Meter(), set()
     try:
         for event in events.follow(name):
@@ -91,7 +93,7 @@ def follow(paths: Paths, name: str) -> dict[str, Any]:
         "the migration's worker has ended without a result; journalctl -t vm-iopolicy may say why"
     ]
     if journal := journals.load(paths, name):
-        lines += [summary.situation(journal), f"hint: {journal.advice()}"]
+        lines += [summary.describe_status(journal), f"hint: {journal.advice()}"]
     return summary.result(name, summary.UNRESOLVED, NeedsAdministrator.status, "\n".join(lines))
 
 

@@ -129,6 +129,7 @@ class Destination(Endpoint):
         inhibit.remove(self.paths, self.name)
 
     def await_guest(self, is_abandoned: Callable[[], bool]) -> None:
+        """Wait until the guest has arrived, which leaves it paused."""
         while self.driver.state(self.name) != PAUSED:
             self.driver.await_change(self.name, 3)
             if is_abandoned():
@@ -245,6 +246,7 @@ class Destination(Endpoint):
 
 
 def _are_owned(full_names: list[str]) -> bool:
+    """Whether all of these LVs exist, and none is tagged as part of a migration."""
     unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
     whole = {
         volume.full_name

@@ -22,6 +22,8 @@ def path_of(name: str) -> str:
 
 
 class Reporter:
+    """Writes a worker's events, and times its steps."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._step = ""

@@ -61,6 +61,7 @@ class Journal:
         return str(self.guest["name"])
 
     def advice(self) -> str:
+        """Return the commands that resolve the migration."""
         where = "" if self.role == SOURCE else f" on {self.peer}"
         return f"run{where}: vm-iopolicy migrate --resume {self.name}, or --abort {self.name}"
 
@@ -74,6 +75,7 @@ def load(paths: Paths, name: str) -> Journal | None:
 
 
 def everything(paths: Paths) -> list[Journal]:
+    """Return the journals of all unresolved migrations on this host."""
     return [journal for path in paths.records(FOLDER) if (journal := _read(path))]
 
 

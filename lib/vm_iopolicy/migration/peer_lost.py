@@ -19,6 +19,7 @@ from vm_iopolicy.util.threads import in_background
 
 
 def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
+    """Finish or abort the migration on this host alone, and return the command's result."""
     name, is_source = journal.name, journal.role == SOURCE
     if is_source and not abort:
         raise Refused(f"without {journal.peer} the migration cannot go on", "use --abort")
@@ -35,14 +36,14 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
         endpoint.record = journals.load(paths, name)
         in_background(endpoint.watch_mirror)
         if isinstance(endpoint, Source):
-            return _take_back(endpoint)
+            return _keep_on_source(endpoint)
         assert isinstance(endpoint, Destination)
         if abort:
-            return summary.result(name, summary.STAYED, 0, _give_up(endpoint))
-        return summary.result(name, summary.MOVED, 0, _take_over(endpoint))
+            return summary.result(name, summary.STAYED, 0, _discard_on_destination(endpoint))
+        return summary.result(name, summary.MOVED, 0, _keep_on_destination(endpoint))
 
 
-def _take_back(source: Source) -> dict[str, Any]:
+def _keep_on_source(source: Source) -> dict[str, Any]:
     """Keep the guest on the source, with the newest data that the source can reach."""
     journal, message = source.journal, f"{source.name} stays on this host"
     if journal.taken or (journal.place == LUN and journal.mode == DIRECT):
@@ -55,7 +56,7 @@ def _take_back(source: Source) -> dict[str, Any]:
     elif journal.place == LUN:
         source.detach()
         if not journal.fallback:
-            return _give_up_disks(source)
+            return _keep_partial_copy(source)
         source.update_journal(place=LOCAL, layout=journal.fallback, link=None)
     source.update_journal(taken=False)
     if not journal.released:
@@ -66,25 +67,24 @@ def _take_back(source: Source) -> dict[str, Any]:
     return summary.result(source.name, summary.STAYED, 0, message)
 
 
-def _give_up_disks(source: Source) -> dict[str, Any]:
+def _keep_partial_copy(source: Source) -> dict[str, Any]:
     """Close the journal of a source whose own copy was partly overwritten by a copy back."""
     kept = source.delete_or_keep_volumes(keep=True)
     source.driver.unhide_config(source.journal.manifest)
     source.close()
     message = (
-        f"this host has no whole copy of the disks of {source.name}: the copy back had begun\n"
-        f"what there is of them is kept as {', '.join(kept)}"
+        f"this host has no complete copy of the disks of {source.name}: the copy back had begun\n"
+        f"the partial copy is kept as {', '.join(kept)}"
     )
     return summary.result(
         source.name, summary.STAYED, NeedsAdministrator.status, message, kept=kept
     )
 
 
-def _give_up(destination: Destination) -> str:
+def _discard_on_destination(destination: Destination) -> str:
     """Delete the destination's copy, unless it may be the only one."""
-    if _may_be_whole(destination.journal) and (
-        destination.journal.mode != VIA or destination.journal.taken
-    ):
+    journal = destination.journal
+    if _may_be_complete(journal) and (journal.mode != VIA or journal.taken):
         raise Refused(
             f"this host may have the only copy of the disks of {destination.name}",
             "keep it with --resume; it can be deleted afterwards",
@@ -93,16 +93,18 @@ def _give_up(destination: Destination) -> str:
     return f"nothing of {destination.name} is left on this host"
 
 
-def _may_be_whole(journal: Journal) -> bool:
+def _may_be_complete(journal: Journal) -> bool:
+    """Whether the destination's copy may be complete, and so may be the only complete one."""
     return bool(journal.taken or journal.offered or journal.fallback)
 
 
-def _take_over(destination: Destination) -> str:
-    """Keep the guest on the destination."""
+def _keep_on_destination(destination: Destination) -> str:
+    """Make the destination the guest's owner, and return the message."""
     journal, lines = destination.journal, [f"{destination.name} now belongs to this host"]
-    if not _may_be_whole(journal):
+    if not _may_be_complete(journal):
         raise Refused(
-            f"the disks of {destination.name} have not arrived", "clear them with --abort"
+            f"the disks of {destination.name} have not arrived",
+            "delete the partial copy with --abort",
         )
     if (
         not journal.taken

@@ -47,7 +47,7 @@ class Proposal:
     copied: list[str] = field(default_factory=list)  # The disks that the hypervisor copies.
     initiator: str | None = None
     policy: dict[str, str] | None = None  # The policy files to send with the guest.
-    reply: dict[str, Any] = field(default_factory=dict)  # Its reply to `examine`.
+    reply: dict[str, Any] = field(default_factory=dict)  # The destination's reply to `examine`.
 
     def refusal(self) -> Refused:
         head = f"{self.guest.name} cannot move to {self.options.host}:"
@@ -69,8 +69,8 @@ def propose(
     with reasons.collecting_errors():
         own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
         for other, path in driver.named_disks():
-            is_inside = proposal.mode != PLAIN and volumes.holds(name, path)
-            if other != name and (is_inside or os.path.realpath(path) in own):
+            is_two_tier = proposal.mode != PLAIN and volumes.holds(name, path)
+            if other != name and (is_two_tier or os.path.realpath(path) in own):
                 reasons.append(f"{path} is also a disk of {other}")
     with reasons.collecting_errors():
         problems = [*guest.ties, *driver.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
@@ -105,7 +105,9 @@ def _ask_destination(
         guest=guest.as_record(),
         mode=proposal.mode,
         volumes=proposal.destination_volumes,
-        media=[d.path for d in guest.drives if _is_medium(d) and not _is_inside(d, guest)],
+        media=[
+            d.path for d in guest.drives if _is_read_only_medium(d) and not _is_two_tier(d, guest)
+        ],
         used=proposal.used,
         sector=sector,
         via=proposal.options.via,
@@ -133,13 +135,18 @@ def _ask_destination(
 
 
 def _inspect_disks(proposal: Proposal) -> None:
+    """Choose the mode, and find the volumes to copy and the disks that cannot be copied."""
     guest, options = proposal.guest, proposal.options
-    drives = [d for d in guest.drives if d.is_local and (not _is_medium(d) or _is_inside(d, guest))]
+    drives = [
+        d
+        for d in guest.drives
+        if d.is_local and (not _is_read_only_medium(d) or _is_two_tier(d, guest))
+    ]
     present = lvm.HOST.volumes() if drives else []
     proposal.reasons += [
         f"its disk {d.name} is shared with other guests" for d in drives if d.shared
     ]
-    if any(_is_inside(d, guest) for d in drives) and (outer := volumes.find(guest.name, present)):
+    if any(_is_two_tier(d, guest) for d in drives) and (outer := volumes.find(guest.name, present)):
         proposal.mode = VIA if options.via else DIRECT
         _inspect_two_tier(proposal, drives, outer, present)
         return
@@ -153,12 +160,12 @@ def _inspect_disks(proposal: Proposal) -> None:
     for drive in drives:
         volume = by_path.get(os.path.realpath(drive.path))
         if not volume or not drive.path.startswith((f"/dev/{volume.group}/", "/dev/mapper/")):
-            proposal.reasons.append(_outside(guest, drive, "is not a logical volume"))
+            proposal.reasons.append(_needs_adoption(guest, drive, "is not a logical volume"))
         elif drive.format != "raw" or not drive.writable or not volume.is_open:
             why = "is not a raw disk that the running guest can write"
-            proposal.reasons.append(_outside(guest, drive, why))
+            proposal.reasons.append(_needs_adoption(guest, drive, why))
         else:
-            _add(proposal, volume, volume.full_name, present)
+            _add_volume(proposal, volume, volume.full_name, present)
             proposal.used += 0 if drive.name in proposal.copied else volume.size
             proposal.copied = list(dict.fromkeys([*proposal.copied, drive.name]))
 
@@ -169,7 +176,7 @@ def _inspect_two_tier(
     guest, reasons = proposal.guest, proposal.reasons
     if volumes.OWNED not in outer.tags:
         raise Refused(f"{outer.full_name} is {volumes.state_of(outer)}")
-    _add(proposal, outer, f"{proposal.options.group or outer.group}/{outer.name}", present)
+    _add_volume(proposal, outer, f"{proposal.options.group or outer.group}/{outer.name}", present)
     if outer.pool:
         proposal.warnings.append(f"{outer.full_name} is thin, and its copy will be fully allocated")
     if lvm.HOST.scans_volumes():
@@ -178,8 +185,10 @@ def _inspect_two_tier(
     proposal.used = layout.used
     reasons += layout.obstacles()
     for drive in drives:
-        if not _is_inside(drive, guest):
-            reasons.append(_outside(guest, drive, f"is outside the volume group {outer.name}"))
+        if not _is_two_tier(drive, guest):
+            reasons.append(
+                _needs_adoption(guest, drive, f"is outside the volume group {outer.name}")
+            )
         elif drive.unsafe and guest.state != OFF:
             reasons.append(f"its disk {drive.name} {drive.unsafe}")
     used = {os.path.realpath(drive.path) for drive in drives if guest.state != OFF}
@@ -188,7 +197,10 @@ def _inspect_two_tier(
             reasons.append(f"{volume.path} is in use by something other than the guest")
 
 
-def _add(proposal: Proposal, volume: lvm.Volume, new_name: str, present: list[lvm.Volume]) -> None:
+def _add_volume(
+    proposal: Proposal, volume: lvm.Volume, new_name: str, present: list[lvm.Volume]
+) -> None:
+    """Add a volume to copy. `new_name` is its VG/LV on the destination."""
     sector = block_io.sector_size(volume.path)
     proposal.source_volumes[volume.full_name] = {"size": volume.size, "uuid": volume.uuid}
     proposal.destination_volumes[new_name] = {"size": volume.size, "sector": sector}
@@ -198,19 +210,19 @@ def _add(proposal: Proposal, volume: lvm.Volume, new_name: str, present: list[lv
         )
 
 
-def _is_medium(drive: Drive) -> bool:
+def _is_read_only_medium(drive: Drive) -> bool:
     """Whether it is a read-only local disk. It is not copied, so the destination must have it."""
     return drive.is_local and not drive.writable
 
 
-def _is_inside(drive: Drive, guest: Manifest) -> bool:
+def _is_two_tier(drive: Drive, guest: Manifest) -> bool:
     try:
         return volumes.holds(guest.name, drive.path)
     except Refused:
         return False
 
 
-def _outside(guest: Manifest, drive: Drive, why: str) -> str:
+def _needs_adoption(guest: Manifest, drive: Drive, why: str) -> str:
     return (
         f"its disk {drive.name}, {drive.path}, {why}; "
         f"stop the guest, and run: vm-iopolicy volume adopt {guest.name} {drive.name}"

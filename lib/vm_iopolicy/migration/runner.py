@@ -29,12 +29,15 @@ STUCK = "stuck"  # The outcome when a failure needs the administrator.
 
 
 class Runner:
+    """One run of a worker. The worker's signal handlers set `goal`, `is_aborted` and `must_end`."""
+
     def __init__(self, paths: Paths, driver: MigrationDriver, name: str, report: Reporter) -> None:
         self.source = Source(paths, driver, name)
         self.source.record = journals.load(paths, name)
         self.steps = Steps(self.source, report, self._is_cancelled)
         self.goal = FORWARD
         self.failure: str | None = None
+        # The summary needs the journal after it has been deleted.
         self.last: Journal | None = self.source.record
         self.is_aborted = False
         self.must_end = False  # The host is shutting down.
@@ -180,6 +183,7 @@ class Runner:
 
 
 def _journal(proposal: preflight.Proposal) -> Journal:
+    """Return the source's first journal for this migration."""
     options = proposal.options
     return Journal(
         os.urandom(16).hex(),

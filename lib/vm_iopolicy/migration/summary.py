@@ -33,6 +33,7 @@ def of_refusal(name: str, error: Exception, message: str) -> dict[str, Any]:
 
 
 def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
+    """Return the result of a worker's run. `outcome` is one of those in `decision`."""
     journal, statistics = runner.source.record or runner.last, runner.steps.statistics
     assert journal
     name, host, seconds = journal.name, journal.peer, time.monotonic() - report.began
@@ -79,13 +80,13 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
     )
 
 
-def situation(journal: Journal) -> str:
+def describe_status(journal: Journal) -> str:
     """Describe the status of an unresolved migration, from the source's journal."""
     name, host = journal.name, journal.peer
     if journal.released:
         return f"{name} stays on this host, and {host} may have an unfinished copy"
     if journal.taken:
-        return f"{name} belongs to {host}, and the migration has yet to be finished"
+        return f"{name} belongs to {host}, and the migration is not finished yet"
     if journal.place == LUN:
         holder = "the LUN" if journal.mode == VIA else host
         return f"the disks of {name} are on {holder}, and the guest depends on it and on this host"
@@ -103,10 +104,8 @@ def _why_unresolved(journal: Journal, outcome: str) -> str:
             'see "Both hosts have the guest" in /usr/share/doc/vm-iopolicy/migration.md'
         )
     if outcome == decision.FORGOTTEN:
-        return (
-            f"{situation(journal)}, but {host} has no record of the migration: is it the same host?"
-        )
-    return f"{situation(journal)}\nhint: {journal.advice()}"
+        return f"{describe_status(journal)}, but {host} has no record of the migration: is it the same host?"
+    return f"{describe_status(journal)}\nhint: {journal.advice()}"
 
 
 def _figures(runner: Runner, seconds: float) -> str:

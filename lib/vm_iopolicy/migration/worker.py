@@ -24,6 +24,7 @@ from vm_iopolicy.util.threads import in_background
 
 
 def work(request_path: str) -> int:
+    """Perform the request that `unit.launch` has written, and report the result as an event."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {ABORT, signal.SIGTERM})
     try:
         with open(request_path, encoding="utf-8") as file:

@@ -115,6 +115,7 @@ def map_directly(layout: Layout, device: str) -> None:
 
 
 def _leg(layout: Layout, index: int) -> str:
+    """Return the name of the mapping for the original (0) or for the copy (1)."""
     return device_mapper.name_of(layout.name, f"{device_mapper.MIRROR}_mimage_{index}")
 
 
@@ -146,6 +147,7 @@ def _redirect(layout: Layout, original: str, mirror: str) -> None:
 
 
 def _load(layout: Layout, device: str) -> None:
+    """Load tables that map each active volume directly to the device."""
     number, active = device_mapper.number_of(device), device_mapper.devices()
     for volume, name in zip(layout.names, _mappings(layout), strict=True):
         if name in active:

@@ -29,6 +29,7 @@ class ThrottleController:
         return round(self.percent) if self._rate else None
 
     def update(self, now: float, copied: int) -> None:
+        """Adjust the percentage. `copied` is the number of bytes copied so far."""
         if not self._rate:
             return
         self._seen = self._seen or [(now, copied)] * 2

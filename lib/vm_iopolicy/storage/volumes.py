@@ -105,6 +105,7 @@ def old_copies(domain: str) -> list[Volume]:
 
 
 def listing() -> Iterator[dict[str, Any]]:
+    """Yield the records that `volume list --json` prints."""
     for outer in filter(state_of, HOST.volumes()):
         disks, error = [], None
         try:
@@ -134,6 +135,7 @@ def outer_size(used: int) -> int:
 
 
 def retag(full_name: str, state: str, *options: str) -> None:
+    """Give the outer LV this state's tag in place of any other."""
     others = (f"--deltag={tag}" for tag in (OWNED, MOVING, OLD) if tag != state)
     HOST.run("lvchange", *others, f"--addtag={state}", *options, full_name)
 
@@ -310,6 +312,7 @@ def _create_outer(
 
 
 def _make_room(outer: Volume, more: int) -> None:
+    """Grow the outer LV, if necessary, so that the inner group has `more` free bytes."""
     layout = inner(outer).layout(outer.name)
     group = HOST.groups()[outer.group]
     size = group.rounded(outer_size(layout.used + round_up(more, layout.extent)))
