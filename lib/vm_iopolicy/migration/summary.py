@@ -104,7 +104,10 @@ def _why_unresolved(journal: Journal, outcome: str) -> str:
             'see "Both hosts have the guest" in /usr/share/doc/vm-iopolicy/migration.md'
         )
     if outcome == decision.FORGOTTEN:
-        return f"{describe_status(journal)}, but {host} has no record of the migration: is it the same host?"
+        return (
+            f"{describe_status(journal)}, but {host} has no record of the migration: "
+            "is it the same host?"
+        )
     return f"{describe_status(journal)}\nhint: {journal.advice()}"
 
 

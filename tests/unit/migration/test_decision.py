@@ -1,4 +1,4 @@
-"""The crash matrix: what is seen on both hosts, and what must then be done."""
+"""The plan that each state of the two hosts must lead to."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Both ends of the wire, with a shell script in the place of ssh."""
+"""Both ends of the peer protocol, with a shell script in place of ssh."""
 
 import shlex
 import sys

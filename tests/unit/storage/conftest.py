@@ -12,7 +12,7 @@ def _forbidden(*arguments, **_):
 
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch):
-    """What stands for / on the host."""
+    """The folder that replaces the host's /."""
     folder = tmp_path / "root"
     folder.mkdir()
     monkeypatch.setattr(kernel, "ROOT", str(folder))

@@ -1,4 +1,4 @@
-"""How long a bar on a domain's starts lasts."""
+"""How long a domain's start stays inhibited."""
 
 import os
 from pathlib import Path

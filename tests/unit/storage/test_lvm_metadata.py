@@ -16,7 +16,7 @@ KEYS = {"pv0": OLD, "pv1": NEW}
 
 
 def scatter(rng, count):
-    """That many extents of a PV, in stretches of any length and order."""
+    """Return that many extents of a PV, in ranges of any length and order."""
     stretches = [range(at, at + rng.randint(1, 8)) for at in range(0, 480, 8)]
     rng.shuffle(stretches)
     return [*itertools.chain(*stretches)][:count]
@@ -47,7 +47,7 @@ def moving(seed):
 
 
 def offsets(layout, name):
-    """Of each extent in turn, by the table that the kernel is given."""
+    """Return the offset of each extent, according to the table that the kernel is given."""
     found = []
     for line in layout.table(name, "8:0").splitlines():
         start, length, _, _, offset = line.split()

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.storage.metadata import EXTENT, NEW, OLD
-from tests.unit.storage.test_layout import moving
+from tests.unit.storage.test_lvm_metadata import moving
 from vm_iopolicy.storage import device_mapper, lvm, mirror
 from vm_iopolicy.storage.device_mapper import Mirror
 
@@ -26,7 +26,7 @@ OURS, LVMS = "LVM-vm-iopolicy-0123456789abcdef", "LVM-" + "Zx81" * 16
 
 
 class FakeMapper:
-    """A mapping's name stands for its number. `history` has the live tables after each resume."""
+    """A mapping's name is also its number. `history` has the live tables after each resume."""
 
     def __init__(self, monkeypatch, extended):
         self.live, self.loaded, self.history = {}, {}, []

@@ -1,4 +1,4 @@
-"""Steering the kernel's percentage to a rate, against a simulated copy."""
+"""The throttle adjusts the kernel's percentage until a simulated copy has the right rate."""
 
 import pytest
 
@@ -9,7 +9,7 @@ MB = 10**6
 
 
 def simulate(rate, speed, seconds, region=MIB):
-    """What is copied by each second. `speed(now)` is unthrottled. Only whole regions show."""
+    """Return the bytes copied by each second, in whole regions. `speed(now)` is unthrottled."""
     throttle, copied, history = mirror_throttle.ThrottleController(rate), 0, []
     for now in range(seconds + 1):
         history.append(copied)

@@ -1,4 +1,4 @@
-"""From a domain's name to LVM's and back. Nothing else records whose a volume is."""
+"""A domain's name becomes an LV's name and back. Nothing else records a volume's domain."""
 
 import random
 import re
