@@ -51,12 +51,12 @@ means bytes. Keys and names are case-sensitive.
 
 *Bandwidth*
 	200MB/s = 200 MB/s = 200mb = 0.2GB/s = 1600Mbit/s. kB, MB and GB are powers of 1000; KiB,
-	MiB and GiB of 1024. A bare number is bytes a second. 200M, 200Mb/s and 200mbps are
+	MiB and GiB of 1024. A bare number is bytes per second. 200M, 200Mb/s and 200mbps are
 	refused as unclear. From 1kB/s to 1000TB/s.
 
 *Network rate*
-	100Mbit/s = 100mbit = 100Mbps = 12.5MB/s. A bare number is bits a second. 100M and 100mbps
-	are refused: they may mean bytes. From 8kbit/s to 1Tbit/s.
+	100Mbit/s = 100mbit = 100Mbps = 12.5MB/s. A bare number is bits per second. 100M and
+	100mbps are refused: they may mean bytes. From 8kbit/s to 1Tbit/s.
 
 *Size*
 	2M = 2MiB = 2mb = 2048K. Always powers of 1024, and with a unit. Read-ahead is a multiple

@@ -1,4 +1,5 @@
-"""Policy files from the settings that guests already have, such that applying them changes nothing.
+"""Writes policy files from the settings that guests already have.
 
-Read a domain, try each setting with the code that plans, and write down those that pass.
+Applying such a file must change nothing. So the importer reads a domain, tries each setting with
+the code behind `plan`, and writes only the settings that would cause no change.
 """

@@ -1,4 +1,7 @@
-"""What a file would do to a domain, by the code that plans. Changes nothing."""
+"""Finds out what a draft file would do to a domain, using the code behind `plan`.
+
+Nothing here changes the domain or the host.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +19,15 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Inspection
-    from vm_iopolicy.importer.current_settings import Reading
+    from vm_iopolicy.importer.current_settings import CurrentSettings
     from vm_iopolicy.policy.store import PolicySet
 
-# What it is about, and the words for it.
+# What the effect concerns, and its description.
 Effect = tuple[str, str]
 
 
-def at_rest(inspection: Inspection) -> Inspection:
-    """Of a busy domain, a survey has only what was asked for, and not what is held."""
+def unless_busy(inspection: Inspection) -> Inspection:
+    """Raise Busy for a busy domain, because its real values cannot be read back."""
     if inspection.busy:
         hint = "run it as root" if os.geteuid() else "import it when that is over"
         raise Busy(f"the domain {inspection.busy}", hint)
@@ -32,30 +35,34 @@ def at_rest(inspection: Inspection) -> Inspection:
 
 
 class Trial:
-    """Only what the file adds counts: the domain may be under a glob that is not yet applied."""
+    """Tries draft files on one domain.
+
+    Only the effects that a draft adds count, because a file with a glob may already match the
+    domain and may not have been applied yet.
+    """
 
     def __init__(
         self,
         domain: Domain,
         before: Inspection,
-        reading: Reading,
+        current: CurrentSettings,
         policies: PolicySet,
         paths: Paths,
     ) -> None:
         self._domain = domain
-        self._reading = reading
+        self._current = current
         self._policies = policies
         self._paths = paths
         self._planned, further = self._effects(before)
         self._before = {*self._planned, *further}
 
     def objection(self, path: str, text: str) -> str | None:
-        """Why the file would not leave the domain just as it is. Rules are not asked."""
+        """Return how the file would change the domain, or None. The rules are not checked."""
         domain = self._domain
         try:
             policies = self.beside_others(path, text, with_rules=False)
             policy = policies.resolve(domain.name, domain.uuid)
-            inspection = at_rest(domain.inspect(policy, self._policies.host, self._paths))
+            inspection = unless_busy(domain.inspect(policy, self._policies.host, self._paths))
             inspection.check()
             ranked = self._effects(inspection)
         except (Busy, Gone):
@@ -72,7 +79,7 @@ class Trial:
         return None
 
     def beside_others(self, path: str, text: str, with_rules: bool) -> PolicySet:
-        """Raises Invalid."""
+        """Compile the draft with the other files that concern the domain. May raise Invalid."""
         policies = self._policies
         kinds = (layout.PROFILES, layout.GROUPS, *[layout.RULES] * with_rules)
         others = [each for each in policies.compiled["files"] if layout.kind(each) in kinds]
@@ -81,30 +88,31 @@ class Trial:
         return Assembly(files | {path: translate(path, text)})
 
     def _effects(self, inspection: Inspection) -> list[list[Effect]]:
-        """The plainest first: the second list mostly says the same again."""
+        """Return two lists of effects. The first is clearer, and the second mostly repeats it."""
         ledger = Ledger(self._paths)
         steps, _, warnings = inspection.plan_changes(ledger)
         findings = inspection.findings(ledger)
-        # Even with no step: a controller that is on for another guest would stay on for this one.
+        # A controller counts even if it is already on for another guest, because this file would
+        # keep it on.
         shared = {
             knob.describe(): knob.address[0]
             for knob, _ in inspection.host_targets()
             if knob.host_wide
         }
-        plain = []
+        clearest = []
         if disks := " and ".join(dict.fromkeys(shared.values())):
-            plain.append(("", f"it would put all users of {disks} under an I/O controller"))
-        plain += [
+            clearest.append(("", f"it would put all users of {disks} under an I/O controller"))
+        clearest += [
             (step.when, f"it would change {step.what} from {step.before} to {step.after}")
             for step in steps
             if step.what not in shared
         ]
-        plain += [
+        clearest += [
             (each.key, f"it would be {each.state}: {each.reason}")
             for each in findings
             if each.state in (UNENFORCEABLE, NOT_APPLICABLE)
         ]
         unmet = (DRIFTED, PENDING) if inspection.running else (DRIFTED,)
         further = [(each.key, each.reason) for each in findings if each.state in unmet]
-        further += [("", words) for words in [*warnings, *self._reading.unplanned(inspection)]]
-        return [plain, further]
+        further += [("", words) for words in [*warnings, *self._current.unplanned(inspection)]]
+        return [clearest, further]

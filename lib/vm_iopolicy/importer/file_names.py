@@ -1,4 +1,4 @@
-"""Which file a domain's policy goes in, and how that file names the domain and no other."""
+"""Chooses the name of a domain's policy file, and a `match` that selects only that domain."""
 
 from __future__ import annotations
 
@@ -12,35 +12,41 @@ from vm_iopolicy.policy.runtime import layout
 LONGEST_STEM = 200
 
 
-class Place(NamedTuple):
+class FileName(NamedTuple):
     path: str
-    match: str | None  # None where the file's name says it.
+    match: str | None  # None if the file is named after the domain.
 
 
 class Namer:
+    """Gives each imported domain a file name that is not in use."""
+
     def __init__(self, config: str, domains: list[str]) -> None:
         self._folder = os.path.join(config, layout.DOMAINS)
         self._taken = {layout.stem(name) for name in layout.listing(self._folder, layout.SUFFIXES)}
-        # A file that is broken from the start blocks the domain of its name, whatever it matches.
+        # Other domains' names are avoided too. A file that has never been valid blocks the domain
+        # that it is named after, whatever its `match` says.
         self._domains = set(domains)
 
-    def place(self, name: str) -> Place:
+    def place(self, name: str) -> FileName:
         if _is_stem(name) and name not in self._taken:
             stem, match = name, None
         else:
             plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:LONGEST_STEM] or "domain"
             stems = (plain if n == 1 else f"{plain}-{n}" for n in count(1))
-            stem = next(each for each in stems if each not in self._taken | self._domains)
+            stem = next(
+                candidate for candidate in stems if candidate not in self._taken | self._domains
+            )
             match = exactly(name)
         self._taken.add(stem)
-        return Place(os.path.join(self._folder, f"{stem}.yaml"), match)
+        return FileName(os.path.join(self._folder, f"{stem}.yaml"), match)
 
 
 def exactly(name: str) -> str:
-    """A pattern for just this name."""
+    """Return a glob that matches only this name."""
     return re.sub(r"[*?\[]", r"[\g<0>]", name)
 
 
 def _is_stem(name: str) -> bool:
+    """Return whether the domain's name can be a file's name, before the suffix."""
     is_visible = name.isprintable() and not name.startswith(".")
     return is_visible and "/" not in name and len(name.encode()) <= LONGEST_STEM

@@ -1,4 +1,4 @@
-"""The text of an imported file."""
+"""Formats an imported policy file, with comments on the settings that were left out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import yaml
 
-from vm_iopolicy.importer.current_settings import DISKS, NETWORK, Reading, Setting
+from vm_iopolicy.importer.current_settings import DISKS, NETWORK, CurrentSettings, ImportedSetting
 
 SECTIONS = ("io", "iothreads", "hugepages", DISKS, NETWORK)
 WIDTH = 100
@@ -20,18 +20,22 @@ Tree = dict[str, "Tree | str"]
 
 
 def compose(
-    name: str, match: str | None, reading: Reading, settings: list[Setting], wildcards: bool
+    name: str,
+    match: str | None,
+    current: CurrentSettings,
+    settings: list[ImportedSetting],
+    wildcards: bool,
 ) -> str:
-    """With `wildcards`, what all disks or interfaces have in common goes under "*"."""
+    """Return the file's text. With `wildcards`, settings that all devices share go under "*"."""
     kept = [each for each in settings if not each.obstacle]
     tree: Tree = {}
     for setting in kept:
-        _branch(tree, setting.route).update(setting.spelled)
-    hard_disks = [disk for disk, removable in reading.disks.items() if not removable]
-    for section, devices in ((DISKS, hard_disks), (NETWORK, list(reading.nics))):
+        _branch(tree, setting.route).update(setting.formatted)
+    hard_disks = [disk for disk, removable in current.disks.items() if not removable]
+    for section, devices in ((DISKS, hard_disks), (NETWORK, list(current.nics))):
         if wildcards and len(devices) > 1:
-            _gather(tree, section, devices, kept)
-    lines = [*_heading(name, reading), "version: 1"]
+            _move_to_wildcard(tree, section, devices, kept)
+    lines = [*_heading(name, current), "version: 1"]
     lines += [f"match: {_quoted(match)}"] if match else []
     lines += _mapping({section: tree[section] for section in SECTIONS if tree.get(section)})
     lines += _left_out([each for each in settings if each.obstacle])
@@ -46,12 +50,15 @@ def _branch(tree: Tree, route: tuple[str, ...]) -> Tree:
     return tree
 
 
-def _gather(tree: Tree, section: str, devices: list[str], kept: list[Setting]) -> None:
-    first, *others = ([s for s in kept if s.route == (section, each)] for each in devices)
+def _move_to_wildcard(
+    tree: Tree, section: str, devices: list[str], kept: list[ImportedSetting]
+) -> None:
+    """Move the settings that all of these devices share under "*"."""
+    first, *others = ([s for s in kept if s.route == (section, item)] for item in devices)
     common: Tree = {}
     for setting in first:
-        if all(any(each.values == setting.values for each in other) for other in others):
-            common.update(setting.spelled)
+        if all(any(item.values == setting.values for item in other) for other in others):
+            common.update(setting.formatted)
     branch = _branch(tree, (section,))
     for device in devices:
         branch[device] = {k: v for k, v in _branch(branch, (device,)).items() if k not in common}
@@ -68,24 +75,24 @@ def _mapping(tree: Tree, depth: int = 0, of_devices: bool = False) -> Iterator[s
             yield from _mapping(value, depth + 1, not depth and key in (DISKS, NETWORK))
 
 
-def _heading(name: str, reading: Reading) -> Iterator[str]:
+def _heading(name: str, current: CurrentSettings) -> Iterator[str]:
     yield from _comment(
         f"Imported from {name}. Settings that this file does not name are left as they are."
     )
     yield from _comment(
         "To change a setting below, edit this file. A change made with virsh or xl is undone."
     )
-    disks = [disk + " (removable)" * removable for disk, removable in reading.disks.items()]
+    disks = [disk + " (removable)" * removable for disk, removable in current.disks.items()]
     yield from _comment(f"Disks: {', '.join(disks) or 'none'}")
-    if reading.nics:
+    if current.nics:
         nics = [
             f"{first} ({', '.join(others)})" if others else first
-            for first, *others in reading.nics.values()
+            for first, *others in current.nics.values()
         ]
         yield from _comment(f"Interfaces: {', '.join(nics)}")
 
 
-def _left_out(settings: list[Setting]) -> Iterator[str]:
+def _left_out(settings: list[ImportedSetting]) -> Iterator[str]:
     if settings:
         yield from ("", "# Left out. The guest keeps these as they are.")
     for setting in settings:
@@ -94,7 +101,7 @@ def _left_out(settings: list[Setting]) -> Iterator[str]:
 
 
 def _comment(text: str, indent: str = "") -> list[str]:
-    """YAML ends a comment at more characters than a newline."""
+    """Wrap the text as a comment. Unprintable characters are escaped, as some would end it."""
     safe = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     start = f"# {indent}"
     return textwrap.wrap(

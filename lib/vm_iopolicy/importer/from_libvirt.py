@@ -1,4 +1,4 @@
-"""A QEMU domain's settings, from its stored definition, its saved image and the running guest."""
+"""Reads a QEMU domain's settings from its definition, its saved image and the running guest."""
 
 from __future__ import annotations
 
@@ -18,7 +18,14 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
-from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.importer.current_settings import (
+    DISKS,
+    NETWORK,
+    RUNNING,
+    CurrentSettings,
+    ImportedSetting,
+    View,
+)
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
@@ -31,7 +38,7 @@ if TYPE_CHECKING:
 SAVED = "its saved image"
 
 
-def read(inspection: Inspection, host: HostSettings) -> Reading:
+def read(inspection: Inspection, host: HostSettings) -> CurrentSettings:
     handle = inspection.domain.handle
     saved = None
     if not inspection.live and handle.hasManagedSaveImage():
@@ -42,13 +49,13 @@ def read(inspection: Inspection, host: HostSettings) -> Reading:
     )
     definitions = {"the definition": inspection.stored, RUNNING: inspection.live, SAVED: saved}
     views = [_view(title, _own(each), on_bfq) for title, each in definitions.items() if each]
-    return Reading(views, lambda trial: list(_unplanned(trial, saved, host)))
+    return CurrentSettings(views, lambda trial: list(_unplanned(trial, saved, host)))
 
 
 def _unplanned(
     inspection: Inspection, saved: Definition | None, host: HostSettings
 ) -> Iterator[str]:
-    """A plan is silent on saved images, on metadata, and on devices that only a start brings."""
+    """Yield the effects that a plan omits: on a saved image, the metadata and the next start."""
     if saved:
         restored = render.revise(saved, inspection.policy, host, render.ARRIVING)
         for slot in restored.changes(saved):
@@ -61,7 +68,7 @@ def _unplanned(
 
 
 def _own(definition: Definition) -> Definition:
-    """Without what an earlier policy has written."""
+    """Return a copy of the definition without the changes of an earlier policy."""
     own = definition.copy()
     render.revise(definition, None, {}, render.STORED).write_to(own)
     return own
@@ -75,89 +82,100 @@ def _view(title: str, definition: Definition, on_bfq: bool) -> View:
     nics = {}
     for slot, nic in definition.nics.items():
         names = guest_description.nic_names(slot, nic)
-        # Its position changes when another is unplugged.
+        # The MAC address is preferred, because unplugging another interface changes the position.
         selector = slot.partition(",")[2] or names[0]
         nics[selector] = names
         settings += _rates(definition, slot, selector)
     return View(title, disks, nics, [*settings, *_shares(definition, on_bfq)])
 
 
-def _shares(definition: Definition, on_bfq: bool) -> Iterator[Setting]:
+def _shares(definition: Definition, on_bfq: bool) -> Iterator[ImportedSetting]:
+    """Yield the weight, and the related settings that cannot be imported."""
     tuning = child(definition.root, "blkiotune")
     if weight := number(text(child(tuning, "weight"))):
-        setting = Setting(("io",), {"weight": weight})
+        setting = ImportedSetting(("io",), {"weight": weight})
         if on_bfq and weight > io_weight.DEFAULT:
-            setting = setting.but("BFQ now gets less than that from systemd, and would get it all")
+            setting = setting.with_obstacle(
+                "systemd now gives BFQ a lower weight, and a policy would not"
+            )
         yield setting
     by_device = [
         " ".join(f"{each.tag}={text(each)}" for each in children(device))
         for device in children(tuning, "device")
     ]
     if by_device:
-        why = "no key names a device of the host's; the nearest are io.limit and a disk's weight"
-        yield Setting((), {"<blkiotune><device>": "; ".join(by_device)}, why)
+        why = "a policy has no key for a host device; the nearest are io.limit and a disk's weight"
+        yield ImportedSetting((), {"<blkiotune><device>": "; ".join(by_device)}, why)
     if group := guest_description.guest_of(definition, running=False).group:
         why = "a group would set the weight of its partition, and a controller on its disks"
-        yield Setting((), {"group": group}, why)
+        yield ImportedSetting((), {"group": group}, why)
 
 
-def _iothreads(definition: Definition) -> Iterator[Setting]:
+def _iothreads(definition: Definition) -> Iterator[ImportedSetting]:
     threads = definition.iothread_ids()
     if threads:
-        yield Setting(("iothreads",), {"count": len(threads)})
+        yield ImportedSetting(("iothreads",), {"count": len(threads)})
     pins = {thread: definition.get(f"iothread/{thread}/pin") for thread in threads}
     if len(set(pins.values())) > 1:
         found = "; ".join(f"thread {thread} on {cpus or 'any'}" for thread, cpus in pins.items())
-        yield Setting(("iothreads",), {"cpus": found}, "a policy pins all iothreads alike")
+        yield ImportedSetting(("iothreads",), {"cpus": found}, "a policy pins all iothreads alike")
     elif any(pins.values()):
-        yield Setting(("iothreads",), {"cpus": members(pins[threads[0]])})
+        yield ImportedSetting(("iothreads",), {"cpus": members(pins[threads[0]])})
 
 
-def _hugepages(definition: Definition) -> Iterator[Setting]:
+def _hugepages(definition: Definition) -> Iterator[ImportedSetting]:
     sizes = definition.get("hugepages")
     if sizes is None:
         return
     if sizes.keys() - {""}:
         why = "a policy cannot give page sizes to single NUMA nodes"
-        yield Setting((), {"hugepages": format_hugepages(sizes)}, why)
+        yield ImportedSetting((), {"hugepages": format_hugepages(sizes)}, why)
     else:
-        yield Setting((), {"hugepages": number(sizes.get("")) << 10 or hugepages.default_size()})
+        yield ImportedSetting(
+            (), {"hugepages": number(sizes.get("")) << 10 or hugepages.default_size()}
+        )
 
 
-def _disk(definition: Definition, name: str) -> Iterator[Setting]:
+def _disk(definition: Definition, name: str) -> Iterator[ImportedSetting]:
     route = DISKS, name
     for key, row in DRIVER_ATTRIBUTES.items():
         if value := definition.get(f"disk/{name}/{row.attribute}"):
-            yield Setting(route, {key: value})
+            yield ImportedSetting(route, {key: value})
     yield from _limit(route, definition.get(f"disk/{name}/iotune") or {})
     if (filters := child(definition.disks[name], "throttlefilters")) is not None:
         groups = ", ".join(each.get("group", "") for each in children(filters))
-        yield Setting(route, {"<throttlefilters>": groups}, "no key says that")
+        yield ImportedSetting(
+            route, {"<throttlefilters>": groups}, "a policy has no key for throttle filters"
+        )
 
 
-def _limit(route: tuple[str, str], iotune: dict[str, str]) -> Iterator[Setting]:
+def _limit(route: tuple[str, str], iotune: dict[str, str]) -> Iterator[ImportedSetting]:
     def rates(form: str) -> dict[str, int]:
         fields = {key: IOTUNE[key] + form for key in tiers.RATES}
         return {key: int(iotune[field]) for key, field in fields.items() if field in iotune}
 
     limit, burst = rates(""), rates("_max")
-    # A limit that names no request size leaves the disk the one that it has.
+    # The request size can be left out: the disk keeps its own if the policy's limit has none.
     if size := number(iotune.get(REQUEST_SIZE)):
         if obstacle := _request_size_obstacle(size, limit):
-            yield Setting((*route, "limit"), {"request_size": size}, obstacle)
+            yield ImportedSetting((*route, "limit"), {"request_size": size}, obstacle)
         else:
             limit["request_size"] = size
     if not limit:
         return
-    held = bursts_in(iotune).values()
-    seconds = common_seconds(held)
+    bursts = bursts_in(iotune).values()
+    seconds = common_seconds(bursts)
     values: dict[str, Any] = {"limit": limit}
     if burst and not seconds:
         values["burst"] = burst
-        lasting = " and ".join(f"{each}s" for each in sorted({each.seconds for each in held}))
-        yield Setting(route, values, f"its bursts last {lasting}, and a policy has one length")
+        lasting = " and ".join(f"{each}s" for each in sorted({each.seconds for each in bursts}))
+        yield ImportedSetting(
+            route, values, f"its bursts last {lasting}, and a policy has one length"
+        )
     else:
-        yield Setting(route, values | ({"burst": burst | {"for": seconds}} if burst else {}))
+        yield ImportedSetting(
+            route, values | ({"burst": burst | {"for": seconds}} if burst else {})
+        )
 
 
 def _request_size_obstacle(size: int, limit: dict[str, int]) -> str | None:
@@ -170,11 +188,13 @@ def _request_size_obstacle(size: int, limit: dict[str, int]) -> str | None:
     return None
 
 
-def _rates(definition: Definition, slot: str, selector: str) -> Iterator[Setting]:
+def _rates(definition: Definition, slot: str, selector: str) -> Iterator[ImportedSetting]:
     for key, field in DIRECTIONS.items():
         found = definition.get(f"nic/{slot}/{field}") or {}
         if "average" in found:
-            setting = Setting((NETWORK, selector), {key: int(found["average"]) * BITS_PER_UNIT})
+            setting = ImportedSetting(
+                (NETWORK, selector), {key: int(found["average"]) * BITS_PER_UNIT}
+            )
             if lost := [f"{name}={found[name]}" for name in ("peak", "burst") if name in found]:
-                setting = setting.but(f"it would lose its {' and '.join(lost)}")
+                setting = setting.with_obstacle(f"it would lose its {' and '.join(lost)}")
             yield setting

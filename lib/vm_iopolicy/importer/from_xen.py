@@ -1,4 +1,4 @@
-"""A Xen domain's settings, from its xl configs and the running guest."""
+"""Reads a Xen domain's settings from its xl configs and the running guest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,14 @@ from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP,
 from vm_iopolicy.hypervisors.xen.xl import editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
-from vm_iopolicy.importer.current_settings import DISKS, NETWORK, RUNNING, Reading, Setting, View
+from vm_iopolicy.importer.current_settings import (
+    DISKS,
+    NETWORK,
+    RUNNING,
+    CurrentSettings,
+    ImportedSetting,
+    View,
+)
 from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 from vm_iopolicy.util.errors import Busy
 
@@ -23,9 +30,9 @@ XL_RATE = re.compile(r"([0-9]{1,10})([GMK]?)([Bb])/s(?:@.*)?")
 PER_QUEUE = "xl's rate= holds for each queue; this would add a limit on all of them together"
 
 
-def read(inspection: Inspection) -> Reading:
+def read(inspection: Inspection) -> CurrentSettings:
     views = [_of_config(editing.own(revision.config)) for revision in inspection.revisions]
-    return Reading([*views, *_of_guest(inspection)], lambda _: [])
+    return CurrentSettings([*views, *_of_guest(inspection)], lambda _: [])
 
 
 def _of_config(config: Config) -> View:
@@ -38,9 +45,9 @@ def _of_config(config: Config) -> View:
                 why = f"the config says {':'.join(spec.prefixes)}:, which xl ignores"
             else:
                 why = setting.obstacle
-            settings.append(setting.but(why))
+            settings.append(setting.with_obstacle(why))
         settings += _flags(disk, spec)
-    rates = [_in_config(nic["rate"]) if "rate" in nic else None for nic in config.nics]
+    rates = [_rate_in_config(nic["rate"]) if "rate" in nic else None for nic in config.nics]
     return _view(config.origin, described, settings, rates)
 
 
@@ -56,22 +63,26 @@ def _of_guest(inspection: Inspection) -> Iterator[View]:
         live = observe.observe(store, who)
         live = live._replace(disks=sorted(live.disks, key=lambda disk: disk.name))
         rates = [
-            _in_xenstore(store.read(f"backend/vif/{domid}/{nic.devid}/rate")) for nic in live.nics
+            _rate_in_xenstore(store.read(f"backend/vif/{domid}/{nic.devid}/rate"))
+            for nic in live.nics
         ]
     direct = {disk.name for disk in inspection.guest.disks if disk.direct}
-    settings: list[Setting] = []
+    settings: list[ImportedSetting] = []
     for disk in live.disks:
         settings += [*_backing(disk, disk.name in direct), *_flags(disk, None)]
     yield _view(RUNNING, live, settings, rates)
 
 
 def _view(
-    title: str, described: Machine, settings: list[Setting], rates: Sequence[int | str | None]
+    title: str,
+    described: Machine,
+    settings: list[ImportedSetting],
+    rates: Sequence[int | str | None],
 ) -> View:
-    # xl invents an address at each start unless a config has one, so a position lasts longer.
+    # xl invents an address at each start unless the config has one, so the position is used.
     nics = {nic.names[0]: nic.names for nic in described.nics}
     limited = [
-        Setting((NETWORK, nic.names[0]), {"egress": rate}, PER_QUEUE)
+        ImportedSetting((NETWORK, nic.names[0]), {"egress": rate}, PER_QUEUE)
         for nic, rate in zip(described.nics, rates, strict=True)
         if rate
     ]
@@ -79,35 +90,35 @@ def _view(
     return View(title, disks, nics, settings + limited)
 
 
-def _backing(disk: Disk, direct: bool) -> Iterator[Setting]:
-    """Named alone, loop and tap would mean direct I/O."""
+def _backing(disk: Disk, direct: bool) -> Iterator[ImportedSetting]:
+    """`cache` is always given with loop and tap, because without it they would mean direct I/O."""
     if disk.removable or not disk.target or disk.backing == ELSEWHERE or disk.script:
         return
     cache = {} if disk.backing == PHY else {"cache": "none" if direct else "writeback"}
-    yield Setting((DISKS, disk.name), {"backing": disk.backing, **cache})
+    yield ImportedSetting((DISKS, disk.name), {"backing": disk.backing, **cache})
 
 
-def _flags(disk: Disk, spec: DiskSpec | None) -> Iterator[Setting]:
+def _flags(disk: Disk, spec: DiskSpec | None) -> Iterator[ImportedSetting]:
     """A running guest has no `spec`, so there a flag counts as implied if it has xl's default."""
     for key, flag in DISK_SPEC_FLAGS.items():
         if not disk.removable and (disk.writable or not flag.needs_writable_disk):
             is_on = getattr(disk, flag.field)
             implied = getattr(spec, flag.field) is None if spec else is_on == flag.default
-            yield Setting(
+            yield ImportedSetting(
                 (DISKS, disk.name), {key: flag.on if is_on else flag.off}, implied=implied
             )
 
 
-def _in_config(spelled: str) -> int | str:
-    """Bits a second."""
-    found = XL_RATE.fullmatch(spelled)
+def _rate_in_config(text: str) -> int | str:
+    """Convert xl's rate= to bits per second. Return the text unchanged if it is not understood."""
+    found = XL_RATE.fullmatch(text)
     if not found:
-        return spelled
+        return text
     unit: int = 1000 ** " KMG".index(found[2] or " ")
     return int(found[1]) * unit * (8 if found[3] == "B" else 1)
 
 
-def _in_xenstore(spelled: str | None) -> int | None:
-    """From bytes an interval, and its microseconds. netback takes anything else as no limit."""
-    found = re.fullmatch(r"([0-9]{1,20}),([1-9][0-9]{0,19})", spelled or "")
+def _rate_in_xenstore(text: str | None) -> int | None:
+    """Convert BYTES,MICROSECONDS to bits per second. netback takes other text as no limit."""
+    found = re.fullmatch(r"([0-9]{1,20}),([1-9][0-9]{0,19})", text or "")
     return int(found[1]) * 8 * 10**6 // int(found[2]) if found else None

@@ -1,6 +1,6 @@
-"""Rewrites the JSON Schemas and the tables of both references of a checkout from the model.
+"""Regenerates the JSON Schemas, and the tables in docs/policy.md and the man page.
 
-PYTHONPATH=lib python3 -m vm_iopolicy.policy.generate
+Run it at the top of a checkout: PYTHONPATH=lib python3 -m vm_iopolicy.policy.generate
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from vm_iopolicy.policy.schema import json_schema, model
 
 
 def expected(checkout: Path) -> dict[Path, str]:
-    """What each generated file should hold."""
+    """Return the text that each generated file should have."""
     texts = {
         checkout / f"policy/schema/{root.__name__.lower()}.schema.json": (
             json.dumps(json_schema.of_file(root), indent=2) + "\n"
@@ -51,7 +51,7 @@ def _markdown() -> dict[str, list[str]]:
         if not any(row.libvirt for row in reference.rows(root)):
             titles, *rows = ([*row[:2], row[-1]] for row in [titles, *rows])
         keys += [f"### {title}", "", *table(titles, rows)]
-    kinds = [(each.name, code(each.spellings), reference.note(each)) for each in reference.KINDS]
+    kinds = [(kind.name, code(kind.spellings), reference.note(kind)) for kind in reference.KINDS]
     profiles = [(f"`{name}`", code(settings)) for name, settings in reference.profiles()]
     return {
         "keys": keys,

@@ -1,4 +1,4 @@
-"""The tables of the policy reference, as plain text, from the model and the shipped profiles."""
+"""Builds the policy reference from the model, the table of settings and the profiles."""
 
 from __future__ import annotations
 
@@ -20,48 +20,52 @@ CHAPTERS: dict[str, type[Section]] = {
 }
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
+    """A kind of value, such as a size, with examples of how to write it."""
+
     name: str
     form: type[forms.Form]
-    spellings: tuple[str, ...]  # Of one value.
+    spellings: tuple[str, ...]  # Different ways to write the same value.
     note: str
 
 
 KINDS = [
-    Kind(
+    ValueKind(
         "Count",
         values.Iops,
         ("5000", '"5000"', "5k"),
         "k is a thousand and M a million. Separators, as in 5,000, are refused.",
     ),
-    Kind(
+    ValueKind(
         "Bandwidth",
         forms.Bandwidth,
         ("200MB/s", "200 MB/s", "200mb", "0.2GB/s", "1600Mbit/s"),
-        "kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare number is bytes a "
+        "kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare number is bytes per "
         "second. 200M, 200Mb/s and 200mbps are refused as unclear.",
     ),
-    Kind(
+    ValueKind(
         "Network rate",
         forms.Rate,
         ("100Mbit/s", "100mbit", "100Mbps", "12.5MB/s"),
-        "A bare number is bits a second. 100M and 100mbps are refused: they may mean bytes.",
+        "A bare number is bits per second. 100M and 100mbps are refused: they may mean bytes.",
     ),
-    Kind(
+    ValueKind(
         "Size",
         forms.ReadAhead,
         ("2M", "2MiB", "2mb", "2048K"),
         "Always powers of 1024, and with a unit. Read-ahead is a multiple of 4K.",
     ),
-    Kind("Duration", forms.Duration, ("120", "120s", "2m", "2 min"), "Whole seconds; h is hours."),
-    Kind("Latency", forms.Latency, ("20ms", "0.02s", "20000us"), "Always with a unit."),
-    Kind(
+    ValueKind(
+        "Duration", forms.Duration, ("120", "120s", "2m", "2 min"), "Whole seconds; h is hours."
+    ),
+    ValueKind("Latency", forms.Latency, ("20ms", "0.02s", "20000us"), "Always with a unit."),
+    ValueKind(
         "CPUs",
         forms.Cpus,
         ("2-3", "2,3", "[2, 3]", "1-3,^1"),
         "Within braces a comma ends the value, so use a list there.",
     ),
-    Kind(
+    ValueKind(
         "Off",
         values.Flag,
         ("false", "off", "no"),
@@ -71,7 +75,9 @@ KINDS = [
 ]
 
 
-class Row(NamedTuple):
+class KeyEntry(NamedTuple):
+    """One key's entry in the reference."""
+
     route: str
     value: str
     libvirt: str  # When a change takes effect. Empty if the key sets nothing on a guest.
@@ -79,7 +85,8 @@ class Row(NamedTuple):
     meaning: str
 
 
-def note(kind: Kind) -> str:
+def note(kind: ValueKind) -> str:
+    """Return the kind's note, with its range if it is a quantity."""
     form = kind.form
     if not issubclass(form, forms.Quantity):
         return kind.note
@@ -87,11 +94,15 @@ def note(kind: Kind) -> str:
     return f"{kind.note} From {lowest} to {highest}."
 
 
-def rows(root: type[Section]) -> Iterator[Row]:
-    """Rates have a chapter of their own. Any other section is spelled out where it first comes."""
+def rows(root: type[Section]) -> Iterator[KeyEntry]:
+    """Yield the entries of one chapter.
+
+    Rates have a chapter of their own. The keys of any other section are listed where the section
+    first appears, and later uses refer to that place.
+    """
     first: dict[type, str] = {}
     skipped = "\0"
-    for route, key in sorted(model.routes(root), key=lambda each: each[0] != "match"):
+    for route, key in sorted(model.routes(root), key=lambda item: item[0] != "match"):
         is_rate = root is not model.Rates and key in model.keys(model.Rates).values()
         if is_rate or route.startswith(skipped):
             continue
@@ -101,8 +112,8 @@ def rows(root: type[Section]) -> Iterator[Row]:
             skipped, value = f"{route}.", f"as {first[key.holds]}"
         else:
             value = "rates" if issubclass(key.holds, model.Rates) else ""
-        libvirt, xen = (_takes_effect(root, route, each) for each in HYPERVISORS)
-        yield Row(route, value, libvirt, xen, key.doc.text)
+        libvirt, xen = (_takes_effect(root, route, item) for item in HYPERVISORS)
+        yield KeyEntry(route, value, libvirt, xen, key.doc.text)
 
 
 def _takes_effect(root: type[Section], route: str, hypervisor: setting_table.Hypervisor) -> str:
@@ -120,8 +131,8 @@ def _takes_effect(root: type[Section], route: str, hypervisor: setting_table.Hyp
 
 
 def profiles() -> Iterator[tuple[str, list[str]]]:
-    """Each shipped profile's name, and its settings."""
+    """Yield the name and the settings of each shipped profile."""
     for path, text in sources.read_shipped().items():
         assignments = translation.translate(path, text)["assignments"]
-        spelled = [f"{key}: {spelling.setting(key, value)}" for _, _, key, value, _ in assignments]
-        yield layout.stem(path), spelled
+        settings = [f"{key}: {spelling.setting(key, value)}" for _, _, key, value, _ in assignments]
+        yield layout.stem(path), settings

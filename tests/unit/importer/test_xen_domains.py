@@ -75,7 +75,7 @@ def test_two_configs_that_disagree_give_only_what_they_share(site):
         ("phy:/dev/loop7,xvda,w", "the loop device is set up elsewhere"),
     ],
 )
-def test_a_backing_that_the_config_does_not_settle_is_left_out(site, spec, reason):
+def test_a_backing_that_the_config_does_not_decide_is_left_out(site, spec, reason):
     site.config(spec.format(image=site.image))
     assert reason in outcome(site)[1]["disks.xvda.backing"]
 

@@ -1,4 +1,4 @@
-"""From a domain's XML, and libvirt's files under /run, to what the engine needs to know.
+"""Describes a libvirt guest to the engine, from its XML and libvirt's files under /run.
 
 Nothing here calls libvirt, so hooks can use it.
 """
@@ -22,7 +22,9 @@ LARGEST_SMALL_PAGE = 64 << 10
 IN_PID_FILE = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
 
 
-class _Part(NamedTuple):
+class _MemoryPart(NamedTuple):
+    """A part of the guest's memory: one NUMA cell, or one memory module."""
+
     cell: int | None
     size: int
     # A memory module may have a page size and host nodes of its own.
@@ -42,14 +44,14 @@ def guest_of(definition: Definition, running: bool) -> Guest:
     ):
         process = None
     partition = definition.get("partition") or ""
-    within = partition_of("")
+    group_prefix = partition_of("")
     return Guest(
         definition.name,
         definition.uuid,
         disks_of(definition),
         process,
         _scope(process.cgroup()) if process else None,
-        partition.removeprefix(within) if partition.startswith(within) else None,
+        partition.removeprefix(group_prefix) if partition.startswith(group_prefix) else None,
         pid_file,
         lambda: stalls.can_freeze(definition),
         bypasses=other_storage.of(definition),
@@ -74,34 +76,39 @@ def disks_of(definition: Definition) -> list[GuestDisk]:
 
 
 def nic_names(key: str, nic: Element) -> list[str]:
-    """What a policy may call this interface."""
+    """Return all the names by which a policy can select this interface."""
     position, _, mac = key.partition(",")
     sources = [attribute(nic, "source", name) for name in ("network", "bridge")]
     return [name for name in (f"net{position}", mac, *sources) if name]
 
 
 def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
-    """The guest's memory as (its NUMA node, bytes). Each part has a backing of its own.
+    """Return the guest NUMA node and the size in bytes of each part of the guest's memory.
 
-    Modules that name their own page size are left out: <hugepages> does not reach them.
+    QEMU allocates each part separately. Modules that have their own page size are left out, because
+    <hugepages> does not apply to them.
     """
     return [(part.cell, part.size) for part in _parts(definition) if not part.page]
 
 
 def page_requirements(definition: Definition) -> list[PageRequirement]:
+    """Return the hugepages that the host must have free for the guest to start."""
     sizes = definition.get("hugepages")
-    demands = []
+    requirements = []
     for cell, amount, own_page, own_nodes in _parts(definition):
         page = own_page or _page_size(sizes, cell or 0)
         if page > LARGEST_SMALL_PAGE and amount > 0:
-            demands.append(
+            requirements.append(
                 numa.page_requirement(definition, cell, page, -(-amount // page), own_nodes)
             )
-    return demands
+    return requirements
 
 
 def smallest_block(definition: Definition) -> int | None:
-    """Of the virtio-mem devices that <hugepages> reaches. QEMU refuses a larger page."""
+    """Return the smallest block size of the virtio-mem devices that <hugepages> applies to.
+
+    QEMU refuses a page that is larger than the block.
+    """
     blocks = (
         _size(child(device, "target", "block"))
         for device in children(definition.devices, "memory")
@@ -110,7 +117,7 @@ def smallest_block(definition: Definition) -> int | None:
     return min(blocks, default=None)
 
 
-def _parts(definition: Definition) -> list[_Part]:
+def _parts(definition: Definition) -> list[_MemoryPart]:
     root = definition.root
     modules = []
     plugged = 0
@@ -121,13 +128,15 @@ def _parts(definition: Definition) -> list[_Part]:
             node = text(child(device, "target", "node"))
             page = _size(child(device, "source", "pagesize"))
             nodes = members(text(child(device, "source", "nodemask")))
-            modules.append(_Part(None if node is None else number(node), size, page, nodes))
+            modules.append(_MemoryPart(None if node is None else number(node), size, page, nodes))
     cells = [
-        _Part(number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit")))
+        _MemoryPart(
+            number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit"))
+        )
         for position, cell in enumerate(children(child(root, "cpu", "numa"), "cell"))
     ]
-    parts = (cells or [_Part(None, _size(child(root, "memory")) - plugged)]) + modules
-    # libvirt rounds each up at start.
+    parts = (cells or [_MemoryPart(None, _size(child(root, "memory")) - plugged)]) + modules
+    # libvirt rounds each part up to a whole MiB when the guest starts.
     return [part._replace(size=round_up(part.size, MIB)) for part in parts]
 
 
@@ -143,6 +152,7 @@ def _size(element: Element | None) -> int:
 
 
 def _scope(cgroup: str | None) -> str | None:
+    """Return the machine's systemd scope that contains this cgroup."""
     parts = (cgroup or "").split("/")
     for depth, part in enumerate(parts):
         if part.startswith("machine-") and part.endswith(".scope"):

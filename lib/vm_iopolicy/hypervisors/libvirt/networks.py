@@ -1,4 +1,4 @@
-"""What a libvirt network decides for an interface on it, read from libvirt's own files.
+"""Reads from libvirt's files how a virtual network affects the rates of its interfaces.
 
 Nothing here calls libvirt, so hooks can use it.
 """
@@ -12,34 +12,39 @@ from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
 from vm_iopolicy.util.errors import Refused
 
-# A network as it runs, and as it will next start.
+# The definitions of running networks, and the stored definitions for their next start.
 FOLDERS = ("/run/libvirt/network", "/etc/libvirt/qemu/networks")
 SHAPED_TYPES = ("network", "bridge", "direct", "ethernet")
 
 
 def shaping_obstacle(nic: Element) -> str | None:
-    """Why this interface must not be given a <bandwidth>."""
+    """Return why this interface must not be given a <bandwidth>, or None if it may."""
     if nic.get("type") not in SHAPED_TYPES:
         return f"libvirt cannot shape an interface of type {nic.get('type')}"
-    if any(attribute(each, "forward", "mode") == "hostdev" for each in _descriptions(nic)):
+    if any(
+        attribute(network, "forward", "mode") == "hostdev" for network in _network_definitions(nic)
+    ):
         name = attribute(nic, "source", "network")
         return f"the network {name} passes a PCI device through, which libvirt cannot shape"
     return None
 
 
 def inherited_rates(nic: Element) -> dict[str, dict[str, str]]:
-    """Its port group's rates, by direction. libvirt drops both for any <bandwidth> of its own."""
+    """Return the rates that the interface inherits from its port group, by direction.
+
+    libvirt ignores both directions as soon as the interface has any <bandwidth> of its own.
+    """
     if child(nic, "bandwidth") is not None:
         return {}
     name = attribute(nic, "source", "portgroup")
-    for group in children(next(iter(_descriptions(nic)), None), "portgroup"):
+    for group in children(next(iter(_network_definitions(nic)), None), "portgroup"):
         if group.get("name") == name if name else group.get("default") == "yes":
             rates = children(child(group, "bandwidth"))
             return {rate.tag: dict(rate.attrib) for rate in rates if rate.attrib}
     return {}
 
 
-def _descriptions(nic: Element) -> list[Element]:
+def _network_definitions(nic: Element) -> list[Element]:
     name = attribute(nic, "source", "network")
     if not name or "/" in name:
         return []

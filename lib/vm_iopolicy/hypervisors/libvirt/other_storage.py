@@ -1,4 +1,4 @@
-"""A domain's storage that is not a <disk>, and so has no <iotune>."""
+"""Finds a domain's storage that is not a <disk>, and that an <iotune> therefore cannot limit."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children,
 
 WHOLE_VALUE_OPTIONS = ("hda", "hdb", "hdc", "hdd")
 STORAGE_OPTIONS = ("drive", "blockdev", "virtfs", "fsdev", *WHOLE_VALUE_OPTIONS)
-# As among the <disk>s, a CD-ROM does not count, and nor does firmware.
+# CD-ROMs do not count towards `io.limit`, as with <disk> elements. Firmware does not count either.
 NO_HARD_DISK = re.compile(r"(^|,)(media=cdrom|if=pflash|if=floppy)(,|$)")
-# In QEMU's own syntax and in JSON.
+# Matches a file's name, in QEMU's own syntax or in JSON.
 FILE = re.compile(r'(?:^|[,.])(?:file|filename|path)=([^,]+)|"filename" *: *"([^"]+)"')
-# Such a -blockdev only names another one, which has the file.
+# A -blockdev that matches this only refers to another -blockdev, which has the file.
 FORMAT_NODE = re.compile(r'(^|,)file=|"file" *: *"')
 PCI_STORAGE_CLASSES = ("0x01", "0x0c04")
 
@@ -29,6 +29,7 @@ def of(definition: Definition) -> tuple[Bypass, ...]:
 
 
 def _in_arguments(definition: Definition) -> Iterator[Bypass]:
+    """Yield the storage that <qemu:commandline> adds."""
     words = [
         argument.get("value", "")
         for element in definition.root
@@ -55,6 +56,7 @@ def _file_in(options: str) -> str:
 
 
 def _in_devices(definition: Definition) -> Iterator[Bypass]:
+    """Yield shared folders, memory devices on files, and storage that is passed through."""
     for share in children(definition.devices, "filesystem"):
         kind = "virtiofs" if attribute(share, "driver", "type") == "virtiofs" else "9p"
         title = f"the {kind} share {attribute(share, 'target', 'dir')}"

@@ -1,8 +1,9 @@
-"""When a low weight would freeze QEMU.
+"""Decides whether a low weight could freeze a guest's QEMU.
 
-iocost puts the submitting thread to sleep, for longer the lower the weight. With native or
-io_uring AIO that thread is the main loop or an iothread, and before QEMU 9 a sleeping iothread
-holds a lock for which the main loop waits. Then the monitor and the vCPUs stand still.
+iocost puts the thread that submits a request to sleep, and the lower the weight, the longer the
+sleep. With native or io_uring AIO, that thread is QEMU's main loop or an iothread. Before QEMU 9, a
+sleeping iothread holds a lock that the main loop waits for. While the main loop is blocked, the
+monitor and the vCPUs stop.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ FIRST_WITHOUT_LOCK = 9
 
 
 def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
-    """Whether this disk is safe only with the thread pool, whatever iothread it is given."""
+    """Return whether this disk is safe only with `aio: threads`, even if it gets an iothread."""
     own = policy.settings.get("io", {}).get("weight")
     weights = (own, policy.group_weight, *policy.disk_weights)
     if not any(weight and weight < LOWEST_SAFE_WEIGHT for weight in weights):
@@ -31,6 +32,7 @@ def needs_threads(definition: Definition, name: str, policy: Policy) -> bool:
 
 
 def can_freeze(live: Definition) -> bool:
+    """Return whether a low weight could freeze this running guest."""
     exposed = [
         name for name in live.disks if live.get(f"disk/{name}/io") in AIO_WITHOUT_THREAD_POOL
     ]
@@ -40,7 +42,7 @@ def can_freeze(live: Definition) -> bool:
 
 
 def _iothreads_hold_a_lock() -> bool:
-    """Asks the installed QEMU, never the <emulator> of XML that may be anybody's."""
+    """Ask the installed QEMU for its version. Never run the XML's <emulator>: it is untrusted."""
     programs = [name for name in kernel.entries("/usr/bin") if name.startswith("qemu-system-")]
     if not programs:
         return True

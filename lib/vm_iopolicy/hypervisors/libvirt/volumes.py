@@ -1,6 +1,6 @@
-"""From a volume of a libvirt storage pool to its file or device.
+"""Finds the file or device of a volume in a libvirt storage pool.
 
-A hook may not ask libvirt, so this reads the running pool's own file and the kernel's devices.
+A hook must not call libvirt, so this reads the running pool's state file and the kernel's devices.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def _scsi_disk(host: str | None, volume: str) -> str | None:
 
 
 def _iscsi_host(target: str | None) -> str | None:
-    """Of several sessions with one target, libvirt uses the oldest."""
+    """Return the SCSI host of the target's oldest session, which is the one that libvirt uses."""
     for session in sorted(kernel.entries(SESSIONS), key=lambda name: (len(name), name)):
         if target and kernel.read_optional(f"{SESSIONS}/{session}/targetname") == target:
             return _real_path(f"{SESSIONS}/{session}/device").split("/")[-2]
@@ -74,7 +74,7 @@ def _adapter_host(adapter: Element | None) -> str | None:
 
 
 def pci_address(address: Element) -> str | None:
-    """Spell an <address> as sysfs does, for example 0000:03:00.1."""
+    """Format an <address> as sysfs does, for example 0000:03:00.1."""
     try:
         parts = [int(address.get(name, "0"), 0) for name in ("domain", "bus", "slot", "function")]
     except ValueError:

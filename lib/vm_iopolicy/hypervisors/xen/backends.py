@@ -1,4 +1,7 @@
-"""Why a disk that works on one backend would not on the other: blkback, or QEMU's qdisk."""
+"""Checks whether a Xen disk can move between the two backends, blkback and QEMU's qdisk.
+
+In these functions, `here` is false if the disk may be meant for another host.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def qdisk_obstacle(disk: Disk, here: bool) -> str | None:
-    """For a disk that blkback serves. Unless `here`, it may be meant for another host."""
+    """Return why QEMU could not serve a disk that blkback serves now, or None if it could."""
     if here and not any(map(kernel.exists, QEMUS)):
         return "tap needs QEMU; run: apt install qemu-system-xen"
     if not QEMU_VDEV.fullmatch(disk.name):
@@ -30,7 +33,10 @@ def qdisk_obstacle(disk: Disk, here: bool) -> str | None:
 
 
 def blkback_obstacle(disk: Disk, here: bool) -> str | None:
-    """For a raw disk that QEMU serves. Xen's block script makes checks that QEMU does not."""
+    """Return why blkback could not serve a raw disk that QEMU serves now, or None if it could.
+
+    Xen's block script makes checks that QEMU does not make.
+    """
     if not here:
         return None
     if disk.writable and _is_read_only_file(disk.target):
@@ -45,7 +51,10 @@ def sector_size(device: str | None) -> int:
 
 
 def _config_obstacle(config: Config, here: bool) -> str | None:
-    """A PV guest has no QEMU until a disk needs one, so it may have started despite these."""
+    """Return the setting in the config that would stop QEMU from starting.
+
+    A PV guest has no QEMU until a disk needs one, so it may have started with such a setting.
+    """
     if (config.string("dm_restrict") or "0").strip("0x"):
         return "Xen does not support QEMU's qdisk together with dm_restrict"
     if config.string("device_model_version") == "qemu-xen-traditional":
@@ -73,7 +82,10 @@ def _is_read_only_file(path: str) -> bool:
 
 
 def _mount_point(disk: Disk) -> str | None:
-    """The script would let two readers pass, but dom0 can mount a filesystem again for writing."""
+    """Return where dom0 has mounted the disk.
+
+    Xen's script accepts two readers, but dom0 can remount the filesystem for writing at any time.
+    """
     target = os.path.realpath(disk.target)
     for mount in disks.mounts():
         if (
@@ -85,7 +97,7 @@ def _mount_point(disk: Disk) -> str | None:
 
 
 def _other_guest(disk: Disk) -> str | None:
-    """A config in the same folder that names the same target, if either guest writes to it."""
+    """Return another config in the same folder that has this disk, if either guest writes to it."""
     from vm_iopolicy.hypervisors.xen.xl import config_files
 
     if not (disk.config and os.path.isfile(disk.config.origin)):

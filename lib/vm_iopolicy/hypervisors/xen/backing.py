@@ -1,4 +1,4 @@
-"""What a policy's backing, cache and discard ask of one disk."""
+"""Works out what a policy's `backing`, `cache` and disk spec flags require of one Xen disk."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 DIRECT = {"none": True, "directsync": True, "writeback": False}
 NOT_IN_DOM0 = "neither blkback nor QEMU serves it in dom0"
 EMPTY = "the drive is empty"
-HOW = {
+BACKING_NAMES = {
     PHY: "blkback on a block device",
     LOOP: "blkback on a loop device",
     TAP: "QEMU's qdisk",
@@ -26,12 +26,15 @@ HOW = {
 
 
 class DiskRequirement(NamedTuple):
+    """What one key requires of a disk. `key` is its name inside `disks.DISK`."""
+
     key: str
     wanted: str
-    fields: dict[str, Any]  # What the `Disk` must have.
-    state: State = ENFORCED  # How it stands once it has.
+    fields: dict[str, Any]  # The values that these fields of `Disk` must have.
+    state: State = ENFORCED  # The state of the key once the disk has those values.
     reason: str = ""
-    direct: bool | None = None  # What to switch its loop device or qdisk to, once that is there.
+    # Whether to turn direct I/O on or off for the loop device or qdisk, once that exists.
+    direct: bool | None = None
 
     def shortfall(self, disk: Disk) -> str | None:
         """Describe what the disk has instead of the required fields. None if it has them."""
@@ -47,7 +50,10 @@ class DiskRequirement(NamedTuple):
 def requirements_of(
     disk: Disk, settings: DiskSettings, running: bool, here: bool = True
 ) -> list[DiskRequirement]:
-    """If `here` is false, the disk may be meant for another host, which has other packages."""
+    """Return a requirement for each key of the disk that concerns its backend.
+
+    If `here` is false, the disk may be meant for another host, which has other packages.
+    """
     named: dict[str, Any] = {**settings}
     keys = [key for key in ("backing", "cache", *DISK_SPEC_FLAGS) if key in named]
     unhandled = [
@@ -80,13 +86,15 @@ def requirements_of(
     return found + unhandled
 
 
-def spec_edit(disk: Disk, found: list[DiskRequirement]) -> dict[str, Any]:
-    """The same, in the words of xl's disk spec."""
-    fields = {field: value for requirement in found for field, value in requirement.fields.items()}
+def spec_edit(disk: Disk, requirements: list[DiskRequirement]) -> dict[str, Any]:
+    """Return the fields of xl's disk spec that must change to meet these requirements."""
+    fields = {
+        field: value for requirement in requirements for field, value in requirement.fields.items()
+    }
     edit = {f: value for f, value in fields.items() if getattr(disk, f) != value}
     backing = edit.pop("backing", None)
     if backing == TAP:
-        # xl refuses a script beside qdisk. Any here is the stock one or ours.
+        # xl refuses a script beside qdisk. The script here can only be Xen's own or ours.
         edit |= {"backendtype": "qdisk", "script": None}
     elif backing:
         edit["backendtype"] = "phy"
@@ -103,7 +111,7 @@ def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> DiskRequireme
     if requirement.state != ENFORCED:
         return requirement
     through = "" if backing == PHY else ", with direct I/O" if direct else ", cached by dom0"
-    return requirement._replace(reason=HOW[backing] + through)
+    return requirement._replace(reason=BACKING_NAMES[backing] + through)
 
 
 def _cache(disk: Disk, backing: str, cache: str) -> DiskRequirement:
@@ -124,17 +132,19 @@ def _cache(disk: Disk, backing: str, cache: str) -> DiskRequirement:
 def _with_direct(
     requirement: DiskRequirement, disk: Disk, backing: str, direct: bool
 ) -> DiskRequirement:
+    """Add to a requirement that the disk uses direct I/O, or that it does not."""
     if backing == PHY:
         return requirement
     if direct and (obstacle := _direct_obstacle(disk, backing)):
         return requirement._replace(state=UNENFORCEABLE, reason=obstacle)
     if backing == TAP and disk.direct and not direct:
-        # That brings native AIO, under which QEMU cannot switch.
+        # direct-io-safe also turns on native AIO, and then QEMU cannot turn direct I/O off live.
         return requirement._replace(fields={**requirement.fields, "direct": False})
     return requirement._replace(direct=direct)
 
 
 def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
+    """Return why the disk cannot move to this backing, or None if it can."""
     if disk.script:
         return f"the script {os.path.basename(disk.script)} provides this disk"
     if backing == TAP:
@@ -153,6 +163,7 @@ def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
 
 
 def _direct_obstacle(disk: Disk, backing: str) -> str | None:
+    """Return why the disk cannot have direct I/O with this backing, or None if it can."""
     image = disk.target
     if backing == TAP and not image.startswith("/"):
         return f"QEMU reaches {disk_targets.shown(image)} by a protocol of its own"

@@ -1,4 +1,7 @@
-"""What a Xen guest's policy asks of dom0, and whether dom0 can give it. Changes nothing."""
+"""Works out what a Xen guest's policy requires of dom0, and whether dom0 can provide it.
+
+Nothing here changes the host.
+"""
 
 from __future__ import annotations
 
@@ -29,10 +32,12 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
 AT_NEXT_CREATE = "takes effect at the next xl create"
-OF_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")
+KEYS_ON_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")
 
 
 class Requirements:
+    """All the requirements of one guest, and the target values that meet them."""
+
     def __init__(
         self,
         machine: Machine,
@@ -45,12 +50,12 @@ class Requirements:
         self.paths = paths
         self.policy = policy
         self.is_strict = bool(policy and policy.settings.get("strict"))
-        self._answers: bool | None = None
+        self._qemu_answers: bool | None = None
         self.settings: list[Requirement] = []
         self.warnings: list[str] = []
         # What the running guest has instead, for each key that needs a new backend.
         self.current_backends: dict[str, str] = {}
-        self.refusal: str | None = None  # Of CPUs that dom0 lacks.
+        self.refusal: str | None = None  # Set if the policy names CPUs that dom0 does not have.
         self._host = disk_controllers.Host(host, paths)
         group = policy.settings.get("group") if policy else None
         self._placement = cgroup_placement.Placement(
@@ -68,7 +73,8 @@ class Requirements:
             for nic in machine.nics:
                 self.settings += self._rates(nic, policy)
             self.settings = list(map(self._if_reachable, self.settings))
-        # iocost skips the root cgroup, so there a guest without a weight would outrank all others.
+        # iocost does not limit the root cgroup. A guest that stayed there would take precedence
+        # over all guests with weights, so it gets a cgroup even without a weight of its own.
         self.is_adopted = (
             limited
             or bool(policy and disk_controllers.is_weighted(policy))
@@ -81,31 +87,35 @@ class Requirements:
         )
 
     def check(self) -> None:
+        """Raise Refused if the policy names CPUs that dom0 does not have."""
         if self.refusal:
             raise Refused(self.refusal)
 
     def wants(self) -> list[Target]:
-        """A thread is moved before it is pinned, since a move can reset its CPUs."""
+        """Return all target values. A thread is moved first, because a move can reset its CPUs."""
         if self.guest.running and not (self.machine.disks or self.machine.nics):
             return []
         return self.placed() + requirements.targets_of(self.settings)
 
     def placed(self) -> list[Target]:
+        """Return the targets that put the guest's I/O threads in its cgroup, if it needs one."""
         return self._placement.wants() if self.is_adopted else []
 
     def is_of_threads(self, setting: Requirement) -> bool:
+        """Return whether the setting is enforced through the threads that do the guest's I/O."""
         return bool(self.machine.disks) and (
-            setting.key in OF_THREADS
+            setting.key in KEYS_ON_THREADS
             or setting.key.endswith(".weight")
             or (setting.key.endswith(".limit") and setting.wanted != "none")
         )
 
     def needs_threads(self) -> bool:
-        """Whether the policy holds only while someone adopts the guest's new threads."""
+        """Return whether the policy holds only while the service handles new blkback threads."""
         by_blkback = any(disk.backing in (PHY, LOOP) for disk in self.machine.disks)
         return by_blkback and any(map(self.is_of_threads, self.settings))
 
     def _if_reachable(self, setting: Requirement) -> Requirement:
+        """Make a setting unenforceable if the threads or the cgroup that it needs are missing."""
         served = any(disk.backing == TAP and disk.connected for disk in self.machine.disks)
         if setting.state != ENFORCED or not self.is_of_threads(setting):
             return setting
@@ -116,6 +126,7 @@ class Requirements:
         return setting
 
     def _shared_with_libvirt(self, policy: Policy) -> list[Requirement]:
+        """Return the engine's requirements, with the guest's cgroup added where they need it."""
         found = []
         for setting in requirements.assess(self.guest, policy, self._host, check_backing=False):
             if setting.key.endswith(".weight"):
@@ -144,6 +155,7 @@ class Requirements:
         return setting._replace(wants=wants)
 
     def _domain(self, policy: Policy, host: HostSettings) -> list[Requirement]:
+        """Return the requirements for the domain's keys that the engine does not handle."""
         found = []
         if group := policy.settings.get("group"):
             found.append(Requirement("group", group, self._placement.wants()))
@@ -192,7 +204,7 @@ class Requirements:
         return found
 
     def _is_direct(self, disk: Disk) -> bool:
-        """Once the policy is applied."""
+        """Return whether the disk will bypass dom0's page cache once the policy is applied."""
         final = self.machine.is_final
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
         for requirement in backing.requirements_of(disk, settings, final):
@@ -209,7 +221,7 @@ class Requirements:
         return disk.backing != TAP or disk.direct
 
     def _delay(self, disk: Disk, direct: bool) -> str | None:
-        """Why QEMU must not be asked to switch just now."""
+        """Return why QEMU must not be asked to turn direct I/O on or off at this moment."""
         knob = self._direct_knob(disk) if disk.backing == TAP else None
         if not (knob and self.machine.qemu) or knob.read() == direct:
             return None
@@ -217,11 +229,12 @@ class Requirements:
 
         if direct and disk.connected and qdisk.would_stall(self.machine.qemu):
             return "direct I/O waits until dom0's cache has been written"
-        if self._answers is None:
-            self._answers = qdisk.answers(str(self.machine.domid))
-        return None if self._answers else qdisk.SILENT
+        if self._qemu_answers is None:
+            self._qemu_answers = qdisk.answers(str(self.machine.domid))
+        return None if self._qemu_answers else qdisk.SILENT
 
     def _cannot_switch(self, disk: Disk) -> bool:
+        """Return whether QEMU serves the disk and cannot reopen it with direct I/O."""
         if disk.backing != TAP or disk.direct or self._direct_knob(disk):
             return False
         from vm_iopolicy.host.block import qdisk
@@ -229,6 +242,7 @@ class Requirements:
         return disk.connected or bool(self.machine.qemu and qdisk.is_confined(self.machine.qemu))
 
     def _direct_knob(self, disk: Disk) -> Knob | None:
+        """Return the knob that turns direct I/O on or off while the guest runs, if there is one."""
         qemu = self.machine.qemu
         if disk.backing == LOOP and disk.device:
             return queues.LoopDirect.of(disks.describe(disk.device))
@@ -241,8 +255,8 @@ class Requirements:
 
     def _rates(self, nic: Nic, policy: Policy) -> list[Requirement]:
         found = []
-        wished = policy.nic(nic.names)
-        for direction, bits in ("egress", wished.get("egress")), ("ingress", wished.get("ingress")):
+        rates = policy.nic(nic.names)
+        for direction, bits in ("egress", rates.get("egress")), ("ingress", rates.get("ingress")):
             if bits is None:
                 continue
             knobs = [_rate_knob(device, direction) for device in reversed(nic.devices)]
@@ -253,7 +267,7 @@ class Requirements:
                 found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
             else:
                 found.append(setting._replace(wants=[Target(knob, bits) for knob in knobs]))
-        if nic.own_rate and "egress" in wished:
+        if nic.own_rate and "egress" in rates:
             self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
         return found
 
@@ -273,7 +287,7 @@ def _guest_of(
     described = [
         cgroup_placement.describe(disk, direct[disk.name])
         for disk in machine.disks
-        # Until its script has run, nothing tells where such a disk lies.
+        # The device behind another script's disk is unknown until that script has run.
         if disk.device or not disk.script
     ]
     io_processes = [thread for disk in machine.disks for thread in disk.threads]

@@ -1,20 +1,22 @@
-"""The shapes of resolved policy: plain data in base units. Imported for type checking only.
+"""Declares the types of a resolved policy, which is plain data in base units.
 
-A key that the files do not name is absent, never None.
+A key that no file sets is absent, and is never None. Keys that only the table of settings reads
+need not be declared here. This module is imported only for type checking.
 """
 
 from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
-# Requests or bytes a second, under iops, bandwidth and their read_ and write_ forms; the same again
-# under per_gib and floor; and request_size, in bytes. An empty limit means none at all.
+# A limit has requests or bytes per second under iops, bandwidth and their read_ and write_ forms.
+# per_gib and floor are mappings of the same rates, and request_size is in bytes. An empty limit
+# means that there is no limit.
 Limit = dict[str, Any]
 
 
 class Io(TypedDict, total=False):
     weight: int
-    io_class: str  # The files' `class`: realtime, best-effort or idle.
+    io_class: str  # Called `class` in the files: realtime, best-effort or idle.
     priority: int
     minimum: dict[str, int]
     limit: Limit
@@ -48,11 +50,11 @@ class DiskSettings(TypedDict, total=False):
     backing: str
     weight: int
     limit: Limit
-    burst: dict[str, int]  # A limit's rates, and always `for`, in seconds.
+    burst: dict[str, int]  # Rates as in a limit, and `for` in seconds, which is always there.
 
 
 class NicSettings(TypedDict, total=False):
-    egress: int  # Bits a second, as the guest sees it.
+    egress: int  # Bits per second that the guest sends.
     ingress: int
 
 

@@ -27,7 +27,7 @@ def test_the_length_allows_for_what_drains_meanwhile(bench, limit, rate, seconds
 def test_a_short_burst_keeps_its_rate_and_says_how_long_it_lasts(bench):
     policy = POLICY.format(90, 100, 5)
     assert limits(bench.render(domain(disk()), policy))["total_iops_sec_max_length"] == "2"
-    assert bench.verdict(domain(disk()), policy, "disks.vda.burst")[1].endswith("last for 20s")
+    assert bench.state_of(domain(disk()), policy, "disks.vda.burst")[1].endswith("last for 20s")
 
 
 def test_the_lengths_of_any_policy_can_be_read_back_as_one_duration():

@@ -55,7 +55,7 @@ def hand_made_domain(driver):
 def test_unmap_needs_discard_from_the_policy_or_the_definition(bench, own, also, works):
     xml, text = domain(disk(driver=own)), policy("unmap", also)
     expected = ("enforced", "") if works else ("unenforceable", NEEDS_DISCARD)
-    assert bench.verdict(xml, text, KEY) == expected
+    assert bench.state_of(xml, text, KEY) == expected
     assert at(bench.render(xml, text), ATTRIBUTE) == ["unmap"] * works
 
 
@@ -63,7 +63,7 @@ def test_unmap_needs_discard_from_the_policy_or_the_definition(bench, own, also,
     "device", [disk("sda", bus="scsi", device="lun", kind="block"), disk("sda", kind="vhostuser")]
 )
 def test_it_does_not_apply_where_qemu_does_not_see_the_data(bench, device):
-    state, _ = bench.verdict(domain(device), policy("on"), "disks.sda.detect_zeroes")
+    state, _ = bench.state_of(domain(device), policy("on"), "disks.sda.detect_zeroes")
     assert state == "not-applicable"
     assert at(bench.render(domain(device), policy("on")), ATTRIBUTE) == []
 

@@ -84,7 +84,7 @@ def test_what_cannot_hold_is_said_and_not_written(bench, devices, setting, state
     xml = domain(devices)
     dev = at(xml, "//target/@dev")[0]
     policy = f"disks: {{{dev}: {{{setting}}}}}"
-    found, why = bench.verdict(xml, policy, f"disks.{dev}.{setting.partition(':')[0]}")
+    found, why = bench.state_of(xml, policy, f"disks.{dev}.{setting.partition(':')[0]}")
     assert (found, reason in why) == (state, True)
     assert bench.revise(xml, policy).targets == {}
 
@@ -107,7 +107,7 @@ def test_a_filesystem_without_direct_io_keeps_its_cache_and_its_aio(bench, monke
         return real(path, flags, *rest, **named)
 
     monkeypatch.setattr(os, "open", without_direct_io)
-    assert "has no direct I/O" in bench.verdict(xml, policy, "disks.vda.cache")[1]
+    assert "has no direct I/O" in bench.state_of(xml, policy, "disks.vda.cache")[1]
     assert bench.revise(xml, policy).targets == {}
 
 
@@ -130,7 +130,7 @@ def test_an_interface_is_chosen_by_position_or_address(bench, selector):
 @pytest.mark.parametrize("kind", ["user", "hostdev", "vhostuser", "vdpa", "mcast"])
 def test_an_interface_without_a_host_device_cannot_be_shaped(bench, kind):
     policy = "network: {'*': {egress: 1MB/s}}"
-    verdict = bench.verdict(domain(nic(kind=kind)), policy, "network.net0.egress")
+    verdict = bench.state_of(domain(nic(kind=kind)), policy, "network.net0.egress")
     assert verdict == (UNENFORCEABLE, f"libvirt cannot shape an interface of type {kind}")
 
 
@@ -166,7 +166,7 @@ def test_a_foreign_value_is_drift_in_a_guest_and_the_original_in_a_definition(be
         (LIMIT, {"total_bytes_sec": "2000000"}, True, DRIFTED, "bandwidth=2MB/s"),
     ],
 )
-def test_a_setting_is_judged_by_what_is_found(bench, setting, found, running, state, shown):
+def test_a_setting_is_compared_with_what_is_found(bench, setting, found, running, state, shown):
     (requirement,) = bench.revise(
         domain(disk()), f"disks: {{vda: {{{setting}}}}}"
     ).required.settings

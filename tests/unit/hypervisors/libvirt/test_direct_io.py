@@ -57,9 +57,9 @@ class Storage:
         self.bench.write("proc/self/mountinfo", f"1 1 0:9 / {self.folder} rw - btrfs /dev/sda rw")
         self.bench.write("proc/sys/kernel/osrelease", release)
 
-    def verdict(self, path, driver="type='raw'", inside=""):
+    def state_of(self, path, driver="type='raw'", inside=""):
         xml = guest_on(path, driver, inside)
-        state, reason = self.bench.verdict(xml, DIRECT, "disks.vda.cache")
+        state, reason = self.bench.state_of(xml, DIRECT, "disks.vda.cache")
         written = at(self.bench.render(xml, DIRECT), "//driver/@cache | //driver/@io")
         assert written == (["none", "native"] if state == ENFORCED else [])
         return state, reason
@@ -87,27 +87,27 @@ def storage(bench, monkeypatch):
 @pytest.mark.parametrize("alignment", [1, 4096])
 def test_a_raw_image_of_an_unaligned_size_is_told_what_to_grow_to(storage, alignment):
     storage.alignment = alignment
-    state, reason = storage.verdict(storage.raw("router", MIB + 512))
+    state, reason = storage.state_of(storage.raw("router", MIB + 512))
     assert state == UNENFORCEABLE
     assert reason.endswith(f"a multiple of 4096; grow the image to {MIB + 4096} bytes")
 
 
 def test_the_size_does_not_matter_where_qemu_accepts_it(storage):
     odd = storage.raw("router", MIB + 512)
-    assert storage.verdict(odd) == (ENFORCED, "")
+    assert storage.state_of(odd) == (ENFORCED, "")
     storage.alignment = 4096
-    assert storage.verdict(odd, inside="<readonly/>") == (ENFORCED, "")
-    assert storage.verdict(odd, "type='qcow2'") == (ENFORCED, "")
+    assert storage.state_of(odd, inside="<readonly/>") == (ENFORCED, "")
+    assert storage.state_of(odd, "type='qcow2'") == (ENFORCED, "")
     # QEMU rounds a size up to whole sectors first.
-    assert storage.verdict(storage.raw("short", MIB - 100)) == (ENFORCED, "")
+    assert storage.state_of(storage.raw("short", MIB - 100)) == (ENFORCED, "")
 
 
 def test_every_file_of_the_chain_in_the_xml_needs_direct_io(storage):
     base, top = storage.raw("base"), storage.qcow2("top")
     chain = backing_store(storage.qcow2("middle"), "qcow2", backing_store(base))
-    assert storage.verdict(top, "type='qcow2'", chain) == (ENFORCED, "")
+    assert storage.state_of(top, "type='qcow2'", chain) == (ENFORCED, "")
     storage.without_direct_io = {"base"}
-    found = storage.verdict(top, "type='qcow2'", chain)
+    found = storage.state_of(top, "type='qcow2'", chain)
     assert found == (UNENFORCEABLE, f"the filesystem of {base} has no direct I/O")
 
 
@@ -116,47 +116,50 @@ def test_a_chain_that_the_xml_does_not_give_is_read_from_the_images(storage):
     middle = storage.qcow2("middle", "base")
     top = storage.qcow2("top", middle, "qcow2")
     storage.without_direct_io = {"base"}
-    assert base in storage.verdict(top, "type='qcow2'")[1]
-    assert base in storage.verdict(top, "type='qcow2'", backing_store(middle, "qcow2"))[1]
-    assert storage.verdict(top, "type='qcow2'", "<backingStore/>") == (ENFORCED, "")
+    assert base in storage.state_of(top, "type='qcow2'")[1]
+    assert base in storage.state_of(top, "type='qcow2'", backing_store(middle, "qcow2"))[1]
+    assert storage.state_of(top, "type='qcow2'", "<backingStore/>") == (ENFORCED, "")
 
 
 def test_a_header_that_a_guest_wrote_to_its_raw_disk_is_not_followed(storage):
     storage.without_direct_io = {"base"}
     forged = storage.qcow2("forged", storage.raw("base"))
-    assert storage.verdict(forged) == (ENFORCED, "")
-    assert storage.verdict(storage.qcow2("top", forged, "raw"), "type='qcow2'") == (ENFORCED, "")
+    assert storage.state_of(forged) == (ENFORCED, "")
+    assert storage.state_of(storage.qcow2("top", forged, "raw"), "type='qcow2'") == (ENFORCED, "")
 
 
 def test_an_external_data_file_needs_direct_io(storage):
     storage.without_direct_io = {"data"}
     data = storage.raw("data")
-    assert data in storage.verdict(storage.qcow2("top", data_file=data), "type='qcow2'")[1]
+    assert data in storage.state_of(storage.qcow2("top", data_file=data), "type='qcow2'")[1]
 
 
 @pytest.mark.parametrize("backing", ["top", "nbd://server/base", "missing", "."])
 def test_a_loop_or_a_base_that_is_no_local_file_ends_the_chain(storage, backing):
-    assert storage.verdict(storage.qcow2("top", backing, "qcow2"), "type='qcow2'") == (ENFORCED, "")
+    assert storage.state_of(storage.qcow2("top", backing, "qcow2"), "type='qcow2'") == (
+        ENFORCED,
+        "",
+    )
 
 
 @pytest.mark.parametrize("release", ["6.1.0-37-amd64", "6.12.76+deb13-amd64", "6.14.2", ""])
 def test_direct_writes_are_not_set_where_btrfs_would_store_wrong_checksums(storage, release):
     storage.on_btrfs(release)
-    state, reason = storage.verdict(storage.raw("win"))
+    state, reason = storage.state_of(storage.raw("win"))
     assert (state, "wrong checksums" in reason, "chattr +C" in reason) == (
         UNENFORCEABLE,
         True,
         True,
     )
-    assert storage.verdict(storage.raw("nocow")) == (ENFORCED, "")
-    assert storage.verdict(storage.raw("win"), inside="<readonly/>") == (ENFORCED, "")
+    assert storage.state_of(storage.raw("nocow")) == (ENFORCED, "")
+    assert storage.state_of(storage.raw("win"), inside="<readonly/>") == (ENFORCED, "")
 
 
 @pytest.mark.parametrize("release", ["6.12.77+deb13-amd64", "6.15-amd64", "7.0.1"])
 def test_a_kernel_that_caches_those_writes_is_safe_and_that_is_said(storage, release):
     storage.on_btrfs(release)
-    assert storage.verdict(storage.raw("win")) == (ENFORCED, direct_io.CACHED_BY_BTRFS)
-    assert storage.verdict(storage.raw("nocow")) == (ENFORCED, "")
+    assert storage.state_of(storage.raw("win")) == (ENFORCED, direct_io.CACHED_BY_BTRFS)
+    assert storage.state_of(storage.raw("nocow")) == (ENFORCED, "")
 
 
 def test_direct_io_that_the_owner_chose_on_such_a_btrfs_stays_with_a_warning(bench, storage):

@@ -30,7 +30,7 @@ def module(mebibytes, model="dimm", source="", target=""):
     return f"<memory model='{model}'><source>{source}</source><target>{size}</target></memory>"
 
 
-def demands(*parts, **named):
+def required_pages(*parts, **named):
     found = guest_description.page_requirements(Definition(domain(*parts, **named)))
     return [(each.size, each.pages, each.nodes) for each in found]
 
@@ -65,7 +65,7 @@ def test_page_size_and_memory_source(bench, before, size, after, source):
     ],
 )
 def test_pages_that_would_stop_a_start_are_not_written(bench, xml, reason):
-    state, why = bench.verdict(xml, "hugepages: 1G", "hugepages")
+    state, why = bench.state_of(xml, "hugepages: 1G", "hugepages")
     assert (state, reason in why) == (UNENFORCEABLE, True)
     assert bench.revise(xml, "hugepages: 1G").targets == {}
 
@@ -73,9 +73,9 @@ def test_pages_that_would_stop_a_start_are_not_written(bench, xml, reason):
 def test_a_size_that_this_host_lacks_matters_only_for_this_host(bench):
     shutil.rmtree(bench.root / "sys/kernel/mm/hugepages/hugepages-1048576kB")
     assert (
-        bench.verdict(domain(), "hugepages: 1G", "hugepages")[1] == "this host has no 1G hugepages"
+        bench.state_of(domain(), "hugepages: 1G", "hugepages")[1] == "this host has no 1G hugepages"
     )
-    assert bench.verdict(domain(), "hugepages: 1G", "hugepages", render.ANYWHERE)[0] == ENFORCED
+    assert bench.state_of(domain(), "hugepages: 1G", "hugepages", render.ANYWHERE)[0] == ENFORCED
 
 
 @pytest.mark.parametrize(
@@ -96,20 +96,20 @@ def test_an_arriving_guest_gets_pages_only_where_the_stream_allows(bench, head, 
         ("<memory unit='tib'>1</memory>", 524288),
     ],
 )
-def test_demands_follow_the_unit_and_round_up(memory, count):
-    assert demands(head=pages(), memory=memory) == [(TWO_M, count, None)]
+def test_page_requirements_follow_the_unit_and_round_up(memory, count):
+    assert required_pages(head=pages(), memory=memory) == [(TWO_M, count, None)]
 
 
-def test_no_pages_demand_nothing_and_no_size_means_the_hosts_default(bench):
+def test_no_pages_require_nothing_and_no_size_means_the_hosts_default(bench):
     bench.write("proc/meminfo", "Hugepagesize: 1048576 kB")
-    assert demands() == []
-    assert demands(head=pages("")) == [(ONE_G, 2, None)]
+    assert required_pages() == []
+    assert required_pages(head=pages("")) == [(ONE_G, 2, None)]
 
 
 def test_each_cell_has_its_own_size_and_nodes():
     sizes = pages("<page size='2048'/><page size='1' unit='GiB' nodeset='1'/>")
     tuning = "<numatune><memory nodeset='0-1'/><memnode cellid='1' nodeset='3'/></numatune>"
-    assert demands(module(2048), sizes + CELLS + tuning) == [
+    assert required_pages(module(2048), sizes + CELLS + tuning) == [
         (TWO_M, 512, [0, 1]),
         (ONE_G, 1, [3]),
         (ONE_G, 2, [3]),
@@ -119,11 +119,11 @@ def test_each_cell_has_its_own_size_and_nodes():
 def test_a_cell_that_no_page_names_and_a_preferred_node_bind_nothing():
     tuning = "<numatune><memory mode='preferred' nodeset='1'/></numatune>"
     head = pages("<page size='2048' nodeset='1'/>") + CELLS + tuning
-    assert demands(head=head) == [(TWO_M, 512, None)]
+    assert required_pages(head=head) == [(TWO_M, 512, None)]
 
 
 def test_modules_come_out_of_the_total_and_may_have_their_own_pages():
     own = module(1024, source="<pagesize unit='G'>1</pagesize><nodemask>2</nodemask>")
     small = module(256, source="<pagesize>4</pagesize>")
     modules = own + small + module(256, "nvdimm")
-    assert demands(modules, pages()) == [(TWO_M, 256, None), (ONE_G, 1, [2])]
+    assert required_pages(modules, pages()) == [(TWO_M, 256, None), (ONE_G, 1, [2])]

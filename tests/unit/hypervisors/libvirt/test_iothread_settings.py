@@ -31,7 +31,7 @@ def test_virtio_devices_are_spread_around_the_administrators_choice(bench):
     rendered = bench.render(xml, "iothreads: {count: 3}")
     assert at(rendered, "/*/iothreads/text()") == ["3"]
     assert threads(rendered) == ["2", "1", "3"]
-    assert "not sdb" in bench.verdict(xml, "iothreads: {count: 3}", "iothreads.count")[1]
+    assert "not sdb" in bench.state_of(xml, "iothreads: {count: 3}", "iothreads.count")[1]
 
 
 def test_a_new_disk_moves_no_other(bench):
@@ -78,7 +78,7 @@ def test_a_running_guest_has_all_its_present_threads_pinned(bench):
 
 def test_a_thread_with_a_scheduler_of_its_own_is_not_dropped(bench):
     head = "<iothreads>2</iothreads><cputune><iothreadsched iothreads='2'/></cputune>"
-    state, why = bench.verdict(domain(head=head), "iothreads: {count: 1}", "iothreads.count")
+    state, why = bench.state_of(domain(head=head), "iothreads: {count: 1}", "iothreads.count")
     assert (state, why) == (UNENFORCEABLE, "the definition has settings of its own for iothread 2")
 
 

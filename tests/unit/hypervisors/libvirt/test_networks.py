@@ -35,7 +35,7 @@ def guest(source="", inside=""):
 )
 def test_a_network_of_passed_through_devices_gets_no_bandwidth(bench, path, frame, use):
     bench.write(path, frame.format(network("<forward mode='hostdev'/>")))
-    state, reason = bench.verdict(guest(), EGRESS, "network.net0.egress", use)
+    state, reason = bench.state_of(guest(), EGRESS, "network.net0.egress", use)
     assert (state, "the network pool passes a PCI device" in reason) == (UNENFORCEABLE, True)
     assert bench.revise(guest(), EGRESS, use).targets == {}
 

@@ -103,4 +103,4 @@ def test_a_guest_that_numad_must_spread_is_not_given_pages(tmp_path, monkeypatch
     for node in (0, 1):
         total = f"Node {node} MemTotal: {gibibytes << 20} kB"
         bench.write(f"sys/devices/system/node/node{node}/meminfo", total)
-    assert bench.verdict(domain(head=AUTO), "hugepages: 2M", "hugepages")[0] == state
+    assert bench.state_of(domain(head=AUTO), "hugepages: 2M", "hugepages")[0] == state

@@ -49,7 +49,7 @@ def places_named(document):
     return " | ".join(path for path, named in places.items() if named)
 
 
-def assert_settled(bench, xml, policy):
+def assert_stable(bench, xml, policy):
     """As the service does it: write, define, read back, and find nothing more to do."""
     revision = bench.revise(xml, policy)
     rendered = bench.render(xml, policy)
@@ -83,24 +83,24 @@ def test_rendering_twice_changes_nothing_more(bench, rng):
 
 def test_one_definition_is_enough_and_removal_restores(bench, rng):
     xml = through_libvirt(random_domain(rng))
-    dumped = assert_settled(bench, xml, bench.policy(random_policy(rng)))
-    restored = assert_settled(bench, dumped, None)
+    dumped = assert_stable(bench, xml, bench.policy(random_policy(rng)))
+    restored = assert_stable(bench, dumped, None)
     assert at(restored, xml_oracle.OURS) == []
     assert meaning(restored) == meaning(xml)
 
 
-def test_originals_from_a_file_read_back_after_libvirt_has_respelled_it(bench, rng):
+def test_originals_from_a_file_read_back_after_libvirt_has_reformatted_it(bench, rng):
     xml, policy = random_domain(rng), bench.policy(random_policy(rng))
     dumped = through_libvirt(bench.render(xml, policy))
     assert bench.revise(dumped, policy).changes(Definition(dumped)) == {}
-    restored = assert_settled(bench, dumped, None)
+    restored = assert_stable(bench, dumped, None)
     assert meaning(restored, "//mac") == meaning(xml, "//mac")
 
 
 def test_an_earlier_policy_leaves_no_trace(bench, rng):
     xml = through_libvirt(random_domain(rng))
     first, second = (bench.policy(random_policy(rng)) for _ in range(2))
-    after = assert_settled(bench, assert_settled(bench, xml, first), second)
+    after = assert_stable(bench, assert_stable(bench, xml, first), second)
     alone = bench.render(xml, second)
     # A device keeps the thread that it was given, so only having one is compared.
     assert meaning(after, "//driver/@iothread") == meaning(alone, "//driver/@iothread")
@@ -113,10 +113,10 @@ def test_the_guest_can_start_whatever_is_edited_between_renders(bench, rng):
     xml = through_libvirt(random_domain(rng))
     first, second = (bench.policy(random_policy(rng)) for _ in range(2))
     for policy in (first, rng.choice([first, second]), second):
-        xml = random_edit(rng, random_edit(rng, assert_settled(bench, xml, policy)))
+        xml = random_edit(rng, random_edit(rng, assert_stable(bench, xml, policy)))
         assert objections(bench.render(xml, policy, render.ARRIVING)) == []
         assert objections(bench.render(xml, None, render.ARRIVING)) == []
-        assert_settled(bench, xml, None)
+        assert_stable(bench, xml, None)
 
 
 def test_an_arriving_guest_keeps_its_abi(bench, rng):

@@ -43,7 +43,7 @@ def test_native_aio_that_the_weight_rules_out_is_unenforceable(bench, monkeypatc
     install_qemu(monkeypatch, "7.2.19")
     xml, policy = domain(disk()), "io: {weight: 1}\ndisks: {vda: {cache: none, aio: native}}"
     assert not at(bench.render(xml, policy), "//driver/@io")
-    assert bench.verdict(xml, policy, "disks.vda.aio")[0] == "unenforceable"
+    assert bench.state_of(xml, policy, "disks.vda.aio")[0] == "unenforceable"
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_auto_keeps_off_isolated_cpus_and_within_machine_slice(bench):
 def test_cpus_outside_machine_slice_are_not_written(bench):
     bench.write(SLICE_CPUS, "2-7")
     policy = "iothreads: {count: 1, cpus: 0-1}"
-    found = bench.verdict(domain(disk()), policy, "iothreads.cpus")
+    found = bench.state_of(domain(disk()), policy, "iothreads.cpus")
     assert found == (UNENFORCEABLE, "machine.slice allows guests only CPU 2-7")
     assert pins(bench.render(domain(disk()), policy)) == {}
 

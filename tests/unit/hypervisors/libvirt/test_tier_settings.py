@@ -44,7 +44,7 @@ def test_a_qcow2_disk_goes_by_its_header(bench):
     assert limits(bench.render(xml, TIER))["total_iops_sec"] == "150"
 
 
-def test_the_total_goes_by_the_size_of_all_disks_but_cdroms(bench):
+def test_the_shared_limit_goes_by_the_size_of_all_disks_but_cdroms(bench):
     cdrom = disk("sda", bus="sata", device="cdrom")
     xml = domain(image(bench, "vda", 10) + image(bench, "vdb", 30) + cdrom)
     xml = bench.render(xml, "io: {limit: {per_gib: {iops: 5}}}")
@@ -54,17 +54,17 @@ def test_the_total_goes_by_the_size_of_all_disks_but_cdroms(bench):
 def test_a_disk_of_unknown_size_gets_the_ceiling(bench):
     xml, policy = domain(disk("vda", inside=REMOTE, kind="network")), bench.policy(TIER)
     assert limits(bench.render(xml, policy)) == {"total_iops_sec": "16000"}
-    assert bench.verdict(xml, policy, "disks.vda.limit.per_gib") == (
+    assert bench.state_of(xml, policy, "disks.vda.limit.per_gib") == (
         "unenforceable",
         "the size of vda cannot be read here",
     )
 
 
-def test_one_unknown_size_leaves_the_total_at_its_ceiling(bench):
+def test_one_unknown_size_leaves_the_shared_limit_at_its_ceiling(bench):
     xml = domain(image(bench, "vda", 10) + disk("vdb", inside=REMOTE, kind="network"))
     policy = bench.policy("io: {limit: {per_gib: {iops: 5}, iops: 7000}}")
     assert limits(bench.render(xml, policy))["total_iops_sec"] == "7000"
-    assert bench.verdict(xml, policy, "io.limit.per_gib")[1].startswith("the size of vdb cannot")
+    assert bench.state_of(xml, policy, "io.limit.per_gib")[1].startswith("the size of vdb cannot")
 
 
 def test_with_neither_size_nor_ceiling_a_disk_keeps_what_it_has(bench):

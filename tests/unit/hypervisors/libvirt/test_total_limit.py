@@ -37,7 +37,7 @@ def test_every_disk_joins_one_group_once_and_leaves_it_without_a_trace(bench):
     assert bench.render(xml, "{}") == bench.render(xml, None) == as_written(TWO)
 
 
-def test_a_disks_limit_in_the_policy_hands_the_total_to_the_kernel_and_back(bench):
+def test_a_disks_limit_in_the_policy_hands_the_shared_limit_to_the_kernel_and_back(bench):
     together, own = bench.render(TWO, TOTAL), TOTAL + "disks: {vda: {limit: {iops: 100}}}"
     assert not by_qemu(bench, together, own)
     apart = bench.render(together, own)
@@ -46,7 +46,7 @@ def test_a_disks_limit_in_the_policy_hands_the_total_to_the_kernel_and_back(benc
     assert limits(bench.render(apart, TOTAL), "vda") == COMMON
 
 
-def test_an_administrators_limit_stays_unless_the_policy_lifts_it(bench):
+def test_an_administrators_limit_stays_unless_the_policy_removes_it(bench):
     theirs = domain(disk("vda", inside=iotune(read_iops_sec=50)) + disk("vdb"))
     assert not by_qemu(bench, theirs, TOTAL)
     assert bench.render(theirs, TOTAL) == as_written(theirs)
@@ -61,7 +61,7 @@ def test_an_administrators_limit_stays_unless_the_policy_lifts_it(bench):
     [disk("sda", bus="scsi", device="lun", kind="block"), disk("vdb", kind="vhostuser")],
     ids=["lun", "vhostuser"],
 )
-def test_qemu_holds_no_total_that_a_disk_would_escape(bench, other):
+def test_qemu_holds_no_shared_limit_that_a_disk_would_escape(bench, other):
     assert limits(bench.render(domain(disk("vda") + other), TOTAL)) == {}
 
 

@@ -48,8 +48,10 @@ def redefine(kvm, name, old, new):
         (domain(disk() + CONTROLLER.format(0)), "the storage controller 0000:03:00.0"),
     ],
 )
-def test_storage_that_escapes_the_total_is_named_and_the_disks_are_still_held(bench, xml, named):
-    state, reason = bench.verdict(xml, TOTAL, "io.limit")
+def test_storage_that_escapes_the_shared_limit_is_named_and_the_disks_are_still_held(
+    bench, xml, named
+):
+    state, reason = bench.state_of(xml, TOTAL, "io.limit")
     assert state == "unenforceable" and named in reason and "SECRET" not in reason
     assert limits(bench.render(xml, TOTAL)) == COMMON
 
@@ -63,7 +65,7 @@ def test_storage_that_escapes_the_total_is_named_and_the_disks_are_still_held(be
     ],
 )
 def test_other_additions_escape_nothing(bench, xml):
-    assert bench.verdict(xml, TOTAL, "io.limit") == ("enforced", "")
+    assert bench.state_of(xml, TOTAL, "io.limit") == ("enforced", "")
 
 
 def test_status_reports_what_escapes(kvm):
@@ -96,7 +98,7 @@ def test_the_kernels_limit_counts_other_storage_only_on_the_same_disk(kvm, devic
         ({"total_iops_sec": 5000, "read_bytes_sec": 7000}, {"read_bytes_sec": "7000"}),
     ],
 )
-def test_a_lone_disk_gets_the_lower_of_its_owners_limit_and_the_total(bench, own, held):
+def test_a_lone_disk_gets_the_lower_of_its_owners_limit_and_the_shared_limit(bench, own, held):
     theirs = domain(disk(kind="network", inside=iotune(**own)))
     xml = bench.render(theirs, TOTAL)
     assert limits(xml) == COMMON | held
@@ -117,16 +119,16 @@ def test_an_owners_limit_that_cannot_be_combined_is_never_loosened(bench, own):
     assert bench.render(theirs, TOTAL) == Definition(theirs).xml()
 
 
-def test_several_disks_share_a_total_that_is_under_each_of_their_limits(bench):
+def test_several_disks_share_a_shared_limit_that_is_under_each_of_their_limits(bench):
     theirs = domain(disk("vda", inside=iotune(total_iops_sec=5000)) + disk("vdb"))
     policy = TOTAL + "disks: {vdb: {limit: {iops: 300}}}"
     xml = bench.render(theirs, policy)
     assert limits(xml, "vda") == limits(xml, "vdb") == COMMON
-    assert "the lower of the two" in bench.verdict(xml, policy, "disks.vdb.limit")[1]
+    assert "the lower of the two" in bench.state_of(xml, policy, "disks.vdb.limit")[1]
     assert bench.render(xml, None) == Definition(theirs).xml()
 
 
-def test_render_says_when_it_leaves_the_total_to_the_kernel(kvm, tmp_path):
+def test_render_says_when_it_leaves_the_shared_limit_to_the_kernel(kvm, tmp_path):
     kvm.policy("it", TOTAL)
     (tmp_path / "it.xml").write_text(domain(disk(inside=iotune(read_iops_sec=50))))
     assert "io.limit is not in the XML" in kvm.run("render", str(tmp_path / "it.xml"))[2]

@@ -56,7 +56,7 @@ class Bench:
         self.revise(xml, policy, use).write_to(definition)
         return definition.xml()
 
-    def verdict(self, xml, policy, key, use=STORED):
+    def state_of(self, xml, policy, key, use=STORED):
         """The state that a key will have, and why."""
         (setting,) = (s for s in self.revise(xml, policy, use).required.settings if s.key == key)
         return setting.state, setting.reason

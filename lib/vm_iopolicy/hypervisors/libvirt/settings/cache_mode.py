@@ -1,4 +1,7 @@
-"""Whether a disk can have a cache mode. QEMU opens every file of its backing chain that way."""
+"""Checks whether a disk can have a cache mode.
+
+QEMU opens every file of the disk's backing chain in that mode, so all of them are checked.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,12 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 
 
 def direct_obstacle(element: Element, disk: GuestDisk) -> str | None:
-    """Why `cache: none` or `directsync` would stop the guest's start, or risk its data."""
+    """Return why `cache: none` or `directsync` would stop the guest's start or risk its data."""
     return next(filter(None, _direct_obstacles(element, disk)), None)
 
 
 def cached_obstacle(element: Element, disk: GuestDisk) -> str | None:
-    """The same for the modes that use the host's page cache."""
+    """Return why the disk cannot have a mode that uses the host's page cache."""
     if child(element, "shareable") is not None:
         return "a host cache would corrupt a disk that is shared"
     device = disks.locate(disk.path).device if disk.path and disk.kind == "block" else None
@@ -28,12 +31,12 @@ def cached_obstacle(element: Element, disk: GuestDisk) -> str | None:
 
 
 def checksum_risk(element: Element, disk: GuestDisk) -> str | None:
-    """For a disk that has direct I/O whatever we do."""
+    """Return the risk to the data of a disk whose own definition already has direct I/O."""
     return next(filter(None, map(direct_io.write_obstacle, _written_files(element, disk))), None)
 
 
 def direct_remark(element: Element, disk: GuestDisk) -> str:
-    """What an administrator should know about direct I/O that is in force."""
+    """Return what an administrator should know about this disk's direct I/O, if anything."""
     is_cached = any(map(direct_io.writes_are_cached, _written_files(element, disk)))
     return direct_io.CACHED_BY_BTRFS if is_cached else ""
 
@@ -43,7 +46,7 @@ def _direct_obstacles(element: Element, disk: GuestDisk) -> Iterator[str | None]
     yield from map(direct_io.read_obstacle, own + _backing_files(element, disk))
     if _is_written(element):
         yield from map(direct_io.write_obstacle, own)
-        # QEMU may grow an image of any other format, and then does not mind its size.
+        # QEMU may grow an image of any other format, so its size need not be aligned.
         if disk.format == "raw":
             yield direct_io.size_obstacle(disk.path)
 
@@ -57,13 +60,17 @@ def _written_files(element: Element, disk: GuestDisk) -> list[str]:
 
 
 def _own_files(layer: Element, path: str | None, image_format: str | None) -> list[str]:
-    """One image of a chain, and its external data file if it has one."""
+    """Return one image of a backing chain, and its external data file if it has one."""
     data_file = _source(child(layer, "source", "dataStore"))
     return list(filter(None, (path, data_file or images.header(path, image_format).data_file)))
 
 
 def _backing_files(element: Element, disk: GuestDisk) -> list[str]:
-    """Where the XML's chain stops, libvirt reads the image. An empty <backingStore/> ends it."""
+    """Return the files behind the disk's top image.
+
+    Where the chain in the XML stops, libvirt reads the rest from the images. An empty
+    <backingStore/> ends the chain.
+    """
     found: list[str] = []
     path, image_format = disk.path, disk.format
     while (layer := child(element, "backingStore")) is not None:

@@ -1,4 +1,4 @@
-"""A policy's disk and network keys, as slots."""
+"""Translates a policy's disk driver keys and network rates into slots of the XML."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import DiskSettings
 
 DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
-# libvirt counts in units of 1000 bytes a second.
+# libvirt counts network rates in units of 1000 bytes per second.
 BITS_PER_UNIT = 8000
 NATIVE_NEEDS_DIRECT = "the disk has native AIO; set aio: threads as well"
 
@@ -51,6 +51,7 @@ def require_for_disks(
 
 
 def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements) -> None:
+    """Add the requirements for `egress` and `ingress` on each interface."""
     for name, nic in base.nics.items():
         names = guest_description.nic_names(name, nic)
         settings = policy.nic(names)
@@ -63,7 +64,7 @@ def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements
                 required.leave_out(key, wanted, UNENFORCEABLE, obstacle)
                 continue
             slot = f"nic/{name}/{DIRECTIONS[direction]}"
-            # An old peak and burst belong to the old rate. A floor is a setting of its own.
+            # The old peak and burst are dropped with the old rate. The floor is independent of it.
             kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
             slots: dict[str, Value] = {
                 slot: {"average": str(max(1, bits // BITS_PER_UNIT)), **kept}
@@ -78,7 +79,10 @@ def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements
 def _avoid_stall(
     base: Definition, name: str, policy: Policy, settings: DiskSettings, required: XmlRequirements
 ) -> None:
-    """Takes `aio` out of `settings` where the weight rules it out."""
+    """Require the thread pool if a low weight would freeze QEMU with another kind of AIO.
+
+    In that case `aio` is removed from `settings`.
+    """
     slot = f"disk/{name}/io"
     aio = settings.get("aio") or base.get(slot)
     if aio not in stalls.AIO_WITHOUT_THREAD_POOL or not stalls.needs_threads(base, name, policy):
@@ -165,6 +169,7 @@ def _cache_and_aio_obstacles(
 
 
 def _cache_obstacle(base: Definition, disk: GuestDisk, cache: str, aio: str | None) -> str | None:
+    """Return why the disk cannot have this cache mode, or None if it can."""
     element = base.disks[disk.name]
     if cache in DIRECT:
         return None if disk.direct else cache_mode.direct_obstacle(element, disk)
@@ -173,7 +178,7 @@ def _cache_obstacle(base: Definition, disk: GuestDisk, cache: str, aio: str | No
 
 
 def _io_uring_is_disabled() -> bool:
-    """With the value 1, only privileged processes and the members of one group may use it."""
+    """With the sysctl at 1, only privileged processes and one group's members may use io_uring."""
     disabled, group = (
         kernel.read_optional(f"/proc/sys/kernel/io_uring_{name}") for name in ("disabled", "group")
     )

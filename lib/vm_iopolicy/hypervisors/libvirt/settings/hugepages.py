@@ -1,4 +1,4 @@
-"""A policy's hugepages, as slots."""
+"""Translates a policy's `hugepages` key into slots of the XML."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ from vm_iopolicy.util.knob import Value
 def require_hugepages(
     base: Definition, size: int, required: XmlRequirements, for_this_host: bool
 ) -> None:
+    """`size` is the page size in bytes, or 0 for `off`."""
     before, source = base.get("hugepages"), base.get("memory-source")
     slots: dict[str, Value] = {"hugepages": {"": str(size >> 10)} if size else None}
     if not size:
-        # libvirt would keep shared memory in a file on the host's disk.
-        if before is not None and source is None and _is_shared(base):
+        # Without memfd, libvirt would keep shared memory in a file on the host's disk.
+        if before is not None and source is None and _has_shared_memory(base):
             slots["memory-source"] = "memfd"
         required.require("hugepages", "off", slots)
         return
     wanted = units.size(size)
-    # Only the default size has a hugetlbfs mount, and libvirt sees a new one only on restarting.
+    # Only the default size has a hugetlbfs mount, and libvirt sees a new mount only after it
+    # restarts. Other sizes need memfd.
     mounted = size == hugepages.default_size() or str(size >> 10) in (before or {}).values()
     if conflict := conflict_with_hugepages(base):
         obstacle = conflict
@@ -51,6 +53,7 @@ def require_hugepages(
 
 
 def conflict_with_hugepages(definition: Definition) -> str | None:
+    """Return the definition's memory setting that excludes hugepages, if it has one."""
     if definition.get("memory-source") == "anonymous":
         return "the definition asks for anonymous memory"
     if attribute(child(definition.root, "memoryBacking"), "allocation", "mode") == "ondemand":
@@ -61,18 +64,19 @@ def conflict_with_hugepages(definition: Definition) -> str | None:
 def format_hugepages(sizes: dict[str, str] | None) -> str:
     if sizes is None:
         return "off"
-    spelled = sorted({units.size(int(size) << 10) for size in sizes.values()})
-    return " and ".join(spelled) or "the default size"
+    formatted = sorted({units.size(int(size) << 10) for size in sizes.values()})
+    return " and ".join(formatted) or "the default size"
 
 
 def _outgrows_chosen_node(base: Definition) -> bool:
+    """Return whether numad may choose a NUMA node that is too small for the guest's memory."""
     parts = guest_description.memory_parts(base)
     undecided = sum(amount for cell, amount in parts if numa.is_left_to_numad(base, cell))
     nodes = hugepages.nodes() if undecided else []
     return len(nodes) > 1 and any(0 < hugepages.total_memory(node) < undecided for node in nodes)
 
 
-def _is_shared(base: Definition) -> bool:
+def _has_shared_memory(base: Definition) -> bool:
     cells = children(child(base.root, "cpu", "numa"), "cell")
     modes = [attribute(child(base.root, "memoryBacking"), "access", "mode")]
     return "shared" in modes + [cell.get("memAccess") for cell in cells]

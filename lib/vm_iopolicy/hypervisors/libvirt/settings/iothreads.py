@@ -1,4 +1,7 @@
-"""A policy's iothreads, as slots: how many, which device each serves, and where they run."""
+"""Translates a policy's `iothreads` keys into slots of the XML.
+
+It decides how many iothreads there are, which devices each one serves, and where they run.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
-# Tuning of QEMU's main loop that we do not copy to an iothread, and its counterpart there.
+# Tuning of QEMU's main loop that we do not copy to an iothread, and the equivalent for an iothread.
 MAIN_LOOP_TUNING = {
     "cputune/emulatorsched": "<iothreadsched>",
     "cputune/emulator_quota": "<iothread_quota>",
@@ -40,15 +43,19 @@ def require_iothreads(
 ) -> None:
     settings = policy.settings.get("iothreads", {})
     threads = base.iothread_ids()
-    sleepers = _sleepers(base, required) if is_weighted(policy) else []
+    on_main_loop = _devices_on_main_loop(base, required) if is_weighted(policy) else []
     if "count" in settings:
-        threads = _count(base, current, settings["count"], _devices(base), required, "", running)
+        threads = _require_count(
+            base, current, settings["count"], _capable_devices(base), required, "", running
+        )
     elif "cpus" in settings and not threads:
-        threads = _count(base, current, 1, _devices(base), required, "for iothreads.cpus")
-    elif sleepers:
+        threads = _require_count(
+            base, current, 1, _capable_devices(base), required, "for iothreads.cpus"
+        )
+    elif on_main_loop:
         why = "a weight puts the thread that submits native or io_uring I/O to sleep"
-        threads = _count(base, current, len(threads) or 1, sleepers, required, why)
-    if set(sleepers).difference(required.slots()):
+        threads = _require_count(base, current, len(threads) or 1, on_main_loop, required, why)
+    if set(on_main_loop).difference(required.slots()):
         required.warnings.append(
             "no disk is given an iothread while iothreads.count cannot hold, "
             "so QEMU pauses when the weight holds one back"
@@ -56,14 +63,19 @@ def require_iothreads(
     if "cpus" in settings:
         chosen = settings["cpus"]
         listed = _choose_cpus(base, host) if chosen == "auto" else chosen
-        # A running guest's threads are the ones to pin, however many it will have next time.
-        _pin(base, (running and current.iothread_ids()) or threads, listed, required, for_this_host)
+        # In a running guest, pin the threads that it has now, whatever its next start will have.
+        _require_pins(
+            base, (running and current.iothread_ids()) or threads, listed, required, for_this_host
+        )
     if added := sorted(set(threads).difference(base.iothread_ids())):
         _follow_main_loop(base, added, required, for_this_host)
 
 
 def main_loop_cpus(definition: Definition, for_this_host: bool = True) -> list[int]:
-    """Where <emulatorpin> puts the I/O of a disk that has no iothread. Empty without a pin."""
+    """Return the CPUs of <emulatorpin>, which do the I/O of disks that have no iothread.
+
+    The list is empty if there is no such pin.
+    """
     pinned = members(attribute(child(definition.root, "cputune"), "emulatorpin", "cpuset"))
     if not (pinned and for_this_host):
         return pinned
@@ -72,15 +84,15 @@ def main_loop_cpus(definition: Definition, for_this_host: bool = True) -> list[i
 
 
 def threads_in_use(definition: Definition) -> set[int]:
-    """Those that a device, a pin or another setting names."""
+    """Return the iothreads that a device, a pin or another setting refers to."""
     pins = children(child(definition.root, "cputune"), "iothreadpin")
     devices = [*definition.disks.values(), *definition.scsi.values()]
     named = [pin.get("iothread") for pin in pins]
     named += [attribute(device, "driver", "iothread") for device in devices]
-    return {number(thread) for thread in named if thread} | _named_elsewhere(definition)
+    return {number(thread) for thread in named if thread} | _threads_with_own_settings(definition)
 
 
-def _count(
+def _require_count(
     base: Definition,
     current: Definition,
     count: int,
@@ -89,12 +101,13 @@ def _count(
     reason: str,
     running: bool = False,
 ) -> list[int]:
+    """Require `count` iothreads, and spread `devices` over them. Return the threads' ids."""
     before = sorted(base.iothread_ids())
     added = sorted(set(range(1, count + 1)).difference(before))[: max(0, count - len(before))]
     threads = sorted(before[:count] + added)
     dropped = before[count:]
-    if tied := sorted(_named_elsewhere(base).intersection(dropped)):
-        why = f"the definition has settings of its own for iothread {cpulist.to_text(tied)}"
+    if still_needed := sorted(_threads_with_own_settings(base).intersection(dropped)):
+        why = f"the definition has settings of its own for iothread {cpulist.to_text(still_needed)}"
         required.leave_out("iothreads.count", str(count), UNENFORCEABLE, why)
         return before
     if taken := sorted(iothread_devices.on_command_line(base).intersection(added)):
@@ -105,21 +118,21 @@ def _count(
     slots: dict[str, Value] = {"iothreads": str(count) if count else None}
     for thread in dropped:
         slots[f"iothread/{thread}/declaration"] = None
-        # A running guest keeps the thread until it stops, and so its pin.
+        # A running guest keeps the thread until it stops, so it keeps the pin too.
         if not running:
             slots[f"iothread/{thread}/pin"] = None
-    # Otherwise libvirt would declare them, and they could not be told from the administrator's.
+    # Otherwise libvirt would declare the new threads, and they would look like the administrator's.
     if set(base.declared_iothreads()).intersection(threads):
         slots |= {f"iothread/{thread}/declaration": {"id": str(thread)} for thread in added}
     load: Counter[int] = Counter(dict.fromkeys(threads, 0))
-    everything = [f"disk/{name}/iothread" for name in base.disks]
-    everything += [f"scsi/{index}/iothread" for index in base.scsi]
+    device_slots = [f"disk/{name}/iothread" for name in base.disks]
+    device_slots += [f"scsi/{index}/iothread" for index in base.scsi]
     capable = set(devices)
     same_threads = sorted(current.iothread_ids()) == threads
     unassigned = []
-    for slot in everything:
+    for slot in device_slots:
         thread = number(base.get(slot))
-        # Our own earlier choice stands too, so that a new disk does not move the others.
+        # Our own earlier choice is kept too, so that a new disk does not move the others.
         if thread not in threads and slot in capable and same_threads:
             thread = number(current.get(slot))
         if thread in threads:
@@ -141,9 +154,9 @@ def _count(
 def _follow_main_loop(
     base: Definition, added: list[int], required: XmlRequirements, for_this_host: bool
 ) -> None:
-    """The threads that we add run where the guest's I/O ran before, unless the policy pins them."""
+    """Pin the added threads where the guest's I/O ran before, unless the policy pins them."""
     if pinned := main_loop_cpus(base, for_this_host):
-        count = next(each for each in required.settings if each.key == "iothreads.count")
+        count = next(setting for setting in required.settings if setting.key == "iothreads.count")
         chosen = required.slots()
         for slot in (f"iothread/{thread}/pin" for thread in added):
             if slot not in chosen:
@@ -157,31 +170,32 @@ def _follow_main_loop(
             )
 
 
-def _pin(
+def _require_pins(
     base: Definition,
     threads: list[int],
     listed: list[int],
     required: XmlRequirements,
     for_this_host: bool,
 ) -> None:
-    spelled = cpulist.to_text(listed)
+    cpu_list = cpulist.to_text(listed)
     if not threads:
-        required.leave_out("iothreads.cpus", spelled, NOT_APPLICABLE, "the guest has no iothreads")
+        required.leave_out("iothreads.cpus", cpu_list, NOT_APPLICABLE, "the guest has no iothreads")
         return
     if complaint := cpus.offline_reason(listed):
         required.refusals.append(complaint)
     elif for_this_host and not set(listed) <= set(allowed := cpus.for_guests()):
         why = f"machine.slice allows guests only CPU {cpulist.to_text(allowed)}"
-        required.leave_out("iothreads.cpus", spelled, UNENFORCEABLE, why)
+        required.leave_out("iothreads.cpus", cpu_list, UNENFORCEABLE, why)
         return
     if shared := _vcpu_cpus(base).intersection(listed):
         required.warnings.append(f"iothreads share CPU {cpulist.to_text(shared)} with pinned vCPUs")
     required.require(
-        "iothreads.cpus", spelled, {f"iothread/{each}/pin": spelled for each in threads}
+        "iothreads.cpus", cpu_list, {f"iothread/{thread}/pin": cpu_list for thread in threads}
     )
 
 
 def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
+    """Return the CPUs for `cpus: auto`."""
     paths = [
         disk.path for disk in guest_description.disks_of(base) if disk.path and not disk.removable
     ]
@@ -197,44 +211,53 @@ def _hard_disks(base: Definition) -> list[str]:
     return [disk.name for disk in guest_description.disks_of(base) if not disk.removable]
 
 
-def _devices(base: Definition) -> list[str]:
-    """The slots of all that can take an iothread. An empty controller counts, for hot-plug."""
-    carriers = [iothread_devices.of_disk(base, name) for name in base.disks]
-    carriers += [iothread_devices.of_controller(base, index) for index in base.scsi]
-    return [slot for slot in dict.fromkeys(carriers) if slot and not _has_map(base, slot)]
+def _capable_devices(base: Definition) -> list[str]:
+    """Return the slots of all devices that can take an iothread.
+
+    A controller without disks is included, because disks may be plugged into it later.
+    """
+    slots = [iothread_devices.of_disk(base, name) for name in base.disks]
+    slots += [iothread_devices.of_controller(base, index) for index in base.scsi]
+    return [slot for slot in dict.fromkeys(slots) if slot and not _has_queue_map(base, slot)]
 
 
-def _sleepers(base: Definition, required: XmlRequirements) -> list[str]:
-    """The slots of devices that would submit I/O from QEMU's main loop, and stall its monitor."""
+def _devices_on_main_loop(base: Definition, required: XmlRequirements) -> list[str]:
+    """Return the slots of the devices that would submit I/O from QEMU's main loop.
+
+    A weight can put the submitting thread to sleep, and QEMU's monitor then stops answering.
+    """
     wanted = required.slots()
     found = []
     for name in _hard_disks(base):
         slot = f"disk/{name}/io"
         if wanted.get(slot, base.get(slot)) not in stalls.AIO_WITHOUT_THREAD_POOL:
             continue
-        carrier = iothread_devices.of_disk(base, name)
-        if not carrier:
+        device_slot = iothread_devices.of_disk(base, name)
+        if not device_slot:
             required.warnings.append(
                 f"{name} cannot have an iothread, so QEMU pauses while its weight holds it back; "
                 "aio: threads avoids that"
             )
-        elif not base.get(carrier) and not _has_map(base, carrier):
-            found.append(carrier)
+        elif not base.get(device_slot) and not _has_queue_map(base, device_slot):
+            found.append(device_slot)
     return found
 
 
-def _has_map(base: Definition, slot: str) -> bool:
-    """Whether the device spreads its queues over iothreads, which excludes having a single one."""
+def _has_queue_map(base: Definition, slot: str) -> bool:
+    """Return whether the device maps its queues to iothreads, which excludes a single iothread."""
     kind, name, _ = split(slot)
     device = base.disks[name] if kind == "disk" else base.scsi[name]
     return child(device, "driver", "iothreads") is not None
 
 
-def _named_elsewhere(base: Definition) -> set[int]:
-    """Threads that cannot go without losing a setting for which there is no slot."""
+def _threads_with_own_settings(base: Definition) -> set[int]:
+    """Return the iothreads that have settings for which there is no slot.
+
+    These threads must stay, because their settings could not be restored.
+    """
     mapped = [] if base.devices is None else list(base.devices.iter("iothread"))
     declared = children(child(base.root, "iothreadids"), "iothread")
-    named = {number(each.get("id")) for each in mapped + [d for d in declared if children(d)]}
+    named = {number(element.get("id")) for element in mapped + [d for d in declared if children(d)]}
     for scheduling in children(child(base.root, "cputune"), "iothreadsched"):
         named.update(members(scheduling.get("iothreads")))
     return named

@@ -1,4 +1,4 @@
-"""The fields of an <iotune>, and how two of them compare. Pure."""
+"""Names the fields of libvirt's <iotune>, and compares and combines two sets of limits."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ FORMS = ("", "_max", "_max_length")
 
 
 def rates_in(iotune: Iotune, form: str = "") -> dict[str, int]:
-    """By the policy's keys. `form` is _max for the bursts, and _max_length for their lengths."""
+    """Return the rates by the policy's keys.
+
+    `form` is "" for the limits, "_max" for the bursts, and "_max_length" for the bursts' lengths.
+    """
     return {key: n for key, field in IOTUNE.items() if (n := number(iotune.get(field + form)))}
 
 
@@ -30,12 +33,12 @@ def bursts_in(iotune: Iotune) -> dict[str, QemuBurst]:
 
 
 def implies(ours: Iotune, theirs: Iotune) -> bool:
-    """Whether a disk that keeps to `ours` always keeps to `theirs` too."""
+    """Return whether a disk that stays within `ours` always stays within `theirs` too."""
     return all(_covers(ours, theirs, key) for key in rates_in(theirs))
 
 
 def both(ours: Iotune, theirs: Iotune) -> Iotune | None:
-    """One <iotune> that holds a disk to both and to nothing more, if QEMU can express that."""
+    """Return one <iotune> that enforces exactly these two limits, or None if QEMU has none."""
     kept = [(theirs, key) for key in rates_in(theirs) if not _covers(ours, theirs, key)]
     left = _with_only(kept)
     kept += [(ours, key) for key in rates_in(ours) if not _covers(left, ours, key)]
@@ -46,7 +49,7 @@ def both(ours: Iotune, theirs: Iotune) -> Iotune | None:
 
 
 def _with_only(rates: list[tuple[Iotune, str]]) -> Iotune:
-    """Each of these rates, with its burst and its request size, from the <iotune> that has it."""
+    """Build an <iotune> from these rates, each with the burst and request size of its source."""
     found: Iotune = {}
     for source, key in rates:
         fields = [IOTUNE[key] + form for form in FORMS] + [REQUEST_SIZE] * ("iops" in key)
@@ -55,7 +58,10 @@ def _with_only(rates: list[tuple[Iotune, str]]) -> Iotune:
 
 
 def _covers(ours: Iotune, theirs: Iotune, key: str) -> bool:
-    """Whether `ours` implies this one rate of `theirs`. A total covers each direction."""
+    """Return whether `ours` implies one rate of `theirs`.
+
+    A limit on reads and writes together also limits each direction.
+    """
     limits, limit = rates_in(ours), rates_in(theirs)[key]
     own_key = key if key in limits else key.rpartition("_")[2]
     if limits.get(own_key, limit + 1) > limit:

@@ -1,4 +1,7 @@
-"""Limits, as <iotune>: each disk's own, or one throttle group for them all."""
+"""Translates a policy's limits and bursts into <iotune> elements.
+
+Each disk gets its own limit, or all the disks share one throttle group that enforces `io.limit`.
+"""
 
 from __future__ import annotations
 
@@ -32,29 +35,34 @@ if TYPE_CHECKING:
 GROUP = "vm-iopolicy"
 KINDS_OUTSIDE_QEMU = ("vhostuser", "vhostvdpa")
 NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
-WITH_TOTAL = "in one throttle with io.limit; the lower of the two holds"
-WITH_OWN = "in one throttle with the disk's own limit; the lower of the two holds"
+MERGED_WITH_IO_LIMIT = "in one throttle with io.limit; the lower of the two holds"
+MERGED_WITH_OWN_LIMIT = "in one throttle with the disk's own limit; the lower of the two holds"
+# A finding mentions a burst that QEMU's rounding makes this many times longer than was asked.
 NOTICEABLY_LONGER = 1.1
 
 
 def require_limits(base: Definition, policy: Policy, required: XmlRequirements) -> None:
-    disks, common = guest_description.disks_of(base), _common(base, policy)
-    together = [] if common is None else shared_limits.counted(disks)
-    shared = common | {"group_name": GROUP} if common else None
-    slots = {f"disk/{disk.name}/iotune": shared for disk in together}
+    disks, throttle = guest_description.disks_of(base), _shared_throttle(base, policy)
+    members = [] if throttle is None else shared_limits.counted(disks)
+    shared = throttle | {"group_name": GROUP} if throttle else None
+    slots = {f"disk/{disk.name}/iotune": shared for disk in members}
     for disk in disks:
         settings = policy.disk(disk.name, disk.removable)
-        if "limit" in settings and disk not in together:
-            _own(base, disk, settings, required)
+        if "limit" in settings and disk not in members:
+            _require_own_limit(base, disk, settings, required)
         elif settings.get("limit"):
             place, slot = f"disks.{disk.name}", f"disk/{disk.name}/iotune"
             own = _iotune(place, settings, [disk], required)
-            required.settings += _settings(place, settings, own, {slot: shared}, WITH_TOTAL)
-    if together:
+            required.settings += _limit_and_burst(
+                place, settings, own, {slot: shared}, MERGED_WITH_IO_LIMIT
+            )
+    if members:
         io = policy.settings["io"]
-        total = _iotune("io", io, together, required)
-        found = _settings("io", io, total, slots, "" if total == common else WITH_OWN)
-        if total and (escapes := other_storage.of(base)):
+        io_limit = _iotune("io", io, members, required)
+        found = _limit_and_burst(
+            "io", io, io_limit, slots, "" if io_limit == throttle else MERGED_WITH_OWN_LIMIT
+        )
+        if io_limit and (escapes := other_storage.of(base)):
             found[0] = found[0]._replace(
                 state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
             )
@@ -62,38 +70,40 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
 
 
 def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
-    return _common(definition, policy) is not None
+    """If this is false, the host's kernel has to enforce `io.limit`."""
+    return _shared_throttle(definition, policy) is not None
 
 
-def _common(definition: Definition, policy: Policy) -> Iotune | None:
-    """The one throttle that holds `io.limit` and the disks' own limits too, if there is one.
+def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
+    """Return one throttle that enforces `io.limit` and the disks' own limits, if that is possible.
 
-    A disk has one throttle, its own or a common one. A lone disk can have both limits in it.
-    Several disks can share the total only if that keeps each within its own limit.
+    In QEMU a disk has only one throttle: its own, or that of a group. A guest with one disk can
+    have both limits in that throttle. Several disks can share `io.limit` only if that also keeps
+    each of them within its own limit.
     """
     if not policy.settings.get("io", {}).get("limit"):
         return None
     disks = shared_limits.counted(guest_description.disks_of(definition))
     if not disks or any(_obstacle(definition, disk) for disk in disks):
         return None
-    total = _iotune("io", policy.settings["io"], disks, XmlRequirements())
-    own = [_without_total(definition, policy, disk) for disk in disks]
+    io_limit = _iotune("io", policy.settings["io"], disks, XmlRequirements())
+    own = [_own_limit(definition, policy, disk) for disk in disks]
     if not any(own):
-        return total
-    groups = [each["group_name"] for each in own if "group_name" in each]
-    if not total or len(set(groups)) < len(groups):
+        return io_limit
+    groups = [limit["group_name"] for limit in own if "group_name" in limit]
+    if not io_limit or len(set(groups)) < len(groups):
         return None
     if len(disks) == 1:
-        return iotune.both(total, own[0])
-    return total if all(iotune.implies(total, each) for each in own) else None
+        return iotune.both(io_limit, own[0])
+    return io_limit if all(iotune.implies(io_limit, limit) for limit in own) else None
 
 
-def _without_total(definition: Definition, policy: Policy, disk: GuestDisk) -> Iotune:
-    """The limit that the disk would have without `io.limit`: the policy's, or its owner's."""
+def _own_limit(definition: Definition, policy: Policy, disk: GuestDisk) -> Iotune:
+    """Return the disk's limit apart from `io.limit`: the policy's, or else the administrator's."""
     settings = policy.disk(disk.name, False)
     if "limit" in settings:
         iotune = _iotune("", settings, [disk], XmlRequirements())
-        if _named(settings, iotune):
+        if _written_keys(settings, iotune):
             return iotune
     slot = f"disk/{disk.name}/iotune"
     found, entry = definition.get(slot), originals.read(definition).get(slot)
@@ -104,13 +114,15 @@ def _without_total(definition: Definition, policy: Policy, disk: GuestDisk) -> I
 
 
 def is_in_our_group(iotune: Value) -> bool:
+    """Return whether this <iotune> belongs to the throttle group that we made for `io.limit`."""
     return bool(iotune and iotune.get("group_name") == GROUP)
 
 
 def edited(original: Value, written: Value, found: Value) -> Value:
-    """The original <iotune>, with the edits that have made `found` of what we wrote.
+    """Apply to the original <iotune> the edits that turned `written` into `found`.
 
-    Requests and bytes each go as a whole, since libvirt refuses most mixtures within them.
+    The fields for requests are taken together, and so are those for bytes, because libvirt refuses
+    most mixtures within either set.
     """
 
     def part(iotune: Value, unit: str) -> dict[str, str]:
@@ -126,20 +138,21 @@ def edited(original: Value, written: Value, found: Value) -> Value:
 
 
 def format_limit(iotune: dict[str, str] | None, burst: bool) -> str:
-    """An <iotune> in the policy's words."""
+    """Format the limit or the burst of an <iotune> in the policy's words."""
     fields = iotune or {}
     found = rates_in(fields, "_max" if burst else "")
     if found and burst:
-        held = bursts_in(fields).values()
-        found["for"] = common_seconds(held) or max(each.seconds for each in held)
+        bursts = bursts_in(fields).values()
+        found["for"] = common_seconds(bursts) or max(each.seconds for each in bursts)
     elif found and (size := number(fields.get(REQUEST_SIZE))):
         found["request_size"] = size
     return spelling.limit(found)
 
 
-def _own(
+def _require_own_limit(
     base: Definition, disk: GuestDisk, settings: DiskSettings, required: XmlRequirements
 ) -> None:
+    """Add the requirements for a disk that has a throttle of its own."""
     slot = f"disk/{disk.name}/iotune"
     iotune = _iotune(f"disks.{disk.name}", settings, [disk], required)
     before = base.get(slot) or {}
@@ -152,19 +165,22 @@ def _own(
     obstacle = _obstacle(base, disk)
     if not obstacle and base.throttle_group(disk.name):
         obstacle = f"the disk shares the throttle group {group} with others"
-    for each in _settings(f"disks.{disk.name}", settings, iotune, {slot: iotune or None}):
+    for setting in _limit_and_burst(f"disks.{disk.name}", settings, iotune, {slot: iotune or None}):
         if obstacle:
-            required.leave_out(each.key, each.wanted, UNENFORCEABLE, obstacle)
+            required.leave_out(setting.key, setting.wanted, UNENFORCEABLE, obstacle)
         else:
-            required.settings.append(each)
+            required.settings.append(setting)
 
 
-def _settings(
+def _limit_and_burst(
     place: str, settings: DiskSettings | Io, iotune: Iotune, slots: dict[str, Value], note: str = ""
 ) -> list[SlotRequirement]:
-    """The limit, and its burst if it has one. `iotune` is what they ask for by themselves."""
+    """Return the requirements for a limit, and for its burst if it has one.
+
+    `iotune` is what these two keys ask for, before it is combined with other limits.
+    """
     found = []
-    for name in _named(settings, iotune):
+    for name in _written_keys(settings, iotune):
         wanted, reason = format_limit(iotune, burst=False), note
         if name == "burst":
             seconds = settings["burst"]["for"]
@@ -179,8 +195,11 @@ def _settings(
     return found
 
 
-def _named(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:
-    """Where no rate is left of a limit, the disk keeps what it has."""
+def _written_keys(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:
+    """Return which of `limit` and `burst` are written.
+
+    If the disk's size is unknown, a limit may have no rate left. The disk then keeps what it has.
+    """
     if settings["limit"].get("per_gib") and not iotune:
         return []
     return ["limit", "burst"] if any(field.endswith("_max") for field in iotune) else ["limit"]
@@ -189,6 +208,7 @@ def _named(settings: DiskSettings | Io, iotune: dict[str, str]) -> list[str]:
 def _iotune(
     place: str, settings: DiskSettings | Io, disks: list[GuestDisk], required: XmlRequirements
 ) -> dict[str, str]:
+    """Return the <iotune> fields for the limit and the burst in `settings`."""
     limit = settings["limit"]
     rates, unsized = shared_limits.sized(limit, disks)
     if unsized:
@@ -206,6 +226,7 @@ def _iotune(
 
 
 def _obstacle(base: Definition, disk: GuestDisk) -> str | None:
+    """Return why QEMU cannot limit this disk, or None if it can."""
     element = base.disks[disk.name]
     if disk.kind in KINDS_OUTSIDE_QEMU:
         return NOT_SERVED_BY_QEMU

@@ -1,4 +1,4 @@
-"""The limits that an administrator has written into a definition, for an override to build on."""
+"""Reads the limits that an administrator wrote into the XML, for overrides to build on."""
 
 from __future__ import annotations
 
@@ -26,13 +26,16 @@ def revise(
     use: str,
     rejected: dict[str, str] | None = None,
 ) -> render.Revision:
+    """Call `render.revise` with a policy whose overrides know the domain's own limits."""
     if policy and policy.has_overrides:
-        policy = policy.over(_by_hand(definition, running=use == render.RUNNING))
+        policy = policy.over(_own_limits(definition, running=use == render.RUNNING))
     return render.revise(definition, policy, host, use, rejected)
 
 
-def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
-    # On a running guest a foreign value is drift. In a definition it is the new original.
+def _own_limits(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the devices' limits apart from our changes, in the policy's words."""
+    # A value that someone else wrote is drift in a running guest. In a stored definition it
+    # becomes the new original.
     known = originals.read(definition) if running else render.still_ours(definition)
 
     def own(slot: str) -> Value:
@@ -51,7 +54,7 @@ def _by_hand(definition: Definition, running: bool) -> dict[tuple[str, str], dic
 def _limit(iotune: dict[str, str]) -> dict[str, Any]:
     burst = rates_in(iotune, "_max")
     if burst:
-        # A policy has one length for them all.
-        held = bursts_in(iotune).values()
-        burst["for"] = common_seconds(held) or min(each.seconds for each in held)
+        # A policy has one duration for all the rates of a burst.
+        bursts = bursts_in(iotune).values()
+        burst["for"] = common_seconds(bursts) or min(each.seconds for each in bursts)
     return {"limit": rates_in(iotune), "burst": burst}

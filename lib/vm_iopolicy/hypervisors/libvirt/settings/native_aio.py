@@ -1,4 +1,4 @@
-"""Makes room on the host for a guest's native AIO, and finds out when QEMU has done without it."""
+"""Raises the host's limit for native AIO, and detects when QEMU has fallen back to threads."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LONGEST_LOG = 2 << 20
 
 
 def room_needed(definition: Definition) -> list[Change]:
-    """Return the change to the host's limit that this domain's start calls for, if any."""
+    """Return the change to fs.aio-max-nr that this domain's start needs, if any."""
     limit = aio.RequestLimit()
     uses_native = any(definition.get(f"disk/{name}/io") == "native" for name in definition.disks)
     if not (uses_native and limit.exists()):
@@ -28,7 +28,7 @@ def room_needed(definition: Definition) -> list[Change]:
 
 
 def make_room(definition: Definition) -> None:
-    """A failure is only logged, because the guest may well fit under the present limit."""
+    """Raise fs.aio-max-nr if needed. A failure is only logged, because the guest may still fit."""
     try:
         for change in room_needed(definition):
             change.make()
@@ -41,7 +41,7 @@ def make_room(definition: Definition) -> None:
 def check_in_use(name: str, findings: list[Finding]) -> list[Finding]:
     """Correct the findings of a running guest whose QEMU has fallen back to its thread pool.
 
-    QEMU tells of that only in its log, and does not name the disk.
+    QEMU reports that only in its log, and does not name the disk.
     """
 
     def is_at_risk(finding: Finding) -> bool:

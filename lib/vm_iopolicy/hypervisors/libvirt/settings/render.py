@@ -1,7 +1,10 @@
-"""A definition and a policy in, the definition as it should be out.
+"""Works out what a domain's XML should contain under a policy, and compares the two.
 
-Our earlier changes are first taken back, so the result depends only on the administrator's own
-definition and today's policy. That makes rendering idempotent, and removing a key restores.
+Our earlier changes are undone first, so the result depends only on the administrator's own
+definition and on today's policy. Rendering twice therefore changes nothing more, and removing a key
+from the policy restores the original value.
+
+In this package, `current` is the XML as it is, and `base` is that XML without our changes.
 """
 
 from __future__ import annotations
@@ -52,24 +55,28 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostSettings
 
-# What the XML describes.
+# The values of `use`, which say what the XML describes.
 STORED = "stored"  # A definition that this host will start.
-ANYWHERE = "anywhere"  # The same, perhaps for another host.
-ARRIVING = "arriving"  # A guest in mid-run, from a migration or a saved image.
-RUNNING = "running"
+ANYWHERE = "anywhere"  # A definition that may be meant for another host.
+ARRIVING = "arriving"  # A running guest that arrives from a migration or a saved image.
+RUNNING = "running"  # A guest that is running on this host.
 
 WRITE_THROUGH = ("writethrough", "directsync")
 
 
 class Revision(NamedTuple):
+    """The changes that bring one definition in line with a policy."""
+
     required: XmlRequirements
-    targets: dict[str, Value]  # Every slot that is ours to set or to put back now.
-    originals: Originals  # As they stand once that is done.
+    targets: dict[str, Value]  # The value of every slot that we set or restore now.
+    originals: Originals  # The undo records after the targets are written.
 
     def changes(self, definition: Definition) -> dict[str, Value]:
+        """Return the target values that the definition does not have yet."""
         return {slot: v for slot, v in self.targets.items() if definition.get(slot) != v}
 
     def alters(self, definition: Definition) -> bool:
+        """Return whether writing this revision would change a slot or an undo record."""
         return bool(self.changes(definition)) or self.originals != originals.stored(definition)
 
     def write_to(self, definition: Definition) -> None:
@@ -78,6 +85,7 @@ class Revision(NamedTuple):
         originals.write(definition, self.originals)
 
     def check(self) -> None:
+        """Raise Refused if the domain could not start with these settings on this host."""
         if self.required.refusals:
             raise Refused("; ".join(self.required.refusals))
 
@@ -89,14 +97,18 @@ def revise(
     use: str,
     rejected: dict[str, str] | None = None,
 ) -> Revision:
-    """`rejected` has the keys of settings to leave out, with the reasons."""
+    """Return the revision that `policy` requires. Without a policy, it undoes our changes.
+
+    `use` is STORED, ANYWHERE, ARRIVING or RUNNING. `rejected` maps the keys that must be left out
+    to the reasons.
+    """
     recorded = originals.read(current)
     ours = still_ours(current)
-    base, put_back = _without(ours, current) if ours else (current, {})
+    base, restored = _undo_our_changes(ours, current) if ours else (current, {})
 
     required = _requirements(base, current, policy, host, use) if policy else XmlRequirements()
     required.reject(rejected or {})
-    targets = put_back | required.slots()
+    targets = restored | required.slots()
     if use == RUNNING:
         threads = [f"iothread/{thread}/pin" for thread in current.iothread_ids()]
         targets = {
@@ -105,15 +117,16 @@ def revise(
             if is_live(slot) and (split(slot)[2] != "pin" or slot in threads)
         }
     elif use == ARRIVING:
-        frozen = _frozen(current, targets)
-        targets = {slot: value for slot, value in targets.items() if slot not in frozen}
+        fixed = _fixed_on_arrival(current, targets)
+        targets = {slot: value for slot, value in targets.items() if slot not in fixed}
 
     entries = {slot: entry for slot, entry in ours.items() if slot not in targets}
     for slot, value in targets.items():
-        # On a running guest a foreign value is drift. In a definition it is the new original.
+        # A value that someone else wrote is drift in a running guest. In a stored definition it
+        # becomes the new original.
         known = recorded if use == RUNNING else ours
         original = known[slot].original if slot in known else current.get(slot)
-        # A disk that was copied from another of the guest's has brought our throttle along.
+        # A disk that was copied from another disk's XML has our throttle group. It is not restored.
         if split(slot)[2] == "iotune" and is_in_our_group(original):
             original = None
         if value != original:
@@ -122,7 +135,11 @@ def revise(
 
 
 def still_ours(current: Definition) -> Originals:
-    """A slot that someone has changed since is theirs now, but for what is left of our limit."""
+    """Return the undo records of the slots that still hold what we wrote.
+
+    A slot that someone has changed since then is theirs. The exception is a limit of which they
+    changed only a part: the rest of it is still ours to undo.
+    """
     ours = {}
     for slot, entry in originals.read(current).items():
         found, is_limit = current.get(slot), split(slot)[2] == "iotune"
@@ -134,8 +151,8 @@ def still_ours(current: Definition) -> Originals:
 
 
 def own_iothreads(current: Definition) -> list[int]:
-    """The threads that the definition would have without us."""
-    return _without(still_ours(current), current)[0].iothread_ids()
+    """Return the ids of the iothreads that the definition would have without our changes."""
+    return _undo_our_changes(still_ours(current), current)[0].iothread_ids()
 
 
 def is_live(slot: str) -> bool:
@@ -149,7 +166,7 @@ def _in_table(slot: str) -> Slot:
 
 
 def verify(setting: SlotRequirement, found: dict[str, Value], running: bool) -> Finding:
-    """Holds a setting against the values `found` in its slots, in a guest or in a definition."""
+    """Compare a requirement with the values `found` in a running guest or a stored definition."""
     key, wanted, slots = setting.key, setting.wanted, setting.slots
     if not slots:
         return setting.expectation()
@@ -189,6 +206,7 @@ def _differences(found: Value, wanted: Value) -> str:
 
 
 def format_slot(slot: str, value: Value, burst: bool = False) -> str:
+    """Format a slot's value in a policy's words. Of an <iotune>, show the limit or the burst."""
     kind, _, field = split(slot)
     if field == "iotune":
         return format_limit(value, burst)
@@ -203,6 +221,7 @@ def format_slot(slot: str, value: Value, burst: bool = False) -> str:
 
 
 def format_whole_slot(slot: str, value: Value) -> str:
+    """Format a slot's value. Of an <iotune>, show both the limit and the burst."""
     burst = format_slot(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
     return format_slot(slot, value) + ("" if burst == "none" else f", burst {burst}")
 
@@ -210,6 +229,7 @@ def format_whole_slot(slot: str, value: Value) -> str:
 def _requirements(
     base: Definition, current: Definition, policy: Policy, host: HostSettings, use: str
 ) -> XmlRequirements:
+    """Collect what every key of the policy requires of the XML."""
     required = XmlRequirements()
     if group := policy.settings.get("group"):
         required.require("group", group, {"partition": guest_description.partition_of(group)})
@@ -224,13 +244,15 @@ def _requirements(
     for setting in required.settings:
         for slot, value in setting.slots.items():
             own = base.get(slot)
-            if current.get(slot) != value and _is_respelling(slot, own, value, use != ANYWHERE):
+            if current.get(slot) != value and _only_states_defaults(
+                slot, own, value, use != ANYWHERE
+            ):
                 setting.slots[slot] = own
     return required
 
 
-def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) -> bool:
-    """Whether `wanted` only writes out defaults that the administrator's value leaves unsaid."""
+def _only_states_defaults(slot: str, own: Value, wanted: Value, for_this_host: bool) -> bool:
+    """Return whether `wanted` differs from the administrator's value only by stating defaults."""
     if slot == "hugepages":
         return for_this_host and own == {} and wanted == {"": str(hugepages.default_size() >> 10)}
     if split(slot)[2] != "iotune" or not (own and wanted) or is_in_our_group(wanted):
@@ -239,28 +261,29 @@ def _is_respelling(slot: str, own: Value, wanted: Value, for_this_host: bool) ->
     return bool(one_second | own == wanted)
 
 
-def _frozen(current: Definition, targets: dict[str, Value]) -> set[str]:
-    """The slots that cannot change under a guest in mid-run."""
-    frozen = {slot for slot in targets if not _in_table(slot).changes_on_arrival}
+def _fixed_on_arrival(current: Definition, targets: dict[str, Value]) -> set[str]:
+    """Return the slots that must not change for a guest that arrives while it is running."""
+    fixed = {slot for slot in targets if not _in_table(slot).changes_on_arrival}
     needs_memfd = targets.get("memory-source") not in (None, current.get("memory-source"))
     # With guest NUMA, hugepages can change how QEMU names its memory in the stream.
     if needs_memfd or child(current.root, "cpu", "numa") is not None:
-        frozen.add("hugepages")
+        fixed.add("hugepages")
     for name in current.disks:
         cache, io = f"disk/{name}/cache", f"disk/{name}/io"
         now = current.get(cache)
-        # A guest that was told of no write cache sends no flushes.
+        # A guest that was told that its disk has no write cache sends no flushes.
         if (targets.get(cache, now) in WRITE_THROUGH) != (now in WRITE_THROUGH):
-            frozen.add(cache)
+            fixed.add(cache)
             if targets.get(io) == "native" and now not in guest_description.DIRECT:
-                frozen.add(io)
-    return frozen
+                fixed.add(io)
+    return fixed
 
 
-def _without(ours: Originals, current: Definition) -> tuple[Definition, dict[str, Value]]:
-    """The administrator's own definition, and the slots to write to get there.
+def _undo_our_changes(ours: Originals, current: Definition) -> tuple[Definition, dict[str, Value]]:
+    """Return the definition without our changes, and the slot values that lead to it.
 
-    Someone may have built on what we wrote. Taking that back must leave a guest that starts.
+    The administrator's later edits may depend on a value that we wrote. Such a value stays, so that
+    the guest can still start.
     """
     base = current.copy()
     for slot, entry in ours.items():
@@ -271,7 +294,7 @@ def _without(ours: Originals, current: Definition) -> tuple[Definition, dict[str
     threads = _missing_iothreads(base)
     for slot, value in threads.items():
         base.put(slot, value)
-    # libvirt would print these again, and the definition would never read back as written.
+    # libvirt would add these declarations again, so the XML would never read back as written.
     for thread in base.iothread_ids() if base.declared_iothreads() else ():
         slot = f"iothread/{thread}/declaration"
         if slot in ours and base.get(slot) is None:
@@ -280,6 +303,7 @@ def _without(ours: Originals, current: Definition) -> tuple[Definition, dict[str
 
 
 def _needed_by_disks(base: Definition, current: Definition) -> Iterator[str]:
+    """Yield the disks' slots that libvirt or QEMU would refuse with their original values."""
     for name, disk in base.disks.items():
         cache, io, iotune = (f"disk/{name}/{field}" for field in ("cache", "io", "iotune"))
         if base.get(io) == "native" and base.get(cache) not in guest_description.DIRECT:
@@ -292,6 +316,7 @@ def _needed_by_disks(base: Definition, current: Definition) -> Iterator[str]:
 
 
 def _needed_by_memory(base: Definition, current: Definition) -> Iterator[str]:
+    """Yield the memory's slots that libvirt or QEMU would refuse with their original values."""
     sizes = base.get("hugepages")
     if sizes is None:
         return
@@ -300,12 +325,13 @@ def _needed_by_memory(base: Definition, current: Definition) -> Iterator[str]:
     if conflict_with_hugepages(base) or not named <= cells:
         yield "hugepages"
     elif any(number(size) << 10 != hugepages.default_size() for size in sizes.values()):
-        # With `off`, memfd stood in for pages that did without it before.
+        # Under `hugepages: off`, memfd only replaced the original pages, which did not need it.
         if current.get("hugepages") is not None:
             yield "memory-source"
 
 
 def _missing_iothreads(base: Definition) -> dict[str, Value]:
+    """Return the slot values that add the iothreads which the XML uses but no longer has."""
     threads = base.iothread_ids()
     missing = sorted(threads_in_use(base).difference(threads, [0]))
     if not missing:
@@ -313,6 +339,6 @@ def _missing_iothreads(base: Definition) -> dict[str, Value]:
     if not base.declared_iothreads():
         return {"iothreads": str(missing[-1])}
     slots: dict[str, Value] = {
-        f"iothread/{each}/declaration": {"id": str(each)} for each in missing
+        f"iothread/{thread}/declaration": {"id": str(thread)} for thread in missing
     }
     return slots | {"iothreads": str(len(threads) + len(missing))}

@@ -31,24 +31,26 @@ UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
 
 
 def split(slot: str) -> tuple[str, str, str]:
-    """The kind of thing, which one, and which of its properties."""
+    """Split a slot's name into the kind of object, the object's name and the field."""
     kind, _, rest = slot.partition("/")
     name, _, field = rest.rpartition("/")
     return kind, name, field
 
 
-def number(spelled: str | None, default: int = 0) -> int:
-    if spelled is None:
+def number(written: str | None, default: int = 0) -> int:
+    """Parse a whole number as libvirt does. Raise Refused for anything else."""
+    if written is None:
         return default
-    digits = spelled.strip().removeprefix("+")
+    digits = written.strip().removeprefix("+")
     if not (digits.isascii() and digits.isdigit() and len(digits) <= 20):
-        raise Refused(f"expected a whole number, found {spelled[:40]!r}")
+        raise Refused(f"expected a whole number, found {written[:40]!r}")
     return int(digits)
 
 
-def members(spelled: str | None) -> list[int]:
+def members(written: str | None) -> list[int]:
+    """Parse a list of CPUs, nodes or threads, such as 0-3,8."""
     try:
-        return cpulist.parse(spelled or "")
+        return cpulist.parse(written or "")
     except ValueError as error:
         raise Refused(f"expected a list such as 0-3,8: {error}") from None
 
@@ -61,6 +63,8 @@ def in_bytes(amount: str | None, unit: str | None) -> int:
 
 
 class Definition:
+    """A domain's XML, of a stored definition or of a running guest."""
+
     def __init__(self, source: str | bytes, origin: str = "the domain's XML") -> None:
         self._origin = origin
         self._lines: dict[Element, int] = {}
@@ -89,6 +93,7 @@ class Definition:
         }
 
     def place(self, element: Element) -> str:
+        """Return the file and line of an element, for messages."""
         line = self._lines.get(element)
         return f"{self._origin}:{line}" if line else self._origin
 
@@ -99,19 +104,19 @@ class Definition:
         return Definition(self.xml())
 
     def iothread_ids(self) -> list[int]:
-        """Those declared, then the lowest unused numbers up to the count, as libvirt has it."""
+        """Return the declared ids, then the lowest unused ones up to the count, like libvirt."""
         ids = self.declared_iothreads()
         count = min(number(self.get("iothreads")), MAX_IOTHREADS)
         unused = sorted(set(range(1, count + 1)).difference(ids))
         return ids + unused[: max(0, count - len(ids))]
 
     def declared_iothreads(self) -> list[int]:
-        """If there are any, libvirt prints a declaration for every thread."""
+        """Return the ids in <iothreadids>. If it has any, libvirt lists every thread there."""
         declared = children(child(self.root, "iothreadids"), "iothread")
         return [number(each.get("id")) for each in declared]
 
     def throttle_group(self, disk: str) -> list[str]:
-        """The other disks that share this one's limits."""
+        """Return the other disks that share this disk's limits."""
         groups = (
             (name, text(child(each, "iotune", "group_name"))) for name, each in self.disks.items()
         )
@@ -123,7 +128,7 @@ class Definition:
         return attribute(self.disks[disk], "target", "bus") or implied
 
     def server(self, disk: str) -> Element | None:
-        """The device that submits the disk's requests: its SCSI controller, or else itself."""
+        """Return the device that submits the disk's requests: its SCSI controller, or the disk."""
         element = self.disks[disk]
         if self.bus(disk) != "scsi":
             return element
@@ -135,12 +140,13 @@ class Definition:
         return is_mapped or bool(attribute(server, "driver", "iothread"))
 
     def nic(self, name: str) -> Element | None:
-        """By its address, if unplugging another has moved it."""
+        """Find an interface by its slot name, or by its MAC address if its position has changed."""
         mac = name.partition(",")[2]
         by_mac = (nic for key, nic in self.nics.items() if mac and key.endswith(f",{mac}"))
         return self.nics[name] if name in self.nics else next(by_mac, None)
 
     def has(self, slot: str) -> bool:
+        """Return whether the domain has the device that the slot belongs to."""
         return self._owner(slot) is not None
 
     def get(self, slot: str) -> Value:
@@ -157,14 +163,14 @@ class Definition:
             rate = child(owner, "bandwidth", field)
             return None if rate is None else _not_zero(rate.attrib) or None
         if kind == "iothread":
-            element = self._about_iothread(name, field)
+            element = self._iothread_element(name, field)
             if element is None:
                 return None
             pin = cpulist.to_text(members(element.get("cpuset")))
             return pin if field == "pin" else dict(element.attrib)
         backing = child(self.root, "memoryBacking")
         if kind == "hugepages":
-            # Page size in KiB, by the guest's nodes; no sizes at all means the host's default.
+            # Page sizes in KiB, by the guest's NUMA nodes. An empty mapping means the default size.
             pages = child(backing, "hugepages")
             sizes = {
                 cpulist.to_text(members(page.get("nodeset"))): str(
@@ -181,6 +187,7 @@ class Definition:
         return str(count) if count else None
 
     def put(self, slot: str, value: Value) -> None:
+        """Write a slot. None removes its value, and any element that this leaves empty."""
         kind, name, field = split(slot)
         owner = self._owner(slot)
         # The count that `get` gives depends on declarations, which may be about to change too.
@@ -235,7 +242,7 @@ class Definition:
         return self.editor.ensure(self.root, tag, self.devices)
 
     def _emptied(self, element: Element) -> Element:
-        """Comments stay."""
+        """Remove the element's text and children, but keep its comments."""
         for each in children(element):
             self.editor.remove(each)
         if text(element) or not len(element):
@@ -244,14 +251,14 @@ class Definition:
                 comment.tail = None
         return element
 
-    def _about_iothread(self, thread: str, field: str) -> Element | None:
+    def _iothread_element(self, thread: str, field: str) -> Element | None:
         section, tag, key = _IOTHREAD[field]
         found = children(child(self.root, section), tag)
         return next((each for each in found if str(number(each.get(key))) == thread), None)
 
     def _put_iothread(self, thread: str, field: str, value: Value) -> Element:
         section, tag, key = _IOTHREAD[field]
-        element = self._about_iothread(thread, field)
+        element = self._iothread_element(thread, field)
         if element is None:
             element = self.editor.add(self._section(section), tag)
         if value is not None:
@@ -259,6 +266,7 @@ class Definition:
         return element
 
 
+# For each field of an iothread: its section, its element, and the attribute that has the id.
 _IOTHREAD = {
     "pin": ("cputune", "iothreadpin", "iothread"),
     "declaration": ("iothreadids", "iothread", "id"),
@@ -266,7 +274,7 @@ _IOTHREAD = {
 
 
 def _not_zero(numbers: Mapping[str, str | None]) -> dict[str, str]:
-    return {key: str(value) for key, spelled in numbers.items() if (value := number(spelled))}
+    return {key: str(value) for key, written in numbers.items() if (value := number(written))}
 
 
 def _set(element: Element, name: str, value: str | None) -> None:
@@ -276,8 +284,8 @@ def _set(element: Element, name: str, value: str | None) -> None:
         element.set(name, value)
 
 
-def _canonical_uuid(spelled: str) -> str:
-    digits = spelled.lower().replace("-", "").replace(" ", "")
+def _canonical_uuid(written: str) -> str:
+    digits = written.lower().replace("-", "").replace(" ", "")
     if len(digits) != 32:
-        return spelled
+        return written
     return "-".join(digits[a:b] for a, b in ((0, 8), (8, 12), (12, 16), (16, 20), (20, 32)))

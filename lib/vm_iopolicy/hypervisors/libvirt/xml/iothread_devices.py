@@ -1,4 +1,4 @@
-"""Which of a domain's devices can be given an iothread."""
+"""Decides which of a domain's devices can be given an iothread."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ THREAD_NAME = re.compile(r'\bid(?:=|"\s*:\s*")iothread([1-9][0-9]{0,8})(?:[,"]|$
 
 
 def of_disk(definition: Definition, name: str) -> str | None:
-    """The slot that gives this disk its iothread: its own, or its SCSI controller's."""
+    """Return the slot that gives this disk its iothread: its own, or its SCSI controller's."""
     disk = definition.disks[name]
     bus = definition.bus(name)
     if bus == "virtio" and disk.get("type") != "vhostuser" and _is_capable(definition, disk):
@@ -39,12 +39,14 @@ def of_controller(definition: Definition, index: str) -> str | None:
 
 
 def on_command_line(definition: Definition) -> set[int]:
-    """The threads whose names <qemu:commandline> has taken. QEMU refuses a name that it has."""
-    return {int(found) for each in _arguments(definition) for found in THREAD_NAME.findall(each)}
+    """Return the iothread ids that <qemu:commandline> uses. QEMU refuses a duplicate id."""
+    return {
+        int(found) for argument in _arguments(definition) for found in THREAD_NAME.findall(argument)
+    }
 
 
 def _arguments(definition: Definition) -> list[str]:
-    sections = (each for each in definition.root if each.tag.endswith(":commandline"))
+    sections = (element for element in definition.root if element.tag.endswith(":commandline"))
     return [argument.get("value", "") for section in sections for argument in section]
 
 
@@ -54,17 +56,20 @@ def _is_capable(definition: Definition, device: Element) -> bool:
 
 
 def _has_ioeventfd(definition: Definition, device: Element) -> bool:
-    """libvirt accepts an iothread on a device without it, and QEMU then refuses to start."""
+    """libvirt accepts an iothread on a device without ioeventfd, but QEMU then fails to start."""
     if attribute(device, "driver", "ioeventfd") == "off":
         return False
-    # Such an argument can reach any device, so none is given an iothread.
+    # Such an argument can affect any device, so no device is given an iothread.
     if any(map(NO_IOEVENTFD.search, _arguments(definition))):
         return False
     alias = attribute(device, "alias", "name")
     for section in definition.root:
         if section.tag.endswith(":override"):
             entries = (entry for entry in section if entry.get("alias") == alias)
-            own = (each for entry in entries for each in entry.iter())
-            if any((each.get("name"), each.get("value")) == ("ioeventfd", "false") for each in own):
+            own = (element for entry in entries for element in entry.iter())
+            if any(
+                (element.get("name"), element.get("value")) == ("ioeventfd", "false")
+                for element in own
+            ):
                 return False
     return True

@@ -1,4 +1,4 @@
-"""On which of the host's NUMA nodes a domain's definition puts its memory."""
+"""Works out on which of the host's NUMA nodes a domain's XML puts the guest's memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ BINDING_MODES = ("strict", "restrictive")
 def page_requirement(
     definition: Definition, cell: int | None, size: int, pages: int, own_nodes: list[int] | None
 ) -> PageRequirement:
-    """For the memory of one guest cell. A memory module may name host nodes of its own."""
+    """Return where one guest cell needs its pages. `own_nodes` are those of a memory module."""
     tuning = _tuning(definition, cell)
     nodes = own_nodes or members(tuning.get("nodeset"))
     mode = tuning.get("mode", "strict")
@@ -29,7 +29,7 @@ def page_requirement(
 
 
 def is_left_to_numad(definition: Definition, cell: int | None) -> bool:
-    """Whether the memory is bound to nodes that libvirt learns only after the `prepare` hook."""
+    """Return whether the memory is bound to nodes that are chosen only after the `prepare` hook."""
     tuning = _tuning(definition, cell)
     placement = tuning.get("placement") or attribute(definition.root, "vcpu", "placement")
     binds = tuning.get("mode", "strict") in BINDING_MODES
@@ -37,7 +37,7 @@ def is_left_to_numad(definition: Definition, cell: int | None) -> bool:
 
 
 def pinned_cpus(definition: Definition, vcpus: list[int] | None = None) -> list[list[int]]:
-    """The host CPUs of each of these vCPUs, or of all. The list of an unpinned vCPU is empty."""
+    """Return the host CPUs of these vCPUs, or of all. An unpinned vCPU has an empty list."""
     pins = {
         number(pin.get("vcpu")): members(pin.get("cpuset"))
         for pin in children(child(definition.root, "cputune"), "vcpupin")
@@ -51,16 +51,23 @@ def pinned_cpus(definition: Definition, vcpus: list[int] | None = None) -> list[
 
 
 def _tuning(definition: Definition, cell: int | None) -> Element:
+    """Return the element of <numatune> that applies to the cell."""
     section = child(definition.root, "numatune")
-    own = [each for each in children(section, "memnode") if number(each.get("cellid")) == cell]
+    own = [
+        memnode for memnode in children(section, "memnode") if number(memnode.get("cellid")) == cell
+    ]
     return next(iter(own + children(section, "memory")), Element("memory"))
 
 
 def _nodes_of_vcpus(definition: Definition, cell: int | None) -> tuple[int, ...]:
-    """The nodes to which the cell's vCPUs are pinned. Empty if they may run on all of them."""
+    """Return the nodes that the cell's vCPUs are pinned to, or none if they may use all nodes."""
     cells = children(child(definition.root, "cpu", "numa"), "cell")
-    own = (each for at, each in enumerate(cells) if number(each.get("id"), at) == cell)
-    pinned = pinned_cpus(definition, next((members(each.get("cpus")) for each in own), None))
+    own = (
+        element
+        for position, element in enumerate(cells)
+        if number(element.get("id"), position) == cell
+    )
+    pinned = pinned_cpus(definition, next((members(element.get("cpus")) for element in own), None))
     if not (pinned and all(pinned)):
         return ()
     used, nodes = set().union(*pinned), hugepages.nodes()

@@ -1,7 +1,7 @@
-"""XML that comes out as it went in, apart from the edits: comments, prefixes and layout stay.
+"""Parses, edits and prints XML while keeping its comments, prefixes and layout.
 
-Hooks may import no third-party module, and ElementTree's own parser renames namespace prefixes,
-so its elements are filled from expat directly, with prefixes left as part of the names.
+Hooks must not import a third-party module, and ElementTree's own parser renames namespace prefixes.
+So ElementTree's elements are built directly from expat, and a prefix stays part of the name.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ IN_ATTRIBUTE = IN_TEXT | str.maketrans({"'": "&apos;", "\n": "&#10;", "\t": "&#9
 
 
 def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = None) -> Element:
-    """A nameless element that holds the document's root and whatever stands around it.
+    """Return an element without a tag that holds the root element and the comments around it.
 
-    `lines` is given the line on which each element starts.
+    If `lines` is given, it is filled with the line on which each element starts.
     """
     builder = TreeBuilder()
     parser = expat.ParserCreate(_encoding(source))
@@ -76,7 +76,10 @@ def parse(source: str | bytes, origin: str, lines: dict[Element, int] | None = N
 
 
 def _encoding(source: str | bytes) -> str | None:
-    """Where the bytes are a better witness than the declaration, which editors leave as it was."""
+    """Return the encoding to use instead of the declared one, if any.
+
+    An editor that saves a file in another encoding does not change the declaration.
+    """
     if isinstance(source, str):
         return None
     if source[:2] in UTF16_MARKS:
@@ -86,6 +89,7 @@ def _encoding(source: str | bytes) -> str | None:
 
 
 def _hint(source: str | bytes, error: expat.ExpatError) -> str | None:
+    """Suggest a correction for the mistakes that are common in pasted XML."""
     if isinstance(source, bytes):
         # These codecs keep a byte order mark, which expat counts as a column.
         source = source.decode(UTF16_MARKS.get(source[:2], "utf-8"), "replace")
@@ -130,6 +134,7 @@ def children(parent: Element | None, tag: str | None = None) -> list[Element]:
 
 
 def child(parent: Element | None, *tags: str) -> Element | None:
+    """Follow a path of tags, taking the first match at each step."""
     for tag in tags:
         parent = next(iter(children(parent, tag)), None)
     return parent
@@ -145,7 +150,7 @@ def text(element: Element | None) -> str | None:
 
 
 def exact_text(element: Element) -> str:
-    return (element.text or "") + "".join(each.tail or "" for each in element)
+    return (element.text or "") + "".join(inner.tail or "" for inner in element)
 
 
 class Editor:
@@ -173,6 +178,7 @@ class Editor:
         return element
 
     def ensure(self, parent: Element, tag: str, before: Element | None = None) -> Element:
+        """Return the parent's first child with this tag. Add one if there is none."""
         found = child(parent, tag)
         return self.add(parent, tag, before) if found is None else found
 
@@ -187,7 +193,7 @@ class Editor:
             parent.text = (parent.text or "").rstrip() + (element.tail or "")
 
     def prune(self, element: Element) -> None:
-        """Removes the element if nothing is left in it, and so on upwards."""
+        """Remove the element if it is empty, and then each ancestor that becomes empty."""
         while element in self._parents and not (len(element) or element.attrib or text(element)):
             parent = self._parents[element]
             self.remove(element)
@@ -199,6 +205,6 @@ class Editor:
 
 
 def _blank(space: str | None) -> str:
-    """The line break and indentation that end `space`."""
+    """Return the line break and the indentation at the end of `space`."""
     _, newline, indent = (space or "").rpartition("\n")
     return newline + indent if newline and not indent.strip() else ""

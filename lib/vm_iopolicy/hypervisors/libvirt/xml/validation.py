@@ -1,4 +1,4 @@
-"""Faults in a domain's XML that libvirt has not seen, each refused with its line."""
+"""Checks XML that libvirt has not validated, such as the input of `vm-iopolicy render`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, children, text
 from vm_iopolicy.util.errors import Refused
 
 OTHER_HYPERVISORS = ("xen", "lxc", "vbox", "vmware", "hyperv", "bhyve", "openvz", "vz")
-TEXT = ""
-# What rendering reads: the path, the attributes, and how.
+TEXT = ""  # In place of an attribute's name, this stands for the element's text.
+# The values that rendering reads: the element's path, its attributes, and the parser for them.
 READ: list[tuple[str, list[str], Callable[[str], object]]] = [
     ("memory", [TEXT], number),
     ("vcpu", [TEXT], lambda count: number(count or None)),
@@ -46,6 +46,8 @@ READ: list[tuple[str, list[str], Callable[[str], object]]] = [
 
 
 def check(definition: Definition) -> None:
+    """Raise Refused, with the line, for the first fault that would disturb rendering."""
+
     def refusal(element: Element, cause: str) -> Refused:
         return Refused(f"{definition.place(element)}: {cause}")
 
@@ -65,10 +67,10 @@ def check(definition: Definition) -> None:
             if element.tag in ("group_name", tree.VERBATIM):
                 continue
             for name in names:
-                spelled = element.get(name) if name else text(element)
+                written = element.get(name) if name else text(element)
                 try:
-                    if spelled is not None:
-                        read(spelled)
+                    if written is not None:
+                        read(written)
                 except Refused as error:
                     where = f"<{element.tag} {name}>" if name else f"<{element.tag}>"
                     raise refusal(element, f"{where}: {error.message}") from None
