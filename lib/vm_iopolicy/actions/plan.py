@@ -56,7 +56,7 @@ def make_plan(
     host_changes = ledger.plan(host_wide.CLAIMANT, host_wide.targets(policies, paths)).changes
     effects += map(_describe_effect, host_changes)
 
-    host = disk_controllers.Host(policies.host, paths)
+    host = disk_controllers.HostDisks(policies.host, paths)
     selected = [inspections[domain] for domain in chosen if domain in inspections]
     unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
@@ -123,7 +123,7 @@ def _overbooked(
 
 
 def _class_warnings(
-    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
+    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.HostDisks
 ) -> list[str]:
     """Warn of each io.class that works today, but will not once a weighted guest starts."""
     found = []
@@ -173,7 +173,7 @@ def _unmatched(inspection: Inspection) -> list[str]:
 
 
 def _shares(
-    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.Host
+    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.HostDisks
 ) -> list[dict[str, Any]]:
     """Return the expected shares of each disk that a chosen domain uses and that has weights."""
     report = []

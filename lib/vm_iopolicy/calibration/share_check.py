@@ -16,7 +16,7 @@ from vm_iopolicy.calibration.scratch import Scratch
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings.disk_controllers import BAND, IOCOST, Host
+from vm_iopolicy.engine.settings.disk_controllers import BAND, IOCOST, HostDisks
 from vm_iopolicy.host import processes
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
@@ -57,9 +57,9 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareR
         raise Refused("vm-iopolicy.service is not running with this state directory")
     if pause.current(paths):
         raise Refused("vm-iopolicy is paused")
-    host = Host(store.load(paths).host, paths)
+    host = HostDisks(store.load(paths).host, paths)
     control = host.control(disk)
-    if control.controller not in (IOCOST, BAND) or not control.wants:
+    if control.controller not in (IOCOST, BAND) or not control.targets:
         raise Refused(control.obstacle or f"host.yaml says controller: {host.choice(disk)}")
     if host.model(disk) != model:
         raise Refused("host.yaml has a model for this disk, which is used instead")
@@ -75,7 +75,7 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareR
         unmanaged = measure.requests_per_second(space, together, seconds)
         try:
             with ledger.locked(paths) as host_ledger:
-                host_ledger.apply(claimant, control.wants)
+                host_ledger.apply(claimant, control.targets)
             total, *rates = _compete(space, job_options, seconds)
         finally:
             with ledger.locked(paths) as host_ledger:

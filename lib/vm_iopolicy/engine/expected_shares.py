@@ -25,7 +25,7 @@ class Competitor(NamedTuple):
 
 
 def competitor(
-    guest: Guest, policy: Policy | None, disk: Disk, host: disk_controllers.Host
+    guest: Guest, policy: Policy | None, disk: Disk, host: disk_controllers.HostDisks
 ) -> Competitor:
     if not policy:
         return Competitor(guest.name, io_weight.DEFAULT)

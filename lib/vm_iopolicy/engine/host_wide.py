@@ -9,7 +9,8 @@ from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABL
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger, locked
 from vm_iopolicy.engine.settings import shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, Host, Requirement
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, HostDisks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.host.block import disks, queues
@@ -45,7 +46,7 @@ def groups_with_jobs(policies: PolicySet) -> list[str]:
 
 def assess(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     """Return the requirements, each with the name of the disk or group that it is about."""
-    host = Host(policies.host, paths)
+    host = HostDisks(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     groups = groups_with_jobs(policies)
     if groups and hierarchy.has_io():
@@ -92,7 +93,7 @@ def warnings(policies: PolicySet, paths: Paths) -> list[str]:
     return [f"{about}: {each.describe()}" for about, each in found if each.state == UNENFORCEABLE]
 
 
-def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
+def _latency(disk: Disk, latency: int, host: HostDisks) -> Requirement:
     setting = Requirement("latency", spelling.setting("latency", latency))
     if host.choice(disk) in (BFQ, "off"):
         why = f"a latency target needs iocost, but host.yaml says controller: {host.choice(disk)}"
@@ -102,10 +103,10 @@ def _latency(disk: Disk, latency: int, host: Host) -> Requirement:
     control = host.control(disk)
     if control.obstacle:
         return setting.with_state(UNENFORCEABLE, control.obstacle)
-    return setting._replace(wants=control.wants, reason=weights.describe_control(disk, control))
+    return setting._replace(targets=control.targets, reason=weights.describe_control(disk, control))
 
 
-def _job_disks(host: Host, paths: Paths) -> JobDisks:
+def _job_disks(host: HostDisks, paths: Paths) -> JobDisks:
     every = [disk for disk in disks.physical() if disk_access.answers(disk.number)]
     controls = {disk: each for disk in every if (each := host.control(disk)).controller}
     ledger = Ledger(paths)
@@ -118,7 +119,7 @@ def _without_controller(io: GroupIo) -> Requirement:
     return Requirement("io.weight", str(weight), (), UNENFORCEABLE, shared_limits.NO_CONTROLLER)
 
 
-def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[Requirement]:
+def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> list[Requirement]:
     io, cgroup = policies.group(name), hierarchy.slice_of(name)
     every, controls, ranked = used
     weight = io.get("weight", io_weight.DEFAULT)
@@ -128,7 +129,7 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
     on_bfq = [disk for disk, each in controls.items() if each.controller == BFQ]
     on_bfq += host.on_bfq(cgroup)
     value = io_weight.value_of(weight, [disk.number for disk in on_bfq])
-    mechanism = [target for control in controls.values() for target in control.wants]
+    mechanism = [target for control in controls.values() for target in control.targets]
     means = ", ".join(weights.describe_control(disk, control) for disk, control in controls.items())
     found = [
         Requirement(
@@ -140,13 +141,13 @@ def _group(name: str, policies: PolicySet, host: Host, used: JobDisks) -> list[R
         )
     ]
     if rates := tiers.rates(io.get("limit", {}), None):
-        targets = [*counted, *shared_limits.wants(name, cgroup, rates, every)]
+        targets = [*counted, *shared_limits.targets_for(name, cgroup, rates, every)]
         found.append(
             shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), targets), rates)
         )
     return found
 
 
-def _is_ranked_by_class(disk: Disk, host: Host, ledger: Ledger) -> bool:
+def _is_ranked_by_class(disk: Disk, host: HostDisks, ledger: Ledger) -> bool:
     schedulers = ledger.requested(queues.Scheduler.of(disk))
     return queues.DEADLINE in schedulers and not host.shares_by_weight(disk)

@@ -10,7 +10,7 @@ from vm_iopolicy.util.knob import Knob, Target, Value
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger
-    from vm_iopolicy.engine.settings.disk_controllers import Requirement
+    from vm_iopolicy.engine.settings.requirement import Requirement
 
 
 def keep(
@@ -24,7 +24,7 @@ def keep(
     New targets are written as usual, and so are those of the settings whose keys are in `repaired`.
     """
     needed = {
-        target.knob.key for each in requirements if each.key in repaired for target in each.wants
+        target.knob.key for each in requirements if each.key in repaired for target in each.targets
     }
     return [
         Target(_Untouched(target.knob), target.value)

@@ -21,7 +21,8 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import io_class, minimums, shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement, is_weighted
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks, is_weighted
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Storage
 from vm_iopolicy.policy import spelling
@@ -33,23 +34,27 @@ if TYPE_CHECKING:
 
 
 def targets_of(settings: Sequence[Requirement]) -> list[Target]:
-    return [target for setting in settings for target in setting.wants]
+    return [target for setting in settings for target in setting.targets]
 
 
 def assess(
-    guest: Guest, policy: Policy, host: Host, check_backing: bool = True, hold_total: bool = True
+    guest: Guest,
+    policy: Policy,
+    host: HostDisks,
+    check_backing: bool = True,
+    enforce_io_limit: bool = True,
 ) -> list[Requirement]:
     """Return the requirement for each setting of the policy that the host enforces.
 
     A hypervisor that chooses a disk's backing itself passes `check_backing=False`. One that
-    enforces `io.limit` itself passes `hold_total=False`.
+    enforces `io.limit` itself passes `enforce_io_limit=False`.
     """
     settings = []
     if is_weighted(policy):
         settings += weights.assess(guest, policy, host)
     settings += minimums.assess(guest, policy, host)
     settings += shared_limits.of_group(guest, policy)
-    if hold_total:
+    if enforce_io_limit:
         settings += shared_limits.of_domain(guest, policy)
     if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
         settings += io_class.assess(guest, policy, host)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import ledger, manual_changes, requirements
 from vm_iopolicy.engine.findings import unmet
 from vm_iopolicy.engine.guest import Guest, PageRequirement
-from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt import guest_description
@@ -111,7 +112,7 @@ def _checked_revision(admission: Admission, definition: Definition, use: str) ->
 def _host_requirements(
     admission: Admission, definition: Definition, guest: Guest
 ) -> list[Requirement]:
-    host = Host(admission.policies.host if admission.policy else {}, admission.paths)
+    host = HostDisks(admission.policies.host if admission.policy else {}, admission.paths)
     return requirements_on_host(definition, guest, admission.policy, host)
 
 

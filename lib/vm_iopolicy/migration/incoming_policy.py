@@ -37,7 +37,9 @@ def preview_policy(
 def overbooking(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
     """Return why the guest's minimum cannot be reserved on this device, or None if it can."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
-    settings = minimums.assess(guest, policy, disk_controllers.Host(store.load(paths).host, paths))
+    settings = minimums.assess(
+        guest, policy, disk_controllers.HostDisks(store.load(paths).host, paths)
+    )
     return Ledger(paths).overbooking(requirements.targets_of(settings))
 
 

@@ -89,7 +89,7 @@ class Sampler:
 
     def take(self) -> Sample:
         policies = store.load(self._paths)
-        host = disk_controllers.Host(policies.host, self._paths)
+        host = disk_controllers.HostDisks(policies.host, self._paths)
         readers, failures = self._running()
         described = self._descriptions.run(
             {reader.instance: partial(self._describe, reader, policies, host) for reader in readers}
@@ -147,7 +147,7 @@ class Sampler:
         return readers, failures
 
     def _describe(
-        self, reader: CounterReader, policies: store.PolicySet, host: disk_controllers.Host
+        self, reader: CounterReader, policies: store.PolicySet, host: disk_controllers.HostDisks
     ) -> _Described:
         guest = reader.describe()
         beneath = {
@@ -210,7 +210,7 @@ def _physical(disk: Disk) -> DiskCounters:
 
 
 def _with_policy(
-    known: _Described, policy: Policy | None, host: disk_controllers.Host
+    known: _Described, policy: Policy | None, host: disk_controllers.HostDisks
 ) -> _Described:
     consumer, guest, beneath = known
     used = {disk for each in beneath.values() for disk in each}

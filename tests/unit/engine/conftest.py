@@ -21,10 +21,10 @@ class Engine:
             name, f"uuid-{name}", [], process, scope, None, f"/run/libvirt/qemu/{name}.pid"
         )
 
-    def apply(self, name, wants=(), process=None, pages=0, nodes=None):
+    def apply(self, name, targets=(), process=None, pages=0, nodes=None):
         requirements = [PageRequirement(PAGE, pages, nodes)] if pages else []
         with ledger.locked(self.paths) as current:
-            return current.apply(self.guest(name, process), wants, requirements)
+            return current.apply(self.guest(name, process), targets, requirements)
 
     def start(self, name, pages, nodes=None):
         self.apply(name, pages=pages, nodes=nodes)

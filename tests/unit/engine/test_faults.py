@@ -74,21 +74,21 @@ def phase(request, engine, host, sda):
     host.numa[0].most = 10
     sdb = host.drive("sdb")
     engine.start("neighbour", 6, [0])
-    wants = [
+    targets = [
         *iocost(sda),
         Target(queues.Scheduler.of(sdb), queues.FAIR_BFQ),
         Target(queues.ReadAhead.of(sda), 0),
     ]
     if request.param == "prepare":
-        return lambda: engine.apply("db", wants, pages=5, nodes=[1])
+        return lambda: engine.apply("db", targets, pages=5, nodes=[1])
     process = host.spawn("db")
-    wants += [
+    targets += [
         Target(
             io_weight.UnitWeight(host.scope(process.pid)), io_weight.value_of(400, [sdb.number])
         ),
         Target(ioprio.IoPriority(*map(str, process)), [ioprio.encode("idle", None)]),
     ]
-    return lambda: engine.apply("db", wants, process)
+    return lambda: engine.apply("db", targets, process)
 
 
 def state_of(engine):

@@ -39,7 +39,7 @@ class Case:
         self.guest = self.engine.guest("db", self.process)._replace(
             disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
         )
-        host = disk_controllers.Host(
+        host = disk_controllers.HostDisks(
             {"disks": {self.host.node("sda"): self.entry}}, self.engine.paths
         )
         return requirements.assess(self.guest, policy, host)
@@ -51,7 +51,7 @@ class Case:
     def status(self, **policy):
         """Of the only setting, once it has been applied."""
         (setting,) = self.assess(**policy)
-        self.engine.apply("db", setting.wants, self.process)
+        self.engine.apply("db", setting.targets, self.process)
         return self.verify(setting)
 
 
@@ -143,7 +143,7 @@ def test_a_weight_that_would_freeze_a_running_guest_waits(case, exposed, held, s
     case.calibrate()
     case.exposed = exposed
     assert case.status(io={"weight": 1}).startswith(state)
-    assert case.assess(io={"weight": 1})[0].wants[-1].knob.read()["weight"] == held
+    assert case.assess(io={"weight": 1})[0].targets[-1].knob.read()["weight"] == held
 
 
 def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
@@ -211,7 +211,7 @@ def test_read_ahead(case, host, sda, monkeypatch, where, direct, verdict):
 
 
 def test_read_ahead_that_another_guest_sets_higher(case, engine, sda):
-    engine.apply("other", case.assess(disk={"read_ahead": 1 << 20})[0].wants)
+    engine.apply("other", case.assess(disk={"read_ahead": 1 << 20})[0].targets)
     assert case.status(disk={"read_ahead": 0}).startswith("unenforceable: another guest")
 
 

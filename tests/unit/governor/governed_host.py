@@ -42,9 +42,9 @@ class GovernedHost(FakeKernel):
         for cgroup in ("/machine.slice", GROUP, A, B):
             self._add_io_files(cgroup)
 
-    def apply(self, cgroup, *wants):
+    def apply(self, cgroup, *targets):
         with ledger.locked(self.paths) as current:
-            return current.apply(Guest(cgroup, cgroup, [], None, cgroup, None, ""), wants)
+            return current.apply(Guest(cgroup, cgroup, [], None, cgroup, None, ""), targets)
 
     def release(self, cgroup):
         with ledger.locked(self.paths) as current:

@@ -19,19 +19,21 @@ class Case:
         self.host, self.device = host, host.sda.number
         if kind == "limit":
             self.file = f"{hierarchy.TOP}{A}/io.max"
-            self.wants = [shared_limits.limit_target(A, host.sda, {"riops": n}) for n in (500, 600)]
+            self.targets = [
+                shared_limits.limit_target(A, host.sda, {"riops": n}) for n in (500, 600)
+            ]
             self.lines = [hierarchy.limit_line({"riops": n, "wiops": n}) for n in (10, 20, 30)]
         elif kind == "qos":
             self.file, knob = QOS, queues.CostControl.of(host.sda)
-            self.wants = [Target(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]
+            self.targets = [Target(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]
             self.lines = [CONTROL.replace("min=90", f"min={n}") for n in (10, 20, 30)]
         else:
             cgroup = A if kind == "weight" else GROUP
             self.file = f"{hierarchy.TOP}{cgroup}/io.weight"
             values = io_weight.value_of(200, []), io_weight.value_of(300, [])
-            self.wants = [Target(io_weight.of(cgroup), value) for value in values]
+            self.targets = [Target(io_weight.of(cgroup), value) for value in values]
             self.lines = ["10", "20", "30"]
-        self.knob = self.wants[0].knob
+        self.knob = self.targets[0].knob
 
     def adjust(self, n):
         adjustments.apply(self.file, self.device, self.lines[n])
@@ -51,11 +53,11 @@ def limit(host):
 
 
 def test_an_adjustment_is_not_drift_and_is_removed(host, case):
-    host.apply(A, case.wants[0])
+    host.apply(A, case.targets[0])
     before = case.found()
     for n in (0, 1):
         case.adjust(n)
-        assert host.apply(A, case.wants[0]) == []
+        assert host.apply(A, case.targets[0]) == []
         assert case.found() == case.lines[n]
     remove_adjustments(host.paths)
     assert case.found() == before
@@ -67,18 +69,18 @@ def test_an_adjustment_is_not_an_original_and_yields_to_the_policy(host, case):
         kernel.write(QOS, f"{case.device} {CONTROL}")
     original = case.found()
     case.adjust(0)
-    host.apply(A, case.wants[1])
-    assert (case.knob.read(), adjustments.places()) == (case.wants[1].value, [])
+    host.apply(A, case.targets[1])
+    assert (case.knob.read(), adjustments.places()) == (case.targets[1].value, [])
     case.adjust(1)
     host.release(A)
     assert (case.found(), adjustments.places()) == (original, [])
 
 
 def test_another_writers_line_is_drift_and_is_not_removed(host, case):
-    host.apply(A, case.wants[0])
+    host.apply(A, case.targets[0])
     case.adjust(0)
     kernel.write(case.file, f"{case.device} {case.lines[2]}")
-    assert case.knob.read() != case.wants[0].value
+    assert case.knob.read() != case.targets[0].value
     remove_adjustments(host.paths)
     assert (case.found(), adjustments.places()) == (case.lines[2], [])
 
@@ -93,7 +95,7 @@ def test_another_writers_line_is_the_original_of_the_next_adjustment(host, limit
 
 @pytest.mark.parametrize("earlier", [0, 1, 2])
 def test_a_failure_between_the_record_and_the_write(host, limit, earlier):
-    host.apply(A, limit.wants[0])
+    host.apply(A, limit.targets[0])
     for n in range(earlier):
         limit.adjust(n)
     host.before_write = refuse(lambda name, text: "riops=30" in text)

@@ -21,12 +21,12 @@ NO_LIMIT = 16_000
 
 
 def weighted(host, **settings):
-    wants = [
+    targets = [
         *host.rate_controlled(**settings),
         Target(io_weight.of(A), io_weight.value_of(400, [])),
     ]
-    host.apply(A, *wants)
-    return wants
+    host.apply(A, *targets)
+    return targets
 
 
 def seen(host):
@@ -101,18 +101,18 @@ def test_a_model_that_is_far_too_low_is_outgrown_and_reported_once(host):
 
 @pytest.mark.parametrize(("adaptive", "cause"), [(True, "less load"), (False, "adaptive is false")])
 def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, cause):
-    wants = weighted(host, adaptive=adaptive)
+    targets = weighted(host, adaptive=adaptive)
     host.cycles(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
-    assert cause in qos_targets.shortfall(lambda knob: (), "io.weight", wants)
+    assert cause in qos_targets.shortfall(lambda knob: (), "io.weight", targets)
     assert (
         qos_targets.shortfall(
-            lambda knob: (), "io.weight", [*wants[:-1], Target(io_weight.of(B), {})]
+            lambda knob: (), "io.weight", [*targets[:-1], Target(io_weight.of(B), {})]
         )
         is None
     )
     host.cycles(6, {A: 160, B: 40})
-    assert qos_targets.shortfall(lambda knob: (), "io.weight", wants) is None
+    assert qos_targets.shortfall(lambda knob: (), "io.weight", targets) is None
 
 
 def test_without_adaptive_the_model_is_left_alone(host):

@@ -140,11 +140,11 @@ def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(ho
 
 
 def test_a_governor_that_has_fallen_silent_keeps_no_limit(tenant):
-    wants = tenant.limited(A, 300)
-    assert qos_targets.shortfall(lambda knob: (), "group.limit", wants) is None
+    targets = tenant.limited(A, 300)
+    assert qos_targets.shortfall(lambda knob: (), "group.limit", targets) is None
     os.utime(kernel.path(qos_targets.REPORT), (0, 0))
     assert "the governor has done nothing" in qos_targets.shortfall(
-        lambda knob: (), "group.limit", wants
+        lambda knob: (), "group.limit", targets
     )
     tenant.cycles(1, {A: 300, B: 100})
-    assert qos_targets.shortfall(lambda knob: (), "group.limit", wants) is None
+    assert qos_targets.shortfall(lambda knob: (), "group.limit", targets) is None

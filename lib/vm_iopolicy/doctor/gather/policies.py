@@ -84,7 +84,7 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
 
 def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
     """Return the names of the physical disks that would use iocost if they had a model."""
-    host = disk_controllers.Host(files.host, paths)
+    host = disk_controllers.HostDisks(files.host, paths)
     return frozenset(
         disk.name
         for disk in (disks.physical() if queues.has_iocost() else ())

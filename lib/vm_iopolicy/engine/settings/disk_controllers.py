@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine.findings import ENFORCED, Finding, ReasonCode, State
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import disk_access
@@ -23,38 +22,15 @@ if TYPE_CHECKING:
 IOCOST, BFQ, BAND = "iocost", "bfq", "dm-band"
 
 
-class Requirement(NamedTuple):
-    """What one setting of a policy requires of the host."""
-
-    key: str
-    wanted: str
-    # The last target is the setting itself. The others are what it needs in order to work.
-    wants: Sequence[Target] = ()
-    state: State = ENFORCED  # The setting's state once the targets are applied.
-    reason: str = ""
-    read_at_open: bool = False  # Whether a process keeps the value from when it opened the device.
-    code: ReasonCode = ReasonCode.OTHER
-
-    def with_state(
-        self, state: State, reason: str, code: ReasonCode = ReasonCode.OTHER
-    ) -> Requirement:
-        """Return a copy with another state and reason. The old reason's code is not kept."""
-        return self._replace(state=state, reason=reason, code=code)
-
-    def expectation(self) -> Finding:
-        """Return the finding that is expected once the targets are applied."""
-        return Finding(self.key, self.wanted, self.state, self.reason, code=self.code)
-
-
 class Control(NamedTuple):
     """The controller that makes weights work on one physical disk, or why there is none."""
 
     controller: str | None
-    wants: Sequence[Target] = ()
+    targets: Sequence[Target] = ()
     obstacle: str = ""
 
 
-class Host:
+class HostDisks:
     """The settings in host.yaml and the stored models, matched to this host's disks."""
 
     def __init__(self, settings: HostSettings, paths: Paths) -> None:

@@ -14,13 +14,8 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.settings.disk_controllers import (
-    BFQ,
-    Host,
-    Requirement,
-    is_weighted,
-    physical_disks,
-)
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, is_weighted, physical_disks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import ioprio
 from vm_iopolicy.host.block import deadline_aging, queues
 from vm_iopolicy.host.block.disks import Disk
@@ -33,7 +28,7 @@ if TYPE_CHECKING:
 ORDINARY = "best-effort"
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
+def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
     io = policy.settings["io"]
     io_class = io.get("io_class", ORDINARY)
     if not ioprio.supported():
@@ -54,7 +49,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
             obstacles.append(f"{why}; give this guest an io.weight")
     else:
         setting = _ranked(setting, beneath, host)
-        setting = setting._replace(wants=[*setting.wants, *on_threads])
+        setting = setting._replace(targets=[*setting.targets, *on_threads])
         obstacles += [setting.reason] if setting.state == UNENFORCEABLE else []
     if obstacles:
         setting = setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
@@ -82,7 +77,7 @@ def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
     return setting
 
 
-def _has_weights(disk: Disk, policy: Policy, host: Host) -> bool:
+def _has_weights(disk: Disk, policy: Policy, host: HostDisks) -> bool:
     return bool(
         queues.iocost_is_on(disk)
         or host.choice(disk) == BFQ
@@ -91,13 +86,13 @@ def _has_weights(disk: Disk, policy: Policy, host: Host) -> bool:
     )
 
 
-def _ranked(setting: Requirement, beneath: list[Disk], host: Host) -> Requirement:
+def _ranked(setting: Requirement, beneath: list[Disk], host: HostDisks) -> Requirement:
     """Require mq-deadline on each disk, and bound how long a realtime guest delays the others."""
-    wants, obstacles, waits = [], [], []
+    targets, obstacles, waits = [], [], []
     for disk in beneath:
         scheduler, may_change = queues.Scheduler.of(disk), host.choice(disk) != "off"
         if may_change:
-            wants.append(Target(scheduler, queues.DEADLINE))
+            targets.append(Target(scheduler, queues.DEADLINE))
         elif scheduler.read() != queues.DEADLINE:
             obstacles.append(f"{disk.name} is not on mq-deadline, and host.yaml says off")
         if setting.wanted == "realtime":
@@ -105,7 +100,7 @@ def _ranked(setting: Requirement, beneath: list[Disk], host: Host) -> Requiremen
             wait = knob.read()
             if may_change:
                 wait = min(wait, deadline_aging.suited_to(disk, host.model(disk)))
-                wants.append(Target(knob, wait))
+                targets.append(Target(knob, wait))
             waits.append(f"it can keep others on {disk.name} waiting for {knob.format(wait)}")
     state: State = UNENFORCEABLE if obstacles else ENFORCED
-    return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or waits))
+    return setting._replace(targets=targets, state=state, reason="; ".join(obstacles or waits))

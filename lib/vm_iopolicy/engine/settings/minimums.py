@@ -9,7 +9,8 @@ from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Host, Requirement, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, physical_disks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
@@ -29,7 +30,7 @@ def iops_of(policy: Policy) -> int:
     return policy.settings.get("io", {}).get("minimum", {}).get("iops", 0)
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
+def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
     iops = iops_of(policy)
     if not iops:
         return []
@@ -52,7 +53,7 @@ def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
         else:
             value = reservation(cost_models.small_requests(model))
             targets += [
-                *control.wants,
+                *control.targets,
                 Target(qos_targets.Reservation.of(disk), value),
             ]
             means.append(weights.describe_control(disk, control))

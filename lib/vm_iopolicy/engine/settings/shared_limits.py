@@ -14,7 +14,8 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENF
 from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import Requirement, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import physical_disks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import disks, sizes
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
@@ -85,7 +86,7 @@ def limit_target(cgroup: str, device: Disk, limits: dict[str, int]) -> Target:
     return Target(hierarchy.IoMax(cgroup, device.name, device.number, device.sequence), kept)
 
 
-def wants(
+def targets_for(
     title: str,
     cgroup: str,
     rates: dict[str, int],
@@ -162,7 +163,7 @@ def _setting(
         return setting.with_state(UNENFORCEABLE, NO_CONTROLLER)
     beneath, obstacles = physical_disks(guest)
     if cgroup:
-        setting = setting._replace(wants=wants(title, cgroup, rates, beneath, guest))
+        setting = setting._replace(targets=targets_for(title, cgroup, rates, beneath, guest))
     if guest.process and not guest.scope:
         obstacles.append(weights.NO_SCOPE)
     if escapes := [each for each in guest.bypasses if not _is_on(each, beneath)]:

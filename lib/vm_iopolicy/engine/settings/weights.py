@@ -13,13 +13,8 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
-from vm_iopolicy.engine.settings.disk_controllers import (
-    BFQ,
-    Control,
-    Host,
-    Requirement,
-    physical_disks,
-)
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, HostDisks, physical_disks
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
@@ -50,7 +45,7 @@ def slice_of(guest: Guest, group: str) -> str | None:
     return guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
 
 
-def assess(guest: Guest, policy: Policy, host: Host) -> list[Requirement]:
+def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
     on_bfq = [d.number for d in physical_disks(guest)[0] if host.control(d).controller == BFQ]
     settings = _own(guest, policy, host, on_bfq)
     if group := policy.settings.get("group"):
@@ -78,7 +73,7 @@ def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
     return [(disk, each["weight"]) for disk, each in with_settings if "weight" in each]
 
 
-def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Requirement]:
+def _own(guest: Guest, policy: Policy, host: HostDisks, on_bfq: list[str]) -> list[Requirement]:
     """Return the requirements of `io.weight` and the disks' weights, which share one knob."""
     own, chosen = policy.settings.get("io", {}).get("weight"), by_disk(guest, policy)
     # On these disks systemd would also write a BFQ weight, which would look like one of ours.
@@ -135,7 +130,7 @@ def _own(guest: Guest, policy: Policy, host: Host, on_bfq: list[str]) -> list[Re
 
 
 def _setting(
-    key: str, weight: int, guest: Guest, host: Host, cgroup: str | None, value: Value
+    key: str, weight: int, guest: Guest, host: HostDisks, cgroup: str | None, value: Value
 ) -> Requirement:
     beneath, obstacles = physical_disks(guest)
     controls = {disk: host.control(disk) for disk in beneath}
@@ -144,7 +139,7 @@ def _setting(
         obstacles.append(NO_SCOPE)
     if weight > io_weight.BFQ_HIGHEST and any(each.controller == BFQ for each in controls.values()):
         obstacles.append(f"BFQ's highest weight is {io_weight.BFQ_HIGHEST}")
-    targets = [target for control in controls.values() for target in control.wants]
+    targets = [target for control in controls.values() for target in control.targets]
     if cgroup:
         targets.append(Target(io_weight.of(cgroup), value))
     if obstacles:

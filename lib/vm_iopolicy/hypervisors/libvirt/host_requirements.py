@@ -9,15 +9,16 @@ from vm_iopolicy.hypervisors.libvirt.settings import limits
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.guest import Guest
-    from vm_iopolicy.engine.settings.disk_controllers import Host, Requirement
+    from vm_iopolicy.engine.settings.disk_controllers import HostDisks
+    from vm_iopolicy.engine.settings.requirement import Requirement
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
 def requirements_on_host(
-    definition: Definition, guest: Guest, policy: Policy | None, host: Host
+    definition: Definition, guest: Guest, policy: Policy | None, host: HostDisks
 ) -> list[Requirement]:
     if not policy:
         return []
     by_kernel = not limits.qemu_enforces_io_limit(definition, policy)
-    return requirements.assess(guest, policy, host, hold_total=by_kernel)
+    return requirements.assess(guest, policy, host, enforce_io_limit=by_kernel)

@@ -69,7 +69,7 @@ class Inspection:
         )
         self.revisions = [revision for revision in (self.now, self.next_start) if revision]
         self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
-        self.host = disk_controllers.Host(host, paths)
+        self.host = disk_controllers.HostDisks(host, paths)
         self.host_requirements = requirements_on_host(definition, self.guest, policy, self.host)
 
     def check(self) -> None:

@@ -8,7 +8,7 @@ from vm_iopolicy.engine.findings import DRIFTED, PENDING, Finding
 from vm_iopolicy.hypervisors.libvirt.settings import render
 
 if TYPE_CHECKING:
-    from vm_iopolicy.engine.settings.disk_controllers import Requirement
+    from vm_iopolicy.engine.settings.requirement import Requirement
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
     from vm_iopolicy.policy.runtime.resolved import Policy
 

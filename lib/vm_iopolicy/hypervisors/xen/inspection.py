@@ -17,6 +17,7 @@ from vm_iopolicy.engine.findings import (
 )
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
 from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, render_config
 from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
@@ -88,7 +89,7 @@ class Inspection:
             if (
                 finding.state == ENFORCED
                 and setting.key.startswith("network")
-                and not setting.wants
+                and not setting.targets
             ):
                 finding = finding.with_state(PENDING, "its device is not there yet")
             if finding.state == ENFORCED and self._is_emulated(setting):
@@ -149,7 +150,7 @@ class Inspection:
             return finding.with_state(UNENFORCEABLE, why)
         return finding
 
-    def _is_emulated(self, setting: disk_controllers.Requirement) -> bool:
+    def _is_emulated(self, setting: Requirement) -> bool:
         """Whether the setting needs direct I/O of a disk that the guest uses through emulation."""
         return self._machine.is_hvm and any(
             (setting.key, setting.wanted)
@@ -162,7 +163,7 @@ class Inspection:
         """Return a finding if a guest without a weight is not in the cgroup that gives it 100."""
         if self.policy and disk_controllers.is_weighted(self.policy):
             return []
-        setting = disk_controllers.Requirement("io.weight", "100", self._requirements.placed())
+        setting = Requirement("io.weight", "100", self._requirements.placed())
         finding = requirements.verify(setting, self.guest, ledger)
         return [finding] if finding.state == DRIFTED else []
 

@@ -11,7 +11,7 @@ from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import ENFORCED, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import Requirement
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.block import disks, queues
@@ -56,7 +56,7 @@ class Requirements:
         # What the running guest has instead, for each key that needs a new backend.
         self.current_backends: dict[str, str] = {}
         self.refusal: str | None = None  # Set if the policy names CPUs that dom0 does not have.
-        self._host = disk_controllers.Host(host, paths)
+        self._host = disk_controllers.HostDisks(host, paths)
         group = policy.settings.get("group") if policy else None
         self._placement = cgroup_placement.Placement(
             machine, cgroup_placement.cgroup_of(machine, group)
@@ -67,7 +67,7 @@ class Requirements:
         if policy:
             limits = self._placement.limits(policy, self._direct)
             self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
-            limited = any(each.wants for each in self.settings if each.key.endswith(".limit"))
+            limited = any(each.targets for each in self.settings if each.key.endswith(".limit"))
             for disk in machine.disks:
                 self.settings += self._backing(disk, policy)
             for nic in machine.nics:
@@ -131,8 +131,8 @@ class Requirements:
         for setting in requirements.assess(self.guest, policy, self._host, check_backing=False):
             if setting.key.endswith(".weight"):
                 found.append(self._weight(setting))
-            elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.wants:
-                found.append(setting._replace(wants=[*self._placement.wants(), *setting.wants]))
+            elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.targets:
+                found.append(setting._replace(targets=[*self._placement.wants(), *setting.targets]))
             else:
                 found.append(setting)
         return found
@@ -140,9 +140,9 @@ class Requirements:
     def _weight(self, setting: Requirement) -> Requirement:
         if not hierarchy.has_io():
             return setting._replace(
-                wants=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
+                targets=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
             )
-        wants = [*self._placement.wants(), *setting.wants]
+        wants = [*self._placement.wants(), *setting.targets]
         # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
         stalls = stalls and setting.key != "group.weight"
@@ -152,7 +152,7 @@ class Requirements:
         if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
             why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
-        return setting._replace(wants=wants)
+        return setting._replace(targets=wants)
 
     def _domain(self, policy: Policy, host: HostSettings) -> list[Requirement]:
         """Return the requirements for the domain's keys that the engine does not handle."""
@@ -174,7 +174,7 @@ class Requirements:
             pins = [Target(Affinity.of(worker), [wanted]) for worker in self.guest.workers]
             setting = Requirement("iothreads.cpus", wanted, pins, ENFORCED, "dom0's vCPUs")
             if self.refusal:
-                setting = setting._replace(wants=(), state=UNENFORCEABLE, reason=self.refusal)
+                setting = setting._replace(targets=(), state=UNENFORCEABLE, reason=self.refusal)
             found.append(setting)
         return found
 
@@ -266,7 +266,7 @@ class Requirements:
             if obstacles:
                 found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
             else:
-                found.append(setting._replace(wants=[Target(knob, bits) for knob in knobs]))
+                found.append(setting._replace(targets=[Target(knob, bits) for knob in knobs]))
         if nic.own_rate and "egress" in rates:
             self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
         return found

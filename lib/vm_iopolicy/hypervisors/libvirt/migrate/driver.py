@@ -178,7 +178,10 @@ class QemuMigrationDriver:
         seen = guest_description.guest_of(definition, running=False)
         disks = [d._replace(path=device) if d.path and not d.removable else d for d in seen.disks]
         settings = requirements_on_host(
-            definition, seen._replace(disks=disks), policy, disk_controllers.Host(host, self._paths)
+            definition,
+            seen._replace(disks=disks),
+            policy,
+            disk_controllers.HostDisks(host, self._paths),
         )
         return [setting.expectation() for setting in settings]
 

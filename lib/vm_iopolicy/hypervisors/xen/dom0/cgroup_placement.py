@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import Requirement
+from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy
@@ -106,7 +106,7 @@ class Placement:
             elif disk.backing == TAP and not direct:
                 caveats.append("it counts what leaves dom0's page cache")
         state: State = UNENFORCEABLE if obstacles else ENFORCED
-        return setting._replace(wants=wants, state=state, reason="; ".join(obstacles or caveats))
+        return setting._replace(targets=wants, state=state, reason="; ".join(obstacles or caveats))
 
     def _is_opened_by_qemu(self, disk: Disk) -> bool:
         return disk.backing == TAP or (self._machine.is_hvm and disk.backing != ELSEWHERE)
