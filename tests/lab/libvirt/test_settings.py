@@ -115,6 +115,32 @@ def test_an_edit_lands_live_and_the_guests_own_tuning_comes_back(host, figures):
 
 
 @pytest.mark.release
+@pytest.mark.debian12
+def test_detect_zeroes_takes_effect_at_the_next_start(host):
+    guest, key = host.guest("sparse"), "disks.vda.detect_zeroes"
+    definition = guest.dumpxml(inactive=True)
+
+    def mode_after_a_restart():
+        guest.destroy()
+        guest.virsh("start", "--paused")
+        return observe.drives(guest)["vda"]["detect_zeroes"]
+
+    guest.virsh("start", "--paused")
+    configure(host, sparse="disks: {vda: {detect_zeroes: unmap}}")
+    assert observe.states(guest, expect=3)[key] == "unenforceable"
+    assert "detect_zeroes" not in guest.dumpxml(inactive=True)
+
+    configure(host, sparse="disks: {vda: {discard: unmap, detect_zeroes: unmap}}")
+    assert observe.states(guest)[key] == "pending"
+    assert mode_after_a_restart() == "unmap"
+    assert observe.states(guest)[key] == "enforced"
+
+    cli(host, "revert", "sparse")
+    assert guest.dumpxml(inactive=True) == definition
+    assert mode_after_a_restart() == "off"
+
+
+@pytest.mark.release
 def test_class_ranks_guests_on_mq_deadline(host, figures):
     guests = [host.guest(name) for name in ("urgent", "plain")]
     host.write("/sys/block/vdb/queue/scheduler", "none")
