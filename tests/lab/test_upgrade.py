@@ -1,6 +1,7 @@
 """Upgrades from the real package of release 0.4.0, and migrations between the two releases."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -133,7 +134,9 @@ def check_that_an_upgrade_is_refused(host):
     with pytest.raises(CommandError, match="not upgraded"):
         host.install(VM_IOPOLICY_UPGRADE_WAIT="0")
     assert is_old(host)
-    assert host.run(["dpkg", "--verify", "vm-iopolicy"]).stdout == ""
+    # Lab hosts do not install the documentation in /usr/share.
+    differences = host.run(["dpkg", "--verify", "vm-iopolicy"]).stdout.splitlines()
+    assert [line for line in differences if not re.match("missing +/usr/share/", line)] == []
     assert host.run(["systemctl", "is-active", "vm-iopolicy"]).stdout == "active\n"
 
 

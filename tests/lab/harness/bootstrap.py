@@ -39,7 +39,7 @@ XEN_PACKAGES = [
 ]
 XEN_PACKAGES_OF_RELEASE = {13: [], 12: ["xen-tools"]}
 
-# Left out to save time in the build and in udev. Packages installed later get all their files.
+# dpkg leaves these out of every package, to save time in the build and in udev.
 EXCLUDED = [
     *(f"/usr/share/{name}/*" for name in ("doc", "man", "locale")),
     *(

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.harness import observe
-from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, configure
+from tests.lab.harness.observe import GROUP_SLICE, HOST_WITH_MODEL, cli, configure
 
 EVERYTHING = """
 group: acme
