@@ -32,7 +32,7 @@ NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
 
 
 class JobDisks(NamedTuple):
-    """The disks that host jobs may use. That is not known in advance, so it is all of them."""
+    """The host's disks, sorted for host jobs. A job may use any of them."""
 
     answering: list[Disk]
     controls: dict[Disk, Control]
@@ -141,9 +141,9 @@ def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> l
         )
     ]
     if rates := tiers.rates(io.get("limit", {}), None):
-        targets = [*counted, *shared_limits.targets_for(name, cgroup, rates, every)]
+        limited = [*counted, *shared_limits.targets_for(name, cgroup, rates, every)]
         found.append(
-            shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), targets), rates)
+            shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), limited), rates)
         )
     return found
 

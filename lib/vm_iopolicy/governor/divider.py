@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from vm_iopolicy.engine.qos.fair_share import Claim, level
+from vm_iopolicy.engine.qos.fair_share import Party, level
 from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
 
 # A cap counts as filled when a member uses FILLED of it. It still counts as filled for
@@ -49,7 +49,7 @@ class Divider:
 
     def divide(self, members: dict[str, Member]) -> Caps:
         demands = self._demands(members)
-        claims = {name: Claim(m.weight, demands[name], m.floor) for name, m in members.items()}
+        claims = {name: Party(m.weight, demands[name], m.floor) for name, m in members.items()}
         common = level(self.limit, claims.values())
         self._totals = {name: member.total for name, member in members.items()}
         self._caps = {}

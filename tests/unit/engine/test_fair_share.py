@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from vm_iopolicy.engine.qos import minimum_weights
-from vm_iopolicy.engine.qos.fair_share import Claim, level
+from vm_iopolicy.engine.qos.fair_share import Party, level
 from vm_iopolicy.engine.qos.minimum_weights import Node
 
 WEIGHTS = (1, 2, 3, 10, 50, 100, 100, 100, 500, 10000)
@@ -16,7 +16,7 @@ def test_a_level_uses_up_the_total_and_keeps_floors():
     for _ in range(150):
         total, count = 10 ** chance.uniform(1, 10), chance.randint(1, 8)
         claims = [
-            Claim(
+            Party(
                 chance.choice(WEIGHTS),
                 chance.choice([math.inf, 0, chance.uniform(0, total)]),
                 chance.choice([0, chance.uniform(0, total / count)]),
@@ -33,11 +33,11 @@ def test_a_level_uses_up_the_total_and_keeps_floors():
     ("claims", "expected"),
     [
         ([], math.inf),
-        ([Claim(demand=40), Claim(demand=60)], math.inf),
-        ([Claim(3), Claim(1)], 25),
-        ([Claim(3, demand=10), Claim(1)], 90),
-        ([Claim(3), Claim(1, floor=70)], 10),
-        ([Claim(3), Claim(1, demand=0, floor=70)], 100 / 3),
+        ([Party(demand=40), Party(demand=60)], math.inf),
+        ([Party(3), Party(1)], 25),
+        ([Party(3, demand=10), Party(1)], 90),
+        ([Party(3), Party(1, floor=70)], 10),
+        ([Party(3), Party(1, demand=0, floor=70)], 100 / 3),
     ],
 )
 def test_levels(claims, expected):

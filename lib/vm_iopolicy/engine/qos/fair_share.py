@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Claim(NamedTuple):
+class Party(NamedTuple):
     """One party to the division. It uses at most `demand`, and is allowed at least `floor`."""
 
     weight: float = 1
@@ -18,7 +18,7 @@ class Claim(NamedTuple):
         return max(self.floor, level * self.weight)
 
 
-def level(total: float, claims: Collection[Claim]) -> float:
+def level(total: float, claims: Collection[Party]) -> float:
     """Return the rate for each unit of weight at which the total is used up, or infinity."""
     if sum(claim.demand for claim in claims) <= total:
         return math.inf

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from vm_iopolicy.engine.qos.fair_share import Claim, level
+from vm_iopolicy.engine.qos.fair_share import Party, level
 from vm_iopolicy.host.cgroup.io_weight import HIGHEST
 
 MARGIN = 1.02  # A guest is given this much more than its minimum.
@@ -45,7 +45,7 @@ def plan(node: Node, share: float = 1) -> WeightPlan:
     if not needs:
         return found
     scale = min(1, node.most * share / sum(needs)) if any(needs) else 1
-    claims = [Claim(c.weight, floor=scale * n) for c, n in zip(node.children, needs, strict=True)]
+    claims = [Party(c.weight, floor=scale * n) for c, n in zip(node.children, needs, strict=True)]
     common = level(share, claims)
     weights = _as_integers([claim.allowed(common) / common for claim in claims])
     for child, claim, weight in zip(node.children, claims, weights, strict=True):

@@ -10,8 +10,8 @@ from vm_iopolicy.util.knob import Target
 
 
 class Requirement(NamedTuple):
-    key: str
-    wanted: str
+    key: str  # The setting's key in the policy, such as io.weight.
+    wanted: str  # Its value, as text for messages.
     # The last target is the setting itself. The others are what it needs in order to work.
     targets: Sequence[Target] = ()
     state: State = ENFORCED  # The setting's state once the targets are applied.
