@@ -127,13 +127,17 @@ def test_an_edit_of_a_damaged_xl_config_is_refused_or_comes_back_out():
         text = damage(rng, text, [*ODD, *xl_random.CONFIG_SCRAPS], most=1)
         try:
             config = Config(text, "a")
-            revised = editing.revise(config, {d.vdev: xl_random.wish(rng) for d in config.disks})
+            revised = editing.apply_edits(
+                config, {d.vdev: xl_random.wish(rng) for d in config.disks}
+            )
         except Refused:
             continue
         edited += revised != text
-        assert editing.own(Config(revised, "a")).text == text
+        assert editing.without_edits(Config(revised, "a")).text == text
         with suppress(Refused):
-            editing.own(Config(damage(rng, revised, [*ODD, *"{}[]:", "null", "true"]), "a"))
+            editing.without_edits(
+                Config(damage(rng, revised, [*ODD, *"{}[]:", "null", "true"]), "a")
+            )
     assert edited > 100
 
 

@@ -42,7 +42,7 @@ def give(domain: Domain, new: list[Override], policies: PolicySet, paths: Paths)
     with domain_state.lock(paths, domain.key), domain.access():
         result = _NewOverride(domain, new, policies, paths).run()
     given = " ".join(map(str, new))
-    log.emit("overridden", f"{given} until {times.moment(new[0].until)}", domain=domain.name)
+    log.emit("overridden", f"{given} until {times.timestamp(new[0].until)}", domain=domain.name)
     return result
 
 
@@ -55,10 +55,10 @@ class _NewOverride:
         self.policies = policies
         self.paths = paths
         self.base = policy_beneath_overrides(domain, policies, paths)
-        self.recorded = records.of(paths, domain.name)
+        self.recorded = records.read(paths, domain.name)
         self.combined = records.add(records.in_force(self.recorded), new)
         self.before = policies.overlay(self.base, self.recorded)
-        self.after = override_parser.admit(policies, self.base, self.combined, new)
+        self.after = override_parser.check_combined(policies, self.base, self.combined, new)
 
     def run(self) -> Result:
         current, planned = self._inspect(self.before), self._inspect(self.after)
@@ -152,7 +152,7 @@ class _NewOverride:
                 return
             # Stored as ended, the overrides are removed by the service, even during a pause.
             with suppress(OSError):
-                records.save(self.paths, name, self.recorded + records.ended(self.new))
+                records.save(self.paths, name, self.recorded + records.end_now(self.new))
             first = (isinstance(error, RolledBack) and error.__cause__) or error
             raise NeedsAdministrator(
                 f"{cause(first)}; and taking the override back failed: {cause(second)}",

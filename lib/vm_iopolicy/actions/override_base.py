@@ -22,11 +22,11 @@ def policy_beneath_overrides(domain: Domain, policies: PolicySet, paths: Paths) 
     if domain_state.is_reverted(paths, domain.key):
         return None
     try:
-        return policies.of_files(domain.name, domain.uuid)
+        return policies.resolve_files(domain.name, domain.uuid)
     except Refused as error:
         problem = error.message.partition("\n")[0]
     base = policies.resolve_valid_part(domain.name, domain.uuid)
-    recorded = records.of(paths, domain.name)
+    recorded = records.read(paths, domain.name)
     inspection = domain.inspect(policies.overlay(base, recorded), policies.host, paths)
     ledger = Ledger(paths)
     findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)

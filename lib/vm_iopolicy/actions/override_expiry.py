@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 def end_early(domain: Domain, paths: Paths, keys: list[str]) -> None:
     """Mark the overrides of these keys as ended, or all overrides if there are no keys."""
     with domain_state.lock(paths, domain.key):
-        recorded = records.of(paths, domain.name)
-        records.save(paths, domain.name, records.ended(recorded, keys))
+        recorded = records.read(paths, domain.name)
+        records.save(paths, domain.name, records.end_now(recorded, keys))
 
 
 def forget_others(paths: Paths, known: set[str]) -> None:

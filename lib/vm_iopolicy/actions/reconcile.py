@@ -112,7 +112,7 @@ def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) ->
     if not records.needs_removal(paths, domain.name):
         return Outcome([])
     with domain_state.lock(paths, domain.key), domain.access():
-        recorded = records.of(paths, domain.name)
+        recorded = records.read(paths, domain.name)
         kept = records.in_force(recorded)
         if kept == recorded:
             return Outcome([])

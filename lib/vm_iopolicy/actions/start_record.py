@@ -31,7 +31,7 @@ class StartRecord:
             "generation": policies.generation,
             "reverted": domain_state.is_reverted(paths, key),
             "overrides": [
-                [str(override), override.has_ended()] for override in records.of(paths, name)
+                [str(override), override.has_ended()] for override in records.read(paths, name)
             ],
         }
 

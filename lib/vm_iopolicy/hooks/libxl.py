@@ -70,7 +70,7 @@ def _admit(
         # The guest runs by now, so only a strict policy needs the checks of a start again.
         recheck = check if admission.is_strict else None
         with xenstore.connect() as store:
-            for domain in identity.everyone(store):
+            for domain in identity.running_domains(store):
                 if domain.uuid == uuid:
                     enforce.apply(store, domain, policy, policies.host, paths, recheck)
     except Exception as error:

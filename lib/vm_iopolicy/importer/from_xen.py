@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    ELSEWHERE,
+    LOOP,
+    PHY,
+    TAP,
+    GuestDevices,
+    XenDisk,
+)
 from vm_iopolicy.hypervisors.xen.xl import editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
@@ -31,7 +38,9 @@ PER_QUEUE = "xl's rate= holds for each queue; this would add a limit on all of t
 
 
 def read(inspection: Inspection) -> CurrentSettings:
-    views = [_of_config(editing.own(revision.config)) for revision in inspection.revisions]
+    views = [
+        _of_config(editing.without_edits(revision.config)) for revision in inspection.revisions
+    ]
     return CurrentSettings([*views, *_of_guest(inspection)], lambda _: [])
 
 
@@ -75,7 +84,7 @@ def _of_guest(inspection: Inspection) -> Iterator[View]:
 
 def _view(
     title: str,
-    described: Machine,
+    described: GuestDevices,
     settings: list[ImportedSetting],
     rates: Sequence[int | str | None],
 ) -> View:
@@ -90,7 +99,7 @@ def _view(
     return View(title, disks, nics, settings + limited)
 
 
-def _backing(disk: Disk, direct: bool) -> Iterator[ImportedSetting]:
+def _backing(disk: XenDisk, direct: bool) -> Iterator[ImportedSetting]:
     """`cache` is always given with loop and tap, because without it they would mean direct I/O."""
     if disk.removable or not disk.target or disk.backing == ELSEWHERE or disk.script:
         return
@@ -98,7 +107,7 @@ def _backing(disk: Disk, direct: bool) -> Iterator[ImportedSetting]:
     yield ImportedSetting((DISKS, disk.name), {"backing": disk.backing, **cache})
 
 
-def _flags(disk: Disk, spec: DiskSpec | None) -> Iterator[ImportedSetting]:
+def _flags(disk: XenDisk, spec: DiskSpec | None) -> Iterator[ImportedSetting]:
     """A running guest has no `spec`, so there a flag counts as implied if it has xl's default."""
     for key, flag in DISK_SPEC_FLAGS.items():
         if not disk.removable and (disk.writable or not flag.needs_writable_disk):

@@ -67,7 +67,7 @@ class Importer:
 
     def draft(self, domain: Domain) -> Draft:
         """Return a file that would change nothing. Raise Refused if no such file is possible."""
-        if records.of(self._paths, domain.name):
+        if records.read(self._paths, domain.name):
             raise Busy("an override hides the domain's own settings", "import it once that ends")
         path, match = self._namer.place(domain.name)
         with domain.access():

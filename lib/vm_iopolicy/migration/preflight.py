@@ -76,9 +76,9 @@ def propose(
         problems = [*guest.ties, *driver.obstacles(guest, options.suspend, proposal.mode == PLAIN)]
         reasons += [f"it {problem}" for problem in problems]
     with reasons.collecting_errors():
-        if policy := store.load(paths).of_files(name, guest.uuid):
+        if policy := store.load(paths).resolve_files(name, guest.uuid):
             proposal.policy, document = migrated.pack(policy), policy.document()
-    if given := records.in_force(records.of(paths, name)):
+    if given := records.in_force(records.read(paths, name)):
         proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
     sector = next((volume["sector"] for volume in proposal.destination_volumes.values()), 0)
     if proposal.mode != PLAIN:

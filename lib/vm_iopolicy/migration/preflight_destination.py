@@ -45,7 +45,7 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
     found: dict[str, Any] = {"reasons": reasons, "address": address, "warnings": []}
     found |= {"port": None, "initiator": None, "policy": None, "memory": 0, "free": {}, "needs": {}}
     found["keeps_writes"] = True  # 0.4.0 does not say so, and the source then warns.
-    found["own_policy"] = policies.has_own(guest.name, guest.uuid)
+    found["own_policy"] = policies.has_local_files(guest.name, guest.uuid)
     if other := journals.load(paths, guest.name):
         reasons.append(other.describe())
     device = policy = None

@@ -46,7 +46,7 @@ def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterato
         after = sampler.take()
         for consumer in after.consumers:
             timers[consumer.instance].observe(consumer.caps, _drive_names(consumer))
-        now = times.moment(time.time())
+        now = times.timestamp(time.time())
         yield {"time": now, **activity.between(before, after, timers)}
         before = after
 

@@ -86,7 +86,7 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
     try:
         with domain.access():
             running = domain.is_running()
-            only_overrides = reverted and records.in_force(records.of(paths, domain.name))
+            only_overrides = reverted and records.in_force(records.read(paths, domain.name))
             policy = policies.resolve(domain.name, domain.uuid, bool(only_overrides))
             if policy or not domain.is_untouched(paths):
                 inspection = domain.inspect(policy, policies.host, paths)

@@ -85,7 +85,7 @@ class ThreadWatcher:
                     del kept[domid]
         if (host_state := enforce.host_wide_state(self._paths)) != self._host_state:
             self._host_state = host_state
-            for domain in identity.everyone(store):
+            for domain in identity.running_domains(store):
                 if domain.domid not in due_now:
                     self._due.setdefault(domain.domid, (0, SINGLE_CHECK))
 

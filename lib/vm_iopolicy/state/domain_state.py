@@ -39,7 +39,7 @@ def lock(paths: Paths, key: str) -> files.Lock:
     return files.Lock(paths.in_state(LOCKS, file_name(key)))
 
 
-def forget_others(paths: Paths, known: list[str], xen: bool, clear_marks: bool) -> None:
+def remove_stale_records(paths: Paths, known: list[str], xen: bool, clear_marks: bool) -> None:
     """Remove the old records of one hypervisor's domains whose keys are not in `known`.
 
     Recent records are kept, because the domain may be defined again. With `clear_marks`, the
@@ -89,7 +89,7 @@ def record_incident(
     incident = {
         "domain": name,
         "uuid": None if key.startswith(XEN) else key,
-        "time": times.moment(time.time()),
+        "time": times.timestamp(time.time()),
         "phase": phase,
     }
     path = paths.record(INCIDENTS, key)

@@ -24,8 +24,8 @@ class Pause:
         self.reason = None if reason is None else str(reason)
 
     def report(self) -> dict[str, str | None]:
-        until = None if self.until is None else times.moment(self.until)
-        return {"since": times.moment(self.since), "until": until, "reason": self.reason}
+        until = None if self.until is None else times.timestamp(self.until)
+        return {"since": times.timestamp(self.since), "until": until, "reason": self.reason}
 
 
 def current(paths: Paths) -> Pause | None:

@@ -7,7 +7,7 @@ import time
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
-def moment(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 

@@ -186,7 +186,7 @@ def test_an_override_holds_until_it_ends(host, later, is_paused):
     assert host.definition() != applied[0]
     later(101)
     host.serve()
-    assert (host.weight(), host.snapshot(), records.of(host.paths, "db")) == (400, applied, [])
+    assert (host.weight(), host.snapshot(), records.read(host.paths, "db")) == (400, applied, [])
 
 
 def test_an_override_of_a_domain_without_a_file_leaves_nothing_when_it_is_ended(running):
@@ -204,7 +204,7 @@ def test_an_override_that_fails_is_not_stored(host):
     host.boot(WEIGHT)
     host.kernel.before_write = refuse(lambda name, _: name.endswith(WRITES_OF_WEIGHT))
     assert host.run("override", "db", "io.weight=10", "--for", "1h")[0] == 4
-    assert (host.weight(), records.of(host.paths, "db")) == (400, [])
+    assert (host.weight(), records.read(host.paths, "db")) == (400, [])
 
 
 def test_removing_the_package_restores_everything_whatever_the_files_say(running):

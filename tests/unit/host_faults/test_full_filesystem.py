@@ -66,7 +66,7 @@ def test_an_override_comes_and_goes(machine, state, monkeypatch):
     assert machine.weight("db") == 30
     monkeypatch.setattr(records, "time", SimpleNamespace(time=lambda: time.time() + 9000))
     machine.apply()
-    assert (machine.weight("db"), records.of(machine.paths, "db")) == (400, [])
+    assert (machine.weight("db"), records.read(machine.paths, "db")) == (400, [])
 
 
 def test_a_pause_works_and_is_stored_once_there_is_room(kvm, state):
@@ -97,7 +97,7 @@ def test_a_cap_comes_off_though_the_definition_cannot_be_stored(kvm, monkeypatch
     assert kvm.findings("db")["io.weight"][0] == "enforced"
     assert records.needs_removal(kvm.paths, "db")
     kvm.apply()
-    assert not records.of(kvm.paths, "db")
+    assert not records.read(kvm.paths, "db")
 
 
 @pytest.mark.parametrize("then_full", [True, False])

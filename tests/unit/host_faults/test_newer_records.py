@@ -49,9 +49,9 @@ def test_a_running_guests_metadata_keeps_them():
 def test_an_xl_config_keeps_them():
     heading = f"{xen_originals.MARK} {xen_originals.HEADING}\n"
     text = f"name = 'db'\n{heading}{LINE}disk = ['phy:/dev/vg/db,xvda,w']\n"
-    edited = editing.revise(Config(text, "db.cfg"), {"xvda": {"discard": False}})
+    edited = editing.apply_edits(Config(text, "db.cfg"), {"xvda": {"discard": False}})
     assert "no-discard" in edited and edited.count(LINE) == 1
-    assert editing.revise(Config(edited, "db.cfg"), {}) == text
+    assert editing.apply_edits(Config(edited, "db.cfg"), {}) == text
     assert LINE in editing.repoint(Config(edited, "db.cfg"), "xvda", "/dev/vg/other")
 
 

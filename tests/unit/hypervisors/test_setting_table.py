@@ -29,7 +29,7 @@ SAMPLES = {
     values.Priority: 3,
     values.ThreadCount: 2,
     values.Iops: 1000,
-    values.Promised: 100,
+    values.MinimumIops: 100,
     values.GroupName: "acme",
     values.CpusOrAuto: "auto",
     forms.Bandwidth: "100MB/s",
@@ -212,7 +212,7 @@ def test_every_live_slot_has_a_knob():
 
 def test_every_disk_spec_flag_can_be_read_edited_and_undone():
     for flag in setting_table.DISK_SPEC_FLAGS.values():
-        assert flag.field in guest_devices.Disk._fields
+        assert flag.field in guest_devices.XenDisk._fields
         assert flag.field in disk_spec.EDITABLE
         assert flag.field in originals.FIELDS
 

@@ -28,8 +28,8 @@ NO_UNSAFE = {
 
 def give(site, words, seconds=3600):
     policies, new = site.load(), override_parser.parse(words.split(";"), time.time() + seconds)
-    together = records.add(records.of(site.paths, "db"), new)
-    override_parser.admit(policies, policies.resolve_valid_part("db", ""), together, new)
+    together = records.add(records.read(site.paths, "db"), new)
+    override_parser.check_combined(policies, policies.resolve_valid_part("db", ""), together, new)
     records.save(site.paths, "db", together)
     return site.load()
 
@@ -182,7 +182,7 @@ def test_giving_it_again_sets_its_time(site, later):
 def test_explain_names_it_as_the_source(site):
     site.domains(db="io: {weight: 400, limit: {bandwidth: 5MB/s}}")
     give(site, "io.limit.iops=200")
-    until = times.moment(records.of(site.paths, "db")[0].until)
+    until = times.timestamp(records.read(site.paths, "db")[0].until)
     rows = json.loads(site.run("explain", "db", "--json")[1])["settings"]
     assert {row["key"]: row["origin"] for row in rows} == {
         "io.limit": f"override until {until}, over domains.d/db.yaml:1",

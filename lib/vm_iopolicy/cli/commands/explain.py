@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         refusal = str(error)
     files = policy.files if policy else []
     settings = list(_settings(policy)) if policy else []
-    overrides = records.report(args.domain, records.in_force(records.of(paths, args.domain)))
+    overrides = records.report(args.domain, records.in_force(records.read(paths, args.domain)))
     if args.json:
         print_json(
             {

@@ -89,7 +89,7 @@ def _set(args: argparse.Namespace, paths: Paths) -> int:
         error.message = f"{domain.name}: {error.message}"
         raise
     warnings = result.warnings + ([] if qos_targets.is_governed() else [NO_SERVICE])
-    until = times.moment(new[0].until)
+    until = times.timestamp(new[0].until)
     if args.json:
         print_json(
             {
@@ -141,11 +141,11 @@ def _end(args: argparse.Namespace, paths: Paths) -> int:
     keys = [word.partition("=")[0] for word in args.names]
     runner = ChangeRunner(paths, args.json)
     is_here = any(each.name == args.domain for each in inventory.domains(policies.host))
-    if not is_here and records.of(paths, args.domain):
+    if not is_here and records.read(paths, args.domain):
         records.save(paths, args.domain, [])
         return runner.finish("the override has ended", ended=True)
     domain = _find(args.domain, policies, inventory)
-    known = {each.key for each in records.of(paths, domain.name)}
+    known = {each.key for each in records.read(paths, domain.name)}
     if unknown := [key for key in keys if key not in known]:
         hint = f"it has: {', '.join(sorted(known))}" if known else None
         raise Refused(f"{domain.name} has no override of {', '.join(unknown)}", hint)

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), args.domains)
     runner = ChangeRunner(paths, args.json)
-    overridden = [domain for domain in domains if records.of(paths, domain.name)]
+    overridden = [domain for domain in domains if records.read(paths, domain.name)]
     runner.end_overrides(overridden, policies, [])
     # Leave out domains without a policy. A reverted mark would block one that is written later.
     managed = []

@@ -65,7 +65,7 @@ def facts(paths: Paths) -> Facts:
         confinement=attempt(lambda: libvirtd.confinement(drivers)) if uses_libvirt else None,
         xen_scripts=attempt(installation.xen_scripts),
         service=attempt(lambda: installation.unit("vm-iopolicy.service")),
-        paused=times.moment(paused.since) if paused else None,
+        paused=times.timestamp(paused.since) if paused else None,
         controllers=attempt(installation.controllers),
         problems=attempt(lambda: policies.problems(files, guests)),
         # Without a hypervisor, this would only wait for the same timeout a second time.

@@ -25,7 +25,7 @@ from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, GuestDevices
 from vm_iopolicy.hypervisors.xen.migrate.manifest import DEFAULT_BRIDGE
 from vm_iopolicy.hypervisors.xen.xl import config_files, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config
@@ -56,7 +56,7 @@ def hypervisor(files: PolicySet) -> HypervisorFacts:
     defaults = _nic_defaults()
     guests, unreadable = [], [error.partition("\n")[0] for _, error in found.broken]
     with xenstore.connect() as store:
-        everyone = identity.everyone(store)
+        everyone = identity.running_domains(store)
         # Read the sizes after the names, so that only a domain that has just gone lacks a size.
         sizes = _sizes()
         running = {w.name: w for w in sorted(everyone, key=lambda w: not w.in_transit)}
@@ -144,12 +144,12 @@ def _stored(
     )
 
 
-def _fixed_disks(seen: Machine) -> list[guest_devices.Disk]:
+def _fixed_disks(seen: GuestDevices) -> list[guest_devices.XenDisk]:
     return [disk for disk in seen.disks if disk.target and not disk.removable]
 
 
 def _disk(
-    disk: guest_devices.Disk, policy: Policy | None, is_emulated: bool, direct: bool
+    disk: guest_devices.XenDisk, policy: Policy | None, is_emulated: bool, direct: bool
 ) -> DiskFacts:
     is_here = disk.target.startswith("/") and not disk.script and disk.backing != ELSEWHERE
     return DiskFacts(
@@ -163,7 +163,7 @@ def _disk(
     )
 
 
-def _is_direct(disk: guest_devices.Disk, seen: Machine) -> bool:
+def _is_direct(disk: guest_devices.XenDisk, seen: GuestDevices) -> bool:
     if disk.backing == LOOP:
         return disks.is_direct_loop(disk.device)
     if disk.backing == TAP and seen.qemu:

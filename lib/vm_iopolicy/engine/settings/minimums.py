@@ -57,7 +57,7 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
                 Target(qos_targets.Reservation.of(disk), value),
             ]
             means.append(weights.describe_control(disk, control))
-    if limits := tiers.small_requests(policy.group_limit).values():
+    if limits := tiers.as_iops(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
         targets.append(Target(knob, reservation(min(limits))))

@@ -42,7 +42,7 @@ class Libvirt:
         """Release what is held for domains that libvirt no longer knows, or that have died."""
         listed_at = ledger.now()
         known = {domain.uuid for domain in self._connection.domains()}
-        domain_state.forget_others(paths, list(known), xen=False, clear_marks=clear_marks)
+        domain_state.remove_stale_records(paths, list(known), xen=False, clear_marks=clear_marks)
         if ledger.Ledger(paths).is_empty():
             return
         with ledger.locked(paths) as locked:

@@ -15,7 +15,7 @@ from vm_iopolicy.host.block import disks
 from vm_iopolicy.util.units import SECTOR
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.xen.guest_devices import Disk
+    from vm_iopolicy.hypervisors.xen.guest_devices import XenDisk
     from vm_iopolicy.hypervisors.xen.xl.config import Config
 
 QEMUS = ("/usr/libexec/xen-qemu-system-i386", "/usr/lib/xen/bin/qemu-system-i386")
@@ -23,7 +23,7 @@ QEMU_VDEV = re.compile(r"(xvd|hd|sd)[a-z]+[0-9]*|d[0-9]+(p[0-9]+)?")
 ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
-def qdisk_obstacle(disk: Disk, here: bool) -> str | None:
+def qdisk_obstacle(disk: XenDisk, here: bool) -> str | None:
     """Return why QEMU could not serve a disk that blkback serves now, or None if it could."""
     if here and not any(map(kernel.exists, QEMUS)):
         return "tap needs QEMU; run: apt install qemu-system-xen"
@@ -32,7 +32,7 @@ def qdisk_obstacle(disk: Disk, here: bool) -> str | None:
     return _sector_obstacle(disk) or (_config_obstacle(disk.config, here) if disk.config else None)
 
 
-def blkback_obstacle(disk: Disk, here: bool) -> str | None:
+def blkback_obstacle(disk: XenDisk, here: bool) -> str | None:
     """Return why blkback could not serve a raw disk that QEMU serves now, or None if it could.
 
     Xen's block script makes checks that QEMU does not make.
@@ -65,7 +65,7 @@ def _config_obstacle(config: Config, here: bool) -> str | None:
     return None
 
 
-def _sector_obstacle(disk: Disk) -> str | None:
+def _sector_obstacle(disk: XenDisk) -> str | None:
     storage = disks.locate(disk.target)
     if storage.kind != "block" or not storage.device:
         return None
@@ -81,7 +81,7 @@ def _is_read_only_file(path: str) -> bool:
     return os.path.isfile(path) and not os.stat(path).st_mode & ANY_WRITE
 
 
-def _mount_point(disk: Disk) -> str | None:
+def _mount_point(disk: XenDisk) -> str | None:
     """Return where dom0 has mounted the disk.
 
     Xen's script accepts two readers, but dom0 can remount the filesystem for writing at any time.
@@ -96,7 +96,7 @@ def _mount_point(disk: Disk) -> str | None:
     return None
 
 
-def _other_guest(disk: Disk) -> str | None:
+def _other_guest(disk: XenDisk) -> str | None:
     """Return another config in the same folder that has this disk, if either guest writes to it."""
     from vm_iopolicy.hypervisors.xen.xl import config_files
 

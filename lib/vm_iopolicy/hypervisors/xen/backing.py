@@ -9,7 +9,7 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE,
 from vm_iopolicy.host.block import direct_io, disks
 from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
 from vm_iopolicy.hypervisors.xen import backends, guest_devices
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, XenDisk
 from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 
 if TYPE_CHECKING:
@@ -30,13 +30,13 @@ class DiskRequirement(NamedTuple):
 
     key: str
     wanted: str
-    fields: dict[str, Any]  # The values that these fields of `Disk` must have.
+    fields: dict[str, Any]  # The values that these fields of `XenDisk` must have.
     state: State = ENFORCED  # The state of the key once the disk has those values.
     reason: str = ""
     # Whether to turn direct I/O on or off for the loop device or qdisk, once that exists.
     direct: bool | None = None
 
-    def shortfall(self, disk: Disk) -> str | None:
+    def shortfall(self, disk: XenDisk) -> str | None:
         """Describe what the disk has instead of the required fields. None if it has them."""
         for field, value in self.fields.items():
             if (found := getattr(disk, field)) == value:
@@ -48,7 +48,7 @@ class DiskRequirement(NamedTuple):
 
 
 def requirements_of(
-    disk: Disk, settings: DiskSettings, running: bool, here: bool = True
+    disk: XenDisk, settings: DiskSettings, running: bool, here: bool = True
 ) -> list[DiskRequirement]:
     """Return a requirement for each key of the disk that concerns its backend.
 
@@ -86,7 +86,7 @@ def requirements_of(
     return found + unhandled
 
 
-def spec_edit(disk: Disk, requirements: list[DiskRequirement]) -> dict[str, Any]:
+def spec_edit(disk: XenDisk, requirements: list[DiskRequirement]) -> dict[str, Any]:
     """Return the fields of xl's disk spec that must change to meet these requirements."""
     fields = {
         field: value for requirement in requirements for field, value in requirement.fields.items()
@@ -101,7 +101,7 @@ def spec_edit(disk: Disk, requirements: list[DiskRequirement]) -> dict[str, Any]
     return edit
 
 
-def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> DiskRequirement:
+def _backing(disk: XenDisk, wanted: str, direct: bool, here: bool) -> DiskRequirement:
     backing = disk.backing if wanted == "auto" else wanted
     if backing != disk.backing and (obstacle := _obstacle(disk, backing, here)):
         return DiskRequirement("backing", wanted, {}, UNENFORCEABLE, obstacle)
@@ -114,7 +114,7 @@ def _backing(disk: Disk, wanted: str, direct: bool, here: bool) -> DiskRequireme
     return requirement._replace(reason=BACKING_NAMES[backing] + through)
 
 
-def _cache(disk: Disk, backing: str, cache: str) -> DiskRequirement:
+def _cache(disk: XenDisk, backing: str, cache: str) -> DiskRequirement:
     if cache not in DIRECT:
         why = "Xen has only direct I/O (none) and dom0's page cache (writeback)"
         return DiskRequirement("cache", cache, {}, NOT_APPLICABLE, why)
@@ -130,7 +130,7 @@ def _cache(disk: Disk, backing: str, cache: str) -> DiskRequirement:
 
 
 def _with_direct(
-    requirement: DiskRequirement, disk: Disk, backing: str, direct: bool
+    requirement: DiskRequirement, disk: XenDisk, backing: str, direct: bool
 ) -> DiskRequirement:
     """Add to a requirement that the disk uses direct I/O, or that it does not."""
     if backing == PHY:
@@ -143,7 +143,7 @@ def _with_direct(
     return requirement._replace(direct=direct)
 
 
-def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
+def _obstacle(disk: XenDisk, backing: str, here: bool) -> str | None:
     """Return why the disk cannot move to this backing, or None if it can."""
     if disk.script:
         return f"the script {os.path.basename(disk.script)} provides this disk"
@@ -155,14 +155,14 @@ def _obstacle(disk: Disk, backing: str, here: bool) -> str | None:
         return f"only QEMU can open {disk_targets.shown(disk.target)}; use backing: tap"
     if disk.removable:
         return "a CD-ROM that QEMU serves stays with QEMU"
-    if guest_devices.blkback_on(disk.target) == backing:
+    if guest_devices.blkback_backing(disk.target) == backing:
         return backends.blkback_obstacle(disk, here)
     if backing == PHY:
         return "the disk is an image file; use backing: loop or tap"
     return "the disk is a block device; use backing: phy or tap"
 
 
-def _direct_obstacle(disk: Disk, backing: str) -> str | None:
+def _direct_obstacle(disk: XenDisk, backing: str) -> str | None:
     """Return why the disk cannot have direct I/O with this backing, or None if it can."""
     image = disk.target
     if backing == TAP and not image.startswith("/"):

@@ -12,7 +12,7 @@ from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import enforce
 from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
@@ -26,7 +26,9 @@ class GuestList:
     def running(self) -> list[BackendCounters]:
         with xenstore.connect() as store:
             # Two domains can share a name in a migration. Sort the one that stays last, to keep it.
-            order = sorted(identity.everyone(store), key=lambda w: (not w.in_transit, w.domid))
+            order = sorted(
+                identity.running_domains(store), key=lambda w: (not w.in_transit, w.domid)
+            )
             named = {domain.name: domain for domain in order}
             return [
                 BackendCounters(domain, observe.observe(store, domain)) for domain in named.values()
@@ -34,7 +36,7 @@ class GuestList:
 
 
 class BackendCounters:
-    def __init__(self, domain: Identity, machine: Machine) -> None:
+    def __init__(self, domain: Identity, machine: GuestDevices) -> None:
         self.name = domain.name
         self.uuid = domain.uuid
         self.key = enforce.key_of(domain.name)
@@ -67,7 +69,7 @@ class BackendCounters:
             for disk in self._machine.disks
         }
 
-    def _served(self, disk: Disk, reading: Reading | None) -> Served:
+    def _served(self, disk: XenDisk, reading: Reading | None) -> Served:
         cgroup = self._backend_cgroup(disk)
         device = (
             cgroup
@@ -90,12 +92,12 @@ class BackendCounters:
         }
         return Served(reading, limit, caps, cgroup)
 
-    def _is_served_by_qemu(self, disk: Disk) -> bool:
+    def _is_served_by_qemu(self, disk: XenDisk) -> bool:
         """QEMU serves qdisk disks, and emulates an HVM guest's disks until a PV driver loads."""
-        is_emulated = self._machine.is_hvm and not (disk.connected or disk.mistakable)
+        is_emulated = self._machine.is_hvm and not (disk.connected or disk.ambiguous_threads)
         return bool(disk.target) and (disk.backing == TAP or is_emulated)
 
-    def _is_direct(self, disk: Disk) -> bool:
+    def _is_direct(self, disk: XenDisk) -> bool:
         if self._is_served_by_qemu(disk):
             qemu = self._machine.qemu
             return bool(qemu and qdisk.is_direct(qemu, disk.target))
@@ -103,14 +105,14 @@ class BackendCounters:
             return disks.is_direct_loop(disk.device)
         return disk.backing == PHY
 
-    def _backend_cgroup(self, disk: Disk) -> str | None:
+    def _backend_cgroup(self, disk: XenDisk) -> str | None:
         """Return the cgroup of the disk's backend, if vm-iopolicy has placed it in the guest's."""
         backend: Process | None = next(iter(disk.threads), None)
         backend = self._machine.qemu if self._is_served_by_qemu(disk) else backend
         cgroup = (backend and backend.cgroup()) or ""
         return cgroup if cgroup.split("/")[-2:-1] == [f"xen-{self._machine.domid}"] else None
 
-    def _blkback(self, disk: Disk) -> Reading | None:
+    def _blkback(self, disk: XenDisk) -> Reading | None:
         folder = STATISTICS.format(self._machine.domid, disk.devid)
         counts: Counts = {}
         for direction, prefix in (("read", "rd"), ("write", "wr")):

@@ -38,7 +38,7 @@ class Xen:
 
     def domains(self, host: HostSettings) -> list[XenDomain]:
         with xenstore.connect() as store:
-            running = identity.everyone(store)
+            running = identity.running_domains(store)
         instances: dict[str, list[Identity]] = {}
         # In a migration to the same host a domain runs twice. The instance that stays comes first.
         running.sort(key=lambda instance: (instance.in_transit, -instance.domid))
@@ -66,13 +66,13 @@ class Xen:
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
         known = [domain.key for domain in self.domains(policies.host)]
-        domain_state.forget_others(paths, known, xen=True, clear_marks=clear_marks)
+        domain_state.remove_stale_records(paths, known, xen=True, clear_marks=clear_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
             host_state = enforce.host_wide_state(paths)
             earlier, self._host_state = self._host_state, host_state
             if earlier not in (None, host_state):
-                for instance in identity.everyone(store):
+                for instance in identity.running_domains(store):
                     try:
                         enforce.apply_own_policy(store, instance, policies, paths)
                     except (Error, OSError) as error:

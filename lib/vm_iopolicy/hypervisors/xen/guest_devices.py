@@ -21,7 +21,7 @@ PHY, LOOP, TAP = "phy", "loop", "tap"
 ELSEWHERE = "another backend"  # A driver domain, or tapdisk.
 
 
-class Disk(NamedTuple):
+class XenDisk(NamedTuple):
     name: str
     target: str  # Empty for an empty drive.
     backing: str
@@ -37,10 +37,10 @@ class Disk(NamedTuple):
     device: str | None = None  # The kernel's name for the device that blkback serves, once known.
     connected: bool = False
     threads: tuple[Process, ...] = ()
-    mistakable: bool = False  # Whether its threads have the same names as another disk's.
+    ambiguous_threads: bool = False  # Whether its threads have the same names as another disk's.
 
 
-class Nic(NamedTuple):
+class XenNic(NamedTuple):
     names: list[str]  # The names by which a policy can select it.
     devices: tuple[str, ...] = ()  # Its interfaces in dom0. An emulated NIC has two.
     remote: bool = False  # Whether its backend is in a driver domain.
@@ -48,11 +48,11 @@ class Nic(NamedTuple):
     devid: str = ""
 
 
-class Machine(NamedTuple):
+class GuestDevices(NamedTuple):
     name: str
     is_hvm: bool
-    disks: list[Disk]
-    nics: list[Nic]
+    disks: list[XenDisk]
+    nics: list[XenNic]
     # The remaining fields are set only for a running guest.
     domid: int | None = None
     claim: str = ""
@@ -75,7 +75,7 @@ def is_file(target: str) -> bool:
         return target.startswith("/") and not target.startswith("/dev/")
 
 
-def blkback_on(target: str) -> str:
+def blkback_backing(target: str) -> str:
     """Return the backing that a raw target gets under blkback: LOOP or PHY."""
     is_loop = os.path.basename(os.path.realpath(target)).startswith("loop")
     return LOOP if is_file(target) or (is_loop and target.startswith("/dev/")) else PHY
@@ -95,9 +95,9 @@ def nic_names(position: int | str, mac: str | None, bridge: str | None) -> list[
     return list(dict.fromkeys(filter(None, (f"net{position}", mac, bridge, base))))
 
 
-def of_config(config: Config) -> Machine:
+def of_config(config: Config) -> GuestDevices:
     nics = [
-        Nic(
+        XenNic(
             nic_names(nic.get("devid", position), nic.get("mac"), nic.get("bridge")),
             remote=_is_remote(nic.get("backend")),
             own_rate="rate" in nic,
@@ -105,14 +105,14 @@ def of_config(config: Config) -> Machine:
         for position, nic in enumerate(config.nics)
     ]
     disks = [_of_spec(spec, config) for spec in config.disks]
-    return Machine(config.name or "", config.is_hvm, disks, nics)
+    return GuestDevices(config.name or "", config.is_hvm, disks, nics)
 
 
 def _is_remote(backend: str | None) -> bool:
     return backend not in (None, "0", "Domain-0")
 
 
-def _of_spec(spec: DiskSpec, config: Config) -> Disk:
+def _of_spec(spec: DiskSpec, config: Config) -> XenDisk:
     script = third_party_script(spec.script)
     by_qemu = spec.format != "raw" or (config.is_hvm and spec.cdrom and not spec.script)
     if _is_remote(spec.backend) or spec.backendtype not in (None, "phy", "qdisk"):
@@ -120,10 +120,10 @@ def _of_spec(spec: DiskSpec, config: Config) -> Disk:
     elif spec.backendtype == "qdisk" or (by_qemu and not spec.backendtype):
         backing = TAP
     else:
-        backing = PHY if script else blkback_on(spec.target)
+        backing = PHY if script else blkback_backing(spec.target)
     writable = spec.writable and not spec.cdrom
     discard = writable if spec.discard is None else spec.discard
-    return Disk(
+    return XenDisk(
         spec.vdev,
         spec.target,
         backing,

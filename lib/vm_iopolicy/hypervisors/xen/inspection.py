@@ -20,7 +20,7 @@ from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, render_config
-from vm_iopolicy.hypervisors.xen.guest_devices import TAP, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import TAP, GuestDevices
 from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Requirements
 from vm_iopolicy.hypervisors.xen.start_check import NO_SERVICE, lacks_service
 from vm_iopolicy.util.errors import Gone
@@ -40,7 +40,7 @@ DIRECT_MODES = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
 class Inspection:
     def __init__(
         self,
-        live: Machine | None,
+        live: GuestDevices | None,
         configs: list[Config],
         policy: Policy | None,
         host: HostSettings,

@@ -10,7 +10,7 @@ from vm_iopolicy.hypervisors.xen import guest_devices
 BY_QEMU = ("qemu", "file")
 
 
-def machine_of(xml: bytes) -> guest_devices.Machine:
+def machine_of(xml: bytes) -> guest_devices.GuestDevices:
     root = child(tree.parse(xml, "the domain's XML"), "domain")
     devices = child(root, "devices")
     disks = []
@@ -19,10 +19,10 @@ def machine_of(xml: bytes) -> guest_devices.Machine:
         form = attribute(disk, "driver", "type") or "raw"
         by_qemu = form != "raw" or attribute(disk, "driver", "name") in BY_QEMU
         disks.append(
-            guest_devices.Disk(
+            guest_devices.XenDisk(
                 attribute(disk, "target", "dev") or "",
                 target,
-                guest_devices.TAP if by_qemu else guest_devices.blkback_on(target),
+                guest_devices.TAP if by_qemu else guest_devices.blkback_backing(target),
                 form,
                 removable=disk.get("device") == "cdrom",
                 writable=child(disk, "readonly") is None,
@@ -30,7 +30,7 @@ def machine_of(xml: bytes) -> guest_devices.Machine:
             )
         )
     nics = [
-        guest_devices.Nic(
+        guest_devices.XenNic(
             guest_devices.nic_names(
                 n, attribute(nic, "mac", "address"), attribute(nic, "source", "bridge")
             )
@@ -38,6 +38,6 @@ def machine_of(xml: bytes) -> guest_devices.Machine:
         for n, nic in enumerate(children(devices, "interface"))
     ]
     is_hvm = text(child(root, "os", "type")) == "hvm"
-    return guest_devices.Machine(
+    return guest_devices.GuestDevices(
         text(child(root, "name")) or "", is_hvm, disks, nics, is_final=True
     )

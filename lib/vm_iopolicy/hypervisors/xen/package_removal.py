@@ -30,7 +30,7 @@ def revert_all(paths: Paths) -> Iterator[str]:
     for config in found.configs:
         if editing.is_edited(config):
             try:
-                config_files.rewrite(config.origin, config.text, editing.revise(config, {}))
+                config_files.rewrite(config.origin, config.text, editing.apply_edits(config, {}))
             except (Error, OSError) as error:
                 yield f"the edits in {config.origin} ({cause(error)})"
     if "xen" in host:

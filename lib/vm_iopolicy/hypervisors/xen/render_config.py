@@ -30,11 +30,11 @@ class Revision:
         self.warnings: list[str] = []
         self.base = guest_devices.of_config(config)
         try:
-            own = editing.own(config)
+            own = editing.without_edits(config)
             self.base = guest_devices.of_config(own)
             self._find_requirements(own, policy, here)
             edits = {d.name: backing.spec_edit(d, self.required[d.name]) for d in self.base.disks}
-            self.text = editing.revise(config, {name: e for name, e in edits.items() if e})
+            self.text = editing.apply_edits(config, {name: e for name, e in edits.items() if e})
             if here and self.alters():
                 file_replacement.check(config.origin)
         except Refused as error:

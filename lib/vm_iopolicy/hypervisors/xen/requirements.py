@@ -20,7 +20,7 @@ from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
 from vm_iopolicy.hypervisors.xen import backing
 from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement
-from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, Disk, Machine, Nic
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk, XenNic
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
@@ -40,7 +40,7 @@ class Requirements:
 
     def __init__(
         self,
-        machine: Machine,
+        machine: GuestDevices,
         policy: Policy | None,
         host: HostSettings,
         paths: Paths,
@@ -58,7 +58,7 @@ class Requirements:
         self.refusal: str | None = None  # Set if the policy names CPUs that dom0 does not have.
         self._host = disk_controllers.HostDisks(host, paths)
         group = policy.settings.get("group") if policy else None
-        self._placement = cgroup_placement.Placement(
+        self._placement = cgroup_placement.CgroupPlacement(
             machine, cgroup_placement.cgroup_of(machine, group)
         )
         self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
@@ -178,7 +178,7 @@ class Requirements:
             found.append(setting)
         return found
 
-    def _backing(self, disk: Disk, policy: Policy) -> list[Requirement]:
+    def _backing(self, disk: XenDisk, policy: Policy) -> list[Requirement]:
         found = []
         running = self.machine.is_final
         for requirement in backing.requirements_of(
@@ -203,7 +203,7 @@ class Requirements:
             found.append(setting)
         return found
 
-    def _is_direct(self, disk: Disk) -> bool:
+    def _is_direct(self, disk: XenDisk) -> bool:
         """Return whether the disk will bypass dom0's page cache once the policy is applied."""
         final = self.machine.is_final
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
@@ -220,7 +220,7 @@ class Requirements:
             return disks.is_direct_loop(disk.device)
         return disk.backing != TAP or disk.direct
 
-    def _delay(self, disk: Disk, direct: bool) -> str | None:
+    def _delay(self, disk: XenDisk, direct: bool) -> str | None:
         """Return why QEMU must not be asked to turn direct I/O on or off at this moment."""
         knob = self._direct_knob(disk) if disk.backing == TAP else None
         if not (knob and self.machine.qemu) or knob.read() == direct:
@@ -233,7 +233,7 @@ class Requirements:
             self._qemu_answers = qdisk.answers(str(self.machine.domid))
         return None if self._qemu_answers else qdisk.SILENT
 
-    def _cannot_switch(self, disk: Disk) -> bool:
+    def _cannot_switch(self, disk: XenDisk) -> bool:
         """Return whether QEMU serves the disk and cannot reopen it with direct I/O."""
         if disk.backing != TAP or disk.direct or self._direct_knob(disk):
             return False
@@ -241,7 +241,7 @@ class Requirements:
 
         return disk.connected or bool(self.machine.qemu and qdisk.is_confined(self.machine.qemu))
 
-    def _direct_knob(self, disk: Disk) -> Knob | None:
+    def _direct_knob(self, disk: XenDisk) -> Knob | None:
         """Return the knob that turns direct I/O on or off while the guest runs, if there is one."""
         qemu = self.machine.qemu
         if disk.backing == LOOP and disk.device:
@@ -253,7 +253,7 @@ class Requirements:
         knob = qdisk.Direct.of(qemu, str(self.machine.domid), disk.target)
         return knob if knob.exists() and not qdisk.is_confined(qemu) else None
 
-    def _rates(self, nic: Nic, policy: Policy) -> list[Requirement]:
+    def _rates(self, nic: XenNic, policy: Policy) -> list[Requirement]:
         found = []
         rates = policy.nic(nic.names)
         for direction, bits in ("egress", rates.get("egress")), ("ingress", rates.get("ingress")):
@@ -282,7 +282,7 @@ def _rate_knob(device: str, direction: str) -> shaping.RateKnob:
 
 
 def _guest_of(
-    machine: Machine, direct: dict[str, bool], cgroup: str | None, group: str | None
+    machine: GuestDevices, direct: dict[str, bool], cgroup: str | None, group: str | None
 ) -> Guest:
     described = [
         cgroup_placement.describe(disk, direct[disk.name])

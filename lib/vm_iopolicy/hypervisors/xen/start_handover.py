@@ -11,7 +11,7 @@ from __future__ import annotations
 from vm_iopolicy.hypervisors.xen import hotplug
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
-from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, GuestDevices
 
 KEY = "iopolicy"
 WORKING, READY = "working", "ready"
@@ -41,7 +41,9 @@ def announce(store: Store, domid: int) -> dict[str, bool]:
     return waiting
 
 
-def confirm(store: Store, waiting: dict[str, bool], machine: Machine, strict: bool) -> list[str]:
+def confirm(
+    store: Store, waiting: dict[str, bool], machine: GuestDevices, strict: bool
+) -> list[str]:
     """Tell the script of each device that is set up that it may continue.
 
     Return the nodes that still lack their block device, or their interface's final name. The script

@@ -38,7 +38,7 @@ def parse(words: list[str], until: float) -> list[Override]:
     return sorted(given.values(), key=_precedence)
 
 
-def admit(
+def check_combined(
     policies: PolicySet, base: Policy | None, combined: list[Override], new: list[Override]
 ) -> Policy:
     """Return `base` with the overrides in `combined`. Raises Refused if one in `new` is invalid."""

@@ -41,7 +41,7 @@ class Override:
         return time.time() >= self.until
 
 
-def of(paths: Paths, name: str) -> list[Override]:
+def read(paths: Paths, name: str) -> list[Override]:
     """Return a domain's overrides, oldest first. A record that cannot be read gives none."""
     try:
         if not (overflow.records(paths, FOLDER) and overflow.exists(paths.record(FOLDER, name))):
@@ -57,7 +57,7 @@ def in_force(overrides: list[Override]) -> list[Override]:
 
 def needs_removal(paths: Paths, name: str) -> bool:
     """Return whether an override has ended and has yet to be removed from the guest."""
-    return any(override.has_ended() for override in of(paths, name))
+    return any(override.has_ended() for override in read(paths, name))
 
 
 def read_all(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
@@ -84,7 +84,7 @@ def add(earlier: list[Override], later: list[Override]) -> list[Override]:
     return [override for override in earlier if not is_replaced(override)] + later
 
 
-def ended(overrides: list[Override], keys: Container[str] = ()) -> list[Override]:
+def end_now(overrides: list[Override], keys: Container[str] = ()) -> list[Override]:
     """Return a copy in which the overrides of these keys end now. With no keys, all of them end."""
     now = time.time()
     return [
@@ -116,7 +116,7 @@ def report(name: str, overrides: list[Override]) -> list[dict[str, Any]]:
     for override in overrides:
         by_end.setdefault(override.until, {})[override.key] = override.value
     return [
-        {"domain": name, "settings": settings, "until": times.moment(until)}
+        {"domain": name, "settings": settings, "until": times.timestamp(until)}
         for until, settings in sorted(by_end.items())
     ]
 

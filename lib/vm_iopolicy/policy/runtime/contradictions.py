@@ -46,7 +46,7 @@ def check(entries: dict[str, Entry], complete: bool = True) -> None:
 
 def check_minimum(minimum: Entry, limit: Entry) -> None:
     minimum_iops = minimum.value.get("iops", 0)
-    for key, requests in tiers.small_requests(limit.value).items():
+    for key, requests in tiers.as_iops(limit.value).items():
         if requests < minimum_iops:
             shown = f"{spelling.setting(key, limit.value[key])} {key}"
             cause = f"the minimum of {minimum_iops} iops is above the limit of {shown}"

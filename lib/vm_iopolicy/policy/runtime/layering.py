@@ -56,7 +56,7 @@ def final_entries(
 def override_layer(override: Override) -> File:
     """Return the override in the form of a file, so that it can be layered like one."""
     return {
-        "path": f"override until {times.moment(override.until)}",
+        "path": f"override until {times.timestamp(override.until)}",
         "text": str(override),
         "patterns": [],
         "profile": None,

@@ -84,9 +84,9 @@ class PolicySet:
 
     def has_files(self, name: str, uuid: str | None) -> bool:
         """Return whether a file matches the domain, counting files from a migration."""
-        return self.has_own(name, uuid) or self._find_migrated(name) is not None
+        return self.has_local_files(name, uuid) or self._find_migrated(name) is not None
 
-    def has_own(self, name: str, uuid: str | None) -> bool:
+    def has_local_files(self, name: str, uuid: str | None) -> bool:
         """Return whether a file in this host's config directory matches the domain."""
         return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
 
@@ -95,7 +95,7 @@ class PolicySet:
 
         Raises Refused if its files are invalid. On a `reverted` domain, only overrides apply.
         """
-        base = None if reverted else self.of_files(name, uuid)
+        base = None if reverted else self.resolve_files(name, uuid)
         return self.overlay(base, in_force(self._overrides_of(name)))
 
     def overlay(
@@ -130,7 +130,7 @@ class PolicySet:
         If the files do not combine, the most specific ones are left out until the others do.
         """
         try:
-            return self.of_files(name, uuid)
+            return self.resolve_files(name, uuid)
         except Refused:
             matching = self.matching(name, uuid)
         for highest in sorted(set(matching.values()), reverse=True):
@@ -164,7 +164,7 @@ class PolicySet:
         """Resolve what is valid. During a pause, a domain may start although its files are not."""
         return self.overlay(self.resolve_valid_part(name, uuid), in_force(self._overrides_of(name)))
 
-    def of_files(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_files(self, name: str, uuid: str | None) -> Policy | None:
         """Return the domain's policy without overrides. Raises Refused if a file is invalid."""
         if path := self.compiled["blocked"].get(name):
             problems = (problem for problem in self.problems if problem.path == path)

@@ -78,7 +78,7 @@ class Policy:
         settings: NicSettings = _values(present(self._nic_entries(names)))
         return settings
 
-    def over(self, manual_limits: ManualLimits) -> Policy:
+    def with_manual_limits(self, manual_limits: ManualLimits) -> Policy:
         """Return a copy of the policy for a domain whose devices have these limits set by hand."""
         import copy
 

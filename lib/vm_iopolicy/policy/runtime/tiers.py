@@ -18,7 +18,7 @@ def ceilings(limit: Limit) -> dict[str, int]:
     return {key: value for key, value in limit.items() if key in RATES}
 
 
-def small_requests(limit: Limit) -> dict[str, int]:
+def as_iops(limit: Limit) -> dict[str, int]:
     """Return how many requests of 4 KiB a second each of the limit's fixed rates allows."""
     return {key: n if "iops" in key else n // 4096 for key, n in ceilings(limit).items()}
 

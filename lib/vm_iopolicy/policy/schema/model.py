@@ -63,7 +63,7 @@ class Burst(Rates):
 
 
 class Minimum(Section):
-    iops: Annotated[values.Promised | None, Doc("Random 4 KiB requests per second.")] = None
+    iops: Annotated[values.MinimumIops | None, Doc("Random 4 KiB requests per second.")] = None
 
 
 class Io(Section):

@@ -31,7 +31,7 @@ class Iops(Count):
     hint = "leave the key out for no limit on it; limit: {} removes all limits"
 
 
-class Promised(Count):
+class MinimumIops(Count):
     highest = QEMU_MAXIMUM
     hint = "leave the key out, or write null, for no minimum"
 

@@ -75,7 +75,7 @@ def test_a_cap_keeps_hand_made_limits_and_its_end_restores_them(kvm, later):
     later(7201)
     assert "but is still in effect" in kvm.run("status")[1]
     kvm.apply()
-    assert (stored(kvm), records.of(kvm.paths, "db")) == (original, [])
+    assert (stored(kvm), records.read(kvm.paths, "db")) == (original, [])
 
 
 def test_one_key_can_be_ended_and_an_unknown_one_ends_nothing(kvm):
@@ -128,7 +128,7 @@ def test_what_cannot_hold_is_refused_and_not_stored(kvm, word, cause):
     unmanaged(kvm)
     original = stored(kvm)
     assert cause in give(kvm, word, "disks.vda.discard=unmap", expect=1)
-    assert (stored(kvm), records.of(kvm.paths, "db")) == (original, [])
+    assert (stored(kvm), records.read(kvm.paths, "db")) == (original, [])
 
 
 def test_a_failure_leaves_the_earlier_override_alone(kvm):
@@ -137,13 +137,13 @@ def test_a_failure_leaves_the_earlier_override_alone(kvm):
     kvm.host.before_write = refuse(lambda name, _: name.endswith("read_ahead_kb"))
     said = give(kvm, "io.weight=20", "disks.vda.read_ahead=1M", expect=4)
     assert "rolled back" in said and kvm.host.weight(scope) == 10
-    assert list(map(str, records.of(kvm.paths, "db"))) == ["io.weight=10"]
+    assert list(map(str, records.read(kvm.paths, "db"))) == ["io.weight=10"]
 
 
 def test_an_override_that_does_not_read_back_is_taken_back(kvm):
     scope = kvm.boot("db", "io: {weight: 400}")
     assert "cannot keep a minimum" in give(kvm, "io.weight=9", "io.minimum.iops=4501", expect=4)
-    assert (kvm.host.weight(scope), records.of(kvm.paths, "db")) == (400, [])
+    assert (kvm.host.weight(scope), records.read(kvm.paths, "db")) == (400, [])
 
 
 def test_a_busy_domain_is_refused(kvm, monkeypatch):
@@ -151,7 +151,7 @@ def test_a_busy_domain_is_refused(kvm, monkeypatch):
     monkeypatch.setattr(override, "BUSY_TIMEOUT", -1)
     monkeypatch.setattr(connection.Domain, "why_busy", lambda _: "has a job running")
     assert "db: the domain has a job running" in give(kvm, "io.weight=10", expect=1)
-    assert records.of(kvm.paths, "db") == []
+    assert records.read(kvm.paths, "db") == []
 
 
 def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
@@ -169,7 +169,7 @@ def test_the_override_of_a_domain_that_has_gone_can_be_ended(kvm):
     give(kvm, CAP)
     kvm.libvirt.lookupByName("db").undefine()
     assert kvm.run("override", "--end", "db")[0] == 0
-    assert records.of(kvm.paths, "db") == []
+    assert records.read(kvm.paths, "db") == []
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_removal_reverts_while_paused_and_overridden(kvm):
     kvm.run("pause")
     assert kvm.report("revert", "--for-removal")["remaining"] == []
     assert stored(kvm) == original
-    assert not pause.current(kvm.paths) and not records.of(kvm.paths, "db")
+    assert not pause.current(kvm.paths) and not records.read(kvm.paths, "db")
 
 
 def test_a_hook_applies_none_that_has_ended_and_strict_forgives_the_definition(kvm, later):

@@ -63,7 +63,7 @@ def test_the_service_removes_an_override_when_it_ends(site, serve, later, paused
 
     serve(lambda: look_and_wait(3500), lambda: look_and_wait(101))
     assert seen == [({"wiops": 200}, False)] * 2
-    assert (config.read_text(), site.host.traces(), records.of(site.paths, "db")) == (
+    assert (config.read_text(), site.host.traces(), records.read(site.paths, "db")) == (
         text,
         [],
         [],
@@ -86,8 +86,8 @@ def test_the_service_forgets_the_override_of_a_guest_that_has_left(site, serve, 
     give(site, CAP)
     db.destroy()
     kept = []
-    serve(lambda: (kept.extend(records.of(site.paths, "db")), later(3601)))
-    assert (len(kept), records.of(site.paths, "db")) == (1, [])
+    serve(lambda: (kept.extend(records.read(site.paths, "db")), later(3601)))
+    assert (len(kept), records.read(site.paths, "db")) == (1, [])
 
 
 def test_a_paused_service_repairs_nothing_and_catches_up_when_the_pause_ends(site, serve, later):

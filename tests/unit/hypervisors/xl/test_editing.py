@@ -29,7 +29,7 @@ QDISK = {"backendtype": "qdisk", "direct": True, "script": None}
 
 
 def revise(text, wanted):
-    return editing.revise(Config(text, "a.cfg"), wanted)
+    return editing.apply_edits(Config(text, "a.cfg"), wanted)
 
 
 def as_xl_reads(text):
@@ -92,7 +92,7 @@ def test_libxlutil_sees_a_restored_clone_keep_its_own_disks():
 
 
 def test_version_1_opens_and_is_what_this_release_writes():
-    assert editing.own(Config(SAMPLE, "a.cfg")).text == BEFORE_SAMPLE
+    assert editing.without_edits(Config(SAMPLE, "a.cfg")).text == BEFORE_SAMPLE
     assert revise(BEFORE_SAMPLE, SAMPLE_EDITS) == SAMPLE
 
 
@@ -181,7 +181,7 @@ def test_text_in_the_comment_stays_text():
 )
 def test_the_original_text_of_another_disk_is_ignored(spelling):
     old = "'script=block-site, vdev=xvdb, discard, target=/dev/vg/db1-data'"
-    disk = editing.own(Config(SAMPLE.replace(old, spelling), "a")).disks[1]
+    disk = editing.without_edits(Config(SAMPLE.replace(old, spelling), "a")).disks[1]
     assert disk.text == "vdev=xvdb, discard, script=block-site, target=/dev/vg/db1-data"
 
 
@@ -206,7 +206,7 @@ def test_what_cannot_be_undone_is_refused(old, new, message):
     config = Config(SAMPLE.replace(old, new), "a.cfg")
     assert editing.is_edited(config)
     with pytest.raises(Refused) as caught:
-        editing.revise(config, SAMPLE_EDITS)
+        editing.apply_edits(config, SAMPLE_EDITS)
     assert caught.value.message.startswith(message)
     assert caught.value.hint
 

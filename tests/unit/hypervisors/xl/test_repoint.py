@@ -45,6 +45,6 @@ def test_what_described_the_old_storage_goes_and_the_rest_stays(spec, kept):
 
 def test_the_policys_edits_are_not_taken_for_the_administrators():
     wanted = {"xvda": {"discard": False, "script": "block-iopolicy"}, "xvdb": {"discard": False}}
-    edited = editing.revise(Config(TEXT.format(FILE), "db1.cfg"), wanted)
+    edited = editing.apply_edits(Config(TEXT.format(FILE), "db1.cfg"), wanted)
     assert "no-discard" in edited
     assert repoint(edited) == repoint(TEXT.format(FILE))

@@ -28,7 +28,7 @@ def revise(
 ) -> render.Revision:
     """Call `render.revise` with a policy whose overrides know the domain's own limits."""
     if policy and policy.has_overrides:
-        policy = policy.over(_own_limits(definition, running=use == render.RUNNING))
+        policy = policy.with_manual_limits(_own_limits(definition, running=use == render.RUNNING))
     return render.revise(definition, policy, host, use, rejected)
 
 

@@ -13,7 +13,14 @@ from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors import disk_targets
 from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    ELSEWHERE,
+    LOOP,
+    PHY,
+    TAP,
+    GuestDevices,
+    XenDisk,
+)
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util.knob import Target
 
@@ -21,13 +28,13 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def cgroup_of(machine: Machine, group: str | None) -> str | None:
+def cgroup_of(machine: GuestDevices, group: str | None) -> str | None:
     running = machine.domid is not None and hierarchy.has_io()
     return f"{hierarchy.slice_of(group)}/xen-{machine.domid}" if running else None
 
 
-class Placement:
-    def __init__(self, machine: Machine, cgroup: str | None) -> None:
+class CgroupPlacement:
+    def __init__(self, machine: GuestDevices, cgroup: str | None) -> None:
         self._machine = machine
         self.cgroup = cgroup
         self._by_disk = {
@@ -65,7 +72,7 @@ class Placement:
                 found.append(Requirement(key, spelling.limit(burst), (), NOT_APPLICABLE, why))
         return found
 
-    def _leaf(self, name: str, disk: Disk | None) -> list[Target]:
+    def _leaf(self, name: str, disk: XenDisk | None) -> list[Target]:
         if not self.cgroup:
             return []
         leaf = f"{self.cgroup}/{name}"
@@ -73,7 +80,7 @@ class Placement:
         moves = [Target(hierarchy.Membership.of(member), leaf) for member in members]
         return [Target(hierarchy.Cgroup(leaf), hierarchy.LEAF), *moves]
 
-    def _limit(self, disk: Disk, limits: dict[str, dict[str, int]], direct: bool) -> Requirement:
+    def _limit(self, disk: XenDisk, limits: dict[str, dict[str, int]], direct: bool) -> Requirement:
         limit = limits[disk.name]
         setting = Requirement(f"disks.{disk.name}.limit", spelling.limit(limit))
         if not limit:
@@ -92,7 +99,7 @@ class Placement:
             obstacles.append(shared_limits.NO_CONTROLLER)
         elif disk.backing == ELSEWHERE:
             obstacles.append(NOT_IN_DOM0)
-        elif disk.mistakable:
+        elif disk.ambiguous_threads:
             obstacles.append("its threads have the names of another disk's; shorten the names")
         elif disk.device and (device := disks.locate_device(disk.device).device):
             wants += _held(self._by_disk[disk.devid], device, shared_limits.io_max(limit))
@@ -108,11 +115,11 @@ class Placement:
         state: State = UNENFORCEABLE if obstacles else ENFORCED
         return setting._replace(targets=wants, state=state, reason="; ".join(obstacles or caveats))
 
-    def _is_opened_by_qemu(self, disk: Disk) -> bool:
+    def _is_opened_by_qemu(self, disk: XenDisk) -> bool:
         return disk.backing == TAP or (self._machine.is_hvm and disk.backing != ELSEWHERE)
 
     def _through_qemu(
-        self, disk: Disk, limits: dict[str, dict[str, int]]
+        self, disk: XenDisk, limits: dict[str, dict[str, int]]
     ) -> tuple[list[Target], str]:
         """One process serves all of these disks, and a cgroup has one limit for each device."""
         if not disk.target.startswith("/"):
@@ -141,11 +148,11 @@ class Placement:
         return wants, f"it shares {device.name} with {others} under QEMU, and they {held}"
 
 
-def describe(disk: Disk, direct: bool) -> GuestDisk:
+def describe(disk: XenDisk, direct: bool) -> GuestDisk:
     return GuestDisk(disk.name, path_of(disk), "remote", disk.removable, direct, format=disk.format)
 
 
-def path_of(disk: Disk) -> str | None:
+def path_of(disk: XenDisk) -> str | None:
     """What lies beneath the disk in dom0, if that is known."""
     if disk.backing == ELSEWHERE:
         return None
@@ -157,7 +164,7 @@ def path_of(disk: Disk) -> str | None:
     return disk.target if disk.target.startswith("/") else None
 
 
-def _roundings(disk: Disk, limit: dict[str, int]) -> list[str]:
+def _roundings(disk: XenDisk, limit: dict[str, int]) -> list[str]:
     storage = disks.locate_device(disk.device) if disk.device else disks.locate(disk.target)
     step = hierarchy.iops_step(storage.device.number) if storage.device else hierarchy.IOPS_STEP
     held = {n: hierarchy.effective_iops(n, step) for key, n in limit.items() if "iops" in key}

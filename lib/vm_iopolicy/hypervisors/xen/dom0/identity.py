@@ -33,7 +33,7 @@ def identify(store: Store, domid: int) -> Identity | None:
     return Identity(domid, name, uuid.lower() or None)
 
 
-def everyone(store: Store) -> list[Identity]:
+def running_domains(store: Store) -> list[Identity]:
     domids = sorted(int(entry) for entry in store.entries("/local/domain") if entry.isdigit())
     return [found for domid in domids if (found := identify(store, domid))]
 

@@ -16,7 +16,15 @@ from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import io_threads
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, Disk, Machine, Nic
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    ELSEWHERE,
+    LOOP,
+    PHY,
+    TAP,
+    GuestDevices,
+    XenDisk,
+    XenNic,
+)
 
 # The values of a backend's `state` node.
 WAITING = ("1", "2")
@@ -25,7 +33,7 @@ FAILED = ("error", "busy")  # Values of its `hotplug-status` node.
 DOM0 = "/local/domain/0/"
 
 
-def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
+def observe(store: Store, who: Identity, leaving: str = "") -> GuestDevices:
     """Return the guest's devices, except the one at the node `leaving`, which is being removed."""
     domid = who.domid
     present = [node for node in nodes(store, domid) if node != leaving and _is_present(store, node)]
@@ -35,7 +43,7 @@ def observe(store: Store, who: Identity, leaving: str = "") -> Machine:
         found = _with_threads(domid, found, afresh=False)
     qemu = io_threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
-    guest = Machine(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
+    guest = GuestDevices(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
     if guest.awaits_threads():
         found = _with_threads(domid, found, afresh=True)
     # A disk that was refused counts only if the guest is using it anyway.
@@ -96,7 +104,7 @@ def _has_failed(store: Store, node: str) -> bool:
     return store.read(f"{node}/hotplug-status") in FAILED
 
 
-def _disk(store: Store, node: str) -> Disk:
+def _disk(store: Store, node: str) -> XenDisk:
     def read(key: str) -> str:
         return store.read(f"{node}/{key}") or ""
 
@@ -116,8 +124,8 @@ def _disk(store: Store, node: str) -> Disk:
     ):
         backing = LOOP if device.startswith("loop") else PHY
     else:
-        backing = PHY if script else guest_devices.blkback_on(target)
-    return Disk(
+        backing = PHY if script else guest_devices.blkback_backing(target)
+    return XenDisk(
         read("dev"),
         target,
         backing,
@@ -150,7 +158,7 @@ def _block_device_name(target: str) -> str | None:
     return disks.name_of(found.st_rdev) if stat.S_ISBLK(found.st_mode) else None
 
 
-def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
+def _with_threads(domid: int, found: list[XenDisk], afresh: bool) -> list[XenDisk]:
     """Return the disks with their threads.
 
     Thread names are truncated. If two disks get the same name, the first disk gets all the threads.
@@ -163,19 +171,19 @@ def _with_threads(domid: int, found: list[Disk], afresh: bool) -> list[Disk]:
         if disk.backing not in (PHY, LOOP):
             result.append(disk)
         elif prefix in given:
-            result.append(disk._replace(connected=False, mistakable=True))
+            result.append(disk._replace(connected=False, ambiguous_threads=True))
         else:
             given.add(prefix)
             result.append(disk._replace(threads=tuple(rings.get(prefix, ()))))
     return result
 
 
-def _nic(store: Store, domid: int, node: str) -> Nic:
+def _nic(store: Store, domid: int, node: str) -> XenNic:
     devid = node.rpartition("/")[2]
     bridge = store.read(f"{node}/bridge")
     names = guest_devices.nic_names(devid, store.read(f"{node}/mac"), bridge)
     if node.startswith("/"):
-        return Nic(names, remote=True)
+        return XenNic(names, remote=True)
     # Find the interface through sysfs, because one of the host's own may have the same name.
     devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
     name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
@@ -184,7 +192,7 @@ def _nic(store: Store, domid: int, node: str) -> Nic:
     # The vif script may be about to rename it, or to give it to a switch that clears its settings.
     unfinished = devices != [name] or (joins_switch and not open_vswitch.has_port(name))
     if unfinished and store.read(f"{node}/hotplug-status") != "connected":
-        return Nic(names, devid=devid)
+        return XenNic(names, devid=devid)
     if devices and kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
         devices.append(f"{name}-emu")
-    return Nic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")), devid=devid)
+    return XenNic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")), devid=devid)

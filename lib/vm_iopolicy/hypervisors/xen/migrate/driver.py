@@ -52,7 +52,7 @@ class XenMigrationDriver:
 
     def names(self) -> list[str]:
         with xenstore.connect() as store:
-            running = {domain.name for domain in identity.everyone(store)}
+            running = {domain.name for domain in identity.running_domains(store)}
         return sorted(running | {config.name for config in self._configs() if config.name})
 
     def describe_guest(self, name: str) -> Manifest:
@@ -253,7 +253,7 @@ def _launch(domid: int, options: SendOptions, output: IO[bytes]) -> list[subproc
 def _domains_named(name: str) -> list[Identity]:
     """Return the Xen domains of this name. During a migration there can be two."""
     with xenstore.connect() as store:
-        return [domain for domain in identity.everyone(store) if domain.name == name]
+        return [domain for domain in identity.running_domains(store) if domain.name == name]
 
 
 def _full_names(name: str) -> list[tuple[int, bool]]:
@@ -263,7 +263,7 @@ def _full_names(name: str) -> list[tuple[int, bool]]:
 def _without_our_edits(config: Config) -> str:
     """Return the config's text without our edits, which may differ between the two hosts."""
     try:
-        return editing.own(config).text
+        return editing.without_edits(config).text
     except Refused:
         return config.text
 

@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.migration_driver import PAUSED, Drive, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, Disk, Machine
+from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, GuestDevices, XenDisk
 from vm_iopolicy.hypervisors.xen.xl import toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 
@@ -22,7 +22,7 @@ def describe_guest(
     name: str,
     uuid: str | None,
     state: str,
-    live: Machine | None,
+    live: GuestDevices | None,
     configs: list[Config],
     links: list[str],
 ) -> Manifest:
@@ -85,7 +85,7 @@ def _is_bridged(nic: dict[str, Any]) -> bool:
     return not os.path.basename(nic.get("script", "")).startswith(("vif-route", "vif-nat"))
 
 
-def _drive(disk: Disk, machine: Machine) -> Drive:
+def _drive(disk: XenDisk, machine: GuestDevices) -> Drive:
     unsafe = None
     if disk.backing != PHY:
         unsafe = f"is served by {disk.backing}, not phy; set backing: phy, and restart it"

@@ -26,7 +26,7 @@ def is_edited(config: Config) -> bool:
     return originals.is_present(config.text)
 
 
-def own(config: Config) -> Config:
+def without_edits(config: Config) -> Config:
     """Return the config as the administrator wrote it, with our edits undone. Raises Refused."""
     if not is_edited(config):
         return config
@@ -42,9 +42,9 @@ def own(config: Config) -> Config:
     return result
 
 
-def revise(config: Config, wanted: Wanted) -> str:
+def apply_edits(config: Config, wanted: Wanted) -> str:
     """Return the text with our earlier edits undone and `wanted` applied. Raises Refused."""
-    base = own(config)
+    base = without_edits(config)
     if missing := wanted.keys() - {disk.vdev for disk in base.disks}:
         raise Refused(f"{config.origin} has no disk {min(missing)!r}")
     record = UndoRecord({}, {})
@@ -67,14 +67,14 @@ def revise(config: Config, wanted: Wanted) -> str:
         return base.text
     result = _with_comment(Config(_splice(base, literals), config.origin), record)
     _check(base, result, record.fields)
-    if own(result).text != base.text:
+    if without_edits(result).text != base.text:
         raise Refused(f"{config.origin}: the edit could not be undone exactly", BY_HAND)
     return result.text
 
 
 def repoint(config: Config, vdev: str, device: str) -> str:
     """Return the text with our edits undone and the disk `vdev` on `device`. Raises Refused."""
-    base = own(config)
+    base = without_edits(config)
     literals = {}
     for index, disk in enumerate(base.disks):
         if disk.vdev == vdev:
