@@ -142,17 +142,17 @@ class Requirements:
             return setting._replace(
                 targets=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
             )
-        wants = [*self._placement.wants(), *setting.targets]
+        targets = [*self._placement.wants(), *setting.targets]
         # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
         stalls = stalls and setting.key != "group.weight"
         if stalls and self._placement.cgroup:
-            knob, value = wants[-1]
-            wants[-1] = Target(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
+            knob, value = targets[-1]
+            targets[-1] = Target(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
         if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
             why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
-        return setting._replace(targets=wants)
+        return setting._replace(targets=targets)
 
     def _domain(self, policy: Policy, host: HostSettings) -> list[Requirement]:
         """Return the requirements for the domain's keys that the engine does not handle."""
@@ -184,17 +184,17 @@ class Requirements:
         for requirement in backing.requirements_of(
             disk, policy.disk(disk.name, disk.removable), running
         ):
-            wants, state, reason = [], requirement.state, requirement.reason
+            targets, state, reason = [], requirement.state, requirement.reason
             if requirement.direct is not None and (knob := self._direct_knob(disk)):
                 if delay := self._delay(disk, requirement.direct):
                     state, reason = PENDING, delay
                 else:
-                    wants.append(Target(knob, requirement.direct))
+                    targets.append(Target(knob, requirement.direct))
             elif requirement.direct and self._cannot_switch(disk):
                 state = UNENFORCEABLE
                 reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
             setting = Requirement(
-                f"disks.{disk.name}.{requirement.key}", requirement.wanted, wants, state, reason
+                f"disks.{disk.name}.{requirement.key}", requirement.wanted, targets, state, reason
             )
             if running and state == ENFORCED and (has := requirement.shortfall(disk)):
                 self.current_backends[setting.key] = has
