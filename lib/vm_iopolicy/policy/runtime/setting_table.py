@@ -67,7 +67,7 @@ class DriverAttribute(NamedTuple):
 class DiskSpecFlag(NamedTuple):
     """The key turns one flag of an xl disk spec on or off."""
 
-    field: str  # The flag's name in xen.guest_devices.Disk and in the undo comment.
+    field: str  # The flag's name in xen.guest_devices.XenDisk and in the undo comment.
     on: str  # The key's value that turns the flag on.
     off: str
     default: bool  # What xl does when the spec does not have the flag.

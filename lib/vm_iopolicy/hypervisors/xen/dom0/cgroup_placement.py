@@ -1,4 +1,7 @@
-"""A guest's cgroup: a leaf for each of blkback's disks and one for QEMU, and their limits."""
+"""Plans a Xen guest's cgroups in dom0, and the limits on them.
+
+The guest's cgroup has one child for each disk that blkback serves, and one for QEMU.
+"""
 
 from __future__ import annotations
 
@@ -28,66 +31,70 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def cgroup_of(machine: GuestDevices, group: str | None) -> str | None:
-    running = machine.domid is not None and hierarchy.has_io()
-    return f"{hierarchy.slice_of(group)}/xen-{machine.domid}" if running else None
+def cgroup_of(guest: GuestDevices, group: str | None) -> str | None:
+    """Return the guest's cgroup, or None if it is not running or there is no io controller."""
+    running = guest.domid is not None and hierarchy.has_io()
+    return f"{hierarchy.slice_of(group)}/xen-{guest.domid}" if running else None
 
 
 class CgroupPlacement:
-    def __init__(self, machine: GuestDevices, cgroup: str | None) -> None:
-        self._machine = machine
+    def __init__(self, guest: GuestDevices, cgroup: str | None) -> None:
+        self._guest = guest
         self.cgroup = cgroup
         self._by_disk = {
             disk.devid: self._leaf(f"disk-{disk.devid}", disk)
-            for disk in machine.disks
+            for disk in guest.disks
             if disk.backing in (PHY, LOOP)
         }
-        self._for_qemu = self._leaf("qemu", None) if machine.qemu else []
+        self._for_qemu = self._leaf("qemu", None) if guest.qemu else []
 
     def wants(self) -> list[Target]:
-        """Each cgroup before those within it, and before any thread is moved."""
+        """Return the targets that create the cgroups, parents first, and move threads into them."""
         if not self.cgroup:
             return []
         leaves = [*self._by_disk.values(), self._for_qemu]
         top = Target(hierarchy.Cgroup(self.cgroup), hierarchy.BRANCH)
-        return [top, *(want for leaf in leaves for want in leaf)]
+        return [top, *(target for leaf in leaves for target in leaf)]
 
     def limits(self, policy: Policy, direct: dict[str, bool]) -> list[Requirement]:
-        wished = {d.name: policy.disk(d.name, d.removable) for d in self._machine.disks}
-        limits, found = {}, []
-        for disk in (each for each in self._machine.disks if "limit" in wished[each.name]):
-            limit = wished[disk.name]["limit"]
+        """Return the requirements for the disks' limits. `direct` says which use direct I/O."""
+        settings = {d.name: policy.disk(d.name, d.removable) for d in self._guest.disks}
+        limits, requirements = {}, []
+        for disk in (disk for disk in self._guest.disks if "limit" in settings[disk.name]):
+            limit = settings[disk.name]["limit"]
             rates, unsized = shared_limits.sized(limit, [describe(disk, direct[disk.name])])
             if rates or not unsized:
                 limits[disk.name] = rates
             if unsized:
                 key, wanted = f"disks.{disk.name}.limit.per_gib", spelling.limit(limit["per_gib"])
-                found.append(Requirement(key, wanted, (), UNENFORCEABLE, unsized))
-        for disk in self._machine.disks:
+                requirements.append(Requirement(key, wanted, (), UNENFORCEABLE, unsized))
+        for disk in self._guest.disks:
             if disk.name in limits:
-                found.append(self._limit(disk, limits, direct[disk.name]))
-            if burst := wished[disk.name].get("burst"):
+                requirements.append(self._limit(disk, limits, direct[disk.name]))
+            if burst := settings[disk.name].get("burst"):
                 why = "the kernel's limits, which Xen's disks use, have no bursts"
                 key = f"disks.{disk.name}.burst"
-                found.append(Requirement(key, spelling.limit(burst), (), NOT_APPLICABLE, why))
-        return found
+                requirements.append(
+                    Requirement(key, spelling.limit(burst), (), NOT_APPLICABLE, why)
+                )
+        return requirements
 
     def _leaf(self, name: str, disk: XenDisk | None) -> list[Target]:
         if not self.cgroup:
             return []
         leaf = f"{self.cgroup}/{name}"
-        members = disk.threads if disk else filter(None, [self._machine.qemu])
+        members = disk.threads if disk else filter(None, [self._guest.qemu])
         moves = [Target(hierarchy.Membership.of(member), leaf) for member in members]
         return [Target(hierarchy.Cgroup(leaf), hierarchy.LEAF), *moves]
 
     def _limit(self, disk: XenDisk, limits: dict[str, dict[str, int]], direct: bool) -> Requirement:
         limit = limits[disk.name]
-        setting = Requirement(f"disks.{disk.name}.limit", spelling.limit(limit))
+        requirement = Requirement(f"disks.{disk.name}.limit", spelling.limit(limit))
         if not limit:
-            return setting
+            return requirement
         if not disk.target:
-            return setting._replace(state=NOT_APPLICABLE, reason=EMPTY)
-        wants, obstacles, caveats = [], [], []
+            return requirement._replace(state=NOT_APPLICABLE, reason=EMPTY)
+        targets, obstacles, caveats = [], [], []
         if min(limit.values()) < hierarchy.LOWEST_LIMIT:
             obstacles.append(shared_limits.TOO_LOW)
         if limit.keys() & {"iops", "bandwidth"}:
@@ -102,10 +109,10 @@ class CgroupPlacement:
         elif disk.ambiguous_threads:
             obstacles.append("its threads have the names of another disk's; shorten the names")
         elif disk.device and (device := disks.locate_device(disk.device).device):
-            wants += _held(self._by_disk[disk.devid], device, shared_limits.io_max(limit))
+            targets += _with_limit(self._by_disk[disk.devid], device, shared_limits.io_max(limit))
         if self._is_opened_by_qemu(disk):
             on_qemu, shortfall = self._through_qemu(disk, limits)
-            wants = on_qemu + wants
+            targets = on_qemu + targets
             if shortfall and disk.backing == TAP:
                 obstacles.append(shortfall)
             elif shortfall:
@@ -113,15 +120,21 @@ class CgroupPlacement:
             elif disk.backing == TAP and not direct:
                 caveats.append("it counts what leaves dom0's page cache")
         state: State = UNENFORCEABLE if obstacles else ENFORCED
-        return setting._replace(targets=wants, state=state, reason="; ".join(obstacles or caveats))
+        return requirement._replace(
+            targets=targets, state=state, reason="; ".join(obstacles or caveats)
+        )
 
     def _is_opened_by_qemu(self, disk: XenDisk) -> bool:
-        return disk.backing == TAP or (self._machine.is_hvm and disk.backing != ELSEWHERE)
+        return disk.backing == TAP or (self._guest.is_hvm and disk.backing != ELSEWHERE)
 
     def _through_qemu(
         self, disk: XenDisk, limits: dict[str, dict[str, int]]
     ) -> tuple[list[Target], str]:
-        """One process serves all of these disks, and a cgroup has one limit for each device."""
+        """Return the targets that limit a disk under QEMU, and why the limit is inexact, if it is.
+
+        One QEMU process serves all these disks, and a cgroup has one limit for each host device.
+        So disks on the same device share the sum of their limits.
+        """
         if not disk.target.startswith("/"):
             return [], f"{disk_targets.shown(disk.target)} has no local device"
         storage = disks.locate(disk.target)
@@ -132,20 +145,22 @@ class CgroupPlacement:
             return [], f"{disk.target} is on a filesystem with several devices"
         sharing = [
             other
-            for other in self._machine.disks
+            for other in self._guest.disks
             if self._is_opened_by_qemu(other) and (not other.removable or limits.get(other.name))
             if other is disk or disks.locate(other.target).device == device
         ]
-        each = [shared_limits.io_max(limits.get(other.name, {})) for other in sharing]
+        io_maxes = [shared_limits.io_max(limits.get(other.name, {})) for other in sharing]
         total = {
-            key: sum(one[key] for one in each) for key in each[0] if all(key in o for o in each)
+            key: sum(io_max[key] for io_max in io_maxes)
+            for key in io_maxes[0]
+            if all(key in io_max for io_max in io_maxes)
         }
-        wants = _held(self._for_qemu, device, total) if total else []
+        targets = _with_limit(self._for_qemu, device, total) if total else []
         if len(sharing) == 1:
-            return wants, ""
+            return targets, ""
         others = ", ".join(other.name for other in sharing if other is not disk)
-        held = "are held to the sum of their limits" if total else "cannot be limited apart"
-        return wants, f"it shares {device.name} with {others} under QEMU, and they {held}"
+        effect = "are held to the sum of their limits" if total else "cannot be limited separately"
+        return targets, f"it shares {device.name} with {others} under QEMU, and they {effect}"
 
 
 def describe(disk: XenDisk, direct: bool) -> GuestDisk:
@@ -153,7 +168,7 @@ def describe(disk: XenDisk, direct: bool) -> GuestDisk:
 
 
 def path_of(disk: XenDisk) -> str | None:
-    """What lies beneath the disk in dom0, if that is known."""
+    """Return the file or device in dom0 that holds the disk, if that is known."""
     if disk.backing == ELSEWHERE:
         return None
     if disk.device:
@@ -167,11 +182,16 @@ def path_of(disk: XenDisk) -> str | None:
 def _roundings(disk: XenDisk, limit: dict[str, int]) -> list[str]:
     storage = disks.locate_device(disk.device) if disk.device else disks.locate(disk.target)
     step = hierarchy.iops_step(storage.device.number) if storage.device else hierarchy.IOPS_STEP
-    held = {n: hierarchy.effective_iops(n, step) for key, n in limit.items() if "iops" in key}
-    return [f"the kernel rounds {n} down to {to}" for n, to in held.items() if n - to > n / 100]
+    rates = (rate for key, rate in limit.items() if "iops" in key)
+    effective = {rate: hierarchy.effective_iops(rate, step) for rate in rates}
+    return [
+        f"the kernel rounds {rate} down to {rounded}"
+        for rate, rounded in effective.items()
+        if rate - rounded > rate / 100
+    ]
 
 
-def _held(leaf: list[Target], device: disks.Disk, io_max: dict[str, int]) -> list[Target]:
+def _with_limit(leaf: list[Target], device: disks.Disk, io_max: dict[str, int]) -> list[Target]:
     return (
         [*leaf, shared_limits.limit_target(leaf[0].knob.address[0], device, io_max)] if leaf else []
     )
