@@ -72,7 +72,7 @@ def apply(
             check(requirements)
         elif not is_paused:
             requirements.check()
-        targets = requirements.wants()
+        targets = requirements.targets()
         if requirements.refusal:
             # The policy's CPUs do not exist, so the threads keep the CPUs that they had.
             pins = [
@@ -115,9 +115,9 @@ def keep_current_settings(store: Store, domain: Identity, host: HostSettings, pa
             if not isinstance(target.knob, hierarchy.Cgroup | hierarchy.Membership)
         ]
         targets = (
-            CgroupPlacement(machine, top_cgroup[0]).wants()
+            CgroupPlacement(machine, top_cgroup[0]).targets()
             if top_cgroup and settings
-            else default.wants()
+            else default.targets()
         )
         targets += _carried_over(settings, default)
         if pause.current(paths):

@@ -99,7 +99,7 @@ class Inspection:
         return in_order(found) + self._default_weight_drift(ledger)
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        leftovers = requirements.leftovers(self.guest, self._requirements.wants(), ledger)
+        leftovers = requirements.leftovers(self.guest, self._requirements.targets(), ledger)
         return leftovers + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions
@@ -107,10 +107,10 @@ class Inspection:
         ]
 
     def host_targets(self) -> list[Target]:
-        return self._requirements.wants()
+        return self._requirements.targets()
 
     def plan(self, ledger: Ledger) -> HostPlan:
-        return ledger.plan(self.guest, self._requirements.wants())
+        return ledger.plan(self.guest, self._requirements.targets())
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         on_host = self.plan(ledger).changes

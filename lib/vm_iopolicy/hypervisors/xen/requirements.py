@@ -91,7 +91,7 @@ class Requirements:
         if self.refusal:
             raise Refused(self.refusal)
 
-    def wants(self) -> list[Target]:
+    def targets(self) -> list[Target]:
         """Return all target values. A thread is moved first, because a move can reset its CPUs."""
         if self.guest.running and not (self.machine.disks or self.machine.nics):
             return []
@@ -99,7 +99,7 @@ class Requirements:
 
     def placed(self) -> list[Target]:
         """Return the targets that put the guest's I/O threads in its cgroup, if it needs one."""
-        return self._placement.wants() if self.is_adopted else []
+        return self._placement.targets() if self.is_adopted else []
 
     def is_of_threads(self, setting: Requirement) -> bool:
         """Return whether the setting is enforced through the threads that do the guest's I/O."""
@@ -132,7 +132,9 @@ class Requirements:
             if setting.key.endswith(".weight"):
                 found.append(self._weight(setting))
             elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.targets:
-                found.append(setting._replace(targets=[*self._placement.wants(), *setting.targets]))
+                found.append(
+                    setting._replace(targets=[*self._placement.targets(), *setting.targets])
+                )
             else:
                 found.append(setting)
         return found
@@ -142,7 +144,7 @@ class Requirements:
             return setting._replace(
                 targets=(), state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER
             )
-        targets = [*self._placement.wants(), *setting.targets]
+        targets = [*self._placement.targets(), *setting.targets]
         # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
         stalls = stalls and setting.key != "group.weight"
@@ -158,7 +160,7 @@ class Requirements:
         """Return the requirements for the domain's keys that the engine does not handle."""
         found = []
         if group := policy.settings.get("group"):
-            found.append(Requirement("group", group, self._placement.wants()))
+            found.append(Requirement("group", group, self._placement.targets()))
         nics = [nic.names for nic in self.machine.nics]
         for finding in unhandled_keys.of_domain("xen", policy, nics):
             found.append(

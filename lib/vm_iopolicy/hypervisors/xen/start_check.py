@@ -28,7 +28,7 @@ class XenStart:
         requirements.check()
         reservations = [
             target
-            for target in requirements.wants()
+            for target in requirements.targets()
             if isinstance(target.knob, qos_targets.Reservation)
         ]
         # If a disk is connected, the guest has started already and this is a hot-plug.

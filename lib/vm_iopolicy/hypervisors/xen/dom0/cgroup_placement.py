@@ -48,7 +48,7 @@ class CgroupPlacement:
         }
         self._for_qemu = self._leaf("qemu", None) if guest.qemu else []
 
-    def wants(self) -> list[Target]:
+    def targets(self) -> list[Target]:
         """Return the targets that create the cgroups, parents first, and move threads into them."""
         if not self.cgroup:
             return []
