@@ -31,13 +31,14 @@ __all__ = [
 ]
 
 
-def load(paths: Paths) -> PolicySet:
+def load(paths: Paths, current_fingerprint: bytes | None = None) -> PolicySet:
     """Return the policy in force. This never fails: errors are in the result's `problems`.
 
-    During a pause, edited files are not read.
+    During a pause, edited files are not read. A caller that has just called `fingerprint` passes
+    the result, so that the files are not examined twice.
     """
     cached = cache.read(paths)
-    if cached and _is_current(cached, paths):
+    if cached and _is_current(cached, paths, current_fingerprint):
         return _policy_set(cached.compiled, paths, load)
     from vm_iopolicy.state import pause
 
@@ -94,10 +95,10 @@ def _check_rules(rules: dict[str, str], document: dict[str, Any]) -> list[Violat
     return violations
 
 
-def _is_current(cached: cache.Cached, paths: Paths) -> bool:
+def _is_current(cached: cache.Cached, paths: Paths, known: bytes | None = None) -> bool:
     if cached.retry_at and time.time() >= cached.retry_at:
         return False
-    return cached.code + cached.files == fingerprint(paths)
+    return cached.code + cached.files == (known or fingerprint(paths))
 
 
 def _up_to_date(paths: Paths) -> Compiled | None:

@@ -149,7 +149,7 @@ class Service:
             self._expiry.set()
         paused = pause.current(self._paths) is not None
         fingerprint = store.fingerprint(self._paths)
-        policies = store.load(self._paths)
+        policies = store.load(self._paths, fingerprint)
         is_new = (fingerprint, policies.generation) != self._loaded
         if sweep or is_new:
             self._config_watcher.watch(self._connections.config_folders(policies.host))

@@ -8,6 +8,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.service import loop
 from vm_iopolicy.state import pause
 
@@ -63,3 +64,17 @@ def test_its_end_removes_the_governors_adjustments_and_nothing_else(kvm, paused)
     assert kvm.run("service", "--ended")[0] == 0
     assert adjustments.lines(f"{hierarchy.TOP}{scope}/io.weight") == {"default": "400"}
     assert not (adjustments.places() or kernel.exists(qos_targets.REPORT))
+
+
+def test_an_event_examines_the_policy_files_once_and_still_finds_an_edit(kvm, service, monkeypatch):
+    monkeypatch.setattr(service._connections, "connect", lambda may_start: False)
+    service._find_work(files_changed=True)
+    examined, examine = [], layout.files_fingerprint
+    monkeypatch.setattr(layout, "files_fingerprint", lambda at: examined.append(at) or examine(at))
+    service._queue.put("a-domain")
+    service._find_work(files_changed=False)
+    assert (len(examined), latency(kvm)) == (1, "2000")
+    kvm.disks(sda="{latency: 3ms}")
+    service._queue.put("a-domain")
+    service._find_work(files_changed=False)
+    assert latency(kvm) == "3000"
