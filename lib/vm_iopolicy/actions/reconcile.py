@@ -33,25 +33,15 @@ class Outcome(NamedTuple):
     inspection: Inspection | None = None
 
 
-class Paused(Exception):
-    """The domain was not repaired, because the host is paused."""
-
-
 def reconcile(
-    domain: Domain,
-    policies: PolicySet,
-    paths: Paths,
-    reverted: bool | None = None,
-    obey_pause: bool = False,
+    domain: Domain, policies: PolicySet, paths: Paths, reverted: bool | None = None
 ) -> Outcome:
     """Give the domain the policy that its files and overrides add up to.
 
     `reverted` sets or clears the revert mark, which keeps the domain's files from being applied.
-    The service sets `obey_pause`. An administrator's command works during a pause too.
+    During a pause the service does not call this, but an administrator's command does.
     """
     expired = remove_ended_overrides(domain, policies, paths).steps
-    if obey_pause and pause.current(paths):
-        raise Paused
     with domain.access():
         if not policies.concerns(domain.name, domain.uuid) and domain.is_untouched(paths):
             if reverted is False:

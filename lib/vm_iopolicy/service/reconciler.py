@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.actions import reconcile
@@ -13,7 +12,7 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import failures
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -71,7 +70,9 @@ class Reconciler:
             return
         state.retry_at = None
         try:
-            with suppress(reconcile.Paused):
+            if pause.current(self._paths):
+                reconcile.remove_ended_overrides(domain, policies, self._paths)
+            else:
                 self._repair(domain, policies, state)
             state.delay, state.failed = FIRST_RETRY, False
         except Gone:
@@ -101,7 +102,7 @@ class Reconciler:
             or domain.key in Ledger(self._paths).claims
         ):
             state.verified_hash = None
-            steps, inspection = reconcile.reconcile(domain, policies, self._paths, obey_pause=True)
+            steps, inspection = reconcile.reconcile(domain, policies, self._paths)
             self._log_once(
                 domain, state, _warnings(inspection) if inspection else [], UNENFORCEABLE
             )

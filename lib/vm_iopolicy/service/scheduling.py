@@ -1,6 +1,6 @@
 """Decides which domain the service works on next, so that none has to wait for a stuck one.
 
-A call to a hung QEMU has no timeout, so job domain gets a thread that can be left behind.
+A call to a hung QEMU has no timeout, so each domain gets a thread that can be left behind.
 """
 
 from __future__ import annotations

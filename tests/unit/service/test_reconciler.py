@@ -8,8 +8,8 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.service import reconciler
 from vm_iopolicy.service.file_watcher import FileWatcher
-from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.errors import Busy, RolledBack
+from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.util.errors import Busy, Error, RolledBack
 from vm_iopolicy.util.paths import Paths
 
 
@@ -87,6 +87,17 @@ def test_a_definition_that_needed_changing_is_changed_again_if_it_comes_back(wor
     for _ in range(2):
         world.reconciler.reconcile(domain("a", running=False), None)
     assert world.calls == ["a", "a"]
+
+
+def test_during_a_pause_no_definition_is_read(world, monkeypatch):
+    def fail(_):
+        raise Error("libvirt: Cannot write data: Broken pipe")
+
+    pause.begin(world.paths, None, None)
+    monkeypatch.setattr(QemuDomain, "definition_hash", fail)
+    world.reconciler.reconcile(domain("a", running=False), None)
+    assert (domain_state.incidents(world.paths), world.reconciler.retries()) == ([], {})
+    assert world.calls == []
 
 
 def test_the_watcher_sees_a_folder_appear_and_then_its_files(tmp_path):
