@@ -214,3 +214,9 @@ def test_a_faulty_example_is_caught(site, language, text):
 def test_a_faulty_link_is_caught():
     page = Page("docs/a.md", "[a](policy.md#rules) [b](policy.md#rulez) ![c](gone.svg)")
     assert list(broken_links(page)) == ["policy.md#rulez", "gone.svg"]
+
+
+def test_the_modules_that_the_architecture_names_exist():
+    named = re.findall(r"`(?!tests/)([\w/]+\.py)`", (TOP / "docs/architecture.md").read_text())
+    assert named
+    assert [path for path in named if not (TOP / "lib/vm_iopolicy" / path).exists()] == []
