@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from vm_iopolicy.state import inhibit
+from vm_iopolicy.util.paths import STATE_DIR, Paths
+
 REPOSITORY = Path(__file__).parents[2]
 # It prints its release, and then runs until its standard input is closed.
 PROGRAM = f"#!{sys.executable} -I\nimport sys\nprint('%s', flush=True)\nsys.stdin.read()\n"
@@ -127,6 +130,49 @@ def test_no_command_waits_for_a_dpkg_that_has_died(host):
 def test_the_service_can_remove_its_adjustments_while_preinst_stops_it(host):
     assert host.script("preinst", "upgrade").wait() == 0
     assert host.command("service", "--ended").stdout.readline() == "old\n"
+
+
+@pytest.mark.parametrize(
+    ("state", "may_stop", "calls"),
+    [
+        ("active", True, ["stop", "--no-block start"]),
+        ("activating", True, ["stop", "--no-block start"]),
+        ("inactive", True, []),
+        ("active", False, []),
+    ],
+)
+def test_a_running_service_comes_back_without_postinst(host, state, may_stop, calls):
+    """`may_stop` is what policy-rc.d answers."""
+    fakes = f"""
+        state={state}
+        systemctl() {{
+            case $1 in
+            is-active) echo $state ;;
+            --quiet) [ $state = active ] ;;
+            *) echo "$1 $2" >&2 ;;
+            esac
+        }}
+        invoke() {{ if {str(may_stop).lower()}; then state=inactive; echo "$1" >&2; fi; }}
+    """
+    script = (REPOSITORY / "debian/preinst").read_text().replace("deb-systemd-invoke", "invoke")
+    script = script.replace('[ -z "$root" ] && [ -d /run/systemd/system ]', "true")
+    preinst = host.spawn("sh", "-c", fakes + script, "preinst", "upgrade")
+    assert preinst.wait() == 0
+    warning = "vm-iopolicy: the service was not stopped; restart it after the upgrade"
+    assert preinst.stderr.read().splitlines() == (calls if may_stop else [warning])
+
+
+@pytest.mark.parametrize(("is_inhibited", "release"), [(False, "old\n"), (True, "new\n")])
+def test_a_hook_outwaits_a_slow_unpack_only_if_a_domain_is_inhibited(host, is_inhibited, release):
+    assert host.script("preinst", "upgrade").wait() == 0
+    host.program.write_text(host.program.read_text().replace("(30 if", "(0 if"))
+    if is_inhibited:
+        record = Path(Paths(state=f"{host.root}{STATE_DIR}").record(inhibit.FOLDER, "db1"))
+        record.parent.mkdir(parents=True)
+        record.touch()
+    hook = host.held_command("hook", "qemu", "db1", "prepare")
+    host.unpack("new")
+    assert hook.stdout.readline() == release
 
 
 def test_byte_code_does_not_keep_the_folder_of_a_moved_package(host):
