@@ -328,6 +328,9 @@ class BlockStack:
         self.log_out(target)
         self.node_records.discard(target)
 
+    def session(self, target):
+        return self.sessions.get(target)
+
     def device_of(self, link):
         return f"/dev/{self.sessions[link.target]}" if link.target in self.sessions else None
 
@@ -419,7 +422,7 @@ def replacements(stack):
         iscsi_initiator: {
             **{name: method(name) for name in ("log_in", "log_out", "forget", "is_failing")},
             "device": method("device_of"),
-            "is_known": lambda target: target in stack().sessions,
+            "session": method("session"),
             "own_name": lambda: f"iqn.{id(stack())}",
         },
         iscsi_target: {

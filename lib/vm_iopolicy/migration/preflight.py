@@ -19,7 +19,6 @@ from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import migrated
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
-from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -85,8 +84,7 @@ def propose(
         with reasons.collecting_errors():
             proposal.initiator = iscsi_initiator.own_name()
             if options.via:
-                journals.check_lun_is_free(paths, options.via)
-                via_lun.examine(Link(*options.via), proposal.used, sector)
+                via_lun.examine(paths, options.via, proposal.used, sector)
     with reasons.collecting_errors():
         _ask_destination(connection, proposal, sector, document)
     return proposal

@@ -59,8 +59,7 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
     if mode == VIA:
         with reasons.collecting_errors():
             found["initiator"] = iscsi_initiator.own_name()
-            journals.check_lun_is_free(paths, request["via"])
-            via_lun.examine(Link(*request["via"]), request["used"], request["sector"])
+            via_lun.examine(paths, request["via"], request["used"], request["sector"])
     if guest.hypervisor != driver.hypervisor:
         reasons.append(f"it runs {driver.hypervisor} guests, and this is a {guest.hypervisor} one")
         return found

@@ -2,28 +2,52 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands
+import os
+from typing import Any
+
+from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
+from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.paths import RUN_DIR, Paths, file_name
 from vm_iopolicy.util.units import MIB, round_size
 
 EMPTY_IT = "if none of it is needed, zero it: blkdiscard --zeroout"
 STRIDE = 256 * MIB
 
 
-def examine(link: Link, used: int, sector: int) -> None:
-    """Log in, check the LUN quickly, and log out. Raise Error if the LUN is unusable."""
-    if iscsi_initiator.is_known(link.target):
-        raise Refused(
-            f"open-iscsi already has a session with {link.target}, or a record of it",
-            "give the migration a target that is used for nothing else; if a killed migrate has "
-            f"left the session, run: iscsiadm --mode node --targetname {link.target} --logout",
-        )
-    try:
-        check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
-    finally:
-        iscsi_initiator.forget(link.target)
+def examine(paths: Paths, via: list[Any], used: int, sector: int) -> None:
+    """Log in, check the LUN quickly, and log out. Raise Error if the LUN is unusable.
+
+    No journal exists yet, so a file in /run tells the next preflight that the session is ours.
+    """
+    link = Link(*via)
+    target, key = link.target, file_name(link.target)
+    marker = kernel.path(f"{RUN_DIR}/preflight-session-{key}")
+    with files.Lock(paths.in_state("locks", "luns", key)):
+        journals.check_lun_is_free(paths, via)
+        has_session = bool(iscsi_initiator.session(target))
+        # Reading from a session whose link is down would block.
+        may_reuse = os.path.exists(marker) and not iscsi_initiator.is_failing(target)
+        if iscsi_initiator.has_foreign_record(target) or (has_session and not may_reuse):
+            raise Refused(
+                f"open-iscsi already has a session with {target}, or a record of it",
+                "give the migration a target that is used for nothing else; if nothing uses this "
+                f"one, run iscsiadm --mode node --targetname {target} with --logout, and then "
+                "with --op delete",
+            )
+        if has_session:
+            # A killed preflight has left the session. It stays if somebody has filled the LUN.
+            check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
+            iscsi_initiator.forget(target)
+        files.write_atomically(marker, b"")
+        try:
+            check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
+        finally:
+            iscsi_initiator.forget(target)
+            files.remove(marker)
 
 
 def check(device: str, used: int, sector: int, thoroughly: bool) -> None:

@@ -71,11 +71,11 @@ def session(target: str) -> str | None:
     return None
 
 
-def is_known(target: str) -> bool:
-    """Whether the target has a session, or a node record other than one that we have left."""
+def has_foreign_record(target: str) -> bool:
+    """Whether the target has a node record other than one that we have left."""
     ours = {f"{key} = {value}" for key, value in SETTINGS.items()}
     texts = (kernel.read(path) for path in _records(target))
-    return bool(session(target) or any(t and not ours <= set(t.splitlines()) for t in texts))
+    return any(text and not ours <= set(text.splitlines()) for text in texts)
 
 
 def is_failing(target: str) -> bool:

@@ -19,6 +19,7 @@ from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision, via_lun
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.state import inhibit
+from vm_iopolicy.storage.iscsi_initiator import Link
 
 ROUTES = (DIRECT, VIA, PLAIN)
 FAULTS = ("kill", "cut", "kill+cut", "source-off", "destination-off", "abort")
@@ -44,10 +45,10 @@ def events_of(route, **options):
 
 
 def moments(events):
-    """Choose the middle of each step, the gaps between steps, and every event of a handover."""
+    """Choose the middle of each step, the gaps between steps, and every event of two steps."""
     for step, grouped in itertools.groupby(events, lambda event: event[1]):
         group = list(grouped)
-        if EVERY_EVENT or step == "handover":
+        if EVERY_EVENT or step in ("preflight", "handover"):
             yield from group
         else:
             yield from sorted({group[0], group[len(group) // 2]})
@@ -96,10 +97,12 @@ def run_cell(route, event, fault, abort, **options):
         try:
             cluster.migrate()
             assert cluster.events[event[0] - 1] == event[1:]
-            if event[1:] == ("preflight", "log out"):
-                # No journal records the preflight's session yet, so the administrator ends it.
-                for stack in (host.stack for host in cluster.hosts):
-                    stack.sessions, stack.node_records = {}, set()
+            if event[1] == "preflight" and not cluster.is_unresolved():
+                # There is no migration to resume, so the administrator repeats the command.
+                cluster.end_outage()
+                if cluster.source.is_defined:
+                    result = cluster.migrate()
+                    assert result["outcome"] == "moved", result["message"]
             was_unresolved = cluster.is_unresolved()
             recover(cluster, abort)
             owner = check_resolved(cluster)
@@ -172,13 +175,21 @@ def test_keep_source_renames_the_old_copy(route):
         check_survives_a_reboot(cluster, cluster.destination)
 
 
-def test_a_session_that_a_killed_preflight_has_left_is_explained():
+def test_the_session_of_a_killed_preflight_stays_if_somebody_has_filled_the_lun():
     number = next(number for number, _, name in events_of(VIA) if name == "log out")
     with new_cluster(VIA) as cluster:
         cluster.faults = {number: "kill"}
         assert cluster.migrate() is None
-        assert f"--targetname {LUN[2]} --logout" in cluster.migrate()["message"]
-        assert cluster.run_guest()
+        cluster.lun.write(0, b"data")
+        assert "the LUN holds data" in cluster.migrate()["message"]
+        assert LUN[2] in cluster.source.stack.sessions
+
+
+def test_the_preflight_does_not_end_the_administrators_session():
+    with new_cluster(VIA) as cluster:
+        cluster.source.stack.log_in(Link(*LUN))
+        assert "already has a session" in cluster.migrate()["message"]
+        assert LUN[2] in cluster.source.stack.sessions
 
 
 def do_nothing(*_):

@@ -21,10 +21,10 @@ def record(tmp_path, monkeypatch):
     return path
 
 
-@pytest.mark.parametrize(("text", "is_known"), [(THEIRS, True), (OURS, False), ("", False)])
-def test_only_someone_elses_record_keeps_a_target_from_us(record, text, is_known):
+@pytest.mark.parametrize(("text", "is_foreign"), [(THEIRS, True), (OURS, False), ("", False)])
+def test_only_someone_elses_record_keeps_a_target_from_us(record, text, is_foreign):
     record.write_text(text)
-    assert iscsi_initiator.is_known(TARGET) is is_known
+    assert iscsi_initiator.has_foreign_record(TARGET) is is_foreign
 
 
 def test_a_record_is_deleted_durably(record, monkeypatch):
