@@ -100,6 +100,24 @@ def test_a_definition_that_cannot_be_read_may_use_the_disk(dom0):
     assert (status, dom0.commands) == (1, []) and "/etc/libvirt/libxl/web.xml" in errors
 
 
+@pytest.mark.parametrize(
+    ("disk", "is_refused"),
+    [
+        (f"'phy:{DISK.path},xvda,w'", True),
+        ('"vdev=xvda, target=/dev/mapper/vm--db-root"', True),
+        (f"'{DISK.path}2,,xvda'", False),
+    ],
+)
+def test_an_xl_config_that_cannot_be_parsed_keeps_the_disks_that_it_names(
+    dom0, monkeypatch, disk, is_refused
+):
+    monkeypatch.setattr(XenMigrationDriver, "_folders", lambda _: [str(dom0.root / "etc/xen")])
+    dom0.write("etc/xen/web.cfg", f"name = 'web'\nmemory = = 1\ndisk = [{disk}]\n")
+    status, errors = dom0.run("remove db root --yes")
+    assert (status, dom0.commands) == ((1, []) if is_refused else (0, [DISK.path]))
+    assert ("invalid xl config" in errors and "web.cfg" in errors) == is_refused
+
+
 def test_a_disk_that_no_domain_uses_is_removed(dom0):
     dom0.define("libxl", BLOCK % "/dev/vm-web/root")
     assert dom0.run("remove db root --yes") == (0, "")

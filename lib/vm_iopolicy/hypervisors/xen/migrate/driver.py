@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -78,7 +79,13 @@ class XenMigrationDriver:
         return IN_TRANSIT if "ss" in flags else PAUSED if "p" in flags else RUNNING
 
     def named_disks(self) -> list[tuple[str, str]]:
-        found = [(c.name or "", d.target) for c in self._configs() for d in c.disks if d.target]
+        configs, broken = config_files.scan(self._folders())
+        found = [(c.name or "", d.target) for c in configs for d in c.disks if d.target]
+        # Any path in a config that cannot be parsed may be a disk.
+        for origin, _ in broken:
+            with suppress(OSError), open(origin, errors="replace", encoding="utf-8") as file:
+                owner = f"the invalid xl config {origin}"
+                found += [(owner, path) for path in re.findall(r"""/[^\s,;'"\]]+""", file.read())]
         # A libvirt domain is another guest, even if an xl config has the same name.
         return found + [
             (f"libvirt's domain {name}", path) for name, path in stored_disks.of_all_domains()
