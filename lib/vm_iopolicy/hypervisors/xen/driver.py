@@ -105,14 +105,14 @@ class XenDomain:
 
     def is_untouched(self, paths: Paths) -> bool:
         """A running domain never is: beside weighted guests we give it the default weight."""
-        return not self._instances and not any(map(editing.is_edited, self._configs))
+        return not self._instances and not any(map(editing.is_edited, self._current_configs()))
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
-        live = None
+        configs, live = self._current_configs(), None
         with xenstore.connect() as store:
             if self._instances and identity.identify(store, self._instances[0].domid):
                 live = observe.observe(store, self._instances[0])
-        return Inspection(live, self._configs, policy, host, paths)
+        return Inspection(live, configs, policy, host, paths)
 
     def journal(self, paths: Paths) -> Journal:
         """A config is replaced in one step and stores its own original values, so none is kept."""
@@ -121,18 +121,17 @@ class XenDomain:
     def plan_update(
         self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None
     ) -> XenUpdate:
-        # Another process may have edited the configs while we waited for the domain's lock.
-        self._configs = [fresh for config in self._configs for fresh in self._reread(config)]
-        inspection = self.inspect(policy, host, paths)
-        return XenUpdate(inspection, self._instances, host, paths, partial, self._set_configs)
+        return XenUpdate(self.inspect(policy, host, paths), self._instances, host, paths, partial)
 
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
         with xenstore.connect() as store:
             for instance in self._instances:
                 enforce.keep_current_settings(store, instance, host, paths)
 
-    def _set_configs(self, configs: list[Config]) -> None:
-        self._configs = configs
+    def _current_configs(self) -> list[Config]:
+        """Read the configs again: an update or another process may have edited them."""
+        self._configs = [fresh for config in self._configs for fresh in self._reread(config)]
+        return self._configs
 
     def _reread(self, config: Config) -> list[Config]:
         """Return the config as it is now, or nothing if it is no longer this domain's."""

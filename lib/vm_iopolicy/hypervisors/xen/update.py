@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,6 @@ from vm_iopolicy.hypervisors.xen import enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
-from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
 
@@ -30,15 +28,12 @@ class XenUpdate:
         host: HostSettings,
         paths: Paths,
         partial: Partial | None,
-        on_done: Callable[[list[Config]], None],
     ) -> None:
-        """`on_done` is called with the domain's new configs when the update has succeeded."""
         self.inspection = inspection
         self._instances = instances
         self._host = host
         self._paths = paths
         self._partial = partial
-        self._on_done = on_done
         # An override must be added and removed even if a file asks for something impossible.
         if not partial:
             inspection.check()
@@ -62,16 +57,7 @@ class XenUpdate:
         return [step for edit in self._edits for step in edit.steps()]
 
     def apply_on_host(self) -> list[Change]:
-        changes = self._apply_to_instances() if self._prepare_host_changes() else []
-        self._on_done(
-            [
-                Config(revision.text, revision.config.origin)
-                if revision in self._edits
-                else revision.config
-                for revision in self.inspection.revisions
-            ]
-        )
-        return changes
+        return self._apply_to_instances() if self._prepare_host_changes() else []
 
     def has_guest_stopped(self) -> bool:
         """Never: `enforce.apply` releases a domain that has gone, and does not fail."""
