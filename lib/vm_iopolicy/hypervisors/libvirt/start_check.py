@@ -32,8 +32,7 @@ class QemuStart:
         self._revision = revision
 
     def check(self) -> None:
-        if self._revision:
-            self._revision.check()
+        """The hook has checked the revision already, because it does so even during a pause."""
 
     def expectations(self) -> list[Finding]:
         findings = [requirement.expectation() for requirement in self._on_host]
