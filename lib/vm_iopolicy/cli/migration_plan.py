@@ -71,17 +71,11 @@ def _propose(
     paths: Paths, names: list[str] | None, options: Options, done: set[str]
 ) -> list[Proposal]:
     with closing(PeerConnection(options.host)) as connection:
-        hypervisor = detect.connect_for_migration(paths)
-        if names:
-            return [
-                preflight.propose(paths, hypervisor, connection, name, options) for name in names
-            ]
-        connection.hello()
-        return [
-            preflight.propose(paths, hypervisor, connection, name, options)
-            for name in hypervisor.names()
-            if name not in done
-        ]
+        driver = detect.connect_for_migration(paths)
+        if not names:
+            connection.hello()
+            names = [name for name in driver.names() if name not in done]
+        return [preflight.propose(paths, driver, connection, name, options) for name in names]
 
 
 def _shortages(proposals: list[Proposal]) -> list[str]:

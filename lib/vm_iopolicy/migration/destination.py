@@ -18,6 +18,7 @@ from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_polic
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Endpoint, operation
 from vm_iopolicy.migration.journal import DESTINATION, Journal
+from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes
@@ -50,7 +51,8 @@ class Destination(Endpoint):
         migrated.discard(self.paths, self.name)
         if policy:
             migrated.receive(self.paths, self.name, policy)
-            incoming_policy.compile_policy(self.paths, self.name, journal.manifest.uuid)
+            # Compile the policy now, so that no hook has to do it while the guest waits.
+            store.load(self.paths).resolve(self.name, journal.manifest.uuid)
 
     @operation
     def look(self, volumes: list[str]) -> dict[str, Any]:
@@ -62,10 +64,9 @@ class Destination(Endpoint):
         }
         if not self.record:
             return seen | {"owned": bool(volumes) and _are_owned(volumes)}
-        landed = self.journal.place == LOCAL
         return seen | {
             "taken": self.journal.taken,
-            "landed": landed,
+            "landed": self.journal.place == LOCAL,
             "mirroring": self.is_mirroring(),
         }
 
@@ -248,9 +249,9 @@ class Destination(Endpoint):
 def _are_owned(full_names: list[str]) -> bool:
     """Whether all of these LVs exist, and none is tagged as part of a migration."""
     unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
-    whole = {
+    finished = {
         volume.full_name
         for volume in (lvm.HOST.volumes() if full_names else [])
         if not any(tag.startswith(unfinished) for tag in volume.tags)
     }
-    return whole.issuperset(full_names)
+    return finished.issuperset(full_names)

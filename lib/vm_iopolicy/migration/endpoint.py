@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors.migration_driver import MigrationDriver
 from vm_iopolicy.migration import LOCAL, LUN, VIA, via_lun
@@ -36,8 +37,8 @@ from vm_iopolicy.util.paths import Paths
 
 F = TypeVar("F", bound=Callable[..., Any])
 OPERATIONS: set[str] = set()
-# Seconds between two checks of a mirror. After a failure, the guest's writes wait that long.
-MIRROR_POLL = 0.5
+# Seconds between two checks of a mirror or a link. The guest's writes may wait that long.
+WATCH_INTERVAL = 0.5
 
 
 def operation(method: F) -> F:
@@ -146,16 +147,22 @@ class Endpoint:
         )
         iscsi_initiator.log_out(link.target)
 
-    def watch_mirror(self, is_current: Callable[[], bool] = lambda: True) -> None:
-        """Check the mirror for ever. Other threads may be blocked by a write that it holds."""
+    def watch(
+        self, what: str, check: Callable[[], None], is_current: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Repeat `check` for ever, also after an error.
+
+        Run this in a thread of its own. A failed mirror or a dead link blocks the guest's writes,
+        and may block the other threads too.
+        """
         last_message = None
         while True:
-            time.sleep(MIRROR_POLL)
+            time.sleep(WATCH_INTERVAL)
             try:
                 if is_current():
-                    self.check_mirror()
+                    check()
             except Exception as error:
-                if (message := f"while watching the mirror: {error}") != last_message:
+                if (message := f"while watching the {what}: {cause(error)}") != last_message:
                     log.emit("migration", message, log.WARNING, self.name)
                 last_message = message
 

@@ -43,11 +43,6 @@ def overbooking(paths: Paths, name: str, policy: Policy, device: str) -> str | N
     return Ledger(paths).overbooking(requirements.targets_of(settings))
 
 
-def compile_policy(paths: Paths, name: str, uuid: str | None) -> None:
-    """Compile the policy now, so that no hook has to do it while the guest waits."""
-    store.load(paths).resolve(name, uuid)
-
-
 def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
     """Apply the policy to the stored definition and to disks that have changed devices.
 

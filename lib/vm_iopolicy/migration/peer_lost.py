@@ -34,7 +34,7 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
             paths, detect.connect_for_migration(paths), name
         )
         endpoint.record = journals.load(paths, name)
-        in_background(endpoint.watch_mirror)
+        in_background(endpoint.watch, "mirror", endpoint.check_mirror)
         if isinstance(endpoint, Source):
             return _keep_on_source(endpoint)
         assert isinstance(endpoint, Destination)

@@ -9,10 +9,9 @@ import select
 import signal
 import socket
 import sys
-import time
 import traceback
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from vm_iopolicy import __version__
@@ -35,7 +34,6 @@ def serve(paths: Paths) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     server = PeerServer(paths)
-    in_background(server.watch_links)
     with suppress(BrokenPipeError), answers:
         # A login script may have left its last line unfinished.
         print(file=answers, flush=True)
@@ -68,15 +66,6 @@ class PeerServer:
         except Exception as error:
             log.emit("failed", traceback.format_exc(), log.ERROR)
             return {"error": f"{type(error).__name__}: {error}"}
-
-    def watch_links(self) -> None:
-        while True:
-            time.sleep(1)
-            for name, destination in list(self._destinations.items()):
-                # After a newer connection has taken over, this process's journal is out of date.
-                if self._is_current(name):
-                    with suppress(Error, OSError):
-                        destination.check_link()
 
     @cached_property
     def _driver(self) -> migration_driver.MigrationDriver:
@@ -111,13 +100,16 @@ class PeerServer:
                 raise Error("a newer connection has taken the migration over")
             method = getattr(self._destination(name, request["id"]), operation)
             # A later release may send arguments that this one does not know.
-            wanted = inspect.signature(method).parameters
-            return method(**{key: value for key, value in arguments.items() if key in wanted})
+            known = inspect.signature(method).parameters
+            return method(**{key: value for key, value in arguments.items() if key in known})
 
     def _destination(self, name: str, id: str) -> Destination:
         if not (destination := self._destinations.get(name)):
             destination = self._destinations[name] = Destination(self._paths, self._driver, name)
-            in_background(destination.watch_mirror, lambda: self._is_current(name))
+            # After a newer connection has taken over, this process's journal is out of date.
+            is_current = partial(self._is_current, name)
+            in_background(destination.watch, "link", destination.check_link, is_current)
+            in_background(destination.watch, "mirror", destination.check_mirror, is_current)
         found = journals.load(self._paths, name)
         destination.record = (
             found if found and (found.id, found.role) == (id, journals.DESTINATION) else None

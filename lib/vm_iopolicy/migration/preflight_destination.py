@@ -78,11 +78,13 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
         expected = driver.expected_findings(guest, policy, device) if policy and device else []
         # The disks do not exist yet, and `device` does not tell their size.
         expected = [finding for finding in expected if not finding.key.endswith(".per_gib")]
-        short = [finding.describe() for finding in expected if finding.state == UNENFORCEABLE]
+        unenforceable = [
+            finding.describe() for finding in expected if finding.state == UNENFORCEABLE
+        ]
         if policy and policy.settings.get("strict"):
-            reasons += [f"the policy is strict, and {problem}" for problem in short]
+            reasons += [f"the policy is strict, and {problem}" for problem in unenforceable]
         else:
-            found["warnings"] = short
+            found["warnings"] = unenforceable
     with reasons.collecting_errors():
         if policy and device:
             reasons += filter(

@@ -30,10 +30,8 @@ class Source(Endpoint):
         if journal.mode != PLAIN:
             volumes.retag(*journal.volumes, volumes.MOVING)
             # The layout is read after the tag is set, so that `volume` cannot change it any more.
-            group, name = (
-                lvm.InnerLvm(self.device(LOCAL), moving=True),
-                volumes.group_name(self.name),
-            )
+            group = lvm.InnerLvm(self.device(LOCAL), moving=True)
+            name = volumes.group_name(self.name)
             layout = group.layout(name)
             if obstacles := layout.obstacles():
                 raise Error(obstacles[0])
@@ -91,9 +89,8 @@ class Source(Endpoint):
             # The guest's process cannot exit while it has requests that wait for the LUN.
             iscsi_initiator.log_out(self.link.target)
             self.end_mirror()
-            for name in filter(
-                device_mapper.is_suspended, device_mapper.of_group(self.layout.name)
-            ):
+            mappings = device_mapper.of_group(self.layout.name)
+            for name in filter(device_mapper.is_suspended, mappings):
                 device_mapper.resume([name])
         self.driver.destroy(self.name)
 

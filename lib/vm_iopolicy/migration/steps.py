@@ -215,9 +215,7 @@ class Steps:
             source.driver.destroy(source.name)
             resumed_at = self._take()
         if mode == PLAIN:
-            self.statistics.disk_bytes = sum(
-                volume["size"] for volume in source.journal.volumes.values()
-            )
+            self.statistics.disk_bytes = sum(v["size"] for v in source.journal.volumes.values())
         if transfer.stopped_at:
             self.statistics.downtime = resumed_at - transfer.stopped_at
         if transfer.sent:

@@ -96,8 +96,8 @@ class RemoteDestination:
     """Forwards method calls to the other host's `Destination`. Pass arguments by keyword."""
 
     def __init__(self, connection: PeerConnection, domain: str, id: str) -> None:
-        self._wire = connection
+        self._connection = connection
         self._address = domain, id
 
     def __getattr__(self, operation: str) -> Callable[..., Any]:
-        return functools.partial(self._wire.call, operation, *self._address)
+        return functools.partial(self._connection.call, operation, *self._address)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import signal
-import time
 from typing import Any
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import locks, summary
 from vm_iopolicy.migration.decision import BACK
@@ -58,8 +56,8 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
     signal.signal(ABORT, abort)
     signal.signal(signal.SIGTERM, end)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {ABORT, signal.SIGTERM})
-    in_background(_watch_link, runner)
-    in_background(runner.source.watch_mirror)
+    in_background(runner.source.watch, "link", runner.check_link)
+    in_background(runner.source.watch, "mirror", runner.source.check_mirror)
     if request["abort"]:
         abort()
     try:
@@ -73,16 +71,3 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
         runner.steps.disconnect()
     report.step("")
     return summary.of_run(runner, outcome, report)
-
-
-def _watch_link(runner: Runner) -> None:
-    """Keep checking after any error, because nothing else frees a guest from a dead link."""
-    last_message = None
-    while True:
-        time.sleep(0.5)
-        try:
-            runner.check_link()
-        except Exception as error:
-            if (message := f"while watching the link: {cause(error)}") != last_message:
-                log.emit("migration", message, log.WARNING, runner.source.name)
-            last_message = message

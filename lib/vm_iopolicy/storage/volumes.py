@@ -167,10 +167,7 @@ def check_pool(domain: str, where: VolumePlacement, size: int) -> None:
             HOST.run("lvchange", "--activate=y", full_name)
             (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
         used = float(row["data_percent"].replace(",", ".") or 0)
-        if outer_size(size) > (free := int(row["lv_size"]) * (1 - used / 100)):
-            raise Refused(
-                f"{round_size(size)} is needed, and {full_name} has {round_size(free)} free"
-            )
+        _check_space(full_name, int(row["lv_size"]) * (1 - used / 100), outer_size(size))
 
 
 def create(
@@ -299,7 +296,7 @@ def _create_outer(
     size = group.rounded(outer_size(round_up(size, where.extent or EXTENT)))
     pool_size = round_up(max(size, outer_size(room)), THIN_CHUNK)
     if where.pool not in beside:
-        _check_space(group, pool_size if where.pool else size)
+        _check_space(group.name, group.free, pool_size if where.pool else size)
     if not where.pool:
         HOST.create(group.name, name, f"--addtag={OWNED}", f"--size={size}b")
     else:
@@ -318,17 +315,15 @@ def _make_room(outer: Volume, more: int) -> None:
     size = group.rounded(outer_size(layout.used + round_up(more, layout.extent)))
     if size > outer.size:
         if not outer.pool:
-            _check_space(group, size - outer.size)
+            _check_space(group.name, group.free, size - outer.size)
         HOST.run("lvextend", f"--size={size}b", outer.full_name)
     # Always resize the PV, because an earlier run may have been interrupted after lvextend.
     inner(outer).run("pvresize", outer.path)
 
 
-def _check_space(group: lvm.VolumeGroup, size: int) -> None:
-    if size > group.free:
-        raise Refused(
-            f"{round_size(size)} is needed, and {group.name} has {round_size(group.free)} free"
-        )
+def _check_space(name: str, free: float, size: int) -> None:
+    if size > free:
+        raise Refused(f"{round_size(size)} is needed, and {name} has {round_size(free)} free")
 
 
 def _remove_outer(outer: Volume) -> None:

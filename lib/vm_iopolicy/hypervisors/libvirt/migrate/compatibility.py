@@ -166,10 +166,10 @@ def _pins(definition: Definition) -> Iterator[str]:
 def _memory(definition: Definition, memory: int, policy: Policy | None) -> Iterator[str]:
     grows = bool(policy and policy.settings.get("hugepages"))
     grows = grows or "hugepages" in originals.read(definition)
-    wanted: Counter[int] = Counter()
+    needed: Counter[int] = Counter()
     bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
     for requirement in guest_description.page_requirements(definition):
-        wanted[requirement.size] += requirement.pages
+        needed[requirement.size] += requirement.pages
         if requirement.nodes and hugepages.supported(requirement.size):
             bound[requirement.size, tuple(requirement.nodes)] += requirement.pages
     for (size, nodes), pages in bound.items():
@@ -178,7 +178,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
                 f"it needs {pages} hugepages of {units.size(size)} on NUMA node "
                 f"{cpulist.to_text(nodes)}, and {free} are available there"
             )
-    for size, pages in wanted.items():
+    for size, pages in needed.items():
         page_size = units.size(size)
         if not hugepages.supported(size):
             yield f"it needs {page_size} hugepages, which this CPU or kernel does not have"

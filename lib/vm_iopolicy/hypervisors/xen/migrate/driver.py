@@ -182,8 +182,8 @@ class XenMigrationDriver:
         """Do nothing, because xl needs no preparation."""
 
     def await_change(self, name: str, seconds: float) -> None:
-        give_up, before = time.monotonic() + seconds, _full_names(name)
-        while time.monotonic() < give_up and _full_names(name) == before:
+        give_up, before = time.monotonic() + seconds, _domids_and_transit(name)
+        while time.monotonic() < give_up and _domids_and_transit(name) == before:
             time.sleep(5 * POLL)
 
     def resume(self, name: str) -> None:
@@ -263,7 +263,7 @@ def _domains_named(name: str) -> list[Identity]:
         return [domain for domain in identity.running_domains(store) if domain.name == name]
 
 
-def _full_names(name: str) -> list[tuple[int, bool]]:
+def _domids_and_transit(name: str) -> list[tuple[int, bool]]:
     return [(domain.domid, domain.in_transit) for domain in _domains_named(name)]
 
 
