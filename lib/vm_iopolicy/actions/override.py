@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.actions.override_base import policy_beneath_overrides
 from vm_iopolicy.actions.reconcile import apply_policy
-from vm_iopolicy.engine.change_text import Step
+from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
@@ -33,7 +33,7 @@ WHOLE_LIMIT_HINT = "give a whole limit, as in 'disks.vda.limit={iops: 200}', or 
 
 
 class Result(NamedTuple):
-    steps: list[Step]
+    steps: list[PlanStep]
     findings: list[Finding]  # For the override's keys, and for other keys that it affects.
     warnings: list[str]
 
@@ -136,7 +136,7 @@ class _NewOverride:
 
     def _change(
         self, before: Policy | None, after: Policy | None, keys: frozenset[str]
-    ) -> list[Step]:
+    ) -> list[PlanStep]:
         """Apply only what differs between the two policies, and `keys`: there may be a pause."""
         host = self.policies.host
         return apply_policy(self.domain, after, host, self.paths, Partial(before, keys)).steps

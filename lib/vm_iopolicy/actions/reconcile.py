@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.actions.override_base import policy_beneath_overrides
 from vm_iopolicy.engine import host_wide
-from vm_iopolicy.engine.change_text import Step, without_repeats
+from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change, run_transaction
 from vm_iopolicy.host import log
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class Outcome(NamedTuple):
-    steps: list[Step]
+    steps: list[PlanStep]
     # The domain as it was before the changes. None if the domain was left alone.
     inspection: Inspection | None = None
 
@@ -91,7 +91,7 @@ def apply_policy(
     steps = update.steps()
     for step in without_repeats(steps):
         log.emit("changed", step.describe(), domain=domain.name)
-    return Outcome(steps + list(map(Step.of, on_host)), update.inspection)
+    return Outcome(steps + list(map(PlanStep.of, on_host)), update.inspection)
 
 
 def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) -> Outcome:

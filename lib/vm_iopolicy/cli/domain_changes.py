@@ -11,7 +11,7 @@ from vm_iopolicy.actions.reconcile import Outcome, reconcile, remove_ended_overr
 from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.engine import host_wide
-from vm_iopolicy.engine.change_text import Step, without_repeats
+from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import cause
@@ -71,7 +71,7 @@ class ChangeRunner:
     def change_host(self, policies: PolicySet, reverted: bool | None) -> None:
         name = host_wide.CLAIMANT.name
         try:
-            steps = list(map(Step.of, host_wide.apply(policies, self.paths, reverted)))
+            steps = list(map(PlanStep.of, host_wide.apply(policies, self.paths, reverted)))
             unmet = host_wide.warnings(policies, self.paths)
         except (Error, OSError) as error:
             self._fail(name, self._host, error)
@@ -129,7 +129,7 @@ class ChangeRunner:
         warn(f"{name}: {cause(error)}")
 
     def _record(
-        self, name: str, report: dict[str, Any], steps: list[Step], warnings: list[str]
+        self, name: str, report: dict[str, Any], steps: list[PlanStep], warnings: list[str]
     ) -> None:
         report["changes"] += [step._asdict() for step in steps]
         report["warnings"] = warnings

@@ -8,7 +8,7 @@ from typing import Any
 
 from vm_iopolicy.cli import pause_and_override_text
 from vm_iopolicy.cli.output import columns
-from vm_iopolicy.engine.change_text import Step, without_repeats
+from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.util import wording
 
 SECTIONS = (
@@ -67,7 +67,7 @@ def lines(report: dict[str, Any], has_names: bool, show_all: bool) -> Iterator[s
 def _domain_rows(domain: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [
         (step.when.replace("-", " "), f"{step.what}: {step.before} -> {step.after}")
-        for step in without_repeats([Step(**change) for change in domain["changes"]])
+        for step in without_repeats([PlanStep(**change) for change in domain["changes"]])
     ]
     rows += [("warning", warning) for warning in domain["warnings"]]
     return rows + ([("refused", domain["error"])] if domain["error"] else [])

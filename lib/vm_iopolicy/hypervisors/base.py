@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from vm_iopolicy.engine.change_text import Step
+    from vm_iopolicy.engine.change_text import PlanStep
     from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.engine.guest import Guest
     from vm_iopolicy.engine.ledger import Ledger
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class DomainPlan(NamedTuple):
-    steps: list[Step]
+    steps: list[PlanStep]
     on_host: list[Change]
     warnings: list[str]
 
@@ -77,7 +77,7 @@ class Update(Protocol):
     @property
     def inspection(self) -> Inspection: ...
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlanStep]:
         """Describe `changes`."""
 
     def apply_on_host(self) -> list[Change]:
@@ -87,7 +87,7 @@ class Update(Protocol):
         """Whether a failure is explained by the guest having stopped since the inspection."""
 
 
-class Journal:
+class UpdateJournal:
     """Stores the undo records of an update. This base class is for a driver that needs none."""
 
     def recover(self) -> None:
@@ -121,7 +121,7 @@ class Domain(Protocol):
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection: ...
 
-    def journal(self, paths: Paths) -> Journal: ...
+    def journal(self, paths: Paths) -> UpdateJournal: ...
 
     def plan_update(
         self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None

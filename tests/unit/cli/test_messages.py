@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fakes import kvm_host
-from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step, without_repeats
+from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep, without_repeats
 
 kvm = kvm_host.kvm
 
@@ -52,7 +52,7 @@ def test_a_change_that_waits_for_the_next_start_is_still_printed(kvm):
     kvm.boot("db", "")
     kvm.policy("db", "disks: {vda: {discard: unmap}}")
     assert kvm.run("apply")[1].endswith("-> unmap (from the next start)\n")
-    different = [Step(NOW, "limit", "1", "2"), Step(NEXT_START, "limit", "1", "3")]
+    different = [PlanStep(NOW, "limit", "1", "2"), PlanStep(NEXT_START, "limit", "1", "3")]
     assert without_repeats(different) == different
 
 

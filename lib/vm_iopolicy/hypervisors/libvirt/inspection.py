@@ -10,7 +10,7 @@ import copy
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import requirements
-from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step
+from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
@@ -276,7 +276,7 @@ def _without_unchanged_slots(
     return Revision(required, targets, entries)
 
 
-def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
+def steps_of(changes: list[Change], when: str = NOW) -> list[PlanStep]:
     steps = []
     for change in changes:
         knob, before, after, _ = change
@@ -285,7 +285,7 @@ def steps_of(changes: list[Change], when: str = NOW) -> list[Step]:
                 old, new = (
                     render.format_whole_slot(slot, v) for v in (before["slots"][slot], value)
                 )
-                steps.append(Step(NEXT_START, slot, old, new))
+                steps.append(PlanStep(NEXT_START, slot, old, new))
         elif not isinstance(knob, knobs.Metadata):
-            steps.append(Step.of(change, when))
+            steps.append(PlanStep.of(change, when))
     return steps

@@ -7,7 +7,7 @@ from typing import Any
 from vm_iopolicy.engine import transaction
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.base import Journal
+from vm_iopolicy.hypervisors.base import UpdateJournal
 from vm_iopolicy.hypervisors.libvirt import knobs
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
 from vm_iopolicy.state import domain_state, overflow
@@ -17,7 +17,7 @@ from vm_iopolicy.util.paths import Paths
 JOURNAL_VERSION = 1
 
 
-class QemuJournal(Journal):
+class QemuJournal(UpdateJournal):
     """The records are kept on disk, because a change to a definition outlasts a reboot."""
 
     def __init__(self, domain: Domain, paths: Paths) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger, manual_changes
-from vm_iopolicy.engine.change_text import Step
+from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.hypervisors.libvirt.connection import Domain
@@ -43,7 +43,7 @@ class QemuUpdate:
         if inspection.busy and not self._is_known_to_be_in_line():
             raise Busy(f"the domain {inspection.busy}", "the service catches up when that is over")
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlanStep]:
         return steps_of(self.changes)
 
     def apply_on_host(self) -> list[Change]:

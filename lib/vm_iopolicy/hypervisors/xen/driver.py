@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
-from vm_iopolicy.hypervisors.base import Journal, Partial
+from vm_iopolicy.hypervisors.base import Partial, UpdateJournal
 from vm_iopolicy.hypervisors.xen import enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
@@ -114,9 +114,9 @@ class XenDomain:
                 live = observe.observe(store, self._instances[0])
         return Inspection(live, configs, policy, host, paths)
 
-    def journal(self, paths: Paths) -> Journal:
+    def journal(self, paths: Paths) -> UpdateJournal:
         """A config is replaced in one step and stores its own original values, so none is kept."""
-        return Journal()
+        return UpdateJournal()
 
     def plan_update(
         self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import requirements
-from vm_iopolicy.engine.change_text import NEXT_START, NOW, Step
+from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import (
     DRIFTED,
     ENFORCED,
@@ -115,7 +115,7 @@ class Inspection:
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         on_host = self.plan(ledger).changes
         steps = [step for revision in self.revisions for step in revision.steps()]
-        steps += [Step.of(change, NOW if self.running else NEXT_START) for change in on_host]
+        steps += [PlanStep.of(change, NOW if self.running else NEXT_START) for change in on_host]
         return DomainPlan(steps, on_host, [])
 
     def devices(self) -> tuple[list[str], list[list[str]]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.change_text import NEXT_START, Step
+from vm_iopolicy.engine.change_text import NEXT_START, PlanStep
 from vm_iopolicy.hypervisors import disk_targets
 from vm_iopolicy.hypervisors.xen import backing, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, TAP
@@ -54,11 +54,11 @@ class Revision:
             if (has := requirement.shortfall(disk))
         }
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlanStep]:
         origin = self.config.origin
         after = Config(self.text, origin).disks if self.alters() else self.config.disks
         return [
-            Step(NEXT_START, f"{old.vdev} in {origin}", _shown(old), _shown(new))
+            PlanStep(NEXT_START, f"{old.vdev} in {origin}", _shown(old), _shown(new))
             for old, new in zip(self.config.disks, after, strict=True)
             if old.text != new.text
         ]

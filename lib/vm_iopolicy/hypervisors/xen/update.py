@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.change_text import Step
+from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.hypervisors.base import Partial
@@ -53,7 +53,7 @@ class XenUpdate:
         ]
         self.edits_definition = bool(self._edits)
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[PlanStep]:
         return [step for edit in self._edits for step in edit.steps()]
 
     def apply_on_host(self) -> list[Change]:
