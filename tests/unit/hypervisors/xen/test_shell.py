@@ -232,6 +232,9 @@ def test_what_a_script_imports(tmp_path):
     root.write("proc/sys/kernel/random/boot_id", "boot")
     with_policy = imported("db", "vif online")
     assert {m.partition(".")[0] for m in with_policy} - sys.stdlib_module_names == {"vm_iopolicy"}
+    # In a new checkout that call has created __pycache__ folders, which looks like an upgrade.
+    # The next call then compiles the policy again.
+    imported("plain", "block add")
     costly = {"re", "json", "enum", "typing", "argparse", "subprocess", "socket"}
     for command in ("block add", "block remove"):
         assert imported("plain", command) & (costly | {"vm_iopolicy.engine"}) == set()
