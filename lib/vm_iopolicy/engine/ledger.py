@@ -183,9 +183,6 @@ class Ledger:
         unused = [holding.knob for holding in holdings.values() if not holding.requested]
         return unused + [pool.knob for pool in pools.values() if pool.page_size not in sizes]
 
-    def held_for(self, uuid: str) -> list[Knob]:
-        return [target.knob for target in self.targets_of(uuid)]
-
     def targets_of(self, uuid: str) -> list[Target]:
         return [
             Target(holding.knob, holding.requested[uuid])

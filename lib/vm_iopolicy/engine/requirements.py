@@ -105,7 +105,7 @@ def leftovers(guest: Guest, targets: Sequence[Target], ledger: Ledger) -> list[F
     keys = {target.knob.key for target in targets}
     return [
         Finding(knob.describe(), "-", DRIFTED, "its original value has not been restored yet")
-        for knob in (ledger.held_for(guest.uuid) if guest.running else ())
+        for knob, _ in (ledger.targets_of(guest.uuid) if guest.running else ())
         if knob.key not in keys and not knob.host_wide and knob.exists()
     ]
 

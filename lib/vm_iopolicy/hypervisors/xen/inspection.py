@@ -99,7 +99,7 @@ class Inspection:
         return in_order(found) + self._default_weight_drift(ledger)
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        leftovers = requirements.leftovers(self.guest, self._requirements.targets(), ledger)
+        leftovers = requirements.leftovers(self.guest, self.host_targets(), ledger)
         return leftovers + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions
@@ -110,7 +110,7 @@ class Inspection:
         return self._requirements.targets()
 
     def plan(self, ledger: Ledger) -> HostPlan:
-        return ledger.plan(self.guest, self._requirements.targets())
+        return ledger.plan(self.guest, self.host_targets())
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         on_host = self.plan(ledger).changes
