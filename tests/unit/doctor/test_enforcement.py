@@ -59,3 +59,15 @@ def test_a_domain_that_cannot_be_examined_does_not_pass(kvm, monkeypatch):
     kvm.policy("db", WEIGHT)
     monkeypatch.setattr(status_report, "all_warnings", fail)
     assert kvm.doctor().unchecked == {"not-enforced": "db: its QEMU does not answer"}
+
+
+@pytest.mark.parametrize("hold", ["pause", "manual"])
+def test_an_edit_that_nothing_has_read_yet_is_not_drift_if_it_must_wait(kvm, hold):
+    kvm.file("host.yaml", "apply: manual" if hold == "manual" else "apply: auto")
+    kvm.guest("db")
+    kvm.policy("db", "disks: {vda: {discard: unmap}}")
+    kvm.apply()
+    if hold == "pause":
+        assert kvm.run("pause")[0] == 0
+    kvm.policy("db", "disks: {vda: {discard: ignore}}")
+    assert kvm.doctor().results["not-enforced"] == "passed"

@@ -139,6 +139,19 @@ def test_every_key_of_the_model_gets_a_finding(host, key):
         assert state == "not-applicable"
 
 
+def test_keys_that_set_nothing_do_not_block_a_strict_start(host):
+    host.fake.file("groups.d/acme.yaml", "version: 1\nio: {weight: null, limit: {}}")
+    host.fake.file("profiles.d/bare.yaml", "version: 1\niothreads: null\nnetwork: null")
+    host.fake.file(
+        "domains.d/db.yaml",
+        "{version: 1, match: db, profile: bare, strict: true, on_failure: start, group: acme,"
+        " io: {limit: {}, minimum: null}, disks: {'*': null}}",
+    )
+    findings = host.fake.findings("db")
+    assert "group" in findings
+    assert [key for key, (state, _) in findings.items() if state == "unenforceable"] == []
+
+
 NEW_KEY = Annotated[values.Weight | None, Doc("No driver knows this key.")]
 
 

@@ -13,6 +13,7 @@ from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.policy import store
+from vm_iopolicy.state import pause
 from vm_iopolicy.util.errors import Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -60,7 +61,8 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
     """Return the settings that `status` would report as drifted or unenforceable."""
     # Edits that wait for `apply` or `resume` are not in force yet, and are not drift.
     loaded = store.last_loaded(paths)
-    in_force = loaded if loaded.waiting else files
+    holds_edits = loaded.host.get("apply") == "manual" or pause.current(paths)
+    in_force = loaded if loaded.generation and (holds_edits or loaded.waiting) else files
     found = []
     rows: list[tuple[str | None, dict[str, Any]]] = []
     rows += [(None, row) for row in status_report.host_settings(in_force, paths)]
