@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.calibration import lvm
 from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block.direct_io import FS_NOCOW_FL
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.units import MIB, round_up
@@ -21,7 +22,6 @@ from vm_iopolicy.util.units import MIB, round_up
 SMALLEST = 64 * MIB
 DEFAULT = 4096 * MIB
 FS_IOC_SETFLAGS = 0x40006602 | struct.calcsize("l") << 16
-FS_NOCOW_FL = 0x00800000
 
 
 class ScratchFolder(NamedTuple):

@@ -30,7 +30,7 @@ def supported(size: int) -> bool:
 
 
 def default_size() -> int:
-    return _meminfo("/proc/meminfo").get("Hugepagesize", 2 << 20)
+    return meminfo().get("Hugepagesize", 2 << 20)
 
 
 def reserved(size: int) -> int:
@@ -42,14 +42,21 @@ def available(size: int) -> int:
     return int(kernel.read_optional(f"{_host_folder(size)}/free_hugepages") or 0) - reserved(size)
 
 
+def meminfo(node: int | None = None) -> dict[str, int]:
+    """Return the sizes in the meminfo file of a node or of the host, in bytes."""
+    path = "/proc/meminfo" if node is None else f"{NODES}/node{node}/meminfo"
+    lines = (line.split() for line in (kernel.read_optional(path) or "").splitlines())
+    return {words[-3].rstrip(":"): int(words[-2]) << 10 for words in lines if words[-1:] == ["kB"]}
+
+
 def total_memory(node: int) -> int:
-    return _meminfo(f"{NODES}/node{node}/meminfo").get("MemTotal", 0)
+    return meminfo(node).get("MemTotal", 0)
 
 
 def spare_memory(node: int | None = None) -> int:
     """Return the bytes that could become hugepages without swapping, on a node or on the host."""
-    whole = max(0, _meminfo("/proc/meminfo").get("MemAvailable", 0) - HEADROOM)
-    local = {} if node is None else _meminfo(f"{NODES}/node{node}/meminfo")
+    whole = max(0, meminfo().get("MemAvailable", 0) - HEADROOM)
+    local = {} if node is None else meminfo(node)
     parts = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
     return min(whole, sum(local.get(part, 0) for part in parts)) if local else whole
 
@@ -118,8 +125,3 @@ class Pool(Knob):
 
 def _host_folder(size: int) -> str:
     return f"/sys/kernel/mm/hugepages/hugepages-{size >> 10}kB"
-
-
-def _meminfo(path: str) -> dict[str, int]:
-    lines = (line.split() for line in (kernel.read_optional(path) or "").splitlines())
-    return {words[-3].rstrip(":"): int(words[-2]) << 10 for words in lines if words[-1:] == ["kB"]}

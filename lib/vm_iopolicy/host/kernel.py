@@ -72,6 +72,14 @@ def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id")
 
 
+def release() -> tuple[tuple[int, int], int]:
+    """Return the kernel's series and patch level, such as ((6, 12), 63), or zeroes if unknown."""
+    import re  # It is slow to import, and every hook imports this module.
+
+    found = re.match(r"(\d+)\.(\d+)\.?(\d*)", read_optional("/proc/sys/kernel/osrelease") or "")
+    return ((int(found[1]), int(found[2])), int(found[3] or 0)) if found else ((0, 0), 0)
+
+
 def is_dom0() -> bool:
     """Return whether this is Xen's dom0. /proc/xen is mounted only once Xen's service runs."""
     if "control_d" in (read_optional("/proc/xen/capabilities") or ""):

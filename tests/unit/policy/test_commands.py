@@ -23,9 +23,8 @@ def test_check_reports_every_file_and_ignores_last_valid_versions(site):
     ]
 
 
-def test_check_warns_and_passes(site, tmp_path, monkeypatch):
-    (tmp_path / "online").write_text("0-3\n")
-    monkeypatch.setattr(check, "ONLINE_CPUS", str(tmp_path / "online"))
+def test_check_warns_and_passes(site, monkeypatch):
+    monkeypatch.setattr(check.cpus, "online", lambda: [0, 1, 2, 3])
     site.domains(
         db1="iothreads: {cpus: 3-5}\ndisks:",
         head="match: db-*\nio: {weight: 1}",

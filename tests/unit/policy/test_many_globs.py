@@ -86,7 +86,7 @@ def test_twice_the_globs_take_twice_the_work(site, shape, monkeypatch):
             site.write(f"domains.d/{start}.yaml", text)
 
         def check_compile_and_resolve():
-            assert not check.of_directory(str(site.config), None).errors
+            assert not check.of_directory(str(site.config), [0]).errors
             policies = site.load()
             assert all(policies.resolve(name, None) for name in names)
             assert not policies.unmatched([(name, "") for name in names])

@@ -7,14 +7,12 @@ import os
 import sys
 
 from vm_iopolicy.cli.output import print_json, printable, warn
+from vm_iopolicy.host import cpus
 from vm_iopolicy.policy.compile import check, sources
 from vm_iopolicy.policy.runtime import layout
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
-from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
-
-ONLINE_CPUS = "/sys/devices/system/cpu/online"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,14 +36,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.file is not None:
         place = _place(paths.config, args.file, args.place)
-        found = check.of_candidate(paths.config, place, _read(args.file, place), _online_cpus())
+        found = check.of_candidate(paths.config, place, _read(args.file, place), cpus.online())
         for problem in found.errors + found.warnings:
             if problem.path == place and args.file != "-":
                 problem.path = args.file
     elif args.place is not None:
         args.usage_error("--as needs a FILE")
     else:
-        found = check.of_directory(paths.config, _online_cpus())
+        found = check.of_directory(paths.config, cpus.online())
     if args.json:
         print_json(
             {
@@ -99,11 +97,3 @@ def _read(file: str, place: str) -> str | Problem:
     except Invalid as error:
         error.problems[0].path = place
         return error.problems[0]
-
-
-def _online_cpus() -> set[int] | None:
-    try:
-        with open(ONLINE_CPUS, encoding="ascii") as file:
-            return set(cpulist.parse(file.read()))
-    except (OSError, ValueError):
-        return None

@@ -15,9 +15,9 @@ from vm_iopolicy.doctor.facts import (
     GuestFacts,
     HypervisorFacts,
 )
-from vm_iopolicy.doctor.gather import policies, resources
+from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.engine.guest import PageRequirement
-from vm_iopolicy.host import cpus, kernel
+from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, number
@@ -63,7 +63,7 @@ def hypervisor(files: PolicySet) -> HypervisorFacts:
             continue
         except Error as error:
             unreadable.append(f"{domain.name}: {error.message}")
-    memory = resources.meminfo_bytes(kernel.read("/proc/meminfo"))
+    memory = hugepages.meminfo()["MemTotal"]
     return HypervisorFacts(
         guests, len(cpus.online()), memory, tuple(unreadable), frozenset(bridges)
     )

@@ -30,20 +30,10 @@ def interfaces() -> Interfaces:
 
 
 def memory() -> MemoryFacts:
-    meminfo = kernel.read("/proc/meminfo")
-    nodes = {
-        node: meminfo_bytes(
-            kernel.read_optional(f"{hugepages.NODES}/node{node}/meminfo") or meminfo
-        )
-        for node in hugepages.nodes()
-    }
-    pooled = meminfo_bytes(meminfo, "Hugetlb")
+    host = hugepages.meminfo()
+    nodes = {node: hugepages.total_memory(node) or host["MemTotal"] for node in hugepages.nodes()}
+    pooled = host.get("Hugetlb", 0)
     return MemoryFacts(pooled, nodes, hugepages.supported(GIB), kernel.read("/proc/cmdline"))
-
-
-def meminfo_bytes(meminfo: str, key: str = "MemTotal") -> int:
-    found = re.search(rf"\b{key}: *(\d+) kB", meminfo)
-    return int(found[1]) << 10 if found else 0
 
 
 def mitigations() -> dict[str, str]:

@@ -139,8 +139,8 @@ def _stored(
         _number(config, "memory", DEFAULT_MEMORY) * MIB,
         tuple(found),
         tuple(_attachments(nics)),
-        runs_our_script=any(_script_name(nic["script"]) in WITH_OUR_HOOK for nic in nics)
-        or any(_script_name(spec.script or "") == BLOCK_SCRIPT for spec in config.disks),
+        runs_our_script=any(os.path.basename(nic["script"]) in WITH_OUR_HOOK for nic in nics)
+        or any(os.path.basename(spec.script or "") == BLOCK_SCRIPT for spec in config.disks),
     )
 
 
@@ -173,7 +173,7 @@ def _is_direct(disk: guest_devices.XenDisk, seen: GuestDevices) -> bool:
 
 def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
     for nic in nics:
-        bridge, script = nic["bridge"], _script_name(nic["script"])
+        bridge, script = nic["bridge"], os.path.basename(nic["script"])
         if not bridge or script not in BRIDGING:
             continue
         # The scripts take BRIDGE.VLAN for Open vSwitch, and ethN in place of a missing xenbrN.
@@ -185,10 +185,6 @@ def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
             names += [older] if kernel.exists(f"/sys/class/net/{older}/bridge") else []
         present = (name for name in names if kernel.exists(f"/sys/class/net/{name}"))
         yield Attachment("bridge", next(present, bridge))
-
-
-def _script_name(script: str) -> str:
-    return os.path.basename(script)
 
 
 def _number(config: Config, key: str, default: int) -> int:

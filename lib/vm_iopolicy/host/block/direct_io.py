@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import sys
 
 from vm_iopolicy.host import kernel
@@ -65,11 +64,7 @@ def _has_checksums(path: str | None) -> bool:
 
 
 def _btrfs_caches_writes() -> bool:
-    release = kernel.read_optional("/proc/sys/kernel/osrelease") or ""
-    found = re.match(r"(\d+)\.(\d+)\.?(\d*)", release)
-    if not found:
-        return False
-    series, patch = (int(found[1]), int(found[2])), int(found[3] or 0)
+    series, patch = kernel.release()
     return series >= FIXED_IN_MAINLINE or patch >= FIXED_IN_STABLE.get(series, sys.maxsize)
 
 

@@ -7,8 +7,7 @@ import stat
 import struct
 from typing import NamedTuple
 
-from vm_iopolicy.host.block.sizes import QCOW_MAGIC
-
+QCOW_MAGIC = b"QFI\xfb"
 # The names are within the image's first cluster, which has this size by default.
 HEADER_BYTES = 64 << 10
 VERSION_2_HEADER_BYTES = 72
@@ -32,7 +31,7 @@ def header(path: str | None, image_format: str | None) -> Header:
     if not path or image_format != "qcow2":
         return Header()
     try:
-        return _parse(path, _first_bytes(path))
+        return _parse(path, first_bytes(path, HEADER_BYTES))
     except (OSError, ValueError, struct.error):
         return Header()
 
@@ -47,12 +46,12 @@ def backing_files(path: str | None, image_format: str | None) -> list[str]:
     return found
 
 
-def _first_bytes(path: str) -> bytes:
+def first_bytes(path: str, count: int) -> bytes:
     if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
         return b""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        return os.pread(descriptor, HEADER_BYTES, 0)
+        return os.pread(descriptor, count, 0)
     finally:
         os.close(descriptor)
 

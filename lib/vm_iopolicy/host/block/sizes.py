@@ -6,10 +6,8 @@ import os
 import stat
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, images
 from vm_iopolicy.util.units import SECTOR
-
-QCOW_MAGIC = b"QFI\xfb"
 
 
 def of(path: str | None, image_format: str) -> int | None:
@@ -22,7 +20,8 @@ def of(path: str | None, image_format: str) -> int | None:
         if path and image_format == "raw":
             return _of_raw(path)
         if path and image_format in ("qcow2", "qcow"):
-            return _of_qcow(path)
+            header = images.first_bytes(path, 32)
+            return int.from_bytes(header[24:]) if header.startswith(images.QCOW_MAGIC) else None
     except OSError:
         pass
     return None
@@ -33,12 +32,3 @@ def _of_raw(path: str) -> int | None:
     if not stat.S_ISBLK(found.st_mode):
         return found.st_size if stat.S_ISREG(found.st_mode) else None
     return int(kernel.read(f"{disks.BLOCK}/{disks.name_of(found.st_rdev)}/size")) * SECTOR
-
-
-def _of_qcow(path: str) -> int | None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        header = os.pread(descriptor, 32, 0)
-    finally:
-        os.close(descriptor)
-    return int.from_bytes(header[24:], "big") if header.startswith(QCOW_MAGIC) else None

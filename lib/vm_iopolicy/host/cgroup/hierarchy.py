@@ -33,7 +33,6 @@ COARSE_SINCE, COARSE_UNTIL = (6, 10), (6, 19)
 FINE_AGAIN = {(6, 12): 63, (6, 17): 13, (6, 18): 2}
 UNLIMITED_IOPS = (1 << 32) - 1
 TRIES = 50
-RELEASE_FILE = "/proc/sys/kernel/osrelease"
 
 
 def has_io() -> bool:
@@ -83,10 +82,7 @@ def limits_in(line: str) -> dict[str, int]:
 
 def iops_step(device: str) -> int:
     """Return the step to which the kernel rounds IOPS limits on the device with this number."""
-    found = re.match(r"(\d+)\.(\d+)\.?(\d*)", kernel.read_optional(RELEASE_FILE) or "")
-    if not found:
-        return IOPS_STEP
-    series, patch = (int(found[1]), int(found[2])), int(found[3] or 0)
+    series, patch = kernel.release()
     if not COARSE_SINCE <= series < COARSE_UNTIL or patch >= FINE_AGAIN.get(series, patch + 1):
         return IOPS_STEP
     is_ssd = kernel.read_optional(f"/sys/dev/block/{device}/queue/rotational") == "0"

@@ -27,8 +27,8 @@ class CheckResult(NamedTuple):
     warnings: list[Problem]
 
 
-def of_directory(config: str, online: set[int] | None) -> CheckResult:
-    """Check a whole config directory. `online` is the set of this host's online CPUs, if known."""
+def of_directory(config: str, online: list[int]) -> CheckResult:
+    """Check a whole config directory. `online` lists this host's online CPUs."""
     if not os.path.isdir(config):
         raise Refused(f"{config} is not a directory", "name the policy directory with --config-dir")
     current = sources.read_all(config)
@@ -37,9 +37,7 @@ def of_directory(config: str, online: set[int] | None) -> CheckResult:
     return CheckResult(sorted(current), result.problems, warnings)
 
 
-def of_candidate(
-    config: str, path: str, source: str | Problem, online: set[int] | None
-) -> CheckResult:
+def of_candidate(config: str, path: str, source: str | Problem, online: list[int]) -> CheckResult:
     """Check the directory as it would be with `source` in place of the file at `path`.
 
     A problem that was there before and does not involve that file is only a warning.
@@ -71,14 +69,14 @@ def place(config: str, path: str) -> str | None:
     return os.path.join(config, name) if name == layout.HOST else None
 
 
-def _offline_cpus(files: dict[str, File], online: set[int] | None) -> Iterator[Problem]:
-    for path, file in files.items() if online else ():
+def _offline_cpus(files: dict[str, File], online: list[int]) -> Iterator[Problem]:
+    for path, file in files.items():
         for _, _, key, value, position in file["assignments"]:
             if key not in ("iothreads.cpus", "io_cpus") or not isinstance(value, list):
                 continue
-            if absent := set(value).difference(online or ()):
+            if absent := set(value).difference(online):
                 cause = f"{key} names CPUs that are not online here: {cpulist.to_text(absent)}"
-                hint = f"this host has {cpulist.to_text(online or ())}"
+                hint = f"this host has {cpulist.to_text(online)}"
                 yield Problem.at(path, file["text"], position, cause, hint)
 
 
