@@ -33,8 +33,8 @@ def columns(rows: Iterable[Sequence[str]], indent: str = "") -> list[str]:
     return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
 
 
-def print_columns(rows: Iterable[Sequence[str]], indent: str = "") -> None:
-    print_lines(columns(rows, indent))
+def print_columns(rows: Iterable[Sequence[str]]) -> None:
+    print_lines(columns(rows))
 
 
 def warn(message: str) -> None:

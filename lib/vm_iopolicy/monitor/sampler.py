@@ -85,7 +85,7 @@ class Sampler:
         self._listings = TimedCalls(HYPERVISOR_TIMEOUT)
         self._descriptions, self._readings = TimedCalls(GUEST_TIMEOUT), TimedCalls(GUEST_TIMEOUT)
         self._limited: dict[str, Callable[[], Caps]] = {}
-        self._sources = _sources()
+        self._sources = detect.connect_each(_xen, _libvirt)
 
     def take(self) -> Sample:
         policies = store.load(self._paths)
@@ -183,10 +183,6 @@ class Sampler:
                 competitors=dict.fromkeys(physical, competitors),
                 caps=caps,
             )
-
-
-def _sources() -> list[CounterSource]:
-    return detect.connect_each(_xen, _libvirt)
 
 
 def _xen() -> CounterSource:

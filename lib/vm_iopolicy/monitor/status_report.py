@@ -92,8 +92,8 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
                 inspection = domain.inspect(policy, policies.host, paths)
                 warnings = all_warnings(inspection)
                 inspection.check()
-                book = Ledger(paths)
-                findings = inspection.findings(book) + inspection.leftover_settings(book)
+                ledger = Ledger(paths)
+                findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)
                 if inspection.busy:
                     warnings.append(f"changes wait while the domain {inspection.busy}")
     except Gone:

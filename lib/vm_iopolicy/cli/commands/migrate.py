@@ -21,7 +21,7 @@ ONLY_AT_START = ("via", "via_secrets", "vg", "bandwidth", "suspend", "keep_sourc
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
-    parser.set_defaults(complain=parser.error)
+    parser.set_defaults(usage_error=parser.error)
     add = parser.add_argument
     add("names", nargs="*", metavar="DOMAIN HOST", help="HOST is reached with ssh, as root")
     what = parser.add_mutually_exclusive_group().add_argument
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"how long a dead link may hold the guest's writes (default: {options.LINK_TIMEOUT})",
     )
     add("--peer-lost", action="store_true", help="the other host will never come back")
-    add("--json", action="store_true")
+    add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
@@ -100,15 +100,15 @@ def _print_result(result: dict[str, Any]) -> None:
 def _check_usage(args: argparse.Namespace) -> None:
     is_resolving = args.resume or args.abort
     if len(args.names) != (1 if is_resolving or args.all else 2):
-        args.complain(
+        args.usage_error(
             f"expected {'DOMAIN' if is_resolving else 'HOST' if args.all else 'DOMAIN HOST'}"
         )
     for name in (*ONLY_AT_START, "link_timeout") if is_resolving else ("peer_lost",):
         if getattr(args, name):
             fit = "does not go with" if is_resolving else "goes only with"
-            args.complain(f"--{name.replace('_', '-')} {fit} --resume or --abort")
+            args.usage_error(f"--{name.replace('_', '-')} {fit} --resume or --abort")
     if args.via_secrets and not args.via:
-        args.complain("--via-secrets goes only with --via")
+        args.usage_error("--via-secrets goes only with --via")
 
 
 def _options(args: argparse.Namespace) -> options.Options:

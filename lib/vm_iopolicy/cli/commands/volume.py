@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     def add(name: str, summary: str, **domain: Any) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         action.add_argument("domain", metavar="DOMAIN", **domain)
-        action.add_argument("--json", action="store_true")
+        action.add_argument("--json", action="store_true", help="print the result as JSON")
         return action
 
     create = add("create", "make a two-tier disk, and print its path")
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("name", metavar="NAME")
     create.add_argument("size", metavar="SIZE", type=quantities.size, help="such as 20G")
     grow.add_argument("size", metavar="[+]SIZE", type=_growth, help="the new size, or what to add")
-    remove.set_defaults(complain=remove.error)
+    remove.set_defaults(usage_error=remove.error)
     remove.add_argument("names", metavar="NAME", nargs="*")
     remove.add_argument(
         "--old", action="store_true", help="delete the copies kept by --keep-source"
@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.action == "remove" and len(args.names) + args.old != 1:
-        args.complain("expected one NAME, or --old")
+        args.usage_error("expected one NAME, or --old")
     if os.geteuid():
         raise Refused("volume needs root", "run it with sudo")
     if args.action == "list":
