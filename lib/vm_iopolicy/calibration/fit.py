@@ -21,7 +21,7 @@ SHARE_OF_CAPACITY = 0.96
 HIGHEST_BPS_FACTOR = 200
 
 
-class Rate(NamedTuple):
+class MeasuredRate(NamedTuple):
     """Requests and bytes a second, as the disk counts them after splitting and merging."""
 
     requests: float
@@ -31,9 +31,9 @@ class Rate(NamedTuple):
 class Capacity(NamedTuple):
     """What a disk can do in one direction, with each of the three workloads."""
 
-    random: Rate
-    sequential: Rate
-    large: Rate
+    random: MeasuredRate
+    sequential: MeasuredRate
+    large: MeasuredRate
 
 
 def model(read: Capacity, write: Capacity) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from vm_iopolicy.calibration import counters, fio, online_fit
 from vm_iopolicy.calibration.counters import Counters
-from vm_iopolicy.calibration.fit import Capacity, Rate
+from vm_iopolicy.calibration.fit import Capacity, MeasuredRate
 from vm_iopolicy.calibration.scratch import Scratch, whole_disk
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.errors import Refused
@@ -18,7 +18,7 @@ RAMP_SECONDS = 1.5
 # This share of a run is left out at its end, where the queue is emptying.
 TAIL = 0.03
 # A disk above this rate is not a spinning one, and a single CPU may be what limits the run.
-FAST = Rate(requests=20_000, bytes=1000 * MIB)
+FAST = MeasuredRate(requests=20_000, bytes=1000 * MIB)
 MOST_JOBS = 32
 # A disk counts as busy from this queue depth. It is under 1 because, of two similar disks in a
 # mirror, the slower one has the whole queue and the other has none.
@@ -108,7 +108,7 @@ def requests_per_second(space: Scratch, options: list[str], seconds: int) -> flo
 
 
 def _slowdown_by_seeks(
-    disk: Disk, on_scratch: Rate, seconds: int, say: Callable[[str], None], online: bool
+    disk: Disk, on_scratch: MeasuredRate, seconds: int, say: Callable[[str], None], online: bool
 ) -> float:
     """Return the rate of random reads on the whole disk, as a share of that on the scratch space.
 
@@ -130,13 +130,13 @@ def _with_seeks(measured: Measured, slowdown: float) -> Measured:
     if slowdown > LONG_SEEKS:
         return measured
     read, write = measured
-    slower = Rate(*(slowdown * rate for rate in read.random))
+    slower = MeasuredRate(*(slowdown * rate for rate in read.random))
     return Measured(read._replace(random=slower), write._replace(random=min(write.random, slower)))
 
 
-def _rate(used: Counters) -> Rate:
+def _rate(used: Counters) -> MeasuredRate:
     requests, size = used.reads + used.writes, used.read_bytes + used.written_bytes
-    return Rate(requests / used.seconds, size / used.seconds)
+    return MeasuredRate(requests / used.seconds, size / used.seconds)
 
 
 def _saturate(

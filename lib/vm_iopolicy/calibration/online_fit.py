@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vm_iopolicy.calibration.counters import Counters
-from vm_iopolicy.calibration.fit import Capacity, Rate
+from vm_iopolicy.calibration.fit import Capacity, MeasuredRate
 from vm_iopolicy.host.block.cost_models import PAGE
 from vm_iopolicy.util.errors import Refused
 
@@ -36,7 +36,7 @@ class Cost(NamedTuple):
     request: float = 0
     byte: float = 0
 
-    def of(self, rate: Rate) -> float:
+    def of(self, rate: MeasuredRate) -> float:
         return self.request * rate.requests + self.byte * rate.bytes
 
 
@@ -67,14 +67,14 @@ def _one_direction(name: str, runs: Runs, is_read: bool, other: Cost, least: flo
         left = 1 - other.of(opposite)
         if not least and left < LEAST_TIME:
             raise _too_busy(name)
-        found.append(Rate(*(rate / max(left, least) for rate in same)))
+        found.append(MeasuredRate(*(rate / max(left, least) for rate in same)))
     return Capacity(*found)
 
 
-def _read_and_write_rates(run: Counters) -> tuple[Rate, Rate]:
+def _read_and_write_rates(run: Counters) -> tuple[MeasuredRate, MeasuredRate]:
     return (
-        Rate(run.reads / run.seconds, run.read_bytes / run.seconds),
-        Rate(run.writes / run.seconds, run.written_bytes / run.seconds),
+        MeasuredRate(run.reads / run.seconds, run.read_bytes / run.seconds),
+        MeasuredRate(run.writes / run.seconds, run.written_bytes / run.seconds),
     )
 
 
@@ -94,11 +94,11 @@ def _solve(name: str, capacity: Capacity) -> Cost:
 def _without_large_requests(name: str, capacity: Capacity, cost: Cost) -> Capacity:
     """Correct the rates of the small runs for the larger requests that guests added to them."""
 
-    def small(rate: Rate) -> Rate:
+    def small(rate: MeasuredRate) -> MeasuredRate:
         left = 1 - cost.byte * max(0, rate.bytes - PAGE * rate.requests)
         if left < LEAST_TIME:
             raise _too_busy(name)
-        return Rate(rate.requests / left, PAGE * rate.requests / left)
+        return MeasuredRate(rate.requests / left, PAGE * rate.requests / left)
 
     return Capacity(small(capacity.random), small(capacity.sequential), capacity.large)
 

@@ -10,7 +10,7 @@ from vm_iopolicy.doctor.checks.base import (
     SEVERITIES,
     Case,
     Check,
-    NotApplicable,
+    NothingToCheck,
     Unchecked,
     unknown_guests,
 )
@@ -27,7 +27,7 @@ def build(facts: Facts, names: list[str]) -> dict[str, Any]:
     for check in CHECKS:
         try:
             results = [each for each in _run(check, facts) if each.domain in (None, *chosen)]
-        except NotApplicable as why:
+        except NothingToCheck as why:
             checks.append(_outcome(check, NOT_APPLICABLE, [Unknown(str(why))]))
             continue
         cases = [each for each in results if isinstance(each, Case)]

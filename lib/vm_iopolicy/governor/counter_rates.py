@@ -10,7 +10,7 @@ from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 
 # A cgroup still counts as using a disk for this many seconds after its last request.
-LINGER = 10
+IDLE_AFTER = 10
 # Weights seldom change, and are read again after this many seconds.
 WEIGHT_LIFETIME = 4
 
@@ -39,7 +39,7 @@ class CounterRates:
         self._before, self._now, self._competitors = self._now, {}, []
         if time.monotonic() >= self._weights_expire_at:
             self._weights, self._weights_expire_at = {}, time.monotonic() + WEIGHT_LIFETIME
-        recent = time.monotonic() - LINGER
+        recent = time.monotonic() - IDLE_AFTER
         self._last_used = {key: at for key, at in self._last_used.items() if at > recent}
 
     def used(self, cgroup: str, device: str, field: str) -> float:

@@ -1,4 +1,4 @@
-"""What the qemu hook does for a domain that has, or had, a policy. It never calls libvirt."""
+"""Runs the qemu hook's phases for a domain that has, or had, a policy. It never calls libvirt."""
 
 from __future__ import annotations
 

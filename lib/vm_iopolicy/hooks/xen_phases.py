@@ -1,4 +1,4 @@
-"""What Xen's hotplug scripts do for a domain that has, or had, a policy."""
+"""Does the work of Xen's hotplug scripts for a domain that has, or had, a policy."""
 
 from __future__ import annotations
 

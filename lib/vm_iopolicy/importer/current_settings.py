@@ -42,7 +42,7 @@ class ImportedSetting(NamedTuple):
         return self._replace(obstacle=obstacle)
 
 
-class View(NamedTuple):
+class SourceSettings(NamedTuple):
     """The settings in one source: a definition, a config, a saved image or the running guest."""
 
     title: str
@@ -59,7 +59,7 @@ class View(NamedTuple):
 class CurrentSettings:
     """The settings of all of a domain's sources, merged."""
 
-    def __init__(self, views: list[View], unplanned: Callable[[Any], list[str]]) -> None:
+    def __init__(self, views: list[SourceSettings], unplanned: Callable[[Any], list[str]]) -> None:
         """`unplanned` takes an inspection, and lists the effects that a plan does not show."""
         self.unplanned = unplanned
         self.disks = {name: each for view in views for name, each in view.disks.items()}
@@ -70,7 +70,7 @@ class CurrentSettings:
         self.settings = [_agreed(setting, views) for setting in stated.values()]
 
 
-def _agreed(setting: ImportedSetting, views: list[View]) -> ImportedSetting:
+def _agreed(setting: ImportedSetting, views: list[SourceSettings]) -> ImportedSetting:
     """Leave the setting out if the sources differ, because one value would change one of them."""
     found = [
         (view.title, next((other for other in view.settings if other.key == setting.key), None))

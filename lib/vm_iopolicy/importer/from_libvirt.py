@@ -24,7 +24,7 @@ from vm_iopolicy.importer.current_settings import (
     RUNNING,
     CurrentSettings,
     ImportedSetting,
-    View,
+    SourceSettings,
 )
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import tiers
@@ -74,7 +74,7 @@ def _own(definition: Definition) -> Definition:
     return own
 
 
-def _view(title: str, definition: Definition, on_bfq: bool) -> View:
+def _view(title: str, definition: Definition, on_bfq: bool) -> SourceSettings:
     disks = {disk.name: disk.removable for disk in guest_description.disks_of(definition)}
     settings = [*_iothreads(definition), *_hugepages(definition)]
     for name in disks:
@@ -86,7 +86,7 @@ def _view(title: str, definition: Definition, on_bfq: bool) -> View:
         selector = slot.partition(",")[2] or names[0]
         nics[selector] = names
         settings += _rates(definition, slot, selector)
-    return View(title, disks, nics, [*settings, *_shares(definition, on_bfq)])
+    return SourceSettings(title, disks, nics, [*settings, *_shares(definition, on_bfq)])
 
 
 def _shares(definition: Definition, on_bfq: bool) -> Iterator[ImportedSetting]:

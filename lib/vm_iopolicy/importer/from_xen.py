@@ -25,7 +25,7 @@ from vm_iopolicy.importer.current_settings import (
     RUNNING,
     CurrentSettings,
     ImportedSetting,
-    View,
+    SourceSettings,
 )
 from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 from vm_iopolicy.util.errors import Busy
@@ -44,7 +44,7 @@ def read(inspection: Inspection) -> CurrentSettings:
     return CurrentSettings([*views, *_of_guest(inspection)], lambda _: [])
 
 
-def _of_config(config: Config) -> View:
+def _of_config(config: Config) -> SourceSettings:
     described, settings = guest_devices.of_config(config), []
     for spec, disk in zip(config.disks, described.disks, strict=True):
         for setting in _backing(disk, disk.backing == TAP and disk.direct):
@@ -60,7 +60,7 @@ def _of_config(config: Config) -> View:
     return _view(config.origin, described, settings, rates)
 
 
-def _of_guest(inspection: Inspection) -> Iterator[View]:
+def _of_guest(inspection: Inspection) -> Iterator[SourceSettings]:
     domid = identity.domid_of(inspection.guest.uuid)
     if domid is None:
         return
@@ -87,7 +87,7 @@ def _view(
     described: GuestDevices,
     settings: list[ImportedSetting],
     rates: Sequence[int | str | None],
-) -> View:
+) -> SourceSettings:
     # xl invents an address at each start unless the config has one, so the position is used.
     nics = {nic.names[0]: nic.names for nic in described.nics}
     limited = [
@@ -96,7 +96,7 @@ def _view(
         if rate
     ]
     disks = {disk.name: disk.removable for disk in described.disks}
-    return View(title, disks, nics, settings + limited)
+    return SourceSettings(title, disks, nics, settings + limited)
 
 
 def _backing(disk: XenDisk, direct: bool) -> Iterator[ImportedSetting]:

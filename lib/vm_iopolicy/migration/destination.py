@@ -1,6 +1,7 @@
 """The operations of a migration that only the destination performs.
 
 The source calls them through `peer_server`. Their names and arguments are part of the protocol.
+`decision.Step` lists the steps that call them, and `journal.Journal` explains the stored fields.
 """
 
 from __future__ import annotations

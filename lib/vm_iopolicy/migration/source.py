@@ -113,11 +113,11 @@ class Source(Endpoint):
         """Undo `prepare`, so that the guest can be started and changed on this host again."""
         # Forget the layout first. Once `volume` may change the group, this layout must never be
         # written back.
-        was_settled = self.journal.layout is not None
+        had_layout = self.journal.layout is not None
         self.update_journal(link=None, place=None, layout=None)
         if self.journal.mode != PLAIN:
             volumes.retag(*self.journal.volumes, volumes.OWNED)
-            if not was_settled:
+            if not had_layout:
                 lvm.InnerLvm(self.device(LOCAL)).activate(volumes.group_name(self.name))
         self.driver.unhide_config(self.journal.manifest)
         inhibit.remove(self.paths, self.name)

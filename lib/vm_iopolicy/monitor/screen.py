@@ -32,7 +32,7 @@ PAGES = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 SIGNALS = (signal.SIGTSTP, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-class View:
+class ScrollView:
     """The latest tables, and how far they are scrolled."""
 
     def __init__(self) -> None:
@@ -67,7 +67,7 @@ class View:
 
 def show(console: Console, reports: Iterator[Tables]) -> int:
     """Display the reports until the user quits or a signal arrives. Return the exit status."""
-    view, caught = View(), list[int]()
+    view, caught = ScrollView(), list[int]()
     earlier = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in SIGNALS}
     try:
         next_report = in_background(next, reports)

@@ -27,14 +27,14 @@ NAME_WIDTH, NARROW_NAME_WIDTH = 18, 11
 NOISY = 40
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     cells: dict[str, str]
     style: str = ""
 
 
 class Tables(NamedTuple):
-    disks: list[Row]
-    guests: list[Row]
+    disks: list[TableRow]
+    guests: list[TableRow]
     notes: list[str]
 
 
@@ -44,7 +44,7 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
 
     consumers = sorted(report["guests"] + report["others"], key=activity.rank)
     rows = [
-        Row(
+        TableRow(
             {title: safe(cell) for title, cell in cells.items()},
             _style(consumer, consumer is consumers[0]),
         )
@@ -52,7 +52,7 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
         for cells in _rows_of(consumer)
     ]
     disks = [
-        Row(
+        TableRow(
             {"PHYSICAL": each["name"], **_rates(each), "BUSY": _percent(each["busy_percent"])}
             | {"CONTROLLER": each["controller"] or "none"}
         )
@@ -64,18 +64,18 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
     return Tables(disks, rows, list(map(safe, notes)))
 
 
-def plain(titles: Sequence[str], rows: list[Row]) -> list[list[str]]:
+def plain(titles: Sequence[str], rows: list[TableRow]) -> list[list[str]]:
     cells = [[row.cells.get(title, ABSENT) for title in titles] for row in rows]
     return [list(titles), *cells] if rows else []
 
 
-def fitted(titles: Sequence[str], rows: list[Row], width: int) -> list[Text]:
+def fitted(titles: Sequence[str], rows: list[TableRow], width: int) -> list[Text]:
     """Return a heading and one line for each row, none of them wider than `width`."""
     if not rows:
         return []
     is_narrow = width < NARROW
     gap = 1 if width < 100 else 2
-    heading = Row(
+    heading = TableRow(
         {each: SHORT_TITLES.get(each, each) if is_narrow else each for each in titles}, "reverse"
     )
     if is_narrow:
@@ -95,7 +95,7 @@ def fitted(titles: Sequence[str], rows: list[Row], width: int) -> list[Text]:
     return [_line(row, widths, gap, width) for row in lines]
 
 
-def _line(row: Row, widths: dict[str, int], gap: int, width: int) -> Text:
+def _line(row: TableRow, widths: dict[str, int], gap: int, width: int) -> Text:
     cells = []
     for title, room in widths.items():
         cell = _cut(row.cells.get(title, ABSENT), room)

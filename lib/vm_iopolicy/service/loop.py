@@ -48,7 +48,7 @@ class Service:
         self._queue = WorkQueue()
         self._connections = Connections(paths, self._queue)
         self._reconciler = Reconciler(paths)
-        self._scheduler = scheduling.Scheduler(self._queue.wake)
+        self._scheduler = scheduling.DomainScheduler(self._queue.wake)
         self._expiry = ExpiryTimer(paths)
         self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
         self._host_failure: str | None = None

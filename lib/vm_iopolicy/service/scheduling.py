@@ -32,7 +32,7 @@ class _Working(NamedTuple):
     future: futures.Future[None]
 
 
-class Scheduler:
+class DomainScheduler:
     """Only the main thread may use this. Domains are named by their keys."""
 
     def __init__(self, on_done: Callable[[], None]) -> None:

@@ -2,16 +2,16 @@ import random
 
 import pytest
 
-from vm_iopolicy.calibration.fit import PAGE, Capacity, Rate, model
+from vm_iopolicy.calibration.fit import PAGE, Capacity, MeasuredRate, model
 
 MIB = 1 << 20
 
 
 def capacity(random_iops, sequential_iops, mebibytes, pieces):
     return Capacity(
-        Rate(random_iops, random_iops * PAGE),
-        Rate(sequential_iops, sequential_iops * PAGE),
-        Rate(mebibytes * pieces, mebibytes * MIB),
+        MeasuredRate(random_iops, random_iops * PAGE),
+        MeasuredRate(sequential_iops, sequential_iops * PAGE),
+        MeasuredRate(mebibytes * pieces, mebibytes * MIB),
     )
 
 

@@ -92,7 +92,7 @@ def test_a_cap_comes_off_though_the_definition_cannot_be_stored(kvm, monkeypatch
     given = kvm.run("override", "db", "io.weight=50", "disks.vda.discard=unmap", "--for", "1h")
     assert given[0] == 0
     with monkeypatch.context() as patch:
-        patch.setattr(connection.Domain, "define", full)
+        patch.setattr(connection.DomainHandle, "define", full)
         assert kvm.run("override", "--end", "db")[0] == 4
     assert kvm.findings("db")["io.weight"][0] == "enforced"
     assert records.needs_removal(kvm.paths, "db")

@@ -40,7 +40,9 @@ def test_a_domains_metadata_keeps_them_through_an_edit_and_its_undoing(tmp_path,
 
 def test_a_running_guests_metadata_keeps_them():
     xml = domain(disk(), head=METADATA)
-    element = originals.fragments(Definition(xml), {"partition": originals.Entry(None, "/a")})
+    element = originals.fragments(
+        Definition(xml), {"partition": originals.SlotOriginal(None, "/a")}
+    )
     element = element[NAMESPACE]
     element = element.replace("<originals", f"<originals xmlns='{NAMESPACE}'")
     assert newer_entries(domain(head=f"<metadata>{element}</metadata>")) == newer_entries(xml)

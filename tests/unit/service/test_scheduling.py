@@ -20,7 +20,7 @@ class World:
 
     def __init__(self, monkeypatch):
         self.now, self.began, self.stuck = 0.0, [], {}
-        self.scheduler = scheduling.Scheduler(lambda: None)
+        self.scheduler = scheduling.DomainScheduler(lambda: None)
         monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(scheduling, "in_background", self._begin)
 

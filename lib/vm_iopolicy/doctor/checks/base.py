@@ -28,7 +28,7 @@ class Unchecked(NamedTuple):
     domain: str | None = None
 
 
-class NotApplicable(Exception):
+class NothingToCheck(Exception):
     """This host has nothing for the check to look at."""
 
 
@@ -59,7 +59,7 @@ class Checks(list[Check]):
 def unknown_guests(facts: Facts, only: str | None = None) -> Iterator[Unchecked]:
     """Yield the reasons why guests are missing from the facts. `only` selects one hypervisor."""
     if only and only not in facts.hypervisors:
-        raise NotApplicable(f"it concerns only {only}'s guests")
+        raise NothingToCheck(f"it concerns only {only}'s guests")
     for name, each in facts.hypervisors.items():
         if only not in (None, name):
             continue

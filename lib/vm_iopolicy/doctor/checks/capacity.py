@@ -1,4 +1,4 @@
-"""Checks that the host has enough memory and CPUs for its guests, and what slows those CPUs."""
+"""Checks the host for overcommitted memory and CPUs, and for CPU mitigations that slow I/O."""
 
 from __future__ import annotations
 

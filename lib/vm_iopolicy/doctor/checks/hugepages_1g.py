@@ -11,7 +11,7 @@ from vm_iopolicy.doctor.checks.base import (
     ADVICE,
     Case,
     Checks,
-    NotApplicable,
+    NothingToCheck,
     Results,
     unknown_guests,
 )
@@ -32,7 +32,7 @@ def hugepages_1g(facts: Facts) -> Results:
     needed = {guest.name: sum(d.pages for d in guest.pages_1g) for guest in facts.guests}
     if not any(needed.values()):
         if not unchecked:
-            raise NotApplicable("no guest wants 1 GiB pages")
+            raise NothingToCheck("no guest wants 1 GiB pages")
         return
     memory = known(facts.memory)
     pages = _by_node(facts, memory)

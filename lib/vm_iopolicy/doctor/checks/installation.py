@@ -9,7 +9,7 @@ from vm_iopolicy.doctor.checks.base import (
     WARNING,
     Case,
     Checks,
-    NotApplicable,
+    NothingToCheck,
     Results,
     Unchecked,
     check_each_guest,
@@ -48,14 +48,14 @@ def hypervisor(facts: Facts) -> Results:
 @CHECKS.add("hook-installed", ERROR, "libvirt starts guests without their policy")
 def hook_installed(facts: Facts) -> Results:
     if facts.hooks is None:
-        raise NotApplicable(NO_LIBVIRTD)
+        raise NothingToCheck(NO_LIBVIRTD)
     yield from _unusable_scripts(known(facts.hooks), " Then run `systemctl reload libvirtd`.")
 
 
 @CHECKS.add("hook-loaded", ERROR, "the running libvirtd has not noticed the hook")
 def hook_loaded(facts: Facts) -> Results:
     if facts.loading is None:
-        raise NotApplicable(NO_LIBVIRTD)
+        raise NothingToCheck(NO_LIBVIRTD)
     for each in known(facts.loading):
         if each.noticed > each.installed:
             continue
@@ -71,9 +71,9 @@ def hook_loaded(facts: Facts) -> Results:
 @CHECKS.add("apparmor", ERROR, "AppArmor keeps libvirtd from running the hook")
 def apparmor(facts: Facts) -> Results:
     if facts.hooks is None:
-        raise NotApplicable(NO_LIBVIRTD)
+        raise NothingToCheck(NO_LIBVIRTD)
     if facts.confinement is None:
-        raise NotApplicable("AppArmor does not confine libvirtd")
+        raise NothingToCheck("AppArmor does not confine libvirtd")
     profile, denied = known(facts.confinement)
     for path, target in denied:
         if path != target:
@@ -93,7 +93,7 @@ def apparmor(facts: Facts) -> Results:
 @CHECKS.add("xen-scripts", ERROR, "Xen cannot run vm-iopolicy's scripts")
 def xen_scripts(facts: Facts) -> Results:
     if not facts.is_dom0:
-        raise NotApplicable(f"it concerns only {XEN}'s guests")
+        raise NothingToCheck(f"it concerns only {XEN}'s guests")
     yield from _unusable_scripts(known(facts.xen_scripts), "")
 
 

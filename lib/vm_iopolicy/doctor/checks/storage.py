@@ -10,7 +10,7 @@ from vm_iopolicy.doctor.checks.base import (
     NOTE,
     WARNING,
     Checks,
-    NotApplicable,
+    NothingToCheck,
     Results,
     check_each_guest,
     unknown_guests,
@@ -165,5 +165,5 @@ def _check_each_volume(
 
     may_be_on_lvm = (isinstance(it, Unknown) or it.volumes for it in facts.backings.values())
     if not any(may_be_on_lvm) and not any(unknown_guests(facts)):
-        raise NotApplicable("no guest's disk is on LVM")
+        raise NothingToCheck("no guest's disk is on LVM")
     return check_each_guest(facts, examine_guest, remedy)

@@ -26,7 +26,7 @@ from vm_iopolicy.util.errors import Error, Gone
 from vm_iopolicy.util.units import GIB
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.libvirt.connection import Domain
+    from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
@@ -94,7 +94,7 @@ def pages_1g(definition: Definition, policy: Policy | None) -> tuple[PageRequire
     )
 
 
-def _guest(domain: Domain, files: PolicySet, bridges: dict[str, str | None]) -> GuestFacts:
+def _guest(domain: DomainHandle, files: PolicySet, bridges: dict[str, str | None]) -> GuestFacts:
     live, stored = (xml and Definition(xml) for xml in (domain.live_xml(), domain.stored_xml()))
     if not (next_start := stored or live):
         raise Gone(f"{domain.name} has gone")

@@ -72,13 +72,13 @@ class Connection:
                 hint = "is libvirt-daemon-system installed, and its socket started?"
             raise Unreachable(f"cannot connect to libvirt: {error}", hint) from None
 
-    def domains(self) -> list[Domain]:
+    def domains(self) -> list[DomainHandle]:
         with translated():
-            found = [Domain(self, handle) for handle in self.handle.listAllDomains()]
+            found = [DomainHandle(self, handle) for handle in self.handle.listAllDomains()]
         return sorted(found, key=lambda domain: domain.name)
 
 
-class Domain:
+class DomainHandle:
     def __init__(self, connection: Connection, handle: Any) -> None:
         self.connection = connection
         self.handle = handle

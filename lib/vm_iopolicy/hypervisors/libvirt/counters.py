@@ -15,7 +15,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     SILENT,
     Connection,
-    Domain,
+    DomainHandle,
     api,
     translated,
 )
@@ -54,7 +54,7 @@ class QemuCounters:
     """Reads one domain's counters. `obstacle`, if set, is why its QEMU must not be asked."""
 
     def __init__(
-        self, domain: Domain, open_calls: threading.Semaphore, obstacle: str | None
+        self, domain: DomainHandle, open_calls: threading.Semaphore, obstacle: str | None
     ) -> None:
         self.name = domain.name
         self.uuid: str | None = domain.uuid

@@ -1,4 +1,4 @@
-"""What can be learnt about libvirtd without connecting to it, which would start it."""
+"""Finds out about libvirtd without connecting to it, because a connection would start it."""
 
 from __future__ import annotations
 

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, Domain, translated
+from vm_iopolicy.hypervisors.libvirt.connection import (
+    MOST_OPEN,
+    Connection,
+    DomainHandle,
+    translated,
+)
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.hypervisors.libvirt.journal import QemuJournal
 from vm_iopolicy.hypervisors.libvirt.update import QemuUpdate
@@ -54,7 +59,7 @@ class Libvirt:
 
 
 class QemuDomain:
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: DomainHandle) -> None:
         self._domain = domain
         self.name = domain.name
         self.uuid: str | None = domain.uuid

@@ -19,14 +19,14 @@ from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
-from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, split
-from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry
+from vm_iopolicy.hypervisors.libvirt.xml.originals import SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Error, Gone
@@ -42,7 +42,7 @@ RATES = ("iotune", "inbound", "outbound")
 
 class Inspection:
     def __init__(
-        self, domain: Domain, policy: Policy | None, host: HostSettings, paths: Paths
+        self, domain: DomainHandle, policy: Policy | None, host: HostSettings, paths: Paths
     ) -> None:
         self.domain = domain
         self.policy = policy
@@ -242,7 +242,7 @@ class Inspection:
                     default = main_loop_cpus(live) or default
                 everywhere = cpulist.to_text(default or cpus.open_to(self.guest.scope))
                 revision.targets[slot] = everywhere
-                revision.originals[slot] = Entry(None, everywhere)
+                revision.originals[slot] = SlotOriginal(None, everywhere)
         return revision
 
 

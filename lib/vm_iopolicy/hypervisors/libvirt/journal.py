@@ -9,7 +9,7 @@ from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import UpdateJournal
 from vm_iopolicy.hypervisors.libvirt import knobs
-from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.state import domain_state, overflow
 from vm_iopolicy.util.errors import Busy, NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
@@ -20,7 +20,7 @@ JOURNAL_VERSION = 1
 class QemuJournal(UpdateJournal):
     """The records are kept on disk, because a change to a definition outlasts a reboot."""
 
-    def __init__(self, domain: Domain, paths: Paths) -> None:
+    def __init__(self, domain: DomainHandle, paths: Paths) -> None:
         self._domain = domain
         self._path = paths.record(domain_state.JOURNALS, domain.uuid)
         # Steps that only a newer release can undo. They stay in the file for it.

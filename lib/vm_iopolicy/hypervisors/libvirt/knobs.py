@@ -9,14 +9,14 @@ from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.net import shaping
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE
 from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_in_our_group
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
-from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Error
@@ -32,7 +32,7 @@ def as_value(entries: Originals) -> Value:
 
 
 def as_entries(value: Value) -> Originals:
-    return {slot: Entry(*pair) for slot, pair in value.items()}
+    return {slot: SlotOriginal(*pair) for slot, pair in value.items()}
 
 
 def run_of(guest: Guest) -> str:
@@ -41,7 +41,7 @@ def run_of(guest: Guest) -> str:
 
 
 class DomainKnob(Knob):
-    def __init__(self, domain: Domain, *address: str) -> None:
+    def __init__(self, domain: DomainHandle, *address: str) -> None:
         super().__init__(*address)
         self.domain = domain
 
@@ -229,5 +229,5 @@ KNOBS: dict[str, type[DomainKnob]] = {
 }
 
 
-def for_slot(domain: Domain, run: str, slot: str) -> Running:
+def for_slot(domain: DomainHandle, run: str, slot: str) -> Running:
     return BY_FIELD[split(slot)[2]](domain, run, slot)

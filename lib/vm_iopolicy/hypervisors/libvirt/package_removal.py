@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
-from vm_iopolicy.hypervisors.libvirt.connection import Connection, Domain, api, translated
+from vm_iopolicy.hypervisors.libvirt.connection import Connection, DomainHandle, api, translated
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml import originals
@@ -34,14 +34,14 @@ def revert_all(revert: Callable[[QemuDomain], None]) -> Iterator[str]:
                 yield f"{domain.name}: {cause(error)}"
 
 
-def _revert_domain(domain: Domain, revert: Callable[[QemuDomain], None]) -> Iterator[str]:
+def _revert_domain(domain: DomainHandle, revert: Callable[[QemuDomain], None]) -> Iterator[str]:
     revert(QemuDomain(domain))
     xml = domain.live_xml()
     if xml and (left := originals.read(Definition(xml))):
         yield f"until it stops: {', '.join(sorted(left))}"
 
 
-def _revert_saved_image(domain: Domain) -> Iterator[str]:
+def _revert_saved_image(domain: DomainHandle) -> Iterator[str]:
     if not domain.handle.hasManagedSaveImage():
         return
     saved = Definition(domain.handle.managedSaveGetXMLDesc(api.VIR_DOMAIN_XML_SECURE))
@@ -53,7 +53,7 @@ def _revert_saved_image(domain: Domain) -> Iterator[str]:
         yield f"in its saved image: {', '.join(sorted(revision.originals))}"
 
 
-def _snapshots(domain: Domain) -> Iterator[str]:
+def _snapshots(domain: DomainHandle) -> Iterator[str]:
     for snapshot in domain.handle.listAllSnapshots():
         if NAMESPACE in snapshot.getXMLDesc():
             yield f"the settings in its snapshot {snapshot.getName()}"

@@ -1,4 +1,4 @@
-"""What `actions.admit` needs to know about the start of a QEMU domain. It never calls libvirt."""
+"""Describes the start of a QEMU domain for `actions.admit`. It never calls libvirt."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import children
@@ -18,7 +18,7 @@ TRIED_DEVICES = ("emulator", "disk", "controller", "memory", "iommu")
 
 
 def rejections(
-    domain: Domain,
+    domain: DomainHandle,
     stored: Definition,
     revision: Revision,
     revise_without: Callable[[dict[str, str]], Revision],
@@ -47,7 +47,7 @@ def rejections(
     return {key: reasons[key] for key in left_out}
 
 
-def _trial_error(domain: Domain, stored: Definition, revision: Revision) -> str | None:
+def _trial_error(domain: DomainHandle, stored: Definition, revision: Revision) -> str | None:
     edited = stored.copy()
     revision.write_to(edited)
     for device in children(edited.devices):

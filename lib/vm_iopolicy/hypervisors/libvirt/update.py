@@ -1,4 +1,4 @@
-"""The changes that bring one libvirt domain in line with its policy."""
+"""Lists and applies the changes that bring one libvirt domain in line with its policy."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from vm_iopolicy.engine import ledger, manual_changes
 from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.libvirt.connection import Domain
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection, steps_of
 from vm_iopolicy.util.errors import Busy
 from vm_iopolicy.util.paths import Paths
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class QemuUpdate:
     def __init__(
         self,
-        domain: Domain,
+        domain: DomainHandle,
         policy: Policy | None,
         host: HostSettings,
         paths: Paths,

@@ -1,3 +1,3 @@
-"""Xen, under xl or libvirt's libxl driver."""
+"""The driver for Xen domains, under xl or libvirt's libxl driver. Start at `driver`."""
 
 BLOCK_SCRIPT = "block-iopolicy"

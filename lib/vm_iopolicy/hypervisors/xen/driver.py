@@ -136,7 +136,7 @@ class XenDomain:
     def _reread(self, config: Config) -> list[Config]:
         """Return the config as it is now, or nothing if it is no longer this domain's."""
         try:
-            text = render_config.File(config).read()
+            text = render_config.ConfigFile(config).read()
         except FileNotFoundError:
             return []
         fresh = config if text == config.text else Config(text, config.origin)

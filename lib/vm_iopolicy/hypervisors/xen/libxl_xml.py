@@ -10,7 +10,7 @@ from vm_iopolicy.hypervisors.xen import guest_devices
 BY_QEMU = ("qemu", "file")
 
 
-def machine_of(xml: bytes) -> guest_devices.GuestDevices:
+def devices_of(xml: bytes) -> guest_devices.GuestDevices:
     root = child(tree.parse(xml, "the domain's XML"), "domain")
     devices = child(root, "devices")
     disks = []

@@ -1,4 +1,4 @@
-"""An xl config and a policy in, the config as it should be out."""
+"""Works out what an xl config should contain under a policy, and has the knob that writes it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 
 class Revision:
-    """Our earlier edits are first taken back, so it depends only on the administrator's config."""
+    """The text that one config should have under a policy.
+
+    Our earlier edits are undone first, so the result depends only on the administrator's config.
+    `here` is false if the config may be for another host, whose files cannot be checked.
+    """
 
     def __init__(self, config: Config, policy: Policy | None, here: bool = True) -> None:
         self.config = config
@@ -46,7 +50,7 @@ class Revision:
 
     @cached_property
     def shortfalls(self) -> dict[str, str]:
-        """By key: what the file has now in place of what is wanted."""
+        """Return what the file has now, for each key whose requirement it does not meet."""
         return {
             f"disks.{disk.name}.{requirement.key}": has
             for disk in guest_devices.of_config(self.config).disks
@@ -69,7 +73,7 @@ class Revision:
             settings = policy.disk(disk.name, disk.removable) if policy else {}
             found = self.required[disk.name] = backing.requirements_of(disk, settings, False, here)
             says_tap = {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes)
-            chosen = any(w.fields.get("backing") == TAP or w.direct for w in found)
+            chosen = any(each.fields.get("backing") == TAP or each.direct for each in found)
             if says_tap and disk.backing == LOOP and not chosen:
                 self.warnings.append(
                     f"{disk.name}: xl ignores {':'.join(spec.prefixes)}: and uses a loop device "
@@ -81,8 +85,8 @@ def _shown(spec: DiskSpec) -> str:
     return spec.text.replace(spec.target, disk_targets.shown(spec.target))
 
 
-class File(Knob):
-    """Address: the path. Value: the text. It holds its own originals, so it needs no journal."""
+class ConfigFile(Knob):
+    """Address: the path. Value: the text, which has its own undo comment and needs no journal."""
 
     kind = "xl-config"
 
@@ -95,7 +99,7 @@ class File(Knob):
 
     def exists(self) -> bool:
         try:
-            # One that someone else has written meanwhile is theirs.
+            # If someone else has rewritten the file meanwhile, it must be left alone.
             return self.read() == self._expected
         except FileNotFoundError:
             return False
@@ -109,5 +113,5 @@ class File(Knob):
         self._expected = value
 
     def format(self, value: Value) -> str:
-        """Never the text, which may hold a password."""
+        """Describe the text without showing it, because it may hold a password."""
         return f"a text of {len(value)} characters"

@@ -1,4 +1,4 @@
-"""What `actions.admit` needs to know about the start of a Xen domain."""
+"""Describes the start of a Xen domain for `actions.admit`."""
 
 from __future__ import annotations
 

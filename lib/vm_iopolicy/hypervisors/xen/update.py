@@ -1,4 +1,4 @@
-"""The changes that bring one Xen domain in line with its policy."""
+"""Lists and applies the changes that bring one Xen domain in line with its policy."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class XenUpdate:
             if revision.alters() and _is_included(revision, partial)
         ]
         self.changes = [
-            Change(render_config.File(edit.config), edit.config.text, edit.text)
+            Change(render_config.ConfigFile(edit.config), edit.config.text, edit.text)
             for edit in self._edits
         ]
         self.edits_definition = bool(self._edits)
@@ -60,7 +60,7 @@ class XenUpdate:
         return self._apply_to_instances() if self._prepare_host_changes() else []
 
     def has_guest_stopped(self) -> bool:
-        """Never: `enforce.apply` releases a domain that has gone, and does not fail."""
+        """Return False: `enforce.apply` releases a domain that has gone, and does not fail."""
         return False
 
     def _prepare_host_changes(self) -> bool:

@@ -76,7 +76,7 @@ def test_the_fragment_for_a_running_guest_reads_back():
 
 def test_a_slot_that_is_newer_than_0_4_0_is_kept_in_a_second_element(monkeypatch):
     monkeypatch.setitem(setting_table.SLOTS, ("disk", "novel"), setting_table.Slot("disk", "novel"))
-    entry, definition = originals.Entry(None, "unmap"), Definition(domain(disk()))
+    entry, definition = originals.SlotOriginal(None, "unmap"), Definition(domain(disk()))
     entries = {"disk/vda/discard": entry, "disk/vda/novel": entry}
     originals.write(definition, entries)
     for namespace, slot in zip(originals.PREFIXES, entries, strict=True):

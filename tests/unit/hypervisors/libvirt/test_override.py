@@ -149,7 +149,7 @@ def test_an_override_that_does_not_read_back_is_taken_back(kvm):
 def test_a_busy_domain_is_refused(kvm, monkeypatch):
     kvm.boot("db", "{}")
     monkeypatch.setattr(override, "BUSY_TIMEOUT", -1)
-    monkeypatch.setattr(connection.Domain, "why_busy", lambda _: "has a job running")
+    monkeypatch.setattr(connection.DomainHandle, "why_busy", lambda _: "has a job running")
     assert "db: the domain has a job running" in give(kvm, "io.weight=10", expect=1)
     assert records.read(kvm.paths, "db") == []
 
@@ -158,7 +158,7 @@ def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     kvm.boot("db", "io: {weight: 400}")
     give(kvm, "io.weight=10")
     monkeypatch.setattr(domain_changes, "BUSY_TIMEOUT", -1)
-    monkeypatch.setattr(connection.Domain, "why_busy", lambda _: "has a job running")
+    monkeypatch.setattr(connection.DomainHandle, "why_busy", lambda _: "has a job running")
     status, _, errors = kvm.run("override", "--end", "db")
     assert (status, "the service will retry" in errors) == (1, True)
     assert records.needs_removal(kvm.paths, "db")
@@ -356,7 +356,7 @@ def test_check_follows_the_plugin_convention(kvm, spoil, status, said):
 
 
 @pytest.mark.parametrize(
-    "part", [(connection.Connection, "domains"), (connection.Domain, "live_xml")]
+    "part", [(connection.Connection, "domains"), (connection.DomainHandle, "live_xml")]
 )
 @pytest.mark.parametrize("error", [PermissionError(13, "Permission denied"), KeyError("bug")])
 def test_check_is_unknown_when_it_cannot_look(kvm, monkeypatch, part, error):

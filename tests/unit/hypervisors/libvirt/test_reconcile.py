@@ -120,13 +120,13 @@ def test_an_offline_cpu_is_refused_before_any_change(site):
 
 
 def test_a_definition_that_does_not_take_is_rolled_back(site, monkeypatch):
-    define = connection.Domain.define
+    define = connection.DomainHandle.define
 
     def forgetful(domain, definition):
         definition.put("disk/vda/iotune", None)
         define(domain, definition)
 
-    monkeypatch.setattr(connection.Domain, "define", forgetful)
+    monkeypatch.setattr(connection.DomainHandle, "define", forgetful)
     assert "did not take" in site.run("apply", expect=4)
     assert site.xml() == site.original
 

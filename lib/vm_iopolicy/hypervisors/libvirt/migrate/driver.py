@@ -16,7 +16,7 @@ from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import guest_description, stored_disks
 from vm_iopolicy.hypervisors.libvirt.connection import (
     Connection,
-    Domain,
+    DomainHandle,
     api,
     pump_events,
     translated,
@@ -259,13 +259,13 @@ class QemuMigrationDriver:
                 remote.close()
 
     @contextmanager
-    def _domain(self, name: str) -> Iterator[Domain]:
+    def _domain(self, name: str) -> Iterator[DomainHandle]:
         connection = self._local()
         with translated():
-            yield Domain(connection, connection.handle.lookupByName(name))
+            yield DomainHandle(connection, connection.handle.lookupByName(name))
 
 
-def _state(domain: Domain) -> str:
+def _state(domain: DomainHandle) -> str:
     state, reason = domain.handle.state()
     if state == api.VIR_DOMAIN_PAUSED:
         return IN_TRANSIT if reason in MIGRATING else PAUSED
@@ -293,7 +293,7 @@ def _parameters(options: SendOptions) -> tuple[dict[str, Any], int]:
     return parameters, flags
 
 
-def _traffic(domain: Domain) -> Traffic | None:
+def _traffic(domain: DomainHandle) -> Traffic | None:
     with suppress(api.libvirtError, KeyError):
         job = domain.handle.jobStats()
         return Traffic(job["data_processed"], job["data_total"])

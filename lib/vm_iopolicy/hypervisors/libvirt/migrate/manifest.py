@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.connection import Domain, api
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
 HYPERVISOR = "qemu"
 
 
-def describe_guest(domain: Domain, state: str) -> Manifest:
+def describe_guest(domain: DomainHandle, state: str) -> Manifest:
     handle, stored = domain.handle, domain.stored_xml()
     flags = api.VIR_DOMAIN_XML_MIGRATABLE | api.VIR_DOMAIN_XML_SECURE
     live = None if state == OFF else str(handle.XMLDesc(flags))

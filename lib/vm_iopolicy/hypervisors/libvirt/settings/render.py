@@ -42,7 +42,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.limits import (
 from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
-from vm_iopolicy.hypervisors.libvirt.xml.originals import Entry, Originals
+from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import SLOTS, Slot
@@ -130,7 +130,7 @@ def revise(
         if split(slot)[2] == "iotune" and is_in_our_group(original):
             original = None
         if value != original:
-            entries[slot] = Entry(original, value)
+            entries[slot] = SlotOriginal(original, value)
     return Revision(required, targets, entries)
 
 
@@ -146,7 +146,7 @@ def still_ours(current: Definition) -> Originals:
         if found == entry.written or (is_limit and is_in_our_group(found)):
             ours[slot] = entry
         elif is_limit and (own := edited(entry.original, entry.written, found)) != found:
-            ours[slot] = Entry(own, found)
+            ours[slot] = SlotOriginal(own, found)
     return ours
 
 

@@ -38,12 +38,12 @@ IN_FIRST_ELEMENT = {
 NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 
 
-class Entry(NamedTuple):
+class SlotOriginal(NamedTuple):
     original: Value
     written: Value
 
 
-Originals = dict[str, Entry]
+Originals = dict[str, SlotOriginal]
 
 
 def read(definition: Definition) -> Originals:
@@ -128,7 +128,7 @@ def _stored_in(definition: Definition, namespace: str) -> Originals:
     for record in filter(_is_known, children(element)):
         slot = record.get("name", "")
         try:
-            entry = Entry(**json.loads(text(record) or ""))
+            entry = SlotOriginal(**json.loads(text(record) or ""))
             for value in entry:
                 _check(slot, value)
         except (ValueError, TypeError, RecursionError, Refused):
