@@ -6,7 +6,7 @@ import tempfile
 import time
 
 from tests.bench import service
-from tests.bench.stage import FILES, MANAGED, PYTHON, Stage
+from tests.bench.installation import FILES, MANAGED, PYTHON, Installation
 
 ROUNDS = 41
 ROUNDS_A_CHECK = 10
@@ -46,18 +46,18 @@ def report(title, figure, target, unit):
 
 def main(rounds):
     with tempfile.TemporaryDirectory() as folder:
-        stage = Stage(folder)
+        installed = Installation(folder)
 
         def prepare(title, name, target):
-            argv = [*stage.program, "hook", "qemu", name, "prepare", "begin", "-"]
-            return Case(title, argv, target, stage.domain(name))
+            argv = [*installed.program, "hook", "qemu", name, "prepare", "begin", "-"]
+            return Case(title, argv, target, installed.domain(name))
 
         bare = Case("python3 -c pass", [PYTHON, "-c", "pass"])
         without = prepare("prepare, no policy", "stranger", 3)
         managed = prepare("prepare, with a policy", MANAGED, 6)
-        check = Case("check", [*stage.program, "check"], 100)
+        check = Case("check", [*installed.program, "check"], 100)
         prepare("the first prepare, which compiles the files", MANAGED, None).run()
-        if not (stage.folder / "state/host.json").exists():
+        if not (installed.folder / "state/host.json").exists():
             sys.exit("prepare did not get as far as the ledger")
         for turn in range(rounds):
             for case in (bare, without, managed):
@@ -65,7 +65,7 @@ def main(rounds):
             if turn % ROUNDS_A_CHECK == 0:
                 check.run()
         print("measuring the service for two minutes", file=sys.stderr)
-        delay, resident, busy = service.measure(stage)
+        delay, resident, busy = service.measure(installed)
 
     print(f"{FILES} policy files; {bare.title} takes {bare.median * 1000:.1f} ms")
     met = [

@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from tests.bench.stage import MANAGED, POLICY
+from tests.bench.installation import MANAGED, POLICY
 
 DOMAINS = 20
 EDITS = 5
@@ -35,13 +35,13 @@ DOMAIN = """
 """
 
 
-def measure(stage):
+def measure(installed):
     """Median seconds from an edit to its log entry, resident MiB, and percent of a CPU."""
-    definitions = [DOMAIN.format(500 + n, stage.image) for n in range(DOMAINS)]
-    launcher = Path(stage.program[2])
+    definitions = [DOMAIN.format(500 + n, installed.image) for n in range(DOMAINS)]
+    launcher = Path(installed.program[2])
     lines = launcher.read_text().split("#!", 1)
     launcher.write_text(lines[0] + STAND_IN.format(definitions=definitions) + "#!" + lines[1])
-    run = stage.folder / "root/run"
+    run = installed.folder / "root/run"
     for folder in ("libvirt", "systemd/journal"):
         (run / folder).mkdir(parents=True)
     (run / "libvirt/libvirt-sock").touch()
@@ -56,7 +56,7 @@ def measure(stage):
                 changes += b"iotune" in entry
             return changes
 
-        service = subprocess.Popen([*stage.program, "service"])
+        service = subprocess.Popen([*installed.program, "service"])
         try:
             changes_until_loaded()
             delays = []
@@ -64,7 +64,7 @@ def measure(stage):
                 time.sleep(1)
                 text = POLICY.format(profile="database", tenant=0, weight=100, iops=100 + edit)
                 began = time.perf_counter()
-                (stage.folder / f"etc/domains.d/{MANAGED}.yaml").write_text(text)
+                (installed.folder / f"etc/domains.d/{MANAGED}.yaml").write_text(text)
                 if not changes_until_loaded():
                     raise SystemExit("the service did not act on an edit")
                 delays.append(time.perf_counter() - began)

@@ -17,7 +17,7 @@ from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
@@ -140,7 +140,7 @@ def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> l
             "; ".join(obstacles) or means,
         )
     ]
-    if rates := tiers.rates(io.get("limit", {}), None):
+    if rates := limit_rates.rates(io.get("limit", {}), None):
         limited = [*counted, *shared_limits.targets_for(name, cgroup, rates, every)]
         found.append(
             shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), limited), rates)

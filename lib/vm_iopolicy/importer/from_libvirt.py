@@ -27,7 +27,7 @@ from vm_iopolicy.importer.current_settings import (
     SourceSettings,
 )
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
 from vm_iopolicy.policy.schema import forms
 
@@ -151,7 +151,7 @@ def _disk(definition: Definition, name: str) -> Iterator[ImportedSetting]:
 
 def _limit(route: tuple[str, str], iotune: dict[str, str]) -> Iterator[ImportedSetting]:
     def rates(form: str) -> dict[str, int]:
-        fields = {key: IOTUNE[key] + form for key in tiers.RATES}
+        fields = {key: IOTUNE[key] + form for key in limit_rates.RATES}
         return {key: int(iotune[field]) for key, field in fields.items() if field in iotune}
 
     limit, burst = rates(""), rates("_max")

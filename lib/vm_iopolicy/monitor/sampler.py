@@ -30,7 +30,7 @@ from vm_iopolicy.monitor.sample import (
 )
 from vm_iopolicy.monitor.timeouts import NoAnswer, TimedCalls
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
@@ -124,7 +124,7 @@ class Sampler:
         groups = {
             name: policies.group(name).get("limit", {}) for name in policies.compiled["groups"]
         }
-        limits = {name: tiers.ceilings(limit) for name, limit in groups.items()}
+        limits = {name: limit_rates.ceilings(limit) for name, limit in groups.items()}
         return Sample(at, physical, guests + others, limits, failures)
 
     def take_caps(self) -> dict[str, Caps]:
@@ -219,7 +219,9 @@ def _with_policy(
             group=policy.settings.get("group"),
             managed=True,
             weighted=disk_controllers.is_weighted(policy),
-            limit=tiers.ceilings(shared_limits.sized(limit, shared_limits.counted(guest.disks))[0]),
+            limit=limit_rates.ceilings(
+                shared_limits.sized(limit, shared_limits.counted(guest.disks))[0]
+            ),
             minimum=minimums.iops_of(policy),
         )
     return known._replace(consumer=consumer)

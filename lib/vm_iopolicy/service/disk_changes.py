@@ -16,7 +16,7 @@ from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors.libvirt.daemon import STATUS_FILES
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
-from vm_iopolicy.service import failures
+from vm_iopolicy.service import error_text
 from vm_iopolicy.service.file_watcher import FileWatcher
 from vm_iopolicy.util.errors import Refused
 
@@ -41,7 +41,7 @@ class DiskChanges:
         try:
             self._follow()
         except Exception as error:
-            message = f"moved disks will be noticed late: {failures.describe(error)}"
+            message = f"moved disks will be noticed late: {error_text.describe(error)}"
             log.emit("failed", message, log.ERROR)
 
     def _follow(self) -> None:

@@ -16,7 +16,7 @@ from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import jobs
 from vm_iopolicy.monitor import disk_report
-from vm_iopolicy.service import failures
+from vm_iopolicy.service import error_text
 from vm_iopolicy.service.adjustment_writer import AdjustmentWriter
 from vm_iopolicy.service.notify import notify
 from vm_iopolicy.util import files
@@ -78,7 +78,7 @@ class GovernorThread:
                 notify("WATCHDOG=1")
                 self.run_cycle(is_full)
             except Exception as error:
-                message = failures.describe(error)
+                message = error_text.describe(error)
                 if message != last_message:
                     log.emit("failed", f"the governor: {message}", log.ERROR)
                 last_message, self._last_report = message, None

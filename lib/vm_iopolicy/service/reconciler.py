@@ -11,7 +11,7 @@ from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.service import failures
+from vm_iopolicy.service import error_text
 from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
@@ -85,7 +85,7 @@ class Reconciler:
         except Exception as error:
             state.failed = True
             _postpone(state, LONGEST_DELAY_AFTER_FAILURE)
-            message = failures.describe(error)
+            message = error_text.describe(error)
             self._log_once(domain, state, [message], "failed")
             domain_state.record_incident(
                 self._paths, domain.name, domain.key, "service", message, False

@@ -8,7 +8,7 @@ import time
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 from vm_iopolicy.hypervisors.xen.start_monitor import StartMonitor
-from vm_iopolicy.service import failures
+from vm_iopolicy.service import error_text
 from vm_iopolicy.util.errors import Unreachable
 from vm_iopolicy.util.paths import Paths
 
@@ -28,7 +28,7 @@ def _run(paths: Paths) -> None:
         except Unreachable:
             pass  # The thread watcher gets the same error, and logs it.
         except Exception as error:
-            log.emit("failed", failures.describe(error), log.ERROR)
+            log.emit("failed", error_text.describe(error), log.ERROR)
         time.sleep(RECONNECT_INTERVAL)
 
 

@@ -19,7 +19,7 @@ from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.start_check import XenStart
 from vm_iopolicy.policy import store as policy_store
-from vm_iopolicy.service import failures
+from vm_iopolicy.service import error_text
 from vm_iopolicy.util.errors import Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 
@@ -146,7 +146,7 @@ class ThreadWatcher:
         return []
 
     def _log_once(self, domid: int, name: str | None, error: Exception) -> None:
-        message = failures.describe(error)
+        message = error_text.describe(error)
         if self._last_errors.get(domid) != message:
             log.emit("failed", message, log.ERROR, name)
         self._last_errors[domid] = message

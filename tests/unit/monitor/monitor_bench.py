@@ -10,7 +10,7 @@ import pytest
 
 from tests.fakes.kvm_host import kvm  # noqa: F401
 from vm_iopolicy.host.block import io_counters
-from vm_iopolicy.monitor import periodic, sampler
+from vm_iopolicy.monitor import sampler, top_reports
 
 TOP = Path(__file__).resolve().parents[3]
 
@@ -33,9 +33,9 @@ class Traffic:
         self.host, self.now = host, 0
         self.each_second, self.at = [], {}
         self._stats, self._cgroups = defaultdict(Counter), defaultdict(lambda: defaultdict(Counter))
-        clock = SimpleNamespace(**{**vars(periodic.time), "monotonic": lambda: self.now})
+        clock = SimpleNamespace(**{**vars(top_reports.time), "monotonic": lambda: self.now})
         clock.sleep = self.sleep
-        for module in (periodic, sampler, io_counters):
+        for module in (top_reports, sampler, io_counters):
             monkeypatch.setattr(module, "time", clock)
 
     def sleep(self, seconds):

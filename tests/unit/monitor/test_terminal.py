@@ -28,7 +28,13 @@ class Terminal:
         # A script's background job ignores SIGINT, and passes that on. A user's shell does not.
         as_from_a_shell = ["/usr/bin/env", "--default-signal=INT"]
         self.process = subprocess.Popen(
-            [*as_from_a_shell, sys.executable, "-m", "tests.unit.monitor.crowd", *flags],
+            [
+                *as_from_a_shell,
+                sys.executable,
+                "-m",
+                "tests.unit.monitor.top_with_many_guests",
+                *flags,
+            ],
             cwd=TOP,
             env={"PYTHONPATH": "lib", "TERM": "xterm", "LANG": "C.UTF-8", **environment},
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.theirs),

@@ -12,7 +12,7 @@ from vm_iopolicy.cli import durations
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import override_parser
 from vm_iopolicy.policy.overrides import caps, records
-from vm_iopolicy.policy.runtime import migrated, tiers
+from vm_iopolicy.policy.runtime import limit_rates, migrated
 from vm_iopolicy.state import pause
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Refused
@@ -75,7 +75,7 @@ def test_a_cap_loosens_only_what_it_names(site, limit, words, expected):
 
 def test_a_glob_never_lets_a_direction_go_faster():
     def speeds(limit, size):
-        held = tiers.rates(limit, size)
+        held = limit_rates.rates(limit, size)
         return [held.get(key, held.get("iops", 10**9)) for key in ("read_iops", "write_iops")]
 
     forms = [["iops"], ["read_iops"], ["write_iops"], ["read_iops", "write_iops"]]
@@ -83,7 +83,7 @@ def test_a_glob_never_lets_a_direction_go_faster():
         limit = dict.fromkeys(keys, rate)
         if earned:
             limit |= {"per_gib": dict.fromkeys(keys, 3), "floor": dict.fromkeys(keys, 40)}
-        for key, cap, size in itertools.product(tiers.RATES[:3], (20, 200), (2**30, 2**40)):
+        for key, cap, size in itertools.product(limit_rates.RATES[:3], (20, 200), (2**30, 2**40)):
             before, after = speeds(limit, size), speeds(caps.cap(limit, key, cap, False), size)
             capped = [key != "write_iops", key != "read_iops"]
             for old, new, is_capped in zip(before, after, capped, strict=True):

@@ -28,13 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.monitor import collection
+    from vm_iopolicy.monitor import metrics
 
     if args.output is not None:
-        collection.check_destination(args.output)
-    metrics, causes = collection.collect(paths, args.timeout, may_start=args.output is None)
+        metrics.check_destination(args.output)
+    metrics, causes = metrics.collect(paths, args.timeout, may_start=args.output is None)
     if args.output is not None:
-        collection.publish(args.output, metrics.text())
+        metrics.publish(args.output, metrics.text())
     elif args.json:
         print_json({"metrics": metrics.series()})
     else:

@@ -38,10 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from rich.console import Console
 
-    from vm_iopolicy.monitor import periodic, screen, table
+    from vm_iopolicy.monitor import screen, table, top_reports
     from vm_iopolicy.monitor.sampler import Sampler
 
-    reports = periodic.reports(Sampler(paths), args.interval)
+    reports = top_reports.reports(Sampler(paths), args.interval)
     # The locale may lack a character of a guest's name. An escape would misalign the columns.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -14,7 +14,7 @@ from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
                 Target(qos_targets.Reservation.of(disk), value),
             ]
             means.append(weights.describe_control(disk, control))
-    if limits := tiers.as_iops(policy.group_limit).values():
+    if limits := limit_rates.as_iops(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
         targets.append(Target(knob, reservation(min(limits))))

@@ -20,7 +20,7 @@ from vm_iopolicy.host.block import disks, sizes
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.units import round_up
 
@@ -47,11 +47,12 @@ UNGOVERNED = (
 def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | None]:
     """Return the limit's rates for these disks together, and why rates per GiB are missing."""
     if not limit.get("per_gib"):
-        return tiers.rates(limit, None), None
+        return limit_rates.rates(limit, None), None
     found = {disk.name: sizes.of(disk.path, disk.format) for disk in of}
     if unknown := [name for name, size in found.items() if not size]:
-        return tiers.rates(limit, None), f"the size of {', '.join(unknown)} cannot be read here"
-    return tiers.rates(limit, sum(filter(None, found.values()))), None
+        why = f"the size of {', '.join(unknown)} cannot be read here"
+        return limit_rates.rates(limit, None), why
+    return limit_rates.rates(limit, sum(filter(None, found.values()))), None
 
 
 def counted(guest_disks: Sequence[GuestDisk]) -> list[GuestDisk]:
@@ -64,11 +65,11 @@ def for_kernel(rates: dict[str, int]) -> dict[str, int]:
 
     The two have the same effect as long as all requests have one size.
     """
-    found = tiers.ceilings(rates)
+    found = limit_rates.ceilings(rates)
     for key, value in rates.items() if "request_size" in rates else ():
         if "iops" in key:
             bandwidth_key, most = key.replace("iops", "bandwidth"), value * rates["request_size"]
-            found[bandwidth_key] = min(most, found.get(bandwidth_key, tiers.QEMU_MAXIMUM))
+            found[bandwidth_key] = min(most, found.get(bandwidth_key, limit_rates.QEMU_MAXIMUM))
     return found
 
 
@@ -131,7 +132,7 @@ def _is_on(bypass: Bypass, beneath: Sequence[Disk]) -> bool:
 def of_group(guest: Guest, policy: Policy) -> list[Requirement]:
     if not policy.group_limit:
         return []
-    group, rates = policy.settings["group"], tiers.rates(policy.group_limit, None)
+    group, rates = policy.settings["group"], limit_rates.rates(policy.group_limit, None)
     joined = weights.slice_of(guest, group)
     found = _setting("group.limit", group, joined, rates, guest)
     if guest.process and not joined and found.state == ENFORCED:

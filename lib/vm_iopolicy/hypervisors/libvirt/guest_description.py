@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageRequirement
 from vm_iopolicy.host import hugepages, kernel, processes
-from vm_iopolicy.hypervisors.libvirt import other_storage, stalls, volumes
+from vm_iopolicy.hypervisors.libvirt import low_weights, non_disk_storage, volumes
 from vm_iopolicy.hypervisors.libvirt.xml import numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -53,8 +53,8 @@ def guest_of(definition: Definition, running: bool) -> Guest:
         _scope(process.cgroup()) if process else None,
         partition.removeprefix(group_prefix) if partition.startswith(group_prefix) else None,
         pid_file,
-        lambda: stalls.can_freeze(definition),
-        bypasses=other_storage.of(definition),
+        lambda: low_weights.can_freeze(definition),
+        bypasses=non_disk_storage.of(definition),
     )
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
 from vm_iopolicy.host.block import direct_io, disks
-from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
-from vm_iopolicy.hypervisors.xen import backends, guest_devices
+from vm_iopolicy.hypervisors import redact, unhandled_keys
+from vm_iopolicy.hypervisors.xen import backend_obstacles, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP, XenDisk
 from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 
@@ -148,15 +148,15 @@ def _obstacle(disk: XenDisk, backing: str, here: bool) -> str | None:
     if disk.script:
         return f"the script {os.path.basename(disk.script)} provides this disk"
     if backing == TAP:
-        return backends.qdisk_obstacle(disk, here)
+        return backend_obstacles.qdisk_obstacle(disk, here)
     if disk.format != "raw":
         return f"only QEMU can serve {disk.format}; use backing: tap"
     if not disk.target.startswith("/"):
-        return f"only QEMU can open {disk_targets.shown(disk.target)}; use backing: tap"
+        return f"only QEMU can open {redact.disk_target(disk.target)}; use backing: tap"
     if disk.removable:
         return "a CD-ROM that QEMU serves stays with QEMU"
     if guest_devices.blkback_backing(disk.target) == backing:
-        return backends.blkback_obstacle(disk, here)
+        return backend_obstacles.blkback_obstacle(disk, here)
     if backing == PHY:
         return "the disk is an image file; use backing: loop or tap"
     return "the disk is a block device; use backing: phy or tap"
@@ -166,7 +166,7 @@ def _direct_obstacle(disk: XenDisk, backing: str) -> str | None:
     """Return why the disk cannot have direct I/O with this backing, or None if it can."""
     image = disk.target
     if backing == TAP and not image.startswith("/"):
-        return f"QEMU reaches {disk_targets.shown(image)} by a protocol of its own"
+        return f"QEMU reaches {redact.disk_target(image)} by a protocol of its own"
     if disk.device:
         image = disks.loop_image(disk.device) or image
     if obstacle := direct_io.read_obstacle(image):
@@ -177,7 +177,7 @@ def _direct_obstacle(disk: XenDisk, backing: str) -> str | None:
     if is_written_raw and (obstacle := direct_io.size_obstacle(image)):
         return obstacle
     if backing == LOOP and (beneath := disks.locate(image).device):
-        sector, own = map(backends.sector_size, (beneath.name, disk.device))
+        sector, own = map(backend_obstacles.sector_size, (beneath.name, disk.device))
         if sector > own:
             return f"{beneath.name} has {sector}-byte sectors, and the loop device {own}-byte ones"
     return None

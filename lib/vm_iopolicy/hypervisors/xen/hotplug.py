@@ -77,9 +77,9 @@ def target_problem(store: Store, node: str) -> str | None:
     try:
         mode = os.stat(target).st_mode & 0o170000
     except OSError as error:
-        from vm_iopolicy.hypervisors import disk_targets
+        from vm_iopolicy.hypervisors import redact
 
-        return f"{disk_targets.shown(target)}: {error.strerror}"
+        return f"{redact.disk_target(target)}: {error.strerror}"
     if mode in (0o060000, 0o100000):
         return None
     return f"{target} is neither a block device nor a file, which {BLOCK_SCRIPT} needs"

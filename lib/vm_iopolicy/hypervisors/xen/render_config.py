@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.change_text import NEXT_START, PlanStep
-from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.xen import backing, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, TAP
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, file_replacement
@@ -82,7 +82,7 @@ class Revision:
 
 
 def _shown(spec: DiskSpec) -> str:
-    return spec.text.replace(spec.target, disk_targets.shown(spec.target))
+    return spec.text.replace(spec.target, redact.disk_target(spec.target))
 
 
 class ConfigFile(Knob):

@@ -17,7 +17,7 @@ from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.host.net import open_vswitch, shaping
-from vm_iopolicy.hypervisors import disk_targets, unhandled_keys
+from vm_iopolicy.hypervisors import redact, unhandled_keys
 from vm_iopolicy.hypervisors.xen import backing
 from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk, XenNic
@@ -194,7 +194,7 @@ class Requirements:
                     targets.append(Target(knob, requirement.direct))
             elif requirement.direct and self._cannot_switch(disk):
                 state = UNENFORCEABLE
-                reason = f"QEMU cannot open {disk_targets.shown(disk.target)} again"
+                reason = f"QEMU cannot open {redact.disk_target(disk.target)} again"
             setting = Requirement(
                 f"disks.{disk.name}.{requirement.key}", requirement.wanted, targets, state, reason
             )

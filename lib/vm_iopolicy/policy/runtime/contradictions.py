@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
+from vm_iopolicy.policy.runtime.limit_rates import QEMU_MAXIMUM
 from vm_iopolicy.policy.runtime.problems import InvalidCombination
-from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def check(entries: dict[str, Entry], complete: bool = True) -> None:
 
 def check_minimum(minimum: Entry, limit: Entry) -> None:
     minimum_iops = minimum.value.get("iops", 0)
-    for key, requests in tiers.as_iops(limit.value).items():
+    for key, requests in limit_rates.as_iops(limit.value).items():
         if requests < minimum_iops:
             shown = f"{spelling.setting(key, limit.value[key])} {key}"
             cause = f"the minimum of {minimum_iops} iops is above the limit of {shown}"
@@ -55,7 +55,7 @@ def check_minimum(minimum: Entry, limit: Entry) -> None:
 
 def _rate_keys(entry: Entry) -> list[str]:
     """Return the rates that a limit or burst has, whether fixed or per GiB."""
-    return [*tiers.ceilings(entry.value), *entry.value.get("per_gib", ())]
+    return [*limit_rates.ceilings(entry.value), *entry.value.get("per_gib", ())]
 
 
 def _check_limit(limit: Entry) -> None:

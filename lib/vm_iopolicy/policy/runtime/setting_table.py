@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from vm_iopolicy.policy.runtime.tiers import RATES
+from vm_iopolicy.policy.runtime.limit_rates import RATES
 
 Hypervisor = Literal["libvirt", "xen"]
 

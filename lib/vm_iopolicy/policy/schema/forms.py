@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
-from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
+from vm_iopolicy.policy.runtime.limit_rates import QEMU_MAXIMUM
 from vm_iopolicy.policy.schema import units
 from vm_iopolicy.policy.schema.pydantic_compat import BadValue, Scalar
 from vm_iopolicy.util import cpulist

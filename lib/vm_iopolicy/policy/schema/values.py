@@ -5,7 +5,7 @@ from __future__ import annotations
 import ipaddress
 from typing import Any, ClassVar
 
-from vm_iopolicy.policy.runtime.tiers import QEMU_MAXIMUM
+from vm_iopolicy.policy.runtime.limit_rates import QEMU_MAXIMUM
 from vm_iopolicy.policy.schema import units
 from vm_iopolicy.policy.schema.forms import OFF, ON, Choice, Count, Cpus, Form, Name, Whole
 

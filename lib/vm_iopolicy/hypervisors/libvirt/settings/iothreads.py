@@ -12,7 +12,7 @@ from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.settings.disk_controllers import is_weighted
 from vm_iopolicy.host import cpus
 from vm_iopolicy.host.block import disks
-from vm_iopolicy.hypervisors.libvirt import guest_description, stalls
+from vm_iopolicy.hypervisors.libvirt import guest_description, low_weights
 from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
@@ -230,7 +230,7 @@ def _devices_on_main_loop(base: Definition, required: XmlRequirements) -> list[s
     found = []
     for name in _hard_disks(base):
         slot = f"disk/{name}/io"
-        if wanted.get(slot, base.get(slot)) not in stalls.AIO_WITHOUT_THREAD_POOL:
+        if wanted.get(slot, base.get(slot)) not in low_weights.AIO_WITHOUT_THREAD_POOL:
             continue
         device_slot = iothread_devices.of_disk(base, name)
         if not device_slot:

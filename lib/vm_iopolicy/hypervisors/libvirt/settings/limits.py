@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.hypervisors.libvirt import guest_description, other_storage
+from vm_iopolicy.hypervisors.libvirt import guest_description, non_disk_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
@@ -25,7 +25,7 @@ from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.runtime import tiers
+from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Value
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
         found = _limit_and_burst(
             "io", io, io_limit, slots, "" if io_limit == throttle else MERGED_WITH_OWN_LIMIT
         )
-        if io_limit and (escapes := other_storage.of(base)):
+        if io_limit and (escapes := non_disk_storage.of(base)):
             found[0] = found[0]._replace(
                 state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
             )
@@ -214,7 +214,7 @@ def _iotune(
     if unsized:
         wanted = spelling.limit(limit["per_gib"])
         required.leave_out(f"{place}.limit.per_gib", wanted, UNENFORCEABLE, unsized)
-    burst = tiers.burst_above(settings.get("burst", {}), limit, rates)
+    burst = limit_rates.burst_above(settings.get("burst", {}), limit, rates)
     iotune = {field: str(rates[key]) for key, field in IOTUNE.items() if key in rates}
     for key, field in IOTUNE.items():
         if key in burst:

@@ -14,7 +14,7 @@ from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy
-from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
 from vm_iopolicy.hypervisors.xen.guest_devices import (
     ELSEWHERE,
@@ -136,7 +136,7 @@ class CgroupPlacement:
         So disks on the same device share the sum of their limits.
         """
         if not disk.target.startswith("/"):
-            return [], f"{disk_targets.shown(disk.target)} has no local device"
+            return [], f"{redact.disk_target(disk.target)} has no local device"
         storage = disks.locate(disk.target)
         device = storage.device
         if not device:

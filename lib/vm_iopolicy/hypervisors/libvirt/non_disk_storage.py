@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from vm_iopolicy.engine.guest import Bypass
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors import disk_targets
+from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.libvirt.volumes import pci_address
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -45,7 +45,7 @@ def _in_arguments(definition: Definition) -> Iterator[Bypass]:
             continue
         target = value if name in WHOLE_VALUE_OPTIONS else _file_in(value)
         title = " ".join(
-            filter(None, (option, disk_targets.shown(target), "in <qemu:commandline>"))
+            filter(None, (option, redact.disk_target(target), "in <qemu:commandline>"))
         )
         yield Bypass(title, target if target.startswith("/") else None)
 

@@ -1,4 +1,4 @@
-"""`top` with made-up samples of many guests, for a terminal: python3 -m tests.unit.monitor.crowd"""
+"""Runs `top` on made-up samples of many guests. Start it in a terminal with `python3 -m`."""
 
 import sys
 import time
@@ -22,7 +22,7 @@ def reading(now, rate):
     return Reading(now, {key: value * now for key, value in counts.items()})
 
 
-class Crowd:
+class ManyGuests:
     def __init__(self, _):
         pass
 
@@ -53,5 +53,5 @@ class Crowd:
 
 
 if __name__ == "__main__":
-    sampler.Sampler = Crowd
+    sampler.Sampler = ManyGuests
     sys.exit(app.main(["top", "--interval=0.5", *sys.argv[1:]]))

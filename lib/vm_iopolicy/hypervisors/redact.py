@@ -1,12 +1,12 @@
-"""Formats a disk's target for messages. A network target can hold a key or a password."""
+"""Hides secrets in messages. The target of a network disk can hold a key or a password."""
 
 from __future__ import annotations
 
 import re
 
 
-def shown(target: str) -> str:
-    """A path is shown whole, and anything else only by its protocol."""
+def disk_target(target: str) -> str:
+    """Return a path unchanged, and of any other target only the protocol."""
     if not target or target.startswith("/"):
         return target
     protocol = re.match(r"[a-z][a-z0-9+]*:", target)

@@ -62,7 +62,7 @@ PORT = """\
 """
 
 
-class Stage:
+class Installation:
     def __init__(self, folder):
         self.folder = Path(folder).resolve()
         self.image = self._write("disk.img", "")
