@@ -32,13 +32,13 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
     if args.output is not None:
         metrics.check_destination(args.output)
-    metrics, causes = metrics.collect(paths, args.timeout, may_start=args.output is None)
+    exposition, causes = metrics.collect(paths, args.timeout, may_start=args.output is None)
     if args.output is not None:
-        metrics.publish(args.output, metrics.text())
+        metrics.publish(args.output, exposition.text())
     elif args.json:
-        print_json({"metrics": metrics.series()})
+        print_json({"metrics": exposition.series()})
     else:
-        sys.stdout.buffer.write(metrics.text())
+        sys.stdout.buffer.write(exposition.text())
     for cause in causes:
         warn(cause)
     return 1 if causes else 0
