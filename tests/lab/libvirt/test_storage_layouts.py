@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.lab.harness.domain import Disk
-from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
+from tests.lab.harness.observe import HOST_WITH_MODEL, configure, states
 
 WEIGHTS = {"heavy": 300, "light": 100}
 LAYOUTS = ("partition", "ext4", "xfs", "thin", "md", "crypt")
@@ -99,7 +99,9 @@ def test_multipath(fresh_host, figures):
     fresh_host.run(MULTIPATH)
     sources = {name: [f"/dev/mapper/{name}"] for name in WEIGHTS}
     guests = start(fresh_host, sources, HOST_WITH_MODEL.replace("vdb", "mapper/paths"))
-    assert "iocost on dm-" in cli(fresh_host, "status").stdout
+    assert states(guests[0]) == {"io.weight": "enforced"}
+    number = fresh_host.run("dmsetup info -c --noheadings -o devno paths").stdout.strip()
+    assert f"{number} enable=1" in fresh_host.read("/sys/fs/cgroup/io.cost.qos")
     share, iops = heavy_share(fresh_host, guests, "vda")
     figures("the share of 300 beside 100 in %, and IOPS", (share, iops))
     assert share == pytest.approx(75, abs=3)

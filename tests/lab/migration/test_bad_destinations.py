@@ -66,7 +66,7 @@ def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(clus
     assert "not today" in result["message"] and "migrate --resume mover" in result["message"]
     writer.guest.wait_for_progress()
     assert "unresolved" in cli(source, "volume", "grow", "mover", "vda", "+4M", expect=1).stderr
-    assert "run on host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
+    assert "host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
 
     # As an upgrade of rtslib does.
     destination.run(["python3", "-c", migration.CLEAR])

@@ -179,7 +179,8 @@ def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     """
     said = source.run(script).stdout
     assert said.startswith("130") and "migrate --resume mover" in said and " left" in said
-    assert "is being migrated to host2" in cli(source, "status").stdout
+    (unresolved,) = json.loads(cli(source, "status", "--json").stdout)["migrations"]
+    assert (unresolved["peer"], unresolved["running"]) == ("host2", True)
 
     def copied():
         words = source.run(["dmsetup", "status", "vm--mover-pvmove0"]).stdout.split()
@@ -191,7 +192,8 @@ def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     time.sleep(30)
     now, after = copied()
     figures("MB/s under a bandwidth of 4", rate := (after - before) / (now - then) / 1e6)
-    assert "stays on this host" in cli(source, "migrate", "--abort", "mover").stdout
+    aborted = json.loads(cli(source, "migrate", "--abort", "--json", "mover").stdout)
+    assert aborted["migrations"][0]["outcome"] == "stayed"
     writer.check()
     writer.check_tidy()
     assert source.read("/sys/module/dm_mirror/parameters/raid1_resync_throttle").strip() == "100"

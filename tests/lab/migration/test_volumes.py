@@ -57,9 +57,7 @@ def test_a_running_guests_disk_grows_and_then_moves_in_pieces(cluster):
     cli(host, "volume", "grow", "mover", "vda", "+16M")
     host.stamp(writer.paths["vda"])
     writer.start()
-    assert (
-        "detach it first" in cli(host, "volume", "remove", "mover", "vdb", "--yes", expect=1).stderr
-    )
+    assert "detach" in cli(host, "volume", "remove", "mover", "vdb", "--yes", expect=1).stderr
     writer.migrate()
     writer.check()
     cli(writer.host, "volume", "grow", "mover", "vdb", "48M")

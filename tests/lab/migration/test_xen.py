@@ -25,7 +25,7 @@ def test_there_and_back(xen_cluster, shared_host, figures, kind, flags):
     writer.start()
     if kind == "pv":
         refusal = cli(guest.host, "migrate", "--dry-run", "mover", "host2", expect=1)
-        assert "With --suspend" in refusal.stdout
+        assert "--suspend" in refusal.stdout
     for way in ("there", "back"):
         result = writer.migrate(*flags)
         figures(way, {key: result[key] for key in ("seconds", "downtime", "steps", "warnings")})
