@@ -1,4 +1,4 @@
-"""The trial that ends a calibration, up to the point where it needs real jobs."""
+"""The check of shares that ends a calibration, up to the point where it needs real jobs."""
 
 import os
 from contextlib import nullcontext
