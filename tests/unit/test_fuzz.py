@@ -128,7 +128,7 @@ def test_an_edit_of_a_damaged_xl_config_is_refused_or_comes_back_out():
         try:
             config = Config(text, "a")
             revised = editing.apply_edits(
-                config, {d.vdev: xl_random.wish(rng) for d in config.disks}
+                config, {d.vdev: xl_random.edit(rng) for d in config.disks}
             )
         except Refused:
             continue
