@@ -1,1 +1,1 @@
-"""What the hook, `check` and the service cost, beside a bare interpreter start."""
+"""Measures the hook, `check` and the service, and compares them with the start of Python."""

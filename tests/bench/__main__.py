@@ -1,4 +1,4 @@
-"""python3 -m tests.bench [ROUNDS]. Exits 1 if a target is missed."""
+"""Runs the benchmarks: python3 -m tests.bench [ROUNDS]. It exits with 1 if a target is missed."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from tests.bench import service
 from tests.bench.installation import FILES, MANAGED, PYTHON, Installation
 
 ROUNDS = 41
-ROUNDS_A_CHECK = 10
+ROUNDS_PER_CHECK = 10
 MOST_MIB = 30
 
 
@@ -28,7 +28,7 @@ class Case:
         pid = os.posix_spawn(self.argv[0], self.argv, {"LC_ALL": "C"}, file_actions=streams)
         _, status, usage = os.wait4(pid, 0)
         self.seconds.append(time.perf_counter() - began)
-        # Never below this process's own peak, which is why it imports so little.
+        # A child's peak is never below this process's own, so this module imports little.
         self.mib = max(self.mib, usage.ru_maxrss / 1024)
         if status:
             sys.exit(f"{self.title} failed")
@@ -39,8 +39,8 @@ class Case:
 
 
 def report(title, figure, target, unit):
-    verdict = "ok" if figure <= target else "MISSED"
-    print(f"{title:<46}{figure:6.2f}{unit:<5} target {f'{target}{unit}':<8}{verdict}")
+    result = "ok" if figure <= target else "MISSED"
+    print(f"{title:<46}{figure:6.2f}{unit:<5} target {f'{target}{unit}':<8}{result}")
     return figure <= target
 
 
@@ -62,7 +62,7 @@ def main(rounds):
         for turn in range(rounds):
             for case in (bare, without, managed):
                 case.run()
-            if turn % ROUNDS_A_CHECK == 0:
+            if turn % ROUNDS_PER_CHECK == 0:
                 check.run()
         print("measuring the service for two minutes", file=sys.stderr)
         delay, resident, busy = service.measure(installed)

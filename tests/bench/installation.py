@@ -1,6 +1,6 @@
 """An installation in a temporary folder: compiled code, 1,000 policy files and one disk.
 
-The disk is an imitation under kernel.ROOT, with iocost already as the policy wants it. So a
+The disk is an imitation under kernel.ROOT, with iocost already set as the policy requires. So a
 strict `prepare` goes through every step, the ledger included, and changes nothing on this machine.
 """
 
@@ -73,7 +73,7 @@ class Installation:
         self.program = [PYTHON, "-IXutf8", self._install(), *folders]
 
     def domain(self, name):
-        """A file with the definition as the service would have left it."""
+        """Return a file that holds the definition as the service would have left it."""
         disks = "".join(DISK.format(image=self.image, name=each) for each in ("vda", "vdb"))
         ports = "".join(PORT.format(index=index) for index in range(1, 15))
         plain = self._write(f"{name}.xml", DOMAIN.format(name=name, disks=disks, ports=ports))

@@ -1,4 +1,4 @@
-"""How soon the service has acted on an edit, and what it costs when idle.
+"""Measures how soon the service acts on an edit, and what it uses when it is idle.
 
 libvirt's test driver stands in for the daemon, inside the service's own process.
 """
@@ -36,7 +36,7 @@ DOMAIN = """
 
 
 def measure(installed):
-    """Median seconds from an edit to its log entry, resident MiB, and percent of a CPU."""
+    """Return the median seconds from an edit to its log entry, RSS in MiB, and CPU percent."""
     definitions = [DOMAIN.format(500 + n, installed.image) for n in range(DOMAINS)]
     launcher = Path(installed.program[2])
     lines = launcher.read_text().split("#!", 1)
@@ -81,5 +81,5 @@ def measure(installed):
 
 
 def _cpu_seconds(pid):
-    """Of all its threads, the ended ones too: the kernel's clock for another process."""
+    """Return the CPU time of a process, including its ended threads, from its CPU clock."""
     return time.clock_gettime(~pid << 3 | 2)

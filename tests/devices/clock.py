@@ -35,6 +35,6 @@ class Clock:
 
 
 def after_all(count, action):
-    """Returns a function whose last of `count` calls runs the action."""
+    """Return a function that runs the action when it has been called `count` times."""
     calls = itertools.count(1)
     return lambda: next(calls) == count and action()

@@ -1,7 +1,7 @@
-"""How long four kinds of device take over their requests. The data is stored elsewhere.
+"""Models how long four kinds of device need for their requests. The data is stored elsewhere.
 
 An emulated host can submit about a thousand requests a second, so the SSD and the cloud volume
-are slower than real ones, and the caches are smaller. The spindle has a real one's speed.
+are slower than real ones, and the caches are smaller. The spindle is as fast as a real one.
 """
 
 import math
@@ -224,7 +224,7 @@ class Cloud(Device):
 
 
 def _pieces(request, stripe):
-    """The stripes that a request touches, each with the number of bytes in it."""
+    """Return the stripes that a request touches, each with the number of bytes in it."""
     start, end = request.offset, request.offset + request.size
     return [
         (number, min(end, (number + 1) * stripe) - max(start, number * stripe))

@@ -1,4 +1,4 @@
-"""An nbdkit plugin that serves a sparse file at the pace of a device model.
+"""An nbdkit plugin that serves a sparse file at the speed of a device model.
 
 With `model=NAME` it uses NAME.img in its working directory. A number in NAME.slowdown makes the
 device that many times slower.
@@ -31,7 +31,7 @@ class Server:
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def wait(self, kind, offset, size):
-        """Blocks for as long as the device takes over the request."""
+        """Block for as long as the device needs for the request."""
         pending = threading.Lock()
         pending.acquire()
         with self._changed:

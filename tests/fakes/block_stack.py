@@ -16,7 +16,7 @@ from vm_iopolicy.storage.lvm_metadata import Layout
 from vm_iopolicy.util.errors import Error
 
 BLOCK, SECTOR = 4096, 512
-LABEL, METADATA = 0, BLOCK  # Where they are on a physical volume.
+LABEL, METADATA = 0, BLOCK  # Their offsets on a physical volume.
 PHYSICAL = 'pv%d {\nid = "%s"\npe_start = 8192\npe_count = 64\n}\n'
 NUMBERS = itertools.count()
 PARSE_ONCE = staticmethod(functools.lru_cache(Layout.parse))  # It saves a tenth of the time.

@@ -1,4 +1,4 @@
-"""A time of day that a test can move on."""
+"""A fake time of day that a test can advance."""
 
 import time
 

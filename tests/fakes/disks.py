@@ -60,7 +60,7 @@ class FakeDisks:
         return f"{self.root}/dev/{name}"
 
     def mount(self, point, filesystem, source):
-        """The new folder. As in the kernel, btrfs has a device number of its own."""
+        """Return the new folder. As in the kernel, btrfs has a device number of its own."""
         folder = self.root / point
         folder.mkdir(parents=True, exist_ok=True)
         has_device = filesystem != "btrfs" and self.node(source) in self.nodes

@@ -25,13 +25,13 @@ class FakeKernel(FakeHost):
     def __init__(self, root, monkeypatch):
         super().__init__(root, monkeypatch)
         self.network = FakeNetwork(self)
-        self.homes = {}  # By pid: its cgroup.
-        self.cpus = {}  # By thread.
-        self.threads = {}  # By pid.
-        self.unborn = {}  # By pid: how many more moves are refused.
-        self.controllers = {}  # By cgroup, "" for the root: those that it hands on.
-        self.limits = {}  # By cgroup and device number.
-        self.loops = {}  # The attached ones, with their files.
+        self.cgroup_of = {}  # The cgroup of each pid.
+        self.cpus = {}  # The CPU affinity of each thread.
+        self.threads = {}  # The threads of each pid.
+        self.refused_moves = {}  # How many more times each pid cannot be moved to a cgroup.
+        self.controllers = {}  # Each cgroup's cgroup.subtree_control. The root is "".
+        self.limits = {}  # The io.max values, by cgroup and device number.
+        self.loops = {}  # The file of each attached loop device.
         self._kernel_threads = []
         self.write("proc/xen/capabilities", "control_d")
         self.write("sys/fs/cgroup/cgroup.controllers", "cpuset cpu io memory pids")
@@ -65,11 +65,11 @@ class FakeKernel(FakeHost):
         shutil.rmtree(f"{self.root}/proc/{pid}")
         for thread in self.threads.pop(pid):
             del self.priorities[thread], self.cpus[thread]
-        self._list_members(self.homes.pop(pid))
+        self._list_members(self.cgroup_of.pop(pid))
         self._list_children()
 
     def put(self, pid, cgroup):
-        earlier, self.homes[pid] = self.homes.get(pid), cgroup
+        earlier, self.cgroup_of[pid] = self.cgroup_of.get(pid), cgroup
         self.write(f"proc/{pid}/cgroup", f"0::{cgroup or '/'}")
         for each in {earlier, cgroup} - {None}:
             self._list_members(each)
@@ -78,8 +78,8 @@ class FakeKernel(FakeHost):
         return int(kernel.read(f"{CGROUP}{cgroup}/io.weight").split()[1])
 
     def limit(self, pid, device):
-        """What holds for this process on that device."""
-        return self.limits.get((self.homes[pid], self.number(device)), {})
+        """Return the io.max values that apply to this process on this device."""
+        return self.limits.get((self.cgroup_of[pid], self.number(device)), {})
 
     def number(self, device):
         return kernel.read(f"/sys/class/block/{device}/dev")
@@ -100,10 +100,12 @@ class FakeKernel(FakeHost):
         return kernel.read(f"/sys/class/block/{loop}/loop/dio") == "1"
 
     def traces(self):
-        """Whatever differs from a host on which we never ran, but for loop devices."""
+        """List what differs from a host where the product never ran, except loop devices."""
         ours = [name for name in self.controllers if not name.endswith((".slice", ".scope"))]
         found = [f"cgroup {name}" for name in ours if name not in ("", SERVICE)]
-        found += [f"{pid} in {at}" for pid, at in self.homes.items() if at.startswith("/machine")]
+        found += [
+            f"{pid} in {at}" for pid, at in self.cgroup_of.items() if at.startswith("/machine")
+        ]
         found += [f"class of {thread}" for thread, value in self.priorities.items() if value]
         found += [f"CPUs of {thread}" for thread, cpus in self.cpus.items() if cpus != ALL_CPUS]
         found += [f"direct I/O on {name}" for name in self.loops if self.is_direct(name)]
@@ -121,7 +123,7 @@ class FakeKernel(FakeHost):
         cgroup, _, file = name.removeprefix(CGROUP).rpartition("/")
         writer = {
             "cgroup.procs": self._move,
-            "cgroup.subtree_control": self._hand_on,
+            "cgroup.subtree_control": self._enable_controllers,
             "io.max": self._limit,
         }.get(file)
         if not writer:
@@ -135,20 +137,20 @@ class FakeKernel(FakeHost):
 
     def _move(self, cgroup, text):
         pid = int(text)
-        if pid not in self.homes:
+        if pid not in self.cgroup_of:
             return errno.ESRCH
-        if self.unborn.get(pid):
-            self.unborn[pid] -= 1
+        if self.refused_moves.get(pid):
+            self.refused_moves[pid] -= 1
             return errno.EINVAL
         if cgroup and self.controllers[cgroup]:
             return errno.EBUSY
         return self.put(pid, cgroup)
 
-    def _hand_on(self, cgroup, text):
+    def _enable_controllers(self, cgroup, text):
         wanted = {word.removeprefix("+") for word in text.split()}
         if cgroup and not wanted <= self.controllers[cgroup.rpartition("/")[0]]:
             return errno.ENOENT
-        if cgroup and cgroup in self.homes.values():
+        if cgroup and cgroup in self.cgroup_of.values():
             return errno.EBUSY
         fresh = wanted - self.controllers[cgroup]
         self.controllers[cgroup] |= wanted
@@ -190,7 +192,7 @@ class FakeKernel(FakeHost):
         self.before_write(name, "rmdir")
         if cgroup not in self.controllers:
             raise failure(errno.ENOENT, name)
-        if self._children(cgroup) or cgroup in self.homes.values():
+        if self._children(cgroup) or cgroup in self.cgroup_of.values():
             raise failure(errno.EBUSY, name)
         shutil.rmtree(kernel.path(name))
         del self.controllers[cgroup]
@@ -212,11 +214,11 @@ class FakeKernel(FakeHost):
         return [each for each in self.controllers if each and each.rpartition("/")[0] == cgroup]
 
     def _list_members(self, cgroup):
-        members = (str(pid) for pid, home in self.homes.items() if home == cgroup)
+        members = (str(pid) for pid, home in self.cgroup_of.items() if home == cgroup)
         self.write(f"sys/fs/cgroup{cgroup}/cgroup.procs", "\n".join(members))
 
     def _list_children(self):
-        living = (str(pid) for pid in self._kernel_threads if pid in self.homes)
+        living = (str(pid) for pid in self._kernel_threads if pid in self.cgroup_of)
         self.write("proc/2/task/2/children", " ".join(living))
 
     def _control(self, device, request, argument):
@@ -248,7 +250,7 @@ class FakeKernel(FakeHost):
         return self.priorities.get(thread)
 
     def _run(self, *argv, feed="", **_):
-        """No command ever stops a slice: that would kill its guests."""
+        """The product must never stop a slice, because that would kill its guests."""
         if argv[0] in ("tc", "ovs-vsctl"):
             return self.network.run(argv, feed)
         if argv[0] == "losetup":

@@ -19,7 +19,7 @@ AUTO_MODEL = "model=linear rbps=174019176 rseqiops=41708 rrandiops=370"
 
 
 class Node:
-    """One NUMA node's pool. `most` is how many pages its memory can be made to yield."""
+    """One NUMA node's pool. `most` is the largest number of pages that it can allocate."""
 
     def __init__(self, total):
         self.total, self.surplus, self.used, self.most = total, 0, 0, 10_000
@@ -55,7 +55,7 @@ class FakeHost(FakeDisks):
         monkeypatch.setattr(log, "emit", lambda *entry, **_: self.journal.append(entry[:2]))
 
     def write(self, name, text):
-        """In place: ext4 flushes a file that is truncated and written again, which is slow."""
+        """Write in place, because ext4 is slow to flush a file that is truncated and rewritten."""
         path = f"{self.root}/{name}"
         if not os.access(path, os.F_OK):
             super().write(name, text)
@@ -85,7 +85,7 @@ class FakeHost(FakeDisks):
         return name
 
     def spawn(self, name="other", uuid=""):
-        """A QEMU with two threads, in a scope of its own, and its pid file."""
+        """Start a QEMU with two threads in a scope of its own, and write its pid file."""
         pid = self._last_pid = self._last_pid + 2
         self.write(f"proc/{pid}/stat", f"{pid} (qemu) x) S {'0 ' * 18}{pid} 0")
         self.write(f"proc/{pid}/cmdline", f"qemu\0-uuid\0{uuid}")
@@ -107,7 +107,7 @@ class FakeHost(FakeDisks):
         del self.priorities[process.pid], self.priorities[process.pid + 1]
 
     def reserve(self, count):
-        """What mmap does. The reservation belongs to no node."""
+        """Reserve hugepages as mmap does. The reservation belongs to no node."""
         assert sum(node.free for node in self.numa) - self.reserved >= count, "mmap: ENOMEM"
         self.reserved += count
         self.publish()
@@ -154,7 +154,7 @@ class FakeHost(FakeDisks):
         self._published = values
 
     def snapshot(self):
-        """All that we could have changed. A cost line never goes, but its default is no change."""
+        """Return all that the product can change. Default io.cost lines are left out."""
         names = ("scheduler", "read_ahead_kb", "low_latency", "io.weight", "io.bfq.weight")
         names += ("prio_aging_expire",)
         found = {
@@ -190,7 +190,7 @@ class FakeHost(FakeDisks):
         self.after_write(name, text)
 
     def _resize(self, node, count):
-        """As set_max_huge_pages: it never fails, and pages that cannot go become surplus."""
+        """Like set_max_huge_pages, never fail. Pages that cannot be freed become surplus."""
         if count > node.size:
             node.surplus -= min(node.surplus, count - node.size)
             node.total += max(0, min(count - node.size, node.most - node.total))
@@ -216,7 +216,7 @@ class FakeHost(FakeDisks):
         self.write(name[1:], "\n".join(f"{k} {v}" for k, v in lines.items() if v != "default"))
 
     def _run(self, *argv, **_):
-        """systemd squeezes BFQ's weights, and says nothing where a disk has no BFQ."""
+        """Like systemd, scale BFQ's weights down, and report no error for a disk without BFQ."""
         assert argv[:4] == ("systemctl", "set-property", "--runtime", "--")
         self.before_write("systemctl", argv[4:])
         (unit,) = (self.root / "sys/fs/cgroup").rglob(argv[4])

@@ -20,7 +20,7 @@ from vm_iopolicy.hypervisors.libvirt import connection
 from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.util.paths import Paths
 
-# 4500 can be promised.
+# A disk with this model can reserve 4500 IOPS.
 MODEL = {"rbps": 400_000_000, "rseqiops": 9000, "rrandiops": 8000}
 MODEL |= {"wbps": 200_000_000, "wseqiops": 6000, "wrandiops": 5000}
 DOMAIN = """<domain type='test'><name>{name}</name><uuid>{uuid}</uuid><memory>8192</memory>
@@ -72,7 +72,7 @@ class Kvm:
         self.policy(name, policy)
 
     def start(self, name, group=None):
-        """What the hook said if it refused, or None."""
+        """Return the hook's message if it refused the start, or None."""
         domain = self.libvirt.lookupByName(name)
         if self.hook(name, "prepare"):
             errors = self.capsys.readouterr().err
@@ -87,7 +87,7 @@ class Kvm:
         return None
 
     def boot(self, name, policy, group=None, **options):
-        """Defines and starts a guest, and returns its cgroup."""
+        """Define and start a guest, and return its cgroup."""
         self.define(name, (f"group: {group}\n" if group else "") + policy, **options)
         if group:
             self.apply(name)
@@ -106,7 +106,7 @@ class Kvm:
         return qemu.main(self.paths, name, phase)
 
     def run(self, *words):
-        """The exit status, standard output and standard error."""
+        """Return the exit status, standard output and standard error."""
         self.capsys.readouterr()
         folders = ["--config-dir", self.paths.config, "--state-dir", self.paths.state]
         return app.main([*folders, *words]), *self.capsys.readouterr()
@@ -127,24 +127,24 @@ class Kvm:
         found = self.report("status")["host"]
         return {(each["name"], each["key"]): (each["state"], each["reason"]) for each in found}
 
-    def terms(self, kind):
-        return terms_in(self.paths, kind)
+    def qos_targets(self, kind):
+        return qos_targets_in(self.paths, kind)
 
-    def promises(self):
-        return promises_in(self.paths)
+    def reservations(self):
+        return reservations_in(self.paths)
 
     def is_clean(self):
-        book = ledger.Ledger(self.paths)
-        return not (book.claims or book.knobs() or self.host.limits or self.host.traces())
+        current = ledger.Ledger(self.paths)
+        return not (current.claims or current.knobs() or self.host.limits or self.host.traces())
 
 
-def terms_in(paths, kind):
-    """What the governor is told, by the name of the disk, guest or group."""
+def qos_targets_in(paths, kind):
+    """Return the QoS targets of this kind, by the name of the disk, guest or group."""
     return {knob.name: values for knob, values in ledger.Ledger(paths).requests_of_kind(kind)}
 
 
-def promises_in(paths):
-    made = terms_in(paths, qos_targets.Reservation)
+def reservations_in(paths):
+    made = qos_targets_in(paths, qos_targets.Reservation)
     return {place: {each["name"]: each["iops"] for each in made[place]} for place in made}
 
 

@@ -1,4 +1,4 @@
-"""LVM's commands, answered from two lists."""
+"""Answers LVM's commands from a list of physical volumes and a list of logical volumes."""
 
 import json
 import os

@@ -10,7 +10,7 @@ POLICE = "\taction order 1:  police 0x1 rate {} burst 128Kb mtu 1Mb action drop/
 
 
 def printed(bits):
-    """As tc prints a rate: cut to a larger unit once it has enough digits."""
+    """Format a rate as tc does: it truncates to a larger unit once there are enough digits."""
     for unit in ("", "K", "M", "G"):
         if bits < 1000 or (bits % 1000 and bits < 1_000_000):
             return f"{bits}{unit}bit"
@@ -32,11 +32,11 @@ class FakeNetwork:
     def __init__(self, host):
         self.host = host
         self.devices = {}
-        self.records = {}  # Open vSwitch's, by UUID: the table, the mark and the rate.
+        self.records = {}  # Each Open vSwitch record's table, mark and rate, by UUID.
         self._last = 900_000
 
     def add(self, name, backend=None):
-        """Without a backend it is an emulated NIC's tap device."""
+        """Add a device. One without a backend is the tap device of an emulated NIC."""
         self._last += 1
         parent = f"sys/bus/xen-backend/devices/{backend}" if backend else "sys/devices/virtual"
         self.devices[name] = Device(f"{parent}/net/{name}")
@@ -57,7 +57,7 @@ class FakeNetwork:
         self.host.write("run/openvswitch/db.sock", "")
 
     def rates(self, name):
-        """Egress and ingress, as the guest sees them."""
+        """Return the egress and ingress rates, as the guest sees them."""
         return self.devices[name].from_guest, self.devices[name].to_guest
 
     def traces(self):

@@ -14,8 +14,8 @@ class FakeQemu:
         self.pid = host.process("qemu-system-i386", "-xen-domid", str(domid), *arguments, threads=2)
         self.socket = f"{host.root}/run/xen/qmp-libxenstat-{domid}"
         self.images = []
-        self.direct = {}  # By image.
-        self.complaint = ""  # Its answer in place of a reopening. None: it never answers.
+        self.direct = {}  # Whether each image is open for direct I/O.
+        self.complaint = ""  # The error that a reopen gets. With None, QEMU never answers.
 
     def open(self, image, direct):
         self.images.append(image)
@@ -44,10 +44,10 @@ class FakeQemu:
 
 
 class FakeSocket:
-    """It reaches these QEMUs and nothing else."""
+    """A socket that can connect only to these fake QEMUs."""
 
     def __init__(self, qemus):
-        self._qemus = {qemu.socket: qemu for qemu in qemus if qemu.pid in qemu.host.homes}
+        self._qemus = {qemu.socket: qemu for qemu in qemus if qemu.pid in qemu.host.cgroup_of}
         self._lines = [{"QMP": {}}]
 
     def __enter__(self):

@@ -20,7 +20,7 @@ TIMEOUT = 20
 
 
 class FakeStorage:
-    """The mirror is in sync. `events` has what was done, with the journal's place at the time."""
+    """The mirror is in sync. `events` lists each action with the journal's `place` then."""
 
     def __init__(self, root, paths, monkeypatch, place=LOCAL, to=LUN):
         self.root, self.paths = root, paths
@@ -100,7 +100,7 @@ class FakeStorage:
         return "log out" in dict(self.events)
 
     def rests_on(self):
-        """The place, if the journal and the kernel agree on it and nothing of the copy is left."""
+        """Return the data's place. Assert that the kernel agrees, and that the copy has ended."""
         journal = self.journal
         assert (self._mappings, self.is_suspended, journal.hop) == ([DISK], False, None)
         assert (self.beneath, journal.layout) == (DEVICES[journal.place], LAYOUTS[journal.place])

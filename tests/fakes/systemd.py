@@ -15,10 +15,10 @@ class FakeSystemd(FakeKernel):
     def __init__(self, root, monkeypatch):
         super().__init__(root, monkeypatch)
         self.commands = []
-        self.accounting = {}  # By unit, where it has been set.
+        self.accounting = {}  # The IOAccounting of each unit for which it has been set.
 
     def unit(self, name, group=None, with_io=True):
-        """Starts a scope or a service, and returns its cgroup."""
+        """Start a scope or a service, and return its cgroup."""
         parent = hierarchy.slice_of(group)
         self._make_folder(CGROUP + parent)
         self._make_folder(f"{CGROUP}{parent}/{name}")
@@ -33,7 +33,7 @@ class FakeSystemd(FakeKernel):
         return [each for each in super().traces() if not each.endswith(".service")]
 
     def stop_service(self):
-        (pid,) = (pid for pid, home in self.homes.items() if home == SERVICE)
+        (pid,) = (pid for pid, home in self.cgroup_of.items() if home == SERVICE)
         self.exit(pid)
 
     def governor_saw(self, disk, **seen):
@@ -59,10 +59,10 @@ class FakeSystemd(FakeKernel):
         parts = cgroup.split("/")
         for depth in range(1, len(parts)):
             if "io" not in self.controllers[level := "/".join(parts[:depth])]:
-                self._hand_on(level, "+io")
+                self._enable_controllers(level, "+io")
 
     def _weigh(self, name, device, weight):
-        """As blkg_conf_prep: a device takes a weight only once iocost has been set up on it."""
+        """As in blkg_conf_prep, a device accepts a weight only once iocost is set up on it."""
         known = {"default", *self._costs["io.cost.model"], *self._costs["io.cost.qos"]}
         if name.endswith("/io.weight") and device not in known:
             raise failure(errno.EOPNOTSUPP, name)

@@ -42,10 +42,10 @@ class Site:
         self.during_stock = lambda: None
         self.stock_children = []
         self.qemus = []
-        self.stock_command = None  # In place of an exit with the stock script's status.
-        self.started = []  # The keys that the adopter has passed on.
-        self.while_adopter_sleeps = lambda now: None
-        self._adopter = None
+        self.stock_command = None  # A shell command to run in place of the stock script's exit.
+        self.started = []  # The keys of the domains that the thread watcher has queued.
+        self.while_watcher_sleeps = lambda now: None
+        self._watcher = None
         self._spawn = os.posix_spawn
         self.host.write(QEMU, "")
         cost_models.save(self.paths, self.sda, dict.fromkeys(cost_models.KEYS, 5000))
@@ -77,7 +77,7 @@ class Site:
         return self.host.root / f"etc/xen/{name}.cfg"
 
     def create(self, *disks, name="db", domid=7, nics=(), rings=1, **options):
-        """xl create, up to a guest that has connected its disks. A failure destroys it."""
+        """Do what `xl create` does, and connect the disks. A failure destroys the guest."""
         disks = disks or [Disk(self.volume)]
         domain = Domain(self, name, domid, **options)
         for disk in disks:
@@ -109,7 +109,7 @@ class Site:
         return 0
 
     def run(self, *words):
-        """The exit status, standard output and standard error."""
+        """Return the exit status, standard output and standard error."""
         self.capsys.readouterr()
         status = app.main(
             ["--config-dir", self.paths.config, "--state-dir", self.paths.state, *words]
@@ -131,30 +131,30 @@ class Site:
         return {key: state for key, (state, _) in self.findings(name).items()}
 
     def leftovers(self):
-        """On a host where no guest runs."""
+        """List what the product has left behind. Call it when no guest runs."""
         return self.host.traces() + list(self.host.loops)
 
-    def adopt(self):
-        """Lets the service's adopter run until it rests. Its clock moves only as it sleeps."""
-        self.store.deliver(self._start_adopter)
+    def run_watcher(self):
+        """Run the service's thread watcher until it is idle. Its clock moves only as it sleeps."""
+        self.store.deliver(self._start_watcher)
 
-    def stop_adopter(self):
-        if self._adopter:
-            self.store.end_watcher(self._adopter)
-        self._adopter = None
+    def stop_watcher(self):
+        if self._watcher:
+            self.store.end_watcher(self._watcher)
+        self._watcher = None
 
-    def _start_adopter(self):
-        if self._adopter:
+    def _start_watcher(self):
+        if self._watcher:
             return
         clock = SimpleNamespace(now=0.0)
 
         def sleep(seconds):
             clock.now += max(seconds, 0.05)
-            self.while_adopter_sleeps(clock.now)
+            self.while_watcher_sleeps(clock.now)
 
         def thread(target, daemon):
-            self._adopter = threading.Thread(target=_until_closed, args=[target], daemon=daemon)
-            return self._adopter
+            self._watcher = threading.Thread(target=_until_closed, args=[target], daemon=daemon)
+            return self._watcher
 
         fake_time = SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep)
         self.monkeypatch.setattr(xen_thread_watcher, "time", fake_time)

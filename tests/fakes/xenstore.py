@@ -3,7 +3,7 @@
 import threading
 
 HOME = "/local/domain/0/"
-PATIENCE = 60
+TIMEOUT = 60
 
 
 class Closed(BaseException):
@@ -17,7 +17,7 @@ def absolute(path):
 class FakeXenstore:
     def __init__(self):
         self.nodes = {f"{HOME}name": "Domain-0"}
-        self.trouble = None  # Raised by every call.
+        self.trouble = None  # An exception that every call raises.
         self._watches = []
         self._events = []
         self._turn = threading.Condition()
@@ -86,18 +86,18 @@ class FakeXenstore:
         return events
 
     def deliver(self, start=lambda: None):
-        """Returns once the watcher has nothing left to do."""
+        """Run the watcher until it has nothing left to do."""
         with self._turn:
             self._watcher_runs = True
             start()
             self._turn.notify_all()
-            assert self._turn.wait_for(lambda: not self._watcher_runs, PATIENCE), "it never rests"
+            assert self._turn.wait_for(lambda: not self._watcher_runs, TIMEOUT), "it is never idle"
 
     def end_watcher(self, thread):
         with self._turn:
             self._closed = self._watcher_runs = True
             self._turn.notify_all()
-        thread.join(PATIENCE)
+        thread.join(TIMEOUT)
         self._closed, self._watches, self._events = False, [], []
 
     def _check(self):

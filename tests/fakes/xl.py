@@ -1,4 +1,4 @@
-"""What xl, its stock scripts and the backends do over a guest's life."""
+"""Imitates xl, its stock scripts and the backends, from a guest's start to its end."""
 
 import os
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Disk:
     target: str
     vdev: str = "xvda"
     script: str = OURS
-    qdisk: str = ""  # Its format, if QEMU serves it.
+    qdisk: str = ""  # The image's format, if QEMU serves the disk.
     direct: bool = False
     discard: bool = True
     mode: str = "w"
@@ -29,8 +29,8 @@ class Domain:
         self.domid = domid
         self.uuid = uuid or f"00000000-0000-4000-8000-{domid:012}"
         self.hvm = hvm
-        self.nodes = {}  # By vdev, or by the name of a NIC's device.
-        self.rings = {}  # By vdev.
+        self.nodes = {}  # The xenstore path of each backend, by vdev or by NIC device name.
+        self.rings = {}  # The pids of blkback's threads, by vdev.
         self.qemu = None
         self.error = None
         self._devids = iter(range(51712, 60000, 16))
@@ -42,17 +42,17 @@ class Domain:
     def threads(self):
         return [pid for pids in self.rings.values() for pid in pids]
 
-    def homes(self):
-        return {self.host.homes[pid] for pid in self.threads}
+    def cgroups(self):
+        return {self.host.cgroup_of[pid] for pid in self.threads}
 
     def cgroup(self):
-        """The one above all of its threads. None if any is outside."""
+        """Return the cgroup that contains all of the guest's threads, or None."""
         pids = self.threads + ([self.qemu] if self.qemu else [])
-        (parent, *others) = {self.host.homes[pid].rpartition("/")[0] for pid in pids}
+        (parent, *others) = {self.host.cgroup_of[pid].rpartition("/")[0] for pid in pids}
         return parent if parent.startswith("/machine.slice/") and not others else None
 
     def weight(self):
-        """None where iocost would let it outrank everyone."""
+        """Return the weight, or None if the guest has no cgroup and so escapes iocost."""
         return self.cgroup() and self.host.weight(self.cgroup())
 
     def limit(self, device, vdev="xvda"):
@@ -79,14 +79,14 @@ class Domain:
         )
 
     def add(self, disk):
-        """As the stub does, which has tests of its own."""
+        """Add a disk as the shell stub does. The stub has tests of its own."""
         node = self.nodes[disk.vdev]
         if disk.qdisk:
             return True
         status, said = self.hook("block", "add", node) if disk.script == OURS else (0, "")
         if not status and "S" not in said:
             status = self.site.stock_add(node)
-        return self._judge(node, status)
+        return self._check_status(node, status)
 
     def plug(self, disk):
         """After a failed hot-plug xl runs no `remove`."""
@@ -115,7 +115,7 @@ class Domain:
             self.host.network.add(f"{name}-emu")
         if switch:
             self.host.network.join_switch(name)
-        return self._judge(node, self.hook("vif", "online", node)[0])
+        return self._check_status(node, self.hook("vif", "online", node)[0])
 
     def connect(self, vdev, rings=1):
         self.store.write(f"{self.nodes[vdev]}/state", 4)
@@ -165,7 +165,7 @@ class Domain:
         self.store.fire("@releaseDomain")
 
     def hook(self, kind, command, node):
-        """The exit status, and what the stub was told."""
+        """Return the exit status, and what the program wrote for the stub on its descriptor."""
         reader, writer = os.pipe()
         self.site.monkeypatch.setenv("XENBUS_PATH", node)
         self.site.monkeypatch.setenv("VM_IOPOLICY_GUARD_FD", str(writer))
@@ -176,7 +176,7 @@ class Domain:
         assert not status or "1" in said, "the stub would not pass this failure on"
         return status, said
 
-    def _judge(self, node, status):
+    def _check_status(self, node, status):
         if status:
             self.error = self.store.read(f"{node}/hotplug-error") or "xl shows no cause"
         return not status

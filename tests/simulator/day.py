@@ -1,4 +1,4 @@
-"""Simulates 200 bursty guests on an NVMe disk, as flows of requests, with and without us.
+"""Simulates 200 bursty guests on an NVMe disk, as flows of requests, with and without a limit.
 
 The disk's latency rises smoothly with its load, so that it always delivers a little more with a
 longer queue. That is the hard case for a limit.
@@ -31,7 +31,7 @@ class Burst(NamedTuple):
     kind: str
     size: int
     depth: int
-    most: float  # The requests a second that the guest would be content with.
+    most: float  # The requests a second that the guest makes if nothing slows it.
     work: float  # The disk's time for one request.
 
     def rate(self, latency):
@@ -39,11 +39,11 @@ class Burst(NamedTuple):
 
 
 class Minute(NamedTuple):
-    """The disk's work, as parts of what it can do when healthy."""
+    """The disk's work in one minute, as fractions of what it can do when healthy."""
 
     unmanaged: float
     managed: float
-    limited: float  # The part of the time with a limit.
+    limited: float  # The fraction of the time during which there was a limit.
 
     @property
     def kept(self):
@@ -58,14 +58,14 @@ class Day:
         self._now = start
         self._bursts = {}
         self._speed, self._latency = 1.0, IDLE_LATENCY
-        # A guest's number stands for the start or end of its burst, and -1 for a slow spell's.
+        # An event starts or ends the burst of the guest with that number, or for -1 a slow period.
         self._events = [(start + self._pause(), guest) for guest in range(GUESTS)]
         self._events.append((start + self._random.expovariate(1 / 900), -1))
         heapq.heapify(self._events)
         self._solve()
 
     def hold_steady(self, weights, depth):
-        """Replaces the day's load by guests that read without a pause. `weights` are by guest."""
+        """Replace the day's load by guests that read without a pause. `weights` are by guest."""
         self._events = [(math.inf, -1)]
         for guest, weight in weights.items():
             self._weights[str(guest)] = weight
@@ -128,7 +128,7 @@ class Day:
         return burst, draw.lognormvariate(math.log(5), 1.2)
 
     def _solve(self):
-        """Finds each guest's rate, with and without the limit, and the disk's latency."""
+        """Find each guest's rate, with and without the limit, and the disk's latency."""
         bursts = list(self._bursts.values())
 
         def free(latency):
@@ -142,7 +142,7 @@ class Day:
         self._rates = limited(self._latency)
 
     def _balance(self, rates_at):
-        """The latency at which the disk delivers what the guests ask for.
+        """Return the latency at which the disk delivers what the guests ask for.
 
         Under a limit there can be two. A queue grows or shrinks until it meets the nearest.
         """
@@ -163,7 +163,7 @@ class Day:
         return high
 
     def _limited(self, wanted):
-        """Divides the limit by weight. What one guest leaves unused goes to the others."""
+        """Divide the limit by weight. What one guest leaves unused goes to the others."""
         prices = {burst: price(MODEL, *burst[1:3]) for burst in wanted}
         weights = {burst: self._weights[str(burst.guest)] for burst in wanted}
         left, weight, rates = self.kernel.limit, sum(weights.values()), {}

@@ -1,4 +1,4 @@
-"""What both simulators share: the kernel's counters, and the rate control that reads them."""
+"""The kernel's counters, and the rate control that reads them, for both simulators."""
 
 from collections import Counter
 
@@ -13,7 +13,7 @@ from vm_iopolicy.host.block.cost_models import PAGE
 
 
 def price(model, kind, size, is_sequential=False):
-    """The seconds that iocost charges for a request."""
+    """Return the seconds that iocost charges for a request."""
     if kind not in ("read", "write"):
         return 0
     page = PAGE / model[f"{kind[0]}bps"]
@@ -30,7 +30,7 @@ class Kernel:
         self.in_flight = 0
         self._meter = DiskMeter(model)
         self._competition = CompetitionMeter(lambda c: weights.get(c.rpartition("/")[2], 100))
-        # The times begin just before they wrap.
+        # The time counters begin just before they wrap around.
         self._stat = Counter(read_time=TIME_RANGE - 200_000, write_time=TIME_RANGE - 200_000)
         self._usage = self._pending_usage = 0.0
         self._uses = {}
@@ -58,7 +58,7 @@ class Kernel:
             )
 
     def control(self, now):
-        """One cycle of the service, a second after the last. Returns whether the limit changed."""
+        """Run the governor's next one-second cycle. Return whether the limit changed."""
         before = self.limit
         uses = {f"/machine.slice/{guest}": use for guest, use in self._uses.items() if use.cost}
         self._uses = {}

@@ -27,7 +27,7 @@ def model_of(read, write, bandwidth, sequential=None):
     return rates | {"rseqiops": sequential or read, "wseqiops": sequential or write}
 
 
-# About what `calibrate` finds in the lab.
+# These are about the rates that `calibrate` measures in the lab.
 CALIBRATED = {
     "spindle": model_of(141, 141, 150 * MIB, 1800),
     "ssd": model_of(343, 185, 60 * MIB),
@@ -37,7 +37,7 @@ CALIBRATED = {
 
 
 class Result(NamedTuple):
-    speeds: list[float]  # Each job's, in blocks of 4 KiB a second.
+    speeds: list[float]  # The speed of each job, in blocks of 4 KiB a second.
     p99: list[float]
 
     @property
@@ -45,7 +45,7 @@ class Result(NamedTuple):
         return sum(self.speeds)
 
     def error(self, weights):
-        """The largest difference between a share and the ideal one, in percentage points."""
+        """Return the largest difference between a share and the ideal one, in percentage points."""
         pairs = zip(self.speeds, weights, strict=True)
         return 100 * max(abs(s / self.total - w / sum(weights)) for s, w in pairs)
 

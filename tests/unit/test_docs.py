@@ -20,7 +20,7 @@ from vm_iopolicy.hypervisors.xen.xl import originals
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import Refused
 
-# Blocks that nothing here can judge, by page and beginning, each with the test that runs it.
+# Blocks that nothing here can check, by page and beginning, each with the test that runs it.
 ELSEWHERE = {
     ("docs/top.md", "PHYSICAL "): (
         "tests/unit/monitor/test_top.py::test_the_manual_shows_the_columns_that_are_printed"
@@ -81,11 +81,11 @@ def file_of(block):
     return "domains.d/a.yaml" if block.language == "yaml" else None
 
 
-def judge(block, site):
+def check_block(block, site):
     if name := file_of(block):
         site.check(name, block.text)
     elif block.language == "python":
-        judge_lab_code(block.text)
+        check_lab_code(block.text)
     elif re.match(r"(disk|vif|name) *= *[\['\"]|# vm-iopolicy-undo", block.text):
         config = Config(block.text, block.page)
         assert xl_oracle.settings(block.text, []) is not None
@@ -93,12 +93,12 @@ def judge(block, site):
         assert config.disks or originals.read(config).fields
     elif block.text.startswith("$ "):
         typed = re.findall(r"^\$ (.*)", block.text, re.MULTILINE)
-        shell.judge_script("\n".join(typed), site)
+        shell.check_script("\n".join(typed), site)
     else:
-        shell.judge_script(block.text, site)
+        shell.check_script(block.text, site)
 
 
-def judge_lab_code(text):
+def check_lab_code(text):
     lab = "".join(path.read_text() for path in (TOP / "tests/lab").rglob("*.py"))
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "pytest":
@@ -113,9 +113,11 @@ def entry_for(block):
 @pytest.mark.parametrize("block", BLOCKS, ids=lambda block: f"{block.page}:{block.line}")
 def test_a_block(block, site):
     try:
-        judge(block, site)
+        check_block(block, site)
     except shell.Unchecked as what:
-        assert entry_for(block), f"nothing checks {what}: judge it, or list its test in ELSEWHERE"
+        assert entry_for(block), (
+            f"nothing checks {what}: add a check, or name its test in ELSEWHERE"
+        )
 
 
 def test_what_is_left_to_other_tests_is_in_the_manual_and_those_tests_exist():
@@ -127,7 +129,7 @@ def test_what_is_left_to_other_tests_is_in_the_manual_and_those_tests_exist():
 @pytest.mark.parametrize("name", PAGES)
 def test_commands_and_files_in_sentences(name):
     for span in PAGES[name].spans:
-        shell.judge_mention(span)
+        shell.check_mention(span)
         if re.fullmatch(r"(tests|lib|docs|examples|tools|debian)/[\w/.-]+", span):
             assert (TOP / span).exists(), span
     for page in re.findall(r"/usr/share/doc/vm-iopolicy/([\w-]+\.md)", PAGES[name].text):
@@ -208,7 +210,7 @@ def test_the_reference_shows_an_error_as_it_is_printed(site):
 )
 def test_a_faulty_example_is_caught(site, language, text):
     with pytest.raises((AssertionError, shell.Unchecked, Refused)):
-        judge(Block("docs/a.md", 1, language, text, ""), site)
+        check_block(Block("docs/a.md", 1, language, text, ""), site)
 
 
 def test_a_faulty_link_is_caught():

@@ -106,8 +106,8 @@ class Xen(Host):
         self._create(Disk(self.fake.volume))
         # The service adopts the new blkback threads. It must not do a script's work here.
         if not self.domain.error:
-            self.fake.adopt()
-            self.fake.stop_adopter()
+            self.fake.run_watcher()
+            self.fake.stop_watcher()
         return self.domain.error
 
     def stop(self):

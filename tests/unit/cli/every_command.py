@@ -65,7 +65,7 @@ def command_lines(parser, words, name):
 def confine(folder):
     """Whatever a command tries, it starts no tool, reaches no socket and writes only here."""
 
-    def judge(event, arguments):
+    def check_event(event, arguments):
         if event in ("os.exec", "subprocess.Popen") and arguments[0] != sys.executable:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), arguments[0])
         if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo", "os.kill"):
@@ -76,7 +76,7 @@ def confine(folder):
             if path != os.devnull and not path.startswith(str(folder)):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
-    sys.addaudithook(judge)
+    sys.addaudithook(check_event)
 
 
 def pretend(folder):

@@ -49,7 +49,7 @@ def test_the_governor_is_told_which_disks_are_adaptive(kvm):
     kvm.boot("db", WEIGHT, on=["sda", "sdb"])
     found = {
         disk: qos_targets.RateSettings.of(*values)
-        for disk, values in kvm.terms(qos_targets.AdaptiveRate).items()
+        for disk, values in kvm.qos_targets(qos_targets.AdaptiveRate).items()
     }
     assert found == {
         "sda": qos_targets.RateSettings(adaptive=True),

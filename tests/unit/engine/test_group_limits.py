@@ -23,7 +23,7 @@ def test_members_share_the_limit_and_the_last_to_leave_a_disk_removes_it(kvm, ac
     b = kvm.boot("b", "", "acme", on=["sda", "sdb"])
     assert kvm.host.io_max(ACME) == {"sda": HELD, "sdb": HELD}
     assert kvm.findings("a")["group.limit"] == ("enforced", "")
-    (told,) = kvm.terms(qos_targets.SharedLimit).values()
+    (told,) = kvm.qos_targets(qos_targets.SharedLimit).values()
     assert {each["member"]: each["devices"] for each in told} == {
         a: [kvm.sda.number],
         b: [kvm.sda.number, kvm.sdb.number],
@@ -46,7 +46,7 @@ def test_a_changed_limit_reaches_the_members_and_none_restores_the_administrator
     kvm.file("groups.d/acme.yaml", "io: {weight: 200}")
     kvm.apply()
     assert kvm.host.io_max(ACME) == {"sda": {"rbps": 12345}}
-    assert kvm.terms(qos_targets.SharedLimit) == {}
+    assert kvm.qos_targets(qos_targets.SharedLimit) == {}
 
 
 def test_a_guest_outside_its_groups_slice_limits_nobody(kvm, acme):

@@ -16,17 +16,17 @@ def minimum(iops, more=""):
 def test_each_disk_reserves_nine_tenths_of_its_slower_direction_and_a_stop_frees_them(kvm):
     kvm.boot("a", minimum(3000), on=["sda", "sdb"])
     kvm.boot("b", minimum(1500))
-    assert kvm.promises() == {"sda": {"a": 3000, "b": 1500}, "sdb": {"a": 3000}}
+    assert kvm.reservations() == {"sda": {"a": 3000, "b": 1500}, "sdb": {"a": 3000}}
     assert kvm.findings("b") == {"io.minimum": ("enforced", "iocost on sda")}
     kvm.define("c", minimum(1), on=["sdb", "sda"])
     assert (
         "sda cannot keep a minimum of 1 IOPS: it can reserve 4500 IOPS in all, "
         "and has reserved 3000 for a, 1500 for b"
     ) in kvm.start("c")
-    assert "c" not in kvm.promises()["sdb"]
+    assert "c" not in kvm.reservations()["sdb"]
     kvm.stop("a")
     assert kvm.start("c") is None
-    assert kvm.promises() == {"sda": {"b": 1500, "c": 1}, "sdb": {"c": 1}}
+    assert kvm.reservations() == {"sda": {"b": 1500, "c": 1}, "sdb": {"c": 1}}
     kvm.stop("b")
     kvm.stop("c")
     assert kvm.is_clean()
@@ -37,11 +37,11 @@ def test_a_running_guest_that_asks_too_much_keeps_its_minimum_and_gets_the_rest(
     scope = kvm.boot("b", minimum(1000))
     kvm.policy("b", minimum(2000, "weight: 700"))
     assert "io.minimum is unenforceable (sda cannot keep a minimum of 2000 IOPS" in kvm.apply()
-    assert (kvm.promises(), kvm.host.weight(scope)) == ({"sda": {"a": 3000, "b": 1000}}, 700)
+    assert (kvm.reservations(), kvm.host.weight(scope)) == ({"sda": {"a": 3000, "b": 1000}}, 700)
     assert kvm.run("status")[0] == 3
     kvm.policy("a", minimum(2500))
     assert kvm.apply() == ""
-    assert kvm.promises() == {"sda": {"a": 2500, "b": 2000}}
+    assert kvm.reservations() == {"sda": {"a": 2500, "b": 2000}}
 
 
 def test_a_group_reserves_nine_tenths_of_its_limit_over_all_disks(kvm):
@@ -54,7 +54,7 @@ def test_a_group_reserves_nine_tenths_of_its_limit_over_all_disks(kvm):
     )
     kvm.policy("b", "group: acme\n" + minimum(300))
     assert kvm.start("b", "acme") is None
-    assert kvm.promises()["the group acme"] == {"a": 1500, "b": 300}
+    assert kvm.reservations()["the group acme"] == {"a": 1500, "b": 300}
 
 
 def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
@@ -80,7 +80,7 @@ def test_a_disk_without_iocost_reserves_nothing(kvm, entry, why):
     kvm.host.drive("sdc")
     kvm.disks(sdc=entry)
     kvm.boot("db", minimum(100), on=["sdc"])
-    assert (kvm.findings("db"), kvm.promises()) == ({"io.minimum": ("unenforceable", why)}, {})
+    assert (kvm.findings("db"), kvm.reservations()) == ({"io.minimum": ("unenforceable", why)}, {})
 
 
 def test_a_migration_is_checked_against_the_guests_that_run_on_its_disk(kvm):

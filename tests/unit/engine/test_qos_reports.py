@@ -17,7 +17,7 @@ def test_plan_refuses_overbooking_as_if_all_ran_and_blames_the_newcomer(kvm):
         "z": None,
     }
     assert (kvm.run("plan", "b")[0], kvm.run("plan", "z")[0]) == (1, 0)
-    assert kvm.promises() == {"sda": {"z": 3000}}
+    assert kvm.reservations() == {"sda": {"z": 3000}}
 
 
 def test_plan_warns_of_a_class_that_another_guests_start_will_take_the_effect_from(kvm):

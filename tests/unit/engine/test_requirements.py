@@ -113,12 +113,12 @@ def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(
 
 
 @pytest.mark.parametrize(
-    ("weight", "verdict"),
+    ("weight", "expected"),
     [(1000, "enforced: bfq on sda"), (1001, "unenforceable: BFQ's highest weight is 1000")],
 )
-def test_controller_bfq(case, sda, weight, verdict):
+def test_controller_bfq(case, sda, weight, expected):
     case.entry = {"controller": "bfq"}
-    assert case.status(io={"weight": weight}) == verdict
+    assert case.status(io={"weight": weight}) == expected
     assert kernel.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
 
 
@@ -191,7 +191,7 @@ def test_a_priority_is_set_and_said_to_rank_nothing(case, host):
 
 
 @pytest.mark.parametrize(
-    ("where", "direct", "verdict"),
+    ("where", "direct", "expected"),
     [
         ("disk", True, "enforced"),
         ("disk", False, "pending: the guest opened the device before it was set"),
@@ -201,12 +201,12 @@ def test_a_priority_is_set_and_said_to_rank_nothing(case, host):
         ("network", False, "not-applicable: it has no device on this host"),
     ],
 )
-def test_read_ahead(case, host, sda, monkeypatch, where, direct, verdict):
+def test_read_ahead(case, host, sda, monkeypatch, where, direct, expected):
     monkeypatch.setattr(ledger, "now", lambda: case.process.started_at() + 1)
     host.partition("sda1", "sda")
     paths = {"disk": host.node("sda"), "partition": host.node("sda1"), "network": None}
     case.put_on(paths.get(where, case.image_on("ext4")), direct)
-    assert case.status(disk={"read_ahead": 1 << 20}).startswith(verdict)
+    assert case.status(disk={"read_ahead": 1 << 20}).startswith(expected)
     assert queues.ReadAhead.of(sda).read() == (1024 if where == "disk" else 128)
 
 

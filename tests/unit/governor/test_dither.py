@@ -15,7 +15,7 @@ def held(cap, step):
 
 
 def means(limit, weights, flows, step, cycles=60):
-    rationer, outer = DitheredDivider(limit, True, lambda _: step), step * math.ceil(limit / step)
+    divider, outer = DitheredDivider(limit, True, lambda _: step), step * math.ceil(limit / step)
     caps, history = dict.fromkeys(weights, outer), []
     for _ in range(cycles):
         left, rates = outer, {}
@@ -25,8 +25,8 @@ def means(limit, weights, flows, step, cycles=60):
         history.append({name: rate * len(flows) for name, rate in rates.items()})
         idle = {READS: 0, WRITES: 0}
         used = {name: idle | dict.fromkeys(flows, rate) for name, rate in rates.items()}
-        laid = rationer.divide({name: Member(weights[name], 0, used[name]) for name in weights})
-        caps = {name: laid[name][READS] for name in weights}
+        divided = divider.divide({name: Member(weights[name], 0, used[name]) for name in weights})
+        caps = {name: divided[name][READS] for name in weights}
     return [sum(each[name] for each in history[10:]) / (cycles - 10) for name in weights]
 
 

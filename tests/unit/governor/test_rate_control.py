@@ -107,7 +107,7 @@ def test_shares_do_not_depend_on_the_model_or_on_vrate(model_error, vrate):
 
 @pytest.mark.parametrize("seconds", [10, 60])
 @pytest.mark.parametrize("device", MODELS)
-def test_speed_and_shares_come_back_after_a_slow_spell(device, seconds, seed):
+def test_speed_and_shares_come_back_after_a_slow_period(device, seconds, seed):
     host = started(device, seed=seed)
     host.device.slowdown = 4
     host.run(seconds)
@@ -137,7 +137,7 @@ def test_speed_and_shares_come_back_after_a_storm(storm):
 
 
 @pytest.mark.parametrize(("busy", "idle"), [(10, 10), (4, 4), (16, 26), (30, 10)])
-def test_a_lone_job_is_never_limited_after_a_slow_spell(busy, idle):
+def test_a_lone_job_is_never_limited_after_a_slow_period(busy, idle):
     host = started("ssd")
     host.device.slowdown = 4
     host.run(8)
@@ -163,7 +163,7 @@ def test_a_quiet_job_waits_less(device, seed):
 
 
 @pytest.mark.parametrize("device", ["spindle", "ssd"])
-def test_speed_comes_back_after_a_slow_spell_beside_a_quiet_job(device, seed):
+def test_speed_comes_back_after_a_slow_period_beside_a_quiet_job(device, seed):
     host = started(device, depths=(1, 16, 16), seed=seed)
     before = host.run(20).total
     host.device.slowdown = 4

@@ -51,7 +51,7 @@ class Xen(Machine):
         domid = len(self.domains) + 1
         disk = Disk(self.bench.add_volume(f"dm-{domid}", on))
         self.domains[name] = self.bench.create(disk, name=name, domid=domid)
-        self.bench.adopt()
+        self.bench.run_watcher()
         return bool(self.domains[name].threads)
 
     def stop(self, name):

@@ -49,7 +49,7 @@ def test_an_override_ends(kvm, monkeypatch):
     assert start(kvm, lambda: end_overrides(monkeypatch)) == (0, 0)
 
 
-def test_an_override_of_the_group_has_ended_and_is_not_lifted(kvm, monkeypatch):
+def test_an_override_of_the_group_has_ended_and_is_not_removed(kvm, monkeypatch):
     for group in ("acme", "penalty"):
         kvm.file(f"groups.d/{group}.yaml", "io: {weight: 200}")
     kvm.define("db", STRICT + "group: acme")

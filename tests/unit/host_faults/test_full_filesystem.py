@@ -1,4 +1,4 @@
-"""A full state filesystem stops no start, no pause and no lifting."""
+"""A full state filesystem does not prevent a start, a pause or the end of an override."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Judges the manual's command lines. Only ours that need no root and no hypervisor are run."""
+"""Checks the manual's command lines. It runs only ours, if they need no root or hypervisor."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ PLACEHOLDER = re.compile(r"[A-Z][A-Z_=-]*(?:\.\.\.|…)?|.*[][…].*")
 
 
 class Unchecked(Exception):
-    """Nothing here can judge it."""
+    """Nothing here can check it."""
 
 
 def commands(script):
@@ -34,9 +34,9 @@ def commands(script):
                 yield rest or ["an assignment"]
 
 
-def judge_script(script, site):
+def check_script(script, site):
     program = re.match(r"\s*(?:#.*\s*)*(?:sudo )?(\S*)", script)[1].rpartition("/")[2]
-    if program not in JUDGES:
+    if program not in CHECKS:
         raise Unchecked(program)
     done = subprocess.run(["bash", "-n"], input=script, text=True, capture_output=True, check=False)
     assert not done.returncode, done.stderr
@@ -45,12 +45,12 @@ def judge_script(script, site):
         if words[0] == "echo" and following[:1] == ["tee"]:
             words.extend([">", *following[1:]])
             following[:] = ["true"]
-        if (program := words[0].rpartition("/")[2]) not in JUDGES:
+        if (program := words[0].rpartition("/")[2]) not in CHECKS:
             raise Unchecked(program)
-        JUDGES[program](words[1:], site)
+        CHECKS[program](words[1:], site)
 
 
-def judge_mention(span):
+def check_mention(span):
     """In a sentence, a command may lack its operands."""
     if not re.match(r"(sudo )?(vm-iopolicy|make|python3 -m tests\.lab) ", span):
         return
@@ -192,7 +192,7 @@ def _ansible(words, _):
         assert word in ("-i", "--check", "--diff") or (TOP / "examples/ansible" / word).is_file()
 
 
-JUDGES = {
+CHECKS = {
     "vm-iopolicy": _ours,
     "make": _make,
     "python3": _python,

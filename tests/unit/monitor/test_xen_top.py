@@ -68,7 +68,7 @@ def test_a_limit_is_checked_at_the_disks_own_cgroup(site, io):
     domain = site.create()
     site.apply()
     keep_reading(io, domain, 50, "dm-0", "sda")
-    (leaf,) = domain.homes()
+    (leaf,) = domain.cgroups()
     io.each_second.append(lambda: io.in_cgroup(leaf, "dm-0", 50))
     (disk,) = site.report("top", "--once")["guests"][0]["disks"]
     assert (disk["limit"], disk["at_limit_percent"]) == ({"read_iops": 50}, 100)

@@ -74,14 +74,14 @@ def test_ambiguous_and_impossible_values_are_rejected(form, given, cause):
     assert re.search(cause, f"{refusal.value.cause}\n{refusal.value.hint}")
 
 
-def test_spelling_is_short():
+def test_a_formatted_value_is_short():
     assert spelling.rate(2_500_000_000) == "2.5Gbit/s"
     assert spelling.bandwidth(200_000_000) == "200MB/s"
     assert spelling.bandwidth(64 * 2**20) == "64MiB/s"
     assert [spelling.size(n) for n in (0, 512, 2**17, 2**30)] == ["0", "512B", "128K", "1G"]
 
 
-def test_spelling_reads_back_exactly():
+def test_a_formatted_value_reads_back_exactly():
     rng = random.Random(1)
     for _ in range(500):
         number = rng.randrange(8, 900) * rng.choice([1000, 1001, 1024, 10**5, 2**20, 2**30])

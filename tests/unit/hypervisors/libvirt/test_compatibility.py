@@ -147,7 +147,7 @@ def test_a_cpu_that_is_passed_through_must_be_matched(here):
     assert "this one lacks avx2;" in objection
 
 
-def test_libvirt_judges_a_named_cpu_by_its_model_alone(here):
+def test_libvirt_checks_a_named_cpu_by_its_model_alone(here):
     here.cpu_error = libvirt.VIR_ERR_CPU_INCOMPATIBLE
     assert here.incompatibilities(extra=NAMED_CPU) == ["the CPU lacks svm"]
     assert "EPYC" in here.compared[0] and "topology" not in here.compared[0]

@@ -130,8 +130,8 @@ def test_an_interface_is_chosen_by_position_or_address(bench, selector):
 @pytest.mark.parametrize("kind", ["user", "hostdev", "vhostuser", "vdpa", "mcast"])
 def test_an_interface_without_a_host_device_cannot_be_shaped(bench, kind):
     policy = "network: {'*': {egress: 1MB/s}}"
-    verdict = bench.state_of(domain(nic(kind=kind)), policy, "network.net0.egress")
-    assert verdict == (UNENFORCEABLE, f"libvirt cannot shape an interface of type {kind}")
+    found = bench.state_of(domain(nic(kind=kind)), policy, "network.net0.egress")
+    assert found == (UNENFORCEABLE, f"libvirt cannot shape an interface of type {kind}")
 
 
 def test_a_group_is_a_partition(bench):

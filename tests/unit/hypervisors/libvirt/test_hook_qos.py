@@ -22,11 +22,11 @@ def test_prepare_refuses_a_minimum_that_is_too_much_before_any_change(kvm, keys)
 
 def test_on_failure_start_starts_it_with_all_but_the_minimum(kvm):
     scope = kvm.boot("db", TOO_MUCH + "on_failure: start")
-    assert (kvm.host.weight(scope), kvm.promises()) == (400, {})
+    assert (kvm.host.weight(scope), kvm.reservations()) == (400, {})
     assert kvm.findings("db")["io.minimum"] == ("unenforceable", WHY)
 
 
-def test_a_guest_that_is_still_starting_has_its_promise(kvm):
+def test_a_guest_that_is_still_starting_has_its_reservation(kvm):
     for name in "ab":
         kvm.define(name, "io: {minimum: {iops: 3000}}")
     assert [kvm.hook(name, "prepare") for name in "aab"] == [0, 0, 1]
@@ -38,7 +38,7 @@ def test_the_kernel_holds_no_limit_that_qemu_holds(kvm):
     kvm.define("db", "io: {limit: {iops: 900}}", on=["sda", "sdb"])
     kvm.apply()
     kvm.start("db")
-    assert (kvm.host.limits, kvm.terms(qos_targets.SharedLimit)) == ({}, {})
+    assert (kvm.host.limits, kvm.qos_targets(qos_targets.SharedLimit)) == ({}, {})
 
 
 def test_the_kernel_holds_the_total_beside_a_disks_own_limit(kvm):

@@ -255,7 +255,7 @@ def test_an_override_writes_no_setting_without_those_that_it_needs(kvm):
     assert "cache='directsync' io='native'" in stored(kvm)
 
 
-def test_a_start_during_a_pause_leaves_what_was_changed_by_hand_on_the_host(kvm):
+def test_a_start_during_a_pause_leaves_what_was_changed_by_enable_controllers_the_host(kvm):
     kvm.boot("db", "io: {weight: 400}")
     kvm.define("web", "io: {weight: 200}")
     kvm.apply()

@@ -50,10 +50,10 @@ def test_an_administrators_limit_stays_unless_the_policy_removes_it(bench):
     theirs = domain(disk("vda", inside=iotune(read_iops_sec=50)) + disk("vdb"))
     assert not by_qemu(bench, theirs, TOTAL)
     assert bench.render(theirs, TOTAL) == as_written(theirs)
-    lifted = bench.render(theirs, TOTAL + "disks: {vda: {limit: {}}}")
-    assert limits(lifted, "vda") == limits(lifted, "vdb") == COMMON
-    assert not by_qemu(bench, lifted, TOTAL)
-    assert bench.render(lifted, TOTAL) == as_written(theirs)
+    cleared = bench.render(theirs, TOTAL + "disks: {vda: {limit: {}}}")
+    assert limits(cleared, "vda") == limits(cleared, "vdb") == COMMON
+    assert not by_qemu(bench, cleared, TOTAL)
+    assert bench.render(cleared, TOTAL) == as_written(theirs)
 
 
 @pytest.mark.parametrize(

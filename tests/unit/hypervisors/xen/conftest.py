@@ -25,6 +25,6 @@ def site(tmp_path, monkeypatch, capsys):
     alarm = signal.getsignal(signal.SIGALRM)
     site = Site(tmp_path, monkeypatch, capsys)
     yield site
-    site.stop_adopter()
+    site.stop_watcher()
     signal.signal(signal.SIGALRM, alarm)
     gc.unfreeze()

@@ -82,7 +82,7 @@ def test_a_setting_before_and_after_a_new_start(site, kind, setting, edit, state
     assert site.states()[key] == (PENDING if edit else state)
     db.destroy()
     db = started_from(site, config)
-    site.adopt()
+    site.run_watcher()
     found, reason = site.findings()[key]
     assert found == state
     assert reason or state == ENFORCED

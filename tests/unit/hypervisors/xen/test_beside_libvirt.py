@@ -33,11 +33,11 @@ def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
 
 def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
     scheduler = queues.Scheduler.of(site.sda)
-    with ledger.locked(site.paths) as book:
-        book.apply(Guest("kvm", UUID, []), [Target(scheduler, queues.DEADLINE)])
+    with ledger.locked(site.paths) as locked:
+        locked.apply(Guest("kvm", UUID, []), [Target(scheduler, queues.DEADLINE)])
     domain_state.set_reverted(site.paths, UUID, True)
     site.apply()
-    site.adopt()
+    site.run_watcher()
     assert scheduler.read() == queues.DEADLINE
     assert domain_state.is_reverted(site.paths, UUID)
 

@@ -94,7 +94,7 @@ def test_a_thread_that_ends_at_any_step_is_no_failure(site):
 def test_a_thread_that_has_not_run_yet_is_moved_once_it_has(site):
     site.policy(WEIGHT)
     db = site.create()
-    site.host.unborn[db.threads[0]] = 2
+    site.host.refused_moves[db.threads[0]] = 2
     site.apply()
     assert db.weight() == 400
 
@@ -147,9 +147,9 @@ def test_a_stranger_in_our_cgroup_lives_on_when_it_goes(site):
     site.policy(WEIGHT)
     db = site.create()
     site.apply()
-    stranger = site.host.process("helper", cgroup=db.homes().pop())
+    stranger = site.host.process("helper", cgroup=db.cgroups().pop())
     db.destroy()
-    assert (site.host.homes[stranger], site.leftovers()) == ("", [])
+    assert (site.host.cgroup_of[stranger], site.leftovers()) == ("", [])
 
 
 @pytest.mark.parametrize("logged_out", [False, True])
@@ -161,4 +161,4 @@ def test_qemu_goes_back_to_its_session_if_that_is_still_there(site, logged_out):
     if logged_out:
         kernel.remove_folder(hierarchy.TOP + SESSION)
     assert site.run("revert")[0] == 0
-    assert (site.host.homes[db.qemu], site.host.traces()) == ("" if logged_out else SESSION, [])
+    assert (site.host.cgroup_of[db.qemu], site.host.traces()) == ("" if logged_out else SESSION, [])

@@ -40,10 +40,10 @@ def test_a_running_guest_can_still_end(site):
 def test_the_service_does_not_let_it_past_its_script(site):
     site.policy(WEIGHT)
     inhibit.add(site.paths, "db", WHY)
-    site.adopt()
+    site.run_watcher()
     db, disk = Domain(site, "db", 7), Disk(site.volume)
     db.describe(disk)
-    site.adopt()
+    site.run_watcher()
     assert site.store.read(f"{db.nodes['xvda']}/iopolicy") != "ready"
     assert not db.add(disk)
     assert WHY in db.error

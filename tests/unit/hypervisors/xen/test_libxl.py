@@ -44,7 +44,7 @@ def test_a_guests_life(site):
     db = start(site)
     assert (call(site, "started"), db.weight()) == ((0, ""), 400)
     db.destroy()
-    assert (call(site, "release"), site.leftovers(), other.homes()) == ((0, ""), [], {""})
+    assert (call(site, "release"), site.leftovers(), other.cgroups()) == ((0, ""), [], {""})
 
 
 @pytest.mark.parametrize("phase", ["prepare", "migrate"])

@@ -24,7 +24,7 @@ def give(site, *words, name="db", period="1h"):
 
 
 def limit_by_hand(site, domain, text):
-    (leaf,) = domain.homes()
+    (leaf,) = domain.cgroups()
     site.host.kernel_write(f"{hierarchy.TOP}{leaf}/io.max", f"{site.host.number('dm-0')} {text}")
 
 
@@ -34,11 +34,11 @@ def test_a_cap_holds_on_new_threads_and_after_a_restart(site):
     give(site, CAP)
     assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
     db.reconnect(rings=2)
-    site.adopt()
+    site.run_watcher()
     assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
     db.destroy()
     db = site.create(domid=8)
-    site.adopt()
+    site.run_watcher()
     assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
 
 
@@ -108,18 +108,18 @@ def test_a_paused_service_repairs_nothing_and_catches_up_when_the_pause_ends(sit
 def test_during_a_pause_new_threads_get_what_is_in_force(site):
     site.policy(LIMIT + "io: {weight: 400, priority: 7}")
     db = site.create()
-    site.adopt()
+    site.run_watcher()
     site.run("pause")
     limit_by_hand(site, db, "riops=50")
     site.policy("{}")
     db.reconnect(rings=2)
-    site.adopt()
+    site.run_watcher()
     assert (db.limit("dm-0"), db.weight()) == ({"riops": 50}, 400)
     assert all(site.host.priorities[pid] for pid in db.threads)
     give(site, "io.weight=30")
     assert (db.limit("dm-0"), db.weight()) == ({"riops": 50}, 30)
     db.destroy()
-    site.adopt()
+    site.run_watcher()
     assert site.leftovers() == []
 
 
@@ -156,7 +156,7 @@ def test_removal_takes_an_override_out_of_a_config_while_paused(site):
 def test_an_override_comes_and_goes_beside_an_impossible_file_and_leaves_the_pins(site):
     site.policy(LIMIT + "iothreads: {cpus: 1}")
     db = site.create()
-    site.adopt()
+    site.run_watcher()
     site.policy(LIMIT + IMPOSSIBLE)
     give(site, CAP)
     assert db.limit("dm-0") == {"riops": 500, "wiops": 200}
@@ -173,7 +173,7 @@ def test_a_start_during_a_pause_has_its_override_beside_a_file_at_fault(site, po
     assert site.create().error
     site.run("pause")
     db = site.create(domid=8)
-    site.adopt()
+    site.run_watcher()
     assert db.limit("dm-0") == {"wiops": 200, **more}
 
 
@@ -181,7 +181,7 @@ def test_a_start_during_a_pause_has_its_override_beside_a_file_at_fault(site, po
 def test_a_cap_loosens_no_limit_that_was_set_by_hand_alone(site, paused):
     site.policy(WEIGHT)
     db = site.create()
-    site.adopt()
+    site.run_watcher()
     if paused:
         site.run("pause")
     limit_by_hand(site, db, "riops=50")

@@ -64,7 +64,7 @@ def test_a_disk_without_a_model_has_no_weights_and_adopts_no_other_guest(site):
     running(site, WEIGHT, Disk(volume))
     assert site.findings()["io.weight"][0] == "unenforceable"
     assert "calibrate sdb" in site.findings()["io.weight"][1]
-    assert plain.homes() == {""}
+    assert plain.cgroups() == {""}
 
 
 def test_weights_on_bfq(site):
@@ -210,7 +210,7 @@ def test_devices_of_a_driver_domain_are_not_enforced(site):
         ),
         (
             "disks.xvda.limit",
-            lambda host, pid: host.write(f"sys/fs/cgroup{host.homes[pid]}/io.max", ""),
+            lambda host, pid: host.write(f"sys/fs/cgroup{host.cgroup_of[pid]}/io.max", ""),
         ),
         ("io.class", lambda host, pid: host.priorities.update({pid: 0})),
         ("iothreads.cpus", lambda host, pid: host.cpus.update({pid: {0}})),

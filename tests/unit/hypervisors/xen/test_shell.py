@@ -241,25 +241,25 @@ def test_what_a_script_imports(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("verdict", "ran"),
+    ("progress", "ran"),
     [
         ("ready", ["stock"]),
         ("declined", ["program", "stock"]),
         ("working", ["stock", *["sleep"] * 7, "program", "stock"]),
     ],
 )
-def test_the_block_stub_skips_the_program_only_once_the_service_is_ready(root, verdict, ran):
-    root.write("store/iopolicy", verdict)
+def test_the_block_stub_skips_the_program_only_once_the_service_is_ready(root, progress, ran):
+    root.write("store/iopolicy", progress)
     root.script(root.scripts / "block", 'echo stock >>"$RAN"')
     root.script("program", 'echo program >>"$RAN"')
     assert root.run(root.scripts / "block-iopolicy", "add") == (0, ran)
 
 
 @pytest.mark.parametrize(
-    ("verdict", "ran"),
+    ("progress", "ran"),
     [("ready", []), ("declined", ["program"]), ("working", [*["sleep"] * 7, "program"])],
 )
-def test_the_vif_hook_skips_the_program_only_once_the_service_is_ready(root, verdict, ran):
-    root.write("store/iopolicy", verdict)
+def test_the_vif_hook_skips_the_program_only_once_the_service_is_ready(root, progress, ran):
+    root.write("store/iopolicy", progress)
     root.script("program", 'echo program >>"$RAN"')
     assert root.run(root.scripts / "vif-bridge", "online") == (0, [*ran, "vif-bridge online"])

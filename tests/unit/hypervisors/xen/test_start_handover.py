@@ -6,73 +6,73 @@ from tests.fakes.xl import Disk, Domain
 
 def arriving(site, policy, target):
     site.policy(policy)
-    site.adopt()
+    site.run_watcher()
     domain = Domain(site, "db--incoming", 7)
     domain.describe(Disk(target))
-    site.adopt()
+    site.run_watcher()
     return domain
 
 
-def verdict(domain, vdev="xvda"):
+def progress(domain, vdev="xvda"):
     return domain.store.read(f"{domain.nodes[vdev]}/iopolicy")
 
 
 def test_a_block_device_is_ready_before_its_script_has_run(site):
     domain = arriving(site, WEIGHT + LIMIT, site.volume)
-    assert verdict(domain) == "ready" and site.host.weight("/machine.slice/xen-7") == 400
+    assert progress(domain) == "ready" and site.host.weight("/machine.slice/xen-7") == 400
 
 
 def test_a_files_loop_device_is_set_up_before_the_guest_connects(site):
     domain = arriving(site, "disks: {xvda: {backing: loop}}", site.image)
-    assert verdict(domain) == "ready"
+    assert progress(domain) == "ready"
     site.stock_add(domain.nodes["xvda"])
-    site.adopt()
+    site.run_watcher()
     assert site.states() == {"disks.xvda.backing": "enforced"}
 
 
 def test_under_strict_a_file_is_ready_only_once_it_has_its_loop_device(site):
     domain = arriving(site, "strict: true\ndisks: {xvda: {backing: loop}}", site.image)
-    assert verdict(domain) == "working"
+    assert progress(domain) == "working"
     site.stock_add(domain.nodes["xvda"])
-    site.adopt()
-    assert verdict(domain) == "ready" and site.states() == {"disks.xvda.backing": "enforced"}
+    site.run_watcher()
+    assert progress(domain) == "ready" and site.states() == {"disks.xvda.backing": "enforced"}
 
 
 def test_a_missing_target_is_left_to_the_script(site):
-    assert verdict(arriving(site, LIMIT, "/dev/typo")) is None
+    assert progress(arriving(site, LIMIT, "/dev/typo")) is None
 
 
 def test_a_refusal_is_left_to_the_script(site):
-    assert verdict(arriving(site, IMPOSSIBLE, site.volume)) == "declined"
+    assert progress(arriving(site, IMPOSSIBLE, site.volume)) == "declined"
 
 
 def test_so_is_a_strict_policy_that_does_not_hold(site):
     policy = "strict: true\ndisks: {xvda: {backing: loop}}"
-    assert verdict(arriving(site, policy, site.volume)) == "declined"
+    assert progress(arriving(site, policy, site.volume)) == "declined"
 
 
 def test_a_hot_plugged_disk_is_left_to_its_script(site):
     domain = arriving(site, LIMIT, site.volume)
     domain.connect("xvda")
     domain.describe(Disk(site.image, "xvdb"))
-    site.adopt()
-    assert verdict(domain, "xvdb") is None
+    site.run_watcher()
+    assert progress(domain, "xvdb") is None
 
 
 def test_under_strict_a_disk_is_ready_only_once_all_disks_are_known(site):
     domain = arriving(site, "strict: true\ndisks: {'*': {backing: phy}}", site.volume)
-    assert verdict(domain) == "working"
+    assert progress(domain) == "working"
     domain.describe(Disk(site.image, "xvdb"))
     site.stock_add(domain.nodes["xvda"])
-    site.adopt()
-    assert verdict(domain) == "declined"
+    site.run_watcher()
+    assert progress(domain) == "declined"
 
 
 def test_under_strict_a_disk_is_ready_once_the_stock_script_has_run(site):
     domain = arriving(site, "strict: true\ndisks: {'*': {backing: phy}}", site.volume)
     site.stock_add(domain.nodes["xvda"])
-    site.adopt()
-    assert verdict(domain) == "ready"
+    site.run_watcher()
+    assert progress(domain) == "ready"
 
 
 def test_a_refusal_after_the_stock_script_takes_the_disk_away_again(site):

@@ -1,4 +1,4 @@
-"""Totals, groups' limits, disks' weights and tiers on Xen."""
+"""Shared limits, groups' limits, disks' weights and limits by size on Xen."""
 
 import pytest
 
@@ -98,10 +98,10 @@ def test_guests_with_no_policy_are_adopted_on_a_disk_with_a_latency_target(dom0)
     dom0.file("host.yaml", f"disks: {{{dom0.host.node('sda')}: {{latency: 2ms}}}}")
     dom0.apply()
     assert early.weight() == 100
-    dom0.adopt()
+    dom0.run_watcher()
     late = dom0.create(name="late", domid=3)
-    dom0.adopt()
-    assert (late.weight(), elsewhere.homes()) == (100, {""})
+    dom0.run_watcher()
+    assert (late.weight(), elsewhere.cgroups()) == (100, {""})
     assert dom0.run("revert")[0] == 0
     assert dom0.leftovers() == []
 

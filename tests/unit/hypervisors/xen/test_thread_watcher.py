@@ -19,10 +19,10 @@ def stock(site, **options):
 
 def test_every_ring_gets_every_setting_and_gets_it_again_after_a_reconnect(site):
     site.policy("io: {weight: 400, priority: 7}\niothreads: {cpus: 2-3}\n" + LIMIT)
-    site.adopt()
+    site.run_watcher()
     db = stock(site, rings=2)
     for rings in (2, 4):
-        site.adopt()
+        site.run_watcher()
         assert (len(db.threads), db.weight(), db.limit("dm-0")) == (rings, 400, {"riops": 500})
         priorities = {site.host.priorities[pid] for pid in db.threads}
         assert priorities == {ioprio.encode("best-effort", 7)}
@@ -30,7 +30,7 @@ def test_every_ring_gets_every_setting_and_gets_it_again_after_a_reconnect(site)
         db.reconnect(rings=4)
     assert set(site.started) == {"xen:db"}
     db.destroy()
-    site.adopt()
+    site.run_watcher()
     assert site.leftovers() == []
 
 
@@ -38,9 +38,9 @@ def test_domain_1_is_not_domain_12_and_xvda_is_not_xvda1(site):
     site.policy(LIMIT + "io: {class: idle}\n")
     others = [stock(site, name=f"other{domid}", domid=domid) for domid in (11, 12, 21)]
     db = site.create(Disk(site.volume), Disk(site.add_volume("dm-1"), "xvda1"), domid=1)
-    site.adopt()
+    site.run_watcher()
     assert (db.limit("dm-0"), db.limit("dm-0", "xvda1")) == ({"riops": 500}, {})
-    assert [each.homes() for each in others] == [{""}] * 3
+    assert [each.cgroups() for each in others] == [{""}] * 3
     assert {site.host.priorities[each.threads[0]] for each in others} == {0}
 
 
@@ -61,9 +61,9 @@ def test_a_process_with_a_rings_name_is_not_adopted(site, name, options):
     site.store.write(f"{db.nodes['xvda']}/state", 4)
     site.apply()
     db.connect("xvda")
-    site.adopt()
+    site.run_watcher()
     assert db.weight() == 400
-    assert (site.host.homes[impostor], site.host.cpus[impostor]) == (SESSION, ALL_CPUS)
+    assert (site.host.cgroup_of[impostor], site.host.cpus[impostor]) == (SESSION, ALL_CPUS)
 
 
 def test_names_that_blkback_cuts(site):
@@ -71,7 +71,7 @@ def test_names_that_blkback_cuts(site):
     names = "d1234567p10", "d1234567p11"
     disks = Disk(site.volume, names[0]), Disk(site.add_volume("dm-1"), names[1])
     db = site.create(*disks, domid=32000)
-    site.adopt()
+    site.run_watcher()
     assert (db.weight(), db.limit("dm-0", names[0])) == (400, {"riops": 500})
     states = site.states()
     assert [states[f"disks.{name}.limit"] for name in names] == ["enforced", "unenforceable"]
@@ -85,29 +85,29 @@ def test_threads_that_appear_after_the_disk_is_connected(site, at_once, after):
 
     site.policy(WEIGHT)
     db = stock(site, rings=0)
-    site.adopt()
+    site.run_watcher()
     db.connect("xvda", at_once)
-    site.while_adopter_sleeps = start_late
-    site.adopt()
+    site.while_watcher_sleeps = start_late
+    site.run_watcher()
     assert (len(db.threads), db.weight()) == (at_once + 1, 400)
 
 
 def test_a_guest_that_says_it_is_closing_and_goes_on_working(site):
     site.policy(WEIGHT)
     db = stock(site)
-    site.adopt()
+    site.run_watcher()
     db.disconnect("xvda")
-    site.adopt()
+    site.run_watcher()
     db.connect("xvda")
     site.store.write(f"{db.nodes['xvda']}/state", 5)
-    site.adopt()
+    site.run_watcher()
     assert db.weight() == 400
 
 
 def test_a_disk_that_the_guest_refuses_to_give_up_keeps_its_limit(site):
     site.policy(LIMIT)
     db = stock(site)
-    site.adopt()
+    site.run_watcher()
     site.store.update(db.nodes["xvda"], {"online": 0, "state": 5})
     site.apply()
     assert db.limit("dm-0") == {"riops": 500}
@@ -116,12 +116,12 @@ def test_a_disk_that_the_guest_refuses_to_give_up_keeps_its_limit(site):
 def test_a_restarted_service_catches_up(site):
     site.policy(f"match: '*'\n{WEIGHT}", "all")
     gone, db = stock(site, name="gone", domid=6), stock(site)
-    site.adopt()
-    site.stop_adopter()
+    site.run_watcher()
+    site.stop_watcher()
     gone.destroy()
     db.reconnect()
     new = stock(site, name="new", domid=8)
-    site.adopt()
+    site.run_watcher()
     assert (db.weight(), new.weight()) == (400, 400)
     assert "/machine.slice/xen-6" not in site.host.controllers
 
@@ -129,11 +129,11 @@ def test_a_restarted_service_catches_up(site):
 def test_it_outlives_a_lost_connection_to_xenstore(site):
     site.policy(WEIGHT)
     db = stock(site)
-    site.adopt()
+    site.run_watcher()
     db.reconnect()
     site.store.trouble = Unreachable("xenstore failed")
-    site.while_adopter_sleeps = lambda _: setattr(site.store, "trouble", None)
-    site.adopt()
+    site.while_watcher_sleeps = lambda _: setattr(site.store, "trouble", None)
+    site.run_watcher()
     assert db.weight() == 400
     assert ("failed", "xenstore failed") in site.host.journal
 
@@ -141,9 +141,9 @@ def test_it_outlives_a_lost_connection_to_xenstore(site):
 @pytest.mark.parametrize("options", [{"qdisk": "raw"}, {"qdisk": "qcow2"}, {"script": STOCK}])
 def test_qemu_is_adopted_with_all_its_threads(site, options):
     site.policy("io: {weight: 400, priority: 7}\niothreads: {cpus: 1}\n")
-    site.adopt()
+    site.run_watcher()
     db = site.create(Disk(site.image, **options), hvm="script" in options, rings=0)
-    site.adopt()
+    site.run_watcher()
     assert db.weight() == 400
     assert {site.host.cpus[each] for each in site.host.threads[db.qemu]} == {frozenset([1])}
     assert all(site.host.priorities[each] for each in site.host.threads[db.qemu])
@@ -154,8 +154,8 @@ def test_a_process_that_has_a_dead_qemus_pid_is_left_alone(site):
     db = stock(site, domid=1)
     heir = site.host.process("qemu-system-i386", "-xen-domid", "12", "-no-shutdown")
     site.store.write("/local/domain/1/image/device-model-pid", heir)
-    site.adopt()
-    assert (db.weight(), site.host.homes[heir]) == (400, SESSION)
+    site.run_watcher()
+    assert (db.weight(), site.host.cgroup_of[heir]) == (400, SESSION)
 
 
 def test_a_guest_without_a_policy_counts_as_100_while_its_disk_has_weights(site):
@@ -163,18 +163,18 @@ def test_a_guest_without_a_policy_counts_as_100_while_its_disk_has_weights(site)
     site.host.drive("sdb")
     near = stock(site, name="near", domid=1)
     far = site.create(Disk(site.add_volume("dm-1", "sdb")), name="far", domid=2)
-    site.adopt()
+    site.run_watcher()
     assert site.host.traces() == []
     db = site.create()
-    site.adopt()
-    assert (db.weight(), near.weight(), far.homes()) == (400, 100, {""})
+    site.run_watcher()
+    assert (db.weight(), near.weight(), far.cgroups()) == (400, 100, {""})
     near.reconnect()
     assert site.states("near") == {"io.weight": "drifted"}
-    site.adopt()
+    site.run_watcher()
     assert near.weight() == 100
     assert site.report("status")["unmanaged"] == ["far", "near"]
     db.destroy()
-    site.adopt()
+    site.run_watcher()
     assert site.host.traces() == []
 
 
@@ -183,7 +183,7 @@ def test_a_guest_whose_policy_never_applied_counts_as_100(site, policy):
     site.policy(WEIGHT)
     db, web = stock(site), stock(site, name="web", domid=8)
     site.policy(policy, "web")
-    site.adopt()
+    site.run_watcher()
     assert (db.weight(), web.weight()) == (400, 100)
     assert [event for event, _ in site.host.journal].count("failed") == 1
 
@@ -192,33 +192,33 @@ def test_a_guest_whose_policy_never_applied_counts_as_100(site, policy):
 def test_a_guest_does_not_escape_once_a_new_policy_cannot_be_applied(site, addition):
     site.policy(WEIGHT + LIMIT)
     db = stock(site, nics=[{}])
-    site.adopt()
+    site.run_watcher()
     site.policy(WEIGHT + LIMIT + addition)
     site.host.before_write = refuse(lambda name, _: name == "tc")
     db.reconnect()
-    site.adopt()
+    site.run_watcher()
     assert (db.weight(), db.limit("dm-0")) == (400, {"riops": 500})
 
 
 def test_it_leaves_a_reverted_guest_alone(site):
     site.policy(LIMIT)
     db = stock(site)
-    site.adopt()
+    site.run_watcher()
     assert site.run("revert", "db")[0] == 0
     db.reconnect()
-    site.adopt()
+    site.run_watcher()
     assert site.host.traces() == []
 
 
 def test_it_keeps_its_class_and_cpus_too(site):
     site.policy("io: {class: idle}\niothreads: {cpus: 1}\n")
     db = stock(site)
-    site.adopt()
+    site.run_watcher()
     site.policy("io: {class: idle}\n" + IMPOSSIBLE)
     db.disconnect("xvda")
-    site.adopt()
+    site.run_watcher()
     db.connect("xvda")
-    site.adopt()
+    site.run_watcher()
     (thread,) = db.threads
     assert site.host.priorities[thread] == ioprio.encode("idle", None)
     assert site.host.cpus[thread] == {1}
@@ -232,10 +232,10 @@ def test_a_refused_disk_that_the_guest_holds_on_to_does_not_outrank_the_others(s
 
     site.policy(WEIGHT + "disks: {'*': {cache: none}}\n")
     db = site.create()
-    site.adopt()
+    site.run_watcher()
     site.host.before_write = connect_and_refuse
     assert not db.plug(Disk(site.image, "xvdb"))
     assert site.store.read(f"{db.nodes['xvdb']}/state") == "5"
     site.host.before_write = lambda *_: None
-    site.adopt()
+    site.run_watcher()
     assert db.weight() == 400

@@ -1,4 +1,4 @@
-"""The dom0 of `bench`, on a kernel that keeps iocost's rule for a device's weight."""
+"""The dom0 of `xen_host`, on a kernel that keeps iocost's rule for a device's weight."""
 
 import pytest
 
@@ -24,6 +24,6 @@ def two_disks(site, calibrated=True):
     return Disk(site.volume), Disk(site.add_volume("dm-1", "sdb"), "xvdb")
 
 
-def promised(site):
+def reserved(site):
     made = Ledger(site.paths).requests_of_kind(qos_targets.Reservation)
     return sorted((each["name"], each["iops"]) for _, values in made for each in values)

@@ -80,7 +80,7 @@ def settings(text, keys):
 
 
 def changed(before, wanted):
-    """What disk() should give after diskspec.change."""
+    """Return what disk() should give after disk_spec.change."""
     after = dict(before)
     for field, value in wanted.items():
         key, shown = {
