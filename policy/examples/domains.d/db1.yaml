@@ -1,4 +1,4 @@
-# The domain db1, since a file with no match applies to the domain that has its name.
+# This file has no `match` key, so it applies to the domain with the same name, db1.
 version: 1
 profile: database
 group: acme

@@ -1,4 +1,4 @@
-# Builds, backups and reports: all of an idle disk, and a quarter of the usual share of a busy one.
+# For builds, backups and reports. On a busy disk, the guest gets a quarter of the default share.
 version: 1
 io:
   weight: 25

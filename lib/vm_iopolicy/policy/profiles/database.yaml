@@ -1,4 +1,4 @@
-# Latency first: four times the usual share, and no caching or read-ahead beneath the database's own.
+# For databases. The guest gets four times the default share. The host does not cache or read ahead.
 version: 1
 io:
   weight: 400

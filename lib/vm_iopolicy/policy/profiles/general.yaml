@@ -1,4 +1,4 @@
-# A sound default: direct I/O, an equal share, and discards passed on.
+# For most guests. It uses direct I/O and the default share, and passes discards to the storage.
 version: 1
 io:
   weight: 100

@@ -1,5 +1,5 @@
 # Windows guests often have SATA or IDE disks, which cannot use an iothread. With aio threads,
-# a throttled disk of that kind does not put QEMU's main loop to sleep.
+# a throttled disk of that kind does not block QEMU's main loop.
 version: 1
 io:
   weight: 100
