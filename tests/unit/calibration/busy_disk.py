@@ -40,7 +40,7 @@ def run(disk, way, size, mix, part):
 
 
 def error(disk, other_io):
-    """The worst of the fitted model's rates. `other_io` has a mix and its part of each run."""
+    """Return the fit's worst error. `other_io` has a mix and its fraction of each run."""
     other_io, ways = iter(other_io), ("read", "write")
     runs = [
         online_fit.Runs(*(run(disk, way, n, *next(other_io)) for n in WORKLOADS)) for way in ways
@@ -54,7 +54,7 @@ def error(disk, other_io):
 
 
 def _allowed(model, way, pattern, size):
-    """What iocost lets through, but for the margin that the fit leaves."""
+    """Return what iocost lets through, without the margin that the fit leaves."""
     page = fit.PAGE / model[f"{way}bps"]
     charge = max(1 / model[f"{way}{pattern}iops"] - page, 0) + size // fit.PAGE * page
     return 1 / charge / fit.SHARE_OF_CAPACITY

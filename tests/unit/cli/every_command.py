@@ -1,4 +1,4 @@
-"""Runs every command on a pretended host, each in a process that ends as the real one does.
+"""Runs every command on a fake host, each in a process that ends as the real one does.
 
 python3 -m tests.unit.cli.every_command FOLDER [MISHAP]
 
@@ -90,11 +90,11 @@ def pretend(folder):
     if sys.getfilesystemencoding() == "utf-8":
         kvm.boot(GUEST, "")
     else:
-        # The pretended host could not name the guest's cgroup.
+        # The fake host could not name the guest's cgroup.
         kvm.define(GUEST, "")
         kvm.libvirt.lookupByName(GUEST).create()
     (folder / "guest.xml").write_bytes(kvm.libvirt.lookupByName(GUEST).XMLDesc(0).encode())
-    # The pretended host knows only the tools that a start needs. Here none is installed.
+    # The fake host knows only the tools that a start needs. Here none is installed.
     patch.setattr(commands, "run", real_run)
     return ["--config-dir", kvm.paths.config, "--state-dir", kvm.paths.state]
 
@@ -138,7 +138,7 @@ def main(folder, mishap=""):
                 signal.alarm(120)
                 os.dup2(1 if mishap == "errors too" else errors.fileno(), 2)
                 if mishap == "closed":
-                    # As the interpreter leaves things when it starts without them.
+                    # Leave the streams as Python does when it starts without them.
                     os.closerange(0, 2)
                     sys.stdin = sys.stdout = None
                 sys.exit(app.main([*folders, *line]))

@@ -100,7 +100,7 @@ class GovernedHost(FakeKernel):
         os.unlink(kernel.path(f"/sys/dev/block/{self.sda.number}"))
 
     def vanish_at_next_write(self, gone):
-        """A cgroup, or "disk"."""
+        """Remove this cgroup, or with "disk" the disk, at the next write."""
 
         def vanish(name, text):
             self.before_write = lambda name, text: None

@@ -12,7 +12,7 @@ ROUND = 2
 
 
 class Stream(NamedTuple):
-    """Requests in a fixed mix: a cap on one of its flows holds them all."""
+    """Requests in a fixed mix: a cap on one of its flows slows them all."""
 
     member: str
     demand: float = math.inf
@@ -26,7 +26,7 @@ class Group:
         self.chance, self.noise = random.Random(seed), noise
 
     def run(self, seconds, *streams):
-        """What each member really got, in each cycle."""
+        """Return the rates that each member got in each cycle."""
         history = []
         for _ in range(seconds // ROUND):
             used = self._serve(streams)
@@ -48,7 +48,7 @@ class Group:
         return math.floor(blurred + self.chance.random()) / ROUND
 
     def _serve(self, streams):
-        """All rise in equal turns, and each stops at the first bound that it meets."""
+        """Raise all rates equally, and stop each at the first bound that it meets."""
         room, draws = {}, []
         for n, stream in enumerate(streams):
             draw = {n: sum(stream.mix) / max(stream.mix)}
@@ -71,5 +71,5 @@ class Group:
 
 
 def mean(history, *names):
-    """Of these members together, or of all."""
+    """Return the mean rate of these members together, or of all members."""
     return sum(each[name] for each in history for name in names or each) / len(history)

@@ -43,7 +43,7 @@ def files(host):
 
 
 def state(host):
-    """All that the hypervisor and the kernel hold."""
+    """Return the whole state of the hypervisor and the kernel."""
     domains = host.libvirt.listAllDomains() if hasattr(host, "libvirt") else []
     definitions = {each.name(): (each.XMLDesc(0), each.XMLDesc(EVERYTHING)) for each in domains}
     configs = {each: each.read_bytes() for each in host.host.root.glob("etc/xen/*")}
@@ -51,7 +51,7 @@ def state(host):
 
 
 def imported(host, *names):
-    """The reports, once it is sure that neither applying nor deleting the files does anything."""
+    """Return the reports. Assert that applying or deleting the files changes nothing."""
     before, others = state(host), files(host)
     reports = host.report("import", *names)["domains"]
     assert not any(each["error"] for each in reports), reports

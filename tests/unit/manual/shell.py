@@ -142,7 +142,7 @@ def _rm(words, _):
 
 
 def _apt(words, _):
-    """Of the packages that ours names."""
+    """Accept only the packages that our package names."""
     control = (TOP / "debian/control").read_text()
     assert words[0] in ("install", "remove", "purge", "upgrade")
     for word in words[1:]:
@@ -174,14 +174,14 @@ def _systemctl(words, _):
 
 
 def _virsh(words, _):
-    """Those that the lab's tests use too."""
+    """Accept only what the lab's tests use too."""
     tests = "".join(path.read_text() for path in (TOP / "tests/lab").rglob("*.py"))
     if not re.search(rf'virsh(\("|", "| ){re.escape(words[0])}\b', tests):
         raise Unchecked(f"virsh {words[0]}")
 
 
 def _lvs(words, _):
-    """With settings that our own commands use on an inner group."""
+    """Accept only the settings that our own commands use on an inner group."""
     assert words[::2] == ["--devices", "--config"]
     assert set(words[3].split()) <= set(lvm.INNER.split())
 

@@ -124,7 +124,7 @@ SPELLINGS = [
     ("key", "wanted", "written"),
     [(key, wanted, each) for key, wanted, forms in SPELLINGS for each in forms.split(" | ")],
 )
-def test_a_spelling(key, wanted, written):
+def test_a_way_to_write_a_value(key, wanted, written):
     name, text = nested(key, written)
     value = translate(f"/etc/{name}", text)["assignments"][-1][3]
     while isinstance(value, dict):

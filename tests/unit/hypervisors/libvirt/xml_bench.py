@@ -38,7 +38,7 @@ class Bench:
         path.write_text(content + "\n", encoding="utf-8")
 
     def policy(self, content):
-        """From YAML, or from a document. It matches every domain."""
+        """Return a policy for every domain, from YAML or from a document."""
         self.write(
             "etc/domains.d/it.yaml", content if isinstance(content, str) else json.dumps(content)
         )
@@ -94,7 +94,7 @@ def tree(xml):
 
 
 def at(xml, path):
-    """Read by another parser than the product's. Elements come as their attributes."""
+    """Read the XML without the product's parser. An element is returned as its attributes."""
     return [each if isinstance(each, str) else dict(each.attrib) for each in tree(xml).xpath(path)]
 
 

@@ -8,7 +8,7 @@ from tests.unit.hypervisors.libvirt.xml_random import CACHES
 
 
 def random_edit(rng, xml):
-    """One that libvirt accepts, as libvirt then prints it."""
+    """Make an edit that libvirt accepts, and return the XML as libvirt then prints it."""
     for _ in range(100):
         root = tree(xml)
         rng.choice(EDITS)(rng, root)
@@ -53,7 +53,7 @@ def _count(rng, root):
 
 
 def _copy_disk(rng, root):
-    """With its iothread and its throttle group."""
+    """Copy a disk, with its iothread and its throttle group."""
     dev = "vd" + rng.choice("uvwxyz")
     for model in _any(rng, root, f"//disk[target/@bus='virtio'][not(//target[@dev='{dev}'])]"):
         copy = etree.fromstring(etree.tostring(model))

@@ -25,7 +25,7 @@ def schema():
 
 
 def through_libvirt(xml):
-    """Defined, and dumped again."""
+    """Define the domain in libvirt, and return the XML that libvirt then prints."""
     connection = libvirt.open("test:///default")
     try:
         handle = connection.defineXML(xml)
@@ -57,7 +57,7 @@ def _content(element):
 
 
 def meaning(xml, ignored=None):
-    """The same for definitions that libvirt takes for the same."""
+    """Return a value that is equal for definitions that libvirt treats as equal."""
     root = tree(through_libvirt(xml))
     for section in root.xpath("//iothreadids | //cputune"):
         section[:] = sorted(section, key=lambda each: (each.tag, each.items()))

@@ -30,7 +30,7 @@ CONFIG_SCRAPS = [
 
 
 def spec(rng, vdev="xvda"):
-    """Most are valid."""
+    """Return a random disk spec, which is usually valid."""
     target, access = rng.choice(TARGETS), rng.choice(["w", "rw", "r", "ro", ""])
     form = rng.choice(["raw", "raw", "", "qcow2", "vhd"])
     words, last = rng.choice(
