@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import stat
 from typing import Literal, NamedTuple
@@ -108,8 +109,14 @@ def is_direct_loop(name: str | None) -> bool:
 
 
 def mounts() -> list[Mount]:
+    return list(_parse_mounts(kernel.read_optional("/proc/self/mountinfo") or ""))
+
+
+# A hook asks for the mounts several times for each disk, and they seldom change in between.
+@functools.lru_cache(maxsize=1)
+def _parse_mounts(mountinfo: str) -> list[Mount]:
     found = []
-    for line in (kernel.read_optional("/proc/self/mountinfo") or "").split("\n"):
+    for line in mountinfo.split("\n"):
         before, _, after = line.partition(" - ")
         if after:
             filesystem, source = after.split(" ")[:2]

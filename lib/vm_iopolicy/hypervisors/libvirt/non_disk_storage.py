@@ -16,11 +16,11 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children,
 WHOLE_VALUE_OPTIONS = ("hda", "hdb", "hdc", "hdd")
 STORAGE_OPTIONS = ("drive", "blockdev", "virtfs", "fsdev", *WHOLE_VALUE_OPTIONS)
 # CD-ROMs do not count towards `io.limit`, as with <disk> elements. Firmware does not count either.
-NO_HARD_DISK = re.compile(r"(^|,)(media=cdrom|if=pflash|if=floppy)(,|$)")
+NO_HARD_DISK = r"(^|,)(media=cdrom|if=pflash|if=floppy)(,|$)"
 # Matches a file's name, in QEMU's own syntax or in JSON.
-FILE = re.compile(r'(?:^|[,.])(?:file|filename|path)=([^,]+)|"filename" *: *"([^"]+)"')
+FILE = r'(?:^|[,.])(?:file|filename|path)=([^,]+)|"filename" *: *"([^"]+)"'
 # A -blockdev that matches this only refers to another -blockdev, which has the file.
-FORMAT_NODE = re.compile(r'(^|,)file=|"file" *: *"')
+FORMAT_NODE = r'(^|,)file=|"file" *: *"'
 PCI_STORAGE_CLASSES = ("0x01", "0x0c04")
 
 
@@ -39,9 +39,9 @@ def _in_arguments(definition: Definition) -> Iterator[Bypass]:
     ]
     for option, value in pairwise(words):
         name = option.lstrip("-")
-        if name == option or name not in STORAGE_OPTIONS or NO_HARD_DISK.search(value):
+        if name == option or name not in STORAGE_OPTIONS or re.search(NO_HARD_DISK, value):
             continue
-        if name == "blockdev" and FORMAT_NODE.search(value):
+        if name == "blockdev" and re.search(FORMAT_NODE, value):
             continue
         target = value if name in WHOLE_VALUE_OPTIONS else _file_in(value)
         title = " ".join(
@@ -51,7 +51,7 @@ def _in_arguments(definition: Definition) -> Iterator[Bypass]:
 
 
 def _file_in(options: str) -> str:
-    found = FILE.search(options)
+    found = re.search(FILE, options)
     return (found[1] or found[2]) if found else ""
 
 

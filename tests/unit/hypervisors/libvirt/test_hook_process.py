@@ -1,6 +1,5 @@
 """The shell stub and the program, run as libvirt runs them."""
 
-import json
 import os
 import shlex
 import subprocess
@@ -12,14 +11,18 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[4]
 PROGRAM = """
-import atexit, json, sys
-before = set(sys.modules)
-atexit.register(lambda: json.dump(sorted(sys.modules.keys() - before), open({modules!r}, "w")))
+import os, sys
+before, real_exit = set(sys.modules), os._exit
+def record_and_exit(status):
+    with open({modules!r}, "w") as file:
+        print(*sys.modules.keys() - before, file=file)
+    real_exit(status)
+os._exit = record_and_exit
 sys.path.insert(0, {library!r})
 from vm_iopolicy.host import kernel
 kernel.ROOT = {root!r}
-from vm_iopolicy.__main__ import main
-sys.exit(main())
+from vm_iopolicy.__main__ import run
+run()
 """
 DOMAIN = (
     b"<domain type='kvm'><name>%s</name><uuid>5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41</uuid>"
@@ -64,7 +67,7 @@ def installed(tmp_path_factory):
         "etc/domains.d/strict.yaml": "match: '*!'\nstrict: true\n",
         "root/proc/sys/kernel/random/boot_id": "boot",
         "main.py": PROGRAM.format(
-            modules=f"{folder}/modules.json", library=f"{CHECKOUT}/lib", root=f"{folder}/root"
+            modules=f"{folder}/modules", library=f"{CHECKOUT}/lib", root=f"{folder}/root"
         ),
     }
     for name, text in contents.items():
@@ -76,7 +79,7 @@ def installed(tmp_path_factory):
 
 
 def imported(stub):
-    return set(json.loads(stub.path.with_name("modules.json").read_text()))
+    return set(stub.path.with_name("modules").read_text().split())
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,7 @@ def test_a_domain_without_a_policy_pays_for_no_costly_import(installed):
 
 
 def runs_the_program(stub, phase, name):
-    record = stub.path.with_name("modules.json")
+    record = stub.path.with_name("modules")
     record.unlink(missing_ok=True)
     stub.run(phase, name, DOMAIN % name)
     return record.exists()

@@ -10,8 +10,8 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 
 VIRTIO_SCSI = ("virtio-scsi", "virtio-transitional", "virtio-non-transitional")
 DISKS_PER_CONTROLLER = 7
-NO_IOEVENTFD = re.compile(r"ioeventfd(,value)?=(off|no|false|n)\b")
-THREAD_NAME = re.compile(r'\bid(?:=|"\s*:\s*")iothread([1-9][0-9]{0,8})(?:[,"]|$)')
+NO_IOEVENTFD = r"ioeventfd(,value)?=(off|no|false|n)\b"
+THREAD_NAME = r'\bid(?:=|"\s*:\s*")iothread([1-9][0-9]{0,8})(?:[,"]|$)'
 
 
 def of_disk(definition: Definition, name: str) -> str | None:
@@ -41,7 +41,9 @@ def of_controller(definition: Definition, index: str) -> str | None:
 def on_command_line(definition: Definition) -> set[int]:
     """Return the iothread ids that <qemu:commandline> uses. QEMU refuses a duplicate id."""
     return {
-        int(found) for argument in _arguments(definition) for found in THREAD_NAME.findall(argument)
+        int(found)
+        for argument in _arguments(definition)
+        for found in re.findall(THREAD_NAME, argument)
     }
 
 
@@ -60,7 +62,7 @@ def _has_ioeventfd(definition: Definition, device: Element) -> bool:
     if attribute(device, "driver", "ioeventfd") == "off":
         return False
     # Such an argument can affect any device, so no device is given an iothread.
-    if any(map(NO_IOEVENTFD.search, _arguments(definition))):
+    if any(re.search(NO_IOEVENTFD, argument) for argument in _arguments(definition)):
         return False
     alias = attribute(device, "alias", "name")
     for section in definition.root:
