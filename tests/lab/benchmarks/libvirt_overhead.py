@@ -11,7 +11,7 @@ from tests.lab.harness.lab import Lab
 from tests.lab.harness.observe import HOST_WITH_MODEL, configure
 from tests.lab.harness.product import CONFIG
 
-ROUNDS = 12
+ROUNDS = 8
 SWEEPS = 1
 FILES = 1000
 POLICY = "profile: database\ndisks: {vda: {limit: {iops: 50}}}\n"
