@@ -26,7 +26,7 @@ UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-ma
 	python3-pyte python3-pytest python3-pytest-xdist
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
-SCRIPTS = $(shell grep -rlE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
+SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke \
