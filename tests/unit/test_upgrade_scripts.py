@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from vm_iopolicy.util.paths import STATE_DIR, Paths
 
 REPOSITORY = Path(__file__).parents[2]
 # It prints its release, and then runs until its standard input is closed.
-PROGRAM = f"#!{sys.executable} -I\nimport sys\nprint('%s', flush=True)\nsys.stdin.read()\n"
+PROGRAM = "#!/usr/bin/python3 -I\nimport sys\nprint('%s', flush=True)\nsys.stdin.read()\n"
 
 
 class Host:
