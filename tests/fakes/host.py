@@ -68,7 +68,8 @@ class FakeHost(FakeDisks):
         self.write("sys/devices/system/node/has_memory", f"0-{len(pools) - 1}")
         self.write("sys/devices/system/cpu/online", "0-3")
         available = spare_pages * len(pools) * 2048 + (128 << 10)
-        self.write("proc/meminfo", f"MemAvailable: {available} kB\nHugepagesize: 2048 kB")
+        lines = [f"MemTotal: {available} kB", f"MemAvailable: {available} kB"]
+        self.write("proc/meminfo", "\n".join([*lines, "Hugepagesize: 2048 kB"]))
         for n in range(len(pools)):
             memory = f"Node {n} MemFree: {spare_pages * 2048} kB"
             self.write(f"sys/devices/system/node/node{n}/meminfo", memory)
