@@ -31,12 +31,12 @@ class Part(NamedTuple):
 
 PARTS = [
     Part("libvirt", 13, False, 23),
-    Part("xen", 13, False, 18),
+    Part("xen", 13, False, 20),
     Part("libvirt", 12, False, 6),
     Part("xen", 12, False, 3),
-    Part("migration", 13, True, 20),
-    Part("test_upgrade.py", 13, True, 9),
-    Part("test_upgrade.py", 12, True, 5),
+    Part("migration", 13, True, 22),
+    Part("test_upgrade.py", 13, True, 13),
+    Part("migration", 12, True, 3),
 ]
 
 

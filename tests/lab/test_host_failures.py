@@ -187,7 +187,7 @@ def test_a_missing_directory_takes_nothing_off(site):
     assert "is missing" not in check(host)
 
 
-def test_a_full_filesystem_stops_no_start_no_pause_and_no_lifting(site, figures):
+def test_a_full_filesystem_stops_no_start_no_pause_and_no_end_of_an_override(site, figures):
     host = site.host
     configure(host, late="io: {weight: 400}", settings=HOST_WITH_MODEL)
     host.run(["sh", "-ec", SMALL_FILESYSTEM, "sh", site.definitions])
@@ -198,7 +198,7 @@ def test_a_full_filesystem_stops_no_start_no_pause_and_no_lifting(site, figures)
         started = site.start(site.late)
         assert started.returncode == 0, started.stderr
         wait_for(site, lambda: site.weight(site.late) == 400, "the weight")
-        wait_for(site, lambda: not site.limit(site.db), "the cap to be lifted", 60)
+        wait_for(site, lambda: not site.limit(site.db), "the cap to be removed", 60)
         cli(host, "pause")
         figures("check", (said := check(host)).partition("|")[0])
         assert f"the filesystem at {STATE} is full" in said and "paused" in said

@@ -89,7 +89,6 @@ def migrate_and_check(writer):
 
 
 @pytest.mark.release
-@pytest.mark.debian12
 def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_cluster, figures):
     upgraded, old = old_cluster
     writer = WritingGuest(old_cluster, disks=2, size=16)

@@ -68,7 +68,7 @@ def test_two_vcpus_use_two_rings_and_two_queues(xen, figures):
     guest.wait_for_progress()
     sent = xen.measure([guest], 10, settle=3)[guest.name].sent_bps
     figures("sent under rate=200KB/s, kB/s", sent / 1e3)
-    # netback gives the whole allowance to each queue.
+    # netback gives the whole rate to each queue.
     assert sent == pytest.approx(400_000, rel=0.2)
 
     guest.work("receive", flows=1)

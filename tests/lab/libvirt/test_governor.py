@@ -69,7 +69,7 @@ def test_a_full_run_directory_is_reported_and_the_limit_lapses(host, loads, figu
     host.run("cat /dev/zero >/run/filler || true")
     try:
         loads.slow_down(1)
-        host.wait_until(IS_UNGOVERNED, "the limit to be lifted", 40)
+        host.wait_until(IS_UNGOVERNED, "the limit to be removed", 40)
         found = loads.measure(8, settle=2)
         figures("with /run full: iops", found.total(DISK))
         assert found.total(DISK) > 0.85 * MODEL["rrandiops"]

@@ -12,7 +12,6 @@ from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 LIMITED = 'io: {weight: 300}\ndisks: {"*": {cache: none, limit: {iops: %d}}}\n'
 
 
-@pytest.mark.release
 def test_hot_plugged_devices_get_their_limits(host):
     guest = host.guest("plugged")
     network = 'network: {"*": {egress: 8Mbit/s}}'

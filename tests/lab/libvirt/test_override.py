@@ -29,8 +29,8 @@ def commands(host, figures):
     host.run(["systemctl", "start", "vm-iopolicy"])
 
 
-def lag_of_lifting(host, cursor, given):
-    """Seconds from an override's end until the service had lifted it."""
+def removal_delay(host, cursor, given):
+    """Seconds from an override's end until the service had removed it."""
     host.wait_until(lambda: host.journal(*LIFTED, after=cursor), "the override's end", 90)
     lifted = int(host.journal(*LIFTED, after=cursor)[0]["__REALTIME_TIMESTAMP"]) / 1e6
     return lifted - datetime.fromisoformat(json.loads(given.stdout)["until"]).timestamp()
@@ -54,7 +54,7 @@ def test_a_cap_comes_holds_and_goes(host, say, figures):
     given = say("override", "web", "io.limit.iops=20", "--for", "30s", "--json")
     rates.append(host.measure([web], 6, settle=2).iops)
     host.run(["systemctl", "restart", "vm-iopolicy"])
-    lag = lag_of_lifting(host, cursor, given)
+    lag = removal_delay(host, cursor, given)
     rates.append(host.measure([web], 6, settle=2).iops)
     web.work("idle", "vda")
 
@@ -62,7 +62,7 @@ def test_a_cap_comes_holds_and_goes(host, say, figures):
     seen["ended"] = throttle(web)
     seen["restored"] = web.virsh("dumpxml", "--inactive").stdout == original
     figures("iops: free, capped at 40, at 20 as well, after that one's end", rates)
-    figures("lifted late by", lag)
+    figures("removed late by", lag)
     assert seen == {"capped": (40, 5000000), "check": 0, "ended": (0, 5000000), "restored": True}
     assert rates[0] > 60
     assert rates[1:] == pytest.approx([40, 20, 40], rel=0.15)
@@ -80,7 +80,7 @@ def test_a_pause_stops_refusals_and_repairs(host, say, figures):
     configure(host, db=STRICT % 80)
     cursor = host.journal_cursor()
     given = say("override", "db", "disks.vda.read_ahead=1M", "--for", "12s", "--json")
-    lag = lag_of_lifting(host, cursor, given)
+    lag = removal_delay(host, cursor, given)
     seen["paused"] = throttle(db)[0]
     seen["first"] = say("status").stdout.split()[0]
     say("resume")
@@ -88,7 +88,7 @@ def test_a_pause_stops_refusals_and_repairs(host, say, figures):
     say("pause")
     db.destroy()
     seen["released"] = observe.pages(host)
-    figures("lifted late by", lag)
+    figures("removed late by", lag)
     assert seen == {
         "refused": True,
         "pages": 80,

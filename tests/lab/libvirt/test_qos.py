@@ -9,7 +9,7 @@ from tests.lab.harness import observe, volumes_probe
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure, states
 from tests.lab.harness.volumes_probe import Job, path_of, rates
 
-TRIMS = "/run/vm-iopolicy/trims.json"
+ADJUSTMENTS = "/run/vm-iopolicy/trims.json"
 
 
 def throttles(guest):
@@ -114,7 +114,7 @@ def test_jobs_of_the_host_have_their_groups_weight_and_limit(host, figures):
     finally:
         host.run(["systemctl", "stop", "nightly"])
     host.wait_until(lambda: observe.host_state(host) == before, "the disk to be put back", 30)
-    host.wait_until(f"! test -e {TRIMS}", "the adjustments to be removed", 30)
+    host.wait_until(f"! test -e {ADJUSTMENTS}", "the adjustments to be removed", 30)
 
 
 def test_a_disk_has_a_weight_of_its_own_and_a_class_says_what_it_does(host, figures):

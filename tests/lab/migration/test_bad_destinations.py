@@ -53,7 +53,6 @@ def test_a_damaged_copy_is_refused_with_the_guest_whole(cluster, bad_group, figu
     assert cluster[1].run(["lvs", "--noheadings", bad_group]).stdout == ""
 
 
-@pytest.mark.release
 def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(cluster):
     source, destination = cluster
     writer = WritingGuest(cluster).start()

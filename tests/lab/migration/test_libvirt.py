@@ -37,6 +37,8 @@ def there_and_back(writer, figures, *flags):
 
 
 @pytest.mark.smoke
+@pytest.mark.release
+@pytest.mark.debian12
 def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     source, destination = cluster
     configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
@@ -50,7 +52,6 @@ def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     writer.check_tidy()
 
 
-@pytest.mark.release
 def test_there_and_back_with_two_disks(cluster, figures):
     there_and_back(WritingGuest(cluster, disks=2), figures)
 

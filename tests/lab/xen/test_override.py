@@ -4,7 +4,7 @@ import pytest
 
 from tests.lab.harness import xen_observe
 from tests.lab.harness.observe import configure
-from tests.lab.libvirt.test_override import commands, lag_of_lifting
+from tests.lab.libvirt.test_override import commands, removal_delay
 
 # Nothing can make an LV a loop device, so this refuses every start.
 STRICT = "strict: true\ndisks: {xvda2: {backing: loop, limit: {write_iops: %d}}}"
@@ -36,8 +36,8 @@ def test_a_cap_and_a_pause(xen, say, figures):
     cursor = xen.journal_cursor()
     given = say("override", "db", "disks.xvda2.limit.read_iops=20", "--for", "20s", "--json")
     rates.append(xen.measure([db], 6, settle=2).iops)
-    lag = lag_of_lifting(xen, cursor, given)
-    seen["lifted"] = limits(db)
+    lag = removal_delay(xen, cursor, given)
+    seen["removed"] = limits(db)
 
     xen.run(
         "for f in /sys/fs/cgroup/machine.slice/xen-*/disk-*/io.max; do"
@@ -53,10 +53,10 @@ def test_a_cap_and_a_pause(xen, say, figures):
     say("override", "--end", "db")
     seen["ended"] = limits(db)
     figures("iops: free, capped at 40, then at 20", rates)
-    figures("lifted late by", lag)
+    figures("removed late by", lag)
     assert seen == {
         "refused": True,
-        "lifted": {"riops=40 wiops=70"},
+        "removed": {"riops=40 wiops=70"},
         "check": 2,
         "by hand": {"riops=40 wiops=30"},
         "resumed": {"riops=40 wiops=80"},
