@@ -15,6 +15,9 @@ from vm_iopolicy.host.cgroup.hierarchy import iops_around
 
 # With a cap of this many steps or more, the kernel's rounding loses less than one percent.
 EXACT = 100
+# Each write of a cap restarts the kernel's count, which costs the member about one request. At most
+# this many requests a second are made up for. A larger shortfall has another cause.
+MOST_MADE_UP = 1.0
 
 
 class DitheredDivider:
@@ -35,6 +38,8 @@ class DitheredDivider:
         if not self._dither:
             return caps
         busy = {name for name, member in members.items() if self._has_filled(name, member)}
+        for name in busy:
+            self._dither.make_up(name, self._written[name] - max(members[name].used.values()))
         self._ideal = {name: max(flows.values()) for name, flows in caps.items() if flows}
         devices = {device for flows in caps.values() for device, _ in flows}
         step = max(map(self._step_of, devices), default=1)
@@ -56,6 +61,11 @@ class DitheredDivider:
 class Dither:
     def __init__(self) -> None:
         self._error: dict[str, float] = {}
+
+    def make_up(self, key: str, shortfall: float) -> None:
+        """Count the difference between a member's last cap and its use as a rounding error."""
+        bounded = max(-MOST_MADE_UP, min(MOST_MADE_UP, shortfall))
+        self._error[key] = self._error.get(key, 0) + bounded
 
     def round(self, caps: dict[str, float], busy: set[str], step: int) -> dict[str, int]:
         """Round caps that share a limit. Busy members round in opposite ways, to keep the sum."""

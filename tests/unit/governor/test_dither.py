@@ -46,3 +46,14 @@ def test_members_get_their_parts(limit, flows, step):
     loss = 0.13 if (step, limit) == (50, 100) else 0.05
     assert sum(found) == pytest.approx(limit, rel=loss)
     assert found == pytest.approx([0.75 * limit, 0.25 * limit], abs=loss * limit)
+
+
+def test_the_requests_that_each_write_of_a_cap_costs_are_made_up():
+    """One disk is busy. QEMU holds the other at 10 IOPS, so its use does not follow the cap."""
+    divider, cap, totals = DitheredDivider(40, True, lambda _: 10), 40, []
+    other_disk = {("8:16", "riops"): 5, ("8:16", "wiops"): 5}
+    for _ in range(60):
+        used = dict.fromkeys((READS, WRITES), held(cap, 10) - 0.6) | other_disk
+        totals.append(sum(used.values()))
+        cap = divider.divide({"a": Member(100, 0, used)})["a"][READS]
+    assert sum(totals[10:]) / 50 == pytest.approx(40, rel=0.035)
