@@ -11,7 +11,7 @@ from tests.lab.harness.lab import Lab
 from tests.lab.harness.observe import HOST_WITH_MODEL, configure
 from tests.lab.harness.product import CONFIG
 
-ROUNDS = 8
+ROUNDS = 9
 SWEEPS = 1
 FILES = 1000
 POLICY = "profile: database\ndisks: {vda: {limit: {iops: 50}}}\n"
@@ -60,10 +60,10 @@ def overhead(lab: Lab) -> None:
         guest.destroy()
         return took
 
-    def start_without_the_package(guest) -> dict[str, float]:
+    def start_without_the_package() -> dict[str, float]:
         reload = "systemctl reload libvirtd"
         host.run(f"systemctl stop vm-iopolicy; mv {HOOKS} {HOOKS}.off; {reload}")
-        took = start(guest)
+        took = start(plain)
         host.run(f"mv {HOOKS}.off {HOOKS}; {reload}; systemctl start vm-iopolicy")
         return took
 
@@ -76,9 +76,7 @@ def overhead(lab: Lab) -> None:
     configure(host, managed=POLICY, settings=HOST_WITH_MODEL)
 
     cases = {
-        WITHOUT: lambda: start_without_the_package(plain),
-        # This shows how much of a policy's cost is the work of libvirt and QEMU for its settings.
-        f"{WITHOUT}, with the policy's edits": lambda: start_without_the_package(managed),
+        WITHOUT: start_without_the_package,
         "with no policy": lambda: start(plain),
         "with a policy": lambda: start(managed),
     }
