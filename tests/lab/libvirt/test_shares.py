@@ -11,6 +11,9 @@ from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 WEIGHTS = {"gold": 400, "silver": 200, "bronze": 100}
 IDEAL = [100 * weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
 KEPT = 0.93
+# Rate control must first see a guest wait, and then find the disk's capacity. The benchmark of
+# shares allows the same time for that.
+SECONDS_TO_FORM = 15
 
 
 @pytest.mark.smoke
@@ -59,7 +62,7 @@ def test_three_guests_get_their_shares(host, figures):
         guest.virsh("blkiotune", "--weight", 100, "--live")
 
     configure(host, **{name: f"io: {{weight: {weight}}}" for name, weight in WEIGHTS.items()})
-    found = measure("policy randread")
+    found = measure("policy randread", seconds=20, settle=SECONDS_TO_FORM)
     assert found.shares == pytest.approx(IDEAL, abs=1)
     assert found.iops >= KEPT * unmanaged["randread"].iops
     host.run(["systemctl", "daemon-reload"])
@@ -67,7 +70,7 @@ def test_three_guests_get_their_shares(host, figures):
     assert found.shares == pytest.approx(IDEAL, abs=1)
     assert found.iops >= KEPT * unmanaged["randread"].iops
     for workload in ("randwrite", "read", "write"):
-        found = measure(f"policy {workload}", workload, 12, 4)
+        found = measure(f"policy {workload}", workload, 20, SECONDS_TO_FORM)
         figures(f"{workload} kept, %", 100 * found.bps / unmanaged[workload].bps)
         assert found.bps >= KEPT * unmanaged[workload].bps
 
@@ -84,7 +87,7 @@ def test_a_group_shares_as_one_and_a_starved_guest_still_answers(host, figures, 
         alone="io: {weight: 200}\ndisks: {vda: {aio: native}}",
     )
     host.start_guests(guests)
-    found = host.measure(guests, 15, settle=8)
+    found = host.measure(guests, 20, settle=SECONDS_TO_FORM)
     figures("300 and 100 in a group of 200, beside 200", found)
     assert found.idle > 3
     assert found.shares == pytest.approx([37.5, 12.5, 50], abs=1)
