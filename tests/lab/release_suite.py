@@ -30,13 +30,13 @@ class Part(NamedTuple):
 
 
 PARTS = [
-    Part("libvirt", 13, False, 23),
-    Part("xen", 13, False, 20),
+    Part("libvirt", 13, False, 29),
+    Part("xen", 13, False, 32),
     Part("libvirt", 12, False, 6),
-    Part("xen", 12, False, 3),
-    Part("migration", 13, True, 22),
-    Part("test_upgrade.py", 13, True, 13),
-    Part("migration", 12, True, 3),
+    Part("xen", 12, False, 2),
+    Part("migration", 13, True, 14),
+    Part("test_upgrade.py", 13, True, 10),
+    Part("migration", 12, True, 1),
 ]
 
 
