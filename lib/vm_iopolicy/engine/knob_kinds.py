@@ -54,4 +54,6 @@ def from_record(record: Sequence[str]) -> Knob:
     kind, *address = record
     if kind == deadline_aging.ClassWait.kind and address[-1] == deadline_aging.TUNABLE:
         return deadline_aging.ClassWait(*address)
+    if kind == qos_targets.Steering.kind and address[1].startswith(qos_targets.DATASTORE):
+        return qos_targets.Steering(*address)
     return KNOBS[kind](*address)

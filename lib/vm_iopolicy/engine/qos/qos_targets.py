@@ -26,10 +26,11 @@ LONGEST_SILENCE = 20
 # When the filesystem fills up, the governor removes its adjustments. That frees a block or two,
 # which is not enough for it to continue.
 FEWEST_FREE_BLOCKS = 16
+DATASTORE = "datastore:"  # The scope of a steered datastore is this prefix and the datastore's id.
 
 
 class QosTarget(Knob):
-    """Address: a name for messages, then either a disk's number and sequence number or a cgroup."""
+    """Address: a name for messages, then the scope, and for a disk its sequence number."""
 
     ledger_only = True
     title = ""
@@ -44,7 +45,7 @@ class QosTarget(Knob):
 
     @property
     def scope(self) -> str:
-        """The number of the disk, or the path of the cgroup, that the target applies to."""
+        """What the target applies to: a disk's number, a cgroup's path, or a steered datastore."""
         return self.address[1]
 
     def describe(self) -> str:
@@ -78,6 +79,21 @@ class RateSettings(NamedTuple):
         return cls(fields.get("adaptive", True), fields.get("latency"))
 
 
+class Steering(QosTarget):
+    """The service is to hold the weights on a datastore with caps. Value: `steered.SteeringValue`.
+
+    It has the kind of `AdaptiveRate`, because release 0.4.0 fails on a new kind. That release looks
+    for a disk whose number is the scope, finds none, and ignores the entry.
+    """
+
+    kind = AdaptiveRate.kind
+    title = "the steering of"
+
+    @property
+    def id(self) -> str:
+        return self.scope.removeprefix(DATASTORE)
+
+
 class SharedLimit(QosTarget):
     """A limit on a cgroup, which the governor divides among the cgroup's members and disks."""
 
@@ -95,7 +111,7 @@ class SharedLimitValue(TypedDict):
 
 
 class Reservation(QosTarget):
-    """The guests' minimums on one disk, or within the limit of one group."""
+    """The guests' minimums on one disk or steered datastore, or within the limit of one group."""
 
     kind = "promise"
     title = "the minimum on"
