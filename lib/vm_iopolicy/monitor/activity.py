@@ -12,6 +12,7 @@ from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, rates
 from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
+    OF_DISK,
     Consumer,
     GuestDiskCounters,
     Sample,
@@ -126,7 +127,7 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
         ]
         if consumer.kind == GUEST:
             drives = [
-                _guest_disk_row(each, previous, served[consumer.instance], timer)
+                _guest_disk_row(each, consumer, previous, served[consumer.instance], timer)
                 for each in consumer.drives
             ]
         else:
@@ -184,6 +185,7 @@ def _guest_disk_rates(previous: Consumer | None, now: Consumer) -> dict[str, Cou
 
 def _guest_disk_row(
     drive: GuestDiskCounters,
+    consumer: Consumer,
     previous: Consumer | None,
     served: dict[str, Counts],
     timer: LimitTimer,
@@ -197,6 +199,9 @@ def _guest_disk_row(
         "removable": drive.removable,
         **_figures(counts),
         "limit": drive.served.limit,
+        "lowest_limits": _lowest_limits(
+            {OF_DISK: drive.served.limit, **({} if drive.removable else consumer.shared_limits)}
+        ),
         **_throttled(counts, timer.percent(drive.name), costs.get("held")),
     }
 
@@ -211,8 +216,26 @@ def _physical_disk_row(
         "removable": False,
         **_figures(used),
         "limit": {},
+        "lowest_limits": _lowest_limits(consumer.shared_limits),
         **_throttled(used, timer.percent(""), used.get("held")),
     }
+
+
+def _lowest_limits(limits: Mapping[str, Mapping[str, int]]) -> list[dict[str, Any]]:
+    """Return the rates that can hold a disk back, each with whose limit it is."""
+    lowest: dict[str, tuple[int, str]] = {}
+    for whose, limit in limits.items():
+        lowest |= {
+            key: (rate, whose)
+            for key, rate in limit.items()
+            if key not in lowest or rate < lowest[key][0]
+        }
+    # A limit on one direction is never reached if the limit on both is lower.
+    return [
+        {"key": key, "rate": rate, "of": whose}
+        for key, (rate, whose) in lowest.items()
+        if rate <= lowest.get(key.rpartition("_")[2], (rate,))[0]
+    ]
 
 
 def _throttled(used: Counts | None, at_limit: float | None, held: float | None) -> dict[str, Any]:

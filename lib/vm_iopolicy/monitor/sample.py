@@ -11,6 +11,8 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
 
 GUEST, JOBS, HOST = "guest", "jobs", "host"
+# Whose limit holds a guest's disk.
+OF_DISK, OF_GUEST, OF_GROUP = "disk", "io.limit", "group"
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 # The limits in force and their use. A key is the name of a guest's disk, or "" for a limit on all
@@ -45,6 +47,8 @@ class Consumer(NamedTuple):
     competitors: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
     caps: Mapping[tuple[str, str], Cap] = NOTHING
     limit: Mapping[str, int] = NOTHING  # The policy's limit on all of its disks together.
+    # The limits that have been applied outside the hypervisor, by OF_GUEST and OF_GROUP.
+    shared_limits: Mapping[str, Mapping[str, int]] = NOTHING
     minimum: int = 0
     pressure: Reading | None = None
     trouble: str | None = None  # Why some of its counters are missing.

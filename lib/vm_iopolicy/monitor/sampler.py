@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import disk_access
@@ -22,6 +24,8 @@ from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
     JOBS,
+    OF_GROUP,
+    OF_GUEST,
     Caps,
     Consumer,
     DiskCounters,
@@ -101,7 +105,8 @@ class Sampler:
         at, physical = time.monotonic(), {disk: _physical(disk) for disk in disks.physical()}
         counted = {instance: _with_cgroup_counters(each) for instance, each in known.items()}
         self._limited = {}
-        others = [*self._jobs(policies, [*physical]), _rest_of_host([*physical])]
+        applied = _applied_shared_limits(self._paths)
+        others = [*self._jobs(policies, [*physical], applied), _rest_of_host([*physical])]
         served = self._readings.run(
             {reader.instance: reader.read for reader in readers if reader.instance in known}
         )
@@ -116,6 +121,7 @@ class Sampler:
                 consumer = _with_drives(
                     consumer, known[reader.instance], answer if isinstance(answer, dict) else {}
                 )
+                consumer = _with_shared_limits(consumer, known[reader.instance].guest, applied)
                 if consumer.caps:
                     self._limited[reader.instance] = partial(
                         _reread, reader, known[reader.instance].guest
@@ -165,7 +171,9 @@ class Sampler:
             # `status` reports the error in the policy. The guest's I/O must still be counted.
             return _with_policy(known, None, host)
 
-    def _jobs(self, policies: store.PolicySet, physical: list[Disk]) -> Iterator[Consumer]:
+    def _jobs(
+        self, policies: store.PolicySet, physical: list[Disk], applied: dict[str, dict[str, int]]
+    ) -> Iterator[Consumer]:
         for group in host_wide.groups_with_jobs(policies):
             units = [f"{hierarchy.slice_of(group)}/{name}" for name in jobs.of_group(group)]
             group_weight = policies.group(group).get("weight", io_weight.DEFAULT)
@@ -182,6 +190,7 @@ class Sampler:
                 weighted=True,
                 competitors=dict.fromkeys(physical, competitors),
                 caps=caps,
+                shared_limits={OF_GROUP: applied.get(hierarchy.slice_of(group), {})},
             )
 
 
@@ -270,6 +279,26 @@ def _with_drives(consumer: Consumer, known: _Described, served: dict[str, Served
     return consumer._replace(
         uses={disk: io_counters.together(each) for disk, each in parts.items()},
         spread={disk for each in drives if len(each.beneath) > 1 for disk in each.beneath},
+    )
+
+
+def _applied_shared_limits(paths: Paths) -> dict[str, dict[str, int]]:
+    """Return the shared limits by cgroup. A policy's limit may be waiting for a restart."""
+    try:
+        found = Ledger(paths).requests_of_kind(qos_targets.SharedLimit)
+        return {knob.scope: values[-1]["limit"] for knob, values in found}
+    except (Error, OSError):
+        # `status` reports a ledger that cannot be read.
+        return {}
+
+
+def _with_shared_limits(
+    consumer: Consumer, guest: Guest, applied: dict[str, dict[str, int]]
+) -> Consumer:
+    scope = guest.scope or ""
+    cgroups = {OF_GUEST: scope, OF_GROUP: scope.rpartition("/")[0]}
+    return consumer._replace(
+        shared_limits={whose: applied[each] for whose, each in cgroups.items() if each in applied}
     )
 
 

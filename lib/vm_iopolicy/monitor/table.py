@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vm_iopolicy.monitor import activity
-from vm_iopolicy.monitor.sample import GUEST, HOST
+from vm_iopolicy.monitor.sample import GUEST, HOST, OF_DISK
 
 ABSENT = "-"
 GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
@@ -141,7 +141,7 @@ def _rows_of(consumer: dict[str, Any]) -> Iterator[dict[str, str]]:
     for disk in sorted(disks, key=lambda each: -(each["iops"] or 0)):
         cells = own | _rates(disk) | {"ON": "+".join(disk["on"]) or ABSENT}
         cells |= {"DISK": disk["name"] if consumer["kind"] == GUEST else ABSENT}
-        cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["limit"])}
+        cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["lowest_limits"])}
         # A guest has one share of a physical disk. Its other disks there get a ditto mark.
         if shares := [each for each in not_shown if each["disk"] in disk["on"]]:
             not_shown = [each for each in not_shown if each not in shares]
@@ -181,9 +181,16 @@ def _throttled(disk: dict[str, Any]) -> str:
     return _percent(known[why]) + (f":{why}" if round(known[why]) else "")
 
 
-def _limit(limit: dict[str, int]) -> str:
-    rates = (f"{key}={n if 'iops' in key else _amount(n, 'B')}" for key, n in limit.items())
+def _limit(limits: list[dict[str, Any]]) -> str:
+    rates = (
+        _rate(each["key"], each["rate"]) + ("" if each["of"] == OF_DISK else f"({each['of']})")
+        for each in limits
+    )
     return ",".join(rates) or ABSENT
+
+
+def _rate(key: str, rate: int) -> str:
+    return f"{key}={rate if 'iops' in key else _amount(rate, 'B')}"
 
 
 def _amount(value: float | None, unit: str = "") -> str:

@@ -146,6 +146,33 @@ def test_the_kernels_limit_counts_as_it_rounds_it(watched):
     assert "100%:limit" in watched.site.run("top", "--once")[1]
 
 
+@pytest.mark.parametrize(
+    ("io", "of_group", "shown"),
+    [
+        ("{}", "{iops: 900}", "iops=500"),
+        ("{limit: {iops: 700}}", "{iops: 20}", "iops=20(group)"),
+        ("{limit: {iops: 20}}", "{read_iops: 50}", "iops=20(io.limit)"),
+        ("{}", "{read_bandwidth: 5MB/s}", "iops=500,read_bandwidth=5.0MB(group)"),
+    ],
+)
+def test_the_limit_shown_is_the_one_that_holds_the_guest(watched, io, of_group, shown):
+    watched.site.file("groups.d/acme.yaml", f"io: {{limit: {of_group}}}")
+    own = "disks: {vda: {limit: {iops: 500}}, vdb: {limit: {write_iops: 10}}}"
+    watched.boot("db", f"io: {io}\n{own}", on=("sda", "sdb"), group="acme")
+    watched.keep_reading("db", 20)
+    assert watched.site.run("top", "--once")[1].splitlines()[-2].split()[-1] == shown
+    assert watched.top()["guests"][0]["disks"][0]["limit"] == {"iops": 500}
+
+
+def test_the_limit_of_a_group_that_a_guest_has_not_joined_is_not_shown(watched):
+    watched.site.file("groups.d/acme.yaml", "io: {limit: {iops: 20}}")
+    watched.boot("member", "", group="acme")
+    watched.boot("db")
+    watched.site.policy("db", "group: acme")
+    limits = {name: d["disks"][0]["lowest_limits"] for name, d in by_name(watched.top()).items()}
+    assert limits == {"db": [], "member": [{"key": "iops", "rate": 20, "of": "group"}]}
+
+
 def test_guests_come_and_go_and_start_their_counts_again(watched):
     for name in ("leaves", "resets", "restarts"):
         watched.boot(name)
