@@ -13,6 +13,7 @@ MIGRATION_PACKAGES = [
     *("open-iscsi", "python3-rtslib-fb", "thin-provisioning-tools"),
     *("openssh-client", "netcat-openbsd"),
 ]
+STORAGE_PACKAGES = ["mdadm", "cryptsetup-bin", "nfs-common", "nfs-kernel-server"]
 # Lab hosts have no package archive, so they come with all that ours depends on.
 DEPENDENCIES = [
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
@@ -21,11 +22,12 @@ DEPENDENCIES = [
 
 PACKAGES = [
     *("linux-image-amd64", "tiny-initramfs", "kmod", "systemd-sysv", "udev", "dbus", "apparmor"),
-    *("openssh-server", "iproute2", "procps", "lvm2", "mdadm", "e2fsprogs", "fio", "util-linux"),
+    *("openssh-server", "iproute2", "procps", "lvm2", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
-    *("qemu-system-x86", "qemu-utils", "xfsprogs", "fdisk", "autopkgtest"),
+    *("qemu-system-x86", "qemu-utils", "qemu-block-extra", "xfsprogs", "fdisk", "autopkgtest"),
     *DEPENDENCIES,
     *MIGRATION_PACKAGES,
+    *STORAGE_PACKAGES,
 ]
 
 XEN_PACKAGES = [
@@ -36,6 +38,7 @@ XEN_PACKAGES = [
     *("libvirt-daemon-system", "libvirt-daemon-driver-xen", "libvirt-clients"),
     *DEPENDENCIES,
     *MIGRATION_PACKAGES,
+    *STORAGE_PACKAGES,
 ]
 XEN_PACKAGES_OF_RELEASE = {13: [], 12: ["xen-tools"]}
 

@@ -32,6 +32,13 @@ REMOVED = [
     *("var/lib/dbus/machine-id", INITIATOR_NAME),
     # It would start Python and load LIO at every boot. A test can enable it.
     *("etc/systemd/system/*.wants/rtslib-fb-*", "etc/rc?.d/S??rtslib-fb-*"),
+    # These would slow every boot too. A test that needs NFS starts them.
+    *(
+        f"etc/{directory}{name}*"
+        for directory in ("systemd/system/*.wants/", "rc?.d/S??")
+        for name in ("nfs", "rpcbind", "fsidd", "run-qemu")
+    ),
+    *(f"usr/lib/systemd/system-generators/{name}*" for name in ("nfs", "rpc-pipefs")),
     # libvirt would start each emulator twice to probe it.
     "usr/bin/qemu-system-i386",
     *(f"usr/lib/systemd/system-generators/systemd-{name}-*" for name in ("ssh", "gpt")),
