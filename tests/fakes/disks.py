@@ -15,6 +15,7 @@ class FakeDisks:
         self.root = Path(os.path.realpath(root))
         self.nodes = {}
         self.filesystems = {}
+        self._exports = {}
         self.real_stat = os.stat
         monkeypatch.setattr(kernel, "ROOT", str(self.root))
         monkeypatch.setattr(os, "stat", self._stat)
@@ -59,15 +60,71 @@ class FakeDisks:
     def node(self, name):
         return f"{self.root}/dev/{name}"
 
-    def mount(self, point, filesystem, source):
-        """Return the new folder. As in the kernel, btrfs has a device number of its own."""
+    def raid5(self, name="md0", members=("sdx", "sdy", "sdz")):
+        """Make an array and its disks, and return its path."""
+        for member in members:
+            self.disk(member, {"wwid": member, "queue/scheduler": "[none] mq-deadline bfq"})
+        self.virtual(name, members, {"md/level": "raid5", "md/uuid": f"uuid-of-{name}"})
+        return self.node(name)
+
+    def mapped(self, title, members, uuid):
+        """Make a device-mapper device, and return the kernel's name for it."""
+        name = f"dm-{len(self.nodes)}"
+        self.virtual(name, members, {"dm/name": title, "dm/uuid": uuid})
+        return name
+
+    def luks(self, title, member):
+        return self.mapped(title, [member], f"CRYPT-LUKS2-0123-{title}")
+
+    def logical_volume(self, title, *members):
+        """Make an LV on these devices, and return its path."""
+        return self.node(self.mapped(title, members, f"LVM-{title}"))
+
+    def iscsi_lun(self, name, portal="192.0.2.20", session=1):
+        self.disk(name, {"wwid": name}, f"platform/host{session}/session{session}/{name}-lun")
+        self.write(f"sys/class/iscsi_connection/connection{session}:0/persistent_address", portal)
+        return self.node(name)
+
+    def nfs(self, point="mnt/vms", source="filer:/vms", address="192.0.2.10"):
+        """Mount an export, and return its folder. Mounts of one export share their counters."""
+        minor = 100 + list(self._exports | {source: None}).index(source)
+        folder = self.mount(point, "nfs4", source, f"rw,vers=4.2,addr={address}", minor)
+        self._exports.setdefault(source, {"points": [], "READ": [0] * 3, "WRITE": [0] * 3})
+        self._exports[source]["points"].append(str(folder).replace(" ", "\\040"))
+        self.complete_on_nfs(0, 0, source)
+        return folder
+
+    def complete_on_nfs(self, requests, milliseconds, source="filer:/vms", operation="READ"):
+        """Count requests of 4 KiB that took this long each."""
+        counts = self._exports[source][operation]
+        for column, amount in enumerate((1, 4096, milliseconds)):
+            counts[column] += requests * amount
+        lines = ["device proc mounted on /proc with fstype proc"]
+        for name, export in self._exports.items():
+            (reads, read, read_ms), (writes, written, write_ms) = export["READ"], export["WRITE"]
+            for point in export["points"]:
+                lines += [
+                    f"device {name} mounted on {point} with fstype nfs4 statvers=1.1",
+                    "\tper-op statistics",
+                    f"\t        READ: {reads} {reads} 0 0 {read} 0 {read_ms} {read_ms} 0",
+                    f"\t       WRITE: {writes} {writes} 0 {written} 0 0 {write_ms} {write_ms} 0",
+                    "\t    READLINK: 7 7 0 7 7 7 7 7 0",
+                ]
+        self.write("proc/self/mountstats", "\n".join(lines))
+
+    def mount(self, point, filesystem, source, options=None, minor=99):
+        """Return the new folder. As in the kernel, btrfs has a device number of its own.
+
+        With `options`, the source is not a device's name, and is shown as it is.
+        """
         folder = self.root / point
         folder.mkdir(parents=True, exist_ok=True)
         has_device = filesystem != "btrfs" and self.node(source) in self.nodes
         self.filesystems[f"{folder}/"] = self.nodes[self.node(source)] if has_device else 99
         escaped = str(folder).replace("\\", "\\134").replace(" ", "\\040")
         with open(self.root / "proc/self/mountinfo", "a") as table:
-            table.write(f"30 1 0:99 / {escaped} rw shared:1 - {filesystem} /dev/{source} rw\n")
+            shown = f"{source} {options}" if options else f"/dev/{source} rw"
+            table.write(f"30 1 0:{minor} / {escaped} rw shared:1 - {filesystem} {shown}\n")
         return folder
 
     def _add(self, name, folder, attributes):

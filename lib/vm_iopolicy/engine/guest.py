@@ -11,11 +11,17 @@ from vm_iopolicy.host.processes import Process
 LOWEST_SAFE_WEIGHT = 20
 
 
-class DataStore(NamedTuple):
-    """Where a qcow2 image keeps the guest's data, when that is not the image itself."""
+class Layer(NamedTuple):
+    """One image of a backing chain, or the external data file of a qcow2 image."""
 
     path: str | None
     kind: str
+    uri: str | None = None  # For network storage. It names only the server or the pool.
+
+    @property
+    def source(self) -> str | None:
+        """The path or URI from which its datastores are found."""
+        return self.path or self.uri
 
 
 class GuestDisk(NamedTuple):
@@ -27,15 +33,21 @@ class GuestDisk(NamedTuple):
     # Its commands go straight to the device, and bypass schedulers and I/O controllers.
     passthrough: bool = False
     format: str = "raw"
-    data_store: DataStore | None = None
+    data_store: Layer | None = None  # Where a qcow2 image keeps the data, if not in itself.
     direct_at_next_start: bool = False
     # Always false under Xen, where a loop device's thread does the cached reads.
     read_only: bool = False
+    uri: str | None = None  # As in a Layer.
+    backing: tuple[Layer, ...] = ()  # The data of the backing images that the definition lists.
 
     @property
-    def data(self) -> DataStore:
+    def data(self) -> Layer:
         """The storage that the guest's reads and writes go to."""
-        return self.data_store or DataStore(self.path, self.kind)
+        return self.data_store or Layer(self.path, self.kind, self.uri)
+
+    def layers(self) -> list[Layer]:
+        """Return all storage that the guest's requests can reach, from the top image down."""
+        return [self.data, *self.backing]
 
 
 class Bypass(NamedTuple):

@@ -125,7 +125,7 @@ def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
     for disk in guest.disks:
         if disk.removable:
             continue
-        path, kind = disk.data
+        path, kind, _ = disk.data
         if path is None:
             obstacles.append(f"{disk.name} is {kind} storage, which bypasses this host's disks")
             continue

@@ -43,6 +43,11 @@ class Mount(NamedTuple):
     point: str
     filesystem: str
     source: str
+    number: str  # The superblock's device number, such as 0:53.
+    options: str
+
+    def option(self, name: str) -> str:
+        return f",{self.options}".partition(f",{name}=")[2].partition(",")[0]
 
 
 def locate(path: str) -> Storage:
@@ -72,8 +77,13 @@ def locate_device(name: str) -> Storage:
 def describe(name: str) -> Disk:
     """Return the whole block device with this name. Raise FileNotFoundError if it has gone."""
     number = kernel.read(f"{BLOCK}/{name}/dev")
-    sequence = _attribute(name, "diskseq")
+    sequence = attribute(name, "diskseq")
     return Disk(name, number, sequence, _numa_node(name))
+
+
+def cached_identity(disk: Disk) -> str:
+    """Like `Disk.identity`, but without virtio's serial number, which only the device can tell."""
+    return _identity(disk.name, disk.sequence, skip="serial")
 
 
 def physical() -> list[Disk]:
@@ -101,11 +111,11 @@ def opens_direct(path: str | None) -> bool:
 
 def loop_image(name: str) -> str | None:
     """Return the file behind a loop device as the kernel prints it, or None for other devices."""
-    return _attribute(name, "loop/backing_file") or None
+    return attribute(name, "loop/backing_file") or None
 
 
 def is_direct_loop(name: str | None) -> bool:
-    return name is not None and _attribute(name, "loop/dio") == "1"
+    return name is not None and attribute(name, "loop/dio") == "1"
 
 
 def mounts() -> list[Mount]:
@@ -119,8 +129,9 @@ def _parse_mounts(mountinfo: str) -> list[Mount]:
     for line in mountinfo.split("\n"):
         before, _, after = line.partition(" - ")
         if after:
-            filesystem, source = after.split(" ")[:2]
-            found.append(Mount(_unescape(before.split(" ")[4]), filesystem, _unescape(source)))
+            filesystem, source, options = (*after.split(" "), "")[:3]
+            _, _, number, _, point = before.split(" ")[:5]
+            found.append(Mount(unescape(point), filesystem, unescape(source), number, options))
     return found
 
 
@@ -129,6 +140,12 @@ def mount_of(path: str) -> Mount | None:
     above = [mount for mount in mounts() if real.startswith(mount.point.rstrip("/") + "/")]
     # Of two mounts on one point, the later hides the earlier.
     return max(reversed(above), key=lambda mount: len(mount.point), default=None)
+
+
+def btrfs_members(mount: Mount) -> list[str]:
+    """Return the names of a btrfs's devices. Any other filesystem has none."""
+    folder = _btrfs_folder(mount) if mount.filesystem == "btrfs" else None
+    return kernel.entries(f"{folder}/devices") if folder else []
 
 
 def _locate_file(path: str, device_number: int) -> Storage:
@@ -146,15 +163,19 @@ def _locate_file(path: str, device_number: int) -> Storage:
 
 def _locate_btrfs(path: str, mount: Mount) -> Storage:
     """btrfs gives its files a device number that belongs to no block device."""
+    if not (folder := _btrfs_folder(mount)):
+        return Storage("file", None, False, False, (), f"{path} is on a btrfs with unknown devices")
+    disks, obstacle = _merge(kernel.entries(f"{folder}/devices"))
+    for level in kernel.entries(f"{folder}/allocation/data"):
+        obstacle = _parity_obstacle(f"the btrfs at {mount.point}", level) or obstacle
     name = os.path.basename(_resolve(mount.source))
-    for uuid in kernel.entries("/sys/fs/btrfs"):
-        members = kernel.entries(f"/sys/fs/btrfs/{uuid}/devices")
-        if name in members:
-            disks, obstacle = _merge(members)
-            for level in kernel.entries(f"/sys/fs/btrfs/{uuid}/allocation/data"):
-                obstacle = _parity_obstacle(f"the btrfs at {mount.point}", level) or obstacle
-            return locate_device(name)._replace(kind="file", disks=disks, obstacle=obstacle)
-    return Storage("file", None, False, False, (), f"{path} is on a btrfs with unknown devices")
+    return locate_device(name)._replace(kind="file", disks=disks, obstacle=obstacle)
+
+
+def _btrfs_folder(mount: Mount) -> str | None:
+    name = os.path.basename(_resolve(mount.source))
+    folders = (f"/sys/fs/btrfs/{uuid}" for uuid in kernel.entries("/sys/fs/btrfs"))
+    return next((each for each in folders if name in kernel.entries(f"{each}/devices")), None)
 
 
 def _beneath(device: Disk) -> tuple[tuple[Disk, ...], str | None]:
@@ -192,10 +213,10 @@ def _merge(names: list[str]) -> tuple[tuple[Disk, ...], str | None]:
 
 
 def _raid_obstacle(device: Disk, members: list[str]) -> str | None:
-    if not any("_rimage_" in _attribute(member, "dm/name") for member in members):
-        return _parity_obstacle(device.name, _attribute(device.name, "md/level"))
+    if not any("_rimage_" in attribute(member, "dm/name") for member in members):
+        return _parity_obstacle(device.name, attribute(device.name, "md/level"))
     # sysfs does not show the level of an LVM RAID volume.
-    volume = _attribute(device.name, "dm/name")
+    volume = attribute(device.name, "dm/name")
     try:
         table = commands.run("dmsetup", "table", "--", volume, timeout=10, package="dmsetup")
     except commands.CommandFailed as error:
@@ -215,18 +236,18 @@ def _has_controller_queue(name: str) -> bool:
     return (
         kernel.exists(f"{BLOCK}/{name}/mq")
         and not name.startswith("loop")
-        and _attribute(name, "hidden") != "1"
+        and attribute(name, "hidden") != "1"
     )
 
 
-def _identity(name: str, sequence: str) -> str:
+def _identity(name: str, sequence: str, skip: str = "") -> str:
     for source in ("dm/uuid", "md/uuid", "wwid", "device/wwid", "serial", "device/serial"):
-        if value := "_".join(_attribute(name, source).split()):
+        if source != skip and (value := "_".join(attribute(name, source).split())):
             return f"{os.path.basename(source)}:{value}"
     if kernel.exists(f"{BLOCK}/{name}/device"):
         slot = _resolve(f"{BLOCK}/{name}/device").removeprefix("/sys/devices/")
         # virtio numbers follow the order of probing; the bus address above them does not.
-        return f"slot:{slot.partition('/virtio')[0]}:{_attribute(name, 'size')}"
+        return f"slot:{slot.partition('/virtio')[0]}:{attribute(name, 'size')}"
     # Another disk may have this name after a reboot, so the identity lasts only for this boot.
     return f"boot:{kernel.boot_id()}:{name}:{sequence}"
 
@@ -249,15 +270,15 @@ def name_of(number: int) -> str | None:
     return os.path.basename(_resolve(link)) if kernel.exists(link) else None
 
 
-def _attribute(name: str, attribute: str) -> str:
-    return kernel.read_optional(f"{BLOCK}/{name}/{attribute}") or ""
+def attribute(name: str, file: str) -> str:
+    return kernel.read_optional(f"{BLOCK}/{name}/{file}") or ""
 
 
 def _resolve(name: str) -> str:
     return os.path.realpath(kernel.path(name)).removeprefix(kernel.ROOT)
 
 
-def _unescape(field: str) -> str:
+def unescape(field: str) -> str:
     for code, character in (("040", " "), ("011", "\t"), ("012", "\n"), ("134", "\\")):
         field = field.replace("\\" + code, character)
     return field

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.engine.guest import DataStore, Guest, GuestDisk, PageRequirement
+from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer, PageRequirement
 from vm_iopolicy.host import hugepages, kernel, processes
 from vm_iopolicy.hypervisors.libvirt import low_weights, non_disk_storage, volumes
 from vm_iopolicy.hypervisors.libvirt.xml import numa
@@ -160,8 +160,8 @@ def _scope(cgroup: str | None) -> str | None:
     return None
 
 
-def _data_store(element: Element | None) -> DataStore | None:
-    return None if element is None else DataStore(_path(element), element.get("type", "file"))
+def _data_store(element: Element | None) -> Layer | None:
+    return None if element is None else Layer(_path(element), element.get("type", "file"))
 
 
 def _path(disk: Element) -> str | None:

@@ -59,10 +59,17 @@ class NicSettings(TypedDict, total=False):
 
 
 class HostDisk(TypedDict, total=False):
-    controller: Literal["auto", "iocost", "bfq", "dm-band", "off"]
+    controller: Literal["auto", "iocost", "bfq", "dm-band", "throttle", "off"]
     latency: int  # Microseconds.
     adaptive: bool
     model: dict[str, int]  # All of rbps, rseqiops, rrandiops, wbps, wseqiops and wrandiops.
+
+
+class HostDatastore(TypedDict, total=False):
+    match: list[str]  # Absolute paths, and URIs that name only a server or a pool.
+    latency: int  # Microseconds.
+    capacity: dict[str, int]  # It has at most `iops`.
+    controller: Literal["auto", "iocost", "throttle", "off"]
 
 
 class Xen(TypedDict, total=False):
@@ -77,5 +84,6 @@ class HostSettings(TypedDict, total=False):
     apply: Literal["auto", "manual"]
     io_cpus: list[int]
     disks: dict[str, HostDisk]
+    datastores: dict[str, HostDatastore]
     xen: Xen
     migration: Migration

@@ -1,0 +1,129 @@
+"""Matches the entries of host.yaml to the datastores that are found on this host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.host import datastores
+from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.datastores import Datastore, Location
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.settings import HostDatastore, HostSettings
+
+# The id of a datastore that an entry names is this prefix and the entry's name.
+NAMED = "datastore:"
+
+
+class HostDatastores:
+    """Finds datastores as host.yaml names and merges them. It does not notice later mounts."""
+
+    def __init__(self, settings: HostSettings) -> None:
+        self._entries = settings.get("datastores", {})
+        self._matches = {
+            (name, source): datastores.locate(source).datastores
+            for name, entry in self._entries.items()
+            for source in entry.get("match", ())
+        }
+        self._throttled_disks = {
+            disk: entry
+            for path, entry in settings.get("disks", {}).items()
+            if entry.get("controller") == "throttle"
+            for disk in _disks_of(os.path.join("/dev", path))
+        }
+
+    def locate(self, source: str) -> Location:
+        """Like `datastores.locate`. Whatever one entry matches has that entry's name and one id."""
+        found = datastores.locate(source)
+        return found._replace(datastores=datastores.merged(map(self._named, found.datastores)))
+
+    def of_disk(self, disk: GuestDisk) -> list[Location]:
+        """Return the location of each of `disk.layers()`, from the top down."""
+        return [self.locate(each.source) if each.source else Location() for each in disk.layers()]
+
+    def of_disks(self, guest_disks: Iterable[GuestDisk]) -> tuple[Datastore, ...]:
+        """Return every datastore beneath these disks once. Removable media are left out."""
+        locations = (at for disk in guest_disks if not disk.removable for at in self.of_disk(disk))
+        return datastores.merged(each for at in locations for each in at.datastores)
+
+    def matched(self) -> tuple[Datastore, ...]:
+        """Return the datastores that the entries' paths and URIs lead to, used or not."""
+        found = (each for matched in self._matches.values() for each in matched)
+        return datastores.merged(map(self._named, found))
+
+    def settings(self, datastore: Datastore) -> HostDatastore:
+        """Return its entry in `datastores`, over what `disks` says for a disk with `throttle`."""
+        found: HostDatastore = {}
+        for disk in (*datastore.disks, *datastore.devices):
+            if entry := self._throttled_disks.get(disk):
+                found["controller"] = "throttle"
+                if "latency" in entry:
+                    found["latency"] = entry["latency"]
+        if datastore.id.startswith(NAMED):
+            found.update(self._entries.get(datastore.name, {}))
+        return found
+
+    def unmatched(self, guest_disks: Iterable[GuestDisk]) -> list[tuple[str, str]]:
+        """Return each entry's name with each of its paths or URIs that none of these disks is on.
+
+        An entry without `match` is returned with its own name.
+        """
+        sources = {each.source for disk in guest_disks for each in disk.layers() if each.source}
+        used = [each for source in sources for each in datastores.locate(source).datastores]
+        names = {each.name for each in used}
+        return [
+            key
+            for key, matched in self._matches.items()
+            if not any(_covers(one, each) for one in matched for each in used)
+        ] + [
+            (n, n) for n, entry in self._entries.items() if "match" not in entry and n not in names
+        ]
+
+    def overlaps(self) -> list[tuple[str, str, str]]:
+        """Return two entries' names and a datastore that both match. The first entry has it."""
+        found = (
+            (owner, name, each.name)
+            for (name, _), matched in self._matches.items()
+            for each in matched
+            if (owner := self._entry_for(each)) and owner != name
+        )
+        return list(dict.fromkeys(found))
+
+    def _entry_for(self, found: Datastore) -> str | None:
+        """An entry for the datastore itself comes before one for a disk beneath it."""
+        for test in (_is_same, _covers):
+            for (name, _), matched in self._matches.items():
+                if any(test(each, found) for each in matched):
+                    return name
+        entry = self._entries.get(found.name)
+        return found.name if entry is not None and "match" not in entry else None
+
+    def _named(self, found: Datastore) -> Datastore:
+        name = self._entry_for(found)
+        if name is not None:
+            return found._replace(id=NAMED + name, name=name)
+        # A thin pool and a plain LV on one disk must be steered together.
+        if found.kind in (datastores.CRYPT, datastores.THIN_POOL, datastores.VDO):
+            if len(found.disks) == 1 and found.disks[0] in self._throttled_disks:
+                disk = datastores.of_device(found.disks[0].name)[0]
+                return disk._replace(obstacle=found.obstacle, caveat=found.caveat)
+        return found
+
+
+def _disks_of(path: str) -> tuple[disks.Disk, ...]:
+    """Return the physical disks, or the device itself if it has none, as an NVMe multipath head."""
+    storage = disks.locate(path)
+    return storage.disks or tuple(filter(None, [storage.device]))
+
+
+def _is_same(matched: Datastore, found: Datastore) -> bool:
+    return not {matched.id, *matched.aliases}.isdisjoint((found.id, *found.aliases))
+
+
+def _covers(matched: Datastore, found: Datastore) -> bool:
+    """An entry for a disk also covers the arrays, pools and encrypted devices on that disk."""
+    is_beneath = matched.kind == datastores.DISK and not set(matched.disks).isdisjoint(found.disks)
+    return is_beneath or _is_same(matched, found)
