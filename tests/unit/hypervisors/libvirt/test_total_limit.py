@@ -4,6 +4,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, edited, iotune, limits
 from vm_iopolicy.hypervisors.libvirt.settings import limits as limit_settings
+from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 TOTAL = "io: {limit: {iops: 900}}\n"
@@ -106,3 +107,26 @@ def test_a_disk_copied_from_a_member_leaves_our_group_with_the_others(tmp_path, 
     xml = bench.render(edited(xml, "</devices>", f"{copy}</devices>"), TOTAL)
     xml = bench.render(xml, None)
     assert (limits(xml, "vda"), limits(xml, "vdb")) == ({}, {})
+
+
+TIER = "io: {limit: {iops: 100}, burst: {iops: 3000, for: 30}}\n"
+
+
+@pytest.mark.parametrize("xml", [domain(disk("vda")), TWO], ids=["one disk", "two disks"])
+def test_a_burst_above_a_disks_limit_stays_in_qemu_at_that_limit(bench, xml):
+    policy = TIER + "disks: {vda: {limit: {iops: 500}}}"
+    assert limits(bench.render(xml, policy)) == COMMON | {
+        "total_iops_sec": "100",
+        "total_iops_sec_max": "500",
+        "total_iops_sec_max_length": str(29 * 3000 // 500),
+    }
+
+
+def test_a_burst_that_is_lost_to_the_kernel_gets_a_warning(bench):
+    required = XmlRequirements()
+    policy = bench.policy(TIER + "disks: {vda: {limit: {iops: 50}}}")
+    limit_settings.require_limits(Definition(TWO), policy, required)
+    assert required.warnings == [
+        "io.burst has no effect, because the kernel has to enforce io.limit: QEMU cannot combine "
+        "it with the limit of vda; set limit: {} there to keep the burst"
+    ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst
+from vm_iopolicy.hypervisors.libvirt.settings.bursts import MIN_LIMITED_LENGTH, QemuBurst
 from vm_iopolicy.hypervisors.libvirt.xml.definition import number
 
 Iotune = dict[str, str]
@@ -46,6 +46,17 @@ def both(ours: Iotune, theirs: Iotune) -> Iotune | None:
     is_mixed = any(key.partition("_")[2] in keys for key in keys)
     sizes = {source.get(REQUEST_SIZE) for source, key in kept if "iops" in key}
     return None if is_mixed or len(set(keys)) < len(keys) or len(sizes) > 1 else _with_only(kept)
+
+
+def with_bursts_within(ours: Iotune, others: list[Iotune]) -> Iotune:
+    """Slow each burst of `ours` down to the others' limits. It keeps its allowance."""
+    found = dict(ours)
+    for key, burst in bursts_in(ours).items():
+        rate = min(rates_in(each).get(key, burst.rate) for each in others)
+        if burst.limit < rate < burst.rate:
+            length = max(MIN_LIMITED_LENGTH, burst.length * burst.rate // rate)
+            found |= {f"{IOTUNE[key]}_max": str(rate), f"{IOTUNE[key]}_max_length": str(length)}
+    return found
 
 
 def _with_only(rates: list[tuple[Iotune, str]]) -> Iotune:

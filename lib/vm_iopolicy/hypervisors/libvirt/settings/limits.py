@@ -67,6 +67,11 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
                 state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
             )
         required.settings += found
+    elif (io := policy.settings.get("io", {})).get("limit") and io.get("burst"):
+        if causes := _why_not_shared(base, policy):
+            required.warnings.append(
+                f"io.burst has no effect, because the kernel has to enforce io.limit: {causes}"
+            )
 
 
 def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
@@ -79,7 +84,7 @@ def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
 
     In QEMU a disk has only one throttle: its own, or that of a group. A guest with one disk can
     have both limits in that throttle. Several disks can share `io.limit` only if that also keeps
-    each of them within its own limit.
+    each of them within its own limit, if necessary with a slower burst.
     """
     if not policy.settings.get("io", {}).get("limit"):
         return None
@@ -93,9 +98,24 @@ def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
     groups = [limit["group_name"] for limit in own if "group_name" in limit]
     if not io_limit or len(set(groups)) < len(groups):
         return None
-    if len(disks) == 1:
-        return iotune.both(io_limit, own[0])
-    return io_limit if all(iotune.implies(io_limit, limit) for limit in own) else None
+    for shared in (io_limit, iotune.with_bursts_within(io_limit, own)):
+        if len(disks) == 1 and (merged := iotune.both(shared, own[0])):
+            return merged
+        if all(iotune.implies(shared, limit) for limit in own):
+            return shared
+    return None
+
+
+def _why_not_shared(definition: Definition, policy: Policy) -> str:
+    """Return what keeps the disks from sharing one throttle."""
+    disks = shared_limits.counted(guest_description.disks_of(definition))
+    causes = [f"{disk.name}: {why}" for disk in disks if (why := _obstacle(definition, disk))]
+    if limited := ", ".join(disk.name for disk in disks if _own_limit(definition, policy, disk)):
+        causes.append(
+            f"QEMU cannot combine it with the limit of {limited}; "
+            "set limit: {} there to keep the burst"
+        )
+    return "; ".join(causes)
 
 
 def _own_limit(definition: Definition, policy: Policy, disk: GuestDisk) -> Iotune:
