@@ -31,7 +31,7 @@ SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests 
 .NOTPARALLEL:
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke \
 	test-release test-lab test-matrix \
-	bench bench-native bench-xen bench-migration bench-qos bench-devices bench-tuning \
+	bench bench-native bench-xen bench-migration bench-qos bench-devices bench-datastores bench-tuning \
 	clean need-test need-lab
 
 deb:
@@ -83,7 +83,7 @@ test-lab: need-lab deb
 test-matrix: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab -m matrix
 
-bench: bench-qos bench-devices bench-tuning bench-native bench-xen bench-migration
+bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-xen bench-migration
 
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
@@ -103,6 +103,13 @@ bench-qos: need-lab deb
 bench-devices: need-lab deb
 	$(LAB_PYTHON) -m tests.lab devices --kernel
 	PYTHONPATH=lib $(PYTHON) -B -m tests.simulator
+
+# Every case on NFS, and the shares on every kind of storage.
+bench-datastores: need-lab deb
+	$(LAB_PYTHON) -m tests.lab datastores --storage nfs
+	$(LAB_PYTHON) -m tests.lab datastores --only shares
+	$(LAB_PYTHON) -m tests.lab datastores --only shares --xen --storage raid5 --storage iscsi
+	$(LAB_PYTHON) -m tests.lab datastores --two-hosts
 
 # `make bench-tuning VG=vg0` uses this machine's own libvirt, and scratch volumes in that group.
 bench-tuning: need-lab deb

@@ -13,12 +13,15 @@ from tests.lab.benchmarks import (
     kvm_tuning,
     migration_speed,
     modelled_disks,
+    steering,
     storage_qos,
     xen_overhead,
 )
 from tests.lab.benchmarks.demo import demo
 from tests.lab.benchmarks.libvirt_overhead import overhead
 from tests.lab.harness import bootstrap, cluster, debs, migration, process, product, workspace
+from tests.lab.harness.datastore_rig import Rig
+from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, XEN_KINDS
 from tests.lab.harness.errors import LabError
 from tests.lab.harness.hardware import NUMBERS
 from tests.lab.harness.image import image
@@ -88,6 +91,32 @@ def devices(lab: Lab, options: argparse.Namespace) -> None:
     modelled_disks.bench(host, options.runs, options.kernel)
 
 
+def datastores(lab: Lab, options: argparse.Namespace) -> None:
+    """Measure steering on NFS, NBD, RAID and other storage, beside an unmanaged host."""
+    if options.two_hosts and options.xen:
+        raise LabError("--two-hosts needs libvirt hosts; leave out --xen")
+    if options.kept:
+        first, second, *_ = lab.kept_cluster(options.xen)
+    else:
+        first, second = lab.cluster(2 if options.two_hosts else 1, options.xen, modelled=[MODELLED])
+    for host in (first, second) if options.two_hosts else (first,):
+        if not host.installed():
+            host.install()
+    if options.two_hosts:
+        rig, kinds, cases = Rig.on_two_hosts(first, second), ["nfs"], [steering.two_hosts]
+    else:
+        rig = Rig([first] * 3, server=second)
+        kinds = options.storage or list(XEN_KINDS if options.xen else KINDS)
+        cases = [steering.CASES[name] for name in options.only or steering.CASES]
+    try:
+        steering.bench(rig, kinds, options.device or [BUCKET, MODELLED], cases, options.runs)
+    except LabError:
+        lab.save_logs(product.LOGS, "datastores")
+        process.progress(f"the hosts' logs are in {product.LOGS}")
+        raise
+    rig.close()
+
+
 def tuning(lab: Lab, options: argparse.Namespace) -> None:
     """Measure the published KVM tuning, one setting at a time."""
     if options.here:
@@ -143,14 +172,16 @@ def _kept(lab: Lab, options: argparse.Namespace) -> list[Storage]:
     if not (options.cluster or options.host):
         return [lab.kept_host(options.xen)]
     lab.kept_cluster(options.xen)
-    numbers = [options.host] if options.host else [1, 2]
+    hypervisors = [number for number in cluster.SIZES[options.cluster or 2] if number != 3]
+    numbers = [options.host] if options.host else hypervisors
     hosts = [host for host in lab.hosts if host.hardware.number in numbers]
     cluster.power_on(hosts)
     return hosts
 
 
 def _hardware(options: argparse.Namespace) -> dict[str, int]:
-    return {key: value for key in HARDWARE if (value := getattr(options, key)) is not None}
+    keys = [*HARDWARE, "modelled"]
+    return {key: value for key in keys if (value := getattr(options, key)) is not None}
 
 
 def _interact(host: Machine, words: list[str]) -> int:
@@ -164,7 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     actions = {"image": build_image, "shell": shell, "demo": run_demo, "up": up}
     actions |= {"ssh": ssh, "install": install, "down": down, "bench": bench}
-    actions |= {"qos": qos, "devices": devices, "tuning": tuning}
+    actions |= {"qos": qos, "devices": devices, "datastores": datastores, "tuning": tuning}
     for name, action in actions.items():
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
@@ -179,9 +210,9 @@ def _parser() -> argparse.ArgumentParser:
             )
         if action in (ssh, install):
             command.add_argument("--host", type=int, choices=NUMBERS, help="one host of a cluster")
-        if action in (qos, tuning):
+        if action in (qos, tuning, datastores):
             command.add_argument("--kept", action="store_true", help="on the host from `up`")
-        if action in (qos, devices):
+        if action in (qos, devices, datastores):
             command.add_argument("--runs", type=int, default=3)
         if action is qos:
             command.add_argument("--only", action="append", choices=storage_qos.SECTIONS)
@@ -189,9 +220,17 @@ def _parser() -> argparse.ArgumentParser:
         elif action is devices:
             command.add_argument("--disk", action="append", choices=MODELS, help="default: all")
             command.add_argument("--kernel", action="store_true", help="also iocost's own control")
+        elif action is datastores:
+            command.add_argument("--storage", action="append", choices=KINDS, help="default: all")
+            command.add_argument("--device", action="append", choices=(BUCKET, MODELLED))
+            command.add_argument("--only", action="append", choices=steering.CASES)
+            command.add_argument("--two-hosts", action="store_true", help="on one NFS server")
         elif action is tuning:
             command.add_argument("--here", metavar="VG", help="on this machine's own libvirt")
         elif action in (shell, up):
+            command.add_argument(
+                "--modelled", action="append", choices=MODELS, help="a further disk"
+            )
             for key in HARDWARE:
                 command.add_argument(f"--{key.replace('_', '-')}", type=int, metavar="N")
         elif action is ssh:

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.lab.harness import bootstrap, product
+from tests.lab.harness.datastore_rig import Rig
+from tests.lab.harness.datastores import MODELLED
 from tests.lab.harness.errors import EmulatorError
 from tests.lab.harness.host import Host
 from tests.lab.harness.lab import Lab
@@ -122,6 +124,29 @@ def storage_server(shared_host: SharedHosts, request: pytest.FixtureRequest) -> 
     for name in {"cluster", "xen_cluster"}.intersection(request.fixturenames):
         request.getfixturevalue(name)
     return shared_host.take_storage_server()
+
+
+@pytest.fixture(scope="module")
+def datastore_rig(
+    module_lab: Lab, shared_host: SharedHosts, pytestconfig: pytest.Config
+) -> Iterator[Callable[[bool], Rig]]:
+    """`datastore_rig(xen)` starts three guests on a host that has a storage server."""
+    rigs = []
+
+    def start(xen: bool) -> Rig:
+        shared_host.end()
+        if pytestconfig.getoption("kept"):
+            host, *_, server = module_lab.kept_cluster(xen)
+        else:
+            host, server = module_lab.cluster(1, xen, modelled=[MODELLED])
+        if not host.installed():
+            host.install()
+        rigs.append(Rig([host] * 3, server))
+        return rigs[-1]
+
+    yield start
+    for rig in rigs:
+        rig.close()
 
 
 @pytest.fixture

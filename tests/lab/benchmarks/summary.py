@@ -3,7 +3,10 @@
 from statistics import median
 
 # For these figures a higher value is the worse one.
-LOWER_IS_BETTER = ("error", "p99_ms", "seconds", "cost", "back_after_s", "worst_5_s")
+LOWER_IS_BETTER = (
+    *("error", "p99_ms", "seconds", "cost", "back_after_s", "worst_5_s", "worst_10_s"),
+    *("unmanaged_error", "migrated_error", "limit_error", "caps", "failed"),
+)
 
 
 def summarise(figures, path):

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 from xml.sax.saxutils import escape, quoteattr
 
 from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
@@ -19,21 +20,29 @@ KERNEL_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class Disk:
-    """`target` chooses the bus: vdX is virtio-blk and sdX is virtio-scsi."""
+    """`target` chooses the bus: vdX is virtio-blk and sdX is virtio-scsi.
+
+    `source` is a path, or an address such as nbd://host3:10809.
+    """
 
     target: str
     source: str
     driver: str = "cache='none'"
     extra: str = ""
+    format: str = "raw"
 
     @property
     def xml(self) -> str:
         kind, key = ("block", "dev") if self.source.startswith("/dev/") else ("file", "file")
+        source = f"<source {key}={quoteattr(self.source)}/>"
+        if (address := urlsplit(self.source)).scheme:
+            server = f"<host name='{address.hostname}' port='{address.port}'/>"
+            kind, source = "network", f"<source protocol='{address.scheme}'>{server}</source>"
         bus = "scsi" if self.target.startswith("sd") else "virtio"
         return f"""
             <disk type='{kind}' device='disk'>
-              <driver name='qemu' type='raw' {self.driver}/>
-              <source {key}={quoteattr(self.source)}/>
+              <driver name='qemu' type='{self.format}' {self.driver}/>
+              {source}
               <target dev='{self.target}' bus='{bus}'/>
               <serial>{self.target}</serial>{self.extra}
             </disk>"""

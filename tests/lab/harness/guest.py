@@ -84,6 +84,18 @@ class Guest(Agent):
         self.virsh("attach-device", "/dev/stdin", "--live", *flags, stdin=disk.xml)
         self.disks.append(disk)
 
+    def detach_disk(self, disk: Disk, *flags: str) -> None:
+        self.work("idle", disk.target)
+        self.virsh("detach-disk", disk.target, "--live", *flags)
+        # virsh returns after five seconds, whether or not the guest has released the disk.
+        self.host.wait_until(lambda: disk.target not in self.targets(), f"{disk.target} to go")
+        self.disks.remove(disk)
+
+    def targets(self) -> list[str]:
+        """Return the names of the disks that libvirt lists for the guest."""
+        rows = self.virsh("domblklist").stdout.strip().splitlines()[2:]
+        return [row.split()[0] for row in rows]
+
     def attach_nic(self, *flags: str) -> str:
         """Plug in a NIC and return its name in the guest."""
         # AppArmor denies vhost-net to a guest that was started without a NIC.

@@ -47,13 +47,15 @@ class Lab:
         return self._boot(Host, [Hardware(number=number, **hardware) for number in (1, 2)])
 
     def cluster(self, size: int = 2, xen: bool = False, **hardware: int) -> list[Host | XenHost]:
-        """Boot host1 and host2, each with its own disk, and at size 3 their storage server."""
+        """Boot host1 and host2, each with its own disk, and at size 3 their storage server.
+
+        Size 1 is host1 and the storage server.
+        """
         _check_size(size)
         directory = self._cleanup.enter_context(workspace.temporary())
-        hosts = cluster.create(directory, self.release, xen, kept=False, **hardware)
+        hosts = cluster.create(directory, self.release, xen, kept=False, size=size, **hardware)
         self._own(hosts)
-        cluster.power_on(hosts[:size])
-        return hosts[:size]
+        return cluster.boot(hosts, size)
 
     def storage_server(self, hosts: Sequence[Storage]) -> Host:
         """Return a cluster's host3, and boot it if it is off."""
@@ -77,10 +79,9 @@ class Lab:
         """Boot a cluster that outlives this process."""
         _check_size(size)
         directory = workspace.kept_cluster(self.release, xen)
-        hosts = cluster.create(directory, self.release, xen, kept=True, **hardware)
+        hosts = cluster.create(directory, self.release, xen, kept=True, size=size, **hardware)
         self.hosts += hosts
-        cluster.power_on(hosts[:size])
-        return hosts[:size]
+        return cluster.boot(hosts, size)
 
     def kept_host(self, xen: bool = False) -> Host | XenHost:
         """Return the host that `keep_host` left running. It does not end with this lab."""
@@ -120,4 +121,4 @@ class Lab:
 
 def _check_size(size: int) -> None:
     if size not in cluster.SIZES:
-        raise LabError(f"a cluster has 2 or 3 hosts, not {size}")
+        raise LabError(f"a cluster has the size 1, 2 or 3, not {size}")

@@ -1,0 +1,221 @@
+"""Shares, limits and minimums on steered datastores, each case beside the unmanaged host.
+
+A case starts with idle, unmanaged guests and returns its figures. The tests assert on the same
+cases. Errors of shares are in percentage points, and `kept` is a percentage of the unmanaged IOPS.
+"""
+
+import math
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+
+from tests.lab.benchmarks.summary import summarise
+from tests.lab.harness import debs
+from tests.lab.harness.datastore_rig import STEP, WEIGHTS
+from tests.lab.harness.datastores import KINDS
+from tests.lab.harness.volumes_probe import between
+
+SHARES = list(WEIGHTS.values())
+BUSY = ("busy", "busy", "busy")
+SETTLE = 30
+NO_RESTART = "/run/systemd/system/vm-iopolicy.service.d/lab.conf"
+
+
+def shares(rig):
+    """`seconds` runs from dropping the files to the first 10 s within 3 points, at 90%."""
+    (host,) = rig.hosts
+    unmanaged = _unmanaged(rig, *BUSY)
+    dropped = float(host.read("/proc/uptime").split()[0])
+    rig.manage()
+    seen = rig.series(host, 2 * SETTLE)
+    pairs = zip(seen, seen[10 // STEP :], strict=False)
+    windows = {first[0] - dropped: between(first, last) for first, last in pairs}
+    good = [
+        start
+        for start, window in windows.items()
+        if window.error(SHARES) <= 3 and window.total >= 0.9 * unmanaged.total
+    ]
+    found = between(next(each for each in seen if each[0] >= dropped + SETTLE), seen[-1])
+    return _compare(found, unmanaged) | {
+        "error": found.error(SHARES),
+        "unmanaged_error": unmanaged.error(SHARES),
+        "seconds": min(good, default=math.inf),
+        "worst_10_s": max(each.error(SHARES) for at, each in windows.items() if at >= SETTLE),
+    }
+
+
+def lone(rig):
+    unmanaged = _unmanaged(rig, "idle", "idle", "busy")
+    rig.manage()
+    return _compare(rig.rates(30, settle=6), unmanaged)
+
+
+def uncongested(rig):
+    rig.device.speed_up()
+    unmanaged = _unmanaged(rig, "journal", "journal", "journal")
+    rig.manage()
+    return _compare(rig.rates(30, settle=6), unmanaged) | {"caps": len(rig.caps())}
+
+
+def light(rig):
+    """The guest with the highest weight has one request in flight, and the others want more."""
+    unmanaged = _unmanaged(rig, "journal", "busy", "busy")
+    rig.manage()
+    found = rig.rates(30, SETTLE)
+    return _compare(found, unmanaged) | {
+        "error": found._replace(iops=found.iops[1:]).error(SHARES[1:]),
+        "light_iops": found.iops[0],
+        "unmanaged_light_iops": unmanaged.iops[0],
+    }
+
+
+def minimum(rig):
+    """The guest with the lowest weight is promised half of what the datastore delivers."""
+    unmanaged = _unmanaged(rig, *BUSY)
+    promised = round(unmanaged.total / 2)
+    policy = f"io: {{weight: 100, minimum: {{iops: {promised}}}}}"
+    rig.manage({"capacity": {"iops": round(unmanaged.total)}}, bronze=policy)
+    found = rig.rates(30, SETTLE)
+    return _compare(found, unmanaged) | {"of_minimum": 100 * found.iops[2] / promised}
+
+
+def tenant(rig):
+    """Two guests together are limited to a third of what the datastore delivers."""
+    unmanaged = _unmanaged(rig, *BUSY)
+    limit, members = round(unmanaged.total / 3), rig.guests[:2]
+    files = {each.name: f"group: acme\nio: {{weight: {WEIGHTS[each.name]}}}" for each in members}
+    rig.work("idle", "idle", "idle")
+    rig.manage(group_acme=f"io: {{weight: 400, limit: {{iops: {limit}}}}}", **files)
+    _restart(rig, members)
+    rig.work(*BUSY)
+    found = rig.rates(30, SETTLE)
+    rig.unmanage()
+    _restart(rig, members)
+    return _compare(found, unmanaged) | {
+        "limit_error": 100 * abs(sum(found.iops[:2]) / limit - 1),
+        "error": found._replace(iops=found.iops[:2]).error(SHARES[:2]),
+    }
+
+
+def killed(rig):
+    return _caps_after_signal(rig, "KILL")
+
+
+def frozen(rig):
+    return _caps_after_signal(rig, "STOP")
+
+
+def cut_link(rig):
+    """After a minute without the server, the guest that had the lowest cap is left alone."""
+    (host,) = rig.hosts
+    unmanaged = _unmanaged(rig, "idle", "idle", "busy")
+    steer(rig)
+    with host.link_cut(rig.server):
+        time.sleep(60)
+    for guest in rig.guests:
+        guest.wait_for_progress()
+    rig.work("idle", "idle", "busy")
+    seconds = _seconds_until_uncapped(rig)
+    return _compare(rig.rates(20), unmanaged) | {"seconds": seconds, "failed": rig.errors()}
+
+
+def two_hosts(rig):
+    """The guest of weight 200 migrates to the host of the guest of weight 100, and later back."""
+    unmanaged = _unmanaged(rig, *BUSY)
+    rig.manage()
+    found = rig.rates(30, settle=60)
+    rig.guests[1].migrate(rig.hosts[1], "--persistent", "--undefinesource")
+    migrated = rig.rates(30, settle=60)
+    rig.unmanage()
+    rig.guests[1].migrate(rig.hosts[0], "--persistent", "--undefinesource")
+    print(f"  after the migration: {migrated}", flush=True)
+    return _compare(found, unmanaged) | {
+        "error": found.error(SHARES),
+        "unmanaged_error": unmanaged.error(SHARES),
+        "migrated_error": migrated.error(SHARES),
+    }
+
+
+def steer(rig):
+    """Make all guests busy under their weights, and wait until some are capped."""
+    rig.work(*BUSY)
+    rig.manage()
+    rig.hosts[0].wait_until(rig.caps, "a cap", 90)
+
+
+@contextmanager
+def service_not_restarted(host):
+    """A restarted service would soon write new caps, which look like caps that were left."""
+    host.write(NO_RESTART, "[Service]\nRestart=no\n")
+    host.run(["systemctl", "daemon-reload"])
+    try:
+        yield
+    finally:
+        host.run(f"rm {NO_RESTART}; systemctl daemon-reload; systemctl restart vm-iopolicy")
+
+
+def _caps_after_signal(rig, signal):
+    (host,) = rig.hosts
+    with service_not_restarted(host):
+        steer(rig)
+        host.run(["systemctl", "kill", f"--signal={signal}", "vm-iopolicy"])
+        return {"seconds": _seconds_until_uncapped(rig), "failed": rig.errors()}
+
+
+def _seconds_until_uncapped(rig):
+    began = time.monotonic()
+    while rig.caps():
+        if time.monotonic() > began + 120:
+            return math.inf
+        time.sleep(2)
+    return time.monotonic() - began
+
+
+def _restart(rig, guests):
+    """A libvirt guest joins or leaves its group's cgroup only when it starts."""
+    if not rig.is_xen:
+        for guest in guests:
+            guest.destroy()
+        rig.hosts[0].start_guests(guests)
+
+
+def _unmanaged(rig, *workloads):
+    rig.work(*workloads)
+    return rig.rates(20, settle=4)
+
+
+def _compare(found, unmanaged):
+    print(f"  unmanaged: {unmanaged}\n  steered:   {found}", flush=True)
+    return {
+        "kept": 100 * found.total / unmanaged.total,
+        "iops": found.total,
+        "unmanaged_iops": unmanaged.total,
+        "idle": min(found.idle, unmanaged.idle),
+    }
+
+
+CASES = {
+    each.__name__: each
+    for each in (shares, lone, uncongested, light, minimum, tenant, killed, frozen, cut_link)
+}
+
+
+def applies(case, kind):
+    if case in (light, uncongested):
+        # Their workload writes, which would move the guests' data off a base image.
+        return KINDS[kind].workload != "randread"
+    return KINDS[kind].is_remote or case is not cut_link
+
+
+def bench(rig, kinds, devices, cases, runs):
+    figures = defaultdict(list)
+    plans = [(kind, device, case) for kind in kinds for device in devices for case in cases]
+    for kind, device, case in plans:
+        for _ in range(runs if applies(case, kind) else 0):
+            print(f"{case.__name__}, {kind} on {device}:", flush=True)
+            rig.use(kind, device)
+            found = case(rig)
+            print("  " + ", ".join(f"{name} {value:.1f}" for name, value in found.items()))
+            for name, value in found.items():
+                figures[case.__name__, kind, device, name].append(value)
+    summarise(figures, debs.BUILD / f"datastores-{time.strftime('%Y%m%d-%H%M%S')}.txt")

@@ -1,0 +1,160 @@
+"""Three guests that keep running while their disks move from one kind of datastore to the next.
+
+Everything here is measured by QEMU or the kernel, never by vm-iopolicy.
+"""
+
+import ast
+import json
+import time
+from collections.abc import Sequence
+
+from tests.lab.harness import datastores, volumes_probe
+from tests.lab.harness.datastores import BUCKET, KINDS, Device
+from tests.lab.harness.domain import Disk
+from tests.lab.harness.migration import on_each
+from tests.lab.harness.observe import configure
+from tests.lab.harness.storage import Storage
+from tests.lab.harness.volumes_probe import Rates
+from tests.lab.harness.xen_config import XenDisk
+from tests.lab.harness.xen_host import XenHost
+
+WEIGHTS = {"gold": 400, "silver": 200, "bronze": 100}
+# The seconds between two samples. Asking QEMU more often would take much of the emulated CPU.
+STEP = 2
+
+# It prints the same samples as volumes_probe, from QEMU's count of each guest's own requests.
+SAMPLE_QEMU = f"""
+import libvirt, os, sys, time
+
+seconds, *names = sys.argv[1:]
+connection = libvirt.openReadOnly("qemu:///system")
+domains = [connection.lookupByName(name) for name in names]
+series, began = [], time.monotonic()
+for second in range(0, int(seconds) + 1, {STEP}):
+    time.sleep(max(0, began + second - time.monotonic()))
+    counts = [sum(each.blockStats("vda")[0:3:2]) for each in domains]
+    idle = sum(map(int, open("/proc/stat").read().split()[4:6])) / os.cpu_count()
+    series.append((time.monotonic(), idle, counts))
+print(series)
+"""
+IO_MAX = "grep --recursive --no-messages --include=io.max . /sys/fs/cgroup || true"
+
+
+def host_settings(match: Sequence[str], **stated: object) -> str:
+    """Return a host.yaml under which the service steers the datastore."""
+    entry = {"match": list(match), "controller": "throttle", **stated}
+    return json.dumps({"datastores": {"store": entry}})
+
+
+class Rig:
+    """`homes` has the host of each guest. `server` serves the datastores on the network."""
+
+    def __init__(self, homes: Sequence[Storage], server: Storage | None = None) -> None:
+        self.hosts = list(dict.fromkeys(homes))
+        self.server = server
+        self.is_xen = isinstance(homes[0], XenHost)
+        self.in_use: tuple[str, str] | None = None
+        on_each(self.hosts, lambda host: host.reset())
+        self._remove_datastore()
+        self.guests = [
+            host.guest(name, disks=[]) for host, name in zip(homes, WEIGHTS, strict=True)
+        ]
+        on_each(self.hosts, lambda host: host.start_guests(self.guests_on(host)))
+
+    @classmethod
+    def on_two_hosts(cls, first: Storage, second: Storage) -> "Rig":
+        """The second host is also the server, because a third emulator would slow all three."""
+        return cls([first, first, second], server=second)
+
+    def guests_on(self, host: Storage) -> list:
+        return [guest for guest in self.guests if guest.host is host]
+
+    def use(self, kind: str, device: str = BUCKET) -> None:
+        """Leave the guests idle and unmanaged, each with one disk on this kind of datastore."""
+        self.unmanage()
+        if self.in_use != (kind, device):
+            self._unplug()
+            self.kind = KINDS[kind]
+            self.device = Device(self.server if self.kind.is_remote else self.hosts[0], device)
+            self.device.speed_up()
+            self.datastore = self.kind.build(self.device, self.hosts)
+            for guest, source in zip(self.guests, self.datastore.sources, strict=True):
+                if self.is_xen:
+                    guest.attach_disk(XenDisk("xvda2", source))
+                else:
+                    guest.attach_disk(Disk("vda", source, format=self.datastore.format), "--config")
+            self.in_use = kind, device
+        self.device.slow_down(self.kind.requests_each)
+
+    def close(self) -> None:
+        self.unmanage()
+        self._unplug()
+        on_each(self.hosts, lambda host: host.reset())
+
+    def work(self, *workloads: str) -> None:
+        """Give each guest a workload. "busy" is the one that suits the datastore."""
+        for guest, workload in zip(self.guests, workloads, strict=True):
+            guest.work(self.kind.workload if workload == "busy" else workload)
+
+    def manage(self, stated: dict | None = None, **files: str) -> None:
+        """Drop the same files on every host. `files` add to, or replace, the three weights."""
+        weights = {name: f"io: {{weight: {weight}}}" for name, weight in WEIGHTS.items()}
+        settings = host_settings(self.datastore.match, **stated or {})
+        on_each(self.hosts, lambda host: configure(host, settings=settings, **weights | files))
+
+    def unmanage(self) -> None:
+        for guest in self.guests:
+            guest.work("idle")
+        on_each(self.hosts, lambda host: host.remove_all_policies())
+
+    def series(self, host: Storage, seconds: int) -> list:
+        """Sample the host's guests every `STEP` seconds, for `volumes_probe.between`."""
+        guests = self.guests_on(host)
+        if self.is_xen:
+            return volumes_probe.series(host, guests, seconds)[::STEP]
+        command = ["python3", "-Ic", SAMPLE_QEMU, seconds, *(guest.name for guest in guests)]
+        return ast.literal_eval(host.run(command, timeout=seconds + 120).stdout)
+
+    def rates(self, seconds: int, settle: int = 0) -> Rates:
+        """Return the guests' rates, and the idle time of the busiest host."""
+
+        def measure(host: Storage) -> Rates:
+            time.sleep(settle)
+            first, *_, last = self.series(host, seconds)
+            return volumes_probe.between(first, last)
+
+        found = on_each(self.hosts, measure)
+        iops = {
+            guest: rate
+            for host, rates in zip(self.hosts, found, strict=True)
+            for guest, rate in zip(self.guests_on(host), rates.iops, strict=True)
+        }
+        return Rates([iops[guest] for guest in self.guests], min(each.idle for each in found))
+
+    def caps(self) -> list[str]:
+        """Describe every io.max on the hosts, and every throttle in a guest's QEMU."""
+        found = [line for host in self.hosts for line in host.run(IO_MAX).stdout.splitlines()]
+        for guest in () if self.is_xen else self.guests:
+            reply = guest.virsh("qemu-monitor-command", '{"execute": "query-block"}').stdout
+            found += [
+                f"{guest.name}: {key}={value}"
+                for drive in json.loads(reply)["return"]
+                for key, value in drive["inserted"].items()
+                if key.startswith(("iops", "bps")) and value
+            ]
+        return found
+
+    def errors(self) -> int:
+        """Return how many requests have failed in the guests."""
+        return sum(guest.progress().errors for guest in self.guests)
+
+    def _unplug(self) -> None:
+        self.in_use = None
+        for guest in self.guests:
+            for disk in list(guest.disks):
+                guest.detach_disk(disk, *(() if self.is_xen else ["--config"]))
+        self._remove_datastore()
+
+    def _remove_datastore(self) -> None:
+        servers = [self.server] if self.server else []
+        datastores.remove([*(host for host in self.hosts if host not in servers), *servers])
