@@ -7,11 +7,20 @@
 # The CPUs on which `cpus: auto` may place iothreads.
 #io_cpus: 0-3
 
-# The controller that enforces weights on each physical disk: auto, iocost, bfq or dm-band.
+# The controller that enforces weights on each physical disk: auto, iocost, bfq, dm-band, throttle.
 # With off, the disk's scheduler and controller are never changed.
 #disks:
 #  /dev/disk/by-id/nvme-EXAMPLE:
 #    controller: auto
+
+# Storage that guests compete for, such as an NFS server, an RBD pool or a RAID 5 array.
+# With throttle, the service holds weights there by capping guests while it is congested.
+#datastores:
+#  san:
+#    match: [/mnt/vms, "rbd:vms"]
+#    controller: throttle
+#    latency: 30ms
+#    capacity: {iops: 20000}
 
 # The directories that contain xl configs. The auto subdirectory of each is read too.
 # With [], no config is read or edited.

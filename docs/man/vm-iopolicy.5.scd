@@ -309,8 +309,9 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 
 *disks.PATH.controller*
 	The I/O controller that enforces weights. dm-band shares by the number of requests,
-	whatever their size. off never changes the disk's scheduler or controller. Default: auto.
-	Value: auto, iocost, bfq, dm-band or off.
+	whatever their size. With throttle, the service caps guests while the disk is congested,
+	which needs no calibration. off never changes the disk's scheduler or controller. Default:
+	auto. Value: auto, iocost, bfq, dm-band, throttle or off.
 
 *disks.PATH.latency*
 	The time that nine in ten requests may spend in the disk. To keep to it, the requests of
@@ -341,6 +342,31 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 
 *disks.PATH.model.wrandiops*
 	Small random writes per second. Value: a whole number from 1 to 10^15.
+
+*datastores*
+	Settings for the storage that guests compete for, under names that you choose. Datastores
+	are also found without an entry.
+
+*datastores.NAME.match*
+	The paths and URIs that are really one storage system, such as /mnt/vms, nfs://SERVER or
+	rbd:POOL. Each stands for the whole disk, array, pool or server beneath it. Default: the
+	datastore that has the entry's name, such as md0. Value: an absolute path or a URI, or a
+	list of them.
+
+*datastores.NAME.controller*
+	What enforces weights. With throttle, the service caps guests while the datastore is
+	congested, which works on any storage and needs no calibration. Default: auto. Value:
+	auto, iocost, throttle or off.
+
+*datastores.NAME.latency*
+	The latency above which the datastore is congested. Hosts that share it should state the
+	same. Default: learnt from its latency while it is quiet. Value: a time such as 20ms.
+
+*datastores.NAME.capacity*
+	The rate that minimums may count on.
+
+*datastores.NAME.capacity.iops*
+	Random 4 KiB requests per second. Value: a whole number from 1 to 10^15.
 
 *xen*
 	Settings for guests that xl starts.

@@ -10,9 +10,10 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import datastore_uris, kernel
+from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, remote_devices
 from vm_iopolicy.host.block.disks import BLOCK, Disk, Mount, attribute
+from vm_iopolicy.util import datastore_uris
 
 # The kinds of local datastore. Network storage has the scheme of its URI as its kind, such as nfs
 # or rbd, and any other filesystem without a disk has its type.

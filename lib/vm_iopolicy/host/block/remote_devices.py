@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import datastore_uris, kernel
+from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block.disks import BLOCK, attribute
+from vm_iopolicy.util import datastore_uris
 
 
 def servers(name: str) -> list[str]:

@@ -28,6 +28,7 @@ def translate_document(document: Document) -> File:
     matches = _patterns(document, data) if kind == layout.DOMAINS else []
     profile = data.pop("profile", None)
     if kind == layout.HOST:
+        _check_matches(document, data.get("datastores") or {})
         assignments = [
             ("", "", key, value, document.keys[key,]) for key, value in _without_nulls(data).items()
         ]
@@ -54,6 +55,17 @@ def _check_group_name(path: str) -> None:
     except ValueError:
         cause = "the file's name cannot be a group's name"
         raise Invalid(Problem.of_file(path, cause, values.GroupName.hint)) from None
+
+
+def _check_matches(document: Document, datastores: dict[str, Any]) -> None:
+    """Refuse two entries with the same path or URI. Only the host can tell other overlaps."""
+    owners: dict[str, str] = {}
+    for name, entry in datastores.items():
+        for source in (entry or {}).get("match") or ():
+            if (owner := owners.setdefault(source, name)) != name:
+                cause = f"datastores.{name}.match: {source} is already matched by {owner}"
+                position = document.values["datastores", name, "match"]
+                raise Invalid(document.problem(position, cause, "list it in only one entry"))
 
 
 def _blank_warning(document: Document, route: Route) -> Problem:

@@ -45,7 +45,9 @@ def _selector_errors(document: Document, root: type[Section]) -> Iterator[FieldE
                 key.doc.selector[0].parse(selector)
                 if selector in model.keys(key.holds):  # type: ignore[arg-type]
                     hint = 'put it beneath a device\'s name, or beneath "*" for all of them'
-                    if document.from_command_line:
+                    if name == "datastores":
+                        hint = "put it beneath a name that you choose for the datastore"
+                    elif document.from_command_line:
                         hint = f"name a device before it, or write {name}.*.{selector} for all"
                     cause = f"expected {key.doc.selector[0].noun}, not the setting {selector!r}"
                     raise BadValue(cause, hint)

@@ -116,6 +116,11 @@ def _excerpt(line: str, column: int) -> str:
     """Return the part of the line around the column, and a second line with a caret under it."""
     if not line.strip():
         return ""
+    import re  # It is slow to import, and every hook imports this module.
+
+    # Problems are logged, and a URI in `datastores` may hold a password or a key.
+    secret = r"(?<=://)[^\s\"']+(?=@)|(?<=:key=)[^\s\"']+"
+    line = re.sub(secret, lambda found: "*" * len(found[0]), line)
     indent = len(line) - len(line.lstrip())
     start = max(min(indent, column - 1), column - 1 - EXCERPT_WIDTH // 2)
     shown = "".join(c if c.isprintable() else " " for c in line[start : start + EXCERPT_WIDTH])

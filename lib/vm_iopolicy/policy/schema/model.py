@@ -289,8 +289,9 @@ class HostDisk(Section):
         values.Controller | None,
         Doc(
             "The I/O controller that enforces weights. dm-band shares by the number of requests, "
-            "whatever their size. off never changes the disk's scheduler or controller. Default: "
-            "auto."
+            "whatever their size. With throttle, the service caps guests while the disk is "
+            "congested, which needs no calibration. off never changes the disk's scheduler or "
+            "controller. Default: auto."
         ),
     ] = None
     latency: Annotated[
@@ -313,6 +314,36 @@ class HostDisk(Section):
             "All six figures as calibrate prints them. Use this to copy a model to identical disks."
         ),
     ] = None
+
+
+class Capacity(Section):
+    iops: Annotated[values.CapacityIops | None, Doc("Random 4 KiB requests per second.")] = None
+
+
+class HostDatastore(Section):
+    match: Annotated[
+        values.DatastoreMatch | None,
+        Doc(
+            "The paths and URIs that are really one storage system, such as /mnt/vms, "
+            "nfs://SERVER or rbd:POOL. Each stands for the whole disk, array, pool or server "
+            "beneath it. Default: the datastore that has the entry's name, such as md0."
+        ),
+    ] = None
+    controller: Annotated[
+        values.DatastoreController | None,
+        Doc(
+            "What enforces weights. With throttle, the service caps guests while the datastore is "
+            "congested, which works on any storage and needs no calibration. Default: auto."
+        ),
+    ] = None
+    latency: Annotated[
+        forms.Latency | None,
+        Doc(
+            "The latency above which the datastore is congested. Hosts that share it should state "
+            "the same. Default: learnt from its latency while it is quiet."
+        ),
+    ] = None
+    capacity: Annotated[Capacity | None, Doc("The rate that minimums may count on.")] = None
 
 
 class Xen(Section):
@@ -349,6 +380,14 @@ class Host(Versioned):
     disks: Annotated[
         dict[str, HostDisk | None] | None,
         Doc("The host's physical disks, by path.", selector=(values.DevicePath, "PATH")),
+    ] = None
+    datastores: Annotated[
+        dict[str, HostDatastore | None] | None,
+        Doc(
+            "Settings for the storage that guests compete for, under names that you choose. "
+            "Datastores are also found without an entry.",
+            selector=(values.DatastoreName, "NAME"),
+        ),
     ] = None
     xen: Annotated[Xen | None, Doc("Settings for guests that xl starts.")] = None
     migration: Annotated[

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 from typing import Any, ClassVar
 
 from vm_iopolicy.policy.runtime.limit_rates import QEMU_MAXIMUM
-from vm_iopolicy.policy.schema import units
+from vm_iopolicy.policy.schema import forms, units
 from vm_iopolicy.policy.schema.forms import OFF, ON, Choice, Count, Cpus, Form, Name, Whole
+from vm_iopolicy.policy.schema.pydantic_compat import BadValue
+from vm_iopolicy.util import datastore_uris
 
 
 class Version(Whole):
@@ -34,6 +37,11 @@ class Iops(Count):
 class MinimumIops(Count):
     highest = QEMU_MAXIMUM
     hint = "leave the key out, or write null, for no minimum"
+
+
+class CapacityIops(Count):
+    highest = QEMU_MAXIMUM
+    hint = "state what the storage can do, or leave the key out"
 
 
 class ModelRate(Whole):
@@ -92,8 +100,12 @@ class Apply(Choice):
 
 
 class Controller(Choice):
-    words = ("auto", "iocost", "bfq", "dm-band", "off")
+    words: ClassVar[tuple[str, ...]] = ("auto", "iocost", "bfq", "dm-band", "throttle", "off")
     meanings: ClassVar = dict.fromkeys(OFF, "off")
+
+
+class DatastoreController(Controller):
+    words = ("auto", "iocost", "throttle", "off")
 
 
 class CpusOrAuto(Cpus):
@@ -123,6 +135,54 @@ class NicName(Name):
 class DevicePath(Name):
     noun, pattern = "the path of a disk", r"/[^\x00\n]{1,1024}"
     hint = "use a path that survives a reboot, such as one in /dev/disk/by-id"
+
+
+class DatastoreName(Name):
+    noun, pattern = "a datastore's name", "[A-Za-z0-9][A-Za-z0-9_.+-]{0,127}"
+    hint = "choose a name of letters, digits, _, ., + and -, and put paths and URIs under match"
+
+
+class DatastoreMatch(Form):
+    @classmethod
+    def expected(cls) -> str:
+        return "an absolute path or a URI, or a list of them"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        schemes = units.any_case("|".join((*datastore_uris.SCHEMES, *datastore_uris.SYNONYMS)))
+        start = rf"/|(?:{schemes})(?:\+[a-z]+)?:[^\x00\n]"
+        one = {"type": "string", "pattern": rf"^(?:{start})[^\x00\n]{{0,1023}}$"}
+        return [one, {"type": "array", "items": one, "minItems": 1}]
+
+    @classmethod
+    def parse(cls, value: object) -> object:
+        if value == []:
+            raise BadValue("the list is empty", "name a path or a URI, or remove the entry")
+        members = value if isinstance(value, list) else [value]
+        return list(dict.fromkeys(map(cls._parse_member, members)))
+
+    @classmethod
+    def _parse_member(cls, value: object) -> str:
+        """Keep only a URI's server or pool. No message repeats a URI, which may hold a password."""
+        if not isinstance(value, str):
+            raise cls.mismatch(value, 'write each as in /mnt/vms or "rbd:vms"')
+        if len(value) > 1024 or "\0" in value or "\n" in value:
+            raise BadValue("expected one line of at most 1024 characters")
+        if value.startswith("/"):
+            return os.path.normpath(value)
+        if not datastore_uris.is_uri(value):
+            cause = f"{forms.show(value)} is not an absolute path"
+            raise BadValue(cause, "start a path with /, or write a URI such as nfs://SERVER")
+        if (scheme := datastore_uris.scheme_of(value)) not in datastore_uris.SCHEMES:
+            known = (
+                f"write nfs://SERVER for NFS; the schemes are {', '.join(datastore_uris.SCHEMES)}"
+            )
+            hint = forms.suggest(scheme, datastore_uris.SCHEMES) or known
+            raise BadValue(f"unknown URI scheme {forms.show(scheme)}", hint)
+        if not (found := datastore_uris.id_of(value)):
+            hint = "write it as in nfs://SERVER, iscsi://SERVER, rbd:POOL or gluster:VOLUME"
+            raise BadValue(f"the {scheme} URI names no server or pool", hint)
+        return found
 
 
 class FolderPath(Name):
