@@ -15,7 +15,6 @@ import os
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
 
 from vm_iopolicy.actions.start_record import StartRecord
 from vm_iopolicy.engine.findings import PENDING, Finding, refuse_unless_met
@@ -24,6 +23,7 @@ from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, inhibit, overflow, pause
 from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Protocol
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ only if `prepare` was strict about the very same policy.
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 from vm_iopolicy.util.paths import RUN_DIR, Paths, file_name
 
 if TYPE_CHECKING:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from enum import Enum, auto
-from typing import Final, Literal, NamedTuple
 
 from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.light_typing import Final, Literal, NamedTuple
 
 State = Literal["enforced", "pending", "drifted", "unenforceable", "not-applicable"]
 

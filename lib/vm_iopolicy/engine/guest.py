@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from vm_iopolicy.host.processes import Process
+from vm_iopolicy.util.light_typing import NamedTuple
 
 # Below this weight, a hypervisor whose threads block on the guest's requests stops answering.
 LOWEST_SAFE_WEIGHT = 20

@@ -11,7 +11,6 @@ from __future__ import annotations
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
 
 from vm_iopolicy.engine import transaction
 from vm_iopolicy.engine.guest import Guest, PageRequirement
@@ -28,6 +27,7 @@ from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Busy, Refused, RolledBack
 from vm_iopolicy.util.knob import Knob, Target, Value
+from vm_iopolicy.util.light_typing import NamedTuple, TypeVar
 from vm_iopolicy.util.paths import Paths
 
 K = TypeVar("K", bound=Knob)

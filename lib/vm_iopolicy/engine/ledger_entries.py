@@ -7,12 +7,12 @@ newer release knows in `unknown`, and writes them back.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 from vm_iopolicy.engine import knob_kinds
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util.knob import Knob, Value
+from vm_iopolicy.util.light_typing import Any, NamedTuple
 
 Record = dict[str, Any]
 Pages = Mapping[int, Mapping[int, int]]  # Numbers of hugepages, by page size and NUMA node.

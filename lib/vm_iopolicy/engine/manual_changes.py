@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.host.processes import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Target, Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger

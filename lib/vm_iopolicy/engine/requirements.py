@@ -6,7 +6,6 @@ Nothing here changes the host.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
@@ -27,6 +26,7 @@ from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Storage
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger

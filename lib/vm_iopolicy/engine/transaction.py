@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 from vm_iopolicy.host import log
 from vm_iopolicy.util.errors import Error, NeedsAdministrator, RolledBack
 from vm_iopolicy.util.knob import Knob, Value
+from vm_iopolicy.util.light_typing import Any, NamedTuple
 
 
 class Change(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger, manual_changes, requirements
 from vm_iopolicy.engine.findings import unmet
@@ -19,6 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.start_check import QemuStart
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from vm_iopolicy.host import kernel
 from vm_iopolicy.util import cpulist, units
 from vm_iopolicy.util.knob import Knob, Value
+from vm_iopolicy.util.light_typing import NamedTuple
 
 NODES = "/sys/devices/system/node"
 TRIES = 3

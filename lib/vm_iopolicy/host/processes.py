@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.util.knob import Knob, Value
+from vm_iopolicy.util.light_typing import NamedTuple
 
 RESCANS = 20
 

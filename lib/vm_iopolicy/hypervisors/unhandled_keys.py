@@ -5,11 +5,10 @@ Without these findings such a key would be ignored silently, even in a strict po
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE, Finding
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import CONTROL_KEYS, ROWS, Hypervisor, NotApplicable
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping

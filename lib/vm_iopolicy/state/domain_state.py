@@ -9,11 +9,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from vm_iopolicy.state import overflow
 from vm_iopolicy.util import files, times
 from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.light_typing import Any
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.paths import file_name as file_name
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from vm_iopolicy.util.light_typing import Any, NamedTuple
 
 # A knob's value is stored in journals, so it must be something that JSON can hold.
 Value = Any

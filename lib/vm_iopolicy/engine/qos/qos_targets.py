@@ -8,13 +8,13 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypedDict
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Knob, Target, Value
+from vm_iopolicy.util.light_typing import Any, NamedTuple, TypedDict
 from vm_iopolicy.util.paths import RUN_DIR
 
 SERVICE = f"{hierarchy.TOP}/system.slice/vm-iopolicy.service/cgroup.procs"

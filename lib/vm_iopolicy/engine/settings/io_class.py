@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
     ENFORCED,
@@ -20,6 +18,7 @@ from vm_iopolicy.host import ioprio
 from vm_iopolicy.host.block import deadline_aging, queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
@@ -16,6 +14,7 @@ from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

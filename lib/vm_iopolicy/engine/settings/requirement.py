@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from vm_iopolicy.engine.findings import ENFORCED, Finding, ReasonCode, State
 from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import NamedTuple
 
 
 class Requirement(NamedTuple):

@@ -8,7 +8,6 @@ limit among the disks, directions and guests.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
@@ -22,6 +21,7 @@ from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 from vm_iopolicy.util.units import round_up
 
 if TYPE_CHECKING:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.findings import (
     ENFORCED,
     NOT_APPLICABLE,
@@ -19,6 +17,7 @@ from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Target, Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

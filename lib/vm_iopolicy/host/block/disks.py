@@ -6,9 +6,9 @@ import errno
 import functools
 import os
 import stat
-from typing import Literal, NamedTuple
 
 from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
 BLOCK = "/sys/class/block"
 PARITY_LEVELS = ("raid4", "raid5", "raid6")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import stat
 import struct
-from typing import NamedTuple
+
+from vm_iopolicy.util.light_typing import NamedTuple
 
 QCOW_MAGIC = b"QFI\xfb"
 # The names are within the image's first cluster, which has this size by default.

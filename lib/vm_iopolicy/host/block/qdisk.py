@@ -11,12 +11,12 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.processes import Process, ProcessKnob
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import Any
 
 # QEMU serves one client on each socket. Its other socket is for xl, which must never find it busy.
 MONITOR = "/run/xen/qmp-libxenstat-{}"

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterable
-from typing import Any
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.util import files
+from vm_iopolicy.util.light_typing import Any
 from vm_iopolicy.util.paths import RUN_DIR
 
 VERSION = 1

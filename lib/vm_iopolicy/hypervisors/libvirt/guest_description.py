@@ -5,7 +5,6 @@ Nothing here calls libvirt, so hooks can use it.
 
 from __future__ import annotations
 
-from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer, PageRequirement
@@ -14,6 +13,7 @@ from vm_iopolicy.hypervisors.libvirt import low_weights, non_disk_storage, volum
 from vm_iopolicy.hypervisors.libvirt.xml import numa
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
+from vm_iopolicy.util.light_typing import NamedTuple
 from vm_iopolicy.util.units import MIB, round_up
 
 DIRECT = ("none", "directsync")

@@ -8,12 +8,11 @@ monitor and the vCPUs stop.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

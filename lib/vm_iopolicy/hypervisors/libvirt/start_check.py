@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, Finding
 from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.settings.requirement import Requirement

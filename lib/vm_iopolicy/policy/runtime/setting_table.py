@@ -9,9 +9,8 @@ Hooks read the table, so this module imports no third-party module and no driver
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
-
 from vm_iopolicy.policy.runtime.limit_rates import RATES
+from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
 Hypervisor = Literal["libvirt", "xen"]
 

@@ -7,7 +7,8 @@ burst too. So a burst lasts for length * burst / (burst - limit) seconds.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from vm_iopolicy.util.light_typing import NamedTuple
 
 # With a length of 1, QEMU does not limit the guest to the burst's rate at all.
 MIN_LIMITED_LENGTH = 2

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
     NOT_APPLICABLE,
@@ -24,6 +22,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

@@ -6,7 +6,6 @@ It decides how many iothreads there are, which devices each one serves, and wher
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.settings.disk_controllers import is_weighted
@@ -19,6 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, 
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

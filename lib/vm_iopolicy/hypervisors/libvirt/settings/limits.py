@@ -5,8 +5,6 @@ Each disk gets its own limit, or all the disks share one throttle group that enf
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
@@ -27,6 +25,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
@@ -13,6 +11,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.limits import is_in_our_group
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy

@@ -9,8 +9,6 @@ In this package, `current` is the XML as it is, and `base` is that XML without o
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
-
 from vm_iopolicy.engine.findings import (
     AT_NEXT_START,
     DRIFTED,
@@ -48,6 +46,7 @@ from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import SLOTS, Slot
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from collections.abc import Iterator

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, Finding, ReasonCode, State
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import NamedTuple
 
 
 class SlotRequirement(NamedTuple):

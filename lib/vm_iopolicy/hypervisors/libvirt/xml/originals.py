@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import json
 import re
-from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
@@ -22,6 +21,7 @@ from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.policy.runtime.setting_table import SLOTS
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
+from vm_iopolicy.util.light_typing import NamedTuple
 
 VERSION = "1"
 # It starts with NAMESPACE, so a search of the XML's text for NAMESPACE finds both elements.
