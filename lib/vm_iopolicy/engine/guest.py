@@ -39,6 +39,8 @@ class GuestDisk(NamedTuple):
     read_only: bool = False
     uri: str | None = None  # As in a Layer.
     backing: tuple[Layer, ...] = ()  # The data of the backing images that the definition lists.
+    # The path and format of the last image that it lists, unless it says that the chain ends there.
+    continues_in: tuple[str, str] | None = None
 
     @property
     def data(self) -> Layer:
@@ -46,8 +48,24 @@ class GuestDisk(NamedTuple):
         return self.data_store or Layer(self.path, self.kind, self.uri)
 
     def layers(self) -> list[Layer]:
-        """Return all storage that the guest's requests can reach, from the top image down."""
-        return [self.data, *self.backing]
+        """Return all storage that the guest's requests can reach, from the top image down.
+
+        Where the definition's chain stops, the rest is read from the images' headers.
+        """
+        listed = [self.data, *self.backing]
+        if not self.continues_in or self.continues_in[1] != "qcow2":
+            return listed
+        from vm_iopolicy.host.block import images
+
+        names = (data_file or image for image, data_file in images.chain(*self.continues_in))
+        first, *rest = (
+            Layer(name, "file") if images.is_local(name) else Layer(None, "network", name)
+            for name in names
+        )
+        # The header may name a data file that the definition does not.
+        if listed[-1].path == self.continues_in[0] != first.path:
+            listed[-1] = first
+        return listed + rest
 
 
 class Bypass(NamedTuple):

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, remote_devices
 from vm_iopolicy.host.block.disks import BLOCK, Disk, Mount, attribute
 from vm_iopolicy.util import datastore_uris
+from vm_iopolicy.util.light_typing import NamedTuple
 
 # The kinds of local datastore. Network storage has the scheme of its URI as its kind, such as nfs
 # or rbd, and any other filesystem without a disk has its type.
@@ -160,8 +160,8 @@ def of_device(name: str, is_shared: bool = True) -> tuple[Datastore, ...]:
     )
     members = kernel.entries(f"{BLOCK}/{name}/slaves")
     if servers := remote_devices.servers(name):
-        kind = datastore_uris.scheme_of(servers[0])
-        return (own._replace(id=servers[0], name=servers[0], kind=kind, aliases=tuple(servers)),)
+        first, scheme = servers[0], datastore_uris.scheme_of(servers[0])
+        return (own._replace(id=first, name=first, kind=scheme, aliases=tuple(servers)),)
     if not members or storage.disks == (device,):
         return (own._replace(name=name),)
     beneath = merged(found for member in members for found in of_device(member))

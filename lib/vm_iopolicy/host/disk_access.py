@@ -30,6 +30,8 @@ TRUSTED = 2.0
 # The columns of a device's `stat` that count completed reads, writes, discards and flushes.
 COMPLETED = (0, 4, 11, 15)
 BLOCK_SIZE = 4096
+# A network filesystem is named by its mount point, which must be usable as a file's name.
+ESCAPED_SLASH = "%2F"
 
 _answered: dict[tuple[str, bool], float] = {}
 _left_behind: dict[str, Process] = {}
@@ -70,6 +72,23 @@ def answers(number: str) -> bool:
     return True
 
 
+def check_mount(point: str) -> None:
+    """Raise Hung unless the server of the network filesystem at this mount point answers."""
+    key = point.replace("/", ESCAPED_SLASH)
+    _refuse_if_hung(key)
+    if time.monotonic() < _answered.get((key, True), 0):
+        return
+
+    def probe() -> None:
+        # Unlike stat, this is never answered from the client's cache.
+        os.statvfs(point)
+
+    # An error, such as a stale handle, is an answer too.
+    with suppress(OSError):
+        call(key, probe)
+    _answered[key, True] = time.monotonic() + TRUSTED
+
+
 def write(number: str, file: str, text: str) -> None:
     """Write a kernel file whose handler waits for the device's queue."""
     call(number, lambda: kernel.write(file, text))
@@ -82,7 +101,7 @@ def call(number: str, action: Callable[[], None]) -> None:
 
 
 def hung() -> list[str]:
-    """Return the names of the devices that are known not to answer."""
+    """Return the names of the devices, and the mount points, that are known not to answer."""
     numbers = {*_left_behind, *(name for name in kernel.entries(FOLDER) if name[0] != ".")}
     return sorted(_name(number) for number in numbers if is_hung(number))
 
@@ -119,6 +138,8 @@ def _error(number: str) -> Hung:
 
 
 def _name(number: str) -> str:
+    if number.startswith(ESCAPED_SLASH):
+        return number.replace(ESCAPED_SLASH, "/")
     return os.path.basename(os.path.realpath(kernel.path(f"/sys/dev/block/{number}")))
 
 

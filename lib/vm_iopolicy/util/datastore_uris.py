@@ -10,6 +10,8 @@ SCHEMES = (
     *("nfs", "rbd", "nbd", "iscsi", "nvme", "gluster", "cephfs", "cifs"),
     *("http", "https", "ftp", "ftps", "tftp", "ssh", "sheepdog", "vxhs"),
 )
+# Any server of these gives access to the same pool, volume or filesystem, so the id names that.
+CLUSTERS = ("rbd", "gluster", "cephfs")
 SYNONYMS = {"nbds": "nbd", "iser": "iscsi", "smb": "cifs", "glusterfs": "gluster", "nfs4": "nfs"}
 
 
@@ -31,14 +33,47 @@ def id_of(uri: str) -> str | None:
         return None
     if scheme == "nbd" and (socket := _socket(rest)):
         return f"nbd:unix:{socket}"
-    if scheme in ("rbd", "gluster", "cephfs"):
-        # Any server of the cluster gives access to the same pool, volume or filesystem.
+    if scheme in CLUSTERS:
         path = rest[2:].partition("/")[2] if rest.startswith("//") else rest
         name = _before(path, "/:?@")
         return f"{scheme}:{name}" if name else None
     # A password may contain any character, so everything before the last @ is dropped.
     host = host_of(rest.removeprefix("//").partition("?")[0].rpartition("@")[2])
     return of_server(scheme, host) if host else None
+
+
+def of_parts(protocol: str, host: str | None, name: str | None, socket: str | None) -> str | None:
+    """Like `id_of`, for a source that is given in parts. `name` starts with the pool or volume."""
+    if scheme_of(protocol) in CLUSTERS:
+        return id_of(f"{protocol}:{(name or '').lstrip('/')}")
+    if host:
+        return id_of(of_server(protocol, host))
+    return f"nbd:unix:{socket}" if socket and protocol == "nbd" else None
+
+
+def from_qemu(name: str) -> str:
+    """Turn QEMU's file: and json: names into a path or URI. The result is empty if that fails."""
+    if not name.startswith("json:"):
+        return name.removeprefix("file:")
+    import json
+
+    # The options may be nested or have dotted keys, so only the last word of each key is used.
+    options: dict[str, str] = {}
+
+    def note(pairs: list[tuple[str, object]]) -> None:
+        for key, value in pairs:
+            word = key.rpartition(".")[2]
+            if isinstance(value, str) and (word != "driver" or scheme_of(value) in SCHEMES):
+                options.setdefault(word, value)
+
+    try:
+        json.loads(name.removeprefix("json:"), object_pairs_hook=note)
+    except (ValueError, RecursionError):
+        return ""
+    get = options.get
+    host = get("host") or host_of(get("portal", ""))
+    by_parts = of_parts(get("driver", ""), host, get("pool") or get("volume"), get("path"))
+    return by_parts or get("filename") or get("url") or ""
 
 
 def of_server(scheme: str, host: str) -> str:

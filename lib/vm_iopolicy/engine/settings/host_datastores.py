@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import datastores
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.datastores import Datastore, Location
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import HostDatastore, HostSettings

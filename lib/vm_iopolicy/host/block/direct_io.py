@@ -36,7 +36,7 @@ def write_obstacle(path: str | None) -> str | None:
 def size_obstacle(path: str | None) -> str | None:
     """Return why QEMU would refuse to write to this raw image with direct I/O."""
     try:
-        if not path or not os.path.isfile(path):
+        if not path or not disks.is_file(path):
             return None
         size = round_up(os.path.getsize(path), SECTOR)
         if size % ALIGNMENTS[-1] == 0 or size % (alignment := _alignment(path)) == 0:
@@ -59,7 +59,7 @@ def _has_checksums(path: str | None) -> bool:
 
     The mount option nodatasum proves nothing, because it does not change existing files.
     """
-    mount = disks.mount_of(path) if path and os.path.isfile(path) else None
+    mount = disks.mount_of(path) if path and disks.is_file(path) else None
     return bool(path and mount and mount.filesystem == "btrfs" and not _flags(path) & FS_NOCOW_FL)
 
 

@@ -12,6 +12,9 @@ from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
 BLOCK = "/sys/class/block"
 PARITY_LEVELS = ("raid4", "raid5", "raid6")
+# The starts of the types of filesystem on which any access can wait for a server.
+SERVED_FILESYSTEMS = ("nfs", "cifs", "smb3", "ceph", "fuse.", "9p", "lustre", "beegfs", "gpfs")
+MOST_LINKS = 40
 
 
 class Disk(NamedTuple):
@@ -51,6 +54,8 @@ class Mount(NamedTuple):
 
 
 def locate(path: str) -> Storage:
+    if mount := hung_mount(path):
+        return _without_disk(path, mount.filesystem)
     try:
         found = os.stat(path)
     except OSError as error:
@@ -99,9 +104,14 @@ def physical() -> list[Disk]:
     return found
 
 
+def is_file(path: str) -> bool:
+    """Like os.path.isfile, but return False instead of waiting for a server that has hung."""
+    return not hung_mount(path) and os.path.isfile(path)
+
+
 def opens_direct(path: str | None) -> bool:
     """Return False for a file that cannot be opened with direct I/O, which would fail a start."""
-    if path and os.path.isfile(path):
+    if path and is_file(path):
         try:
             os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
         except OSError as error:
@@ -135,7 +145,32 @@ def _parse_mounts(mountinfo: str) -> list[Mount]:
     return found
 
 
+def hung_mount(path: str) -> Mount | None:
+    """Return the network filesystem on the way to this path whose server does not answer, if any.
+
+    Links are followed one by one, because os.path.realpath would itself wait for the server.
+    """
+    every = () if path.startswith("/dev/") else mounts()
+    served = {each.point: each for each in every if each.filesystem.startswith(SERVED_FILESYSTEMS)}
+    reached, links, ahead = "", 0, os.path.abspath(path).split("/") if served else []
+    while ahead and links <= MOST_LINKS:
+        reached = os.path.normpath(f"{reached}/{ahead.pop(0)}").rstrip("/")
+        try:
+            if reached in served:
+                disk_access.check_mount(reached)
+            target = os.readlink(reached)
+        except disk_access.Hung:
+            return served[reached]
+        except (OSError, ValueError):
+            continue
+        reached = "" if target.startswith("/") else reached.rpartition("/")[0]
+        links, ahead = links + 1, target.split("/") + ahead
+    return None
+
+
 def mount_of(path: str) -> Mount | None:
+    if hung := hung_mount(path):
+        return hung
     real = os.path.realpath(path) + "/"
     above = [mount for mount in mounts() if real.startswith(mount.point.rstrip("/") + "/")]
     # Of two mounts on one point, the later hides the earlier.
@@ -156,9 +191,13 @@ def _locate_file(path: str, device_number: int) -> Storage:
     filesystem = mount.filesystem if mount else "a filesystem without a disk"
     # A FUSE daemon does the I/O itself, even where it has a block device.
     if name is None or filesystem == "fuseblk":
-        obstacle = f"{path} is on {filesystem}, whose I/O reaches no local disk as the guest's own"
-        return Storage("file", None, False, False, (), obstacle)
+        return _without_disk(path, filesystem)
     return locate_device(name)._replace(kind="file")
+
+
+def _without_disk(path: str, filesystem: str) -> Storage:
+    obstacle = f"{path} is on {filesystem}, whose I/O reaches no local disk as the guest's own"
+    return Storage("file", None, False, False, (), obstacle)
 
 
 def _locate_btrfs(path: str, mount: Mount) -> Storage:

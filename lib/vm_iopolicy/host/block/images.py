@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import stat
 import struct
+from contextlib import suppress
 
+from vm_iopolicy.host import disk_access
+from vm_iopolicy.host.block import disks
 from vm_iopolicy.util.light_typing import NamedTuple
 
 QCOW_MAGIC = b"QFI\xfb"
@@ -18,7 +21,7 @@ LONGEST_CHAIN = 200
 
 
 class Header(NamedTuple):
-    backing_file: str | None = None
+    backing_file: str | None = None  # A path, or the URI of a server.
     backing_format: str | None = None
     data_file: str | None = None
 
@@ -29,29 +32,56 @@ def header(path: str | None, image_format: str | None) -> Header:
     The format must come from the domain's definition. It is never guessed, because a guest can
     write any header to a raw disk.
     """
-    if not path or image_format != "qcow2":
+    if not path or not is_local(path) or image_format != "qcow2":
         return Header()
     try:
         return _parse(path, first_bytes(path, HEADER_BYTES))
-    except (OSError, ValueError, struct.error):
+    except (OSError, ValueError, struct.error, disk_access.Hung):
         return Header()
 
 
 def backing_files(path: str | None, image_format: str | None) -> list[str]:
     """Return every local file that QEMU reads beneath this image, from the top down."""
-    found: list[str] = []
-    named = header(path, image_format)
-    while (path := named.backing_file) and path not in found and len(found) < LONGEST_CHAIN:
-        named = header(path, named.backing_format)
-        found += filter(None, (path, named.data_file))
-    return found
+    files = (name for image in chain(path, image_format)[1:] for name in image)
+    return [name for name in files if name and is_local(name)]
+
+
+def chain(path: str | None, image_format: str | None) -> list[tuple[str, str | None]]:
+    """Return this image and each one beneath it, with its external data file if it has one."""
+    found: dict[str, str | None] = {}
+    while path and path not in found and len(found) < LONGEST_CHAIN:
+        named = header(path, image_format)
+        found[path] = named.data_file
+        path, image_format = named.backing_file, named.backing_format
+    return list(found.items())
+
+
+def is_local(name: str) -> bool:
+    """As in QEMU, a name with a colon before its first slash is a URI."""
+    return ":" not in name.partition("/")[0]
+
+
+def stat_of(path: str) -> os.stat_result:
+    """Like os.stat, but raise Hung instead of waiting for a server that has hung."""
+    if mount := disks.hung_mount(path):
+        raise disk_access.Hung(f"{mount.point} does not answer")
+    return os.stat(path)
 
 
 def first_bytes(path: str, count: int) -> bytes:
-    if stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
+    """Raise Hung instead of waiting for a disk or a server that has hung."""
+    found = stat_of(path)
+    if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
         return b""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
+        # Checking the disks takes a child process, which is not needed if the bytes are cached.
+        with suppress(OSError):
+            cached = bytearray(min(count, found.st_size or count))
+            if os.preadv(descriptor, [cached], 0, os.RWF_NOWAIT) == len(cached):
+                return bytes(cached)
+        for disk in disks.locate(path).disks:
+            disk_access.check(disk.number, with_request=True)
         return os.pread(descriptor, count, 0)
     finally:
         os.close(descriptor)
@@ -69,16 +99,21 @@ def _parse(path: str, data: bytes) -> Header:
             break
         extensions[kind] = data[position + 8 : position + 8 + length]
         position += 8 + (length + 7) // 8 * 8
+    data_file = _source(path, extensions.get(DATA_FILE, b""))
     return Header(
-        _local(path, data[name_at : name_at + name_length] if name_at else b""),
+        _source(path, data[name_at : name_at + name_length] if name_at else b""),
         os.fsdecode(extensions.get(BACKING_FORMAT, b"")) or None,
-        _local(path, extensions.get(DATA_FILE, b"")),
+        data_file if data_file and is_local(data_file) else None,
     )
 
 
-def _local(image: str, raw_name: bytes) -> str | None:
-    """Resolve a name against the image's folder. Return None for one such as nbd://host."""
+def _source(image: str, raw_name: bytes) -> str | None:
+    """Resolve a name against the image's folder, or reduce a URI to its server."""
     name = os.fsdecode(raw_name)
-    if not name or "\0" in name or ":" in name.partition("/")[0]:
-        return None
-    return os.path.join(os.path.dirname(image), name)
+    if not is_local(name):
+        from vm_iopolicy.util import datastore_uris
+
+        name = datastore_uris.from_qemu(name)
+        if not is_local(name):
+            return datastore_uris.id_of(name)
+    return os.path.join(os.path.dirname(image), name) if name and "\0" not in name else None

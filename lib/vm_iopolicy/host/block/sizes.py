@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import stat
 
 from vm_iopolicy.host import kernel
@@ -14,7 +13,8 @@ def of(path: str | None, image_format: str) -> int | None:
     """Return the size in bytes, or None if it cannot be read.
 
     The format must come from the domain's definition. It is never guessed, because a guest can
-    write any header to a raw disk.
+    write any header to a raw disk. Raise Hung if the storage does not answer, so that a limit which
+    follows the size is not changed meanwhile.
     """
     try:
         if path and image_format == "raw":
@@ -28,7 +28,7 @@ def of(path: str | None, image_format: str) -> int | None:
 
 
 def _of_raw(path: str) -> int | None:
-    found = os.stat(path)
+    found = images.stat_of(path)
     if not stat.S_ISBLK(found.st_mode):
         return found.st_size if stat.S_ISREG(found.st_mode) else None
     return int(kernel.read(f"{disks.BLOCK}/{disks.name_of(found.st_rdev)}/size")) * SECTOR

@@ -59,20 +59,7 @@ def guest_of(definition: Definition, running: bool) -> Guest:
 
 
 def disks_of(definition: Definition) -> list[GuestDisk]:
-    return [
-        GuestDisk(
-            name,
-            _path(disk),
-            disk.get("type", "file"),
-            disk.get("device") in ("cdrom", "floppy"),
-            definition.get(f"disk/{name}/cache") in DIRECT,
-            disk.get("device") == "lun" and attribute(disk, "target", "bus") != "virtio",
-            attribute(disk, "driver", "type") or "raw",
-            _data_store(child(disk, "source", "dataStore")),
-            read_only=child(disk, "readonly") is not None,
-        )
-        for name, disk in definition.disks.items()
-    ]
+    return [_disk(definition, name, disk) for name, disk in definition.disks.items()]
 
 
 def nic_names(key: str, nic: Element) -> list[str]:
@@ -160,14 +147,47 @@ def _scope(cgroup: str | None) -> str | None:
     return None
 
 
-def _data_store(element: Element | None) -> Layer | None:
-    return None if element is None else Layer(_path(element), element.get("type", "file"))
+def _disk(definition: Definition, name: str, disk: Element) -> GuestDisk:
+    top, image_format = _layer(disk), attribute(disk, "driver", "type") or "raw"
+    backing, last_path, last_format = [], top.path, image_format
+    image = child(disk, "backingStore")
+    while image is not None and image.get("type"):
+        layer = _layer(image)
+        backing.append(_data_store(image) or layer)
+        last_path, last_format = layer.path, attribute(image, "format", "type") or "raw"
+        image = child(image, "backingStore")
+    return GuestDisk(
+        name,
+        top.path,
+        top.kind,
+        disk.get("device") in ("cdrom", "floppy"),
+        definition.get(f"disk/{name}/cache") in DIRECT,
+        disk.get("device") == "lun" and attribute(disk, "target", "bus") != "virtio",
+        image_format,
+        _data_store(disk),
+        read_only=child(disk, "readonly") is not None,
+        uri=top.uri,
+        backing=tuple(backing),
+        # An empty <backingStore/> ends the chain, whatever the last image's header says.
+        continues_in=(last_path, last_format) if image is None and last_path else None,
+    )
 
 
-def _path(disk: Element) -> str | None:
-    kind = disk.get("type", "file")
+def _data_store(image: Element) -> Layer | None:
+    element = child(image, "source", "dataStore")
+    return None if element is None else _layer(element)
+
+
+def _layer(image: Element) -> Layer:
+    """`image` is a <disk>, a <backingStore> or a <dataStore>."""
+    kind, source = image.get("type", "file"), child(image, "source")
+    if source is None:
+        return Layer(None, kind)
     if kind == "volume":
-        return volumes.path_of(child(disk, "source"))
+        path = volumes.path_of(source)
+        return Layer(path, kind, None if path else volumes.uri_of(source))
+    if kind == "network":
+        return Layer(None, kind, volumes.server_of(source.get("protocol", ""), source))
     if kind in ("file", "block"):
-        return attribute(disk, "source", "file" if kind == "file" else "dev") or None
-    return None
+        return Layer(source.get("file" if kind == "file" else "dev") or None, kind)
+    return Layer(None, kind)

@@ -1,4 +1,4 @@
-"""Finds the file or device of a volume in a libvirt storage pool.
+"""Finds the file, device or server of a volume in a libvirt storage pool.
 
 A hook must not call libvirt, so this reads the running pool's state file and the kernel's devices.
 """
@@ -9,6 +9,7 @@ import os
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block import disks
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 
@@ -20,13 +21,11 @@ FC_HOSTS = "/sys/class/fc_host"
 def path_of(source: Element | None) -> str | None:
     """`source` is a disk's <source>. Return None if this kernel does not see the volume."""
     names = {} if source is None else source.attrib
-    pool_name, volume = names.get("pool"), names.get("volume")
-    state = kernel.read_optional(f"/run/libvirt/storage/{pool_name}.xml")
+    pool, volume = _running_pool(names.get("pool")), names.get("volume")
     # In direct mode QEMU logs in to the iSCSI target by itself.
-    if not state or not volume or names.get("mode") == "direct":
+    if pool is None or not volume or names.get("mode") == "direct":
         return None
-    pool = next(tree.parse(state, f"pool {pool_name}").iter("pool"), None)
-    kind = None if pool is None else pool.get("type")
+    kind = pool.get("type")
     if kind == "iscsi":
         path = _scsi_disk(_iscsi_host(attribute(child(pool, "source"), "device", "path")), volume)
     elif kind == "scsi":
@@ -36,7 +35,29 @@ def path_of(source: Element | None) -> str | None:
     else:
         folder = text(child(pool, "target", "path"))
         path = os.path.join(folder, volume) if folder else None
-    return path if path and os.path.exists(path) else None
+    return path if path and (disks.hung_mount(path) or os.path.exists(path)) else None
+
+
+def uri_of(source: Element) -> str | None:
+    """Return the server or pool of a volume that QEMU reaches over the network by itself."""
+    pool = _running_pool(source.get("pool"))
+    if pool is None or (pool_source := child(pool, "source")) is None:
+        return None
+    return server_of(pool.get("type", "").removesuffix("-direct"), pool_source)
+
+
+def server_of(protocol: str, source: Element) -> str | None:
+    """Return the datastore's id for the <source> of a network disk or of a pool."""
+    from vm_iopolicy.util import datastore_uris
+
+    name = source.get("name") or text(child(source, "name"))
+    host, socket = (attribute(source, "host", key) for key in ("name", "socket"))
+    return datastore_uris.of_parts(protocol, host, name, socket)
+
+
+def _running_pool(name: str | None) -> Element | None:
+    state = kernel.read_optional(f"/run/libvirt/storage/{name}.xml")
+    return next(tree.parse(state, f"pool {name}").iter("pool"), None) if state else None
 
 
 def _scsi_disk(host: str | None, volume: str) -> str | None:

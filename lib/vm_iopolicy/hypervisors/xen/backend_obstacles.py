@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.disk_access import Hung
 from vm_iopolicy.util.units import SECTOR
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ def blkback_obstacle(disk: XenDisk, here: bool) -> str | None:
     """
     if not here:
         return None
+    if mount := disks.hung_mount(disk.target):
+        raise Hung(f"{mount.point} does not answer")
     if disk.writable and _is_read_only_file(disk.target):
         return f"Xen's block script refuses to write to {disk.target}, whose mode is read-only"
     if user := _mount_point(disk) or _other_guest(disk):

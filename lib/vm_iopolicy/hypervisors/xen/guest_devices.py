@@ -9,6 +9,7 @@ import os
 import stat
 from typing import TYPE_CHECKING, NamedTuple
 
+from vm_iopolicy.host.block.disks import hung_mount
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
 
@@ -70,15 +71,17 @@ def is_file(target: str) -> bool:
     If it does not exist, guess from its path, because the config may be meant for another host.
     """
     try:
-        return stat.S_ISREG(os.stat(target).st_mode)
+        return bool(hung_mount(target)) or stat.S_ISREG(os.stat(target).st_mode)
     except (OSError, ValueError):
         return target.startswith("/") and not target.startswith("/dev/")
 
 
 def blkback_backing(target: str) -> str:
     """Return the backing that a raw target gets under blkback: LOOP or PHY."""
+    if is_file(target):
+        return LOOP
     is_loop = os.path.basename(os.path.realpath(target)).startswith("loop")
-    return LOOP if is_file(target) or (is_loop and target.startswith("/dev/")) else PHY
+    return LOOP if is_loop and target.startswith("/dev/") else PHY
 
 
 def third_party_script(script: str | None) -> str | None:

@@ -28,7 +28,9 @@ class Storage:
                 raise OSError(errno.EINVAL, "Invalid argument")
             return real_open(path, flags & ~os.O_DIRECT, *rest, **named)
 
-        def reader(descriptor, buffers, offset):
+        def reader(descriptor, buffers, offset, flags=0):
+            if flags & os.RWF_NOWAIT:
+                raise BlockingIOError
             if len(buffers[0]) % self.alignment:
                 raise OSError(errno.EINVAL, "Invalid argument")
             return len(buffers[0])

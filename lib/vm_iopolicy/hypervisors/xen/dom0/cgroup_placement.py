@@ -164,7 +164,15 @@ class CgroupPlacement:
 
 
 def describe(disk: XenDisk, direct: bool) -> GuestDisk:
-    return GuestDisk(disk.name, path_of(disk), "remote", disk.removable, direct, format=disk.format)
+    path = path_of(disk)
+    found = GuestDisk(disk.name, path, "remote", disk.removable, direct, format=disk.format)
+    if disk.backing != TAP or not disk.target:
+        return found
+    if path:
+        return found._replace(continues_in=(path, disk.format))
+    from vm_iopolicy.util import datastore_uris
+
+    return found._replace(uri=datastore_uris.id_of(datastore_uris.from_qemu(disk.target)))
 
 
 def path_of(disk: XenDisk) -> str | None:

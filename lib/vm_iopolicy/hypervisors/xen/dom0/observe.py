@@ -151,6 +151,8 @@ def _device(number: str) -> str | None:
 
 def _block_device_name(target: str) -> str | None:
     """Return the target's kernel name if it is a block device, which blkback then uses directly."""
+    if disks.hung_mount(target):
+        return None
     try:
         found = os.stat(target)
     except OSError:
