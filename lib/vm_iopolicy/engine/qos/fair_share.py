@@ -22,13 +22,19 @@ def level(total: float, claims: Collection[Party]) -> float:
     """Return the rate for each unit of weight at which the total is used up, or infinity."""
     if sum(claim.demand for claim in claims) <= total:
         return math.inf
-    low, high = 0.0, total / min(claim.weight for claim in claims)
     # Floors that add up to the total may exceed it by a rounding error.
-    total *= 1 + 1e-12
-    for _ in range(60):
-        middle = (low + high) / 2
-        if sum(min(claim.demand, claim.allowed(middle)) for claim in claims) > total:
-            high = middle
-        else:
-            low = middle
-    return high
+    left = total * (1 + 1e-12) - sum(min(claim.floor, claim.demand) for claim in claims)
+    if left < 0:
+        return 0.0
+    # A party's use grows with the level from where it leaves its floor to where it has its demand.
+    turns = []
+    for weight, demand, floor in claims:
+        if demand > floor:
+            turns += [(floor / weight, weight), (demand / weight, -weight)]
+    reached = growing = 0.0
+    for turn, change in sorted(turns):
+        needed = growing * (turn - reached)
+        if needed > left:
+            return reached + left / growing
+        reached, left, growing = turn, left - needed, growing + change
+    return reached

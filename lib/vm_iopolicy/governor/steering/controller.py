@@ -1,0 +1,170 @@
+"""Turns the observations of one datastore into caps. docs/steering.md explains the method.
+
+What the datastore delivered, and a little more, is divided by weight. Only consumers that would
+exceed their part are capped. The others keep the storage busy, and take up whatever is left.
+"""
+
+from __future__ import annotations
+
+import math
+
+from vm_iopolicy.governor.steering.congestion import Threshold
+from vm_iopolicy.governor.steering.demand import Demand, Sample
+from vm_iopolicy.governor.steering.latency_level import LatencyLevel
+from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
+from vm_iopolicy.governor.steering.shares import Shares
+from vm_iopolicy.governor.steering.signals import Decision, Observation, Rate, Report
+from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
+
+# Caps are decided when this many seconds have been observed: after two cycles of about one second.
+PERIOD = 1.6
+# A consumer waits for congested storage when it has this many requests there on average.
+WAITING = 0.75
+# A consumer is the only busy one when it has this much of the host's use, and no other wants more.
+LONE = 0.9
+# More is divided than was delivered, so that the storage stays busy: MARGIN of the use of the
+# waiting consumers. While none waits it is GROWTH of the total, doubled in each further period.
+MARGIN, GROWTH, FASTEST_GROWTH = 0.04, 0.03, 0.5
+# A change in what was delivered that is smaller than NOISE is followed only by SMOOTHING of it.
+NOISE, SMOOTHING = 0.12, 0.3
+# A consumer gets a cap when it uses EXCEEDED times its part, and loses it below UNUSED of it.
+EXCEEDED, UNUSED = 1.05, 0.5
+# A cap is written again when it is wrong by this fraction.
+WORTH_WRITING = 0.025
+# A minimum or a latency target counts as missed when it is missed by more than this fraction.
+TOLERANCE = 0.05
+
+
+class Controller:
+    def __init__(self) -> None:
+        self._now = 0.0
+        self._cycles: list[Observation] = []
+        self._threshold = Threshold()
+        self._request_bytes: float = REQUEST_BYTES
+        self._report = Report()
+        self._lapse()
+
+    def step(self, seen: Observation) -> Decision:
+        self._now += seen.seconds
+        active = [consumer for consumer in seen.consumers.values() if consumer.used.iops]
+        if not active or (seen.latency is None and all(c.latency is None for c in active)):
+            self._lapse()
+        else:
+            self._cycles.append(seen)
+            if sum(cycle.seconds for cycle in self._cycles) >= PERIOD:
+                period, self._cycles = Period(self._cycles, self._caps), []
+                self._decide(period)
+        caps = {
+            name: Rate(
+                min(cap, consumer.limit.iops), min(cap * self._request_bytes, consumer.limit.bps)
+            )
+            for name, cap in self._caps.items()
+            if (consumer := seen.consumers.get(name))
+        }
+        return Decision(caps, self._report)
+
+    def _lapse(self) -> None:
+        self._cycles = []
+        self._caps: dict[str, float] = {}
+        self._demands: dict[str, Demand] = {}
+        self._latency_level = LatencyLevel()
+        self._growth = GROWTH
+        self._delivered = 0.0
+        self._wanted_caps = False
+        self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
+
+    def _decide(self, period: Period) -> None:
+        self._request_bytes = period.request_bytes
+        self._threshold.observe(period.latency, period.total.iops)
+        regained = self._judge_room(period)
+        threshold = period.stated_latency or self._threshold.at(self._now)
+        is_slow = (period.latency or 0) > (threshold or 0)
+        demands = {name: self._demand(period, name, is_slow) for name in period.used}
+        wanting = {name for name, used in period.used.items() if used < FILLED * demands[name]}
+        waiting = wanting - period.held
+        busiest = max(period.used, key=period.used.__getitem__)
+        is_lone = wanting <= {busiest} and period.used[busiest] >= LONE * period.delivered
+
+        shares = Shares(period, demands)
+        budget = self._budget(period, waiting, regained)
+        fair = math.inf if is_lone else shares.level_for(budget)
+        allowed = shares.at(min(fair, self._level_for_latency(period, shares, is_lone)))
+        self._set_caps(allowed, period.used)
+        for name in waiting if self._caps else ():
+            self._demands[name].expect_gain(self._now, _sample(period, name), allowed[name])
+
+        is_congested = bool(self._caps) or (is_slow and threshold is not None)
+        self._report = Report(
+            is_congested,
+            period.latency,
+            threshold,
+            period.total if is_congested else self._report.capacity,
+            frozenset(name for name in waiting if _misses_minimum(period, name)),
+            (period.latency or 0) > (1 + TOLERANCE) * (period.stated_latency or math.inf),
+        )
+
+    def _judge_room(self, period: Period) -> float:
+        """Return the throughput to go back to if room was made in vain, and otherwise zero."""
+        self._demands = {name: self._demands.get(name) or Demand() for name in period.used}
+        regained = 0.0
+        for name, demand in self._demands.items():
+            if before := demand.judge(self._now, _sample(period, name)):
+                regained = max(regained, before.delivered)
+                if self._threshold.is_harmless(before.latency, period.latency, demand.found_until):
+                    # The storage has no queue, so there is nothing to divide.
+                    regained = math.inf
+        return regained
+
+    def _demand(self, period: Period, name: str, is_slow: bool) -> float:
+        used, limit = period.used[name], period.limits[name]
+        if name in period.held:
+            return max(used, limit)
+        if not is_slow or period.depth(name) < WAITING:
+            return used
+        # The assumption that it wants more may be wrong, so it gets room a step at a time.
+        step = max(used, period.delivered / len(period.used))
+        return min(limit, used + step, max(used, self._demands[name].found))
+
+    def _budget(self, period: Period, waiting: set[str], regained: float) -> float:
+        """Return the rate to divide."""
+        change = period.delivered - self._delivered
+        if waiting and abs(change) < NOISE * period.delivered:
+            self._delivered += SMOOTHING * change
+        else:
+            self._delivered = period.delivered
+        if waiting:
+            extra, self._growth = MARGIN * sum(period.used[name] for name in waiting), GROWTH
+        else:
+            extra = self._growth * period.delivered
+            self._growth = min(FASTEST_GROWTH, 2 * self._growth)
+        return max(self._delivered, regained) + extra
+
+    def _level_for_latency(self, period: Period, shares: Shares, is_lone: bool) -> float:
+        if not period.stated_latency:
+            self._latency_level = LatencyLevel()
+            return math.inf
+        delay = max(0, (period.latency or 0) - period.stated_latency)
+        present = shares.level_for(FILLED * period.delivered)
+        return self._latency_level.follow(delay, period.seconds, period.delivered, present, is_lone)
+
+    def _set_caps(self, allowed: dict[str, float], used: dict[str, float]) -> None:
+        caps = {}
+        for name, rate in allowed.items():
+            part, cap = max(LOWEST_LIMIT, rate), self._caps.get(name)
+            if cap is None:
+                if used[name] > EXCEEDED * part:
+                    caps[name] = part
+            elif used[name] >= UNUSED * part:
+                caps[name] = part if abs(part - cap) > WORTH_WRITING * cap else cap
+        # A short burst is left alone: the first caps need a second period that asks for them.
+        if self._caps or self._wanted_caps:
+            self._caps = caps
+        self._wanted_caps = bool(caps)
+
+
+def _sample(period: Period, name: str) -> Sample:
+    return Sample(period.used[name], period.delivered, period.latency)
+
+
+def _misses_minimum(period: Period, name: str) -> bool:
+    return period.used[name] < (1 - TOLERANCE) * period.cost(period.consumers[name].minimum)

@@ -1,0 +1,182 @@
+"""Guests on hosts that share one storage system, request by request, under steering."""
+
+import math
+import random
+from collections import deque
+
+from tests.devices.clock import Clock, Request
+from tests.devices.models import KIB, MODELS, Device
+from vm_iopolicy.governor.dither import Dither
+from vm_iopolicy.governor.steering.controller import Controller
+from vm_iopolicy.governor.steering.signals import Consumer, Observation, Rate
+
+
+class TokenBucket(Device):
+    """Answers at once below its rate, and queues in order of arrival above it."""
+
+    def __init__(self, clock, iops=100, bps=math.inf, base=0.002, burst=0.1):
+        super().__init__(clock)
+        self._rate, self._base, self._burst, self._free_at = Rate(iops, bps), base, burst, 0.0
+
+    def submit(self, request):
+        now = self.clock.now
+        wait = max(0, self._free_at - now - self._burst)
+        seconds = max(1 / self._rate.iops, request.size / self._rate.bps)
+        self._free_at = max(now, self._free_at) + seconds * self.slowdown
+        self.clock.after(wait + self._base, request.done)
+
+
+DEVICES = MODELS | {
+    "bucket": TokenBucket,
+    "uncongested": lambda clock: TokenBucket(clock, iops=1e6, base=0.05),
+}
+
+
+class QemuThrottle:
+    """A leaky bucket that holds a tenth of a second, and that each change empties."""
+
+    def __init__(self, cap, now):
+        self._cap, self._empty_at = cap._replace(iops=round(cap.iops, 0)), now
+
+    def admit(self, size, now):
+        """Count the request and return zero, or return how long it has to wait."""
+        wait = self._empty_at - now - 0.1
+        if wait > 1e-9:
+            return wait
+        self._empty_at = max(now, self._empty_at) + max(1 / self._cap.iops, size / self._cap.bps)
+        return 0
+
+
+class IoMax(QemuThrottle):
+    """Lets requests through at the start of each tenth of a second. A change costs one request."""
+
+    def __init__(self, cap, now):
+        self._cap, self._start = cap, now
+        self._spent_until = now + 1 / cap.iops
+
+    def admit(self, size, now):
+        slice_start = self._start + math.floor((now - self._start) * 10 + 1e-6) / 10
+        seconds = max(1 / self._cap.iops, size / self._cap.bps)
+        if max(slice_start, self._spent_until) + min(0.1, seconds) > slice_start + 0.1 + 1e-9:
+            return slice_start + 0.1 - now
+        self._spent_until = max(slice_start, self._spent_until) + seconds
+        return 0
+
+
+class Guest:
+    """Keeps `depth` requests in flight, or as many of them as `pace` requests a second need."""
+
+    def __init__(self, weight=100, depth=8, size=4 * KIB, pace=None, host=0, **policy):
+        self.weight, self.depth, self.size, self.pace = weight, depth, size, pace
+        self.host = host  # None is a machine that nobody manages.
+        self.policy = policy
+        self.cap = self.throttle = None
+        self.history = []  # Its requests in each second.
+        self.in_flight = self.completed = 0
+        self.time_in_storage = self.time_in_all = self.next_at = 0.0
+        self.throttled, self.timer = deque(), None
+
+
+class Simulation:
+    """`path` says who caps and who sees latency, as on NFS, on NBD, or on a block device."""
+
+    def __init__(self, guests, device="bucket", path="nfs", seed=1, steered=True, **stated):
+        self.guests, self.path, self.steered, self.stated = guests, path, steered, stated
+        self.clock, self.random = Clock(), random.Random(seed)
+        self.device = DEVICES.get(device, device)(self.clock)
+        self.writes, self.reports, self.latencies = 0, {}, []
+        self._counted = {}
+        for host in sorted({guest.host for guest in guests} - {None}):
+            self._cycle_later(host, Controller(), Dither(), 1 + self.random.random())
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            before = [(guest.completed, guest.time_in_storage) for guest in self.guests]
+            for guest in self.guests:
+                self._issue(guest)
+            self.clock.run_until(self.clock.now + 1)
+            time = 0
+            for guest, (completed, in_storage) in zip(self.guests, before, strict=True):
+                guest.history.append(guest.completed - completed)
+                time += guest.time_in_storage - in_storage
+            self.latencies.append(time / max(1, sum(guest.history[-1] for guest in self.guests)))
+        return self
+
+    def rates(self, seconds):
+        """Run on, and return each guest's requests a second in that time."""
+        self.run(seconds)
+        return [sum(guest.history[-seconds:]) / seconds for guest in self.guests]
+
+    def _issue(self, guest):
+        while guest.in_flight < guest.depth:
+            guest.in_flight += 1
+            if guest.pace:
+                guest.next_at = max(self.clock.now, guest.next_at + 1 / guest.pace)
+                self.clock.after(guest.next_at - self.clock.now, lambda: self._arrive(guest))
+            else:
+                self._arrive(guest)
+
+    def _arrive(self, guest):
+        guest.throttled.append(self.clock.now)
+        if not guest.timer:
+            self._release(guest)
+
+    def _release(self, guest):
+        guest.timer = None
+        while guest.throttled:
+            if wait := guest.throttle and guest.throttle.admit(guest.size, self.clock.now):
+                timer = guest.timer = object()
+                self.clock.after(wait, lambda t=timer: guest.timer is t and self._release(guest))
+                return
+            self._submit(guest, guest.throttled.popleft())
+
+    def _submit(self, guest, issued):
+        submitted = self.clock.now
+
+        def done():
+            guest.in_flight -= 1
+            guest.completed += 1
+            guest.time_in_storage += self.clock.now - submitted
+            guest.time_in_all += self.clock.now - issued
+            self._issue(guest)
+
+        offset = int(self.random.random() * self.device.size / 4) // guest.size * guest.size
+        self.device.submit(Request("read", offset, guest.size, done))
+
+    def _cycle_later(self, host, controller, dither, seconds):
+        self.clock.after(seconds, lambda: self._cycle(host, controller, dither, seconds))
+
+    def _cycle(self, host, controller, dither, seconds):
+        guests = {str(n): guest for n, guest in enumerate(self.guests) if guest.host == host}
+        consumers, requests, time = {}, 0, 0.0
+        for name, guest in guests.items():
+            now = guest.completed, guest.time_in_storage, guest.time_in_all
+            before, self._counted[name] = self._counted.get(name, (0, 0, 0)), now
+            count, in_storage, in_all = (a - b for a, b in zip(now, before, strict=True))
+            requests, time = requests + count, time + in_storage
+            consumers[name] = Consumer(
+                Rate(count / seconds, count * guest.size / seconds),
+                guest.weight,
+                in_all / count if count and self.path != "block" else None,
+                **guest.policy,
+            )
+        latency = time / requests if requests and self.path != "nbd" else None
+        caps, self.reports[host] = controller.step(
+            Observation(seconds, consumers, latency, **self.stated)
+        )
+        if self.path == "block":
+            for name in caps:
+                if guests[name].cap:
+                    dither.make_up(name, guests[name].cap.iops - consumers[name].used.iops)
+            rounded = dither.round({name: cap.iops for name, cap in caps.items()}, set(caps), 10)
+            caps = {name: cap._replace(iops=rounded[name]) for name, cap in caps.items()}
+        for name, guest in guests.items():
+            self._write(guest, (self.steered and caps.get(name)) or guest.policy.get("limit"))
+        self._cycle_later(host, controller, dither, self.random.uniform(1, 1.02))
+
+    def _write(self, guest, cap):
+        if cap != guest.cap:
+            self.writes += 1
+            kind = IoMax if self.path == "block" else QemuThrottle
+            guest.cap, guest.throttle = cap, cap and kind(cap, self.clock.now)
+            self._release(guest)
