@@ -24,7 +24,6 @@ class OtherDisk(Disk):
     """`source` is the whole <source> element."""
 
     kind: str = "file"
-    format: str = "raw"
 
     @property
     def xml(self):
