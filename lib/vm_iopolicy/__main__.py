@@ -11,24 +11,26 @@ from vm_iopolicy.util.paths import CONFIG_DIR, STATE_DIR, Paths
 
 def main() -> int:
     """Run the command line, and return its exit status."""
-    # Hooks are on every guest's start path, and argparse alone costs a bare interpreter start.
-    if call := _hook_call():
-        return run_hook(*call)
-
-    from vm_iopolicy.cli import app
-
-    return app.main(sys.argv[1:])
+    call = _hook_call()
+    return run_hook(*call) if call else _run_command()
 
 
 def run() -> None:
     """Run the command line and exit. This is what the installed program does."""
-    status = main()
-    if _hook_call():
+    if call := _hook_call():
+        status = run_hook(*call)
         # The guest's start would otherwise wait while the interpreter frees every module.
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os._exit(status)
-    sys.exit(status)
+    sys.exit(_run_command())
+
+
+def _run_command() -> int:
+    # Hooks are on every guest's start path, and argparse alone costs a bare interpreter start.
+    from vm_iopolicy.cli import app
+
+    return app.main(sys.argv[1:])
 
 
 def _hook_call() -> tuple[Paths, str, str, str] | None:

@@ -6,21 +6,19 @@ knob that the ledger can hold is therefore defined below the hypervisors and lis
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.affinity import Affinity
-from vm_iopolicy.host.block import deadline_aging, qdisk, queues
-from vm_iopolicy.host.cgroup import hierarchy, jobs
+from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
-from vm_iopolicy.host.ioprio import IoPriority
-from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.util.knob import Knob
 
 # Release 0.4.0 fails on a ledger with a kind that it does not know. ClassWait shows how to add a
 # knob without adding a kind.
-KNOBS: dict[str, type[Knob]] = {
+COMMON_KNOBS: dict[str, type[Knob]] = {
     knob.kind: knob
     for knob in (
         queues.Scheduler,
@@ -28,20 +26,12 @@ KNOBS: dict[str, type[Knob]] = {
         queues.CostModel,
         queues.CostControl,
         queues.LoopDirect,
-        qdisk.Direct,
         UnitWeight,
         PlainWeight,
-        IoPriority,
-        Affinity,
         Pool,
         hierarchy.Cgroup,
         hierarchy.Membership,
         hierarchy.IoMax,
-        shaping.ToGuest,
-        shaping.FromGuest,
-        open_vswitch.PortToGuest,
-        open_vswitch.PortFromGuest,
-        jobs.Accounting,
         qos_targets.AdaptiveRate,
         qos_targets.SharedLimit,
         qos_targets.Reservation,
@@ -49,11 +39,40 @@ KNOBS: dict[str, type[Knob]] = {
 }
 
 
+@functools.cache
+def all_knobs() -> dict[str, type[Knob]]:
+    """Return every knob by its kind. Most starts of a guest need none of the modules below."""
+    from vm_iopolicy.host.affinity import Affinity
+    from vm_iopolicy.host.block import qdisk
+    from vm_iopolicy.host.cgroup import jobs
+    from vm_iopolicy.host.ioprio import IoPriority
+    from vm_iopolicy.host.net import open_vswitch, shaping
+
+    others = (
+        qdisk.Direct,
+        IoPriority,
+        Affinity,
+        shaping.ToGuest,
+        shaping.FromGuest,
+        open_vswitch.PortToGuest,
+        open_vswitch.PortFromGuest,
+        jobs.Accounting,
+    )
+    return COMMON_KNOBS | {knob.kind: knob for knob in others}
+
+
+def is_known(kind: str) -> bool:
+    return kind in COMMON_KNOBS or kind in all_knobs()
+
+
 def from_record(record: Sequence[str]) -> Knob:
     """Return the knob that `Knob.as_record` made this record from."""
     kind, *address = record
-    if kind == deadline_aging.ClassWait.kind and address[-1] == deadline_aging.TUNABLE:
-        return deadline_aging.ClassWait(*address)
+    if kind == queues.Scheduler.kind:
+        from vm_iopolicy.host.block import deadline_aging
+
+        if address[-1] == deadline_aging.TUNABLE:
+            return deadline_aging.ClassWait(*address)
     if kind == qos_targets.Steering.kind and address[1].startswith(qos_targets.DATASTORE):
         return qos_targets.Steering(*address)
-    return KNOBS[kind](*address)
+    return (COMMON_KNOBS.get(kind) or all_knobs()[kind])(*address)

@@ -18,7 +18,6 @@ from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, Pages, Po
 from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import Reservation
-from vm_iopolicy.engine.settings import hugepage_pools
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block import queues
@@ -99,7 +98,9 @@ class Ledger:
         same_run = earlier if guest.running else None
         held_pages: Pages = same_run.pages if same_run else {}
         was_running = same_run and same_run.process
-        if guest.process and not was_running:
+        if held_pages and guest.process and not was_running:
+            from vm_iopolicy.engine.settings import hugepage_pools
+
             held_pages = hugepage_pools.taken_by(guest.process, list(held_pages))
         if wanted or held_pages or pages:
             since, unknown = (same_run.since, same_run.unknown) if same_run else (now(), {})
@@ -107,6 +108,8 @@ class Ledger:
                 guest.name, guest.process, guest.pid_file, since, held_pages, unknown
             )
         if pages or (earlier and earlier.pages and not was_running):
+            from vm_iopolicy.engine.settings import hugepage_pools
+
             changes += hugepage_pools.plan(entries, guest.uuid, pages)
         return HostPlan(changes, entries)
 
@@ -263,6 +266,8 @@ class Ledger:
                 log.emit("failed", transaction.cause(error), log.ERROR)
         # Counting hugepages reads every guest's memory map, which is too slow to do at every lock.
         if self.leftovers() or any(pool.recount for pool in self._entries.pools.values()):
+            from vm_iopolicy.engine.settings import hugepage_pools
+
             entries = self._entries.copy()
             try:
                 done += self._run(HostPlan(hugepage_pools.plan(entries), entries))

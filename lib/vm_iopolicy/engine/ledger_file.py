@@ -72,12 +72,12 @@ class LedgerFile:
             kind = record["knob"][0]
             if kind == Pool.kind:
                 self.entries.pools[key] = PoolHolding.from_record(record)
-            elif kind in knob_kinds.KNOBS:
+            elif knob_kinds.is_known(kind):
                 self.entries.holdings[key] = Holding.from_record(record)
             else:
                 self._unknown_holdings[key] = record
         for step in self._stored["journal"]:
-            if step["knob"][0] in knob_kinds.KNOBS:
+            if knob_kinds.is_known(step["knob"][0]):
                 knob = knob_kinds.from_record(step["knob"])
                 self.journal.append(Change(knob, step["before"], step["after"]))
             else:

@@ -1,10 +1,13 @@
-"""Runs the qemu hook's phases for a domain that has, or had, a policy. It never calls libvirt."""
+"""Runs the qemu hook's phases for a domain that has, or had, a policy. It never calls libvirt.
+
+Only the phases before a start check the definition, so they import the modules for that themselves.
+"""
 
 from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.engine import ledger, manual_changes, requirements
+from vm_iopolicy.engine import ledger, requirements
 from vm_iopolicy.engine.findings import unmet
 from vm_iopolicy.engine.guest import Guest, PageRequirement
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
@@ -13,9 +16,7 @@ from vm_iopolicy.engine.transaction import log_changes
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
 from vm_iopolicy.hypervisors.libvirt.start_check import QemuStart
-from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.actions.admit import Admission
+    from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 
 
 def run(admission: Admission, xml: bytes) -> int:
@@ -49,6 +51,8 @@ def _rewrite(admission: Admission, definition: Definition) -> None:
 
     This must change nothing else: if libvirt gives up after this phase, no `release` follows.
     """
+    from vm_iopolicy.hypervisors.libvirt.settings import render
+
     revision = _checked_revision(admission, definition, render.ARRIVING)
     if revision.alters(definition):
         revision.write_to(definition)
@@ -57,6 +61,9 @@ def _rewrite(admission: Admission, definition: Definition) -> None:
 
 
 def _prepare(admission: Admission, definition: Definition) -> None:
+    from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
+    from vm_iopolicy.hypervisors.libvirt.xml import originals
+
     native_aio.make_room(definition)
     policy = admission.policy
     guest = guest_description.guest_of(definition, running=False)
@@ -103,7 +110,9 @@ def _started(admission: Admission, definition: Definition) -> None:
     admission.succeeded()
 
 
-def _checked_revision(admission: Admission, definition: Definition, use: str) -> render.Revision:
+def _checked_revision(admission: Admission, definition: Definition, use: str) -> Revision:
+    from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
+
     revision = manual_limits.revise(definition, admission.policy, admission.policies.host, use)
     revision.check()
     return revision
@@ -124,6 +133,8 @@ def _apply(
         return
     with ledger.locked(admission.paths) as locked:
         if admission.is_paused:
+            from vm_iopolicy.engine import manual_changes
+
             targets = manual_changes.keep(locked, targets)
         elif not guest.running:
             locked.refuse_overbooking(targets)

@@ -16,7 +16,8 @@ fallback = False
 
 def emit(event: str, message: str, priority: int = INFO, domain: str | None = None) -> None:
     """Log an event. This never fails, and waits for a second at most."""
-    import socket
+    # `socket` builds enums and imports more modules, which would slow every hook that logs.
+    import _socket
 
     fields = {
         "MESSAGE": f"{domain}: {message}" if domain else message,
@@ -32,9 +33,12 @@ def emit(event: str, message: str, priority: int = INFO, domain: str | None = No
         data = text[:LONGEST_FIELD].encode(errors="backslashreplace")
         entry += name.encode() + b"\n" + len(data).to_bytes(8, "little") + data + b"\n"
     try:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
+        journal = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        try:
             journal.settimeout(1)
             journal.sendto(entry, kernel.path("/run/systemd/journal/socket"))
+        finally:
+            journal.close()
     except OSError:
         if fallback:
             print(fields["MESSAGE"], file=sys.stderr)

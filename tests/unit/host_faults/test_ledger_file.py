@@ -88,4 +88,4 @@ def test_a_newer_releases_entries_stop_nothing_and_stay(machine):
 
 
 def test_release_0_4_0_knows_every_kind_that_is_written():
-    assert set(knob_kinds.KNOBS) == set(KINDS_OF_0_4_0.split())
+    assert set(knob_kinds.all_knobs()) == set(KINDS_OF_0_4_0.split())

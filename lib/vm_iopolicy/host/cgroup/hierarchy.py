@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 import math
 import os
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,9 +47,10 @@ def slice_of(group: str | None) -> str:
 def title_of(cgroup: str) -> str:
     """Return a cgroup's name for messages, without systemd's escapes."""
     name = cgroup.rpartition(".slice/")[2].replace(r"\x2d", "-")
-    if found := re.fullmatch(r"machine-(.+)\.(scope|slice)", name):
+    stem, _, kind = name.removeprefix("machine-").rpartition(".")
+    if name.startswith("machine-") and stem and kind in ("scope", "slice"):
         # A scope gets the name that machinectl lists, such as qemu-6-db1.
-        return f"{'machine' if found[2] == 'scope' else 'group'} {found[1]}"
+        return f"{'machine' if kind == 'scope' else 'group'} {stem}"
     return name
 
 

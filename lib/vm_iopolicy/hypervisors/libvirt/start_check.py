@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, Finding
-from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.settings.requirement import Requirement
+    from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
     from vm_iopolicy.policy.runtime.resolved import Policy
 
@@ -21,7 +21,7 @@ class QemuStart:
         policy: Policy | None,
         on_host: list[Requirement],
         definition: Definition,
-        revision: render.Revision | None,
+        revision: Revision | None,
     ) -> None:
         """There is no `revision` once the guest runs: the definition was checked before that."""
         self.name = name
@@ -29,15 +29,23 @@ class QemuStart:
         self._on_host = on_host
         self._definition = definition
         self._revision = revision
+        self._expectations: list[Finding] | None = None
 
     def check(self) -> None:
         """The hook has checked the revision already, because it does so even during a pause."""
 
     def expectations(self) -> list[Finding]:
+        if self._expectations is None:
+            self._expectations = self._find_expectations()
+        return self._expectations
+
+    def _find_expectations(self) -> list[Finding]:
         findings = [requirement.expectation() for requirement in self._on_host]
         if not self._revision:
             # Whether a setting is pending depends only on the definition.
             return [finding for finding in findings if finding.state != PENDING]
+        from vm_iopolicy.hypervisors.libvirt.settings import render
+
         for setting in self._revision.required.settings:
             found = {slot: self._definition.get(slot) for slot in setting.slots}
             if setting.follows_size and all(found.values()):

@@ -9,10 +9,16 @@ from __future__ import annotations
 import os
 import sys
 import time
+import zlib
 
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths, file_name
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 VERSION = 1
 STARTING = "starting"
@@ -30,7 +36,7 @@ def follow(paths: Paths, name: str, uuid: str, phase: str, xml: bytes) -> None:
             began, is_migration = os.path.getmtime(mark), os.path.getsize(mark) > 0
             os.unlink(mark)
             if phase == "started":
-                _remember(paths, uuid, _edits(xml))
+                _remember(paths, uuid, xml)
             elif edits := _edits(xml):
                 if is_migration:
                     _log_migration(name, edits)
@@ -75,17 +81,20 @@ def _edits(xml: bytes) -> list[str]:
     ]
 
 
-def _remember(paths: Paths, uuid: str, edits: list[str]) -> None:
-    if edits != _remembered(paths, uuid):
-        files.write_record(_record(paths, uuid), VERSION, {"edits": edits})
+def _remember(paths: Paths, uuid: str, xml: bytes) -> None:
+    """Describing the edits is slow, so it is done only when our metadata has changed."""
+    checksum = zlib.crc32(xml.partition(NAMESPACE.encode())[2].partition(b"</metadata>")[0])
+    if checksum != _remembered(paths, uuid).get("metadata_crc"):
+        record = {"edits": _edits(xml), "metadata_crc": checksum}
+        files.write_record(_record(paths, uuid), VERSION, record)
 
 
-def _remembered(paths: Paths, uuid: str) -> list[str]:
-    """Return the edits with which the domain last started."""
+def _remembered(paths: Paths, uuid: str) -> dict[str, Any]:
+    """Return the record of the edits with which the domain last started."""
     try:
-        return list((files.read_record(_record(paths, uuid), VERSION) or {}).get("edits", ()))
+        return files.read_record(_record(paths, uuid), VERSION) or {}
     except Refused:
-        return []
+        return {}
 
 
 def _record(paths: Paths, uuid: str) -> str:
@@ -97,7 +106,7 @@ def _record(paths: Paths, uuid: str) -> str:
 def _report(paths: Paths, name: str, uuid: str, began: float, edits: list[str]) -> None:
     from vm_iopolicy.hypervisors import failed_starts
 
-    known = _remembered(paths, uuid)
+    known = _remembered(paths, uuid).get("edits", ())
     if new := [edit for edit in edits if edit not in known]:
         what = f"the start failed after these edits of ours: {'; '.join(new)}"
     else:

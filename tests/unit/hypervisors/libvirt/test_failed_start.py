@@ -55,6 +55,10 @@ def test_only_the_edits_since_the_last_good_start_are_named(site):
     site.apply()
     site.fail()
     assert f"edits of ours: {CACHE_EDIT}. " in site.failures()[0]
+    site.start("db")
+    site.stop("db")
+    site.fail()
+    assert f"it worked before with our edits: {CACHE_EDIT}; {DISCARD_EDIT}. " in site.failures()[0]
 
 
 @pytest.mark.parametrize(
