@@ -153,7 +153,7 @@ def of_device(name: str, is_shared: bool = True) -> tuple[Datastore, ...]:
         path = os.path.dirname(image) if image.endswith(" (deleted)") else image
         return locate(path).datastores if path else ()
     if name.startswith("zd"):
-        return (_zpool(_zvol_name(name)),)
+        return (_zpool(_zvol_name(name))._replace(devices=(device,)),)
     identity, title = disks.cached_identity(device), attribute(name, "dm/name") or name
     own = Datastore(
         f"{DISK}:{identity}", title, DISK, (device,), (), storage.disks, storage.obstacle
@@ -183,13 +183,15 @@ def _layer(
     title, uuid = attribute(name, "dm/name") or name, attribute(name, "dm/uuid")
     member_names = [attribute(member, "dm/name") for member in members]
     waits = "and iocost makes that thread wait for the guest with the lowest weight"
-    if level := attribute(name, "md/level"):
+    level = attribute(name, "md/level")
+    if level or any("_rimage_" in member for member in member_names):
+        # Guests that each have an array of LVs compete for the disks beneath those LVs.
+        if not is_shared and all(attribute(m, "dm/uuid").startswith("LVM-") for m in members):
+            return None, None, None
         has_bitmap = attribute(name, "md/bitmap/location") not in ("", "none")
         if has_bitmap and level in ("raid1", "raid10"):
             return MD, None, f"{name} has a bitmap, so one thread may do all its writes, {waits}"
         return MD, None, None
-    if any("_rimage_" in member for member in member_names):
-        return (MD if is_shared or disks.locate_device(name).obstacle else None), None, None
     if uuid.endswith("-vpool") or uuid.startswith("VDO-"):
         return VDO, f"{title} is a VDO device, which does its I/O from its own threads", None
     if any(member.endswith("_tdata") for member in member_names):
@@ -198,9 +200,8 @@ def _layer(
         return None, None, None
     series, patch = kernel.release()
     caveat = f"one thread does all writes to {title}, {waits}" if is_shared else None
-    if series < max(CRYPT_CHARGES_WRITES) or series in CRYPT_CHARGES_WRITES:
-        if patch < CRYPT_CHARGES_WRITES.get(series, patch + 1):
-            caveat = f"this kernel does not charge writes through {title} to the guest"
+    if series <= max(CRYPT_CHARGES_WRITES) and patch < CRYPT_CHARGES_WRITES.get(series, patch + 1):
+        caveat = f"this kernel does not charge writes through {title} to the guest"
     return (CRYPT if is_shared else None), None, caveat
 
 

@@ -37,9 +37,13 @@ def id_of(uri: str) -> str | None:
         path = rest[2:].partition("/")[2] if rest.startswith("//") else rest
         name = _before(path, "/:?@")
         return f"{scheme}:{name}" if name else None
+    address = rest.removeprefix("//")
+    host = host_of(address)
+    port = _before(address, "/?").removeprefix(f"[{host}]").removeprefix(host)
     # A password may contain any character, so everything before the last @ is dropped.
-    host = host_of(rest.removeprefix("//").partition("?")[0].rpartition("@")[2])
-    return of_server(scheme, host) if host else None
+    if not _is_host(host) or port.strip(":0123456789"):
+        host = host_of(address.rpartition("@")[2])
+    return of_server(scheme, host) if _is_host(host) else None
 
 
 def of_parts(protocol: str, host: str | None, name: str | None, socket: str | None) -> str | None:
@@ -84,7 +88,11 @@ def of_server(scheme: str, host: str) -> str:
 
 def host_of(address: str) -> str:
     """Return the host in text such as host:2049/path or [2001:db8::1]:/path."""
-    return address[1:].partition("]")[0] if address.startswith("[") else _before(address, ":/")
+    return address[1:].partition("]")[0] if address.startswith("[") else _before(address, ":/?")
+
+
+def _is_host(text: str) -> bool:
+    return bool(text) and all(each.isalnum() or each in ".-_:" for each in text)
 
 
 def _socket(rest: str) -> str:

@@ -34,6 +34,7 @@ class HostDatastores:
             if entry.get("controller") == "throttle"
             for disk in _disks_of(os.path.join("/dev", path))
         }
+        self._of_throttled = {d: datastores.of_device(d.name) for d in self._throttled_disks}
 
     def locate(self, source: str) -> Location:
         """Like `datastores.locate`. Whatever one entry matches has that entry's name and one id."""
@@ -57,8 +58,9 @@ class HostDatastores:
     def settings(self, datastore: Datastore) -> HostDatastore:
         """Return its entry in `datastores`, over what `disks` says for a disk with `throttle`."""
         found: HostDatastore = {}
-        for disk in (*datastore.disks, *datastore.devices):
-            if entry := self._throttled_disks.get(disk):
+        for disk, entry in self._throttled_disks.items():
+            # One LUN stands for its whole server, so that all guests there are treated alike.
+            if any(_covers(each, datastore) for each in self._of_throttled[disk]):
                 found["controller"] = "throttle"
                 if "latency" in entry:
                     found["latency"] = entry["latency"]
@@ -104,11 +106,11 @@ class HostDatastores:
     def _named(self, found: Datastore) -> Datastore:
         name = self._entry_for(found)
         if name is not None:
-            return found._replace(id=NAMED + name, name=name)
+            return found._replace(id=NAMED + name, name=name, aliases=(found.id, *found.aliases))
         # A thin pool and a plain LV on one disk must be steered together.
         if found.kind in (datastores.CRYPT, datastores.THIN_POOL, datastores.VDO):
-            if len(found.disks) == 1 and found.disks[0] in self._throttled_disks:
-                disk = datastores.of_device(found.disks[0].name)[0]
+            if len(found.disks) == 1 and self._of_throttled.get(found.disks[0]):
+                disk = self._of_throttled[found.disks[0]][0]
                 return disk._replace(obstacle=found.obstacle, caveat=found.caveat)
         return found
 
@@ -125,5 +127,6 @@ def _is_same(matched: Datastore, found: Datastore) -> bool:
 
 def _covers(matched: Datastore, found: Datastore) -> bool:
     """An entry for a disk also covers the arrays, pools and encrypted devices on that disk."""
-    is_beneath = matched.kind == datastores.DISK and not set(matched.disks).isdisjoint(found.disks)
+    is_disk = bool(matched.disks) and matched.disks == matched.devices
+    is_beneath = is_disk and not set(matched.disks).isdisjoint(found.disks)
     return is_beneath or _is_same(matched, found)

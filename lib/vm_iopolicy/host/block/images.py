@@ -48,12 +48,12 @@ def backing_files(path: str | None, image_format: str | None) -> list[str]:
 
 def chain(path: str | None, image_format: str | None) -> list[tuple[str, str | None]]:
     """Return this image and each one beneath it, with its external data file if it has one."""
-    found: dict[str, str | None] = {}
-    while path and path not in found and len(found) < LONGEST_CHAIN:
+    found: dict[str, tuple[str, str | None]] = {}
+    while path and os.path.normpath(path) not in found and len(found) < LONGEST_CHAIN:
         named = header(path, image_format)
-        found[path] = named.data_file
+        found[os.path.normpath(path)] = path, named.data_file
         path, image_format = named.backing_file, named.backing_format
-    return list(found.items())
+    return list(found.values())
 
 
 def is_local(name: str) -> bool:
