@@ -13,6 +13,7 @@ from vm_iopolicy.actions.override_base import policy_beneath_overrides
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.settings.disk_controllers import may_steer
 from vm_iopolicy.engine.transaction import Change, run_transaction
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Domain, Inspection, Partial
@@ -43,7 +44,9 @@ def reconcile(
     """
     expired = remove_ended_overrides(domain, policies, paths).steps
     with domain.access():
-        if not policies.concerns(domain.name, domain.uuid) and domain.is_untouched(paths):
+        # On a steered datastore, a guest without a policy takes part with the default weight.
+        is_concerned = policies.concerns(domain.name, domain.uuid) or may_steer(policies.host)
+        if not is_concerned and domain.is_untouched(paths):
             if reverted is False:
                 domain_state.set_reverted(paths, domain.key, False)
             return Outcome(expired)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger, locked
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, HostDisks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, SharedStorage
+from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, STEER, Beneath
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host import disk_access
@@ -23,6 +26,7 @@ from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.host.datastores import Datastore
     from vm_iopolicy.policy.runtime.settings import GroupIo
     from vm_iopolicy.policy.store import PolicySet
 
@@ -35,9 +39,10 @@ class JobDisks(NamedTuple):
     """The host's disks, sorted for host jobs. A job may use any of them."""
 
     answering: list[Disk]
-    controls: dict[Disk, Control]
+    shared: list[SharedStorage]
     # Running guests are ranked by I/O class on these disks, and iocost would end that.
     ranked_by_class: list[Disk]
+    steered: dict[Datastore, SharedStorage]
 
 
 def groups_with_jobs(policies: PolicySet) -> list[str]:
@@ -49,8 +54,14 @@ def assess(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     host = HostDisks(policies.host, paths)
     found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     groups = groups_with_jobs(policies)
+    steered: dict[Datastore, SharedStorage] = {}
+    if host.named_datastores:
+        from vm_iopolicy.engine.settings import steering
+
+        steered = steering.of_host(policies, groups if hierarchy.has_io() else [], host)
+        found += _datastore_latencies(host, steered)
     if groups and hierarchy.has_io():
-        used = _job_disks(host, paths)
+        used = _job_disks(host, paths, steered)
         return found + [(g, each) for g in groups for each in _group(g, policies, host, used)]
     return found + [(name, _without_controller(policies.group(name))) for name in groups]
 
@@ -100,18 +111,38 @@ def _latency(disk: Disk, latency: int, host: HostDisks) -> Requirement:
         return setting.with_state(UNENFORCEABLE, why)
     if not disk_access.answers(disk.number):
         return setting.with_state(UNENFORCEABLE, f"{disk.name} does not answer")
-    control = host.control(disk)
-    if control.obstacle:
-        return setting.with_state(UNENFORCEABLE, control.obstacle)
-    return setting._replace(targets=control.targets, reason=weights.describe_control(disk, control))
+    shared = host.shared(disk)
+    if shared.control.obstacle:
+        return setting.with_state(UNENFORCEABLE, shared.control.obstacle)
+    return setting._replace(targets=shared.control.targets, reason=shared.describe())
 
 
-def _job_disks(host: HostDisks, paths: Paths) -> JobDisks:
+def _datastore_latencies(
+    host: HostDisks, steered: dict[Datastore, SharedStorage]
+) -> Iterator[tuple[str, Requirement]]:
+    """Leave out the datastores that iocost can share, whose disks have the target."""
+    for datastore in host.named_datastores:
+        if not (latency := host.datastore_settings(datastore).get("latency")):
+            continue
+        setting = Requirement("latency", spelling.setting("latency", latency))
+        if shared := steered.get(datastore):
+            setting = setting._replace(targets=shared.control.targets, reason=shared.describe())
+            if not qos_targets.is_governed():
+                setting = setting.with_state(UNENFORCEABLE, NOT_STEERED)
+            yield datastore.name, setting
+        elif datastore.obstacle:
+            why = f"{datastore.obstacle}; add {STEER} to its entry in host.yaml"
+            yield datastore.name, setting.with_state(UNENFORCEABLE, why)
+
+
+def _job_disks(host: HostDisks, paths: Paths, steered: dict[Datastore, SharedStorage]) -> JobDisks:
     every = [disk for disk in disks.physical() if disk_access.answers(disk.number)]
-    controls = {disk: each for disk in every if (each := host.control(disk)).controller}
+    beneath_steered = {disk for datastore in steered for disk in datastore.disks}
+    shared = {disk: host.shared(disk) for disk in every if disk not in beneath_steered}
+    shared = {disk: each for disk, each in shared.items() if each.control.controller}
     ledger = Ledger(paths)
-    ranked = [disk for disk in controls if _is_ranked_by_class(disk, host, ledger)]
-    return JobDisks(every, {d: each for d, each in controls.items() if d not in ranked}, ranked)
+    ranked = [disk for disk in shared if _is_ranked_by_class(disk, host, ledger)]
+    return JobDisks(every, [each for d, each in shared.items() if d not in ranked], ranked, steered)
 
 
 def _without_controller(io: GroupIo) -> Requirement:
@@ -121,27 +152,29 @@ def _without_controller(io: GroupIo) -> Requirement:
 
 def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> list[Requirement]:
     io, cgroup = policies.group(name), hierarchy.slice_of(name)
-    every, controls, ranked = used
+    every, shared, ranked, steered = used
+    capped = [each for datastore, each in steered.items() if datastore.devices]
+    escapes = [f"jobs cannot be capped on {each.name}" for each in steered if not each.devices]
+    beneath = Beneath(shared + capped, [], escapes)
     weight = io.get("weight", io_weight.DEFAULT)
     obstacles = [f"{disk.name} ranks its guests by I/O class; use ionice" for disk in ranked]
-    obstacles += [] if controls or ranked else [NO_DISK]
+    obstacles += [] if beneath.shared or ranked else [NO_DISK]
+    obstacles += [NOT_STEERED] if capped and not qos_targets.is_governed() else []
     counted = jobs.accounted(name)
-    on_bfq = [disk for disk, each in controls.items() if each.controller == BFQ]
+    on_bfq = [each.disk for each in shared if each.disk and each.control.controller == BFQ]
     on_bfq += host.on_bfq(cgroup)
     value = io_weight.value_of(weight, [disk.number for disk in on_bfq])
-    mechanism = [target for control in controls.values() for target in control.targets]
-    means = ", ".join(weights.describe_control(disk, control) for disk, control in controls.items())
-    found = [
-        Requirement(
-            "io.weight",
-            str(weight),
-            [*counted, *mechanism, Target(io_weight.of(cgroup), value)],
-            UNENFORCEABLE if obstacles else ENFORCED,
-            "; ".join(obstacles) or means,
-        )
-    ]
+    setting = Requirement(
+        "io.weight",
+        str(weight),
+        [*counted, *beneath.targets(), Target(io_weight.of(cgroup), value)],
+        UNENFORCEABLE if obstacles else ENFORCED,
+        "; ".join(obstacles) or beneath.describe(),
+    )
+    found = [setting if "weight" in io else weights.unless_unenforceable(setting)]
     if rates := limit_rates.rates(io.get("limit", {}), None):
-        limited = [*counted, *shared_limits.targets_for(name, cgroup, rates, every)]
+        devices = shared_limits.Devices(every)
+        limited = [*counted, *shared_limits.targets_for(name, cgroup, rates, devices)]
         found.append(
             shared_limits.qualified(Requirement("io.limit", spelling.limit(rates), limited), rates)
         )

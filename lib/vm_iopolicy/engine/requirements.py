@@ -19,8 +19,9 @@ from vm_iopolicy.engine.findings import (
 )
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import io_class, minimums, shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import HostDisks, is_weighted
+from vm_iopolicy.engine.settings import io_class, shared_limits, weights
+from vm_iopolicy.engine.settings.disk_controllers import CapFinder, HostDisks, is_weighted
+from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.block.disks import Storage
@@ -39,8 +40,9 @@ def targets_of(settings: Sequence[Requirement]) -> list[Target]:
 
 def assess(
     guest: Guest,
-    policy: Policy,
+    policy: Policy | None,
     host: HostDisks,
+    find_cap: CapFinder,
     check_backing: bool = True,
     enforce_io_limit: bool = True,
 ) -> list[Requirement]:
@@ -49,22 +51,29 @@ def assess(
     A hypervisor that chooses a disk's backing itself passes `check_backing=False`. One that
     enforces `io.limit` itself passes `enforce_io_limit=False`.
     """
-    settings = []
-    if is_weighted(policy):
-        settings += weights.assess(guest, policy, host)
-    settings += minimums.assess(guest, policy, host)
-    settings += shared_limits.of_group(guest, policy)
+    if not (policy or host.datastores):
+        return []
+    storage = GuestStorage(guest, policy, host, find_cap)
+    if not policy:
+        return weights.by_default(storage)
+    settings = weights.assess(storage, policy) if is_weighted(policy) else []
+    if policy.settings.get("io", {}).get("minimum"):
+        from vm_iopolicy.engine.settings import minimums
+
+        settings += minimums.assess(storage, policy)
+    settings += shared_limits.of_group(storage, policy)
     if enforce_io_limit:
-        settings += shared_limits.of_domain(guest, policy)
+        settings += shared_limits.of_domain(storage, policy)
+    settings += weights.by_default(storage, targets_of(settings))
     if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
         settings += io_class.assess(guest, policy, host)
     for disk in guest.disks:
         disk_settings = policy.disk(disk.name, disk.removable)
-        storage = disks.locate(disk.data.path) if disk.data.path else None
+        local = disks.locate(disk.data.path) if disk.data.path else None
         if "read_ahead" in disk_settings:
-            settings.append(_read_ahead(disk, storage, disk_settings["read_ahead"]))
+            settings.append(_read_ahead(disk, local, disk_settings["read_ahead"]))
         if check_backing and disk_settings.get("backing", "auto") != "auto":
-            settings.append(_backing(disk, storage, disk_settings["backing"]))
+            settings.append(_backing(disk, local, disk_settings["backing"]))
     return settings
 
 
@@ -80,8 +89,9 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     shown = None
     for target in targets:
         knob, value = target
-        if knob.ledger_only:
-            if state != UNENFORCEABLE and ledger.value_for(knob, guest.uuid) != value:
+        if isinstance(knob, qos_targets.QosTarget):
+            recorded = ledger.value_for(knob, guest.uuid)
+            if state != UNENFORCEABLE and not knob.is_recorded(recorded, value):
                 return Finding(key, wanted, DRIFTED, f"{knob.describe()} has not been applied")
             continue
         found = knob.read()
@@ -97,6 +107,10 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
             )
     if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, targets)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
+    if state == ENFORCED and any(isinstance(knob, qos_targets.Steering) for knob, _ in targets):
+        from vm_iopolicy.engine.qos import steered
+
+        state, reason = steered.shortfall(key, targets) or (state, reason)
     return Finding(key, wanted, state, reason, shown, code)
 
 

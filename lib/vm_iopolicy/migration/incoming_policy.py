@@ -10,6 +10,7 @@ from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings import disk_controllers, minimums
+from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.policy import store
@@ -37,9 +38,9 @@ def preview_policy(
 def overbooking(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
     """Return why the guest's minimum cannot be reserved on this device, or None if it can."""
     guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
-    settings = minimums.assess(
-        guest, policy, disk_controllers.HostDisks(store.load(paths).host, paths)
-    )
+    host = disk_controllers.HostDisks(store.load(paths).host, paths)
+    storage = GuestStorage(guest, policy, host, lambda image, _: disk_controllers.Cap())
+    settings = minimums.assess(storage, policy)
     return Ledger(paths).overbooking(requirements.targets_of(settings))
 
 

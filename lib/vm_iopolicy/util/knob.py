@@ -19,7 +19,6 @@ class Knob:
     host_wide = False  # Whether it affects more than the domains that ask for it.
     may_vanish = False  # Whether it can disappear at any moment, which is not a failure.
     undo_last = False  # Whether it contains other knobs, and so is restored after them.
-    ledger_only = False  # Whether it is only an entry in the ledger, for the governor to read.
 
     def __init__(self, *address: str) -> None:
         self.address = address

@@ -72,7 +72,11 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
 @pytest.mark.parametrize(
     ("entry", "why"),
     [
-        ("{}", "sdc has no I/O controller; run: vm-iopolicy calibrate sdc"),
+        (
+            "{}",
+            "sdc has no I/O controller; run: vm-iopolicy calibrate sdc; "
+            "or add to host.yaml: disks: {sdc: {controller: throttle}}",
+        ),
         ("{controller: bfq}", "sdc uses BFQ, which is too imprecise for a minimum"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 from vm_iopolicy.engine import ledger, requirements
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.engine.settings.disk_controllers import Cap
 from vm_iopolicy.host import ioprio, kernel
 from vm_iopolicy.host.block import cost_models, queues
 
@@ -42,7 +43,7 @@ class Case:
         host = disk_controllers.HostDisks(
             {"disks": {self.host.node("sda"): self.entry}}, self.engine.paths
         )
-        return requirements.assess(self.guest, policy, host)
+        return requirements.assess(self.guest, policy, host, lambda *_: Cap(throttle="vda"))
 
     def verify(self, setting):
         finding = requirements.verify(setting, self.guest, ledger.Ledger(self.engine.paths))
@@ -62,7 +63,8 @@ def case(engine, sda):
 
 def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sda):
     assert case.status(io=WEIGHT) == (
-        "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda"
+        "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda; "
+        "or add to host.yaml: disks: {sda: {controller: throttle}}"
     )
     assert not queues.iocost_is_on(sda)
 

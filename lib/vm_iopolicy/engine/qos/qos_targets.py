@@ -32,7 +32,6 @@ DATASTORE = "datastore:"  # The scope of a steered datastore is this prefix and 
 class QosTarget(Knob):
     """Address: a name for messages, then the scope, and for a disk its sequence number."""
 
-    ledger_only = True
     title = ""
 
     @classmethod
@@ -59,6 +58,10 @@ class QosTarget(Knob):
 
     def matches(self, found: Value, wanted: Value) -> bool:
         return True
+
+    def is_recorded(self, recorded: Value, wanted: Value) -> bool:
+        """Return whether the value that the ledger has for a domain is up to date."""
+        return bool(recorded == wanted)
 
 
 class AdaptiveRate(QosTarget):
@@ -120,6 +123,12 @@ class Reservation(QosTarget):
     def is_of_group(self) -> bool:
         return self.scope.startswith("/")
 
+    def is_recorded(self, recorded: Value, wanted: Value) -> bool:
+        """A steered datastore's capacity may be learnt, and a change in it is not drift."""
+        if recorded and self.scope.startswith(DATASTORE):
+            recorded = recorded | {"of": wanted["of"]}
+        return super().is_recorded(recorded, wanted)
+
 
 class ReservationValue(TypedDict):
     """One guest's part of a `Reservation`."""
@@ -178,7 +187,7 @@ def shortfall(requested: Requested, key: str, targets: Sequence[Target]) -> str 
         if not isinstance(knob, AdaptiveRate):
             continue
         if key == "latency" and (latency := report().get(knob.scope, {}).get("latency")):
-            return f"unmet: requests take {latency / 1000:.3g} ms, and less load does not help"
+            return missed_latency(latency)
         if key.endswith("weight") and _is_behind(knob, targets):
             cause = (
                 "less load does not help"
@@ -189,14 +198,18 @@ def shortfall(requested: Requested, key: str, targets: Sequence[Target]) -> str 
     return None
 
 
-def trouble() -> str | None:
+def missed_latency(microseconds: int) -> str:
+    return f"unmet: requests take {microseconds / 1000:.3g} ms, and less load does not help"
+
+
+def trouble(report_file: str = REPORT) -> str | None:
     """Return why the governor cannot do its work although the service runs."""
     if not is_governed():
         return None
     try:
         if os.statvfs(kernel.path(RUN_DIR)).f_bavail < FEWEST_FREE_BLOCKS:
             return f"the filesystem of {RUN_DIR} is full, so the governor cannot work"
-        silence = time.time() - os.path.getmtime(kernel.path(REPORT))
+        silence = time.time() - os.path.getmtime(kernel.path(report_file))
     except FileNotFoundError:
         return None
     if silence < LONGEST_SILENCE:

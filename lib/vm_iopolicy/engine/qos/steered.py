@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import NamedTuple, NotRequired, Protocol, TypedDict, TypeVar
 
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, State
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import Reservation, Steering
 from vm_iopolicy.host import kernel
 from vm_iopolicy.util import files
+from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import RUN_DIR
-
-if TYPE_CHECKING:
-    from vm_iopolicy.engine.ledger import Ledger
 
 # The service writes or touches this file in each cycle, while the ledger has a `Steering`.
 REPORT = f"{RUN_DIR}/steering.json"
@@ -20,7 +20,7 @@ REPORT_VERSION = 1
 
 class DatastoreValue(TypedDict):
     devices: list[str]  # The numbers of the block devices whose counters show its latency.
-    mounts: list[str]  # The NFS mount points whose counters show its latency.
+    nfs_servers: list[str]  # The NFS servers whose counters show its latency.
     latency: int | None  # The stated latency target, in microseconds.
     capacity: dict[str, int]  # The stated capacity, by the policy's keys, such as `iops`.
 
@@ -58,6 +58,8 @@ class SteeringValue(TypedDict):
 
     datastore: DatastoreValue
     participants: list[Participant]
+    # A guest without a weight takes part, but is no reason to steer the datastore.
+    is_passive: NotRequired[bool]
 
 
 class SteeredDatastore(NamedTuple):
@@ -85,21 +87,34 @@ class DatastoreReport(TypedDict):
     participants: dict[str, ParticipantReport]  # By `Participant.key`.
 
 
-def datastores(ledger: Ledger) -> list[SteeredDatastore]:
+K = TypeVar("K", bound=Knob)
+
+
+class Requests(Protocol):
+    """The part of the ledger that is read here. The ledger itself imports this package."""
+
+    def requests_of_kind(self, kind: type[K]) -> list[tuple[K, list[Value]]]: ...
+
+
+def datastores(ledger: Requests) -> list[SteeredDatastore]:
     """Return the datastores that the service is to steer."""
     reservations = {knob.scope: values for knob, values in ledger.requests_of_kind(Reservation)}
-    found: dict[str, SteeredDatastore] = {}
+    # A datastore that has been renamed has two entries until every guest has been updated.
+    by_id: dict[str, tuple[Steering, list[SteeringValue]]] = {}
     for knob, values in ledger.requests_of_kind(Steering):
-        # A datastore that has been renamed has two entries until every guest has been updated.
-        earlier = found[knob.id].participants if knob.id in found else []
-        found[knob.id] = SteeredDatastore(
-            knob.id,
-            knob.name,
-            values[-1]["datastore"],
-            earlier + [each for value in values for each in value["participants"]],
-            {each["name"]: each["iops"] for each in reservations.get(knob.scope, ())},
-        )
-    return list(found.values())
+        by_id[knob.id] = knob, by_id.get(knob.id, (knob, []))[1] + values
+    found = []
+    for knob, values in by_id.values():
+        if all(value.get("is_passive") for value in values):
+            continue
+        # Each guest knows only the LUNs and servers beneath its own disks.
+        settings = values[-1]["datastore"].copy()
+        for source in ("devices", "nfs_servers"):
+            settings[source] = sorted({n for value in values for n in value["datastore"][source]})
+        participants = [each for value in values for each in value["participants"]]
+        minimums = {each["name"]: each["iops"] for each in reservations.get(knob.scope, ())}
+        found.append(SteeredDatastore(knob.id, knob.name, settings, participants, minimums))
+    return found
 
 
 def report() -> dict[str, DatastoreReport]:
@@ -108,3 +123,30 @@ def report() -> dict[str, DatastoreReport]:
     found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_running else None
     seen: dict[str, DatastoreReport] = (found or {}).get("datastores", {})
     return seen
+
+
+def shortfall(key: str, targets: Sequence[Target]) -> tuple[State, str] | None:
+    """Return why the setting `key` does not hold on one of the targets' steered datastores."""
+    if why := qos_targets.trouble(REPORT):
+        return UNENFORCEABLE, why
+    reports, waiting = report(), None
+    for knob, value in targets:
+        if not isinstance(knob, Steering):
+            continue
+        if not (seen := reports.get(knob.id)):
+            waiting = f"the service has not seen {knob.name} yet"
+            continue
+        if seen["trouble"]:
+            return UNENFORCEABLE, f"{knob.name} is not being steered: {seen['trouble']}"
+        if key == "latency":
+            if seen["misses_target"] and (latency := seen["latency"]):
+                return UNENFORCEABLE, qos_targets.missed_latency(latency)
+            continue
+        for participant in value["participants"]:
+            if not (own := seen["participants"].get(participant["key"])):
+                waiting = f"the service has not seen {participant['name']} on {knob.name} yet"
+            elif own["trouble"]:
+                return UNENFORCEABLE, f"it is not being steered on {knob.name}: {own['trouble']}"
+            elif key == "io.minimum" and own["unmet"] is not None:
+                return UNENFORCEABLE, f"unmet: it gets about {own['unmet']} IOPS from {knob.name}"
+    return (PENDING, waiting) if waiting else None

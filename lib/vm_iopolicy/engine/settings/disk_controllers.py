@@ -1,29 +1,31 @@
-"""Finds the physical disks beneath a guest, and chooses the I/O controller for each of them."""
+"""Finds the storage beneath a guest, and chooses the controller that shares each part of it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.host.block import cost_models, disks, queues
-from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.block.disks import Disk, Storage
 from vm_iopolicy.host.cgroup import io_weight
-from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.knob import Knob, Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.engine.settings.host_datastores import HostDatastores
+    from vm_iopolicy.host.datastores import Datastore
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostDisk, HostSettings
+    from vm_iopolicy.policy.runtime.settings import HostDatastore, HostDisk, HostSettings
 
-IOCOST, BFQ, BAND = "iocost", "bfq", "dm-band"
+IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
 
 
 class Control(NamedTuple):
-    """The controller that makes weights work on one physical disk, or why there is none."""
+    """The controller that makes weights work on a disk or datastore, or why there is none."""
 
     controller: str | None
     targets: Sequence[Target] = ()
@@ -43,6 +45,43 @@ class HostDisks:
                 self.unmatched.append(path)
             for disk in beneath:
                 self._named[disk] = {**self._named.get(disk, {}), **entry}
+        # Hooks need not look for datastores on a host where none can be named or steered.
+        self.datastores: HostDatastores | None = None
+        self.named_datastores: tuple[Datastore, ...] = ()
+        if settings.get("datastores") or may_steer(settings):
+            self._find_datastores(settings)
+
+    def is_steered(self, datastore: Datastore) -> bool:
+        """Return whether the service holds the weights on it. `auto` leaves them to iocost."""
+        return self.datastore_settings(datastore).get("controller") == THROTTLE
+
+    def datastore_settings(self, datastore: Datastore) -> HostDatastore:
+        return self.datastores.settings(datastore) if self.datastores else {}
+
+    def _find_datastores(self, settings: HostSettings) -> None:
+        """Find what host.yaml names, and pass each entry on to the physical disks beneath it."""
+        from vm_iopolicy.engine.settings.host_datastores import HostDatastores
+        from vm_iopolicy.host import datastores
+
+        found = self.datastores = HostDatastores(settings)
+        named = [*found.matched()]
+        for name in settings.get("datastores", {}):
+            for source in (name,) if ":" in name else (f"/dev/{name}", f"/dev/mapper/{name}"):
+                named += [each for each in found.locate(source).datastores if each.name == name]
+        for path, entry in settings.get("disks", {}).items():
+            if entry.get("controller") == THROTTLE:
+                named += found.locate(os.path.join("/dev", path)).datastores
+        self.named_datastores = datastores.merged(named)
+        for datastore in self.named_datastores:
+            if self.is_steered(datastore) or datastore.obstacle:
+                continue
+            own = found.settings(datastore)
+            for disk in datastore.disks:
+                of_disk = self._named.setdefault(disk, {})
+                if "latency" in own:
+                    of_disk["latency"] = own["latency"]
+                if own.get("controller", "auto") != "auto" or self.choice(disk) == THROTTLE:
+                    of_disk["controller"] = own.get("controller", "auto")
 
     def choice(self, disk: Disk) -> str:
         """Return the disk's `controller` in host.yaml."""
@@ -52,7 +91,12 @@ class HostDisks:
         return self._named.get(disk, {}).get("model") or cost_models.load(self._paths, disk)
 
     def latencies(self) -> dict[Disk, int]:
-        return {disk: entry["latency"] for disk, entry in self._named.items() if "latency" in entry}
+        """Return the latency targets of the disks that are not steered."""
+        return {
+            disk: entry["latency"]
+            for disk, entry in self._named.items()
+            if "latency" in entry and self.choice(disk) != THROTTLE
+        }
 
     def on_bfq(self, cgroup: str | None) -> list[Disk]:
         """Return the disks on which this cgroup's weight needs a BFQ weight now.
@@ -61,18 +105,23 @@ class HostDisks:
         cgroup already has a weight on it.
         """
 
-        def has_bfq(disk: Disk) -> bool:
+        def needs_bfq(disk: Disk) -> bool:
             if not disk_access.answers(disk.number):
                 return cgroup is not None and disk.number in io_weight.of(cgroup).read()["bfq"]
             return bool(queues.Scheduler.of(disk).read() == queues.FAIR_BFQ)
 
-        return [d for d in self._named if self.choice(d) in (BFQ, "off") and has_bfq(d)]
+        return [d for d in self._named if self.choice(d) in (BFQ, "off") and needs_bfq(d)]
 
     def shares_by_weight(self, disk: Disk) -> bool:
         return queues.iocost_is_on(disk) or queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
 
+    def shared(self, disk: Disk) -> SharedStorage:
+        return SharedStorage(disk.name, self.control(disk), qos_targets.Reservation.of(disk), disk)
+
     def control(self, disk: Disk) -> Control:
         choice = self.choice(disk)
+        if choice == THROTTLE:
+            return Control(THROTTLE)
         if choice == BFQ:
             return Control(BFQ, [Target(queues.Scheduler.of(disk), queues.FAIR_BFQ)])
         if choice == "off":
@@ -110,6 +159,12 @@ def iocost(
     ]
 
 
+def may_steer(settings: HostSettings) -> bool:
+    """Return whether `HostDisks.is_steered` can be true, without finding any datastore."""
+    entries = [*settings.get("disks", {}).values(), *settings.get("datastores", {}).values()]
+    return any(entry.get("controller") == THROTTLE for entry in entries)
+
+
 def is_weighted(policy: Policy) -> bool:
     """Return whether the policy has a setting that needs weights to work."""
     io = policy.settings.get("io", {})
@@ -119,21 +174,85 @@ def is_weighted(policy: Policy) -> bool:
 
 
 def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
-    """Return the physical disks beneath the guest, and why some of its disks have none."""
+    """Return the physical disks beneath all the guest's images, and why some disks have none."""
     found: dict[str, Disk] = {}
     obstacles = []
-    for disk in guest.disks:
-        if disk.removable:
-            continue
-        path, kind, _ = disk.data
-        if path is None:
-            obstacles.append(f"{disk.name} is {kind} storage, which bypasses this host's disks")
-            continue
-        storage = disks.locate(path)
-        if disk.passthrough:
-            obstacles.append(f"{disk.name} is a LUN, whose commands no controller sees")
-        elif storage.obstacle:
-            obstacles.append(f"{disk.name}: {storage.obstacle}")
-        else:
-            found |= {each.number: each for each in storage.disks}
+    for image in images_of(guest.disks):
+        if image.obstacle:
+            obstacles += [] if image.depth else [image.obstacle]
+        elif image.storage:
+            found |= {each.number: each for each in image.storage.disks}
     return list(found.values()), obstacles
+
+
+class Image(NamedTuple):
+    """One layer of a guest's disk, with what lies beneath it on this host."""
+
+    disk: GuestDisk
+    depth: int  # 0 for the top of the backing chain.
+    layer: Layer
+    storage: Storage | None  # None for storage that this kernel does not see.
+    steering: SteeredImage | None = None
+
+    @property
+    def title(self) -> str:
+        return f"the backing image of {self.disk.name}" if self.depth else self.disk.name
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the controllers of the physical disks have no effect on it."""
+        if not self.storage:
+            return f"{self.title} is {self.layer.kind} storage, which bypasses this host's disks"
+        if self.disk.passthrough:
+            return f"{self.title} is a LUN, whose commands no controller sees"
+        return self.storage.obstacle and f"{self.title}: {self.storage.obstacle}"
+
+
+def images_of(guest_disks: Sequence[GuestDisk]) -> list[Image]:
+    return [
+        Image(disk, depth, layer, disks.locate(layer.path) if layer.path else None)
+        for disk in guest_disks
+        if not disk.removable
+        for depth, layer in enumerate(disk.layers())
+    ]
+
+
+class Cap(NamedTuple):
+    """Where steering can cap one disk of a guest. Disks with equal caps have one between them.
+
+    It is empty for a disk that will get its device only when the guest starts.
+    """
+
+    device: Disk | None = None  # The block device for io.max.
+    throttle: str | None = None  # The name of QEMU's throttle.
+    obstacle: str | None = None  # Why it has neither.
+
+
+# A hypervisor's choice of cap for an image. The block device is the one on which io.max would work.
+CapFinder = Callable[[Image, Disk | None], Cap]
+
+
+class SharedStorage(NamedTuple):
+    """A physical disk or a steered datastore, with the controller that shares it."""
+
+    name: str
+    control: Control
+    reservations: Knob
+    disk: Disk | None = None
+    steered: Datastore | None = None
+
+    def describe(self) -> str:
+        """Describe the controller, for the reason of a finding."""
+        both = self.disk and self.control.controller != BFQ and has_bfq(self.disk)
+        caveat = " (its BFQ scheduler may skew the shares)" if both else ""
+        return f"{self.control.controller} on {self.name}{caveat}"
+
+
+class SteeredImage(NamedTuple):
+    shared: list[SharedStorage]
+    cap: Cap
+    others: list[Datastore]  # An LV can also span datastores that are not steered.
+
+
+def has_bfq(disk: Disk) -> bool:
+    return bool(queues.Scheduler.of(disk).read().startswith(BFQ))

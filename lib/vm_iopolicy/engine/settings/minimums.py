@@ -1,13 +1,12 @@
-"""Works out what a guest's minimum requires: a reservation on each physical disk beneath it."""
+"""Works out what a guest's minimum requires: a reservation on all the storage beneath it."""
 
 from __future__ import annotations
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
-from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
-from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ
+from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy
@@ -19,9 +18,12 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-# The fraction of a disk's model, or of a group's limit, that can be reserved. The rest is left for
-# the host and for guests without a minimum.
+# The fraction of a datastore's capacity, or of a group's limit, that can be reserved. The rest is
+# left for the host and for guests without a minimum.
 RESERVABLE = 0.9
+NO_CAPACITY = (
+    "has no known capacity, so too many minimums cannot be refused; state its capacity in host.yaml"
+)
 NO_SERVICE = "vm-iopolicy.service is not running, and minimums need it"
 
 
@@ -29,8 +31,8 @@ def iops_of(policy: Policy) -> int:
     return policy.settings.get("io", {}).get("minimum", {}).get("iops", 0)
 
 
-def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
-    iops = iops_of(policy)
+def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
+    guest, host, iops = storage.guest, storage.host, iops_of(policy)
     if not iops:
         return []
 
@@ -38,35 +40,36 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
         reservable = int(RESERVABLE * capacity)
         return {"name": guest.name, "cgroup": guest.scope, "iops": iops, "of": reservable}
 
-    beneath, obstacles = physical_disks(guest)
+    beneath = storage.beneath()
+    obstacles, caveats = [*beneath.obstacles], []
     targets: list[Target] = []
-    means = []
-    for disk in beneath:
-        control, model = host.control(disk), host.model(disk)
+    for name, control, knob, disk, steered in beneath.shared:
         if control.obstacle:
-            obstacles.append(control.obstacle)
+            continue
+        if steered:
+            from vm_iopolicy.engine.settings import steering
+
+            if not (capacity := steering.capacity(steered, host)):
+                capacity = limit_rates.QEMU_MAXIMUM
+                caveats.append(f"{name} {NO_CAPACITY}")
         elif control.controller == BFQ:
-            obstacles.append(f"{disk.name} uses BFQ, which is too imprecise for a minimum")
-        elif not model:
-            obstacles.append(f"{disk.name} has no model; run: vm-iopolicy calibrate {disk.name}")
+            obstacles.append(f"{name} uses BFQ, which is too imprecise for a minimum")
+            continue
+        elif disk and (model := host.model(disk)):
+            capacity = cost_models.small_requests(model)
         else:
-            value = reservation(cost_models.small_requests(model))
-            targets += [
-                *control.targets,
-                Target(qos_targets.Reservation.of(disk), value),
-            ]
-            means.append(weights.describe_control(disk, control))
+            obstacles.append(f"{name} has no model; run: vm-iopolicy calibrate {name}")
+            continue
+        targets += [*control.targets, Target(knob, reservation(capacity))]
     if limits := limit_rates.as_iops(policy.group_limit).values():
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
         targets.append(Target(knob, reservation(min(limits))))
-    if guest.process and not guest.scope:
-        obstacles.append(weights.NO_SCOPE)
-    if not qos_targets.is_governed():
+    if not qos_targets.is_governed() and NOT_STEERED not in obstacles:
         obstacles.append(NO_SERVICE)
     setting = Requirement("io.minimum", spelling.limit({"iops": iops}), targets)
     if obstacles:
         return [setting.with_state(UNENFORCEABLE, "; ".join(obstacles))]
-    if not beneath:
+    if not beneath.shared:
         return [setting.with_state(NOT_APPLICABLE, "the guest has no disk")]
-    return [setting.with_state(ENFORCED, ", ".join(means))]
+    return [setting.with_state(ENFORCED, "; ".join([beneath.describe(), *caveats]))]

@@ -2,7 +2,8 @@
 
 io.max applies to one device and one direction at a time. So each physical disk gets the whole limit
 in each direction, as an outer limit that is always in force. Within that, the governor divides the
-limit among the disks, directions and guests.
+limit among the disks, directions and guests. Where a guest's requests do not reach a physical disk
+as its own, as on RAID 5, the outer limit is on the guest's own device.
 """
 
 from __future__ import annotations
@@ -10,18 +11,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
-from vm_iopolicy.engine.guest import Bypass, Guest, GuestDisk
+from vm_iopolicy.engine.guest import Bypass, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
+from vm_iopolicy.engine.settings.guest_storage import (
+    CACHED_WRITES,
+    NO_SCOPE,
+    NOT_STEERED,
+    GuestStorage,
+    may_escape,
+)
 from vm_iopolicy.engine.settings.requirement import Requirement
+from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, sizes
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
-from vm_iopolicy.util.light_typing import TYPE_CHECKING
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy.util.units import round_up
 
 if TYPE_CHECKING:
@@ -36,6 +45,7 @@ IO_MAX = {
     "read_bandwidth": ("rbps",),
     "write_bandwidth": ("wbps",),
 }
+LARGEST_REQUEST_KIB = 1024  # The kernel puts at most 256 pages into one request of a process.
 NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
 TOO_LOW = f"the kernel's lowest limit is {hierarchy.LOWEST_LIMIT}"
 AS_BANDWIDTH = "large requests are limited by their bandwidth"
@@ -87,33 +97,58 @@ def limit_target(cgroup: str, device: Disk, limits: dict[str, int]) -> Target:
     return Target(hierarchy.IoMax(cgroup, device.name, device.number, device.sequence), kept)
 
 
+class Devices(NamedTuple):
+    """The block devices on which a member's part of a limit is counted and bounded."""
+
+    physical: Sequence[Disk]
+    counted: Sequence[Disk] = ()  # The member's own devices, such as its LVs.
+    # Those of its own devices that need the outer limit, because no physical disk has it exactly.
+    bounded: Sequence[Disk] = ()
+
+
 def targets_for(
-    title: str,
-    cgroup: str,
-    rates: dict[str, int],
-    beneath: Sequence[Disk],
-    member: Guest | None = None,
+    title: str, cgroup: str, rates: dict[str, int], devices: Devices, member: str | None = None
 ) -> list[Target]:
-    """Return the shared limit for the governor, and the outer limit on each physical disk."""
-    paths = [disk.data.path for disk in counted(member.disks) if disk.data.path] if member else []
-    stacks = {each.device: each.disks for each in map(disks.locate, paths) if each.device}
-    # A request is counted on every device that it passes.
-    is_nested = any(top in under for top in stacks for at, under in stacks.items() if at != top)
+    """Return the shared limit for the governor, and the outer limit on each device."""
     value: qos_targets.SharedLimitValue = {
         "limit": for_kernel(rates),
-        "member": member.scope if member else None,
-        "devices": sorted(disk.number for disk in (beneath if is_nested else stacks)),
-        "disks": [disk.number for disk in beneath],
+        "member": member,
+        "devices": sorted(disk.number for disk in devices.counted),
+        "disks": [disk.number for disk in devices.physical or devices.counted],
     }
-    outer = [limit_target(cgroup, disk, _outer_limit(rates, disk)) for disk in beneath]
+    outer = [
+        limit_target(cgroup, disk, _outer_limit(rates, disk))
+        for disk in dict.fromkeys([*devices.physical, *devices.bounded])
+    ]
     return [Target(qos_targets.SharedLimit(title, cgroup), value), *outer]
+
+
+def _pieces(disk: Disk) -> int:
+    """Return into how many requests this device splits the largest request of a guest."""
+    largest = disks.attribute(disk.name, "queue/max_sectors_kb")
+    return -(-LARGEST_REQUEST_KIB // int(largest)) if largest else 1
+
+
+def _allowance_for_splits(disk: Disk) -> int:
+    """Return the factor by which the outer limit on requests has to exceed the limit on this disk.
+
+    io.max counts requests after they have been split. Where the disk holds volumes, the guests'
+    requests are counted on those, and the disk must let all their pieces pass.
+    """
+    if (pieces := _pieces(disk)) == 1:
+        return 1
+    folder = f"{disks.BLOCK}/{disk.name}"
+    parts = ["", *(name for name in kernel.entries(folder) if name.startswith(disk.name))]
+    holders = (name for part in parts for name in kernel.entries(f"{folder}/{part}/holders"))
+    return pieces if any(name.startswith("dm-") for name in holders) else 1
 
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
     """Round up, or the kernel would round down by more than the governor can make up for."""
     step, limits = hierarchy.iops_step(disk.number), io_max(rates)
     for field in limits.keys() & IO_MAX["iops"]:
-        _, limits[field] = hierarchy.iops_around(round_up(limits[field], hierarchy.IOPS_STEP), step)
+        most = round_up(limits[field] * _allowance_for_splits(disk), hierarchy.IOPS_STEP)
+        _, limits[field] = hierarchy.iops_around(most, step)
     return limits
 
 
@@ -129,22 +164,22 @@ def _is_on(bypass: Bypass, beneath: Sequence[Disk]) -> bool:
     return bool(storage and not storage.obstacle and set(storage.disks) <= set(beneath))
 
 
-def of_group(guest: Guest, policy: Policy) -> list[Requirement]:
+def of_group(storage: GuestStorage, policy: Policy) -> list[Requirement]:
     if not policy.group_limit:
         return []
     group, rates = policy.settings["group"], limit_rates.rates(policy.group_limit, None)
-    joined = weights.slice_of(guest, group)
-    found = _setting("group.limit", group, joined, rates, guest)
-    if guest.process and not joined and found.state == ENFORCED:
+    joined = weights.slice_of(storage.guest, group)
+    found = _setting("group.limit", group, joined, rates, storage)
+    if storage.guest.process and not joined and found.state == ENFORCED:
         found = found.with_state(PENDING, weights.NOT_JOINED, ReasonCode.NEEDS_RESTART)
     return [found]
 
 
-def of_domain(guest: Guest, policy: Policy) -> list[Requirement]:
-    io, found = policy.settings.get("io", {}), []
+def of_domain(storage: GuestStorage, policy: Policy) -> list[Requirement]:
+    guest, io, found = storage.guest, policy.settings.get("io", {}), []
     rates, unsized = sized(io.get("limit", {}), counted(guest.disks))
     if rates or io.get("limit") == {}:
-        found.append(_setting("io.limit", guest.name, guest.scope, rates, guest))
+        found.append(_setting("io.limit", guest.name, guest.scope, rates, storage))
     if unsized:
         wanted = spelling.limit(io["limit"]["per_gib"])
         found.append(Requirement("io.limit.per_gib", wanted, (), UNENFORCEABLE, unsized))
@@ -155,28 +190,85 @@ def of_domain(guest: Guest, policy: Policy) -> list[Requirement]:
 
 
 def _setting(
-    key: str, title: str, cgroup: str | None, rates: dict[str, int], guest: Guest
+    key: str, title: str, cgroup: str | None, rates: dict[str, int], storage: GuestStorage
 ) -> Requirement:
-    setting = Requirement(key, spelling.limit(rates))
+    setting, guest = Requirement(key, spelling.limit(rates)), storage.guest
     if not rates:
         return setting
     if not hierarchy.has_io():
         return setting.with_state(UNENFORCEABLE, NO_CONTROLLER)
-    beneath, obstacles = physical_disks(guest)
+    throttled = {d.name for d in guest.disks if any(cap.throttle for cap in storage.caps(d))}
+    devices, obstacles = _devices(storage, throttled)
     if cgroup:
-        setting = setting._replace(targets=targets_for(title, cgroup, rates, beneath, guest))
+        targets = targets_for(title, cgroup, rates, devices, guest.scope)
+        # The service finds the disks that it counts in QEMU among those that it steers.
+        targets = [*storage.steered().targets(), *targets] if throttled else targets
+        setting = setting._replace(targets=targets)
+    if throttled and not qos_targets.is_governed():
+        obstacles.append(NOT_STEERED)
     if guest.process and not guest.scope:
-        obstacles.append(weights.NO_SCOPE)
-    if escapes := [each for each in guest.bypasses if not _is_on(each, beneath)]:
+        obstacles.append(NO_SCOPE)
+    if escapes := [each for each in guest.bypasses if not _is_on(each, devices.physical)]:
         obstacles.append(escaping(escapes))
     if obstacles:
         return setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
-    if not beneath:
+    if not storage.images:
         return setting.with_state(NOT_APPLICABLE, "the guest has no disk")
-    if cached := [disk.name for disk in counted(guest.disks) if not disk.direct]:
-        why = f"for {', '.join(cached)} it counts what leaves the host's page cache"
-        setting = setting._replace(reason=why)
-    return qualified(setting, rates)
+    caveats = []
+    if cached := [d.name for d in counted(guest.disks) if not (d.direct or d.name in throttled)]:
+        caveats.append(f"for {', '.join(cached)} it counts what leaves the host's page cache")
+        caveats += [CACHED_WRITES] if any(map(may_escape, storage.images)) else []
+    if any("iops" in name for name in rates):
+        caveats += [
+            f"{device.name} splits large requests, and each of the pieces counts"
+            for device in devices.counted
+            if not device.name.startswith("dm-") and _pieces(device) > 1
+        ]
+    return qualified(setting._replace(reason="; ".join(caveats)), rates)
+
+
+def _devices(storage: GuestStorage, throttled: set[str]) -> tuple[Devices, list[str]]:
+    """Return the devices beneath all the guest's images, and why a limit misses some images.
+
+    The service counts the disks in `throttled` in QEMU, so they are not counted on a device too.
+    """
+    physical: list[Disk] = []
+    stacks: dict[Disk, tuple[Disk, ...]] = {}
+    bounded, obstacles, remedies = [], [], []
+    for image in storage.images:
+        beneath = image.storage.disks if image.storage and not image.obstacle else ()
+        physical += beneath
+        if device := _own_device(image):
+            if not beneath or any(_allowance_for_splits(disk) > 1 for disk in beneath):
+                bounded.append(device)
+            if image.disk.name not in throttled:
+                stacks[device] = beneath
+        elif image.disk.name not in throttled and not _awaits_device(image):
+            obstacles.append(image.obstacle or "")
+            remedies.append(storage.how_to_steer(image))
+    # A request is counted on every device that it passes.
+    if any(top in under for top in stacks for at, under in stacks.items() if at != top):
+        stacks = {disk: () for top, under in stacks.items() for disk in under or (top,)}
+    obstacles += filter(None, remedies[:1])
+    return Devices([*dict.fromkeys(physical)], [*stacks], bounded), [*dict.fromkeys(obstacles)]
+
+
+def _own_device(image: Image) -> Disk | None:
+    """Return the first block device that the image's requests reach. io.max needs no queue."""
+    storage = image.storage
+    if image.disk.passthrough:
+        return None
+    if storage and storage.device:
+        # A btrfs with parity has only its members, which it writes from its own threads.
+        is_suspect = storage.obstacle and storage.kind == "file"
+        mount = disks.mount_of(image.layer.path or "") if is_suspect else None
+        if not mount or len(disks.btrfs_members(mount)) < 2:
+            return storage.device
+    return image.steering.cap.device if image.steering else None
+
+
+def _awaits_device(image: Image) -> bool:
+    return bool(image.steering and image.steering.cap == Cap())
 
 
 def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:

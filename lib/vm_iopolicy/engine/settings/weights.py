@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from vm_iopolicy.engine.findings import (
     ENFORCED,
     NOT_APPLICABLE,
@@ -11,9 +13,9 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, Control, HostDisks, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, has_bfq, physical_disks
+from vm_iopolicy.engine.settings.guest_storage import Beneath, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Target, Value
@@ -22,7 +24,6 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
 
-NO_SCOPE = "the guest has no systemd scope; run: apt install systemd-container"
 NOT_JOINED = "the guest joins the group at its next start"
 
 
@@ -44,25 +45,42 @@ def slice_of(guest: Guest, group: str) -> str | None:
     return guest.scope.rpartition("/")[0] if guest.scope and guest.group == group else None
 
 
-def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
-    on_bfq = [d.number for d in physical_disks(guest)[0] if host.control(d).controller == BFQ]
-    settings = _own(guest, policy, host, on_bfq)
+def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
+    guest, beneath = storage.guest, storage.beneath()
+    on_bfq = [d.disk.number for d in beneath.shared if d.disk and d.control.controller == BFQ]
+    settings = _own(storage, beneath, policy, on_bfq)
     if group := policy.settings.get("group"):
         weight, joined = policy.group_weight or io_weight.DEFAULT, slice_of(guest, group)
         # Members share the slice but use different disks, so keep the other members' BFQ weights.
-        value = io_weight.value_of(weight, on_bfq + [disk.number for disk in host.on_bfq(joined)])
-        found = _setting("group.weight", weight, guest, host, joined, value)
+        on_bfq = on_bfq + [disk.number for disk in storage.host.on_bfq(joined)]
+        found = _setting(
+            "group.weight", weight, beneath, joined, io_weight.value_of(weight, on_bfq)
+        )
         if guest.process and not joined and found.state == ENFORCED:
             found = found.with_state(PENDING, NOT_JOINED, ReasonCode.NEEDS_RESTART)
-        settings.append(found)
+        settings.append(found if policy.group_weight else unless_unenforceable(found))
     return settings
 
 
-def describe_control(disk: Disk, control: Control) -> str:
-    """Describe the disk's controller, for the reason of a finding."""
-    both = control.controller != BFQ and queues.Scheduler.of(disk).read().startswith(BFQ)
-    caveat = " (its BFQ scheduler may skew the shares)" if both else ""
-    return f"{control.controller} on {disk.name}{caveat}"
+def unless_unenforceable(setting: Requirement) -> Requirement:
+    """Keep the default weight of a group from counting as a fault, since nobody asked for it."""
+    if setting.state != UNENFORCEABLE:
+        return setting
+    return setting.with_state(NOT_APPLICABLE, f"the group sets no weight, and {setting.reason}")
+
+
+def by_default(storage: GuestStorage, targets: Sequence[Target] = ()) -> list[Requirement]:
+    """Have the guest take part in the steered datastores that these targets leave out.
+
+    A guest that could not be capped would take whatever the guests with weights give up.
+    """
+    beneath, keys = storage.steered(), {target.knob.key for target in targets}
+    if all(target.knob.key in keys for target in beneath.targets()):
+        return []
+    why = f"it is not set, so the default applies with {beneath.describe()}"
+    return [
+        Requirement("io.weight", str(io_weight.DEFAULT), beneath.targets(), NOT_APPLICABLE, why)
+    ]
 
 
 def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
@@ -72,17 +90,16 @@ def _of_disks(guest: Guest, policy: Policy) -> list[tuple[GuestDisk, int]]:
     return [(disk, each["weight"]) for disk, each in with_settings if "weight" in each]
 
 
-def _own(guest: Guest, policy: Policy, host: HostDisks, on_bfq: list[str]) -> list[Requirement]:
+def _own(
+    storage: GuestStorage, whole: Beneath, policy: Policy, on_bfq: list[str]
+) -> list[Requirement]:
     """Return the requirements of `io.weight` and the disks' weights, which share one knob."""
-    own, chosen = policy.settings.get("io", {}).get("weight"), by_disk(guest, policy)
+    guest, own = storage.guest, policy.settings.get("io", {}).get("weight")
+    chosen = {disk: each for disk, each in by_disk(guest, policy).items() if disk in whole.disks}
     # On these disks systemd would also write a BFQ weight, which would look like one of ours.
-    skewed = [
-        disk
-        for disk in chosen
-        if disk.number not in on_bfq and queues.Scheduler.of(disk).read().startswith(BFQ)
-    ]
+    skewed = [disk for disk in chosen if disk.number not in on_bfq and has_bfq(disk)]
     # The kernel refuses a weight for a disk that has no controller.
-    usable = [disk for disk in chosen if disk not in skewed and host.control(disk).controller]
+    usable = [d for d in chosen if d not in skewed and storage.host.control(d).controller]
     special = {disk.number: chosen[disk][0] for disk in usable}
     value = io_weight.value_of(own or io_weight.DEFAULT, on_bfq, special)
     is_low = min([own or io_weight.DEFAULT, *special.values()]) < LOWEST_SAFE_WEIGHT
@@ -90,37 +107,38 @@ def _own(guest: Guest, policy: Policy, host: HostDisks, on_bfq: list[str]) -> li
     if is_raised:
         value = io_weight.at_least(LOWEST_SAFE_WEIGHT, value)
 
-    def setting(key: str, weight: int, one_disk: Guest) -> Requirement:
-        found = _setting(key, weight, one_disk, host, guest.scope, value)
-        if is_raised and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
+    def setting(key: str, weight: int, beneath: Beneath) -> Requirement:
+        found = _setting(key, weight, beneath, guest.scope, value)
+        if is_raised and beneath.disks and weight < LOWEST_SAFE_WEIGHT and found.state == ENFORCED:
             why = (
                 f"raised to {LOWEST_SAFE_WEIGHT} until the next start: less would freeze the guest"
             )
             return found.with_state(PENDING, why, ReasonCode.NEEDS_RESTART)
         return found
 
-    settings = [setting("io.weight", own, guest)] if own else []
+    settings = [setting("io.weight", own, whole)] if own else []
     if settings and usable and settings[0].state == ENFORCED:
-        replaced = "; ".join(
-            f"on {d.name}, {chosen[d][1]}'s weight applies instead" for d in usable
-        )
-        state: State = ENFORCED if len(usable) < len(physical_disks(guest)[0]) else NOT_APPLICABLE
-        settings[0] = settings[0].with_state(state, replaced)
-    for disk, weight in _of_disks(guest, policy):
-        one_disk = guest._replace(disks=[disk])
-        found, beneath = (
-            setting(f"disks.{disk.name}.weight", weight, one_disk),
-            physical_disks(one_disk)[0],
-        )
+        replaced = [f"on {d.name}, {chosen[d][1]}'s weight applies instead" for d in usable]
+        state: State = ENFORCED if len(usable) < len(whole.shared) else NOT_APPLICABLE
+        settings[0] = settings[0].with_state(state, "; ".join(replaced + whole.caveats))
+    of_disks = _of_disks(guest, policy)
+    for disk, weight in of_disks:
+        beneath = storage.beneath(disk)
+        found = setting(f"disks.{disk.name}.weight", weight, beneath)
         causes = [
             f"it shares {each.name} with {chosen[each][1]}, whose weight {chosen[each][0]} applies"
-            for each in beneath
+            for each in beneath.disks
             if chosen[each][0] != weight
         ]
         causes += [
             f"{each.name} has the BFQ scheduler; change that, or set controller: bfq"
-            for each in beneath
+            for each in beneath.disks
             if each in skewed
+        ]
+        causes += [
+            f"it shares its cap with {other.name}, whose weight {higher} applies"
+            for other, higher in of_disks
+            if higher > weight and storage.caps(other) & storage.caps(disk)
         ]
         if causes and found.state != UNENFORCEABLE:
             found = found.with_state(UNENFORCEABLE, "; ".join(causes))
@@ -129,21 +147,16 @@ def _own(guest: Guest, policy: Policy, host: HostDisks, on_bfq: list[str]) -> li
 
 
 def _setting(
-    key: str, weight: int, guest: Guest, host: HostDisks, cgroup: str | None, value: Value
+    key: str, weight: int, beneath: Beneath, cgroup: str | None, value: Value
 ) -> Requirement:
-    beneath, obstacles = physical_disks(guest)
-    controls = {disk: host.control(disk) for disk in beneath}
-    obstacles += [control.obstacle for control in controls.values() if control.obstacle]
-    if guest.process and not guest.scope:
-        obstacles.append(NO_SCOPE)
-    if weight > io_weight.BFQ_HIGHEST and any(each.controller == BFQ for each in controls.values()):
+    obstacles, targets = [*beneath.obstacles], beneath.targets()
+    if weight > io_weight.BFQ_HIGHEST and any(d.control.controller == BFQ for d in beneath.shared):
         obstacles.append(f"BFQ's highest weight is {io_weight.BFQ_HIGHEST}")
-    targets = [target for control in controls.values() for target in control.targets]
     if cgroup:
+        # On a steered datastore this weight still divides a group's limit among its members.
         targets.append(Target(io_weight.of(cgroup), value))
     if obstacles:
         return Requirement(key, str(weight), targets, UNENFORCEABLE, "; ".join(obstacles))
-    if not beneath:
+    if not beneath.shared:
         return Requirement(key, str(weight), targets, NOT_APPLICABLE, "the guest has no disk")
-    means = ", ".join(describe_control(disk, control) for disk, control in controls.items())
-    return Requirement(key, str(weight), targets, ENFORCED, means)
+    return Requirement(key, str(weight), targets, ENFORCED, beneath.describe())

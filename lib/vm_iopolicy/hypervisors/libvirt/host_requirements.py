@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from vm_iopolicy.engine import requirements
 from vm_iopolicy.hypervisors.libvirt.settings import limits
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
 def requirements_on_host(
     definition: Definition, guest: Guest, policy: Policy | None, host: HostDisks
 ) -> list[Requirement]:
-    if not policy:
-        return []
-    by_kernel = not limits.qemu_enforces_io_limit(definition, policy)
-    return requirements.assess(guest, policy, host, enforce_io_limit=by_kernel)
+    by_qemu = bool(policy and limits.qemu_enforces_io_limit(definition, policy))
+    find_cap = functools.partial(limits.find_cap, definition, by_qemu)
+    return requirements.assess(guest, policy, host, find_cap, enforce_io_limit=not by_qemu)

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import ENFORCED, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
+from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.host.affinity import Affinity
@@ -64,9 +66,11 @@ class Requirements:
         self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
         self.guest = _guest_of(machine, self._direct, self._placement.cgroup, group)
         limited = False
+        shared = self._shared_with_libvirt(policy)
+        self._shared_targets = requirements.targets_of(shared)
         if policy:
             limits = self._placement.limits(policy, self._direct)
-            self.settings += self._shared_with_libvirt(policy) + limits + self._domain(policy, host)
+            self.settings += shared + limits + self._domain(policy, host)
             limited = any(each.targets for each in self.settings if each.key.endswith(".limit"))
             for disk in machine.disks:
                 self.settings += self._backing(disk, policy)
@@ -77,6 +81,7 @@ class Requirements:
         # over all guests with weights, so it gets a cgroup even without a weight of its own.
         self.is_adopted = (
             limited
+            or any(isinstance(knob, qos_targets.Steering) for knob, _ in self._shared_targets)
             or bool(policy and disk_controllers.is_weighted(policy))
             or (
                 host_has_weights
@@ -95,7 +100,9 @@ class Requirements:
         """Return all target values. A thread is moved first, because a move can reset its CPUs."""
         if self.guest.running and not (self.machine.disks or self.machine.nics):
             return []
-        return self.placed() + requirements.targets_of(self.settings)
+        # A guest without a policy has no settings to report, but may be steered.
+        needed = requirements.targets_of(self.settings) if self.policy else self._shared_targets
+        return self.placed() + needed
 
     def placed(self) -> list[Target]:
         """Return the targets that put the guest's I/O threads in its cgroup, if it needs one."""
@@ -125,10 +132,12 @@ class Requirements:
             return setting._replace(state=UNENFORCEABLE, reason=shared_limits.NO_CONTROLLER)
         return setting
 
-    def _shared_with_libvirt(self, policy: Policy) -> list[Requirement]:
+    def _shared_with_libvirt(self, policy: Policy | None) -> list[Requirement]:
         """Return the engine's requirements, with the guest's cgroup added where they need it."""
         found = []
-        for setting in requirements.assess(self.guest, policy, self._host, check_backing=False):
+        for setting in requirements.assess(
+            self.guest, policy, self._host, self._find_cap, check_backing=False
+        ):
             if setting.key.endswith(".weight"):
                 found.append(self._weight(setting))
             elif setting.key in ("io.minimum", "io.limit", "group.limit") and setting.targets:
@@ -139,6 +148,20 @@ class Requirements:
                 found.append(setting)
         return found
 
+    def _find_cap(self, image: Image, device: disks.Disk | None) -> Cap:
+        """Choose where steering caps a disk. Under Xen that is always io.max."""
+        disk = next(each for each in self.machine.disks if each.name == image.disk.name)
+        if not hierarchy.has_io():
+            return Cap(obstacle=shared_limits.NO_CONTROLLER)
+        if disk.backing == LOOP and not self.guest.running:
+            return Cap()
+        if disk.backing in (PHY, LOOP):
+            served = disks.locate_device(disk.device).device if disk.device else None
+            return Cap(served or device)
+        if device:
+            return Cap(device)
+        return Cap(obstacle="no block device of dom0 serves it; use a raw image with backing: loop")
+
     def _weight(self, setting: Requirement) -> Requirement:
         if not hierarchy.has_io():
             return setting._replace(
@@ -148,7 +171,7 @@ class Requirements:
         # With native AIO, the weight puts one of QEMU's own threads to sleep.
         stalls = any(disk.backing == TAP and disk.direct for disk in self.machine.disks)
         stalls = stalls and setting.key != "group.weight"
-        if stalls and self._placement.cgroup:
+        if stalls and targets and isinstance(targets[-1].knob, io_weight.UnitWeight):
             knob, value = targets[-1]
             targets[-1] = Target(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
         if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:

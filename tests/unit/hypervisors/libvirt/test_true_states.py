@@ -5,6 +5,8 @@ import pytest
 from tests.fakes import kvm_host
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, iotune, limits
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
+from vm_iopolicy.engine.settings.disk_controllers import Cap
+from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
@@ -85,7 +87,10 @@ def test_the_kernels_limit_counts_other_storage_only_on_the_same_disk(kvm, devic
     )
     guest = guest_description.guest_of(Definition(xml), running=False)
     policy = store.preview(kvm.paths).resolve("it", "")
-    assert [each.state for each in shared_limits.of_domain(guest, policy)] == [state]
+    storage = GuestStorage(
+        guest, policy, disk_controllers.HostDisks({}, kvm.paths), lambda *_: Cap()
+    )
+    assert [each.state for each in shared_limits.of_domain(storage, policy)] == [state]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
+from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
 from vm_iopolicy.hypervisors.libvirt import guest_description, non_disk_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
@@ -28,6 +29,7 @@ from vm_iopolicy.util.knob import Value
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vm_iopolicy.host.block.disks import Disk
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import DiskSettings, Io
 
@@ -76,6 +78,23 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
 def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
     """If this is false, the host's kernel has to enforce `io.limit`."""
     return _shared_throttle(definition, policy) is not None
+
+
+def find_cap(definition: Definition, has_io_limit: bool, image: Image, device: Disk | None) -> Cap:
+    """Choose where steering caps a disk. `has_io_limit` says that all disks share one throttle.
+
+    io.max needs no call to libvirt, so it comes first where it counts exactly the disk's requests.
+    """
+    disk, storage = image.disk, image.storage
+    is_own_device = storage and storage.kind == "block" and not storage.is_partition
+    is_exact = is_own_device and disk.direct and disk.format == "raw" and not disk.backing
+    obstacle = _obstacle(definition, disk)
+    if device and not disk.passthrough and (is_exact or obstacle):
+        return Cap(device)
+    if obstacle:
+        return Cap(obstacle=obstacle)
+    sharing = [disk.name, *definition.throttle_group(disk.name)]
+    return Cap(throttle=GROUP if has_io_limit else min(sharing))
 
 
 def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:

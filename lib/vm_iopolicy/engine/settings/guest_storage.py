@@ -1,0 +1,135 @@
+"""Finds what a guest's disks compete for, whichever controller shares it."""
+
+from __future__ import annotations
+
+import json
+import os
+
+from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings.disk_controllers import (
+    THROTTLE,
+    Cap,
+    CapFinder,
+    HostDisks,
+    Image,
+    SharedStorage,
+    images_of,
+)
+from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+
+STEER = f"controller: {THROTTLE}"
+NO_SCOPE = "the guest has no systemd scope; run: apt install systemd-container"
+CACHED_WRITES = "the host may charge its writes to another cgroup; cache: none prevents that"
+NOT_STEERED = "vm-iopolicy.service is not running, and only it steers a datastore"
+
+
+class Beneath(NamedTuple):
+    """What some of a guest's disks compete for."""
+
+    shared: list[SharedStorage]
+    obstacles: list[str]  # Why weights do not hold.
+    caveats: list[str]  # What escapes them although they hold.
+
+    @property
+    def disks(self) -> list[Disk]:
+        return [each.disk for each in self.shared if each.disk]
+
+    def targets(self) -> list[Target]:
+        return [target for each in self.shared for target in each.control.targets]
+
+    def describe(self) -> str:
+        return "; ".join([", ".join(each.describe() for each in self.shared), *self.caveats])
+
+
+class GuestStorage:
+    """Matches one guest's images to the storage beneath them, and to its controllers."""
+
+    def __init__(
+        self, guest: Guest, policy: Policy | None, host: HostDisks, find_cap: CapFinder
+    ) -> None:
+        self.guest = guest
+        self.host = host
+        self._find_cap = find_cap
+        self.images = images_of(guest.disks)
+        if host.datastores:
+            from vm_iopolicy.engine.settings import steering
+
+            self.images = steering.steer(self.images, guest, policy, host, find_cap)
+
+    def beneath(self, disk: GuestDisk | None = None) -> Beneath:
+        """Return what one disk competes for, or all the guest's disks."""
+        shared: dict[str, SharedStorage] = {}
+        obstacles: list[str] = []
+        caveats: list[str] = []
+        remedies = []
+        for image in (each for each in self.images if not disk or each.disk is disk):
+            found, causes = self._sharing(image)
+            causes += [each.control.obstacle for each in found if each.control.obstacle]
+            # A backing image is only read, so the weight still holds for the guest's own image.
+            if image.depth and causes:
+                caveats.append(f"reads from {image.title} are not weighted: {causes[0]}")
+                found = [each for each in found if not each.control.obstacle]
+            elif causes:
+                obstacles += causes
+                remedies.append(self.how_to_steer(image))
+            if may_escape(image):
+                caveats.append(f"{image.title} is cached: {CACHED_WRITES}")
+            shared |= {each.reservations.key: each for each in found}
+        if any(each.steered for each in shared.values()) and not qos_targets.is_governed():
+            obstacles.append(NOT_STEERED)
+        obstacles += filter(None, remedies[:1])
+        if self.guest.process and not self.guest.scope:
+            obstacles.append(NO_SCOPE)
+        return Beneath([*shared.values()], [*dict.fromkeys(obstacles)], [*dict.fromkeys(caveats)])
+
+    def caps(self, disk: GuestDisk) -> set[Cap]:
+        """Return the caps with which a disk is steered."""
+        return {each.steering.cap for each in self.images if each.steering and each.disk is disk}
+
+    def steered(self) -> Beneath:
+        """Return the steered datastores on which the guest can be capped."""
+        on = (image.steering for image in self.images if image.steering)
+        found = {each.name: each for at in on if not at.cap.obstacle for each in at.shared}
+        return Beneath([*found.values()], [], [])
+
+    def how_to_steer(self, image: Image) -> str | None:
+        """Return the line of host.yaml that would have the image steered, if that could work."""
+        storage, source = image.storage, image.layer.source
+        if image.steering or not source or (storage and storage.kind == "missing"):
+            return None
+        if self._find_cap(image, storage and storage.device).obstacle:
+            return None
+        if storage and not image.obstacle:
+            if any(self.host.choice(disk) == "off" for disk in storage.disks):
+                return None
+            if len(storage.disks) == 1:
+                return f"or add to host.yaml: disks: {{{storage.disks[0].name}: {{{STEER}}}}}"
+        match = os.path.dirname(source) if storage and storage.kind == "file" else source
+        entry = f"{{match: [{json.dumps(match)}], {STEER}}}"
+        return f"to have the service steer it, add to host.yaml: datastores: {{NAME: {entry}}}"
+
+    def _sharing(self, image: Image) -> tuple[list[SharedStorage], list[str]]:
+        if steered := image.steering:
+            if steered.cap.obstacle:
+                return [], [f"{image.title} cannot be steered: {steered.cap.obstacle}"]
+            causes = [each.obstacle for each in steered.others if each.obstacle]
+            others = [disk for each in steered.others if not each.obstacle for disk in each.disks]
+            return [*steered.shared, *map(self.host.shared, others)], causes
+        if image.obstacle:
+            return [], [image.obstacle]
+        return list(map(self.host.shared, image.storage.disks if image.storage else ())), []
+
+
+def may_escape(image: Image) -> bool:
+    """The kernel charges a file's writeback to the cgroup that first wrote it, such as a copy job.
+
+    QEMU's throttle counts the guest's requests before they reach the cache.
+    """
+    is_cached = not (image.depth or image.disk.direct or image.disk.read_only)
+    return is_cached and not (image.steering and image.steering.cap.throttle)

@@ -1,0 +1,147 @@
+"""Makes the ledger entries by which guests and host jobs take part in steered datastores."""
+
+from __future__ import annotations
+
+from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.qos import qos_targets, steered
+from vm_iopolicy.engine.qos.steered import DiskValue, GroupValue, Participant, SteeringValue
+from vm_iopolicy.engine.settings.disk_controllers import (
+    THROTTLE,
+    CapFinder,
+    Control,
+    HostDisks,
+    Image,
+    SharedStorage,
+    SteeredImage,
+    is_weighted,
+)
+from vm_iopolicy.host import datastores
+from vm_iopolicy.host.block import cost_models
+from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
+from vm_iopolicy.host.datastores import Datastore
+from vm_iopolicy.policy.runtime import limit_rates
+from vm_iopolicy.util.knob import Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.settings import Limit
+    from vm_iopolicy.policy.store import PolicySet
+
+
+def steer(
+    images: list[Image], guest: Guest, policy: Policy | None, host: HostDisks, find_cap: CapFinder
+) -> list[Image]:
+    """Return the images, with `steering` set for those that are on a steered datastore."""
+    found, caps = {}, {}
+    for image in images:
+        if host.datastores and image.layer.source:
+            location = found[image] = host.datastores.locate(image.layer.source)
+            if any(map(host.is_steered, location.datastores)):
+                caps[image] = find_cap(image, location.device)
+    shared = {}
+    for datastore in datastores.merged(each for at in caps for each in found[at].datastores):
+        if not host.is_steered(datastore):
+            continue
+        listed: list[DiskValue] = []
+        for image, cap in caps.items():
+            is_here = any(each.id == datastore.id for each in found[image].datastores)
+            disk: DiskValue = {
+                "name": image.disk.name,
+                "weight": policy.disk(image.disk.name, False).get("weight") if policy else None,
+                "device": cap.device and cap.device.number,
+                "cgroup": cap.device and guest.scope,
+            }
+            if is_here and (cap.throttle or disk["cgroup"]) and disk not in listed:
+                listed.append(disk)
+        members = [_participant(guest, policy, listed)] if guest.running and listed else []
+        shared[datastore.id] = _shared(datastore, host, members, not _needs_steering(policy))
+
+    def steering_of(image: Image) -> SteeredImage:
+        beneath = found[image].datastores
+        own = [shared[each.id] for each in beneath if each.id in shared]
+        return SteeredImage(own, caps[image], [each for each in beneath if each.id not in shared])
+
+    return [each._replace(steering=steering_of(each)) if each in caps else each for each in images]
+
+
+def of_host(
+    policies: PolicySet, groups: list[str], host: HostDisks
+) -> dict[Datastore, SharedStorage]:
+    """Return the steered datastores that host.yaml names, with these groups' jobs taking part."""
+    found = {}
+    for datastore in filter(host.is_steered, host.named_datastores):
+        members: list[Participant] = []
+        for group in groups if datastore.devices else ():
+            io = policies.group(group)
+            for unit in jobs.of_group(group):
+                cgroup = f"{hierarchy.slice_of(group)}/{unit}"
+                members.append(
+                    Participant(
+                        name=unit,
+                        key=cgroup,
+                        cgroup=cgroup,
+                        weight=io_weight.DEFAULT,
+                        group=_group(group, io.get("weight"), io.get("limit", {})),
+                        disks=[
+                            DiskValue(
+                                name=each.name, weight=None, device=each.number, cgroup=cgroup
+                            )
+                            for each in datastore.devices
+                        ],
+                    )
+                )
+        found[datastore] = _shared(datastore, host, members, False)
+    return found
+
+
+def _needs_steering(policy: Policy | None) -> bool:
+    """An io.limit counts too, because the service may have to divide it among the disks."""
+    return bool(policy and (is_weighted(policy) or policy.settings.get("io", {}).get("limit")))
+
+
+def _participant(guest: Guest, policy: Policy | None, disks: list[DiskValue]) -> Participant:
+    weight, group = io_weight.DEFAULT, None
+    if policy:
+        weight = policy.settings.get("io", {}).get("weight", weight)
+        if guest.group and guest.group == policy.settings.get("group"):
+            group = _group(guest.group, policy.group_weight, policy.group_limit)
+    return Participant(
+        name=guest.name, key=guest.uuid, cgroup=guest.scope, weight=weight, group=group, disks=disks
+    )
+
+
+def _group(name: str, weight: int | None, limit: Limit) -> GroupValue:
+    rates = limit_rates.rates(limit, None)
+    return {"name": name, "weight": weight or io_weight.DEFAULT, "limit": rates}
+
+
+def _shared(
+    datastore: Datastore, host: HostDisks, participants: list[Participant], is_passive: bool
+) -> SharedStorage:
+    settings = host.datastore_settings(datastore)
+    value: SteeringValue = {
+        "datastore": {
+            "devices": [device.number for device in datastore.devices],
+            "nfs_servers": list(datastore.nfs_servers),
+            "latency": settings.get("latency"),
+            "capacity": settings.get("capacity", {}),
+        },
+        "participants": participants,
+        "is_passive": is_passive,
+    }
+    address = datastore.name, qos_targets.DATASTORE + datastore.id
+    control = Control(THROTTLE, [Target(qos_targets.Steering(*address), value)])
+    return SharedStorage(
+        datastore.name, control, qos_targets.Reservation(*address), None, datastore
+    )
+
+
+def capacity(datastore: Datastore, host: HostDisks) -> float | None:
+    """Return the IOPS that minimums can count on: as stated, as calibrated, or as learnt."""
+    if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
+        return stated
+    if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
+        return cost_models.small_requests(model)
+    seen = steered.report().get(datastore.id)
+    return seen["capacity"] if seen else None
