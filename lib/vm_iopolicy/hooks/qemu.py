@@ -10,7 +10,7 @@ import sys
 
 from vm_iopolicy.hooks.guard import Guard, may_hold_resources, uuid_in
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE
 from vm_iopolicy.util.paths import RUN_DIR, Paths
 
 BEFORE_START = ("prepare", "migrate", "restore")
@@ -39,7 +39,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
         from vm_iopolicy.policy import store
 
         policies = store.load(paths)
-        if not policies.concerns(name, uuid) and not is_edited:
+        if not (policies.concerns(name, uuid) or is_edited or CAPS_NAMESPACE.encode() in xml):
             if phase == "prepare":
                 _mark_as_unmanaged(name)
             return 0

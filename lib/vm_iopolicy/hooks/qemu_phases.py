@@ -54,7 +54,7 @@ def _rewrite(admission: Admission, definition: Definition) -> None:
     from vm_iopolicy.hypervisors.libvirt.settings import render
 
     revision = _checked_revision(admission, definition, render.ARRIVING)
-    if revision.alters(definition):
+    if revision.alters(definition) or definition.has_cap_record:
         revision.write_to(definition)
         sys.stdout.buffer.write(definition.xml().encode())
         sys.stdout.buffer.flush()

@@ -128,6 +128,9 @@ class Domain(Protocol):
     ) -> Update:
         """Inspect the domain and list its changes. Raise an Error if they cannot be made now."""
 
+    def remove_stray_caps(self, paths: Paths) -> None:
+        """Remove the caps that came with the domain's definition, and are not this service's."""
+
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
         """Make sure that the guest keeps the settings it has, after its policy failed to apply."""
 

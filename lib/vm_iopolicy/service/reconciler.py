@@ -109,6 +109,7 @@ class Reconciler:
             if inspection:
                 domain_state.clear_incident(self._paths, domain.key, even_refusal=False)
             state.verified_hash = None if steps else current_hash
+        domain.remove_stray_caps(self._paths)
 
     def _log_once(
         self, domain: Domain, state: _DomainState, messages: list[str], event: str

@@ -34,9 +34,9 @@ HOST = "host"
 START = "start"
 
 
-def lock(paths: Paths, key: str) -> files.Lock:
+def lock(paths: Paths, key: str, deadline: float = files.LOCK_DEADLINE) -> files.Lock:
     """Return the domain's lock. It is held during hypervisor calls, so no hook may take it."""
-    return files.Lock(paths.in_state(LOCKS, file_name(key)))
+    return files.Lock(paths.in_state(LOCKS, file_name(key)), deadline)
 
 
 def remove_stale_records(paths: Paths, known: list[str], xen: bool, clear_marks: bool) -> None:

@@ -9,7 +9,7 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.hypervisors.libvirt import daemon
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, daemon
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.util.threads import in_background
@@ -84,15 +84,21 @@ class DomainHandle:
         self.handle = handle
         self.name: str = handle.name()
         self.uuid: str = handle.UUIDString()
+        # Whether each definition had a record of the service's caps when it was last read.
+        self.stored_has_caps = self.live_has_caps = False
 
     def stored_xml(self) -> str | None:
         """Return None for a transient domain. Secrets are included, so `define` keeps them."""
         if not self.handle.isPersistent():
             return None
-        return str(self.handle.XMLDesc(api.VIR_DOMAIN_XML_INACTIVE | api.VIR_DOMAIN_XML_SECURE))
+        xml = str(self.handle.XMLDesc(api.VIR_DOMAIN_XML_INACTIVE | api.VIR_DOMAIN_XML_SECURE))
+        self.stored_has_caps = CAPS_NAMESPACE in xml
+        return xml
 
     def live_xml(self) -> str | None:
-        return str(self.handle.XMLDesc(0)) if self.handle.isActive() else None
+        xml = str(self.handle.XMLDesc(0)) if self.handle.isActive() else None
+        self.live_has_caps = CAPS_NAMESPACE in (xml or "")
+        return xml
 
     def define(self, definition: Definition) -> None:
         self.connection.handle.defineXML(definition.xml())

@@ -94,14 +94,14 @@ class QemuCounters:
         for _ in range(TRIES):
             with self._open_calls, translated():
                 answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, no_wait)
-            readings = _readings(answers[0][1]) if answers else {}
+            readings = readings_in(answers[0][1]) if answers else {}
             if readings or not self._has_counts:
                 return readings
             time.sleep(RETRY_DELAY)
         raise Busy("libvirt has no counters for it at the moment")
 
     def _served(self, name: str, readings: dict[str, Reading]) -> Served:
-        iotune = self._live.get(f"disk/{name}/iotune") or {}
+        iotune = self._live.iotune_in_force(name)
         limit, burst = (rates_in(iotune, form) for form in ("", "_max"))
         caps = {}
         if name in readings:
@@ -114,10 +114,12 @@ class QemuCounters:
                     used.counts[io_counters.IO_MAX[field]] for field in shared_limits.IO_MAX[key]
                 )
                 caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
-        return Served(readings.get(name), limit, caps)
+        own_limit = rates_in(self._live.get(f"disk/{name}/iotune") or {})
+        return Served(readings.get(name), own_limit, caps)
 
 
-def _readings(stats: dict[str, Any]) -> dict[str, Reading]:
+def readings_in(stats: dict[str, Any]) -> dict[str, Reading]:
+    """Return the counters in libvirt's block statistics of one domain, by the disk's name."""
     found = {}
     for block in (f"block.{n}" for n in range(stats.get("block.count", 0))):
         if f"{block}.rd.reqs" not in stats:

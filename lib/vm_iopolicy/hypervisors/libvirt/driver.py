@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     Connection,
@@ -17,7 +17,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.hypervisors.libvirt.journal import QemuJournal
 from vm_iopolicy.hypervisors.libvirt.update import QemuUpdate
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import capped_domains, domain_state
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -99,6 +99,16 @@ class QemuDomain:
         self, policy: Policy | None, host: HostSettings, paths: Paths, partial: Partial | None
     ) -> QemuUpdate:
         return QemuUpdate(self._domain, policy, host, paths, partial)
+
+    def remove_stray_caps(self, paths: Paths) -> None:
+        """A snapshot brings caps back, and so does a definition made from a guest's live XML."""
+        domain = self._domain
+        is_stray = domain.live_has_caps and not capped_domains.is_marked(domain.uuid)
+        if is_stray or domain.stored_has_caps:
+            with translated(), domain_state.lock(paths, domain.uuid):
+                throttle_caps.remove_from_stored(domain)
+                if not capped_domains.is_marked(domain.uuid):
+                    throttle_caps.remove(domain)
 
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
         """There is nothing to do: QEMU's new threads inherit the cgroup and its settings."""

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.net import shaping
-from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt import guest_description, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT
-from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import THROTTLE, call_parameters
 from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_in_our_group
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
@@ -23,8 +22,6 @@ from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Value
 
 LIVE = api.VIR_DOMAIN_AFFECT_LIVE
-RATES = [field + form for field in IOTUNE.values() for form in ("", "_max", "_max_length")]
-THROTTLE = [*RATES, REQUEST_SIZE]
 
 
 def as_value(entries: Originals) -> Value:
@@ -146,23 +143,28 @@ class Throttle(Running):
         source = child(live.disks.get(name), "source")
         if source is None or not source.attrib.keys() - {"index", "startupPolicy"}:
             return asked  # An empty drive; libvirt applies the limit when a medium goes in.
+        found = self._held(name)
+        # QEMU shows a cap instead of the limit, and the service may set or remove one at any time.
+        if self.matches(found, asked) or name in live.caps or name in self.fetch().caps:
+            return asked
+        found = self._held(name)
+        return asked if self.matches(found, asked) else found or None
+
+    def _held(self, name: str) -> dict[str, str]:
         held = self.domain.handle.blockIoTune(name, LIVE)
         found = {field: str(held[field]) for field in THROTTLE if held.get(field)}
         if found and is_in_our_group(held):
             found["group_name"] = GROUP
-        return asked if self.matches(found, asked) else found or None
+        return found
 
     def write(self, value: Value) -> None:
         name = split(self.slot)[1]
+        throttle_caps.remove(self.domain)
         # A disk leaves a throttle group only when it gets no limit at all. Any other limit would
         # be set for the whole group.
         if value and not is_in_our_group(value) and is_in_our_group(self.fetch().get(self.slot)):
             self.write(None)
-        # A field that the call leaves out keeps its value, so every field is given.
-        parameters: dict[str, Any] = {f: number((value or {}).get(f)) for f in THROTTLE}
-        if value and "group_name" in value:
-            parameters["group_name"] = value["group_name"]
-        self.domain.handle.setBlockIoTune(name, parameters, LIVE)
+        self.domain.handle.setBlockIoTune(name, call_parameters(value or {}), LIVE)
 
     def matches(self, found: Value, wanted: Value) -> bool:
         return _significant(found) == _significant(wanted)

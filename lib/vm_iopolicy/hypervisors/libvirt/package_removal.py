@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, DomainHandle, api, translated
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.hypervisors.libvirt.settings import render
@@ -35,6 +35,8 @@ def revert_all(revert: Callable[[QemuDomain], None]) -> Iterator[str]:
 
 
 def _revert_domain(domain: DomainHandle, revert: Callable[[QemuDomain], None]) -> Iterator[str]:
+    throttle_caps.remove(domain)
+    throttle_caps.remove_from_stored(domain)
     revert(QemuDomain(domain))
     xml = domain.live_xml()
     if xml and (left := originals.read(Definition(xml))):
@@ -46,7 +48,7 @@ def _revert_saved_image(domain: DomainHandle) -> Iterator[str]:
         return
     saved = Definition(domain.handle.managedSaveGetXMLDesc(api.VIR_DOMAIN_XML_SECURE))
     revision = render.revise(saved, None, {}, render.ARRIVING)
-    if revision.alters(saved):
+    if revision.alters(saved) or saved.has_cap_record:
         revision.write_to(saved)
         domain.handle.managedSaveDefineXML(saved.xml())
     if revision.originals:
@@ -55,5 +57,6 @@ def _revert_saved_image(domain: DomainHandle) -> Iterator[str]:
 
 def _snapshots(domain: DomainHandle) -> Iterator[str]:
     for snapshot in domain.handle.listAllSnapshots():
-        if NAMESPACE in snapshot.getXMLDesc():
+        xml = snapshot.getXMLDesc()
+        if NAMESPACE in xml or CAPS_NAMESPACE in xml:
             yield f"the settings in its snapshot {snapshot.getName()}"

@@ -123,6 +123,9 @@ class XenDomain:
     ) -> XenUpdate:
         return XenUpdate(self.inspect(policy, host, paths), self._instances, host, paths, partial)
 
+    def remove_stray_caps(self, paths: Paths) -> None:
+        """There is nothing to do: caps are only in dom0's cgroups, and never in a config."""
+
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
         with xenstore.connect() as store:
             for instance in self._instances:

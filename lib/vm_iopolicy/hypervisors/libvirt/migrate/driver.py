@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host import hugepages
-from vm_iopolicy.hypervisors.libvirt import guest_description, stored_disks
+from vm_iopolicy.hypervisors.libvirt import guest_description, stored_disks, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import (
     Connection,
     DomainHandle,
@@ -120,7 +121,8 @@ class QemuMigrationDriver:
         self._stopped_at.pop(guest.name, None)
         with self._domain(guest.name) as domain, self._connect_to(options.host) as remote:
             parameters, flags = _parameters(options)
-            job: Future[Any] = in_background(domain.handle.migrate3, remote, parameters, flags)
+            start = partial(in_background, domain.handle.migrate3, remote, parameters, flags)
+            job: Future[Any] = throttle_caps.start_without_caps(domain, self._paths, start)
             while not job.done():
                 with suppress(api.libvirtError, TimeoutError):
                     job.exception(0.5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -33,16 +33,21 @@ def describe_guest(domain: DomainHandle, state: str) -> Manifest:
         list(drives.values()),
         list(_state_left_behind(handle)),
         {
-            "live": live,
-            "stored": stored,
+            "live": _without_caps(live),
+            "stored": _without_caps(stored),
             # "live" has the CPU model that was requested, and "running" the actual one.
-            "running": domain.live_xml(),
+            "running": _without_caps(domain.live_xml()),
             "stranded": _host_local_state(definitions[0]),
             "autostart": bool(stored and handle.autostart()),
             "host": domain.connection.handle.getCapabilities().partition("</host>")[0]
             + "</host></capabilities>",
         },
     )
+
+
+def _without_caps(xml: str | None) -> str | None:
+    """Release 0.4.0 on the destination would take a cap for a limit."""
+    return Definition(xml).xml() if xml and CAPS_NAMESPACE in xml else xml
 
 
 def definitions(guest: Manifest) -> list[Definition]:

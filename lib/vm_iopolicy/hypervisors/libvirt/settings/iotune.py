@@ -17,6 +17,16 @@ IOTUNE = {
 }
 REQUEST_SIZE = "size_iops_sec"
 FORMS = ("", "_max", "_max_length")
+THROTTLE = [*(field + form for field in IOTUNE.values() for form in FORMS), REQUEST_SIZE]
+
+
+def call_parameters(iotune: Iotune) -> dict[str, int | str]:
+    """Return the parameters of virDomainSetBlockIoTune.
+
+    A field that the call leaves out keeps its value, so every field is given.
+    """
+    group = {"group_name": iotune["group_name"]} if "group_name" in iotune else {}
+    return {**{field: number(iotune.get(field)) for field in THROTTLE}, **group}
 
 
 def rates_in(iotune: Iotune, form: str = "") -> dict[str, int]:

@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element
 
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.util import cpulist
@@ -63,7 +64,10 @@ def in_bytes(amount: str | None, unit: str | None) -> int:
 
 
 class Definition:
-    """A domain's XML, of a stored definition or of a running guest."""
+    """A domain's XML, of a stored definition or of a running guest.
+
+    The service's caps are taken out as the XML is read, so no reader takes one for a limit.
+    """
 
     def __init__(self, source: str | bytes, origin: str = "the domain's XML") -> None:
         self._origin = origin
@@ -91,6 +95,33 @@ class Definition:
             f"{position},{(attribute(nic, 'mac', 'address') or '').lower()}": nic
             for position, nic in enumerate(children(self.devices, "interface"))
         }
+        self.has_cap_record = False
+        self.caps: dict[str, dict[str, str]] = {}  # The <iotune> that each capped disk had.
+        if any(CAPS_NAMESPACE in e.attrib.values() for e in children(child(self.root, "metadata"))):
+            self._take_out_caps()
+
+    def _take_out_caps(self) -> None:
+        from vm_iopolicy.hypervisors.libvirt.xml import cap_record
+
+        metadata, element = child(self.root, "metadata"), cap_record.find(self.root)
+        if metadata is None or element is None:
+            return
+        self.has_cap_record, entries = True, cap_record.parse(element)
+        self.editor.remove(element)
+        self.editor.prune(metadata)
+        limits = {}
+        for disk in self.disks:
+            # A disk that joins a throttle group gets the group's cap.
+            recorded = [name for name in (disk, *self.throttle_group(disk)) if name in entries]
+            if recorded and (found := self.get(f"disk/{disk}/iotune")):
+                if (limit := cap_record.without_cap(found, entries[recorded[0]])) != found:
+                    self.caps[disk], limits[disk] = found, limit
+        for disk, limit in limits.items():
+            self.put(f"disk/{disk}/iotune", limit or None)
+
+    def iotune_in_force(self, disk: str) -> dict[str, str]:
+        """Return the disk's <iotune> as libvirt has it, with any cap."""
+        return self.caps.get(disk) or self.get(f"disk/{disk}/iotune") or {}
 
     def place(self, element: Element) -> str:
         """Return the file and line of an element, for messages."""

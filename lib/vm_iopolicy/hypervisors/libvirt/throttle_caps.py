@@ -1,0 +1,133 @@
+"""Sets and removes the service's caps on a running guest's disks, with QEMU's throttle.
+
+Whoever changes caps must hold the domain's lock, so that no change of policy comes in between.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from contextlib import suppress
+from typing import Any
+
+from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.host import kernel
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
+from vm_iopolicy.hypervisors.libvirt.xml import cap_record
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.state import capped_domains, domain_state
+from vm_iopolicy.util.errors import Busy
+from vm_iopolicy.util.paths import Paths
+
+LIVE = api.VIR_DOMAIN_AFFECT_LIVE
+# To turn a throttle off, QEMU waits for the disk's requests and stops the guest meanwhile. On
+# storage that does not answer, a cap is therefore only raised to this, which no disk reaches.
+OUT_OF_REACH = {"total_iops_sec": "999999999"}
+# The most seconds for which the service is kept from setting a cap while a migration begins.
+LONGEST_JOB_START = 10.0
+
+# Is told the disk's name and the parameters of each call, before libvirt sends an event for it.
+Announce = Callable[[str, dict[str, Any]], None]
+
+
+def throttles(live: Definition) -> dict[str, str]:
+    """Return the throttle of each disk. A throttle group goes by the name of its first disk."""
+    first: dict[str, str] = {}
+    return {
+        disk: first.setdefault(group, disk)
+        if (group := live.iotune_in_force(disk).get("group_name"))
+        else disk
+        for disk in live.disks
+    }
+
+
+def limit_of(live: Definition, disk: str) -> Iotune:
+    return live.get(f"disk/{disk}/iotune") or {}
+
+
+def why_unchangeable(domain: DomainHandle) -> str | None:
+    """Return why a call would have to wait. This also waits for a change that is under way."""
+    if domain.is_stuck():
+        return "has a QEMU that does not answer"
+    if why := domain.why_busy():
+        # A backup can last for hours, and libvirt allows changes meanwhile.
+        with suppress(api.libvirtError):
+            if domain.handle.jobStats().get("operation") == api.VIR_DOMAIN_JOB_OPERATION_BACKUP:
+                return None
+    return why
+
+
+def write(
+    domain: DomainHandle,
+    live: Definition,
+    capped: Mapping[str, Iotune],
+    announce: Announce = lambda *_: None,
+) -> None:
+    """Give the throttles in `capped` these values, and all the others their limits again."""
+    entries, changes = {}, {}
+    for disk, throttle in throttles(live).items():
+        limit, found = limit_of(live, disk), live.iotune_in_force(disk)
+        wanted = capped.get(throttle, limit)
+        if not cap_record.is_same(found, wanted):
+            changes[throttle] = wanted
+        if caps := [each for each in (found, wanted) if not cap_record.is_same(each, limit)]:
+            entries[disk] = cap_record.Entry(limit, caps)
+    if any(throttle in capped for throttle in changes):
+        _record(domain, entries)
+    for disk, wanted in changes.items():
+        parameters = call_parameters(wanted)
+        announce(disk, parameters)
+        domain.handle.setBlockIoTune(disk, parameters, LIVE)
+    if not capped and (changes or live.has_cap_record):
+        _record(domain, {})
+
+
+def out_of_reach(live: Definition) -> dict[str, Iotune]:
+    """Return the values for `write` that end all caps without turning any throttle off."""
+    return {
+        throttle: OUT_OF_REACH
+        for disk, throttle in throttles(live).items()
+        if disk in live.caps and not limit_of(live, disk)
+    }
+
+
+def remove(domain: DomainHandle) -> None:
+    """Remove any caps from the running guest."""
+    if CAPS_NAMESPACE not in (domain.live_xml() or ""):
+        return
+    if why := why_unchangeable(domain):
+        raise Busy(f"the domain {why}")
+    if xml := domain.live_xml():
+        write(domain, Definition(xml), {})
+
+
+def remove_from_stored(domain: DomainHandle) -> None:
+    """A definition has caps if it was made from the XML of a running guest."""
+    if (xml := domain.stored_xml()) and (stored := Definition(xml)).has_cap_record:
+        domain.define(stored)
+
+
+def start_without_caps(
+    domain: DomainHandle, paths: Paths, start: Callable[[], futures.Future[Any]]
+) -> futures.Future[Any]:
+    """Remove the guest's caps, and `start` its migration before the service can set them again.
+
+    A cap cannot be changed during a migration, and a host with release 0.4.0 would keep it.
+    """
+    if not (kernel.exists(steered.REPORT) or capped_domains.is_marked(domain.uuid)):
+        return start()
+    with domain_state.lock(paths, domain.uuid):
+        remove(domain)
+        job, give_up = start(), time.monotonic() + LONGEST_JOB_START
+        with suppress(api.libvirtError):
+            while not (job.done() or domain.why_busy() or time.monotonic() > give_up):
+                futures.wait([job], 0.05)
+    return job
+
+
+def _record(domain: DomainHandle, entries: dict[str, cap_record.Entry]) -> None:
+    element, fragment = api.VIR_DOMAIN_METADATA_ELEMENT, cap_record.fragment(entries)
+    domain.handle.setMetadata(element, fragment, cap_record.PREFIX, CAPS_NAMESPACE, LIVE)
