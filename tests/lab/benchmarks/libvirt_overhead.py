@@ -60,10 +60,10 @@ def overhead(lab: Lab) -> None:
         guest.destroy()
         return took
 
-    def start_without_the_package() -> dict[str, float]:
+    def start_without_the_package(guest) -> dict[str, float]:
         reload = "systemctl reload libvirtd"
         host.run(f"systemctl stop vm-iopolicy; mv {HOOKS} {HOOKS}.off; {reload}")
-        took = start(plain)
+        took = start(guest)
         host.run(f"mv {HOOKS}.off {HOOKS}; {reload}; systemctl start vm-iopolicy")
         return took
 
@@ -76,7 +76,9 @@ def overhead(lab: Lab) -> None:
     configure(host, managed=POLICY, settings=HOST_WITH_MODEL)
 
     cases = {
-        WITHOUT: start_without_the_package,
+        WITHOUT: lambda: start_without_the_package(plain),
+        # This is libvirt's and QEMU's own work for what the policy has put into the definition.
+        f"of the policy's definition {WITHOUT}": lambda: start_without_the_package(managed),
         "with no policy": lambda: start(plain),
         "with a policy": lambda: start(managed),
     }
