@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -23,7 +24,10 @@ def run() -> None:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os._exit(status)
-    sys.exit(_run_command())
+    status = _run_command()
+    # The interpreter would otherwise search all objects for cycles as it exits.
+    gc.freeze()
+    sys.exit(status)
 
 
 def _run_command() -> int:
