@@ -41,6 +41,12 @@ class GuestDisk(NamedTuple):
     backing: tuple[Layer, ...] = ()  # The data of the backing images that the definition lists.
     # The path and format of the last image that it lists, unless it says that the chain ends there.
     continues_in: tuple[str, str] | None = None
+    size: int | None = None  # In bytes, if the hypervisor was asked because the disk is remote.
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether the hypervisor reaches the top image over a network by itself."""
+        return self.kind == "network" or self.uri is not None
 
     @property
     def data(self) -> Layer:

@@ -16,6 +16,8 @@ ID_LENGTH = 64  # The group's UUID and the volume's. A layer, such as -tpool, ma
 
 
 def backing(path: str) -> StorageFacts:
+    if disks.hung_mount(path):
+        return StorageFacts("file", is_local=False)
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):

@@ -100,6 +100,13 @@ class DomainHandle:
         self.live_has_caps = CAPS_NAMESPACE in (xml or "")
         return xml
 
+    def disk_size(self, target: str) -> int:
+        """Return the size in bytes that the running guest sees, or 0 if libvirt cannot tell."""
+        try:
+            return int(self.handle.blockInfo(target)[0])
+        except api.libvirtError:
+            return 0
+
     def define(self, definition: Definition) -> None:
         self.connection.handle.defineXML(definition.xml())
 

@@ -167,6 +167,7 @@ def _disk(definition: Definition, name: str, disk: Element) -> GuestDisk:
         _data_store(disk),
         read_only=child(disk, "readonly") is not None,
         uri=top.uri,
+        size=None if top.path else definition.sizes.get(name),
         backing=tuple(backing),
         # An empty <backingStore/> ends the chain, whatever the last image's header says.
         continues_in=(last_path, last_format) if image is None and last_path else None,

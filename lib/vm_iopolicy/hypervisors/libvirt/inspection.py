@@ -62,6 +62,8 @@ class Inspection:
                 self.busy = "is starting or stopping"
             elif next(self.live.root.iter("mirror"), None) is not None:
                 self.busy = "has a block job running"
+        if self.live and policy and not self.busy:
+            self._ask_for_sizes(policy)
         self._rejected: dict[str, str] = {}
         self.next_start = self.stored and self._stored_revision(self.stored, host, paths)
         self.now = self.live and self._without_unpinning(
@@ -188,6 +190,17 @@ class Inspection:
     def devices(self) -> tuple[list[str], list[list[str]]]:
         nics = [guest_description.nic_names(*nic) for nic in self.definition.nics.items()]
         return list(self.definition.disks), nics
+
+    def _ask_for_sizes(self, policy: Policy) -> None:
+        """Only QEMU knows the size of a network disk. It is asked only if a limit needs that."""
+        io_limit, sizes = policy.settings.get("io", {}).get("limit", {}), self.definition.sizes
+        for disk in (each for each in self.guest.disks if each.is_remote):
+            if "per_gib" in io_limit | policy.disk(disk.name, disk.removable).get("limit", {}):
+                sizes[disk.name] = self.domain.disk_size(disk.name)
+        if sizes:
+            self.guest = self.guest._replace(disks=guest_description.disks_of(self.definition))
+            if self.stored:
+                self.stored.sizes = sizes
 
     def _stored_revision(self, stored: Definition, host: HostSettings, paths: Paths) -> Revision:
         """Return the revision for the next start, without the settings that libvirt rejects."""

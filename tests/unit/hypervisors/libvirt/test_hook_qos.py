@@ -4,6 +4,7 @@ import pytest
 
 from tests.fakes import kvm_host
 from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 
 kvm = kvm_host.kvm
 TOO_MUCH = "io: {weight: 400, minimum: {iops: 4501}}\n"
@@ -56,3 +57,24 @@ def test_the_kernel_holds_the_total_beside_a_disks_own_limit(kvm):
     }
     kvm.stop("db")
     assert kvm.is_clean()
+
+
+def test_the_size_of_a_network_disk_is_asked_of_libvirt_and_survives_a_restart(kvm, monkeypatch):
+    kvm.define("db", "strict: true\ndisks: {vda: {limit: {per_gib: {iops: 3}, iops: 9000}}}", on=())
+    remote = "<source protocol='nbd' name='db'><host name='san'/></source><target dev='vda'/>"
+    remote = f"<devices><disk type='network'><driver name='qemu'/>{remote}</disk>"
+    domain = kvm.libvirt.lookupByName("db")
+    kvm.libvirt.defineXML(domain.XMLDesc(0).replace("<devices>", remote))
+    monkeypatch.setattr(type(domain), "blockInfo", lambda *_: [100 << 30, 0, 0])
+    kvm.apply()
+    assert kvm.findings("db")["disks.vda.limit.per_gib"][0] == "pending"
+    assert kvm.start("db") is None
+    # libvirt's test driver cannot change a running guest's limit, so only the plan shows it.
+    assert "300" in kvm.run("plan", "db")[1]
+    assert "disks.vda.limit.per_gib" not in kvm.findings("db")
+    monkeypatch.setattr(Inspection, "live_changes", lambda _: [])
+    kvm.run("apply")
+    kvm.stop("db")
+    kvm.apply()
+    assert kvm.start("db") is None
+    assert "<total_iops_sec>300<" in domain.XMLDesc(0)

@@ -236,6 +236,10 @@ def _requirements(
         require_hugepages(base, policy.settings["hugepages"], required, use != ANYWHERE)
     require_for_disks(base, current if use == RUNNING else None, policy, required)
     require_limits(base, policy, required)
+    if any(setting.key.endswith(".per_gib") for setting in required.settings):
+        from vm_iopolicy.hypervisors.libvirt.settings import sized_limits
+
+        sized_limits.keep(current, required)
     require_iothreads(base, current, policy, host, required, use == RUNNING, use != ANYWHERE)
     require_for_nics(base, policy, required)
     nics = [guest_description.nic_names(*nic) for nic in base.nics.items()]

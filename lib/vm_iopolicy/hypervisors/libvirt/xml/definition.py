@@ -72,6 +72,7 @@ class Definition:
     def __init__(self, source: str | bytes, origin: str = "the domain's XML") -> None:
         self._origin = origin
         self._lines: dict[Element, int] = {}
+        self.sizes: dict[str, int] = {}  # Of network disks, in bytes, if libvirt has been asked.
         self.document = tree.parse(source, origin, self._lines)
         self.root = children(self.document)[0]
         if self.root.tag != "domain":
@@ -132,7 +133,9 @@ class Definition:
         return tree.serialise(self.document)
 
     def copy(self) -> Definition:
-        return Definition(self.xml())
+        found = Definition(self.xml())
+        found.sizes = self.sizes
+        return found
 
     def iothread_ids(self) -> list[int]:
         """Return the declared ids, then the lowest unused ones up to the count, like libvirt."""
