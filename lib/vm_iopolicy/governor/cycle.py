@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vm_iopolicy.engine.qos import minimum_weights
+from vm_iopolicy.engine.qos import minimum_weights, steered
 from vm_iopolicy.engine.qos.qos_targets import (
     AdaptiveRate,
     RateSettings,
@@ -16,12 +16,13 @@ from vm_iopolicy.engine.qos.qos_targets import (
     SharedLimitValue,
 )
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.governor.counter_rates import CounterRates
+from vm_iopolicy.governor.counter_rates import CounterRates, amount
 from vm_iopolicy.governor.dither import DitheredDivider
-from vm_iopolicy.governor.divider import Member
+from vm_iopolicy.governor.divider import Flow, Member
 from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block.io_counters import Counts
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.host.cgroup.adjustments import Place
 
@@ -38,6 +39,7 @@ class QosTargets(NamedTuple):
     rates: Sequence[tuple[AdaptiveRate, RateSettings]] = ()
     reservations: Sequence[tuple[Reservation, list[ReservationValue]]] = ()
     limits: Sequence[tuple[SharedLimit, list[SharedLimitValue]]] = ()
+    datastores: Sequence[steered.SteeredDatastore] = ()
 
     @classmethod
     def of(cls, ledger: Ledger) -> QosTargets:
@@ -46,10 +48,23 @@ class QosTargets(NamedTuple):
             [(rate, RateSettings.of(values[-1])) for rate, values in rates],
             ledger.requests_of_kind(Reservation),
             ledger.requests_of_kind(SharedLimit),
+            steered.datastores(ledger),
         )
 
     def is_empty(self) -> bool:
         return not any(self)
+
+    def limited_cgroups(self) -> set[str]:
+        """Return the cgroups of the guests that are members of a shared limit."""
+        return {each["member"] for _, values in self.limits for each in values if each["member"]}
+
+
+class SteeredMember(NamedTuple):
+    """What steering knows of a member of a shared limit."""
+
+    weight: int
+    # The use per second of each throttle that only QEMU can count and cap, by a name for it.
+    in_qemu: dict[str, Counts]
 
 
 class Cycle:
@@ -62,18 +77,32 @@ class Cycle:
         self._counters = CounterRates()
         self._lines: dict[Place, str] = {}
         self._unmet: dict[str, dict[str, int]] = {}
-        self._dividers: dict[tuple[str, str, int], DitheredDivider] = {}
+        self._dividers: dict[tuple[str, str, int, bool], DitheredDivider] = {}
         self._floors: dict[str | None, float] = {}
         self._caps: dict[tuple[Place, str], int] = {}
+        self._steered: Mapping[str, SteeredMember] = {}
+        # For steering, by the policy's keys: the caps that it is to write, by the throttle's name,
+        # and each steered member's present part of its shared limits, by cgroup.
+        self.caps_in_qemu: dict[str, dict[str, int]] = {}
+        self.parts: dict[str, dict[str, float]] = {}
 
     @property
     def disks(self) -> dict[str, ControlledDisk]:
         return {number: disk for number, (_, disk) in self._disks.items()}
 
-    def lines(self) -> dict[Place, str]:
-        """Return the adjustments that should be in the cgroup files now."""
+    def lines(self, steered_caps: Mapping[Place, dict[str, int]] = {}) -> dict[Place, str]:
+        """Return the adjustments that should be in the cgroup files now.
+
+        `steered_caps` has steering's fields of io.max. Each holds unless a limit is lower.
+        """
         of_disks = (disk.lines().items() for disk in self.disks.values())
-        return self._lines | {place: line for lines in of_disks for place, line in lines}
+        found = self._lines | {place: line for lines in of_disks for place, line in lines}
+        for (file, device), caps in steered_caps.items():
+            line = found.get((file, device)) or adjustments.original_lines(file).get(device, "")
+            limits = hierarchy.limits_in(line)
+            limits |= {field: min(cap, limits.get(field, cap)) for field, cap in caps.items()}
+            found[file, device] = hierarchy.limit_line(limits)
+        return found
 
     def report(self) -> dict[str, dict[str, Any]]:
         """Return the report that other processes read with `qos_targets.report`."""
@@ -104,9 +133,10 @@ class Cycle:
             for disk in self.disks.values():
                 disk.observe(files)
 
-    def share(self, targets: QosTargets) -> None:
+    def share(self, targets: QosTargets, members: Mapping[str, SteeredMember] = {}) -> None:
         """Compute the weights that keep the minimums, and the caps that divide shared limits."""
         self._counters.next_cycle()
+        self._steered, self.caps_in_qemu, self.parts = members, {}, {}
         self._lines, self._unmet, self._floors = {}, {}, {}
         for knob, reservations in targets.reservations:
             if knob.is_of_group:
@@ -147,16 +177,30 @@ class Cycle:
         caps: dict[Place, dict[str, int]] = {}
         for cgroup, values in limits.items():
             for key, limit in values[-1]["limit"].items():
-                name = cgroup, key, limit
-                divider = known.get(name) or DitheredDivider(
-                    limit, "iops" in key, hierarchy.iops_step
+                members = self._members(cgroup, values, key)
+                # Only the kernel rounds a limit on requests.
+                is_rounded = "iops" in key and any(
+                    field != key for member in members.values() for _, field in member.used
                 )
+                name = cgroup, key, limit, is_rounded
+                divider = known.get(name) or DitheredDivider(limit, is_rounded, hierarchy.iops_step)
                 self._dividers[name] = divider
-                for member, flows in divider.divide(self._members(cgroup, values, key)).items():
+                for member, flows in divider.divide(members).items():
                     for (device, field), cap in flows.items():
-                        line = caps.setdefault((f"{hierarchy.TOP}{member}/io.max", device), {})
+                        if field == key:
+                            line = self.caps_in_qemu.setdefault(device, {})
+                        else:
+                            line = caps.setdefault((f"{hierarchy.TOP}{member}/io.max", device), {})
                         line[field] = min(cap, line.get(field, cap))
+                    if member in self._steered:
+                        self._note_part(member, key, members[member], max(flows.values()))
         self._set_caps(caps)
+
+    def _note_part(self, cgroup: str, key: str, member: Member, cap: int) -> None:
+        """The cap is that of the member's busiest flow, and its part is that of all its flows."""
+        part = cap * (member.total / max(member.used.values()) if member.total else 1)
+        parts = self.parts.setdefault(cgroup, {})
+        parts[key] = min(part, parts.get(key, part))
 
     def _set_caps(self, caps: dict[Place, dict[str, int]]) -> None:
         """Keep a cap that has hardly changed, because each write restarts the kernel's count."""
@@ -173,7 +217,10 @@ class Cycle:
                 self._lines[file, device] = hierarchy.limit_line(limits)
 
     def _members(self, cgroup: str, values: list[SharedLimitValue], key: str) -> dict[str, Member]:
-        """Return the cgroups that share a limit, with what each has used of the limit `key`."""
+        """Return the cgroups that share a limit, with what each has used of the limit `key`.
+
+        A flow in QEMU has `key` in place of a field of io.max.
+        """
         recorded = {value["member"]: value for value in values}
         all_disks = sorted({disk for value in values for disk in value["disks"]})
         found = {}
@@ -183,11 +230,15 @@ class Cycle:
             own = recorded.get(member)
             devices, disks = (own["devices"], own["disks"]) if own else (all_disks, all_disks)
             flows = [(device, field) for device in devices for field in shared_limits.IO_MAX[key]]
-            found[member] = Member(
-                max((io_weight.on_disk(member, disk) for disk in disks), default=1),
-                self._floors.get(member, 0) * (1 if "iops" in key else cost_models.PAGE),
-                {flow: self._counters.used(member, *flow) for flow in flows},
-            )
+            used: dict[Flow, float] = {flow: self._counters.used(member, *flow) for flow in flows}
+            if member in self._steered:
+                weight, in_qemu = self._steered[member]
+                used |= {(name, key): amount(counts, key) for name, counts in in_qemu.items()}
+            else:
+                weight = max((io_weight.on_disk(member, disk) for disk in disks), default=1)
+            floor = self._floors.get(member, 0) * (1 if "iops" in key else cost_models.PAGE)
+            if used:
+                found[member] = Member(weight, floor, used)
         return found
 
 

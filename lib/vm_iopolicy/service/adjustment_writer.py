@@ -85,12 +85,13 @@ class AdjustmentWriter:
             if file in COST_FILES and (line := adjustments.original_lines(file).get(disk)):
                 if line != adjustments.lines(file).get(disk):
                     by_disk.setdefault(disk, {})[file] = line
+        if due:
+            adjustments.announce(due)
         for (file, disk), line in due.items():
             if file in COST_FILES:
-                adjustments.announce(file, disk, line)
                 by_disk.setdefault(disk, {})[file] = line
             else:
-                adjustments.apply(file, disk, line)
+                adjustments.write(file, disk, line)
         started = {disk: in_background(_write, disk, lines) for disk, lines in by_disk.items()}
         self._running_writes |= started
         futures.wait(started.values(), WRITE_WAIT)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.libvirt import daemon
+from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 
 
 class Connections:
-    def __init__(self, paths: Paths, queue: WorkQueue) -> None:
+    def __init__(self, paths: Paths, queue: WorkQueue, own_events: OwnEvents) -> None:
         self._queue = queue
+        self._own_events = own_events
         self._xen: list[Driver] = []
         self._thread_watcher: ThreadWatcher | None = None
         self._events: LibvirtEvents | None = None
@@ -42,7 +44,7 @@ class Connections:
                 self._without_binding = True
                 log.emit("disconnected", str(error), log.WARNING)
                 return False
-            self._events = libvirt_events.LibvirtEvents(self._queue)
+            self._events = libvirt_events.LibvirtEvents(self._queue, self._own_events)
         return bool(self._events and self._events.connect(may_start))
 
     def awaits_libvirt(self) -> bool:

@@ -7,6 +7,7 @@ after a pivot or a change of medium.
 from __future__ import annotations
 
 import os
+import re
 import select
 import time
 from collections.abc import Callable
@@ -22,12 +23,14 @@ from vm_iopolicy.util.errors import Refused
 
 # libvirt rewrites a status file many times in one operation. In seconds.
 QUIET_TIME = 0.5
+SOURCE = re.compile(r"<source\b[^>]*>")
 
 
 class _StatusFile(NamedTuple):
     version: tuple[int, int]  # The file's inode and its time of change.
     uuid: str
     sources: list[dict[str, str]]
+    source_tags: list[str]  # The text of all <source> tags, including those of other devices.
 
 
 class DiskChanges:
@@ -69,7 +72,12 @@ def _read(path: str, before: _StatusFile | None) -> _StatusFile | None:
         version = found.st_ino, found.st_mtime_ns
         if before and before.version == version:
             return before
-        domain = child(tree.parse(kernel.read(path), path), "domstatus", "domain")
+        xml = kernel.read(path)
+        tags = SOURCE.findall(xml)
+        # Each cap that steering writes rewrites the file, and parsing it is slow.
+        if before and before.source_tags == tags and before.uuid in xml:
+            return before._replace(version=version)
+        domain = child(tree.parse(xml, path), "domstatus", "domain")
     except (OSError, Refused):
         return before
     disks = children(child(domain, "devices"), "disk")
@@ -78,4 +86,4 @@ def _read(path: str, before: _StatusFile | None) -> _StatusFile | None:
         for disk in disks
         for source in children(disk, "source")
     ]
-    return _StatusFile(version, text(child(domain, "uuid")) or "", sources)
+    return _StatusFile(version, text(child(domain, "uuid")) or "", sources, tags)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.engine import ledger, ledger_file
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.governor import cycle
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
@@ -19,9 +20,14 @@ from vm_iopolicy.monitor import disk_report
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.adjustment_writer import AdjustmentWriter
 from vm_iopolicy.service.notify import notify
+from vm_iopolicy.service.own_events import OwnEvents
+from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
+
+if TYPE_CHECKING:
+    from vm_iopolicy.service.steering.steering import Steering
 
 # In seconds. Limits and minimums are adjusted in every second cycle.
 CYCLE = 1.0
@@ -31,14 +37,16 @@ class GovernorThread:
     def __init__(self, paths: Paths, on_jobs: Callable[[], None]) -> None:
         """`on_jobs` is called when a host job has joined or left a group."""
         self.groups: list[str] = []
+        self.events = OwnEvents()
         self._paths = paths
         self._on_jobs = on_jobs
         self._jobs: list[tuple[str, str]] = []
         self._cycle = cycle.Cycle()
         self._writer = AdjustmentWriter(paths)
         self._targets = cycle.QosTargets()
+        self._steering: Steering | None = None
         self._warned: set[str] = set()
-        self._ledger_stamp: tuple[int, int] | None = None
+        self._ledger_stamp: tuple[int, int] | None = (0, 0)
         self._last_report: dict[str, Any] | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -55,24 +63,37 @@ class GovernorThread:
         if is_full:
             self._look_for_jobs()
         is_full |= self._refresh()
-        if self._targets.is_empty() and self._last_report is not None:
+        if self._targets.is_empty() and self._last_report is not None and not self._steering:
             return
         self._cycle.find_disks(self._targets)
         self._cycle.control_rates()
+        steering = self._steering
+        if steering:
+            steering.measure(is_full)
         if is_full:
-            self._cycle.share(self._targets)
+            self._cycle.share(self._targets, steering.members() if steering else {})
+        if steering:
+            steering.steer(self._cycle)
         controlled = self._cycle.disks
         stalled = {number for number, disk in controlled.items() if disk.is_stalled}
-        if self._writer.write(self._cycle.lines(), stalled, self._is_current):
+        lines = self._cycle.lines(steering.io_max.fields if steering else {})
+        if self._writer.write(lines, stalled, self._is_current):
             self._report(self._cycle.report())
         for disk in controlled.values():
             disk.note_change()
+        if steering:
+            steering.report()
+            if steering.is_idle:
+                self._steering, self.events.is_steering = None, False
 
     def _run(self) -> None:
-        last_message = None
+        last_message, began = None, time.monotonic()
         for is_full in itertools.cycle((True, False)):
-            if self._stopping.wait(CYCLE):
+            # Steering waits for libvirt within a cycle, which must not make the cycles longer.
+            spent = min(time.monotonic() - began, CYCLE / 2) if self._steering else 0
+            if self._stopping.wait(CYCLE - spent):
                 return
+            began = time.monotonic()
             try:
                 # Without this message systemd restarts the service, which removes all adjustments.
                 notify("WATCHDOG=1")
@@ -85,6 +106,8 @@ class GovernorThread:
                 # A stale cap could starve a guest.
                 with suppress(Error, OSError):
                     self._writer.write({})
+                if self._steering:
+                    self._steering.lapse()
 
     def _look_for_jobs(self) -> None:
         found = [(group, job) for group in self.groups for job in jobs.of_group(group)]
@@ -97,6 +120,12 @@ class GovernorThread:
         if (stamp := ledger_file.stamp(self._paths)) == self._ledger_stamp:
             return False
         self._targets = cycle.QosTargets.of(ledger.Ledger(self._paths))
+        if not self._steering and (self._targets.datastores or capped_domains.uuids()):
+            from vm_iopolicy.service.steering.steering import Steering
+
+            self._steering, self.events.is_steering = Steering(self._paths, self.events), True
+        if self._steering:
+            self._steering.update(list(self._targets.datastores), self._targets.limited_cgroups())
         self._ledger_stamp, self._last_report = stamp, None
         return True
 
@@ -125,4 +154,11 @@ class GovernorThread:
 
 def remove_adjustments(paths: Paths) -> None:
     files.remove(kernel.path(qos_targets.REPORT))
-    AdjustmentWriter(paths).remove_all()
+    files.remove(kernel.path(steered.REPORT))
+    try:
+        AdjustmentWriter(paths).remove_all()
+    finally:
+        if capped_domains.uuids():
+            from vm_iopolicy.service.steering import leftovers
+
+            leftovers.remove_caps(paths)

@@ -14,6 +14,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     translated,
 )
 from vm_iopolicy.service.disk_changes import DiskChanges
+from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
@@ -29,8 +30,9 @@ EVENTS = (
 
 
 class LibvirtEvents:
-    def __init__(self, queue: WorkQueue) -> None:
+    def __init__(self, queue: WorkQueue, own_events: OwnEvents) -> None:
         self._queue = queue
+        self._own_events = own_events
         self.connection: Connection | None = None
         self._callbacks: list[int] = []
         self._last_error = ""
@@ -79,5 +81,6 @@ class LibvirtEvents:
             except api.libvirtError:
                 continue  # The daemon has gone, and its registration with it.
 
-    def _on_event(self, _connection: Any, domain: Any, *_: Any) -> None:
-        self._queue.put(domain.UUIDString())
+    def _on_event(self, _connection: Any, domain: Any, detail: object, *_: Any) -> None:
+        if not self._own_events.is_own(uuid := domain.UUIDString(), detail):
+            self._queue.put(uuid)

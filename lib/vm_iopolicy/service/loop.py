@@ -46,11 +46,11 @@ class Service:
         self._watcher = FileWatcher()
         self._config_watcher = FileWatcher(each_write=False)
         self._queue = WorkQueue()
-        self._connections = Connections(paths, self._queue)
+        self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
+        self._connections = Connections(paths, self._queue, self._governor.events)
         self._reconciler = Reconciler(paths)
         self._scheduler = scheduling.DomainScheduler(self._queue.wake)
         self._expiry = ExpiryTimer(paths)
-        self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
         self._host_failure: str | None = None
         self._stopping = False
         self._loaded: tuple[bytes, str] | None = None

@@ -16,6 +16,7 @@ from vm_iopolicy.util.paths import Paths
 def domain(name, running=True):
     handle = SimpleNamespace(isActive=lambda: running)
     inner = SimpleNamespace(name=name, uuid=name, handle=handle, stored_xml=lambda: "<domain/>")
+    inner.live_has_caps = inner.stored_has_caps = False
     return QemuDomain(inner)
 
 

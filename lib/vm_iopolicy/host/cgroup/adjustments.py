@@ -51,21 +51,22 @@ def places() -> list[Place]:
 
 def apply(file: str, device: str, line: str) -> None:
     """Record and write an adjustment. `line` must be formatted as the kernel prints it."""
-    announce(file, device, line)
+    announce({(file, device): line})
     write(file, device, line)
 
 
-def announce(file: str, device: str, line: str) -> None:
-    """Record a line that the caller is about to `write`."""
-    found, record = lines(file).get(device), _load()
-    adjustment = record.get(file, {}).get(device)
-    is_adjusted = adjustment and found in adjustment["written"]
-    # The record is written first, and has both the old and the new line. It is then correct for
-    # readers that hold no lock, and after a crash.
-    record.setdefault(file, {})[device] = {
-        "beneath": adjustment["beneath"] if adjustment and is_adjusted else found,
-        "written": [found, line] if is_adjusted else [line],
-    }
+def announce(due: dict[Place, str]) -> None:
+    """Record the lines that the caller is about to `write`."""
+    record = _load()
+    for (file, device), line in due.items():
+        found, adjustment = lines(file).get(device), record.get(file, {}).get(device)
+        is_adjusted = adjustment and found in adjustment["written"]
+        # The record is written first, and has both the old and the new line. It is then correct
+        # for readers that hold no lock, and after a crash.
+        record.setdefault(file, {})[device] = {
+            "beneath": adjustment["beneath"] if adjustment and is_adjusted else found,
+            "written": [found, line] if is_adjusted else [line],
+        }
     _save(record)
 
 

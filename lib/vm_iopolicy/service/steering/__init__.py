@@ -1,0 +1,1 @@
+"""Holds weights, minimums and tenants' limits on steered datastores. Start at `steering`."""

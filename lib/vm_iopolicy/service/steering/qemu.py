@@ -1,0 +1,172 @@
+"""Counts a guest's I/O with libvirt's block statistics, and caps it with QEMU's throttle."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from concurrent import futures
+
+from vm_iopolicy.governor.counter_rates import amount
+from vm_iopolicy.governor.steering.signals import UNLIMITED, Rate
+from vm_iopolicy.host.block.io_counters import Counts, Reading
+from vm_iopolicy.hypervisors.libvirt.connection import SILENT
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
+from vm_iopolicy.service.own_events import OwnEvents
+from vm_iopolicy.service.steering.qemu_calls import QemuCalls
+from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
+from vm_iopolicy.service.steering.throttles import Cap, Flow, Place, added, total_of
+from vm_iopolicy.util.paths import Paths
+
+# A cap that would change by less than this fraction is kept. Each write restarts QEMU's count.
+SLACK = 0.02
+# The disks that only share a throttle group with a capped disk keep this many times their use.
+ROOM_FOR_OTHERS = 1.25
+
+
+class QemuThrottles:
+    def __init__(self, paths: Paths, events: OwnEvents) -> None:
+        self._paths = paths
+        self._events = events
+        self._guests: dict[str, QemuGuest] = {}
+        # By the ids of the guests' datastores. A guest that is no longer steered has none.
+        self._calls: dict[frozenset[str], QemuCalls] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no guest is steered, and none has a cap left."""
+        return not self._guests
+
+    def follow(self, datastores: dict[str, frozenset[str]]) -> None:
+        """Steer these guests, given by UUID. Any other guest is kept until its caps are gone."""
+        kept = {
+            uuid: guest
+            for uuid, guest in self._guests.items()
+            if uuid in datastores or guest.is_throttled or guest.is_being_changed
+        }
+        self._guests = kept | {uuid: QemuGuest(uuid) for uuid in datastores.keys() - kept.keys()}
+        by_storage = defaultdict(list)
+        for uuid, guest in self._guests.items():
+            by_storage[datastores.get(uuid, frozenset())].append(guest)
+        self._calls = {
+            ids: self._calls.get(ids) or QemuCalls(self._paths, self._events)
+            for ids in {*by_storage, *(ids for ids, c in self._calls.items() if not c.is_idle())}
+        }
+        for ids, calls in self._calls.items():
+            calls.guests = by_storage[ids]
+
+    def notice_change(self, uuid: str) -> None:
+        if guest := self._guests.get(uuid):
+            guest.is_stale = True
+
+    def read_counters(self, due: Collection[str], silent: Collection[str]) -> None:
+        """Begin to read the guests of the datastores that are due.
+
+        Those on `silent` storage have completed nothing, and the question could hang their QEMUs.
+        """
+        for ids, calls in self._calls.items():
+            if ids.issubset(silent):
+                for guest in calls.guests:
+                    guest.readings = {n: Reading.now(r.counts) for n, r in guest.readings.items()}
+                    guest.used, guest.unanswered_since = {}, None
+            elif not ids.isdisjoint(due):
+                calls.read_counters()
+
+    def wait(self, seconds: float) -> None:
+        """Give the calls that are under way time to end."""
+        futures.wait([call for calls in self._calls.values() for call in calls.running()], seconds)
+
+    def is_in_line(self) -> bool:
+        """Whether every guest has the caps that were last set."""
+        return not any(each.is_due() or each.is_being_changed for each in self._guests.values())
+
+    def failure(self, uuid: str) -> str:
+        """Return why the guest does not have the caps that were last set."""
+        return (uuid in self._guests and self._guests[uuid].failure) or SILENT
+
+    def latest_use(self, place: Place) -> Counts:
+        return self._guests[place[0]].used.get(place[1], {})
+
+    def reading(self, place: Place) -> Reading | None:
+        return self._guests[place[0]].readings.get(place[1])
+
+    def trouble(self, place: Place) -> str | None:
+        return self._guests[place[0]].trouble()
+
+    def flows(self, used: dict[Place, Counts]) -> dict[Flow, Rate]:
+        by_throttle = defaultdict(list)
+        for uuid, disk in used:
+            by_throttle[uuid, self._guests[uuid].layout.throttles.get(disk, disk)].append(disk)
+        return {
+            Flow(uuid, tuple(disks)): added([total_of(used[uuid, disk]) for disk in disks])
+            for (uuid, _), disks in by_throttle.items()
+        }
+
+    def limit(self, flow: Flow) -> Rate:
+        if not (iotune := self._guests[flow.owner].layout.limits.get(flow.names[0])):
+            return UNLIMITED
+        most = rates_in(iotune) | rates_in(iotune, "_max")
+        return Rate(most.get("iops", math.inf), most.get("bandwidth", math.inf))
+
+    def cap_in_force(self, place: Place) -> dict[str, int]:
+        guest = self._guests[place[0]]
+        cap = guest.in_force.get(guest.layout.throttles.get(place[1], ""))
+        return cap.rates if cap else {}
+
+    def set_caps(self, sources: Iterable[dict[Flow, Cap]], unsure: Collection[str] = ()) -> None:
+        """Begin to write the lowest of the caps from these sources, and to remove all others.
+
+        `unsure` has the datastores that have completed nothing lately, and so may be dead.
+        """
+        wanted: dict[str, dict[str, Cap]] = defaultdict(dict)
+        for caps in sources:
+            for (uuid, throttle), cap in self._by_throttle(caps).items():
+                lowest = wanted[uuid].setdefault(throttle, {})
+                lowest |= {key: min(rate, lowest.get(key, rate)) for key, rate in cap.items()}
+        for ids, calls in self._calls.items():
+            may_turn_off = ids.isdisjoint(unsure)
+            for guest in calls.guests:
+                own = wanted.get(guest.uuid, {}).items()
+                guest.wanted = Request({t: _steady(guest, t, cap) for t, cap in own}, may_turn_off)
+            calls.write_caps()
+
+    def _by_throttle(self, caps: dict[Flow, Cap]) -> dict[Place, Cap]:
+        """Add up the caps of the flows in each throttle, and leave room for its other disks."""
+        flows = defaultdict(list)
+        for flow in caps:
+            throttles = self._guests[flow.owner].layout.throttles
+            if flow.names[0] in throttles:
+                flows[flow.owner, throttles[flow.names[0]]].append(flow)
+        found = {}
+        for (uuid, throttle), own in flows.items():
+            guest, capped = self._guests[uuid], {name for flow in own for name in flow.names}
+            others = [
+                guest.used.get(disk, {})
+                for disk, its_throttle in guest.layout.throttles.items()
+                if its_throttle == throttle and disk not in capped
+            ]
+            found[uuid, throttle] = {
+                key: sum(caps[flow].get(key, 0) for flow in own)
+                + ROOM_FOR_OTHERS * sum(amount(counts, key) for counts in others)
+                for key in caps[own[0]]
+            }
+        return found
+
+
+def _steady(guest: QemuGuest, throttle: str, cap: Cap) -> ThrottleCap:
+    """Return the cap in QEMU's terms, or the guest's present cap if that is nearly the same."""
+    limit, read_part = guest.layout.limits.get(throttle), 0.5
+    if limit or any("_" in key for key in cap):
+        counts = [guest.used.get(d, {}) for d, t in guest.layout.throttles.items() if t == throttle]
+        used = added(list(map(total_of, counts)))
+        if used.iops and any("_" in key for key in (*cap, *rates_in(limit or {}))):
+            read_part = round(sum(each.get("reads", 0) for each in counts) / used.iops, 1)
+        if used.iops and limit and REQUEST_SIZE in limit:
+            # QEMU counts a larger request as several.
+            scale = max(1, used.bps / used.iops / int(limit[REQUEST_SIZE]))
+            cap = {key: rate * (scale if "iops" in key else 1) for key, rate in cap.items()}
+    new = ThrottleCap({key: max(1, round(rate)) for key, rate in cap.items()}, read_part)
+    old = guest.wanted.caps.get(throttle)
+    if not old or (old.rates.keys(), old.read_part) != (cap.keys(), read_part):
+        return new
+    return old if all(abs(n - old.rates[k]) <= SLACK * n for k, n in new.rates.items()) else new

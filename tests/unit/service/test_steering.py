@@ -1,0 +1,203 @@
+"""The service steers guests on NFS with QEMU's throttle, and guests on RAID 5 with io.max."""
+
+import libvirt
+import pytest
+from pytest import approx
+
+from tests.fakes import kvm_host
+from tests.unit.service.steered_host import CAPACITY, SteeredHost
+from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.host import datastore_counters, kernel
+from vm_iopolicy.host.cgroup import adjustments
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
+from vm_iopolicy.service import governor
+from vm_iopolicy.service.steering import leftovers, steering
+from vm_iopolicy.state import capped_domains
+from vm_iopolicy.util.threads import in_background
+
+kvm = kvm_host.kvm
+SETTLED = 16  # Seconds.
+OWN_LIMIT = "<total_iops_sec>800</total_iops_sec><total_iops_sec_max>900</total_iops_sec_max>"
+OWN_RATES = {"total_iops_sec": 800, "total_iops_sec_max": 900}
+
+
+@pytest.fixture
+def host(kvm, monkeypatch):
+    monkeypatch.setattr(leftovers, "INTERVAL", 0.005)
+    made = SteeredHost(kvm, monkeypatch)
+    yield made
+    made.qemu.thaw()
+
+
+def contend(host, policy="io: {weight: 100}", **options):
+    """Let `low` compete with a guest of four times its weight, until it has a cap."""
+    host.boot("high", "io: {weight: 400}")
+    host.boot("low", policy, **options)
+    host.run(SETTLED)
+    assert host.throttle("low")["total_iops_sec"] == approx(CAPACITY / 5, rel=0.15)
+
+
+@pytest.mark.parametrize("storage", ["nfs", "raid"])
+def test_shares_follow_the_weights_and_a_guest_without_a_policy_has_100(host, storage):
+    for name, policy in (("a", "io: {weight: 400}"), ("b", "io: {weight: 200}"), ("c", None)):
+        host.boot(name, policy, [storage])
+    host.run(SETTLED)
+    got = host.run(10)
+    assert [got[name] for name in "abc"] == approx([571, 286, 143], abs=30)
+    seen = host.report("c", storage)
+    cap = seen["caps"]["vda"]["iops" if storage == "nfs" else "read_iops"]
+    assert (seen["iops"], cap) == approx((143, 143), abs=30)
+    assert host.report(datastore=storage)["congested"]
+    assert not host.foreign_events
+    assert host.kvm.run("service", "--ended")[0] == 0
+    assert not (host.has_traces() or adjustments.places() or kernel.exists(steered.REPORT))
+    assert host.run(1)["c"] == approx(CAPACITY / 3, abs=1)
+
+
+@pytest.mark.parametrize("policy", ["io: {weight: 100}", "io: {weight: 100, limit: {iops: 5000}}"])
+def test_the_weight_is_that_of_all_the_guests_disks_together(host, policy):
+    host.boot("high", "io: {weight: 400}")
+    host.boot("low", policy, ["nfs", "nfs"])
+    host.run(SETTLED + 10)
+    assert host.run(4)["low"] == approx(200, abs=30)
+
+
+def test_a_cap_is_neither_drift_nor_an_original_and_a_new_policy_wins(host):
+    policy = "io: {weight: 100}\ndisks: {vda: {limit: {iops: %d}}}"
+    contend(host, policy % 700, iotune=OWN_LIMIT)
+    capped = host.throttle("low")
+    assert {state for state, _ in host.kvm.findings("low").values()} == {"enforced"}
+    host.kvm.apply("low")
+    assert host.throttle("low") == capped
+    host.kvm.policy("low", policy % 90)
+    host.kvm.apply("low")
+    assert host.run(4)["low"] <= 90
+    host.kvm.run("service", "--ended")
+    assert host.throttle("low") == {"total_iops_sec": 90}
+    host.kvm.run("revert", "low")
+    assert host.throttle("low") == OWN_RATES
+
+
+def test_a_limit_set_by_hand_during_a_cap_is_capped_again_and_then_stays(host):
+    contend(host, None, iotune=OWN_LIMIT)
+    host.tune("low", total_iops_sec=600)
+    host.run(SETTLED)
+    assert (host.foreign_events, host.run(2)["low"]) == (["low"], approx(200, abs=30))
+    host.kvm.run("service", "--ended")
+    assert host.throttle("low") == OWN_RATES | {"total_iops_sec": 600}
+
+
+def test_a_pause_ends_the_caps_until_it_is_over(host):
+    contend(host, iotune=OWN_LIMIT)
+    host.kvm.run("pause")
+    host.run(1)
+    assert (host.throttle("low"), host.has_traces()) == (OWN_RATES, False)
+    assert host.report()["trouble"] == steering.PAUSED
+    host.kvm.run("resume")
+    host.run(SETTLED)
+    assert host.run(2)["low"] == approx(200, abs=30)
+
+
+def test_on_storage_that_does_not_answer_caps_end_without_a_call_that_would_hang(host):
+    contend(host)
+    host.capacity, asked = 0, host.qemu.calls["statistics", "low"]
+    host.run(10)
+    assert host.throttle("low") == {"total_iops_sec": 999_999_999}
+    assert (host.qemu.turned_off, host.qemu.calls["statistics", "low"]) == ([], asked)
+    host.capacity, host.demands["high", "vda"] = CAPACITY, 0
+    host.run(2)
+    assert (host.throttle("low"), host.has_traces()) == ({}, False)
+
+
+def test_a_frozen_qemu_holds_up_no_other_guest_and_loses_its_cap_when_it_wakes(host, monkeypatch):
+    monkeypatch.setattr(steering, "LONGEST_WAIT", 0.05)
+    contend(host)
+    host.qemu.freeze("low")
+    host.demands["low", "vda"] = 0
+    host.boot("other", "io: {weight: 100}")
+    host.run(SETTLED + 10)
+    assert host.run(2)["other"] == approx(200, abs=30)
+    assert (host.report("low")["trouble"], host.report()["trouble"]) == (connection.SILENT, None)
+    host.qemu.thaw()
+    host.run(3)
+    assert (host.throttle("low"), host.report("low")["trouble"]) == ({}, None)
+
+
+def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host, monkeypatch):
+    contend(host)
+    host.has_libvirtd = False
+    with monkeypatch.context() as patch:
+        patch.setattr(leftovers, "LONGEST_PASS", -1)
+        host.kvm.run("service", "--ended")
+    host.kvm.file("host.yaml", "{}")
+    host.kvm.apply()
+    host.restart_service()
+    host.run(3)
+    assert host.throttle("low")
+    host.has_libvirtd = True
+    host.run(3)
+    assert (host.throttle("low"), host.has_traces(), host.governor._steering) == ({}, False, None)
+
+
+@pytest.mark.parametrize("phase", ["migrate", "restore"])
+@pytest.mark.parametrize("policy", [None, "io: {weight: 100}"])
+def test_a_guest_arrives_without_its_cap(host, phase, policy):
+    contend(host, policy, iotune=OWN_LIMIT)
+    host.kvm.file("host.yaml", "{}")
+    host.kvm.capsys.readouterr()
+    assert host.kvm.hook("low", phase) == 0
+    xml = host.kvm.capsys.readouterr().out
+    assert "<total_iops_sec>800<" in xml
+    assert "total_bytes_sec" not in xml and CAPS_NAMESPACE not in xml
+
+
+def test_a_migration_begins_without_caps(host):
+    contend(host)
+    domain = connection.DomainHandle(connection.Connection(), host.domain("low"))
+    job = throttle_caps.start_without_caps(
+        domain, host.kvm.paths, lambda: in_background(host.has_traces)
+    )
+    job.result()
+    assert (host.throttle("low"), CAPS_NAMESPACE in domain.live_xml()) == ({}, False)
+
+
+@pytest.mark.parametrize("remover", ["service", "package"])
+def test_caps_that_came_with_a_definition_are_removed(host, remover):
+    contend(host, None)
+    host.kvm.libvirt.defineXML(host.domain("low").XMLDesc(0))
+    capped_domains.unmark(host.domain("low").UUIDString())
+    if remover == "package":
+        host.kvm.run("revert", "--for-removal")
+    else:
+        host.reconcile()
+    stored = host.domain("low").XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE)
+    assert (host.throttle("low"), host.has_traces(), "iotune" in stored) == ({}, False, False)
+
+
+@pytest.mark.parametrize("second", ["nfs", "raid"])
+def test_a_tenants_limit_covers_all_of_its_datastores(host, second):
+    host.kvm.file("groups.d/acme.yaml", "io: {limit: {iops: 400}}")
+    host.boot("a", "io: {weight: 300}", group="acme")
+    host.boot("b", "io: {weight: 100}", [second], group="acme")
+    host.run(SETTLED)
+    assert host.run(10) == approx({"a": 300, "b": 100}, rel=0.05)
+
+
+def test_an_error_in_a_cycle_ends_the_caps(host, monkeypatch):
+    def fail(*_):
+        host.governor._stopping.set()
+        raise ValueError
+
+    contend(host, iotune=OWN_LIMIT)
+    monkeypatch.setattr(governor, "CYCLE", 0)
+    monkeypatch.setattr(datastore_counters, "read", fail)
+    host.governor._run()
+    host.governor._steering._qemu.wait(5)
+    assert host.throttle("low") == OWN_RATES
+
+
+def test_without_a_steered_datastore_nothing_is_steered_or_reported(host):
+    host.kvm.file("host.yaml", "{}")
+    host.boot("a", "io: {weight: 400}")
+    host.run(3)
+    assert not (host.governor._steering or host.qemu.calls or kernel.exists(steered.REPORT))
