@@ -174,7 +174,10 @@ class Requirements:
         if stalls and targets and isinstance(targets[-1].knob, io_weight.UnitWeight):
             knob, value = targets[-1]
             targets[-1] = Target(knob, io_weight.at_least(LOWEST_SAFE_WEIGHT, value))
-        if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT:
+        # A cap only queues requests, so a weight that is held by steering alone may be lower.
+        by_kernel = any(knob.host_wide for knob, _ in setting.targets)
+        is_steered = any(isinstance(knob, qos_targets.Steering) for knob, _ in setting.targets)
+        if stalls and int(setting.wanted) < LOWEST_SAFE_WEIGHT and (by_kernel or not is_steered):
             why = f"held at {LOWEST_SAFE_WEIGHT}: less could freeze its QEMU; drop direct-io-safe"
             setting = setting._replace(state=UNENFORCEABLE, reason=why)
         return setting._replace(targets=targets)

@@ -61,3 +61,12 @@ def test_a_qdisk_on_nfs_cannot_be_steered(dom0):
     state, reason = dom0.findings()["io.weight"]
     assert (state, caps(dom0)) == ("unenforceable", {})
     assert reason.startswith("xvda cannot be steered: no block device of dom0 serves it")
+
+
+def test_a_qdisk_that_is_steered_may_have_a_weight_that_iocost_would_stall(dom0):
+    steer(dom0, dom0.images)
+    dom0.policy("io: {weight: 10}")
+    db = dom0.create(Disk(dom0.image, qdisk="raw", direct=True))
+    dom0.apply()
+    assert caps(dom0) == {"db": (10, [(dom0.sda.number, db.cgroup())])}
+    assert dom0.states() == {"io.weight": "pending"}
