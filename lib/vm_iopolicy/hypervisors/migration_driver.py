@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
+    from vm_iopolicy.engine.guest import GuestDisk
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 OFF, RUNNING, PAUSED = "off", "running", "paused"
@@ -129,6 +130,9 @@ class MigrationDriver(Protocol):
 
     def expected_findings(self, guest: Manifest, policy: Policy, device: str) -> list[Finding]:
         """Predict the findings with the guest's disks on this device, or raise Refused."""
+
+    def network_disks(self, guest: Manifest) -> list[GuestDisk]:
+        """Return the disks that stay on their servers, and on which this host can steer it."""
 
     def prepare_to_receive(self, guest: Manifest) -> None:
         """Prepare this host, just before the guest is sent."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.actions.reconcile import reconcile
@@ -35,9 +36,12 @@ def preview_policy(
         return policies.resolve(name, uuid)
 
 
-def overbooking(paths: Paths, name: str, policy: Policy, device: str) -> str | None:
-    """Return why the guest's minimum cannot be reserved on this device, or None if it can."""
-    guest = Guest(name, "", [GuestDisk("", device, "block", removable=False, direct=True)])
+def overbooking(
+    paths: Paths, name: str, policy: Policy, device: str | None, remote: Sequence[GuestDisk] = ()
+) -> str | None:
+    """Return why the guest's minimum does not fit on this device or for these network disks."""
+    copied = [GuestDisk("", device, "block", removable=False, direct=True)] if device else []
+    guest = Guest(name, "", [*copied, *remote])
     host = disk_controllers.HostDisks(store.load(paths).host, paths)
     storage = GuestStorage(guest, policy, host, lambda image, _: disk_controllers.Cap())
     settings = minimums.assess(storage, policy)

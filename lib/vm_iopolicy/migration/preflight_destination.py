@@ -12,7 +12,7 @@ from typing import Any
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import Manifest, MigrationDriver
+from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.policy import store
@@ -86,10 +86,10 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
         else:
             found["warnings"] = unenforceable
     with reasons.collecting_errors():
-        if policy and device:
-            reasons += filter(
-                None, [incoming_policy.overbooking(paths, guest.name, policy, device)]
-            )
+        remote = driver.network_disks(guest) if policy and guest.state != OFF else []
+        if policy and (device or remote):
+            why = incoming_policy.overbooking(paths, guest.name, policy, device, remote)
+            reasons += [why] if why else []
     return found
 
 

@@ -10,12 +10,18 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
+from vm_iopolicy.hypervisors.libvirt.guest_description import disks_of
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.migration import incoming_policy
+from vm_iopolicy.policy import store
 from vm_iopolicy.util import files
 
 kvm = kvm_host.kvm
 WEIGHT = "io: {weight: 400}\n"
 FILE = """<disk type='file'><driver name='qemu' type='{format}' cache='{cache}'/>
 <source file='{path}'/>{inside}<target dev='vd{letter}' bus='virtio'/></disk>"""
+NBD = """<disk type='network'><source protocol='nbd' name='a'><host name='filer'/></source>
+<target dev='vda' bus='virtio'/></disk>"""
 
 
 def image(path, letter="a", cache="none", base=None):
@@ -189,6 +195,15 @@ def test_minimums_are_refused_beyond_a_stated_capacity(kvm, nfs):
     assert "san cannot keep a minimum of 301 IOPS: it can reserve 900" in kvm.start("b")
     report(kvm, {"unmet": 420})
     assert kvm.findings("a")["io.minimum"][1] == "unmet: it gets about 420 IOPS from san"
+
+
+def test_a_migration_is_checked_against_the_minimums_on_its_network_disks(kvm):
+    steer(kvm, "'nbd://filer'", "capacity: {iops: 1000}")
+    boot(kvm, "a", "io: {minimum: {iops: 600}}", NBD)
+    definition = Definition(kvm.libvirt.lookupByName("a").XMLDesc(0))
+    policy, remote = store.load(kvm.paths).resolve("a", None), disks_of(definition)
+    why = incoming_policy.overbooking(kvm.paths, "arriving", policy, None, remote)
+    assert why.endswith("it can reserve 900 IOPS in all, and has reserved 600 for a")
 
 
 def test_a_learnt_capacity_refuses_minimums_and_is_not_drift(kvm, nfs):

@@ -45,6 +45,7 @@ from vm_iopolicy.util.threads import in_background
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
+    from vm_iopolicy.engine.guest import GuestDisk
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
@@ -186,6 +187,10 @@ class QemuMigrationDriver:
             disk_controllers.HostDisks(host, self._paths),
         )
         return [setting.expectation() for setting in settings]
+
+    def network_disks(self, guest: Manifest) -> list[GuestDisk]:
+        found = guest_description.disks_of(manifest.definitions(guest)[0])
+        return [disk for disk in found if disk.uri]
 
     def prepare_to_receive(self, guest: Manifest) -> None:
         """Refresh the storage pools, which do not notice an LV that was created outside libvirt."""

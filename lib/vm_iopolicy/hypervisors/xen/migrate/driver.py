@@ -40,6 +40,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
+    from vm_iopolicy.engine.guest import GuestDisk
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 POLL = 0.02
@@ -177,6 +178,10 @@ class XenMigrationDriver:
             requirements.check()
             found += [setting.expectation() for setting in requirements.settings]
         return found
+
+    def network_disks(self, guest: Manifest) -> list[GuestDisk]:
+        """Return none, because Xen can cap only a disk that a device of dom0 serves."""
+        return []
 
     def prepare_to_receive(self, guest: Manifest) -> None:
         """Do nothing, because xl needs no preparation."""
