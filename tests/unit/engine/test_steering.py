@@ -165,6 +165,7 @@ def test_guests_without_a_weight_take_part_only_beside_one_that_has(kvm, nfs):
     boot(kvm, "db", WEIGHT, image(nfs / "db"))
     weights = {each["name"]: each["weight"] for each in entries(kvm)[0].participants}
     assert weights == {"bare": 100, "web": 100, "db": 400}
+    assert kvm.report("status")["unmanaged"] == ["bare"]
     kvm.run("revert")
     assert entries(kvm) == []
 

@@ -141,9 +141,9 @@ class Inspection:
                 if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
                     finding = later._replace(found=finding.found)
                 found[setting.key] = finding
-        on_host = [
-            requirements.verify(setting, self.guest, ledger) for setting in self.host_requirements
-        ]
+        # A guest without a policy may be steered, but has no setting to report.
+        reported = self.host_requirements if self.policy else []
+        on_host = [requirements.verify(setting, self.guest, ledger) for setting in reported]
         findings = in_order([*on_host, *found.values()])
         if self.live:
             findings = native_aio.check_in_use(self.live.name, findings)
