@@ -66,7 +66,7 @@ class Installation:
     def __init__(self, folder):
         self.folder = Path(folder).resolve()
         self.image = self._write("disk.img", "")
-        self._imitate_disk()
+        imitate_disk(self.folder / "root", self.image)
         self._write_policy()
         config, state = str(self.folder / "etc"), str(self.folder / "state")
         folders = ["--config-dir", config, "--state-dir", state]
@@ -102,24 +102,29 @@ class Installation:
             self._write(f"etc/domains.d/guest-{n:04}.yaml", text)
         self._write("etc/host.yaml", f"disks:\n  {self.image}:\n    model: {MODEL}\n")
 
-    def _imitate_disk(self):
-        device = os.stat(self.image).st_dev
-        number = f"{os.major(device)}:{os.minor(device)}"
-        attributes = {"dev": number, "diskseq": "1", "wwid": "bench", "mq/0/cpu_list": "0"}
-        for name, value in {**attributes, "queue/scheduler": "[none]"}.items():
-            self._write(f"root/sys/class/block/sda/{name}", value)
-        link = self.folder / f"root/sys/dev/block/{number}"
-        link.parent.mkdir(parents=True)
-        link.symlink_to("../../class/block/sda")
-        model = " ".join(f"{key}={value}" for key, value in MODEL.items())
-        self._write("root/sys/fs/cgroup/io.cost.model", f"{number} ctrl=user model=linear {model}")
-        self._write("root/sys/fs/cgroup/io.cost.qos", f"{number} {QOS}")
-        self._write("root/proc/sys/kernel/random/boot_id", "bench")
-        mounts = (f"{n} 1 0:{n} / /mnt/{n} rw - tmpfs tmpfs rw\n" for n in range(30, 70))
-        self._write("root/proc/self/mountinfo", "".join(mounts))
-
     def _write(self, name, text):
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        return str(path)
+        return _write(self.folder / name, text)
+
+
+def imitate_disk(root, image):
+    """Write the kernel's files for a disk that holds the image, and has iocost on."""
+    device = os.stat(image).st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    attributes = {"dev": number, "diskseq": "1", "wwid": "bench", "mq/0/cpu_list": "0"}
+    for name, value in {**attributes, "queue/scheduler": "[none]"}.items():
+        _write(root / f"sys/class/block/sda/{name}", value)
+    link = root / f"sys/dev/block/{number}"
+    link.parent.mkdir(parents=True)
+    link.symlink_to("../../class/block/sda")
+    model = " ".join(f"{key}={value}" for key, value in MODEL.items())
+    _write(root / "sys/fs/cgroup/io.cost.model", f"{number} ctrl=user model=linear {model}")
+    _write(root / "sys/fs/cgroup/io.cost.qos", f"{number} {QOS}")
+    _write(root / "proc/sys/kernel/random/boot_id", "bench")
+    mounts = (f"{n} 1 0:{n} / /mnt/{n} rw - tmpfs tmpfs rw\n" for n in range(30, 70))
+    _write(root / "proc/self/mountinfo", "".join(mounts))
+
+
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return str(path)

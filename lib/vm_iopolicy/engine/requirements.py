@@ -19,7 +19,7 @@ from vm_iopolicy.engine.findings import (
 )
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import io_class, shared_limits, weights
+from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import CapFinder, HostDisks, is_weighted
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
@@ -66,6 +66,8 @@ def assess(
         settings += shared_limits.of_domain(storage, policy)
     settings += weights.by_default(storage, targets_of(settings))
     if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
+        from vm_iopolicy.engine.settings import io_class
+
         settings += io_class.assess(guest, policy, host)
     for disk in guest.disks:
         disk_settings = policy.disk(disk.name, disk.removable)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer
 from vm_iopolicy.engine.qos import qos_targets
@@ -13,6 +12,7 @@ from vm_iopolicy.host.block import cost_models, disks, queues
 from vm_iopolicy.host.block.disks import Disk, Storage
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Knob, Target
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from vm_iopolicy.engine.settings.guest_storage import (
 )
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks, sizes
+from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
@@ -58,6 +58,8 @@ def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | 
     """Return the limit's rates for these disks together, and why rates per GiB are missing."""
     if not limit.get("per_gib"):
         return limit_rates.rates(limit, None), None
+    from vm_iopolicy.host.block import sizes
+
     found = {disk.name: disk.size or sizes.of(disk.path, disk.format) for disk in of}
     if unknown := [name for name, size in found.items() if not size]:
         why = f"the size of {', '.join(unknown)} cannot be read here"

@@ -9,8 +9,7 @@ from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer, PageRequirement
 from vm_iopolicy.host import hugepages, kernel, processes
-from vm_iopolicy.hypervisors.libvirt import low_weights, non_disk_storage, volumes
-from vm_iopolicy.hypervisors.libvirt.xml import numa
+from vm_iopolicy.hypervisors.libvirt import non_disk_storage, volumes
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.util.light_typing import NamedTuple
@@ -53,7 +52,7 @@ def guest_of(definition: Definition, running: bool) -> Guest:
         _scope(process.cgroup()) if process else None,
         partition.removeprefix(group_prefix) if partition.startswith(group_prefix) else None,
         pid_file,
-        lambda: low_weights.can_freeze(definition),
+        lambda: _can_freeze(definition),
         bypasses=non_disk_storage.of(definition),
     )
 
@@ -80,6 +79,8 @@ def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
 
 def page_requirements(definition: Definition) -> list[PageRequirement]:
     """Return the hugepages that the host must have free for the guest to start."""
+    from vm_iopolicy.hypervisors.libvirt.xml import numa
+
     sizes = definition.get("hugepages")
     requirements = []
     for cell, amount, own_page, own_nodes in _parts(definition):
@@ -102,6 +103,12 @@ def smallest_block(definition: Definition) -> int | None:
         if device.get("model") == "virtio-mem" and child(device, "source", "pagesize") is None
     )
     return min(blocks, default=None)
+
+
+def _can_freeze(definition: Definition) -> bool:
+    from vm_iopolicy.hypervisors.libvirt import low_weights
+
+    return low_weights.can_freeze(definition)
 
 
 def _parts(definition: Definition) -> list[_MemoryPart]:
