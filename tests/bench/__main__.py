@@ -1,12 +1,13 @@
 """Runs the benchmarks: python3 -m tests.bench [ROUNDS]. It exits with 1 if a target is missed."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import time
 
 from tests.bench import service
-from tests.bench.installation import FILES, MANAGED, PYTHON, Installation
+from tests.bench.installation import CHECKOUT, FILES, MANAGED, PYTHON, Installation
 
 ROUNDS = 41
 ROUNDS_PER_CHECK = 10
@@ -66,6 +67,11 @@ def main(rounds):
                 check.run()
         print("measuring the service for two minutes", file=sys.stderr)
         delay, resident, busy = service.measure(installed)
+    print("measuring steering for a minute and a half", file=sys.stderr)
+    steering = subprocess.check_output(
+        [PYTHON, "-B", "-m", "tests.bench.steering"], cwd=CHECKOUT, env={"PYTHONPATH": "lib"}
+    )
+    steering_busy, steering_resident, writes = map(float, steering.split())
 
     print(f"{FILES} policy files; {bare.title} takes {bare.median * 1000:.1f} ms")
     met = [
@@ -81,6 +87,10 @@ def main(rounds):
     met.append(report("service: from an edit to its log entry", delay, 2, " s"))
     met.append(report("idle service: RSS", resident, 60, " MiB"))
     met.append(report("idle service: CPU", busy, 0.1, "%"))
+    met.append(
+        report(f"steering 200 guests ({writes:.0f} caps a second): CPU", steering_busy, 3, "%")
+    )
+    met.append(report("steering 200 guests: RSS", steering_resident, 100, " MiB"))
     return 0 if all(met) else 1
 
 

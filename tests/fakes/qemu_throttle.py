@@ -29,7 +29,7 @@ class FakeThrottles:
         self.turned_off = []  # The names of the domains in which a throttle was turned off.
         self.on_event = lambda domain, detail: None
         self.counts = defaultdict(Counter)  # By the domain's name and the disk's.
-        self._iotunes = {}  # By the domain's name and id, and then by the disk's name.
+        self._iotunes = {}  # By the domain's name, and then by the disk's name.
         self._frozen, self._waited_for = {}, set()
         self._real_xml = libvirt.virDomain.XMLDesc
         replace(libvirt.virDomain, "XMLDesc", lambda d, *flags: self._xml(d, sum(flags)))
@@ -39,10 +39,14 @@ class FakeThrottles:
 
     def of(self, domain):
         """Return the running domain's throttles, by the disk's name."""
-        if (key := (domain.name(), domain.ID())) not in self._iotunes:
+        if (key := domain.name()) not in self._iotunes:
             disks = DISK.findall(self._real_xml(domain, 0))
             self._iotunes[key] = {_target(disk): _iotune_in(disk) for disk in disks}
         return self._iotunes[key]
+
+    def forget(self, name):
+        """The domain has stopped, and its next run begins with the stored throttles."""
+        del self._iotunes[name]
 
     def complete(self, name, disk, reads, seconds_each):
         """Count reads of 4 KiB."""

@@ -25,6 +25,7 @@ from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
 
 if TYPE_CHECKING:
     from vm_iopolicy.service.steering.steering import Steering
@@ -57,6 +58,9 @@ class GovernorThread:
     def stop(self) -> None:
         self._stopping.set()
         self._thread.join(2 * CYCLE)
+        # After a downgrade, ExecStopPost runs a release that knows nothing of these caps.
+        if self._steering and not self._thread.is_alive():
+            self._steering.remove_caps_in_qemu()
 
     def run_cycle(self, is_full: bool = True) -> None:
         """Unless the cycle is full or the ledger has changed, only control the disks' rates."""
@@ -155,10 +159,16 @@ class GovernorThread:
 def remove_adjustments(paths: Paths) -> None:
     files.remove(kernel.path(qos_targets.REPORT))
     files.remove(kernel.path(steered.REPORT))
+    # Either removal can take long or fail, which must not keep the other from being done.
+    in_qemu = in_background(_remove_caps_in_qemu, paths)
     try:
         AdjustmentWriter(paths).remove_all()
     finally:
-        if capped_domains.uuids():
-            from vm_iopolicy.service.steering import leftovers
+        in_qemu.result()
 
-            leftovers.remove_caps(paths)
+
+def _remove_caps_in_qemu(paths: Paths) -> None:
+    if capped_domains.uuids():
+        from vm_iopolicy.service.steering.steering import Steering
+
+        Steering(paths, OwnEvents()).remove_caps_in_qemu()

@@ -11,7 +11,7 @@ from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
 from vm_iopolicy.service import governor
-from vm_iopolicy.service.steering import leftovers, steering
+from vm_iopolicy.service.steering import datastore, qemu, steering
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.threads import in_background
 
@@ -23,7 +23,7 @@ OWN_RATES = {"total_iops_sec": 800, "total_iops_sec_max": 900}
 
 @pytest.fixture
 def host(kvm, monkeypatch):
-    monkeypatch.setattr(leftovers, "INTERVAL", 0.005)
+    monkeypatch.setattr(qemu, "INTERVAL", 0.002)
     made = SteeredHost(kvm, monkeypatch)
     yield made
     made.qemu.thaw()
@@ -123,12 +123,10 @@ def test_a_frozen_qemu_holds_up_no_other_guest_and_loses_its_cap_when_it_wakes(h
     assert (host.throttle("low"), host.report("low")["trouble"]) == ({}, None)
 
 
-def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host, monkeypatch):
+def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host):
     contend(host)
     host.has_libvirtd = False
-    with monkeypatch.context() as patch:
-        patch.setattr(leftovers, "LONGEST_PASS", -1)
-        host.kvm.run("service", "--ended")
+    host.kvm.run("service", "--ended")
     host.kvm.file("host.yaml", "{}")
     host.kvm.apply()
     host.restart_service()
@@ -181,6 +179,41 @@ def test_a_tenants_limit_covers_all_of_its_datastores(host, second):
     host.boot("b", "io: {weight: 100}", [second], group="acme")
     host.run(SETTLED)
     assert host.run(10) == approx({"a": 300, "b": 100}, rel=0.05)
+
+
+def test_the_service_removes_its_caps_itself_when_it_is_stopped(host):
+    contend(host, iotune=OWN_LIMIT)
+    host.governor.start()
+    host.governor.stop()
+    assert (host.throttle("low"), host.has_traces()) == (OWN_RATES, False)
+
+
+def test_a_guest_is_capped_again_after_a_restart(host):
+    contend(host)
+    host.kvm.stop("low")
+    host.qemu.forget("low")
+    host.kvm.start("low")
+    host.governor.events.is_own(host.domain("low").UUIDString(), 0)
+    host.run(SETTLED)
+    assert host.run(2)["low"] == approx(200, abs=30)
+
+
+def test_a_change_whose_event_was_lost_is_noticed_within_a_minute(host):
+    contend(host)
+    host.qemu.on_event = lambda *_: None
+    host.tune("low", total_iops_sec=0)
+    host.run(60)
+    assert host.run(2)["low"] == approx(200, abs=30)
+
+
+def test_many_guests_on_quiet_storage_are_seldom_asked(host, monkeypatch):
+    monkeypatch.setattr(datastore, "FEW_PARTICIPANTS", 1)
+    for name in "ab":
+        host.boot(name, "io: {weight: 100}")
+        host.demands[name, "vda"] = 10
+    host.run(30)
+    assert 4 <= host.qemu.calls["statistics", "a"] <= 7
+    assert (host.report("a")["iops"], host.qemu.calls["set", "a"]) == (10, 0)
 
 
 def test_an_error_in_a_cycle_ends_the_caps(host, monkeypatch):

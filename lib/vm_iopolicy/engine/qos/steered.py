@@ -73,8 +73,8 @@ class SteeredDatastore(NamedTuple):
 class ParticipantReport(TypedDict):
     trouble: str | None  # Why the service cannot count or cap it.
     unmet: int | None  # If its minimum is not being met, the IOPS that it gets.
-    # What it used in the last cycle, and its requests' mean time in microseconds. That time is
-    # known only in QEMU, where it includes the wait for the throttle.
+    # What it used in the last cycle, and its requests' mean time in microseconds. In QEMU,
+    # that time includes the wait for the throttle.
     iops: int
     bandwidth: int
     latency: int | None

@@ -192,6 +192,7 @@ class Datastore:
             added(list(flows.values())),
             group.weight,
             _latency([each for counts in used.values() for each in counts.values()]),
+            latency_includes_cap=not all(flow.direction for flow in flows),
             tenant=Tenant(tenant["name"], tenant["weight"]) if tenant else None,
             minimum=Rate(
                 minimum / (1 if name == participant["key"] else len(participant["disks"]))

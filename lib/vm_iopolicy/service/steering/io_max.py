@@ -7,7 +7,7 @@ from collections import defaultdict
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.divider import NEARLY
 from vm_iopolicy.governor.steering.signals import UNLIMITED, Rate
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.service.steering.throttles import Flow, Place
@@ -30,7 +30,11 @@ class IoMaxThrottles:
     def reading(self, place: Place) -> Reading | None:
         cgroup, device = place
         counts = hierarchy.counters_in(hierarchy.counter_lines(cgroup).get(device, ""))
-        return Reading.now({key: counts.get(field, 0) for key, field in AMOUNTS.items()})
+        found = {key: counts.get(field, 0) for key, field in AMOUNTS.items()}
+        # A cgroup has no times. Those of the device are all that a ZFS pool shows of its latency.
+        for done in datastore_counters.read([device], with_nfs=False).values():
+            found |= {"timed_reads": done.requests, "read_time": done.time / 1000}
+        return Reading.now(found)
 
     def trouble(self, place: Place) -> str | None:
         has_controller = kernel.exists(_file(place[0]))

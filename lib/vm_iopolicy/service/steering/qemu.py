@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from concurrent import futures
 
 from vm_iopolicy.governor.counter_rates import amount
 from vm_iopolicy.governor.steering.signals import UNLIMITED, Rate
+from vm_iopolicy.host import log
 from vm_iopolicy.host.block.io_counters import Counts, Reading
+from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_calls import QemuCalls
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
 from vm_iopolicy.service.steering.throttles import Cap, Flow, Place, added, total_of
+from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.paths import Paths
 
 # A cap that would change by less than this fraction is kept. Each write restarts QEMU's count.
 SLACK = 0.02
 # The disks that only share a throttle group with a capped disk keep this many times their use.
 ROOM_FOR_OTHERS = 1.25
+# In seconds, for each of the two passes of `remove_all`. systemd allows a service 90 to stop.
+LONGEST_PASS, TIME_PER_GUEST, INTERVAL = 5.0, 0.1, 0.1
 
 
 class QemuThrottles:
@@ -31,6 +37,8 @@ class QemuThrottles:
         self._guests: dict[str, QemuGuest] = {}
         # By the ids of the guests' datastores. A guest that is no longer steered has none.
         self._calls: dict[frozenset[str], QemuCalls] = {}
+        # An earlier run of the service may have left caps.
+        self.follow(dict.fromkeys(capped_domains.uuids(), frozenset()))
 
     @property
     def is_idle(self) -> bool:
@@ -76,13 +84,24 @@ class QemuThrottles:
         """Give the calls that are under way time to end."""
         futures.wait([call for calls in self._calls.values() for call in calls.running()], seconds)
 
-    def is_in_line(self) -> bool:
-        """Whether every guest has the caps that were last set."""
-        return not any(each.is_due() or each.is_being_changed for each in self._guests.values())
-
-    def failure(self, uuid: str) -> str:
-        """Return why the guest does not have the caps that were last set."""
-        return (uuid in self._guests and self._guests[uuid].failure) or SILENT
+    def remove_all(self) -> None:
+        """Remove all caps, and wait for that. One that stays keeps its mark, for the next run."""
+        capped = [guest for guest in self._guests.values() if guest.is_throttled]
+        # Turning a throttle off can hang, so every cap is first raised out of reach.
+        for may_turn_off in (False, True):
+            for guest in self._guests.values():
+                guest.wanted = Request({}, may_turn_off)
+            give_up = time.monotonic() + LONGEST_PASS + TIME_PER_GUEST * len(capped)
+            while daemon.is_running() and time.monotonic() < give_up:
+                if not any(guest.is_due() or guest.is_being_changed for guest in capped):
+                    break
+                for calls in self._calls.values():
+                    calls.write_caps()
+                time.sleep(INTERVAL)
+        for guest in (guest for guest in capped if capped_domains.is_marked(guest.uuid)):
+            why = (guest.failure or SILENT) if daemon.is_running() else "libvirtd is not running"
+            message = f"it may keep a cap until vm-iopolicy.service runs again: {why}"
+            log.emit("failed", message, log.ERROR, guest.name)
 
     def latest_use(self, place: Place) -> Counts:
         return self._guests[place[0]].used.get(place[1], {})

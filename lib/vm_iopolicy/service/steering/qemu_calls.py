@@ -55,7 +55,7 @@ class QemuCalls:
         """Begin to read the counters of all the guests, with one call."""
         now = time.monotonic()
         for guest in self.guests:
-            guest.unanswered_since = guest.unanswered_since or now
+            guest.unanswered_since = (guest.unanswered_since or now) if guest.domain else None
         if _has_room(self._readers, self._is_reader_stuck()):
             self._read_began = now
             self._readers.append(in_background(self._read, self.guests, now))
@@ -63,7 +63,9 @@ class QemuCalls:
     def write_caps(self) -> None:
         """Begin to bring the guests' throttles in line, one guest after another."""
         now = time.monotonic()
-        due = [guest for guest in self.guests if guest.is_due()]
+        due = [guest for guest in self.guests if guest.is_due() or guest.is_being_changed]
+        for guest in set(self.guests).difference(due):
+            guest.due_since = None
         for guest in due:
             guest.due_since = guest.due_since or now
         ready = [guest for guest in due if now >= guest.retry_at and not guest.is_being_changed]
@@ -108,8 +110,7 @@ class QemuCalls:
                 guest.failure = error.message
             except Exception as error:
                 if (message := error_text.describe(error)) != guest.failure:
-                    name = guest.domain.name if guest.domain else guest.uuid
-                    log.emit("failed", f"cannot change its caps: {message}", log.ERROR, name)
+                    log.emit("failed", f"cannot change its caps: {message}", log.ERROR, guest.name)
                 guest.failure, guest.retry_at = message, time.monotonic() + RETRY_AFTER_FAILURE
             finally:
                 guest.is_being_changed = False

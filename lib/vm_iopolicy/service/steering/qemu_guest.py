@@ -18,6 +18,8 @@ from vm_iopolicy.util.paths import Paths
 
 # A guest whose counters or caps are overdue by this many seconds is no longer steered.
 PATIENCE = 6.0
+# An event can be lost, so a capped guest's throttles are read again after this many seconds.
+READ_AGAIN = 45.0
 
 
 class ThrottleCap(NamedTuple):
@@ -58,20 +60,23 @@ class QemuGuest:
         self.due_since: float | None = None
         self.failure: str | None = None
         self.retry_at = 0.0
+        self._read_at = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.domain.name if self.domain else self.uuid
 
     def is_due(self) -> bool:
         """Whether `carry_out` has something to do."""
         caps, may_turn_off = self.wanted
         has_leftovers = self.is_throttled and may_turn_off and not caps
-        return self.is_stale or has_leftovers or caps != self.in_force
-
-    def is_unseen(self) -> bool:
-        return _is_overdue(self.unanswered_since)
+        is_old = bool(caps) and time.monotonic() - self._read_at > READ_AGAIN
+        return self.is_stale or is_old or has_leftovers or caps != self.in_force
 
     def trouble(self) -> str | None:
         if self.failure and _is_overdue(self.due_since):
             return self.failure
-        return SILENT if self.is_unseen() or _is_overdue(self.due_since) else None
+        return SILENT if any(map(_is_overdue, (self.unanswered_since, self.due_since))) else None
 
     def carry_out(self, connection: Connection, paths: Paths, events: OwnEvents) -> None:
         """Read the guest's limits, and give it the caps that are wanted. This can hang."""
@@ -84,6 +89,7 @@ class QemuGuest:
                 self._write(self.domain, request, events)
         except Gone:
             self.domain, self.is_throttled = None, False
+            self.readings, self.used, self.unanswered_since = {}, {}, None
             capped_domains.unmark(self.uuid)
         except BaseException:
             self.is_stale = True
@@ -95,7 +101,7 @@ class QemuGuest:
             raise Busy(f"the domain {why}")
         if not (xml := domain.live_xml()):
             raise Gone(f"{domain.name} has stopped")
-        live = Definition(xml)
+        live, self._read_at = Definition(xml), time.monotonic()
         throttles = throttle_caps.throttles(live)
         self.layout = Layout(throttles, {d: throttle_caps.limit_of(live, d) for d in throttles})
         values = {} if request.may_turn_off else throttle_caps.out_of_reach(live)

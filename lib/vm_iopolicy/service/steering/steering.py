@@ -49,8 +49,8 @@ class Steering:
         self._flows: dict[str, Flow] = {}  # By the name that the governor's divider has for each.
         self._divided: dict[Place, Reading | None] = {}  # The counters at the last division.
         self._last_report: dict[str, DatastoreReport] | None = None
-        if left := capped_domains.uuids():
-            self._qemu_throttles().follow(dict.fromkeys(left, frozenset()))
+        if capped_domains.uuids():
+            self._qemu_throttles()
 
     @property
     def is_idle(self) -> bool:
@@ -156,6 +156,11 @@ class Steering:
         if self._qemu:
             self._qemu.set_caps([], self._datastores.keys())
         self._start_afresh()
+
+    def remove_caps_in_qemu(self) -> None:
+        """Wait until they are gone. The governor removes those in io.max, with its other lines."""
+        if self._qemu:
+            self._qemu.remove_all()
 
     def _start_afresh(self) -> None:
         self._datastores, self._flows, self._due = {}, {}, []

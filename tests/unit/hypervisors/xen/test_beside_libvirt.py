@@ -12,6 +12,7 @@ from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
 from vm_iopolicy.service.connections import Connections
+from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.knob import Target
@@ -56,6 +57,6 @@ def test_the_service_follows_xen_only_on_dom0(site, monkeypatch, capabilities, f
     monkeypatch.setattr(xen_start_watcher, "start", watchers.append)
     site.host.write("proc/xen/capabilities", capabilities)
     site.host.write("sys/hypervisor/properties/features", features)
-    links = Connections(site.paths, WorkQueue())
+    links = Connections(site.paths, WorkQueue(), OwnEvents())
     assert len(thread_watchers) == len(watchers) == len(links.drivers()) == is_dom0
     assert links.awaits_libvirt() != is_dom0
