@@ -11,14 +11,19 @@ CONGESTED = 1.5
 # The quiet latency follows a lower figure at once, and a higher one by this factor a period.
 QUIET_RISE = 1.05
 # Two latencies count as the same within this factor.
-SAME = 1.1
+SAME = 1.07
+# A latency that was not a queue counts as quiet for this many seconds, and twice as long each
+# further time.
+FIRST_TRUST, LONGEST_TRUST = 120.0, 960.0
 
 
 class Threshold:
     def __init__(self) -> None:
         self._quiet = 0.0
+        self._last_if_quiet: float | None = None
         self._harmless = 0.0
         self._harmless_until = 0.0
+        self._trust = FIRST_TRUST
 
     def at(self, now: float) -> float | None:
         """Return None if nothing is known yet, in which case any latency may be congestion."""
@@ -26,12 +31,16 @@ class Threshold:
         return CONGESTED * max(self._quiet, harmless) or None
 
     def observe(self, latency: float | None, iops: float) -> None:
-        if latency and latency * iops < QUIET_DEPTH:
-            self._quiet = min(latency, QUIET_RISE * (self._quiet or math.inf))
+        last = self._last_if_quiet
+        self._last_if_quiet = latency if latency and latency * iops < QUIET_DEPTH else None
+        # One such period is not enough, because a heavy load may have begun or ended in it.
+        if last and self._last_if_quiet:
+            self._quiet = min(last, self._last_if_quiet, QUIET_RISE * (self._quiet or math.inf))
 
-    def is_harmless(self, before: float | None, after: float | None, until: float) -> bool:
+    def is_harmless(self, now: float, before: float | None, after: float | None) -> bool:
         """Judge the latencies before and after a cut. One that stays the same is not a queue."""
         if not before or not after or not 1 / SAME < after / before < SAME:
             return False
-        self._harmless, self._harmless_until = before, until
+        self._harmless, self._harmless_until = before, now + self._trust
+        self._trust = min(LONGEST_TRUST, 2 * self._trust)
         return True

@@ -18,6 +18,8 @@ from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
 
 # Caps are decided when this many seconds have been observed: after two cycles of about one second.
 PERIOD = 1.6
+# They are decided at once if the throughput drops below this much, because they may be wasting it.
+DROPPED = 0.75
 # A consumer waits for congested storage when it has this many requests there on average.
 WAITING = 0.75
 # A consumer is the only busy one when it has this much of the host's use, and no other wants more.
@@ -51,7 +53,10 @@ class Controller:
             self._lapse()
         else:
             self._cycles.append(seen)
-            if sum(cycle.seconds for cycle in self._cycles) >= PERIOD:
+            has_dropped = sum(consumer.used.iops for consumer in active) < self._least_iops
+            if has_dropped:
+                self._cycles = [seen]
+            if has_dropped or sum(cycle.seconds for cycle in self._cycles) >= PERIOD:
                 period, self._cycles = Period(self._cycles, self._caps), []
                 self._decide(period)
         caps = {
@@ -69,7 +74,7 @@ class Controller:
         self._demands: dict[str, Demand] = {}
         self._latency_level = LatencyLevel()
         self._growth = GROWTH
-        self._delivered = 0.0
+        self._delivered = self._least_iops = 0.0
         self._wanted_caps = False
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
@@ -88,8 +93,10 @@ class Controller:
         shares = Shares(period, demands)
         budget = self._budget(period, waiting, regained)
         fair = math.inf if is_lone else shares.level_for(budget)
-        allowed = shares.at(min(fair, self._level_for_latency(period, shares, is_lone)))
+        for_latency = self._level_for_latency(period, shares, is_lone)
+        allowed = shares.at(min(fair, for_latency))
         self._set_caps(allowed, period.used)
+        self._least_iops = DROPPED * period.total.iops if self._caps and fair < for_latency else 0
         for name in waiting if self._caps else ():
             self._demands[name].expect_gain(self._now, _sample(period, name), allowed[name])
 
@@ -110,7 +117,7 @@ class Controller:
         for name, demand in self._demands.items():
             if before := demand.judge(self._now, _sample(period, name)):
                 regained = max(regained, before.delivered)
-                if self._threshold.is_harmless(before.latency, period.latency, demand.found_until):
+                if self._threshold.is_harmless(self._now, before.latency, period.latency):
                     # The storage has no queue, so there is nothing to divide.
                     regained = math.inf
         return regained
@@ -127,14 +134,13 @@ class Controller:
 
     def _budget(self, period: Period, waiting: set[str], regained: float) -> float:
         """Return the rate to divide."""
-        change = period.delivered - self._delivered
-        if waiting and abs(change) < NOISE * period.delivered:
-            self._delivered += SMOOTHING * change
-        else:
-            self._delivered = period.delivered
         if waiting:
+            change = period.delivered - self._delivered
+            self._delivered += change * (SMOOTHING if abs(change) < NOISE * period.delivered else 1)
             extra, self._growth = MARGIN * sum(period.used[name] for name in waiting), GROWTH
         else:
+            # If less was delivered, less was asked for, and the rest is free for the others.
+            self._delivered = max(self._delivered, period.delivered)
             extra = self._growth * period.delivered
             self._growth = min(FASTEST_GROWTH, 2 * self._growth)
         return max(self._delivered, regained) + extra
@@ -154,7 +160,7 @@ class Controller:
             if cap is None:
                 if used[name] > EXCEEDED * part:
                     caps[name] = part
-            elif used[name] >= UNUSED * part:
+            elif part < math.inf and used[name] >= UNUSED * min(part, cap):
                 caps[name] = part if abs(part - cap) > WORTH_WRITING * cap else cap
         # A short burst is left alone: the first caps need a second period that asks for them.
         if self._caps or self._wanted_caps:

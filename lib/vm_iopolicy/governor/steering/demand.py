@@ -13,7 +13,9 @@ from typing import NamedTuple
 SHORT = 0.88
 # Room was made in vain if the datastore lost more than LOST of its throughput, and the consumer
 # gained less than GAINED of that, each as a fraction of what it had.
-LOST, GAINED = 0.07, 0.5
+LOST, GAINED = 0.15, 0.5
+# A smaller loss is proof enough if the latency fell to less than EASED of what it was.
+SMALLER_LOSS, EASED = 0.07, 0.8
 # A loss that comes more than this many seconds later has another cause.
 PATIENCE = 20.0
 # A use that differs by this factor belongs to another load.
@@ -31,7 +33,7 @@ class Sample(NamedTuple):
 class Demand:
     def __init__(self) -> None:
         self.found = math.inf
-        self.found_until = 0.0
+        self._found_until = 0.0
         self._trust = FIRST_TRUST
         self._before: Sample | None = None
         self._expected_until = 0.0
@@ -47,16 +49,17 @@ class Demand:
         """Return how things were before room was made for the consumer, if that was in vain."""
         if sample.used > CHANGED * self.found + 1:
             self.found, self._trust = math.inf, FIRST_TRUST
-        elif now >= self.found_until:
+        elif now >= self._found_until:
             self.found = math.inf
         before = self._before
         if not before:
             return None
         gain, loss = sample.used / before.used, 1 - sample.delivered / before.delivered
+        has_eased = (sample.latency or 0) < EASED * (before.latency or 0)
         if now > self._expected_until or not 1 / CHANGED < gain < CHANGED:
             self._before = None
-        elif loss > LOST and gain - 1 < GAINED * loss:
-            self.found, self.found_until = max(sample.used, before.used), now + self._trust
+        elif loss > (SMALLER_LOSS if has_eased else LOST) and gain - 1 < GAINED * loss:
+            self.found, self._found_until = max(sample.used, before.used), now + self._trust
             self._before, self._trust = None, min(LONGEST_TRUST, 2 * self._trust)
             return before
         return None

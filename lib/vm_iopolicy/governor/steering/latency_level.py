@@ -13,35 +13,39 @@ WAITING_PER_WEIGHT = 1 / 100
 # The gain is the fraction by which the level rises in a second without delay. A cap is a rate, so
 # an error in it adds up in the storage's queue, and a high gain makes that queue swing. The gain is
 # high only at first, while the hosts' levels still differ.
-FIRST_GAIN, LAST_GAIN, GAIN_DECAY = 0.065, 0.012, 0.95
+FIRST_GAIN, LAST_GAIN, GAIN_DECAY = 0.09, 0.006, 0.95
+# It is high again when twice the allowed requests have waited for so many periods: load has come.
+OVERLOADED = 3
 # The level falls at most this many times as fast as it rises.
 FASTEST_FALL = 8.0
-# A level that has risen by more than FAR is no longer swinging: room has become free. The gain then
-# grows by HASTE of the further rise.
-FAR, HASTE, HIGHEST_GAIN = 0.08, 0.5, 0.15
+# After CALM periods without delay, room has become free, and the gain grows by HASTE in each
+# further one. All hosts see that at the same time, so it favours none of them.
+CALM, HASTE, HIGHEST_GAIN = 3, 0.02, 0.15
 # Against swings, the level is also lowered by this fraction for each second of the present delay.
 DAMPING, LONGEST_DAMPED = 0.25, 0.5
-# A lone consumer's rate counts as the same within this fraction.
-SAME_RATE = 0.12
-# It is tested for other hosts after so many seconds, and the test lasts at least TEST seconds.
-FIRST_TEST, LATER_TESTS, TEST = 120.0, 600.0, 8.0
+# A lone consumer's rate counts as the same within SAME_RATE, and as its best from BEST of that.
+SAME_RATE, BEST = 0.12, 0.96
+# Other hosts need this many seconds to take up the room that it leaves.
+SHORTEST_SEARCH = 20.0
 
 
 class _Search:
     def __init__(self, level: float) -> None:
-        self.level = self._undamped = self._lowest = level
+        self.level = self._undamped = level
         self.age = 0.0
         self._gain = FIRST_GAIN
+        self._overloaded = self._calm = 0
 
     def follow(self, delay: float, seconds: float) -> None:
         self.age += seconds
         excess = min(FASTEST_FALL, self.level * delay / WAITING_PER_WEIGHT - 1)
-        gain = self._gain = max(LAST_GAIN, GAIN_DECAY * self._gain)
-        if excess < 0:
-            gain += HASTE * max(0, math.log(self._undamped / self._lowest) - FAR)
-        self._undamped /= 1 + min(HIGHEST_GAIN, gain) * min(seconds, 2) * excess
-        if excess >= 0:
-            self._lowest = self._undamped
+        self._overloaded = self._overloaded + 1 if excess > 1 else 0
+        self._calm = 0 if delay else self._calm + 1
+        self._gain = max(LAST_GAIN, GAIN_DECAY * self._gain)
+        if self._overloaded > OVERLOADED:
+            self._gain = FIRST_GAIN
+        gain = min(HIGHEST_GAIN, self._gain + HASTE * max(0, self._calm - CALM))
+        self._undamped /= 1 + gain * min(seconds, 2) * excess
         self.level = self._undamped / (1 + DAMPING * min(delay, LONGEST_DAMPED))
 
 
@@ -49,37 +53,33 @@ class LatencyLevel:
     """Leaves a host's only busy consumer alone, until there is a sign of other hosts.
 
     The sign is that its rate changes while the storage is congested. The consumer is left alone
-    again when it gets nearly its best rate without any delay, because then the queue was its own.
+    again when the delay returns only at its best rate, because then the queue is its own.
     """
 
     def __init__(self) -> None:
         self._search: _Search | None = None
         self._rate = 0.0  # The host's best during a search, and otherwise its steady rate.
-        self._congested_for = 0.0
-        self._test_after = FIRST_TEST
+        self._had_delay = False
 
     def follow(
         self, delay: float, seconds: float, delivered: float, present: float, is_lone: bool
     ) -> float:
         """Return the level. `present` is the level at which the host would keep what it gets."""
+        is_new, self._had_delay = not self._had_delay, delay > 0
         if search := self._search:
-            self._rate = max(self._rate, delivered)
             search.follow(delay, seconds)
-            is_at_best = not delay and delivered >= (1 - SAME_RATE) * self._rate
-            if is_lone and is_at_best and search.age >= TEST:
-                self._search, self._congested_for, self._test_after = None, seconds, LATER_TESTS
-            elif not delay and search.level > 2 * present:
-                self._search, self._congested_for, self._rate = None, 0, 0
-        elif not delay:
-            self._congested_for = self._rate = 0
-        elif not is_lone or self._may_have_company(delivered):
+            self._rate = max(self._rate, delivered)
+            is_own_queue = delay and is_new and delivered >= BEST * self._rate
+            is_needless = not delay and search.level > 2 * present
+            if is_needless or (is_lone and is_own_queue and search.age >= SHORTEST_SEARCH):
+                self._search = None
+        elif delay and not is_lone:
             self._search, self._rate = _Search(present), delivered
-        else:
-            # The first period does not count, because the load began during it.
-            self._rate = self._rate or (delivered if self._congested_for else 0)
-            self._congested_for += seconds
+        elif not delay or is_new:
+            # The first period with a delay does not count, because the load began during it.
+            self._rate = 0
+        elif not self._rate:
+            self._rate = delivered
+        elif abs(delivered / self._rate - 1) > SAME_RATE:
+            self._search, self._rate = _Search(present), delivered
         return self._search.level if self._search else math.inf
-
-    def _may_have_company(self, delivered: float) -> bool:
-        has_changed = self._rate > 0 and abs(delivered / self._rate - 1) > SAME_RATE
-        return has_changed or self._congested_for >= self._test_after
