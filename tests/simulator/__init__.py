@@ -1,1 +1,1 @@
-"""Simulated hosts that run the product's rate control on made-up kernel counters."""
+"""Simulated hosts that run the product's rate control and steering on made-up counters."""

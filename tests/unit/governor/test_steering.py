@@ -1,0 +1,226 @@
+"""Steering against simulated guests, throttles and storage."""
+
+import math
+import random
+
+import pytest
+
+from tests.devices.models import KIB, MIB
+from tests.simulator.datastore import Guest, Simulation, TokenBucket
+from tests.simulator.fleet import fleet, measure
+from vm_iopolicy.governor.steering.controller import Controller
+from vm_iopolicy.governor.steering.signals import UNLIMITED, Consumer, Observation, Rate, Tenant
+
+PATHS = pytest.mark.parametrize("path", ["nfs", "nbd", "block"])
+
+
+def three(depth=8):
+    return [Guest(weight, depth) for weight in (400, 200, 100)]
+
+
+def two_hosts(**options):
+    guests = [Guest(400), Guest(200), Guest(100, host=1)]
+    return Simulation(guests, stated_latency=0.03, **options)
+
+
+def percent(rates):
+    return [100 * rate / sum(rates) for rate in rates]
+
+
+def assert_shares(rates, weights, points=3):
+    assert percent(rates) == pytest.approx(percent(weights), abs=points)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("device", "depth"), [("bucket", 8), ("bucket", 16), ("spindle", 16), ("ssd", 8)]
+)
+def test_weights_hold_on_storage_that_was_never_seen_quiet(path, device, depth):
+    unmanaged = Simulation(three(depth), device, steered=False).run(2).rates(10)
+    rates = Simulation(three(depth), device, path).run(15).rates(15)
+    assert_shares(rates, [4, 2, 1])
+    assert sum(rates) >= 0.9 * sum(unmanaged)
+
+
+def test_a_steady_load_needs_no_further_writes():
+    simulation = Simulation(three()).run(20)
+    writes = simulation.writes
+    assert simulation.run(60).writes == writes
+    report = simulation.reports[0]
+    assert report.is_congested
+    assert report.capacity.iops == pytest.approx(100, rel=0.03)
+
+
+@PATHS
+def test_deep_queues_gain_nothing(path):
+    guests = [Guest(400), Guest(200, 64), Guest(100, 64)]
+    assert_shares(Simulation(guests, path=path).run(20).rates(10), [4, 2, 1])
+
+
+@pytest.mark.parametrize("stated", [None, 0.03])
+def test_a_lone_guest_has_no_cap(stated):
+    simulation = Simulation([Guest(depth=16), Guest(400, pace=1)], stated_latency=stated)
+    assert simulation.run(100).writes == 0
+
+
+def test_a_lone_guest_that_suspects_other_hosts_loses_its_cap_again():
+    simulation = Simulation([Guest(depth=16)], stated_latency=0.03).run(10)
+    simulation.device.slowdown = 0.8
+    assert simulation.run(50).rates(30)[0] >= 0.98 * 125
+    assert simulation.writes
+    assert not simulation.guests[0].cap
+
+
+@PATHS
+def test_storage_that_was_seen_quiet_and_is_no_slower_has_no_caps(path):
+    simulation = Simulation([Guest(400, 1), Guest(200, 0), Guest(100, 0)], "uncongested", path)
+    for guest in simulation.run(6).guests:
+        guest.depth = 8
+    assert simulation.run(20).writes == 0
+    assert not simulation.reports[0].is_congested
+
+
+@PATHS
+def test_slow_storage_without_a_queue_loses_its_caps_after_one_test(path):
+    simulation = Simulation(three(), "uncongested", path)
+    assert min(simulation.rates(60)) >= 0.98 * 8 / 0.05
+    assert not any(guest.cap for guest in simulation.guests)
+
+
+@PATHS
+def test_a_guest_that_asks_for_little_wastes_nothing(path):
+    guests = [Guest(400, pace=10), Guest(200), Guest(100)]
+    assert Simulation(guests, path=path).run(20).rates(30) == pytest.approx([10, 60, 30], abs=3)
+
+
+@PATHS
+@pytest.mark.parametrize("pace", [None, 10])
+def test_a_guest_that_wakes_up_has_its_share_within_seconds(path, pace):
+    sleeper = Guest(400, depth=8 if pace else 0, pace=pace)
+    simulation = Simulation([sleeper, Guest(200), Guest(100)], path=path).run(30)
+    sleeper.depth, sleeper.pace = 8, None
+    assert_shares(simulation.run(8).rates(10), [4, 2, 1])
+
+
+@PATHS
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_the_share_of_a_guest_that_stops_goes_to_the_others(path, leaver):
+    simulation = Simulation(three(), path=path).run(20)
+    simulation.guests[leaver].depth = 0
+    rates = simulation.run(10).rates(10)
+    assert_shares(rates, [0 if n == leaver else weight for n, weight in enumerate([4, 2, 1])])
+    assert sum(rates) >= 95
+
+
+@PATHS
+@pytest.mark.parametrize("slowdown", [0.4, 2])
+def test_a_change_of_speed_is_followed(path, slowdown):
+    simulation = Simulation(three(), path=path).run(20)
+    simulation.device.slowdown = slowdown
+    rates = simulation.run(12).rates(15)
+    assert_shares(rates, [4, 2, 1])
+    assert sum(rates) >= 95 / slowdown
+
+
+def test_a_large_request_costs_as_much_as_several_small_ones():
+    def device(clock):
+        return TokenBucket(clock, 400, bps=400 * 128 * KIB)
+
+    small, large = Simulation([Guest(), Guest(size=MIB)], device).run(20).rates(20)
+    assert_shares([small, 8 * large], [1, 1])
+
+
+@PATHS
+def test_a_tenant_competes_as_one_party(path):
+    tenant = Tenant("acme", 100)
+    guests = [Guest(300, tenant=tenant), Guest(100, tenant=tenant), Guest(100)]
+    assert_shares(Simulation(guests, path=path).run(15).rates(15), [3, 1, 4])
+
+
+@PATHS
+@pytest.mark.parametrize(
+    "policy", [{"minimum": Rate(50)}, {"tenant": Tenant("acme", 100, Rate(50))}]
+)
+def test_a_minimum_holds(path, policy):
+    simulation = Simulation([Guest(400), Guest(200), Guest(100, **policy)], path=path).run(15)
+    assert simulation.rates(15)[2] == pytest.approx(50, rel=0.05)
+
+
+def test_a_minimum_beyond_the_capacity_is_reported_and_stops_nobody():
+    simulation = Simulation([Guest(400), Guest(minimum=Rate(500))]).run(20)
+    assert simulation.rates(10) == pytest.approx([10, 90], abs=5)
+    assert simulation.reports[0].unmet_minimums == {"1"}
+
+
+@pytest.mark.parametrize("path", ["nfs", "nbd"])
+def test_what_a_limit_leaves_goes_to_the_others(path):
+    guests = [Guest(400, limit=Rate(10, math.inf)), Guest(200), Guest(100)]
+    assert_shares(Simulation(guests, path=path).run(15).rates(15), [1, 6, 3])
+
+
+@pytest.mark.parametrize("blind", [Consumer(Rate()), Consumer(Rate(50, 50 * 4096))])
+def test_caps_lapse_in_the_first_cycle_without_completions_or_latency(blind):
+    controller, busy = Controller(), Consumer(Rate(50, 50 * 4096), latency=0.2)
+    for _ in range(4):
+        decision = controller.step(Observation(1, {"a": busy._replace(weight=400), "b": busy}))
+    assert set(decision.caps) == {"b"}
+    assert controller.step(Observation(1, {"a": blind, "b": blind})).caps == {}
+
+
+@pytest.mark.parametrize("path", ["nfs", "block"])
+@pytest.mark.parametrize("migrant", [0, 1, 2])
+def test_two_hosts_share_by_weight_before_and_after_a_migration(path, migrant):
+    simulation = two_hosts(path=path).run(40)
+    assert_shares(simulation.rates(20), [4, 2, 1], points=5)
+    simulation.guests[migrant].host ^= 1
+    rates = simulation.run(40).rates(20)
+    assert_shares(rates, [4, 2, 1], points=5)
+    assert sum(rates) >= 90
+
+
+def test_a_guest_loses_its_cap_when_the_other_host_stops():
+    simulation = two_hosts().run(60)
+    simulation.guests[0].depth = simulation.guests[1].depth = 0
+    assert simulation.run(35).rates(10)[2] >= 98
+    assert not simulation.guests[2].cap
+
+
+@pytest.mark.parametrize(("stated", "least"), [(None, 40), (0.03, 30)])
+def test_a_machine_that_nobody_manages_does_not_starve_the_guests(stated, least):
+    guests = [*three(), Guest(depth=16, host=None)]
+    rates = Simulation(guests, stated_latency=stated).run(30).rates(30)[:3]
+    assert sum(rates) >= least
+    assert_shares(rates, [4, 2, 1])
+
+
+def test_a_small_fleet_settles():
+    result = measure(fleet(1, hosts=4, guests=40).run(60), 30)
+    assert result.throughput >= 95
+    assert result.worst_host <= 10
+    assert result.swing <= 10
+
+
+def test_caps_are_finite_and_within_limits_whatever_is_observed():
+    chance = random.Random(1)
+
+    def consumer():
+        iops = chance.choice([0, 0.5, 10, 100, 1e5])
+        return Consumer(
+            Rate(iops, iops * chance.choice([0, 512, MIB])),
+            chance.choice([1, 100, 10000]),
+            chance.choice([None, 0, 0.001, 0.1, 60]),
+            chance.random() < 0.5,
+            chance.choice([None, Tenant("a", 1), Tenant("b", 500, Rate(80))]),
+            chance.choice([Rate(), Rate(50), Rate(0, MIB)]),
+            chance.choice([UNLIMITED, Rate(20, math.inf), Rate(math.inf, MIB)]),
+        )
+
+    for _ in range(40):
+        controller, stated = Controller(), chance.choice([None, 0.03])
+        for _ in range(50):
+            consumers = {name: consumer() for name in chance.sample("abcde", chance.randint(0, 5))}
+            seen = Observation(2, consumers, chance.choice([None, 0, 0.2]), stated)
+            for name, cap in controller.step(seen).caps.items():
+                for value, limit in zip(cap, consumers[name].limit, strict=True):
+                    assert 2 <= value <= limit
+                    assert math.isfinite(value)
