@@ -113,6 +113,9 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
         from vm_iopolicy.engine.qos import steered
 
         state, reason = steered.shortfall(key, targets) or (state, reason)
+    if state == ENFORCED and key.endswith(".weight"):
+        # They are added here and not in `assess`, so that a guest's start need not look for them.
+        reason = "; ".join([reason, *weights.stack_caveats(guest, setting)])
     return Finding(key, wanted, state, reason, shown, code)
 
 

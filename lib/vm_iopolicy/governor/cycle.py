@@ -195,6 +195,19 @@ class Cycle:
                     if member in self._steered:
                         self._note_part(member, key, members[member], max(flows.values()))
         self._set_caps(caps)
+        for cgroup, values in limits.items():
+            for disk, pieces in (p for value in values for p in value.get("pieces", {}).items()):
+                self._let_pieces_pass(f"{hierarchy.TOP}{cgroup}/io.max", disk, pieces)
+
+    def _let_pieces_pass(self, file: str, disk: str, pieces: int) -> None:
+        """Raise the outer limit on a disk, because io.max counts each piece of a split request.
+
+        The members' caps hold the limit meanwhile, and they end together with this adjustment.
+        """
+        limits = hierarchy.limits_in(adjustments.original_lines(file).get(disk, ""))
+        raised = {field: n * pieces for field, n in limits.items() if "iops" in field}
+        if raised and max(raised.values()) < hierarchy.UNLIMITED_IOPS:
+            self._lines.setdefault((file, disk), hierarchy.limit_line(limits | raised))
 
     def _note_part(self, cgroup: str, key: str, member: Member, cap: int) -> None:
         """The cap is that of the member's busiest flow, and its part is that of all its flows."""

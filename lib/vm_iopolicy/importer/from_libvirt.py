@@ -43,7 +43,7 @@ def read(inspection: Inspection, host: HostSettings) -> CurrentSettings:
     saved = None
     if not inspection.live and handle.hasManagedSaveImage():
         saved = Definition(handle.managedSaveGetXMLDesc(0))
-    beneath = disk_controllers.physical_disks(inspection.guest)[0]
+    beneath = disk_controllers.physical_disks(inspection.guest, with_backing=False)[0]
     on_bfq = any(
         inspection.host.control(disk).controller == disk_controllers.BFQ for disk in beneath
     )

@@ -1,13 +1,13 @@
 """Limits and weights on storage where the physical disks alone would mislead."""
 
-import os
-
 import pytest
 
 from tests.fakes import kvm_host
 from tests.fakes.kvm_host import ACME
 from tests.unit.engine.test_steering import WEIGHT, block, boot, image
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.governor.cycle import Cycle, QosTargets
+from vm_iopolicy.host.cgroup import hierarchy
 
 kvm = kvm_host.kvm
 HELD = {"riops": 1000}
@@ -16,22 +16,6 @@ HELD = {"riops": 1000}
 @pytest.fixture(autouse=True)
 def acme(kvm):
     kvm.file("groups.d/acme.yaml", "io: {limit: {read_iops: 1000}}")
-
-
-def test_a_groups_limit_covers_a_backing_image_on_another_disk(kvm):
-    overlay = image(kvm.host.mount("srv", "ext4", "sda") / "a", base=kvm.host.node("sdb"))
-    boot(kvm, "db", "", overlay, "acme")
-    assert kvm.host.io_max(ACME) == {"sda": HELD, "sdb": HELD}
-    (member,) = kvm.qos_targets(qos_targets.SharedLimit)["acme"]
-    assert member["devices"] == [kvm.sda.number, kvm.sdb.number]
-
-
-def test_a_weight_says_that_it_misses_a_backing_image(kvm):
-    kvm.host.drive("sdc")
-    overlay = image(kvm.host.mount("srv", "ext4", "sda") / "a", base=kvm.host.node("sdc"))
-    boot(kvm, "db", WEIGHT, overlay)
-    state, reason = kvm.findings("db")["io.weight"]
-    assert (state, "the backing image of vda are not weighted: sdc" in reason) == ("enforced", True)
 
 
 @pytest.mark.parametrize("device", ["md0", "zd0"])
@@ -54,11 +38,37 @@ def test_only_a_weight_that_the_group_sets_is_a_fault_on_an_uncalibrated_disk(kv
     assert kvm.findings("db")["group.weight"][0] == "unenforceable"
 
 
-def test_a_disk_that_splits_requests_lets_the_pieces_of_a_volumes_requests_pass(kvm):
+def test_only_the_governor_lets_the_pieces_of_a_volumes_requests_pass(kvm):
     kvm.host.set("sda", "queue/max_sectors_kb", 128)
     volume = kvm.host.logical_volume("vg-db", "sda")
-    boot(kvm, "db", "", block(volume), "acme")
-    assert kvm.host.io_max(ACME) == {"sda": {"riops": 8000}, os.path.basename(volume): HELD}
+    scope = boot(kvm, "db", "", block(volume), "acme")
+    assert kvm.host.io_max(ACME) == {"sda": HELD}
+    cycle = Cycle()
+    cycle.share(QosTargets.of(Ledger(kvm.paths)))
+    lines = {file: hierarchy.limits_in(line) for (file, _), line in cycle.lines().items()}
+    assert lines == {
+        f"{hierarchy.TOP}{ACME}/io.max": {"riops": 8000},
+        f"{hierarchy.TOP}{scope}/io.max": HELD,
+    }
+
+
+def test_a_limit_holds_for_a_partition_beside_volumes_on_a_disk_that_splits_requests(kvm):
+    kvm.host.set("sda", "queue/max_sectors_kb", 128)
+    for name in ("sda1", "sda2"):
+        kvm.host.partition(name, "sda")
+    kvm.host.logical_volume("vg-other", "sda2")
+    boot(kvm, "db", "", block(kvm.host.node("sda1")), "acme")
+    assert kvm.host.io_max(ACME) == {"sda": HELD}
+
+
+def test_a_weight_says_that_one_thread_writes_for_all_guests_on_luks(kvm):
+    volume = kvm.host.logical_volume("vg-db", kvm.host.luks("vault", "sda"))
+    boot(kvm, "db", "strict: true\n" + WEIGHT, block(volume))
+    state, reason = kvm.findings("db")["io.weight"]
+    assert state == "enforced" and reason.startswith("iocost on sda; ") and "vault" in reason
+    kvm.disks(sda="{controller: bfq}")
+    kvm.apply("db")
+    assert "vault" not in kvm.findings("db")["io.weight"][1]
 
 
 def test_a_limit_says_when_it_can_only_count_the_pieces(kvm):

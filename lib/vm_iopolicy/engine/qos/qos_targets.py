@@ -14,8 +14,11 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Knob, Target, Value
-from vm_iopolicy.util.light_typing import Any, NamedTuple, TypedDict
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 from vm_iopolicy.util.paths import RUN_DIR
+
+if TYPE_CHECKING:
+    from typing import NotRequired
 
 SERVICE = f"{hierarchy.TOP}/system.slice/vm-iopolicy.service/cgroup.procs"
 REPORT = f"{RUN_DIR}/governor.json"
@@ -111,6 +114,8 @@ class SharedLimitValue(TypedDict):
     member: str | None  # The member's cgroup. None stands for a group's host jobs.
     devices: list[str]  # The numbers of the devices on which this member's I/O is counted.
     disks: list[str]  # The physical disks, on which members without a record are counted.
+    # For a disk that splits the requests of the member's volumes, the most pieces of one request.
+    pieces: NotRequired[dict[str, int]]
 
 
 class Reservation(QosTarget):

@@ -173,14 +173,14 @@ def is_weighted(policy: Policy) -> bool:
     )
 
 
-def physical_disks(guest: Guest) -> tuple[list[Disk], list[str]]:
-    """Return the physical disks beneath all the guest's images, and why some disks have none."""
+def physical_disks(guest: Guest, with_backing: bool = True) -> tuple[list[Disk], list[str]]:
+    """Return the physical disks beneath the guest's images, and why some disks have none."""
     found: dict[str, Disk] = {}
     obstacles = []
     for image in images_of(guest.disks):
         if image.obstacle:
             obstacles += [] if image.depth else [image.obstacle]
-        elif image.storage:
+        elif image.storage and (with_backing or not image.depth):
             found |= {each.number: each for each in image.storage.disks}
     return list(found.values()), obstacles
 
@@ -205,7 +205,9 @@ class Image(NamedTuple):
             return f"{self.title} is {self.layer.kind} storage, which bypasses this host's disks"
         if self.disk.passthrough:
             return f"{self.title} is a LUN, whose commands no controller sees"
-        return self.storage.obstacle and f"{self.title}: {self.storage.obstacle}"
+        # An image's header can name a path with any bytes in it.
+        cause = "".join(c if c.isprintable() else "?" for c in self.storage.obstacle or "")
+        return f"{self.title}: {cause}" if cause else None
 
 
 def images_of(guest_disks: Sequence[GuestDisk]) -> list[Image]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+from collections.abc import Sequence
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
@@ -11,11 +13,13 @@ from vm_iopolicy.engine.settings.disk_controllers import (
     THROTTLE,
     Cap,
     CapFinder,
+    Control,
     HostDisks,
     Image,
     SharedStorage,
     images_of,
 )
+from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
@@ -35,16 +39,23 @@ class Beneath(NamedTuple):
     shared: list[SharedStorage]
     obstacles: list[str]  # Why weights do not hold.
     caveats: list[str]  # What escapes them although they hold.
+    # What only backing images are on. Many guests may read one image, so weights apply there where
+    # they can, but nothing is reserved there, and nothing there makes a setting unenforceable.
+    backing: Sequence[SharedStorage] = ()
 
     @property
     def disks(self) -> list[Disk]:
         return [each.disk for each in self.shared if each.disk]
 
+    @property
+    def with_backing(self) -> list[SharedStorage]:
+        return [*self.shared, *self.backing]
+
     def targets(self) -> list[Target]:
-        return [target for each in self.shared for target in each.control.targets]
+        return [target for each in self.with_backing for target in each.control.targets]
 
     def describe(self) -> str:
-        return "; ".join([", ".join(each.describe() for each in self.shared), *self.caveats])
+        return "; ".join([", ".join(each.describe() for each in self.with_backing), *self.caveats])
 
 
 class GuestStorage:
@@ -55,38 +66,61 @@ class GuestStorage:
     ) -> None:
         self.guest = guest
         self.host = host
+        self._policy = policy
         self._find_cap = find_cap
-        self.images = images_of(guest.disks)
-        if host.datastores:
-            from vm_iopolicy.engine.settings import steering
 
-            self.images = steering.steer(self.images, guest, policy, host, find_cap)
+    @functools.cached_property
+    def images(self) -> list[Image]:
+        """Finding them can read the images' headers, which most policies do not need."""
+        found = images_of(self.guest.disks)
+        if not self.host.datastores:
+            return found
+        from vm_iopolicy.engine.settings import steering
+
+        return steering.steer(found, self.guest, self._policy, self.host, self._find_cap)
 
     def beneath(self, disk: GuestDisk | None = None) -> Beneath:
         """Return what one disk competes for, or all the guest's disks."""
         shared: dict[str, SharedStorage] = {}
-        obstacles: list[str] = []
-        caveats: list[str] = []
-        remedies = []
-        for image in (each for each in self.images if not disk or each.disk is disk):
+        backing: dict[str, SharedStorage] = {}
+        obstacles, caveats, remedies = [], [], []
+        images = [each for each in self.images if not disk or each.disk is disk]
+        for image in (each for each in images if not each.depth):
             found, causes = self._sharing(image)
-            causes += [each.control.obstacle for each in found if each.control.obstacle]
-            # A backing image is only read, so the weight still holds for the guest's own image.
-            if image.depth and causes:
-                caveats.append(f"reads from {image.title} are not weighted: {causes[0]}")
-                found = [each for each in found if not each.control.obstacle]
-            elif causes:
+            shared |= {each.reservations.key: each for each in found}
+            if causes := causes + [
+                each.control.obstacle for each in found if each.control.obstacle
+            ]:
                 obstacles += causes
                 remedies.append(self.how_to_steer(image))
             if may_escape(image):
                 caveats.append(f"{image.title} is cached: {CACHED_WRITES}")
-            shared |= {each.reservations.key: each for each in found}
-        if any(each.steered for each in shared.values()) and not qos_targets.is_governed():
+        for image in (each for each in images if each.depth):
+            found, causes = self._sharing(image)
+            for each in (each for each in found if each.reservations.key not in shared):
+                control = self._control_for_backing(each)
+                if control.obstacle:
+                    causes.append(control.obstacle)
+                else:
+                    backing[each.reservations.key] = each._replace(control=control)
+            caveats += [f"reads from {image.title} are not weighted: {why}" for why in causes[:1]]
+        is_steered = any(each.steered for each in (shared | backing).values())
+        if is_steered and not qos_targets.is_governed():
             obstacles.append(NOT_STEERED)
         obstacles += filter(None, remedies[:1])
         if self.guest.process and not self.guest.scope:
             obstacles.append(NO_SCOPE)
-        return Beneath([*shared.values()], [*dict.fromkeys(obstacles)], [*dict.fromkeys(caveats)])
+        obstacles, caveats = [*dict.fromkeys(obstacles)], [*dict.fromkeys(caveats)]
+        return Beneath([*shared.values()], obstacles, caveats, [*backing.values()])
+
+    def _control_for_backing(self, shared: SharedStorage) -> Control:
+        """Do not turn iocost on unasked, which would end the I/O classes of the disk's guests."""
+        if not shared.disk or shared.control.obstacle or self.host.choice(shared.disk) != "auto":
+            return shared.control
+        if queues.iocost_is_on(shared.disk):
+            return Control(shared.control.controller)
+        remedy = f"add to host.yaml: disks: {{{shared.name}: {{controller: iocost}}}}"
+        return Control(None, (), f"{shared.name} has no I/O controller; {remedy}")
 
     def caps(self, disk: GuestDisk) -> set[Cap]:
         """Return the caps with which a disk is steered."""
@@ -94,7 +128,8 @@ class GuestStorage:
 
     def steered(self) -> Beneath:
         """Return the steered datastores on which the guest can be capped."""
-        on = (image.steering for image in self.images if image.steering)
+        images = self.images if self.host.datastores else ()
+        on = (image.steering for image in images if image.steering)
         found = {each.name: each for at in on if not at.cap.obstacle for each in at.shared}
         return Beneath([*found.values()], [], [])
 

@@ -36,7 +36,8 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
     value = [ioprio.encode(io_class, io.get("priority"))]
     on_threads = [Target(ioprio.IoPriority.of(worker), value) for worker in guest.workers]
 
-    beneath, obstacles = ([], []) if io_class == ORDINARY else physical_disks(guest)
+    is_ranked = io_class != ORDINARY
+    beneath, obstacles = physical_disks(guest, with_backing=False) if is_ranked else ([], [])
     setting = Requirement("io.class", io_class)
     of_priority = "set on every thread, but it has no effect between guests"
     if by_weight := [disk.name for disk in beneath if _has_weights(disk, policy, host)]:
@@ -52,7 +53,7 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
         obstacles += [setting.reason] if setting.state == UNENFORCEABLE else []
     if obstacles:
         setting = setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
-    elif setting.state == ENFORCED and io_class != ORDINARY:
+    elif setting.state == ENFORCED and is_ranked:
         setting = _unless_cached(setting, guest)
 
     settings = [setting] if "io_class" in io else []

@@ -1,4 +1,4 @@
-"""Works out what a guest's minimum requires: a reservation on all the storage beneath it."""
+"""Works out what a guest's minimum requires: a reservation on the storage that it writes to."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
         return {"name": guest.name, "cgroup": guest.scope, "iops": iops, "of": reservable}
 
     beneath = storage.beneath()
-    obstacles, caveats = [*beneath.obstacles], []
+    obstacles = [*beneath.obstacles]
+    caveats = [
+        f"nothing is reserved on {each.name} for a backing image" for each in beneath.backing
+    ]
     targets: list[Target] = []
     for name, control, knob, disk, steered in beneath.shared:
         if control.obstacle:
@@ -72,4 +75,5 @@ def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
         return [setting.with_state(UNENFORCEABLE, "; ".join(obstacles))]
     if not beneath.shared:
         return [setting.with_state(NOT_APPLICABLE, "the guest has no disk")]
-    return [setting.with_state(ENFORCED, "; ".join([beneath.describe(), *caveats]))]
+    means = beneath._replace(backing=()).describe()
+    return [setting.with_state(ENFORCED, "; ".join([means, *caveats]))]

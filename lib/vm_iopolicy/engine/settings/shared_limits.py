@@ -8,7 +8,7 @@ as its own, as on RAID 5, the outer limit is on the guest's own device.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import Bypass, GuestDisk
@@ -23,7 +23,7 @@ from vm_iopolicy.engine.settings.guest_storage import (
     may_escape,
 )
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import disk_access, kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
@@ -104,8 +104,9 @@ class Devices(NamedTuple):
 
     physical: Sequence[Disk]
     counted: Sequence[Disk] = ()  # The member's own devices, such as its LVs.
-    # Those of its own devices that need the outer limit, because no physical disk has it exactly.
-    bounded: Sequence[Disk] = ()
+    bounded: Sequence[Disk] = ()  # Those of them that have no physical disk for the outer limit.
+    # The physical disks beneath its volumes that split large requests, and into how many pieces.
+    splitting: Mapping[str, int] = {}
 
 
 def targets_for(
@@ -118,6 +119,8 @@ def targets_for(
         "devices": sorted(disk.number for disk in devices.counted),
         "disks": [disk.number for disk in devices.physical or devices.counted],
     }
+    if devices.splitting:
+        value["pieces"] = dict(devices.splitting)
     outer = [
         limit_target(cgroup, disk, _outer_limit(rates, disk))
         for disk in dict.fromkeys([*devices.physical, *devices.bounded])
@@ -127,30 +130,22 @@ def targets_for(
 
 def _pieces(disk: Disk) -> int:
     """Return into how many requests this device splits the largest request of a guest."""
-    largest = disks.attribute(disk.name, "queue/max_sectors_kb")
-    return -(-LARGEST_REQUEST_KIB // int(largest)) if largest else 1
-
-
-def _allowance_for_splits(disk: Disk) -> int:
-    """Return the factor by which the outer limit on requests has to exceed the limit on this disk.
-
-    io.max counts requests after they have been split. Where the disk holds volumes, the guests'
-    requests are counted on those, and the disk must let all their pieces pass.
-    """
-    if (pieces := _pieces(disk)) == 1:
+    if _is_volume(disk) or not disk_access.answers(disk.number):
         return 1
-    folder = f"{disks.BLOCK}/{disk.name}"
-    parts = ["", *(name for name in kernel.entries(folder) if name.startswith(disk.name))]
-    holders = (name for part in parts for name in kernel.entries(f"{folder}/{part}/holders"))
-    return pieces if any(name.startswith("dm-") for name in holders) else 1
+    largest = int(disks.attribute(disk.name, "queue/max_sectors_kb") or 0)
+    return -(-LARGEST_REQUEST_KIB // largest) if largest else 1
+
+
+def _is_volume(device: Disk) -> bool:
+    """Return whether it is a mapped device that passes requests on without a queue of its own."""
+    return device.name.startswith("dm-") and not kernel.exists(f"{disks.BLOCK}/{device.name}/mq")
 
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
     """Round up, or the kernel would round down by more than the governor can make up for."""
     step, limits = hierarchy.iops_step(disk.number), io_max(rates)
     for field in limits.keys() & IO_MAX["iops"]:
-        most = round_up(limits[field] * _allowance_for_splits(disk), hierarchy.IOPS_STEP)
-        _, limits[field] = hierarchy.iops_around(most, step)
+        _, limits[field] = hierarchy.iops_around(round_up(limits[field], hierarchy.IOPS_STEP), step)
     return limits
 
 
@@ -200,7 +195,14 @@ def _setting(
     if not hierarchy.has_io():
         return setting.with_state(UNENFORCEABLE, NO_CONTROLLER)
     throttled = {d.name for d in guest.disks if any(cap.throttle for cap in storage.caps(d))}
-    devices, obstacles = _devices(storage, throttled)
+    devices, missed = _devices(storage, throttled)
+    obstacles = [image.obstacle or "" for image in missed if not image.depth]
+    obstacles += filter(None, [storage.how_to_steer(i) for i in missed if not i.depth][:1])
+    counts_requests = any("iops" in name for name in rates)
+    # The governor does not count what bypasses the guest's disks, so that needs the exact bound.
+    if counts_requests and not guest.bypasses and any(map(_is_volume, devices.counted)):
+        pieces = {d.number: _pieces(d) for d in devices.physical if d not in devices.counted}
+        devices = devices._replace(splitting={number: n for number, n in pieces.items() if n > 1})
     if cgroup:
         targets = targets_for(title, cgroup, rates, devices, guest.scope)
         # The service finds the disks that it counts in QEMU among those that it steers.
@@ -216,43 +218,42 @@ def _setting(
         return setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
     if not storage.images:
         return setting.with_state(NOT_APPLICABLE, "the guest has no disk")
-    caveats = []
+    # As with weights, a backing image that many guests read must not refuse their starts.
+    caveats = [f"reads from {i.title} are not limited: {i.obstacle}" for i in missed]
     if cached := [d.name for d in counted(guest.disks) if not (d.direct or d.name in throttled)]:
         caveats.append(f"for {', '.join(cached)} it counts what leaves the host's page cache")
         caveats += [CACHED_WRITES] if any(map(may_escape, storage.images)) else []
-    if any("iops" in name for name in rates):
+    if counts_requests:
+        allowed = devices.splitting if qos_targets.is_governed() else {}
         caveats += [
             f"{device.name} splits large requests, and each of the pieces counts"
-            for device in devices.counted
-            if not device.name.startswith("dm-") and _pieces(device) > 1
+            for device in dict.fromkeys([*devices.counted, *devices.physical])
+            if device.number not in allowed and _pieces(device) > 1
         ]
-    return qualified(setting._replace(reason="; ".join(caveats)), rates)
+    return qualified(setting._replace(reason="; ".join(dict.fromkeys(caveats))), rates)
 
 
-def _devices(storage: GuestStorage, throttled: set[str]) -> tuple[Devices, list[str]]:
-    """Return the devices beneath all the guest's images, and why a limit misses some images.
+def _devices(storage: GuestStorage, throttled: set[str]) -> tuple[Devices, list[Image]]:
+    """Return the devices beneath all the guest's images, and the images that a limit misses.
 
     The service counts the disks in `throttled` in QEMU, so they are not counted on a device too.
     """
     physical: list[Disk] = []
     stacks: dict[Disk, tuple[Disk, ...]] = {}
-    bounded, obstacles, remedies = [], [], []
+    bounded, missed = [], []
     for image in storage.images:
         beneath = image.storage.disks if image.storage and not image.obstacle else ()
         physical += beneath
         if device := _own_device(image):
-            if not beneath or any(_allowance_for_splits(disk) > 1 for disk in beneath):
-                bounded.append(device)
+            bounded += [] if beneath else [device]
             if image.disk.name not in throttled:
                 stacks[device] = beneath
         elif image.disk.name not in throttled and not _awaits_device(image):
-            obstacles.append(image.obstacle or "")
-            remedies.append(storage.how_to_steer(image))
+            missed.append(image)
     # A request is counted on every device that it passes.
     if any(top in under for top in stacks for at, under in stacks.items() if at != top):
         stacks = {disk: () for top, under in stacks.items() for disk in under or (top,)}
-    obstacles += filter(None, remedies[:1])
-    return Devices([*dict.fromkeys(physical)], [*stacks], bounded), [*dict.fromkeys(obstacles)]
+    return Devices([*dict.fromkeys(physical)], [*stacks], bounded), missed
 
 
 def _own_device(image: Image) -> Disk | None:

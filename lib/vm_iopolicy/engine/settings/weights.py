@@ -13,6 +13,7 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, has_bfq, physical_disks
 from vm_iopolicy.engine.settings.guest_storage import Beneath, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
@@ -34,7 +35,7 @@ def by_disk(guest: Guest, policy: Policy) -> dict[Disk, tuple[int, str]]:
     """
     found: dict[Disk, tuple[int, str]] = {}
     for disk, weight in _of_disks(guest, policy):
-        for each in physical_disks(guest._replace(disks=[disk]))[0]:
+        for each in physical_disks(guest._replace(disks=[disk]), with_backing=False)[0]:
             if weight > found.get(each, (0, ""))[0]:
                 found[each] = weight, disk.name
     return found
@@ -47,7 +48,7 @@ def slice_of(guest: Guest, group: str) -> str | None:
 
 def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
     guest, beneath = storage.guest, storage.beneath()
-    on_bfq = [d.disk.number for d in beneath.shared if d.disk and d.control.controller == BFQ]
+    on_bfq = [d.disk.number for d in beneath.with_backing if d.disk and d.control.controller == BFQ]
     settings = _own(storage, beneath, policy, on_bfq)
     if group := policy.settings.get("group"):
         weight, joined = policy.group_weight or io_weight.DEFAULT, slice_of(guest, group)
@@ -80,6 +81,21 @@ def by_default(storage: GuestStorage, targets: Sequence[Target] = ()) -> list[Re
     why = f"it is not set, so the default applies with {beneath.describe()}"
     return [
         Requirement("io.weight", str(io_weight.DEFAULT), beneath.targets(), NOT_APPLICABLE, why)
+    ]
+
+
+def stack_caveats(guest: Guest, setting: Requirement) -> list[str]:
+    """Return why iocost holds this weight only in part, such as for LVs on one LUKS device."""
+    from vm_iopolicy.host import datastores
+
+    on_iocost = {k.scope for k, _ in setting.targets if isinstance(k, qos_targets.AdaptiveRate)}
+    named = [disk for disk in guest.disks if setting.key == f"disks.{disk.name}.weight"]
+    paths = [disk.data.path for disk in named or guest.disks if not disk.removable]
+    found = (each for path in paths if path for each in datastores.locate(path).datastores)
+    return [
+        each.caveat
+        for each in datastores.merged(found)
+        if each.caveat and any(disk.number in on_iocost for disk in each.disks)
     ]
 
 
@@ -119,11 +135,13 @@ def _own(
     settings = [setting("io.weight", own, whole)] if own else []
     if settings and usable and settings[0].state == ENFORCED:
         replaced = [f"on {d.name}, {chosen[d][1]}'s weight applies instead" for d in usable]
-        state: State = ENFORCED if len(usable) < len(whole.shared) else NOT_APPLICABLE
+        state: State = ENFORCED if len(usable) < len(whole.with_backing) else NOT_APPLICABLE
         settings[0] = settings[0].with_state(state, "; ".join(replaced + whole.caveats))
     of_disks = _of_disks(guest, policy)
     for disk, weight in of_disks:
         beneath = storage.beneath(disk)
+        # On a backing image's physical disk, the guest's other weights apply.
+        beneath = beneath._replace(backing=[each for each in beneath.backing if each.steered])
         found = setting(f"disks.{disk.name}.weight", weight, beneath)
         causes = [
             f"it shares {each.name} with {chosen[each][1]}, whose weight {chosen[each][0]} applies"

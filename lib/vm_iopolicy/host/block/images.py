@@ -18,6 +18,7 @@ VERSION_2_HEADER_BYTES = 72
 BACKING_FORMAT, DATA_FILE = 0xE2792ACA, 0x44415441
 # libvirt refuses a longer chain.
 LONGEST_CHAIN = 200
+LONGEST_NAME = 4096
 
 
 class Header(NamedTuple):
@@ -71,7 +72,8 @@ def stat_of(path: str) -> os.stat_result:
 def first_bytes(path: str, count: int) -> bytes:
     """Raise Hung instead of waiting for a disk or a server that has hung."""
     found = stat_of(path)
-    if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
+    # The files in /proc have no size, and reading one of them can consume what it holds.
+    if not (stat.S_ISBLK(found.st_mode) or (stat.S_ISREG(found.st_mode) and found.st_size)):
         return b""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -116,4 +118,5 @@ def _source(image: str, raw_name: bytes) -> str | None:
         name = datastore_uris.from_qemu(name)
         if not is_local(name):
             return datastore_uris.id_of(name)
-    return os.path.join(os.path.dirname(image), name) if name and "\0" not in name else None
+    is_path = 0 < len(os.fsencode(name)) < LONGEST_NAME and "\0" not in name
+    return os.path.join(os.path.dirname(image), name) if is_path else None

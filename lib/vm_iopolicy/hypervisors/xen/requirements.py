@@ -195,7 +195,8 @@ class Requirements:
         iothreads = policy.settings.get("iothreads", {})
         if listed := iothreads.get("cpus"):
             if listed == "auto":
-                nodes = {disk.numa_node for disk in disk_controllers.physical_disks(self.guest)[0]}
+                beneath = disk_controllers.physical_disks(self.guest, with_backing=False)[0]
+                nodes = {disk.numa_node for disk in beneath}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
             self.refusal = cpus.offline_reason(listed)
             wanted = cpulist.to_text(listed)
