@@ -193,6 +193,15 @@ def test_a_machine_that_nobody_manages_does_not_starve_the_guests(stated, least)
     assert_shares(rates, [4, 2, 1])
 
 
+@PATHS
+@pytest.mark.parametrize(("minimum", "is_missed"), [(0, False), (500, True)])
+def test_a_latency_is_missed_only_beyond_what_the_weights_allow(path, minimum, is_missed):
+    guests = [Guest(400), Guest(depth=32, minimum=Rate(minimum))]
+    simulation = Simulation(guests, path=path, stated_latency=0.03).run(50)
+    for _ in range(20):
+        assert simulation.run(2).reports[0].misses_latency_target == is_missed
+
+
 def test_a_small_fleet_settles():
     result = measure(fleet(1, hosts=4, guests=40).run(60), 30)
     assert result.throughput >= 95

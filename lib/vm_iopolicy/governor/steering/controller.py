@@ -10,7 +10,7 @@ import math
 
 from vm_iopolicy.governor.steering.congestion import Threshold
 from vm_iopolicy.governor.steering.demand import Demand, Sample
-from vm_iopolicy.governor.steering.latency_level import LatencyLevel
+from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
 from vm_iopolicy.governor.steering.shares import Shares
 from vm_iopolicy.governor.steering.signals import Decision, Observation, Rate, Report
@@ -33,8 +33,11 @@ NOISE, SMOOTHING = 0.12, 0.3
 EXCEEDED, UNUSED = 1.05, 0.5
 # A cap is written again when it is wrong by this fraction.
 WORTH_WRITING = 0.025
-# A minimum or a latency target counts as missed when it is missed by more than this fraction.
+# A minimum counts as missed when it is missed by more than this fraction.
 TOLERANCE = 0.05
+# A stated latency counts as missed when the host's consumers have kept TOO_MANY times as many
+# requests waiting beyond it as their weights allow, for TOO_LONG seconds.
+TOO_MANY, TOO_LONG = 2.0, 30.0
 
 
 class Controller:
@@ -74,7 +77,7 @@ class Controller:
         self._demands: dict[str, Demand] = {}
         self._latency_level = LatencyLevel()
         self._growth = GROWTH
-        self._delivered = self._least_iops = 0.0
+        self._delivered = self._least_iops = self._too_slow_for = 0.0
         self._wanted_caps = False
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
@@ -100,6 +103,8 @@ class Controller:
         for name in waiting if self._caps else ():
             self._demands[name].expect_gain(self._now, _sample(period, name), allowed[name])
 
+        is_too_slow = not is_lone and _keeps_too_many_waiting(period)
+        self._too_slow_for = self._too_slow_for + period.seconds if is_too_slow else 0
         is_congested = bool(self._caps) or (is_slow and threshold is not None)
         self._report = Report(
             is_congested,
@@ -107,7 +112,7 @@ class Controller:
             threshold,
             period.total if is_congested else self._report.capacity,
             frozenset(name for name in waiting if _misses_minimum(period, name)),
-            (period.latency or 0) > (1 + TOLERANCE) * (period.stated_latency or math.inf),
+            self._too_slow_for >= TOO_LONG,
         )
 
     def _judge_room(self, period: Period) -> float:
@@ -149,9 +154,10 @@ class Controller:
         if not period.stated_latency:
             self._latency_level = LatencyLevel()
             return math.inf
-        delay = max(0, (period.latency or 0) - period.stated_latency)
         present = shares.level_for(FILLED * period.delivered)
-        return self._latency_level.follow(delay, period.seconds, period.delivered, present, is_lone)
+        return self._latency_level.follow(
+            period.delay, period.seconds, period.delivered, present, is_lone
+        )
 
     def _set_caps(self, allowed: dict[str, float], used: dict[str, float]) -> None:
         caps = {}
@@ -170,6 +176,12 @@ class Controller:
 
 def _sample(period: Period, name: str) -> Sample:
     return Sample(period.used[name], period.delivered, period.latency)
+
+
+def _keeps_too_many_waiting(period: Period) -> bool:
+    consumers = period.consumers.values()
+    weight = sum(max(each.weight, each.tenant.weight if each.tenant else 0) for each in consumers)
+    return period.delay * period.delivered > TOO_MANY * WAITING_PER_WEIGHT * weight
 
 
 def _misses_minimum(period: Period, name: str) -> bool:

@@ -49,6 +49,8 @@ class Period:
         self.latency = _mean_latency((c.latency, c.seconds) for c in cycles) or _mean_latency(
             (latency, self.consumers[name].used.iops) for name, latency in self._latencies.items()
         )
+        # How far it was above the stated latency.
+        self.delay = max(0, (self.latency or 0) - (self.stated_latency or math.inf))
 
     def cost(self, rate: Rate) -> float:
         return max(rate.iops, rate.bps / self.request_bytes)
