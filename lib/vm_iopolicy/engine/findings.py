@@ -26,6 +26,7 @@ class ReasonCode(Enum):
     NOT_RUNNING = auto()  # The guest is shut off, and gets the setting when it starts.
     NEEDS_RESTART = auto()  # The guest runs, and gets the setting only when it starts again.
     NEEDS_NEW_BACKEND = auto()  # A Xen disk keeps its backend until xl creates the domain again.
+    NOT_SET = auto()  # The policy does not have the setting, and a default is in force.
 
 
 class Finding(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.policy.compile.assembly import Assembly
 from vm_iopolicy.policy.compile.translation import translate
@@ -110,7 +110,7 @@ class Trial:
         clearest += [
             (each.key, f"it would be {each.state}: {each.reason}")
             for each in findings
-            if each.state in (UNENFORCEABLE, NOT_APPLICABLE)
+            if each.state in (UNENFORCEABLE, NOT_APPLICABLE) and each.code != ReasonCode.NOT_SET
         ]
         unmet = (DRIFTED, PENDING) if inspection.running else (DRIFTED,)
         further = [(each.key, each.reason) for each in findings if each.state in unmet]

@@ -79,9 +79,8 @@ def by_default(storage: GuestStorage, targets: Sequence[Target] = ()) -> list[Re
     if all(target.knob.key in keys for target in beneath.targets()):
         return []
     why = f"it is not set, so the default applies with {beneath.describe()}"
-    return [
-        Requirement("io.weight", str(io_weight.DEFAULT), beneath.targets(), NOT_APPLICABLE, why)
-    ]
+    setting = Requirement("io.weight", str(io_weight.DEFAULT), beneath.targets())
+    return [setting.with_state(NOT_APPLICABLE, why, ReasonCode.NOT_SET)]
 
 
 def stack_caveats(guest: Guest, setting: Requirement) -> list[str]:
