@@ -9,6 +9,8 @@ from collections import Counter, defaultdict
 
 import libvirt
 
+from vm_iopolicy.hypervisors.libvirt import throttle_call
+
 RATES = {
     unit: [f"{way}_{unit}_sec" for way in ("total", "read", "write")] for unit in ("iops", "bytes")
 }
@@ -35,6 +37,7 @@ class FakeThrottles:
         replace(libvirt.virDomain, "XMLDesc", lambda d, *flags: self._xml(d, sum(flags)))
         replace(libvirt.virDomain, "blockIoTune", lambda d, disk, _: dict(self.of(d)[disk]))
         replace(libvirt.virDomain, "setBlockIoTune", lambda d, disk, to, _: self._set(d, disk, to))
+        replace(throttle_call, "set_live", self._set)
         replace(libvirt.virConnect, "domainListGetStats", lambda _, ds, *__: self._statistics(ds))
 
     def of(self, domain):

@@ -10,6 +10,7 @@ from vm_iopolicy.engine.qos import steered
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
+from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.service import governor
 from vm_iopolicy.service.steering import datastore, qemu, steering
 from vm_iopolicy.state import capped_domains
@@ -147,6 +148,14 @@ def test_a_guest_arrives_without_its_cap(host, phase, policy):
     xml = host.kvm.capsys.readouterr().out
     assert "<total_iops_sec>800<" in xml
     assert "total_bytes_sec" not in xml and CAPS_NAMESPACE not in xml
+
+
+def test_a_cap_is_not_imported_or_shown_to_the_destination_of_a_migration(host):
+    contend(host, None)
+    status, printed, errors = host.kvm.run("import", "--dry-run", "low")
+    assert (status, "iops" in printed) == (0, False), errors
+    domain = connection.DomainHandle(connection.Connection(), host.domain("low"))
+    assert "iotune" not in manifest._without_caps(domain.live_xml())
 
 
 def test_a_migration_begins_without_caps(host):

@@ -13,7 +13,7 @@ from typing import Any
 
 from vm_iopolicy.engine.qos import steered
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, throttle_call
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
 from vm_iopolicy.hypervisors.libvirt.xml import cap_record
@@ -80,7 +80,7 @@ def write(
     for disk, wanted in changes.items():
         parameters = call_parameters(wanted)
         announce(disk, parameters)
-        domain.handle.setBlockIoTune(disk, parameters, LIVE)
+        throttle_call.set_live(domain.handle, disk, parameters)
     if not capped and (changes or live.has_cap_record):
         _record(domain, {})
 
