@@ -6,6 +6,7 @@ from tests.fakes import kvm_host
 from tests.fakes.kvm_host import ACME
 from tests.unit.engine.test_steering import WEIGHT, block, boot, image
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.governor.cycle import Cycle, QosTargets
 from vm_iopolicy.host.cgroup import hierarchy
 
@@ -69,6 +70,14 @@ def test_a_weight_says_that_one_thread_writes_for_all_guests_on_luks(kvm):
     kvm.disks(sda="{controller: bfq}")
     kvm.apply("db")
     assert "vault" not in kvm.findings("db")["io.weight"][1]
+
+
+def test_a_limit_on_a_volume_says_that_pieces_count_while_the_service_is_stopped(kvm, monkeypatch):
+    kvm.host.set("sda", "queue/max_sectors_kb", 128)
+    boot(kvm, "db", "", block(kvm.host.logical_volume("vg-db", "sda")), "acme")
+    assert kvm.findings("db")["group.limit"] == ("enforced", "")
+    monkeypatch.setattr(qos_targets, "is_governed", lambda: False)
+    assert "sda splits large requests" in kvm.findings("db")["group.limit"][1]
 
 
 def test_a_limit_says_when_it_can_only_count_the_pieces(kvm):

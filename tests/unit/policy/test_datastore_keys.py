@@ -68,6 +68,9 @@ def test_a_bad_entry_is_refused_with_its_line_and_cause(entry, cause):
     assert cause in problem.cause
 
 
-@pytest.mark.parametrize("uri", ["iscis://me:hunter2@san/1", "rdb:vms/db1:key=hunter2"])
+@pytest.mark.parametrize(
+    "uri",
+    ["iscis://me:hunter2@san/1", "rdb:vms/db1:key=hunter2", "htps://images/base?token=hunter2"],
+)
 def test_a_refusal_does_not_show_a_password(uri):
     assert "hunter2" not in repr(refusal(f'datastores: {{a: {{match: "{uri}"}}}}').pack())

@@ -4,6 +4,9 @@ io.max applies to one device and one direction at a time. So each physical disk 
 in each direction, as an outer limit that is always in force. Within that, the governor divides the
 limit among the disks, directions and guests. Where a guest's requests do not reach a physical disk
 as its own, as on RAID 5, the outer limit is on the guest's own device.
+
+A disk's outer limit counts each piece of a request that the disk splits. The governor counts the
+guests' requests on their volumes, and raises that outer limit for as long as it does so.
 """
 
 from __future__ import annotations

@@ -118,8 +118,8 @@ def _excerpt(line: str, column: int) -> str:
         return ""
     import re  # It is slow to import, and every hook imports this module.
 
-    # Problems are logged, and a URI in `datastores` may hold a password or a key.
-    secret = r"(?<=://)[^\s\"']+(?=@)|(?<=:key=)[^\s\"']+"
+    # Problems are logged, and a URI in `datastores` may hold a password, a key or a token.
+    secret = r"(?<=://)[^\s\"']+(?=@)|(?:(?<=:key=)|(?<=\?)(?=\w+=))[^\s\"']+"
     line = re.sub(secret, lambda found: "*" * len(found[0]), line)
     indent = len(line) - len(line.lstrip())
     start = max(min(indent, column - 1), column - 1 - EXCERPT_WIDTH // 2)
