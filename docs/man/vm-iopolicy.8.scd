@@ -74,7 +74,8 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 ## Applying a policy
 
 *plan* [_DOMAIN_...] [*--all*]
-	Show what *apply* would change, now or at the next start. Change nothing. A list
+	Show what *apply* would change, now or at the next start. Change nothing. Also
+	show each guest's share of each disk and datastore when all are busy. A list
 	of more than ten guests' shares, or of more than ten domains with no
 	changes, is summarised unless *--all* is given.
 
@@ -104,7 +105,7 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 *pause* [*--for* _TIME_] [*--reason* _TEXT_]
 	Stop repairing drift, refusing starts and reading edited files. No setting is
-	undone. A pause survives reboots. Commands still work during a pause.
+	undone, but steering stops and its caps are removed. A pause survives reboots. Commands still work during a pause.
 
 *resume*
 	End a pause, apply the edited files and repair drift.
@@ -114,7 +115,9 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 *status* [_DOMAIN_...] [*--all*] [*--check*]
 	Compare each setting with what the kernel and the hypervisor have. Each setting
 	is *enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, and
-	the reason is shown. A pause and overrides are shown first. A report of more
+	the reason is shown. A pause and overrides are shown first. Each datastore other
+	than a plain disk is shown with its latency and, if it is steered, with each
+	guest's share and cap. A report of more
 	than 30 lines is reduced to what needs attention and a count of the settings,
 	unless *--all* is given or domains are named. With *--check*, act
 	as a monitoring plugin: print one line with a summary and performance data, and
@@ -122,7 +125,8 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 *top* [*--interval* _SECONDS_] [*--once* | *--rounds* _N_]
 	Show each running guest's requests, bandwidth and latency, its actual and
-	configured share of each physical disk, and how long it was throttled. The
+	configured share of each physical disk or datastore, any cap, and how long it was
+	throttled. Also show the load and latency of each disk and datastore. The
 	noisiest guest comes first. No policy and no calibration are needed.
 
 	In a terminal, *top* uses the whole screen: *q* quits, and *j* and *k* scroll.
@@ -144,6 +148,10 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 	never starts libvirtd on a Xen host. See _/usr/share/doc/vm-iopolicy/doctor.md_.
 
 ## Sharing a disk
+
+Weights need a calibrated local disk, or *controller: throttle* in _host.yaml_. With
+that, the service caps guests while their storage is congested, which also works
+on NFS, network disks and parity RAID. See _/usr/share/doc/vm-iopolicy/datastores.md_.
 
 *calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_] [*--online*] [*--no-trial*]
 	Measure each physical disk beneath _DISK_ with *fio*(1), and save its model, so

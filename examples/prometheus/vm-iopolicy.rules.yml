@@ -22,6 +22,21 @@ groups:
             (sum without (direction, domain) (rate(vm_iopolicy_guest_device_bytes_total[5m])) > 0)
           ) / 2
 
+      # Each guest's share of the requests that this host's guests send to a datastore.
+      - record: domain_datastore:vm_iopolicy_share:ratio_rate5m
+        expr: |
+          sum without (disk) (
+            vm_iopolicy_disk_datastore_info * ignoring (datastore) group_left ()
+            sum without (direction) (rate(vm_iopolicy_disk_requests_total[5m]))
+          )
+          / ignoring (domain) group_left ()
+          (
+            sum without (disk, domain) (
+              vm_iopolicy_disk_datastore_info * ignoring (datastore) group_left ()
+              sum without (direction) (rate(vm_iopolicy_disk_requests_total[5m]))
+            ) > 0
+          )
+
       # The service repairs drift within a minute, unless it is paused.
       - alert: VmIopolicyDrift
         expr: |

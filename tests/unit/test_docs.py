@@ -25,6 +25,10 @@ ELSEWHERE = {
     ("docs/top.md", "PHYSICAL "): (
         "tests/unit/monitor/test_top.py::test_the_manual_shows_the_columns_that_are_printed"
     ),
+    ("docs/datastores.md", "DATASTORE "): (
+        "tests/unit/monitor/test_datastores.py"
+        "::test_shares_and_caps_fit_80_columns_as_the_manual_shows"
+    ),
     ("docs/monitoring.md", "echo 1 | sudo tee /sys/module/blk_cgroup/"): (
         "tests/lab/libvirt/test_monitor.py::test_the_noisy_guest_is_found_and_seen_to_be_held"
     ),

@@ -9,10 +9,14 @@ from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.engine.settings import disk_controllers, steering
+from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control
+from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import Change, cause
+from vm_iopolicy.host import datastores
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.util.errors import Error, Gone
 from vm_iopolicy.util.paths import Paths
 
@@ -20,6 +24,9 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.hypervisors.detect import Inventory
     from vm_iopolicy.policy.store import PolicySet
+
+    # Each datastore with its guests, and the names of their disks on it.
+    _ByDatastore = list[tuple[Datastore, dict[Inspection, list[str]]]]
 
 
 def make_plan(
@@ -58,6 +65,8 @@ def make_plan(
 
     host = disk_controllers.HostDisks(policies.host, paths)
     selected = [inspections[domain] for domain in chosen if domain in inspections]
+    stores = host.datastores or HostDatastores({})
+    by_datastore = _guests_by_datastore(list(inspections.values()), stores)
     unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
         unused_patterns = policies.unmatched(
@@ -65,9 +74,15 @@ def make_plan(
         )
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in unused_patterns]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
+        every_disk = (disk for each in inspections.values() for disk in each.guest.disks)
+        unmatched += [
+            f"host.yaml: datastores.{entry}: no guest's disk is on {source}"
+            for entry, source in (stores.unmatched(every_disk) if host.datastores else ())
+        ]
     return {
         "domains": list(reports.values()),
-        "shares": _shares(list(inspections.values()), selected, host),
+        "shares": _shares(list(inspections.values()), selected, host, by_datastore),
+        "datastore_shares": _datastore_shares(by_datastore, selected, host),
         "host_effects": list(dict.fromkeys(effects)),
         "unmatched": unmatched,
         "warnings": _class_warnings(list(inspections.values()), selected, host)
@@ -148,7 +163,7 @@ def _guests_by_disk(inspections: list[Inspection]) -> dict[Disk, list[Inspection
     by_disk: dict[Disk, list[Inspection]] = {}
     for inspection in inspections:
         if inspection.running or inspection.policy:
-            for disk in disk_controllers.physical_disks(inspection.guest)[0]:
+            for disk in disk_controllers.physical_disks(inspection.guest, with_backing=False)[0]:
                 by_disk.setdefault(disk, []).append(inspection)
     return by_disk
 
@@ -172,30 +187,79 @@ def _unmatched(inspection: Inspection) -> list[str]:
     return [f"{inspection.guest.name} has no {key}" for key in keys]
 
 
+def _guests_by_datastore(inspections: list[Inspection], stores: HostDatastores) -> _ByDatastore:
+    found: dict[str, tuple[Datastore, dict[Inspection, list[str]]]] = {}
+    for inspection in (each for each in inspections if each.running or each.policy):
+        for disk in inspection.guest.disks:
+            for each in stores.of_disks([disk]):
+                earlier, users = found.get(each.id, (each, {}))
+                users.setdefault(inspection, []).append(disk.name)
+                found[each.id] = datastores.merged([earlier, each])[0], users
+    return sorted(found.values(), key=lambda pair: pair[0].name)
+
+
 def _shares(
-    inspections: list[Inspection], chosen: list[Inspection], host: disk_controllers.HostDisks
+    inspections: list[Inspection],
+    chosen: list[Inspection],
+    host: disk_controllers.HostDisks,
+    by_datastore: _ByDatastore,
 ) -> list[dict[str, Any]]:
     """Return the expected shares of each disk that a chosen domain uses and that has weights."""
+    steered = {
+        (disk, user)
+        for datastore, users in by_datastore
+        if host.is_steered(datastore)
+        for disk in datastore.disks
+        for user in users
+    }
     report = []
-    for disk, guests in sorted(_guests_by_disk(inspections).items()):
-        if not any(map(_is_weighted, guests)) or not any(user in chosen for user in guests):
-            continue
-        control = host.control(disk)
-        competitors = [
-            expected_shares.competitor(user.guest, user.policy, disk, host) for user in guests
-        ]
-        rows = [
-            {
-                "domain": competitor.name,
-                "weight": competitor.weight,
-                "group": competitor.group,
-                "running": inspection.running,
-                "percent": round(share, 2) if control.controller else None,
+    for disk, users in sorted(_guests_by_disk(inspections).items()):
+        guests = [user for user in users if (disk, user) not in steered]
+        if _is_of_interest(guests, chosen):
+            competitors = {
+                user: expected_shares.competitor(user.guest, user.policy, disk, host)
+                for user in guests
             }
-            for competitor, inspection, share in zip(
-                competitors, guests, expected_shares.divide(competitors), strict=True
-            )
-        ]
-        described = {"controller": control.controller, "obstacle": control.obstacle}
-        report.append({"disk": disk.name, **described, "guests": rows})
+            report.append({"disk": disk.name, **_divided(host.control(disk), competitors)})
     return report
+
+
+def _datastore_shares(
+    by_datastore: _ByDatastore, chosen: list[Inspection], host: disk_controllers.HostDisks
+) -> list[dict[str, Any]]:
+    """Like `_shares`, for the datastores that no controller of a physical disk shares."""
+    report = []
+    for datastore, users in by_datastore:
+        is_steered = host.is_steered(datastore)
+        if not (is_steered or datastore.obstacle) or not _is_of_interest([*users], chosen):
+            continue
+        control = Control(THROTTLE) if is_steered else Control(None, (), datastore.obstacle or "")
+        capacity = steering.capacity(datastore, host) if is_steered else None
+        competitors = {
+            user: expected_shares.on_datastore(user.guest.name, user.policy, disks, capacity)
+            for user, disks in users.items()
+        }
+        named = {"datastore": datastore.name, "id": datastore.id, "kind": datastore.kind}
+        report.append(named | _divided(control, competitors))
+    return report
+
+
+def _is_of_interest(guests: list[Inspection], chosen: list[Inspection]) -> bool:
+    return any(map(_is_weighted, guests)) and any(user in chosen for user in guests)
+
+
+def _divided(
+    control: Control, competitors: dict[Inspection, expected_shares.Competitor]
+) -> dict[str, Any]:
+    shares = expected_shares.divide([*competitors.values()])
+    rows = [
+        {
+            "domain": competitor.name,
+            "weight": competitor.weight,
+            "group": competitor.group,
+            "running": inspection.running,
+            "percent": round(share, 2) if control.controller else None,
+        }
+        for (inspection, competitor), share in zip(competitors.items(), shares, strict=True)
+    ]
+    return {"controller": control.controller, "obstacle": control.obstacle, "guests": rows}

@@ -42,17 +42,19 @@ def lines(report: dict[str, Any], has_names: bool, show_all: bool) -> Iterator[s
 
     named = [domain["name"] for domain in domains] if has_names else []
     folds_shares = False
-    for disk in report["shares"]:
-        if disk["obstacle"]:
-            yield f"weights have no effect on {disk['disk']}"
-            yield INDENT + disk["obstacle"]
+    shared = [(each["disk"], each) for each in report["shares"]]
+    shared += [(f"datastore {each['datastore']}", each) for each in report["datastore_shares"]]
+    for title, place in shared:
+        if place["obstacle"]:
+            yield f"weights have no effect on {title}"
+            yield INDENT + place["obstacle"]
             continue
-        yield f"shares of {disk['disk']}, when all are busy"
-        if show_all or len(disk["guests"]) <= MOST_LISTED:
-            yield from columns((_share_row([guest]) for guest in disk["guests"]), INDENT)
+        yield f"shares of {title}, when all are busy"
+        if show_all or len(place["guests"]) <= MOST_LISTED:
+            yield from columns((_share_row([guest]) for guest in place["guests"]), INDENT)
         else:
             folds_shares = True
-            yield from columns(_summarised_shares(disk["guests"], named), INDENT)
+            yield from columns(_summarised_shares(place["guests"], named), INDENT)
 
     for title, key in SECTIONS:
         if report[key]:

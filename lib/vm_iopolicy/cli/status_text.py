@@ -9,11 +9,12 @@ from typing import Any
 from vm_iopolicy.cli import pause_and_override_text
 from vm_iopolicy.cli.output import columns
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.monitor import disk_report, status_report
+from vm_iopolicy.monitor import disk_report, figures, status_report
 from vm_iopolicy.util import wording
 
 # A full report with more lines than this does not fit a terminal, and is summarised.
 MOST_LINES = 30
+INDENT = "  "
 
 
 def full(report: dict[str, Any]) -> list[str]:
@@ -22,6 +23,7 @@ def full(report: dict[str, Any]) -> list[str]:
         (row["name"], row["key"], row["wanted"], row["state"], row["reason"])
         for row in status_report.settings(report)
     )
+    table += [line for each in report["datastores"] for line in _datastore(each, with_guests=True)]
     return pause_and_override_text.lines(report) + table + _remarks(report, abbreviated=False)
 
 
@@ -43,6 +45,7 @@ def summary(report: dict[str, Any]) -> list[str]:
     return [
         *pause_and_override_text.lines(report),
         *_by_name(((row["name"], _describe(row)) for row in listed), abbreviated=True),
+        *(line for each in report["datastores"] for line in _datastore(each, with_guests=False)),
         *_remarks(report, abbreviated=True),
         f"{wording.count(len(report['domains']), 'domain')} with a policy, {running} running; "
         f"settings: {counts or 'none'}",
@@ -58,6 +61,46 @@ def check_details(report: dict[str, Any]) -> list[str]:
         if row["state"] in (DRIFTED, UNENFORCEABLE)
     ]
     return pause_and_override_text.lines(report) + unmet + _remarks(report, abbreviated=False)
+
+
+def _datastore(datastore: dict[str, Any], with_guests: bool) -> list[str]:
+    """Return a datastore's controller and its load, and then the share of each guest on it."""
+    controller, guests = datastore["controller"], datastore["guests"]
+    state = [f"controller {controller}" if controller else "no controller"]
+    state += {True: ["congested"], False: ["not congested"], None: []}[datastore["congested"]]
+    if capped := sum(any(each["caps"].values()) for each in guests):
+        state.append(f"{wording.count(capped, 'guest')} capped")
+    load = []
+    if datastore["iops"] is not None:
+        load.append(f"{figures.amount(datastore['iops'])} IOPS")
+        load.append(f"{figures.amount(datastore['bandwidth'], 'B')}/s")
+    for word in ("latency", "threshold"):
+        if datastore[f"{word}_ms"] is not None:
+            load.append(f"{word} {figures.duration(datastore[f'{word}_ms'])}")
+    if datastore["capacity_iops"]:
+        load.append(f"capacity {datastore['capacity_iops']} IOPS")
+    lines = [f"datastore {datastore['name']}: {', '.join(state)}"]
+    lines += [INDENT + ", ".join(load)] if load else []
+    lines += [f"{INDENT}warning: {datastore['trouble']}"] if datastore["trouble"] else []
+    return lines + columns(map(_share, guests if with_guests else ()), INDENT)
+
+
+def _share(guest: dict[str, Any]) -> tuple[str, ...]:
+    wanted = guest["wanted_percent"]
+    caps = [f"{disk} {_cap(cap)}" for disk, cap in guest["caps"].items() if cap]
+    return (
+        guest["name"],
+        f"weight {guest['weight']}" + (f" in {guest['group']}" if guest["group"] else ""),
+        f"share {figures.percent(guest['percent'])}",
+        "" if wanted is None else f"wanted {figures.percent(wanted)}",
+        f"cap: {'; '.join(caps)}" if caps else "",
+    )
+
+
+def _cap(cap: dict[str, int]) -> str:
+    iops, bandwidth = figures.highest_rates(cap)
+    rates = [f"{iops} IOPS"] if iops else []
+    return ", ".join(rates + ([f"{figures.amount(bandwidth, 'B')}/s"] if bandwidth else []))
 
 
 def _describe(row: dict[str, Any]) -> str:

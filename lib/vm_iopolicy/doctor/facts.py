@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from vm_iopolicy.engine.guest import PageRequirement
+from vm_iopolicy.engine.guest import GuestDisk, PageRequirement
 
 T = TypeVar("T")
 
@@ -45,6 +45,8 @@ class DiskFacts(NamedTuple):
     is_vhost_user: bool = False
     has_iothread: bool = False
     has_read_ahead_policy: bool = False
+    described: GuestDisk | None = None  # The engine's description, which has the backing chain.
+    is_qdisk: bool = False
 
 
 class Attachment(NamedTuple):
@@ -100,6 +102,22 @@ class StorageFacts(NamedTuple):
     volumes: tuple[str, ...] = ()  # The ids of the logical volumes beneath it.
     devices: tuple[str, ...] = ()  # Kernel names of the device and of the disks beneath it.
     direct_writes_are_safe: bool = True  # False on btrfs with checksums, on older kernels.
+    has_direct_io: bool = True
+    reaches_its_disks: bool = True  # Whether the controllers of `devices` see the guest's I/O.
+
+
+class UnsteeredDatastore(NamedTuple):
+    """A datastore on which only steering could hold weights, and host.yaml names no controller."""
+
+    name: str
+    match: str | None  # A path or URI for a new entry in host.yaml. None if it has an entry.
+    guests: list[str]  # Those with a disk there that can be capped.
+
+
+class DatastoreFacts(NamedTuple):
+    unsteered: list[UnsteeredDatastore]
+    unmatched: list[tuple[str, str]]  # An entry's name, and a path or URI that no guest uses.
+    overlaps: list[tuple[str, str, str]]  # Two entries' names, and a datastore that both match.
 
 
 class ThinPool(NamedTuple):
@@ -199,6 +217,7 @@ class Facts:
     unmet_settings: list[UnmetSetting] | Unknown
     uncalibrated: frozenset[str] | Unknown  # The physical disks that `calibrate` would help.
     backings: dict[str, StorageFacts | Unknown]  # By path.
+    datastores: DatastoreFacts | Unknown
     volumes: dict[str, VolumeFacts] | Unknown  # By id.
     udev: list[ExternalSetting] | Unknown
     tuned: list[ExternalSetting] | Unknown

@@ -1,4 +1,4 @@
-"""Computes the share of a disk that each guest gets when all of them are busy."""
+"""Computes the share of a disk or datastore that each guest gets when all of them are busy."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from vm_iopolicy.engine.qos.steered import Participant, SteeredDatastore
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
@@ -41,6 +44,36 @@ def competitor(
             min(group_weight, io_weight.BFQ_HIGHEST),
         )
     return Competitor(guest.name, own, policy.settings.get("group"), group_weight, reserved)
+
+
+def on_datastore(
+    name: str, policy: Policy | None, disks: Iterable[str], capacity: float | None
+) -> Competitor:
+    """`disks` names the guest's disks on the datastore, and `capacity` is the datastore's IOPS."""
+    if not policy:
+        return Competitor(name, io_weight.DEFAULT)
+    own = policy.settings.get("io", {}).get("weight", io_weight.DEFAULT)
+    return Competitor(
+        name,
+        max(policy.disk(disk, False).get("weight", own) for disk in disks),
+        policy.settings.get("group"),
+        policy.group_weight or io_weight.DEFAULT,
+        minimums.iops_of(policy) / capacity if capacity else 0,
+    )
+
+
+def of_participant(
+    participant: Participant, datastore: SteeredDatastore, capacity: float | None
+) -> Competitor:
+    """Like `on_datastore`, from what the ledger has told the service."""
+    name, own, group = participant["name"], participant["weight"], participant["group"]
+    return Competitor(
+        name,
+        max((disk["weight"] or own for disk in participant["disks"]), default=own),
+        group["name"] if group else None,
+        group["weight"] if group else 0,
+        datastore.minimums.get(name, 0) / capacity if capacity else 0,
+    )
 
 
 def divide(competitors: list[Competitor]) -> list[float]:

@@ -8,7 +8,9 @@ from typing import Any
 from vm_iopolicy.engine.settings.disk_controllers import IOCOST
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, rates
+from vm_iopolicy.host.block.io_counters import Counts, rates
+from vm_iopolicy.monitor import traffic
+from vm_iopolicy.monitor.datastore_activity import DatastoreShares
 from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
@@ -51,7 +53,11 @@ class _DiskShares:
                 self.used[consumer.instance] = found
         of_host = self.used.pop(HOST, {})
         on_disk = [consumer for consumer in after.consumers if disk in consumer.competitors]
-        busy = [consumer for consumer in on_disk if _requests(self.used.get(consumer.instance, {}))]
+        busy = [
+            consumer
+            for consumer in on_disk
+            if traffic.requests(self.used.get(consumer.instance, {}))
+        ]
         self.is_shown = bool(busy) or any(consumer.kind == GUEST for consumer in on_disk)
         self.wanted = expected_percentages(busy, disk)
 
@@ -72,15 +78,15 @@ class _DiskShares:
         if self.controller == IOCOST and is_charged:
             self.measure, self.fractions = (
                 BY_COST,
-                _fractions(charges | {HOST: of_host.get("charged", 0)}),
+                traffic.fractions(charges | {HOST: of_host.get("charged", 0)}),
             )
         else:
-            self.measure, self.fractions = BY_TRAFFIC, self._by_traffic(_bytes(rest))
+            self.measure, self.fractions = BY_TRAFFIC, self._by_traffic(traffic.size(rest))
         # A disk can look idle while iocost holds its guests back, so charged time counts as busy.
         self._charged = sum(charges.values()) + of_host.get("charged", 0)
 
         # The host gets a row only if it did I/O, and a share only if that can be measured.
-        if any(of_host.values()) or _bytes(rest) > IN_FLIGHT * _bytes(self.total or {}):
+        if any(of_host.values()) or traffic.size(rest) > IN_FLIGHT * traffic.size(self.total or {}):
             self.used[HOST] = of_host | rest
         if HOST not in self.used or not (rest or self.measure == BY_COST):
             del self.fractions[HOST]
@@ -99,8 +105,10 @@ class _DiskShares:
 
         The kernel splits and merges requests, so the host's fraction is based on bytes alone.
         """
-        host = of_host / (of_host + sum(map(_bytes, self.used.values())) or 1)
-        others = {instance: (1 - host) * part for instance, part in _traffic(self.used).items()}
+        host = of_host / (of_host + sum(map(traffic.size, self.used.values())) or 1)
+        others = {
+            instance: (1 - host) * part for instance, part in traffic.shares(self.used).items()
+        }
         return others | {HOST: host}
 
 
@@ -113,7 +121,12 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
         consumer.instance: _guest_disk_rates(earlier.get(consumer.instance), consumer)
         for consumer in after.consumers
     }
-    overall = _traffic({instance: _sum(each) for instance, each in served.items()})
+    overall = traffic.shares(
+        {instance: traffic.total(each.values()) for instance, each in served.items()}
+    )
+    by_datastore = {
+        key: DatastoreShares(view, before, after, served) for key, view in after.datastores.items()
+    }
     consumers = []
     for consumer in after.consumers:
         previous, timer = (
@@ -128,6 +141,7 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
         if consumer.kind == GUEST:
             drives = [
                 _guest_disk_row(each, consumer, previous, served[consumer.instance], timer)
+                | {"datastores": [after.datastores[key].datastore.name for key in each.datastores]}
                 for each in consumer.drives
             ]
         else:
@@ -139,6 +153,10 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
             for each in on
             if consumer.instance in each.fractions
         ]
+        datastores = [by_datastore[key] for key in consumer.on_datastores]
+        noises += [
+            each.fractions.get(consumer.instance, 0) for each in datastores if each.is_congested
+        ]
         stalled = (rates(previous and previous.pressure, consumer.pressure) or {}).get("stalled")
         consumers.append(
             {
@@ -146,22 +164,24 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
                 "name": consumer.name,
                 "group": consumer.group,
                 "managed": consumer.managed,
-                "noise": _percent(max(noises, default=overall[consumer.instance])),
-                "stalled_percent": _percent(stalled),
+                "noise": traffic.percent(max(noises, default=overall[consumer.instance])),
+                "stalled_percent": traffic.percent(stalled),
                 "trouble": consumer.trouble,
                 "disks": drives,
                 "shares": [_share_row(each, consumer) for each in on],
+                "datastore_shares": [each.share_row(consumer) for each in datastores],
             }
         )
     consumers.sort(key=rank)
     disks = [
-        {"name": each.name, **_figures(each.total), "busy_percent": _percent(each.busy)}
+        {"name": each.name, **_figures(each.total), "busy_percent": traffic.percent(each.busy)}
         | {"controller": each.controller, "shares_by": each.measure}
         for each in shown.values()
     ]
     return {
         "seconds": round(after.at - before.at, 3),
         "disks": sorted(disks, key=lambda each: -(each["busy_percent"] or 0)),
+        "datastores": [each.row() for each in by_datastore.values()],
         "guests": [each for each in consumers if each["kind"] == GUEST],
         "others": [each for each in consumers if each["kind"] != GUEST and each["disks"]],
         "errors": list(map(cause, after.failures)),
@@ -193,6 +213,12 @@ def _guest_disk_row(
     earlier = {(d.name, d.served.cgroup): d.costs for d in previous.drives} if previous else {}
     costs = rates(earlier.get((drive.name, drive.served.cgroup)), drive.costs) or {}
     counts = served.get(drive.name)
+    throttled = _throttled(counts, timer.percent(drive.name), costs.get("held"))
+    # A cap is below the limit, and takes its place in the hypervisor or the kernel.
+    if drive.cap or any(
+        d.cap for d in (previous.drives if previous else ()) if d.name == drive.name
+    ):
+        throttled |= {"at_cap_percent": throttled["at_limit_percent"], "at_limit_percent": None}
     return {
         "name": drive.name,
         "on": [disk.name for disk in drive.beneath],
@@ -202,7 +228,8 @@ def _guest_disk_row(
         "lowest_limits": _lowest_limits(
             {OF_DISK: drive.served.limit, **({} if drive.removable else consumer.shared_limits)}
         ),
-        **_throttled(counts, timer.percent(drive.name), costs.get("held")),
+        "cap": dict(drive.cap),
+        **throttled,
     }
 
 
@@ -217,6 +244,8 @@ def _physical_disk_row(
         **_figures(used),
         "limit": {},
         "lowest_limits": _lowest_limits(consumer.shared_limits),
+        "cap": {},
+        "datastores": [],
         **_throttled(used, timer.percent(""), used.get("held")),
     }
 
@@ -240,10 +269,11 @@ def _lowest_limits(limits: Mapping[str, Mapping[str, int]]) -> list[dict[str, An
 
 def _throttled(used: Counts | None, at_limit: float | None, held: float | None) -> dict[str, Any]:
     """An idle disk is reported as not throttled, even if it shares a limit or a weight."""
-    part = 0 if used and "reads" in used and not _requests(used) else 1
+    part = 0 if used and "reads" in used and not traffic.requests(used) else 1
     return {
         "at_limit_percent": None if at_limit is None else round(part * at_limit, 1),
-        "weight_wait_percent": None if held is None else _percent(part * held),
+        "at_cap_percent": None,
+        "weight_wait_percent": None if held is None else traffic.percent(part * held),
     }
 
 
@@ -254,7 +284,7 @@ def _share_row(shares: _DiskShares, consumer: Consumer) -> dict[str, Any]:
     )
     return {
         "disk": shares.name,
-        "percent": _percent(shares.fractions.get(consumer.instance)),
+        "percent": traffic.percent(shares.fractions.get(consumer.instance)),
         "wanted_percent": None if expected is None else round(expected, 1),
         "weight": competitors[0].weight if competitors and consumer.kind == GUEST else None,
     }
@@ -262,43 +292,8 @@ def _share_row(shares: _DiskShares, consumer: Consumer) -> dict[str, Any]:
 
 def _figures(found: Counts | None) -> dict[str, float | None]:
     counts = found or {}
-    timed = counts.get("timed_reads", 0) + counts.get("timed_writes", 0)
-    seconds = counts.get("read_time", 0) + counts.get("write_time", 0)
     return {
-        "iops": round(_requests(counts), 1) if "reads" in counts else None,
+        "iops": round(traffic.requests(counts), 1) if "reads" in counts else None,
         **{name: round(counts[key], 1) if key in counts else None for name, key in FIGURES.items()},
-        "latency_ms": round(1000 * seconds / timed, 3) if timed else None,
+        "latency_ms": traffic.latency_ms([counts]),
     }
-
-
-def _traffic(used: dict[str, Counts]) -> dict[str, float]:
-    """Return the mean of each consumer's fraction of the requests and its fraction of the bytes.
-
-    Either figure alone would hide a guest with many small requests, or one with few large ones.
-    """
-    requests, sizes = (
-        _fractions({instance: of(each) for instance, each in used.items()})
-        for of in (_requests, _bytes)
-    )
-    return _fractions({instance: requests[instance] + sizes[instance] for instance in used})
-
-
-def _fractions(amounts: dict[str, float]) -> dict[str, float]:
-    total = sum(amounts.values()) or 1
-    return {instance: amount / total for instance, amount in amounts.items()}
-
-
-def _sum(served: dict[str, Counts]) -> Counts:
-    return {key: sum(each[key] for each in served.values()) for key in AMOUNTS}
-
-
-def _requests(counts: Counts) -> float:
-    return counts.get("reads", 0) + counts.get("writes", 0)
-
-
-def _bytes(counts: Counts) -> float:
-    return counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
-
-
-def _percent(part: float | None) -> float | None:
-    return None if part is None else round(100 * min(1, part), 1)

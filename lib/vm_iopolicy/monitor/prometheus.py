@@ -13,6 +13,7 @@ from prometheus_client.metrics_core import Metric
 from vm_iopolicy.engine import findings
 from vm_iopolicy.host.block.io_counters import Reading
 from vm_iopolicy.monitor import status_report
+from vm_iopolicy.monitor.datastore_view import DatastoreView
 from vm_iopolicy.monitor.sample import GUEST, JOBS, Consumer, Sample, expected_percentages
 
 PREFIX = "vm_iopolicy_"
@@ -35,6 +36,16 @@ GAUGES = {
     "guest_minimum_unmet": "1 if a running guest's minimum is drifted or unenforceable.",
     "device_info": "A physical device, and its I/O controller.",
     "device_speed_ratio": "A physical device's measured speed, divided by its calibrated speed.",
+    "datastore_info": "A datastore that is not a plain local disk, and its controller.",
+    "datastore_latency_seconds": "A steered datastore's latency, as the service last measured it.",
+    "datastore_threshold_seconds": "The latency above which a steered datastore is congested.",
+    "datastore_congested": "1 if a steered datastore is congested.",
+    "datastore_capacity_iops": "A steered datastore's stated or learnt requests a second.",
+    "disk_datastore_info": "A guest's disk, and a datastore beneath it.",
+    "disk_cap_iops": "The service's present cap on a guest's disk, in requests a second.",
+    "disk_cap_bytes_per_second": "The service's present cap on a guest's disk, in bytes a second.",
+    "guest_datastore_weight": "The policy's weight for a guest on a datastore.",
+    "guest_datastore_wanted_share_ratio": "A guest's share of a datastore if all guests were busy.",
     "settings": "The number of settings in each state.",
     "setting_state": "The state of a domain's setting.",
     "host_setting_state": "The state of a setting of a physical device, or of a group's jobs.",
@@ -56,10 +67,14 @@ COUNTERS = {
     "guest_device_charged_seconds": "A physical device's time that iocost has charged to a guest.",
     "guest_device_weight_wait_seconds": "Time for which iocost has held a guest's requests back.",
     "guest_stalled_seconds": "Time in which one of a guest's host threads waited for I/O.",
+    "datastore_bytes": "This host's bytes to and from a datastore, as the kernel counts them.",
     "jobs_device_requests": "Requests of a group's running host jobs to a physical device.",
     "jobs_device_bytes": "Bytes of a group's running host jobs to and from a physical device.",
 }
-SUMMARIES = {"disk_request_duration_seconds": "How long requests to a guest's disk have taken."}
+SUMMARIES = {
+    "disk_request_duration_seconds": "How long requests to a guest's disk have taken.",
+    "datastore_request_duration_seconds": "How long requests to a datastore have taken.",
+}
 STATES = (
     findings.ENFORCED,
     findings.PENDING,
@@ -124,8 +139,10 @@ def add_sample(out: Exposition, sample: Sample) -> None:
         elif consumer.kind == JOBS:
             for disk, reading in consumer.uses.items():
                 _add_amounts(out, "jobs_device", reading, group=consumer.name, device=disk.name)
+    for view in sample.datastores.values():
+        _add_datastore(out, view, sample)
     for group, limit in sample.group_limits.items():
-        _add_limit(out, "group", limit, group=group)
+        _add_rates(out, "group_limit", limit, group=group)
 
 
 def add_status(out: Exposition, report: dict[str, Any]) -> None:
@@ -157,6 +174,35 @@ def add_status(out: Exposition, report: dict[str, Any]) -> None:
         out.add("override_end_timestamp_seconds", _seconds(each["until"]), domain=each["domain"])
 
 
+def _add_datastore(out: Exposition, view: DatastoreView, sample: Sample) -> None:
+    key, described = view.datastore.id, view.describe()
+    named = {"datastore": view.datastore.name}
+    controller = view.controller or "none"
+    out.add("datastore_info", 1, id=key, kind=view.datastore.kind, controller=controller, **named)
+    for name, field, scale in (
+        ("latency_seconds", "latency_ms", 1000),
+        ("threshold_seconds", "threshold_ms", 1000),
+        ("congested", "congested", 1),
+        ("capacity_iops", "capacity_iops", 1),
+    ):
+        if described[field] is not None:
+            out.add(f"datastore_{name}", described[field] / scale, **named)
+    sources = view.sources
+    if done := [each for (of, _), each in sample.datastore_counters.items() if of in sources]:
+        requests, size, milliseconds = map(sum, zip(*done, strict=True))
+        out.add("datastore_bytes", size, **named)
+        out.add("datastore_request_duration_seconds", milliseconds / 1000, "_sum", **named)
+        out.add("datastore_request_duration_seconds", requests, "_count", **named)
+    wanted = expected_percentages(sample.consumers, key)
+    for consumer in (each for each in sample.consumers if key in each.on_datastores):
+        labels = {"domain": consumer.name, **named}
+        for drive in (each for each in consumer.drives if key in each.datastores):
+            out.add("disk_datastore_info", 1, disk=drive.name, **labels)
+        if (share := wanted.get(consumer.instance)) is not None:
+            out.add("guest_datastore_weight", consumer.on_datastores[key].weight, **labels)
+            out.add("guest_datastore_wanted_share_ratio", round(share / 100, 4), **labels)
+
+
 def _add_guest(out: Exposition, consumer: Consumer) -> None:
     domain = consumer.name
     out.add(
@@ -171,7 +217,8 @@ def _add_guest(out: Exposition, consumer: Consumer) -> None:
         labels = {"domain": domain, "disk": drive.name}
         for disk in drive.beneath:
             out.add("disk_info", 1, device=disk.name, **labels)
-        _add_limit(out, "disk", drive.served.limit, **labels)
+        _add_rates(out, "disk_limit", drive.served.limit, **labels)
+        _add_rates(out, "disk_cap", drive.cap, **labels)
         if reading := drive.served.reading:
             _add_amounts(out, "disk", reading, **labels)
             for direction in (each for each in DIRECTIONS if f"{each}_time" in reading.counts):
@@ -196,7 +243,7 @@ def _add_guest(out: Exposition, consumer: Consumer) -> None:
                 out.add(f"guest_device_{name}_seconds", reading.counts[key], **labels)
     if consumer.pressure:
         out.add("guest_stalled_seconds", consumer.pressure.counts["stalled"], domain=domain)
-    _add_limit(out, "guest", consumer.limit, domain=domain)
+    _add_rates(out, "guest_limit", consumer.limit, domain=domain)
     if consumer.minimum:
         out.add("guest_minimum_iops", consumer.minimum, domain=domain)
 
@@ -209,11 +256,11 @@ def _add_amounts(out: Exposition, name: str, reading: Reading, **labels: str) ->
         )
 
 
-def _add_limit(out: Exposition, name: str, limit: Mapping[str, int], **labels: str) -> None:
-    for key, value in limit.items():
+def _add_rates(out: Exposition, name: str, rates: Mapping[str, int], **labels: str) -> None:
+    for key, value in rates.items():
         direction, _, what = key.rpartition("_")
         unit = "iops" if what == "iops" else "bytes_per_second"
-        out.add(f"{name}_limit_{unit}", value, direction=direction or "total", **labels)
+        out.add(f"{name}_{unit}", value, direction=direction or "total", **labels)
 
 
 def _seconds(moment: str) -> float:

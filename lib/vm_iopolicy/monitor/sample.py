@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from vm_iopolicy.engine import expected_shares
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
+from vm_iopolicy.host.datastore_counters import Reading as DatastoreReading
+from vm_iopolicy.monitor.datastore_view import DatastoreView
 
 GUEST, JOBS, HOST = "guest", "jobs", "host"
 # Whose limit holds a guest's disk.
 OF_DISK, OF_GUEST, OF_GROUP = "disk", "io.limit", "group"
 NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
-# The limits in force and their use. A key is the name of a guest's disk, or "" for a limit on all
-# of its disks, and the name of the limit.
+# The limits and caps in force, and their use. A key is the name of a guest's disk, or "" for
+# a limit on all of its disks, and the name of the limit.
 Caps = dict[tuple[str, str], Cap]
 
 
@@ -28,6 +30,8 @@ class GuestDiskCounters(NamedTuple):
     removable: bool
     served: Served
     costs: Reading | None  # iocost's counts, from the disk's own cgroup or else from the guest's.
+    datastores: Sequence[str] = ()  # The ids of those beneath it that the sample has.
+    cap: Mapping[str, int] = NOTHING  # The service's cap on it, by the keys of a limit.
 
 
 class Consumer(NamedTuple):
@@ -45,6 +49,7 @@ class Consumer(NamedTuple):
     spread: Collection[Disk] = ()  # The disks on which `uses` is only an even split of a total.
     # How it competes on each physical disk that it uses. Each host job is one competitor.
     competitors: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
+    on_datastores: Mapping[str, expected_shares.Competitor] = NOTHING  # By the datastore's id.
     caps: Mapping[tuple[str, str], Cap] = NOTHING
     limit: Mapping[str, int] = NOTHING  # The policy's limit on all of its disks together.
     # The limits that have been applied outside the hypervisor, by OF_GUEST and OF_GROUP.
@@ -52,6 +57,12 @@ class Consumer(NamedTuple):
     minimum: int = 0
     pressure: Reading | None = None
     trouble: str | None = None  # Why some of its counters are missing.
+
+    def competitors_on(self, place: Disk | str) -> Sequence[expected_shares.Competitor]:
+        """`place` is a physical disk, or a datastore's id."""
+        if isinstance(place, Disk):
+            return self.competitors.get(place, ())
+        return [self.on_datastores[place]] if place in self.on_datastores else []
 
 
 class DiskCounters(NamedTuple):
@@ -65,20 +76,22 @@ class Sample(NamedTuple):
     consumers: list[Consumer]
     group_limits: dict[str, dict[str, int]]
     failures: list[BaseException]  # One for each hypervisor whose guests could not be listed.
+    datastores: Mapping[str, DatastoreView]  # By id.
+    datastore_counters: DatastoreReading
 
 
-def expected_percentages(consumers: Iterable[Consumer], disk: Disk) -> dict[str, float]:
-    """Return the percentage of the disk that each would get if all were busy, by `instance`.
+def expected_percentages(consumers: Iterable[Consumer], place: Disk | str) -> dict[str, float]:
+    """Return the percentage of a disk or datastore that each gets if all are busy, by `instance`.
 
     The result is empty unless a policy gives one of them a weight.
     """
-    on_disk = [consumer for consumer in consumers if disk in consumer.competitors]
-    if not any(consumer.weighted for consumer in on_disk):
+    users = [consumer for consumer in consumers if consumer.competitors_on(place)]
+    if not any(consumer.weighted for consumer in users):
         return {}
     competitors = [
         (consumer.instance, competitor)
-        for consumer in on_disk
-        for competitor in consumer.competitors[disk]
+        for consumer in users
+        for competitor in consumer.competitors_on(place)
     ]
     percentages: dict[str, float] = {}
     for (instance, _), share in zip(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -13,13 +12,16 @@ from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
+from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.host import disk_access
-from vm_iopolicy.host.block import disks, io_counters, queues
+from vm_iopolicy.host.block import disks, io_counters
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
+from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.hypervisors import detect
+from vm_iopolicy.monitor import datastore_view
+from vm_iopolicy.monitor.datastore_view import DatastoreView
 from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
@@ -79,6 +81,8 @@ class _Described(NamedTuple):
     consumer: Consumer
     guest: Guest
     beneath: dict[str, list[Disk]]  # By the name of the guest's disk.
+    datastores: dict[str, tuple[Datastore, ...]]  # The same.
+    policy: Policy | None = None
 
 
 class Sampler:
@@ -94,18 +98,30 @@ class Sampler:
     def take(self) -> Sample:
         policies = store.load(self._paths)
         host = disk_controllers.HostDisks(policies.host, self._paths)
+        describe = partial(self._describe, policies, host, host.datastores or HostDatastores({}))
         readers, failures = self._running()
         described = self._descriptions.run(
-            {reader.instance: partial(self._describe, reader, policies, host) for reader in readers}
+            {reader.instance: partial(describe, reader) for reader in readers}
         )
         known = {
             instance: each for instance, each in described.items() if isinstance(each, _Described)
         }
+        ledger = Ledger(self._paths)
+        views = datastore_view.views(
+            (one for each in known.values() for on in each.datastores.values() for one in on),
+            host,
+            ledger,
+        )
+        known = {instance: _with_datastores(each, views) for instance, each in known.items()}
+        steered = {
+            disk for view in views.values() if view.is_steered for disk in view.datastore.disks
+        }
         # The kernel's counters are compared with each other, so read them all before asking a QEMU.
-        at, physical = time.monotonic(), {disk: _physical(disk) for disk in disks.physical()}
+        at, of_datastores = time.monotonic(), datastore_view.read_counters(views.values())
+        physical = {disk: _physical(disk, disk in steered) for disk in disks.physical()}
         counted = {instance: _with_cgroup_counters(each) for instance, each in known.items()}
         self._limited = {}
-        applied = _applied_shared_limits(self._paths)
+        applied = _applied_shared_limits(ledger)
         others = [*self._jobs(policies, [*physical], applied), _rest_of_host([*physical])]
         served = self._readings.run(
             {reader.instance: reader.read for reader in readers if reader.instance in known}
@@ -119,7 +135,10 @@ class Sampler:
             consumer = counted.get(reader.instance, Consumer(GUEST, reader.name, reader.instance))
             if reader.instance in known:
                 consumer = _with_drives(
-                    consumer, known[reader.instance], answer if isinstance(answer, dict) else {}
+                    consumer,
+                    known[reader.instance],
+                    answer if isinstance(answer, dict) else {},
+                    views,
                 )
                 consumer = _with_shared_limits(consumer, known[reader.instance].guest, applied)
                 if consumer.caps:
@@ -131,7 +150,7 @@ class Sampler:
             name: policies.group(name).get("limit", {}) for name in policies.compiled["groups"]
         }
         limits = {name: limit_rates.ceilings(limit) for name, limit in groups.items()}
-        return Sample(at, physical, guests + others, limits, failures)
+        return Sample(at, physical, guests + others, limits, failures, views, of_datastores)
 
     def take_caps(self) -> dict[str, Caps]:
         """Read only the limits and their use, for the consumers that had one in the last sample."""
@@ -153,7 +172,11 @@ class Sampler:
         return readers, failures
 
     def _describe(
-        self, reader: CounterReader, policies: store.PolicySet, host: disk_controllers.HostDisks
+        self,
+        policies: store.PolicySet,
+        host: disk_controllers.HostDisks,
+        stores: HostDatastores,
+        reader: CounterReader,
     ) -> _Described:
         guest = reader.describe()
         beneath = {
@@ -161,7 +184,8 @@ class Sampler:
             for disk in guest.disks
             if disk.path or not disk.removable
         }
-        known = _Described(Consumer(GUEST, reader.name, reader.instance), guest, beneath)
+        on = {disk.name: stores.of_disks([disk]) for disk in guest.disks}
+        known = _Described(Consumer(GUEST, reader.name, reader.instance), guest, beneath, on)
         try:
             reverted = domain_state.is_reverted(self._paths, reader.key)
             return _with_policy(
@@ -206,18 +230,17 @@ def _libvirt() -> CounterSource:
     return counters.GuestList()
 
 
-def _physical(disk: Disk) -> DiskCounters:
-    controller = disk_controllers.IOCOST if queues.iocost_is_on(disk) else None
-    with suppress(OSError, disk_access.Hung):
-        if not controller and queues.Scheduler.of(disk).read().startswith(disk_controllers.BFQ):
-            controller = disk_controllers.BFQ
+def _physical(disk: Disk, is_steered: bool) -> DiskCounters:
+    controller = datastore_view.controller_of(disk) or (
+        disk_controllers.THROTTLE if is_steered else None
+    )
     return DiskCounters(io_counters.of_device(disk.name), controller)
 
 
 def _with_policy(
     known: _Described, policy: Policy | None, host: disk_controllers.HostDisks
 ) -> _Described:
-    consumer, guest, beneath = known
+    consumer, guest, beneath = known.consumer, known.guest, known.beneath
     used = {disk for each in beneath.values() for disk in each}
     consumer = consumer._replace(
         competitors={d: [expected_shares.competitor(guest, policy, d, host)] for d in used}
@@ -233,6 +256,24 @@ def _with_policy(
             ),
             minimum=minimums.iops_of(policy),
         )
+    return known._replace(consumer=consumer, policy=policy)
+
+
+def _with_datastores(known: _Described, views: dict[str, DatastoreView]) -> _Described:
+    drives: dict[str, list[str]] = {}
+    for name, found in known.datastores.items():
+        for each in (each for each in found if each.id in views):
+            drives.setdefault(each.id, []).append(name)
+    on_datastores, on_disks = {}, dict(known.consumer.competitors)
+    for key, names in drives.items():
+        view = views[key]
+        on_datastores[key] = expected_shares.on_datastore(
+            known.guest.name, known.policy, names, view.capacity
+        )
+        # On a steered disk, a minimum is a part of the datastore's capacity, and not of a model.
+        if view.is_steered:
+            on_disks |= {d: [on_datastores[key]] for d in view.datastore.disks if d in on_disks}
+    consumer = known.consumer._replace(on_datastores=on_datastores, competitors=on_disks)
     return known._replace(consumer=consumer)
 
 
@@ -256,14 +297,21 @@ def _of_cgroups(consumer: Consumer, names: list[str], on: list[Disk]) -> Consume
     return consumer._replace(uses=uses, counted_by=" ".join(found))
 
 
-def _with_drives(consumer: Consumer, known: _Described, served: dict[str, Served]) -> Consumer:
+def _with_drives(
+    consumer: Consumer,
+    known: _Described,
+    served: dict[str, Served],
+    views: dict[str, DatastoreView],
+) -> Consumer:
     drives = []
     for disk in (each for each in known.guest.disks if each.name in known.beneath):
         own, beneath = served.get(disk.name, NO_COUNTERS), known.beneath[disk.name]
         uses = (own.cgroup and io_counters.of_cgroup(own.cgroup, beneath)) or consumer.uses
         on_disks = [uses[each] for each in beneath if each in uses]
         costs = io_counters.together(on_disks) if on_disks else None
-        drives.append(GuestDiskCounters(disk.name, beneath, disk.removable, own, costs))
+        on = [each.id for each in known.datastores[disk.name] if each.id in views]
+        cap = _cap(known.guest, disk.name, [views[key] for key in on])
+        drives.append(GuestDiskCounters(disk.name, beneath, disk.removable, own, costs, on, cap))
     consumer = consumer._replace(drives=drives, caps=_caps(known.guest, served))
     if consumer.counted_by:
         return consumer
@@ -282,10 +330,19 @@ def _with_drives(consumer: Consumer, known: _Described, served: dict[str, Served
     )
 
 
-def _applied_shared_limits(paths: Paths) -> dict[str, dict[str, int]]:
+def _cap(guest: Guest, disk: str, views: list[DatastoreView]) -> dict[str, int]:
+    """Return the service's cap on a disk. Each datastore beneath it may have asked for one."""
+    lowest: dict[str, int] = {}
+    for seen in filter(None, (view.participant(guest.uuid) for view in views)):
+        for key, rate in seen["caps"].get(disk, {}).items():
+            lowest[key] = min(rate, lowest.get(key, rate))
+    return lowest
+
+
+def _applied_shared_limits(ledger: Ledger) -> dict[str, dict[str, int]]:
     """Return the shared limits by cgroup. A policy's limit may be waiting for a restart."""
     try:
-        found = Ledger(paths).requests_of_kind(qos_targets.SharedLimit)
+        found = ledger.requests_of_kind(qos_targets.SharedLimit)
         return {knob.scope: values[-1]["limit"] for knob, values in found}
     except (Error, OSError):
         # `status` reports a ledger that cannot be read.

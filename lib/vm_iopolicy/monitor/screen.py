@@ -47,11 +47,14 @@ class ScrollView:
     def lines(self, width: int, height: int) -> list[Text]:
         if not self.tables:
             return [Text("measuring; q quits")]
-        disks, guests, notes = self.tables
+        disks, datastores, guests, notes = self.tables
         # In a terminal with few lines, the guests get at least half of them.
         quarter = height // 4
-        above = table.fitted(table.DISKS, disks[: quarter - 1], width) if quarter > 1 else []
-        above += [Text()] if above else []
+        above: list[Text] = []
+        room = height // 6 - 1 if disks and datastores else quarter - 1
+        for titles, listed in ((table.DISKS, disks), (table.DATASTORES, datastores)):
+            if listed and room > 0:
+                above += [*table.fitted(titles, listed[:room], width), Text()]
         if len(notes) > (most := max(1, quarter - 1)):
             notes = [*notes[: most - 1], f"({len(notes) - most} more) {notes[most - 1]}"]
         heading, *rows = table.fitted(table.GUESTS, guests, width) or [Text()]

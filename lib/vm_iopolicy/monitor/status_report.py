@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks, images_of
+from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.migration import journal, unit
-from vm_iopolicy.monitor import disk_report
+from vm_iopolicy.monitor import datastore_report, disk_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime.problems import Problem
@@ -26,11 +30,19 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.detect import Inventory
 
 
+class Examined(NamedTuple):
+    report: dict[str, Any]
+    disks_in_use: Sequence[
+        GuestDisk
+    ]  # Empty unless the domain runs, is managed and could be examined.
+
+
 def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, Any]:
     """Return the report of `status --json`. Without `names` it covers every domain and the host."""
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), names)
-    reports = [each for domain in domains if (each := domain_report(domain, policies, paths))]
+    examined = [each for domain in domains if (each := examine(domain, policies, paths))]
+    reports = [each.report for each in examined]
     chosen = {domain.key for domain in domains}
     # A failed start matters only while the domain is there to be started again.
     incidents = [
@@ -46,6 +58,7 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
         "domains": [each for each in reports if each["managed"]],
         "host": of_host,
         "disks": disk_report.governed_disks(),
+        "datastores": _datastores(examined, policies, paths, bool(names)),
         "unmanaged": [each["name"] for each in reports if not each["managed"]],
         "refused": [each for each in incidents if each["refused"]],
         "failures": [each for each in incidents if not each["refused"]],
@@ -77,11 +90,12 @@ def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
     return [*rows, *report["host"]]
 
 
-def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> dict[str, Any] | None:
+def examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> Examined | None:
     """Return one domain's part of the report, or None if the domain no longer exists."""
     reverted = domain_state.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
+    disks: Sequence[GuestDisk] = ()
     running = unseen = False
     try:
         with domain.access():
@@ -94,6 +108,7 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
                 inspection.check()
                 ledger = Ledger(paths)
                 findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)
+                disks = inspection.guest.disks if running else ()
                 if inspection.busy:
                     warnings.append(f"changes wait while the domain {inspection.busy}")
     except Gone:
@@ -110,7 +125,7 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
             each._replace(state=PENDING, reason=why) if each.state in (DRIFTED, PENDING) else each
             for each in findings
         ]
-    return {
+    found = {
         "name": domain.name,
         "uuid": domain.uuid,
         "running": running,
@@ -120,6 +135,28 @@ def domain_report(domain: Domain, policies: store.PolicySet, paths: Paths) -> di
         "settings": [finding.as_json() for finding in findings],
         "warnings": warnings,
     }
+    return Examined(found, disks)
+
+
+def _datastores(
+    examined: list[Examined], policies: store.PolicySet, paths: Paths, has_names: bool
+) -> list[dict[str, Any]]:
+    try:
+        host = HostDisks(policies.host, paths)
+        disks = (disk for each in examined for disk in each.disks_in_use if not _is_hung(disk))
+        used = [*(host.datastores or HostDatastores({})).of_disks(disks)]
+        used += [] if has_names else filter(host.is_steered, host.named_datastores)
+        names = [each.report["name"] for each in examined] if has_names else []
+        return datastore_report.rows(used, host, Ledger(paths), names)
+    except (Error, OSError):
+        # The settings of the host and of its guests meet the same fault, and report it.
+        return []
+
+
+def _is_hung(disk: GuestDisk) -> bool:
+    """Finding a datastore reads the identity of its disks, and a hung disk is left alone."""
+    beneath = (each for image in images_of([disk]) if image.storage for each in image.storage.disks)
+    return any(disk_access.is_hung(each.number) for each in beneath)
 
 
 def _unreadable_overrides(paths: Paths) -> list[Problem]:
@@ -129,7 +166,9 @@ def _unreadable_overrides(paths: Paths) -> list[Problem]:
 
 
 def _host_faults(paths: Paths) -> list[Problem]:
-    found = [Problem.of_file(f"/dev/{name}", "does not answer") for name in disk_access.hung()]
+    # A mount point is absolute already, and stays as it is.
+    hung = [os.path.join("/dev", name) for name in disk_access.hung()]
+    found = [Problem.of_file(path, "does not answer") for path in hung]
     if full := overflow.full_filesystem_message(paths):
         found.append(Problem.of_file(paths.state, full))
     return found

@@ -8,17 +8,24 @@ from typing import Any, NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
-from vm_iopolicy.monitor import activity
+from vm_iopolicy.engine.settings.disk_controllers import THROTTLE
+from vm_iopolicy.monitor import activity, figures
+from vm_iopolicy.monitor.figures import ABSENT
 from vm_iopolicy.monitor.sample import GUEST, HOST, OF_DISK
 
-ABSENT = "-"
 GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
-GUESTS += ["LATENCY", "SHARE", "WANTED", "THROTTLED", "STALLED", "WEIGHT", "GROUP", "LIMIT"]
+GUESTS += ["LATENCY", "SHARE", "WANTED", "THROTTLED", "CAP", "STALLED", "WEIGHT", "GROUP", "LIMIT"]
 DISKS = ["PHYSICAL", "IOPS", "READ/S", "WRITE/S", "LATENCY", "BUSY", "CONTROLLER"]
+DATASTORES = ["DATASTORE", "KIND", "IOPS", "BYTES/S", "LATENCY", "THRESHOLD", "CONGESTED"]
+DATASTORES += ["CONTROLLER"]
+# These columns are left out unless a row has such a cell.
+OPTIONAL = {"CAP"}
 # In a narrow terminal, columns are dropped in this order.
 DROP_ORDER = ["R-IOPS W-IOPS", "LIMIT", "GROUP", "STALLED", "WEIGHT", "READ/S WRITE/S", "ON"]
-DROP_ORDER += ["CONTROLLER", "DISK", "WANTED", "LATENCY", "BYTES/S", "THROTTLED", "BUSY"]
+DROP_ORDER += ["KIND", "THRESHOLD", "CONTROLLER", "DISK", "WANTED", "CAP", "LATENCY", "BYTES/S"]
+DROP_ORDER += ["THROTTLED", "BUSY CONGESTED"]
 LEFT_ALIGNED = {"GUEST", "DISK", "ON", "GROUP", "LIMIT", "PHYSICAL", "CONTROLLER"}
+LEFT_ALIGNED |= {"DATASTORE", "KIND", "CONGESTED"}
 SHORT_TITLES = {"THROTTLED": "THR", "LATENCY": "LAT", "BYTES/S": "B/S", "WANTED": "WANT"}
 NARROW = 70
 # A name is shortened to this width before any column is dropped.
@@ -34,6 +41,7 @@ class TableRow(NamedTuple):
 
 class Tables(NamedTuple):
     disks: list[TableRow]
+    datastores: list[TableRow]
     guests: list[TableRow]
     notes: list[str]
 
@@ -42,6 +50,8 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
     def safe(text: str) -> str:
         return printable(text).replace("\n", "\\n")
 
+    is_steered = any(each["controller"] == THROTTLE for each in report["datastores"])
+    beneath = {each["name"]: each["disks"] for each in report["datastores"]}
     consumers = sorted(report["guests"] + report["others"], key=activity.rank)
     rows = [
         TableRow(
@@ -49,22 +59,35 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
             _style(consumer, consumer is consumers[0]),
         )
         for consumer in consumers
-        for cells in _rows_of(consumer)
+        for cells in _rows_of(consumer, beneath, is_steered)
     ]
     disks = [
         TableRow(
-            {"PHYSICAL": each["name"], **_rates(each), "BUSY": _percent(each["busy_percent"])}
+            {
+                "PHYSICAL": each["name"],
+                **_rates(each),
+                "BUSY": figures.percent(each["busy_percent"]),
+            }
             | {"CONTROLLER": each["controller"] or "none"}
         )
         for each in report["disks"]
     ]
+    datastores = [
+        TableRow({title: safe(cell) for title, cell in _datastore(each).items()})
+        for each in report["datastores"]
+    ]
     notes = [error.replace("\n", "; ") for error in report["errors"]]
-    notes += [f"{each['name']}: {each['trouble']}" for each in consumers if each["trouble"]]
+    notes += [
+        f"{each['name']}: {each['trouble']}"
+        for each in report["datastores"] + consumers
+        if each["trouble"]
+    ]
     notes += [] if report["guests"] or report["errors"] else ["no guest is running"]
-    return Tables(disks, rows, list(map(safe, notes)))
+    return Tables(disks, datastores, rows, list(map(safe, notes)))
 
 
 def plain(titles: Sequence[str], rows: list[TableRow]) -> list[list[str]]:
+    titles = _present(titles, rows)
     cells = [[row.cells.get(title, ABSENT) for title in titles] for row in rows]
     return [list(titles), *cells] if rows else []
 
@@ -73,6 +96,7 @@ def fitted(titles: Sequence[str], rows: list[TableRow], width: int) -> list[Text
     """Return a heading and one line for each row, none of them wider than `width`."""
     if not rows:
         return []
+    titles = _present(titles, rows)
     is_narrow = width < NARROW
     gap = 1 if width < 100 else 2
     heading = TableRow(
@@ -93,6 +117,10 @@ def fitted(titles: Sequence[str], rows: list[TableRow], width: int) -> list[Text
             widths = {title: each for title, each in widths.items() if title not in names.split()}
     widths = {titles[0]: max(1, min(first, room()))} | widths
     return [_line(row, widths, gap, width) for row in lines]
+
+
+def _present(titles: Sequence[str], rows: list[TableRow]) -> list[str]:
+    return [t for t in titles if t not in OPTIONAL or any(t in row.cells for row in rows)]
 
 
 def _line(row: TableRow, widths: dict[str, int], gap: int, width: int) -> Text:
@@ -128,27 +156,58 @@ def _terse(cells: dict[str, str]) -> dict[str, str]:
     return cells | {"THROTTLED": cells.get("THROTTLED", ABSENT).partition(":")[0]}
 
 
-def _rows_of(consumer: dict[str, Any]) -> Iterator[dict[str, str]]:
+def _datastore(datastore: dict[str, Any]) -> dict[str, str]:
+    return {
+        "DATASTORE": datastore["name"],
+        "KIND": datastore["kind"],
+        "IOPS": figures.amount(datastore["iops"]),
+        "BYTES/S": figures.amount(datastore["bandwidth"], "B"),
+        "LATENCY": figures.duration(datastore["latency_ms"]),
+        "THRESHOLD": figures.duration(datastore["threshold_ms"]),
+        "CONGESTED": {True: "yes", False: "no", None: ABSENT}[datastore["congested"]],
+        "CONTROLLER": datastore["controller"] or "none",
+    }
+
+
+def _places(disk: dict[str, Any], beneath: dict[str, list[str]]) -> list[str]:
+    """Return the physical disks beneath a guest's disk, and the datastores that hide theirs.
+
+    `beneath` has the physical disks of each datastore.
+    """
+    hiding = [name for name in disk["datastores"] if set(beneath[name]).isdisjoint(disk["on"])]
+    return [*disk["on"], *hiding]
+
+
+def _rows_of(
+    consumer: dict[str, Any], beneath: dict[str, list[str]], is_steered: bool
+) -> Iterator[dict[str, str]]:
     name = {GUEST: consumer["name"], HOST: "(host)"}.get(
         consumer["kind"], f"(jobs:{consumer['name']})"
     )
     own = {"GUEST": name, "GROUP": consumer["group"] or ABSENT}
-    own |= {"STALLED": _percent(consumer["stalled_percent"])}
+    own |= {"STALLED": figures.percent(consumer["stalled_percent"])}
     disks = [each for each in consumer["disks"] if each["iops"] or not each["removable"]]
     if not disks:
         yield own
-    not_shown = sorted(consumer["shares"], key=lambda each: -(each["percent"] or 0))
+    every_share = consumer["shares"] + [
+        each | {"disk": each["datastore"]}
+        for each in consumer["datastore_shares"]
+        if each["datastore"] not in (share["disk"] for share in consumer["shares"])
+    ]
+    not_shown = sorted(every_share, key=lambda each: -(each["percent"] or 0))
     for disk in sorted(disks, key=lambda each: -(each["iops"] or 0)):
-        cells = own | _rates(disk) | {"ON": "+".join(disk["on"]) or ABSENT}
+        on = _places(disk, beneath)
+        cells = own | _rates(disk) | {"ON": "+".join(on) or ABSENT}
+        cells |= {"CAP": _cap(disk["cap"])} if is_steered else {}
         cells |= {"DISK": disk["name"] if consumer["kind"] == GUEST else ABSENT}
         cells |= {"THROTTLED": _throttled(disk), "LIMIT": _limit(disk["lowest_limits"])}
-        # A guest has one share of a physical disk. Its other disks there get a ditto mark.
-        if shares := [each for each in not_shown if each["disk"] in disk["on"]]:
+        # A guest has one share of a disk or datastore. Its other disks there get a ditto mark.
+        if shares := [each for each in not_shown if each["disk"] in on]:
             not_shown = [each for each in not_shown if each not in shares]
-            cells |= {"SHARE": _percent(shares[0]["percent"])}
-            cells |= {"WANTED": _percent(shares[0]["wanted_percent"])}
+            cells |= {"SHARE": figures.percent(shares[0]["percent"])}
+            cells |= {"WANTED": figures.percent(shares[0]["wanted_percent"])}
             cells |= {"WEIGHT": str(shares[0]["weight"] or ABSENT)}
-        elif any(each["disk"] in disk["on"] for each in consumer["shares"]):
+        elif any(each["disk"] in on for each in every_share):
             cells |= dict.fromkeys(("SHARE", "WANTED", "WEIGHT"), '"')
         yield cells
 
@@ -159,26 +218,27 @@ def _style(consumer: dict[str, Any], is_first: bool) -> str:
     return "" if consumer["noise"] or any(each["iops"] for each in consumer["disks"]) else "dim"
 
 
-def _rates(figures: dict[str, Any]) -> dict[str, str]:
-    read, written = figures["read_bandwidth"], figures["write_bandwidth"]
+def _rates(rates: dict[str, Any]) -> dict[str, str]:
+    read, written = rates["read_bandwidth"], rates["write_bandwidth"]
     return {
-        "IOPS": _amount(figures["iops"]),
-        "R-IOPS": _amount(figures["read_iops"]),
-        "W-IOPS": _amount(figures["write_iops"]),
-        "BYTES/S": _amount(None if read is None else read + written, "B"),
-        "READ/S": _amount(read, "B"),
-        "WRITE/S": _amount(written, "B"),
-        "LATENCY": _time(figures["latency_ms"]),
+        "IOPS": figures.amount(rates["iops"]),
+        "R-IOPS": figures.amount(rates["read_iops"]),
+        "W-IOPS": figures.amount(rates["write_iops"]),
+        "BYTES/S": figures.amount(None if read is None else read + written, "B"),
+        "READ/S": figures.amount(read, "B"),
+        "WRITE/S": figures.amount(written, "B"),
+        "LATENCY": figures.duration(rates["latency_ms"]),
     }
 
 
 def _throttled(disk: dict[str, Any]) -> str:
-    causes = {"limit": disk["at_limit_percent"], "weight": disk["weight_wait_percent"]}
+    causes = {"limit": disk["at_limit_percent"], "cap": disk["at_cap_percent"]}
+    causes |= {"weight": disk["weight_wait_percent"]}
     known = {why: percent for why, percent in causes.items() if percent is not None}
     if not known:
         return ABSENT
     why = max(known, key=known.__getitem__)
-    return _percent(known[why]) + (f":{why}" if round(known[why]) else "")
+    return figures.percent(known[why]) + (f":{why}" if round(known[why]) else "")
 
 
 def _limit(limits: list[dict[str, Any]]) -> str:
@@ -189,33 +249,11 @@ def _limit(limits: list[dict[str, Any]]) -> str:
     return ",".join(rates) or ABSENT
 
 
+def _cap(cap: dict[str, int]) -> str:
+    """Give the bandwidth only for a cap without IOPS, so that the column stays narrow."""
+    iops, bandwidth = figures.highest_rates(cap)
+    return str(iops) if iops else figures.amount(bandwidth, "B")
+
+
 def _rate(key: str, rate: int) -> str:
-    return f"{key}={rate if 'iops' in key else _amount(rate, 'B')}"
-
-
-def _amount(value: float | None, unit: str = "") -> str:
-    """Format with a decimal prefix, such as 12k. A count of requests has none below 10,000."""
-    if value is None:
-        return ABSENT
-    if value < (999.5 if unit else 9999.5):
-        return f"{value:.1f}" if 0 < value < 9.95 and not unit else f"{value:.0f}{unit}"
-    power = next((n for n in range(1, 4) if value < 999.5 * 1000**n), 4)
-    return _short(value / 1000**power) + "kMGT"[power - 1] + unit
-
-
-def _time(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ABSENT
-    if milliseconds < 0.9995:
-        return f"{1000 * milliseconds:.0f}us"
-    return (
-        f"{_short(milliseconds)}ms" if milliseconds < 999.5 else f"{_short(milliseconds / 1000)}s"
-    )
-
-
-def _short(value: float) -> str:
-    return f"{value:.1f}" if value < 9.95 else f"{value:.0f}"
-
-
-def _percent(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.0f}%"
+    return f"{key}={rate if 'iops' in key else figures.amount(rate, 'B')}"

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.unit.doctor.hosts import disk
+from vm_iopolicy.host.block import direct_io
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.util.errors import Unreachable
 
@@ -71,3 +72,50 @@ def test_an_edit_that_nothing_has_read_yet_is_not_drift_if_it_must_wait(kvm, hol
         assert kvm.run("pause")[0] == 0
     kvm.policy("db", "disks: {vda: {discard: ignore}}")
     assert kvm.doctor().results["not-enforced"] == "passed"
+
+
+def test_an_uncalibrated_disk_can_be_steered_instead(uncalibrated):
+    uncalibrated.policy("db", WEIGHT)
+    edit = uncalibrated.doctor().finding("uncalibrated")["remedy"].split("`")[5]
+    uncalibrated.file("host.yaml", edit.replace("/dev/sdc", uncalibrated.host.node("sdc")))
+    uncalibrated.apply()
+    assert uncalibrated.doctor().cases == {}
+
+
+@pytest.mark.parametrize("storage", ["nfs", "raid5"])
+def test_following_the_advice_for_shared_storage_leaves_the_check_ok(kvm, storage):
+    place = getattr(kvm.host, storage)()
+    for name in ("db", "web"):
+        if storage == "nfs":
+            (place / name).touch()
+        kvm.guest(name, disk(place / name if storage == "nfs" else kvm.volume_on(name, "md0")))
+    kvm.policy("db", WEIGHT)
+    seen = kvm.doctor()
+    assert set(seen.cases) == {"not-enforced", "unsteered"}
+    kvm.file("host.yaml", seen.finding("unsteered")["remedy"].split("`")[1])
+    kvm.apply()
+    assert kvm.doctor().cases == {}
+    assert kvm.run("status", "--check")[0] == 0
+
+
+def test_entries_that_match_nothing_or_the_same_datastore_are_reported(kvm):
+    folder = kvm.host.nfs()
+    (folder / "db").touch()
+    kvm.guest("db", disk(folder / "db"))
+    entries = f"a: {{match: [{folder}]}}, b: {{match: ['nfs://filer', /mnt/typo]}}"
+    kvm.file("host.yaml", f"datastores: {{{entries}}}")
+    findings = [
+        each for each in kvm.report("doctor")["findings"] if each["id"] == "datastore-entry"
+    ]
+    assert {case["detail"] for each in findings for case in each["cases"]} == {
+        "b: nfs://filer already belongs to the entry a",
+        "b: no guest's disk is on /mnt/typo",
+    }
+
+
+def test_direct_io_is_not_advised_where_it_would_be_unenforceable(kvm, monkeypatch):
+    (kvm.images / "db").touch()
+    kvm.guest("db", disk(kvm.images / "db", driver="cache='writeback' iothread='1'"))
+    assert "cache-writeback" in kvm.doctor().cases
+    monkeypatch.setattr(direct_io, "read_obstacle", lambda path: "it has no direct I/O")
+    assert "cache-writeback" not in kvm.doctor().cases

@@ -140,7 +140,8 @@ def test_without_libvirt_the_rest_is_checked(kvm):
     seen = kvm.doctor("db")
     assert (seen.status, list(seen.cases)) == (3, ["hypervisor"])
     assert {name for name, result in seen.results.items() if result == "passed"} == {
-        *("hook-installed", "service", "paused", "cgroup-v2", "policy-files", "mitigations")
+        "datastore-entry",
+        *("hook-installed", "service", "paused", "cgroup-v2", "policy-files", "mitigations"),
     }
     assert "cannot connect to libvirt" in seen.unchecked["thin-chunk"]
 

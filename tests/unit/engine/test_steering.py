@@ -62,9 +62,11 @@ def report(kvm, own=(), **fields):
     """Write the report of a service that sees everything in the ledger."""
     seen = {
         each.id: {"trouble": None, "latency": 9000, "misses_target": False, "capacity": None}
+        | {"congested": False, "threshold": None}
         | {
             "participants": {
-                guest["key"]: {"trouble": None, "unmet": None, **dict(own)}
+                guest["key"]: {"trouble": None, "unmet": None, "caps": {}}
+                | {"iops": 0, "bandwidth": 0, **dict(own)}
                 for guest in each.participants
             }
         }

@@ -118,3 +118,20 @@ tests:
           - {labels: '{device="sda",domain="web"}', value: 250}
           - {labels: '{device="sdb",domain="db"}', value: 375}
           - {labels: '{device="sdb",domain="web"}', value: 625}
+
+  - name: a guest's share of a datastore covers all of its disks there
+    interval: 1m
+    input_series:
+      - {series: 'vm_iopolicy_disk_datastore_info{domain="db",disk="vda",datastore="san"}', values: 1x10}
+      - {series: 'vm_iopolicy_disk_datastore_info{domain="db",disk="vdb",datastore="san"}', values: 1x10}
+      - {series: 'vm_iopolicy_disk_datastore_info{domain="web",disk="vda",datastore="san"}', values: 1x10}
+      - {series: 'vm_iopolicy_disk_requests_total{domain="db",disk="vda",direction="read"}', values: 0+60x10}
+      - {series: 'vm_iopolicy_disk_requests_total{domain="db",disk="vdb",direction="write"}', values: 0+120x10}
+      - {series: 'vm_iopolicy_disk_requests_total{domain="web",disk="vda",direction="read"}', values: 0+60x10}
+      - {series: 'vm_iopolicy_disk_requests_total{domain="web",disk="vdb",direction="read"}', values: 0+600x10}
+    promql_expr_test:
+      - expr: domain_datastore:vm_iopolicy_share:ratio_rate5m
+        eval_time: 8m
+        exp_samples:
+          - {labels: 'domain_datastore:vm_iopolicy_share:ratio_rate5m{domain="db",datastore="san"}', value: 0.75}
+          - {labels: 'domain_datastore:vm_iopolicy_share:ratio_rate5m{domain="web",datastore="san"}', value: 0.25}

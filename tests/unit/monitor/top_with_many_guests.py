@@ -46,7 +46,7 @@ class ManyGuests:
             for name, rate in RATES.items()
         ]
         total = DiskCounters(reading(now, sum(RATES.values()) - 1), None)
-        return Sample(now, {DISK: total}, users, {}, [])
+        return Sample(now, {DISK: total}, users, {}, [], {}, {})
 
     def take_caps(self):
         return {}

@@ -70,13 +70,17 @@ def _count(text: str) -> int:
 def _print(tables: Tables, console: Console | None) -> None:
     from vm_iopolicy.monitor import table
 
-    for titles, rows in ((table.DISKS, tables.disks), (table.GUESTS, tables.guests)):
+    for titles, rows in (
+        (table.DISKS, tables.disks),
+        (table.DATASTORES, tables.datastores),
+        (table.GUESTS, tables.guests),
+    ):
         if console:
             for line in table.fitted(titles, rows, console.width):
                 console.print(line, no_wrap=True)
         else:
             print_columns(table.plain(titles, rows))
-        if rows is tables.disks and rows:
+        if rows and rows is not tables.guests:
             print()
     for note in tables.notes:
         print(note)

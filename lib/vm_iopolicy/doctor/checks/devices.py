@@ -83,7 +83,8 @@ def cache_writeback(facts: Facts) -> Results:
     def examine(_: GuestFacts, config: GuestConfig) -> Iterator[str]:
         cached = (disk for disk in config.disks if disk.cache == "writeback")
         local = (disk for disk in cached if disk.path and disk.writable)
-        return (disk.name for disk in local if not _must_be_cached(facts, disk))
+        able = (disk for disk in local if not _lacks_direct_io(facts, disk))
+        return (disk.name for disk in able if not _must_be_cached(facts, disk))
 
     remedy = (
         "Keep the cache only with reliable power and backups. Otherwise give the disk "
@@ -141,7 +142,8 @@ def no_iothread(facts: Facts) -> Results:
         return (disk.name for disk in capable if not disk.has_iothread)
 
     remedy = (
-        "Put `iothreads: {count: 1}` in the guest's policy, or `profile: general`, which has it. "
+        "Put `iothreads: {count: 1}` in the guest's policy. `profile: general` has it too, but "
+        "also has a weight, which needs a calibrated disk or `controller: throttle` in host.yaml. "
         f"{NEXT_START}"
     )
     return check_each_guest(facts, examine, remedy, only=LIBVIRT)
@@ -201,3 +203,8 @@ def bridge_missing(facts: Facts) -> Results:
 def _must_be_cached(facts: Facts, disk: DiskFacts) -> bool:
     backing = facts.backings.get(disk.path or "")
     return isinstance(backing, StorageFacts) and not backing.direct_writes_are_safe
+
+
+def _lacks_direct_io(facts: Facts, disk: DiskFacts) -> bool:
+    backing = facts.backings.get(disk.path or "")
+    return isinstance(backing, StorageFacts) and not backing.has_direct_io

@@ -15,6 +15,7 @@ from vm_iopolicy.doctor.facts import (
     guests_of,
 )
 from vm_iopolicy.doctor.gather import (
+    datastores,
     installation,
     libvirtd,
     policies,
@@ -74,6 +75,7 @@ def facts(paths: Paths) -> Facts:
         else [],
         uncalibrated=attempt(lambda: policies.uncalibrated(files, paths)),
         backings=backings,
+        datastores=attempt(lambda: datastores.facts(files, guests)),
         volumes=attempt(storage.volumes) if any(each.volumes for each in seen) else {},
         udev=by_udev,
         tuned=by_tuned,

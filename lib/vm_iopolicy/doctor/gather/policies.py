@@ -68,8 +68,9 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
     rows += [(None, row) for row in status_report.host_settings(in_force, paths)]
     for domain in Inventory.connect().unless_congested().domains(in_force.host):
         has_policy = resolve(in_force, domain.name, domain.uuid)
-        if not (report := has_policy and status_report.domain_report(domain, in_force, paths)):
+        if not (examined := has_policy and status_report.examine(domain, in_force, paths)):
             continue
+        report = examined.report
         if report["unseen"]:
             found.append(
                 UnmetSetting(domain.name, "", report["settings"][0]["reason"], is_unknown=True)
@@ -87,10 +88,14 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
 def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
     """Return the names of the physical disks that would use iocost if they had a model."""
     host = disk_controllers.HostDisks(files.host, paths)
+    steered = {
+        disk for each in filter(host.is_steered, host.named_datastores) for disk in each.disks
+    }
     return frozenset(
         disk.name
         for disk in (disks.physical() if queues.has_iocost() else ())
         if host.choice(disk) not in (disk_controllers.BFQ, "off") and not host.model(disk)
+        if disk not in steered
     )
 
 

@@ -129,6 +129,7 @@ def _disks(definition: Definition, policy: Policy | None) -> Iterator[DiskFacts]
             is_vhost_user=seen.kind == "vhostuser",
             has_iothread=definition.has_iothread(seen.name),
             has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, seen.name),
+            described=seen,
         )
 
 

@@ -24,8 +24,11 @@ def backing(path: str) -> StorageFacts:
         return StorageFacts("missing")
     found = disks.locate(path)
     is_safe = direct_io.write_obstacle(path) is None
+    is_direct = direct_io.read_obstacle(path) is None
     if not found.device:
-        return StorageFacts(found.kind, is_local=False, direct_writes_are_safe=is_safe)
+        return StorageFacts(
+            found.kind, is_local=False, direct_writes_are_safe=is_safe, has_direct_io=is_direct
+        )
     name = found.device.name
     is_own = found.kind == "block" and not found.is_partition
     read_ahead = (
@@ -37,6 +40,8 @@ def backing(path: str) -> StorageFacts:
         volumes=tuple(dict.fromkeys(_volumes_beneath(name))),
         devices=tuple(dict.fromkeys([name] * is_own + [disk.name for disk in found.disks])),
         direct_writes_are_safe=is_safe,
+        has_direct_io=is_direct,
+        reaches_its_disks=not found.obstacle,
     )
 
 

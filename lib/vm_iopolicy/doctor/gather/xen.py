@@ -22,7 +22,7 @@ from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
-from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, GuestDevices
@@ -160,6 +160,8 @@ def _disk(
         "none" if direct else "writeback",
         disk.writable,
         has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, disk.name),
+        described=cgroup_placement.describe(disk, direct),
+        is_qdisk=disk.backing == guest_devices.TAP,
     )
 
 

@@ -1,0 +1,46 @@
+"""Divides the I/O on a disk or a datastore among those who did it, by requests and by bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts
+
+
+def shares(used: dict[str, Counts]) -> dict[str, float]:
+    """Return the mean of each consumer's fraction of the requests and its fraction of the bytes.
+
+    Either figure alone would hide a guest with many small requests, or one with few large ones.
+    """
+    by_requests, by_size = (
+        fractions({instance: of(each) for instance, each in used.items()})
+        for of in (requests, size)
+    )
+    return fractions({instance: by_requests[instance] + by_size[instance] for instance in used})
+
+
+def fractions(amounts: dict[str, float]) -> dict[str, float]:
+    whole = sum(amounts.values()) or 1
+    return {instance: amount / whole for instance, amount in amounts.items()}
+
+
+def total(parts: Collection[Counts]) -> Counts:
+    return {key: sum(each[key] for each in parts) for key in AMOUNTS}
+
+
+def requests(counts: Counts) -> float:
+    return counts.get("reads", 0) + counts.get("writes", 0)
+
+
+def size(counts: Counts) -> float:
+    return counts.get("read_bytes", 0) + counts.get("write_bytes", 0)
+
+
+def latency_ms(parts: Collection[Counts]) -> float | None:
+    timed = sum(each.get("timed_reads", 0) + each.get("timed_writes", 0) for each in parts)
+    seconds = sum(each.get("read_time", 0) + each.get("write_time", 0) for each in parts)
+    return round(1000 * seconds / timed, 3) if timed else None
+
+
+def percent(part: float | None) -> float | None:
+    return None if part is None else round(100 * min(1, part), 1)
