@@ -75,7 +75,7 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
         (
             "{}",
             "sdc has no I/O controller; run: vm-iopolicy calibrate sdc; "
-            "or add to host.yaml: disks: {sdc: {controller: throttle}}",
+            "or add to host.yaml: disks: {/dev/sdc: {controller: throttle}}",
         ),
         ("{controller: bfq}", "sdc uses BFQ, which is too imprecise for a minimum"),
     ],

@@ -64,7 +64,7 @@ def case(engine, sda):
 def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sda):
     assert case.status(io=WEIGHT) == (
         "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda; "
-        "or add to host.yaml: disks: {sda: {controller: throttle}}"
+        "or add to host.yaml: disks: {/dev/sda: {controller: throttle}}"
     )
     assert not queues.iocost_is_on(sda)
 

@@ -119,7 +119,7 @@ class GuestStorage:
             return shared.control
         if queues.iocost_is_on(shared.disk):
             return Control(shared.control.controller)
-        remedy = f"add to host.yaml: disks: {{{shared.name}: {{controller: iocost}}}}"
+        remedy = f"add to host.yaml: disks: {{/dev/{shared.name}: {{controller: iocost}}}}"
         return Control(None, (), f"{shared.name} has no I/O controller; {remedy}")
 
     def caps(self, disk: GuestDisk) -> set[Cap]:
@@ -144,7 +144,7 @@ class GuestStorage:
             if any(self.host.choice(disk) == "off" for disk in storage.disks):
                 return None
             if len(storage.disks) == 1:
-                return f"or add to host.yaml: disks: {{{storage.disks[0].name}: {{{STEER}}}}}"
+                return f"or add to host.yaml: disks: {{/dev/{storage.disks[0].name}: {{{STEER}}}}}"
         match = os.path.dirname(source) if storage and storage.kind == "file" else source
         entry = f"{{match: [{json.dumps(match)}], {STEER}}}"
         return f"to have the service steer it, add to host.yaml: datastores: {{NAME: {entry}}}"
