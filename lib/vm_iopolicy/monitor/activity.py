@@ -213,21 +213,24 @@ def _guest_disk_row(
     earlier = {(d.name, d.served.cgroup): d.costs for d in previous.drives} if previous else {}
     costs = rates(earlier.get((drive.name, drive.served.cgroup)), drive.costs) or {}
     counts = served.get(drive.name)
+    shared = {} if drive.removable else consumer.shared_limits
+    limits = _lowest_limits({OF_DISK: drive.served.limit, **shared})
     throttled = _throttled(counts, timer.percent(drive.name), costs.get("held"))
     # A cap is below the limit, and takes its place in the hypervisor or the kernel.
     if drive.cap or any(
         d.cap for d in (previous.drives if previous else ()) if d.name == drive.name
     ):
         throttled |= {"at_cap_percent": throttled["at_limit_percent"], "at_limit_percent": None}
+    elif not limits and any(each.cap for each in consumer.drives):
+        # The guest's io.max has been timed for all of its disks, but it is another disk's cap.
+        throttled["at_limit_percent"] = None
     return {
         "name": drive.name,
         "on": [disk.name for disk in drive.beneath],
         "removable": drive.removable,
         **_figures(counts),
         "limit": drive.served.limit,
-        "lowest_limits": _lowest_limits(
-            {OF_DISK: drive.served.limit, **({} if drive.removable else consumer.shared_limits)}
-        ),
+        "lowest_limits": limits,
         "cap": dict(drive.cap),
         **throttled,
     }

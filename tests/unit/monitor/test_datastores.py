@@ -96,6 +96,17 @@ def test_the_last_report_of_a_stuck_service_is_not_shown_as_the_present(congeste
     assert "has done nothing" in store["trouble"]
 
 
+def test_a_cap_in_io_max_is_not_taken_for_a_limit_on_the_guests_other_disk(host):
+    host.boot("db", "io: {weight: 400}", ["raid"])
+    host.boot("web", "io: {weight: 100}", ["raid", "nfs"])
+    host.demands["web", "vdb"] = 5
+    host.run(12)
+    capped, other = by_name(host.kvm.report("top", "--once"))["web"]["disks"]
+    assert capped["cap"]["read_iops"] == pytest.approx(200, rel=0.2)
+    assert (capped["at_cap_percent"], capped["lowest_limits"]) == (100, [])
+    assert (other["cap"], other["at_limit_percent"]) == ({}, None)
+
+
 def test_datastores_that_are_not_steered_are_measured_too(host):
     host.kvm.file("host.yaml", "")
     for name, storage in (("a", "nfs"), ("b", "nfs"), ("c", "raid")):

@@ -109,3 +109,16 @@ def test_metrics_leave_libvirtd_alone_and_take_any_name(site, io):
     assert status == 0
     labels = r'direction="read",disk="xvda",domain="a\"\\\n"'
     assert f"vm_iopolicy_disk_requests_total{{{labels}}} 30.0\n" in out
+
+
+def test_guests_on_parity_raid_have_shares_of_the_array(site, io):
+    site.host.raid5()
+    for domid, rate in ((1, 25), (2, 75)):
+        disk = Disk(site.add_volume(f"dm-{domid}", "md0"))
+        keep_reading(io, site.create(disk, name=f"g{domid}", domid=domid), rate, "md0")
+    report = site.report("top", "--once")
+    found = {name: each["datastore_shares"][0]["percent"] for name, each in by_name(report).items()}
+    assert found == {"g1": 25, "g2": 75}
+    assert [(d["name"], d["iops"], d["latency_ms"]) for d in report["datastores"]] == [
+        ("md0", 100, 5)
+    ]
