@@ -39,7 +39,8 @@ def collect(paths: Paths, timeout: float, may_start: bool) -> tuple[Exposition, 
     def report() -> dict[str, Any]:
         if not may_start:
             refuse_to_start_libvirtd()
-        return status_report.report(Inventory.connect().unless_congested(), paths, [])
+        inventory = Inventory.connect().unless_congested()
+        return status_report.report(inventory, paths, [], with_datastores=False)
 
     out.add("collected_timestamp_seconds", round(time.time(), 3))
     out.add("service_up", qos_targets.is_governed() and not qos_targets.trouble())

@@ -32,13 +32,17 @@ if TYPE_CHECKING:
 
 class Examined(NamedTuple):
     report: dict[str, Any]
-    disks_in_use: Sequence[
-        GuestDisk
-    ]  # Empty unless the domain runs, is managed and could be examined.
+    # Empty unless the domain runs, is managed and could be examined.
+    disks_in_use: Sequence[GuestDisk]
 
 
-def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, Any]:
-    """Return the report of `status --json`. Without `names` it covers every domain and the host."""
+def report(
+    inventory: Inventory, paths: Paths, names: list[str], with_datastores: bool = True
+) -> dict[str, Any]:
+    """Return the report of `status --json`. Without `names` it covers every domain and the host.
+
+    Measuring the datastores takes time, so a caller that does not show them can leave them out.
+    """
     policies = store.load(paths)
     domains = inventory.select(inventory.domains(policies.host), names)
     examined = [each for domain in domains if (each := examine(domain, policies, paths))]
@@ -58,7 +62,9 @@ def report(inventory: Inventory, paths: Paths, names: list[str]) -> dict[str, An
         "domains": [each for each in reports if each["managed"]],
         "host": of_host,
         "disks": disk_report.governed_disks(),
-        "datastores": _datastores(examined, policies, paths, bool(names)),
+        "datastores": _datastores(examined, policies, paths, bool(names))
+        if with_datastores
+        else [],
         "unmanaged": [each["name"] for each in reports if not each["managed"]],
         "refused": [each for each in incidents if each["refused"]],
         "failures": [each for each in incidents if not each["refused"]],

@@ -190,3 +190,14 @@ def test_plan_divides_each_steered_datastore_and_explains_the_others(kvm):
     lines = kvm.run("plan")[1].splitlines()
     assert "weights have no effect on datastore nfs://filer" in lines
     assert "shares of datastore san, when all are busy" in lines
+
+
+def test_metrics_and_the_plugin_do_not_wait_to_measure_a_datastore(host):
+    host.kvm.file("host.yaml", "{}")
+    host.boot("db", "disks: {vda: {limit: {iops: 50}}}")
+    began = host.now
+    host.kvm.run("metrics")
+    host.kvm.run("status", "--check")
+    assert host.now == began
+    host.kvm.run("status")
+    assert host.now > began

@@ -102,7 +102,7 @@ def test_drift_a_pause_and_overrides_show(watched, monkeypatch):
     ends = ("1970-01-01T00:01:00Z", "1970-01-01T00:02:00Z")
     more = {"paused": {"since": ends[0]}, "overrides": [{"domain": "db", "until": e} for e in ends]}
     usual = status_report.report
-    monkeypatch.setattr(status_report, "report", lambda *arguments: usual(*arguments) | more)
+    monkeypatch.setattr(status_report, "report", lambda *given, **_: usual(*given) | more)
     found = values(watched.site.run("metrics")[1])
     assert found['setting_state{domain="db",key="io.weight",state="drifted"}'] == 1
     assert (found['settings{state="drifted"}'], found['settings{state="enforced"}']) == (1, 0)
@@ -154,7 +154,7 @@ def test_without_the_hypervisor_no_old_value_stays(watched, tmp_path, monkeypatc
 def test_settings_that_hang_cost_no_counters(watched, monkeypatch):
     watched.boot("db")
     over = threading.Event()
-    monkeypatch.setattr(status_report, "report", lambda *_: over.wait())
+    monkeypatch.setattr(status_report, "report", lambda *_, **__: over.wait())
     status, out, errors = watched.site.run("metrics", "--timeout=2")
     over.set()
     assert (status, errors) == (1, "no settings: no answer within 2 s\n")

@@ -52,7 +52,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 def _check(args: argparse.Namespace, paths: Paths) -> int:
     try:
-        report = status_report.report(Inventory.connect().unless_congested(), paths, args.domains)
+        inventory = Inventory.connect().unless_congested()
+        report = status_report.report(inventory, paths, args.domains, with_datastores=args.json)
         result = nagios.evaluate(report)
     except Exception as error:  # A traceback exits with 1, which would mean WARNING.
         report, result = {}, nagios.PluginResult(nagios.UNKNOWN, cause(error), {})
