@@ -13,6 +13,7 @@ from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.service import governor
 from vm_iopolicy.service.steering import datastore, qemu, steering
+from vm_iopolicy.service.steering.qemu_guest import Request, ThrottleCap
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.threads import in_background
 
@@ -243,3 +244,65 @@ def test_without_a_steered_datastore_nothing_is_steered_or_reported(host):
     host.boot("a", "io: {weight: 400}")
     host.run(3)
     assert not (host.governor._steering or host.qemu.calls or kernel.exists(steered.REPORT))
+
+
+def test_a_guest_is_still_counted_after_it_has_joined_the_guests_of_other_storage(host):
+    host.boot("both", "io: {weight: 100}", ["nfs", "nfs"])
+    host.boot("low", "io: {weight: 100}")
+    host.demands |= dict.fromkeys(host.demands, 10)
+    both, low = (host.domain(name).UUIDString() for name in ("both", "low"))
+    host.run(1)
+    for datastores in ({"datastore:nfs"}, {"datastore:nfs", "datastore:other"}):
+        host.governor._steering._in_qemu |= {
+            both: frozenset({"datastore:nfs", "datastore:other"}),
+            low: frozenset(datastores),
+        }
+        host.run(10)
+        assert (host.report("low")["trouble"], host.report("low")["iops"]) == (None, 10)
+
+
+def test_a_guest_is_followed_while_its_first_cap_waits_to_be_written(host):
+    host.boot("low", "io: {weight: 100}")
+    host.run(2)
+    throttles, uuid = host.governor._steering._qemu, host.domain("low").UUIDString()
+    guest = throttles._guests[uuid]
+    guest.wanted = Request({"vda": ThrottleCap({"iops": 7})})
+    host.kvm.file("host.yaml", "{}")
+    host.kvm.apply()
+    throttles.follow({})
+    guest.carry_out(connection.Connection(), host.kvm.paths, host.governor.events)
+    assert host.throttle("low") == {"total_iops_sec": 7}
+    host.run(3)
+    assert (host.throttle("low"), host.has_traces()) == ({}, False)
+
+
+def test_a_cap_is_lifted_when_there_is_no_room_to_record_that(host, monkeypatch):
+    def refuse(*_):
+        raise libvirt.libvirtError("cannot write the status file: No space left on device")
+
+    contend(host)
+    monkeypatch.setattr(libvirt.virDomain, "setMetadata", refuse)
+    host.governor._steering.lapse()
+    host.governor._steering._qemu.wait(5)
+    assert host.throttle("low") == {"total_iops_sec": 999_999_999}
+
+
+@pytest.mark.parametrize("seconds", [0, 4])
+def test_one_field_of_io_max_that_is_set_by_hand_keeps_no_cap_in_the_others(host, seconds):
+    host.boot("high", "io: {weight: 400}", ["raid"])
+    host.boot("low", None, ["raid"])
+    host.run(SETTLED)
+    ((file, device),) = adjustments.places()
+    kernel.write(file, f"{device} wiops=33")
+    host.run(seconds)
+    host.kvm.run("service", "--ended")
+    assert adjustments.lines(file) == {device: "rbps=max wbps=max riops=max wiops=33"}
+
+
+def test_the_removal_of_the_package_does_not_wait_for_a_stalled_qemu(host, monkeypatch):
+    host.boot("low", None)
+    asked, stalled = [], (libvirt.VIR_DOMAIN_CONTROL_OCCUPIED, 0, 60_000)
+    monkeypatch.setattr(libvirt.virDomain, "controlInfo", lambda *_: stalled)
+    monkeypatch.setattr(connection.DomainHandle, "live_xml", lambda _: asked.append(True))
+    assert connection.SILENT in "".join(host.kvm.run("revert", "--for-removal")[1:])
+    assert not asked

@@ -1,7 +1,7 @@
 """Applies and removes the governor's temporary adjustments of single lines in cgroup files.
 
 Knobs read the line that an adjustment has replaced, so an adjustment never counts as drift and
-never becomes an original value. An adjustment ends when anyone else writes its line. To change
+never becomes an original value. An adjustment ends where anyone else overwrites it. To change
 adjustments, a caller must hold the ledger's lock.
 """
 
@@ -39,9 +39,8 @@ def original_lines(file: str) -> dict[str, str]:
     while (again := lines(file)) != found:
         found, adjusted = again, _of_file(file)
     for device, adjustment in adjusted.items():
-        if found.get(device) in adjustment["written"]:
-            found[device] = adjustment["beneath"]
-    return {device: line for device, line in found.items() if line is not None}
+        found[device] = _without(adjustment, found.get(device)) or ""
+    return {device: line for device, line in found.items() if line}
 
 
 def places() -> list[Place]:
@@ -60,12 +59,12 @@ def announce(due: dict[Place, str]) -> None:
     record = _load()
     for (file, device), line in due.items():
         found, adjustment = lines(file).get(device), record.get(file, {}).get(device)
-        is_adjusted = adjustment and found in adjustment["written"]
+        beneath = _without(adjustment, found) if adjustment else found
         # The record is written first, and has both the old and the new line. It is then correct
         # for readers that hold no lock, and after a crash.
         record.setdefault(file, {})[device] = {
-            "beneath": adjustment["beneath"] if adjustment and is_adjusted else found,
-            "written": [found, line] if is_adjusted else [line],
+            "beneath": beneath,
+            "written": [line] if found == beneath else [found, line],
         }
     _save(record)
 
@@ -81,8 +80,9 @@ def remove(chosen: Iterable[Place]) -> None:
         if not (adjustment := record.get(file, {}).get(device)):
             continue
         try:
-            if lines(file).get(device) in adjustment["written"]:
-                write(file, device, adjustment["beneath"] or BLANK[file.rpartition("/")[2]])
+            found = lines(file).get(device)
+            if (original := _without(adjustment, found)) != found:
+                write(file, device, original or BLANK[file.rpartition("/")[2]])
         except OSError as error:
             refusals.append(error)
             continue
@@ -109,6 +109,26 @@ def write(file: str, device: str, line: str) -> None:
         # The cgroup or the disk can disappear at any moment.
         if error.errno not in (errno.ENOENT, errno.ENODEV):
             raise
+
+
+def _without(adjustment: dict[str, Any], found: str | None) -> str | None:
+    """Return what the line would be without the adjustment.
+
+    A write to io.max keeps the fields that it does not name, so the rest of a cap can still be
+    there. Only its bandwidth shows that, because a limit could have the same IOPS by chance.
+    """
+    beneath: str | None = adjustment["beneath"]
+    if found in adjustment["written"]:
+        return beneath
+    if not found or "riops=" not in found:
+        return found
+    original = (beneath or BLANK["io.max"]).split()
+    ours = {field for line in adjustment["written"] for field in line.split()} - set(original)
+    if not any("bps=" in field for field in ours.intersection(found.split())):
+        return found
+    fields = zip(found.split(), original, strict=True)
+    line = " ".join(earlier if field in ours else field for field, earlier in fields)
+    return None if line == BLANK["io.max"] else line
 
 
 def _of_file(file: str) -> dict[str, Any]:

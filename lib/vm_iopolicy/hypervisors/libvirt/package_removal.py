@@ -35,6 +35,7 @@ def revert_all(revert: Callable[[QemuDomain], None]) -> Iterator[str]:
 
 
 def _revert_domain(domain: DomainHandle, revert: Callable[[QemuDomain], None]) -> Iterator[str]:
+    domain.refuse_if_stalled()
     throttle_caps.remove(domain)
     throttle_caps.remove_from_stored(domain)
     revert(QemuDomain(domain))

@@ -76,7 +76,12 @@ def write(
         if caps := [each for each in (found, wanted) if not cap_record.is_same(each, limit)]:
             entries[disk] = cap_record.Entry(limit, caps)
     if any(throttle in capped for throttle in changes):
-        _record(domain, entries)
+        try:
+            _record(domain, entries)
+        except api.libvirtError:
+            # libvirt cannot store the record on a full /run, which must not keep a cap in force.
+            if any(values != OUT_OF_REACH for values in capped.values()):
+                raise
     for disk, wanted in changes.items():
         parameters = call_parameters(wanted)
         announce(disk, parameters)

@@ -50,7 +50,11 @@ class QemuThrottles:
         kept = {
             uuid: guest
             for uuid, guest in self._guests.items()
-            if uuid in datastores or guest.is_throttled or guest.is_being_changed
+            # A cap that is only wanted may be waiting in a writer's queue.
+            if uuid in datastores
+            or guest.wanted.caps
+            or guest.is_being_changed
+            or guest.is_throttled
         }
         self._guests = kept | {uuid: QemuGuest(uuid) for uuid in datastores.keys() - kept.keys()}
         by_storage = defaultdict(list)

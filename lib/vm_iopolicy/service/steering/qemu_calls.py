@@ -86,6 +86,10 @@ class QemuCalls:
         with suppress(Error), translated():
             connection = self._connect()
             domains = [guest.domain for guest in guests]
+            for guest, domain in zip(guests, domains, strict=True):
+                # A guest that has come from other storage needs a handle of this connection.
+                if domain and domain.connection is not connection:
+                    guest.is_stale = True
             if handles := [d.handle for d in domains if d and d.connection is connection]:
                 ask = connection.handle.domainListGetStats
                 answers = ask(handles, api.VIR_DOMAIN_STATS_BLOCK, no_wait)
