@@ -26,6 +26,37 @@ class TokenBucket(Device):
         self.clock.after(wait + self._base, request.done)
 
 
+class StallingBucket(TokenBucket):
+    """A slow token bucket whose answers are held up now and then, as on the lab's busy machine."""
+
+    def __init__(self, clock, chance):
+        super().__init__(clock, iops=55, burst=0.5)
+        self._chance, self._stall = chance, (0.0, 0.0)
+
+    def submit(self, request):
+        super().submit(request._replace(done=lambda: self._answer(request.done)))
+
+    def _answer(self, done):
+        now = self.clock.now
+        while self._stall[1] < now:
+            start = self._stall[1] + self._chance.expovariate(1.5)
+            self._stall = start, start + self._chance.uniform(0.05, 0.6)
+        self.clock.after(self._stall[1] - now if now >= self._stall[0] else 0, done)
+
+
+def like_the_lab(guests, path="nfs", seed=1, **options):
+    """Return a simulation whose counts are as noisy as those of real guests in the lab."""
+    for guest in guests:
+        guest.batch = 1 if guest.pace else 8
+
+    def device(clock):
+        return StallingBucket(clock, random.Random(seed))
+
+    simulation = Simulation(guests, device, path, seed, **options)
+    simulation.stale = 0 if path == "block" else 0.3
+    return simulation
+
+
 DEVICES = MODELS | {
     "bucket": TokenBucket,
     "uncongested": lambda clock: TokenBucket(clock, iops=1e6, base=0.05),
@@ -70,6 +101,7 @@ class Guest:
         self.weight, self.depth, self.size, self.pace = weight, depth, size, pace
         self.host = host  # None is a machine that nobody manages.
         self.policy = policy
+        self.batch = 1  # It sends more only when it can send this many.
         self.cap = self.throttle = None
         self.history = []  # Its requests in each second.
         self.in_flight = self.completed = 0
@@ -85,7 +117,10 @@ class Simulation:
         self.clock, self.random = Clock(), random.Random(seed)
         self.device = DEVICES.get(device, device)(self.clock)
         self.writes, self.reports, self.latencies = 0, {}, []
-        self._counted = {}
+        self.stale = (
+            0  # How often a guest's counters are late, so that its last rates are repeated.
+        )
+        self._counted, self._consumers = {}, {}
         for host in sorted({guest.host for guest in guests} - {None}):
             self._cycle_later(host, Controller(), Dither(), 1 + self.random.random())
 
@@ -108,6 +143,8 @@ class Simulation:
         return [sum(guest.history[-seconds:]) / seconds for guest in self.guests]
 
     def _issue(self, guest):
+        if guest.in_flight + guest.batch > guest.depth:
+            return
         while guest.in_flight < guest.depth:
             guest.in_flight += 1
             if guest.pace:
@@ -150,16 +187,18 @@ class Simulation:
         guests = {str(n): guest for n, guest in enumerate(self.guests) if guest.host == host}
         consumers, requests, time = {}, 0, 0.0
         for name, guest in guests.items():
-            now = guest.completed, guest.time_in_storage, guest.time_in_all
-            before, self._counted[name] = self._counted.get(name, (0, 0, 0)), now
-            count, in_storage, in_all = (a - b for a, b in zip(now, before, strict=True))
+            count, in_storage, _, _ = self._since_last((name, "kernel"), guest)
             requests, time = requests + count, time + in_storage
-            consumers[name] = Consumer(
-                Rate(count / seconds, count * guest.size / seconds),
-                guest.weight,
-                in_all / count if count and self.path != "block" else None,
-                **guest.policy,
-            )
+            is_late = self.stale and name in self._consumers and self.random.random() < self.stale
+            if not is_late:
+                count, _, in_all, elapsed = self._since_last((name, "guest"), guest)
+                self._consumers[name] = Consumer(
+                    Rate(count / elapsed, count * guest.size / elapsed),
+                    guest.weight,
+                    in_all / count if count and self.path != "block" else None,
+                    **guest.policy,
+                )
+            consumers[name] = self._consumers[name]
         latency = time / requests if requests and self.path != "nbd" else None
         caps, self.reports[host] = controller.step(
             Observation(seconds, consumers, latency, **self.stated)
@@ -173,6 +212,11 @@ class Simulation:
         for name, guest in guests.items():
             self._write(guest, (self.steered and caps.get(name)) or guest.policy.get("limit"))
         self._cycle_later(host, controller, dither, self.random.uniform(1, 1.02))
+
+    def _since_last(self, key, guest):
+        now = guest.completed, guest.time_in_storage, guest.time_in_all, self.clock.now
+        before, self._counted[key] = self._counted.get(key, (0, 0, 0, 0)), now
+        return [a - b for a, b in zip(now, before, strict=True)]
 
     def _write(self, guest, cap):
         if cap != guest.cap:

@@ -2,11 +2,12 @@
 
 import math
 import random
+from statistics import median
 
 import pytest
 
 from tests.devices.models import KIB, MIB
-from tests.simulator.datastore import Guest, Simulation, TokenBucket
+from tests.simulator.datastore import Guest, Simulation, TokenBucket, like_the_lab
 from tests.simulator.fleet import fleet, measure
 from vm_iopolicy.governor.steering.controller import Controller
 from vm_iopolicy.governor.steering.signals import UNLIMITED, Consumer, Observation, Rate, Tenant
@@ -40,6 +41,17 @@ def test_weights_hold_on_storage_that_was_never_seen_quiet(path, device, depth):
     rates = Simulation(three(depth), device, path).run(15).rates(15)
     assert_shares(rates, [4, 2, 1])
     assert sum(rates) >= 0.9 * sum(unmanaged)
+
+
+@PATHS
+def test_weights_hold_though_the_counts_are_noisy(path):
+    errors = []
+    for seed in range(9):
+        rates = like_the_lab(three(16), path, seed).run(25).rates(30)
+        errors.append(abs(percent(rates)[0] - 400 / 7))
+        assert sum(rates) >= 0.9 * 55
+    assert median(errors) <= 3
+    assert max(errors) <= 8
 
 
 def test_a_steady_load_needs_no_further_writes():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from vm_iopolicy.governor.steering.budget import Budget
 from vm_iopolicy.governor.steering.congestion import Threshold
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
@@ -24,14 +25,9 @@ DROPPED = 0.75
 WAITING = 0.75
 # A consumer is the only busy one when it has this much of the host's use, and no other wants more.
 LONE = 0.9
-# More is divided than was delivered, so that the storage stays busy: MARGIN of the use of the
-# waiting consumers. While none waits it is GROWTH of the total, doubled in each further period.
-MARGIN, GROWTH, FASTEST_GROWTH = 0.04, 0.03, 0.5
-# A change in what was delivered that is smaller than NOISE is followed only by SMOOTHING of it.
-NOISE, SMOOTHING = 0.12, 0.3
 # A consumer gets a cap when it uses EXCEEDED times its part, and loses it below UNUSED of it.
-EXCEEDED, UNUSED = 1.05, 0.5
-# A cap is written again when it is wrong by this fraction.
+EXCEEDED, UNUSED = 1.05, 0.3
+# A cap is written again when it is wrong by this fraction, and by a third of the noise.
 WORTH_WRITING = 0.025
 # A minimum counts as missed when it is missed by more than this fraction.
 TOLERANCE = 0.05
@@ -76,8 +72,8 @@ class Controller:
         self._caps: dict[str, float] = {}
         self._demands: dict[str, Demand] = {}
         self._latency_level = LatencyLevel()
-        self._growth = GROWTH
-        self._delivered = self._least_iops = self._too_slow_for = 0.0
+        self._budget = Budget()
+        self._least_iops = self._too_slow_for = 0.0
         self._wanted_caps = False
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
@@ -94,12 +90,15 @@ class Controller:
         is_lone = wanting <= {busiest} and period.used[busiest] >= LONE * period.delivered
 
         shares = Shares(period, demands)
-        budget = self._budget(period, waiting, regained)
+        budget = max(regained, self._budget.follow(period, waiting))
         fair = math.inf if is_lone else shares.level_for(budget)
         for_latency = self._level_for_latency(period, shares, is_lone)
         allowed = shares.at(min(fair, for_latency))
-        self._set_caps(allowed, period.used)
-        self._least_iops = DROPPED * period.total.iops if self._caps and fair < for_latency else 0
+        # The noise is that of the budget, and does not affect the level for the latency.
+        noise = self._budget.noise if fair < for_latency else 0
+        self._set_caps(allowed, period.used, noise)
+        dropped = DROPPED - 2 * noise
+        self._least_iops = dropped * period.total.iops if self._caps and fair < for_latency else 0
         for name in waiting if self._caps else ():
             self._demands[name].expect_gain(self._now, _sample(period, name), allowed[name])
 
@@ -120,7 +119,7 @@ class Controller:
         self._demands = {name: self._demands.get(name) or Demand() for name in period.used}
         regained = 0.0
         for name, demand in self._demands.items():
-            if before := demand.judge(self._now, _sample(period, name)):
+            if before := demand.judge(self._now, _sample(period, name), self._budget.noise):
                 regained = max(regained, before.delivered)
                 if self._threshold.is_harmless(self._now, before.latency, period.latency):
                     # The storage has no queue, so there is nothing to divide.
@@ -137,19 +136,6 @@ class Controller:
         step = max(used, period.delivered / len(period.used))
         return min(limit, used + step, max(used, self._demands[name].found))
 
-    def _budget(self, period: Period, waiting: set[str], regained: float) -> float:
-        """Return the rate to divide."""
-        if waiting:
-            change = period.delivered - self._delivered
-            self._delivered += change * (SMOOTHING if abs(change) < NOISE * period.delivered else 1)
-            extra, self._growth = MARGIN * sum(period.used[name] for name in waiting), GROWTH
-        else:
-            # If less was delivered, less was asked for, and the rest is free for the others.
-            self._delivered = max(self._delivered, period.delivered)
-            extra = self._growth * period.delivered
-            self._growth = min(FASTEST_GROWTH, 2 * self._growth)
-        return max(self._delivered, regained) + extra
-
     def _level_for_latency(self, period: Period, shares: Shares, is_lone: bool) -> float:
         if not period.stated_latency:
             self._latency_level = LatencyLevel()
@@ -159,15 +145,15 @@ class Controller:
             period.delay, period.seconds, period.delivered, present, is_lone
         )
 
-    def _set_caps(self, allowed: dict[str, float], used: dict[str, float]) -> None:
-        caps = {}
+    def _set_caps(self, allowed: dict[str, float], used: dict[str, float], noise: float) -> None:
+        caps, tolerated = {}, max(WORTH_WRITING, noise / 3)
         for name, rate in allowed.items():
             part, cap = max(LOWEST_LIMIT, rate), self._caps.get(name)
             if cap is None:
-                if used[name] > EXCEEDED * part:
+                if used[name] > (EXCEEDED + noise) * part:
                     caps[name] = part
             elif part < math.inf and used[name] >= UNUSED * min(part, cap):
-                caps[name] = part if abs(part - cap) > WORTH_WRITING * cap else cap
+                caps[name] = part if abs(part - cap) > tolerated * cap else cap
         # A short burst is left alone: the first caps need a second period that asks for them.
         if self._caps or self._wanted_caps:
             self._caps = caps
@@ -175,7 +161,7 @@ class Controller:
 
 
 def _sample(period: Period, name: str) -> Sample:
-    return Sample(period.used[name], period.delivered, period.latency)
+    return Sample(period.used[name], period.delivered, period.latency, bool(period.held))
 
 
 def _keeps_too_many_waiting(period: Period) -> bool:

@@ -20,7 +20,7 @@ OVERLOADED = 3
 FASTEST_FALL = 8.0
 # After CALM periods without delay, room has become free, and the gain grows by HASTE in each
 # further one. All hosts see that at the same time, so it favours none of them.
-CALM, HASTE, HIGHEST_GAIN = 3, 0.02, 0.15
+CALM, HASTE, HIGHEST_GAIN = 4, 0.02, 0.15
 # Against swings, the level is also lowered by this fraction for each second of the present delay.
 DAMPING, LONGEST_DAMPED = 0.25, 0.5
 # A lone consumer's rate counts as the same within SAME_RATE, and as its best from BEST of that.
