@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 
 import libvirt
 
-from vm_iopolicy.hypervisors.libvirt import throttle_call
+from vm_iopolicy.hypervisors.libvirt import direct_calls
 
 RATES = {
     unit: [f"{way}_{unit}_sec" for way in ("total", "read", "write")] for unit in ("iops", "bytes")
@@ -21,7 +21,9 @@ SETS = [
 SETS += [["size_iops_sec"], ["group_name"]]
 DISK = re.compile(r"<disk .*?</disk>", re.DOTALL)
 IOTUNE = re.compile(r"<iotune>.*?</iotune>", re.DOTALL)
-STATISTICS = [f"{way}.{what}" for way in ("rd", "wr") for what in ("reqs", "bytes", "times")]
+STATISTICS = [
+    f"{way}_{what}" for way in ("rd", "wr") for what in ("operations", "bytes", "total_times")
+]
 
 
 class FakeThrottles:
@@ -37,8 +39,9 @@ class FakeThrottles:
         replace(libvirt.virDomain, "XMLDesc", lambda d, *flags: self._xml(d, sum(flags)))
         replace(libvirt.virDomain, "blockIoTune", lambda d, disk, _: dict(self.of(d)[disk]))
         replace(libvirt.virDomain, "setBlockIoTune", lambda d, disk, to, _: self._set(d, disk, to))
-        replace(throttle_call, "set_live", self._set)
-        replace(libvirt.virConnect, "domainListGetStats", lambda _, ds, *__: self._statistics(ds))
+        replace(direct_calls, "set_throttle", self._set)
+        replace(direct_calls, "_get", self._statistics)
+        replace(libvirt.virDomain, "controlInfo", lambda d, *_: self._control(d.name()))
 
     def of(self, domain):
         """Return the running domain's throttles, by the disk's name."""
@@ -108,18 +111,13 @@ class FakeThrottles:
         fields = {"disk": disk, **parameters}
         self.on_event(domain, {f"blkdeviotune.{key}": value for key, value in fields.items()})
 
-    def _statistics(self, domains):
-        answers = []
-        for domain in domains:
-            found, name = {}, domain.name()
-            if name not in self._waited_for:
-                self._ask_qemu("statistics", name)
-                for n, disk in enumerate(self.of(domain)):
-                    counts = self.counts[name, disk]
-                    found |= {f"block.{n}.{key}": counts[key] for key in STATISTICS}
-                    found |= {f"block.{n}.name": disk, "block.count": n + 1}
-            answers.append((domain, found))
-        return answers
+    def _statistics(self, _function, domain, disk):
+        self._ask_qemu("statistics", domain.name())
+        return {key: self.counts[domain.name(), disk][key] for key in STATISTICS}
+
+    def _control(self, name):
+        is_waiting = name in self._waited_for
+        return [libvirt.VIR_DOMAIN_CONTROL_OCCUPIED, 0, 5000] if is_waiting else [0, 0, 0]
 
 
 def _target(disk):

@@ -14,6 +14,7 @@ from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.service import governor
 from vm_iopolicy.service.steering import datastore, qemu, steering
 from vm_iopolicy.service.steering.qemu_guest import Request, ThrottleCap
+from vm_iopolicy.service.steering.throttles import InQemu
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.threads import in_background
 
@@ -254,8 +255,10 @@ def test_a_guest_is_still_counted_after_it_has_joined_the_guests_of_other_storag
     host.run(1)
     for datastores in ({"datastore:nfs"}, {"datastore:nfs", "datastore:other"}):
         host.governor._steering._in_qemu |= {
-            both: frozenset({"datastore:nfs", "datastore:other"}),
-            low: frozenset(datastores),
+            both: InQemu(
+                frozenset({"vda", "vdb"}), frozenset({"datastore:nfs", "datastore:other"})
+            ),
+            low: InQemu(frozenset({"vda"}), frozenset(datastores)),
         }
         host.run(10)
         assert (host.report("low")["trouble"], host.report("low")["iops"]) == (None, 10)

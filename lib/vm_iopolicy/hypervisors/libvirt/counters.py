@@ -94,7 +94,7 @@ class QemuCounters:
         for _ in range(TRIES):
             with self._open_calls, translated():
                 answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, no_wait)
-            readings = readings_in(answers[0][1]) if answers else {}
+            readings = _readings(answers[0][1]) if answers else {}
             if readings or not self._has_counts:
                 return readings
             time.sleep(RETRY_DELAY)
@@ -118,8 +118,7 @@ class QemuCounters:
         return Served(readings.get(name), own_limit, caps)
 
 
-def readings_in(stats: dict[str, Any]) -> dict[str, Reading]:
-    """Return the counters in libvirt's block statistics of one domain, by the disk's name."""
+def _readings(stats: dict[str, Any]) -> dict[str, Reading]:
     found = {}
     for block in (f"block.{n}" for n in range(stats.get("block.count", 0))):
         if f"{block}.rd.reqs" not in stats:

@@ -13,8 +13,8 @@ from typing import Any
 
 from vm_iopolicy.engine.qos import steered
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, throttle_call
-from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, direct_calls
+from vm_iopolicy.hypervisors.libvirt.connection import SILENT, DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
 from vm_iopolicy.hypervisors.libvirt.xml import cap_record
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -48,16 +48,16 @@ def limit_of(live: Definition, disk: str) -> Iotune:
     return live.get(f"disk/{disk}/iotune") or {}
 
 
-def why_unchangeable(domain: DomainHandle) -> str | None:
-    """Return why a call would have to wait. This also waits for a change that is under way."""
+def refuse_if_busy(domain: DomainHandle) -> None:
+    """Raise Busy if a change would have to wait long. This waits for one that is under way."""
     if domain.is_stuck():
-        return "has a QEMU that does not answer"
+        raise Busy(SILENT)
     if why := domain.why_busy():
         # A backup can last for hours, and libvirt allows changes meanwhile.
         with suppress(api.libvirtError):
             if domain.handle.jobStats().get("operation") == api.VIR_DOMAIN_JOB_OPERATION_BACKUP:
-                return None
-    return why
+                return
+        raise Busy(f"the domain {why}")
 
 
 def write(
@@ -85,7 +85,7 @@ def write(
     for disk, wanted in changes.items():
         parameters = call_parameters(wanted)
         announce(disk, parameters)
-        throttle_call.set_live(domain.handle, disk, parameters)
+        direct_calls.set_throttle(domain.handle, disk, parameters)
     if not capped and (changes or live.has_cap_record):
         _record(domain, {})
 
@@ -103,8 +103,7 @@ def remove(domain: DomainHandle) -> None:
     """Remove any caps from the running guest."""
     if CAPS_NAMESPACE not in (domain.live_xml() or ""):
         return
-    if why := why_unchangeable(domain):
-        raise Busy(f"the domain {why}")
+    refuse_if_busy(domain)
     if xml := domain.live_xml():
         write(domain, Definition(xml), {})
 

@@ -18,7 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_calls import QemuCalls
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
-from vm_iopolicy.service.steering.throttles import Cap, Flow, Place, added, total_of
+from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place, added, total_of
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.paths import Paths
 
@@ -38,28 +38,26 @@ class QemuThrottles:
         # By the ids of the guests' datastores. A guest that is no longer steered has none.
         self._calls: dict[frozenset[str], QemuCalls] = {}
         # An earlier run of the service may have left caps.
-        self.follow(dict.fromkeys(capped_domains.uuids(), frozenset()))
+        self.follow(dict.fromkeys(capped_domains.uuids(), InQemu()))
 
     @property
     def is_idle(self) -> bool:
         """Whether no guest is steered, and none has a cap left."""
         return not self._guests
 
-    def follow(self, datastores: dict[str, frozenset[str]]) -> None:
+    def follow(self, steered: dict[str, InQemu]) -> None:
         """Steer these guests, given by UUID. Any other guest is kept until its caps are gone."""
         kept = {
             uuid: guest
             for uuid, guest in self._guests.items()
             # A cap that is only wanted may be waiting in a writer's queue.
-            if uuid in datastores
-            or guest.wanted.caps
-            or guest.is_being_changed
-            or guest.is_throttled
+            if uuid in steered or guest.wanted.caps or guest.is_being_changed or guest.is_throttled
         }
-        self._guests = kept | {uuid: QemuGuest(uuid) for uuid in datastores.keys() - kept.keys()}
+        self._guests = kept | {uuid: QemuGuest(uuid) for uuid in steered.keys() - kept.keys()}
         by_storage = defaultdict(list)
         for uuid, guest in self._guests.items():
-            by_storage[datastores.get(uuid, frozenset())].append(guest)
+            guest.disks, datastores = steered.get(uuid, InQemu())
+            by_storage[datastores].append(guest)
         self._calls = {
             ids: self._calls.get(ids) or QemuCalls(self._paths, self._events)
             for ids in {*by_storage, *(ids for ids, c in self._calls.items() if not c.is_idle())}
@@ -74,7 +72,7 @@ class QemuThrottles:
     def read_counters(self, due: Collection[str], silent: Collection[str]) -> None:
         """Begin to read the guests of the datastores that are due.
 
-        Those on `silent` storage have completed nothing, and the question could hang their QEMUs.
+        Those on `silent` storage are not asked, because they have completed nothing.
         """
         for ids, calls in self._calls.items():
             if ids.issubset(silent):

@@ -9,13 +9,13 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 
 from vm_iopolicy.host import log
-from vm_iopolicy.host.block import io_counters
-from vm_iopolicy.hypervisors.libvirt import counters, daemon
-from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection, api, translated
+from vm_iopolicy.hypervisors.libvirt import daemon
+from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest
@@ -25,9 +25,45 @@ from vm_iopolicy.util.threads import in_background
 
 # The most threads that read counters, and the most that write caps.
 MOST_THREADS = MOST_OPEN // 2
-# In seconds. A call counts as stuck after STUCK_AFTER, and a reading gets more time for each guest.
-STUCK_AFTER, TIME_PER_GUEST = 2.5, 0.01
+# In seconds.
+STUCK_AFTER = 2.0
 RETRY_AFTER_FAILURE = 5.0
+
+
+class _Worker:
+    """Does one kind of work for one guest after another. A stuck thread is left behind."""
+
+    def __init__(self, work: Callable[[QemuGuest], None]) -> None:
+        self._queue: deque[QemuGuest] = deque()
+        self._work = work
+        self._threads: list[Future[None]] = []
+        self._began = 0.0
+
+    def start(self, guests: Iterable[QemuGuest]) -> None:
+        """Replace the guests that are still waiting with these."""
+        self._queue = deque(guests)
+        if self._queue and not self.running():
+            self._threads = [thread for thread in self._threads if not thread.done()]
+            if len(self._threads) < MOST_THREADS:
+                self._began = time.monotonic()
+                self._threads.append(in_background(self._run))
+
+    def running(self) -> list[Future[None]]:
+        """Return the thread that is at work, unless it is stuck."""
+        is_stuck = time.monotonic() - self._began > STUCK_AFTER
+        return [thread for thread in self._threads[-1:] if not (thread.done() or is_stuck)]
+
+    def is_idle(self) -> bool:
+        return all(thread.done() for thread in self._threads)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                guest = self._queue.popleft()
+            except IndexError:
+                return
+            self._began = time.monotonic()
+            self._work(guest)
 
 
 class QemuCalls:
@@ -37,31 +73,25 @@ class QemuCalls:
         self._events = events
         self._connection: Connection | None = None
         self._connecting = threading.Lock()
-        self._readers: list[Future[None]] = []
-        self._writers: list[Future[None]] = []
-        self._read_began = self._write_began = 0.0
-        self._queue: deque[QemuGuest] = deque()
+        self._reader, self._writer = _Worker(self._read), _Worker(self._write)
 
     def running(self) -> list[Future[None]]:
-        """Return the calls that are under way and do not count as stuck."""
-        calls = self._readers[-1:] if not self._is_reader_stuck() else []
-        calls += self._writers[-1:] if not self._is_writer_stuck() else []
-        return [call for call in calls if not call.done()]
+        """Return the threads that are at work and do not count as stuck."""
+        return self._reader.running() + self._writer.running()
 
     def is_idle(self) -> bool:
-        return all(call.done() for call in self._readers + self._writers)
+        return self._reader.is_idle() and self._writer.is_idle()
 
     def read_counters(self) -> None:
-        """Begin to read the counters of all the guests, with one call."""
+        """Begin to read the guests' counters. Those that have waited longest go first."""
         now = time.monotonic()
         for guest in self.guests:
             guest.unanswered_since = (guest.unanswered_since or now) if guest.domain else None
-        if _has_room(self._readers, self._is_reader_stuck()):
-            self._read_began = now
-            self._readers.append(in_background(self._read, self.guests, now))
+        ready = [guest for guest in self.guests if guest.domain and not guest.is_being_read]
+        self._reader.start(sorted(ready, key=lambda guest: guest.unanswered_since or now))
 
     def write_caps(self) -> None:
-        """Begin to bring the guests' throttles in line, one guest after another."""
+        """Begin to bring the guests' throttles in line."""
         now = time.monotonic()
         due = [guest for guest in self.guests if guest.is_due() or guest.is_being_changed]
         for guest in set(self.guests).difference(due):
@@ -69,63 +99,29 @@ class QemuCalls:
         for guest in due:
             guest.due_since = guest.due_since or now
         ready = [guest for guest in due if now >= guest.retry_at and not guest.is_being_changed]
-        self._queue = deque(sorted(ready, key=lambda guest: guest.due_since or now))
-        if ready and _has_room(self._writers, self._is_writer_stuck()):
-            self._write_began = now
-            self._writers.append(in_background(self._write))
+        self._writer.start(sorted(ready, key=lambda guest: guest.due_since or now))
 
-    def _is_reader_stuck(self) -> bool:
-        return time.monotonic() - self._read_began > STUCK_AFTER + TIME_PER_GUEST * len(self.guests)
-
-    def _is_writer_stuck(self) -> bool:
-        return time.monotonic() - self._write_began > STUCK_AFTER
-
-    def _read(self, guests: list[QemuGuest], began: float) -> None:
-        """With NOWAIT, libvirt leaves out a QEMU that another call is already waiting for."""
-        no_wait, answers = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT, []
-        with suppress(Error), translated():
-            connection = self._connect()
-            domains = [guest.domain for guest in guests]
-            for guest, domain in zip(guests, domains, strict=True):
-                # A guest that has come from other storage needs a handle of this connection.
-                if domain and domain.connection is not connection:
-                    guest.is_stale = True
-            if handles := [d.handle for d in domains if d and d.connection is connection]:
-                ask = connection.handle.domainListGetStats
-                answers = ask(handles, api.VIR_DOMAIN_STATS_BLOCK, no_wait)
-        if began != self._read_began:
-            return  # This call was stuck, so its counters are old.
-        by_uuid = {guest.uuid: guest for guest in guests}
-        for handle, statistics in answers:
-            if readings := counters.readings_in(statistics):
-                guest = by_uuid[handle.UUIDString()]
-                guest.used = {
-                    name: io_counters.rates(guest.readings.get(name), reading) or {}
-                    for name, reading in readings.items()
-                }
-                guest.readings, guest.unanswered_since = readings, None
-
-    def _write(self) -> None:
-        while guest := self._next_guest():
-            self._write_began = time.monotonic()
-            try:
-                guest.carry_out(self._connect(), self._paths, self._events)
-            except Refused as error:
-                guest.failure = error.message
-            except Exception as error:
-                if (message := error_text.describe(error)) != guest.failure:
-                    log.emit("failed", f"cannot change its caps: {message}", log.ERROR, guest.name)
-                guest.failure, guest.retry_at = message, time.monotonic() + RETRY_AFTER_FAILURE
-            finally:
-                guest.is_being_changed = False
-
-    def _next_guest(self) -> QemuGuest | None:
+    def _read(self, guest: QemuGuest) -> None:
+        guest.is_being_read = True
         try:
-            guest = self._queue.popleft()
-        except IndexError:
-            return None
+            # A guest that stays unanswered is reported, and is no longer steered.
+            with suppress(Error):
+                guest.read_counters(self._connect())
+        finally:
+            guest.is_being_read = False
+
+    def _write(self, guest: QemuGuest) -> None:
         guest.is_being_changed = True
-        return guest
+        try:
+            guest.carry_out(self._connect(), self._paths, self._events)
+        except Refused as error:
+            guest.failure = error.message
+        except Exception as error:
+            if (message := error_text.describe(error)) != guest.failure:
+                log.emit("failed", f"cannot change its caps: {message}", log.ERROR, guest.name)
+            guest.failure, guest.retry_at = message, time.monotonic() + RETRY_AFTER_FAILURE
+        finally:
+            guest.is_being_changed = False
 
     def _connect(self) -> Connection:
         with self._connecting:
@@ -138,10 +134,3 @@ class QemuCalls:
                     raise Unreachable("libvirtd is not running")
                 self._connection = Connection()
             return self._connection
-
-
-def _has_room(threads: list[Future[None]], is_last_stuck: bool) -> bool:
-    """Forget the threads that have ended, and return whether another one is needed and allowed."""
-    has_ended = not threads or threads[-1].done()
-    threads[:] = [thread for thread in threads if not thread.done()]
-    return (has_ended or is_last_stuck) and len(threads) < MOST_THREADS

@@ -5,15 +5,16 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
+from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
-from vm_iopolicy.hypervisors.libvirt import throttle_caps
+from vm_iopolicy.hypervisors.libvirt import direct_calls, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT, Connection, DomainHandle, translated
 from vm_iopolicy.hypervisors.libvirt.settings.capped_iotune import capped
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.state import capped_domains, domain_state
-from vm_iopolicy.util.errors import Busy, Gone
+from vm_iopolicy.util.errors import Gone
 from vm_iopolicy.util.paths import Paths
 
 # A guest whose counters or caps are overdue by this many seconds is no longer steered.
@@ -43,11 +44,12 @@ class Layout(NamedTuple):
 
 
 class QemuGuest:
-    """`carry_out` runs in a thread of its own. Each field is replaced as a whole, never changed."""
+    """Several threads use this, so each field is replaced as a whole and never changed."""
 
     def __init__(self, uuid: str) -> None:
         self.uuid = uuid
         self.domain: DomainHandle | None = None
+        self.disks: frozenset[str] = frozenset()  # Those that are steered.
         self.layout = Layout({}, {})
         self.readings: dict[str, Reading] = {}
         self.used: dict[str, Counts] = {}  # Per second, by the disk's name.
@@ -56,7 +58,7 @@ class QemuGuest:
         self.in_force: dict[str, ThrottleCap] = {}
         self.is_throttled = True  # Whether QEMU may have a value of ours, even one out of reach.
         self.is_stale = True  # Whether someone else may have changed the guest.
-        self.is_being_changed = False
+        self.is_being_read = self.is_being_changed = False
         self.due_since: float | None = None
         self.failure: str | None = None
         self.retry_at = 0.0
@@ -78,6 +80,29 @@ class QemuGuest:
             return self.failure
         return SILENT if any(map(_is_overdue, (self.unanswered_since, self.due_since))) else None
 
+    def read_counters(self, connection: Connection) -> None:
+        """Read the steered disks, and those that share a throttle with one. This can hang."""
+        domain, throttles = self.domain, self.layout.throttles
+        if not domain or domain.connection is not connection:
+            # A guest that has come from other storage needs a handle of this connection.
+            self.is_stale = True
+            return
+        # A call would wait for 30 s behind any other that this QEMU does not answer.
+        if (self.is_being_changed or _is_overdue(self.unanswered_since)) and domain.is_stuck():
+            return
+        steered = {throttles.get(disk) for disk in self.disks}
+        with translated():
+            readings = {
+                disk: direct_calls.read_counters(domain.handle, disk)
+                for disk, throttle in throttles.items()
+                if throttle in steered
+            }
+        self.used = {
+            disk: io_counters.rates(self.readings.get(disk), reading) or {}
+            for disk, reading in readings.items()
+        }
+        self.readings, self.unanswered_since = readings, None
+
     def carry_out(self, connection: Connection, paths: Paths, events: OwnEvents) -> None:
         """Read the guest's limits, and give it the caps that are wanted. This can hang."""
         request, self.is_stale = self.wanted, False
@@ -97,8 +122,7 @@ class QemuGuest:
         self.in_force, self.due_since, self.failure = request.caps, None, None
 
     def _write(self, domain: DomainHandle, request: Request, events: OwnEvents) -> None:
-        if why := throttle_caps.why_unchangeable(domain):
-            raise Busy(f"the domain {why}")
+        throttle_caps.refuse_if_busy(domain)
         if not (xml := domain.live_xml()):
             raise Gone(f"{domain.name} has stopped")
         live, self._read_at = Definition(xml), time.monotonic()

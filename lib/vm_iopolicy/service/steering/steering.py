@@ -19,7 +19,7 @@ from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.datastore import Datastore
 from vm_iopolicy.service.steering.io_max import IoMaxThrottles
-from vm_iopolicy.service.steering.throttles import Cap, Flow, Place
+from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place
 from vm_iopolicy.state import capped_domains, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths
@@ -42,7 +42,7 @@ class Steering:
         self._qemu: QemuThrottles | None = None
         self._entries: list[SteeredDatastore] = []
         self._datastores: dict[str, Datastore] = {}
-        self._in_qemu: dict[str, frozenset[str]] = {}  # Each domain's datastores, by its UUID.
+        self._in_qemu: dict[str, InQemu] = {}  # By the domain's UUID.
         self._limited: set[str] = set()  # The cgroups that are members of a shared limit.
         self._due: list[Datastore] = []
         self._is_paused = False
@@ -62,9 +62,9 @@ class Steering:
         self._entries, self._limited, self._in_qemu = entries, limited, {}
         for entry in entries:
             for each in entry.participants:
-                if not all(disk["device"] for disk in each["disks"]):
-                    known = self._in_qemu.get(each["key"], frozenset())
-                    self._in_qemu[each["key"]] = known | {entry.id}
+                if names := {disk["name"] for disk in each["disks"] if not disk["device"]}:
+                    disks, datastores = self._in_qemu.get(each["key"], InQemu())
+                    self._in_qemu[each["key"]] = InQemu(disks | names, datastores | {entry.id})
         if self._in_qemu or self._qemu:
             self._qemu_throttles().follow(self._in_qemu)
         self._datastores = {e.id: self._datastores.get(e.id) or Datastore() for e in entries}

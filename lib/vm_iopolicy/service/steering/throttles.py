@@ -25,6 +25,13 @@ class Flow(NamedTuple):
         return [(self.owner, name) for name in self.names]
 
 
+class InQemu(NamedTuple):
+    """The disks of one domain that QEMU's throttle steers, and the ids of their datastores."""
+
+    disks: frozenset[str] = frozenset()
+    datastores: frozenset[str] = frozenset()
+
+
 class Throttles(Protocol):
     """None of these methods waits for a guest or for its storage."""
 
