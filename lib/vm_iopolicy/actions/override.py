@@ -107,7 +107,7 @@ class _NewOverride:
     def _refuse_to_drop_manual_limit(
         self, findings_before: list[Finding], keys: frozenset[str]
     ) -> None:
-        """A cap builds on the policy's limit, so it would drop a limit that was set by hand."""
+        """A partial limit builds on the policy's, so it would drop one that was set by hand."""
         for finding in findings_before:
             if (
                 finding.state == DRIFTED
@@ -119,7 +119,7 @@ class _NewOverride:
                 )
 
     def _refuse_to_loosen(self, current: Inspection, planned: Inspection) -> None:
-        """A cap must not raise or drop a limit in the kernel that no policy has set."""
+        """An override must not raise or drop a limit in the kernel that no policy has set."""
         ledger = Ledger(self.paths)
         planned_anyway = [
             (change.knob.key, change.after) for change in current.plan_changes(ledger).on_host

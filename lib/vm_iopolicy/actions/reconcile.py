@@ -116,7 +116,7 @@ def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) ->
         except Busy:
             raise
         except (Error, OSError):
-            # A definition that cannot be stored, as on a full filesystem, must not keep a cap on.
+            # An override must end even if the definition cannot be stored, as on a full filesystem.
             with suppress(Error, OSError):
                 apply_policy(domain, after, policies.host, paths, Partial(before, live_only=True))
             raise

@@ -51,7 +51,7 @@ def run(scratch: Scratch, options: Sequence[str], timeout: float) -> Run:
         errors="replace",
     ) as process:
         try:
-            # iocost skips the root cgroup, so an earlier model cannot cap this measurement.
+            # iocost skips the root cgroup, so an earlier model cannot slow this measurement.
             kernel.write(ROOT_CGROUP, str(process.pid))
             while process.returncode is None:
                 signals.pause(SAMPLE_SECONDS)

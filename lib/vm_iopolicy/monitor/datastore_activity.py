@@ -33,7 +33,7 @@ class DatastoreShares:
         throttled = {
             (consumer.instance, drive)
             for consumer in (*before.consumers, *after.consumers)
-            for drive, _ in consumer.caps
+            for drive, _ in consumer.max_rates
         }
         self._used: dict[str, Counts] = {}
         # The times of these disks include no wait for a limit or a cap.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vm_iopolicy.engine import expected_shares
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
+from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
 from vm_iopolicy.host.datastore_counters import Reading as DatastoreReading
 from vm_iopolicy.monitor.datastore_view import DatastoreView
 
@@ -19,7 +19,7 @@ NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 # The limits and caps in force, and their use. A key is the name of a guest's disk, or "" for
 # a limit on all of its disks, and the name of the limit.
-Caps = dict[tuple[str, str], Cap]
+MaxRates = dict[tuple[str, str], MaxRate]
 
 
 class GuestDiskCounters(NamedTuple):
@@ -50,7 +50,7 @@ class Consumer(NamedTuple):
     # How it competes on each physical disk that it uses. Each host job is one competitor.
     competitors: Mapping[Disk, Sequence[expected_shares.Competitor]] = NOTHING
     on_datastores: Mapping[str, expected_shares.Competitor] = NOTHING  # By the datastore's id.
-    caps: Mapping[tuple[str, str], Cap] = NOTHING
+    max_rates: Mapping[tuple[str, str], MaxRate] = NOTHING
     limit: Mapping[str, int] = NOTHING  # The policy's limit on all of its disks together.
     # The limits that have been applied outside the hypervisor, by OF_GUEST and OF_GROUP.
     shared_limits: Mapping[str, Mapping[str, int]] = NOTHING

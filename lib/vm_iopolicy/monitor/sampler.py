@@ -28,10 +28,10 @@ from vm_iopolicy.monitor.sample import (
     JOBS,
     OF_GROUP,
     OF_GUEST,
-    Caps,
     Consumer,
     DiskCounters,
     GuestDiskCounters,
+    MaxRates,
     Sample,
 )
 from vm_iopolicy.monitor.timeouts import NoAnswer, TimedCalls
@@ -92,7 +92,7 @@ class Sampler:
         self._paths = paths
         self._listings = TimedCalls(HYPERVISOR_TIMEOUT)
         self._descriptions, self._readings = TimedCalls(GUEST_TIMEOUT), TimedCalls(GUEST_TIMEOUT)
-        self._limited: dict[str, Callable[[], Caps]] = {}
+        self._limited: dict[str, Callable[[], MaxRates]] = {}
         self._sources = detect.connect_each(_xen, _libvirt)
 
     def take(self) -> Sample:
@@ -141,7 +141,7 @@ class Sampler:
                     views,
                 )
                 consumer = _with_shared_limits(consumer, known[reader.instance].guest, applied)
-                if consumer.caps:
+                if consumer.max_rates:
                     self._limited[reader.instance] = partial(
                         _reread, reader, known[reader.instance].guest
                     )
@@ -152,10 +152,14 @@ class Sampler:
         limits = {name: limit_rates.ceilings(limit) for name, limit in groups.items()}
         return Sample(at, physical, guests + others, limits, failures, views, of_datastores)
 
-    def take_caps(self) -> dict[str, Caps]:
+    def take_max_rates(self) -> dict[str, MaxRates]:
         """Read only the limits and their use, for the consumers that had one in the last sample."""
         found = self._readings.run(self._limited)
-        return {instance: caps for instance, caps in found.items() if isinstance(caps, dict)}
+        return {
+            instance: max_rates
+            for instance, max_rates in found.items()
+            if isinstance(max_rates, dict)
+        }
 
     def _running(self) -> tuple[list[CounterReader], list[BaseException]]:
         readers: list[CounterReader] = []
@@ -206,14 +210,14 @@ class Sampler:
                 for unit in units
             ]
             consumer = _of_cgroups(Consumer(JOBS, group, f"{JOBS}:{group}"), units, physical)
-            if caps := _kernel_caps(units):
-                self._limited[consumer.instance] = partial(_kernel_caps, units)
+            if max_rates := _kernel_max_rates(units):
+                self._limited[consumer.instance] = partial(_kernel_max_rates, units)
             yield consumer._replace(
                 group=group,
                 managed=True,
                 weighted=True,
                 competitors=dict.fromkeys(physical, competitors),
-                caps=caps,
+                max_rates=max_rates,
                 shared_limits={OF_GROUP: applied.get(hierarchy.slice_of(group), {})},
             )
 
@@ -312,7 +316,7 @@ def _with_drives(
         on = [each.id for each in known.datastores[disk.name] if each.id in views]
         cap = _cap(known.guest, disk.name, [views[key] for key in on])
         drives.append(GuestDiskCounters(disk.name, beneath, disk.removable, own, costs, on, cap))
-    consumer = consumer._replace(drives=drives, caps=_caps(known.guest, served))
+    consumer = consumer._replace(drives=drives, max_rates=_max_rates(known.guest, served))
     if consumer.counted_by:
         return consumer
     # The guest has no cgroup to count its I/O. Its direct I/O must have reached the physical disks.
@@ -359,18 +363,23 @@ def _with_shared_limits(
     )
 
 
-def _reread(reader: CounterReader, guest: Guest) -> Caps:
-    return _caps(guest, reader.read())
+def _reread(reader: CounterReader, guest: Guest) -> MaxRates:
+    return _max_rates(guest, reader.read())
 
 
-def _caps(guest: Guest, served: dict[str, Served]) -> Caps:
-    own = {(name, key): cap for name, each in served.items() for key, cap in each.caps.items()}
-    return own | _kernel_caps([guest.scope] if guest.scope else [])
+def _max_rates(guest: Guest, served: dict[str, Served]) -> MaxRates:
+    own = {
+        (name, key): max_rate
+        for name, each in served.items()
+        for key, max_rate in each.max_rates.items()
+    }
+    return own | _kernel_max_rates([guest.scope] if guest.scope else [])
 
 
-def _kernel_caps(members: list[str]) -> Caps:
+def _kernel_max_rates(members: list[str]) -> MaxRates:
     """Return each member's own limits, such as its part of a shared limit, or else its group's."""
     found = [
-        io_counters.caps(each) or io_counters.caps(each.rpartition("/")[0]) for each in members
+        io_counters.max_rates(each) or io_counters.max_rates(each.rpartition("/")[0])
+        for each in members
     ]
-    return {("", key): cap for caps in found for key, cap in caps.items()}
+    return {("", key): max_rate for max_rates in found for key, max_rate in max_rates.items()}

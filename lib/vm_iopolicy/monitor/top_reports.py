@@ -37,15 +37,15 @@ def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterato
         timers: dict[str, LimitTimer] = defaultdict(LimitTimer)
         drives = {consumer.instance: _drive_names(consumer) for consumer in before.consumers}
         for consumer in before.consumers:
-            timers[consumer.instance].observe(consumer.caps, drives[consumer.instance])
+            timers[consumer.instance].observe(consumer.max_rates, drives[consumer.instance])
         for _ in range(readings - 1):
             time.sleep(interval / readings)
-            for instance, caps in sampler.take_caps().items():
-                timers[instance].observe(caps, drives[instance])
+            for instance, max_rates in sampler.take_max_rates().items():
+                timers[instance].observe(max_rates, drives[instance])
         time.sleep(interval / readings)
         after = sampler.take()
         for consumer in after.consumers:
-            timers[consumer.instance].observe(consumer.caps, _drive_names(consumer))
+            timers[consumer.instance].observe(consumer.max_rates, _drive_names(consumer))
         now = times.timestamp(time.time())
         yield {"time": now, **activity.between(before, after, timers)}
         before = after

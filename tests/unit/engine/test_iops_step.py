@@ -26,4 +26,4 @@ def test_a_group_gets_its_whole_limit(kvm, release, rotational, limit, outer):
     kvm.file("groups.d/acme.yaml", f"io: {{limit: {{read_iops: {limit}}}}}")
     kvm.boot("a", "", "acme")
     assert kvm.host.io_max(kvm_host.ACME) == {"sda": {"riops": outer}}
-    assert [cap.rate for cap in io_counters.caps(kvm_host.ACME).values()] == [outer]
+    assert [each.rate for each in io_counters.max_rates(kvm_host.ACME).values()] == [outer]

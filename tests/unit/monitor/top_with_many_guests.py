@@ -6,7 +6,7 @@ import time
 from vm_iopolicy.cli import app
 from vm_iopolicy.engine.expected_shares import Competitor
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
+from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
 from vm_iopolicy.monitor import sampler
 from vm_iopolicy.monitor.sample import GUEST, Consumer, DiskCounters, GuestDiskCounters, Sample
 
@@ -41,14 +41,14 @@ class ManyGuests:
                 ],
                 uses={DISK: reading(now, rate)},
                 competitors={DISK: [Competitor(name, 100)]},
-                caps={("vda", "iops"): Cap(now, rate * now, 3000)} if rate == 3000 else {},
+                max_rates={("vda", "iops"): MaxRate(now, rate * now, 3000)} if rate == 3000 else {},
             )
             for name, rate in RATES.items()
         ]
         total = DiskCounters(reading(now, sum(RATES.values()) - 1), None)
         return Sample(now, {DISK: total}, users, {}, [], {}, {})
 
-    def take_caps(self):
+    def take_max_rates(self):
         return {}
 
 

@@ -1,4 +1,4 @@
-"""Overrides as a layer over the files: parsing, caps, time, and the pause's hold on files."""
+"""Overrides as a layer over the files: parsing, partial limits, time, and pauses."""
 
 import argparse
 import itertools
@@ -11,7 +11,7 @@ from tests.fakes import clock
 from vm_iopolicy.cli import durations
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import override_parser
-from vm_iopolicy.policy.overrides import caps, records
+from vm_iopolicy.policy.overrides import partial_limits, records
 from vm_iopolicy.policy.runtime import limit_rates, migrated
 from vm_iopolicy.state import pause
 from vm_iopolicy.util import times
@@ -83,11 +83,14 @@ def test_a_glob_never_lets_a_direction_go_faster():
         limit = dict.fromkeys(keys, rate)
         if earned:
             limit |= {"per_gib": dict.fromkeys(keys, 3), "floor": dict.fromkeys(keys, 40)}
-        for key, cap, size in itertools.product(limit_rates.RATES[:3], (20, 200), (2**30, 2**40)):
-            before, after = speeds(limit, size), speeds(caps.cap(limit, key, cap, False), size)
-            capped = [key != "write_iops", key != "read_iops"]
-            for old, new, is_capped in zip(before, after, capped, strict=True):
-                assert new <= (min(old, cap) if is_capped else old), (limit, key, cap)
+        for key, most, size in itertools.product(limit_rates.RATES[:3], (20, 200), (2**30, 2**40)):
+            before, after = (
+                speeds(limit, size),
+                speeds(partial_limits.with_rate(limit, key, most, False), size),
+            )
+            limited = [key != "write_iops", key != "read_iops"]
+            for old, new, is_limited in zip(before, after, limited, strict=True):
+                assert new <= (min(old, most) if is_limited else old), (limit, key, most)
 
 
 def test_no_burst_gets_past_a_cap_and_others_stay(site):

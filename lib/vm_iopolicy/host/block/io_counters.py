@@ -32,8 +32,8 @@ class Reading(NamedTuple):
         return cls(time.monotonic(), counts)
 
 
-class Cap(NamedTuple):
-    """A limit that is in force, and the counter that it limits."""
+class MaxRate(NamedTuple):
+    """A limit or a cap that is in force, and the counter that it limits."""
 
     at: float
     used: float
@@ -46,7 +46,7 @@ class Served(NamedTuple):
 
     reading: Reading | None
     limit: dict[str, int]  # By `iops`, `bandwidth`, and their `read_` and `write_` forms.
-    caps: dict[str, Cap]
+    max_rates: dict[str, MaxRate]
     cgroup: str | None = None  # Set only if the disk has a cgroup to itself.
 
 
@@ -103,12 +103,12 @@ def pressure(cgroup: str) -> Reading | None:
     return Reading.now({"stalled": int(total) / 1e6}) if total else None
 
 
-def caps(cgroup: str) -> dict[str, Cap]:
+def max_rates(cgroup: str) -> dict[str, MaxRate]:
     """Read the cgroup's io.max, including the caps by which the governor divides a shared limit."""
     lines = adjustments.lines(f"{hierarchy.TOP}{cgroup}/io.max")
     found = hierarchy.counters(cgroup) if lines else {}
     return {
-        f"{cgroup} {device} {field}": Cap(
+        f"{cgroup} {device} {field}": MaxRate(
             time.monotonic(),
             _counts(found.get(device, {}))[IO_MAX[field]],
             hierarchy.effective_iops(rate, hierarchy.iops_step(device))

@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host.block import io_counters
-from vm_iopolicy.host.block.io_counters import Cap, Reading, Served
+from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
@@ -103,7 +103,7 @@ class QemuCounters:
     def _served(self, name: str, readings: dict[str, Reading]) -> Served:
         iotune = self._live.iotune_in_force(name)
         limit, burst = (rates_in(iotune, form) for form in ("", "_max"))
-        caps = {}
+        max_rates = {}
         if name in readings:
             sharing = [name, *self._live.throttle_group(name)]
             used = io_counters.together(readings[each] for each in sharing if each in readings)
@@ -113,9 +113,9 @@ class QemuCounters:
                 count = sum(
                     used.counts[io_counters.IO_MAX[field]] for field in shared_limits.IO_MAX[key]
                 )
-                caps[key] = Cap(used.at, count, rate, bursts.get(key, 0))
+                max_rates[key] = MaxRate(used.at, count, rate, bursts.get(key, 0))
         own_limit = rates_in(self._live.get(f"disk/{name}/iotune") or {})
-        return Served(readings.get(name), own_limit, caps)
+        return Served(readings.get(name), own_limit, max_rates)
 
 
 def _readings(stats: dict[str, Any]) -> dict[str, Reading]:

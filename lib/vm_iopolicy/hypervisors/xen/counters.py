@@ -87,10 +87,12 @@ class BackendCounters:
             for key, fields in shared_limits.IO_MAX.items()
             if len(fields) == 1 and fields[0] in held
         }
-        caps = {
-            key: cap for key, cap in io_counters.caps(cgroup).items() if f" {device.number} " in key
+        max_rates = {
+            key: max_rate
+            for key, max_rate in io_counters.max_rates(cgroup).items()
+            if f" {device.number} " in key
         }
-        return Served(reading, limit, caps, cgroup)
+        return Served(reading, limit, max_rates, cgroup)
 
     def _is_served_by_qemu(self, disk: XenDisk) -> bool:
         """QEMU serves qdisk disks, and emulates an HVM guest's disks until a PV driver loads."""

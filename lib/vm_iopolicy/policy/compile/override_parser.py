@@ -7,7 +7,7 @@ from typing import Any
 
 from vm_iopolicy.policy.compile import translation, validation
 from vm_iopolicy.policy.compile.document import Document
-from vm_iopolicy.policy.overrides import caps
+from vm_iopolicy.policy.overrides import partial_limits
 from vm_iopolicy.policy.overrides.records import Override
 from vm_iopolicy.policy.runtime import layering, layout, patterns
 from vm_iopolicy.policy.runtime.policy_set import PolicySet, describe
@@ -32,7 +32,7 @@ def parse(words: list[str], until: float) -> list[Override]:
             raise Refused(f"{override.key} is given twice", "keep one of them")
     for key in given:
         place, _, leaf = key.rpartition(".")
-        if (total := f"{place}.{caps.total_of(leaf)}") != key and total in given:
+        if (total := f"{place}.{partial_limits.total_of(leaf)}") != key and total in given:
             hint = "a limit has either a total, or a rate for each direction"
             raise Refused(f"{total} and {key} cannot both be given", hint)
     return sorted(given.values(), key=_precedence)
@@ -75,7 +75,7 @@ def unmatched(new: list[Override], disks: list[str], nics: list[list[str]]) -> l
 def is_cap(override: Override) -> bool:
     """Return whether the override is merged into the existing limit, instead of replacing it."""
     return any(
-        caps.INSIDE in key or (section == "network" and patterns.is_glob(selector))
+        partial_limits.INSIDE in key or (section == "network" and patterns.is_glob(selector))
         for section, selector, key, _ in override.assignments
     )
 
@@ -119,8 +119,8 @@ def _assignments(route: list[str], text: str) -> list[tuple[Any, ...]]:
     if isinstance(value, dict):
         value = {name: item for name, item in value.items() if item is not None}
     if route[0] == "disks":
-        return [("disks", route[1], caps.INSIDE.join(route[2:]), value)]
-    return [("", "", f"{route[0]}.{caps.INSIDE.join(route[1:])}", value)]
+        return [("disks", route[1], partial_limits.INSIDE.join(route[2:]), value)]
+    return [("", "", f"{route[0]}.{partial_limits.INSIDE.join(route[1:])}", value)]
 
 
 def _precedence(override: Override) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.policy.overrides import caps
+from vm_iopolicy.policy.overrides import partial_limits
 from vm_iopolicy.policy.runtime import contradictions
 from vm_iopolicy.policy.runtime.problems import InvalidCombination
 
@@ -24,7 +24,7 @@ def apply(
 
     `manual` has the limits that were set on the device by hand. They count where no file sets one.
     """
-    key, *route = key.split(caps.INSIDE)
+    key, *route = key.split(partial_limits.INSIDE)
 
     def value_of(name: str, origin: str) -> Any:
         is_set = origin in entries and entries[origin].value is not None
@@ -36,19 +36,21 @@ def apply(
             entry = entry.merged(entries.get(key), min(current, entry.value))
         entries[key] = entry
     elif key.endswith("burst"):
-        changed = caps.with_value(current or {}, route, entry.value)
+        changed = partial_limits.with_value(current or {}, route, entry.value)
         value = {"for": 1, **changed} if entry.value or changed.keys() - {"for"} else None
         entries[key] = entry.merged(entries.get(key), value)
     else:
-        burst_key, is_rate = key.replace("limit", "burst"), caps.is_rate(route[0])
+        burst_key, is_rate = key.replace("limit", "burst"), partial_limits.is_rate(route[0])
         # A file's limit replaces a burst that was set by hand, too.
         burst = value_of(burst_key, key) or None
         if is_rate and entry.value is not None:
-            limit = caps.cap(current or {}, route[0], entry.value, may_raise=not by_glob)
+            limit = partial_limits.with_rate(
+                current or {}, route[0], entry.value, may_raise=not by_glob
+            )
         else:
-            limit = caps.with_value(current or {}, route, entry.value)
+            limit = partial_limits.with_value(current or {}, route, entry.value)
         entries[key] = entry.merged(entries.get(key), limit)
-        new_burst = caps.burst_without(burst, route[0]) if burst and is_rate else burst
+        new_burst = partial_limits.burst_without(burst, route[0]) if burst and is_rate else burst
         if new_burst != (entries[burst_key].value if burst_key in entries else None):
             entries[burst_key] = entry.merged(entries.get(burst_key), new_burst)
 

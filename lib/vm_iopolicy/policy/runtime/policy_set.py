@@ -145,7 +145,7 @@ class PolicySet:
         self, name: str, uuid: str | None, valid: Policy | None, overrides: list[Override]
     ) -> list[str]:
         """Return the keys of the overrides whose setting is also in a file that `valid` omits."""
-        from vm_iopolicy.policy.overrides.caps import INSIDE
+        from vm_iopolicy.policy.overrides.partial_limits import INSIDE
 
         kept = valid.files if valid else []
         left_out = (path for path in self.matching(name, uuid) if path not in kept)

@@ -20,8 +20,8 @@ def with_value(limit: Limit, route: list[str], value: Any) -> Limit:
     return {name: item for name, item in sorted({**limit, key: inner}.items()) if item is not None}
 
 
-def cap(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
-    """Return a copy of the limit with `key` capped at `rate`.
+def with_rate(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
+    """Return a copy of the limit in which `key` is at most `rate`.
 
     A limit has either a total, such as iops, or a rate for each direction, such as read_iops. So
     the limit may have to be converted from one form to the other.
@@ -42,7 +42,7 @@ def cap(limit: Limit, key: str, rate: int, may_raise: bool) -> Limit:
 
 
 def burst_without(burst: dict[str, int], key: str) -> dict[str, int] | None:
-    """Return the burst without the rates that could exceed a cap on `key`, or None if empty."""
+    """Return the burst without the rates that could exceed a limit on `key`, or None if empty."""
     kept = {name: value for name, value in burst.items() if total_of(name) != total_of(key)}
     return kept if kept.keys() - {"for"} else None
 
