@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts
+from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, latency
 
 
 def shares(used: dict[str, Counts]) -> dict[str, float]:
@@ -37,9 +37,8 @@ def size(counts: Counts) -> float:
 
 
 def latency_ms(parts: Collection[Counts]) -> float | None:
-    timed = sum(each.get("timed_reads", 0) + each.get("timed_writes", 0) for each in parts)
-    seconds = sum(each.get("read_time", 0) + each.get("write_time", 0) for each in parts)
-    return round(1000 * seconds / timed, 3) if timed else None
+    seconds = latency(parts)
+    return None if seconds is None else round(1000 * seconds, 3)
 
 
 def percent(part: float | None) -> float | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from vm_iopolicy.host import disk_access, kernel
@@ -48,6 +48,13 @@ class Served(NamedTuple):
     limit: dict[str, int]  # By `iops`, `bandwidth`, and their `read_` and `write_` forms.
     max_rates: dict[str, MaxRate]
     cgroup: str | None = None  # Set only if the disk has a cgroup to itself.
+
+
+def latency(parts: Collection[Counts]) -> float | None:
+    """Return the mean seconds of a request, or None if no request has been timed."""
+    timed = sum(each.get("timed_reads", 0) + each.get("timed_writes", 0) for each in parts)
+    seconds = sum(each.get("read_time", 0) + each.get("write_time", 0) for each in parts)
+    return seconds / timed if timed else None
 
 
 def rates(before: Reading | None, after: Reading | None) -> Counts | None:

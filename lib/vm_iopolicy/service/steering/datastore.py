@@ -163,7 +163,7 @@ class Datastore:
             "unmet": unmet,
             "iops": round(used.iops),
             "bandwidth": round(used.bps),
-            "latency": _microseconds(_latency(list(counts.values()))),
+            "latency": _microseconds(io_counters.latency(list(counts.values()))),
             "caps": caps,
         }
 
@@ -191,7 +191,7 @@ class Datastore:
         consumer = Consumer(
             added(list(flows.values())),
             group.weight,
-            _latency([each for counts in used.values() for each in counts.values()]),
+            io_counters.latency([each for counts in used.values() for each in counts.values()]),
             latency_includes_cap=not all(flow.direction for flow in flows),
             tenant=Tenant(tenant["name"], tenant["weight"]) if tenant else None,
             minimum=Rate(
@@ -211,12 +211,6 @@ class Datastore:
 
     def _sources(self) -> list[str]:
         return self.entry.settings["devices"] + self.entry.settings["nfs_servers"]
-
-
-def _latency(rates: list[Counts]) -> float | None:
-    requests = sum(each.get("timed_reads", 0) + each.get("timed_writes", 0) for each in rates)
-    seconds = sum(each.get("read_time", 0) + each.get("write_time", 0) for each in rates)
-    return seconds / requests if requests else None
 
 
 def _microseconds(seconds: float | None) -> int | None:
