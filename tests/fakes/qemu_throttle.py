@@ -41,6 +41,7 @@ class FakeThrottles:
         replace(libvirt.virDomain, "setBlockIoTune", lambda d, disk, to, _: self._set(d, disk, to))
         replace(direct_calls, "set_throttle", self._set)
         replace(direct_calls, "_get", self._statistics)
+        replace(libvirt.virConnect, "domainListGetStats", lambda _, ds, *__: self._of_many(ds))
         replace(libvirt.virDomain, "controlInfo", lambda d, *_: self._control(d.name()))
 
     def of(self, domain):
@@ -114,6 +115,19 @@ class FakeThrottles:
     def _statistics(self, _function, domain, disk):
         self._ask_qemu("statistics", domain.name())
         return {key: self.counts[domain.name(), disk][key] for key in STATISTICS}
+
+    def _of_many(self, domains):
+        """`top` and `metrics` use this call, which has other names for the same counters."""
+        names = [f"{way}.{what}" for way in ("rd", "wr") for what in ("reqs", "bytes", "times")]
+        answers = []
+        for domain in domains:
+            found = {}
+            for n, disk in enumerate(self.of(domain)):
+                counts = zip(names, self._statistics("", domain, disk).values(), strict=True)
+                found |= {f"block.{n}.{name}": count for name, count in counts}
+                found |= {f"block.{n}.name": disk, "block.count": n + 1}
+            answers.append((domain, found))
+        return answers
 
     def _control(self, name):
         is_waiting = name in self._waited_for
