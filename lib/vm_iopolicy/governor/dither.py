@@ -54,8 +54,13 @@ class DitheredDivider:
         """Return the member with what it would have used under the ideal cap."""
         if not self._has_filled(name, member) or self._ideal[name] == self._written[name]:
             return member
-        scale = self._ideal[name] / max(member.used.values())
-        return member._replace(used={flow: scale * used for flow, used in member.used.items()})
+        most = max(member.used.values())
+        # Reads and writes on one device slow down together. A less busy device keeps its rate.
+        held = {device for (device, _), used in member.used.items() if used >= NEARLY * most}
+        scale = self._ideal[name] / most
+        return member._replace(
+            used={flow: n * (scale if flow[0] in held else 1) for flow, n in member.used.items()}
+        )
 
 
 class Dither:

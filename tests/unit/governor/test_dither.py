@@ -56,4 +56,4 @@ def test_the_requests_that_each_write_of_a_cap_costs_are_made_up():
         used = dict.fromkeys((READS, WRITES), held(cap, 10) - 0.6) | other_disk
         totals.append(sum(used.values()))
         cap = divider.divide({"a": Member(100, 0, used)})["a"][READS]
-    assert sum(totals[10:]) / 50 == pytest.approx(40, rel=0.035)
+    assert sum(totals[10:]) / 50 == pytest.approx(40, rel=0.01)
