@@ -123,7 +123,7 @@ def two_hosts(rig):
     """The guest of weight 200 migrates to the host of the guest of weight 100, and later back."""
     unmanaged = _unmanaged(rig, *BUSY)
     # Hosts divide a datastore fairly only if they all count the same latency as congestion.
-    rig.manage({"latency": "50ms"})
+    rig.manage({"latency": "100ms"})
     found = rig.rates(30, settle=60)
     rig.guests[1].migrate(rig.hosts[1], "--persistent", "--undefinesource")
     migrated = rig.rates(30, settle=60)
