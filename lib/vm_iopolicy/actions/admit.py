@@ -16,7 +16,7 @@ import sys
 import time
 from contextlib import suppress
 
-from vm_iopolicy.actions.start_record import StartRecord
+from vm_iopolicy.actions.admission_record import AdmissionRecord
 from vm_iopolicy.engine.findings import PENDING, Finding, refuse_unless_met
 from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
@@ -95,7 +95,7 @@ class Admission:
         This raises Refused if the domain's files are invalid. During a pause the guest starts
         anyway, so it gets the policy of its valid files instead, if `may_fall_back` agrees.
         """
-        record = StartRecord(self.paths, self.policies, self.name, self.key)
+        record = AdmissionRecord(self.paths, self.policies, self.name, self.key)
         is_running = self.phase == STARTED
         if is_running and not record.consume():
             self._may_refuse = False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from vm_iopolicy.doctor.checks import (
-    capacity,
     conflicts,
+    cpu_and_memory,
     devices,
     enforcement,
     hugepages_1g,
@@ -18,6 +18,6 @@ CHECKS = [
     *conflicts.CHECKS,
     *storage.CHECKS,
     *devices.CHECKS,
-    *capacity.CHECKS,
+    *cpu_and_memory.CHECKS,
     *hugepages_1g.CHECKS,
 ]

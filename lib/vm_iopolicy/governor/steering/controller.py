@@ -13,8 +13,8 @@ from vm_iopolicy.governor.steering.congestion import Threshold
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
+from vm_iopolicy.governor.steering.records import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.shares import Shares
-from vm_iopolicy.governor.steering.signals import Decision, Observation, Rate, Report
 from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
 
 # Caps are decided when this many seconds have been observed: after two cycles of about one second.

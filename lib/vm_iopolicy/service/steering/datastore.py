@@ -13,7 +13,7 @@ from vm_iopolicy.engine.qos.steered import (
     SteeredDatastore,
 )
 from vm_iopolicy.governor.steering.controller import Controller
-from vm_iopolicy.governor.steering.signals import (
+from vm_iopolicy.governor.steering.records import (
     Consumer,
     Decision,
     Observation,

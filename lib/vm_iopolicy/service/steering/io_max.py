@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.divider import NEARLY
-from vm_iopolicy.governor.steering.signals import UNLIMITED, Rate
+from vm_iopolicy.governor.steering.records import UNLIMITED, Rate
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
 from vm_iopolicy.host.cgroup import adjustments, hierarchy

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from concurrent import futures
 
 from vm_iopolicy.governor.counter_rates import amount
-from vm_iopolicy.governor.steering.signals import UNLIMITED, Rate
+from vm_iopolicy.governor.steering.records import UNLIMITED, Rate
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.hypervisors.libvirt import daemon

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.qos import steered
 from vm_iopolicy.engine.qos.steered import DatastoreReport, SteeredDatastore
 from vm_iopolicy.governor.cycle import Cycle, SteeredMember
-from vm_iopolicy.governor.steering.signals import Rate
+from vm_iopolicy.governor.steering.records import Rate
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading

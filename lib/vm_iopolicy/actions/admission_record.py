@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
-class StartRecord:
+class AdmissionRecord:
     """Its methods never fail. Without a record, `started` kills no guest."""
 
     def __init__(self, paths: Paths, policies: PolicySet, name: str, key: str) -> None:
