@@ -18,11 +18,10 @@ from contextlib import suppress
 
 from vm_iopolicy.actions.admission_record import AdmissionRecord
 from vm_iopolicy.engine.findings import PENDING, Finding, refuse_unless_met
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, inhibit, overflow, pause
-from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, Protocol
 from vm_iopolicy.util.paths import Paths
 

@@ -11,7 +11,6 @@ from vm_iopolicy.actions.reconcile import apply_policy
 from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.base import Partial
@@ -19,7 +18,7 @@ from vm_iopolicy.policy.compile import override_parser
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util import times
-from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack
+from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

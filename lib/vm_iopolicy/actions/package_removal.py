@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.actions.reconcile import apply_policy
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, pause
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

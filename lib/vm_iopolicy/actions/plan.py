@@ -12,12 +12,12 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, steering
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
-from vm_iopolicy.engine.transaction import Change, cause
+from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import datastores
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.datastores import Datastore
-from vm_iopolicy.util.errors import Error, Gone
+from vm_iopolicy.util.errors import Error, Gone, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

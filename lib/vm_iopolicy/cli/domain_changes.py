@@ -14,9 +14,8 @@ from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.errors import Busy, Error, Gone
+from vm_iopolicy.util.errors import Busy, Error, Gone, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

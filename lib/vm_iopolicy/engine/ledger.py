@@ -24,7 +24,7 @@ from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Busy, Refused, RolledBack
+from vm_iopolicy.util.errors import Busy, Refused, RolledBack, cause
 from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.light_typing import NamedTuple, TypeVar
 from vm_iopolicy.util.paths import Paths
@@ -263,7 +263,7 @@ class Ledger:
                 stuck.append(knob)
             except Exception as error:
                 stuck.append(knob)
-                log.emit("failed", transaction.cause(error), log.ERROR)
+                log.emit("failed", cause(error), log.ERROR)
         # Counting hugepages reads every guest's memory map, which is too slow to do at every lock.
         if self.leftovers() or any(pool.recount for pool in self._entries.pools.values()):
             from vm_iopolicy.engine.settings import hugepage_pools
@@ -272,7 +272,7 @@ class Ledger:
             try:
                 done += self._run(HostPlan(hugepage_pools.plan(entries), entries))
             except Exception as error:
-                log.emit("failed", transaction.cause(error), log.ERROR)
+                log.emit("failed", cause(error), log.ERROR)
         return done
 
     def _run(self, plan: HostPlan) -> list[Change]:

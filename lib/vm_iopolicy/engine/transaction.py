@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from vm_iopolicy.host import log
-from vm_iopolicy.util.errors import Error, NeedsAdministrator, RolledBack
+from vm_iopolicy.util.errors import Error, NeedsAdministrator, RolledBack, cause
 from vm_iopolicy.util.knob import Knob, Value
 from vm_iopolicy.util.light_typing import Any, NamedTuple
 
@@ -50,13 +50,6 @@ class Stuck(NamedTuple):
 
     change: Change
     cause: str
-
-
-def cause(error: BaseException) -> str:
-    """Return the text of an error, for use in a message."""
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
 
 
 def log_changes(name: str, changes: Sequence[Change]) -> None:

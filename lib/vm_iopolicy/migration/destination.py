@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
@@ -25,7 +24,7 @@ from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import RUN_DIR
 
 TARGET = "iqn.2026-12.invalid.vm-iopolicy"

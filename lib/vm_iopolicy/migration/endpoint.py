@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors.migration_driver import MigrationDriver
 from vm_iopolicy.migration import LOCAL, LUN, VIA, via_lun
@@ -32,7 +31,7 @@ from vm_iopolicy.storage import (
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.storage.lvm_metadata import CopiedRange, Layout
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Error, NeedsAdministrator
+from vm_iopolicy.util.errors import Error, NeedsAdministrator, cause
 from vm_iopolicy.util.paths import Paths
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -12,11 +12,10 @@ from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings import disk_controllers, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

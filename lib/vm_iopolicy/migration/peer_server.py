@@ -15,7 +15,6 @@ from functools import cached_property, partial
 from typing import Any
 
 from vm_iopolicy import __version__
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import journal as journals
@@ -23,7 +22,7 @@ from vm_iopolicy.migration import locks, preflight_destination
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.endpoint import OPERATIONS
 from vm_iopolicy.migration.transport import PROTOCOLS
-from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 

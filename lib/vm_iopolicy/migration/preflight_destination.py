@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
@@ -18,7 +17,7 @@ from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.policy import store
 from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
-from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
 

@@ -8,7 +8,6 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, MigrationDriver
 from vm_iopolicy.migration import DIRECT, LUN, decision, preflight
@@ -21,7 +20,7 @@ from vm_iopolicy.migration.source import Source
 from vm_iopolicy.migration.steps import Cancelled, Steps
 from vm_iopolicy.migration.transport import PeerConnection, PeerUnreachable
 from vm_iopolicy.storage import iscsi_initiator
-from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused
+from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused, cause
 from vm_iopolicy.util.paths import Paths
 
 RETRY = 3.0  # Seconds between attempts to reach the destination.

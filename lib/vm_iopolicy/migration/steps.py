@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.migration_driver import OFF, SendOptions, Traffic
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
 from vm_iopolicy.migration.decision import Step
@@ -19,7 +18,7 @@ from vm_iopolicy.migration.source import Source
 from vm_iopolicy.migration.transport import PeerConnection, RemoteDestination
 from vm_iopolicy.storage import block_io, mirror_throttle
 from vm_iopolicy.storage.lvm_metadata import CopiedRange
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import MIB
 

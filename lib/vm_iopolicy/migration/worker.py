@@ -6,7 +6,6 @@ import json
 import signal
 from typing import Any
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import locks, summary
 from vm_iopolicy.migration.decision import BACK
@@ -16,7 +15,7 @@ from vm_iopolicy.migration.runner import Runner
 from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.migration.unit import ABORT
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from vm_iopolicy.engine.settings.disk_controllers import IOCOST
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Counts, rates
 from vm_iopolicy.monitor import traffic
@@ -21,6 +20,7 @@ from vm_iopolicy.monitor.sample import (
     expected_percentages,
 )
 from vm_iopolicy.monitor.time_at_limit import LimitTimer
+from vm_iopolicy.util.errors import cause
 
 BY_COST, BY_TRAFFIC = "iocost", "traffic"
 # Guests' requests are counted when they begin and a disk's when they end, so the sums differ.

@@ -10,12 +10,11 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.engine.settings import guest_storage, steering
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST, THROTTLE, HostDisks
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import datastore_counters, datastores, disk_access
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.datastores import Datastore
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 
 # Where a datastore's latency was measured.
 BY_KERNEL, BY_SERVICE, BY_GUESTS = "kernel", "service", "guests"

@@ -12,7 +12,6 @@ import time
 from typing import Any
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.detect import Inventory, refuse_to_start_libvirtd
 from vm_iopolicy.monitor import prometheus, status_report
 from vm_iopolicy.monitor.prometheus import Exposition
@@ -20,7 +19,7 @@ from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
 from vm_iopolicy.monitor.timeouts import TimedCalls
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.errors import Refused, cause
 from vm_iopolicy.util.paths import Paths
 
 

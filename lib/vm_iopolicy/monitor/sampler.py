@@ -13,7 +13,6 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host.block import disks, io_counters
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Reading, Served
@@ -38,7 +37,7 @@ from vm_iopolicy.monitor.timeouts import NoAnswer, TimedCalls
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable
+from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks, images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.migration import journal, unit
 from vm_iopolicy.monitor import datastore_report, disk_report
@@ -22,7 +21,7 @@ from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import domain_state, overflow, pause
-from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
+from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.monitor import activity
 from vm_iopolicy.monitor.sample import Consumer, Sample
 from vm_iopolicy.monitor.sampler import Sampler
 from vm_iopolicy.monitor.time_at_limit import LimitTimer
 from vm_iopolicy.util import times
-from vm_iopolicy.util.errors import Error, Unreachable
+from vm_iopolicy.util.errors import Error, Unreachable, cause
 
 # How often the use of each limit is read. Over a shorter time, the kernel and QEMU let requests
 # through too unevenly to show whether a guest is at its limit.

@@ -2,8 +2,7 @@
 
 import traceback
 
-from vm_iopolicy.engine.transaction import cause
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 
 
 def describe(error: Exception) -> str:

@@ -14,7 +14,6 @@ from contextlib import suppress
 from functools import partial
 
 from vm_iopolicy.actions import override_expiry, reconcile
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.base import Domain
@@ -29,7 +28,7 @@ from vm_iopolicy.service.notify import READY, notify
 from vm_iopolicy.service.reconciler import Reconciler
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state, overflow, pause
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 # In seconds.

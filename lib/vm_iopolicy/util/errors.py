@@ -43,3 +43,10 @@ class NeedsAdministrator(Error):
     """A change failed, and the rollback failed too."""
 
     status = 5
+
+
+def cause(error: BaseException) -> str:
+    """Return the text of an error, for use in a message."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__

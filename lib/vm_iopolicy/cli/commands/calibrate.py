@@ -12,10 +12,9 @@ from vm_iopolicy.calibration import scratch, share_check, signals
 from vm_iopolicy.calibration.procedure import CalibrationResult, calibrate
 from vm_iopolicy.cli import durations
 from vm_iopolicy.cli.output import print_json, warn
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.util.errors import Error, Refused
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import MIB
 

@@ -6,9 +6,8 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.cli.output import print_json, printable, warn
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.policy import store
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import Connection, DomainHandle, api, translated
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 
 
 def revert_all(revert: Callable[[QemuDomain], None]) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.hypervisors.base import Partial, UpdateJournal
 from vm_iopolicy.hypervisors.xen import enforce, render_config
@@ -16,7 +15,7 @@ from vm_iopolicy.hypervisors.xen.update import XenUpdate
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.state import domain_state
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from vm_iopolicy.engine.transaction import cause
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, originals
 from vm_iopolicy.hypervisors.xen.xl.config import decode
 from vm_iopolicy.policy import store
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
 # This state file lists the config folders. A purge looks in them for configs that name our scripts.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, Finding
-from vm_iopolicy.engine.transaction import Change, cause, log_changes
+from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import aio
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Error, cause
 
 LOG_FOLDER = "/var/log/libvirt/qemu"
 # libvirt writes this to a domain's log at each start.
