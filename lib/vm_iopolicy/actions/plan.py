@@ -9,7 +9,7 @@ from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import disk_controllers, steering
+from vm_iopolicy.engine.settings import disk_controllers, guest_images, steering
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import Change
@@ -163,7 +163,7 @@ def _guests_by_disk(inspections: list[Inspection]) -> dict[Disk, list[Inspection
     by_disk: dict[Disk, list[Inspection]] = {}
     for inspection in inspections:
         if inspection.running or inspection.policy:
-            for disk in disk_controllers.physical_disks(inspection.guest, with_backing=False)[0]:
+            for disk in guest_images.physical_disks(inspection.guest, with_backing=False)[0]:
                 by_disk.setdefault(disk, []).append(inspection)
     return by_disk
 

@@ -20,7 +20,8 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import CapFinder, HostDisks, is_weighted
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks, is_weighted
+from vm_iopolicy.engine.settings.guest_images import CapFinder
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import disks, queues

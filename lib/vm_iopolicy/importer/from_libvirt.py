@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.engine.findings import ENFORCED
-from vm_iopolicy.engine.settings import disk_controllers
+from vm_iopolicy.engine.settings import disk_controllers, guest_images
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.libvirt import guest_description
@@ -43,7 +43,7 @@ def read(inspection: Inspection, host: HostSettings) -> CurrentSettings:
     saved = None
     if not inspection.live and handle.hasManagedSaveImage():
         saved = Definition(handle.managedSaveGetXMLDesc(0))
-    beneath = disk_controllers.physical_disks(inspection.guest, with_backing=False)[0]
+    beneath = guest_images.physical_disks(inspection.guest, with_backing=False)[0]
     on_bfq = any(
         inspection.host.control(disk).controller == disk_controllers.BFQ for disk in beneath
     )

@@ -10,7 +10,7 @@ from vm_iopolicy.actions.reconcile import reconcile
 from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.settings import disk_controllers, minimums
+from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.detect import Inventory
 from vm_iopolicy.policy import store
@@ -42,7 +42,7 @@ def overbooking(
     copied = [GuestDisk("", device, "block", removable=False, direct=True)] if device else []
     guest = Guest(name, "", [*copied, *remote])
     host = disk_controllers.HostDisks(store.load(paths).host, paths)
-    storage = GuestStorage(guest, policy, host, lambda image, _: disk_controllers.Cap())
+    storage = GuestStorage(guest, policy, host, lambda image, _: guest_images.Cap())
     settings = minimums.assess(storage, policy)
     return Ledger(paths).overbooking(requirements.targets_of(settings))
 

@@ -11,7 +11,7 @@ from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import disk_controllers, minimums, shared_limits
+from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums, shared_limits
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.host.block import disks, io_counters
 from vm_iopolicy.host.block.disks import Disk
@@ -183,7 +183,7 @@ class Sampler:
     ) -> _Described:
         guest = reader.describe()
         beneath = {
-            disk.name: disk_controllers.physical_disks(guest._replace(disks=[disk]))[0]
+            disk.name: guest_images.physical_disks(guest._replace(disks=[disk]))[0]
             for disk in guest.disks
             if disk.path or not disk.removable
         }

@@ -12,7 +12,8 @@ from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings.disk_controllers import HostDisks, images_of
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks
+from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.migration import journal, unit

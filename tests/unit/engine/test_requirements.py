@@ -5,7 +5,7 @@ import pytest
 from vm_iopolicy.engine import ledger, requirements
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import disk_controllers
-from vm_iopolicy.engine.settings.disk_controllers import Cap
+from vm_iopolicy.engine.settings.guest_images import Cap
 from vm_iopolicy.host import ioprio, kernel
 from vm_iopolicy.host.block import cost_models, queues
 

@@ -1,15 +1,14 @@
-"""Finds the storage beneath a guest, and chooses the controller that shares each part of it."""
+"""Chooses the controller that shares each physical disk or datastore by weight."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.host.block import cost_models, disks, queues
-from vm_iopolicy.host.block.disks import Disk, Storage
+from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Knob, Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
@@ -173,67 +172,6 @@ def is_weighted(policy: Policy) -> bool:
     )
 
 
-def physical_disks(guest: Guest, with_backing: bool = True) -> tuple[list[Disk], list[str]]:
-    """Return the physical disks beneath the guest's images, and why some disks have none."""
-    found: dict[str, Disk] = {}
-    obstacles = []
-    for image in images_of(guest.disks):
-        if image.obstacle:
-            obstacles += [] if image.depth else [image.obstacle]
-        elif image.storage and (with_backing or not image.depth):
-            found |= {each.number: each for each in image.storage.disks}
-    return list(found.values()), obstacles
-
-
-class Image(NamedTuple):
-    """One layer of a guest's disk, with what lies beneath it on this host."""
-
-    disk: GuestDisk
-    depth: int  # 0 for the top of the backing chain.
-    layer: Layer
-    storage: Storage | None  # None for storage that this kernel does not see.
-    steering: SteeredImage | None = None
-
-    @property
-    def title(self) -> str:
-        return f"the backing image of {self.disk.name}" if self.depth else self.disk.name
-
-    @property
-    def obstacle(self) -> str | None:
-        """Why the controllers of the physical disks have no effect on it."""
-        if not self.storage:
-            return f"{self.title} is {self.layer.kind} storage, which bypasses this host's disks"
-        if self.disk.passthrough:
-            return f"{self.title} is a LUN, whose commands no controller sees"
-        # An image's header can name a path with any bytes in it.
-        cause = "".join(c if c.isprintable() else "?" for c in self.storage.obstacle or "")
-        return f"{self.title}: {cause}" if cause else None
-
-
-def images_of(guest_disks: Sequence[GuestDisk]) -> list[Image]:
-    return [
-        Image(disk, depth, layer, disks.locate(layer.path) if layer.path else None)
-        for disk in guest_disks
-        if not disk.removable
-        for depth, layer in enumerate(disk.layers())
-    ]
-
-
-class Cap(NamedTuple):
-    """Where steering can cap one disk of a guest. Disks with equal caps have one between them.
-
-    It is empty for a disk that will get its device only when the guest starts.
-    """
-
-    device: Disk | None = None  # The block device for io.max.
-    throttle: str | None = None  # The name of QEMU's throttle.
-    obstacle: str | None = None  # Why it has neither.
-
-
-# A hypervisor's choice of cap for an image. The block device is the one on which io.max would work.
-CapFinder = Callable[[Image, Disk | None], Cap]
-
-
 class SharedStorage(NamedTuple):
     """A physical disk or a steered datastore, with the controller that shares it."""
 
@@ -248,12 +186,6 @@ class SharedStorage(NamedTuple):
         both = self.disk and self.control.controller != BFQ and has_bfq(self.disk)
         caveat = " (its BFQ scheduler may skew the shares)" if both else ""
         return f"{self.control.controller} on {self.name}{caveat}"
-
-
-class SteeredImage(NamedTuple):
-    shared: list[SharedStorage]
-    cap: Cap
-    others: list[Datastore]  # An LV can also span datastores that are not steered.
 
 
 def has_bfq(disk: Disk) -> bool:

@@ -9,16 +9,8 @@ from collections.abc import Sequence
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings.disk_controllers import (
-    THROTTLE,
-    Cap,
-    CapFinder,
-    Control,
-    HostDisks,
-    Image,
-    SharedStorage,
-    images_of,
-)
+from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control, HostDisks, SharedStorage
+from vm_iopolicy.engine.settings.guest_images import Cap, CapFinder, Image, images_of
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Target

@@ -12,7 +12,8 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, is_weighted, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, is_weighted
+from vm_iopolicy.engine.settings.guest_images import physical_disks
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import ioprio
 from vm_iopolicy.host.block import deadline_aging, queues

@@ -17,7 +17,7 @@ from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENF
 from vm_iopolicy.engine.guest import Bypass, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import weights
-from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
+from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.engine.settings.guest_storage import (
     CACHED_WRITES,
     NO_SCOPE,

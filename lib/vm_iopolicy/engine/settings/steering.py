@@ -7,14 +7,12 @@ from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.engine.qos.steered import DiskValue, GroupValue, Participant, SteeringValue
 from vm_iopolicy.engine.settings.disk_controllers import (
     THROTTLE,
-    CapFinder,
     Control,
     HostDisks,
-    Image,
     SharedStorage,
-    SteeredImage,
     is_weighted,
 )
+from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
 from vm_iopolicy.host import datastores
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs

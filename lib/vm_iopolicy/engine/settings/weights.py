@@ -14,7 +14,8 @@ from vm_iopolicy.engine.findings import (
 )
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, has_bfq, physical_disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, has_bfq
+from vm_iopolicy.engine.settings.guest_images import physical_disks
 from vm_iopolicy.engine.settings.guest_storage import Beneath, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block.disks import Disk

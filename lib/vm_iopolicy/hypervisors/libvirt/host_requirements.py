@@ -7,7 +7,8 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.guest import Guest
-    from vm_iopolicy.engine.settings.disk_controllers import Cap, HostDisks, Image
+    from vm_iopolicy.engine.settings.disk_controllers import HostDisks
+    from vm_iopolicy.engine.settings.guest_images import Cap, Image
     from vm_iopolicy.engine.settings.requirement import Requirement
     from vm_iopolicy.host.block.disks import Disk
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition

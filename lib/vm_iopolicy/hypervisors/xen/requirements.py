@@ -11,8 +11,8 @@ from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import ENFORCED, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import disk_controllers, shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
+from vm_iopolicy.engine.settings import disk_controllers, guest_images, shared_limits
+from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.host.affinity import Affinity
@@ -86,7 +86,7 @@ class Requirements:
             or (
                 host_has_weights
                 and any(
-                    map(self._host.shares_by_weight, disk_controllers.physical_disks(self.guest)[0])
+                    map(self._host.shares_by_weight, guest_images.physical_disks(self.guest)[0])
                 )
             )
         )
@@ -195,7 +195,7 @@ class Requirements:
         iothreads = policy.settings.get("iothreads", {})
         if listed := iothreads.get("cpus"):
             if listed == "auto":
-                beneath = disk_controllers.physical_disks(self.guest, with_backing=False)[0]
+                beneath = guest_images.physical_disks(self.guest, with_backing=False)[0]
                 nodes = {disk.numa_node for disk in beneath}
                 listed = cpus.choose(host.get("io_cpus"), nodes, set())
             self.refusal = cpus.offline_reason(listed)

@@ -4,8 +4,8 @@ import pytest
 
 from tests.fakes import kvm_host
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, iotune, limits
-from vm_iopolicy.engine.settings import disk_controllers, shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import Cap
+from vm_iopolicy.engine.settings import disk_controllers, guest_images, shared_limits
+from vm_iopolicy.engine.settings.guest_images import Cap
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -182,7 +182,7 @@ def test_the_disk_beneath_a_data_store_gets_the_controller(kvm, kind):
     data = f"<dataStore type='{kind}'><source dev='{kvm.host.node('sdb')}'/></dataStore>"
     source = f"<source dev='{kvm.host.node('sda')}'>{data}</source>"
     xml = domain(disk("vda", "type='qcow2'", source, kind="block"))
-    beneath, obstacles = disk_controllers.physical_disks(
+    beneath, obstacles = guest_images.physical_disks(
         guest_description.guest_of(Definition(xml), running=False)
     )
     assert (beneath, bool(obstacles)) == (([kvm.sdb], False) if kind == "block" else ([], True))

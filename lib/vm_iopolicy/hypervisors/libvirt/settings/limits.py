@@ -8,7 +8,7 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.engine.settings.disk_controllers import Cap, Image
+from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.hypervisors.libvirt import guest_description, non_disk_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
