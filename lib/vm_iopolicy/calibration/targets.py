@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vm_iopolicy.calibration import lvm
 from vm_iopolicy.calibration.scratch import ScratchFolder, ScratchLocation
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import BLOCK, Disk, Storage
 from vm_iopolicy.util.errors import Refused
 
@@ -122,8 +122,8 @@ def _rank(place: ScratchLocation, selection: Selection) -> tuple[bool, int, bool
 
 
 def _folders(selection: Selection) -> list[ScratchFolder]:
-    found = {mount.point: mount.filesystem for mount in disks.mounts()}
-    if selection.folder and (mount := disks.mount_of(selection.folder)):
+    found = {mount.point: mount.filesystem for mount in mounts.table()}
+    if selection.folder and (mount := mounts.mount_of(selection.folder)):
         found[selection.folder] = mount.filesystem
     return [
         ScratchFolder(path, filesystem)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vm_iopolicy.host import datastores, kernel
-from vm_iopolicy.host.block import blockstat, disks
+from vm_iopolicy.host.block import blockstat, mounts
 
 
 class Counters(NamedTuple):
@@ -58,13 +58,13 @@ def _of_nfs() -> Reading:
     """Mounts of one superblock show the same counters, and have the same device number."""
     keys = {
         mount.point: (server, mount.number)
-        for mount in disks.mounts()
+        for mount in mounts.table()
         if (server := datastores.nfs_server(mount))
     }
     found = {}
     for section in f"\n{kernel.read_optional('/proc/self/mountstats') or ''}".split("\ndevice "):
         heading, _, body = section.partition("\n")
-        point = disks.unescape(heading.partition(" mounted on ")[2].partition(" ")[0])
+        point = mounts.unescape(heading.partition(" mounted on ")[2].partition(" ")[0])
         if point in keys and "per-op statistics" in body:
             found[keys[point]] = _of_operations(body)
     return found

@@ -10,8 +10,9 @@ import os
 from collections.abc import Iterable
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks, remote_devices
-from vm_iopolicy.host.block.disks import BLOCK, Disk, Mount, attribute
+from vm_iopolicy.host.block import disks, mounts, remote_devices
+from vm_iopolicy.host.block.disks import BLOCK, Disk, attribute
+from vm_iopolicy.host.block.mounts import Mount
 from vm_iopolicy.util import datastore_uris
 from vm_iopolicy.util.light_typing import NamedTuple
 
@@ -56,7 +57,7 @@ def locate(source: str) -> Location:
     if storage.kind == "block" and storage.device:
         is_whole = not storage.is_partition
         return Location(of_device(storage.device.name, not is_whole), storage.device, is_whole)
-    mount = disks.mount_of(source) if storage.kind == "file" else None
+    mount = mounts.mount_of(source) if storage.kind == "file" else None
     if not mount or storage.device:
         members = disks.btrfs_members(mount) if mount else []
         if len(members) > 1:
@@ -93,7 +94,7 @@ def nfs_server(mount: Mount) -> str | None:
 def _of_uri(uri: str) -> tuple[Datastore, ...]:
     if not (found := datastore_uris.id_of(uri)):
         return ()
-    for mount in disks.mounts() if found.startswith("nfs:") else ():
+    for mount in mounts.table() if found.startswith("nfs:") else ():
         if (server := nfs_server(mount)) and found in (server, _named_server("nfs", mount)):
             return (_of_filesystem(mount),)
     obstacle = f"QEMU reaches {found} over the network, and not through a disk of this host"
@@ -107,7 +108,7 @@ def _of_filesystem(mount: Mount) -> Datastore:
     kind = datastore_uris.scheme_of(mount.filesystem.removeprefix("fuse."))
     obstacle = f"{mount.point} is {mount.filesystem}, whose I/O reaches no local disk as a guest's"
     if server := nfs_server(mount):
-        names = sorted({_named_server(kind, m) for m in disks.mounts() if nfs_server(m) == server})
+        names = sorted({_named_server(kind, m) for m in mounts.table() if nfs_server(m) == server})
         return Datastore(server, names[0], kind, (), (server,), (), obstacle, aliases=tuple(names))
     if kind in ("cifs", "smb3"):
         name = _named_server("cifs", mount)

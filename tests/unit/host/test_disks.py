@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes.disks import PCI, FakeDisks
 from vm_iopolicy.host import commands
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 
 
 @pytest.fixture
@@ -103,7 +103,7 @@ def test_the_last_mount_on_a_point_counts(fake):
     fake.mount("srv", "ext4", "sda1")
     folder = fake.mount("srv", "xfs", "sdb1")
     fake.mount("sr", "tmpfs", "tmpfs")
-    assert disks.mount_of(f"{folder}/x").filesystem == "xfs"
+    assert mounts.mount_of(f"{folder}/x").filesystem == "xfs"
 
 
 @pytest.mark.parametrize(

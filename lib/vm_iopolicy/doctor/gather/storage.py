@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from vm_iopolicy.doctor.facts import StorageFacts, ThinPool, VolumeFacts
 from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import direct_io, disks, lvm_report
+from vm_iopolicy.host.block import direct_io, disks, lvm_report, mounts
 
 FIELDS = "vg_name,vg_uuid,vg_extent_size,lv_name,lv_uuid,segtype,pool_lv,chunk_size,zero"
 LVM = "LVM-"
@@ -16,7 +16,7 @@ ID_LENGTH = 64  # The group's UUID and the volume's. A layer, such as -tpool, ma
 
 
 def backing(path: str) -> StorageFacts:
-    if disks.hung_mount(path):
+    if mounts.hung_mount(path):
         return StorageFacts("file", is_local=False)
     try:
         os.stat(path)

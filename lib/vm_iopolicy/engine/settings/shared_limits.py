@@ -27,7 +27,7 @@ from vm_iopolicy.engine.settings.guest_storage import (
 )
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import disk_access, kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.policy import spelling
@@ -267,7 +267,7 @@ def _own_device(image: Image) -> Disk | None:
     if storage and storage.device:
         # A btrfs with parity has only its members, which it writes from its own threads.
         is_suspect = storage.obstacle and storage.kind == "file"
-        mount = disks.mount_of(image.layer.path or "") if is_suspect else None
+        mount = mounts.mount_of(image.layer.path or "") if is_suspect else None
         if not mount or len(disks.btrfs_members(mount)) < 2:
             return storage.device
     return image.steering.cap.device if image.steering else None

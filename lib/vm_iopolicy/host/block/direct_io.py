@@ -7,7 +7,7 @@ import os
 import sys
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.util.units import SECTOR, round_up
 
 # The alignments that QEMU tries. It takes the largest if a read of one byte succeeds.
@@ -59,7 +59,7 @@ def _has_checksums(path: str | None) -> bool:
 
     The mount option nodatasum proves nothing, because it does not change existing files.
     """
-    mount = disks.mount_of(path) if path and disks.is_file(path) else None
+    mount = mounts.mount_of(path) if path and disks.is_file(path) else None
     return bool(path and mount and mount.filesystem == "btrfs" and not _flags(path) & FS_NOCOW_FL)
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import errno
-import functools
 import os
 import stat
 
 from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.host.block.mounts import Mount, hung_mount, mount_of
 from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
 BLOCK = "/sys/class/block"
 PARITY_LEVELS = ("raid4", "raid5", "raid6")
-# The starts of the types of filesystem on which any access can wait for a server.
-SERVED_FILESYSTEMS = ("nfs", "cifs", "smb3", "ceph", "fuse.", "9p", "lustre", "beegfs", "gpfs")
-MOST_LINKS = 40
 
 
 class Disk(NamedTuple):
@@ -40,17 +37,6 @@ class Storage(NamedTuple):
     is_loop: bool
     disks: tuple[Disk, ...]  # The physical disks. They are listed even if there is an obstacle.
     obstacle: str | None  # Why weights have no effect on this storage.
-
-
-class Mount(NamedTuple):
-    point: str
-    filesystem: str
-    source: str
-    number: str  # The superblock's device number, such as 0:53.
-    options: str
-
-    def option(self, name: str) -> str:
-        return f",{self.options}".partition(f",{name}=")[2].partition(",")[0]
 
 
 def locate(path: str) -> Storage:
@@ -126,55 +112,6 @@ def loop_image(name: str) -> str | None:
 
 def is_direct_loop(name: str | None) -> bool:
     return name is not None and attribute(name, "loop/dio") == "1"
-
-
-def mounts() -> list[Mount]:
-    return list(_parse_mounts(kernel.read_optional("/proc/self/mountinfo") or ""))
-
-
-# A hook asks for the mounts several times for each disk, and they seldom change in between.
-@functools.lru_cache(maxsize=1)
-def _parse_mounts(mountinfo: str) -> list[Mount]:
-    found = []
-    for line in mountinfo.split("\n"):
-        before, _, after = line.partition(" - ")
-        if after:
-            filesystem, source, options = (*after.split(" "), "")[:3]
-            _, _, number, _, point = before.split(" ")[:5]
-            found.append(Mount(unescape(point), filesystem, unescape(source), number, options))
-    return found
-
-
-def hung_mount(path: str) -> Mount | None:
-    """Return the network filesystem on the way to this path whose server does not answer, if any.
-
-    Links are followed one by one, because os.path.realpath would itself wait for the server.
-    """
-    every = () if path.startswith("/dev/") else mounts()
-    served = {each.point: each for each in every if each.filesystem.startswith(SERVED_FILESYSTEMS)}
-    reached, links, ahead = "", 0, os.path.abspath(path).split("/") if served else []
-    while ahead and links <= MOST_LINKS:
-        reached = os.path.normpath(f"{reached}/{ahead.pop(0)}").rstrip("/")
-        try:
-            if reached in served:
-                disk_access.check_mount(reached)
-            target = os.readlink(reached)
-        except disk_access.Hung:
-            return served[reached]
-        except (OSError, ValueError):
-            continue
-        reached = "" if target.startswith("/") else reached.rpartition("/")[0]
-        links, ahead = links + 1, target.split("/") + ahead
-    return None
-
-
-def mount_of(path: str) -> Mount | None:
-    if hung := hung_mount(path):
-        return hung
-    real = os.path.realpath(path) + "/"
-    above = [mount for mount in mounts() if real.startswith(mount.point.rstrip("/") + "/")]
-    # Of two mounts on one point, the later hides the earlier.
-    return max(reversed(above), key=lambda mount: len(mount.point), default=None)
 
 
 def btrfs_members(mount: Mount) -> list[str]:
@@ -315,9 +252,3 @@ def attribute(name: str, file: str) -> str:
 
 def _resolve(name: str) -> str:
     return os.path.realpath(kernel.path(name)).removeprefix(kernel.ROOT)
-
-
-def unescape(field: str) -> str:
-    for code, character in (("040", " "), ("011", "\t"), ("012", "\n"), ("134", "\\")):
-        field = field.replace("\\" + code, character)
-    return field

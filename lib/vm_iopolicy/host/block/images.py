@@ -8,7 +8,7 @@ import struct
 from contextlib import suppress
 
 from vm_iopolicy.host import disk_access
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.util.light_typing import NamedTuple
 
 QCOW_MAGIC = b"QFI\xfb"
@@ -64,7 +64,7 @@ def is_local(name: str) -> bool:
 
 def stat_of(path: str) -> os.stat_result:
     """Like os.stat, but raise Hung instead of waiting for a server that has hung."""
-    if mount := disks.hung_mount(path):
+    if mount := mounts.hung_mount(path):
         raise disk_access.Hung(f"{mount.point} does not answer")
     return os.stat(path)
 

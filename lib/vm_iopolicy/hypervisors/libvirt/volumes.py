@@ -9,7 +9,7 @@ import os
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import mounts
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 
@@ -35,7 +35,7 @@ def path_of(source: Element | None) -> str | None:
     else:
         folder = text(child(pool, "target", "path"))
         path = os.path.join(folder, volume) if folder else None
-    return path if path and (disks.hung_mount(path) or os.path.exists(path)) else None
+    return path if path and (mounts.hung_mount(path) or os.path.exists(path)) else None
 
 
 def uri_of(source: Element) -> str | None:

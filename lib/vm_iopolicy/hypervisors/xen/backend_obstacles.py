@@ -11,7 +11,7 @@ import stat
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.disk_access import Hung
 from vm_iopolicy.util.units import SECTOR
 
@@ -40,7 +40,7 @@ def blkback_obstacle(disk: XenDisk, here: bool) -> str | None:
     """
     if not here:
         return None
-    if mount := disks.hung_mount(disk.target):
+    if mount := mounts.hung_mount(disk.target):
         raise Hung(f"{mount.point} does not answer")
     if disk.writable and _is_read_only_file(disk.target):
         return f"Xen's block script refuses to write to {disk.target}, whose mode is read-only"
@@ -90,7 +90,7 @@ def _mount_point(disk: XenDisk) -> str | None:
     Xen's script accepts two readers, but dom0 can remount the filesystem for writing at any time.
     """
     target = os.path.realpath(disk.target)
-    for mount in disks.mounts():
+    for mount in mounts.table():
         if (
             mount.source.startswith("/dev/")
             and os.path.realpath(kernel.path(mount.source)) == target

@@ -9,7 +9,7 @@ import os
 import stat
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.host.block.disks import hung_mount
+from vm_iopolicy.host.block.mounts import hung_mount
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
 

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.net import open_vswitch
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import io_threads
@@ -151,7 +151,7 @@ def _device(number: str) -> str | None:
 
 def _block_device_name(target: str) -> str | None:
     """Return the target's kernel name if it is a block device, which blkback then uses directly."""
-    if disks.hung_mount(target):
+    if mounts.hung_mount(target):
         return None
     try:
         found = os.stat(target)
