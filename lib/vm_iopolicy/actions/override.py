@@ -12,7 +12,7 @@ from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
-from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.host.cgroup import io_max
 from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.policy.compile import override_parser
 from vm_iopolicy.policy.overrides import records
@@ -124,7 +124,7 @@ class _NewOverride:
             (change.knob.key, change.after) for change in current.plan_changes(ledger).on_host
         ]
         for knob, before, after, _ in planned.plan_changes(ledger).on_host:
-            is_foreign = isinstance(knob, hierarchy.IoMax) and not ledger.holds(knob)
+            is_foreign = isinstance(knob, io_max.IoMax) and not ledger.holds(knob)
             if not is_foreign or (knob.key, after) in planned_anyway:
                 continue
             if any(after.get(name, math.inf) > rate for name, rate in (before or {}).items()):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host.block import queues
-from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.util.knob import Knob
@@ -31,7 +31,7 @@ COMMON_KNOBS: dict[str, type[Knob]] = {
         Pool,
         hierarchy.Cgroup,
         hierarchy.Membership,
-        hierarchy.IoMax,
+        io_max.IoMax,
         qos_targets.AdaptiveRate,
         qos_targets.SharedLimit,
         qos_targets.Reservation,

@@ -23,7 +23,7 @@ from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models, queues
 from vm_iopolicy.host.block.io_counters import Counts
-from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
 from vm_iopolicy.host.cgroup.adjustments import Place
 
 if TYPE_CHECKING:
@@ -99,9 +99,9 @@ class Cycle:
         found = self._lines | {place: line for lines in of_disks for place, line in lines}
         for (file, device), caps in steered_caps.items():
             line = found.get((file, device)) or adjustments.original_lines(file).get(device, "")
-            limits = hierarchy.limits_in(line)
+            limits = io_max.limits_in(line)
             limits |= {field: min(cap, limits.get(field, cap)) for field, cap in caps.items()}
-            found[file, device] = hierarchy.limit_line(limits)
+            found[file, device] = io_max.limit_line(limits)
         return found
 
     def report(self) -> dict[str, dict[str, Any]]:
@@ -183,7 +183,7 @@ class Cycle:
                     field != key for member in members.values() for _, field in member.used
                 )
                 name = cgroup, key, limit, is_rounded
-                divider = known.get(name) or DitheredDivider(limit, is_rounded, hierarchy.iops_step)
+                divider = known.get(name) or DitheredDivider(limit, is_rounded, io_max.iops_step)
                 self._dividers[name] = divider
                 for member, flows in divider.divide(members).items():
                     for (device, field), cap in flows.items():
@@ -204,10 +204,10 @@ class Cycle:
 
         The members' caps hold the limit meanwhile, and they end together with this adjustment.
         """
-        limits = hierarchy.limits_in(adjustments.original_lines(file).get(disk, ""))
+        limits = io_max.limits_in(adjustments.original_lines(file).get(disk, ""))
         raised = {field: n * pieces for field, n in limits.items() if "iops" in field}
-        if raised and max(raised.values()) < hierarchy.UNLIMITED_IOPS:
-            self._lines.setdefault((file, disk), hierarchy.limit_line(limits | raised))
+        if raised and max(raised.values()) < io_max.UNLIMITED_IOPS:
+            self._lines.setdefault((file, disk), io_max.limit_line(limits | raised))
 
     def _note_part(self, cgroup: str, key: str, member: Member, cap: int) -> None:
         """The cap is that of the member's busiest flow, and its part is that of all its flows."""
@@ -219,15 +219,15 @@ class Cycle:
         """Keep a cap that has hardly changed, because each write restarts the kernel's count."""
         earlier, self._caps = self._caps, {}
         for (file, device), fields in caps.items():
-            limits = hierarchy.limits_in(adjustments.original_lines(file).get(device, ""))
+            limits = io_max.limits_in(adjustments.original_lines(file).get(device, ""))
             for field, cap in fields.items():
                 key = (file, device), field
                 old = earlier.get(key, 0)
                 chosen = self._caps[key] = old if abs(cap - old) <= SLACK / 2 * cap else cap
-                if "bps" in field or chosen < hierarchy.UNLIMITED_IOPS:
+                if "bps" in field or chosen < io_max.UNLIMITED_IOPS:
                     limits[field] = min(chosen, limits.get(field, chosen))
             if limits:
-                self._lines[file, device] = hierarchy.limit_line(limits)
+                self._lines[file, device] = io_max.limit_line(limits)
 
     def _members(self, cgroup: str, values: list[SharedLimitValue], key: str) -> dict[str, Member]:
         """Return the cgroups that share a limit, with what each has used of the limit `key`.

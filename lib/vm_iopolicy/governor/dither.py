@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 
 from vm_iopolicy.governor.divider import NEARLY, Caps, Divider, Member
-from vm_iopolicy.host.cgroup.hierarchy import iops_around
+from vm_iopolicy.host.cgroup.io_max import iops_around
 
 # With a cap of this many steps or more, the kernel's rounding loses less than one percent.
 EXACT = 100

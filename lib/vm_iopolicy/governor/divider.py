@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from vm_iopolicy.engine.qos.fair_share import Party, level
-from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
+from vm_iopolicy.host.cgroup.io_max import LOWEST_LIMIT
 
 # A cap counts as filled when a member uses FILLED of it. It still counts as filled for
 # CYCLES_NEARLY cycles while the member uses NEARLY of it.

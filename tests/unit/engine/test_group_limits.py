@@ -85,4 +85,4 @@ def test_a_limit_needs_neither_a_model_nor_the_service(kvm, acme):
     ],
 )
 def test_rates_as_io_max(rates, held):
-    assert shared_limits.io_max(rates) == held
+    assert shared_limits.io_max_fields(rates) == held

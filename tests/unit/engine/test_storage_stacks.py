@@ -8,7 +8,7 @@ from tests.unit.engine.test_steering import WEIGHT, block, boot, image
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.governor.cycle import Cycle, QosTargets
-from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.host.cgroup import hierarchy, io_max
 
 kvm = kvm_host.kvm
 HELD = {"riops": 1000}
@@ -46,7 +46,7 @@ def test_only_the_governor_lets_the_pieces_of_a_volumes_requests_pass(kvm):
     assert kvm.host.io_max(ACME) == {"sda": HELD}
     cycle = Cycle()
     cycle.share(QosTargets.of(Ledger(kvm.paths)))
-    lines = {file: hierarchy.limits_in(line) for (file, _), line in cycle.lines().items()}
+    lines = {file: io_max.limits_in(line) for (file, _), line in cycle.lines().items()}
     assert lines == {
         f"{hierarchy.TOP}{ACME}/io.max": {"riops": 8000},
         f"{hierarchy.TOP}{scope}/io.max": HELD,

@@ -63,7 +63,9 @@ class GovernedHost(FakeKernel):
         return [
             Target(io_weight.of(member), io_weight.value_of(weight, [])),
             Target(qos_targets.SharedLimit("acme", cgroup), value | {"devices": on, "disks": on}),
-            shared_limits.limit_target(cgroup, self.sda, shared_limits.io_max({"iops": iops})),
+            shared_limits.limit_target(
+                cgroup, self.sda, shared_limits.io_max_fields({"iops": iops})
+            ),
         ]
 
     def cycles(self, count, reads=(), writes=(), latency=0.001):

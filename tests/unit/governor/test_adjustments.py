@@ -5,7 +5,7 @@ from tests.unit.governor.governed_host import GROUP, MODEL, QOS, A, B
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
-from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
 from vm_iopolicy.service.governor import remove_adjustments
 from vm_iopolicy.util.knob import Target
 
@@ -22,7 +22,7 @@ class Case:
             self.targets = [
                 shared_limits.limit_target(A, host.sda, {"riops": n}) for n in (500, 600)
             ]
-            self.lines = [hierarchy.limit_line({"riops": n, "wiops": n}) for n in (10, 20, 30)]
+            self.lines = [io_max.limit_line({"riops": n, "wiops": n}) for n in (10, 20, 30)]
         elif kind == "qos":
             self.file, knob = QOS, queues.CostControl.of(host.sda)
             self.targets = [Target(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]

@@ -1,6 +1,6 @@
 import pytest
 
-from vm_iopolicy.host.cgroup import hierarchy, io_weight
+from vm_iopolicy.host.cgroup import io_max, io_weight
 
 GROUP = r"/machine.slice/machine-big\x2dcorp.slice"
 
@@ -17,4 +17,4 @@ GROUP = r"/machine.slice/machine-big\x2dcorp.slice"
 )
 def test_messages_name_a_cgroup_without_systemds_escapes(cgroup, title):
     assert io_weight.of(cgroup).describe() == f"the weight of {title}"
-    assert hierarchy.IoMax(cgroup, "sda", "8:0", "1").describe() == f"the limit of {title} on sda"
+    assert io_max.IoMax(cgroup, "sda", "8:0", "1").describe() == f"the limit of {title} on sda"

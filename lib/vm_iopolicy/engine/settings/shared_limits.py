@@ -29,7 +29,7 @@ from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import disk_access, kernel
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
@@ -50,7 +50,7 @@ IO_MAX = {
 }
 LARGEST_REQUEST_KIB = 1024  # The kernel puts at most 256 pages into one request of a process.
 NO_CONTROLLER = "this kernel has no io controller, or cgroup v2 is not in use"
-TOO_LOW = f"the kernel's lowest limit is {hierarchy.LOWEST_LIMIT}"
+TOO_LOW = f"the kernel's lowest limit is {io_max.LOWEST_LIMIT}"
 AS_BANDWIDTH = "large requests are limited by their bandwidth"
 UNGOVERNED = (
     "while vm-iopolicy.service is not running, it applies to each disk and direction separately"
@@ -88,18 +88,18 @@ def for_kernel(rates: dict[str, int]) -> dict[str, int]:
     return found
 
 
-def io_max(rates: dict[str, int]) -> dict[str, int]:
+def io_max_fields(rates: dict[str, int]) -> dict[str, int]:
     """Return the fields of io.max for these rates."""
     found: dict[str, int] = {}
     for key, value in for_kernel(rates).items():
         for field in IO_MAX[key]:
-            found[field] = max(hierarchy.LOWEST_LIMIT, min(value, found.get(field, value)))
+            found[field] = max(io_max.LOWEST_LIMIT, min(value, found.get(field, value)))
     return found
 
 
 def limit_target(cgroup: str, device: Disk, limits: dict[str, int]) -> Target:
-    kept = {key: n for key, n in limits.items() if "bps" in key or n < hierarchy.UNLIMITED_IOPS}
-    return Target(hierarchy.IoMax(cgroup, device.name, device.number, device.sequence), kept)
+    kept = {key: n for key, n in limits.items() if "bps" in key or n < io_max.UNLIMITED_IOPS}
+    return Target(io_max.IoMax(cgroup, device.name, device.number, device.sequence), kept)
 
 
 class Devices(NamedTuple):
@@ -146,9 +146,9 @@ def _is_volume(device: Disk) -> bool:
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:
     """Round up, or the kernel would round down by more than the governor can make up for."""
-    step, limits = hierarchy.iops_step(disk.number), io_max(rates)
+    step, limits = io_max.iops_step(disk.number), io_max_fields(rates)
     for field in limits.keys() & IO_MAX["iops"]:
-        _, limits[field] = hierarchy.iops_around(round_up(limits[field], hierarchy.IOPS_STEP), step)
+        _, limits[field] = io_max.iops_around(round_up(limits[field], io_max.IOPS_STEP), step)
     return limits
 
 
@@ -279,7 +279,7 @@ def _awaits_device(image: Image) -> bool:
 
 def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:
     """Add to the requirement how the kernel's limit differs from these rates."""
-    if min(rates.values()) < hierarchy.LOWEST_LIMIT:
+    if min(rates.values()) < io_max.LOWEST_LIMIT:
         return setting.with_state(UNENFORCEABLE, TOO_LOW)
     caveats = [] if qos_targets.is_governed() else [UNGOVERNED]
     caveats += [AS_BANDWIDTH] if "request_size" in rates else []

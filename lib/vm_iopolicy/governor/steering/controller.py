@@ -15,7 +15,7 @@ from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, Late
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
 from vm_iopolicy.governor.steering.records import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.shares import Shares
-from vm_iopolicy.host.cgroup.hierarchy import LOWEST_LIMIT
+from vm_iopolicy.host.cgroup.io_max import LOWEST_LIMIT
 
 # Caps are decided when this many seconds have been observed: after two cycles of about one second.
 PERIOD = 1.6

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vm_iopolicy.host import disk_access, kernel
 from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
-from vm_iopolicy.host.cgroup import adjustments, hierarchy
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 
 # The counts that every reading has, each with its name in io.stat.
 AMOUNTS = {"reads": "rios", "writes": "wios", "read_bytes": "rbytes", "write_bytes": "wbytes"}
@@ -118,12 +118,10 @@ def max_rates(cgroup: str) -> dict[str, MaxRate]:
         f"{cgroup} {device} {field}": MaxRate(
             time.monotonic(),
             _counts(found.get(device, {}))[IO_MAX[field]],
-            hierarchy.effective_iops(rate, hierarchy.iops_step(device))
-            if "iops" in field
-            else rate,
+            io_max.effective_iops(rate, io_max.iops_step(device)) if "iops" in field else rate,
         )
         for device, line in lines.items()
-        for field, rate in hierarchy.limits_in(line).items()
+        for field, rate in io_max.limits_in(line).items()
     }
 
 

@@ -1,4 +1,4 @@
-"""Reads the cgroup tree, and has the knobs for a cgroup, its processes and its io.max.
+"""Reads the cgroup tree, and has the knobs for a cgroup and its processes.
 
 Xen's kernel threads are put into plain cgroups beneath systemd's slices, because systemd refuses to
 take kernel threads into a unit.
@@ -7,13 +7,12 @@ take kernel threads into a unit.
 from __future__ import annotations
 
 import errno
-import math
 import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.processes import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Value
@@ -21,16 +20,6 @@ from vm_iopolicy.util.knob import Knob, Value
 TOP = "/sys/fs/cgroup"
 MACHINES = "/machine.slice"
 ABSENT, LEAF, BRANCH = "absent", "present", "present with the io controller"
-LIMITS = ("rbps", "wbps", "riops", "wiops")
-LOWEST_LIMIT = 2
-# The kernel rounds a limit on requests down to a whole number in each tenth of a second.
-IOPS_STEP = 10
-# From Linux 6.10 the kernel used a fiftieth of a second on SSDs. That ended with 6.19, and with the
-# stable releases in FINE_AGAIN.
-COARSE_IOPS_STEP = 50
-COARSE_SINCE, COARSE_UNTIL = (6, 10), (6, 19)
-FINE_AGAIN = {(6, 12): 63, (6, 17): 13, (6, 18): 2}
-UNLIMITED_IOPS = (1 << 32) - 1
 TRIES = 50
 
 
@@ -73,44 +62,8 @@ def counter_lines(cgroup: str) -> dict[str, str]:
 
 
 def counters_in(line: str) -> dict[str, float]:
-    return {key: float(value) for key, _, value in _fields(line) if value[:1].isdigit()}
-
-
-def limits_in(line: str) -> dict[str, int]:
-    return {name: int(value) for name, _, value in _fields(line) if value != "max"}
-
-
-def iops_step(device: str) -> int:
-    """Return the step to which the kernel rounds IOPS limits on the device with this number."""
-    series, patch = kernel.release()
-    if not COARSE_SINCE <= series < COARSE_UNTIL or patch >= FINE_AGAIN.get(series, patch + 1):
-        return IOPS_STEP
-    is_ssd = kernel.read_optional(f"/sys/dev/block/{device}/queue/rotational") == "0"
-    return COARSE_IOPS_STEP if is_ssd else IOPS_STEP
-
-
-def effective_iops(limit: int, step: int) -> int:
-    """Return the IOPS that the kernel really allows under this limit.
-
-    Below one step, the kernel lets one request through in a whole number of its periods.
-    """
-    return limit - limit % step if limit >= step else round(step / math.ceil(step / max(limit, 1)))
-
-
-def iops_around(rate: float, step: int) -> tuple[int, int]:
-    """Return the nearest limits below and above this rate that the kernel enforces exactly."""
-    if rate >= step:
-        return step * math.floor(rate / step), step * math.ceil(rate / step)
-    exact = [n for n in range(LOWEST_LIMIT, step + 1) if step % n == 0]
-    return max(n for n in exact if n <= max(rate, LOWEST_LIMIT)), min(n for n in exact if n >= rate)
-
-
-def limit_line(limits: dict[str, int]) -> str:
-    return " ".join(f"{name}={limits.get(name, 'max')}" for name in LIMITS)
-
-
-def _fields(line: str) -> list[tuple[str, str, str]]:
-    return [field.partition("=") for field in line.split()]
+    fields = (field.partition("=") for field in line.split())
+    return {key: float(value) for key, _, value in fields if value[:1].isdigit()}
 
 
 class Cgroup(Knob):
@@ -171,40 +124,6 @@ class Membership(ProcessKnob):
         if found == "/" and wanted and not wanted.startswith(MACHINES):
             return wanted == "/" or not kernel.exists(TOP + wanted)
         return bool(found == wanted)
-
-
-class IoMax(Knob):
-    """Address: the cgroup, and a device's name, number and sequence number. Value: its io.max."""
-
-    kind = "io-max"
-    may_vanish = True
-
-    def describe(self) -> str:
-        return f"the limit of {title_of(self.address[0])} on {self.address[1]}"
-
-    def exists(self) -> bool:
-        cgroup, _, number, sequence = self.address
-        device = f"/sys/dev/block/{number}"
-        same = (kernel.read_optional(f"{device}/diskseq") or "") == sequence
-        return same and kernel.exists(device) and kernel.exists(TOP + cgroup)
-
-    def check_access(self) -> None:
-        disk_access.check(self.address[2], with_request=True)
-
-    def read(self) -> dict[str, int]:
-        return limits_in(adjustments.original_lines(self._file).get(self.address[2], ""))
-
-    def write(self, value: Value) -> None:
-        adjustments.remove([(self._file, self.address[2])])
-        number = self.address[2]
-        disk_access.write(number, self._file, f"{number} {limit_line(value)}")
-
-    def format(self, value: Value) -> str:
-        return " ".join(f"{name}={value[name]}" for name in LIMITS if name in value) or "none"
-
-    @property
-    def _file(self) -> str:
-        return f"{TOP}{self.address[0]}/io.max"
 
 
 def _has_io_for_children(cgroup: str) -> bool:

@@ -7,7 +7,7 @@ from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, io_counters, qdisk
 from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
-from vm_iopolicy.host.cgroup import adjustments, hierarchy
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import enforce
 from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
@@ -79,7 +79,7 @@ class BackendCounters:
         )
         if not (cgroup and device):
             return Served(reading, {}, {})
-        held = hierarchy.limits_in(
+        held = io_max.limits_in(
             adjustments.original_lines(f"{hierarchy.TOP}{cgroup}/io.max").get(device.number, "")
         )
         limit = {

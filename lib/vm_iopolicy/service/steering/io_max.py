@@ -9,7 +9,7 @@ from vm_iopolicy.governor.divider import NEARLY
 from vm_iopolicy.governor.steering.records import UNLIMITED, Rate
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
-from vm_iopolicy.host.cgroup import adjustments, hierarchy
+from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 from vm_iopolicy.service.steering.throttles import Flow, Place
 
 KEYS = {"riops": "read_iops", "wiops": "write_iops"}
@@ -62,7 +62,7 @@ class IoMaxThrottles:
 
     def set_caps(self, caps: dict[Flow, Rate]) -> None:
         self._steps = {
-            device: self._steps.get(device) or hierarchy.iops_step(device)
+            device: self._steps.get(device) or io_max.iops_step(device)
             for device in {flow.names[0] for flow in caps}
         }
         rounded: dict[Flow, int] = {}
@@ -74,8 +74,8 @@ class IoMaxThrottles:
         self._used, self.fields = {}, {}
         for flow, cap in caps.items():
             fields = self.fields.setdefault((_file(flow.owner), flow.names[0]), {})
-            fields[f"{flow.direction[0]}iops"] = max(hierarchy.LOWEST_LIMIT, rounded[flow])
-            fields[f"{flow.direction[0]}bps"] = max(hierarchy.LOWEST_LIMIT, round(cap.bps))
+            fields[f"{flow.direction[0]}iops"] = max(io_max.LOWEST_LIMIT, rounded[flow])
+            fields[f"{flow.direction[0]}bps"] = max(io_max.LOWEST_LIMIT, round(cap.bps))
 
     def _round(self, caps: dict[Flow, float], step: int) -> dict[Flow, int]:
         dither, names = self._dithers[step], {flow: str(flow) for flow in caps}

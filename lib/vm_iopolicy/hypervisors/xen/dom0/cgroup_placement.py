@@ -13,7 +13,7 @@ from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
-from vm_iopolicy.host.cgroup import hierarchy
+from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
 from vm_iopolicy.hypervisors.xen.guest_devices import (
@@ -95,7 +95,7 @@ class CgroupPlacement:
         if not disk.target:
             return requirement._replace(state=NOT_APPLICABLE, reason=EMPTY)
         targets, obstacles, caveats = [], [], []
-        if min(limit.values()) < hierarchy.LOWEST_LIMIT:
+        if min(limit.values()) < io_max.LOWEST_LIMIT:
             obstacles.append(shared_limits.TOO_LOW)
         if limit.keys() & {"iops", "bandwidth"}:
             caveats.append("reads and writes are each held to it")
@@ -109,7 +109,9 @@ class CgroupPlacement:
         elif disk.ambiguous_threads:
             obstacles.append("its threads have the names of another disk's; shorten the names")
         elif disk.device and (device := disks.locate_device(disk.device).device):
-            targets += _with_limit(self._by_disk[disk.devid], device, shared_limits.io_max(limit))
+            targets += _with_limit(
+                self._by_disk[disk.devid], device, shared_limits.io_max_fields(limit)
+            )
         if self._is_opened_by_qemu(disk):
             on_qemu, shortfall = self._through_qemu(disk, limits)
             targets = on_qemu + targets
@@ -149,11 +151,11 @@ class CgroupPlacement:
             if self._is_opened_by_qemu(other) and (not other.removable or limits.get(other.name))
             if other is disk or disks.locate(other.target).device == device
         ]
-        io_maxes = [shared_limits.io_max(limits.get(other.name, {})) for other in sharing]
+        io_maxes = [shared_limits.io_max_fields(limits.get(other.name, {})) for other in sharing]
         total = {
-            key: sum(io_max[key] for io_max in io_maxes)
+            key: sum(fields[key] for fields in io_maxes)
             for key in io_maxes[0]
-            if all(key in io_max for io_max in io_maxes)
+            if all(key in fields for fields in io_maxes)
         }
         targets = _with_limit(self._for_qemu, device, total) if total else []
         if len(sharing) == 1:
@@ -189,9 +191,9 @@ def path_of(disk: XenDisk) -> str | None:
 
 def _roundings(disk: XenDisk, limit: dict[str, int]) -> list[str]:
     storage = disks.locate_device(disk.device) if disk.device else disks.locate(disk.target)
-    step = hierarchy.iops_step(storage.device.number) if storage.device else hierarchy.IOPS_STEP
+    step = io_max.iops_step(storage.device.number) if storage.device else io_max.IOPS_STEP
     rates = (rate for key, rate in limit.items() if "iops" in key)
-    effective = {rate: hierarchy.effective_iops(rate, step) for rate in rates}
+    effective = {rate: io_max.effective_iops(rate, step) for rate in rates}
     return [
         f"the kernel rounds {rate} down to {rounded}"
         for rate, rounded in effective.items()
@@ -199,7 +201,7 @@ def _roundings(disk: XenDisk, limit: dict[str, int]) -> list[str]:
     ]
 
 
-def _with_limit(leaf: list[Target], device: disks.Disk, io_max: dict[str, int]) -> list[Target]:
+def _with_limit(leaf: list[Target], device: disks.Disk, fields: dict[str, int]) -> list[Target]:
     return (
-        [*leaf, shared_limits.limit_target(leaf[0].knob.address[0], device, io_max)] if leaf else []
+        [*leaf, shared_limits.limit_target(leaf[0].knob.address[0], device, fields)] if leaf else []
     )
