@@ -1,4 +1,4 @@
-"""Reads and writes the kernel's files under /sys and /proc."""
+"""Access to the running kernel: its files in /sys, /proc and /dev, its release and its boot id."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import os
 
 # Tests point this at a folder that imitates /sys, /proc and /run.
 ROOT = ""
-XENFEAT_DOM0 = 1 << 11
 
 
 def path(name: str) -> str:
+    """Return the path to open. Files under /run use this too, so that tests can redirect them."""
     return ROOT + name
 
 
@@ -78,10 +78,3 @@ def release() -> tuple[tuple[int, int], int]:
 
     found = re.match(r"(\d+)\.(\d+)\.?(\d*)", read_optional("/proc/sys/kernel/osrelease") or "")
     return ((int(found[1]), int(found[2])), int(found[3] or 0)) if found else ((0, 0), 0)
-
-
-def is_dom0() -> bool:
-    """Return whether this is Xen's dom0. /proc/xen is mounted only once Xen's service runs."""
-    if "control_d" in (read_optional("/proc/xen/capabilities") or ""):
-        return True
-    return bool(int(read_optional("/sys/hypervisor/properties/features") or "0", 16) & XENFEAT_DOM0)

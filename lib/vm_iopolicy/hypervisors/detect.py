@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeVar
 
 from vm_iopolicy.host import kernel
+from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.util.errors import Refused, Unreachable
 
@@ -33,7 +34,7 @@ class Hypervisor(Enum):
 
 
 def primary() -> Hypervisor:
-    return Hypervisor.XEN if kernel.is_dom0() else Hypervisor.LIBVIRT
+    return Hypervisor.XEN if is_dom0() else Hypervisor.LIBVIRT
 
 
 def available() -> list[Hypervisor]:

@@ -7,6 +7,7 @@ import re
 from vm_iopolicy.doctor.facts import Interfaces, MemoryFacts, Unknown
 from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import hugepages, kernel
+from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.hypervisors.xen.xl import toolstack
 from vm_iopolicy.util.units import GIB
 
@@ -40,7 +41,7 @@ def mitigations() -> dict[str, str]:
     found = {n: kernel.read(f"{VULNERABILITIES}/{n}") for n in kernel.entries(VULNERABILITIES)}
     if not found:
         raise Unknown(f"this kernel has no {VULNERABILITIES}")
-    if kernel.is_dom0():
+    if is_dom0():
         require_root("Xen's messages")
         # Xen's boot messages are lost once its buffer has wrapped. Only dom0's list is left then.
         found |= dict(XEN_SETTINGS.findall(toolstack.xl("dmesg")))

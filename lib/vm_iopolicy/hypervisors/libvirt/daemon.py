@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.host.processes import Process
 
 DEFINITIONS = "/etc/libvirt/qemu"
@@ -19,7 +20,7 @@ def is_running() -> bool:
 
 def may_be_started() -> bool:
     """Not on dom0: libvirtd's unit conflicts with xendomains, which would stop Xen's guests."""
-    return not kernel.is_dom0()
+    return not is_dom0()
 
 
 def has_qemu_domains() -> bool:
