@@ -1,17 +1,15 @@
-"""Implements `migrate --all` and `migrate --dry-run`, which check every guest before any moves."""
+"""Implements `migrate --dry-run`, which checks whether guests can move and prints the plan."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.hypervisors import detect, migration_driver
-from vm_iopolicy.migration import PLAIN, decision, preflight, summary, unit
-from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration import PLAIN, decision, preflight
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.preflight import Proposal
 from vm_iopolicy.migration.transport import PeerConnection
@@ -19,44 +17,10 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
 
-Result = dict[str, Any]
-
-
-def evacuate(paths: Paths, options: Options, show: Callable[[Result], None] | None) -> list[Result]:
-    """Move every guest. Migrations that an earlier run has left unresolved are finished first."""
-    results: list[Result] = []
-
-    def report(result: Result) -> bool:
-        """Report a result, and return whether the next migration may start."""
-        results.append(result)
-        if show:
-            show(result)
-        return bool(result["outcome"] != summary.UNRESOLVED)
-
-    for journal in journals.everything(paths):
-        if journal.role == journals.SOURCE and journal.peer == options.host:
-            name = journal.name
-            if not report(
-                migration_progress.follow(paths, name)
-                if unit.running(name)
-                else migration_progress.migrate(paths, name, None)
-            ):
-                return results
-    proposals = _propose(paths, None, options, {result["domain"] for result in results})
-    if shortages := _shortages(proposals):
-        raise Refused("\n  ".join([f"{options.host} cannot take all of the guests:", *shortages]))
-    for proposal in sorted(proposals, key=lambda proposal: not proposal.reasons):
-        name = proposal.guest.name
-        if proposal.reasons:
-            report(summary.of_refusal(name, proposal.refusal(), str(proposal.refusal())))
-        elif not report(migration_progress.migrate(paths, name, proposal.options)):
-            break
-    return results
-
 
 def show_plan(paths: Paths, names: list[str] | None, options: Options, as_json: bool) -> int:
-    proposals = _propose(paths, names, options, set())
-    shortages = [] if names else _shortages(proposals)
+    proposals = propose(paths, names, options, set())
+    shortages = [] if names else find_shortages(proposals)
     plans = list(map(_plan, proposals))
     if as_json:
         print_json({"plans": plans, "shortages": shortages})
@@ -67,7 +31,7 @@ def show_plan(paths: Paths, names: list[str] | None, options: Options, as_json: 
     return Refused.status if shortages or any(proposal.reasons for proposal in proposals) else 0
 
 
-def _propose(
+def propose(
     paths: Paths, names: list[str] | None, options: Options, done: set[str]
 ) -> list[Proposal]:
     with closing(PeerConnection(options.host)) as connection:
@@ -78,7 +42,7 @@ def _propose(
         return [preflight.propose(paths, driver, connection, name, options) for name in names]
 
 
-def _shortages(proposals: list[Proposal]) -> list[str]:
+def find_shortages(proposals: list[Proposal]) -> list[str]:
     """Return what the destination lacks to take all of these guests together."""
     answered = [proposal for proposal in proposals if proposal.reply]
     space: Counter[str] = Counter()

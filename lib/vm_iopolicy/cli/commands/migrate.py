@@ -54,13 +54,13 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         return _finish(args, [_resolve(args, paths, args.names[0])])
     if not (args.all or args.dry_run):
         return _finish(args, [migration_progress.migrate(paths, args.names[0], requested)])
-    from vm_iopolicy.cli import migration_plan
+    from vm_iopolicy.cli import evacuation, migration_plan
 
     names = None if args.all else args.names[:1]
     if args.dry_run:
         return migration_plan.show_plan(paths, names, requested, args.json)
     return _finish(
-        args, migration_plan.evacuate(paths, requested, show=None if args.json else _print_result)
+        args, evacuation.evacuate(paths, requested, show=None if args.json else _print_result)
     )
 
 
