@@ -111,9 +111,9 @@ def _started(admission: Admission, definition: Definition) -> None:
 
 
 def _checked_revision(admission: Admission, definition: Definition, use: str) -> Revision:
-    from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
+    from vm_iopolicy.hypervisors.libvirt.settings import render
 
-    revision = manual_limits.revise(definition, admission.policy, admission.policies.host, use)
+    revision = render.revise(definition, admission.policy, admission.policies.host, use)
     revision.check()
     return revision
 

@@ -8,7 +8,7 @@ import sys
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings import limits, manual_limits, render
+from vm_iopolicy.hypervisors.libvirt.settings import limits, render
 from vm_iopolicy.hypervisors.libvirt.xml import validation
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
@@ -75,7 +75,7 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     validation.check(definition)
     policies = store.preview(paths)
     policy = policies.resolve(definition.name, definition.uuid)
-    revision = manual_limits.revise(definition, policy, policies.host, render.ANYWHERE)
+    revision = render.revise(definition, policy, policies.host, render.ANYWHERE)
 
     required = revision.required
     unmet = [

@@ -21,7 +21,7 @@ from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, native_aio, render
+from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml import originals
@@ -67,7 +67,7 @@ class Inspection:
         self._rejected: dict[str, str] = {}
         self.next_start = self.stored and self._stored_revision(self.stored, host, paths)
         self.now = self.live and self._without_unpinning(
-            self.live, manual_limits.revise(self.live, policy, host, render.RUNNING, self._rejected)
+            self.live, render.revise(self.live, policy, host, render.RUNNING, self._rejected)
         )
         self.revisions = [revision for revision in (self.now, self.next_start) if revision]
         self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
@@ -206,7 +206,7 @@ class Inspection:
         """Return the revision for the next start, without the settings that libvirt rejects."""
 
         def revise(rejected: dict[str, str]) -> Revision:
-            return manual_limits.revise(stored, self.policy, host, render.STORED, rejected)
+            return render.revise(stored, self.policy, host, render.STORED, rejected)
 
         revision = revise({})
         if revision.changes(stored):

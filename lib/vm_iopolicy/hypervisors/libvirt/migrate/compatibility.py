@@ -13,7 +13,7 @@ from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
-from vm_iopolicy.hypervisors.libvirt.settings import manual_limits, render
+from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml import originals, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -79,7 +79,7 @@ def _displays(definition: Definition) -> Iterator[str]:
 
 def arriving(definition: Definition, policy: Policy | None, host: HostSettings) -> Definition:
     """Edit the definition as the hook will when the guest arrives. May raise Refused."""
-    revision = manual_limits.revise(definition, policy, host, render.ARRIVING)
+    revision = render.revise(definition, policy, host, render.ARRIVING)
     revision.check()
     revision.write_to(definition)
     return definition

@@ -3,39 +3,20 @@
 from __future__ import annotations
 
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import bursts_in, rates_in
 from vm_iopolicy.hypervisors.libvirt.settings.limits import is_in_our_group
-from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.util.knob import Value
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals
 
 
-def revise(
-    definition: Definition,
-    policy: Policy | None,
-    host: HostSettings,
-    use: str,
-    rejected: dict[str, str] | None = None,
-) -> render.Revision:
-    """Call `render.revise` with a policy whose overrides know the domain's own limits."""
-    if policy and policy.has_overrides:
-        policy = policy.with_manual_limits(_own_limits(definition, running=use == render.RUNNING))
-    return render.revise(definition, policy, host, use, rejected)
-
-
-def _own_limits(definition: Definition, running: bool) -> dict[tuple[str, str], dict[str, Any]]:
-    """Return the devices' limits apart from our changes, in the policy's words."""
-    # A value that someone else wrote is drift in a running guest. In a stored definition it
-    # becomes the new original.
-    known = originals.read(definition) if running else render.still_ours(definition)
+def read(definition: Definition, known: Originals) -> dict[tuple[str, str], dict[str, Any]]:
+    """Return the devices' limits in the policy's words, without the changes listed in `known`."""
 
     def own(slot: str) -> Value:
         found = known[slot].original if slot in known else definition.get(slot)

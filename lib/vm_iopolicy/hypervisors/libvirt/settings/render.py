@@ -103,6 +103,13 @@ def revise(
     """
     recorded = originals.read(current)
     ours = still_ours(current)
+    # A value that someone else wrote is drift in a running guest. In a stored definition it
+    # becomes the new original.
+    known = recorded if use == RUNNING else ours
+    if policy and policy.has_overrides:
+        from vm_iopolicy.hypervisors.libvirt.settings import manual_limits
+
+        policy = policy.with_manual_limits(manual_limits.read(current, known))
     base, restored = _undo_our_changes(ours, current) if ours else (current, {})
 
     required = _requirements(base, current, policy, host, use) if policy else XmlRequirements()
@@ -121,9 +128,6 @@ def revise(
 
     entries = {slot: entry for slot, entry in ours.items() if slot not in targets}
     for slot, value in targets.items():
-        # A value that someone else wrote is drift in a running guest. In a stored definition it
-        # becomes the new original.
-        known = recorded if use == RUNNING else ours
         original = known[slot].original if slot in known else current.get(slot)
         # A disk that was copied from another disk's XML has our throttle group. It is not restored.
         if split(slot)[2] == "iotune" and is_in_our_group(original):
