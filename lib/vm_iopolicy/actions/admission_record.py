@@ -1,7 +1,10 @@
-"""Keeps libvirt's `started` phase from killing a guest that `prepare` has admitted.
+"""Records the policy with which libvirt's `prepare` phase admitted a guest, for `started` to read.
 
-A pause or an override can end between the two phases, and files can change. So `started` is strict
-only if `prepare` was strict about the very same policy.
+A phase is strict if the policy has `strict: true` and the host is not paused. It then fails unless
+every setting takes effect, and libvirt kills the guest when `started` fails.
+
+A pause or an override can end between the two phases, and files can change. That must not kill a
+guest that was admitted, so `started` is strict only if `prepare` was strict about the same policy.
 """
 
 from __future__ import annotations

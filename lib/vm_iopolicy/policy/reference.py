@@ -101,15 +101,15 @@ def rows(root: type[Section]) -> Iterator[KeyEntry]:
     first appears, and later uses refer to that place.
     """
     first: dict[type, str] = {}
-    skipped = "\0"
+    listed_earlier = None  # The route of the latest section whose keys are not listed again.
     for route, key in sorted(model.routes(root), key=lambda item: item[0] != "match"):
         is_rate = root is not model.Rates and key in model.keys(model.Rates).values()
-        if is_rate or route.startswith(skipped):
+        if is_rate or (listed_earlier and route.startswith(f"{listed_earlier}.")):
             continue
         if not issubclass(key.holds, Section):
             value = key.holds.expected()
         elif key.holds is not model.Rates and first.setdefault(key.holds, route) != route:
-            skipped, value = f"{route}.", f"as {first[key.holds]}"
+            listed_earlier, value = route, f"as {first[key.holds]}"
         else:
             value = "rates" if issubclass(key.holds, model.Rates) else ""
         libvirt, xen = (_takes_effect(root, route, item) for item in HYPERVISORS)

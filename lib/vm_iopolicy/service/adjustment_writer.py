@@ -1,7 +1,8 @@
 """Writes the governor's adjustments to the kernel, without letting one disk hold up the host.
 
 A write to one of iocost's files waits until the disk's queue is empty, which on a hung disk is
-never. Hooks wait for the ledger's lock, so those writes run in threads that can outlast it.
+never. Adjustments are written under the ledger's lock, which the hooks need to start a guest. So
+those writes run in threads, and after WRITE_WAIT the lock is released even if they have not ended.
 """
 
 from __future__ import annotations
@@ -74,9 +75,14 @@ class AdjustmentWriter:
         return True
 
     def remove_all(self) -> None:
-        """A disk that does not answer keeps its adjustments, and their record, for the next run."""
+        """Remove every adjustment.
+
+        A disk that does not answer keeps its adjustments, and their record, for the next run.
+        """
         self.write({}, lock_wait=files.LOCK_DEADLINE)
         futures.wait(self._running_writes.values(), LAST_WAIT)
+        # The first call skipped the disks that had a write in progress, and kept the records of
+        # those whose own write was slow. This call finishes both.
         self.write({}, lock_wait=files.LOCK_DEADLINE)
 
     def _change(self, stale: list[Place], due: dict[Place, str]) -> None:

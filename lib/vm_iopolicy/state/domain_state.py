@@ -1,6 +1,9 @@
-"""Stores two facts about each domain: whether it is reverted, and its latest incident.
+"""Manages each domain's files in the state folder: its lock, revert mark and latest incident.
 
 An incident is a refused start, or a failure to apply the domain's policy. `status` shows it.
+
+Other modules write a domain's journal and the record of its last start. Their folders are named
+here, because `remove_stale_records` removes all the files of a domain that no longer exists.
 """
 
 from __future__ import annotations

@@ -31,7 +31,8 @@ class Pause:
 def current(paths: Paths) -> Pause | None:
     """Return the pause that is in force, if any. This never fails.
 
-    A record that cannot be read counts as a pause, because a pause refuses no guest.
+    A record that exists but cannot be read counts as a pause without an end. That is the safer
+    guess: ending a pause by mistake could refuse a start, or undo an administrator's manual change.
     """
     try:
         written = os.path.getmtime(overflow.locate(_path(paths)))

@@ -54,8 +54,9 @@ class QemuJournal(UpdateJournal):
             kind, *address = step["knob"]
             knob = knobs.KNOBS[kind](self._domain, *address)
             begun.append(Change(knob, step["before"], step["after"]))
-        # A definition stores its own original values, so its record is not needed again. For a
-        # live value, this record is the only copy of the original.
+        # A stored definition that cannot be put back is dropped from the journal: its <metadata>
+        # has the original values, so a later run can still restore them. A running guest's value
+        # that cannot be put back stays, because the journal may have the only copy of the original.
         stuck = [
             failure
             for failure in transaction.undo(begun)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
 
 # What serves a disk: blkback on a block device, blkback on a loop device, or QEMU (qdisk).
+# They are the words of the policy's `backing` key, in which `tap` means qdisk, and not tapdisk.
 PHY, LOOP, TAP = "phy", "loop", "tap"
 ELSEWHERE = "another backend"  # A driver domain, or tapdisk.
 
@@ -58,7 +59,8 @@ class GuestDevices(NamedTuple):
     domid: int | None = None
     claim: str = ""
     qemu: Process | None = None
-    is_final: bool = False  # Whether it is too late to choose its backends.
+    # Whether the disks' backends are already chosen, so that a policy cannot change them now.
+    has_fixed_backends: bool = False
 
     def awaits_threads(self) -> bool:
         """Return whether a disk lacks its threads. blkback starts them just after it connects."""

@@ -39,5 +39,5 @@ def devices_of(xml: bytes) -> guest_devices.GuestDevices:
     ]
     is_hvm = text(child(root, "os", "type")) == "hvm"
     return guest_devices.GuestDevices(
-        text(child(root, "name")) or "", is_hvm, disks, nics, is_final=True
+        text(child(root, "name")) or "", is_hvm, disks, nics, has_fixed_backends=True
     )

@@ -209,7 +209,7 @@ class Requirements:
 
     def _backing(self, disk: XenDisk, policy: Policy) -> list[Requirement]:
         found = []
-        running = self.machine.is_final
+        running = self.machine.has_fixed_backends
         for requirement in backing.requirements_of(
             disk, policy.disk(disk.name, disk.removable), running
         ):
@@ -234,7 +234,7 @@ class Requirements:
 
     def _is_direct(self, disk: XenDisk) -> bool:
         """Return whether the disk will bypass dom0's page cache once the policy is applied."""
-        final = self.machine.is_final
+        final = self.machine.has_fixed_backends
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
         for requirement in backing.requirements_of(disk, settings, final):
             if requirement.direct is not None and not self._cannot_switch(disk):

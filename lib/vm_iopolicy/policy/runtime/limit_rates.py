@@ -37,7 +37,8 @@ def rates(limit: Limit, size: int | None) -> dict[str, int]:
 def burst_above(burst: dict[str, int], limit: Limit, disk_rates: dict[str, int]) -> dict[str, int]:
     """Drop each burst rate that the disk's per-GiB rate already reaches.
 
-    `disk_rates` is the result of `rates`.
+    `disk_rates` is the result of `rates`. Besides its rates, a burst has the key "for", which is
+    its length in seconds. If only that key is left, there is no burst.
     """
     per_gib = limit.get("per_gib", {})
     kept = {

@@ -22,21 +22,22 @@ def prefix_of(domid: int, dev: str) -> str:
     return f"{domid}.{after if found else before}"[:LONGEST_PREFIX]
 
 
-def rings(afresh: bool = False) -> dict[str, list[Process]]:
+def rings(rescan: bool = False) -> dict[str, list[Process]]:
     """Return blkback's threads by prefix.
 
-    Unless `afresh` is set, a thread that was not blkback's at the last call is not read again.
+    A pid that was not blkback's at the last call is skipped, although it may have been reused.
+    With `rescan`, every process in /proc is read, which is slower but misses no thread.
     """
     global _known  # noqa: PLW0603
     children = (
-        None if afresh else kernel.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
+        None if rescan else kernel.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
     )
     pids = children.split() if children else filter(str.isdigit, kernel.entries("/proc"))
     earlier = _known
     known: dict[str, tuple[str, Process] | None] = {}
     # The kernel's list can skip a thread while others end, so known rings are always looked up.
     for pid in {*pids, *(pid for pid, ring in earlier.items() if ring)}:
-        if not afresh and earlier.get(pid, True) is None:
+        if not rescan and earlier.get(pid, True) is None:
             known[pid] = None
         elif (thread := _kernel_thread(pid)) and thread[0] != "kthreadd":  # Not yet named.
             prefix, _, ring = thread[0].rpartition("-")

@@ -40,20 +40,28 @@ def observe(store: Store, who: Identity, leaving: str = "") -> GuestDevices:
     found = [_disk(store, node) for node in present if _kind(node) != "vif"]
     nics = [_nic(store, domid, node) for node in present if _kind(node) == "vif"]
     if any(_kind(node) == "vbd" and store.read(f"{node}/state") not in WAITING for node in present):
-        found = _with_threads(domid, found, afresh=False)
+        found = _with_threads(domid, found, rescan=False)
     qemu = io_threads.qemu_of(domid, store.read(f"/local/domain/{domid}/image/device-model-pid"))
     is_hvm = store.read(f"/libxl/{domid}/type") == "hvm"
-    guest = GuestDevices(who.name, is_hvm, found, nics, domid, who.claim, qemu, is_final=True)
+    guest = GuestDevices(
+        who.name, is_hvm, found, nics, domid, who.claim, qemu, has_fixed_backends=True
+    )
     if guest.awaits_threads():
-        found = _with_threads(domid, found, afresh=True)
-    # A disk that was refused counts only if the guest is using it anyway.
-    refused = {node.rpartition("/")[2] for node in present if _has_failed(store, node)}
-    kept = [d for d in found if d.devid not in refused or d.connected or d.threads]
+        # The quick search skips the pids that it has seen before, so it can miss a new thread.
+        found = _with_threads(domid, found, rescan=True)
+    # A disk whose hotplug script failed is left out, unless blkback has connected it or has threads
+    # for it. The guest can then use the disk, so it needs its limits.
+    failed = {node.rpartition("/")[2] for node in present if _has_failed(store, node)}
+    kept = [d for d in found if d.devid not in failed or d.connected or d.threads]
     return guest._replace(disks=kept)
 
 
 def has_online_device(store: Store, domid: int) -> bool:
-    """This is false while xl destroys a domain: xl takes all devices offline before any script."""
+    """Return whether any of the domain's backends has `online` set to 1.
+
+    When xl destroys a domain, it sets them all to 0 before it runs the first hotplug script. A
+    script can therefore tell the end of a domain from the removal of one device.
+    """
     return any(store.read(f"{node}/online") == "1" for node in nodes(store, domid))
 
 
@@ -117,6 +125,7 @@ def _disk(store: Store, node: str) -> XenDisk:
     if node.startswith("/") or _kind(node) == "vbd3":
         backing = ELSEWHERE
     elif _kind(node) == "qdisk":
+        # QEMU serves this disk, which a policy calls `backing: tap`. `params` is FORMAT:PATH.
         image_format, _, target = target.partition(":")
         backing, image_format = TAP, "raw" if image_format == "aio" else image_format or "empty"
     elif device := _device(read("physical-device")) or (
@@ -160,12 +169,12 @@ def _block_device_name(target: str) -> str | None:
     return disks.name_of(found.st_rdev) if stat.S_ISBLK(found.st_mode) else None
 
 
-def _with_threads(domid: int, found: list[XenDisk], afresh: bool) -> list[XenDisk]:
+def _with_threads(domid: int, found: list[XenDisk], rescan: bool) -> list[XenDisk]:
     """Return the disks with their threads.
 
     Thread names are truncated. If two disks get the same name, the first disk gets all the threads.
     """
-    rings = io_threads.rings(afresh)
+    rings = io_threads.rings(rescan)
     given = set()
     result = []
     for disk in found:
