@@ -156,7 +156,7 @@ def _class_warnings(
 
 
 def _is_weighted(inspection: Inspection) -> bool:
-    return bool(inspection.policy and disk_controllers.is_weighted(inspection.policy))
+    return bool(inspection.policy and inspection.policy.is_weighted)
 
 
 def _guests_by_disk(inspections: list[Inspection]) -> dict[Disk, list[Inspection]]:

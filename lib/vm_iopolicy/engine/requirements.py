@@ -20,7 +20,7 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import shared_limits, weights
-from vm_iopolicy.engine.settings.disk_controllers import HostDisks, is_weighted
+from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import CapFinder
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
@@ -57,7 +57,7 @@ def assess(
     storage = GuestStorage(guest, policy, host, find_cap)
     if not policy:
         return weights.by_default(storage)
-    settings = weights.assess(storage, policy) if is_weighted(policy) else []
+    settings = weights.assess(storage, policy) if policy.is_weighted else []
     if policy.settings.get("io", {}).get("minimum"):
         from vm_iopolicy.engine.settings import minimums
 

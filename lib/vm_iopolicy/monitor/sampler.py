@@ -253,7 +253,7 @@ def _with_policy(
         consumer = consumer._replace(
             group=policy.settings.get("group"),
             managed=True,
-            weighted=disk_controllers.is_weighted(policy),
+            weighted=policy.is_weighted,
             limit=limit_rates.ceilings(
                 shared_limits.sized(limit, shared_limits.counted(guest.disks))[0]
             ),

@@ -8,6 +8,7 @@ from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.guest_images import Cap
 from vm_iopolicy.host import ioprio, kernel
 from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.policy.runtime.resolved import Policy
 
 MODEL = dict.fromkeys(cost_models.KEYS, 5000)
 WEIGHT = {"weight": 400}
@@ -37,6 +38,7 @@ class Case:
         settings = {"io": io or {}} | ({"group": group} if group else {})
         shares = {"group_weight": 200, "group_limit": {}, "disk_weights": []}
         policy = SimpleNamespace(settings=settings, disk=lambda *_: disk or {}, **shares)
+        policy.is_weighted = Policy.is_weighted.fget(policy)
         self.guest = self.engine.guest("db", self.process)._replace(
             disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
         )

@@ -17,7 +17,6 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from vm_iopolicy.engine.settings.host_datastores import HostDatastores
     from vm_iopolicy.host.datastores import Datastore
-    from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.settings import HostDatastore, HostDisk, HostSettings
 
 IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
@@ -162,14 +161,6 @@ def may_steer(settings: HostSettings) -> bool:
     """Return whether `HostDisks.is_steered` can be true, without finding any datastore."""
     entries = [*settings.get("disks", {}).values(), *settings.get("datastores", {}).values()]
     return any(entry.get("controller") == THROTTLE for entry in entries)
-
-
-def is_weighted(policy: Policy) -> bool:
-    """Return whether the policy has a setting that needs weights to work."""
-    io = policy.settings.get("io", {})
-    return bool(
-        "weight" in io or io.get("minimum") or policy.disk_weights or "group" in policy.settings
-    )
 
 
 class SharedStorage(NamedTuple):

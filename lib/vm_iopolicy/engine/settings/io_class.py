@@ -12,7 +12,7 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, is_weighted
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
 from vm_iopolicy.engine.settings.guest_images import physical_disks
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import ioprio
@@ -46,7 +46,7 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
         on_threads = []
         why = of_priority = f"not set, because weights rank the guests on {', '.join(by_weight)}"
         setting = setting.with_state(NOT_APPLICABLE, why)
-        if not is_weighted(policy):
+        if not policy.is_weighted:
             obstacles.append(f"{why}; give this guest an io.weight")
     else:
         setting = _ranked(setting, beneath, host)
@@ -83,7 +83,7 @@ def _has_weights(disk: Disk, policy: Policy, host: HostDisks) -> bool:
         queues.iocost_is_on(disk)
         or host.choice(disk) == BFQ
         or queues.Scheduler.of(disk).read().startswith(BFQ)
-        or (is_weighted(policy) and host.control(disk).controller)
+        or (policy.is_weighted and host.control(disk).controller)
     )
 
 

@@ -10,7 +10,6 @@ from vm_iopolicy.engine.settings.disk_controllers import (
     Control,
     HostDisks,
     SharedStorage,
-    is_weighted,
 )
 from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
 from vm_iopolicy.host import datastores
@@ -95,7 +94,7 @@ def of_host(
 
 def _needs_steering(policy: Policy | None) -> bool:
     """An io.limit counts too, because the service may have to divide it among the disks."""
-    return bool(policy and (is_weighted(policy) or policy.settings.get("io", {}).get("limit")))
+    return bool(policy and (policy.is_weighted or policy.settings.get("io", {}).get("limit")))
 
 
 def _participant(guest: Guest, policy: Policy | None, disks: list[DiskValue]) -> Participant:

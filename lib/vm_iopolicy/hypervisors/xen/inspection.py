@@ -16,7 +16,6 @@ from vm_iopolicy.engine.findings import (
     in_order,
 )
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
-from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, render_config
@@ -161,7 +160,7 @@ class Inspection:
 
     def _default_weight_drift(self, ledger: Ledger) -> list[Finding]:
         """Return a finding if a guest without a weight is not in the cgroup that gives it 100."""
-        if self.policy and disk_controllers.is_weighted(self.policy):
+        if self.policy and self.policy.is_weighted:
             return []
         setting = Requirement("io.weight", "100", self._requirements.placed())
         finding = requirements.verify(setting, self.guest, ledger)

@@ -82,7 +82,7 @@ class Requirements:
         self.is_adopted = (
             limited
             or any(isinstance(knob, qos_targets.Steering) for knob, _ in self._shared_targets)
-            or bool(policy and disk_controllers.is_weighted(policy))
+            or bool(policy and policy.is_weighted)
             or (
                 host_has_weights
                 and any(

@@ -78,6 +78,14 @@ class Policy:
         settings: NicSettings = _values(present(self._nic_entries(names)))
         return settings
 
+    @property
+    def is_weighted(self) -> bool:
+        """Whether the policy has a setting that needs weights to work."""
+        io = self.settings.get("io", {})
+        return bool(
+            "weight" in io or io.get("minimum") or self.disk_weights or "group" in self.settings
+        )
+
     def with_manual_limits(self, manual_limits: ManualLimits) -> Policy:
         """Return a copy of the policy for a domain whose devices have these limits set by hand."""
         import copy

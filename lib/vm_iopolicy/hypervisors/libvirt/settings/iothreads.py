@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import Counter
 
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
-from vm_iopolicy.engine.settings.disk_controllers import is_weighted
 from vm_iopolicy.host import cpus
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.hypervisors.libvirt import guest_description, low_weights
@@ -43,7 +42,7 @@ def require_iothreads(
 ) -> None:
     settings = policy.settings.get("iothreads", {})
     threads = base.iothread_ids()
-    on_main_loop = _devices_on_main_loop(base, required) if is_weighted(policy) else []
+    on_main_loop = _devices_on_main_loop(base, required) if policy.is_weighted else []
     if "count" in settings:
         threads = _require_count(
             base, current, settings["count"], _capable_devices(base), required, "", running
