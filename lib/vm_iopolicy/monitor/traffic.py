@@ -1,4 +1,4 @@
-"""Divides the I/O on a disk or a datastore among those who did it, by requests and by bytes."""
+"""Computes the totals, the latency and each user's share of the I/O on a disk or a datastore."""
 
 from __future__ import annotations
 

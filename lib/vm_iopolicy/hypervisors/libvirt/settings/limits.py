@@ -1,6 +1,7 @@
 """Translates a policy's limits and bursts into <iotune> elements.
 
 Each disk gets its own limit, or all the disks share one throttle group that enforces `io.limit`.
+`find_cap` chooses where steering caps a disk, which depends on those throttles.
 """
 
 from __future__ import annotations
