@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from tests.devices.models import KIB, MIB
+from tests.devices.models import KIB, MIB, Device
 from tests.simulator.datastore import Guest, Simulation, TokenBucket, like_the_lab
 from tests.simulator.fleet import fleet, measure
 from vm_iopolicy.governor.steering.controller import Controller
@@ -97,6 +97,20 @@ def test_slow_storage_without_a_queue_loses_its_caps_after_one_test(path):
     simulation = Simulation(three(), "uncongested", path)
     assert min(simulation.rates(60)) >= 0.98 * 8 / 0.05
     assert not any(guest.cap for guest in simulation.guests)
+
+
+class UnevenStorage(Device):
+    """It has no queue, and its latency of about 0.1 s changes every second."""
+
+    def submit(self, request):
+        self.clock.after(random.Random(int(self.clock.now)).uniform(0.085, 0.115), request.done)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_an_uneven_latency_is_not_taken_for_a_queue(seed):
+    unmanaged = Simulation(three(), UnevenStorage, steered=False).run(15).rates(30)
+    rates = Simulation(three(), UnevenStorage, seed=seed).run(15).rates(30)
+    assert min(rates) >= 0.98 * min(unmanaged)
 
 
 @PATHS

@@ -11,7 +11,7 @@ CONGESTED = 1.5
 # The quiet latency follows a lower figure at once, and a higher one by this factor a period.
 QUIET_RISE = 1.05
 # Two latencies count as the same within this factor.
-SAME = 1.07
+SAME = 1.25
 # A latency that was not a queue counts as quiet for this many seconds, and twice as long each
 # further time.
 FIRST_TRUST, LONGEST_TRUST = 120.0, 960.0

@@ -119,7 +119,7 @@ class Controller:
         self._demands = {name: self._demands.get(name) or Demand() for name in period.used}
         regained = 0.0
         for name, demand in self._demands.items():
-            if before := demand.judge(self._now, _sample(period, name), self._budget.noise):
+            if before := demand.judge(self._now, _sample(period, name)):
                 regained = max(regained, before.delivered)
                 if self._threshold.is_harmless(self._now, before.latency, period.latency):
                     # The storage has no queue, so there is nothing to divide.

@@ -7,18 +7,19 @@ making room for it then costs throughput and gains it nothing, it wants only wha
 from __future__ import annotations
 
 import math
+from statistics import fmean
 from typing import NamedTuple
 
 # A consumer is short of its share below this much of it.
 SHORT = 0.88
 # Room was made in vain if the datastore lost more than LOST of its throughput, and the consumer
-# gained less than GAINED of that, each as a fraction of what it had.
-LOST, GAINED = 0.15, 0.5
-# Counts with this much noise must show that in two periods in a row.
-NOISY = 0.04
-# It was also in vain if the consumer's use stayed the same, though the latency fell to this much.
+# gained less than GAINED of that, each as a fraction of what it had, on average over PERIODS.
+LOST, GAINED, PERIODS = 0.1, 0.5, 3
+# One period is enough if the consumer's use and the latency both stayed the same within STEADY.
+STEADY = 0.03
+# It is also enough if the consumer's use stayed about the same while the latency fell to this much.
 EASED = 0.4
-# A loss that comes more than this many seconds later has another cause.
+# What happens more than this many seconds later has another cause.
 PATIENCE = 20.0
 # A use that differs by this factor belongs to another load.
 CHANGED = 1.3
@@ -30,7 +31,7 @@ class Sample(NamedTuple):
     used: float  # By the consumer.
     delivered: float  # By the datastore, to all consumers.
     latency: float | None
-    has_held: bool  # Whether any consumer was held. If none was, a loss has another cause.
+    has_held: bool  # Whether any consumer was held. If none was, no room was made.
 
 
 class Demand:
@@ -40,7 +41,7 @@ class Demand:
         self._trust = FIRST_TRUST
         self._before: Sample | None = None
         self._expected_until = 0.0
-        self._has_lost = False
+        self._since: list[Sample] = []
 
     def expect_gain(self, now: float, sample: Sample, allowed: float) -> None:
         """Note what the consumer has, if room is about to be made for it."""
@@ -48,9 +49,9 @@ class Demand:
             self._before = None
         elif not self._before:
             self._before, self._expected_until = sample, now + PATIENCE
-            self._has_lost = False
+            self._since = []
 
-    def judge(self, now: float, sample: Sample, noise: float) -> Sample | None:
+    def judge(self, now: float, sample: Sample) -> Sample | None:
         """Return how things were before room was made for the consumer, if that was in vain."""
         if sample.used > CHANGED * self.found + 1:
             self.found, self._trust = math.inf, FIRST_TRUST
@@ -59,15 +60,23 @@ class Demand:
         before = self._before
         if not before:
             return None
-        gain, loss = sample.used / before.used, 1 - sample.delivered / before.delivered
-        if now > self._expected_until or not 1 / CHANGED < gain < CHANGED:
+        if now > self._expected_until or not 1 / CHANGED < sample.used / before.used < CHANGED:
             self._before = None
-            return None
-        had_lost = self._has_lost
-        self._has_lost = sample.has_held and loss > LOST + noise and gain - 1 < GAINED * loss
-        has_eased = (sample.latency or math.inf) < EASED * (before.latency or 0)
-        if (has_eased and sample.has_held) or (self._has_lost and (had_lost or noise < NOISY)):
-            self.found, self._found_until = max(sample.used, before.used), now + self._trust
-            self._before, self._trust = None, min(LONGEST_TRUST, 2 * self._trust)
-            return before
+        elif sample.has_held:
+            self._since.append(sample)
+            if _was_in_vain(before, self._since):
+                self.found, self._found_until = max(sample.used, before.used), now + self._trust
+                self._before, self._trust = None, min(LONGEST_TRUST, 2 * self._trust)
+                return before
         return None
+
+
+def _was_in_vain(before: Sample, since: list[Sample]) -> bool:
+    last = since[-1]
+    latency = last.latency / before.latency if last.latency and before.latency else math.inf
+    if latency < EASED:
+        return True
+    needed = 1 if max(abs(latency - 1), abs(last.used / before.used - 1)) < STEADY else PERIODS
+    gain = fmean(each.used for each in since[-needed:]) / before.used - 1
+    loss = 1 - fmean(each.delivered for each in since[-needed:]) / before.delivered
+    return len(since) >= needed and loss > LOST and gain < GAINED * loss
