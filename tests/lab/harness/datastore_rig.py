@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from tests.lab.harness import datastores, volumes_probe
 from tests.lab.harness.datastores import BUCKET, KINDS, Device
 from tests.lab.harness.domain import Disk
+from tests.lab.harness.guest import Guest
 from tests.lab.harness.migration import on_each
-from tests.lab.harness.observe import configure
+from tests.lab.harness.observe import configure, monitor
 from tests.lab.harness.storage import Storage
 from tests.lab.harness.volumes_probe import Rates
 from tests.lab.harness.xen_config import XenDisk
@@ -135,14 +136,16 @@ class Rig:
         """Describe every io.max on the hosts, and every throttle in a guest's QEMU."""
         found = [line for host in self.hosts for line in host.run(IO_MAX).stdout.splitlines()]
         for guest in () if self.is_xen else self.guests:
-            reply = guest.virsh("qemu-monitor-command", '{"execute": "query-block"}').stdout
-            found += [
-                f"{guest.name}: {key}={value}"
-                for drive in json.loads(reply)["return"]
-                for key, value in drive["inserted"].items()
-                if key.startswith(("iops", "bps")) and value
-            ]
+            found += self.throttles(guest)
         return found
+
+    def throttles(self, guest: Guest) -> list[str]:
+        return [
+            f"{guest.name}: {key}={value}"
+            for drive in monitor(guest, "query-block")
+            for key, value in drive["inserted"].items()
+            if key.startswith(("iops", "bps")) and value
+        ]
 
     def errors(self) -> int:
         """Return how many requests have failed in the guests."""

@@ -84,21 +84,29 @@ def test_a_minute_without_the_server_leaves_no_cap(rig, figures):
     assert found["seconds"] < 30 and found["kept"] >= 98 and not found["failed"]
 
 
-def test_a_cap_is_neither_stored_nor_restored(rig):
+def capped(rig, guest):
     rig.use("nfs")
     steering.steer(rig)
-    host, guest = rig.hosts[0], rig.guests[2]
+    guest.host.wait_until(lambda: rig.throttles(guest), "a cap on the guest")
+    return guest
 
-    def own_caps():
-        return [cap for cap in rig.caps() if cap.startswith(guest.name)]
 
-    host.wait_until(own_caps, "a cap on the guest")
+def test_a_cap_is_neither_stored_nor_restored(rig):
+    host, guest = rig.hosts[0], capped(rig, rig.guests[2])
     assert "<iotune>" not in guest.dumpxml(inactive=True)
     guest.virsh("save", SAVED)
-    saved = host.run(["virsh", "save-image-dumpxml", SAVED]).stdout
     with service_stopped(host):
-        host.run(["virsh", "restore", SAVED])
-        host.run(["rm", SAVED])
-        assert not own_caps()
+        host.run(f"virsh restore {SAVED}; rm {SAVED}")
+        assert not rig.throttles(guest)
     assert not guest.wait_for_progress().errors
+
+
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="libvirt runs no hook before it saves a guest"
+)
+def test_a_saved_image_has_no_cap(rig):
+    host, guest = rig.hosts[0], capped(rig, rig.guests[2])
+    guest.virsh("save", SAVED)
+    saved = host.run(["virsh", "save-image-dumpxml", SAVED]).stdout
+    host.run(f"virsh restore {SAVED}; rm {SAVED}")
     assert "<iotune>" not in saved
