@@ -172,6 +172,15 @@ def test_a_minimum_holds(path, policy):
     assert simulation.rates(15)[2] == pytest.approx(50, rel=0.05)
 
 
+@PATHS
+def test_a_minimum_holds_though_the_counts_are_noisy(path):
+    def rate(seed):
+        guests = [Guest(400, 16), Guest(200, 16), Guest(100, 16, minimum=Rate(27))]
+        return like_the_lab(guests, path, seed).run(25).rates(30)[2]
+
+    assert median(map(rate, range(9))) >= 27
+
+
 def test_a_minimum_beyond_the_capacity_is_reported_and_stops_nobody():
     simulation = Simulation([Guest(400), Guest(minimum=Rate(500))]).run(20)
     assert simulation.rates(10) == pytest.approx([10, 90], abs=5)

@@ -27,6 +27,8 @@ WAITING = 0.75
 LONE = 0.9
 # A consumer gets a cap when it uses EXCEEDED times its part, and loses it below UNUSED of it.
 EXCEEDED, UNUSED = 1.05, 0.3
+# It has to do so in two periods in a row, or to use this many times its part.
+FAR_EXCEEDED = 1.5
 # A cap is written again when it is wrong by this fraction, and by a third of the noise.
 WORTH_WRITING = 0.025
 # A minimum counts as missed when it is missed by more than this fraction.
@@ -74,7 +76,7 @@ class Controller:
         self._latency_level = LatencyLevel()
         self._budget = Budget()
         self._least_iops = self._too_slow_for = 0.0
-        self._wanted_caps = False
+        self._exceeded: set[str] = set()
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
     def _decide(self, period: Period) -> None:
@@ -89,7 +91,7 @@ class Controller:
         busiest = max(period.used, key=period.used.__getitem__)
         is_lone = wanting <= {busiest} and period.used[busiest] >= LONE * period.delivered
 
-        shares = Shares(period, demands)
+        shares = Shares(period, demands, self._budget.noise)
         budget = max(regained, self._budget.follow(period, waiting))
         fair = math.inf if is_lone else shares.level_for(budget)
         for_latency = self._level_for_latency(period, shares, is_lone)
@@ -146,18 +148,18 @@ class Controller:
         )
 
     def _set_caps(self, allowed: dict[str, float], used: dict[str, float], noise: float) -> None:
-        caps, tolerated = {}, max(WORTH_WRITING, noise / 3)
+        caps, exceeded, tolerated = {}, set(), max(WORTH_WRITING, noise / 3)
         for name, rate in allowed.items():
             part, cap = max(LOWEST_LIMIT, rate), self._caps.get(name)
             if cap is None:
                 if used[name] > (EXCEEDED + noise) * part:
-                    caps[name] = part
+                    exceeded.add(name)
+                    # A short burst is left alone, unless it is large and others are already capped.
+                    if name in self._exceeded or (self._caps and used[name] > FAR_EXCEEDED * part):
+                        caps[name] = part
             elif part < math.inf and used[name] >= UNUSED * min(part, cap):
                 caps[name] = part if abs(part - cap) > tolerated * cap else cap
-        # A short burst is left alone: the first caps need a second period that asks for them.
-        if self._caps or self._wanted_caps:
-            self._caps = caps
-        self._wanted_caps = bool(caps)
+        self._caps, self._exceeded = caps, exceeded
 
 
 def _sample(period: Period, name: str) -> Sample:
