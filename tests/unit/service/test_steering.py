@@ -192,6 +192,19 @@ def test_a_tenants_limit_covers_all_of_its_datastores(host, second):
     assert host.run(10) == approx({"a": 300, "b": 100}, rel=0.05)
 
 
+def test_a_tenants_caps_are_not_rewritten_when_a_member_stalls_for_a_moment(host):
+    """QEMU lets extra requests through after each write, which adds up under a low limit."""
+    host.kvm.file("groups.d/acme.yaml", "io: {limit: {iops: 18}}")
+    host.boot("a", "io: {weight: 400}", group="acme")
+    host.boot("b", "io: {weight: 200}", group="acme")
+    host.run(SETTLED + 1)  # The limit is divided in every second cycle, and has just been.
+    writes = host.qemu.calls["set", "b"]
+    for demand in (9, 100, 100, 100, 100) * 3:
+        host.demands["a", "vda"] = demand
+        host.run(2)
+    assert (host.qemu.calls["set", "b"], host.throttle("b")) == (writes, {"total_iops_sec": 6})
+
+
 def test_the_service_removes_its_caps_itself_when_it_is_stopped(host):
     contend(host, iotune=OWN_LIMIT)
     host.governor.start()

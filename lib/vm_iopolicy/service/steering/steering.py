@@ -19,7 +19,7 @@ from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.datastore import Datastore
 from vm_iopolicy.service.steering.io_max import IoMaxThrottles
-from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place
+from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place, total_of
 from vm_iopolicy.state import capped_domains, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths
@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 LONGEST_WAIT = 0.5
 # With more participants than this, only every second cycle steers.
 MANY_PARTICIPANTS = 50
+# For a shared limit, a member's use in QEMU counts as at least its mean over this many divisions.
+# Otherwise each short dip would move the caps, and QEMU lets extra requests through at each write.
+DIVISIONS_IN_MEAN = 5
 PAUSED = "the host is paused; see: vm-iopolicy resume"
 
 
@@ -47,7 +50,7 @@ class Steering:
         self._due: list[Datastore] = []
         self._is_paused = False
         self._flows: dict[str, Flow] = {}  # By the name that the governor's divider has for each.
-        self._divided: dict[Place, Reading | None] = {}  # The counters at the last division.
+        self._divided: dict[Place, list[Reading | None]] = {}  # The counters at recent divisions.
         self._last_report: dict[str, DatastoreReport] | None = None
         if capped_domains.uuids():
             self._qemu_throttles()
@@ -174,15 +177,17 @@ class Steering:
         return self._qemu
 
     def _use_in_qemu(
-        self, places: list[Place], earlier: dict[Place, Reading | None]
+        self, places: list[Place], earlier: dict[Place, list[Reading | None]]
     ) -> dict[str, Counts]:
         if not (places and self._qemu) or self._is_paused or self._qemu.trouble(places[0]):
             return {}
         rates = {}
         for place in places:
-            reading = self._divided[place] = self._qemu.reading(place)
-            found = io_counters.rates(earlier.get(place), reading)
-            rates[place] = self._qemu.latest_use(place) if found is None else found
+            reading, before = self._qemu.reading(place), earlier.get(place, [None])
+            self._divided[place] = [*before, reading][-DIVISIONS_IN_MEAN:]
+            latest = io_counters.rates(before[-1], reading)
+            latest = self._qemu.latest_use(place) if latest is None else latest
+            rates[place] = max(latest, io_counters.rates(before[0], reading) or {}, key=total_of)
         flows = {str(flow): flow for flow in self._qemu.flows(rates)}
         self._flows |= flows
         return {
