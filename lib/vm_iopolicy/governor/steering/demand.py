@@ -16,7 +16,8 @@ SHORT = 0.88
 # gained less than GAINED of that, each as a fraction of what it had, on average over PERIODS.
 LOST, GAINED, PERIODS = 0.1, 0.5, 3
 # One period is enough if the consumer's use and the latency both stayed the same within STEADY.
-STEADY = 0.03
+# Below a use of COUNTABLE, two counts are too often the same by chance.
+STEADY, COUNTABLE = 0.03, 50
 # It is also enough if the consumer's use stayed about the same while the latency fell to this much.
 EASED = 0.4
 # What happens more than this many seconds later has another cause.
@@ -76,7 +77,8 @@ def _was_in_vain(before: Sample, since: list[Sample]) -> bool:
     latency = last.latency / before.latency if last.latency and before.latency else math.inf
     if latency < EASED:
         return True
-    needed = 1 if max(abs(latency - 1), abs(last.used / before.used - 1)) < STEADY else PERIODS
+    is_steady = max(abs(latency - 1), abs(last.used / before.used - 1)) < STEADY
+    needed = 1 if is_steady and last.used >= COUNTABLE else PERIODS
     gain = fmean(each.used for each in since[-needed:]) / before.used - 1
     loss = 1 - fmean(each.delivered for each in since[-needed:]) / before.delivered
     return len(since) >= needed and loss > LOST and gain < GAINED * loss
