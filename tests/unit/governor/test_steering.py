@@ -193,6 +193,18 @@ def test_what_a_limit_leaves_goes_to_the_others(path):
     assert_shares(Simulation(guests, path=path).run(15).rates(15), [1, 6, 3])
 
 
+@pytest.mark.parametrize(("latency", "is_capped"), [(1.2, False), (0.4, True)])
+def test_no_room_is_made_for_a_guest_that_waits_for_its_own_limit(latency, is_capped):
+    consumers = {
+        "limited": Consumer(Rate(12), 400, latency, limit=Rate(20, math.inf)),
+        "other": Consumer(Rate(38), 100, 0.4),
+    }
+    controller = Controller()
+    for _ in range(20):
+        caps = controller.step(Observation(2, consumers, 0.4)).caps
+    assert ("other" in caps and caps["other"].iops < 38) == is_capped
+
+
 @pytest.mark.parametrize("blind", [Consumer(Rate()), Consumer(Rate(50, 50 * 4096))])
 def test_caps_lapse_in_the_first_cycle_without_completions_or_latency(blind):
     controller, busy = Controller(), Consumer(Rate(50, 50 * 4096), latency=0.2)

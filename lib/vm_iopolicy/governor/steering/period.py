@@ -14,6 +14,9 @@ from vm_iopolicy.governor.steering.records import Consumer, Observation, Rate
 REQUEST_BYTES = 128 * 1024
 # A consumer is held by a cap or a limit when it uses this much of it.
 FILLED = 0.95
+# An uneven load gets less than its limit. From NEAR of the limit it has all that it can get if its
+# requests take THROTTLED times as long as in the kernel, because they then wait in QEMU.
+NEAR, THROTTLED = 0.5, 2.0
 
 
 class Period:
@@ -35,6 +38,11 @@ class Period:
         self.used = {name: self.cost(each.used) for name, each in self.consumers.items()}
         self.delivered = sum(self.used.values())
         self.limits = {name: self.used[name] * _room(c) for name, c in self.consumers.items()}
+        in_kernel = _mean_latency((cycle.latency, cycle.seconds) for cycle in cycles)
+        for name, used in self.used.items():
+            is_near = name not in caps and used >= NEAR * self.limits[name]
+            if is_near and _is_throttled(self.consumers[name], in_kernel):
+                self.limits[name] = used
         self.held = {
             name
             for name, used in self.used.items()
@@ -46,7 +54,7 @@ class Period:
             if not (each.latency_includes_cap and name in self.held)
         }
         # The storage's own latency. It is None if only held consumers could tell it.
-        self.latency = _mean_latency((c.latency, c.seconds) for c in cycles) or _mean_latency(
+        self.latency = in_kernel or _mean_latency(
             (latency, self.consumers[name].used.iops) for name, latency in self._latencies.items()
         )
         # How far it was above the stated latency.
@@ -58,6 +66,11 @@ class Period:
     def depth(self, name: str) -> float:
         """Return how many requests the consumer had in the storage on average, by Little's law."""
         return self.consumers[name].used.iops * (self._latencies.get(name) or self.latency or 0)
+
+
+def _is_throttled(consumer: Consumer, in_kernel: float | None) -> bool:
+    slowest = THROTTLED * (in_kernel or math.inf)
+    return consumer.latency_includes_cap and (consumer.latency or 0) > slowest
 
 
 def _room(consumer: Consumer) -> float:
