@@ -4,10 +4,10 @@ from collections import Counter
 
 from vm_iopolicy.governor.counter_rates import Use
 from vm_iopolicy.governor.rate.competition import CompetitionMeter
+from vm_iopolicy.governor.rate.congestion import LatencyTarget
 from vm_iopolicy.governor.rate.controlled_disk import HEADROOM
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
-from vm_iopolicy.governor.rate.limit import LatencyTarget
 from vm_iopolicy.host.block.blockstat import TIME_RANGE, Stat
 from vm_iopolicy.host.block.cost_models import PAGE
 

@@ -23,6 +23,7 @@ from vm_iopolicy.storage import (
     device_mapper,
     iscsi_initiator,
     lvm,
+    lvm_label,
     mirror,
     mirror_throttle,
     mirror_verify,
@@ -288,7 +289,7 @@ class Endpoint:
             iscsi_initiator.log_out(self.link.target)
         self.end_mirror()
         device, layout = self.device(place), self.layout
-        if block_io.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
+        if lvm_label.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
             raise Error(f"{device} is not the volume that holds the disks of {self.name}")
         mirror.map_directly(layout, device)
         self._check_for_missed_writes()

@@ -1,4 +1,7 @@
-"""Lets only one process on each host change a domain's volumes. Hooks never take these locks."""
+"""Lets only one process on each host change a domain's volumes. Hooks never take these locks.
+
+On the destination, a claim also lets a newer connection take a migration over from an older one.
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
+from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, lvm_label, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
@@ -67,7 +67,7 @@ def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
 
 def wipe(device: str, labels: list[str], used: int) -> None:
     """Zero the LUN if it has one of our PV labels. The label is zeroed last, so a retry works."""
-    if block_io.physical_uuid(device) not in [label.replace("-", "") for label in labels]:
+    if lvm_label.physical_uuid(device) not in [label.replace("-", "") for label in labels]:
         return
     with block_io.opened(device, writable=True) as lun:
         for chunk in block_io.chunks(MIB, lvm.HEAD + used - MIB, STRIDE):

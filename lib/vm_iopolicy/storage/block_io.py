@@ -20,7 +20,6 @@ from vm_iopolicy.util.units import MIB
 CHUNK = MIB
 BLKZEROOUT, BLKSSZGET = 0x127F, 0x1268
 ZEROS = bytes(CHUNK)
-LABEL = 512  # The offset of LVM's label.
 
 
 class Device:
@@ -100,13 +99,6 @@ def first_data(path: str, offset: int, length: int) -> int | None:
             if bytes(device.read(at, size)) != ZEROS[:size]:
                 return at
     return None
-
-
-def physical_uuid(path: str) -> str | None:
-    """Return the UUID in the device's LVM label, without dashes, or None if it has no label."""
-    with opened(path) as device:
-        label = bytes(device.read(0, 4096))[LABEL:]
-    return label[32:64].decode(errors="replace") if label.startswith(b"LABELONE") else None
 
 
 def sector_size(path: str) -> int:

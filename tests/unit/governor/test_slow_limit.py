@@ -1,8 +1,8 @@
 """A limit's answers to queues like those of three streams on the lab's spindle."""
 
 from vm_iopolicy.governor.rate.competition import Competition
+from vm_iopolicy.governor.rate.congestion import LatencyTarget
 from vm_iopolicy.governor.rate.disk_meter import DiskSample
-from vm_iopolicy.governor.rate.limit import LatencyTarget
 from vm_iopolicy.governor.rate.slow_limit import LONG_INTERVAL, SHORT_INTERVAL, SlowLimit
 
 FAIR = Competition(others=52)

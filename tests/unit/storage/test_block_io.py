@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from vm_iopolicy.storage import block_io
+from vm_iopolicy.storage import block_io, lvm_label
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import MIB
 
@@ -74,4 +74,4 @@ def test_the_first_data(root, at, found):
 def test_the_label_of_a_physical_volume(root):
     (root / "pv").write_bytes(bytes(512) + b"LABELONE".ljust(32, b"\0") + b"u" * 32 + b"size")
     (root / "other").write_bytes(DATA)
-    assert (block_io.physical_uuid("/pv"), block_io.physical_uuid("/other")) == ("u" * 32, None)
+    assert (lvm_label.physical_uuid("/pv"), lvm_label.physical_uuid("/other")) == ("u" * 32, None)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from vm_iopolicy.engine.qos.qos_targets import RateSettings
 from vm_iopolicy.governor.counter_rates import CounterRates
 from vm_iopolicy.governor.rate.competition import CompetitionMeter
+from vm_iopolicy.governor.rate.congestion import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_health import DiskHealth
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
-from vm_iopolicy.governor.rate.limit import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import blockstat, queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy

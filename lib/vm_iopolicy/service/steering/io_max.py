@@ -1,4 +1,4 @@
-"""Counts a guest's I/O in its cgroup's io.stat, and caps it with io.max."""
+"""Counts a guest's I/O in its cgroup's io.stat, and computes its caps as fields of io.max."""
 
 from __future__ import annotations
 
