@@ -8,7 +8,7 @@ from typing import Any
 from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.cli.migration_plan import find_shortages, propose
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration import summary, unit
+from vm_iopolicy.migration import summary, worker_unit
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -32,7 +32,7 @@ def evacuate(paths: Paths, options: Options, show: Callable[[Result], None] | No
             name = journal.name
             if not report(
                 migration_progress.follow(paths, name)
-                if unit.running(name)
+                if worker_unit.running(name)
                 else migration_progress.migrate(paths, name, None)
             ):
                 return results

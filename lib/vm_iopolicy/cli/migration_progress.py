@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any
 
 from vm_iopolicy.cli.output import printable, warn
-from vm_iopolicy.migration import decision, events, summary, unit
+from vm_iopolicy.migration import decision, events, summary, worker_unit
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.options import Options
@@ -59,7 +59,7 @@ def migrate(
 ) -> dict[str, Any]:
     """Start a worker, follow it, and return its result."""
     try:
-        unit.launch(paths, name, options._asdict() if options else None, abort)
+        worker_unit.launch(paths, name, options._asdict() if options else None, abort)
     except KeyboardInterrupt:
         return _left_running(name)
     return follow(paths, name)

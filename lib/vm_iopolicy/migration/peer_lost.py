@@ -6,7 +6,7 @@ import signal
 from typing import Any
 
 from vm_iopolicy.hypervisors import detect, migration_driver
-from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, locks, summary, unit
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, locks, summary, worker_unit
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.journal import SOURCE, Journal
@@ -24,7 +24,7 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
     if is_source and not abort:
         raise Refused(f"without {journal.peer} the migration cannot go on", "use --abort")
     if is_source:
-        unit.send(name, signal.SIGKILL)
+        worker_unit.send(name, signal.SIGKILL)
         if journal.mode == DIRECT and journal.link:
             # The worker cannot end while it waits for the LUN.
             iscsi_initiator.log_out(Link(*journal.link).target)

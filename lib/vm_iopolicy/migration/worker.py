@@ -13,7 +13,7 @@ from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.runner import Runner
 from vm_iopolicy.migration.transport import PeerConnection
-from vm_iopolicy.migration.unit import ABORT
+from vm_iopolicy.migration.worker_unit import ABORT
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
@@ -21,7 +21,7 @@ from vm_iopolicy.util.threads import in_background
 
 
 def work(request_path: str) -> int:
-    """Perform the request that `unit.launch` has written, and report the result as an event."""
+    """Perform the request that `worker_unit.launch` wrote, and report the result as an event."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {ABORT, signal.SIGTERM})
     try:
         with open(request_path, encoding="utf-8") as file:

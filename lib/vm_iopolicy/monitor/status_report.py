@@ -16,7 +16,7 @@ from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.host import disk_access
-from vm_iopolicy.migration import journal, unit
+from vm_iopolicy.migration import journal, worker_unit
 from vm_iopolicy.monitor import datastore_report, disk_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
@@ -192,7 +192,7 @@ def host_settings(policies: store.PolicySet, paths: Paths) -> list[dict[str, Any
 def _migrations(paths: Paths, names: list[str]) -> Iterator[dict[str, Any]]:
     for each in journal.everything(paths):
         if not names or each.name in names:
-            is_running = unit.running(each.name) is not None
+            is_running = worker_unit.running(each.name) is not None
             progress = f"is being migrated to {each.peer}, at the step {each.step}"
             yield {
                 "domain": each.name,

@@ -19,13 +19,13 @@ from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.base import Domain
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.service import scheduling
-from vm_iopolicy.service.connections import Connections
+from vm_iopolicy.service import domain_scheduler
 from vm_iopolicy.service.expiry_timer import ExpiryTimer
 from vm_iopolicy.service.file_watcher import FileWatcher
-from vm_iopolicy.service.governor import GovernorThread
-from vm_iopolicy.service.notify import READY, notify
+from vm_iopolicy.service.governor_thread import GovernorThread
+from vm_iopolicy.service.hypervisor_connections import Connections
 from vm_iopolicy.service.reconciler import Reconciler
+from vm_iopolicy.service.systemd_notify import READY, notify
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state, overflow, pause
 from vm_iopolicy.util.errors import Error, cause
@@ -48,7 +48,7 @@ class Service:
         self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
         self._connections = Connections(paths, self._queue, self._governor.events)
         self._reconciler = Reconciler(paths)
-        self._scheduler = scheduling.DomainScheduler(self._queue.wake)
+        self._scheduler = domain_scheduler.DomainScheduler(self._queue.wake)
         self._expiry = ExpiryTimer(paths)
         self._host_failure: str | None = None
         self._stopping = False
@@ -221,11 +221,11 @@ class Service:
 
     def _rank(self, domain: Domain) -> int:
         if records.needs_removal(self._paths, domain.name):
-            return scheduling.OVERRIDE_ENDED
+            return domain_scheduler.OVERRIDE_ENDED
         with suppress(Error), domain.access():
             if domain.is_running():
-                return scheduling.RUNNING
-        return scheduling.SHUT_OFF
+                return domain_scheduler.RUNNING
+        return domain_scheduler.SHUT_OFF
 
 
 def _log_loaded(policies: store.PolicySet, paused: bool) -> None:

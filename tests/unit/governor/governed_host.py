@@ -14,7 +14,7 @@ from vm_iopolicy.governor.rate import controlled_disk
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import queues
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
-from vm_iopolicy.service.governor import GovernorThread
+from vm_iopolicy.service.governor_thread import GovernorThread
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 

@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, daemon
 from vm_iopolicy.hypervisors.libvirt.connection import Connection
 from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
 from vm_iopolicy.policy import store
-from vm_iopolicy.service.governor import GovernorThread
+from vm_iopolicy.service.governor_thread import GovernorThread
 from vm_iopolicy.service.reconciler import Reconciler
 from vm_iopolicy.state import capped_domains
 

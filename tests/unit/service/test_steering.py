@@ -11,8 +11,8 @@ from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
-from vm_iopolicy.service import governor
-from vm_iopolicy.service.steering import datastore, qemu, steering
+from vm_iopolicy.service import governor_thread
+from vm_iopolicy.service.steering import datastore, qemu_throttles, steering
 from vm_iopolicy.service.steering.qemu_guest import Request, ThrottleCap
 from vm_iopolicy.service.steering.throttles import InQemu
 from vm_iopolicy.state import capped_domains
@@ -26,7 +26,7 @@ OWN_RATES = {"total_iops_sec": 800, "total_iops_sec_max": 900}
 
 @pytest.fixture
 def host(kvm, monkeypatch):
-    monkeypatch.setattr(qemu, "INTERVAL", 0.002)
+    monkeypatch.setattr(qemu_throttles, "INTERVAL", 0.002)
     made = SteeredHost(kvm, monkeypatch)
     yield made
     made.qemu.thaw()
@@ -246,7 +246,7 @@ def test_an_error_in_a_cycle_ends_the_caps(host, monkeypatch):
         raise ValueError
 
     contend(host, iotune=OWN_LIMIT)
-    monkeypatch.setattr(governor, "CYCLE", 0)
+    monkeypatch.setattr(governor_thread, "CYCLE", 0)
     monkeypatch.setattr(datastore_counters, "read", fail)
     host.governor._run()
     host.governor._steering._qemu.wait(5)

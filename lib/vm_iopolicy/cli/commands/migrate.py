@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.cli import durations, migration_progress, quantities
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.migration import journal as journals
-from vm_iopolicy.migration import options, summary, unit
+from vm_iopolicy.migration import options, summary, worker_unit
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -70,7 +70,7 @@ def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any
         from vm_iopolicy.migration import peer_lost
 
         return peer_lost.resolve(paths, journal, args.abort)
-    if unit.send(name, unit.ABORT if args.abort else 0):
+    if worker_unit.send(name, worker_unit.ABORT if args.abort else 0):
         return migration_progress.follow(paths, name)
     if not journal:
         return summary.result(name, summary.NONE, 0, f"{name} has no unresolved migration here")

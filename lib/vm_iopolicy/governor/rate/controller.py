@@ -15,6 +15,7 @@ import math
 from collections import deque
 from statistics import fmean, median
 
+from vm_iopolicy.governor.rate.base_limit import RateLimit
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.congestion import (
     QUEUE_DEPTH,
@@ -24,7 +25,6 @@ from vm_iopolicy.governor.rate.congestion import (
 )
 from vm_iopolicy.governor.rate.disk_meter import DiskSample, mean
 from vm_iopolicy.governor.rate.fast_limit import FULL_LATENCY, FastLimit, differ
-from vm_iopolicy.governor.rate.limit import RateLimit
 from vm_iopolicy.governor.rate.slow_limit import SlowLimit
 
 # A queue has to last for this many samples.

@@ -7,10 +7,10 @@ from collections import deque
 from statistics import median
 from typing import Any
 
+from vm_iopolicy.governor.rate.base_limit import USUAL_PART
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_meter import DiskSample
-from vm_iopolicy.governor.rate.limit import USUAL_PART
 
 # With this many slow requests in it, a disk is taken to be working at its full speed.
 FULL_DEPTH = 12

@@ -7,9 +7,9 @@ stays the same.
 
 from __future__ import annotations
 
+from vm_iopolicy.governor.rate.base_limit import LIMIT_GAIN, PROBE_INTERVAL, RateLimit
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.disk_meter import DiskSample
-from vm_iopolicy.governor.rate.limit import LIMIT_GAIN, PROBE_INTERVAL, RateLimit
 
 # The limit, as a fraction of the capacity.
 PART = 0.98

@@ -12,10 +12,10 @@ import math
 from collections import deque
 from typing import NamedTuple
 
+from vm_iopolicy.governor.rate.base_limit import LIMIT_GAIN, PROBE_INTERVAL, USUAL_PART, RateLimit
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.congestion import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.governor.rate.disk_meter import DiskSample, mean
-from vm_iopolicy.governor.rate.limit import LIMIT_GAIN, PROBE_INTERVAL, USUAL_PART, RateLimit
 
 # The possible rates, as fractions of the capacity. Levels above the usual one are used only in
 # probes. Levels below it are for a guest that still gets less than its share while requests are

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from vm_iopolicy.governor.steering.budget import Budget
-from vm_iopolicy.governor.steering.congestion import Threshold
+from vm_iopolicy.governor.steering.congestion_threshold import Threshold
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period

@@ -18,14 +18,14 @@ from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.datastore import Datastore
-from vm_iopolicy.service.steering.io_max import IoMaxThrottles
+from vm_iopolicy.service.steering.io_max_throttles import IoMaxThrottles
 from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place, total_of
 from vm_iopolicy.state import capped_domains, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.service.steering.qemu import QemuThrottles
+    from vm_iopolicy.service.steering.qemu_throttles import QemuThrottles
 
 # The seconds for which a cycle waits for libvirt. A later answer is used in the next cycle.
 LONGEST_WAIT = 0.5
@@ -171,7 +171,7 @@ class Steering:
 
     def _qemu_throttles(self) -> QemuThrottles:
         """A Xen host may not have libvirt's binding, so this is imported only when it is needed."""
-        from vm_iopolicy.service.steering.qemu import QemuThrottles
+        from vm_iopolicy.service.steering.qemu_throttles import QemuThrottles
 
         self._qemu = self._qemu or QemuThrottles(self._paths, self._events)
         return self._qemu

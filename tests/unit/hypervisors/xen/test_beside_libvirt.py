@@ -11,7 +11,7 @@ from vm_iopolicy.host.block import queues
 from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
-from vm_iopolicy.service.connections import Connections
+from vm_iopolicy.service.hypervisor_connections import Connections
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import domain_state

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vm_iopolicy.service import scheduling
-from vm_iopolicy.service.scheduling import (
+from vm_iopolicy.service import domain_scheduler
+from vm_iopolicy.service.domain_scheduler import (
     HEAD_START,
     OVERRIDE_ENDED,
     RUNNING,
@@ -20,9 +20,9 @@ class World:
 
     def __init__(self, monkeypatch):
         self.now, self.began, self.stuck = 0.0, [], {}
-        self.scheduler = scheduling.DomainScheduler(lambda: None)
-        monkeypatch.setattr(scheduling, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(scheduling, "in_background", self._begin)
+        self.scheduler = domain_scheduler.DomainScheduler(lambda: None)
+        monkeypatch.setattr(domain_scheduler, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(domain_scheduler, "in_background", self._begin)
 
     def add(self, rank, *keys, stuck=False):
         for key in keys:

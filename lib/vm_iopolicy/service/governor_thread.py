@@ -19,8 +19,8 @@ from vm_iopolicy.host.cgroup import jobs
 from vm_iopolicy.monitor import disk_report
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.adjustment_writer import AdjustmentWriter
-from vm_iopolicy.service.notify import notify
 from vm_iopolicy.service.own_events import OwnEvents
+from vm_iopolicy.service.systemd_notify import notify
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
