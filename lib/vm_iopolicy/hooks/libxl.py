@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hooks.guard import Guard, uuid_in
+from vm_iopolicy.hooks.early_checks import Guard, uuid_in
 from vm_iopolicy.util.paths import Paths
 
 TYPE_CHECKING = False

@@ -11,7 +11,7 @@ from vm_iopolicy.host import hugepages
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import render
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.burst_length import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import format_hugepages
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE, bursts_in

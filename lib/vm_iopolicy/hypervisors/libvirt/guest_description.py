@@ -79,7 +79,7 @@ def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
 
 def page_requirements(definition: Definition) -> list[PageRequirement]:
     """Return the hugepages that the host must have free for the guest to start."""
-    from vm_iopolicy.hypervisors.libvirt.xml import numa
+    from vm_iopolicy.hypervisors.libvirt.xml import guest_memory
 
     sizes = definition.get("hugepages")
     requirements = []
@@ -87,7 +87,7 @@ def page_requirements(definition: Definition) -> list[PageRequirement]:
         page = own_page or _page_size(sizes, cell or 0)
         if page > LARGEST_SMALL_PAGE and amount > 0:
             requirements.append(
-                numa.page_requirement(definition, cell, page, -(-amount // page), own_nodes)
+                guest_memory.page_requirement(definition, cell, page, -(-amount // page), own_nodes)
             )
     return requirements
 
@@ -106,9 +106,9 @@ def smallest_block(definition: Definition) -> int | None:
 
 
 def _can_freeze(definition: Definition) -> bool:
-    from vm_iopolicy.hypervisors.libvirt import low_weights
+    from vm_iopolicy.hypervisors.libvirt import low_weight_freeze
 
-    return low_weights.can_freeze(definition)
+    return low_weight_freeze.can_freeze(definition)
 
 
 def _parts(definition: Definition) -> list[_MemoryPart]:

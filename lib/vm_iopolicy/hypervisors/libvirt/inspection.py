@@ -18,7 +18,12 @@ from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.base import DomainPlan
-from vm_iopolicy.hypervisors.libvirt import guest_description, knobs, transient, trial_define
+from vm_iopolicy.hypervisors.libvirt import (
+    definition_trial,
+    guest_description,
+    knobs,
+    transient_findings,
+)
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
@@ -147,7 +152,7 @@ class Inspection:
         findings = in_order([*on_host, *found.values()])
         if self.live:
             findings = native_aio.check_in_use(self.live.name, findings)
-        return findings if self.stored else list(map(transient.corrected, findings))
+        return findings if self.stored else list(map(transient_findings.corrected, findings))
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
         found = {}
@@ -210,7 +215,7 @@ class Inspection:
 
         revision = revise({})
         if revision.changes(stored):
-            self._rejected = trial_define.rejections(self.domain, stored, revision, revise)
+            self._rejected = definition_trial.rejections(self.domain, stored, revision, revise)
         return revise(self._rejected) if self._rejected else revision
 
     def _with_next_cache(self, disk: GuestDisk) -> GuestDisk:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, limits
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.burst_length import QemuBurst, common_seconds
 
 POLICY = "disks: {{vda: {{limit: {{iops: {}}}, burst: {{iops: {}, for: {}}}}}}}"
 

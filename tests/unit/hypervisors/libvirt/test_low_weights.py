@@ -2,7 +2,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
 from vm_iopolicy.host import commands, kernel
-from vm_iopolicy.hypervisors.libvirt import low_weights
+from vm_iopolicy.hypervisors.libvirt import low_weight_freeze
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 NATIVE = "cache='none' io='native'"
@@ -57,4 +57,4 @@ def test_native_aio_that_the_weight_rules_out_is_unenforceable(bench, monkeypatc
 )
 def test_which_running_guests_are_exposed(monkeypatch, version, driver, exposed):
     install_qemu(monkeypatch, version)
-    assert low_weights.can_freeze(Definition(domain(disk("vda", driver)))) == exposed
+    assert low_weight_freeze.can_freeze(Definition(domain(disk("vda", driver)))) == exposed

@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, disk, domain, edited, iotune, limits
 from vm_iopolicy.hypervisors.libvirt.settings import limits as limit_settings
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 TOTAL = "io: {limit: {iops: 900}}\n"

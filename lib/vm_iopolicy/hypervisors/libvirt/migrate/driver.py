@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host import hugepages
-from vm_iopolicy.hypervisors.libvirt import guest_description, stored_disks, throttle_caps
+from vm_iopolicy.hypervisors.libvirt import disk_paths, guest_description, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import (
     Connection,
     DomainHandle,
@@ -83,7 +83,7 @@ class QemuMigrationDriver:
         for domain in self._local().domains():
             with suppress(Gone), translated():
                 if xml := domain.stored_xml() or domain.live_xml():
-                    found += [(domain.name, p) for p in stored_disks.paths_in(Definition(xml))]
+                    found += [(domain.name, p) for p in disk_paths.paths_in(Definition(xml))]
         return found
 
     def set_disk_device(self, name: str, disk: str, device: str) -> None:

@@ -13,11 +13,14 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import unhandled_keys
-from vm_iopolicy.hypervisors.libvirt import guest_description, low_weights, networks
+from vm_iopolicy.hypervisors.libvirt import guest_description, low_weight_freeze, networks
 from vm_iopolicy.hypervisors.libvirt.guest_description import DIRECT
 from vm_iopolicy.hypervisors.libvirt.settings import cache_mode
 from vm_iopolicy.hypervisors.libvirt.settings.limits import KINDS_OUTSIDE_QEMU, NOT_SERVED_BY_QEMU
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import (
+    SlotRequirement,
+    XmlRequirements,
+)
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
@@ -84,13 +87,13 @@ def _avoid_stall(
     """
     slot = f"disk/{name}/io"
     aio = settings.get("aio") or base.get(slot)
-    has_no_pool = aio in low_weights.AIO_WITHOUT_THREAD_POOL
-    if not (has_no_pool and low_weights.needs_threads(base, name, policy)):
+    has_no_pool = aio in low_weight_freeze.AIO_WITHOUT_THREAD_POOL
+    if not (has_no_pool and low_weight_freeze.needs_threads(base, name, policy)):
         return
     why = f"with {aio} AIO, a weight under {LOWEST_SAFE_WEIGHT} would freeze this QEMU"
     if settings.pop("aio", None):
         required.leave_out(f"disks.{name}.aio", aio, UNENFORCEABLE, f"{why}; set aio: threads")
-    if base.get(slot) in low_weights.AIO_WITHOUT_THREAD_POOL:
+    if base.get(slot) in low_weight_freeze.AIO_WITHOUT_THREAD_POOL:
         required.require(f"disks.{name}.aio_for_weight", "threads", {slot: "threads"}, why)
 
 

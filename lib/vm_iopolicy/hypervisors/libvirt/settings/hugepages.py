@@ -5,8 +5,8 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
-from vm_iopolicy.hypervisors.libvirt.xml import numa
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
 from vm_iopolicy.util import units
@@ -71,7 +71,7 @@ def format_hugepages(sizes: dict[str, str] | None) -> str:
 def _outgrows_chosen_node(base: Definition) -> bool:
     """Return whether numad may choose a NUMA node that is too small for the guest's memory."""
     parts = guest_description.memory_parts(base)
-    undecided = sum(amount for cell, amount in parts if numa.is_left_to_numad(base, cell))
+    undecided = sum(amount for cell, amount in parts if guest_memory.is_left_to_numad(base, cell))
     nodes = hugepages.nodes() if undecided else []
     return len(nodes) > 1 and any(0 < hugepages.total_memory(node) < undecided for node in nodes)
 

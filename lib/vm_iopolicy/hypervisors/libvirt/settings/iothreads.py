@@ -10,9 +10,9 @@ from collections import Counter
 from vm_iopolicy.engine.findings import NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.host import cpus
 from vm_iopolicy.host.block import disks
-from vm_iopolicy.hypervisors.libvirt import guest_description, low_weights
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
-from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, numa
+from vm_iopolicy.hypervisors.libvirt import guest_description, low_weight_freeze
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, iothread_devices
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
 from vm_iopolicy.util import cpulist
@@ -203,7 +203,7 @@ def _choose_cpus(base: Definition, host: HostSettings) -> list[int]:
 
 
 def _vcpu_cpus(base: Definition) -> set[int]:
-    return {cpu for pinned in numa.pinned_cpus(base) for cpu in pinned}
+    return {cpu for pinned in guest_memory.pinned_cpus(base) for cpu in pinned}
 
 
 def _hard_disks(base: Definition) -> list[str]:
@@ -229,7 +229,7 @@ def _devices_on_main_loop(base: Definition, required: XmlRequirements) -> list[s
     found = []
     for name in _hard_disks(base):
         slot = f"disk/{name}/io"
-        if wanted.get(slot, base.get(slot)) not in low_weights.AIO_WITHOUT_THREAD_POOL:
+        if wanted.get(slot, base.get(slot)) not in low_weight_freeze.AIO_WITHOUT_THREAD_POOL:
             continue
         device_slot = iothread_devices.of_disk(base, name)
         if not device_slot:

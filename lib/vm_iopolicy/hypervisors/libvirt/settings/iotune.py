@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import MIN_LIMITED_LENGTH, QemuBurst
+from vm_iopolicy.hypervisors.libvirt.settings.burst_length import MIN_LIMITED_LENGTH, QemuBurst
 from vm_iopolicy.hypervisors.libvirt.xml.definition import number
 
 Iotune = dict[str, str]

@@ -12,7 +12,7 @@ from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.hypervisors.libvirt import guest_description, non_disk_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import QemuBurst, common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.burst_length import QemuBurst, common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
     IOTUNE,
     REQUEST_SIZE,
@@ -20,7 +20,10 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import (
     bursts_in,
     rates_in,
 )
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import (
+    SlotRequirement,
+    XmlRequirements,
+)
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child

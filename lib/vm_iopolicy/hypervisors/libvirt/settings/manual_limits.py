@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.settings.bursts import common_seconds
+from vm_iopolicy.hypervisors.libvirt.settings.burst_length import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import bursts_in, rates_in
 from vm_iopolicy.hypervisors.libvirt.settings.limits import is_in_our_group

@@ -37,7 +37,10 @@ from vm_iopolicy.hypervisors.libvirt.settings.limits import (
     is_in_our_group,
     require_limits,
 )
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import SlotRequirement, XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import (
+    SlotRequirement,
+    XmlRequirements,
+)
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal

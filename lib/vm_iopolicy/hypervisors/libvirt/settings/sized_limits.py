@@ -11,7 +11,7 @@ from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import iotune, limits
-from vm_iopolicy.hypervisors.libvirt.settings.slot_values import XmlRequirements
+from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.knob import Value

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING
 
-from vm_iopolicy.hypervisors.libvirt import stored_disks
+from vm_iopolicy.hypervisors.libvirt import disk_paths
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
     OFF,
@@ -89,7 +89,7 @@ class XenMigrationDriver:
                 found += [(owner, path) for path in re.findall(r"""/[^\s,;'"\]]+""", file.read())]
         # A libvirt domain is another guest, even if an xl config has the same name.
         return found + [
-            (f"libvirt's domain {name}", path) for name, path in stored_disks.of_all_domains()
+            (f"libvirt's domain {name}", path) for name, path in disk_paths.of_all_domains()
         ]
 
     def set_disk_device(self, name: str, disk: str, device: str) -> None:
