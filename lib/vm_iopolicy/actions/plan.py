@@ -22,7 +22,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Inspection
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
     from vm_iopolicy.policy.store import PolicySet
 
     # Each datastore with its guests, and the names of their disks on it.

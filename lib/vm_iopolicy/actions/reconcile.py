@@ -1,4 +1,4 @@
-"""Brings a domain in line with its policy. The commands and the service all use this module.
+"""Brings a domain, or the host, in line with its policy, for the commands and the service.
 
 `reconcile` and `apply_policy` are the whole flow, for libvirt and for Xen. A hypervisor supplies
 only the inspection, the journal and the list of changes (see `hypervisors.base`).

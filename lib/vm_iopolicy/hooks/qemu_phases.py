@@ -62,14 +62,14 @@ def _rewrite(admission: Admission, definition: Definition) -> None:
 
 def _prepare(admission: Admission, definition: Definition) -> None:
     from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
-    from vm_iopolicy.hypervisors.libvirt.xml import originals
+    from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals
 
     native_aio.make_room(definition)
     policy = admission.policy
     guest = guest_description.guest_of(definition, running=False)
     policy_has_pages = policy and policy.settings.get("hugepages")
     pages_are_ours = policy_has_pages or "hugepages" in originals.read(definition)
-    pages = guest_description.page_requirements(definition) if pages_are_ours else []
+    pages = guest_memory.page_requirements(definition) if pages_are_ours else []
     try:
         on_host = _host_requirements(admission, definition, guest)
         if policy:

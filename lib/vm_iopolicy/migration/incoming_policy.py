@@ -12,7 +12,7 @@ from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated
 from vm_iopolicy.util.errors import Error, cause

@@ -12,7 +12,8 @@ import time
 from typing import Any
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.hypervisors.detect import Inventory, refuse_to_start_libvirtd
+from vm_iopolicy.hypervisors.detect import refuse_to_start_libvirtd
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import prometheus, status_report
 from vm_iopolicy.monitor.prometheus import Exposition
 from vm_iopolicy.monitor.sample import Sample

@@ -27,7 +27,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
 
 class Examined(NamedTuple):

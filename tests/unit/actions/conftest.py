@@ -16,7 +16,7 @@ from tests.unit.hypervisors.xen import conftest as dom0
 from tests.unit.hypervisors.xen import test_libxl
 from vm_iopolicy.hooks import run_hook
 from vm_iopolicy.host.cgroup import hierarchy
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.policy import store
 from vm_iopolicy.service.reconciler import Reconciler
 from vm_iopolicy.state import domain_state

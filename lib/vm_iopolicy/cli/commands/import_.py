@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
     from vm_iopolicy.importer.procedure import Importer
 
     policies, inventory = store.preview(paths), Inventory.connect()

@@ -12,7 +12,7 @@ from vm_iopolicy.cli.domain_changes import BUSY_TIMEOUT, ChangeRunner
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.engine.change_text import without_repeats
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.actions.plan import make_plan
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
     from vm_iopolicy.monitor import status_report
 
     policies = store.preview(paths)

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
     was_paused = pause.current(paths) is not None
     pause.end(paths)

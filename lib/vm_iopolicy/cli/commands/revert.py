@@ -36,7 +36,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         return 0
 
     from vm_iopolicy.cli.domain_changes import ChangeRunner
-    from vm_iopolicy.hypervisors.detect import Inventory
+    from vm_iopolicy.hypervisors.inventory import Inventory
 
     inventory = Inventory.connect()
     policies = store.load(paths)

@@ -7,7 +7,7 @@ import argparse
 from vm_iopolicy.cli import status_text
 from vm_iopolicy.cli.output import print_json, print_lines, printable
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import nagios, status_report
 from vm_iopolicy.util.errors import cause
 from vm_iopolicy.util.paths import Paths

@@ -10,7 +10,7 @@ from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host.block import disks, queues
 from vm_iopolicy.host.cgroup import io_weight
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.state import pause

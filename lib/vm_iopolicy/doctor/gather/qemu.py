@@ -19,7 +19,7 @@ from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.engine.guest import PageRequirement
 from vm_iopolicy.host import cpus, hugepages, kernel
 from vm_iopolicy.hypervisors.libvirt import guest_description
-from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 from vm_iopolicy.util.errors import Error, Gone
@@ -80,7 +80,7 @@ def _guest_config(
         tuple(_disks(definition, policy)),
         tuple(_attachments(definition, bridges)),
         number(definition.get("iothreads")),
-        tuple(guest_description.page_requirements(definition)),
+        tuple(guest_memory.page_requirements(definition)),
     )
 
 
@@ -89,9 +89,7 @@ def pages_1g(definition: Definition, policy: Policy | None) -> tuple[PageRequire
     if policy and (size := policy.settings.get("hugepages")) is not None:
         definition = definition.copy()
         definition.put("hugepages", {"": str(size >> 10)} if size else None)
-    return tuple(
-        each for each in guest_description.page_requirements(definition) if each.size == GIB
-    )
+    return tuple(each for each in guest_memory.page_requirements(definition) if each.size == GIB)
 
 
 def _guest(domain: DomainHandle, files: PolicySet, bridges: dict[str, str | None]) -> GuestFacts:

@@ -7,28 +7,15 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer, PageRequirement
-from vm_iopolicy.host import hugepages, kernel, processes
+from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer
+from vm_iopolicy.host import kernel, processes
 from vm_iopolicy.hypervisors.libvirt import non_disk_storage, volumes
-from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, members, number
-from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
-from vm_iopolicy.util.light_typing import NamedTuple
-from vm_iopolicy.util.units import MIB, round_up
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 
 DIRECT = ("none", "directsync")
-LARGEST_SMALL_PAGE = 64 << 10
 # libvirt escapes the name of a pid file as if it were XML.
 IN_PID_FILE = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
-
-
-class _MemoryPart(NamedTuple):
-    """A part of the guest's memory: one NUMA cell, or one memory module."""
-
-    cell: int | None
-    size: int
-    # A memory module may have a page size and host nodes of its own.
-    page: int = 0
-    nodes: list[int] | None = None
 
 
 def partition_of(group: str) -> str:
@@ -68,81 +55,10 @@ def nic_names(key: str, nic: Element) -> list[str]:
     return [name for name in (f"net{position}", mac, *sources) if name]
 
 
-def memory_parts(definition: Definition) -> list[tuple[int | None, int]]:
-    """Return the guest NUMA node and the size in bytes of each part of the guest's memory.
-
-    QEMU allocates each part separately. Modules that have their own page size are left out, because
-    <hugepages> does not apply to them.
-    """
-    return [(part.cell, part.size) for part in _parts(definition) if not part.page]
-
-
-def page_requirements(definition: Definition) -> list[PageRequirement]:
-    """Return the hugepages that the host must have free for the guest to start."""
-    from vm_iopolicy.hypervisors.libvirt.xml import guest_memory
-
-    sizes = definition.get("hugepages")
-    requirements = []
-    for cell, amount, own_page, own_nodes in _parts(definition):
-        page = own_page or _page_size(sizes, cell or 0)
-        if page > LARGEST_SMALL_PAGE and amount > 0:
-            requirements.append(
-                guest_memory.page_requirement(definition, cell, page, -(-amount // page), own_nodes)
-            )
-    return requirements
-
-
-def smallest_block(definition: Definition) -> int | None:
-    """Return the smallest block size of the virtio-mem devices that <hugepages> applies to.
-
-    QEMU refuses a page that is larger than the block.
-    """
-    blocks = (
-        _size(child(device, "target", "block"))
-        for device in children(definition.devices, "memory")
-        if device.get("model") == "virtio-mem" and child(device, "source", "pagesize") is None
-    )
-    return min(blocks, default=None)
-
-
 def _can_freeze(definition: Definition) -> bool:
     from vm_iopolicy.hypervisors.libvirt import low_weight_freeze
 
     return low_weight_freeze.can_freeze(definition)
-
-
-def _parts(definition: Definition) -> list[_MemoryPart]:
-    root = definition.root
-    modules = []
-    plugged = 0
-    for device in children(definition.devices, "memory"):
-        size = _size(child(device, "target", "size"))
-        plugged += size
-        if device.get("model") == "dimm":
-            node = text(child(device, "target", "node"))
-            page = _size(child(device, "source", "pagesize"))
-            nodes = members(text(child(device, "source", "nodemask")))
-            modules.append(_MemoryPart(None if node is None else number(node), size, page, nodes))
-    cells = [
-        _MemoryPart(
-            number(cell.get("id"), position), in_bytes(cell.get("memory"), cell.get("unit"))
-        )
-        for position, cell in enumerate(children(child(root, "cpu", "numa"), "cell"))
-    ]
-    parts = (cells or [_MemoryPart(None, _size(child(root, "memory")) - plugged)]) + modules
-    # libvirt rounds each part up to a whole MiB when the guest starts.
-    return [part._replace(size=round_up(part.size, MIB)) for part in parts]
-
-
-def _page_size(sizes: dict[str, str] | None, cell: int) -> int:
-    if sizes is None:
-        return 0
-    named = (size for nodes, size in sizes.items() if cell in members(nodes))
-    return number(next(named, sizes.get(""))) << 10 if sizes else hugepages.default_size()
-
-
-def _size(element: Element | None) -> int:
-    return 0 if element is None else in_bytes(text(element), element.get("unit"))
 
 
 def _scope(cgroup: str | None) -> str | None:

@@ -29,7 +29,7 @@ from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_ho
 from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
-from vm_iopolicy.hypervisors.libvirt.xml import originals
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute
@@ -182,7 +182,7 @@ class Inspection:
             on_host += native_aio.room_needed(definition)
             try:
                 if self.policy.settings.get("hugepages"):
-                    pages = guest_description.page_requirements(definition)
+                    pages = guest_memory.page_requirements(definition)
                     on_host += ledger.plan(self.guest, [], pages).changes
             except Error as error:
                 warnings.append(f"a start now would be refused: {error.message}")

@@ -9,8 +9,7 @@ from itertools import pairwise
 from vm_iopolicy.engine.guest import Bypass
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import redact
-from vm_iopolicy.hypervisors.libvirt.volumes import pci_address
-from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, pci_address
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 
 WHOLE_VALUE_OPTIONS = ("hda", "hdb", "hdc", "hdd")

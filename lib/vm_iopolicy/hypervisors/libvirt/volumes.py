@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import mounts
 from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.definition import pci_address
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 
 SESSIONS = "/sys/class/iscsi_session"
@@ -92,15 +93,6 @@ def _adapter_host(adapter: Element | None) -> str | None:
     hosts = _hosts_with(SCSI_HOSTS, "unique_id", parent.get("unique_id", ""))
     slot = f"/{pci_address(address)}/"
     return next((host for host in hosts if slot in _real_path(f"{SCSI_HOSTS}/{host}")), None)
-
-
-def pci_address(address: Element) -> str | None:
-    """Format an <address> as sysfs does, for example 0000:03:00.1."""
-    try:
-        parts = [int(address.get(name, "0"), 0) for name in ("domain", "bus", "slot", "function")]
-    except ValueError:
-        return None
-    return "{:04x}:{:02x}:{:02x}.{:x}".format(*parts)
 
 
 def _hosts_with(folder: str, name: str, value: str) -> list[str]:

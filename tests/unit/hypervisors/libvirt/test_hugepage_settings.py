@@ -4,8 +4,8 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, domain
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
-from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 TWO_M, ONE_G = 2 << 20, 1 << 30
@@ -31,7 +31,7 @@ def module(mebibytes, model="dimm", source="", target=""):
 
 
 def required_pages(*parts, **named):
-    found = guest_description.page_requirements(Definition(domain(*parts, **named)))
+    found = guest_memory.page_requirements(Definition(domain(*parts, **named)))
     return [(each.size, each.pages, each.nodes) for each in found]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from vm_iopolicy.cli import app
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.detect import Inventory
+from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.hypervisors.libvirt import connection, knobs
 
 UUID = "0d5c1a52-7b1e-4c8a-9e3f-5a6b7c8d9e0f"

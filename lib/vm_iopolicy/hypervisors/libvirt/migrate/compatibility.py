@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.host import cpus, hugepages, kernel
-from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.hypervisors.libvirt.settings import render
-from vm_iopolicy.hypervisors.libvirt.xml import originals, tree
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
@@ -168,7 +167,7 @@ def _memory(definition: Definition, memory: int, policy: Policy | None) -> Itera
     grows = grows or "hugepages" in originals.read(definition)
     needed: Counter[int] = Counter()
     bound: Counter[tuple[int, tuple[int, ...]]] = Counter()
-    for requirement in guest_description.page_requirements(definition):
+    for requirement in guest_memory.page_requirements(definition):
         needed[requirement.size] += requirement.pages
         if requirement.nodes and hugepages.supported(requirement.size):
             bound[requirement.size, tuple(requirement.nodes)] += requirement.pages

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host import hugepages
-from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import XmlRequirements
 from vm_iopolicy.hypervisors.libvirt.xml import guest_memory
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -31,9 +30,9 @@ def require_hugepages(
     mounted = size == hugepages.default_size() or str(size >> 10) in (before or {}).values()
     if conflict := conflict_with_hugepages(base):
         obstacle = conflict
-    elif any(amount % size for _, amount in guest_description.memory_parts(base)):
+    elif any(amount % size for _, amount in guest_memory.memory_parts(base)):
         obstacle = f"the guest's memory is not a whole number of {wanted} pages"
-    elif (guest_description.smallest_block(base) or size) < size:
+    elif (guest_memory.smallest_block(base) or size) < size:
         obstacle = f"a virtio-mem device has blocks smaller than {wanted}"
     elif for_this_host and not hugepages.supported(size):
         obstacle = f"this host has no {wanted} hugepages"
@@ -70,7 +69,7 @@ def format_hugepages(sizes: dict[str, str] | None) -> str:
 
 def _outgrows_chosen_node(base: Definition) -> bool:
     """Return whether numad may choose a NUMA node that is too small for the guest's memory."""
-    parts = guest_description.memory_parts(base)
+    parts = guest_memory.memory_parts(base)
     undecided = sum(amount for cell, amount in parts if guest_memory.is_left_to_numad(base, cell))
     nodes = hugepages.nodes() if undecided else []
     return len(nodes) > 1 and any(0 < hugepages.total_memory(node) < undecided for node in nodes)

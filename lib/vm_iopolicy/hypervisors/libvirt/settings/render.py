@@ -1,4 +1,4 @@
-"""Works out what a domain's XML should contain under a policy, and compares the two.
+"""Works out what a domain's XML should contain under a policy, and compares and formats it.
 
 Our earlier changes are undone first, so the result depends only on the administrator's own
 definition and on today's policy. Rendering twice therefore changes nothing more, and removing a key
@@ -41,7 +41,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import (
     SlotRequirement,
     XmlRequirements,
 )
-from vm_iopolicy.hypervisors.libvirt.xml import originals
+from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child
@@ -330,7 +330,7 @@ def _needed_by_memory(base: Definition, current: Definition) -> Iterator[str]:
     sizes = base.get("hugepages")
     if sizes is None:
         return
-    cells = {cell or 0 for cell, _ in guest_description.memory_parts(base)}
+    cells = {cell or 0 for cell, _ in guest_memory.memory_parts(base)}
     named = {cell for nodes in sizes for cell in members(nodes)}
     if conflict_with_hugepages(base) or not named <= cells:
         yield "hugepages"

@@ -63,6 +63,15 @@ def in_bytes(amount: str | None, unit: str | None) -> int:
     return number(amount) * int(UNITS[unit.lower()])
 
 
+def pci_address(address: Element) -> str | None:
+    """Format an <address> as sysfs does, for example 0000:03:00.1."""
+    try:
+        parts = [int(address.get(name, "0"), 0) for name in ("domain", "bus", "slot", "function")]
+    except ValueError:
+        return None
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*parts)
+
+
 class Definition:
     """A domain's XML, of a stored definition or of a running guest.
 
