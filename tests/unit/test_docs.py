@@ -16,7 +16,7 @@ from tests.unit.manual import pages, shell
 from tests.unit.manual.pages import TOP, Block, Page
 from tests.unit.test_packaging import FLAGS
 from vm_iopolicy.cli import app
-from vm_iopolicy.hypervisors.xen.xl import originals
+from vm_iopolicy.hypervisors.xen.xl import undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import Refused
 
@@ -94,7 +94,7 @@ def check_block(block, site):
         config = Config(block.text, block.page)
         assert xl_oracle.settings(block.text, []) is not None
         assert all(xl_oracle.disk(disk.text) for disk in config.disks)
-        assert config.disks or originals.read(config).fields
+        assert config.disks or undo_comment.read(config).fields
     elif block.text.startswith("$ "):
         typed = re.findall(r"^\$ (.*)", block.text, re.MULTILINE)
         shell.check_script("\n".join(typed), site)

@@ -14,7 +14,7 @@ from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import datastores
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.util.errors import Error, Gone, cause
@@ -170,12 +170,12 @@ def _guests_by_disk(inspections: list[Inspection]) -> dict[Disk, list[Inspection
 
 def _describe_effect(change: Change) -> str:
     knob, _, after, _ = change
-    if isinstance(knob, queues.CostControl) and after.startswith("enable=1"):
+    if isinstance(knob, disk_knobs.CostControl) and after.startswith("enable=1"):
         return (
             f"iocost on {knob.address[0]} holds all of its users, the host included, to the "
             "model's rate, and turns off its writeback throttling"
         )
-    if isinstance(knob, queues.Scheduler):
+    if isinstance(knob, disk_knobs.Scheduler):
         return f"{knob.describe()} becomes {after}, for all of its users"
     return change.describe()
 

@@ -16,7 +16,7 @@ from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, STEER, Beneat
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host import disk_access
-from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.policy import spelling
@@ -182,5 +182,5 @@ def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> l
 
 
 def _is_ranked_by_class(disk: Disk, host: HostDisks, ledger: Ledger) -> bool:
-    schedulers = ledger.requested(queues.Scheduler.of(disk))
-    return queues.DEADLINE in schedulers and not host.shares_by_weight(disk)
+    schedulers = ledger.requested(disk_knobs.Scheduler.of(disk))
+    return disk_knobs.DEADLINE in schedulers and not host.shares_by_weight(disk)

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
@@ -21,11 +21,11 @@ from vm_iopolicy.util.knob import Knob
 COMMON_KNOBS: dict[str, type[Knob]] = {
     knob.kind: knob
     for knob in (
-        queues.Scheduler,
-        queues.ReadAhead,
-        queues.CostModel,
-        queues.CostControl,
-        queues.LoopDirect,
+        disk_knobs.Scheduler,
+        disk_knobs.ReadAhead,
+        disk_knobs.CostModel,
+        disk_knobs.CostControl,
+        disk_knobs.LoopDirect,
         UnitWeight,
         PlainWeight,
         Pool,
@@ -68,7 +68,7 @@ def is_known(kind: str) -> bool:
 def from_record(record: Sequence[str]) -> Knob:
     """Return the knob that `Knob.as_record` made this record from."""
     kind, *address = record
-    if kind == queues.Scheduler.kind:
+    if kind == disk_knobs.Scheduler.kind:
         from vm_iopolicy.host.block import deadline_aging
 
         if address[-1] == deadline_aging.TUNABLE:

@@ -20,7 +20,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import Reservation
 from vm_iopolicy.engine.transaction import Change, Stuck
 from vm_iopolicy.host import log
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup.io_weight import PlainWeight, UnitWeight
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.util import files
@@ -195,7 +195,7 @@ class Ledger:
 
     def has_weights(self) -> bool:
         """Return whether a weight or iocost is set for any domain."""
-        kinds = (UnitWeight.kind, PlainWeight.kind, queues.CostControl.kind)
+        kinds = (UnitWeight.kind, PlainWeight.kind, disk_knobs.CostControl.kind)
         holdings = self._entries.holdings.values()
         return any(holding.kind in kinds and holding.requested for holding in holdings)
 
@@ -350,9 +350,9 @@ def _plan_restore(holdings: dict[str, Holding], key: str) -> list[Change]:
         return []
     if knob.matches(found, holding.written):
         return [Change(knob, found, due)]
-    if knob.kind == queues.CostControl.kind and found.startswith("enable=1 ctrl=user"):
+    if knob.kind == disk_knobs.CostControl.kind and found.startswith("enable=1 ctrl=user"):
         # Someone has tuned iocost and keeps it on, so the model has to stay as well.
-        model_key = queues.CostModel(*knob.address).key
+        model_key = disk_knobs.CostModel(*knob.address).key
         if model := holdings.get(model_key):
             holdings[model_key] = model._replace(original=model.written)
     return []

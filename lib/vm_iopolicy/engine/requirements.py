@@ -24,7 +24,7 @@ from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import CapFinder
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.block.disks import Storage
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util.knob import Target
@@ -135,7 +135,9 @@ def _read_ahead(disk: GuestDisk, storage: Storage | None, size: int) -> Requirem
     if not storage:
         return Requirement(key, wanted, (), NOT_APPLICABLE, "it has no device on this host")
     if storage.kind == "block" and storage.device and not storage.is_partition:
-        target = Target(queues.ReadAhead.of(storage.device), queues.ReadAhead.in_whole_pages(size))
+        target = Target(
+            disk_knobs.ReadAhead.of(storage.device), disk_knobs.ReadAhead.in_whole_pages(size)
+        )
         return Requirement(key, wanted, [target], read_at_open=not disk.direct)
     if disk.direct:
         return Requirement(key, wanted, (), NOT_APPLICABLE, "direct I/O reads nothing ahead")

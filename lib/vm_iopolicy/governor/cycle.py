@@ -21,7 +21,7 @@ from vm_iopolicy.governor.dither import DitheredDivider
 from vm_iopolicy.governor.divider import Flow, Member
 from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.host.block.io_counters import Counts
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
 from vm_iopolicy.host.cgroup.adjustments import Place
@@ -113,8 +113,8 @@ class Cycle:
     def find_disks(self, targets: QosTargets) -> None:
         """Update the set of disks whose rates are controlled."""
         known, self._disks = self._disks, {}
-        controls = adjustments.original_lines(queues.CostControl.file) if targets.rates else {}
-        costs = adjustments.original_lines(queues.CostModel.file) if targets.rates else {}
+        controls = adjustments.original_lines(disk_knobs.CostControl.file) if targets.rates else {}
+        costs = adjustments.original_lines(disk_knobs.CostModel.file) if targets.rates else {}
         for rate, settings in targets.rates:
             _, number, sequence = rate.address
             is_ours = controls.get(number, "").startswith("enable=1 ctrl=user")
@@ -146,7 +146,7 @@ class Cycle:
         self._divide_limits({knob.scope: values for knob, values in targets.limits})
 
     def _keep_minimums(self, disk: str, reservations: list[ReservationValue]) -> None:
-        if not (model := _model(disk, adjustments.original_lines(queues.CostModel.file))):
+        if not (model := _model(disk, adjustments.original_lines(disk_knobs.CostModel.file))):
             return
         percent = self.disks[disk].report()["rate"] if disk in self._disks else 100
         capacity = cost_models.small_requests(model) * percent / 100
@@ -263,4 +263,4 @@ def _floors(reservations: list[ReservationValue]) -> dict[str | None, float]:
 
 def _model(disk: str, lines: dict[str, str]) -> dict[str, int] | None:
     line = lines.get(disk, "")
-    return queues.CostModel.parse(line) if kernel.exists(f"/sys/dev/block/{disk}") else None
+    return disk_knobs.CostModel.parse(line) if kernel.exists(f"/sys/dev/block/{disk}") else None

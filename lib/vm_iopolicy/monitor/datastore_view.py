@@ -11,7 +11,7 @@ from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.engine.settings import guest_storage, steering
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST, THROTTLE, HostDisks
 from vm_iopolicy.host import datastore_counters, datastores, disk_access
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.util.errors import Error, cause
@@ -99,10 +99,10 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
 
 def controller_of(disk: Disk) -> str | None:
     """Return the controller that the kernel runs on a physical disk."""
-    if queues.iocost_is_on(disk):
+    if disk_knobs.iocost_is_on(disk):
         return IOCOST
     with suppress(OSError, disk_access.Hung):
-        if queues.Scheduler.of(disk).read().startswith(BFQ):
+        if disk_knobs.Scheduler.of(disk).read().startswith(BFQ):
             return BFQ
     return None
 

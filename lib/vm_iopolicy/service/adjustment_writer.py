@@ -12,7 +12,7 @@ from concurrent import futures
 
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.host import disk_access, kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.adjustments import Place
 from vm_iopolicy.util import files
@@ -20,7 +20,7 @@ from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 
-COST_FILES = (queues.CostModel.file, queues.CostControl.file)
+COST_FILES = (disk_knobs.CostModel.file, disk_knobs.CostControl.file)
 # How many seconds we wait for the ledger's lock, for writes to iocost's files while we hold the
 # lock, and for those writes when the service ends.
 LOCK_WAIT, WRITE_WAIT, LAST_WAIT = 0.5, 1.0, 20.0

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from vm_iopolicy.host.block.queues import CostControl
+from vm_iopolicy.host.block.disk_knobs import CostControl
 
 STATE = "/tmp/calibration"
 CALIBRATE = f"vm-iopolicy --state-dir {STATE} calibrate --seconds 4 --size 64M"

@@ -9,7 +9,7 @@ from tests.fakes.kvm_host import ACME
 from tests.unit.engine.test_steering import FILE, WEIGHT, boot, image
 from tests.unit.hypervisors.test_backing_chains import qcow2
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.block import images, queues
+from vm_iopolicy.host.block import disk_knobs, images
 
 kvm = kvm_host.kvm
 STRICT = "strict: true\n"
@@ -52,7 +52,7 @@ def test_the_disk_of_a_base_gets_iocost_only_if_host_yaml_asks_for_it(kvm, srv):
     kvm.stop("urgent")
     kvm.disks(sdb="{controller: iocost}")
     kvm.apply("db")
-    assert queues.iocost_is_on(kvm.sdb)
+    assert disk_knobs.iocost_is_on(kvm.sdb)
     assert kvm.findings("db")["io.weight"] == ("enforced", "iocost on sda, iocost on sdb")
 
 

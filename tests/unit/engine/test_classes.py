@@ -5,7 +5,7 @@ import pytest
 from tests.fakes import kvm_host
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 
 kvm = kvm_host.kvm
 REALTIME = "io: {class: realtime}"
@@ -16,7 +16,7 @@ def wait_file(name):
 
 
 def use_deadline(kvm):
-    queues.Scheduler.of(kvm.sda).write("mq-deadline")
+    disk_knobs.Scheduler.of(kvm.sda).write("mq-deadline")
 
 
 @pytest.mark.parametrize("io_class", ["idle", "realtime"])
@@ -38,7 +38,7 @@ def test_a_class_is_removed_when_another_guest_brings_weights(kvm):
 
 @pytest.mark.parametrize("scheduler", ["none", "mq-deadline"])
 def test_others_wait_briefly_for_as_long_as_a_realtime_guest_runs(kvm, scheduler):
-    queues.Scheduler.of(kvm.sda).write(scheduler)
+    disk_knobs.Scheduler.of(kvm.sda).write(scheduler)
     before = kvm.host.snapshot()
     kvm.boot("a", REALTIME)
     kvm.boot("b", REALTIME)
@@ -51,7 +51,7 @@ def test_others_wait_briefly_for_as_long_as_a_realtime_guest_runs(kvm, scheduler
     kvm.stop("b")
     assert not ledger.Ledger(kvm.paths).knobs()
     assert kvm.host.snapshot()[0].items() >= before[0].items()
-    assert queues.Scheduler.of(kvm.sda).read() == scheduler
+    assert disk_knobs.Scheduler.of(kvm.sda).read() == scheduler
 
 
 @pytest.mark.parametrize(("rotational", "wait"), [(0, "100"), (1, "2500")])

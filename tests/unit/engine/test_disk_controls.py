@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes import kvm_host
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 
 kvm = kvm_host.kvm
 WEIGHT = "io: {weight: 400}"
@@ -27,7 +27,7 @@ def test_dm_band_charges_every_request_alike(kvm):
     [(None, "rlat=25000 wpct=90.00 wlat=100000"), (500, "rlat=500 wpct=90.00 wlat=500")],
 )
 def test_the_default_target_is_ten_requests_time_and_at_least_25_ms(latency, targets):
-    line = queues.CostControl.line({"rrandiops": 8000, "wrandiops": 100}, latency)
+    line = disk_knobs.CostControl.line({"rrandiops": 8000, "wrandiops": 100}, latency)
     assert line == f"enable=1 ctrl=user rpct=90.00 {targets} min=90.00 max=10000.00"
 
 

@@ -9,14 +9,14 @@ import pytest
 from tests.fakes.host import refuse
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.host import ioprio
-from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import NeedsAdministrator, RolledBack
 from vm_iopolicy.util.knob import Target
 
-MODEL = queues.CostModel.line(dict.fromkeys(cost_models.KEYS, 5000))
-RATE = queues.CostControl.line(dict.fromkeys(cost_models.KEYS, 5000))
+MODEL = disk_knobs.CostModel.line(dict.fromkeys(cost_models.KEYS, 5000))
+RATE = disk_knobs.CostControl.line(dict.fromkeys(cost_models.KEYS, 5000))
 
 
 class Killed(BaseException):
@@ -57,8 +57,8 @@ class Fault:
 
 def iocost(disk):
     return [
-        Target(queues.CostModel.of(disk), MODEL),
-        Target(queues.CostControl.of(disk), RATE),
+        Target(disk_knobs.CostModel.of(disk), MODEL),
+        Target(disk_knobs.CostControl.of(disk), RATE),
     ]
 
 
@@ -76,8 +76,8 @@ def phase(request, engine, host, sda):
     engine.start("neighbour", 6, [0])
     targets = [
         *iocost(sda),
-        Target(queues.Scheduler.of(sdb), queues.FAIR_BFQ),
-        Target(queues.ReadAhead.of(sda), 0),
+        Target(disk_knobs.Scheduler.of(sdb), disk_knobs.FAIR_BFQ),
+        Target(disk_knobs.ReadAhead.of(sda), 0),
     ]
     if request.param == "prepare":
         return lambda: engine.apply("db", targets, pages=5, nodes=[1])
@@ -187,11 +187,11 @@ def test_a_failed_undo_needs_the_administrator_blocks_nobody_and_is_restored_lat
     before = host.snapshot()
     host.before_write = refuse(lambda name, text: text == "128" or name.endswith("io.cost.qos"))
     with pytest.raises(NeedsAdministrator, match="read-ahead of sda") as caught:
-        engine.apply("db", [Target(queues.ReadAhead.of(sda), 0), *iocost(sda)])
+        engine.apply("db", [Target(disk_knobs.ReadAhead.of(sda), 0), *iocost(sda)])
     assert caught.value.status == 5
 
-    engine.apply("web", [Target(queues.Scheduler.of(sdb), queues.DEADLINE)], pages=3)
-    assert queues.Scheduler.of(sdb).read() == queues.DEADLINE
+    engine.apply("web", [Target(disk_knobs.Scheduler.of(sdb), disk_knobs.DEADLINE)], pages=3)
+    assert disk_knobs.Scheduler.of(sdb).read() == disk_knobs.DEADLINE
     engine.release("web")
     assert [knob.describe() for knob in engine.next_run().leftovers()] == ["the read-ahead of sda"]
 
@@ -218,13 +218,13 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
     host.before_write = refuse(lambda name, text: "enable=0" in text or "read_ahead" in name)
     if during == "rollback":
         with pytest.raises(NeedsAdministrator):
-            engine.apply("db", [*iocost(sda), Target(queues.ReadAhead.of(sda), 0)])
+            engine.apply("db", [*iocost(sda), Target(disk_knobs.ReadAhead.of(sda), 0)])
     else:
         engine.apply("db", iocost(sda))
         engine.release("db")
     engine.next_run()
-    assert queues.iocost_is_on(sda)
-    assert queues.CostModel.of(sda).read() == MODEL
+    assert disk_knobs.iocost_is_on(sda)
+    assert disk_knobs.CostModel.of(sda).read() == MODEL
 
     host.before_write = refuse(lambda *_: False)
     engine.next_run()
@@ -233,7 +233,7 @@ def test_a_fixed_rate_that_is_stuck_keeps_its_model(engine, host, sda, during):
 
 def test_a_fixed_rate_that_someone_has_tuned_keeps_its_model(engine, sda):
     engine.apply("db", iocost(sda))
-    queues.CostControl.of(sda).write(RATE.replace("25000", "5000"))
+    disk_knobs.CostControl.of(sda).write(RATE.replace("25000", "5000"))
     engine.release("db")
-    assert queues.CostModel.of(sda).read() == MODEL
+    assert disk_knobs.CostModel.of(sda).read() == MODEL
     assert engine.is_empty()

@@ -7,7 +7,7 @@ import pytest
 from vm_iopolicy.engine import expected_shares, ledger
 from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util import files
@@ -32,19 +32,19 @@ def store(engine, text):
 
 
 def test_a_shared_knob_is_restored_when_its_last_owner_leaves(engine, sda):
-    knob = queues.Scheduler.of(sda)
-    assert len(engine.apply("a", [Target(knob, queues.FAIR_BFQ)])) == 1
-    assert engine.apply("b", [Target(knob, queues.FAIR_BFQ)]) == []
+    knob = disk_knobs.Scheduler.of(sda)
+    assert len(engine.apply("a", [Target(knob, disk_knobs.FAIR_BFQ)])) == 1
+    assert engine.apply("b", [Target(knob, disk_knobs.FAIR_BFQ)]) == []
     engine.release("a")
     engine.release("a")
-    assert knob.read() == queues.FAIR_BFQ
+    assert knob.read() == disk_knobs.FAIR_BFQ
     engine.release("b")
     assert knob.read() == "none"
     assert engine.is_empty()
 
 
 def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
-    knob = queues.ReadAhead.of(sda)
+    knob = disk_knobs.ReadAhead.of(sda)
     engine.apply("a", [Target(knob, 0)])
     knob.write(64)
     assert engine.release("a") == []
@@ -53,7 +53,7 @@ def test_a_knob_that_someone_has_changed_since_is_left_alone(engine, sda):
 
 
 def test_repairing_drift_keeps_the_first_original(engine, host, sda):
-    knob, process = queues.ReadAhead.of(sda), host.spawn("a")
+    knob, process = disk_knobs.ReadAhead.of(sda), host.spawn("a")
     engine.apply("a", [Target(knob, 0)], process)
     knob.write(64)
     engine.apply("a", [Target(knob, 0)], process)
@@ -65,7 +65,7 @@ def test_repairing_drift_keeps_the_first_original(engine, host, sda):
 
 @pytest.mark.parametrize("leave", ["release", "apply"])
 def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, leave):
-    knob = queues.ReadAhead.of(sda)
+    knob = disk_knobs.ReadAhead.of(sda)
     engine.apply("large", [Target(knob, 4096)])
     engine.apply("small", [Target(knob, 16)])
     assert knob.read() == 4096
@@ -76,14 +76,14 @@ def test_read_ahead_is_the_largest_that_a_remaining_guest_wants(engine, sda, lea
 
 
 def test_another_disk_with_the_same_name_is_left_alone(engine, host, sda):
-    engine.apply("a", [Target(queues.ReadAhead.of(sda), 0)])
+    engine.apply("a", [Target(disk_knobs.ReadAhead.of(sda), 0)])
     host.set("sda", "diskseq", 77)
     assert engine.release("a") == []
     assert engine.is_empty()
 
 
 def test_a_dead_guest_is_released_by_any_run_even_if_its_pid_is_reused(engine, host, sda):
-    knob, process = queues.ReadAhead.of(sda), host.spawn("a")
+    knob, process = disk_knobs.ReadAhead.of(sda), host.spawn("a")
     engine.apply("a", [Target(knob, 0)], process)
     host.write(f"proc/{process.pid}/stat", f"{process.pid} (sh) S {'0 ' * 18}99999 0")
     assert engine.apply("a", [Target(knob, 8)], process) == []
@@ -104,7 +104,7 @@ def test_bfq_gets_the_policys_ratio_despite_systemds_scaling(engine, host, sda):
     scope = host.scope(process.pid)
     before = host.snapshot()
     weight = Target(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
-    engine.apply("a", [Target(queues.Scheduler.of(sda), queues.FAIR_BFQ), weight], process)
+    engine.apply("a", [Target(disk_knobs.Scheduler.of(sda), disk_knobs.FAIR_BFQ), weight], process)
     assert kernel.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
     engine.apply("a", [], process)
     assert host.snapshot() == before
@@ -114,13 +114,13 @@ def test_a_version_1_ledger_opens(engine, host, sda):
     host.boot_with(6)
     process = host.spawn("db")
     host.take(process, 6)
-    queues.ReadAhead.of(sda).write(0)
-    queues.Scheduler.of(sda).write(queues.DEADLINE)
+    disk_knobs.ReadAhead.of(sda).write(0)
+    disk_knobs.Scheduler.of(sda).write(disk_knobs.DEADLINE)
     store(engine, VERSION_1)
     assert list(engine.next_run().claims) == ["uuid-db"]
-    assert queues.Scheduler.of(sda).read() == "none"
+    assert disk_knobs.Scheduler.of(sda).read() == "none"
     engine.release("db", process)
-    assert (host.sizes(), queues.ReadAhead.of(sda).read()) == ([2], 128)
+    assert (host.sizes(), disk_knobs.ReadAhead.of(sda).read()) == ([2], 128)
     assert engine.is_empty()
 
 
@@ -138,7 +138,7 @@ def test_the_ledger_is_written_back_as_it_was_read(engine, added):
 
 def test_a_new_boot_drops_everything(engine, host, sda):
     host.boot_with(6)
-    queues.Scheduler.of(sda).write(queues.DEADLINE)
+    disk_knobs.Scheduler.of(sda).write(disk_knobs.DEADLINE)
     store(engine, VERSION_1)
     host.write("proc/sys/kernel/random/boot_id", "second-boot")
     before = host.snapshot()

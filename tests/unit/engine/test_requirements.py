@@ -7,7 +7,7 @@ from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.guest_images import Cap
 from vm_iopolicy.host import ioprio, kernel
-from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.policy.runtime.resolved import Policy
 
 MODEL = dict.fromkeys(cost_models.KEYS, 5000)
@@ -68,7 +68,7 @@ def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sd
         "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda; "
         "or add to host.yaml: disks: {/dev/sda: {controller: throttle}}"
     )
-    assert not queues.iocost_is_on(sda)
+    assert not disk_knobs.iocost_is_on(sda)
 
 
 def test_a_weight_sets_the_model_before_the_rate_on_the_disk_beneath(case, host):
@@ -82,14 +82,14 @@ def test_a_weight_sets_the_model_before_the_rate_on_the_disk_beneath(case, host)
 
 
 def test_the_rate_yields_once_ten_requests_wait_in_the_disk_and_never_passes_the_model():
-    line = queues.CostControl.line(MODEL | {"rrandiops": 100})
+    line = disk_knobs.CostControl.line(MODEL | {"rrandiops": 100})
     assert line.endswith("rpct=90.00 rlat=100000 wpct=90.00 wlat=25000 min=90.00 max=10000.00")
 
 
 def test_a_weight_whose_controller_was_switched_off_has_drifted(case, sda):
     case.entry = {"model": MODEL}
     case.status(io=WEIGHT)
-    queues.CostControl.of(sda).write("enable=0 ctrl=auto")
+    disk_knobs.CostControl.of(sda).write("enable=0 ctrl=auto")
     assert case.verify(*case.assess(io=WEIGHT)).startswith("drifted: the iocost controller of sda")
 
 
@@ -111,8 +111,8 @@ def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(
     assert case.status(io=WEIGHT) == (
         "unenforceable: sda has no I/O controller, and host.yaml says off"
     )
-    assert not queues.iocost_is_on(sda)
-    queues.Scheduler.of(sda).write(queues.FAIR_BFQ)
+    assert not disk_knobs.iocost_is_on(sda)
+    disk_knobs.Scheduler.of(sda).write(disk_knobs.FAIR_BFQ)
     assert case.status(io=WEIGHT) == "enforced: bfq on sda"
 
 
@@ -169,7 +169,7 @@ def test_a_groups_weight_goes_on_the_slice(case, host):
 def test_a_class_reaches_every_thread_and_brings_mq_deadline(case, host, sda):
     assert case.status(io={"io_class": "idle"}) == "enforced: "
     assert list(host.priorities.values()) == [3 << ioprio.CLASS_SHIFT] * 2
-    assert queues.Scheduler.of(sda).read() == "mq-deadline"
+    assert disk_knobs.Scheduler.of(sda).read() == "mq-deadline"
 
 
 def test_a_class_cannot_rank_where_the_scheduler_may_not_change(case):
@@ -182,7 +182,7 @@ def test_a_class_cannot_rank_where_the_scheduler_may_not_change(case):
 def test_a_class_cannot_rank_where_weights_do(case, sda):
     case.calibrate()
     assert case.assess(io={"io_class": "idle", **WEIGHT})[1].state == "not-applicable"
-    queues.CostControl.of(sda).write(queues.CostControl.line(MODEL))
+    disk_knobs.CostControl.of(sda).write(disk_knobs.CostControl.line(MODEL))
     assert case.status(io={"io_class": "idle"}) == (
         "unenforceable: not set, because weights rank the guests on sda; "
         "give this guest an io.weight"
@@ -211,7 +211,7 @@ def test_read_ahead(case, host, sda, monkeypatch, where, direct, expected):
     paths = {"disk": host.node("sda"), "partition": host.node("sda1"), "network": None}
     case.put_on(paths.get(where, case.image_on("ext4")), direct)
     assert case.status(disk={"read_ahead": 1 << 20}).startswith(expected)
-    assert queues.ReadAhead.of(sda).read() == (1024 if where == "disk" else 128)
+    assert disk_knobs.ReadAhead.of(sda).read() == (1024 if where == "disk" else 128)
 
 
 def test_read_ahead_that_another_guest_sets_higher(case, engine, sda):

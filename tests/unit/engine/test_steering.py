@@ -9,7 +9,7 @@ from tests.fakes import kvm_host
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.hypervisors.libvirt.guest_description import disks_of
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.migration import incoming_policy
@@ -148,7 +148,7 @@ def test_a_disk_moves_from_iocost_to_throttle_and_back_beside_one_that_stays(kvm
     kvm.apply()
     report(kvm)
     assert kvm.findings("db")["io.weight"] == ("enforced", "iocost on sda, throttle on sdb")
-    assert (queues.iocost_is_on(kvm.sda), queues.iocost_is_on(kvm.sdb)) == (True, False)
+    assert (disk_knobs.iocost_is_on(kvm.sda), disk_knobs.iocost_is_on(kvm.sdb)) == (True, False)
     assert list(kvm.qos_targets(qos_targets.AdaptiveRate)) == ["sda"]
     number = kernel.read(f"/sys/class/block/{os.path.basename(volume)}/dev")
     assert entries(kvm)[0].participants[0]["disks"] == [
@@ -156,7 +156,7 @@ def test_a_disk_moves_from_iocost_to_throttle_and_back_beside_one_that_stays(kvm
     ]
     kvm.file("host.yaml", "{}")
     kvm.apply()
-    assert (kvm.qos_targets(qos_targets.Steering), queues.iocost_is_on(kvm.sdb)) == ({}, True)
+    assert (kvm.qos_targets(qos_targets.Steering), disk_knobs.iocost_is_on(kvm.sdb)) == ({}, True)
 
 
 def test_guests_without_a_weight_take_part_only_beside_one_that_has(kvm, nfs):
@@ -243,7 +243,7 @@ def test_a_groups_job_takes_part_on_a_steered_disk(kvm):
     kvm.apply()
     (only,) = entries(kvm)[0].participants
     assert (only["key"], only["group"]["weight"]) == (job, 50)
-    assert (only["disks"][0]["device"], queues.iocost_is_on(kvm.sda)) == (kvm.sda.number, False)
+    assert (only["disks"][0]["device"], disk_knobs.iocost_is_on(kvm.sda)) == (kvm.sda.number, False)
 
 
 def test_a_groups_total_counts_each_disk_once_in_qemu_or_on_its_device(kvm, nfs):

@@ -12,7 +12,7 @@ from vm_iopolicy.engine.settings import disk_controllers, shared_limits
 from vm_iopolicy.governor import counter_rates
 from vm_iopolicy.governor.rate import controlled_disk
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.service.governor_thread import GovernorThread
 from vm_iopolicy.util.knob import Target
@@ -22,7 +22,7 @@ GROUP = "/machine.slice/machine-acme.slice"
 A, B = f"{GROUP}/xen-a", f"{GROUP}/xen-b"
 MODEL = {"rbps": 10**8, "rseqiops": 9000, "rrandiops": 1000}
 MODEL |= {f"w{key[1:]}": value for key, value in MODEL.items()}
-QOS, COSTS = queues.CostControl.file, queues.CostModel.file
+QOS, COSTS = disk_knobs.CostControl.file, disk_knobs.CostModel.file
 
 
 class GovernedHost(FakeKernel):
@@ -83,7 +83,7 @@ class GovernedHost(FakeKernel):
             self.governor.run_cycle()
 
     def iops_allowed(self):
-        model = queues.CostModel.parse(self.line(COSTS) or "") or MODEL
+        model = disk_knobs.CostModel.parse(self.line(COSTS) or "") or MODEL
         return model["rrandiops"] * self.vrate / 100
 
     def line(self, file):

@@ -4,12 +4,12 @@ from tests.fakes.host import refuse
 from tests.unit.governor.governed_host import GROUP, MODEL, QOS, A, B
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
 from vm_iopolicy.service.governor_thread import remove_adjustments
 from vm_iopolicy.util.knob import Target
 
-CONTROL = queues.CostControl.line(MODEL)
+CONTROL = disk_knobs.CostControl.line(MODEL)
 
 
 class Case:
@@ -24,8 +24,10 @@ class Case:
             ]
             self.lines = [io_max.limit_line({"riops": n, "wiops": n}) for n in (10, 20, 30)]
         elif kind == "qos":
-            self.file, knob = QOS, queues.CostControl.of(host.sda)
-            self.targets = [Target(knob, queues.CostControl.line(MODEL, n)) for n in (2000, 3000)]
+            self.file, knob = QOS, disk_knobs.CostControl.of(host.sda)
+            self.targets = [
+                Target(knob, disk_knobs.CostControl.line(MODEL, n)) for n in (2000, 3000)
+            ]
             self.lines = [CONTROL.replace("min=90", f"min={n}") for n in (10, 20, 30)]
         else:
             cgroup = A if kind == "weight" else GROUP

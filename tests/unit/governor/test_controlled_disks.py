@@ -10,7 +10,7 @@ from tests.unit.governor.governed_host import COSTS, MODEL, QOS, A, B
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, io_weight
 from vm_iopolicy.service import adjustment_writer, governor_thread
 from vm_iopolicy.util import files
@@ -54,7 +54,7 @@ def test_a_limit_is_not_drift_and_is_removed_with_the_service(limited):
     assert (seen(limited)["rate"], list(seen(limited)["unmet"])) == (48, [A])
     assert limited.apply(A, *limited.with_minimum(A, 800)) == []
     governor_thread.remove_adjustments(limited.paths)
-    assert limited.line(COSTS) == queues.CostModel.line(MODEL)
+    assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
     assert (limited.raised_weight(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
 
@@ -71,7 +71,7 @@ def test_a_controller_that_someone_turns_off_stays_off(limited):
     kernel.write(QOS, f"{limited.sda.number} enable=0 ctrl=auto")
     limited.cycles(1, {A: 240})
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
-    assert limited.line(COSTS) == queues.CostModel.line(MODEL)
+    assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
 
 
 def test_the_qos_target_of_release_0_4_0_is_still_followed(host):
@@ -160,7 +160,7 @@ def test_a_full_run_directory_removes_every_adjustment_and_is_named(limited, mon
     monkeypatch.setattr(files, "write_record", full)
     monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result([0] * 10))
     limited.governor._run()
-    assert limited.line(COSTS) == queues.CostModel.line(MODEL)
+    assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
     assert (limited.raised_weight(A), limited.line(QOS).endswith(UNGOVERNED)) == (None, True)
     assert "/run/vm-iopolicy is full" in qos_targets.trouble()
 

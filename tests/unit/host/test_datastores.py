@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.disks import FakeDisks
 from vm_iopolicy.host import datastore_counters, datastores, disk_access
-from vm_iopolicy.host.block import direct_io, disks, images, sizes
+from vm_iopolicy.host.block import direct_io, disks, image_sizes, images
 from vm_iopolicy.util import datastore_uris
 
 RUN_IN_CHILD = disk_access._run_in_child
@@ -222,7 +222,7 @@ def test_a_dead_nfs_server_is_not_waited_for(fake, monkeypatch):
         assert images.header(image, "qcow2") == images.Header()
         assert direct_io.read_obstacle(image) is None
         with pytest.raises(disk_access.Hung, match="mnt/vms does not answer"):
-            sizes.of(image, "raw")
+            image_sizes.of(image, "raw")
 
 
 def end(pid):

@@ -10,7 +10,7 @@ import libvirt
 import pytest
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.hypervisors.libvirt import connection
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import loop
@@ -54,7 +54,7 @@ def test_guests_start_change_and_stop(machine, state):
     machine.apply()
     machine.stop("db")
     machine.apply()
-    assert not (ledger.Ledger(machine.paths).knobs() or queues.iocost_is_on(machine.sda))
+    assert not (ledger.Ledger(machine.paths).knobs() or disk_knobs.iocost_is_on(machine.sda))
 
 
 def test_an_override_comes_and_goes(machine, state, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.host import disk_access, kernel
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 
 
 class Hang:
@@ -66,7 +66,7 @@ def hang(machine, monkeypatch):
 
 
 def scheduler(machine):
-    return queues.Scheduler.of(machine.sda).read()
+    return disk_knobs.Scheduler.of(machine.sda).read()
 
 
 @pytest.mark.parametrize("controller", ["auto", "bfq", "off"])
@@ -111,15 +111,15 @@ def test_a_write_that_lands_after_its_failure_is_put_back(machine, hang, policy,
     machine.run("apply")
 
     hang.end()
-    assert scheduler(machine) == queues.DEADLINE or queues.iocost_is_on(machine.sda)
+    assert scheduler(machine) == disk_knobs.DEADLINE or disk_knobs.iocost_is_on(machine.sda)
     machine.apply()
-    assert (scheduler(machine), queues.iocost_is_on(machine.sda)) == ("none", False)
+    assert (scheduler(machine), disk_knobs.iocost_is_on(machine.sda)) == ("none", False)
     assert not ledger.Ledger(machine.paths).knobs()
 
 
 def test_a_guest_stops_and_its_values_go_back_when_the_disk_answers(machine, hang):
     machine.policy("db", "io: {class: idle}")
-    assert machine.start("db") and scheduler(machine) == queues.DEADLINE
+    assert machine.start("db") and scheduler(machine) == disk_knobs.DEADLINE
     hang.is_on = True
     machine.stop("db")
     assert machine.report("status")["leftovers"] == ["the scheduler of sda"]

@@ -10,15 +10,14 @@ from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.xen.xl import editing
-from vm_iopolicy.hypervisors.xen.xl import originals as xen_originals
+from vm_iopolicy.hypervisors.xen.xl import editing, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.state import domain_state
 
 METADATA = f"""<metadata><p:originals xmlns:p='{NAMESPACE}' version='1'>
 <p:slot name='disk/vda/queues'>{{"original": null, "written": [4]}}</p:slot>
 <p:trial at='noon'><p:result>good</p:result></p:trial></p:originals></metadata>"""
-LINE = f'{xen_originals.MARK} "xvda" queue-count was unset, now 4\n'
+LINE = f'{undo_comment.MARK} "xvda" queue-count was unset, now 4\n'
 
 
 def newer_entries(xml):
@@ -49,7 +48,7 @@ def test_a_running_guests_metadata_keeps_them():
 
 
 def test_an_xl_config_keeps_them():
-    heading = f"{xen_originals.MARK} {xen_originals.HEADING}\n"
+    heading = f"{undo_comment.MARK} {undo_comment.HEADING}\n"
     text = f"name = 'db'\n{heading}{LINE}disk = ['phy:/dev/vg/db,xvda,w']\n"
     edited = editing.apply_edits(Config(text, "db.cfg"), {"xvda": {"discard": False}})
     assert "no-discard" in edited and edited.count(LINE) == 1

@@ -13,7 +13,7 @@ from vm_iopolicy.hypervisors.libvirt import knobs
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.unhandled_keys import UNSUPPORTED
 from vm_iopolicy.hypervisors.xen import guest_devices
-from vm_iopolicy.hypervisors.xen.xl import disk_spec, originals
+from vm_iopolicy.hypervisors.xen.xl import disk_spec, undo_comment
 from vm_iopolicy.policy.runtime import layout, setting_table
 from vm_iopolicy.policy.runtime.setting_table import CONTROL_KEYS, ROWS, HandledBy
 from vm_iopolicy.policy.schema import forms, model, values
@@ -227,7 +227,7 @@ def test_every_disk_spec_flag_can_be_read_edited_and_undone():
     for flag in setting_table.DISK_SPEC_FLAGS.values():
         assert flag.field in guest_devices.XenDisk._fields
         assert flag.field in disk_spec.EDITABLE
-        assert flag.field in originals.FIELDS
+        assert flag.field in undo_comment.FIELDS
 
 
 def test_a_slot_changes_on_arrival_only_if_its_row_says_so(tmp_path, monkeypatch):

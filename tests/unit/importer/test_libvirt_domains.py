@@ -5,7 +5,7 @@ import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import iotune, nic
 from tests.unit.importer.hand_made import EVERYTHING, define, imported, outcome, redefine, xml
-from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs
 
 NATIVE = "cache='none' io='native'"
 WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
@@ -173,8 +173,8 @@ def test_a_weight_is_left_out_where_it_would_outlast_another_guests_controller(k
 @pytest.mark.parametrize("running", [False, True])
 def test_a_weight_is_taken_where_the_administrator_runs_iocost(kvm, running):
     kvm.disks(sda="{controller: off}")
-    queues.CostModel.of(kvm.sda).write("ctrl=user model=linear rbps=1")
-    queues.CostControl.of(kvm.sda).write("enable=1 ctrl=user")
+    disk_knobs.CostModel.of(kvm.sda).write("ctrl=user model=linear rbps=1")
+    disk_knobs.CostControl.of(kvm.sda).write("enable=1 ctrl=user")
     define(kvm, "", head=WEIGHT)
     if running:
         kvm.start("db")
@@ -185,7 +185,7 @@ def test_a_weight_is_taken_where_the_administrator_runs_iocost(kvm, running):
 
 def test_a_weight_is_left_out_where_bfq_would_get_more_at_the_next_start(kvm):
     kvm.disks(sda="{controller: off}")
-    queues.Scheduler.of(kvm.sda).write(queues.FAIR_BFQ)
+    disk_knobs.Scheduler.of(kvm.sda).write(disk_knobs.FAIR_BFQ)
     define(kvm, "", head=WEIGHT)
     assert "BFQ" in outcome(kvm)[1]["io.weight"]
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes.xl import STOCK, Disk, Domain
 from tests.unit.importer.hand_made import outcome
-from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block import disk_knobs, disks
 
 CACHED_LOOP = {"backing": "loop", "cache": "writeback"}
 
@@ -38,13 +38,13 @@ def test_a_guest_that_starts_after_the_import_keeps_its_page_cache(site):
     site.config(f"file:{site.image},xvda,w")
     assert outcome(site)[0] == {"disks": {"xvda": CACHED_LOOP}}
     guest = site.create(Disk(site.image))
-    assert not queues.LoopDirect.of(disks.describe(guest.loop())).read()
+    assert not disk_knobs.LoopDirect.of(disks.describe(guest.loop())).read()
     assert site.run("apply")[1] == "the policy is already in force\n"
 
 
 def test_direct_io_that_was_switched_on_by_hand_is_taken_only_without_a_config(site):
     guest = site.create(Disk(site.image, script=STOCK))
-    queues.LoopDirect.of(disks.describe(guest.loop())).write(True)
+    disk_knobs.LoopDirect.of(disks.describe(guest.loop())).write(True)
     assert outcome(site)[0] == {"disks": {"xvda": {"backing": "loop", "cache": "none"}}}
     (site.etc / "domains.d/db.yaml").unlink()
     config = site.config(f"file:{site.image},xvda,w")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, GuestFacts, PolicySetting, UnmetSetting
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
 from vm_iopolicy.engine.settings import disk_controllers
-from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import status_report
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.settings import DiskSettings
     from vm_iopolicy.policy.store import PolicySet
 
-SETTINGS = {queues.Scheduler.kind: SCHEDULER, queues.ReadAhead.kind: READ_AHEAD}
+SETTINGS = {disk_knobs.Scheduler.kind: SCHEDULER, disk_knobs.ReadAhead.kind: READ_AHEAD}
 
 
 def resolve(files: PolicySet, name: str, uuid: str | None) -> Policy | None:
@@ -93,7 +93,7 @@ def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
     }
     return frozenset(
         disk.name
-        for disk in (disks.physical() if queues.has_iocost() else ())
+        for disk in (disks.physical() if disk_knobs.has_iocost() else ())
         if host.choice(disk) not in (disk_controllers.BFQ, "off") and not host.model(disk)
         if disk not in steered
     )

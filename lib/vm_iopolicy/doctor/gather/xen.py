@@ -21,8 +21,8 @@ from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
 from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, qdisk
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, guest_devices
-from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices
+from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, GuestDevices
@@ -124,7 +124,7 @@ def _stored(
     disables_pv = config.string("xen_platform_pci") == "0"
     found = []
     for disk in _fixed_disks(seen):
-        required = backing.requirements_of(
+        required = disk_requirements.requirements_of(
             disk, policies.disk_settings(policy, disk.name), running=False
         )
         direct = disk.backing not in (LOOP, TAP) or any(
@@ -160,7 +160,7 @@ def _disk(
         "none" if direct else "writeback",
         disk.writable,
         has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, disk.name),
-        described=cgroup_placement.describe(disk, direct),
+        described=guest_cgroups.describe(disk, direct),
         is_qdisk=disk.backing == guest_devices.TAP,
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import disk_access
-from vm_iopolicy.host.block import cost_models, disks, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs, disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.util.knob import Knob, Target
@@ -106,12 +106,15 @@ class HostDisks:
         def needs_bfq(disk: Disk) -> bool:
             if not disk_access.answers(disk.number):
                 return cgroup is not None and disk.number in io_weight.of(cgroup).read()["bfq"]
-            return bool(queues.Scheduler.of(disk).read() == queues.FAIR_BFQ)
+            return bool(disk_knobs.Scheduler.of(disk).read() == disk_knobs.FAIR_BFQ)
 
         return [d for d in self._named if self.choice(d) in (BFQ, "off") and needs_bfq(d)]
 
     def shares_by_weight(self, disk: Disk) -> bool:
-        return queues.iocost_is_on(disk) or queues.Scheduler.of(disk).read() == queues.FAIR_BFQ
+        return (
+            disk_knobs.iocost_is_on(disk)
+            or disk_knobs.Scheduler.of(disk).read() == disk_knobs.FAIR_BFQ
+        )
 
     def shared(self, disk: Disk) -> SharedStorage:
         return SharedStorage(disk.name, self.control(disk), qos_targets.Reservation.of(disk), disk)
@@ -121,18 +124,21 @@ class HostDisks:
         if choice == THROTTLE:
             return Control(THROTTLE)
         if choice == BFQ:
-            return Control(BFQ, [Target(queues.Scheduler.of(disk), queues.FAIR_BFQ)])
+            return Control(BFQ, [Target(disk_knobs.Scheduler.of(disk), disk_knobs.FAIR_BFQ)])
         if choice == "off":
-            if queues.iocost_is_on(disk) and "ctrl=user" in queues.CostModel.of(disk).read():
+            if (
+                disk_knobs.iocost_is_on(disk)
+                and "ctrl=user" in disk_knobs.CostModel.of(disk).read()
+            ):
                 return Control(IOCOST)
-            if queues.Scheduler.of(disk).read() == queues.FAIR_BFQ:
+            if disk_knobs.Scheduler.of(disk).read() == disk_knobs.FAIR_BFQ:
                 return Control(BFQ)
             return Control(None, (), f"{disk.name} has no I/O controller, and host.yaml says off")
-        if not queues.has_iocost():
+        if not disk_knobs.has_iocost():
             return Control(None, (), "this kernel has no iocost, or cgroup v2 is not in use")
         model = self.model(disk)
         if not model:
-            has = "measured model" if queues.iocost_is_on(disk) else "I/O controller"
+            has = "measured model" if disk_knobs.iocost_is_on(disk) else "I/O controller"
             remedy = f"run: vm-iopolicy calibrate {disk.name}"
             return Control(None, (), f"{disk.name} has no {has}; {remedy}")
         entry = self._named.get(disk, {})
@@ -148,12 +154,12 @@ def iocost(
     charged: dict[str, int] | None = None,
 ) -> list[Target]:
     """Return the targets that turn iocost on. The kernel gets `charged`, or else `model`."""
-    qos_line = queues.CostControl.line(model, settings.latency, settings.adaptive)
+    qos_line = disk_knobs.CostControl.line(model, settings.latency, settings.adaptive)
     # Set the model first: a fixed rate on the kernel's default model would throttle the whole disk.
     return [
-        Target(queues.CostModel.of(disk), queues.CostModel.line(charged or model)),
+        Target(disk_knobs.CostModel.of(disk), disk_knobs.CostModel.line(charged or model)),
         Target(qos_targets.AdaptiveRate.of(disk), settings._asdict()),
-        Target(queues.CostControl.of(disk), qos_line),
+        Target(disk_knobs.CostControl.of(disk), qos_line),
     ]
 
 
@@ -180,4 +186,4 @@ class SharedStorage(NamedTuple):
 
 
 def has_bfq(disk: Disk) -> bool:
-    return bool(queues.Scheduler.of(disk).read().startswith(BFQ))
+    return bool(disk_knobs.Scheduler.of(disk).read().startswith(BFQ))

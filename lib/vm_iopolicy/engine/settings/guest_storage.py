@@ -11,7 +11,7 @@ from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control, HostDisks, SharedStorage
 from vm_iopolicy.engine.settings.guest_images import Cap, CapFinder, Image, images_of
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
@@ -109,7 +109,7 @@ class GuestStorage:
         """Do not turn iocost on unasked, which would end the I/O classes of the disk's guests."""
         if not shared.disk or shared.control.obstacle or self.host.choice(shared.disk) != "auto":
             return shared.control
-        if queues.iocost_is_on(shared.disk):
+        if disk_knobs.iocost_is_on(shared.disk):
             return Control(shared.control.controller)
         remedy = f"add to host.yaml: disks: {{/dev/{shared.name}: {{controller: iocost}}}}"
         return Control(None, (), f"{shared.name} has no I/O controller; {remedy}")

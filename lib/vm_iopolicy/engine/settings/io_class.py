@@ -16,7 +16,7 @@ from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
 from vm_iopolicy.engine.settings.guest_images import physical_disks
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import ioprio
-from vm_iopolicy.host.block import deadline_aging, queues
+from vm_iopolicy.host.block import deadline_aging, disk_knobs
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -80,9 +80,9 @@ def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
 
 def _has_weights(disk: Disk, policy: Policy, host: HostDisks) -> bool:
     return bool(
-        queues.iocost_is_on(disk)
+        disk_knobs.iocost_is_on(disk)
         or host.choice(disk) == BFQ
-        or queues.Scheduler.of(disk).read().startswith(BFQ)
+        or disk_knobs.Scheduler.of(disk).read().startswith(BFQ)
         or (policy.is_weighted and host.control(disk).controller)
     )
 
@@ -91,10 +91,10 @@ def _ranked(setting: Requirement, beneath: list[Disk], host: HostDisks) -> Requi
     """Require mq-deadline on each disk, and bound how long a realtime guest delays the others."""
     targets, obstacles, waits = [], [], []
     for disk in beneath:
-        scheduler, may_change = queues.Scheduler.of(disk), host.choice(disk) != "off"
+        scheduler, may_change = disk_knobs.Scheduler.of(disk), host.choice(disk) != "off"
         if may_change:
-            targets.append(Target(scheduler, queues.DEADLINE))
-        elif scheduler.read() != queues.DEADLINE:
+            targets.append(Target(scheduler, disk_knobs.DEADLINE))
+        elif scheduler.read() != disk_knobs.DEADLINE:
             obstacles.append(f"{disk.name} is not on mq-deadline, and host.yaml says off")
         if setting.wanted == "realtime":
             knob = deadline_aging.ClassWait.of(disk)

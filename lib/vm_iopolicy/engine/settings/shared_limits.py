@@ -61,9 +61,9 @@ def sized(limit: Limit, of: Sequence[GuestDisk]) -> tuple[dict[str, int], str | 
     """Return the limit's rates for these disks together, and why rates per GiB are missing."""
     if not limit.get("per_gib"):
         return limit_rates.rates(limit, None), None
-    from vm_iopolicy.host.block import sizes
+    from vm_iopolicy.host.block import image_sizes
 
-    found = {disk.name: disk.size or sizes.of(disk.path, disk.format) for disk in of}
+    found = {disk.name: disk.size or image_sizes.of(disk.path, disk.format) for disk in of}
     if unknown := [name for name, size in found.items() if not size]:
         why = f"the size of {', '.join(unknown)} cannot be read here"
         return limit_rates.rates(limit, None), why

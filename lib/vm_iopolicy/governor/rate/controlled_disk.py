@@ -17,7 +17,7 @@ from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_health import DiskHealth
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import blockstat, queues
+from vm_iopolicy.host.block import blockstat, disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.host.cgroup.adjustments import Place
 
@@ -41,7 +41,7 @@ class CostFiles(NamedTuple):
 
     @classmethod
     def read(cls) -> CostFiles:
-        return cls(adjustments.lines(queues.CostModel.file), hierarchy.counter_lines(""))
+        return cls(adjustments.lines(disk_knobs.CostModel.file), hierarchy.counter_lines(""))
 
 
 class ControlledDisk:
@@ -91,8 +91,10 @@ class ControlledDisk:
             return {}
         qos = FIXED_VRATE if self._last.vrate == 1 else RESET_VRATE
         return {
-            (queues.CostModel.file, self._number): queues.CostModel.line(self._scaled_model()),
-            (queues.CostControl.file, self._number): f"enable=1 ctrl=user {qos}",
+            (disk_knobs.CostModel.file, self._number): disk_knobs.CostModel.line(
+                self._scaled_model()
+            ),
+            (disk_knobs.CostControl.file, self._number): f"enable=1 ctrl=user {qos}",
         }
 
     def report(self) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class ControlledDisk:
         """Read the disk's counters. Return None once the disk has gone."""
         at = time.monotonic()
         stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
-        model = queues.CostModel.parse(files.models.get(self._number, ""))
+        model = disk_knobs.CostModel.parse(files.models.get(self._number, ""))
         if not (stat and model):
             return None
         root = hierarchy.counters_in(files.root_counters.get(self._number, ""))

@@ -7,8 +7,8 @@ flight, however idle the rest of the disk is. By default that goes on for 10 sec
 from __future__ import annotations
 
 from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host.block.disk_knobs import DiskKnob, Scheduler
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.block.queues import DiskKnob, Scheduler
 from vm_iopolicy.util.knob import Knob, Value
 from vm_iopolicy.util.units import round_up
 

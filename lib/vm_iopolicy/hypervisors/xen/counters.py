@@ -10,7 +10,7 @@ from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import enforce
-from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement, identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk
 from vm_iopolicy.util.errors import Error
@@ -46,9 +46,7 @@ class BackendCounters:
 
     def describe(self) -> Guest:
         machine = self._machine
-        described = [
-            cgroup_placement.describe(disk, self._is_direct(disk)) for disk in machine.disks
-        ]
+        described = [guest_cgroups.describe(disk, self._is_direct(disk)) for disk in machine.disks]
         cgroup = next(filter(None, map(self._backend_cgroup, machine.disks)), None)
         return Guest(
             self.name, self.instance, described, scope=cgroup and cgroup.rpartition("/")[0]

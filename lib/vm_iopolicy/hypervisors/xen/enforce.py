@@ -15,7 +15,7 @@ from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.host.processes import ThreadsKnob
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe
-from vm_iopolicy.hypervisors.xen.dom0.cgroup_placement import CgroupPlacement
+from vm_iopolicy.hypervisors.xen.dom0.guest_cgroups import CgroupPlacement
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.requirements import Requirements

@@ -18,7 +18,7 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.hypervisors.base import DomainPlan
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, backing, render_config
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, render_config
 from vm_iopolicy.hypervisors.xen.guest_devices import TAP, GuestDevices
 from vm_iopolicy.hypervisors.xen.requirements import AT_NEXT_CREATE, Requirements
 from vm_iopolicy.hypervisors.xen.start_check import NO_SERVICE, lacks_service
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # These classes rank requests in the scheduler, which needs direct I/O.
 RANKING_CLASSES = (("io.class", "realtime"), ("io.class", "idle"))
-DIRECT_MODES = [mode for mode, is_direct in backing.DIRECT.items() if is_direct]
+DIRECT_MODES = [mode for mode, is_direct in disk_requirements.DIRECT.items() if is_direct]
 
 
 class Inspection:

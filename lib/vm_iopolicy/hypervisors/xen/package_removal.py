@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from vm_iopolicy.hypervisors.xen.driver import config_folders
-from vm_iopolicy.hypervisors.xen.xl import config_files, editing, originals
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import decode
 from vm_iopolicy.policy import store
 from vm_iopolicy.util import files
@@ -24,7 +24,7 @@ def revert_all(paths: Paths) -> Iterator[str]:
     found = config_files.scan(named)
     for path, problem in found.broken:
         with suppress(OSError), open(path, "rb") as file:
-            if originals.is_present(decode(file.read(config_files.LARGEST))):
+            if undo_comment.is_present(decode(file.read(config_files.LARGEST))):
                 yield f"the edits in {path} ({problem})"
     for config in found.configs:
         if editing.is_edited(config):

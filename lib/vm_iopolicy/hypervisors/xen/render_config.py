@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.change_text import NEXT_START, PlanStep
 from vm_iopolicy.hypervisors import redact
-from vm_iopolicy.hypervisors.xen import backing, guest_devices
+from vm_iopolicy.hypervisors.xen import disk_requirements, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, TAP
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, file_replacement
 from vm_iopolicy.hypervisors.xen.xl.config import Config, decode
@@ -30,14 +30,17 @@ class Revision:
         self.config = config
         self.text = config.text
         self.obstacle: Refused | None = None  # Why the file stays as it is.
-        self.required: dict[str, list[backing.DiskRequirement]] = {}
+        self.required: dict[str, list[disk_requirements.DiskRequirement]] = {}
         self.warnings: list[str] = []
         self.base = guest_devices.of_config(config)
         try:
             own = editing.without_edits(config)
             self.base = guest_devices.of_config(own)
             self._find_requirements(own, policy, here)
-            edits = {d.name: backing.spec_edit(d, self.required[d.name]) for d in self.base.disks}
+            edits = {
+                d.name: disk_requirements.spec_edit(d, self.required[d.name])
+                for d in self.base.disks
+            }
             self.text = editing.apply_edits(config, {name: e for name, e in edits.items() if e})
             if here and self.alters():
                 file_replacement.check(config.origin)
@@ -71,7 +74,9 @@ class Revision:
         self.warnings = []
         for spec, disk in zip(config.disks, self.base.disks, strict=True):
             settings = policy.disk(disk.name, disk.removable) if policy else {}
-            found = self.required[disk.name] = backing.requirements_of(disk, settings, False, here)
+            found = self.required[disk.name] = disk_requirements.requirements_of(
+                disk, settings, False, here
+            )
             says_tap = {"tap", "tap2", "tapdisk"}.intersection(spec.prefixes)
             chosen = any(each.fields.get("backing") == TAP or each.direct for each in found)
             if says_tap and disk.backing == LOOP and not chosen:

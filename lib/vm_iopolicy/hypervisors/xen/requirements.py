@@ -16,12 +16,12 @@ from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import cpus, kernel
 from vm_iopolicy.host.affinity import Affinity
-from vm_iopolicy.host.block import disks, queues
+from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.hypervisors import redact, unhandled_keys
-from vm_iopolicy.hypervisors.xen import backing
-from vm_iopolicy.hypervisors.xen.dom0 import cgroup_placement
+from vm_iopolicy.hypervisors.xen import disk_requirements
+from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk, XenNic
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import cpulist
@@ -60,8 +60,8 @@ class Requirements:
         self.refusal: str | None = None  # Set if the policy names CPUs that dom0 does not have.
         self._host = disk_controllers.HostDisks(host, paths)
         group = policy.settings.get("group") if policy else None
-        self._placement = cgroup_placement.CgroupPlacement(
-            machine, cgroup_placement.cgroup_of(machine, group)
+        self._placement = guest_cgroups.CgroupPlacement(
+            machine, guest_cgroups.cgroup_of(machine, group)
         )
         self._direct = {disk.name: self._is_direct(disk) for disk in machine.disks}
         self.guest = _guest_of(machine, self._direct, self._placement.cgroup, group)
@@ -210,7 +210,7 @@ class Requirements:
     def _backing(self, disk: XenDisk, policy: Policy) -> list[Requirement]:
         found = []
         running = self.machine.has_fixed_backends
-        for requirement in backing.requirements_of(
+        for requirement in disk_requirements.requirements_of(
             disk, policy.disk(disk.name, disk.removable), running
         ):
             targets, state, reason = [], requirement.state, requirement.reason
@@ -236,7 +236,7 @@ class Requirements:
         """Return whether the disk will bypass dom0's page cache once the policy is applied."""
         final = self.machine.has_fixed_backends
         settings = self.policy.disk(disk.name, disk.removable) if self.policy else {}
-        for requirement in backing.requirements_of(disk, settings, final):
+        for requirement in disk_requirements.requirements_of(disk, settings, final):
             if requirement.direct is not None and not self._cannot_switch(disk):
                 if self._delay(disk, requirement.direct):
                     return not requirement.direct
@@ -274,7 +274,7 @@ class Requirements:
         """Return the knob that turns direct I/O on or off while the guest runs, if there is one."""
         qemu = self.machine.qemu
         if disk.backing == LOOP and disk.device:
-            return queues.LoopDirect.of(disks.describe(disk.device))
+            return disk_knobs.LoopDirect.of(disks.describe(disk.device))
         if disk.backing != TAP or disk.direct or not qemu:
             return None
         from vm_iopolicy.host.block import qdisk
@@ -314,7 +314,7 @@ def _guest_of(
     machine: GuestDevices, direct: dict[str, bool], cgroup: str | None, group: str | None
 ) -> Guest:
     described = [
-        cgroup_placement.describe(disk, direct[disk.name])
+        guest_cgroups.describe(disk, direct[disk.name])
         for disk in machine.disks
         # The device behind another script's disk is unknown until that script has run.
         if disk.device or not disk.script

@@ -15,7 +15,7 @@ from vm_iopolicy.hypervisors import failed_starts
 from vm_iopolicy.hypervisors.xen import driver, enforce
 from vm_iopolicy.hypervisors.xen.dom0 import identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
-from vm_iopolicy.hypervisors.xen.xl import config_files, originals
+from vm_iopolicy.hypervisors.xen.xl import config_files, undo_comment
 from vm_iopolicy.policy import store as policy_store
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util.errors import Refused
@@ -104,7 +104,7 @@ class StartMonitor:
             if config.name != start.name:
                 continue
             with suppress(Refused):
-                recorded = originals.read(config).fields
+                recorded = undo_comment.read(config).fields
                 for disk in (spec for spec in config.disks if spec.vdev not in start.served):
                     for name, entry in recorded.get(disk.vdev, {}).items():
                         if getattr(disk, name) == entry.written:

@@ -120,8 +120,8 @@ _WEIGHTS = "engine.settings.weights"
 _SHARED_LIMITS = "engine.settings.shared_limits"
 _LIBVIRT = "hypervisors.libvirt.settings"
 _XEN = "hypervisors.xen.requirements"
-_XEN_BACKING = "hypervisors.xen.backing"
-_XEN_CGROUPS = "hypervisors.xen.dom0.cgroup_placement"
+_XEN_BACKING = "hypervisors.xen.disk_requirements"
+_XEN_CGROUPS = "hypervisors.xen.dom0.guest_cgroups"
 
 _FIXED_LIMIT = (*RATES, "request_size")
 _LIMIT = (*_FIXED_LIMIT, *(f"{part}.{rate}" for part in ("per_gib", "floor") for rate in RATES))

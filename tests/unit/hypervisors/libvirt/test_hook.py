@@ -11,7 +11,7 @@ from tests.fakes.host import FakeHost, refuse
 from vm_iopolicy.__main__ import main
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.block import cost_models, queues
+from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker, worker_main
@@ -85,7 +85,7 @@ def test_a_guests_life(site):
     site.define(PAGES)
     before = site.host.snapshot()
     assert site.call("prepare") == SILENCE
-    assert (site.host.sizes(), queues.iocost_is_on(site.sda)) == ([8], True)
+    assert (site.host.sizes(), disk_knobs.iocost_is_on(site.sda)) == ([8], True)
     site.launch()
     site.host.take(site.process, 8)
     assert site.call("started") == SILENCE
@@ -152,7 +152,7 @@ def test_a_pending_setting_is_logged_and_under_strict_refused(site):
     status, _, errors = site.call("prepare")
     assert status == 1
     assert "db: the policy is strict, and disks.vda.limit is pending" in errors
-    assert not queues.iocost_is_on(site.sda)
+    assert not disk_knobs.iocost_is_on(site.sda)
 
 
 def test_strict_refuses_what_cannot_be_enforced(site):

@@ -7,7 +7,7 @@ import pytest
 from tests.fakes.xen_host import WEIGHT
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.host.block import queues
+from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
 from vm_iopolicy.policy import store
 from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
@@ -33,13 +33,13 @@ def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
 
 
 def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
-    scheduler = queues.Scheduler.of(site.sda)
+    scheduler = disk_knobs.Scheduler.of(site.sda)
     with ledger.locked(site.paths) as locked:
-        locked.apply(Guest("kvm", UUID, []), [Target(scheduler, queues.DEADLINE)])
+        locked.apply(Guest("kvm", UUID, []), [Target(scheduler, disk_knobs.DEADLINE)])
     domain_state.set_reverted(site.paths, UUID, True)
     site.apply()
     site.run_watcher()
-    assert scheduler.read() == queues.DEADLINE
+    assert scheduler.read() == disk_knobs.DEADLINE
     assert domain_state.is_reverted(site.paths, UUID)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.unit.hypervisors.xl import xl_oracle, xl_random
-from vm_iopolicy.hypervisors.xen.xl import disk_spec, editing, originals
+from vm_iopolicy.hypervisors.xen.xl import disk_spec, editing, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import Refused
 
@@ -81,7 +81,7 @@ def test_libxlutil_sees_a_restored_clone_keep_its_own_disks():
     def clone(text):
         lines = text.split("\n")
         return "\n".join(
-            line if line.startswith(originals.MARK) else line.replace("/srv/", "/srv/clone/")
+            line if line.startswith(undo_comment.MARK) else line.replace("/srv/", "/srv/clone/")
             for line in lines
         )
 
@@ -102,8 +102,8 @@ def test_a_clone_made_with_sed_is_restored_byte_for_byte():
 
 def test_an_editor_may_indent_and_move_the_comment():
     lines = SAMPLE.splitlines(keepends=True)
-    ours = [f"\t{line.rstrip()}  \n" for line in lines if line.startswith(originals.MARK)]
-    assert revise(originals.remove(SAMPLE) + "".join(ours), {}) == BEFORE_SAMPLE
+    ours = [f"\t{line.rstrip()}  \n" for line in lines if line.startswith(undo_comment.MARK)]
+    assert revise(undo_comment.remove(SAMPLE) + "".join(ours), {}) == BEFORE_SAMPLE
 
 
 def test_a_file_with_no_last_newline_stays_so():
@@ -171,7 +171,7 @@ def test_text_in_the_comment_stays_text():
     edited = revise(text, {vdev: {"script": None}})
     comment = edited.rpartition("disk = ")[0]
     assert comment.isascii()
-    assert all(line.startswith(originals.MARK) for line in comment.splitlines())
+    assert all(line.startswith(undo_comment.MARK) for line in comment.splitlines())
     assert xl_oracle.settings(edited, ["name", "memory"]) == {}
     assert revise(edited, {}) == text
 

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from vm_iopolicy.hypervisors.xen.xl import disk_grammar, disk_spec, originals, syntax
+from vm_iopolicy.hypervisors.xen.xl import disk_grammar, disk_spec, syntax, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
-from vm_iopolicy.hypervisors.xen.xl.originals import FieldEdit, FieldValue, UndoRecord
 from vm_iopolicy.hypervisors.xen.xl.syntax import String, Value
+from vm_iopolicy.hypervisors.xen.xl.undo_comment import FieldEdit, FieldValue, UndoRecord
 from vm_iopolicy.util.errors import Refused
 
 # For each vdev, the new values of fields in `disk_spec.EDITABLE`.
@@ -23,14 +23,14 @@ BY_HAND = "make the change by hand"
 
 def is_edited(config: Config) -> bool:
     """Return whether the config has an undo comment, even a damaged one."""
-    return originals.is_present(config.text)
+    return undo_comment.is_present(config.text)
 
 
 def without_edits(config: Config) -> Config:
     """Return the config as the administrator wrote it, with our edits undone. Raises Refused."""
     if not is_edited(config):
         return config
-    record = originals.read(config)
+    record = undo_comment.read(config)
     literals = {}
     for index, disk in enumerate(config.disks):
         if entries := record.fields.get(disk.vdev):
@@ -88,9 +88,9 @@ def repoint(config: Config, vdev: str, device: str) -> str:
 
 def _with_comment(config: Config, record: UndoRecord) -> Config:
     """Return the config with this record as its undo comment. Keep a newer release's lines."""
-    comment = originals.comment(record, originals.unknown_lines(config.text))
+    comment = undo_comment.comment(record, undo_comment.unknown_lines(config.text))
     if is_edited(config):
-        config = Config(originals.remove(config.text), config.origin)
+        config = Config(undo_comment.remove(config.text), config.origin)
     if not comment:
         return config
     # Above the disks the comment is easy to see, and it cannot end up on an unfinished last line.

@@ -15,7 +15,7 @@ from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.hypervisors import redact
-from vm_iopolicy.hypervisors.xen.backing import EMPTY, NOT_IN_DOM0
+from vm_iopolicy.hypervisors.xen.disk_requirements import EMPTY, NOT_IN_DOM0
 from vm_iopolicy.hypervisors.xen.guest_devices import (
     ELSEWHERE,
     LOOP,
