@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from vm_iopolicy.cli import migration_progress
+from vm_iopolicy.cli import migration_runner
 from vm_iopolicy.cli.migration_plan import find_shortages, propose
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import summary, worker_unit
@@ -31,9 +31,9 @@ def evacuate(paths: Paths, options: Options, show: Callable[[Result], None] | No
         if journal.role == journals.SOURCE and journal.peer == options.host:
             name = journal.name
             if not report(
-                migration_progress.follow(paths, name)
+                migration_runner.follow(paths, name)
                 if worker_unit.running(name)
-                else migration_progress.migrate(paths, name, None)
+                else migration_runner.migrate(paths, name, None)
             ):
                 return results
     proposals = propose(paths, None, options, {result["domain"] for result in results})
@@ -43,6 +43,6 @@ def evacuate(paths: Paths, options: Options, show: Callable[[Result], None] | No
         name = proposal.guest.name
         if proposal.reasons:
             report(summary.of_refusal(name, proposal.refusal(), str(proposal.refusal())))
-        elif not report(migration_progress.migrate(paths, name, proposal.options)):
+        elif not report(migration_runner.migrate(paths, name, proposal.options)):
             break
     return results

@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
-from vm_iopolicy.cli import migration_progress
+from vm_iopolicy.cli import migration_runner
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import PLAIN, decision, preflight
@@ -105,6 +105,6 @@ def _lines(proposal: Proposal) -> list[str]:
         f"  {how} {round_size(proposal.used)} of disks",
         f"  its policy: {plan['policy']}",
         f"  the old copy is {'kept' if proposal.options.keep_source else 'deleted last'}",
-        *(f"  {n}. {migration_progress.describe(step)}" for n, step in enumerate(plan["steps"], 1)),
+        *(f"  {n}. {migration_runner.describe(step)}" for n, step in enumerate(plan["steps"], 1)),
         *warnings,
     ]

@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.cli import pause_and_override_text
 from vm_iopolicy.cli.output import columns
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.monitor import disk_report, figures, status_report
+from vm_iopolicy.monitor import disk_report, number_format, status_report
 from vm_iopolicy.util import wording
 
 # A full report with more lines than this does not fit a terminal, and is summarised.
@@ -72,11 +72,11 @@ def _datastore(datastore: dict[str, Any], with_guests: bool) -> list[str]:
         state.append(f"{wording.count(capped, 'guest')} capped")
     load = []
     if datastore["iops"] is not None:
-        load.append(f"{figures.amount(datastore['iops'])} IOPS")
-        load.append(f"{figures.amount(datastore['bandwidth'], 'B')}/s")
+        load.append(f"{number_format.amount(datastore['iops'])} IOPS")
+        load.append(f"{number_format.amount(datastore['bandwidth'], 'B')}/s")
     for word in ("latency", "threshold"):
         if datastore[f"{word}_ms"] is not None:
-            load.append(f"{word} {figures.duration(datastore[f'{word}_ms'])}")
+            load.append(f"{word} {number_format.duration(datastore[f'{word}_ms'])}")
     if datastore["capacity_iops"]:
         load.append(f"capacity {datastore['capacity_iops']} IOPS")
     lines = [f"datastore {datastore['name']}: {', '.join(state)}"]
@@ -91,16 +91,16 @@ def _share(guest: dict[str, Any]) -> tuple[str, ...]:
     return (
         guest["name"],
         f"weight {guest['weight']}" + (f" in {guest['group']}" if guest["group"] else ""),
-        f"share {figures.percent(guest['percent'])}",
-        "" if wanted is None else f"wanted {figures.percent(wanted)}",
+        f"share {number_format.percent(guest['percent'])}",
+        "" if wanted is None else f"wanted {number_format.percent(wanted)}",
         f"cap: {'; '.join(caps)}" if caps else "",
     )
 
 
 def _cap(cap: dict[str, int]) -> str:
-    iops, bandwidth = figures.highest_rates(cap)
+    iops, bandwidth = number_format.highest_rates(cap)
     rates = [f"{iops} IOPS"] if iops else []
-    return ", ".join(rates + ([f"{figures.amount(bandwidth, 'B')}/s"] if bandwidth else []))
+    return ", ".join(rates + ([f"{number_format.amount(bandwidth, 'B')}/s"] if bandwidth else []))
 
 
 def _describe(row: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 from vm_iopolicy.importer import file_names, from_libvirt, from_xen
 from vm_iopolicy.importer.current_settings import DISKS, NETWORK, CurrentSettings, ImportedSetting
-from vm_iopolicy.importer.effects import Trial, unless_busy
+from vm_iopolicy.importer.draft_effects import Trial, unless_busy
 from vm_iopolicy.importer.file_text import compose
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import migrated, patterns

@@ -18,7 +18,7 @@ from vm_iopolicy.monitor import prometheus, status_report
 from vm_iopolicy.monitor.prometheus import Exposition
 from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
-from vm_iopolicy.monitor.timeouts import TimedCalls
+from vm_iopolicy.monitor.timed_calls import TimedCalls
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused, cause
 from vm_iopolicy.util.paths import Paths

@@ -33,7 +33,7 @@ from vm_iopolicy.monitor.sample import (
     MaxRates,
     Sample,
 )
-from vm_iopolicy.monitor.timeouts import NoAnswer, TimedCalls
+from vm_iopolicy.monitor.timed_calls import NoAnswer, TimedCalls
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.state import domain_state

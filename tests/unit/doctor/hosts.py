@@ -8,7 +8,7 @@ import libvirt
 
 from tests.fakes.kvm_host import Kvm
 from tests.fakes.xen_host import Site
-from vm_iopolicy.doctor.gather import libvirtd
+from vm_iopolicy.doctor.gather import libvirtd_hooks
 from vm_iopolicy.host import commands
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -68,7 +68,7 @@ class DoctorHost:
 
     def confine(self, label, denied=()):
         self.host.write("proc/77/attr/apparmor/current", label)
-        self.monkeypatch.setattr(libvirtd, "may_execute", lambda _, path: path not in denied)
+        self.monkeypatch.setattr(libvirtd_hooks, "may_execute", lambda _, path: path not in denied)
 
     def volume_on(self, name, beneath="sda", extent=256 * MIB, pool="", listed=True):
         device = f"dm-{len(self.host.nodes)}"

@@ -6,7 +6,8 @@ import libvirt
 import pytest
 
 from tests.unit.doctor.hosts import HOOK, disk
-from vm_iopolicy.doctor.gather import storage, timeouts
+from vm_iopolicy.doctor import failed_reads
+from vm_iopolicy.doctor.gather import storage
 from vm_iopolicy.host import commands
 from vm_iopolicy.hypervisors.libvirt import connection
 from vm_iopolicy.state import pause
@@ -180,7 +181,7 @@ def test_a_dead_mount_costs_only_its_guest(kvm):
     for name in ("dead", "web"):
         kvm.guest(name, disk(kvm.image(name)))
     real, over = storage.backing, threading.Event()
-    kvm.monkeypatch.setattr(timeouts, "TIMEOUT", 2)
+    kvm.monkeypatch.setattr(failed_reads, "TIMEOUT", 2)
     kvm.monkeypatch.setattr(
         storage, "backing", lambda path: over.wait() if path.endswith("dead") else real(path)
     )

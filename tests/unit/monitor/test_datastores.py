@@ -11,7 +11,7 @@ from tests.unit.monitor.test_metrics import values
 from tests.unit.service.steered_host import SteeredHost
 from vm_iopolicy.engine.qos import steered
 from vm_iopolicy.host import commands, disk_access, kernel
-from vm_iopolicy.monitor import datastore_report, table, top_reports
+from vm_iopolicy.monitor import datastore_report, top_reports, top_tables
 
 LIMIT = "<total_iops_sec>900</total_iops_sec>"
 
@@ -56,9 +56,13 @@ def test_top_tells_a_cap_from_a_limit_and_the_storages_latency_from_the_guests(c
 
 
 def test_shares_and_caps_fit_80_columns_as_the_manual_shows(congested):
-    tables = table.tables(congested.kvm.report("top", "--once"), str)
-    stores = [line.plain for line in table.fitted(table.DATASTORES, tables.datastores, 80)]
-    heading, _, web = (line.plain.split() for line in table.fitted(table.GUESTS, tables.guests, 80))
+    tables = top_tables.tables(congested.kvm.report("top", "--once"), str)
+    stores = [
+        line.plain for line in top_tables.fitted(top_tables.DATASTORES, tables.datastores, 80)
+    ]
+    heading, _, web = (
+        line.plain.split() for line in top_tables.fitted(top_tables.GUESTS, tables.guests, 80)
+    )
     cells = dict(zip(heading, web, strict=True))
     assert (cells["WANTED"], cells["THROTTLED"]) == ("20%", "100%:cap")
     assert int(cells["CAP"]) == cap_of(congested)

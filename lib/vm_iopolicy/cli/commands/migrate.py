@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import Any
 
-from vm_iopolicy.cli import durations, migration_progress, quantities
+from vm_iopolicy.cli import durations, migration_runner, quantities
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import options, summary, worker_unit
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     if not requested:
         return _finish(args, [_resolve(args, paths, args.names[0])])
     if not (args.all or args.dry_run):
-        return _finish(args, [migration_progress.migrate(paths, args.names[0], requested)])
+        return _finish(args, [migration_runner.migrate(paths, args.names[0], requested)])
     from vm_iopolicy.cli import evacuation, migration_plan
 
     names = None if args.all else args.names[:1]
@@ -71,13 +71,13 @@ def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any
 
         return peer_lost.resolve(paths, journal, args.abort)
     if worker_unit.send(name, worker_unit.ABORT if args.abort else 0):
-        return migration_progress.follow(paths, name)
+        return migration_runner.follow(paths, name)
     if not journal:
         return summary.result(name, summary.NONE, 0, f"{name} has no unresolved migration here")
     if journal.role != journals.SOURCE:
         hint = f"only if {journal.peer} will never come back, run it here with --peer-lost"
         raise Refused(f"{name}: {journal.describe()}", hint)
-    return migration_progress.migrate(paths, name, None, args.abort)
+    return migration_runner.migrate(paths, name, None, args.abort)
 
 
 def _finish(args: argparse.Namespace, results: list[dict[str, Any]]) -> int:

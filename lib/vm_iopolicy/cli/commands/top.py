@@ -16,7 +16,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from vm_iopolicy.monitor.table import Tables
+    from vm_iopolicy.monitor.top_tables import Tables
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from rich.console import Console
 
-    from vm_iopolicy.monitor import screen, table, top_reports
+    from vm_iopolicy.monitor import top_reports, top_screen, top_tables
     from vm_iopolicy.monitor.sampler import Sampler
 
     reports = top_reports.reports(Sampler(paths), args.interval)
@@ -48,14 +48,14 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     console = Console(highlight=False)
     is_terminal = sys.stdout.isatty() and not console.is_dumb_terminal
     if is_terminal and not (args.rounds or args.json):
-        return screen.show(console, (table.tables(each, printable) for each in reports))
+        return top_screen.show(console, (top_tables.tables(each, printable) for each in reports))
     status = 0
     for position, report in enumerate(itertools.islice(reports, args.rounds)):
         if args.json:
             print(json.dumps({"version": JSON_VERSION, **report}))
         else:
             print("\n" * bool(position) + report["time"])
-            _print(table.tables(report, printable), console if is_terminal else None)
+            _print(top_tables.tables(report, printable), console if is_terminal else None)
         sys.stdout.flush()
         status = 1 if report["errors"] else 0
     return status
@@ -68,18 +68,18 @@ def _count(text: str) -> int:
 
 
 def _print(tables: Tables, console: Console | None) -> None:
-    from vm_iopolicy.monitor import table
+    from vm_iopolicy.monitor import top_tables
 
     for titles, rows in (
-        (table.DISKS, tables.disks),
-        (table.DATASTORES, tables.datastores),
-        (table.GUESTS, tables.guests),
+        (top_tables.DISKS, tables.disks),
+        (top_tables.DATASTORES, tables.datastores),
+        (top_tables.GUESTS, tables.guests),
     ):
         if console:
-            for line in table.fitted(titles, rows, console.width):
+            for line in top_tables.fitted(titles, rows, console.width):
                 console.print(line, no_wrap=True)
         else:
-            print_columns(table.plain(titles, rows))
+            print_columns(top_tables.plain(titles, rows))
         if rows and rows is not tables.guests:
             print()
     for note in tables.notes:

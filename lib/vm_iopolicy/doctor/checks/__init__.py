@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from vm_iopolicy.doctor.checks import (
-    conflicts,
     cpu_and_memory,
-    devices,
     enforcement,
     hugepages_1g,
     installation,
     storage,
+    udev_and_tuned,
+    virtual_devices,
 )
 
 CHECKS = [
     *installation.CHECKS,
     *enforcement.CHECKS,
-    *conflicts.CHECKS,
+    *udev_and_tuned.CHECKS,
     *storage.CHECKS,
-    *devices.CHECKS,
+    *virtual_devices.CHECKS,
     *cpu_and_memory.CHECKS,
     *hugepages_1g.CHECKS,
 ]

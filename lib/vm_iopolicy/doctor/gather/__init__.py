@@ -14,19 +14,19 @@ from vm_iopolicy.doctor.facts import (
     Unknown,
     guests_of,
 )
+from vm_iopolicy.doctor.failed_reads import attempt, attempt_each
 from vm_iopolicy.doctor.gather import (
+    cpu_memory_and_network,
     datastores,
     installation,
-    libvirtd,
+    libvirtd_hooks,
     policies,
     qemu,
-    resources,
     storage,
     tuned,
     udev,
     xen,
 )
-from vm_iopolicy.doctor.gather.timeouts import attempt, attempt_each
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.xen.hotplug import STOCK_BLOCK_SCRIPT
@@ -62,8 +62,8 @@ def facts(paths: Paths) -> Facts:
         has_xen=kernel.exists(STOCK_BLOCK_SCRIPT),
         hypervisors=hypervisors,
         hooks=attempt(lambda: installation.hooks(drivers)) if uses_libvirt else None,
-        loading=attempt(lambda: libvirtd.loading(drivers)) if uses_libvirt else None,
-        confinement=attempt(lambda: libvirtd.confinement(drivers)) if uses_libvirt else None,
+        loading=attempt(lambda: libvirtd_hooks.loading(drivers)) if uses_libvirt else None,
+        confinement=attempt(lambda: libvirtd_hooks.confinement(drivers)) if uses_libvirt else None,
         xen_scripts=attempt(installation.xen_scripts),
         service=attempt(lambda: installation.unit("vm-iopolicy.service")),
         paused=times.timestamp(paused.since) if paused else None,
@@ -82,9 +82,9 @@ def facts(paths: Paths) -> Facts:
         policy_settings=attempt(lambda: policies.queue_settings(files, paths))
         if has_external
         else [],
-        interfaces=attempt(resources.interfaces),
-        memory=attempt(resources.memory),
-        mitigations=attempt(resources.mitigations),
+        interfaces=attempt(cpu_memory_and_network.interfaces),
+        memory=attempt(cpu_memory_and_network.memory),
+        mitigations=attempt(cpu_memory_and_network.mitigations),
     )
 
 

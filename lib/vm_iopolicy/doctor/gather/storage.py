@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from vm_iopolicy.doctor.facts import StorageFacts, ThinPool, VolumeFacts
-from vm_iopolicy.doctor.gather.timeouts import require_root
+from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import direct_io, disks, lvm_report, mounts
 

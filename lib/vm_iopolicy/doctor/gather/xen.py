@@ -16,9 +16,9 @@ from vm_iopolicy.doctor.facts import (
     GuestFacts,
     HypervisorFacts,
 )
+from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
-from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices

@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.control import Control
 from rich.text import Text
 
-from vm_iopolicy.monitor import table
-from vm_iopolicy.monitor.table import Tables
+from vm_iopolicy.monitor import top_tables
+from vm_iopolicy.monitor.top_tables import Tables
 from vm_iopolicy.util.threads import in_background
 
 TICK = 0.1
@@ -52,12 +52,12 @@ class ScrollView:
         quarter = height // 4
         above: list[Text] = []
         room = height // 6 - 1 if disks and datastores else quarter - 1
-        for titles, listed in ((table.DISKS, disks), (table.DATASTORES, datastores)):
+        for titles, listed in ((top_tables.DISKS, disks), (top_tables.DATASTORES, datastores)):
             if listed and room > 0:
-                above += [*table.fitted(titles, listed[:room], width), Text()]
+                above += [*top_tables.fitted(titles, listed[:room], width), Text()]
         if len(notes) > (most := max(1, quarter - 1)):
             notes = [*notes[: most - 1], f"({len(notes) - most} more) {notes[most - 1]}"]
-        heading, *rows = table.fitted(table.GUESTS, guests, width) or [Text()]
+        heading, *rows = top_tables.fitted(top_tables.GUESTS, guests, width) or [Text()]
         self._page = max(1, height - len(above) - len(notes) - 2)
         self._first = max(0, min(self._first, len(rows) - self._page))
         shown = rows[self._first : self._first + self._page]

@@ -8,8 +8,8 @@ import os
 import time
 
 from vm_iopolicy.doctor.facts import Confinement, HookLoading, Unknown
+from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.doctor.gather import installation
-from vm_iopolicy.doctor.gather.timeouts import require_root
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.libvirt import daemon

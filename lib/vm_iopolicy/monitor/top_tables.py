@@ -9,8 +9,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE
-from vm_iopolicy.monitor import activity, figures
-from vm_iopolicy.monitor.figures import ABSENT
+from vm_iopolicy.monitor import activity, number_format
+from vm_iopolicy.monitor.number_format import ABSENT
 from vm_iopolicy.monitor.sample import GUEST, HOST, OF_DISK
 
 GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
@@ -66,7 +66,7 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
             {
                 "PHYSICAL": each["name"],
                 **_rates(each),
-                "BUSY": figures.percent(each["busy_percent"]),
+                "BUSY": number_format.percent(each["busy_percent"]),
             }
             | {"CONTROLLER": each["controller"] or "none"}
         )
@@ -160,10 +160,10 @@ def _datastore(datastore: dict[str, Any]) -> dict[str, str]:
     return {
         "DATASTORE": datastore["name"],
         "KIND": datastore["kind"],
-        "IOPS": figures.amount(datastore["iops"]),
-        "BYTES/S": figures.amount(datastore["bandwidth"], "B"),
-        "LATENCY": figures.duration(datastore["latency_ms"]),
-        "THRESHOLD": figures.duration(datastore["threshold_ms"]),
+        "IOPS": number_format.amount(datastore["iops"]),
+        "BYTES/S": number_format.amount(datastore["bandwidth"], "B"),
+        "LATENCY": number_format.duration(datastore["latency_ms"]),
+        "THRESHOLD": number_format.duration(datastore["threshold_ms"]),
         "CONGESTED": {True: "yes", False: "no", None: ABSENT}[datastore["congested"]],
         "CONTROLLER": datastore["controller"] or "none",
     }
@@ -185,7 +185,7 @@ def _rows_of(
         consumer["kind"], f"(jobs:{consumer['name']})"
     )
     own = {"GUEST": name, "GROUP": consumer["group"] or ABSENT}
-    own |= {"STALLED": figures.percent(consumer["stalled_percent"])}
+    own |= {"STALLED": number_format.percent(consumer["stalled_percent"])}
     disks = [each for each in consumer["disks"] if each["iops"] or not each["removable"]]
     if not disks:
         yield own
@@ -204,8 +204,8 @@ def _rows_of(
         # A guest has one share of a disk or datastore. Its other disks there get a ditto mark.
         if shares := [each for each in not_shown if each["disk"] in on]:
             not_shown = [each for each in not_shown if each not in shares]
-            cells |= {"SHARE": figures.percent(shares[0]["percent"])}
-            cells |= {"WANTED": figures.percent(shares[0]["wanted_percent"])}
+            cells |= {"SHARE": number_format.percent(shares[0]["percent"])}
+            cells |= {"WANTED": number_format.percent(shares[0]["wanted_percent"])}
             cells |= {"WEIGHT": str(shares[0]["weight"] or ABSENT)}
         elif any(each["disk"] in on for each in every_share):
             cells |= dict.fromkeys(("SHARE", "WANTED", "WEIGHT"), '"')
@@ -221,13 +221,13 @@ def _style(consumer: dict[str, Any], is_first: bool) -> str:
 def _rates(rates: dict[str, Any]) -> dict[str, str]:
     read, written = rates["read_bandwidth"], rates["write_bandwidth"]
     return {
-        "IOPS": figures.amount(rates["iops"]),
-        "R-IOPS": figures.amount(rates["read_iops"]),
-        "W-IOPS": figures.amount(rates["write_iops"]),
-        "BYTES/S": figures.amount(None if read is None else read + written, "B"),
-        "READ/S": figures.amount(read, "B"),
-        "WRITE/S": figures.amount(written, "B"),
-        "LATENCY": figures.duration(rates["latency_ms"]),
+        "IOPS": number_format.amount(rates["iops"]),
+        "R-IOPS": number_format.amount(rates["read_iops"]),
+        "W-IOPS": number_format.amount(rates["write_iops"]),
+        "BYTES/S": number_format.amount(None if read is None else read + written, "B"),
+        "READ/S": number_format.amount(read, "B"),
+        "WRITE/S": number_format.amount(written, "B"),
+        "LATENCY": number_format.duration(rates["latency_ms"]),
     }
 
 
@@ -238,7 +238,7 @@ def _throttled(disk: dict[str, Any]) -> str:
     if not known:
         return ABSENT
     why = max(known, key=known.__getitem__)
-    return figures.percent(known[why]) + (f":{why}" if round(known[why]) else "")
+    return number_format.percent(known[why]) + (f":{why}" if round(known[why]) else "")
 
 
 def _limit(limits: list[dict[str, Any]]) -> str:
@@ -251,9 +251,9 @@ def _limit(limits: list[dict[str, Any]]) -> str:
 
 def _cap(cap: dict[str, int]) -> str:
     """Give the bandwidth only for a cap without IOPS, so that the column stays narrow."""
-    iops, bandwidth = figures.highest_rates(cap)
-    return str(iops) if iops else figures.amount(bandwidth, "B")
+    iops, bandwidth = number_format.highest_rates(cap)
+    return str(iops) if iops else number_format.amount(bandwidth, "B")
 
 
 def _rate(key: str, rate: int) -> str:
-    return f"{key}={rate if 'iops' in key else figures.amount(rate, 'B')}"
+    return f"{key}={rate if 'iops' in key else number_format.amount(rate, 'B')}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vm_iopolicy.doctor.facts import Unknown
-from vm_iopolicy.monitor.timeouts import TimedCalls
+from vm_iopolicy.monitor.timed_calls import TimedCalls
 from vm_iopolicy.util.errors import Error
 
 T = TypeVar("T")

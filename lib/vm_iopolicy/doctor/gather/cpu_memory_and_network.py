@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from vm_iopolicy.doctor.facts import Interfaces, MemoryFacts, Unknown
-from vm_iopolicy.doctor.gather.timeouts import require_root
+from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.host import hugepages, kernel
 from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.hypervisors.xen.xl import toolstack
