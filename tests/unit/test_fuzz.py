@@ -20,9 +20,9 @@ from vm_iopolicy.hypervisors.xen.xl import disk_spec, editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.policy import spelling, store
 from vm_iopolicy.policy.compile import sources
-from vm_iopolicy.policy.compile.translation import translate
+from vm_iopolicy.policy.compile.file_assignments import translate
 from vm_iopolicy.policy.runtime.problems import Invalid
-from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.policy.schema import model, value_forms, values
 from vm_iopolicy.policy.schema.pydantic_compat import BadValue
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
@@ -40,7 +40,7 @@ FORMS = {
     key.holds: route
     for root in model.MODELS.values()
     for route, key in model.routes(root)
-    if issubclass(key.holds, forms.Form)
+    if issubclass(key.holds, value_forms.Form)
 }
 
 
@@ -72,7 +72,7 @@ def test_a_value_is_refused_with_a_cause_or_reads_back_and_fits_the_schema(form)
             continue
         accepted += 1
         assert schema.is_valid(value), value
-        if form not in (forms.Match, values.Folders):
+        if form not in (value_forms.Match, values.Folders):
             assert form.parse(spelling.setting(FORMS[form], parsed)) == parsed, value
     assert accepted
 
@@ -83,11 +83,13 @@ def test_a_quantity_means_the_same_on_the_command_line_as_in_a_file():
         text = quantity(rng)
         with suppress(argparse.ArgumentTypeError):
             if 0 < (size := quantities.size(text)) < 1 << 30 and not size % 4096:
-                assert size == forms.ReadAhead.parse(text)
+                assert size == value_forms.ReadAhead.parse(text)
         with suppress(argparse.ArgumentTypeError):
             rate = quantities.bandwidth(text)
             if rate < 10**11 and not text.startswith("0"):
-                assert rate == forms.Bandwidth.parse(text) == forms.Rate.parse(text) // 8, text
+                assert (
+                    rate == value_forms.Bandwidth.parse(text) == value_forms.Rate.parse(text) // 8
+                ), text
                 compared += 1
     assert compared > 100
 

@@ -14,7 +14,7 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
 from vm_iopolicy.host.cgroup import io_max
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.policy.compile import override_parser
+from vm_iopolicy.policy.compile import override_arguments
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_state, pause
 from vm_iopolicy.util import times
@@ -57,7 +57,7 @@ class _NewOverride:
         self.recorded = records.read(paths, domain.name)
         self.combined = records.add(records.in_force(self.recorded), new)
         self.before = policies.overlay(self.base, self.recorded)
-        self.after = override_parser.check_combined(policies, self.base, self.combined, new)
+        self.after = override_arguments.check_combined(policies, self.base, self.combined, new)
 
     def run(self) -> Result:
         current, planned = self._inspect(self.before), self._inspect(self.after)
@@ -70,7 +70,7 @@ class _NewOverride:
             raise Busy(f"the domain {planned.busy}", "try again when that is over")
         if unmet := _describe_unmet(planned.expectations(), keys, expected_before):
             raise Refused(unmet, _hint(keys))
-        if any(map(override_parser.is_cap, self.new)):
+        if any(map(override_arguments.is_cap, self.new)):
             if pause.current(self.paths):
                 self._refuse_to_drop_manual_limit(findings_before, keys)
             self._refuse_to_loosen(current, planned)
@@ -97,7 +97,7 @@ class _NewOverride:
     def _own_keys(self, inspection: Inspection) -> frozenset[str]:
         """Return the keys that the new overrides set, with the domain's devices filled in."""
         disks, nics = inspection.devices()
-        if missing := override_parser.unmatched(self.new, disks, nics):
+        if missing := override_arguments.unmatched(self.new, disks, nics):
             has = ", ".join([*disks, *(names[0] for names in nics)]) or "no device"
             raise Refused(f"no device matches {', '.join(missing)}", f"it has {has}")
         alone = self.policies.overlay(None, self.new)

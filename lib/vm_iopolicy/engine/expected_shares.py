@@ -15,7 +15,7 @@ from vm_iopolicy.host.cgroup import io_weight
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from vm_iopolicy.engine.qos.steered import Participant, SteeredDatastore
+    from vm_iopolicy.engine.qos.steered_datastores import Participant, SteeredDatastore
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 

@@ -27,7 +27,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.host.datastores import Datastore
-    from vm_iopolicy.policy.runtime.settings import GroupIo
+    from vm_iopolicy.policy.runtime.setting_types import GroupIo
     from vm_iopolicy.policy.store import PolicySet
 
 # In the ledger, the host holds these settings as if it were a guest.

@@ -111,9 +111,9 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
     if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, targets)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
     if state == ENFORCED and any(isinstance(knob, qos_targets.Steering) for knob, _ in targets):
-        from vm_iopolicy.engine.qos import steered
+        from vm_iopolicy.engine.qos import steered_datastores
 
-        state, reason = steered.shortfall(key, targets) or (state, reason)
+        state, reason = steered_datastores.shortfall(key, targets) or (state, reason)
     if state == ENFORCED and key.endswith(".weight"):
         # They are added here and not in `assess`, so that a guest's start need not look for them.
         reason = "; ".join([reason, *weights.stack_caveats(guest, setting)])

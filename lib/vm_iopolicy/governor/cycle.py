@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vm_iopolicy.engine.qos import minimum_weights, steered
+from vm_iopolicy.engine.qos import minimum_weights, steered_datastores
 from vm_iopolicy.engine.qos.qos_targets import (
     AdaptiveRate,
     RateSettings,
@@ -39,7 +39,7 @@ class QosTargets(NamedTuple):
     rates: Sequence[tuple[AdaptiveRate, RateSettings]] = ()
     reservations: Sequence[tuple[Reservation, list[ReservationValue]]] = ()
     limits: Sequence[tuple[SharedLimit, list[SharedLimitValue]]] = ()
-    datastores: Sequence[steered.SteeredDatastore] = ()
+    datastores: Sequence[steered_datastores.SteeredDatastore] = ()
 
     @classmethod
     def of(cls, ledger: Ledger) -> QosTargets:
@@ -48,7 +48,7 @@ class QosTargets(NamedTuple):
             [(rate, RateSettings.of(values[-1])) for rate, values in rates],
             ledger.requests_of_kind(Reservation),
             ledger.requests_of_kind(SharedLimit),
-            steered.datastores(ledger),
+            steered_datastores.datastores(ledger),
         )
 
     def is_empty(self) -> bool:

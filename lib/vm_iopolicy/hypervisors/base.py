@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.engine.ledger import Ledger
     from vm_iopolicy.engine.transaction import Change, Stuck
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
     from vm_iopolicy.policy.store import PolicySet
     from vm_iopolicy.util.knob import Target
     from vm_iopolicy.util.paths import Paths

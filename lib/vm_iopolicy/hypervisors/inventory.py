@@ -9,7 +9,7 @@ from vm_iopolicy.util.errors import Refused, Unreachable
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Domain, Driver
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
     from vm_iopolicy.policy.store import PolicySet
     from vm_iopolicy.util.paths import Paths
 

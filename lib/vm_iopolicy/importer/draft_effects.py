@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.policy.compile.assembly import Assembly
-from vm_iopolicy.policy.compile.translation import translate
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.compile.file_assignments import translate
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
@@ -81,8 +81,8 @@ class Trial:
     def beside_others(self, path: str, text: str, with_rules: bool) -> PolicySet:
         """Compile the draft with the other files that concern the domain. May raise Invalid."""
         policies = self._policies
-        kinds = (layout.PROFILES, layout.GROUPS, *[layout.RULES] * with_rules)
-        others = [each for each in policies.compiled["files"] if layout.kind(each) in kinds]
+        kinds = (config_files.PROFILES, config_files.GROUPS, *[config_files.RULES] * with_rules)
+        others = [each for each in policies.compiled["files"] if config_files.kind(each) in kinds]
         others += policies.matching(self._domain.name, self._domain.uuid)
         files = {each: policies.file(each) for each in others}
         return Assembly(files | {path: translate(path, text)})

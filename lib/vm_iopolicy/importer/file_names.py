@@ -7,7 +7,7 @@ import re
 from itertools import count
 from typing import NamedTuple
 
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 
 LONGEST_STEM = 200
 
@@ -21,8 +21,11 @@ class Namer:
     """Gives each imported domain a file name that is not in use."""
 
     def __init__(self, config: str, domains: list[str]) -> None:
-        self._folder = os.path.join(config, layout.DOMAINS)
-        self._taken = {layout.stem(name) for name in layout.listing(self._folder, layout.SUFFIXES)}
+        self._folder = os.path.join(config, config_files.DOMAINS)
+        self._taken = {
+            config_files.stem(name)
+            for name in config_files.listing(self._folder, config_files.SUFFIXES)
+        }
         # Other domains' names are avoided too. A file that has never been valid blocks the domain
         # that it is named after, whatever its `match` says.
         self._domains = set(domains)

@@ -29,11 +29,11 @@ from vm_iopolicy.importer.current_settings import (
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.policy.runtime.setting_table import DRIVER_ATTRIBUTES
-from vm_iopolicy.policy.schema import forms
+from vm_iopolicy.policy.schema import value_forms
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 SAVED = "its saved image"
 
@@ -182,7 +182,7 @@ def _request_size_obstacle(size: int, limit: dict[str, int]) -> str | None:
     if not any("iops" in key for key in limit):
         return "the disk has no limit on requests"
     try:
-        forms.RequestSize.parse(spelling.size(size))
+        value_forms.RequestSize.parse(spelling.size(size))
     except ValueError as error:
         return str(error).partition("\n")[0]
     return None

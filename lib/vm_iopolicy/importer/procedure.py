@@ -11,7 +11,7 @@ from vm_iopolicy.importer.current_settings import DISKS, NETWORK, CurrentSetting
 from vm_iopolicy.importer.draft_effects import Trial, unless_busy
 from vm_iopolicy.importer.file_text import compose
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.policy.runtime import migrated, patterns
+from vm_iopolicy.policy.runtime import migrated_files, patterns
 from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.state import domain_state
 from vm_iopolicy.util import files
@@ -56,7 +56,7 @@ class Importer:
         """
         policies = self._policies
         matching = policies.matching(domain.name, domain.uuid)
-        if not matching and (brought := migrated.find(self._paths, domain.name)):
+        if not matching and (brought := migrated_files.find(self._paths, domain.name)):
             return [brought.config]
         return [
             path

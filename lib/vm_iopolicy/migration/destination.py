@@ -19,7 +19,7 @@ from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Endpoint, operation
 from vm_iopolicy.migration.journal import DESTINATION, Journal
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
@@ -48,9 +48,9 @@ class Destination(Endpoint):
         self.record = journal
         inhibit.add(self.paths, self.name, journal.describe())
         self.driver.hide_config(journal.manifest)
-        migrated.discard(self.paths, self.name)
+        migrated_files.discard(self.paths, self.name)
         if policy:
-            migrated.receive(self.paths, self.name, policy)
+            migrated_files.receive(self.paths, self.name, policy)
             # Compile the policy now, so that no hook has to do it while the guest waits.
             store.load(self.paths).resolve(self.name, journal.manifest.uuid)
 
@@ -200,7 +200,7 @@ class Destination(Endpoint):
         for volume in lvm.HOST.volumes():
             if self._tag in volume.tags:
                 lvm.HOST.run("lvremove", "--yes", volume.full_name)
-        migrated.discard(self.paths, self.name)
+        migrated_files.discard(self.paths, self.name)
         self.driver.unhide_config(self.journal.manifest)
         self._close()
 

@@ -14,7 +14,7 @@ from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -28,7 +28,7 @@ def preview_policy(
     """Return the policy that these files would give the guest here. Raise Error if invalid."""
     with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
         trial = Paths(f"{folder}/config", f"{folder}/state")
-        migrated.unpack(paths.config, trial.config, texts)
+        migrated_files.unpack(paths.config, trial.config, texts)
         policies = store.preview(trial)
         if policies.problems:
             raise Error("\n".join(map(str, policies.problems)).replace(f"{trial.config}/", ""))

@@ -16,7 +16,7 @@ from vm_iopolicy.migration.preflight_destination import Reasons
 from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, volumes
 from vm_iopolicy.util.errors import Refused
@@ -76,7 +76,7 @@ def propose(
         reasons += [f"it {problem}" for problem in problems]
     with reasons.collecting_errors():
         if policy := store.load(paths).resolve_files(name, guest.uuid):
-            proposal.policy, document = migrated.pack(policy), policy.document()
+            proposal.policy, document = migrated_files.pack(policy), policy.document()
     if given := records.in_force(records.read(paths, name)):
         proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
     sector = next((volume["sector"] for volume in proposal.destination_volumes.values()), 0)

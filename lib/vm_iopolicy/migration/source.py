@@ -10,7 +10,7 @@ from vm_iopolicy.migration import DIRECT, LOCAL, PLAIN
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.journal import Journal
-from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import device_mapper, iscsi_initiator, lvm, mirror_throttle, volumes
 from vm_iopolicy.storage.lvm_metadata import Layout
@@ -126,7 +126,7 @@ class Source(Endpoint):
     def remove_guest(self, keep: bool) -> list[str]:
         """Delete the guest's definition, policy and volumes here. Return the LVs that are kept."""
         self.driver.remove(self.journal.manifest)
-        migrated.discard(self.paths, self.name)
+        migrated_files.discard(self.paths, self.name)
         return self.delete_or_keep_volumes(keep)
 
     def delete_or_keep_volumes(self, keep: bool) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from vm_iopolicy.engine import expected_shares
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.host import datastore_counters
 from vm_iopolicy.host.datastores import Datastore
@@ -52,7 +52,9 @@ def _measure(views: list[DatastoreView]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _guests(view: DatastoreView, entry: steered.SteeredDatastore) -> list[dict[str, Any]]:
+def _guests(
+    view: DatastoreView, entry: steered_datastores.SteeredDatastore
+) -> list[dict[str, Any]]:
     """Return the guests and host jobs on a steered datastore, with the largest share first."""
     participants = {each["key"]: each for each in entry.participants}
     seen = {key: report for key in participants if (report := view.participant(key))}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets, steered
+from vm_iopolicy.engine.qos import qos_targets, steered_datastores
 from vm_iopolicy.engine.settings import guest_storage, steering
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST, THROTTLE, HostDisks
 from vm_iopolicy.host import datastore_counters, datastores, disk_access
@@ -25,8 +25,8 @@ class DatastoreView(NamedTuple):
     controller: str | None
     capacity: int | None = None  # The IOPS that minimums count on, if it is steered.
     # What the ledger asks of the service. It asks nothing while no guest there has a weight.
-    entry: steered.SteeredDatastore | None = None
-    report: steered.DatastoreReport | None = None
+    entry: steered_datastores.SteeredDatastore | None = None
+    report: steered_datastores.DatastoreReport | None = None
     trouble: str | None = None  # Why the service is not doing what the ledger asks.
 
     @property
@@ -38,7 +38,7 @@ class DatastoreView(NamedTuple):
     def is_steered(self) -> bool:
         return self.controller == THROTTLE
 
-    def participant(self, key: str) -> steered.ParticipantReport | None:
+    def participant(self, key: str) -> steered_datastores.ParticipantReport | None:
         return self.report["participants"].get(key) if self.report else None
 
     def describe(self) -> dict[str, Any]:
@@ -79,10 +79,10 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
     if not chosen:
         return {}
     try:
-        entries = {each.id: each for each in steered.datastores(ledger)}
-        trouble = qos_targets.trouble(steered.REPORT)
+        entries = {each.id: each for each in steered_datastores.datastores(ledger)}
+        trouble = qos_targets.trouble(steered_datastores.REPORT)
         # The last report of a service that is stuck no longer describes the storage.
-        reports = {} if trouble else steered.report()
+        reports = {} if trouble else steered_datastores.report()
         capacities = {each.id: steering.capacity(each, host) for each in chosen}
     except (Error, OSError) as error:
         return {each.id: DatastoreView(each, THROTTLE, trouble=cause(error)) for each in chosen}

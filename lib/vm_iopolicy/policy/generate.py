@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from vm_iopolicy.policy import reference
+from vm_iopolicy.policy import reference_tables
 from vm_iopolicy.policy.schema import json_schema, model
 
 
@@ -45,14 +45,17 @@ def _markdown() -> dict[str, list[str]]:
         return [head, "|---" * len(titles) + "|", *body, ""]
 
     keys = []
-    for title, root in reference.CHAPTERS.items():
+    for title, root in reference_tables.CHAPTERS.items():
         titles = ["Key", "Value", "libvirt", "Xen", "Meaning"]
-        rows = [[f"`{row.route}`", *row[1:]] for row in reference.rows(root)]
-        if not any(row.libvirt for row in reference.rows(root)):
+        rows = [[f"`{row.route}`", *row[1:]] for row in reference_tables.rows(root)]
+        if not any(row.libvirt for row in reference_tables.rows(root)):
             titles, *rows = ([*row[:2], row[-1]] for row in [titles, *rows])
         keys += [f"### {title}", "", *table(titles, rows)]
-    kinds = [(kind.name, code(kind.spellings), reference.note(kind)) for kind in reference.KINDS]
-    profiles = [(f"`{name}`", code(settings)) for name, settings in reference.profiles()]
+    kinds = [
+        (kind.name, code(kind.spellings), reference_tables.note(kind))
+        for kind in reference_tables.KINDS
+    ]
+    profiles = [(f"`{name}`", code(settings)) for name, settings in reference_tables.profiles()]
     return {
         "keys": keys,
         "values": table(["Kind", "These are the same", "Notes"], kinds),
@@ -70,14 +73,16 @@ def _scdoc() -> dict[str, list[str]]:
         yield ""
 
     parts: dict[str, list[str]] = {"keys": [], "values": [], "profiles": []}
-    for title, root in reference.CHAPTERS.items():
+    for title, root in reference_tables.CHAPTERS.items():
         parts["keys"] += [f"## {title}", ""]
-        for route, value, libvirt, xen, meaning in reference.rows(root):
+        for route, value, libvirt, xen, meaning in reference_tables.rows(root):
             when = libvirt if libvirt == xen else f"libvirt: {libvirt}; Xen: {xen}"
             parts["keys"] += entry(route, meaning + (f" Value: {value}." if value else ""), when)
-    for kind in reference.KINDS:
-        parts["values"] += entry(kind.name, f"{' = '.join(kind.spellings)}. {reference.note(kind)}")
-    for name, settings in reference.profiles():
+    for kind in reference_tables.KINDS:
+        parts["values"] += entry(
+            kind.name, f"{' = '.join(kind.spellings)}. {reference_tables.note(kind)}"
+        )
+    for name, settings in reference_tables.profiles():
         parts["profiles"] += entry(name, ", ".join(settings))
     return parts
 

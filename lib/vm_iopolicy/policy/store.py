@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.policy.runtime import cache, layout, migrated
+from vm_iopolicy.policy.runtime import cache, config_files, migrated_files
 from vm_iopolicy.policy.runtime.policy_set import PolicySet, empty
 
 TYPE_CHECKING = False
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import Compiled, Violation
+    from vm_iopolicy.policy.runtime.compiled_types import Compiled, Violation
     from vm_iopolicy.util.paths import Paths
 
 __all__ = [
@@ -43,7 +43,7 @@ def load(paths: Paths, current_fingerprint: bytes | None = None) -> PolicySet:
     from vm_iopolicy.state import pause
 
     if cached and pause.current(paths):
-        cached.compiled["waiting"] |= cached.files != layout.files_fingerprint(paths.config)
+        cached.compiled["waiting"] |= cached.files != config_files.files_fingerprint(paths.config)
         return _policy_set(cached.compiled, paths, load)
     from vm_iopolicy.policy.compile import refresh
 
@@ -72,16 +72,16 @@ def preview(paths: Paths) -> PolicySet:
 
 def fingerprint(paths: Paths) -> bytes:
     """Return a value that changes when a policy file changes or the package is upgraded."""
-    return layout.code_fingerprint() + layout.files_fingerprint(paths.config)
+    return config_files.code_fingerprint() + config_files.files_fingerprint(paths.config)
 
 
 def watched_folders(paths: Paths) -> list[str]:
-    return layout.watched_folders(paths.config)
+    return config_files.watched_folders(paths.config)
 
 
 def _policy_set(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:
     def find_migrated(name: str) -> PolicySet | None:
-        own_paths = migrated.find(paths, name)
+        own_paths = migrated_files.find(paths, name)
         return PolicySet(read(own_paths).compiled, _check_rules) if own_paths else None
 
     return PolicySet(compiled, _check_rules, find_migrated, lambda name: records.read(paths, name))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.engine import ledger, ledger_file
-from vm_iopolicy.engine.qos import qos_targets, steered
+from vm_iopolicy.engine.qos import qos_targets, steered_datastores
 from vm_iopolicy.governor import cycle
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
@@ -158,7 +158,7 @@ class GovernorThread:
 
 def remove_adjustments(paths: Paths) -> None:
     files.remove(kernel.path(qos_targets.REPORT))
-    files.remove(kernel.path(steered.REPORT))
+    files.remove(kernel.path(steered_datastores.REPORT))
     # Either removal can take long or fail, which must not keep the other from being done.
     in_qemu = in_background(_remove_caps_in_qemu, paths)
     try:

@@ -14,7 +14,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.base import Driver
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
     from vm_iopolicy.service.libvirt_events import LibvirtEvents
     from vm_iopolicy.service.xen_thread_watcher import ThreadWatcher
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes import kvm_host
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets, steered
+from vm_iopolicy.engine.qos import qos_targets, steered_datastores
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.hypervisors.libvirt.guest_description import disks_of
@@ -55,7 +55,7 @@ def steer(kvm, path, more=""):
 
 
 def entries(kvm):
-    return steered.datastores(Ledger(kvm.paths))
+    return steered_datastores.datastores(Ledger(kvm.paths))
 
 
 def report(kvm, own=(), **fields):
@@ -73,7 +73,11 @@ def report(kvm, own=(), **fields):
         | fields
         for each in entries(kvm)
     }
-    files.write_record(kernel.path(steered.REPORT), steered.REPORT_VERSION, {"datastores": seen})
+    files.write_record(
+        kernel.path(steered_datastores.REPORT),
+        steered_datastores.REPORT_VERSION,
+        {"datastores": seen},
+    )
 
 
 @pytest.fixture
@@ -90,7 +94,7 @@ def test_a_weight_is_enforced_only_while_the_service_reports_the_guest(kvm, nfs)
     assert kvm.findings("db")["io.weight"][0] == "pending"
     report(kvm)
     assert kvm.findings("db")["io.weight"] == ("enforced", "throttle on san")
-    os.utime(kernel.path(steered.REPORT), (0, 0))
+    os.utime(kernel.path(steered_datastores.REPORT), (0, 0))
     assert "has done nothing for" in kvm.findings("db")["io.weight"][1]
     for trouble in ({"trouble": "it hangs"}, {"own": {"trouble": "it hangs"}}):
         report(kvm, **trouble)

@@ -14,9 +14,9 @@ from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.unhandled_keys import UNSUPPORTED
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.xl import disk_spec, undo_comment
-from vm_iopolicy.policy.runtime import layout, setting_table
+from vm_iopolicy.policy.runtime import config_files, setting_table
 from vm_iopolicy.policy.runtime.setting_table import CONTROL_KEYS, ROWS, HandledBy
-from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.policy.schema import model, value_forms, values
 from vm_iopolicy.policy.schema.model import Doc
 from vm_iopolicy.policy.schema.pydantic_compat import Section
 
@@ -32,11 +32,11 @@ SAMPLES = {
     values.MinimumIops: 100,
     values.GroupName: "acme",
     values.CpusOrAuto: "auto",
-    forms.Bandwidth: "100MB/s",
-    forms.Rate: "100Mbit/s",
-    forms.ReadAhead: "128K",
-    forms.RequestSize: "64K",
-    forms.Duration: "10s",
+    value_forms.Bandwidth: "100MB/s",
+    value_forms.Rate: "100Mbit/s",
+    value_forms.ReadAhead: "128K",
+    value_forms.RequestSize: "64K",
+    value_forms.Duration: "10s",
 }
 
 
@@ -126,7 +126,7 @@ def row_of(key):
 @pytest.mark.parametrize("key", KEYS)
 def test_every_key_of_the_model_gets_a_finding(host, key):
     holds = KEYS[key]
-    value = holds.words[0] if issubclass(holds, forms.Choice) else SAMPLES[holds]
+    value = holds.words[0] if issubclass(holds, value_forms.Choice) else SAMPLES[holds]
     write_policy(host, with_companions(key, value))
     findings = host.fake.findings("db")
     row = row_of(key)
@@ -193,8 +193,8 @@ class NewGroup(model.Group):
     "place", ["", "io.", "group.", "disks.DISK.", "disks.DISK.limit.", "network.NIC."]
 )
 def test_a_key_that_is_only_in_the_model_is_unenforceable(host, place, monkeypatch):
-    monkeypatch.setitem(model.MODELS, layout.DOMAINS, NewDomain)
-    monkeypatch.setitem(model.MODELS, layout.GROUPS, NewGroup)
+    monkeypatch.setitem(model.MODELS, config_files.DOMAINS, NewDomain)
+    monkeypatch.setitem(model.MODELS, config_files.GROUPS, NewGroup)
     write_policy(host, {f"{place}novel": 5, "strict": True})
     key, reason = on(host, f"{place}novel"), UNSUPPORTED[host.name]
     assert host.fake.findings("db")[key] == ("unenforceable", reason)

@@ -10,7 +10,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import iotune
 from tests.unit.importer.hand_made import define, files, imported, outcome
 from vm_iopolicy.importer import file_names, procedure
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.policy.runtime import migrated, patterns
+from vm_iopolicy.policy.runtime import migrated_files, patterns
 
 LIMITED = ("cache='none'", iotune(total_iops_sec=100))
 WEIGHT = "<blkiotune><weight>500</weight></blkiotune>"
@@ -71,7 +71,7 @@ def test_a_domain_that_a_file_names_is_skipped(kvm, file, text):
 
 def test_a_policy_that_came_with_the_guest_is_not_shadowed(kvm):
     define(kvm, LIMITED)
-    migrated.receive(kvm.paths, "db", {"domains.d/db.yaml": "io: {weight: 7}"})
+    migrated_files.receive(kvm.paths, "db", {"domains.d/db.yaml": "io: {weight: 7}"})
     assert kvm.report("import")["domains"][0]["result"] == "has-policy" and not files(kvm)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from vm_iopolicy.policy.compile.translation import translate
+from vm_iopolicy.policy.compile.file_assignments import translate
 
 CLEAN = {
     "host": "# café\napply: auto\nio_cpus: 0\n",

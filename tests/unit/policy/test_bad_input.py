@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from vm_iopolicy.policy.compile import sources, translation
+from vm_iopolicy.policy.compile import file_assignments, sources
 from vm_iopolicy.policy.runtime.problems import Invalid
 
 DB1 = "domains.d/db1.yaml"
@@ -156,7 +156,7 @@ def test_a_damaged_file_is_valid_or_invalid_and_never_a_crash(checkout):
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(noise) + text[at + rng.randrange(8) :]
         try:
-            translation.translate(f"/etc/{DB1}", text)
+            file_assignments.translate(f"/etc/{DB1}", text)
             outcomes.add("valid")
         except Invalid as error:
             assert all(problem.line for problem in error.problems), text

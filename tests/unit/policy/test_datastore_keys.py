@@ -2,12 +2,12 @@
 
 import pytest
 
-from vm_iopolicy.policy.compile import assembly, translation
+from vm_iopolicy.policy.compile import assembly, file_assignments
 from vm_iopolicy.policy.runtime.problems import Invalid
 
 
 def settings(text):
-    return assembly.host_settings(translation.translate("host.yaml", text))
+    return assembly.host_settings(file_assignments.translate("host.yaml", text))
 
 
 def refusal(text):

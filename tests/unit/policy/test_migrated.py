@@ -5,7 +5,7 @@ import json
 import pytest
 
 from vm_iopolicy.migration import incoming_policy
-from vm_iopolicy.policy.runtime import migrated
+from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.util.errors import Error, Refused
 
 TEXTS = {
@@ -17,7 +17,7 @@ MODEST = json.dumps({"properties": {"io": {"properties": {"weight": {"maximum": 
 
 
 def arrive(site, texts=TEXTS):
-    migrated.receive(site.paths, "db1", texts)
+    migrated_files.receive(site.paths, "db1", texts)
 
 
 def test_what_is_packed_is_all_that_the_guest_uses_but_the_shipped_profiles(site):
@@ -25,14 +25,14 @@ def test_what_is_packed_is_all_that_the_guest_uses_but_the_shipped_profiles(site
     for name, text in texts.items():
         site.write(name, text)
     site.domains(web="io: {weight: 5}")
-    assert migrated.pack(site.resolve("db1")) == texts
+    assert migrated_files.pack(site.resolve("db1")) == texts
 
 
 def test_it_applies_only_to_its_guest_and_can_be_migrated_again(site):
     arrive(site)
     assert (site.weight("db1"), site.resolve("db1").group_weight) == (400, 200)
     assert (site.load().concerns("db1", None), site.resolve("db2")) == (True, None)
-    assert migrated.pack(site.resolve("db1")) == TEXTS
+    assert migrated_files.pack(site.resolve("db1")) == TEXTS
     assert list(site.config.iterdir()) == []
 
 
@@ -116,15 +116,15 @@ def test_discarding_leaves_nothing_of_it_and_all_of_this_hosts(site):
     before = set(site.state.rglob("*"))
     arrive(site)
     site.resolve("db1")
-    migrated.discard(site.paths, "db1")
+    migrated_files.discard(site.paths, "db1")
     assert (site.resolve("db1"), set(site.state.rglob("*"))) == (None, before)
     assert sorted(map(str, site.config.glob("*/*"))) == own
 
 
 def test_discarding_one_keeps_the_others(site):
     arrive(site)
-    migrated.receive(site.paths, "../db", {"domains.d/a.yaml": "match: '*'"})
-    migrated.discard(site.paths, "../db")
+    migrated_files.receive(site.paths, "../db", {"domains.d/a.yaml": "match: '*'"})
+    migrated_files.discard(site.paths, "../db")
     assert (site.weight("db1"), site.resolve("../db")) == (400, None)
 
 

@@ -10,9 +10,9 @@ import pytest
 from tests.fakes import clock
 from vm_iopolicy.cli import durations
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.compile import override_parser
+from vm_iopolicy.policy.compile import override_arguments
 from vm_iopolicy.policy.overrides import partial_limits, records
-from vm_iopolicy.policy.runtime import limit_rates, migrated
+from vm_iopolicy.policy.runtime import limit_rates, migrated_files
 from vm_iopolicy.state import pause
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Refused
@@ -27,9 +27,11 @@ NO_UNSAFE = {
 
 
 def give(site, words, seconds=3600):
-    policies, new = site.load(), override_parser.parse(words.split(";"), time.time() + seconds)
+    policies, new = site.load(), override_arguments.parse(words.split(";"), time.time() + seconds)
     together = records.add(records.read(site.paths, "db"), new)
-    override_parser.check_combined(policies, policies.resolve_valid_part("db", ""), together, new)
+    override_arguments.check_combined(
+        policies, policies.resolve_valid_part("db", ""), together, new
+    )
     records.save(site.paths, "db", together)
     return site.load()
 
@@ -198,7 +200,7 @@ def test_explain_names_it_as_the_source(site):
 def test_it_is_not_migrated_with_the_files(site):
     site.domains(db="io: {weight: 400}")
     policy = give(site, "io.weight=10").resolve("db", "")
-    assert migrated.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
+    assert migrated_files.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1, "overrides": 3}'])

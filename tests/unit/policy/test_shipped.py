@@ -6,12 +6,12 @@ import shutil
 import jsonschema
 import pytest
 
-from vm_iopolicy.policy import generate, reference
+from vm_iopolicy.policy import generate, reference_tables
 from vm_iopolicy.policy.compile import validation
-from vm_iopolicy.policy.compile.document import Document
-from vm_iopolicy.policy.runtime import setting_table, settings
+from vm_iopolicy.policy.compile.yaml_document import Document
+from vm_iopolicy.policy.runtime import setting_table, setting_types
 from vm_iopolicy.policy.runtime.problems import Invalid
-from vm_iopolicy.policy.schema import forms, model, pydantic_compat
+from vm_iopolicy.policy.schema import model, pydantic_compat, value_forms
 
 # Text that is out of range is left out, since a schema cannot tell.
 SAMPLES = [
@@ -103,7 +103,7 @@ def entry_for(page, route, key):
     return name if is_rate and f"| `{section}` | rates |" in page else route
 
 
-@pytest.mark.parametrize("kind", reference.KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", reference_tables.KINDS, ids=lambda kind: kind.name)
 def test_the_spellings_that_the_reference_calls_the_same_are(kind):
     parsed = [kind.form.parse(Document("a", f"a: {each}").data["a"]) for each in kind.spellings]
     assert parsed == parsed[:1] * len(parsed)
@@ -111,8 +111,10 @@ def test_the_spellings_that_the_reference_calls_the_same_are(kind):
 
 def test_every_kind_of_quantity_is_in_the_reference():
     used = {key.holds for root in model.MODELS.values() for _, key in model.routes(root)}
-    shown = {kind.form.scale.__func__ for kind in reference.KINDS if hasattr(kind.form, "scale")}
-    assert {form.scale.__func__ for form in used if issubclass(form, forms.Quantity)} == shown
+    shown = {
+        kind.form.scale.__func__ for kind in reference_tables.KINDS if hasattr(kind.form, "scale")
+    }
+    assert {form.scale.__func__ for form in used if issubclass(form, value_forms.Quantity)} == shown
 
 
 def documented_fields(section):
@@ -123,10 +125,10 @@ def documented_fields(section):
 @pytest.mark.parametrize(
     ("section", "shape"),
     [
-        (model.IoThreads, settings.IoThreads),
-        (model.Disk, settings.DiskSettings),
-        (model.Nic, settings.NicSettings),
-        (model.HostDisk, settings.HostDisk),
+        (model.IoThreads, setting_types.IoThreads),
+        (model.Disk, setting_types.DiskSettings),
+        (model.Nic, setting_types.NicSettings),
+        (model.HostDisk, setting_types.HostDisk),
     ],
 )
 def test_resolved_shapes_have_the_models_keys(section, shape):

@@ -6,27 +6,27 @@ import pytest
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
-from vm_iopolicy.policy.schema import forms, values
+from vm_iopolicy.policy.schema import value_forms, values
 from vm_iopolicy.policy.schema.pydantic_compat import BadValue
 
 
 @pytest.mark.parametrize(
     ("form", "given", "parsed"),
     [
-        (forms.Bandwidth, "200MB/s", 200_000_000),
-        (forms.Bandwidth, "1.5 GB/s", 1_500_000_000),
-        (forms.Bandwidth, "64MiB/s", 64 * 2**20),
-        (forms.Bandwidth, 4096, 4096),
-        (forms.Rate, "100Mbit/s", 100_000_000),
-        (forms.Rate, "2.5Gbps", 2_500_000_000),
-        (forms.Rate, "10MB/s", 80_000_000),
-        (forms.Duration, "5min", 300),
-        (forms.Duration, 30, 30),
-        (forms.ReadAhead, 0, 0),
-        (forms.ReadAhead, "128K", 131072),
-        (forms.Cpus, 3, [3]),
-        (forms.Cpus, "0-3,^2", [0, 1, 3]),
-        (forms.Cpus, [5, "1-2"], [1, 2, 5]),
+        (value_forms.Bandwidth, "200MB/s", 200_000_000),
+        (value_forms.Bandwidth, "1.5 GB/s", 1_500_000_000),
+        (value_forms.Bandwidth, "64MiB/s", 64 * 2**20),
+        (value_forms.Bandwidth, 4096, 4096),
+        (value_forms.Rate, "100Mbit/s", 100_000_000),
+        (value_forms.Rate, "2.5Gbps", 2_500_000_000),
+        (value_forms.Rate, "10MB/s", 80_000_000),
+        (value_forms.Duration, "5min", 300),
+        (value_forms.Duration, 30, 30),
+        (value_forms.ReadAhead, 0, 0),
+        (value_forms.ReadAhead, "128K", 131072),
+        (value_forms.Cpus, 3, [3]),
+        (value_forms.Cpus, "0-3,^2", [0, 1, 3]),
+        (value_forms.Cpus, [5, "1-2"], [1, 2, 5]),
         (values.CpusOrAuto, "auto", "auto"),
         (values.Weight, "400", 400),
         (values.Weight, "400.0", 400),
@@ -45,27 +45,27 @@ def test_human_forms(form, given, parsed):
 @pytest.mark.parametrize(
     ("form", "given", "cause"),
     [
-        (forms.Bandwidth, "200M", "powers of 1000 or of 1024"),
-        (forms.Bandwidth, "200Mb/s", "bits or bytes"),
-        (forms.Bandwidth, "1,5GB/s", "expected a bandwidth"),
-        (forms.Bandwidth, 200, "outside the range 1kB/s to"),
-        (forms.Bandwidth, "1001TB/s", "outside the range"),
-        (forms.Rate, 100, "outside the range 8kbit/s to"),
-        (forms.Duration, "1:30", "expected a duration"),
-        (forms.Duration, "1.5s", "not a multiple of 1s"),
-        (forms.ReadAhead, 256, "sectors"),
-        (forms.ReadAhead, "1K", "not a multiple of 4K"),
-        (forms.Cpus, "3-2", "runs backwards"),
-        (forms.Cpus, "1,^1", "leaves no CPU"),
-        (forms.Cpus, "auto", "expected CPUs"),
+        (value_forms.Bandwidth, "200M", "powers of 1000 or of 1024"),
+        (value_forms.Bandwidth, "200Mb/s", "bits or bytes"),
+        (value_forms.Bandwidth, "1,5GB/s", "expected a bandwidth"),
+        (value_forms.Bandwidth, 200, "outside the range 1kB/s to"),
+        (value_forms.Bandwidth, "1001TB/s", "outside the range"),
+        (value_forms.Rate, 100, "outside the range 8kbit/s to"),
+        (value_forms.Duration, "1:30", "expected a duration"),
+        (value_forms.Duration, "1.5s", "not a multiple of 1s"),
+        (value_forms.ReadAhead, 256, "sectors"),
+        (value_forms.ReadAhead, "1K", "not a multiple of 4K"),
+        (value_forms.Cpus, "3-2", "runs backwards"),
+        (value_forms.Cpus, "1,^1", "leaves no CPU"),
+        (value_forms.Cpus, "auto", "expected CPUs"),
         (values.Weight, True, "not true"),
         (values.Weight, "010", "leading zero"),
         (values.Weight, 10001, "from 1 to 10000"),
         (values.Iops, 0, "no limit"),
         (values.Cache, "writebak", "did you mean 'writeback'"),
         (values.GroupName, "a" * 49, "up to 48"),
-        (forms.Match, [], "empty"),
-        (forms.Match, True, "quotes"),
+        (value_forms.Match, [], "empty"),
+        (value_forms.Match, True, "quotes"),
     ],
 )
 def test_ambiguous_and_impossible_values_are_rejected(form, given, cause):
@@ -85,8 +85,8 @@ def test_a_formatted_value_reads_back_exactly():
     rng = random.Random(1)
     for _ in range(500):
         number = rng.randrange(8, 900) * rng.choice([1000, 1001, 1024, 10**5, 2**20, 2**30])
-        assert forms.Rate.parse(spelling.rate(number)) == number
-        assert forms.Bandwidth.parse(spelling.bandwidth(number)) == number
+        assert value_forms.Rate.parse(spelling.rate(number)) == number
+        assert value_forms.Bandwidth.parse(spelling.bandwidth(number)) == number
 
 
 def test_globs_agree_with_fnmatch():

@@ -8,7 +8,7 @@ import libvirt
 
 from tests.fakes.kvm_host import DOMAIN
 from tests.fakes.qemu_throttle import FakeThrottles
-from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.qos.fair_share import Party, level
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, daemon
 from vm_iopolicy.hypervisors.libvirt.connection import Connection
@@ -94,7 +94,7 @@ class SteeredHost:
         return in_xml or bool(capped_domains.uuids())
 
     def report(self, name=None, datastore="nfs"):
-        found = steered.report()[f"datastore:{datastore}"]
+        found = steered_datastores.report()[f"datastore:{datastore}"]
         return found["participants"][self.domain(name).UUIDString()] if name else found
 
     def run(self, seconds):

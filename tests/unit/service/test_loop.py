@@ -8,7 +8,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.service import loop
 from vm_iopolicy.state import pause
 
@@ -69,8 +69,10 @@ def test_its_end_removes_the_governors_adjustments_and_nothing_else(kvm, paused)
 def test_an_event_examines_the_policy_files_once_and_still_finds_an_edit(kvm, service, monkeypatch):
     monkeypatch.setattr(service._connections, "connect", lambda may_start: False)
     service._find_work(files_changed=True)
-    examined, examine = [], layout.files_fingerprint
-    monkeypatch.setattr(layout, "files_fingerprint", lambda at: examined.append(at) or examine(at))
+    examined, examine = [], config_files.files_fingerprint
+    monkeypatch.setattr(
+        config_files, "files_fingerprint", lambda at: examined.append(at) or examine(at)
+    )
     service._queue.put("a-domain")
     service._find_work(files_changed=False)
     assert (len(examined), latency(kvm)) == (1, "2000")

@@ -6,7 +6,7 @@ from pytest import approx
 
 from tests.fakes import kvm_host
 from tests.unit.service.steered_host import CAPACITY, SteeredHost
-from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
@@ -53,7 +53,9 @@ def test_shares_follow_the_weights_and_a_guest_without_a_policy_has_100(host, st
     assert host.report(datastore=storage)["congested"]
     assert not host.foreign_events
     assert host.kvm.run("service", "--ended")[0] == 0
-    assert not (host.has_traces() or adjustments.places() or kernel.exists(steered.REPORT))
+    assert not (
+        host.has_traces() or adjustments.places() or kernel.exists(steered_datastores.REPORT)
+    )
     assert host.run(1)["c"] == approx(CAPACITY / 3, abs=1)
 
 
@@ -257,7 +259,9 @@ def test_without_a_steered_datastore_nothing_is_steered_or_reported(host):
     host.kvm.file("host.yaml", "{}")
     host.boot("a", "io: {weight: 400}")
     host.run(3)
-    assert not (host.governor._steering or host.qemu.calls or kernel.exists(steered.REPORT))
+    assert not (
+        host.governor._steering or host.qemu.calls or kernel.exists(steered_datastores.REPORT)
+    )
 
 
 def test_a_guest_is_still_counted_after_it_has_joined_the_guests_of_other_storage(host):

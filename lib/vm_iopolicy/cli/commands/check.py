@@ -9,7 +9,7 @@ import sys
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.host import cpus
 from vm_iopolicy.policy.compile import check, sources
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -79,7 +79,7 @@ def _place(config: str, file: str, wanted: str | None) -> str:
     else:
         name = os.path.basename(file)
         place = check.place(config, os.path.abspath(file))
-        place = place or check.place(config, os.path.join(layout.DOMAINS, name))
+        place = place or check.place(config, os.path.join(config_files.DOMAINS, name))
     if not place:
         raise Refused(
             f"no policy is read from a path like {wanted or file}",

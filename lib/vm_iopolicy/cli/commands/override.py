@@ -76,9 +76,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _set(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.policy.compile import override_parser
+    from vm_iopolicy.policy.compile import override_arguments
 
-    new = override_parser.parse(args.names, until=0)
+    new = override_arguments.parse(args.names, until=0)
     policies = store.load(paths)
     domain = _find(args.domain, policies, Inventory.connect())
     for problem in policies.problems:

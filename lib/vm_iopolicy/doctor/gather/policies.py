@@ -19,7 +19,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import DiskSettings
+    from vm_iopolicy.policy.runtime.setting_types import DiskSettings
     from vm_iopolicy.policy.store import PolicySet
 
 SETTINGS = {disk_knobs.Scheduler.kind: SCHEDULER, disk_knobs.ReadAhead.kind: READ_AHEAD}

@@ -86,7 +86,7 @@ class RateSettings(NamedTuple):
 
 
 class Steering(QosTarget):
-    """The service is to hold the weights on a datastore with caps. Value: `steered.SteeringValue`.
+    """The service is to hold the weights on a datastore with caps. Value: `SteeringValue`.
 
     It has the kind of `AdaptiveRate`, because release 0.4.0 fails on a new kind. That release looks
     for a disk whose number is the scope, finds none, and ignores the entry.

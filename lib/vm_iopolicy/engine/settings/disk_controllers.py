@@ -17,7 +17,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from vm_iopolicy.engine.settings.host_datastores import HostDatastores
     from vm_iopolicy.host.datastores import Datastore
-    from vm_iopolicy.policy.runtime.settings import HostDatastore, HostDisk, HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostDatastore, HostDisk, HostSettings
 
 IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
 

@@ -12,7 +12,7 @@ from vm_iopolicy.host.datastores import Datastore, Location
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.settings import HostDatastore, HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostDatastore, HostSettings
 
 # The id of a datastore that an entry names is this prefix and the entry's name.
 NAMED = "datastore:"

@@ -38,7 +38,7 @@ from vm_iopolicy.util.units import round_up
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import Limit
+    from vm_iopolicy.policy.runtime.setting_types import Limit
 
 IO_MAX = {
     "iops": ("riops", "wiops"),

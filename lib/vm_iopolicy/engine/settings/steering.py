@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.qos import qos_targets, steered
-from vm_iopolicy.engine.qos.steered import DiskValue, GroupValue, Participant, SteeringValue
+from vm_iopolicy.engine.qos import qos_targets, steered_datastores
+from vm_iopolicy.engine.qos.steered_datastores import (
+    DiskValue,
+    GroupValue,
+    Participant,
+    SteeringValue,
+)
 from vm_iopolicy.engine.settings.disk_controllers import (
     THROTTLE,
     Control,
@@ -22,7 +27,7 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import Limit
+    from vm_iopolicy.policy.runtime.setting_types import Limit
     from vm_iopolicy.policy.store import PolicySet
 
 
@@ -140,5 +145,5 @@ def capacity(datastore: Datastore, host: HostDisks) -> float | None:
         return stated
     if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
         return cost_models.small_requests(model)
-    seen = steered.report().get(datastore.id)
+    seen = steered_datastores.report().get(datastore.id)
     return seen["capacity"] if seen else None

@@ -40,7 +40,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 RATES = ("iotune", "inbound", "outbound")
 

@@ -11,7 +11,7 @@ from concurrent import futures
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, direct_calls
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT, DomainHandle, api
@@ -121,7 +121,7 @@ def start_without_caps(
 
     A cap cannot be changed during a migration, and a host with release 0.4.0 would keep it.
     """
-    if not (kernel.exists(steered.REPORT) or capped_domains.is_marked(domain.uuid)):
+    if not (kernel.exists(steered_datastores.REPORT) or capped_domains.is_marked(domain.uuid)):
         return start()
     with domain_state.lock(paths, domain.uuid):
         remove(domain)

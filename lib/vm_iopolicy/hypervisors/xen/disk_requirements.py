@@ -13,7 +13,7 @@ from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, PHY, TAP,
 from vm_iopolicy.policy.runtime.setting_table import DISK_SPEC_FLAGS
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.settings import DiskSettings
+    from vm_iopolicy.policy.runtime.setting_types import DiskSettings
 
 DIRECT = {"none": True, "directsync": True, "writeback": False}
 NOT_IN_DOM0 = "neither blkback nor QEMU serves it in dom0"

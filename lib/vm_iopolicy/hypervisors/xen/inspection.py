@@ -29,7 +29,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.xl.config import Config
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 # These classes rank requests in the scheduler, which needs direct I/O.
 RANKING_CLASSES = (("io.class", "realtime"), ("io.class", "idle"))

@@ -31,7 +31,7 @@ from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 AT_NEXT_CREATE = "takes effect at the next xl create"
 KEYS_ON_THREADS = ("io.minimum", "group", "io.class", "iothreads.cpus")

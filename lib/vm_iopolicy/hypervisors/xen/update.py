@@ -17,7 +17,7 @@ from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 
 class XenUpdate:

@@ -9,8 +9,8 @@ import marshal
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vm_iopolicy.policy.runtime import layout, patterns, policy_set
-from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
+from vm_iopolicy.policy.runtime import config_files, patterns, policy_set
+from vm_iopolicy.policy.runtime.compiled_types import Compiled, File, Rank, Violation
 from vm_iopolicy.policy.runtime.policy_set import PolicySet
 
 # At most this many pairs of globs are tested for a domain that matches both.
@@ -38,13 +38,13 @@ class Assembly(PolicySet):
     def __init__(self, files: dict[str, File]) -> None:
         super().__init__(policy_set.empty(), _check_rules)
         self._files = files
-        self.compiled["profiles"] = by_name(files, layout.PROFILES)
-        self.compiled["groups"] = by_name(files, layout.GROUPS)
+        self.compiled["profiles"] = by_name(files, config_files.PROFILES)
+        self.compiled["groups"] = by_name(files, config_files.GROUPS)
         for path, file in sorted(files.items()):
-            kind = layout.kind(path)
-            if kind == layout.RULES:
+            kind = config_files.kind(path)
+            if kind == config_files.RULES:
                 self.compiled["rules"].append(path)
-            elif kind == layout.HOST:
+            elif kind == config_files.HOST:
                 self.compiled["host"] = host_settings(file)
             for pattern, rank in file["patterns"]:
                 if rank[0] <= patterns.GLOB:
@@ -88,12 +88,12 @@ class Assembly(PolicySet):
 
 def by_name(files: dict[str, File], kind: str) -> dict[str, str]:
     """Return the paths of one kind of file, by name. A local file replaces a shipped one."""
-    paths = sorted((path for path in files if layout.kind(path) == kind), key=is_shipped)
-    return {layout.stem(path): path for path in reversed(paths)}
+    paths = sorted((path for path in files if config_files.kind(path) == kind), key=is_shipped)
+    return {config_files.stem(path): path for path in reversed(paths)}
 
 
 def is_shipped(path: str) -> bool:
-    return path.startswith(layout.SHIPPED + "/")
+    return path.startswith(config_files.SHIPPED + "/")
 
 
 def host_settings(file: File) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _check_rules(texts: dict[str, str], document: dict[str, Any]) -> list[Violat
 
 def _meaning(file: File) -> list[Any]:
     """Return the file's content without the parts that a comment or a moved line can change."""
-    if layout.kind(file["path"]) == layout.RULES:
+    if config_files.kind(file["path"]) == config_files.RULES:
         return [file["path"], json.loads(file["text"])]
     assignments = sorted((entry[:4] for entry in file["assignments"]), key=lambda entry: entry[0])
     return [file["path"], file["patterns"], file["profile"] and file["profile"][0], assignments]

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
-from vm_iopolicy.policy.runtime import layout
-from vm_iopolicy.policy.runtime.compiled import File
+from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.runtime.compiled_types import File
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
 
 _BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".rej", ".save", ".swp", ".tmp", ".disabled")
-_NOT_POLICY = ("README", "README.md", layout.HOST, *layout.FOLDERS)
+_NOT_POLICY = ("README", "README.md", config_files.HOST, *config_files.FOLDERS)
 
 
 class CheckResult(NamedTuple):
@@ -63,10 +63,10 @@ def place(config: str, path: str) -> str | None:
     """
     folder, name = os.path.split(os.path.normpath(path))
     folder = os.path.basename(folder)
-    if folder in layout.FOLDERS:
-        is_read = name.endswith(layout.FOLDERS[folder]) and not name.startswith(".")
+    if folder in config_files.FOLDERS:
+        is_read = name.endswith(config_files.FOLDERS[folder]) and not name.startswith(".")
         return os.path.join(config, folder, name) if is_read else None
-    return os.path.join(config, name) if name == layout.HOST else None
+    return os.path.join(config, name) if name == config_files.HOST else None
 
 
 def _offline_cpus(files: dict[str, File], online: list[int]) -> Iterator[Problem]:
@@ -83,10 +83,12 @@ def _offline_cpus(files: dict[str, File], online: list[int]) -> Iterator[Problem
 def _ignored_files(config: str) -> Iterator[Problem]:
     """Warn of files that are not read and are not backups. Their names are probably mistyped."""
     for name in _unread_names(config, ()):
-        if name.endswith((*layout.SUFFIXES, ".d")):
-            hint = f"only these are read here: {', '.join([layout.HOST, *layout.FOLDERS])}"
+        if name.endswith((*config_files.SUFFIXES, ".d")):
+            hint = (
+                f"only these are read here: {', '.join([config_files.HOST, *config_files.FOLDERS])}"
+            )
             yield Problem.of_file(os.path.join(config, name), "is ignored", hint)
-    for folder, suffixes in layout.FOLDERS.items():
+    for folder, suffixes in config_files.FOLDERS.items():
         for name in _unread_names(os.path.join(config, folder), suffixes):
             hint = f"a file is read if its name ends in {' or '.join(suffixes)}"
             yield Problem.of_file(os.path.join(config, folder, name), "is ignored", hint)
@@ -94,7 +96,7 @@ def _ignored_files(config: str) -> Iterator[Problem]:
 
 def _unread_names(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     try:
-        names = layout.listing(folder, ("",))
+        names = config_files.listing(folder, ("",))
     except OSError:
         return []
     return [

@@ -13,8 +13,8 @@ from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.assembly import host_settings, is_shipped
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
 from vm_iopolicy.policy.compile.sources import Sources
-from vm_iopolicy.policy.runtime import cache, layout
-from vm_iopolicy.policy.runtime.compiled import Compiled
+from vm_iopolicy.policy.runtime import cache, config_files
+from vm_iopolicy.policy.runtime.compiled_types import Compiled
 from vm_iopolicy.policy.runtime.policy_set import read_file
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.state import overflow, pause
@@ -44,7 +44,7 @@ def run(config: str, state: str, accept: bool) -> tuple[int, Compiled, bytes | N
     translate = _translator(cached)
     current, missing_folders = _read_files(config, record)
     chosen = current
-    host = os.path.join(config, layout.HOST)
+    host = os.path.join(config, config_files.HOST)
     # If the record of the accepted files is lost, making edits wait would leave no policy at all.
     edits_can_wait = not accept and bool(cached or not record_problem)
     if edits_can_wait and record.accepted and pause.current(paths):
@@ -79,7 +79,7 @@ def _read_files(config: str, record: LastValid) -> tuple[Sources, list[Problem]]
             current |= accepted
             hint = "put it back; to remove its policy, leave the directory empty"
             problems.append(Problem(folder, 0, 0, "is missing", "", hint, last_valid_in_use=True))
-    host = os.path.join(config, layout.HOST)
+    host = os.path.join(config, config_files.HOST)
     # An empty mount point lacks host.yaml as well, and that must not end `apply: manual`.
     if problems and host in record.accepted:
         current.setdefault(host, record.accepted[host])
@@ -94,7 +94,7 @@ def _record_of(cached: cache.Cached) -> LastValid:
 
 
 def _translator(cached: cache.Cached | None) -> Translator:
-    if not cached or cached.retry_at or cached.code != layout.code_fingerprint():
+    if not cached or cached.retry_at or cached.code != config_files.code_fingerprint():
         return Translator([])
     return Translator([read_file(cached.compiled, path) for path in cached.compiled["files"]])
 

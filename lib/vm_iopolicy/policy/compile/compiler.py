@@ -1,4 +1,4 @@
-"""Decides which version of each file is in force: the current one, the last valid one, or none."""
+"""Compiles the policy files. Of each it uses the current version, the last valid one, or none."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from vm_iopolicy.policy.compile import references, sources
 from vm_iopolicy.policy.compile.assembly import Assembly, SampleDomain, by_name, is_shipped
 from vm_iopolicy.policy.compile.sources import Sources
-from vm_iopolicy.policy.runtime import layout
-from vm_iopolicy.policy.runtime.compiled import Compiled, File
+from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.runtime.compiled_types import Compiled, File
 from vm_iopolicy.policy.runtime.problems import Invalid, InvalidCombination, Problem
 
 
@@ -20,10 +20,10 @@ class Translator:
 
     def __call__(self, path: str, text: str) -> File:
         if (path, text) not in self._known:
-            if layout.kind(path) == layout.RULES:
+            if config_files.kind(path) == config_files.RULES:
                 from vm_iopolicy.policy.compile.rules import translate
             else:
-                from vm_iopolicy.policy.compile.translation import translate
+                from vm_iopolicy.policy.compile.file_assignments import translate
             self._known[path, text] = translate(path, text)
         return self._known[path, text]
 
@@ -75,9 +75,9 @@ class Compilation:
     def compiled(self) -> Compiled:
         compiled = self._assembly.finish(
             {
-                layout.stem(path): path
+                config_files.stem(path): path
                 for path in self._rejected
-                if layout.kind(path) == layout.DOMAINS and path not in self.files
+                if config_files.kind(path) == config_files.DOMAINS and path not in self.files
             }
         )
         compiled["problems"] = [problem.pack() for problem in self.problems]
@@ -105,8 +105,11 @@ class Compilation:
     def _reject_duplicate_names(self) -> None:
         seen: dict[tuple[str, str], str] = {}
         for path in sorted(self.files, key=lambda path: (path not in self._last_valid, path)):
-            if layout.kind(path) in (layout.PROFILES, layout.GROUPS) and not is_shipped(path):
-                first = seen.setdefault((layout.kind(path), layout.stem(path)), path)
+            if config_files.kind(path) in (
+                config_files.PROFILES,
+                config_files.GROUPS,
+            ) and not is_shipped(path):
+                first = seen.setdefault((config_files.kind(path), config_files.stem(path)), path)
                 if first != path:
                     problem = Problem.of_file(path, f"has the same name as {first}", "keep one")
                     self._reject(path, problem.copy(related=[first]))
@@ -116,15 +119,19 @@ class Compilation:
 
         Profiles come first, because a profile's last valid version may satisfy its users.
         """
-        known = {kind: by_name(self.files, kind) for kind in (layout.PROFILES, layout.GROUPS)}
-        profiles = list(known[layout.PROFILES].values())
+        known = {
+            kind: by_name(self.files, kind) for kind in (config_files.PROFILES, config_files.GROUPS)
+        }
+        profiles = list(known[config_files.PROFILES].values())
         for path in sorted(profiles, key=lambda path: not self._is_changed(path)):
-            if problem := references.loop(self.files[path], self.files, known[layout.PROFILES]):
+            if problem := references.loop(
+                self.files[path], self.files, known[config_files.PROFILES]
+            ):
                 self._reject(path, problem)
                 return True
             if self._reject_missing_reference(path, known):
                 return True
-        domains = [path for path in self.files if layout.kind(path) == layout.DOMAINS]
+        domains = [path for path in self.files if config_files.kind(path) == config_files.DOMAINS]
         return sum(self._reject_missing_reference(path, known) for path in domains) > 0
 
     def _reject_missing_reference(self, path: str, known: dict[str, dict[str, str]]) -> bool:
@@ -187,12 +194,14 @@ class Compilation:
         files = {
             path: file
             for path, file in self._last_valid.items()
-            if layout.kind(path) in (layout.PROFILES, layout.GROUPS)
-            or (layout.kind(path) == layout.DOMAINS and path in self.files)
+            if config_files.kind(path) in (config_files.PROFILES, config_files.GROUPS)
+            or (config_files.kind(path) == config_files.DOMAINS and path in self.files)
         }
         files |= {path: self.files[path] for path in self._assembly.compiled["rules"]}
         while True:
-            known = {kind: by_name(files, kind) for kind in (layout.PROFILES, layout.GROUPS)}
+            known = {
+                kind: by_name(files, kind) for kind in (config_files.PROFILES, config_files.GROUPS)
+            }
             complete = {
                 path: file
                 for path, file in files.items()
@@ -243,12 +252,14 @@ def _involved_paths(assembly: Assembly, sample: SampleDomain) -> list[str]:
 def _path_named(
     paths: dict[str, File] | dict[str, list[Problem]], kind: str, name: str
 ) -> str | None:
-    return next((p for p in paths if layout.kind(p) == kind and layout.stem(p) == name), None)
+    return next(
+        (p for p in paths if config_files.kind(p) == kind and config_files.stem(p) == name), None
+    )
 
 
 def _problem_for(sample: SampleDomain, error: InvalidCombination) -> Problem:
     problem = error.problems[0].copy()
-    if layout.stem(problem.path) != sample.name:
+    if config_files.stem(problem.path) != sample.name:
         problem.cause = f"for {sample.label}, {problem.cause}"
     return problem
 

@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vm_iopolicy.policy.runtime import layout
-from vm_iopolicy.policy.runtime.compiled import File, Position
+from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.runtime.compiled_types import File, Position
 from vm_iopolicy.policy.runtime.problems import Problem
 
 
@@ -19,16 +19,16 @@ class Reference(NamedTuple):
 
 def of(file: File) -> Iterator[Reference]:
     if file["profile"]:
-        yield Reference(layout.PROFILES, *file["profile"])
+        yield Reference(config_files.PROFILES, *file["profile"])
     for _, _, key, value, position in file["assignments"]:
         if key == "group" and value is not None:
-            yield Reference(layout.GROUPS, value, position)
+            yield Reference(config_files.GROUPS, value, position)
 
 
 def missing(file: File, reference: Reference, known: list[str], broken: str | None) -> Problem:
     """Describe a missing reference. `broken` is a file of that name with no valid version."""
     kind, name, position = reference
-    noun = "profile" if kind == layout.PROFILES else "group"
+    noun = "profile" if kind == config_files.PROFILES else "group"
     cause, hint = f"there is no {noun} {name!r}", f"create {kind}/{name}.yaml"
     if broken:
         cause, hint = f"the {noun} {name!r} is not valid", f"fix {broken}"

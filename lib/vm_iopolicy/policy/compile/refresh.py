@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from vm_iopolicy.policy.compile import worker, worker_main
-from vm_iopolicy.policy.runtime import cache, layout, policy_set
+from vm_iopolicy.policy.runtime import cache, config_files, policy_set
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import overflow, pause
 from vm_iopolicy.util import files
@@ -17,7 +17,7 @@ from vm_iopolicy.util.paths import Paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.compiled import Compiled
+    from vm_iopolicy.policy.runtime.compiled_types import Compiled
 
 LOCK_DEADLINE = worker.DEADLINE + 10
 RETRY_AFTER = 300.0
@@ -36,7 +36,7 @@ def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
         cached = cache.read(paths)
         if cached and is_current(cached):
             return cached.compiled
-        code, stamps = layout.code_fingerprint(), layout.files_fingerprint(paths.config)
+        code, stamps = config_files.code_fingerprint(), config_files.files_fingerprint(paths.config)
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=False)
             compiled = fresh.compiled
@@ -60,7 +60,7 @@ def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
 
 def accept(paths: Paths) -> Compiled:
     with _lock(paths):
-        code, stamps = layout.code_fingerprint(), layout.files_fingerprint(paths.config)
+        code, stamps = config_files.code_fingerprint(), config_files.files_fingerprint(paths.config)
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=True)
         except worker.WorkerFailed as error:
@@ -91,9 +91,9 @@ def _compile_for_cache(
     paths: Paths, code: bytes, stamps: bytes, accept: bool
 ) -> tuple[cache.Cached, bytes | None]:
     """`stamps` were taken before the files are read, so the next load sees an edit in between."""
-    folders, was_paused = layout.folder_stamps(paths.config), pause.current(paths)
+    folders, was_paused = config_files.folder_stamps(paths.config), pause.current(paths)
     compiled, record = _compile(paths, accept)
-    folders_changed = folders != layout.folder_stamps(paths.config)
+    folders_changed = folders != config_files.folder_stamps(paths.config)
     waits_for_resume = compiled["waiting"] and (was_paused or pause.current(paths))
     # In both cases the same files may give another result next time. Empty stamps force a compile.
     return cache.Cached(
@@ -116,15 +116,15 @@ def _previous_policy(paths: Paths, error: Refused) -> Compiled:
     compiled = cached.compiled if cached else policy_set.empty()
     failure = Problem(paths.config, 0, 0, error.message, "", error.hint, cached is not None)
     problems = [failure.pack()]
-    folder = os.path.join(paths.config, layout.DOMAINS)
+    folder = os.path.join(paths.config, config_files.DOMAINS)
     names: list[str] = []
     if compiled["host"].get("apply") != "manual":
         with contextlib.suppress(OSError):
-            names = layout.listing(folder, layout.SUFFIXES)
+            names = config_files.listing(folder, config_files.SUFFIXES)
     for name in names:
         path = os.path.join(folder, name)
-        if path not in compiled["files"] and layout.stem(path) not in compiled["blocked"]:
-            compiled["blocked"][layout.stem(path)] = path
+        if path not in compiled["files"] and config_files.stem(path) not in compiled["blocked"]:
+            compiled["blocked"][config_files.stem(path)] = path
             problems.append(Problem.of_file(path, error.message, error.hint).pack())
             compiled["generation"] = "stand-in"
     compiled["problems"] = list(dict.fromkeys(compiled["problems"] + problems))

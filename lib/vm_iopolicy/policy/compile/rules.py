@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 import jsonschema
 
-from vm_iopolicy.policy.compile.document import MAX_VALUES, Document, Route
-from vm_iopolicy.policy.runtime.compiled import File, Violation
+from vm_iopolicy.policy.compile.yaml_document import MAX_VALUES, Document, Route
+from vm_iopolicy.policy.runtime.compiled_types import File, Violation
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_DEPTH = 64

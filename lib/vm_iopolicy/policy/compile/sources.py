@@ -6,7 +6,7 @@ import codecs
 import os
 import stat
 
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_BYTES = 256 * 1024
@@ -23,17 +23,17 @@ def scan(config: str) -> tuple[Sources, list[str]]:
     """Return the same as `read_all`, and also the directories that do not exist."""
     found: Sources = {}
     missing = []
-    host = os.path.join(config, layout.HOST)
+    host = os.path.join(config, config_files.HOST)
     try:
-        paths = [host] if layout.HOST in os.listdir(config) else []
+        paths = [host] if config_files.HOST in os.listdir(config) else []
     except FileNotFoundError:
         return {}, [config]
     except OSError:
         paths = [host] if os.path.lexists(host) else []
-    for name, suffixes in layout.FOLDERS.items():
+    for name, suffixes in config_files.FOLDERS.items():
         folder = os.path.join(config, name)
         try:
-            entries = layout.policy_names(os.listdir(folder), suffixes)
+            entries = config_files.policy_names(os.listdir(folder), suffixes)
             paths += [os.path.join(folder, entry) for entry in entries]
         except OSError as error:
             if isinstance(error, FileNotFoundError) and not os.path.islink(folder):
@@ -49,8 +49,10 @@ def scan(config: str) -> tuple[Sources, list[str]]:
 
 
 def read_shipped() -> dict[str, str]:
-    names = layout.listing(layout.SHIPPED, layout.SUFFIXES)
-    return {path: read(path) for path in (os.path.join(layout.SHIPPED, name) for name in names)}
+    names = config_files.listing(config_files.SHIPPED, config_files.SUFFIXES)
+    return {
+        path: read(path) for path in (os.path.join(config_files.SHIPPED, name) for name in names)
+    }
 
 
 def read(path: str) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.policy.compile.document import Document, Route
+from vm_iopolicy.policy.compile.yaml_document import Document, Route
 from vm_iopolicy.policy.runtime import patterns
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
-from vm_iopolicy.policy.schema import forms, model, pydantic_compat
+from vm_iopolicy.policy.schema import model, pydantic_compat, value_forms
 from vm_iopolicy.policy.schema.pydantic_compat import BadValue, FieldError, Section
 
 MAX_PROBLEMS = 10
@@ -37,8 +37,8 @@ def _selector_errors(document: Document, root: type[Section]) -> Iterator[FieldE
         if not key.doc.selector or not isinstance(data.get(name), dict):
             continue
         globs = [selector for selector in data[name] if patterns.is_glob(selector[:100])]
-        if len(data[name]) > MAX_DEVICES or len(globs) > forms.MAX_GLOBS:
-            cause = f"more than {MAX_DEVICES} entries or {forms.MAX_GLOBS} globs"
+        if len(data[name]) > MAX_DEVICES or len(globs) > value_forms.MAX_GLOBS:
+            cause = f"more than {MAX_DEVICES} entries or {value_forms.MAX_GLOBS} globs"
             yield FieldError((name,), _BAD_SELECTOR, cause, "use wider globs")
         for selector in data[name]:
             try:
@@ -67,7 +67,7 @@ def _problem(document: Document, root: type[Section], error: FieldError) -> Prob
         value = document.data
         for step in route:
             value = value[step]
-        cause = f"{name or 'the file'} must hold keys and values, not {forms.show(value)}"
+        cause = f"{name or 'the file'} must hold keys and values, not {value_forms.show(value)}"
         hint = "write key: value on each line, with a space after the colon and no dash before"
         if document.from_command_line:
             hint = f"name one of its keys, as in {name}.KEY=VALUE"
@@ -84,7 +84,7 @@ def _problem(document: Document, root: type[Section], error: FieldError) -> Prob
 
 
 def _is_word_for_none(value: object) -> bool:
-    return str(value).lower() in (*forms.UNLIMITED, "0")
+    return str(value).lower() in (*value_forms.UNLIMITED, "0")
 
 
 def _unknown_key(document: Document, root: type[Section], route: Route) -> Problem:
@@ -98,9 +98,9 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
     word, valid = str(route[-1]), model.keys(section)
     meant = _keys_ending_in(word, root, str(route[0]))
     if meant and document.from_command_line:
-        hint = f"did you mean {forms.either(meant)}?"
+        hint = f"did you mean {value_forms.either(meant)}?"
     elif meant:
-        hint = f"it belongs at {forms.either(meant)}; check the indentation"
+        hint = f"it belongs at {value_forms.either(meant)}; check the indentation"
     elif word == "match" and section is root:
         hint = "only a file in domains.d has a match"
     elif word[:1].isdigit() or word[:1] == "^":
@@ -111,8 +111,8 @@ def _unknown_key(document: Document, root: type[Section], route: Route) -> Probl
         outer, _, inner = word[:60].partition(".")
         hint = f"each dot stands for a level: write {outer}: {{{inner.partition('.')[0]}: ...}}"
     else:
-        hint = forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
-    return document.problem(document.keys[route], f"unknown key {forms.show(word)}", hint)
+        hint = value_forms.suggest(word, valid) or f"the keys here are {', '.join(valid)}"
+    return document.problem(document.keys[route], f"unknown key {value_forms.show(word)}", hint)
 
 
 def _keys_ending_in(word: str, root: type[Section], top_key: str) -> list[str]:

@@ -11,7 +11,7 @@ import os
 import sys
 
 from vm_iopolicy.policy.compile import worker_main
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.util.errors import Refused
 
 TYPE_CHECKING = False
@@ -37,7 +37,7 @@ def call(job: str, *arguments: Any) -> Any:
     import subprocess
 
     search_path = [folder for folder in sys.path if os.path.isabs(folder)]
-    search_path.append(os.path.dirname(os.path.dirname(layout.CODE)))
+    search_path.append(os.path.dirname(os.path.dirname(config_files.CODE)))
     options = ["-IB" if sys.dont_write_bytecode else "-I"]
     # Both processes must decode file names in the same way.
     options += ["-Xutf8"] if sys.flags.utf8_mode else []

@@ -9,10 +9,10 @@ from vm_iopolicy.state import overflow
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.compiled import Compiled
+    from vm_iopolicy.policy.runtime.compiled_types import Compiled
     from vm_iopolicy.util.paths import Paths
 
-# Increase this with any change to `compiled.Compiled`, or to the types that it contains.
+# Increase this with any change to `compiled_types.Compiled`, or to the types that it contains.
 FORMAT = 4
 CHECKSUM = 4  # The length of the CRC that ends the file, in bytes.
 

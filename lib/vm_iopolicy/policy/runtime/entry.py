@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import File, Position
+    from vm_iopolicy.policy.runtime.compiled_types import File, Position
 
 # Lines and columns in files start at 1, so this position marks a value that an override set.
 OVERRIDE_POSITION = (0, 0)

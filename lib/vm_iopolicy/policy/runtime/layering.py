@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from vm_iopolicy.policy.overrides.records import Override
-    from vm_iopolicy.policy.runtime.compiled import File
+    from vm_iopolicy.policy.runtime.compiled_types import File
 
     # A section and a selector, as in an Assignment.
     Scope = tuple[str, str]
@@ -45,9 +45,9 @@ def final_entries(
                 continue
             entry = Entry(value, file, position, depth)
             if entry.is_override:
-                from vm_iopolicy.policy.runtime import overlay
+                from vm_iopolicy.policy.runtime import override_merge
 
-                overlay.apply(entries, key, entry, patterns.is_glob(selector), manual or {})
+                override_merge.apply(entries, key, entry, patterns.is_glob(selector), manual or {})
             else:
                 entries[key] = entry
     return entries

@@ -6,7 +6,7 @@ from vm_iopolicy.util.units import GIB
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.settings import Limit
+    from vm_iopolicy.policy.runtime.setting_types import Limit
 
 # QEMU's THROTTLE_VALUE_MAX, which also bounds a burst's rate times its length.
 QEMU_MAXIMUM = 10**15

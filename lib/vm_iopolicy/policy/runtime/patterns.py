@@ -7,7 +7,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.compiled import Rank
+    from vm_iopolicy.policy.runtime.compiled_types import Rank
 
 # How specific a match is, from the least: "*", another glob, a name in a list, a single name.
 EVERYTHING, GLOB, LISTED, SINGLE = range(4)

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from typing import Any
 
     from vm_iopolicy.policy.overrides.records import Override
-    from vm_iopolicy.policy.runtime.compiled import Compiled, File, Rank, Violation
+    from vm_iopolicy.policy.runtime.compiled_types import Compiled, File, Rank, Violation
     from vm_iopolicy.policy.runtime.glob_index import GlobIndex
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import GroupIo, HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import GroupIo, HostSettings
 
     # Takes the text of each rule by its path, and a policy's document.
     RuleChecker = Callable[[dict[str, str], dict[str, Any]], list[Violation]]

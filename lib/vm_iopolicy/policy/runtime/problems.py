@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from vm_iopolicy.policy.runtime.compiled import PackedProblem, Position
+    from vm_iopolicy.policy.runtime.compiled_types import PackedProblem, Position
 
 EXCERPT_WIDTH = 100
 

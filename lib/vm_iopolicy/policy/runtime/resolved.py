@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
-    from vm_iopolicy.policy.runtime.compiled import File
-    from vm_iopolicy.policy.runtime.settings import (
+    from vm_iopolicy.policy.runtime.compiled_types import File
+    from vm_iopolicy.policy.runtime.setting_types import (
         DiskSettings,
         DomainSettings,
         GroupIo,
@@ -180,9 +180,9 @@ class Policy:
     def _consistent(self, all_entries: dict[str, Entry]) -> dict[str, Entry]:
         entries = present(all_entries)
         if self._overrides_win and any(entry.is_override for entry in entries.values()):
-            from vm_iopolicy.policy.runtime import overlay
+            from vm_iopolicy.policy.runtime import override_merge
 
-            return overlay.drop_contradictions(entries)
+            return override_merge.drop_contradictions(entries)
         contradictions.check(entries)
         return entries
 

@@ -9,10 +9,10 @@ import typing
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
 
-from vm_iopolicy.policy.runtime import layout
-from vm_iopolicy.policy.schema import forms, values
-from vm_iopolicy.policy.schema.forms import Bandwidth, Cpus, Duration, Match, Name, Rate
+from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.schema import value_forms, values
 from vm_iopolicy.policy.schema.pydantic_compat import Section, public_name
+from vm_iopolicy.policy.schema.value_forms import Bandwidth, Cpus, Duration, Match, Name, Rate
 
 
 class Doc(NamedTuple):
@@ -37,7 +37,7 @@ class Rates(Section):
 
 class FixedLimit(Rates):
     request_size: Annotated[
-        forms.RequestSize | None,
+        value_forms.RequestSize | None,
         Doc(
             "A larger request counts as several requests of this size. This key needs an IOPS "
             "limit."
@@ -155,7 +155,7 @@ class Disk(Section):
         ),
     ] = None
     read_ahead: Annotated[
-        forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.")
+        value_forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.")
     ] = None
     backing: Annotated[
         values.Backing | None,
@@ -295,7 +295,7 @@ class HostDisk(Section):
         ),
     ] = None
     latency: Annotated[
-        forms.Latency | None,
+        value_forms.Latency | None,
         Doc(
             "The time that nine in ten requests may spend in the disk. To keep to it, the requests "
             "of busy guests wait before they reach the disk."
@@ -337,7 +337,7 @@ class HostDatastore(Section):
         ),
     ] = None
     latency: Annotated[
-        forms.Latency | None,
+        value_forms.Latency | None,
         Doc(
             "The latency above which the datastore is congested. Hosts that share it should state "
             "the same. Default: learnt from its latency while it is quiet."
@@ -396,17 +396,17 @@ class Host(Versioned):
 
 
 MODELS: dict[str, type[Section]] = {
-    layout.DOMAINS: Domain,
-    layout.PROFILES: Profile,
-    layout.GROUPS: Group,
-    layout.HOST: Host,
+    config_files.DOMAINS: Domain,
+    config_files.PROFILES: Profile,
+    config_files.GROUPS: Group,
+    config_files.HOST: Host,
 }
 
 
 class Key(NamedTuple):
     doc: Doc
     # The type of the value. If the key has a selector, this is the type of each member.
-    holds: type[Section] | type[forms.Form]
+    holds: type[Section] | type[value_forms.Form]
     required: bool
 
 

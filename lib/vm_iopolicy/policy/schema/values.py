@@ -1,4 +1,4 @@
-"""The numbers, words and names that particular keys accept. Their base classes are in `forms`."""
+"""The numbers, words and names that particular keys accept. They build on `value_forms`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 from typing import Any, ClassVar
 
 from vm_iopolicy.policy.runtime.limit_rates import QEMU_MAXIMUM
-from vm_iopolicy.policy.schema import forms, units
-from vm_iopolicy.policy.schema.forms import OFF, ON, Choice, Count, Cpus, Form, Name, Whole
+from vm_iopolicy.policy.schema import units, value_forms
 from vm_iopolicy.policy.schema.pydantic_compat import BadValue
+from vm_iopolicy.policy.schema.value_forms import OFF, ON, Choice, Count, Cpus, Form, Name, Whole
 from vm_iopolicy.util import datastore_uris
 
 
@@ -171,14 +171,14 @@ class DatastoreMatch(Form):
         if value.startswith("/"):
             return os.path.normpath(value)
         if not datastore_uris.is_uri(value):
-            cause = f"{forms.show(value)} is not an absolute path"
+            cause = f"{value_forms.show(value)} is not an absolute path"
             raise BadValue(cause, "start a path with /, or write a URI such as nfs://SERVER")
         if (scheme := datastore_uris.scheme_of(value)) not in datastore_uris.SCHEMES:
             known = (
                 f"write nfs://SERVER for NFS; the schemes are {', '.join(datastore_uris.SCHEMES)}"
             )
-            hint = forms.suggest(scheme, datastore_uris.SCHEMES) or known
-            raise BadValue(f"unknown URI scheme {forms.show(scheme)}", hint)
+            hint = value_forms.suggest(scheme, datastore_uris.SCHEMES) or known
+            raise BadValue(f"unknown URI scheme {value_forms.show(scheme)}", hint)
         if not (found := datastore_uris.id_of(value)):
             hint = "write it as in nfs://SERVER, iscsi://SERVER, rbd:POOL or gluster:VOLUME"
             raise BadValue(f"the {scheme} URI names no server or pool", hint)

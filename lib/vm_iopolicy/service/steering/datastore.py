@@ -6,7 +6,7 @@ import math
 import time
 from typing import NamedTuple
 
-from vm_iopolicy.engine.qos.steered import (
+from vm_iopolicy.engine.qos.steered_datastores import (
     DatastoreReport,
     Participant,
     ParticipantReport,

@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine.qos import steered
-from vm_iopolicy.engine.qos.steered import DatastoreReport, SteeredDatastore
+from vm_iopolicy.engine.qos import steered_datastores
+from vm_iopolicy.engine.qos.steered_datastores import DatastoreReport, SteeredDatastore
 from vm_iopolicy.governor.cycle import Cycle, SteeredMember
 from vm_iopolicy.governor.steering.records import Rate
 from vm_iopolicy.host import datastore_counters, kernel
@@ -138,7 +138,7 @@ class Steering:
             )
 
     def report(self) -> None:
-        path = kernel.path(steered.REPORT)
+        path = kernel.path(steered_datastores.REPORT)
         if not self._entries:
             files.remove(path)
             return
@@ -150,7 +150,7 @@ class Steering:
         if is_written and report == self._last_report:
             os.utime(path)
         else:
-            files.write_record(path, steered.REPORT_VERSION, {"datastores": report})
+            files.write_record(path, steered_datastores.REPORT_VERSION, {"datastores": report})
         self._last_report = report
 
     def lapse(self) -> None:

@@ -3,7 +3,7 @@
 from tests.fakes.xl import Disk
 from tests.unit.hypervisors.xen import weighted_dom0
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import steered
+from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.host.block import disks
 
 dom0 = weighted_dom0.dom0
@@ -17,7 +17,7 @@ def steer(site, path):
 def caps(site):
     return {
         guest["name"]: (guest["weight"], [(d["device"], d["cgroup"]) for d in guest["disks"]])
-        for each in steered.datastores(Ledger(site.paths))
+        for each in steered_datastores.datastores(Ledger(site.paths))
         for guest in each.participants
     }
 

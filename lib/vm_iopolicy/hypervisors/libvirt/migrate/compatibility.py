@@ -22,7 +22,7 @@ from vm_iopolicy.util.units import round_size
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 
 def incompatibilities(

@@ -29,7 +29,7 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import DiskSettings
+    from vm_iopolicy.policy.runtime.setting_types import DiskSettings
 
 DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 # libvirt counts network rates in units of 1000 bytes per second.

@@ -21,7 +21,7 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 # Tuning of QEMU's main loop that we do not copy to an iothread, and the equivalent for an iothread.
 MAIN_LOOP_TUNING = {

@@ -35,7 +35,7 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vm_iopolicy.host.block.disks import Disk
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.settings import DiskSettings, Io
+    from vm_iopolicy.policy.runtime.setting_types import DiskSettings, Io
 
 GROUP = "vm-iopolicy"
 KINDS_OUTSIDE_QEMU = ("vhostuser", "vhostvdpa")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.policy.compile import validation
-from vm_iopolicy.policy.compile.document import Document, Route
-from vm_iopolicy.policy.runtime import contradictions, layering, layout, patterns
-from vm_iopolicy.policy.runtime.compiled import Assignment, File, Position, Rank
+from vm_iopolicy.policy.compile.yaml_document import Document, Route
+from vm_iopolicy.policy.runtime import config_files, contradictions, layering, patterns
+from vm_iopolicy.policy.runtime.compiled_types import Assignment, File, Position, Rank
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 from vm_iopolicy.policy.schema import model, values
 from vm_iopolicy.policy.schema.pydantic_compat import Section
@@ -16,18 +16,18 @@ from vm_iopolicy.policy.schema.pydantic_compat import Section
 
 def translate(path: str, text: str) -> File:
     """Validate a file's text and return its assignments. Raises Invalid."""
-    if layout.kind(path) == layout.GROUPS:
+    if config_files.kind(path) == config_files.GROUPS:
         _check_group_name(path)
     return translate_document(Document(path, text))
 
 
 def translate_document(document: Document) -> File:
-    kind = layout.kind(document.path)
+    kind = config_files.kind(document.path)
     data = validation.validate(document, model.MODELS[kind])
     data.pop("version", None)
-    matches = _patterns(document, data) if kind == layout.DOMAINS else []
+    matches = _patterns(document, data) if kind == config_files.DOMAINS else []
     profile = data.pop("profile", None)
-    if kind == layout.HOST:
+    if kind == config_files.HOST:
         _check_matches(document, data.get("datastores") or {})
         assignments = [
             ("", "", key, value, document.keys[key,]) for key, value in _without_nulls(data).items()
@@ -42,7 +42,7 @@ def translate_document(document: Document) -> File:
         "assignments": assignments,
         "warnings": [_blank_warning(document, route).pack() for route in document.blanks[:10]],
     }
-    if kind != layout.HOST:
+    if kind != config_files.HOST:
         for scope in layering.scopes([file]):
             entries = layering.present(layering.scope_entries([file], scope))
             contradictions.check(entries, complete=False)
@@ -51,7 +51,7 @@ def translate_document(document: Document) -> File:
 
 def _check_group_name(path: str) -> None:
     try:
-        values.GroupName.parse(layout.stem(path))
+        values.GroupName.parse(config_files.stem(path))
     except ValueError:
         cause = "the file's name cannot be a group's name"
         raise Invalid(Problem.of_file(path, cause, values.GroupName.hint)) from None
@@ -81,7 +81,7 @@ def _patterns(document: Document, data: dict[str, Any]) -> list[tuple[str, Rank]
 
     match = data.pop("match", None)
     if match is None:
-        return [literal(layout.stem(document.path), patterns.SINGLE)]
+        return [literal(config_files.stem(document.path), patterns.SINGLE)]
     level = patterns.LISTED if isinstance(match, list) else patterns.SINGLE
     return [
         (name, patterns.glob_rank(name)) if patterns.is_glob(name) else literal(name, level)

@@ -1,15 +1,15 @@
-"""Parses the KEY=VALUE arguments of `vm-iopolicy override`, with the same checks as for a file."""
+"""Parses and checks the KEY=VALUE arguments of `vm-iopolicy override`, as strictly as a file."""
 
 from __future__ import annotations
 
 import json
 from typing import Any
 
-from vm_iopolicy.policy.compile import translation, validation
-from vm_iopolicy.policy.compile.document import Document
+from vm_iopolicy.policy.compile import file_assignments, validation
+from vm_iopolicy.policy.compile.yaml_document import Document
 from vm_iopolicy.policy.overrides import partial_limits
 from vm_iopolicy.policy.overrides.records import Override
-from vm_iopolicy.policy.runtime import layering, layout, patterns
+from vm_iopolicy.policy.runtime import config_files, layering, patterns
 from vm_iopolicy.policy.runtime.policy_set import PolicySet, describe
 from vm_iopolicy.policy.runtime.problems import Invalid
 from vm_iopolicy.policy.runtime.resolved import Policy
@@ -17,7 +17,7 @@ from vm_iopolicy.policy.schema import model
 from vm_iopolicy.util.errors import Refused
 
 # An override is validated as if it were this file.
-PATH = f"{layout.DOMAINS}/override.json"
+PATH = f"{config_files.DOMAINS}/override.json"
 FILE_ONLY_KEYS = ("match", "profile", "version")
 MERGED_KEYS = ("limit", "burst")
 EXAMPLE = "write each setting as in io.weight=10 or disks.vda.limit.iops=200"
@@ -111,9 +111,9 @@ def _assignments(route: list[str], text: str) -> list[tuple[Any, ...]]:
     document = Document(PATH, json.dumps(data, ensure_ascii=False), from_command_line=True)
     depth = 3 if route[0] == "disks" else 2
     if len(route) <= depth or route[depth - 1] not in MERGED_KEYS:
-        return [item[:4] for item in translation.translate_document(document)["assignments"]]
+        return [item[:4] for item in file_assignments.translate_document(document)["assignments"]]
     # A part of a limit need not be a valid limit by itself.
-    value = validation.validate(document, model.MODELS[layout.DOMAINS])
+    value = validation.validate(document, model.MODELS[config_files.DOMAINS])
     for _ in route:
         (value,) = value.values()
     if isinstance(value, dict):

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vm_iopolicy.policy import spelling
-from vm_iopolicy.policy.compile import sources, translation
-from vm_iopolicy.policy.runtime import layout, setting_table
-from vm_iopolicy.policy.schema import forms, model, values
+from vm_iopolicy.policy.compile import file_assignments, sources
+from vm_iopolicy.policy.runtime import config_files, setting_table
+from vm_iopolicy.policy.schema import model, value_forms, values
 from vm_iopolicy.policy.schema.pydantic_compat import Section
 
 HYPERVISORS: tuple[setting_table.Hypervisor, ...] = ("libvirt", "xen")
@@ -24,7 +24,7 @@ class ValueKind(NamedTuple):
     """A kind of value, such as a size, with examples of how to write it."""
 
     name: str
-    form: type[forms.Form]
+    form: type[value_forms.Form]
     spellings: tuple[str, ...]  # Different ways to write the same value.
     note: str
 
@@ -38,30 +38,33 @@ KINDS = [
     ),
     ValueKind(
         "Bandwidth",
-        forms.Bandwidth,
+        value_forms.Bandwidth,
         ("200MB/s", "200 MB/s", "200mb", "0.2GB/s", "1600Mbit/s"),
         "kB, MB and GB are powers of 1000; KiB, MiB and GiB of 1024. A bare number is bytes per "
         "second. 200M, 200Mb/s and 200mbps are refused as unclear.",
     ),
     ValueKind(
         "Network rate",
-        forms.Rate,
+        value_forms.Rate,
         ("100Mbit/s", "100mbit", "100Mbps", "12.5MB/s"),
         "A bare number is bits per second. 100M and 100mbps are refused: they may mean bytes.",
     ),
     ValueKind(
         "Size",
-        forms.ReadAhead,
+        value_forms.ReadAhead,
         ("2M", "2MiB", "2mb", "2048K"),
         "Always powers of 1024, and with a unit. Read-ahead is a multiple of 4K.",
     ),
     ValueKind(
-        "Duration", forms.Duration, ("120", "120s", "2m", "2 min"), "Whole seconds; h is hours."
+        "Duration",
+        value_forms.Duration,
+        ("120", "120s", "2m", "2 min"),
+        "Whole seconds; h is hours.",
     ),
-    ValueKind("Latency", forms.Latency, ("20ms", "0.02s", "20000us"), "Always with a unit."),
+    ValueKind("Latency", value_forms.Latency, ("20ms", "0.02s", "20000us"), "Always with a unit."),
     ValueKind(
         "CPUs",
-        forms.Cpus,
+        value_forms.Cpus,
         ("2-3", "2,3", "[2, 3]", "1-3,^1"),
         "Within braces a comma ends the value, so use a list there.",
     ),
@@ -88,7 +91,7 @@ class KeyEntry(NamedTuple):
 def note(kind: ValueKind) -> str:
     """Return the kind's note, with its range if it is a quantity."""
     form = kind.form
-    if not issubclass(form, forms.Quantity):
+    if not issubclass(form, value_forms.Quantity):
         return kind.note
     lowest, highest = (spelling.setting(form.key, end) for end in (form.lowest, form.highest))
     return f"{kind.note} From {lowest} to {highest}."
@@ -133,6 +136,6 @@ def _takes_effect(root: type[Section], route: str, hypervisor: setting_table.Hyp
 def profiles() -> Iterator[tuple[str, list[str]]]:
     """Yield the name and the settings of each shipped profile."""
     for path, text in sources.read_shipped().items():
-        assignments = translation.translate(path, text)["assignments"]
+        assignments = file_assignments.translate(path, text)["assignments"]
         settings = [f"{key}: {spelling.setting(key, value)}" for _, _, key, value, _ in assignments]
-        yield layout.stem(path), settings
+        yield config_files.stem(path), settings

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from vm_iopolicy.policy.compile.sources import position_after
-from vm_iopolicy.policy.runtime import layout
-from vm_iopolicy.policy.runtime.compiled import Position
+from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.runtime.compiled_types import Position
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_DEPTH = 32
@@ -65,7 +65,7 @@ class Document:
             cause = f"the control character U+{ord(control[0]):04X} is not allowed"
             position = position_after(self.text[: control.start()])
             raise Invalid(self.problem(position, cause, "save the file as plain UTF-8 text"))
-        text = _json_as_yaml(self.text) if self.path.endswith(layout.JSON) else self.text
+        text = _json_as_yaml(self.text) if self.path.endswith(config_files.JSON) else self.text
         self._parser = _LOADER(text)
         roots = []
         try:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.policy.runtime import layout
+from vm_iopolicy.policy.runtime import config_files
 from vm_iopolicy.util.paths import Paths, file_name
 
 TYPE_CHECKING = False
@@ -31,7 +31,7 @@ def pack(policy: Policy) -> dict[str, str]:
     return {
         "/".join(path.split("/")[-2:]): text
         for path, text in policy.texts.items()
-        if not path.startswith(f"{layout.SHIPPED}/")
+        if not path.startswith(f"{config_files.SHIPPED}/")
     }
 
 
@@ -47,12 +47,15 @@ def unpack(config: str, folder: str, texts: dict[str, str]) -> None:
 
     for path, text in texts.items():
         kind, _, file = path.partition("/")
-        is_plain = "/" not in file and file.endswith(layout.SUFFIXES)
-        if kind not in (layout.DOMAINS, layout.PROFILES, layout.GROUPS) or not is_plain:
+        is_plain = "/" not in file and file.endswith(config_files.SUFFIXES)
+        if (
+            kind not in (config_files.DOMAINS, config_files.PROFILES, config_files.GROUPS)
+            or not is_plain
+        ):
             raise Refused(f"{path!r} is not the name of a policy file")
         files.write_atomically(os.path.join(folder, path), text.encode())
-    if os.path.isdir(rules := os.path.join(config, layout.RULES)):
-        os.symlink(rules, os.path.join(folder, layout.RULES))
+    if os.path.isdir(rules := os.path.join(config, config_files.RULES)):
+        os.symlink(rules, os.path.join(folder, config_files.RULES))
 
 
 def discard(paths: Paths, name: str) -> None:
