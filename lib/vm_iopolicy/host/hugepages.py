@@ -1,4 +1,4 @@
-"""Reads and resizes the hugepage pools of each NUMA node."""
+"""Reads and resizes each NUMA node's hugepage pools, and finds the memory that is left for them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Identifies processes, so that a later process with the same id is not mistaken for one."""
+"""Identifies processes, and has the base classes of the knobs for a process and its threads.
+
+A process is known by its id and its start time, so a later one with that id is not mistaken for it.
+"""
 
 from __future__ import annotations
 

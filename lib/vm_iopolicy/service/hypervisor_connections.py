@@ -66,10 +66,9 @@ class Connections:
     def config_folders(self, host: HostSettings) -> list[str]:
         if not self._xen:
             return []
-        from vm_iopolicy.hypervisors.xen import driver
         from vm_iopolicy.hypervisors.xen.xl import config_files
 
-        return config_files.watched(driver.config_folders(host))
+        return config_files.watched(config_files.folders_of(host))
 
     def stop(self) -> None:
         if self._thread_watcher:

@@ -1,4 +1,7 @@
-"""Formats sizes and rates. Only `round_size` rounds: the other texts parse to the same value."""
+"""The units of sizes and rates, and their texts.
+
+Of the texts, only that of `round_size` is rounded. The others parse to the same value.
+"""
 
 SECTOR = 512
 MIB, GIB = 1 << 20, 1 << 30

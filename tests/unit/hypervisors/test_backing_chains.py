@@ -8,8 +8,7 @@ from tests.fakes.disks import FakeDisks
 from tests.unit.hypervisors.libvirt.xml_bench import disk, domain
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups
-from vm_iopolicy.hypervisors.xen.guest_devices import TAP, XenDisk
+from vm_iopolicy.hypervisors.xen.guest_devices import TAP, XenDisk, as_guest_disk
 
 
 @pytest.fixture
@@ -87,7 +86,7 @@ def test_a_volume_that_qemu_reaches_itself_has_the_uri_of_its_pool(fake, kind, m
 
 def test_xens_qdisk_follows_headers_and_uris(fake):
     def layers(target, image_format):
-        found = guest_cgroups.describe(XenDisk("xvda", target, TAP, image_format), True)
+        found = as_guest_disk(XenDisk("xvda", target, TAP, image_format), True)
         return [layer.source for layer in found.layers()]
 
     top = qcow2(fake.root / "top", "/base")

@@ -22,10 +22,15 @@ from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices
-from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups, identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.driver import config_folders
-from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, LOOP, TAP, GuestDevices
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    ELSEWHERE,
+    LOOP,
+    TAP,
+    GuestDevices,
+    as_guest_disk,
+)
 from vm_iopolicy.hypervisors.xen.migrate.manifest import DEFAULT_BRIDGE
 from vm_iopolicy.hypervisors.xen.xl import config_files, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config
@@ -44,7 +49,7 @@ DEFAULT_MEMORY = 32  # MiB
 
 def hypervisor(files: PolicySet) -> HypervisorFacts:
     require_root("xenstore")
-    folders = config_folders(files.host)
+    folders = config_files.folders_of(files.host)
     found = config_files.scan(folders)
     configs = {config.name or "": config for config in reversed(found.configs)}
     autostarted = {
@@ -160,7 +165,7 @@ def _disk(
         "none" if direct else "writeback",
         disk.writable,
         has_read_ahead_policy="read_ahead" in policies.disk_settings(policy, disk.name),
-        described=guest_cgroups.describe(disk, direct),
+        described=as_guest_disk(disk, direct),
         is_qdisk=disk.backing == guest_devices.TAP,
     )
 

@@ -20,7 +20,7 @@ CACHED_BY_BTRFS = "btrfs still caches the writes, because the file has checksums
 
 def read_obstacle(path: str | None) -> str | None:
     """Return why a file cannot be opened with direct I/O at all."""
-    return None if disks.opens_direct(path) else f"the filesystem of {path} has no direct I/O"
+    return None if opens_direct(path) else f"the filesystem of {path} has no direct I/O"
 
 
 def write_obstacle(path: str | None) -> str | None:
@@ -52,6 +52,16 @@ def size_obstacle(path: str | None) -> str | None:
 def writes_are_cached(path: str | None) -> bool:
     """Return whether the filesystem turns direct writes to this file into cached ones."""
     return _btrfs_caches_writes() and _has_checksums(path)
+
+
+def opens_direct(path: str | None) -> bool:
+    """Return False for a file that cannot be opened with direct I/O, which would fail a start."""
+    if path and disks.is_file(path):
+        try:
+            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
+        except OSError as error:
+            return error.errno != errno.EINVAL
+    return True
 
 
 def _has_checksums(path: str | None) -> bool:

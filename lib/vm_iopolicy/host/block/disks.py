@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 
@@ -93,16 +92,6 @@ def physical() -> list[Disk]:
 def is_file(path: str) -> bool:
     """Like os.path.isfile, but return False instead of waiting for a server that has hung."""
     return not hung_mount(path) and os.path.isfile(path)
-
-
-def opens_direct(path: str | None) -> bool:
-    """Return False for a file that cannot be opened with direct I/O, which would fail a start."""
-    if path and is_file(path):
-        try:
-            os.close(os.open(path, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK))
-        except OSError as error:
-            return error.errno != errno.EINVAL
-    return True
 
 
 def loop_image(name: str) -> str | None:

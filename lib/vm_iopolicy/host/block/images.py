@@ -1,4 +1,4 @@
-"""Finds the other files that a qcow2 image names: its backing files and its external data file."""
+"""Reads disk images without waiting for hung storage, and follows a qcow2's backing chain."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads the kernel's I/O counters, by block device and by cgroup."""
+"""Reads the kernel's I/O counters by block device and by cgroup, and turns them into rates."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Switches direct I/O on a Xen guest's qdisk (a disk that QEMU serves) through QEMU's monitor.
+"""Talks to the QEMU that serves a Xen guest's qdisks, and switches their direct I/O.
 
 xl's own option, direct-io-safe, also requires native AIO. Debian builds Xen's QEMU without that, so
 the guest would start with a disk that does not work.

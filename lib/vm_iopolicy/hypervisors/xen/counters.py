@@ -10,9 +10,16 @@ from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import enforce
-from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups, identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    LOOP,
+    PHY,
+    TAP,
+    GuestDevices,
+    XenDisk,
+    as_guest_disk,
+)
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
@@ -46,7 +53,7 @@ class BackendCounters:
 
     def describe(self) -> Guest:
         machine = self._machine
-        described = [guest_cgroups.describe(disk, self._is_direct(disk)) for disk in machine.disks]
+        described = [as_guest_disk(disk, self._is_direct(disk)) for disk in machine.disks]
         cgroup = next(filter(None, map(self._backend_cgroup, machine.disks)), None)
         return Guest(
             self.name, self.instance, described, scope=cgroup and cgroup.rpartition("/")[0]

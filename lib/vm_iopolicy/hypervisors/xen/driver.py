@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Partial, UpdateJournal
 from vm_iopolicy.hypervisors.xen import enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 
-def config_folders(host: HostSettings) -> list[str]:
-    return host.get("xen", {}).get("configs", [*map(kernel.path, config_files.DEFAULT)])
-
-
 class Xen:
     title = "Xen"
     listing = "xl list shows those that run; host.yaml's xen.configs says where configs are"
@@ -44,7 +40,7 @@ class Xen:
         for instance in running:
             instances.setdefault(instance.name, []).append(instance)
         configs: dict[str, list[Config]] = {}
-        for config in config_files.scan(config_folders(host)).configs:
+        for config in config_files.scan(config_files.folders_of(host)).configs:
             configs.setdefault(config.name or "", []).append(config)
         return [
             XenDomain(name, instances.get(name, []), configs.get(name, []))
@@ -55,7 +51,7 @@ class Xen:
         return None
 
     def warnings(self, policies: PolicySet) -> list[str]:
-        found = config_files.scan(config_folders(policies.host))
+        found = config_files.scan(config_files.folders_of(policies.host))
         return [error for _, error in found.broken] + [
             f"{config.origin}: {warning}"
             for config in found.configs

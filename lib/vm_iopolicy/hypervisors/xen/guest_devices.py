@@ -9,6 +9,9 @@ import os
 import stat
 from typing import TYPE_CHECKING, NamedTuple
 
+from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.host import kernel
+from vm_iopolicy.host.block.disks import loop_image
 from vm_iopolicy.host.block.mounts import hung_mount
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
@@ -111,6 +114,30 @@ def of_config(config: Config) -> GuestDevices:
     ]
     disks = [_of_spec(spec, config) for spec in config.disks]
     return GuestDevices(config.name or "", config.is_hvm, disks, nics)
+
+
+def as_guest_disk(disk: XenDisk, direct: bool) -> GuestDisk:
+    path = _path_of(disk)
+    found = GuestDisk(disk.name, path, "remote", disk.removable, direct, format=disk.format)
+    if disk.backing != TAP or not disk.target:
+        return found
+    if path:
+        return found._replace(continues_in=(path, disk.format))
+    from vm_iopolicy.util import datastore_uris
+
+    return found._replace(uri=datastore_uris.id_of(datastore_uris.from_qemu(disk.target)))
+
+
+def _path_of(disk: XenDisk) -> str | None:
+    """Return the file or device in dom0 that holds the disk, if that is known."""
+    if disk.backing == ELSEWHERE:
+        return None
+    if disk.device:
+        image = loop_image(disk.device)
+        if image and not image.endswith(" (deleted)"):
+            return image
+        return kernel.path(f"/dev/{disk.device}")
+    return disk.target if disk.target.startswith("/") else None
 
 
 def _is_remote(backend: str | None) -> bool:

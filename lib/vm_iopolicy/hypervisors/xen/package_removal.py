@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import decode
 from vm_iopolicy.policy import store
@@ -20,7 +19,7 @@ FOLDERS = "xen-config-folders"
 def revert_all(paths: Paths) -> Iterator[str]:
     """Yield each edit that remains. This needs no hypervisor: the host may run without Xen."""
     host = store.load(paths).host
-    named = config_folders(host)
+    named = config_files.folders_of(host)
     found = config_files.scan(named)
     for path, problem in found.broken:
         with suppress(OSError), open(path, "rb") as file:

@@ -22,7 +22,15 @@ from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.hypervisors import redact, unhandled_keys
 from vm_iopolicy.hypervisors.xen import disk_requirements
 from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups
-from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, PHY, TAP, GuestDevices, XenDisk, XenNic
+from vm_iopolicy.hypervisors.xen.guest_devices import (
+    LOOP,
+    PHY,
+    TAP,
+    GuestDevices,
+    XenDisk,
+    XenNic,
+    as_guest_disk,
+)
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Refused
@@ -314,7 +322,7 @@ def _guest_of(
     machine: GuestDevices, direct: dict[str, bool], cgroup: str | None, group: str | None
 ) -> Guest:
     described = [
-        guest_cgroups.describe(disk, direct[disk.name])
+        as_guest_disk(disk, direct[disk.name])
         for disk in machine.disks
         # The device behind another script's disk is unknown until that script has run.
         if disk.device or not disk.script

@@ -1,4 +1,4 @@
-"""Describes the start of a Xen domain for `actions.admit`."""
+"""Checks a starting Xen domain's requirements, so that `actions.admit` can admit or refuse it."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from vm_iopolicy.hypervisors import failed_starts
-from vm_iopolicy.hypervisors.xen import driver, enforce
+from vm_iopolicy.hypervisors.xen import enforce
 from vm_iopolicy.hypervisors.xen.dom0 import identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.xl import config_files, undo_comment
@@ -100,7 +100,7 @@ class StartMonitor:
 
     def _edits(self, start: _Start) -> Iterator[str]:
         host = policy_store.load(self._paths).host
-        for config in config_files.scan(driver.config_folders(host)).configs:
+        for config in config_files.scan(config_files.folders_of(host)).configs:
             if config.name != start.name:
                 continue
             with suppress(Refused):

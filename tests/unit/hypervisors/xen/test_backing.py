@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes.xen_host import QEMU
 from tests.fakes.xl import Disk
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.host.block import direct_io
 from vm_iopolicy.hypervisors.xen.xl import disk_spec
 from vm_iopolicy.hypervisors.xen.xl.config import Config
 
@@ -112,7 +112,7 @@ def test_direct_io_is_not_asked_of_storage_that_has_none(site, monkeypatch, kind
     if cause == "4096-byte":
         site.host.set("sda", "queue/logical_block_size", 4096)
     else:
-        monkeypatch.setattr(disks, "opens_direct", lambda _: False)
+        monkeypatch.setattr(direct_io, "opens_direct", lambda _: False)
     config = site.config(SPECS[kind].format(image=site.image))
     site.policy("disks: {xvda: {cache: none}}\n")
     site.apply()

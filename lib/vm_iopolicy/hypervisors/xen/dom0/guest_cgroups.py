@@ -8,10 +8,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE, State
-from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import hierarchy, io_max
 from vm_iopolicy.hypervisors import redact
@@ -23,6 +21,7 @@ from vm_iopolicy.hypervisors.xen.guest_devices import (
     TAP,
     GuestDevices,
     XenDisk,
+    as_guest_disk,
 )
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util.knob import Target
@@ -62,7 +61,7 @@ class CgroupPlacement:
         limits, requirements = {}, []
         for disk in (disk for disk in self._guest.disks if "limit" in settings[disk.name]):
             limit = settings[disk.name]["limit"]
-            rates, unsized = shared_limits.sized(limit, [describe(disk, direct[disk.name])])
+            rates, unsized = shared_limits.sized(limit, [as_guest_disk(disk, direct[disk.name])])
             if rates or not unsized:
                 limits[disk.name] = rates
             if unsized:
@@ -163,30 +162,6 @@ class CgroupPlacement:
         others = ", ".join(other.name for other in sharing if other is not disk)
         effect = "are held to the sum of their limits" if total else "cannot be limited separately"
         return targets, f"it shares {device.name} with {others} under QEMU, and they {effect}"
-
-
-def describe(disk: XenDisk, direct: bool) -> GuestDisk:
-    path = path_of(disk)
-    found = GuestDisk(disk.name, path, "remote", disk.removable, direct, format=disk.format)
-    if disk.backing != TAP or not disk.target:
-        return found
-    if path:
-        return found._replace(continues_in=(path, disk.format))
-    from vm_iopolicy.util import datastore_uris
-
-    return found._replace(uri=datastore_uris.id_of(datastore_uris.from_qemu(disk.target)))
-
-
-def path_of(disk: XenDisk) -> str | None:
-    """Return the file or device in dom0 that holds the disk, if that is known."""
-    if disk.backing == ELSEWHERE:
-        return None
-    if disk.device:
-        image = disks.loop_image(disk.device)
-        if image and not image.endswith(" (deleted)"):
-            return image
-        return kernel.path(f"/dev/{disk.device}")
-    return disk.target if disk.target.startswith("/") else None
 
 
 def _roundings(disk: XenDisk, limit: dict[str, int]) -> list[str]:

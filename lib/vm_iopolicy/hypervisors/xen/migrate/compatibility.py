@@ -1,4 +1,4 @@
-"""Checks whether this host could run a Xen guest from another host. It changes nothing."""
+"""Checks whether a Xen guest can leave its source, and whether its destination could run it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,26 @@ from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
+from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.util.units import MIB, round_size
+
+
+def obstacles(guest: Manifest, suspend: bool) -> Iterator[str]:
+    """Yield each reason why the guest cannot leave this host."""
+    details = guest.details
+    if guest.state == PAUSED:
+        yield "is paused, and cannot answer Xen's request to suspend; unpause it"
+    if details["passthrough"]:
+        yield "has a host device passed through; detach it"
+    if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
+        yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
+    can_log_writes = "shadow" in details["host"]["virt_caps"].split()
+    if details["type"] == "pv" and not (suspend or can_log_writes):
+        yield (
+            "is a PV guest, which this Xen cannot migrate live: it has no shadow paging. "
+            "With --suspend its disks move live, and it stops while its memory does"
+        )
 
 
 def incompatibilities(guest: Manifest, host: dict[str, str]) -> Iterator[str]:

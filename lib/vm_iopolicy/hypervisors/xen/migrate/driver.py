@@ -26,7 +26,6 @@ from vm_iopolicy.hypervisors.migration_driver import (
 from vm_iopolicy.hypervisors.xen import enforce, guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.driver import config_folders
 from vm_iopolicy.hypervisors.xen.migrate import compatibility, manifest
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, toolstack
@@ -103,7 +102,7 @@ class XenMigrationDriver:
         """Do nothing, because blkback notices the new size by itself."""
 
     def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
-        found = list(manifest.obstacles(guest, suspend))
+        found = list(compatibility.obstacles(guest, suspend))
         if copying:
             found.append(
                 "has no two-tier volume, and xl cannot copy disks; "
@@ -237,7 +236,7 @@ class XenMigrationDriver:
                     raise
 
     def _folders(self) -> list[str]:
-        return config_folders(policy_store.load(self._paths).host)
+        return config_files.folders_of(policy_store.load(self._paths).host)
 
     def _configs(self, name: str | None = None) -> list[Config]:
         return [

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.hypervisors.migration_driver import PAUSED, Drive, Manifest
+from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, GuestDevices, XenDisk
 from vm_iopolicy.hypervisors.xen.xl import toolstack
@@ -63,22 +62,6 @@ def describe_guest(
             },
         },
     )
-
-
-def obstacles(guest: Manifest, suspend: bool) -> Iterator[str]:
-    details = guest.details
-    if guest.state == PAUSED:
-        yield "is paused, and cannot answer Xen's request to suspend; unpause it"
-    if details["passthrough"]:
-        yield "has a host device passed through; detach it"
-    if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
-        yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
-    can_log_writes = "shadow" in details["host"]["virt_caps"].split()
-    if details["type"] == "pv" and not (suspend or can_log_writes):
-        yield (
-            "is a PV guest, which this Xen cannot migrate live: it has no shadow paging. "
-            "With --suspend its disks move live, and it stops while its memory does"
-        )
 
 
 def _is_bridged(nic: dict[str, Any]) -> bool:

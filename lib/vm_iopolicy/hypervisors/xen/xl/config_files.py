@@ -8,11 +8,15 @@ import stat
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from vm_iopolicy.host import kernel
 from vm_iopolicy.hypervisors.xen.xl import file_replacement
 from vm_iopolicy.hypervisors.xen.xl.config import Config, decode, encode
 from vm_iopolicy.util.errors import Refused
+
+if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.settings import HostSettings
 
 DEFAULT = ["/etc/xen"]
 AUTO = "auto"
@@ -41,6 +45,11 @@ class _ReadResult(NamedTuple):
 
 
 _cache: dict[str, tuple[tuple[int, ...], _ReadResult]] = {}
+
+
+def folders_of(host: HostSettings) -> list[str]:
+    """Return the folders that host.yaml names for configs, or else the default ones."""
+    return host.get("xen", {}).get("configs", [*map(kernel.path, DEFAULT)])
 
 
 def scan(folders: list[str]) -> Found:
