@@ -1,4 +1,7 @@
-"""Implements `migrate --dry-run`, which checks whether guests can move and prints the plan."""
+"""Plans migrations: checks whether guests can move, and whether the destination can take them all.
+
+`migrate --all` follows the plan, and `migrate --dry-run` prints it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections import Counter
 from contextlib import closing
 from typing import Any
 
-from vm_iopolicy.cli import migration_runner
+from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import PLAIN, decision, preflight
@@ -105,6 +108,6 @@ def _lines(proposal: Proposal) -> list[str]:
         f"  {how} {round_size(proposal.used)} of disks",
         f"  its policy: {plan['policy']}",
         f"  the old copy is {'kept' if proposal.options.keep_source else 'deleted last'}",
-        *(f"  {n}. {migration_runner.describe(step)}" for n, step in enumerate(plan["steps"], 1)),
+        *(f"  {n}. {migration_progress.describe(step)}" for n, step in enumerate(plan["steps"], 1)),
         *warnings,
     ]

@@ -1,4 +1,7 @@
-"""Reads facts with a timeout, because doctor is often run when libvirtd or a mount is stuck."""
+"""Turns a read that fails, hangs or needs root into an `Unknown` fact.
+
+Reads have a timeout, because doctor is often run when libvirtd or a mount is stuck.
+"""
 
 from __future__ import annotations
 

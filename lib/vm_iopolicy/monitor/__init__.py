@@ -1,1 +1,1 @@
-"""Collects what `status`, `top` and `metrics` report. Nothing in this package changes the host."""
+"""Collects and formats what `status`, `top` and `metrics` report. It changes no setting."""

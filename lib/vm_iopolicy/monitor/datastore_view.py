@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered_datastores
 from vm_iopolicy.engine.settings import guest_storage, steering
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST, THROTTLE, HostDisks
-from vm_iopolicy.host import datastore_counters, datastores, disk_access
-from vm_iopolicy.host.block import disk_knobs
-from vm_iopolicy.host.block.disks import Disk
+from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, HostDisks
+from vm_iopolicy.host import datastore_counters, datastores
 from vm_iopolicy.host.datastores import Datastore
+from vm_iopolicy.monitor.disk_report import controller_of
 from vm_iopolicy.util.errors import Error, cause
 
 # Where a datastore's latency was measured.
@@ -95,16 +93,6 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
         capacity = round(capacities[each.id] or 0) or None
         found[each.id] = DatastoreView(each, THROTTLE, capacity, entry, report, why)
     return found
-
-
-def controller_of(disk: Disk) -> str | None:
-    """Return the controller that the kernel runs on a physical disk."""
-    if disk_knobs.iocost_is_on(disk):
-        return IOCOST
-    with suppress(OSError, disk_access.Hung):
-        if disk_knobs.Scheduler.of(disk).read().startswith(BFQ):
-            return BFQ
-    return None
 
 
 def read_counters(shown: Iterable[DatastoreView]) -> datastore_counters.Reading:

@@ -1,14 +1,27 @@
-"""Describes how a physical disk's speed compares with its model, for `status` and the log."""
+"""Describes a physical disk: its I/O controller, and how its speed compares with its model."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host.block import disks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST
+from vm_iopolicy.host import disk_access
+from vm_iopolicy.host.block import disk_knobs, disks
 
 # `status` does not mention a disk whose speed is within these percentages of its model.
 USUAL_PERCENT = range(80, 126)
+
+
+def controller_of(disk: disks.Disk) -> str | None:
+    """Return the controller that the kernel runs on a physical disk."""
+    if disk_knobs.iocost_is_on(disk):
+        return IOCOST
+    with suppress(OSError, disk_access.Hung):
+        if disk_knobs.Scheduler.of(disk).read().startswith(BFQ):
+            return BFQ
+    return None
 
 
 def governed_disks() -> list[dict[str, Any]]:

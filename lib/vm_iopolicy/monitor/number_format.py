@@ -1,4 +1,4 @@
-"""Formats rates, times and percentages in few characters."""
+"""Formats rates, times and percentages in few characters, and picks the rates to show for a cap."""
 
 from __future__ import annotations
 

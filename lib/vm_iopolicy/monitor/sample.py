@@ -1,4 +1,4 @@
-"""The records that hold a host's I/O counters at one moment, for any hypervisor."""
+"""The records that hold a host's I/O counters and expected shares at one moment."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.hypervisors import detect
-from vm_iopolicy.monitor import datastore_view
+from vm_iopolicy.monitor import datastore_view, disk_report
 from vm_iopolicy.monitor.datastore_view import DatastoreView
 from vm_iopolicy.monitor.sample import (
     GUEST,
@@ -234,7 +234,7 @@ def _libvirt() -> CounterSource:
 
 
 def _physical(disk: Disk, is_steered: bool) -> DiskCounters:
-    controller = datastore_view.controller_of(disk) or (
+    controller = disk_report.controller_of(disk) or (
         disk_controllers.THROTTLE if is_steered else None
     )
     return DiskCounters(io_counters.of_device(disk.name), controller)

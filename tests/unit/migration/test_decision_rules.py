@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from vm_iopolicy.cli import migration_runner
+from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision
 from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Observation, Step
@@ -162,4 +162,4 @@ def test_every_step_can_be_performed_and_described(cases, paths):
     planned = {step for _, _, plan in cases for step in plan.steps}
     planned = planned.union(*map(decision.route, MODES))
     assert planned == set(Steps(Source(paths, None, "db"), None, None).actions)
-    assert planned | {Step.PREFLIGHT, Step.WAIT} == set(Step) == set(migration_runner.STEPS)
+    assert planned | {Step.PREFLIGHT, Step.WAIT} == set(Step) == set(migration_progress.STEPS)

@@ -1,4 +1,4 @@
-"""Works out the kernel arguments that reserve 1 GiB pages at boot.
+"""Checks that guests' 1 GiB pages are reserved at boot, and works out the kernel arguments for it.
 
 A host that has been running for a while can seldom find enough contiguous memory for them.
 """
