@@ -16,7 +16,7 @@ from vm_iopolicy.hypervisors.xen.xl.config import Config, decode, encode
 from vm_iopolicy.util.errors import Refused
 
 if TYPE_CHECKING:
-    from vm_iopolicy.policy.runtime.settings import HostSettings
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 DEFAULT = ["/etc/xen"]
 AUTO = "auto"
