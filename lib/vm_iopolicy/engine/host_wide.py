@@ -56,9 +56,11 @@ def assess(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     groups = groups_with_jobs(policies)
     steered: dict[Datastore, SharedStorage] = {}
     if host.named_datastores:
-        from vm_iopolicy.engine.settings import steering
+        from vm_iopolicy.engine.settings import steering_participants
 
-        steered = steering.of_host(policies, groups if hierarchy.has_io() else [], host)
+        steered = steering_participants.of_host(
+            policies, groups if hierarchy.has_io() else [], host
+        )
         found += _datastore_latencies(host, steered)
     if groups and hierarchy.has_io():
         used = _job_disks(host, paths, steered)

@@ -173,7 +173,7 @@ def overbooking(requested: Requested, targets: Sequence[Target]) -> str | None:
 
 
 def report() -> dict[str, Any]:
-    """Return what the governor last saw, by disk number. `DiskHealth.report` has the fields.
+    """Return what the governor last saw, by disk number. `PerformanceReport.report` has the fields.
 
     The further field `unmet` has, by cgroup, the IOPS that are left for each unmet minimum.
     """

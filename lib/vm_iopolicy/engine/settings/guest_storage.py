@@ -67,9 +67,11 @@ class GuestStorage:
         found = images_of(self.guest.disks)
         if not self.host.datastores:
             return found
-        from vm_iopolicy.engine.settings import steering
+        from vm_iopolicy.engine.settings import steering_participants
 
-        return steering.steer(found, self.guest, self._policy, self.host, self._find_cap)
+        return steering_participants.steer(
+            found, self.guest, self._policy, self.host, self._find_cap
+        )
 
     def beneath(self, disk: GuestDisk | None = None) -> Beneath:
         """Return what one disk competes for, or all the guest's disks."""

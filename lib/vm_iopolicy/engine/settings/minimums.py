@@ -50,9 +50,9 @@ def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
         if control.obstacle:
             continue
         if steered:
-            from vm_iopolicy.engine.settings import steering
+            from vm_iopolicy.engine.settings import steering_participants
 
-            if not (capacity := steering.capacity(steered, host)):
+            if not (capacity := steering_participants.capacity(steered, host)):
                 capacity = limit_rates.QEMU_MAXIMUM
                 caveats.append(f"{name} {NO_CAPACITY}")
         elif control.controller == BFQ:

@@ -14,8 +14,8 @@ from vm_iopolicy.governor.counter_rates import CounterRates
 from vm_iopolicy.governor.rate.competition import CompetitionMeter
 from vm_iopolicy.governor.rate.congestion import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.governor.rate.controller import RateController
-from vm_iopolicy.governor.rate.disk_health import DiskHealth
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
+from vm_iopolicy.governor.rate.performance_report import PerformanceReport
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import blockstat, disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
@@ -53,7 +53,7 @@ class ControlledDisk:
         self._controller = RateController(
             LatencyTarget(settings.latency and settings.latency / 1e6)
         )
-        self._health = DiskHealth(self._controller, settings.adaptive)
+        self._performance = PerformanceReport(self._controller, settings.adaptive)
         self._meter = DiskMeter(model)
         self._counters = counters
         self._competition = CompetitionMeter(lambda cgroup: counters.weight(cgroup, number))
@@ -78,7 +78,7 @@ class ControlledDisk:
                 self._no_limit *= HEADROOM
             if self._is_adaptive:
                 self._controller.observe(sample, competition)
-            self._health.observe(sample, competition)
+            self._performance.observe(sample, competition)
             self._is_changing = not self._is_in_force(reading)
 
     def note_change(self) -> None:
@@ -98,7 +98,7 @@ class ControlledDisk:
         }
 
     def report(self) -> dict[str, Any]:
-        return self._health.report(time.monotonic())
+        return self._performance.report(time.monotonic())
 
     def _restart(self, reading: DiskReading) -> None:
         self._meter.restart(reading)

@@ -23,7 +23,7 @@ SPEED_LIFETIME, WRONG_MODEL_LIFETIME = 60, 3600
 UNMET_SAMPLES, UNMET_PART = 20, 0.75
 
 
-class DiskHealth:
+class PerformanceReport:
     def __init__(self, controller: RateController, is_adaptive: bool) -> None:
         self._controller, self._is_adaptive = controller, is_adaptive
         self._speeds: deque[float] = deque(maxlen=MEASUREMENTS)
