@@ -9,7 +9,11 @@ from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.engine.settings import disk_controllers, guest_images, steering_participants
+from vm_iopolicy.engine.settings import (
+    disk_controllers,
+    guest_images,
+    minimums,
+)
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.engine.transaction import Change
@@ -234,7 +238,7 @@ def _datastore_shares(
         if not (is_steered or datastore.obstacle) or not _is_of_interest([*users], chosen):
             continue
         control = Control(THROTTLE) if is_steered else Control(None, (), datastore.obstacle or "")
-        capacity = steering_participants.capacity(datastore, host) if is_steered else None
+        capacity = minimums.capacity_of(datastore, host) if is_steered else None
         competitors = {
             user: expected_shares.on_datastore(user.guest.name, user.policy, disks, capacity)
             for user, disks in users.items()

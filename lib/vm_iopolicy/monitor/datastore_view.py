@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered_datastores
-from vm_iopolicy.engine.settings import guest_storage, steering_participants
+from vm_iopolicy.engine.settings import guest_storage, minimums
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, HostDisks
 from vm_iopolicy.host import datastore_counters, datastores
 from vm_iopolicy.host.datastores import Datastore
@@ -81,7 +81,7 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
         trouble = qos_targets.trouble(steered_datastores.REPORT)
         # The last report of a service that is stuck no longer describes the storage.
         reports = {} if trouble else steered_datastores.report()
-        capacities = {each.id: steering_participants.capacity(each, host) for each in chosen}
+        capacities = {each.id: minimums.capacity_of(each, host) for each in chosen}
     except (Error, OSError) as error:
         return {each.id: DatastoreView(each, THROTTLE, trouble=cause(error)) for each in chosen}
     if not qos_targets.is_governed():

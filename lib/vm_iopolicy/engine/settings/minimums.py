@@ -5,7 +5,7 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
-from vm_iopolicy.engine.settings.disk_controllers import BFQ
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
@@ -16,6 +16,7 @@ from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from vm_iopolicy.host.datastores import Datastore
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 # The fraction of a datastore's capacity, or of a group's limit, that can be reserved. The rest is
@@ -29,6 +30,18 @@ NO_SERVICE = "vm-iopolicy.service is not running, and minimums need it"
 
 def iops_of(policy: Policy) -> int:
     return policy.settings.get("io", {}).get("minimum", {}).get("iops", 0)
+
+
+def capacity_of(datastore: Datastore, host: HostDisks) -> float | None:
+    """Return the IOPS that minimums can count on: as stated, as calibrated, or as learnt."""
+    from vm_iopolicy.engine.qos import steered_datastores
+
+    if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
+        return stated
+    if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
+        return cost_models.small_requests(model)
+    seen = steered_datastores.report().get(datastore.id)
+    return seen["capacity"] if seen else None
 
 
 def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
@@ -50,9 +63,7 @@ def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
         if control.obstacle:
             continue
         if steered:
-            from vm_iopolicy.engine.settings import steering_participants
-
-            if not (capacity := steering_participants.capacity(steered, host)):
+            if not (capacity := capacity_of(steered, host)):
                 capacity = limit_rates.QEMU_MAXIMUM
                 caveats.append(f"{name} {NO_CAPACITY}")
         elif control.controller == BFQ:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.qos import qos_targets, steered_datastores
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.steered_datastores import (
     DiskValue,
     GroupValue,
@@ -18,7 +18,6 @@ from vm_iopolicy.engine.settings.disk_controllers import (
 )
 from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
 from vm_iopolicy.host import datastores
-from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.policy.runtime import limit_rates
@@ -137,13 +136,3 @@ def _shared(
     return SharedStorage(
         datastore.name, control, qos_targets.Reservation(*address), None, datastore
     )
-
-
-def capacity(datastore: Datastore, host: HostDisks) -> float | None:
-    """Return the IOPS that minimums can count on: as stated, as calibrated, or as learnt."""
-    if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
-        return stated
-    if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
-        return cost_models.small_requests(model)
-    seen = steered_datastores.report().get(datastore.id)
-    return seen["capacity"] if seen else None

@@ -1,4 +1,4 @@
-"""Reports, for `status`, how a disk compares with its model and whether shares are being met."""
+"""Reports how a disk compares with its model and whether shares are being met."""
 
 from __future__ import annotations
 
