@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tests.fakes.dom0_kernel import SERVICE, FakeKernel, failure
 from tests.fakes.host import CGROUP
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util import files
@@ -38,7 +38,9 @@ class FakeSystemd(FakeKernel):
 
     def governor_saw(self, disk, **seen):
         report = {"disks": {disk.number: {"rate": 100, **seen}}}
-        files.write_record(kernel.path(qos_targets.REPORT), qos_targets.REPORT_VERSION, report)
+        files.write_record(
+            kernel.path(governor_status.REPORT), governor_status.REPORT_VERSION, report
+        )
 
     def weights(self, cgroup, file="io.weight"):
         """By the disks' names."""

@@ -15,7 +15,7 @@ from vm_iopolicy.calibration import counters, fio, measure, scratch, signals
 from vm_iopolicy.calibration.scratch import Scratch
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import BAND, IOCOST, HostDisks
 from vm_iopolicy.host import processes
 from vm_iopolicy.host.block.disks import Disk
@@ -53,7 +53,7 @@ class ShareResult(NamedTuple):
 
 def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareResult:
     """Run the test. Raises Refused if the service would not apply this model to guests."""
-    if not qos_targets.is_governed() or paths.state != Paths().state:
+    if not governor_status.is_governed() or paths.state != Paths().state:
         raise Refused("vm-iopolicy.service is not running with this state directory")
     if pause.current(paths):
         raise Refused("vm-iopolicy is paused")

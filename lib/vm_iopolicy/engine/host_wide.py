@@ -9,7 +9,7 @@ from vm_iopolicy.engine import requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger, locked
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, SharedStorage
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, STEER, Beneath
@@ -129,7 +129,7 @@ def _datastore_latencies(
         setting = Requirement("latency", spelling.setting("latency", latency))
         if shared := steered.get(datastore):
             setting = setting._replace(targets=shared.control.targets, reason=shared.describe())
-            if not qos_targets.is_governed():
+            if not governor_status.is_governed():
                 setting = setting.with_state(UNENFORCEABLE, NOT_STEERED)
             yield datastore.name, setting
         elif datastore.obstacle:
@@ -161,7 +161,7 @@ def _group(name: str, policies: PolicySet, host: HostDisks, used: JobDisks) -> l
     weight = io.get("weight", io_weight.DEFAULT)
     obstacles = [f"{disk.name} ranks its guests by I/O class; use ionice" for disk in ranked]
     obstacles += [] if beneath.shared or ranked else [NO_DISK]
-    obstacles += [NOT_STEERED] if capped and not qos_targets.is_governed() else []
+    obstacles += [NOT_STEERED] if capped and not governor_status.is_governed() else []
     counted = jobs.accounted(name)
     on_bfq = [each.disk for each in shared if each.disk and each.control.controller == BFQ]
     on_bfq += host.on_bfq(cgroup)

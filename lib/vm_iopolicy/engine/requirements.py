@@ -18,7 +18,7 @@ from vm_iopolicy.engine.findings import (
     ReasonCode,
 )
 from vm_iopolicy.engine.guest import Guest, GuestDisk
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import CapFinder
@@ -108,7 +108,7 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
             return Finding(
                 key, wanted, PENDING, "the guest opened the device before it was set", shown
             )
-    if state == ENFORCED and (why := qos_targets.shortfall(ledger.requested, key, targets)):
+    if state == ENFORCED and (why := governor_status.shortfall(ledger.requested, key, targets)):
         return Finding(key, wanted, UNENFORCEABLE, why, shown)
     if state == ENFORCED and any(isinstance(knob, qos_targets.Steering) for knob, _ in targets):
         from vm_iopolicy.engine.qos import steered_datastores

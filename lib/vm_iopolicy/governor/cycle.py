@@ -105,7 +105,7 @@ class Cycle:
         return found
 
     def report(self) -> dict[str, dict[str, Any]]:
-        """Return the report that other processes read with `qos_targets.report`."""
+        """Return the report that other processes read with `governor_status.report`."""
         found = {number: {"rate": 100, "latency": None} for number in self._unmet}
         found |= {number: disk.report() for number, disk in self.disks.items()}
         return {n: seen | {"unmet": self._unmet.get(n, {})} for n, seen in found.items()}

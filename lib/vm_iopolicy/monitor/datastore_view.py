@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets, steered_datastores
+from vm_iopolicy.engine.qos import governor_status, steered_datastores
 from vm_iopolicy.engine.settings import guest_storage, minimums
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, HostDisks
 from vm_iopolicy.host import datastore_counters, datastores
@@ -78,13 +78,13 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
         return {}
     try:
         entries = {each.id: each for each in steered_datastores.datastores(ledger)}
-        trouble = qos_targets.trouble(steered_datastores.REPORT)
+        trouble = governor_status.trouble(steered_datastores.REPORT)
         # The last report of a service that is stuck no longer describes the storage.
         reports = {} if trouble else steered_datastores.report()
         capacities = {each.id: minimums.capacity_of(each, host) for each in chosen}
     except (Error, OSError) as error:
         return {each.id: DatastoreView(each, THROTTLE, trouble=cause(error)) for each in chosen}
-    if not qos_targets.is_governed():
+    if not governor_status.is_governed():
         trouble = guest_storage.NOT_STEERED
     found = {}
     for each in chosen:

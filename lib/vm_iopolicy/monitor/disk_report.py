@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST
 from vm_iopolicy.host import disk_access
 from vm_iopolicy.host.block import disk_knobs, disks
@@ -26,7 +26,7 @@ def controller_of(disk: disks.Disk) -> str | None:
 
 def governed_disks() -> list[dict[str, Any]]:
     """Return the disks whose rate the governor controls, as `status --json` prints them."""
-    by_number = qos_targets.report()
+    by_number = governor_status.report()
     return [
         {
             "name": disk.name,

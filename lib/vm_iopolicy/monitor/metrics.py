@@ -11,7 +11,7 @@ import tempfile
 import time
 from typing import Any
 
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.hypervisors.detect import refuse_to_start_libvirtd
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import prometheus, status_report
@@ -43,7 +43,7 @@ def collect(paths: Paths, timeout: float, may_start: bool) -> tuple[Exposition, 
         return status_report.report(inventory, paths, [], with_datastores=False)
 
     out.add("collected_timestamp_seconds", round(time.time(), 3))
-    out.add("service_up", qos_targets.is_governed() and not qos_targets.trouble())
+    out.add("service_up", governor_status.is_governed() and not governor_status.trouble())
     # The two parts run one after the other, because both need each guest's QEMU monitor.
     (sample,) = calls.run({"counters": take_sample}).values()
     if not isinstance(sample, BaseException):

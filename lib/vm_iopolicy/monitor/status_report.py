@@ -11,7 +11,7 @@ from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
@@ -57,8 +57,8 @@ def report(
     of_host = [] if names else host_settings(policies, paths)
     return {
         **interventions(paths, [domain.name for domain in domains] if names else None),
-        "service_running": qos_targets.is_governed(),
-        "governor_trouble": qos_targets.trouble(),
+        "service_running": governor_status.is_governed(),
+        "governor_trouble": governor_status.trouble(),
         "domains": [each for each in reports if each["managed"]],
         "host": of_host,
         "disks": disk_report.governed_disks(),

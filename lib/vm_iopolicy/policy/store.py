@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.policy.runtime import cache, config_files, migrated_files
+from vm_iopolicy.policy.runtime import cache, change_detection, migrated_files
 from vm_iopolicy.policy.runtime.policy_set import PolicySet, empty
 
 TYPE_CHECKING = False
@@ -43,7 +43,9 @@ def load(paths: Paths, current_fingerprint: bytes | None = None) -> PolicySet:
     from vm_iopolicy.state import pause
 
     if cached and pause.current(paths):
-        cached.compiled["waiting"] |= cached.files != config_files.files_fingerprint(paths.config)
+        cached.compiled["waiting"] |= cached.files != change_detection.files_fingerprint(
+            paths.config
+        )
         return _policy_set(cached.compiled, paths, load)
     from vm_iopolicy.policy.compile import refresh
 
@@ -72,11 +74,11 @@ def preview(paths: Paths) -> PolicySet:
 
 def fingerprint(paths: Paths) -> bytes:
     """Return a value that changes when a policy file changes or the package is upgraded."""
-    return config_files.code_fingerprint() + config_files.files_fingerprint(paths.config)
+    return change_detection.code_fingerprint() + change_detection.files_fingerprint(paths.config)
 
 
 def watched_folders(paths: Paths) -> list[str]:
-    return config_files.watched_folders(paths.config)
+    return change_detection.watched_folders(paths.config)
 
 
 def _policy_set(compiled: Compiled, paths: Paths, read: Callable[[Paths], PolicySet]) -> PolicySet:

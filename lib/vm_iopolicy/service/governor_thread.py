@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.engine import ledger, ledger_file
-from vm_iopolicy.engine.qos import qos_targets, steered_datastores
+from vm_iopolicy.engine.qos import governor_status, steered_datastores
 from vm_iopolicy.governor import cycle
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
@@ -137,13 +137,13 @@ class GovernorThread:
         return ledger_file.stamp(self._paths) == self._ledger_stamp
 
     def _report(self, report: dict[str, Any]) -> None:
-        path = kernel.path(qos_targets.REPORT)
+        path = kernel.path(governor_status.REPORT)
         if self._targets.is_empty():
             files.remove(path)
         elif report == self._last_report and os.path.exists(path):
             os.utime(path)
         else:
-            files.write_record(path, qos_targets.REPORT_VERSION, {"disks": report})
+            files.write_record(path, governor_status.REPORT_VERSION, {"disks": report})
             self._warn_of_wrong_models(report)
         self._last_report = None if self._targets.is_empty() and self._writer.is_busy else report
 
@@ -157,7 +157,7 @@ class GovernorThread:
 
 
 def remove_adjustments(paths: Paths) -> None:
-    files.remove(kernel.path(qos_targets.REPORT))
+    files.remove(kernel.path(governor_status.REPORT))
     files.remove(kernel.path(steered_datastores.REPORT))
     # Either removal can take long or fail, which must not keep the other from being done.
     in_qemu = in_background(_remove_caps_in_qemu, paths)

@@ -6,7 +6,7 @@ from tests.fakes import kvm_host
 from tests.fakes.kvm_host import ACME
 from tests.unit.engine.test_steering import WEIGHT, block, boot, image
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.governor.cycle import Cycle, QosTargets
 from vm_iopolicy.host.cgroup import hierarchy, io_max
 
@@ -76,7 +76,7 @@ def test_a_limit_on_a_volume_says_that_pieces_count_while_the_service_is_stopped
     kvm.host.set("sda", "queue/max_sectors_kb", 128)
     boot(kvm, "db", "", block(kvm.host.logical_volume("vg-db", "sda")), "acme")
     assert kvm.findings("db")["group.limit"] == ("enforced", "")
-    monkeypatch.setattr(qos_targets, "is_governed", lambda: False)
+    monkeypatch.setattr(governor_status, "is_governed", lambda: False)
     assert "sda splits large requests" in kvm.findings("db")["group.limit"][1]
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from tests.fakes.dom0_kernel import FakeKernel
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
 from vm_iopolicy.governor import counter_rates
 from vm_iopolicy.governor.rate import controlled_disk
@@ -36,7 +36,7 @@ class GovernedHost(FakeKernel):
         self.sda = self.drive("sda")
         self.governor = GovernorThread(self.paths, lambda: self.journal.append("jobs"))
         self._requests, self._waited = defaultdict(Counter), 0
-        self.write(qos_targets.SERVICE[1:], 1)
+        self.write(governor_status.SERVICE[1:], 1)
         for cgroup in (GROUP, A, B):
             self._add_cgroup(cgroup)
         for cgroup in ("/machine.slice", GROUP, A, B):

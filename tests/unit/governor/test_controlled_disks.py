@@ -8,7 +8,7 @@ import pytest
 
 from tests.unit.governor.governed_host import COSTS, MODEL, QOS, A, B
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, io_weight
@@ -30,7 +30,7 @@ def weighted(host, **settings):
 
 
 def seen(host):
-    return qos_targets.report()[host.sda.number]
+    return governor_status.report()[host.sda.number]
 
 
 @pytest.fixture
@@ -56,7 +56,11 @@ def test_a_limit_is_not_drift_and_is_removed_with_the_service(limited):
     governor_thread.remove_adjustments(limited.paths)
     assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
-    assert (limited.raised_weight(A), qos_targets.report(), adjustments.places()) == (None, {}, [])
+    assert (limited.raised_weight(A), governor_status.report(), adjustments.places()) == (
+        None,
+        {},
+        [],
+    )
 
 
 def test_a_limit_and_raised_weights_end_with_their_qos_targets(limited):
@@ -64,7 +68,11 @@ def test_a_limit_and_raised_weights_end_with_their_qos_targets(limited):
     limited.cycles(1)
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
     assert limited.line(COSTS).startswith("ctrl=auto")
-    assert (limited.raised_weight(A), adjustments.places(), qos_targets.report()) == (None, [], {})
+    assert (limited.raised_weight(A), adjustments.places(), governor_status.report()) == (
+        None,
+        [],
+        {},
+    )
 
 
 def test_a_controller_that_someone_turns_off_stays_off(limited):
@@ -104,15 +112,15 @@ def test_unmet_shares_are_reported_for_the_guest_that_is_behind(host, adaptive, 
     targets = weighted(host, adaptive=adaptive)
     host.cycles(25, {A: 100, B: 100}, latency=0.2)
     assert seen(host)["behind"] == [A]
-    assert cause in qos_targets.shortfall(lambda knob: (), "io.weight", targets)
+    assert cause in governor_status.shortfall(lambda knob: (), "io.weight", targets)
     assert (
-        qos_targets.shortfall(
+        governor_status.shortfall(
             lambda knob: (), "io.weight", [*targets[:-1], Target(io_weight.of(B), {})]
         )
         is None
     )
     host.cycles(6, {A: 160, B: 40})
-    assert qos_targets.shortfall(lambda knob: (), "io.weight", targets) is None
+    assert governor_status.shortfall(lambda knob: (), "io.weight", targets) is None
 
 
 def test_without_adaptive_the_model_is_left_alone(host):
@@ -162,7 +170,7 @@ def test_a_full_run_directory_removes_every_adjustment_and_is_named(limited, mon
     limited.governor._run()
     assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
     assert (limited.raised_weight(A), limited.line(QOS).endswith(UNGOVERNED)) == (None, True)
-    assert "/run/vm-iopolicy is full" in qos_targets.trouble()
+    assert "/run/vm-iopolicy is full" in governor_status.trouble()
 
 
 def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(limited, monkeypatch):
@@ -175,4 +183,4 @@ def test_a_disk_that_vanishes_while_it_is_read_is_no_failure(limited, monkeypatc
 
     monkeypatch.setattr(adjustments, "original_lines", unplug_and_read)
     limited.cycles(2)
-    assert (adjustments.places(), qos_targets.report()) == ([], {})
+    assert (adjustments.places(), governor_status.report()) == ([], {})

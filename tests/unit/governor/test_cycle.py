@@ -5,7 +5,7 @@ import pytest
 from tests.fakes.host import refuse
 from tests.unit.governor.governed_host import GROUP, A, B
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.service import adjustment_writer, governor_thread
@@ -72,7 +72,7 @@ def test_a_minimum_raises_a_weight_only_while_others_compete(host):
         None,
         None,
     )
-    assert qos_targets.report()[host.sda.number]["unmet"] == {}
+    assert governor_status.report()[host.sda.number]["unmet"] == {}
     host.cycles(6, {A: 100})
     assert host.raised_weight(A) is None
 
@@ -141,10 +141,10 @@ def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(ho
 
 def test_a_governor_that_has_fallen_silent_keeps_no_limit(tenant):
     targets = tenant.limited(A, 300)
-    assert qos_targets.shortfall(lambda knob: (), "group.limit", targets) is None
-    os.utime(kernel.path(qos_targets.REPORT), (0, 0))
-    assert "the governor has done nothing" in qos_targets.shortfall(
+    assert governor_status.shortfall(lambda knob: (), "group.limit", targets) is None
+    os.utime(kernel.path(governor_status.REPORT), (0, 0))
+    assert "the governor has done nothing" in governor_status.shortfall(
         lambda knob: (), "group.limit", targets
     )
     tenant.cycles(1, {A: 300, B: 100})
-    assert qos_targets.shortfall(lambda knob: (), "group.limit", targets) is None
+    assert governor_status.shortfall(lambda knob: (), "group.limit", targets) is None

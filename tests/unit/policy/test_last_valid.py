@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import cache, config_files
+from vm_iopolicy.policy.runtime import cache, change_detection
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -16,7 +16,7 @@ def test_a_broken_file_keeps_its_last_valid_version_across_an_upgrade(site, monk
     generation = site.load().generation
     site.domains(db1="io: {wieght: 6}")
     assert site.problems() == [("db1.yaml", True)]
-    monkeypatch.setattr(config_files, "__version__", "99")
+    monkeypatch.setattr(change_detection, "__version__", "99")
     monkeypatch.setattr(cache, "FORMAT", 99)
     assert (site.weight("db1"), site.load().generation) == (5, generation)
     assert "db1.yaml:1:6: unknown key 'wieght'" in str(site.load().problems[0])

@@ -9,7 +9,7 @@ import pytest
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import refresh, worker
-from vm_iopolicy.policy.runtime import cache, config_files
+from vm_iopolicy.policy.runtime import cache, change_detection, config_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 
@@ -59,13 +59,13 @@ def test_one_change_is_compiled_once_however_many_ask(site, calls):
 
 def test_the_fingerprint_covers_every_folder_of_the_policys_code():
     folders = {path.parent for path in Path(config_files.CODE).rglob("*.py")}
-    assert folders == {Path(config_files.CODE, name) for name in config_files.CODE_FOLDERS}
+    assert folders == {Path(config_files.CODE, name) for name in change_detection.CODE_FOLDERS}
 
 
-@pytest.mark.parametrize("folder", config_files.CODE_FOLDERS)
+@pytest.mark.parametrize("folder", change_detection.CODE_FOLDERS)
 def test_an_upgrade_of_one_source_file_recompiles(site, calls, folder, tmp_path, monkeypatch):
     code = shutil.copytree(config_files.CODE, tmp_path / "code")
-    monkeypatch.setattr(config_files, "CODE", str(code))
+    monkeypatch.setattr(change_detection, "CODE", str(code))
     site.load()
     site.load()
     assert calls == ["compile"]

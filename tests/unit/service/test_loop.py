@@ -4,11 +4,11 @@ import pytest
 
 from tests.fakes import kvm_host
 from tests.fakes.host import refuse
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
-from vm_iopolicy.policy.runtime import config_files
+from vm_iopolicy.policy.runtime import change_detection
 from vm_iopolicy.service import loop
 from vm_iopolicy.state import pause
 
@@ -63,15 +63,15 @@ def test_its_end_removes_the_governors_adjustments_and_nothing_else(kvm, paused)
         kvm.run("pause")
     assert kvm.run("service", "--ended")[0] == 0
     assert adjustments.lines(f"{hierarchy.TOP}{scope}/io.weight") == {"default": "400"}
-    assert not (adjustments.places() or kernel.exists(qos_targets.REPORT))
+    assert not (adjustments.places() or kernel.exists(governor_status.REPORT))
 
 
 def test_an_event_examines_the_policy_files_once_and_still_finds_an_edit(kvm, service, monkeypatch):
     monkeypatch.setattr(service._connections, "connect", lambda may_start: False)
     service._find_work(files_changed=True)
-    examined, examine = [], config_files.files_fingerprint
+    examined, examine = [], change_detection.files_fingerprint
     monkeypatch.setattr(
-        config_files, "files_fingerprint", lambda at: examined.append(at) or examine(at)
+        change_detection, "files_fingerprint", lambda at: examined.append(at) or examine(at)
     )
     service._queue.put("a-domain")
     service._find_work(files_changed=False)

@@ -11,7 +11,7 @@ from vm_iopolicy.cli import durations, pause_and_override_text
 from vm_iopolicy.cli.domain_changes import BUSY_TIMEOUT, ChangeRunner
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.engine.change_text import without_repeats
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.policy import store
@@ -88,7 +88,7 @@ def _set(args: argparse.Namespace, paths: Paths) -> int:
     except Error as error:
         error.message = f"{domain.name}: {error.message}"
         raise
-    warnings = result.warnings + ([] if qos_targets.is_governed() else [NO_SERVICE])
+    warnings = result.warnings + ([] if governor_status.is_governed() else [NO_SERVICE])
     until = times.timestamp(new[0].until)
     if args.json:
         print_json(

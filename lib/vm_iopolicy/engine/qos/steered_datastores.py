@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, NotRequired, Protocol, TypedDict, TypeVar
 
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, State
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.qos.qos_targets import Reservation, Steering
 from vm_iopolicy.host import kernel
 from vm_iopolicy.util import files
@@ -125,7 +125,7 @@ def datastores(ledger: Requests) -> list[SteeredDatastore]:
 
 def report() -> dict[str, DatastoreReport]:
     """Return what the service last saw, by the datastore's id."""
-    is_running = qos_targets.is_governed()
+    is_running = governor_status.is_governed()
     found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_running else None
     seen: dict[str, DatastoreReport] = (found or {}).get("datastores", {})
     return seen
@@ -133,7 +133,7 @@ def report() -> dict[str, DatastoreReport]:
 
 def shortfall(key: str, targets: Sequence[Target]) -> tuple[State, str] | None:
     """Return why the setting `key` does not hold on one of the targets' steered datastores."""
-    if why := qos_targets.trouble(REPORT):
+    if why := governor_status.trouble(REPORT):
         return UNENFORCEABLE, why
     reports, waiting = report(), None
     for knob, value in targets:
@@ -146,7 +146,7 @@ def shortfall(key: str, targets: Sequence[Target]) -> tuple[State, str] | None:
             return UNENFORCEABLE, f"{knob.name} is not being steered: {seen['trouble']}"
         if key == "latency":
             if seen["misses_target"] and (latency := seen["latency"]):
-                return UNENFORCEABLE, qos_targets.missed_latency(latency)
+                return UNENFORCEABLE, governor_status.missed_latency(latency)
             continue
         for participant in value["participants"]:
             if not (own := seen["participants"].get(participant["key"])):

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control, HostDisks, SharedStorage
 from vm_iopolicy.engine.settings.guest_images import Cap, CapFinder, Image, images_of
 from vm_iopolicy.host.block import disk_knobs
@@ -99,7 +99,7 @@ class GuestStorage:
                     backing[each.reservations.key] = each._replace(control=control)
             caveats += [f"reads from {image.title} are not weighted: {why}" for why in causes[:1]]
         is_steered = any(each.steered for each in (shared | backing).values())
-        if is_steered and not qos_targets.is_governed():
+        if is_steered and not governor_status.is_governed():
             obstacles.append(NOT_STEERED)
         obstacles += filter(None, remedies[:1])
         if self.guest.process and not self.guest.scope:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, GuestStorage
@@ -79,7 +79,7 @@ def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
         group = policy.settings["group"]
         knob = qos_targets.Reservation(f"the group {group}", hierarchy.slice_of(group))
         targets.append(Target(knob, reservation(min(limits))))
-    if not qos_targets.is_governed() and NOT_STEERED not in obstacles:
+    if not governor_status.is_governed() and NOT_STEERED not in obstacles:
         obstacles.append(NO_SERVICE)
     setting = Requirement("io.minimum", spelling.limit({"iops": iops}), targets)
     if obstacles:

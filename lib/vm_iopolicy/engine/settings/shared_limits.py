@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import Bypass, GuestDisk
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.settings import weights
 from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.engine.settings.guest_storage import (
@@ -211,7 +211,7 @@ def _setting(
         # The service finds the disks that it counts in QEMU among those that it steers.
         targets = [*storage.steered().targets(), *targets] if throttled else targets
         setting = setting._replace(targets=targets)
-    if throttled and not qos_targets.is_governed():
+    if throttled and not governor_status.is_governed():
         obstacles.append(NOT_STEERED)
     if guest.process and not guest.scope:
         obstacles.append(NO_SCOPE)
@@ -227,7 +227,7 @@ def _setting(
         caveats.append(f"for {', '.join(cached)} it counts what leaves the host's page cache")
         caveats += [CACHED_WRITES] if any(map(may_escape, storage.images)) else []
     if counts_requests:
-        allowed = devices.splitting if qos_targets.is_governed() else {}
+        allowed = devices.splitting if governor_status.is_governed() else {}
         caveats += [
             f"{device.name} splits large requests, and each of the pieces counts"
             for device in dict.fromkeys([*devices.counted, *devices.physical])
@@ -281,6 +281,6 @@ def qualified(setting: Requirement, rates: dict[str, int]) -> Requirement:
     """Add to the requirement how the kernel's limit differs from these rates."""
     if min(rates.values()) < io_max.LOWEST_LIMIT:
         return setting.with_state(UNENFORCEABLE, TOO_LOW)
-    caveats = [] if qos_targets.is_governed() else [UNGOVERNED]
+    caveats = [] if governor_status.is_governed() else [UNGOVERNED]
     caveats += [AS_BANDWIDTH] if "request_size" in rates else []
     return setting._replace(reason="; ".join(filter(None, [*caveats, setting.reason])))

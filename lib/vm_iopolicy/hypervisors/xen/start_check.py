@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE, Finding
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.engine.qos import qos_targets
+from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 
 NO_SERVICE = "vm-iopolicy.service is not running, and only it adopts new blkback threads"
@@ -12,7 +12,7 @@ NO_SERVICE = "vm-iopolicy.service is not running, and only it adopts new blkback
 
 def lacks_service(requirements: Requirements) -> bool:
     """Whether the policy needs the service, and the service is not running."""
-    return requirements.needs_threads() and not qos_targets.is_governed()
+    return requirements.needs_threads() and not governor_status.is_governed()
 
 
 class XenStart:

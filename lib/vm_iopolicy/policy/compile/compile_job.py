@@ -13,7 +13,7 @@ from vm_iopolicy.policy.compile import sources
 from vm_iopolicy.policy.compile.assembly import host_settings, is_shipped
 from vm_iopolicy.policy.compile.compiler import Compilation, Translator
 from vm_iopolicy.policy.compile.sources import Sources
-from vm_iopolicy.policy.runtime import cache, config_files
+from vm_iopolicy.policy.runtime import cache, change_detection, config_files
 from vm_iopolicy.policy.runtime.compiled_types import Compiled
 from vm_iopolicy.policy.runtime.policy_set import read_file
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
@@ -94,7 +94,7 @@ def _record_of(cached: cache.Cached) -> LastValid:
 
 
 def _translator(cached: cache.Cached | None) -> Translator:
-    if not cached or cached.retry_at or cached.code != config_files.code_fingerprint():
+    if not cached or cached.retry_at or cached.code != change_detection.code_fingerprint():
         return Translator([])
     return Translator([read_file(cached.compiled, path) for path in cached.compiled["files"]])
 

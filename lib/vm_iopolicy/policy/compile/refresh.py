@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from vm_iopolicy.policy.compile import worker, worker_main
-from vm_iopolicy.policy.runtime import cache, config_files, policy_set
+from vm_iopolicy.policy.runtime import cache, change_detection, config_files, policy_set
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import overflow, pause
 from vm_iopolicy.util import files
@@ -36,7 +36,10 @@ def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
         cached = cache.read(paths)
         if cached and is_current(cached):
             return cached.compiled
-        code, stamps = config_files.code_fingerprint(), config_files.files_fingerprint(paths.config)
+        code, stamps = (
+            change_detection.code_fingerprint(),
+            change_detection.files_fingerprint(paths.config),
+        )
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=False)
             compiled = fresh.compiled
@@ -60,7 +63,10 @@ def load(paths: Paths, is_current: Callable[[cache.Cached], bool]) -> Compiled:
 
 def accept(paths: Paths) -> Compiled:
     with _lock(paths):
-        code, stamps = config_files.code_fingerprint(), config_files.files_fingerprint(paths.config)
+        code, stamps = (
+            change_detection.code_fingerprint(),
+            change_detection.files_fingerprint(paths.config),
+        )
         try:
             fresh, record = _compile_for_cache(paths, code, stamps, accept=True)
         except worker.WorkerFailed as error:
@@ -91,9 +97,9 @@ def _compile_for_cache(
     paths: Paths, code: bytes, stamps: bytes, accept: bool
 ) -> tuple[cache.Cached, bytes | None]:
     """`stamps` were taken before the files are read, so the next load sees an edit in between."""
-    folders, was_paused = config_files.folder_stamps(paths.config), pause.current(paths)
+    folders, was_paused = change_detection.folder_stamps(paths.config), pause.current(paths)
     compiled, record = _compile(paths, accept)
-    folders_changed = folders != config_files.folder_stamps(paths.config)
+    folders_changed = folders != change_detection.folder_stamps(paths.config)
     waits_for_resume = compiled["waiting"] and (was_paused or pause.current(paths))
     # In both cases the same files may give another result next time. Empty stamps force a compile.
     return cache.Cached(
