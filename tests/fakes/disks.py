@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import disks
 
 PCI = "pci0000:00/0000:00:05.0"
@@ -20,9 +20,9 @@ class FakeDisks:
         monkeypatch.setattr(kernel, "ROOT", str(self.root))
         monkeypatch.setattr(os, "stat", self._stat)
         # The fakes keep their state in this process.
-        monkeypatch.setattr(disk_access, "_run_in_child", lambda number, action: action())
-        monkeypatch.setattr(disk_access, "_answered", {})
-        monkeypatch.setattr(disk_access, "_left_behind", {})
+        monkeypatch.setattr(hung_storage, "_run_in_child", lambda number, action: action())
+        monkeypatch.setattr(hung_storage, "_answered", {})
+        monkeypatch.setattr(hung_storage, "_left_behind", {})
         self.write("proc/sys/kernel/random/boot_id", "first-boot")
         self.write("proc/self/mountinfo", "")
 

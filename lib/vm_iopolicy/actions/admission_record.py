@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -32,7 +32,7 @@ class AdmissionRecord:
         self._path = kernel.path(f"{RUN_DIR}/admitted/{file_name(key)}.json")
         self._policy = {
             "generation": policies.generation,
-            "reverted": domain_state.is_reverted(paths, key),
+            "reverted": domain_files.is_reverted(paths, key),
             "overrides": [
                 [str(override), override.has_ended()] for override in records.read(paths, name)
             ],

@@ -20,7 +20,7 @@ from vm_iopolicy.actions.admission_record import AdmissionRecord
 from vm_iopolicy.engine.findings import PENDING, Finding, refuse_unless_met
 from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state, inhibit, overflow, pause
+from vm_iopolicy.state import disk_full_fallback, domain_files, inhibit, pause
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, Protocol
 from vm_iopolicy.util.paths import Paths
@@ -79,7 +79,7 @@ class Admission:
         self.key = key
         self.phase = phase
         self.policy: Policy | None = None
-        self.is_reverted = domain_state.is_reverted(paths, key)
+        self.is_reverted = domain_files.is_reverted(paths, key)
         self.is_paused = pause.current(paths) is not None
         self._may_refuse = not self.is_paused
         self._has_fallen_back = False
@@ -128,7 +128,7 @@ class Admission:
         print(f"vm-iopolicy: {self.name}: {message}", file=sys.stderr)
         log.emit("refused" if refused else "failed", message, log.ERROR, self.name)
         try:
-            domain_state.record_incident(
+            domain_files.record_incident(
                 self.paths, self.name, self.key, self.phase, message, refused
             )
         except OSError as second:
@@ -159,9 +159,11 @@ def clear_incident(paths: Paths, key: str, keep_recent: float = 0) -> None:
     This never fails: under `strict`, an error would kill a guest that has all of its policy.
     """
     with suppress(OSError):
-        recorded_at = os.path.getmtime(overflow.locate(paths.record(domain_state.INCIDENTS, key)))
+        recorded_at = os.path.getmtime(
+            disk_full_fallback.locate(paths.record(domain_files.INCIDENTS, key))
+        )
         if not keep_recent or time.time() - recorded_at > keep_recent:
-            domain_state.clear_incident(paths, key)
+            domain_files.clear_incident(paths, key)
 
 
 def _check(start: Start, paths: Paths, is_strict: bool) -> None:

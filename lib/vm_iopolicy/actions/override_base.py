@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.findings import DRIFTED
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def policy_beneath_overrides(domain: Domain, policies: PolicySet, paths: Paths) -> Policy | None:
     """Raise Refused if leaving out the invalid files would change a setting that the domain has."""
-    if domain_state.is_reverted(paths, domain.key):
+    if domain_files.is_reverted(paths, domain.key):
         return None
     try:
         return policies.resolve_files(domain.name, domain.uuid)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 def end_early(domain: Domain, paths: Paths, keys: list[str]) -> None:
     """Mark the overrides of these keys as ended, or all overrides if there are no keys."""
-    with domain_state.lock(paths, domain.key):
+    with domain_files.lock(paths, domain.key):
         recorded = records.read(paths, domain.name)
         records.save(paths, domain.name, records.end_now(recorded, keys))
 

@@ -9,7 +9,7 @@ from vm_iopolicy.actions.reconcile import apply_policy
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_files, pause
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -30,7 +30,7 @@ def _revert_libvirt(paths: Paths) -> Iterator[str]:
     def revert(domain: Domain) -> None:
         """Unlike the command `revert`, this leaves no revert mark."""
         if not domain.is_untouched(paths):
-            with domain_state.lock(paths, domain.key):
+            with domain_files.lock(paths, domain.key):
                 apply_policy(domain, None, {}, paths)
 
     if detect.Hypervisor.LIBVIRT in detect.with_domains():

@@ -18,7 +18,7 @@ from vm_iopolicy.engine.transaction import Change, run_transaction
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Domain, Inspection, Partial
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_files, pause
 from vm_iopolicy.util.errors import Busy, Error
 from vm_iopolicy.util.paths import Paths
 
@@ -48,16 +48,16 @@ def reconcile(
         is_concerned = policies.concerns(domain.name, domain.uuid) or may_steer(policies.host)
         if not is_concerned and domain.is_untouched(paths):
             if reverted is False:
-                domain_state.set_reverted(paths, domain.key, False)
+                domain_files.set_reverted(paths, domain.key, False)
             return Outcome(expired)
-        with domain_state.lock(paths, domain.key):
+        with domain_files.lock(paths, domain.key):
             if reverted is None:
-                reverted = domain_state.is_reverted(paths, domain.key)
+                reverted = domain_files.is_reverted(paths, domain.key)
             elif not policies.has_files(domain.name, domain.uuid):
                 reverted = False  # A mark would silently keep a later file from being applied.
             try:
                 policy = policies.resolve(domain.name, domain.uuid, reverted)
-                with domain_state.marked_as_reverted(paths, domain.key, reverted):
+                with domain_files.marked_as_reverted(paths, domain.key, reverted):
                     steps, inspection = apply_policy(domain, policy, policies.host, paths)
             except Error:
                 domain.keep_current_settings(policies.host, paths)
@@ -90,7 +90,7 @@ def apply_policy(
             raise Busy("the guest stopped meanwhile") from error
         raise
     if update.edits_definition:
-        domain_state.clear_failed_start(paths, domain.key)
+        domain_files.clear_failed_start(paths, domain.key)
     steps = update.steps()
     for step in without_repeats(steps):
         log.emit("changed", step.describe(), domain=domain.name)
@@ -104,7 +104,7 @@ def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) ->
     """
     if not records.needs_removal(paths, domain.name):
         return Outcome([])
-    with domain_state.lock(paths, domain.key), domain.access():
+    with domain_files.lock(paths, domain.key), domain.access():
         recorded = records.read(paths, domain.name)
         kept = records.in_force(recorded)
         if kept == recorded:
@@ -131,5 +131,5 @@ def repair_host(policies: PolicySet, paths: Paths) -> None:
 
     During a pause this only sets up again what a reboot has removed.
     """
-    if not (pause.current(paths) and domain_state.HOST in Ledger(paths).claims):
+    if not (pause.current(paths) and domain_files.HOST in Ledger(paths).claims):
         host_wide.apply(policies, paths)

@@ -14,7 +14,7 @@ from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
 from vm_iopolicy.engine.ledger import Ledger
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Busy, Error, Gone, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -52,7 +52,7 @@ class ChangeRunner:
             if removed := remove_ended_overrides(domain, policies, self.paths).steps:
                 self._record(domain.name, self._report(domain), removed, [])
             outcome = reconcile(domain, policies, self.paths, reverted)
-            domain_state.clear_incident(self.paths, domain.key, even_refusal=False)
+            domain_files.clear_incident(self.paths, domain.key, even_refusal=False)
             return outcome
 
         self._run_on_each(domains, policies, change_one)

@@ -15,13 +15,13 @@ from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, SharedS
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, STEER, Beneath
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
-from vm_iopolicy.host import disk_access
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import limit_rates
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.store import PolicySet
 
 # In the ledger, the host holds these settings as if it were a guest.
-CLAIMANT = Guest("this host", domain_state.HOST, [], io_processes=())
+CLAIMANT = Guest("this host", domain_files.HOST, [], io_processes=())
 NO_DISK = "no disk has a model; run: vm-iopolicy calibrate DISK"
 
 
@@ -77,14 +77,14 @@ def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> li
 
     If `reverted` is not None, that mark is first set or cleared.
     """
-    is_idle = domain_state.HOST not in Ledger(paths).claims and not targets(policies, paths)
+    is_idle = domain_files.HOST not in Ledger(paths).claims and not targets(policies, paths)
     if reverted is not None:
-        domain_state.set_reverted(paths, domain_state.HOST, reverted and not is_idle)
+        domain_files.set_reverted(paths, domain_files.HOST, reverted and not is_idle)
     if is_idle:
         return []
     with locked(paths) as ledger:
         wanted = (
-            [] if domain_state.is_reverted(paths, domain_state.HOST) else targets(policies, paths)
+            [] if domain_files.is_reverted(paths, domain_files.HOST) else targets(policies, paths)
         )
         changes = ledger.apply(CLAIMANT, wanted)
     log_changes(CLAIMANT.name, changes)
@@ -95,7 +95,7 @@ def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     ledger, found = Ledger(paths), []
     for subject, setting in assess(policies, paths):
         finding = requirements.verify(setting, CLAIMANT, ledger)
-        if finding.state == DRIFTED and domain_state.is_reverted(paths, domain_state.HOST):
+        if finding.state == DRIFTED and domain_files.is_reverted(paths, domain_files.HOST):
             finding = finding.with_state(PENDING, "reverted until the next apply")
         found.append((subject, finding))
     return found
@@ -111,7 +111,7 @@ def _latency(disk: Disk, latency: int, host: HostDisks) -> Requirement:
     if host.choice(disk) in (BFQ, "off"):
         why = f"a latency target needs iocost, but host.yaml says controller: {host.choice(disk)}"
         return setting.with_state(UNENFORCEABLE, why)
-    if not disk_access.answers(disk.number):
+    if not hung_storage.answers(disk.number):
         return setting.with_state(UNENFORCEABLE, f"{disk.name} does not answer")
     shared = host.shared(disk)
     if shared.control.obstacle:
@@ -138,7 +138,7 @@ def _datastore_latencies(
 
 
 def _job_disks(host: HostDisks, paths: Paths, steered: dict[Datastore, SharedStorage]) -> JobDisks:
-    every = [disk for disk in disks.physical() if disk_access.answers(disk.number)]
+    every = [disk for disk in disks.physical() if hung_storage.answers(disk.number)]
     beneath_steered = {disk for datastore in steered for disk in datastore.disks}
     shared = {disk: host.shared(disk) for disk in every if disk not in beneath_steered}
     shared = {disk: each for disk, each in shared.items() if each.control.controller}

@@ -11,7 +11,7 @@ from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, PoolHoldi
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.hugepages import Pool
-from vm_iopolicy.state import overflow
+from vm_iopolicy.state import disk_full_fallback
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import LEDGER, Paths
@@ -24,7 +24,7 @@ MOVE_AWAY = "move the file away"
 def stamp(paths: Paths) -> tuple[int, int] | None:
     """Return a value that changes with every write of the ledger."""
     with suppress(FileNotFoundError):
-        found = os.stat(overflow.locate(paths.in_state(LEDGER)))
+        found = os.stat(disk_full_fallback.locate(paths.in_state(LEDGER)))
         return found.st_ino, found.st_mtime_ns
     return None
 
@@ -57,7 +57,7 @@ class LedgerFile:
             "holdings": holdings | self._unknown_holdings,
             "journal": self._unknown_steps + [change.as_record() for change in journal],
         }
-        overflow.write_record(self._path, VERSION, record)
+        disk_full_fallback.write_record(self._path, VERSION, record)
         self.entries, self.journal = entries, journal
 
     def remove_drafts(self) -> None:
@@ -87,7 +87,7 @@ class LedgerFile:
 def _read(path: str) -> Record | None:
     """Return this boot's ledger. The file of an earlier boot is ignored, even if it is damaged."""
     try:
-        record = overflow.read_record(path, VERSION)
+        record = disk_full_fallback.read_record(path, VERSION)
         if record and not (
             "boot" in record and all(type(record.get(part)) is PARTS[part] for part in PARTS)
         ):
@@ -101,9 +101,9 @@ def _read(path: str) -> Record | None:
 
 def _is_from_earlier_boot(path: str) -> bool:
     """Go by the boot id. The clock can be set, so the file's time counts only without an id."""
-    _, has_id, rest = overflow.read(path).partition(b'"boot": "')
+    _, has_id, rest = disk_full_fallback.read(path).partition(b'"boot": "')
     boot, is_whole, _ = rest.partition(b'"')
     if has_id and is_whole and b"\0" not in boot:
         return boot != kernel.boot_id().encode()
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-    return os.path.getmtime(overflow.locate(path)) < booted
+    return os.path.getmtime(disk_full_fallback.locate(path)) < booted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 
-from vm_iopolicy.host.processes import ProcessKnob
+from vm_iopolicy.host.process_knobs import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.state import inhibit, overflow
+from vm_iopolicy.state import disk_full_fallback, inhibit
 from vm_iopolicy.util.paths import LEDGER, Paths
 
 
@@ -61,7 +61,7 @@ def may_hold_resources(paths: Paths, claim_prefix: str) -> bool:
     This searches the ledger's text, to avoid importing json.
     """
     try:
-        ledger = overflow.read(paths.in_state(LEDGER))
+        ledger = disk_full_fallback.read(paths.in_state(LEDGER))
     except FileNotFoundError:
         return False
     return f'"{claim_prefix}'.encode() in ledger or b'"journal": []' not in ledger

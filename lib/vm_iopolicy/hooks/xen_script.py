@@ -36,7 +36,7 @@ def _run(
     domain = identity.identify(store, int(node.split("/")[-2]))
     if command in REMOVING:
         if may_hold_resources(paths, domain.claim if domain else identity.CLAIM):
-            from vm_iopolicy.hooks.xen_phases import remove_device
+            from vm_iopolicy.hooks.xen_devices import remove_device
 
             remove_device(store, paths, domain, node)
         return 0
@@ -62,6 +62,6 @@ def _run(
         policies = policy_store.last_loaded(paths)
     if not policies.concerns(domain.name, domain.uuid):
         return 0
-    from vm_iopolicy.hooks.xen_phases import AddDevice
+    from vm_iopolicy.hooks.xen_devices import AddDevice
 
     return AddDevice(store, paths, policies, domain, node, kind, guard, began).run()

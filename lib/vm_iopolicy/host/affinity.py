@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from vm_iopolicy.host.processes import ThreadsKnob
+from vm_iopolicy.host.process_knobs import ThreadsKnob
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.knob import Value
 

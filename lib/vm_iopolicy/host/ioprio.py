@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 
-from vm_iopolicy.host.processes import ThreadsKnob
+from vm_iopolicy.host.process_knobs import ThreadsKnob
 from vm_iopolicy.util.knob import Value
 
 CLASSES = ("none", "realtime", "best-effort", "idle")

@@ -6,14 +6,14 @@ import shlex
 from contextlib import suppress
 
 from vm_iopolicy.host import log
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.paths import Paths
 
 
 def report(paths: Paths, name: str, key: str, began: float, what: str) -> None:
     """Report the start in the journal and to `status`. `what` is a sentence naming the edits."""
     # A start that we refused has its cause on record already.
-    if domain_state.was_refused(paths, key, since=began):
+    if domain_files.was_refused(paths, key, since=began):
         return
     revert = shlex.join(["vm-iopolicy", "revert", *["--"] * name.startswith("-"), name])
     message = (
@@ -21,4 +21,4 @@ def report(paths: Paths, name: str, key: str, began: float, what: str) -> None:
     )
     log.emit("failed", message, log.ERROR, name)
     with suppress(OSError):
-        domain_state.record_incident(paths, name, key, domain_state.START, message, refused=False)
+        domain_files.record_incident(paths, name, key, domain_files.START, message, refused=False)

@@ -13,7 +13,7 @@ from vm_iopolicy.importer.file_text import compose
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import migrated_files, patterns
 from vm_iopolicy.policy.runtime.problems import Invalid
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Busy, Refused
 from vm_iopolicy.util.paths import Paths
@@ -97,7 +97,7 @@ class Importer:
         return Draft(path, text, settings)
 
     def _read(self, domain: Domain, inspection: Inspection) -> CurrentSettings:
-        if domain.key.startswith(domain_state.XEN):
+        if domain.key.startswith(domain_files.XEN):
             return from_xen.read(cast("XenInspection", inspection))
         return from_libvirt.read(cast("QemuInspection", inspection), self._policies.host)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, IOCOST
-from vm_iopolicy.host import disk_access
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.block import disk_knobs, disks
 
 # `status` does not mention a disk whose speed is within these percentages of its model.
@@ -18,7 +18,7 @@ def controller_of(disk: disks.Disk) -> str | None:
     """Return the controller that the kernel runs on a physical disk."""
     if disk_knobs.iocost_is_on(disk):
         return IOCOST
-    with suppress(OSError, disk_access.Hung):
+    with suppress(OSError, hung_storage.Hung):
         if disk_knobs.Scheduler.of(disk).read().startswith(BFQ):
             return BFQ
     return None

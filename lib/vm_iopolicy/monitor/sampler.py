@@ -36,7 +36,7 @@ from vm_iopolicy.monitor.sample import (
 from vm_iopolicy.monitor.timed_calls import NoAnswer, TimedCalls
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import limit_rates
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -190,7 +190,7 @@ class Sampler:
         on = {disk.name: stores.of_disks([disk]) for disk in guest.disks}
         known = _Described(Consumer(GUEST, reader.name, reader.instance), guest, beneath, on)
         try:
-            reverted = domain_state.is_reverted(self._paths, reader.key)
+            reverted = domain_files.is_reverted(self._paths, reader.key)
             return _with_policy(
                 known, None if reverted else policies.resolve(reader.name, reader.uuid), host
             )

@@ -15,13 +15,13 @@ from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
-from vm_iopolicy.host import disk_access
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.migration import journal, worker_unit
 from vm_iopolicy.monitor import datastore_report, disk_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime.problems import Problem
-from vm_iopolicy.state import domain_state, overflow, pause
+from vm_iopolicy.state import disk_full_fallback, domain_files, pause
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -51,8 +51,8 @@ def report(
     # A failed start matters only while the domain is there to be started again.
     incidents = [
         each
-        for each in domain_state.incidents(paths)
-        if domain_state.key_of(each) in chosen or not (names or each["phase"] == domain_state.START)
+        for each in domain_files.incidents(paths)
+        if domain_files.key_of(each) in chosen or not (names or each["phase"] == domain_files.START)
     ]
     of_host = [] if names else host_settings(policies, paths)
     return {
@@ -98,7 +98,7 @@ def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 def examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> Examined | None:
     """Return one domain's part of the report, or None if the domain no longer exists."""
-    reverted = domain_state.is_reverted(paths, domain.key)
+    reverted = domain_files.is_reverted(paths, domain.key)
     findings: list[Finding] = []
     warnings = []
     disks: Sequence[GuestDisk] = ()
@@ -162,7 +162,7 @@ def _datastores(
 def _is_hung(disk: GuestDisk) -> bool:
     """Finding a datastore reads the identity of its disks, and a hung disk is left alone."""
     beneath = (each for image in images_of([disk]) if image.storage for each in image.storage.disks)
-    return any(disk_access.is_hung(each.number) for each in beneath)
+    return any(hung_storage.is_hung(each.number) for each in beneath)
 
 
 def _unreadable_overrides(paths: Paths) -> list[Problem]:
@@ -173,9 +173,9 @@ def _unreadable_overrides(paths: Paths) -> list[Problem]:
 
 def _host_faults(paths: Paths) -> list[Problem]:
     # A mount point is absolute already, and stays as it is.
-    hung = [os.path.join("/dev", name) for name in disk_access.hung()]
+    hung = [os.path.join("/dev", name) for name in hung_storage.hung()]
     found = [Problem.of_file(path, "does not answer") for path in hung]
-    if full := overflow.full_filesystem_message(paths):
+    if full := disk_full_fallback.full_filesystem_message(paths):
         found.append(Problem.of_file(paths.state, full))
     return found
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from concurrent import futures
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.adjustments import Place
@@ -54,7 +54,7 @@ class AdjustmentWriter:
         }
         places = adjustments.places()
         governed = {disk for file, disk in (*wanted, *places) if file in COST_FILES}
-        busy = (*stalled, *self._running_writes, *filter(disk_access.is_hung, governed))
+        busy = (*stalled, *self._running_writes, *filter(hung_storage.is_hung, governed))
         blocked = {(file, disk) for file in COST_FILES for disk in busy}
         stale = [place for place in places if place not in wanted and place not in blocked]
         found = {file: adjustments.lines(file) for file in {file for file, _ in wanted}}

@@ -27,7 +27,7 @@ from vm_iopolicy.service.hypervisor_connections import Connections
 from vm_iopolicy.service.reconciler import Reconciler
 from vm_iopolicy.service.systemd_notify import READY, notify
 from vm_iopolicy.service.work_queue import WorkQueue
-from vm_iopolicy.state import domain_state, overflow, pause
+from vm_iopolicy.state import disk_full_fallback, domain_files, pause
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -45,7 +45,7 @@ class Service:
         self._watcher = FileWatcher()
         self._config_watcher = FileWatcher(each_write=False)
         self._queue = WorkQueue()
-        self._governor = GovernorThread(paths, lambda: self._queue.put(domain_state.HOST))
+        self._governor = GovernorThread(paths, lambda: self._queue.put(domain_files.HOST))
         self._connections = Connections(paths, self._queue, self._governor.events)
         self._reconciler = Reconciler(paths)
         self._scheduler = domain_scheduler.DomainScheduler(self._queue.wake)
@@ -58,9 +58,9 @@ class Service:
         self._to_log: tuple[store.PolicySet, bool] | None = None
         self._next_sweep = 0.0
         # Besides the policy files, we watch the records of calibrate, revert, override and pause.
-        folders = (cost_models.FOLDER, domain_state.REVERTED, records.FOLDER, pause.FOLDER)
+        folders = (cost_models.FOLDER, domain_files.REVERTED, records.FOLDER, pause.FOLDER)
         self._state_folders = [paths.in_state(name) for name in folders]
-        self._state_folders += list(map(overflow.copy_of, self._state_folders))
+        self._state_folders += list(map(disk_full_fallback.copy_of, self._state_folders))
 
     def run(self) -> None:
         log.fallback = True
@@ -156,7 +156,7 @@ class Service:
             self._connections.connect(may_start=True)
         if is_new or files_changed or connected:
             self._reconciler.reset_retries()
-        if sweep or is_new or domain_state.HOST in due:
+        if sweep or is_new or domain_files.HOST in due:
             self._repair_host(policies)
         self._schedule_domains(policies, None if sweep or is_new else due)
         self._to_tidy = policies
@@ -176,9 +176,9 @@ class Service:
         self._to_tidy = self._to_log = None
 
     def _watch_files(self) -> None:
-        if overflow.in_use(self._paths):
+        if disk_full_fallback.in_use(self._paths):
             with suppress(Error, OSError):
-                overflow.move_back(self._paths)
+                disk_full_fallback.move_back(self._paths)
             # Even a failed write is an event, which would start the next sweep at once.
             self._watcher.drain()
         for folder in self._state_folders:

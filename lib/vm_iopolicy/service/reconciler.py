@@ -12,7 +12,7 @@ from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.service import error_text
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_files, pause
 from vm_iopolicy.util.errors import Busy, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -87,7 +87,7 @@ class Reconciler:
             _postpone(state, LONGEST_DELAY_AFTER_FAILURE)
             message = error_text.describe(error)
             self._log_once(domain, state, [message], "failed")
-            domain_state.record_incident(
+            domain_files.record_incident(
                 self._paths, domain.name, domain.key, "service", message, False
             )
 
@@ -107,7 +107,7 @@ class Reconciler:
                 domain, state, _warnings(inspection) if inspection else [], UNENFORCEABLE
             )
             if inspection:
-                domain_state.clear_incident(self._paths, domain.key, even_refusal=False)
+                domain_files.clear_incident(self._paths, domain.key, even_refusal=False)
             state.verified_hash = None if steps else current_hash
         domain.remove_stray_caps(self._paths)
 

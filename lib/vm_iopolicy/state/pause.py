@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import time
 
-from vm_iopolicy.state import overflow
+from vm_iopolicy.state import disk_full_fallback
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -35,11 +35,11 @@ def current(paths: Paths) -> Pause | None:
     guess: ending a pause by mistake could refuse a start, or undo an administrator's manual change.
     """
     try:
-        written = os.path.getmtime(overflow.locate(_path(paths)))
+        written = os.path.getmtime(disk_full_fallback.locate(_path(paths)))
     except OSError:
         return None
     try:
-        record = overflow.read_record(_path(paths), VERSION)
+        record = disk_full_fallback.read_record(_path(paths), VERSION)
         if record is None:
             return None
         found = Pause(record["since"], record["until"], record["reason"])
@@ -53,12 +53,12 @@ def begin(paths: Paths, seconds: int | None, reason: str | None) -> Pause:
     now = time.time()
     earlier = current(paths) or Pause(now, None, None)
     begun = Pause(earlier.since, now + seconds if seconds else None, reason or earlier.reason)
-    overflow.write_record(_path(paths), VERSION, vars(begun))
+    disk_full_fallback.write_record(_path(paths), VERSION, vars(begun))
     return begun
 
 
 def end(paths: Paths) -> None:
-    overflow.remove(_path(paths))
+    disk_full_fallback.remove(_path(paths))
 
 
 def _path(paths: Paths) -> str:

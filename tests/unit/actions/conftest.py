@@ -19,7 +19,7 @@ from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.policy import store
 from vm_iopolicy.service.reconciler import Reconciler
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 kvm, site, later = kvm_host.kvm, dom0.site, clock.later
 
@@ -46,7 +46,7 @@ class Host:
 
     def incidents(self):
         """Whether each recorded incident has refused a start."""
-        return [incident["refused"] for incident in domain_state.incidents(self.paths)]
+        return [incident["refused"] for incident in domain_files.incidents(self.paths)]
 
     def serve(self):
         """Do what the service does for each domain in one sweep."""

@@ -9,7 +9,7 @@ from vm_iopolicy.engine.ledger_file import LedgerFile
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import io_weight
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Target
@@ -166,17 +166,17 @@ def test_a_lock_times_out_and_is_free_once_its_holder_has_left(engine):
 
 
 def test_no_uuid_leads_out_of_the_notes_folder(engine):
-    domain_state.set_reverted(engine.paths, "../../x", True)
-    assert domain_state.is_reverted(engine.paths, "../../x")
+    domain_files.set_reverted(engine.paths, "../../x", True)
+    assert domain_files.is_reverted(engine.paths, "../../x")
     assert os.listdir(engine.paths.state) == ["reverted"]
 
 
 def test_only_a_start_clears_a_refusal(engine):
-    domain_state.record_incident(engine.paths, "db", "ab", "prepare", "no pages", refused=True)
-    domain_state.clear_incident(engine.paths, "ab", even_refusal=False)
-    assert [each["message"] for each in domain_state.incidents(engine.paths)] == ["no pages"]
-    domain_state.clear_incident(engine.paths, "ab")
-    assert domain_state.incidents(engine.paths) == []
+    domain_files.record_incident(engine.paths, "db", "ab", "prepare", "no pages", refused=True)
+    domain_files.clear_incident(engine.paths, "ab", even_refusal=False)
+    assert [each["message"] for each in domain_files.incidents(engine.paths)] == ["no pages"]
+    domain_files.clear_incident(engine.paths, "ab")
+    assert domain_files.incidents(engine.paths) == []
 
 
 def test_a_groups_share_is_divided_among_its_members():

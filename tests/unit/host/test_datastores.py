@@ -6,11 +6,11 @@ import time
 import pytest
 
 from tests.fakes.disks import FakeDisks
-from vm_iopolicy.host import datastore_counters, datastores, disk_access
+from vm_iopolicy.host import datastore_counters, datastores, hung_storage
 from vm_iopolicy.host.block import direct_io, disks, image_sizes, images
 from vm_iopolicy.util import datastore_uris
 
-RUN_IN_CHILD = disk_access._run_in_child
+RUN_IN_CHILD = hung_storage._run_in_child
 
 
 @pytest.fixture
@@ -215,20 +215,20 @@ def test_a_dead_nfs_server_is_not_waited_for(fake, monkeypatch):
         for name in ("stat", "lstat", "readlink", "open"):
             patch.setattr(os, name, unless_on_nfs(getattr(os, name)))
         patch.setattr(os, "statvfs", lambda path: time.sleep(30))
-        patch.setattr(disk_access, "_run_in_child", RUN_IN_CHILD)
-        patch.setattr(disk_access, "IDLE_TIMEOUT", 0.05)
-        patch.setattr(disk_access, "_give_up", lambda key, pid: end(pid))
+        patch.setattr(hung_storage, "_run_in_child", RUN_IN_CHILD)
+        patch.setattr(hung_storage, "IDLE_TIMEOUT", 0.05)
+        patch.setattr(hung_storage, "_give_up", lambda key, pid: end(pid))
         assert only(image).id == "nfs://192.0.2.10"
         assert images.header(image, "qcow2") == images.Header()
         assert direct_io.read_obstacle(image) is None
-        with pytest.raises(disk_access.Hung, match="mnt/vms does not answer"):
+        with pytest.raises(hung_storage.Hung, match="mnt/vms does not answer"):
             image_sizes.of(image, "raw")
 
 
 def end(pid):
     os.kill(pid, 9)
     os.waitpid(pid, 0)
-    return disk_access.Hung("it does not answer")
+    return hung_storage.Hung("it does not answer")
 
 
 def test_mounts_that_share_counters_are_counted_once(fake):

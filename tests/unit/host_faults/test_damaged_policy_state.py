@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import cache
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 IMPOSSIBLE = 'strict: true\ndisks: {"*": {backing: loop}}\n'
 
@@ -66,8 +66,8 @@ def test_manual_mode_keeps_its_policy_when_the_record_is_damaged(kvm):
 def test_a_damaged_incident_stops_neither_status_nor_apply(kvm):
     kvm.boot("db", "io: {weight: 400}")
     key = kvm.libvirt.lookupByName("db").UUIDString()
-    domain_state.record_incident(kvm.paths, "db", key, "service", "it failed", refused=False)
-    zero(kvm.paths.record(domain_state.INCIDENTS, key), 0)
+    domain_files.record_incident(kvm.paths, "db", key, "service", "it failed", refused=False)
+    zero(kvm.paths.record(domain_files.INCIDENTS, key), 0)
     assert kvm.run("status")[0] == 0
     kvm.apply()
-    assert not kvm.paths.records(domain_state.INCIDENTS)
+    assert not kvm.paths.records(domain_files.INCIDENTS)

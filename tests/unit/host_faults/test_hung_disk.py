@@ -5,7 +5,7 @@ import os
 import pytest
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import disk_knobs
 
 
@@ -37,19 +37,19 @@ class Hang:
                 action()
             except Blocked:
                 self.child, self.action = machine.host.process("vm-iopolicy"), action
-                raise disk_access._give_up(device, self.child) from None
+                raise hung_storage._give_up(device, self.child) from None
 
         monkeypatch.setattr(kernel, "read", guarded_read)
         monkeypatch.setattr(kernel, "write", guarded_write)
-        monkeypatch.setattr(disk_access, "_run_in_child", run)
-        monkeypatch.setattr(disk_access, "TRUSTED", 0)
-        monkeypatch.setattr(disk_access, "_answered", {})
+        monkeypatch.setattr(hung_storage, "_run_in_child", run)
+        monkeypatch.setattr(hung_storage, "TRUSTED", 0)
+        monkeypatch.setattr(hung_storage, "_answered", {})
 
     def end(self):
         self.is_on, self.begins_at = False, None
         self.action()
         self.machine.host.exit(self.child)
-        disk_access._left_behind.clear()
+        hung_storage._left_behind.clear()
 
     def _stop_at(self, touches_sda):
         if self.is_on and touches_sda:

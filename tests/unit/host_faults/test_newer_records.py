@@ -12,7 +12,7 @@ from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.xen.xl import editing, undo_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 METADATA = f"""<metadata><p:originals xmlns:p='{NAMESPACE}' version='1'>
 <p:slot name='disk/vda/queues'>{{"original": null, "written": [4]}}</p:slot>
@@ -59,7 +59,7 @@ def test_an_xl_config_keeps_them():
 def test_a_domains_undo_records_keep_them(kvm):
     kvm.define("db", "disks: {vda: {discard: unmap}}")
     path = Path(
-        kvm.paths.record(domain_state.JOURNALS, kvm.libvirt.lookupByName("db").UUIDString())
+        kvm.paths.record(domain_files.JOURNALS, kvm.libvirt.lookupByName("db").UUIDString())
     )
     record = {"version": 1, "journal": [{"knob": ["queues", "vda"], "before": 1, "after": 4}]}
     path.parent.mkdir()

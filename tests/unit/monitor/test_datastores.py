@@ -10,7 +10,7 @@ from tests.unit.monitor.monitor_bench import TOP, by_name
 from tests.unit.monitor.test_metrics import values
 from tests.unit.service.steered_host import SteeredHost
 from vm_iopolicy.engine.qos import steered_datastores
-from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel
 from vm_iopolicy.monitor import datastore_report, top_reports, top_tables
 
 LIMIT = "<total_iops_sec>900</total_iops_sec>"
@@ -163,11 +163,11 @@ def test_no_command_touches_a_file_on_a_server_that_does_not_answer(host, monkey
         return watched
 
     def refuse(point):
-        raise disk_access.Hung(f"{point} does not answer")
+        raise hung_storage.Hung(f"{point} does not answer")
 
     with monkeypatch.context() as patch:
-        patch.setattr(disk_access, "check_mount", refuse)
-        patch.setattr(disk_access, "hung", lambda: [folder])
+        patch.setattr(hung_storage, "check_mount", refuse)
+        patch.setattr(hung_storage, "hung", lambda: [folder])
         patch.setattr(commands, "run", lambda *_, **__: "")
         for name in ("stat", "lstat", "readlink", "open", "statvfs"):
             patch.setattr(os, name, watch(getattr(os, name)))

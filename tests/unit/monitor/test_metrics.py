@@ -12,7 +12,7 @@ import pytest
 from tests.unit.monitor.monitor_bench import TOP, promtool
 from vm_iopolicy.hypervisors.libvirt import connection
 from vm_iopolicy.monitor import prometheus, status_report
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 RULES = TOP / "examples/prometheus/vm-iopolicy.rules.yml"
 NAMES = {*prometheus.GAUGES, *prometheus.SUMMARIES, *(f"{n}_total" for n in prometheus.COUNTERS)}
@@ -37,7 +37,7 @@ def eventful(watched):
     watched.host.write(f"sys/fs/cgroup{scope}/io.pressure", "some avg10=0.00 total=1500000")
     watched.host.governor_saw(site.sda, rate=40, unmet={scope: 800})
     site.policy("typo", "chache: none")
-    domain_state.record_incident(site.paths, "late", "0" * 32, "prepare", "no pages", refused=True)
+    domain_files.record_incident(site.paths, "late", "0" * 32, "prepare", "no pages", refused=True)
     return watched
 
 

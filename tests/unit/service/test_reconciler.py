@@ -8,7 +8,7 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
 from vm_iopolicy.service import reconciler
 from vm_iopolicy.service.file_watcher import FileWatcher
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_files, pause
 from vm_iopolicy.util.errors import Busy, Error, RolledBack
 from vm_iopolicy.util.paths import Paths
 
@@ -48,7 +48,7 @@ def test_a_rollbacks_own_events_do_not_repeat_the_failure(world):
     for _ in range(3):
         world.reconciler.reconcile(domain("a"), None)
     assert world.calls == ["a"] and list(world.reconciler.retries()) == ["a"]
-    assert domain_state.incidents(world.paths)[0]["message"] == "no"
+    assert domain_files.incidents(world.paths)[0]["message"] == "no"
     world.reconciler.reset_retries()
     world.reconciler.reconcile(domain("a"), None)
     assert world.calls == ["a", "a"] and world.logged == ["failed"]
@@ -97,7 +97,7 @@ def test_during_a_pause_no_definition_is_read(world, monkeypatch):
     pause.begin(world.paths, None, None)
     monkeypatch.setattr(QemuDomain, "definition_hash", fail)
     world.reconciler.reconcile(domain("a", running=False), None)
-    assert (domain_state.incidents(world.paths), world.reconciler.retries()) == ([], {})
+    assert (domain_files.incidents(world.paths), world.reconciler.retries()) == ([], {})
     assert world.calls == []
 
 

@@ -7,7 +7,7 @@ import argparse
 from vm_iopolicy.cli import durations, pause_and_override_text
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.host import log
-from vm_iopolicy.state import overflow, pause
+from vm_iopolicy.state import disk_full_fallback, pause
 from vm_iopolicy.util.paths import Paths
 
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     paused = pause.begin(paths, args.period, args.reason).report()
     message = pause_and_override_text.of_pause(paused)
     log.emit("paused", message, log.WARNING)
-    if fault := overflow.full_filesystem_message(paths):
+    if fault := disk_full_fallback.full_filesystem_message(paths):
         warn(f"warning: {fault}")
     if args.json:
         print_json({"paused": paused})

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
-from vm_iopolicy.host import disk_access
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.block import cost_models, disk_knobs, disks
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import io_weight
@@ -104,7 +104,7 @@ class HostDisks:
         """
 
         def needs_bfq(disk: Disk) -> bool:
-            if not disk_access.answers(disk.number):
+            if not hung_storage.answers(disk.number):
                 return cgroup is not None and disk.number in io_weight.of(cgroup).read()["bfq"]
             return bool(disk_knobs.Scheduler.of(disk).read() == disk_knobs.FAIR_BFQ)
 

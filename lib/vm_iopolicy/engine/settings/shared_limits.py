@@ -26,7 +26,7 @@ from vm_iopolicy.engine.settings.guest_storage import (
     may_escape,
 )
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_max
@@ -133,7 +133,7 @@ def targets_for(
 
 def _pieces(disk: Disk) -> int:
     """Return into how many requests this device splits the largest request of a guest."""
-    if _is_volume(disk) or not disk_access.answers(disk.number):
+    if _is_volume(disk) or not hung_storage.answers(disk.number):
         return 1
     largest = int(disks.attribute(disk.name, "queue/max_sectors_kb") or 0)
     return -(-LARGEST_REQUEST_KIB // largest) if largest else 1

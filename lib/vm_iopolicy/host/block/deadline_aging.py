@@ -6,7 +6,7 @@ flight, however idle the rest of the disk is. By default that goes on for 10 sec
 
 from __future__ import annotations
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block.disk_knobs import DiskKnob, Scheduler
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Knob, Value
@@ -43,11 +43,11 @@ class ClassWait(DiskKnob):
 
     def read(self) -> int:
         """Under another scheduler, this is the value that mq-deadline would start with."""
-        disk_access.check(self.number)
+        hung_storage.check(self.number)
         return int(kernel.read_optional(self._file) or KERNEL_DEFAULT)
 
     def write(self, value: Value) -> None:
-        disk_access.write(self.number, self._file, str(value))
+        hung_storage.write(self.number, self._file, str(value))
 
     def format(self, value: Value) -> str:
         return f"{value / 1000:g} s"

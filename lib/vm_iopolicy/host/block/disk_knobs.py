@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
@@ -45,17 +45,17 @@ class DiskKnob(Knob):
         return kernel.exists(self.attribute("")) and sequence == self.address[2]
 
     def check_access(self) -> None:
-        disk_access.check(self.number, with_request=True)
+        hung_storage.check(self.number, with_request=True)
 
     def attribute(self, name: str) -> str:
         return f"/sys/dev/block/{self.number}/queue/{name}"
 
     def read_attribute(self, name: str) -> str:
-        disk_access.check(self.number)
+        hung_storage.check(self.number)
         return kernel.read(self.attribute(name))
 
     def write_attribute(self, name: str, text: str) -> None:
-        disk_access.write(self.number, self.attribute(name), text)
+        hung_storage.write(self.number, self.attribute(name), text)
 
 
 class Scheduler(DiskKnob):
@@ -142,7 +142,7 @@ class CostKnob(DiskKnob):
         return head + auto
 
     def write(self, value: Value) -> None:
-        disk_access.write(self.number, self.file, f"{self.number} {value}")
+        hung_storage.write(self.number, self.file, f"{self.number} {value}")
         adjustments.forget(self.file, self.number)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel
 from vm_iopolicy.host.block.mounts import Mount, hung_mount, mount_of
 from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
@@ -22,7 +22,7 @@ class Disk(NamedTuple):
     @property
     def identity(self) -> str:
         """An id that survives a rename or a reboot. Reading it can send a request to the disk."""
-        disk_access.check(self.number)
+        hung_storage.check(self.number)
         return _identity(self.name, self.sequence)
 
 

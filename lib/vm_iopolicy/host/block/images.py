@@ -7,7 +7,7 @@ import stat
 import struct
 from contextlib import suppress
 
-from vm_iopolicy.host import disk_access
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.util.light_typing import NamedTuple
 
@@ -37,7 +37,7 @@ def header(path: str | None, image_format: str | None) -> Header:
         return Header()
     try:
         return _parse(path, first_bytes(path, HEADER_BYTES))
-    except (OSError, ValueError, struct.error, disk_access.Hung):
+    except (OSError, ValueError, struct.error, hung_storage.Hung):
         return Header()
 
 
@@ -65,7 +65,7 @@ def is_local(name: str) -> bool:
 def stat_of(path: str) -> os.stat_result:
     """Like os.stat, but raise Hung instead of waiting for a server that has hung."""
     if mount := mounts.hung_mount(path):
-        raise disk_access.Hung(f"{mount.point} does not answer")
+        raise hung_storage.Hung(f"{mount.point} does not answer")
     return os.stat(path)
 
 
@@ -83,7 +83,7 @@ def first_bytes(path: str, count: int) -> bytes:
             if os.preadv(descriptor, [cached], 0, os.RWF_NOWAIT) == len(cached):
                 return bytes(cached)
         for disk in disks.locate(path).disks:
-            disk_access.check(disk.number, with_request=True)
+            hung_storage.check(disk.number, with_request=True)
         return os.pread(descriptor, count, 0)
     finally:
         os.close(descriptor)

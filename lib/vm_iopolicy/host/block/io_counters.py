@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
@@ -81,7 +81,7 @@ def of_device(name: str) -> Reading | None:
     number = kernel.read_optional(f"{BLOCK}/{name}/dev") or ""
     # The counters of a hung disk can be read, but the files of its queue cannot.
     switch = f"{BLOCK}/{name}/queue/iostats"
-    if not text or (disk_access.answers(number) and kernel.read_optional(switch) == "0"):
+    if not text or (hung_storage.answers(number) and kernel.read_optional(switch) == "0"):
         return None
     stat = blockstat.parse(text)._asdict()
     counts: Counts = {"busy": stat["busy_time"] / 1000}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.util.light_typing import NamedTuple
 
 # The starts of the types of filesystem on which any access can wait for a server.
@@ -53,9 +53,9 @@ def hung_mount(path: str) -> Mount | None:
         reached = os.path.normpath(f"{reached}/{ahead.pop(0)}").rstrip("/")
         try:
             if reached in served:
-                disk_access.check_mount(reached)
+                hung_storage.check_mount(reached)
             target = os.readlink(reached)
-        except disk_access.Hung:
+        except hung_storage.Hung:
             return served[reached]
         except (OSError, ValueError):
             continue

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vm_iopolicy.host import kernel
-from vm_iopolicy.host.processes import Process, ProcessKnob
+from vm_iopolicy.host.process_knobs import ProcessKnob
+from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Value
 from vm_iopolicy.util.light_typing import Any

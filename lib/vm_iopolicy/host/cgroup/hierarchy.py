@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from vm_iopolicy.host import commands, kernel
 from vm_iopolicy.host.cgroup import adjustments
-from vm_iopolicy.host.processes import ProcessKnob
+from vm_iopolicy.host.process_knobs import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Value
 
 TOP = "/sys/fs/cgroup"

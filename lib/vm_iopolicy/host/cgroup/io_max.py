@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from vm_iopolicy.host import disk_access, kernel
+from vm_iopolicy.host import hung_storage, kernel
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.hierarchy import TOP, title_of
 from vm_iopolicy.util.knob import Knob, Value
@@ -71,7 +71,7 @@ class IoMax(Knob):
         return same and kernel.exists(device) and kernel.exists(TOP + cgroup)
 
     def check_access(self) -> None:
-        disk_access.check(self.address[2], with_request=True)
+        hung_storage.check(self.address[2], with_request=True)
 
     def read(self) -> dict[str, int]:
         return limits_in(adjustments.original_lines(self._file).get(self.address[2], ""))
@@ -79,7 +79,7 @@ class IoMax(Knob):
     def write(self, value: Value) -> None:
         adjustments.remove([(self._file, self.address[2])])
         number = self.address[2]
-        disk_access.write(number, self._file, f"{number} {limit_line(value)}")
+        hung_storage.write(number, self._file, f"{number} {limit_line(value)}")
 
     def format(self, value: Value) -> str:
         return " ".join(f"{name}={value[name]}" for name in LIMITS if name in value) or "none"

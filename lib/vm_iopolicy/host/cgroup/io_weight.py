@@ -7,7 +7,7 @@ does not report a write that failed.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, disk_access, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util.knob import Knob, Value
 
@@ -90,11 +90,11 @@ class UnitWeight(Knob):
         properties += [f"IODeviceWeight=/dev/block/{n} {each}" for n, each in by_systemd.items()]
         # Writing a device's weight waits for its queue, and systemd must never hang there.
         for number in by_systemd:
-            disk_access.check(number)
+            hung_storage.check(number)
         commands.run("systemctl", "set-property", "--runtime", "--", self.unit, *properties)
         for name, lines in ("io.weight", value.get("iocost", {})), ("io.bfq.weight", value["bfq"]):
             for number in lines.keys() - by_systemd.keys():
-                disk_access.write(number, self._file(name), f"{number} {lines[number]}")
+                hung_storage.write(number, self._file(name), f"{number} {lines[number]}")
         # When systemd forgets a device, it leaves the device's line in the kernel.
         for name in ("io.weight", "io.bfq.weight"):
             self._clear(name, devices)
@@ -111,7 +111,7 @@ class UnitWeight(Knob):
 
     def _clear(self, name: str, kept: dict[str, int]) -> None:
         for number in self._lines(name).keys() - {"default", *kept}:
-            disk_access.write(number, self._file(name), f"{number} default")
+            hung_storage.write(number, self._file(name), f"{number} default")
 
     def _file(self, name: str) -> str:
         return f"{hierarchy.TOP}{self.address[0]}/{name}"
@@ -139,5 +139,5 @@ class PlainWeight(UnitWeight):
         files = {"io.weight": value.get("iocost", {}), "io.bfq.weight": value["bfq"]}
         for name, devices in files.items():
             for number, weight in devices.items():
-                disk_access.write(number, self._file(name), f"{number} {weight}")
+                hung_storage.write(number, self._file(name), f"{number} {weight}")
             self._clear(name, devices)

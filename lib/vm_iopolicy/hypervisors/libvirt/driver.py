@@ -17,7 +17,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.hypervisors.libvirt.journal import QemuJournal
 from vm_iopolicy.hypervisors.libvirt.update import QemuUpdate
-from vm_iopolicy.state import capped_domains, domain_state
+from vm_iopolicy.state import capped_domains, domain_files
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ class Libvirt:
         """Release what is held for domains that libvirt no longer knows, or that have died."""
         listed_at = ledger.now()
         known = {domain.uuid for domain in self._connection.domains()}
-        domain_state.remove_stale_records(paths, list(known), xen=False, clear_marks=clear_marks)
+        domain_files.remove_stale_records(paths, list(known), xen=False, clear_marks=clear_marks)
         if ledger.Ledger(paths).is_empty():
             return
         with ledger.locked(paths) as locked:
             for key, claim in list(locked.claims.items()):
-                is_libvirts = key != domain_state.HOST and not key.startswith(domain_state.XEN)
+                is_libvirts = key != domain_files.HOST and not key.startswith(domain_files.XEN)
                 # A daemon that has just restarted may not list a guest whose process still runs.
                 if is_libvirts and key not in known and not claim.process:
                     locked.release(key, listed_at)
@@ -105,7 +105,7 @@ class QemuDomain:
         domain = self._domain
         is_stray = domain.live_has_caps and not capped_domains.is_marked(domain.uuid)
         if is_stray or domain.stored_has_caps:
-            with translated(), domain_state.lock(paths, domain.uuid):
+            with translated(), domain_files.lock(paths, domain.uuid):
                 throttle_caps.remove_from_stored(domain)
                 if not capped_domains.is_marked(domain.uuid):
                     throttle_caps.remove(domain)

@@ -10,7 +10,7 @@ from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import UpdateJournal
 from vm_iopolicy.hypervisors.libvirt import knobs
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
-from vm_iopolicy.state import domain_state, overflow
+from vm_iopolicy.state import disk_full_fallback, domain_files
 from vm_iopolicy.util.errors import Busy, NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
 
@@ -22,25 +22,25 @@ class QemuJournal(UpdateJournal):
 
     def __init__(self, domain: DomainHandle, paths: Paths) -> None:
         self._domain = domain
-        self._path = paths.record(domain_state.JOURNALS, domain.uuid)
+        self._path = paths.record(domain_files.JOURNALS, domain.uuid)
         # Steps that only a newer release can undo. They stay in the file for it.
         self._unknown: list[dict[str, Any]] = []
 
     def is_open(self) -> bool:
-        return overflow.read_record(self._path, JOURNAL_VERSION) is not None
+        return disk_full_fallback.read_record(self._path, JOURNAL_VERSION) is not None
 
     def note(self, changes: list[Change]) -> None:
         record = {"journal": self._unknown + [change.as_record() for change in changes]}
-        overflow.write_record(self._path, JOURNAL_VERSION, record)
+        disk_full_fallback.write_record(self._path, JOURNAL_VERSION, record)
 
     def close(self, stuck: list[Stuck]) -> None:
         if stuck or self._unknown:
             self.note([failure.change for failure in reversed(stuck)])
         else:
-            overflow.remove(self._path)
+            disk_full_fallback.remove(self._path)
 
     def recover(self) -> None:
-        record = overflow.read_record(self._path, JOURNAL_VERSION)
+        record = disk_full_fallback.read_record(self._path, JOURNAL_VERSION)
         if record is None:
             return
         known = [step for step in record["journal"] if step["knob"][0] in knobs.KNOBS]

@@ -98,9 +98,9 @@ def _remembered(paths: Paths, uuid: str) -> dict[str, Any]:
 
 
 def _record(paths: Paths, uuid: str) -> str:
-    from vm_iopolicy.state import domain_state
+    from vm_iopolicy.state import domain_files
 
-    return paths.record(domain_state.STARTED, uuid)
+    return paths.record(domain_files.STARTED, uuid)
 
 
 def _report(paths: Paths, name: str, uuid: str, began: float, edits: list[str]) -> None:

@@ -18,7 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import SILENT, DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
 from vm_iopolicy.hypervisors.libvirt.xml import cap_record
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.state import capped_domains, domain_state
+from vm_iopolicy.state import capped_domains, domain_files
 from vm_iopolicy.util.errors import Busy
 from vm_iopolicy.util.paths import Paths
 
@@ -123,7 +123,7 @@ def start_without_caps(
     """
     if not (kernel.exists(steered_datastores.REPORT) or capped_domains.is_marked(domain.uuid)):
         return start()
-    with domain_state.lock(paths, domain.uuid):
+    with domain_files.lock(paths, domain.uuid):
         remove(domain)
         job, give_up = start(), time.monotonic() + LONGEST_JOB_START
         with suppress(api.libvirtError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disks, mounts
-from vm_iopolicy.host.disk_access import Hung
+from vm_iopolicy.host.hung_storage import Hung
 from vm_iopolicy.util.units import SECTOR
 
 if TYPE_CHECKING:

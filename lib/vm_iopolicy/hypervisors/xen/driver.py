@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.xen.inspection import Inspection
 from vm_iopolicy.hypervisors.xen.update import XenUpdate
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing
 from vm_iopolicy.hypervisors.xen.xl.config import Config
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -61,7 +61,7 @@ class Xen:
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
         known = [domain.key for domain in self.domains(policies.host)]
-        domain_state.remove_stale_records(paths, known, xen=True, clear_marks=clear_marks)
+        domain_files.remove_stale_records(paths, known, xen=True, clear_marks=clear_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
             host_state = enforce.host_wide_state(paths)

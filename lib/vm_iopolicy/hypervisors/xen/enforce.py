@@ -13,13 +13,13 @@ from vm_iopolicy.engine import ledger, manual_changes
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.cgroup import hierarchy
-from vm_iopolicy.host.processes import ThreadsKnob
+from vm_iopolicy.host.process_knobs import ThreadsKnob
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe
 from vm_iopolicy.hypervisors.xen.dom0.guest_cgroups import CgroupPlacement
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
-from vm_iopolicy.state import domain_state, pause
+from vm_iopolicy.state import domain_files, pause
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
@@ -37,11 +37,11 @@ class Applied(NamedTuple):
 
 def key_of(name: str) -> str:
     """Return the key that names the domain's records in the state directory."""
-    return domain_state.XEN + name
+    return domain_files.XEN + name
 
 
 def policy_of(domain: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
-    is_reverted = domain_state.is_reverted(paths, key_of(domain.name))
+    is_reverted = domain_files.is_reverted(paths, key_of(domain.name))
     return policies.resolve(domain.name, domain.uuid, is_reverted)
 
 

@@ -17,7 +17,7 @@ from vm_iopolicy.hypervisors.xen.dom0 import identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.xl import config_files, undo_comment
 from vm_iopolicy.policy import store as policy_store
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -68,7 +68,7 @@ class StartMonitor:
         disks = dict(self._disks(domid))
         start.served.update(vdev for vdev, is_served in disks.items() if is_served)
         if disks and start.served.issuperset(disks):
-            domain_state.clear_failed_start(self._paths, enforce.key_of(start.name))
+            domain_files.clear_failed_start(self._paths, enforce.key_of(start.name))
             return True
         exists = identity.identify(self._store, domid) is not None
         if not start.is_reported and (not exists or time.monotonic() >= start.deadline):

@@ -17,7 +17,7 @@ from vm_iopolicy.policy.runtime import cache, change_detection, config_files
 from vm_iopolicy.policy.runtime.compiled_types import Compiled
 from vm_iopolicy.policy.runtime.policy_set import read_file
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
-from vm_iopolicy.state import overflow, pause
+from vm_iopolicy.state import disk_full_fallback, pause
 from vm_iopolicy.util.paths import Paths
 
 RECORD_VERSION = 1
@@ -130,7 +130,7 @@ def _encode(record: LastValid) -> bytes:
 def _read_record(paths: Paths) -> tuple[LastValid, Problem | None]:
     path = cache.last_valid_path(paths)
     try:
-        fields = json.loads(overflow.read(path))
+        fields = json.loads(disk_full_fallback.read(path))
         if fields["version"] != RECORD_VERSION:
             raise ValueError(f"its format version is {fields['version']}, not {RECORD_VERSION}")
         valid = {name: str(text) for name, text in fields["valid"].items()}

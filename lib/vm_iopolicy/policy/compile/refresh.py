@@ -10,7 +10,7 @@ from collections.abc import Callable
 from vm_iopolicy.policy.compile import worker, worker_main
 from vm_iopolicy.policy.runtime import cache, change_detection, config_files, policy_set
 from vm_iopolicy.policy.runtime.problems import Problem
-from vm_iopolicy.state import overflow, pause
+from vm_iopolicy.state import disk_full_fallback, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -109,8 +109,8 @@ def _compile_for_cache(
 
 def _save(paths: Paths, fresh: cache.Cached, record: bytes | None) -> None:
     if record:
-        overflow.write(cache.last_valid_path(paths), record)
-    overflow.write(cache.path(paths), fresh.dump())
+        disk_full_fallback.write(cache.last_valid_path(paths), record)
+    disk_full_fallback.write(cache.path(paths), fresh.dump())
 
 
 def _previous_policy(paths: Paths, error: Refused) -> Compiled:

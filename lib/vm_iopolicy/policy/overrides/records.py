@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 
-from vm_iopolicy.state import overflow
+from vm_iopolicy.state import disk_full_fallback
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -44,7 +44,10 @@ class Override:
 def read(paths: Paths, name: str) -> list[Override]:
     """Return a domain's overrides, oldest first. A record that cannot be read gives none."""
     try:
-        if not (overflow.records(paths, FOLDER) and overflow.exists(paths.record(FOLDER, name))):
+        if not (
+            disk_full_fallback.records(paths, FOLDER)
+            and disk_full_fallback.exists(paths.record(FOLDER, name))
+        ):
             return []
     except OSError:
         return []
@@ -63,11 +66,11 @@ def needs_removal(paths: Paths, name: str) -> bool:
 def read_all(paths: Paths) -> tuple[dict[str, list[Override]], list[str]]:
     """Return the overrides by domain name, and the paths of the records that cannot be read."""
     found, unreadable = {}, []
-    for path in overflow.records(paths, FOLDER):
+    for path in disk_full_fallback.records(paths, FOLDER):
         name, overrides = _read(path)
         if name is not None:
             found[name] = overrides
-        elif overflow.exists(path):
+        elif disk_full_fallback.exists(path):
             unreadable.append(path)
     return found, unreadable
 
@@ -98,15 +101,15 @@ def end_now(overrides: list[Override], keys: Container[str] = ()) -> list[Overri
 def save(paths: Paths, name: str, overrides: list[Override]) -> None:
     if overrides:
         record = {"domain": name, "overrides": list(map(vars, overrides))}
-        overflow.write_record(paths.record(FOLDER, name), VERSION, record)
+        disk_full_fallback.write_record(paths.record(FOLDER, name), VERSION, record)
     else:
-        overflow.remove(paths.record(FOLDER, name))
+        disk_full_fallback.remove(paths.record(FOLDER, name))
 
 
 def discard_all(paths: Paths) -> None:
     import shutil
 
-    for folder in (paths.in_state(FOLDER), overflow.copy_of(paths.in_state(FOLDER))):
+    for folder in (paths.in_state(FOLDER), disk_full_fallback.copy_of(paths.in_state(FOLDER))):
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -123,7 +126,7 @@ def report(name: str, overrides: list[Override]) -> list[dict[str, Any]]:
 
 def _read(path: str) -> tuple[str | None, list[Override]]:
     try:
-        record = overflow.read_record(path, VERSION) or {}
+        record = disk_full_fallback.read_record(path, VERSION) or {}
         return str(record["domain"]), [Override(**fields) for fields in record["overrides"]]
     except (Refused, OSError, LookupError, TypeError, ValueError):
         return None, []

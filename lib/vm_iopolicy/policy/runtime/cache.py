@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 import zlib
 
-from vm_iopolicy.state import overflow
+from vm_iopolicy.state import disk_full_fallback
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def last_valid_path(paths: Paths) -> str:
 
 def read(paths: Paths) -> Cached | None:
     try:
-        whole = memoryview(overflow.read(path(paths)))
+        whole = memoryview(disk_full_fallback.read(path(paths)))
         data = whole[:-CHECKSUM]
         if zlib.crc32(data).to_bytes(CHECKSUM) != whole[-CHECKSUM:]:
             return None

@@ -13,7 +13,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.capped_iotune import capped
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.service.own_events import OwnEvents
-from vm_iopolicy.state import capped_domains, domain_state
+from vm_iopolicy.state import capped_domains, domain_files
 from vm_iopolicy.util.errors import Gone
 from vm_iopolicy.util.paths import Paths
 
@@ -107,7 +107,7 @@ class QemuGuest:
         """Read the guest's limits, and give it the caps that are wanted. This can hang."""
         request, self.is_stale = self.wanted, False
         try:
-            with translated(), domain_state.lock(paths, self.uuid, deadline=0):
+            with translated(), domain_files.lock(paths, self.uuid, deadline=0):
                 if not (self.domain and self.domain.connection is connection):
                     handle = connection.handle.lookupByUUIDString(self.uuid)
                     self.domain = DomainHandle(connection, handle)

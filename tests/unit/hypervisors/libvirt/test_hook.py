@@ -15,7 +15,7 @@ from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker, worker_main
-from vm_iopolicy.state import domain_state, inhibit
+from vm_iopolicy.state import domain_files, inhibit
 from vm_iopolicy.util.paths import Paths
 
 UUID = "5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41"
@@ -70,7 +70,7 @@ class Site:
         return kernel.read(f"/sys/fs/cgroup{self.host.scope(self.process.pid)}/io.weight")
 
     def incidents(self):
-        return [(each["phase"], each["refused"]) for each in domain_state.incidents(self.paths)]
+        return [(each["phase"], each["refused"]) for each in domain_files.incidents(self.paths)]
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def test_an_old_incident_that_cannot_be_cleared_kills_no_guest(site, monkeypatch
         raise OSError(errno.EROFS, "Read-only file system")
 
     site.policy("strict: true\n" + WEIGHT)
-    monkeypatch.setattr(domain_state, "clear_incident", read_only)
+    monkeypatch.setattr(domain_files, "clear_incident", read_only)
     site.launch()
     assert site.call("started") == SILENCE
 
@@ -243,7 +243,7 @@ def test_hugepages_that_the_policy_does_not_name_are_not_ours(site):
 
 def test_a_reverted_domain_starts_without_its_policy(site):
     site.policy("strict: true\n" + WEIGHT + LIMIT)
-    domain_state.set_reverted(site.paths, UUID, True)
+    domain_files.set_reverted(site.paths, UUID, True)
     site.launch()
     before = site.host.snapshot()
     assert {site.call(phase) for phase in PHASES[:-1]} == {SILENCE}

@@ -14,7 +14,7 @@ from vm_iopolicy.service import xen_start_watcher, xen_thread_watcher
 from vm_iopolicy.service.hypervisor_connections import Connections
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.work_queue import WorkQueue
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.knob import Target
 
 UUID = "5b1f0c1e-8a57-4c39-9d0e-3f6a2c7b9e41"
@@ -24,23 +24,23 @@ def test_libvirt_leaves_a_xen_guests_claim_and_mark(site):
     site.policy(WEIGHT)
     db = site.create()
     site.apply()
-    domain_state.set_reverted(site.paths, "xen:web", True)
+    domain_files.set_reverted(site.paths, "xen:web", True)
     Libvirt(SimpleNamespace(domains=list)).tidy(
         store.load(site.paths), site.paths, clear_marks=True
     )
     assert db.weight() == 400
-    assert domain_state.is_reverted(site.paths, "xen:web")
+    assert domain_files.is_reverted(site.paths, "xen:web")
 
 
 def test_xen_leaves_a_starting_qemu_guests_claim_and_mark(site):
     scheduler = disk_knobs.Scheduler.of(site.sda)
     with ledger.locked(site.paths) as locked:
         locked.apply(Guest("kvm", UUID, []), [Target(scheduler, disk_knobs.DEADLINE)])
-    domain_state.set_reverted(site.paths, UUID, True)
+    domain_files.set_reverted(site.paths, UUID, True)
     site.apply()
     site.run_watcher()
     assert scheduler.read() == disk_knobs.DEADLINE
-    assert domain_state.is_reverted(site.paths, UUID)
+    assert domain_files.is_reverted(site.paths, UUID)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from tests.fakes.xen_host import IMPOSSIBLE, LIMIT, WEIGHT
 from vm_iopolicy.host import log
 from vm_iopolicy.service import loop, xen_thread_watcher
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 TAP = "disks: {xvda: {backing: tap}}\n"
 SECRET = "vncpasswd = 'hunter2'\n"
@@ -176,7 +176,7 @@ def test_a_refusal_is_listed_until_a_later_start_succeeds(site):
     site.policy(IMPOSSIBLE)
     site.create()
     assert "db: start refused" in site.run("status")[1]
-    os.utime(site.paths.record(domain_state.INCIDENTS, "xen:db"), (0, 0))
+    os.utime(site.paths.record(domain_files.INCIDENTS, "xen:db"), (0, 0))
     site.policy(WEIGHT)
     site.create(domid=8)
     assert site.report("status")["refused"] == []

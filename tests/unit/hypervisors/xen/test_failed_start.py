@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.xl import STOCK, Disk, Domain
 from vm_iopolicy.hypervisors.xen import start_monitor
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 
 EDIT = 'db.cfg: backendtype was unset, now "qdisk". To take our edits back'
 
@@ -99,7 +99,7 @@ def test_the_failure_of_a_disk_that_we_have_not_edited_is_not_ours(site, watch):
 
 def test_our_own_refusal_keeps_its_cause(site, watch):
     domain = watch.begin()
-    domain_state.record_incident(site.paths, "db", "xen:db", "block", "the policy is strict", True)
+    domain_files.record_incident(site.paths, "db", "xen:db", "block", "the policy is strict", True)
     domain.destroy()
     assert watch.failures() == []
     assert len(site.report("status")["refused"]) == 1

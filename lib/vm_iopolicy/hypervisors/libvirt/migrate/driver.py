@@ -38,7 +38,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
     Traffic,
 )
 from vm_iopolicy.policy import store
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Error, Gone
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
@@ -87,7 +87,7 @@ class QemuMigrationDriver:
         return found
 
     def set_disk_device(self, name: str, disk: str, device: str) -> None:
-        with self._domain(name) as domain, domain_state.lock(self._paths, domain.uuid):
+        with self._domain(name) as domain, domain_files.lock(self._paths, domain.uuid):
             definition = Definition(domain.stored_xml() or "")
             element, editor = definition.disks[disk], definition.editor
             element.set("type", "block")
@@ -222,7 +222,7 @@ class QemuMigrationDriver:
 
     def install(self, guest: Manifest) -> None:
         if stored := guest.details["stored"]:
-            with translated(), domain_state.lock(self._paths, guest.uuid or ""):
+            with translated(), domain_files.lock(self._paths, guest.uuid or ""):
                 self._local().handle.defineXML(stored).setAutostart(guest.details["autostart"])
             # libvirt does not flush the folder, and the source is about to delete its definition.
             os.sync()

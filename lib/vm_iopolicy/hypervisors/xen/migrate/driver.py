@@ -32,7 +32,7 @@ from vm_iopolicy.hypervisors.xen.xl import config_files, editing, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config, encode
 from vm_iopolicy.hypervisors.xen.xl.toolstack import xl
 from vm_iopolicy.policy import store as policy_store
-from vm_iopolicy.state import domain_state
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, Gone, Refused
 from vm_iopolicy.util.paths import Paths
@@ -92,7 +92,7 @@ class XenMigrationDriver:
         ]
 
     def set_disk_device(self, name: str, disk: str, device: str) -> None:
-        with domain_state.lock(self._paths, enforce.key_of(name)):
+        with domain_files.lock(self._paths, enforce.key_of(name)):
             for config in self._configs(name):
                 config_files.rewrite(
                     config.origin, config.text, editing.repoint(config, disk, device)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from vm_iopolicy.state import overflow
+from vm_iopolicy.state import disk_full_fallback
 from vm_iopolicy.util import files, times
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.light_typing import Any
@@ -51,24 +51,24 @@ def remove_stale_records(paths: Paths, known: list[str], xen: bool, clear_marks:
     kept = set(map(file_name, [*known, HOST]))
     ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED), KEEP_SECONDS)
     for name, age in (ages | ({REVERTED: 0} if clear_marks else {})).items():
-        for path in overflow.records(paths, name):
+        for path in disk_full_fallback.records(paths, name):
             stem = os.path.basename(path).removesuffix(".json")
             if stem in kept or stem.startswith(file_name(XEN)) != xen:
                 continue
             with suppress(FileNotFoundError):
-                if time.time() - os.path.getmtime(overflow.locate(path)) >= age:
-                    overflow.remove(path)
+                if time.time() - os.path.getmtime(disk_full_fallback.locate(path)) >= age:
+                    disk_full_fallback.remove(path)
 
 
 def is_reverted(paths: Paths, key: str) -> bool:
-    return overflow.exists(paths.record(REVERTED, key))
+    return disk_full_fallback.exists(paths.record(REVERTED, key))
 
 
 def set_reverted(paths: Paths, key: str, reverted: bool) -> None:
     if not reverted:
-        overflow.remove(paths.record(REVERTED, key))
+        disk_full_fallback.remove(paths.record(REVERTED, key))
     elif not is_reverted(paths, key):
-        overflow.write_record(paths.record(REVERTED, key), VERSION, {"uuid": key})
+        disk_full_fallback.write_record(paths.record(REVERTED, key), VERSION, {"uuid": key})
 
 
 @contextmanager
@@ -96,7 +96,9 @@ def record_incident(
         "phase": phase,
     }
     path = paths.record(INCIDENTS, key)
-    overflow.write_record(path, VERSION, {**incident, "message": message, "refused": refused})
+    disk_full_fallback.write_record(
+        path, VERSION, {**incident, "message": message, "refused": refused}
+    )
 
 
 def key_of(incident: dict[str, Any]) -> str:
@@ -112,31 +114,31 @@ def clear_incident(paths: Paths, key: str, even_refusal: bool = True) -> None:
     path = paths.record(INCIDENTS, key)
     incident = {} if even_refusal else _read_incident(path) or {}
     if not incident.get("refused") and incident.get("phase") != START:
-        overflow.remove(path)
+        disk_full_fallback.remove(path)
 
 
 def clear_failed_start(paths: Paths, key: str) -> None:
     path = paths.record(INCIDENTS, key)
     with suppress(OSError):
         if (_read_incident(path) or {}).get("phase") == START:
-            overflow.remove(path)
+            disk_full_fallback.remove(path)
 
 
 def was_refused(paths: Paths, key: str, since: float) -> bool:
     path = paths.record(INCIDENTS, key)
     is_refusal = (_read_incident(path) or {}).get("refused")
-    return bool(is_refusal) and os.path.getmtime(overflow.locate(path)) >= since
+    return bool(is_refusal) and os.path.getmtime(disk_full_fallback.locate(path)) >= since
 
 
 def incidents(paths: Paths) -> list[dict[str, Any]]:
     """Return the latest incident of each domain, oldest first."""
-    found = map(_read_incident, overflow.records(paths, INCIDENTS))
+    found = map(_read_incident, disk_full_fallback.records(paths, INCIDENTS))
     return sorted(filter(None, found), key=lambda incident: incident["time"])
 
 
 def _read_incident(path: str) -> dict[str, Any] | None:
     """A damaged record must not make `status` fail. The log has the incident too."""
     try:
-        return overflow.read_record(path, VERSION)
+        return disk_full_fallback.read_record(path, VERSION)
     except Refused:
         return None
