@@ -1,4 +1,4 @@
-"""Brings a domain, or the host, in line with its policy, for the commands and the service.
+"""Brings a domain in line with its policy, for the commands and the service.
 
 `reconcile` and `apply_policy` are the whole flow, for libvirt and for Xen. A hypervisor supplies
 only the inspection, the journal and the list of changes (see `hypervisors.base`).
@@ -10,15 +10,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.actions.override_base import policy_beneath_overrides
-from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
-from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings.disk_controllers import may_steer
 from vm_iopolicy.engine.transaction import Change, run_transaction
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Domain, Inspection, Partial
 from vm_iopolicy.policy.overrides import records
-from vm_iopolicy.state import domain_files, pause
+from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Busy, Error
 from vm_iopolicy.util.paths import Paths
 
@@ -124,12 +122,3 @@ def remove_ended_overrides(domain: Domain, policies: PolicySet, paths: Paths) ->
     ended = " ".join(str(override) for override in recorded if override not in kept)
     log.emit("lifted", f"the override has ended: {ended}", domain=domain.name)
     return outcome
-
-
-def repair_host(policies: PolicySet, paths: Paths) -> None:
-    """Apply the settings that belong to no guest, for the service.
-
-    During a pause this only sets up again what a reboot has removed.
-    """
-    if not (pause.current(paths) and domain_files.HOST in Ledger(paths).claims):
-        host_wide.apply(policies, paths)

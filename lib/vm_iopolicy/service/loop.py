@@ -13,7 +13,9 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from vm_iopolicy.actions import override_expiry, reconcile
+from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.engine import host_wide
+from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.base import Domain
@@ -191,7 +193,9 @@ class Service:
     def _repair_host(self, policies: store.PolicySet) -> None:
         self._governor.groups = list(policies.compiled["groups"])
         try:
-            reconcile.repair_host(policies, self._paths)
+            # During a pause, only set up again what a reboot has removed.
+            if not (pause.current(self._paths) and domain_files.HOST in Ledger(self._paths).claims):
+                host_wide.apply(policies, self._paths)
             self._host_failure = None
         except (Error, OSError) as error:
             if cause(error) != self._host_failure:
