@@ -8,7 +8,7 @@ from tests.devices.clock import Clock, Request
 from tests.devices.models import KIB, MODELS, Device
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.steering.controller import Controller
-from vm_iopolicy.governor.steering.records import Consumer, Observation, Rate
+from vm_iopolicy.governor.steering.controller_types import Consumer, Observation, Rate
 
 
 class TokenBucket(Device):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from vm_iopolicy.calibration import counters, fio, fit, job_plan, lvm, scratch, signals
+from vm_iopolicy.calibration import counters, fio, fit, lvm, scratch, scratch_placement, signals
 from vm_iopolicy.calibration.measure import Measured, measure
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models
@@ -45,7 +45,7 @@ def calibrate(
         for volume in lvm.remove_scratch():
             say(f"removed {volume}, left by a calibration that was killed")
 
-        jobs = job_plan.plan(name, size)
+        jobs = scratch_placement.plan(name, size)
         require = counters.require_counted if online else counters.require_idle
         require([disk for job in jobs for disk in job.place.disks])
         if online:

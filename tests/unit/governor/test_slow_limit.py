@@ -3,7 +3,7 @@
 from vm_iopolicy.governor.rate.competition import Competition
 from vm_iopolicy.governor.rate.congestion import LatencyTarget
 from vm_iopolicy.governor.rate.disk_meter import DiskSample
-from vm_iopolicy.governor.rate.slow_limit import LONG_INTERVAL, SHORT_INTERVAL, SlowLimit
+from vm_iopolicy.governor.rate.slow_disk_limit import LONG_INTERVAL, SHORT_INTERVAL, SlowLimit
 
 FAIR = Competition(others=52)
 UNFAIR = Competition(others=60, behind=60, idle_part=0.15)

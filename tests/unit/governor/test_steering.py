@@ -10,7 +10,13 @@ from tests.devices.models import KIB, MIB, Device
 from tests.simulator.datastore import Guest, Simulation, TokenBucket, like_the_lab
 from tests.simulator.fleet import fleet, measure
 from vm_iopolicy.governor.steering.controller import Controller
-from vm_iopolicy.governor.steering.records import UNLIMITED, Consumer, Observation, Rate, Tenant
+from vm_iopolicy.governor.steering.controller_types import (
+    UNLIMITED,
+    Consumer,
+    Observation,
+    Rate,
+    Tenant,
+)
 
 PATHS = pytest.mark.parametrize("path", ["nfs", "nbd", "block"])
 

@@ -14,7 +14,7 @@ from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.service import governor_thread
 from vm_iopolicy.service.steering import datastore, qemu_throttles, steering
 from vm_iopolicy.service.steering.qemu_guest import Request, ThrottleCap
-from vm_iopolicy.service.steering.throttles import InQemu
+from vm_iopolicy.service.steering.throttle_types import InQemu
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.threads import in_background
 

@@ -24,8 +24,8 @@ from vm_iopolicy.governor.rate.congestion import (
     is_somebody_waiting,
 )
 from vm_iopolicy.governor.rate.disk_meter import DiskSample, mean
-from vm_iopolicy.governor.rate.fast_limit import FULL_LATENCY, FastLimit, differ
-from vm_iopolicy.governor.rate.slow_limit import SlowLimit
+from vm_iopolicy.governor.rate.fast_disk_limit import FULL_LATENCY, FastLimit, differ
+from vm_iopolicy.governor.rate.slow_disk_limit import SlowLimit
 
 # A queue has to last for this many samples.
 SAMPLES = 3

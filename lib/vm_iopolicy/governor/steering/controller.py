@@ -10,10 +10,10 @@ import math
 
 from vm_iopolicy.governor.steering.budget import Budget
 from vm_iopolicy.governor.steering.congestion_threshold import Threshold
+from vm_iopolicy.governor.steering.controller_types import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
-from vm_iopolicy.governor.steering.records import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.shares import Shares
 from vm_iopolicy.host.cgroup.io_max import LOWEST_LIMIT
 

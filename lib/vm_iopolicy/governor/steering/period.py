@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from vm_iopolicy.governor.steering.records import Consumer, Observation, Rate
+from vm_iopolicy.governor.steering.controller_types import Consumer, Observation, Rate
 
 # So many bytes cost as much as one request, unless the stated capacity has both figures.
 REQUEST_BYTES = 128 * 1024

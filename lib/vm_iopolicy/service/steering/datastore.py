@@ -13,7 +13,7 @@ from vm_iopolicy.engine.qos.steered_datastores import (
     SteeredDatastore,
 )
 from vm_iopolicy.governor.steering.controller import Controller
-from vm_iopolicy.governor.steering.records import (
+from vm_iopolicy.governor.steering.controller_types import (
     Consumer,
     Decision,
     Observation,
@@ -24,7 +24,7 @@ from vm_iopolicy.governor.steering.records import (
 from vm_iopolicy.host import datastore_counters
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
-from vm_iopolicy.service.steering.throttles import Flow, Place, Throttles, added, total_of
+from vm_iopolicy.service.steering.throttle_types import Flow, Place, Throttles, added, total_of
 
 # A datastore with more participants than this is observed only every QUIET_INTERVAL seconds, while
 # the kernel's counters show that it is not congested.

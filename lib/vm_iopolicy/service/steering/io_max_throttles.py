@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.divider import NEARLY
-from vm_iopolicy.governor.steering.records import UNLIMITED, Rate
+from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
-from vm_iopolicy.service.steering.throttles import Flow, Place
+from vm_iopolicy.service.steering.throttle_types import Flow, Place
 
 KEYS = {"riops": "read_iops", "wiops": "write_iops"}
 KEYS |= {"rbps": "read_bandwidth", "wbps": "write_bandwidth"}

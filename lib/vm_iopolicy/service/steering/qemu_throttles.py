@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from concurrent import futures
 
 from vm_iopolicy.governor.counter_rates import amount
-from vm_iopolicy.governor.steering.records import UNLIMITED, Rate
+from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.hypervisors.libvirt import daemon
@@ -18,7 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_calls import QemuCalls
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
-from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place, added, total_of
+from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place, added, total_of
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.paths import Paths
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.qos.steered_datastores import DatastoreReport, SteeredDatastore
 from vm_iopolicy.governor.cycle import Cycle, SteeredMember
-from vm_iopolicy.governor.steering.records import Rate
+from vm_iopolicy.governor.steering.controller_types import Rate
 from vm_iopolicy.host import datastore_counters, kernel
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.datastore import Datastore
 from vm_iopolicy.service.steering.io_max_throttles import IoMaxThrottles
-from vm_iopolicy.service.steering.throttles import Cap, Flow, InQemu, Place, total_of
+from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place, total_of
 from vm_iopolicy.state import capped_domains, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths

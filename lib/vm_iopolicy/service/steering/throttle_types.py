@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from vm_iopolicy.governor.steering.records import Rate
+from vm_iopolicy.governor.steering.controller_types import Rate
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 
 # Where a disk is counted: a cgroup and a device's number, or a domain's UUID and a disk's name.

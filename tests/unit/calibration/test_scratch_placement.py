@@ -5,7 +5,7 @@ import pytest
 
 from tests.fakes.disks import FakeDisks
 from tests.fakes.lvm import MIB, FakeLvm
-from vm_iopolicy.calibration import job_plan, scratch
+from vm_iopolicy.calibration import scratch, scratch_placement
 from vm_iopolicy.util.errors import Refused
 
 
@@ -29,7 +29,7 @@ def lvm(fake, monkeypatch):
 def planned(name, size=None):
     return [
         (os.path.basename(job.place.source.path), job.size // MIB, [d.name for d in job.disks])
-        for job in job_plan.plan(str(name), size)
+        for job in scratch_placement.plan(str(name), size)
     ]
 
 
