@@ -1,4 +1,4 @@
-"""Runs fio on scratch space, and samples the counters of the disks beneath it meanwhile."""
+"""Runs fio on a target, and samples the counters of the disks beneath it meanwhile."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.calibration import counters, signals
 from vm_iopolicy.calibration.counters import Counters
-from vm_iopolicy.calibration.scratch import Scratch
+from vm_iopolicy.calibration.fio_target import FioTarget
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
@@ -38,15 +38,15 @@ def require() -> None:
         )
 
 
-def run(scratch: Scratch, options: Sequence[str], timeout: float) -> Run:
-    samples = {disk: [counters.read(disk)] for disk in scratch.disks}
+def run(target: FioTarget, options: Sequence[str], timeout: float) -> Run:
+    samples = {disk: [counters.read(disk)] for disk in target.disks}
     give_up = time.monotonic() + timeout
     with subprocess.Popen(
-        command(scratch, options),
+        command(target, options),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        pass_fds=[scratch.descriptor],
+        pass_fds=[target.descriptor],
         encoding="utf-8",
         errors="replace",
     ) as process:
@@ -68,14 +68,14 @@ def run(scratch: Scratch, options: Sequence[str], timeout: float) -> Run:
     return Run(*_totals(output), samples)
 
 
-def command(scratch: Scratch, options: Sequence[str]) -> list[str]:
+def command(target: FioTarget, options: Sequence[str]) -> list[str]:
     return [
         # With --thread, fio is one process, so --pdeathsig ends all of it if we are killed.
         *("setpriv", "--pdeathsig", "KILL", "fio", "--output-format=json"),
-        *(["--readonly"] if scratch.is_read_only else []),
+        *(["--readonly"] if target.is_read_only else []),
         *("--name=calibrate", "--thread", "--group_reporting"),
         # A path could come to point at somebody's data. The descriptor cannot.
-        *(f"--filename=/proc/self/fd/{scratch.descriptor}", "--allow_file_create=0"),
+        *(f"--filename=/proc/self/fd/{target.descriptor}", "--allow_file_create=0"),
         *("--ioengine=libaio", "--direct=1", "--randrepeat=0", "--norandommap"),
         *options,
     ]

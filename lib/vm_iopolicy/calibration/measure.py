@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from vm_iopolicy.calibration import counters, fio, online_fit
+from vm_iopolicy.calibration import fio, idle_check, online_fit
 from vm_iopolicy.calibration.counters import Counters
+from vm_iopolicy.calibration.fio_target import FioTarget, whole_disk
 from vm_iopolicy.calibration.fit import Capacity, MeasuredRate
-from vm_iopolicy.calibration.scratch import Scratch, whole_disk
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.units import MIB
@@ -61,7 +61,7 @@ class Measured(NamedTuple):
 
 
 def measure(
-    scratch: Scratch,
+    scratch: FioTarget,
     disks: Sequence[Disk],
     seconds: int,
     say: Callable[[str], None],
@@ -75,7 +75,7 @@ def measure(
     fill = ["--rw=write", "--bs=1m", "--iodepth=8", f"--size={scratch.size}", "--end_fsync=1"]
     fio.run(scratch, fill, timeout=120 + scratch.size / MIB)
     if not online:
-        counters.require_idle(scratch.disks)
+        idle_check.require_idle(scratch.disks)
 
     runs: dict[Disk, list[Counters]] = {disk: [] for disk in disks}
     for direction in ("read", "write"):
@@ -97,11 +97,11 @@ def measure(
         slowdown = _slowdown_by_seeks(disk, _rate(results[0]), seconds, say, online)
         found[disk] = _with_seeks(Measured(read, write), slowdown)
     if not online:
-        counters.require_idle(scratch.disks)
+        idle_check.require_idle(scratch.disks)
     return found
 
 
-def requests_per_second(space: Scratch, options: list[str], seconds: int) -> float:
+def requests_per_second(space: FioTarget, options: list[str], seconds: int) -> float:
     """Return the total request rate of the one disk beneath `space` while fio runs."""
     (series,) = _run(space, options, seconds).samples.values()
     return _rate(_busiest_part(series, seconds)).requests
@@ -140,7 +140,7 @@ def _rate(used: Counters) -> MeasuredRate:
 
 
 def _saturate(
-    scratch: Scratch, disks: Sequence[Disk], workload: Workload, seconds: int, online: bool
+    scratch: FioTarget, disks: Sequence[Disk], workload: Workload, seconds: int, online: bool
 ) -> dict[Disk, Counters]:
     """Run the workload so that it keeps each disk busy, and return the disks' counters.
 
@@ -167,7 +167,7 @@ def _saturate(
 
 
 def _attempt(
-    scratch: Scratch, workload: Workload, seconds: int, jobs: int, online: bool
+    scratch: FioTarget, workload: Workload, seconds: int, jobs: int, online: bool
 ) -> dict[Disk, Counters]:
     """Run the workload once, and return the counters of the disks that it kept busy."""
     part = scratch.size // jobs // MIB * MIB
@@ -193,7 +193,7 @@ def _attempt(
     return found
 
 
-def _run(scratch: Scratch, options: list[str], seconds: int) -> fio.Run:
+def _run(scratch: FioTarget, options: list[str], seconds: int) -> fio.Run:
     runtime = RAMP_SECONDS + seconds * (1 + TAIL)
     timed = [*options, "--time_based", f"--runtime={runtime * 1000:.0f}ms"]
     return fio.run(scratch, timed, timeout=runtime + 120)
@@ -233,5 +233,5 @@ def _require_alone(
     ):
         raise Refused(
             f"other I/O reached {disk.name} during the {workload}, which spoils the measurement",
-            counters.BUSY_HINT,
+            idle_check.BUSY_HINT,
         )

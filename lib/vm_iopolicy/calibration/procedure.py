@@ -6,7 +6,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from vm_iopolicy.calibration import counters, fio, fit, lvm, scratch, scratch_placement, signals
+from vm_iopolicy.calibration import (
+    fio,
+    fit,
+    idle_check,
+    lvm,
+    scratch,
+    scratch_placement,
+    signals,
+)
 from vm_iopolicy.calibration.measure import Measured, measure
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models
@@ -46,7 +54,7 @@ def calibrate(
             say(f"removed {volume}, left by a calibration that was killed")
 
         jobs = scratch_placement.plan(name, size)
-        require = counters.require_counted if online else counters.require_idle
+        require = idle_check.require_counted if online else idle_check.require_idle
         require([disk for job in jobs for disk in job.place.disks])
         if online:
             say("guests on these disks will be slow until the measurement is over")

@@ -1,7 +1,4 @@
-"""Allocates scratch space, which is the only thing that calibration ever writes to.
-
-It also opens whole disks, for reading only.
-"""
+"""Allocates scratch space, which is the only thing that calibration ever writes to."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from vm_iopolicy.calibration import lvm
-from vm_iopolicy.host import kernel
+from vm_iopolicy.calibration.fio_target import FioTarget
 from vm_iopolicy.host.block.direct_io import FS_NOCOW_FL
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.errors import Refused
@@ -53,16 +50,8 @@ class ScratchLocation(NamedTuple):
         return size
 
 
-class Scratch(NamedTuple):
-    descriptor: int
-    size: int
-    disks: tuple[Disk, ...]
-    description: str
-    is_read_only: bool = False
-
-
 @contextmanager
-def allocate(place: ScratchLocation, size: int) -> Iterator[Scratch]:
+def allocate(place: ScratchLocation, size: int) -> Iterator[FioTarget]:
     with ExitStack() as undo:
         if isinstance(place.source, ScratchFolder):
             # The file has no name, so not even kill -9 or a power cut can leave it behind.
@@ -77,11 +66,4 @@ def allocate(place: ScratchLocation, size: int) -> Iterator[Scratch]:
             undo.callback(lvm.remove_scratch)
             descriptor = os.open(lvm.create_scratch(place.source, size), os.O_RDONLY)
             undo.callback(os.close, descriptor)
-        yield Scratch(descriptor, size, place.disks, str(place))
-
-
-@contextmanager
-def whole_disk(disk: Disk) -> Iterator[Scratch]:
-    with open(kernel.path(f"/dev/{disk.name}"), "rb", buffering=0) as device:
-        size = device.seek(0, os.SEEK_END)
-        yield Scratch(device.fileno(), size, (disk,), f"all of {disk.name}", is_read_only=True)
+        yield FioTarget(descriptor, size, place.disks, str(place))

@@ -11,8 +11,8 @@ import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from vm_iopolicy.calibration import counters, fio, measure, scratch, signals
-from vm_iopolicy.calibration.scratch import Scratch
+from vm_iopolicy.calibration import counters, fio, fio_target, measure, signals
+from vm_iopolicy.calibration.fio_target import FioTarget
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import governor_status
@@ -66,7 +66,7 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareR
     is_fast = model["rrandiops"] > measure.FAST.requests
     # The claim names this process, so the service releases it if we are killed.
     claimant = Guest("calibrate", f"calibrate-{os.getpid()}", [], processes.find(os.getpid()))
-    with scratch.whole_disk(disk) as space:
+    with fio_target.whole_disk(disk) as space:
         part = space.size // len(WEIGHTS) // MIB * MIB
         depth = FAST_DEPTH if is_fast else DEPTH
         options = ["--rw=randread", "--bs=4k", f"--iodepth={depth}", f"--size={part}"]
@@ -85,7 +85,7 @@ def run(disk: Disk, model: dict[str, int], seconds: int, paths: Paths) -> ShareR
     return ShareResult([100 * rate / sum(rates) for rate in rates], total, unmanaged)
 
 
-def _compete(space: Scratch, job_options: list[list[str]], seconds: int) -> list[float]:
+def _compete(space: FioTarget, job_options: list[list[str]], seconds: int) -> list[float]:
     """Return the requests a second of the whole disk, and then of each job."""
     (disk,) = space.disks
     units = [f"vm-iopolicy-calibrate-{os.urandom(4).hex()}.scope" for _ in WEIGHTS]

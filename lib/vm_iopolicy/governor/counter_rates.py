@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 
@@ -87,11 +86,6 @@ class CounterRates:
             name: max(0, count - earlier.get(name, 0)) / (now - then)
             for name, count in hierarchy.counters_in(after.get(device, "")).items()
         }
-
-
-def amount(counts: io_counters.Counts, key: str) -> float:
-    """Return the part of the counts that a limit with this key of the policy applies to."""
-    return sum(counts.get(io_counters.IO_MAX[field], 0) for field in shared_limits.IO_MAX[key])
 
 
 def _competitors(parent: str) -> Iterator[str]:

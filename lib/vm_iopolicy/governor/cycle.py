@@ -16,9 +16,10 @@ from vm_iopolicy.engine.qos.qos_targets import (
     SharedLimitValue,
 )
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.governor.counter_rates import CounterRates, amount
+from vm_iopolicy.governor.counter_rates import CounterRates
 from vm_iopolicy.governor.dither import DitheredDivider
 from vm_iopolicy.governor.divider import Flow, Member
+from vm_iopolicy.governor.limit_usage import counted_towards
 from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import cost_models, disk_knobs
@@ -246,7 +247,9 @@ class Cycle:
             used: dict[Flow, float] = {flow: self._counters.used(member, *flow) for flow in flows}
             if member in self._steered:
                 weight, in_qemu = self._steered[member]
-                used |= {(name, key): amount(counts, key) for name, counts in in_qemu.items()}
+                used |= {
+                    (name, key): counted_towards(counts, key) for name, counts in in_qemu.items()
+                }
             else:
                 weight = max((io_weight.on_disk(member, disk) for disk in disks), default=1)
             floor = self._floors.get(member, 0) * (1 if "iops" in key else cost_models.PAGE)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.engine import ledger, ledger_file
-from vm_iopolicy.engine.qos import governor_status, steered_datastores
+from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.governor import cycle
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
@@ -25,7 +25,6 @@ from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
-from vm_iopolicy.util.threads import in_background
 
 if TYPE_CHECKING:
     from vm_iopolicy.service.steering.steering import Steering
@@ -154,21 +153,3 @@ class GovernorThread:
                 message = disk_report.wrong_model(disk.name, report[disk.number]["wrong_model"])
                 log.emit("wrong-model", message, log.WARNING)
         self._warned = wrong
-
-
-def remove_adjustments(paths: Paths) -> None:
-    files.remove(kernel.path(governor_status.REPORT))
-    files.remove(kernel.path(steered_datastores.REPORT))
-    # Either removal can take long or fail, which must not keep the other from being done.
-    in_qemu = in_background(_remove_caps_in_qemu, paths)
-    try:
-        AdjustmentWriter(paths).remove_all()
-    finally:
-        in_qemu.result()
-
-
-def _remove_caps_in_qemu(paths: Paths) -> None:
-    if capped_domains.uuids():
-        from vm_iopolicy.service.steering.steering import Steering
-
-        Steering(paths, OwnEvents()).remove_caps_in_qemu()

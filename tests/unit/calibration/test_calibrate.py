@@ -8,7 +8,7 @@ import yaml
 
 from tests.fakes.disks import FakeDisks
 from tests.fakes.lvm import MIB, FakeLvm
-from vm_iopolicy.calibration import counters, fio, procedure, signals
+from vm_iopolicy.calibration import counters, fio, idle_check, procedure, signals
 from vm_iopolicy.calibration.counters import Counters
 from vm_iopolicy.cli import app
 from vm_iopolicy.host import kernel
@@ -88,7 +88,7 @@ def simulation(monkeypatch):
     simulation = Simulation()
     monkeypatch.setattr(fio, "run", simulation.run)
     monkeypatch.setattr(counters, "read", simulation.read)
-    monkeypatch.setattr(counters, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(idle_check, "IDLE_SECONDS", 0)
     return simulation
 
 

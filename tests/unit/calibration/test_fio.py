@@ -7,7 +7,7 @@ import pytest
 
 from tests.fakes.disks import FakeDisks
 from vm_iopolicy.calibration import fio, signals
-from vm_iopolicy.calibration.scratch import Scratch
+from vm_iopolicy.calibration.fio_target import FioTarget
 from vm_iopolicy.host.commands import CommandFailed
 from vm_iopolicy.util.errors import Refused
 
@@ -29,7 +29,7 @@ def run(fake, script, timeout=600):
     fake.write("bin/fio", f"#!/bin/sh\ncd {fake.root}\n{script}")
     (fake.root / "bin/fio").chmod(0o755)
     with open(fake.root / "scratch", "wb") as file, signals.deferred():
-        return fio.run(Scratch(file.fileno(), 0, (fake.disk("sda"),), ""), [], timeout)
+        return fio.run(FioTarget(file.fileno(), 0, (fake.disk("sda"),), ""), [], timeout)
 
 
 def moved_to_root(fake):

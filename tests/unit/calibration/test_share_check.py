@@ -23,7 +23,7 @@ def host(tmp_path, monkeypatch):
     monkeypatch.setattr(share_check, "Paths", lambda: host.paths)
     monkeypatch.setattr(processes, "find", lambda pid: None)
     space = SimpleNamespace(size=1 << 40)
-    monkeypatch.setattr(share_check.scratch, "whole_disk", lambda disk: nullcontext(space))
+    monkeypatch.setattr(share_check.fio_target, "whole_disk", lambda disk: nullcontext(space))
     monkeypatch.setattr(share_check.measure, "requests_per_second", lambda *_: 1000)
     return host
 

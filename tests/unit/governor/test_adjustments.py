@@ -6,7 +6,7 @@ from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
-from vm_iopolicy.service.governor_thread import remove_adjustments
+from vm_iopolicy.service.cleanup import remove_adjustments
 from vm_iopolicy.util.knob import Target
 
 CONTROL = disk_knobs.CostControl.line(MODEL)

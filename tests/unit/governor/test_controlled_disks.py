@@ -12,7 +12,7 @@ from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, io_weight
-from vm_iopolicy.service import adjustment_writer, governor_thread
+from vm_iopolicy.service import adjustment_writer, cleanup
 from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Target
 
@@ -53,7 +53,7 @@ def test_a_limit_is_not_drift_and_is_removed_with_the_service(limited):
     assert limited.iops_allowed() == 485
     assert (seen(limited)["rate"], list(seen(limited)["unmet"])) == (48, [A])
     assert limited.apply(A, *limited.with_minimum(A, 800)) == []
-    governor_thread.remove_adjustments(limited.paths)
+    cleanup.remove_adjustments(limited.paths)
     assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)
     assert limited.line(QOS).endswith(UNGOVERNED)
     assert (limited.raised_weight(A), governor_status.report(), adjustments.places()) == (

@@ -8,7 +8,7 @@ from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.host import kernel
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
-from vm_iopolicy.service import adjustment_writer, governor_thread
+from vm_iopolicy.service import adjustment_writer, cleanup
 from vm_iopolicy.util.knob import Target
 
 
@@ -60,7 +60,7 @@ def test_a_cap_that_someone_removes_is_written_again(tenant):
     kernel.write(f"{hierarchy.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
     tenant.cycles(1, {A: 300, B: 100})
     assert tenant.cap(B) == {"riops": 100, "wiops": 50}
-    governor_thread.remove_adjustments(tenant.paths)
+    cleanup.remove_adjustments(tenant.paths)
     assert (tenant.cap(A), tenant.cap(B)) == ({}, {"wiops": 50})
 
 

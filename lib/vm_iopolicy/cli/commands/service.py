@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if args.ended:
-        from vm_iopolicy.service.governor_thread import remove_adjustments
+        from vm_iopolicy.service.cleanup import remove_adjustments
 
         remove_adjustments(paths)
         return 0

@@ -24,7 +24,8 @@ from vm_iopolicy.governor.steering.controller_types import (
 from vm_iopolicy.host import datastore_counters
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
-from vm_iopolicy.service.steering.throttle_types import Flow, Place, Throttles, added, total_of
+from vm_iopolicy.service.steering.rate_sums import added, total_of
+from vm_iopolicy.service.steering.throttle_types import Flow, Place, Throttles
 
 # A datastore with more participants than this is observed only every QUIET_INTERVAL seconds, while
 # the kernel's counters show that it is not congested.

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from concurrent import futures
 
-from vm_iopolicy.governor.counter_rates import amount
+from vm_iopolicy.governor.limit_usage import counted_towards
 from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block.io_counters import Counts, Reading
@@ -18,7 +18,8 @@ from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_calls import QemuCalls
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
-from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place, added, total_of
+from vm_iopolicy.service.steering.rate_sums import added, total_of
+from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place
 from vm_iopolicy.state import capped_domains
 from vm_iopolicy.util.paths import Paths
 
@@ -168,7 +169,7 @@ class QemuThrottles:
             ]
             found[uuid, throttle] = {
                 key: sum(caps[flow].get(key, 0) for flow in own)
-                + ROOM_FOR_OTHERS * sum(amount(counts, key) for counts in others)
+                + ROOM_FOR_OTHERS * sum(counted_towards(counts, key) for counts in others)
                 for key in caps[own[0]]
             }
         return found

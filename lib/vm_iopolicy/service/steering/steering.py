@@ -19,7 +19,8 @@ from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.datastore import Datastore
 from vm_iopolicy.service.steering.io_max_throttles import IoMaxThrottles
-from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place, total_of
+from vm_iopolicy.service.steering.rate_sums import total_of
+from vm_iopolicy.service.steering.throttle_types import Cap, Flow, InQemu, Place
 from vm_iopolicy.state import capped_domains, pause
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths

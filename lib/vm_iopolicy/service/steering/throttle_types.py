@@ -49,14 +49,3 @@ class Throttles(Protocol):
 
     def cap_in_force(self, place: Place) -> dict[str, int]:
         """Return the service's cap, by the policy's keys."""
-
-
-def total_of(counts: Counts) -> Rate:
-    return Rate(
-        counts.get("reads", 0) + counts.get("writes", 0),
-        counts.get("read_bytes", 0) + counts.get("write_bytes", 0),
-    )
-
-
-def added(rates: list[Rate]) -> Rate:
-    return rates[0] if len(rates) == 1 else Rate(*map(sum, zip(*rates, strict=True)))
