@@ -9,7 +9,7 @@ from typing import Any
 from vm_iopolicy.cli import pause_and_override_text
 from vm_iopolicy.cli.output import columns
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.monitor import disk_report, number_format, status_report
+from vm_iopolicy.monitor import number_format, physical_disk_report, status_report
 from vm_iopolicy.util import wording
 
 # A full report with more lines than this does not fit a terminal, and is summarised.
@@ -123,7 +123,7 @@ def _remarks(report: dict[str, Any], abbreviated: bool) -> list[str]:
     notes = [(d["name"], f"warning: {warning}") for d in domains for warning in d["warnings"]]
     notes += [(d["name"], "its policy sets nothing") for d in domains if not d["settings"]]
     lines = _by_name(notes, abbreviated)
-    lines += [line for disk in report["disks"] for line in disk_report.remarks(disk)]
+    lines += [line for disk in report["disks"] for line in physical_disk_report.remarks(disk)]
     if report["governor_trouble"]:
         lines.append(f"warning: {report['governor_trouble']}")
     if names := report["unmanaged"]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from vm_iopolicy.host import datastore_counters
 from vm_iopolicy.host.block.io_counters import Counts
-from vm_iopolicy.monitor import datastore_view, traffic
-from vm_iopolicy.monitor.datastore_view import DatastoreView
+from vm_iopolicy.monitor import datastore_state, io_figures
+from vm_iopolicy.monitor.datastore_state import DatastoreView
 from vm_iopolicy.monitor.sample import Consumer, Sample, expected_percentages
 
 
@@ -46,34 +46,34 @@ class DatastoreShares:
                 if self._id in drive.datastores and drive.name in served[instance]
             }
             if own:
-                self._used[instance] = traffic.total(own.values())
+                self._used[instance] = io_figures.total(own.values())
             self._unthrottled += [
                 own[drive.name]
                 for drive in consumer.drives
                 if drive.name in own and len(drive.datastores) == 1
                 if throttled.isdisjoint([(instance, drive.name), (instance, "")])
             ]
-        self.fractions = traffic.shares(self._used)
-        busy = [c for c in after.consumers if traffic.requests(self._used.get(c.instance, {}))]
+        self.fractions = io_figures.shares(self._used)
+        busy = [c for c in after.consumers if io_figures.requests(self._used.get(c.instance, {}))]
         self._wanted = expected_percentages(busy, self._id)
         self.is_congested = bool(view.report and view.report["congested"])
 
     def row(self) -> dict[str, Any]:
         row = self._view.describe()
         if self._done and self._seconds:
-            return row | datastore_view.kernel_figures(self._done, self._seconds)
-        used = traffic.total(self._used.values())
-        row["iops"] = round(traffic.requests(used), 1) if self._used else None
-        row["bandwidth"] = round(traffic.size(used), 1) if self._used else None
-        if (latency := traffic.latency_ms(self._unthrottled)) is not None:
-            row |= {"latency_ms": latency, "latency_by": datastore_view.BY_GUESTS}
+            return row | datastore_state.kernel_figures(self._done, self._seconds)
+        used = io_figures.total(self._used.values())
+        row["iops"] = round(io_figures.requests(used), 1) if self._used else None
+        row["bandwidth"] = round(io_figures.size(used), 1) if self._used else None
+        if (latency := io_figures.latency_ms(self._unthrottled)) is not None:
+            row |= {"latency_ms": latency, "latency_by": datastore_state.BY_GUESTS}
         return row
 
     def share_row(self, consumer: Consumer) -> dict[str, Any]:
         wanted = self._wanted.get(consumer.instance)
         return {
             "datastore": self._view.datastore.name,
-            "percent": traffic.percent(self.fractions.get(consumer.instance)),
+            "percent": io_figures.percent(self.fractions.get(consumer.instance)),
             "wanted_percent": None if wanted is None else round(wanted, 1),
             "weight": consumer.competitors_on(self._id)[0].weight,
         }

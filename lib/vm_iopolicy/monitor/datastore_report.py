@@ -12,8 +12,8 @@ from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.host import datastore_counters
 from vm_iopolicy.host.datastores import Datastore
-from vm_iopolicy.monitor import datastore_view, traffic
-from vm_iopolicy.monitor.datastore_view import DatastoreView
+from vm_iopolicy.monitor import datastore_state, io_figures
+from vm_iopolicy.monitor.datastore_state import DatastoreView
 
 # For how many seconds the kernel's counters are watched, where the service does not watch them.
 MEASURED_FOR = 0.25
@@ -23,7 +23,7 @@ def rows(
     used: Iterable[Datastore], host: HostDisks, ledger: Ledger, names: Collection[str]
 ) -> list[dict[str, Any]]:
     """Return `datastores` of `status --json`. With `names`, only those guests are listed."""
-    views = datastore_view.views(used, host, ledger).values()
+    views = datastore_state.views(used, host, ledger).values()
     measured = _measure([] if names else [v for v in views if v.sources and not v.report])
     found = []
     for view in views:
@@ -42,11 +42,11 @@ def rows(
 def _measure(views: list[DatastoreView]) -> dict[str, dict[str, Any]]:
     if not views:
         return {}
-    began, before = time.monotonic(), datastore_view.read_counters(views)
+    began, before = time.monotonic(), datastore_state.read_counters(views)
     time.sleep(MEASURED_FOR)
-    seconds, after = time.monotonic() - began, datastore_view.read_counters(views)
+    seconds, after = time.monotonic() - began, datastore_state.read_counters(views)
     return {
-        view.datastore.id: datastore_view.kernel_figures(done, seconds)
+        view.datastore.id: datastore_state.kernel_figures(done, seconds)
         for view in views
         if (done := datastore_counters.between(before, after, view.sources))
     }
@@ -58,7 +58,7 @@ def _guests(
     """Return the guests and host jobs on a steered datastore, with the largest share first."""
     participants = {each["key"]: each for each in entry.participants}
     seen = {key: report for key in participants if (report := view.participant(key))}
-    fractions = traffic.shares(
+    fractions = io_figures.shares(
         {
             key: {"reads": each["iops"], "read_bytes": each["bandwidth"]}
             for key, each in seen.items()
@@ -77,7 +77,7 @@ def _guests(
             "weight": each.weight,
             "iops": seen[key]["iops"] if key in seen else None,
             "bandwidth": seen[key]["bandwidth"] if key in seen else None,
-            "percent": traffic.percent(fractions.get(key)),
+            "percent": io_figures.percent(fractions.get(key)),
             "wanted_percent": round(wanted[key], 1) if key in wanted else None,
             "caps": seen[key]["caps"] if key in seen else {},
         }

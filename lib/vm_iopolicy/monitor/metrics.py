@@ -1,13 +1,10 @@
-"""Collects the metrics for one run of `metrics`, and writes them to a file.
+"""Collects the metrics for one run of `metrics`.
 
 A part that cannot be collected is left out, and `collection_success` reports that.
 """
 
 from __future__ import annotations
 
-import os
-import stat
-import tempfile
 import time
 from typing import Any
 
@@ -19,8 +16,7 @@ from vm_iopolicy.monitor.prometheus import Exposition
 from vm_iopolicy.monitor.sample import Sample
 from vm_iopolicy.monitor.sampler import Sampler
 from vm_iopolicy.monitor.timed_calls import TimedCalls
-from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Refused, cause
+from vm_iopolicy.util.errors import cause
 from vm_iopolicy.util.paths import Paths
 
 
@@ -59,32 +55,3 @@ def collect(paths: Paths, timeout: float, may_start: bool) -> tuple[Exposition, 
     elif cause(status) not in map(cause, failures):
         causes.append(f"no settings: {cause(status)}")
     return out, causes
-
-
-def check_destination(path: str) -> None:
-    if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):
-        raise Refused(f"{folder} is not a directory")
-    if not os.path.basename(path) or (
-        os.path.lexists(path) and not stat.S_ISREG(os.lstat(path).st_mode)
-    ):
-        raise Refused(f"{path!r} is not a regular file, so --output will not replace it")
-
-
-def publish(path: str, text: bytes) -> None:
-    """Replace the file atomically.
-
-    node_exporter's user may own the folder, so the temporary file's name must be unpredictable.
-    """
-    folder, name = os.path.split(os.path.abspath(path))
-    try:
-        descriptor, temporary = tempfile.mkstemp(prefix=f".{name}.", dir=folder)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, folder) from None
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)
-            file.write(text)
-        os.replace(temporary, path)
-    except BaseException:
-        files.remove(temporary)
-        raise

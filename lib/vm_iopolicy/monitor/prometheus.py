@@ -13,7 +13,7 @@ from prometheus_client.metrics_core import Metric
 from vm_iopolicy.engine import findings
 from vm_iopolicy.host.block.io_counters import Reading
 from vm_iopolicy.monitor import status_report
-from vm_iopolicy.monitor.datastore_view import DatastoreView
+from vm_iopolicy.monitor.datastore_state import DatastoreView
 from vm_iopolicy.monitor.sample import GUEST, JOBS, Consumer, Sample, expected_percentages
 
 PREFIX = "vm_iopolicy_"

@@ -10,7 +10,7 @@ from vm_iopolicy.engine import expected_shares
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
 from vm_iopolicy.host.datastore_counters import Reading as DatastoreReading
-from vm_iopolicy.monitor.datastore_view import DatastoreView
+from vm_iopolicy.monitor.datastore_state import DatastoreView
 
 GUEST, JOBS, HOST = "guest", "jobs", "host"
 # Whose limit holds a guest's disk.

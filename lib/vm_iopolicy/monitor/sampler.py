@@ -19,8 +19,8 @@ from vm_iopolicy.host.block.io_counters import Reading, Served
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.hypervisors import detect
-from vm_iopolicy.monitor import datastore_view, disk_report
-from vm_iopolicy.monitor.datastore_view import DatastoreView
+from vm_iopolicy.monitor import datastore_state, physical_disk_report
+from vm_iopolicy.monitor.datastore_state import DatastoreView
 from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
@@ -106,7 +106,7 @@ class Sampler:
             instance: each for instance, each in described.items() if isinstance(each, _Described)
         }
         ledger = Ledger(self._paths)
-        views = datastore_view.views(
+        views = datastore_state.views(
             (one for each in known.values() for on in each.datastores.values() for one in on),
             host,
             ledger,
@@ -116,7 +116,7 @@ class Sampler:
             disk for view in views.values() if view.is_steered for disk in view.datastore.disks
         }
         # The kernel's counters are compared with each other, so read them all before asking a QEMU.
-        at, of_datastores = time.monotonic(), datastore_view.read_counters(views.values())
+        at, of_datastores = time.monotonic(), datastore_state.read_counters(views.values())
         physical = {disk: _physical(disk, disk in steered) for disk in disks.physical()}
         counted = {instance: _with_cgroup_counters(each) for instance, each in known.items()}
         self._limited = {}
@@ -234,7 +234,7 @@ def _libvirt() -> CounterSource:
 
 
 def _physical(disk: Disk, is_steered: bool) -> DiskCounters:
-    controller = disk_report.controller_of(disk) or (
+    controller = physical_disk_report.controller_of(disk) or (
         disk_controllers.THROTTLE if is_steered else None
     )
     return DiskCounters(io_counters.of_device(disk.name), controller)

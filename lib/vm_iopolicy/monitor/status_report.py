@@ -17,7 +17,7 @@ from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.host import hung_storage
 from vm_iopolicy.migration import journal, worker_unit
-from vm_iopolicy.monitor import datastore_report, disk_report
+from vm_iopolicy.monitor import datastore_report, physical_disk_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime.problems import Problem
@@ -61,7 +61,7 @@ def report(
         "governor_trouble": governor_status.trouble(),
         "domains": [each for each in reports if each["managed"]],
         "host": of_host,
-        "disks": disk_report.governed_disks(),
+        "disks": physical_disk_report.governed_disks(),
         "datastores": _datastores(examined, policies, paths, bool(names))
         if with_datastores
         else [],

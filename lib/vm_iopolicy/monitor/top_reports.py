@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.monitor import activity
+from vm_iopolicy.monitor import activity_report
 from vm_iopolicy.monitor.sample import Consumer, Sample
 from vm_iopolicy.monitor.sampler import Sampler
 from vm_iopolicy.monitor.time_at_limit import LimitTimer
@@ -46,7 +46,7 @@ def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterato
         for consumer in after.consumers:
             timers[consumer.instance].observe(consumer.max_rates, _drive_names(consumer))
         now = times.timestamp(time.time())
-        yield {"time": now, **activity.between(before, after, timers)}
+        yield {"time": now, **activity_report.between(before, after, timers)}
         before = after
 
 

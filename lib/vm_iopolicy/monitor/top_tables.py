@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE
-from vm_iopolicy.monitor import activity, number_format
+from vm_iopolicy.monitor import activity_report, number_format
 from vm_iopolicy.monitor.number_format import ABSENT
 from vm_iopolicy.monitor.sample import GUEST, HOST, OF_DISK
 
@@ -52,7 +52,7 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
 
     is_steered = any(each["controller"] == THROTTLE for each in report["datastores"])
     beneath = {each["name"]: each["disks"] for each in report["datastores"]}
-    consumers = sorted(report["guests"] + report["others"], key=activity.rank)
+    consumers = sorted(report["guests"] + report["others"], key=activity_report.rank)
     rows = [
         TableRow(
             {title: safe(cell) for title, cell in cells.items()},

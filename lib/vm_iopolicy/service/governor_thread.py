@@ -16,7 +16,7 @@ from vm_iopolicy.governor import cycle
 from vm_iopolicy.host import kernel, log
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import jobs
-from vm_iopolicy.monitor import disk_report
+from vm_iopolicy.monitor import physical_disk_report
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.adjustment_writer import AdjustmentWriter
 from vm_iopolicy.service.own_events import OwnEvents
@@ -150,6 +150,8 @@ class GovernorThread:
         wrong = {number for number, disk in report.items() if disk.get("wrong_model")}
         for disk in disks.physical() if wrong - self._warned else ():
             if disk.number in wrong - self._warned:
-                message = disk_report.wrong_model(disk.name, report[disk.number]["wrong_model"])
+                message = physical_disk_report.wrong_model(
+                    disk.name, report[disk.number]["wrong_model"]
+                )
                 log.emit("wrong-model", message, log.WARNING)
         self._warned = wrong

@@ -130,4 +130,4 @@ def test_a_guest_stops_and_its_values_go_back_when_the_disk_answers(machine, han
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr("vm_iopolicy.cli.domain_changes.BUSY_TIMEOUT", 0)
+    monkeypatch.setattr("vm_iopolicy.cli.change_runner.BUSY_TIMEOUT", 0)

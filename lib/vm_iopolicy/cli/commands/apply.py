@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.cli.domain_changes import ChangeRunner
+    from vm_iopolicy.cli.change_runner import ChangeRunner
     from vm_iopolicy.hypervisors.inventory import Inventory
 
     inventory = Inventory.connect()

@@ -28,13 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
-    from vm_iopolicy.monitor import metrics
+    from vm_iopolicy.monitor import metrics, metrics_file
 
     if args.output is not None:
-        metrics.check_destination(args.output)
+        metrics_file.check_destination(args.output)
     exposition, causes = metrics.collect(paths, args.timeout, may_start=args.output is None)
     if args.output is not None:
-        metrics.publish(args.output, exposition.text())
+        metrics_file.publish(args.output, exposition.text())
     elif args.json:
         print_json({"metrics": exposition.series()})
     else:

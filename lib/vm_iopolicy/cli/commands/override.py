@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.cli import durations, pause_and_override_text
-from vm_iopolicy.cli.domain_changes import BUSY_TIMEOUT, ChangeRunner
+from vm_iopolicy.cli.change_runner import BUSY_TIMEOUT, ChangeRunner
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.engine.change_text import without_repeats
 from vm_iopolicy.engine.qos import governor_status

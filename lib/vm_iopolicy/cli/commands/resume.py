@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from vm_iopolicy.cli.domain_changes import ChangeRunner
+from vm_iopolicy.cli.change_runner import ChangeRunner
 from vm_iopolicy.cli.output import print_json, warn
 from vm_iopolicy.host import log
 from vm_iopolicy.policy import store

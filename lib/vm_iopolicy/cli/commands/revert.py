@@ -35,7 +35,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             print(printable("\n  ".join(["vm-iopolicy leaves in place:", *remaining])))
         return 0
 
-    from vm_iopolicy.cli.domain_changes import ChangeRunner
+    from vm_iopolicy.cli.change_runner import ChangeRunner
     from vm_iopolicy.hypervisors.inventory import Inventory
 
     inventory = Inventory.connect()

@@ -6,7 +6,7 @@ import pytest
 from tests.fakes import clock, kvm_host
 from tests.fakes.host import refuse
 from tests.unit.hypervisors.libvirt import test_hook
-from vm_iopolicy.cli import domain_changes
+from vm_iopolicy.cli import change_runner
 from vm_iopolicy.cli.commands import override
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, connection
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -157,7 +157,7 @@ def test_a_busy_domain_is_refused(kvm, monkeypatch):
 def test_an_end_that_has_to_wait_says_so_and_stays_on_record(kvm, monkeypatch):
     kvm.boot("db", "io: {weight: 400}")
     give(kvm, "io.weight=10")
-    monkeypatch.setattr(domain_changes, "BUSY_TIMEOUT", -1)
+    monkeypatch.setattr(change_runner, "BUSY_TIMEOUT", -1)
     monkeypatch.setattr(connection.DomainHandle, "why_busy", lambda _: "has a job running")
     status, _, errors = kvm.run("override", "--end", "db")
     assert (status, "the service will retry" in errors) == (1, True)

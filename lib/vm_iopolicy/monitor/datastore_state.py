@@ -11,7 +11,7 @@ from vm_iopolicy.engine.settings import guest_storage, minimums
 from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, HostDisks
 from vm_iopolicy.host import datastore_counters, datastores
 from vm_iopolicy.host.datastores import Datastore
-from vm_iopolicy.monitor.disk_report import controller_of
+from vm_iopolicy.monitor.physical_disk_report import controller_of
 from vm_iopolicy.util.errors import Error, cause
 
 # Where a datastore's latency was measured.

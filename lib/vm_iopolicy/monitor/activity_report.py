@@ -1,15 +1,14 @@
-"""Computes rates and shares from two samples, as `top --json` prints them. It does no I/O."""
+"""Builds the report of `top --json` on the I/O between two samples, without reading the host."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from vm_iopolicy.engine.settings.disk_controllers import IOCOST
-from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import Counts, rates
-from vm_iopolicy.monitor import traffic
+from vm_iopolicy.monitor import io_figures
 from vm_iopolicy.monitor.datastore_activity import DatastoreShares
+from vm_iopolicy.monitor.disk_activity import DiskShares
 from vm_iopolicy.monitor.sample import (
     GUEST,
     HOST,
@@ -17,112 +16,25 @@ from vm_iopolicy.monitor.sample import (
     Consumer,
     GuestDiskCounters,
     Sample,
-    expected_percentages,
 )
 from vm_iopolicy.monitor.time_at_limit import LimitTimer
 from vm_iopolicy.util.errors import cause
 
-BY_COST, BY_TRAFFIC = "iocost", "traffic"
-# Guests' requests are counted when they begin and a disk's when they end, so the sums differ.
-# A difference below this fraction of the disk's bytes is not reported as the host's I/O.
-IN_FLIGHT = 0.02
 FIGURES = {"read_iops": "reads", "write_iops": "writes"}
 FIGURES |= {"read_bandwidth": "read_bytes", "write_bandwidth": "write_bytes"}
 
 
-class _DiskShares:
-    """How one physical disk was shared between two samples.
-
-    `used` has each consumer's rates and `fractions` its fraction of the disk, both by `instance`.
-    """
-
-    def __init__(self, disk: Disk, before: Sample, after: Sample) -> None:
-        self.disk, self.name = disk, disk.name
-        earlier = {
-            (consumer.instance, consumer.counted_by): consumer.uses.get(disk)
-            for consumer in before.consumers
-        }
-        previous = before.disks.get(disk)
-        reading, self.controller = after.disks[disk]
-        self.total = rates(previous.reading if previous else None, reading)
-        self.used: dict[str, Counts] = {}
-        for consumer in after.consumers:
-            if found := rates(
-                earlier.get((consumer.instance, consumer.counted_by)), consumer.uses.get(disk)
-            ):
-                self.used[consumer.instance] = found
-        of_host = self.used.pop(HOST, {})
-        on_disk = [consumer for consumer in after.consumers if disk in consumer.competitors]
-        busy = [
-            consumer
-            for consumer in on_disk
-            if traffic.requests(self.used.get(consumer.instance, {}))
-        ]
-        self.is_shown = bool(busy) or any(consumer.kind == GUEST for consumer in on_disk)
-        self.wanted = expected_percentages(busy, disk)
-
-        # The host's I/O is what remains of the total. That is known only if every guest is counted.
-        is_known = all(
-            self._is_accounted_for(consumer)
-            for consumer in after.consumers
-            if consumer.kind != HOST
-        )
-        rest: Counts = {}
-        if self.total and is_known and not after.failures:
-            for key in ("read_bytes", "write_bytes"):
-                rest[key] = max(0, self.total[key] - sum(each[key] for each in self.used.values()))
-
-        # iocost's charges show the disk's time, but only if every consumer has a cgroup.
-        charges = {instance: each.get("charged", 0) for instance, each in self.used.items()}
-        is_charged = all(consumer.counted_by for consumer in on_disk) and any(charges.values())
-        if self.controller == IOCOST and is_charged:
-            self.measure, self.fractions = (
-                BY_COST,
-                traffic.fractions(charges | {HOST: of_host.get("charged", 0)}),
-            )
-        else:
-            self.measure, self.fractions = BY_TRAFFIC, self._by_traffic(traffic.size(rest))
-        # A disk can look idle while iocost holds its guests back, so charged time counts as busy.
-        self._charged = sum(charges.values()) + of_host.get("charged", 0)
-
-        # The host gets a row only if it did I/O, and a share only if that can be measured.
-        if any(of_host.values()) or traffic.size(rest) > IN_FLIGHT * traffic.size(self.total or {}):
-            self.used[HOST] = of_host | rest
-        if HOST not in self.used or not (rest or self.measure == BY_COST):
-            del self.fractions[HOST]
-
-    @property
-    def busy(self) -> float | None:
-        return min(1, max(self.total["busy"], self._charged)) if self.total else None
-
-    def _is_accounted_for(self, consumer: Consumer) -> bool:
-        if self.disk in consumer.uses:
-            return consumer.instance in self.used and self.disk not in consumer.spread
-        return not (consumer.trouble and (self.disk in consumer.competitors or not consumer.drives))
-
-    def _by_traffic(self, of_host: float) -> dict[str, float]:
-        """Return each consumer's fraction where iocost does not account for the disk.
-
-        The kernel splits and merges requests, so the host's fraction is based on bytes alone.
-        """
-        host = of_host / (of_host + sum(map(traffic.size, self.used.values())) or 1)
-        others = {
-            instance: (1 - host) * part for instance, part in traffic.shares(self.used).items()
-        }
-        return others | {HOST: host}
-
-
 def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> dict[str, Any]:
     """Return the report on the interval between two samples."""
-    by_disk = {disk: _DiskShares(disk, before, after) for disk in after.disks}
+    by_disk = {disk: DiskShares(disk, before, after) for disk in after.disks}
     shown = {disk: each for disk, each in by_disk.items() if each.is_shown}
     earlier = {consumer.instance: consumer for consumer in before.consumers}
     served = {
         consumer.instance: _guest_disk_rates(earlier.get(consumer.instance), consumer)
         for consumer in after.consumers
     }
-    overall = traffic.shares(
-        {instance: traffic.total(each.values()) for instance, each in served.items()}
+    overall = io_figures.shares(
+        {instance: io_figures.total(each.values()) for instance, each in served.items()}
     )
     by_datastore = {
         key: DatastoreShares(view, before, after, served) for key, view in after.datastores.items()
@@ -164,8 +76,8 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
                 "name": consumer.name,
                 "group": consumer.group,
                 "managed": consumer.managed,
-                "noise": traffic.percent(max(noises, default=overall[consumer.instance])),
-                "stalled_percent": traffic.percent(stalled),
+                "noise": io_figures.percent(max(noises, default=overall[consumer.instance])),
+                "stalled_percent": io_figures.percent(stalled),
                 "trouble": consumer.trouble,
                 "disks": drives,
                 "shares": [_share_row(each, consumer) for each in on],
@@ -174,7 +86,7 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
         )
     consumers.sort(key=rank)
     disks = [
-        {"name": each.name, **_figures(each.total), "busy_percent": traffic.percent(each.busy)}
+        {"name": each.name, **_figures(each.total), "busy_percent": io_figures.percent(each.busy)}
         | {"controller": each.controller, "shares_by": each.measure}
         for each in shown.values()
     ]
@@ -236,9 +148,7 @@ def _guest_disk_row(
     }
 
 
-def _physical_disk_row(
-    shares: _DiskShares, consumer: Consumer, timer: LimitTimer
-) -> dict[str, Any]:
+def _physical_disk_row(shares: DiskShares, consumer: Consumer, timer: LimitTimer) -> dict[str, Any]:
     used = shares.used[consumer.instance]
     return {
         "name": shares.name,
@@ -272,22 +182,22 @@ def _lowest_limits(limits: Mapping[str, Mapping[str, int]]) -> list[dict[str, An
 
 def _throttled(used: Counts | None, at_limit: float | None, held: float | None) -> dict[str, Any]:
     """An idle disk is reported as not throttled, even if it shares a limit or a weight."""
-    part = 0 if used and "reads" in used and not traffic.requests(used) else 1
+    part = 0 if used and "reads" in used and not io_figures.requests(used) else 1
     return {
         "at_limit_percent": None if at_limit is None else round(part * at_limit, 1),
         "at_cap_percent": None,
-        "weight_wait_percent": None if held is None else traffic.percent(part * held),
+        "weight_wait_percent": None if held is None else io_figures.percent(part * held),
     }
 
 
-def _share_row(shares: _DiskShares, consumer: Consumer) -> dict[str, Any]:
+def _share_row(shares: DiskShares, consumer: Consumer) -> dict[str, Any]:
     expected, competitors = (
         shares.wanted.get(consumer.instance),
         consumer.competitors.get(shares.disk),
     )
     return {
         "disk": shares.name,
-        "percent": traffic.percent(shares.fractions.get(consumer.instance)),
+        "percent": io_figures.percent(shares.fractions.get(consumer.instance)),
         "wanted_percent": None if expected is None else round(expected, 1),
         "weight": competitors[0].weight if competitors and consumer.kind == GUEST else None,
     }
@@ -296,7 +206,7 @@ def _share_row(shares: _DiskShares, consumer: Consumer) -> dict[str, Any]:
 def _figures(found: Counts | None) -> dict[str, float | None]:
     counts = found or {}
     return {
-        "iops": round(traffic.requests(counts), 1) if "reads" in counts else None,
+        "iops": round(io_figures.requests(counts), 1) if "reads" in counts else None,
         **{name: round(counts[key], 1) if key in counts else None for name, key in FIGURES.items()},
-        "latency_ms": traffic.latency_ms([counts]),
+        "latency_ms": io_figures.latency_ms([counts]),
     }
