@@ -1,7 +1,8 @@
 """An installation in a temporary folder: compiled code, 1,000 policy files and one disk.
 
-The disk is an imitation under kernel.ROOT, with iocost already set as the policy requires. So a
-strict `prepare` goes through every step, the ledger included, and changes nothing on this machine.
+The disk is an imitation under kernel_files.ROOT, with iocost already set as the policy requires.
+So a strict `prepare` goes through every step, the ledger included, and changes nothing on this
+machine.
 """
 
 import os
@@ -89,7 +90,8 @@ class Installation:
         subprocess.run([PYTHON, "-m", "compileall", "-q", library], check=True)
         redirection = (
             f"import sys\nsys.path.append({str(library)!r})\n"
-            f"from vm_iopolicy.host import kernel\nkernel.ROOT = {str(self.folder / 'root')!r}\n"
+            f"from vm_iopolicy.host import kernel_files\n"
+            f"kernel_files.ROOT = {str(self.folder / 'root')!r}\n"
         )
         return self._write("vm-iopolicy", redirection + (CHECKOUT / "bin/vm-iopolicy").read_text())
 

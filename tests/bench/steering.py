@@ -23,7 +23,7 @@ from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.fair_share import Party, level
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.service import loop
 from vm_iopolicy.util.knob import Target
@@ -74,7 +74,7 @@ class Storage:
 
 def measure(folder):
     root, paths = folder / "root", Paths(str(folder / "etc"), str(folder / "state"))
-    kernel.ROOT = str(root)
+    kernel_files.ROOT = str(root)
     _write(root / "proc/sys/kernel/random/boot_id", "bench")
     _write(root / "proc/self/mountinfo", f"30 1 0:99 / /mnt/vms rw - nfs4 filer:/vms addr={SERVER}")
     handle, qemu = libvirt.open("test:///default"), FakeThrottles(setattr)

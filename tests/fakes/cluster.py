@@ -16,7 +16,7 @@ import pytest
 from tests.fakes import block_stack
 from tests.fakes.block_stack import BLOCK, Blocked, BlockStack, Disk, Export, Failed, Volume
 from tests.unit.storage.metadata import OLD, linear
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
@@ -87,7 +87,7 @@ class Host:
                 self.start()
 
     def leftovers(self):
-        found = self.stack.leftovers() + kernel.entries(RUN_DIR)
+        found = self.stack.leftovers() + kernel_files.entries(RUN_DIR)
         found += [*self.paths.records(journal.FOLDER), *self.paths.records(inhibit.FOLDER)]
         return [each for each in found if each != "claims"]
 
@@ -477,7 +477,7 @@ class Cluster:
         processes = SimpleNamespace(PIPE=None, Popen=lambda *_, **__: Ssh(self))
         policies = store.last_loaded(self.source.paths)
         patches = block_stack.replacements(lambda: self.current.stack) | {
-            kernel: {
+            kernel_files: {
                 "path": lambda name: self.current.root + name,
                 "boot_id": lambda: f"{self.current.name}-{self.current.boots}",
             },

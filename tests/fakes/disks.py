@@ -4,7 +4,7 @@ import os
 import stat
 from pathlib import Path
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import disks
 
 PCI = "pci0000:00/0000:00:05.0"
@@ -17,7 +17,7 @@ class FakeDisks:
         self.filesystems = {}
         self._exports = {}
         self.real_stat = os.stat
-        monkeypatch.setattr(kernel, "ROOT", str(self.root))
+        monkeypatch.setattr(kernel_files, "ROOT", str(self.root))
         monkeypatch.setattr(os, "stat", self._stat)
         # The fakes keep their state in this process.
         monkeypatch.setattr(hung_storage, "_run_in_child", lambda number, action: action())

@@ -6,7 +6,7 @@ import shutil
 
 from tests.fakes.host import CGROUP, FakeHost
 from tests.fakes.network import FakeNetwork
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 
 ALL_CPUS = frozenset(range(4))
 KERNEL_THREAD, USER_PROCESS = 0x00208040, 0x00400100
@@ -38,9 +38,9 @@ class FakeKernel(FakeHost):
         for cgroup in ("", "/machine.slice", "/system.slice", SERVICE, "/user.slice", SESSION):
             self._add_cgroup(cgroup)
         self.kernel_thread("kworker/0:1-events")
-        monkeypatch.setattr(kernel, "make_folder", self._make_folder)
-        monkeypatch.setattr(kernel, "remove_folder", self._remove_folder)
-        monkeypatch.setattr(kernel, "control", self._control)
+        monkeypatch.setattr(kernel_files, "make_folder", self._make_folder)
+        monkeypatch.setattr(kernel_files, "remove_folder", self._remove_folder)
+        monkeypatch.setattr(kernel_files, "control", self._control)
         monkeypatch.setattr(os, "sched_getaffinity", self._get_cpus)
         monkeypatch.setattr(os, "sched_setaffinity", self._set_cpus)
 
@@ -75,14 +75,14 @@ class FakeKernel(FakeHost):
             self._list_members(each)
 
     def weight(self, cgroup):
-        return int(kernel.read(f"{CGROUP}{cgroup}/io.weight").split()[1])
+        return int(kernel_files.read(f"{CGROUP}{cgroup}/io.weight").split()[1])
 
     def limit(self, pid, device):
         """Return the io.max values that apply to this process on this device."""
         return self.limits.get((self.cgroup_of[pid], self.number(device)), {})
 
     def number(self, device):
-        return kernel.read(f"/sys/class/block/{device}/dev")
+        return kernel_files.read(f"/sys/class/block/{device}/dev")
 
     def attach_loop(self, image):
         name = f"loop{sum('/loop' in node for node in self.nodes)}"
@@ -97,7 +97,7 @@ class FakeKernel(FakeHost):
         shutil.rmtree(f"{self.root}/sys/class/block/{name}/loop")
 
     def is_direct(self, loop):
-        return kernel.read(f"/sys/class/block/{loop}/loop/dio") == "1"
+        return kernel_files.read(f"/sys/class/block/{loop}/loop/dio") == "1"
 
     def traces(self):
         """List what differs from a host where the product never ran, except loop devices."""
@@ -112,10 +112,10 @@ class FakeKernel(FakeHost):
         for name, lines in self._costs.items():
             found += [f"{name} {line}" for line in lines.values() if "ctrl=user" in line]
         for cgroup in self.controllers:
-            weight = kernel.read_optional(f"{CGROUP}{cgroup}/io.weight")
+            weight = kernel_files.read_optional(f"{CGROUP}{cgroup}/io.weight")
             found += [f"weight of {cgroup}"] if weight not in (None, "default 100") else []
-        for name in kernel.entries("/sys/class/block"):
-            scheduler = kernel.read_optional(f"/sys/class/block/{name}/queue/scheduler")
+        for name in kernel_files.entries("/sys/class/block"):
+            scheduler = kernel_files.read_optional(f"/sys/class/block/{name}/queue/scheduler")
             found += [f"scheduler of {name}"] if scheduler and "[none]" not in scheduler else []
         return found + self.network.traces()
 
@@ -130,7 +130,7 @@ class FakeKernel(FakeHost):
             super().kernel_write(name, text)
             return
         self.before_write(name, text)
-        number = writer(cgroup, text) if kernel.exists(name) else errno.ENOENT
+        number = writer(cgroup, text) if kernel_files.exists(name) else errno.ENOENT
         if number:
             raise failure(number, name)
         self.after_write(name, text)
@@ -163,7 +163,7 @@ class FakeKernel(FakeHost):
     def _limit(self, cgroup, text):
         number, *fields = text.split()
         device = f"/sys/dev/block/{number}"
-        if not kernel.exists(device) or kernel.exists(f"{device}/partition"):
+        if not kernel_files.exists(device) or kernel_files.exists(f"{device}/partition"):
             return errno.ENODEV
         asked = dict(field.split("=") for field in fields)
         if asked.keys() - set(IO_MAX) or {"0", "1"} & set(asked.values()):
@@ -194,7 +194,7 @@ class FakeKernel(FakeHost):
             raise failure(errno.ENOENT, name)
         if self._children(cgroup) or cgroup in self.cgroup_of.values():
             raise failure(errno.EBUSY, name)
-        shutil.rmtree(kernel.path(name))
+        shutil.rmtree(kernel_files.path(name))
         del self.controllers[cgroup]
         self.limits = {key: each for key, each in self.limits.items() if key[0] != cgroup}
         self.after_write(name, "rmdir")

@@ -1,4 +1,4 @@
-"""A host under kernel.ROOT whose files answer writes as Linux and systemd do."""
+"""A host under kernel_files.ROOT whose files answer writes as Linux and systemd do."""
 
 import errno
 import html
@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 
 from tests.fakes.disks import FakeDisks
-from vm_iopolicy.host import commands, ioprio, kernel, log
+from vm_iopolicy.host import commands, ioprio, kernel_files, log
 from vm_iopolicy.host.processes import Process
 
 PAGE = 2 << 20
@@ -48,7 +48,7 @@ class FakeHost(FakeDisks):
         for name in self._costs:
             self.write(f"sys/fs/cgroup/{name}", "")
         self.boot_with(0)
-        monkeypatch.setattr(kernel, "write", self.kernel_write)
+        monkeypatch.setattr(kernel_files, "write", self.kernel_write)
         monkeypatch.setattr(commands, "run", self._run)
         monkeypatch.setattr(ioprio, "_call", self._ioprio)
         monkeypatch.setattr(ioprio, "ARCHITECTURE", "x86_64")
@@ -81,7 +81,7 @@ class FakeHost(FakeDisks):
 
     def cgroup(self, name):
         for file in ("io.weight", "io.bfq.weight"):
-            if not kernel.exists(f"{CGROUP}{name}/{file}"):
+            if not kernel_files.exists(f"{CGROUP}{name}/{file}"):
                 self.write(f"sys/fs/cgroup{name}/{file}", "default 100")
         return name
 
@@ -104,7 +104,7 @@ class FakeHost(FakeDisks):
     def end(self, process):
         self.hand_back(process, self.pages.get(process.pid, {}))
         shutil.rmtree(self.root / f"proc/{process.pid}")
-        shutil.rmtree(kernel.path(CGROUP + self.scope(process.pid)))
+        shutil.rmtree(kernel_files.path(CGROUP + self.scope(process.pid)))
         del self.priorities[process.pid], self.priorities[process.pid + 1]
 
     def reserve(self, count):
@@ -172,7 +172,7 @@ class FakeHost(FakeDisks):
 
     def kernel_write(self, name, text):
         self.before_write(name, text)
-        if not kernel.exists(name):
+        if not kernel_files.exists(name):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         folder, _, file = name[1:].rpartition("/")
         if file == "nr_hugepages":
@@ -202,7 +202,7 @@ class FakeHost(FakeDisks):
         self.publish()
 
     def _schedule(self, queue, chosen):
-        if f"[{chosen}]" in kernel.read(f"/{queue}/scheduler"):
+        if f"[{chosen}]" in kernel_files.read(f"/{queue}/scheduler"):
             return
         shown = (f"[{name}]" if name == chosen else name for name in SCHEDULERS)
         self.write(f"{queue}/scheduler", " ".join(shown))
@@ -213,7 +213,9 @@ class FakeHost(FakeDisks):
             self.write(f"{queue}/iosched/prio_aging_expire", 10000)
 
     def _weigh(self, name, device, weight):
-        lines = dict(line.split() for line in kernel.read(name).splitlines()) | {device: weight}
+        lines = dict(line.split() for line in kernel_files.read(name).splitlines()) | {
+            device: weight
+        }
         self.write(name[1:], "\n".join(f"{k} {v}" for k, v in lines.items() if v != "default"))
 
     def _run(self, *argv, **_):
@@ -229,7 +231,9 @@ class FakeHost(FakeDisks):
             if name == "IOWeight":
                 self._weigh(f"{folder}/io.weight", "default", weight)
                 self._weigh(f"{folder}/io.bfq.weight", "default", squeezed)
-            elif device and "[bfq]" in kernel.read(f"/sys/dev/block/{device}/queue/scheduler"):
+            elif device and "[bfq]" in kernel_files.read(
+                f"/sys/dev/block/{device}/queue/scheduler"
+            ):
                 self._weigh(f"{folder}/io.bfq.weight", device, squeezed)
         self.after_write("systemctl", argv[4:])
         return ""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from tests.fakes.dom0_kernel import SERVICE, FakeKernel, failure
 from tests.fakes.host import CGROUP
 from vm_iopolicy.engine.qos import governor_status
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util import files
 
@@ -39,18 +39,18 @@ class FakeSystemd(FakeKernel):
     def governor_saw(self, disk, **seen):
         report = {"disks": {disk.number: {"rate": 100, **seen}}}
         files.write_record(
-            kernel.path(governor_status.REPORT), governor_status.REPORT_VERSION, report
+            kernel_files.path(governor_status.REPORT), governor_status.REPORT_VERSION, report
         )
 
     def weights(self, cgroup, file="io.weight"):
         """By the disks' names."""
-        names = {self.number(name): name for name in kernel.entries("/sys/class/block")}
+        names = {self.number(name): name for name in kernel_files.entries("/sys/class/block")}
         lines = adjustments.lines(f"{CGROUP}{cgroup}/{file}")
         return {names.get(device, device): int(weight) for device, weight in lines.items()}
 
     def io_max(self, cgroup):
         """By the disks' names."""
-        names = {self.number(name): name for name in kernel.entries("/sys/class/block")}
+        names = {self.number(name): name for name in kernel_files.entries("/sys/class/block")}
         return {names[n]: each for (owner, n), each in self.limits.items() if owner == cgroup}
 
     def cost(self, file, disk):
@@ -93,7 +93,7 @@ class FakeSystemd(FakeKernel):
             if (line := each.removeprefix("IODeviceWeight=/dev/block/")) != each:
                 number, weight = line.split()
                 # systemd follows a device that has only one other beneath it.
-                while len(below := kernel.entries(f"/sys/dev/block/{number}/slaves")) == 1:
+                while len(below := kernel_files.entries(f"/sys/dev/block/{number}/slaves")) == 1:
                     number = self.number(below[0])
                 with suppress(OSError):
                     self._weigh(f"{CGROUP}{cgroup}/io.weight", number, weight)

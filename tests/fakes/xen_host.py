@@ -11,7 +11,7 @@ from tests.fakes.qemu import FakeSocket
 from tests.fakes.xenstore import Closed, FakeXenstore
 from tests.fakes.xl import STOCK, Disk, Domain
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 from vm_iopolicy.service import xen_thread_watcher
@@ -163,7 +163,7 @@ class Site:
         xen_thread_watcher.ThreadWatcher(self.paths, self.started.append)
 
     def _spawn_stock(self, path, argv, environment, **options):
-        assert (path, argv[1:]) == (kernel.path(STOCK), ["add"])
+        assert (path, argv[1:]) == (kernel_files.path(STOCK), ["add"])
         node = environment["XENBUS_PATH"]
         self.during_stock()
         command = self.stock_command or "exit $0"

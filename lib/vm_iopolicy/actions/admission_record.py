@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_files
 from vm_iopolicy.util import files
@@ -29,7 +29,7 @@ class AdmissionRecord:
     """Its methods never fail. Without a record, `started` kills no guest."""
 
     def __init__(self, paths: Paths, policies: PolicySet, name: str, key: str) -> None:
-        self._path = kernel.path(f"{RUN_DIR}/admitted/{file_name(key)}.json")
+        self._path = kernel_files.path(f"{RUN_DIR}/admitted/{file_name(key)}.json")
         self._policy = {
             "generation": policies.generation,
             "reverted": domain_files.is_reverted(paths, key),

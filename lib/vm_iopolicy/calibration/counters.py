@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 
@@ -28,7 +28,7 @@ class Counters(NamedTuple):
 
 
 def read(disk: Disk) -> Counters:
-    stat = blockstat.parse(kernel.read(f"{BLOCK}/{disk.name}/stat"))
+    stat = blockstat.parse(kernel_files.read(f"{BLOCK}/{disk.name}/stat"))
     return Counters(
         seconds=time.monotonic(),
         reads=stat.reads,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vm_iopolicy.calibration import counters, signals
 from vm_iopolicy.calibration.counters import Counters
 from vm_iopolicy.calibration.fio_target import FioTarget
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.host.commands import CommandFailed
@@ -31,7 +31,7 @@ class Run(NamedTuple):
 def require() -> None:
     if not shutil.which("fio"):
         raise Refused("fio is not installed", "apt install fio")
-    if not kernel.exists(ROOT_CGROUP):
+    if not kernel_files.exists(ROOT_CGROUP):
         raise Refused(
             "this host does not use cgroup v2, which weights need",
             "boot without systemd.unified_cgroup_hierarchy=0",
@@ -52,7 +52,7 @@ def run(target: FioTarget, options: Sequence[str], timeout: float) -> Run:
     ) as process:
         try:
             # iocost skips the root cgroup, so an earlier model cannot slow this measurement.
-            kernel.write(ROOT_CGROUP, str(process.pid))
+            kernel_files.write(ROOT_CGROUP, str(process.pid))
             while process.returncode is None:
                 signals.pause(SAMPLE_SECONDS)
                 process.poll()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import Disk
 
 
@@ -21,6 +21,6 @@ class FioTarget(NamedTuple):
 
 @contextmanager
 def whole_disk(disk: Disk) -> Iterator[FioTarget]:
-    with open(kernel.path(f"/dev/{disk.name}"), "rb", buffering=0) as device:
+    with open(kernel_files.path(f"/dev/{disk.name}"), "rb", buffering=0) as device:
         size = device.seek(0, os.SEEK_END)
         yield FioTarget(device.fileno(), size, (disk,), f"all of {disk.name}", is_read_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vm_iopolicy.calibration import counters, signals
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.util.errors import Refused
 
@@ -19,7 +19,7 @@ BUSY_HINT = "add --online, pause or stop whatever uses it, or copy an identical 
 def require_counted(disks: Sequence[Disk]) -> None:
     for disk in disks:
         switch = f"{BLOCK}/{disk.name}/queue/iostats"
-        if kernel.read_optional(switch) == "0":
+        if kernel_files.read_optional(switch) == "0":
             raise Refused(f"the kernel does not count {disk.name}'s I/O", f"write 1 to {switch}")
 
 

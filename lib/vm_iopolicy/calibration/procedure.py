@@ -16,7 +16,7 @@ from vm_iopolicy.calibration import (
     signals,
 )
 from vm_iopolicy.calibration.measure import Measured, measure
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util import files
@@ -46,7 +46,7 @@ def calibrate(
     fio.require()
     with ExitStack() as stack:
         try:
-            stack.enter_context(files.Lock(kernel.path(LOCK), deadline=0))
+            stack.enter_context(files.Lock(kernel_files.path(LOCK), deadline=0))
         except Refused:
             raise Refused("another calibration is running", "wait for it to finish") from None
         stack.enter_context(signals.deferred())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.calibration import lvm
 from vm_iopolicy.calibration.scratch import ScratchFolder, ScratchLocation
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import BLOCK, Disk, Storage
 from vm_iopolicy.util.errors import Refused
@@ -63,7 +63,7 @@ def _resolve(name: str, volumes: list[lvm.PhysicalVolume]) -> Selection:
     group = name.removeprefix("/dev/").rstrip("/")
     if members := [volume.path for volume in volumes if volume.group == group]:
         return Selection(_disks_of([disks.locate(path) for path in members]), group=group)
-    if "/" not in name and kernel.exists(f"{BLOCK}/{name}/dev"):
+    if "/" not in name and kernel_files.exists(f"{BLOCK}/{name}/dev"):
         return Selection(_disks_of([disks.locate_device(name)]))
     storage = disks.locate(name)
     if storage.kind == "missing":
@@ -155,22 +155,22 @@ def _direct_user(names: list[str]) -> str | None:
     """Describe a Xen backend or a process that can write to one of these block devices."""
     numbers = set()
     for name in names:
-        major, minor = kernel.read(f"{BLOCK}/{name}/dev").split(":")
+        major, minor = kernel_files.read(f"{BLOCK}/{name}/dev").split(":")
         numbers.add(os.makedev(int(major), int(minor)))
-    for backend in kernel.entries(XEN_BACKENDS):
-        served = kernel.read_optional(f"{XEN_BACKENDS}/{backend}/physical_device")
+    for backend in kernel_files.entries(XEN_BACKENDS):
+        served = kernel_files.read_optional(f"{XEN_BACKENDS}/{backend}/physical_device")
         if served in [f"{os.major(number):x}:{os.minor(number):x}" for number in numbers]:
             return f"Xen's {backend}"
-    for pid in filter(str.isdigit, kernel.entries("/proc")):
+    for pid in filter(str.isdigit, kernel_files.entries("/proc")):
         if numbers & _devices_written_by(pid):
-            return f"process {pid} ({kernel.read_optional(f'/proc/{pid}/comm')})"
+            return f"process {pid} ({kernel_files.read_optional(f'/proc/{pid}/comm')})"
     return None
 
 
 def _devices_written_by(pid: str) -> set[int]:
     found = set()
-    for descriptor in kernel.entries(f"/proc/{pid}/fd"):
-        link = kernel.path(f"/proc/{pid}/fd/{descriptor}")
+    for descriptor in kernel_files.entries(f"/proc/{pid}/fd"):
+        link = kernel_files.path(f"/proc/{pid}/fd/{descriptor}")
         try:
             # Check the name first, because a stat of a file on a dead NFS server never returns.
             if "/dev/" in os.readlink(link) and os.lstat(link).st_mode & stat.S_IWUSR:
@@ -185,12 +185,12 @@ def _devices_written_by(pid: str) -> set[int]:
 def _is_indirect(name: str) -> bool:
     return any(
         layer.startswith(("loop", "bcache"))
-        or (kernel.read_optional(f"{BLOCK}/{layer}/dm/name") or "").endswith(INDIRECT_LAYERS)
+        or (kernel_files.read_optional(f"{BLOCK}/{layer}/dm/name") or "").endswith(INDIRECT_LAYERS)
         for layer in _stack(name)
     )
 
 
 def _stack(name: str) -> list[str]:
     """Return the names of the device and of all the devices beneath it."""
-    beneath = kernel.entries(f"{BLOCK}/{name}/slaves")
+    beneath = kernel_files.entries(f"{BLOCK}/{name}/slaves")
     return [name, *(layer for member in beneath for layer in _stack(member))]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from vm_iopolicy.engine import knob_kinds
 from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, PoolHolding, Record
 from vm_iopolicy.engine.transaction import Change
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.hugepages import Pool
 from vm_iopolicy.state import disk_full_fallback
 from vm_iopolicy.util import files
@@ -52,7 +52,7 @@ class LedgerFile:
         holdings = {key: holding.as_record() for key, holding in entries.holdings.items()}
         holdings |= {key: pool.as_record() for key, pool in entries.pools.items()}
         record = self._stored | {
-            "boot": kernel.boot_id(),
+            "boot": kernel_files.boot_id(),
             "claims": {uuid: claim.as_record() for uuid, claim in entries.claims.items()},
             "holdings": holdings | self._unknown_holdings,
             "journal": self._unknown_steps + [change.as_record() for change in journal],
@@ -96,7 +96,7 @@ def _read(path: str) -> Record | None:
         if _is_from_earlier_boot(path):
             return None
         raise
-    return record if record and record["boot"] == kernel.boot_id() else None
+    return record if record and record["boot"] == kernel_files.boot_id() else None
 
 
 def _is_from_earlier_boot(path: str) -> bool:
@@ -104,6 +104,6 @@ def _is_from_earlier_boot(path: str) -> bool:
     _, has_id, rest = disk_full_fallback.read(path).partition(b'"boot": "')
     boot, is_whole, _ = rest.partition(b'"')
     if has_id and is_whole and b"\0" not in boot:
-        return boot != kernel.boot_id().encode()
+        return boot != kernel_files.boot_id().encode()
     booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
     return os.path.getmtime(disk_full_fallback.locate(path)) < booted

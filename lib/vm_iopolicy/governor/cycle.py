@@ -21,7 +21,7 @@ from vm_iopolicy.governor.dither import DitheredDivider
 from vm_iopolicy.governor.divider import Flow, Member
 from vm_iopolicy.governor.limit_usage import counted_towards
 from vm_iopolicy.governor.rate.controlled_disk import ControlledDisk, CostFiles
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.host.block.io_counters import Counts
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
@@ -239,7 +239,7 @@ class Cycle:
         all_disks = sorted({disk for value in values for disk in value["disks"]})
         found = {}
         for member in [cgroup] if cgroup in recorded else hierarchy.children(cgroup):
-            if not kernel.exists(f"{hierarchy.TOP}{member}/io.max"):
+            if not kernel_files.exists(f"{hierarchy.TOP}{member}/io.max"):
                 continue
             own = recorded.get(member)
             devices, disks = (own["devices"], own["disks"]) if own else (all_disks, all_disks)
@@ -266,4 +266,6 @@ def _floors(reservations: list[ReservationValue]) -> dict[str | None, float]:
 
 def _model(disk: str, lines: dict[str, str]) -> dict[str, int] | None:
     line = lines.get(disk, "")
-    return disk_knobs.CostModel.parse(line) if kernel.exists(f"/sys/dev/block/{disk}") else None
+    return (
+        disk_knobs.CostModel.parse(line) if kernel_files.exists(f"/sys/dev/block/{disk}") else None
+    )

@@ -9,7 +9,7 @@ import os
 import sys
 
 from vm_iopolicy.hooks.early_checks import Guard, may_hold_resources, uuid_in
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE
 from vm_iopolicy.util.paths import RUN_DIR, Paths
 
@@ -58,7 +58,7 @@ def _mark_as_unmanaged(name: str) -> None:
 
     If the domain gets a policy in between, the service applies it when the guest has started.
     """
-    folder = kernel.path(f"{RUN_DIR}/unmanaged")
+    folder = kernel_files.path(f"{RUN_DIR}/unmanaged")
     try:
         os.makedirs(folder, exist_ok=True)
         os.close(os.open(f"{folder}/qemu-{name}", os.O_WRONLY | os.O_CREAT, 0o644))

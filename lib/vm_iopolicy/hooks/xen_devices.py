@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.actions.admit import Admission
 from vm_iopolicy.engine.findings import UNENFORCEABLE
-from vm_iopolicy.host import commands, kernel, log
+from vm_iopolicy.host import commands, kernel_files, log
 from vm_iopolicy.hypervisors.xen import enforce, guest_devices, hotplug
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
@@ -111,7 +111,7 @@ class AddDevice:
 
     def _run_stock_script(self) -> None:
         """We must hold no lock here: the stock script waits for its own lock without a timeout."""
-        stock = kernel.path(hotplug.STOCK_BLOCK_SCRIPT)
+        stock = kernel_files.path(hotplug.STOCK_BLOCK_SCRIPT)
         child = os.posix_spawn(
             stock, [stock, "add"], os.environ, setpgroup=0, setsigdef=IGNORED_BY_PYTHON
         )

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.util import cpulist
 
 
 def online() -> list[int]:
-    text = kernel.read_optional("/sys/devices/system/cpu/online")
+    text = kernel_files.read_optional("/sys/devices/system/cpu/online")
     return cpulist.parse(text) if text else list(range(os.cpu_count() or 1))
 
 
 def of_node(node: int) -> list[int]:
-    return cpulist.parse(kernel.read_optional(f"/sys/devices/system/node/node{node}/cpulist") or "")
+    return cpulist.parse(
+        kernel_files.read_optional(f"/sys/devices/system/node/node{node}/cpulist") or ""
+    )
 
 
 def for_guests() -> list[int]:
@@ -33,7 +35,7 @@ def choose(
     listed = set(online() if allowed is None else allowed)
     if allowed is None:
         # An administrator isolates CPUs to keep them for some guest's vCPUs.
-        isolated = kernel.read_optional("/sys/devices/system/cpu/isolated")
+        isolated = kernel_files.read_optional("/sys/devices/system/cpu/isolated")
         taken = taken.union(cpulist.parse(isolated or ""))
     near = {cpu for node in nodes if node is not None for cpu in of_node(node)}
     usable = listed.intersection(available or online())
@@ -54,5 +56,5 @@ def offline_reason(listed: list[int]) -> str | None:
 
 def open_to(cgroup: str | None) -> list[int]:
     """Return the CPUs that a cgroup's threads may use."""
-    text = cgroup and kernel.read_optional(f"{hierarchy.TOP}{cgroup}/cpuset.cpus.effective")
+    text = cgroup and kernel_files.read_optional(f"{hierarchy.TOP}{cgroup}/cpuset.cpus.effective")
     return cpulist.parse(text) if text else online()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import datastores, kernel
+from vm_iopolicy.host import datastores, kernel_files
 from vm_iopolicy.host.block import blockstat, mounts
 
 
@@ -26,7 +26,7 @@ def read(device_numbers: Iterable[str], with_nfs: bool) -> Reading:
     """Read these devices, and all NFS mounts at once. This never waits for a disk or a server."""
     found = _of_nfs() if with_nfs else {}
     for number in device_numbers:
-        if text := kernel.read_optional(f"/sys/dev/block/{number}/stat"):
+        if text := kernel_files.read_optional(f"/sys/dev/block/{number}/stat"):
             stat = blockstat.parse(text)
             found[number, ""] = Counters(
                 stat.reads + stat.writes,
@@ -62,7 +62,9 @@ def _of_nfs() -> Reading:
         if (server := datastores.nfs_server(mount))
     }
     found = {}
-    for section in f"\n{kernel.read_optional('/proc/self/mountstats') or ''}".split("\ndevice "):
+    for section in f"\n{kernel_files.read_optional('/proc/self/mountstats') or ''}".split(
+        "\ndevice "
+    ):
         heading, _, body = section.partition("\n")
         point = mounts.unescape(heading.partition(" mounted on ")[2].partition(" ")[0])
         if point in keys and "per-op statistics" in body:

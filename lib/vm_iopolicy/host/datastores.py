@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, mounts, remote_devices
 from vm_iopolicy.host.block.disks import BLOCK, Disk, attribute
 from vm_iopolicy.host.block.mounts import Mount
@@ -159,7 +159,7 @@ def of_device(name: str, is_shared: bool = True) -> tuple[Datastore, ...]:
     own = Datastore(
         f"{DISK}:{identity}", title, DISK, (device,), (), storage.disks, storage.obstacle
     )
-    members = kernel.entries(f"{BLOCK}/{name}/slaves")
+    members = kernel_files.entries(f"{BLOCK}/{name}/slaves")
     if servers := remote_devices.servers(name):
         first, scheme = servers[0], datastore_uris.scheme_of(servers[0])
         return (own._replace(id=first, name=first, kind=scheme, aliases=tuple(servers)),)
@@ -199,7 +199,7 @@ def _layer(
         return THIN_POOL, None, f"one thread writes all new blocks of {title}, {waits}"
     if not uuid.startswith("CRYPT-") or uuid.startswith(("CRYPT-INTEGRITY", "CRYPT-SUBDEV")):
         return None, None, None
-    series, patch = kernel.release()
+    series, patch = kernel_files.release()
     caveat = f"one thread does all writes to {title}, {waits}" if is_shared else None
     if series <= max(CRYPT_CHARGES_WRITES) and patch < CRYPT_CHARGES_WRITES.get(series, patch + 1):
         caveat = f"this kernel does not charge writes through {title} to the guest"
@@ -214,6 +214,6 @@ def _zpool(dataset: str) -> Datastore:
 
 def _zvol_name(name: str) -> str:
     """Return POOL/VOLUME, which only udev's links show. Without one, return the device's name."""
-    record = kernel.read_optional(f"/run/udev/data/b{attribute(name, 'dev')}") or ""
+    record = kernel_files.read_optional(f"/run/udev/data/b{attribute(name, 'dev')}") or ""
     links = (line for line in record.split("\n") if line.startswith("S:zvol/"))
     return next(links, name).removeprefix("S:zvol/")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util import cpulist, units
 from vm_iopolicy.util.knob import Knob, Value
 from vm_iopolicy.util.light_typing import NamedTuple
@@ -21,11 +21,11 @@ class Usage(NamedTuple):
 
 
 def nodes() -> list[int]:
-    return cpulist.parse(kernel.read_optional(f"{NODES}/has_memory") or "0")
+    return cpulist.parse(kernel_files.read_optional(f"{NODES}/has_memory") or "0")
 
 
 def supported(size: int) -> bool:
-    return kernel.exists(_host_folder(size))
+    return kernel_files.exists(_host_folder(size))
 
 
 def default_size() -> int:
@@ -34,17 +34,19 @@ def default_size() -> int:
 
 def reserved(size: int) -> int:
     """Return how many pages count as free although a process has mapped them and may use them."""
-    return int(kernel.read_optional(f"{_host_folder(size)}/resv_hugepages") or 0)
+    return int(kernel_files.read_optional(f"{_host_folder(size)}/resv_hugepages") or 0)
 
 
 def available(size: int) -> int:
-    return int(kernel.read_optional(f"{_host_folder(size)}/free_hugepages") or 0) - reserved(size)
+    return int(kernel_files.read_optional(f"{_host_folder(size)}/free_hugepages") or 0) - reserved(
+        size
+    )
 
 
 def meminfo(node: int | None = None) -> dict[str, int]:
     """Return the sizes in the meminfo file of a node or of the host, in bytes."""
     path = "/proc/meminfo" if node is None else f"{NODES}/node{node}/meminfo"
-    lines = (line.split() for line in (kernel.read_optional(path) or "").splitlines())
+    lines = (line.split() for line in (kernel_files.read_optional(path) or "").splitlines())
     return {words[-3].rstrip(":"): int(words[-2]) << 10 for words in lines if words[-1:] == ["kB"]}
 
 
@@ -63,7 +65,7 @@ def spare_memory(node: int | None = None) -> int:
 def taken_by(pid: int, size: int) -> dict[int, int] | None:
     """Return the pages that a process has touched, by node, or None if it has mapped none."""
     taken: dict[int, int] | None = None
-    for line in (kernel.read_optional(f"/proc/{pid}/numa_maps") or "").splitlines():
+    for line in (kernel_files.read_optional(f"/proc/{pid}/numa_maps") or "").splitlines():
         words = line.split()
         sizes = [word for word in words if word.startswith("kernelpagesize_kB=")]
         # A mapping shows its page size only once a page is in it.
@@ -84,7 +86,7 @@ class Pool(Knob):
     @property
     def folder(self) -> str:
         node, size = self.address
-        if not kernel.exists(NODES):
+        if not kernel_files.exists(NODES):
             return _host_folder(int(size))
         return f"{NODES}/node{node}/hugepages/hugepages-{int(size) >> 10}kB"
 
@@ -92,17 +94,17 @@ class Pool(Knob):
         return f"the pool of {units.size(int(self.address[1]))} hugepages on node {self.address[0]}"
 
     def exists(self) -> bool:
-        return kernel.exists(self.folder)
+        return kernel_files.exists(self.folder)
 
     def usage(self) -> Usage:
         total, surplus, free = (
-            int(kernel.read(f"{self.folder}/{name}_hugepages"))
+            int(kernel_files.read(f"{self.folder}/{name}_hugepages"))
             for name in ("nr", "surplus", "free")
         )
         return Usage(total - surplus, total - free)
 
     def free(self) -> int:
-        return int(kernel.read(f"{self.folder}/free_hugepages"))
+        return int(kernel_files.read(f"{self.folder}/free_hugepages"))
 
     def read(self) -> int:
         return self.usage().size
@@ -112,9 +114,9 @@ class Pool(Knob):
         compact = f"{NODES}/node{self.address[0]}/compact"
         asked, found = value, value
         for _ in range(TRIES):
-            if found < value and kernel.exists(compact):
-                kernel.write(compact, "1")
-            kernel.write(f"{self.folder}/nr_hugepages", str(asked))
+            if found < value and kernel_files.exists(compact):
+                kernel_files.write(compact, "1")
+            kernel_files.write(f"{self.folder}/nr_hugepages", str(asked))
             found = self.read()
             if found == value:
                 return

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host import kernel_files, processes
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Busy, Refused
@@ -49,14 +49,14 @@ def check(number: str, with_request: bool = False) -> None:
     _refuse_if_hung(number)
     folder = f"/sys/dev/block/{number}"
     is_trusted = time.monotonic() < _answered.get((number, with_request), 0)
-    if is_trusted or not kernel.exists(f"{folder}/mq"):
+    if is_trusted or not kernel_files.exists(f"{folder}/mq"):
         return
 
     def probe() -> None:
         # virtio asks the device for its serial number at every read.
         for name in ("queue/scheduler", "serial"):
-            kernel.read_optional(f"{folder}/{name}")
-        if with_request and not kernel.exists(f"{folder}/loop"):
+            kernel_files.read_optional(f"{folder}/{name}")
+        if with_request and not kernel_files.exists(f"{folder}/loop"):
             _read_block(number)
 
     call(number, probe)
@@ -91,7 +91,7 @@ def check_mount(point: str) -> None:
 
 def write(number: str, file: str, text: str) -> None:
     """Write a kernel file whose handler waits for the device's queue."""
-    call(number, lambda: kernel.write(file, text))
+    call(number, lambda: kernel_files.write(file, text))
 
 
 def call(number: str, action: Callable[[], None]) -> None:
@@ -102,7 +102,7 @@ def call(number: str, action: Callable[[], None]) -> None:
 
 def hung() -> list[str]:
     """Return the names of the devices, and the mount points, that are known not to answer."""
-    numbers = {*_left_behind, *(name for name in kernel.entries(FOLDER) if name[0] != ".")}
+    numbers = {*_left_behind, *(name for name in kernel_files.entries(FOLDER) if name[0] != ".")}
     return sorted(_name(number) for number in numbers if is_hung(number))
 
 
@@ -115,7 +115,7 @@ def is_hung(number: str) -> bool:
         with suppress(ChildProcessError):
             os.waitpid(child.pid, os.WNOHANG)
     with suppress(OSError, Refused):
-        if record := files.read_record(kernel.path(f"{FOLDER}/{number}"), VERSION):
+        if record := files.read_record(kernel_files.path(f"{FOLDER}/{number}"), VERSION):
             return Process(*record["child"]).alive()
     return False
 
@@ -129,7 +129,7 @@ def _give_up(number: str, pid: int) -> Hung:
     if child := processes.find(pid):
         _left_behind[number] = child
         with suppress(OSError):
-            files.write_record(kernel.path(f"{FOLDER}/{number}"), VERSION, {"child": child})
+            files.write_record(kernel_files.path(f"{FOLDER}/{number}"), VERSION, {"child": child})
     return _error(number)
 
 
@@ -140,7 +140,7 @@ def _error(number: str) -> Hung:
 def _name(number: str) -> str:
     if number.startswith(ESCAPED_SLASH):
         return number.replace(ESCAPED_SLASH, "/")
-    return os.path.basename(os.path.realpath(kernel.path(f"/sys/dev/block/{number}")))
+    return os.path.basename(os.path.realpath(kernel_files.path(f"/sys/dev/block/{number}")))
 
 
 def _run_in_child(number: str, action: Callable[[], None]) -> None:
@@ -204,7 +204,7 @@ def _wait(number: str, reader: int) -> bool:
 
 
 def _completed(number: str) -> list[str]:
-    columns = (kernel.read_optional(f"/sys/dev/block/{number}/stat") or "").split()
+    columns = (kernel_files.read_optional(f"/sys/dev/block/{number}/stat") or "").split()
     return [count for column, count in enumerate(columns) if column in COMPLETED]
 
 
@@ -213,7 +213,7 @@ def _read_block(number: str) -> None:
     import mmap
 
     with suppress(OSError), mmap.mmap(-1, BLOCK_SIZE) as block:
-        node = kernel.path(f"/dev/{_name(number)}")
+        node = kernel_files.path(f"/dev/{_name(number)}")
         descriptor = os.open(node, os.O_RDONLY | os.O_DIRECT | os.O_NONBLOCK)
         try:
             os.readv(descriptor, [block])

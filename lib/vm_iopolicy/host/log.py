@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 
 ERROR, WARNING, INFO = 3, 4, 6
 LONGEST_FIELD = 16384
@@ -36,7 +36,7 @@ def emit(event: str, message: str, priority: int = INFO, domain: str | None = No
         journal = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         try:
             journal.settimeout(1)
-            journal.sendto(entry, kernel.path("/run/systemd/journal/socket"))
+            journal.sendto(entry, kernel_files.path("/run/systemd/journal/socket"))
         finally:
             journal.close()
     except OSError:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util.light_typing import NamedTuple
 
 
@@ -23,17 +23,17 @@ class Process(NamedTuple):
         return self.start / os.sysconf("SC_CLK_TCK")
 
     def threads(self) -> list[int]:
-        return [int(name) for name in kernel.entries(f"/proc/{self.pid}/task")]
+        return [int(name) for name in kernel_files.entries(f"/proc/{self.pid}/task")]
 
     def cgroup(self) -> str | None:
-        for line in (kernel.read_optional(f"/proc/{self.pid}/cgroup") or "").splitlines():
+        for line in (kernel_files.read_optional(f"/proc/{self.pid}/cgroup") or "").splitlines():
             if line.startswith("0::"):
                 return line[3:]
         return None
 
 
 def find(pid: int) -> Process | None:
-    stat = kernel.read_optional(f"/proc/{pid}/stat")
+    stat = kernel_files.read_optional(f"/proc/{pid}/stat")
     if not stat:
         return None
     # The command's name comes before these fields, in brackets, and may contain any character.
@@ -42,5 +42,5 @@ def find(pid: int) -> Process | None:
 
 
 def from_pid_file(path: str) -> Process | None:
-    text = kernel.read_optional(path) or ""
+    text = kernel_files.read_optional(path) or ""
     return find(int(text)) if text.isascii() and text.isdigit() else None

@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, TypeVar
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.util.errors import Refused, Unreachable
@@ -54,7 +54,7 @@ def connect_each(xen: Callable[[], T], libvirt: Callable[[], T]) -> list[T]:
 
 
 def is_any_installed() -> bool:
-    return primary() is Hypervisor.XEN or kernel.exists(daemon.DEFINITIONS)
+    return primary() is Hypervisor.XEN or kernel_files.exists(daemon.DEFINITIONS)
 
 
 def connect_for_migration(paths: Paths) -> MigrationDriver:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
 from vm_iopolicy.migration import journal as journals
@@ -58,7 +58,7 @@ class Destination(Endpoint):
     def look(self, volumes: list[str]) -> dict[str, Any]:
         """Report this host's state, from which the source decides how to recover."""
         seen = {
-            "boot": kernel.boot_id(),
+            "boot": kernel_files.boot_id(),
             "state": self.driver.state(self.name),
             "known": self.record is not None,
         }
@@ -90,15 +90,15 @@ class Destination(Endpoint):
             names = {key: secrets.token_urlsafe(24) for key in iscsi_initiator.SECRETS}
             link = Link(address, port, f"{TARGET}:{secrets.token_hex(12)}", 0, names)
             data = json.dumps([link, client, {"fua": False}]).encode()
-            files.write_atomically(kernel.path(self._export_file), data, 0o600)
+            files.write_atomically(kernel_files.path(self._export_file), data, 0o600)
         self.revive()
-        return {"link": self._exported(), "boot": kernel.boot_id()}
+        return {"link": self._exported(), "boot": kernel_files.boot_id()}
 
     def revive(self) -> None:
         """Create the iSCSI target again if it is missing. An upgrade of rtslib deletes it."""
         is_arriving = self.journal.offered and self.driver.state(self.name) == PAUSED
         if (link := self._exported()) and not (self.journal.taken or is_arriving):
-            _, client, *more = json.loads(kernel.read(self._export_file))
+            _, client, *more = json.loads(kernel_files.read(self._export_file))
             # An export that 0.4.0 made has offered FUA, and its session goes on sending it.
             fua = more[0]["fua"] if more else True
             iscsi_target.export(self._export_mapping, self.device(LOCAL), link, client, fua)
@@ -221,14 +221,14 @@ class Destination(Endpoint):
         return [left] if left else []
 
     def _close(self) -> None:
-        export = kernel.path(self._export_file)
+        export = kernel_files.path(self._export_file)
         inhibit.remove(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
         files.remove(export)
 
     def _exported(self) -> Link | None:
-        text = kernel.read_optional(self._export_file)
+        text = kernel_files.read_optional(self._export_file)
         return Link(*json.loads(text)[0]) if text else None
 
     @property

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors.migration_driver import MigrationDriver
 from vm_iopolicy.migration import LOCAL, LUN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
@@ -95,7 +95,7 @@ class Endpoint:
                 return found
             raise Error(f"there is no session with {self.link}")
         (full_name,) = self.journal.volumes
-        if not kernel.exists(f"/dev/{full_name}"):
+        if not kernel_files.exists(f"/dev/{full_name}"):
             lvm.HOST.run("lvchange", "--activate=y", full_name)
         return f"/dev/{full_name}"
 

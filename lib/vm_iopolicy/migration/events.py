@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.host import kernel, log, processes
+from vm_iopolicy.host import kernel_files, log, processes
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util.paths import RUN_DIR, file_name
 
@@ -18,7 +18,7 @@ Event = dict[str, Any]
 
 
 def path_of(name: str) -> str:
-    return kernel.path(f"{RUN_DIR}/events/{file_name(name)}")
+    return kernel_files.path(f"{RUN_DIR}/events/{file_name(name)}")
 
 
 class Reporter:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import RUN_DIR, Paths, file_name
 
@@ -19,12 +19,12 @@ def of_domain(paths: Paths, name: str, deadline: float = files.LOCK_DEADLINE) ->
 def claim(name: str) -> str:
     """Return a new token. Requests that still arrive with an earlier token are then refused."""
     token = os.urandom(8).hex()
-    files.write_atomically(kernel.path(_path(name)), token.encode())
+    files.write_atomically(kernel_files.path(_path(name)), token.encode())
     return token
 
 
 def is_current(name: str, token: str | None) -> bool:
-    return token is not None and kernel.read_optional(_path(name)) == token
+    return token is not None and kernel_files.read_optional(_path(name)) == token
 
 
 def _path(name: str) -> str:

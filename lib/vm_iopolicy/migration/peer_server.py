@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from vm_iopolicy import __version__
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import locks, preflight_destination
@@ -76,7 +76,7 @@ class PeerServer:
             return {
                 "protocol": max(set(request["protocols"]) & set(PROTOCOLS), default=None),
                 "release": __version__,
-                "boot": kernel.boot_id(),
+                "boot": kernel_files.boot_id(),
                 "name": socket.gethostname(),
             }
         name, arguments = request["domain"], request["arguments"]

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
@@ -94,7 +94,7 @@ def _ask_destination(
     connection: PeerConnection, proposal: Proposal, sector: int, document: dict[str, Any] | None
 ) -> None:
     guest, host = proposal.guest, connection.host
-    if connection.hello()["boot"] == kernel.boot_id():
+    if connection.hello()["boot"] == kernel_files.boot_id():
         raise Refused(f"{host} is this host")
     found = proposal.reply = connection.call(
         "examine",

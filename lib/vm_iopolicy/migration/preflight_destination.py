@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
@@ -110,7 +110,11 @@ def _examine_disks(
         name = volumes.group_name(guest.name)
         if lvm.HOST.scans_volumes():
             reasons.append(f"{volumes.SCANNING}; {volumes.STOP_SCANNING}")
-        if name in groups or kernel.exists(f"/dev/{name}") or volumes.find(guest.name, present):
+        if (
+            name in groups
+            or kernel_files.exists(f"/dev/{name}")
+            or volumes.find(guest.name, present)
+        ):
             reasons.append(f"there already is a volume group {name}")
     device = None
     for full_name, volume in request["volumes"].items():

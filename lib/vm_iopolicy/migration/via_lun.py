@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.storage import block_io, iscsi_initiator, lvm, lvm_label, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
@@ -25,7 +25,7 @@ def examine(paths: Paths, via: list[Any], used: int, sector: int) -> None:
     """
     link = Link(*via)
     target, key = link.target, file_name(link.target)
-    marker = kernel.path(f"{RUN_DIR}/preflight-session-{key}")
+    marker = kernel_files.path(f"{RUN_DIR}/preflight-session-{key}")
     with files.Lock(paths.in_state("locks", "luns", key)):
         journals.check_lun_is_free(paths, via)
         has_session = bool(iscsi_initiator.session(target))

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.migration import events
 from vm_iopolicy.util import files
@@ -59,7 +59,7 @@ def launch(paths: Paths, name: str, options: dict[str, Any] | None, abort: bool 
         earlier, unit = events.worker_of(name), f"vm-iopolicy-migrate-{os.urandom(6).hex()}"
         # The request goes into a file. It may hold secrets, and systemd would expand parts of a
         # domain's name in an argument.
-        path = kernel.path(f"{RUN_DIR}/{unit}.json")
+        path = kernel_files.path(f"{RUN_DIR}/{unit}.json")
         folders = [paths.config, paths.state]
         request = {"domain": name, "options": options, "abort": abort, "paths": folders}
         files.write_atomically(path, json.dumps(request).encode(), 0o600)

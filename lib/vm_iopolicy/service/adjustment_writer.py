@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from concurrent import futures
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.adjustments import Place
@@ -50,7 +50,7 @@ class AdjustmentWriter:
         wanted = {
             place: line
             for place, line in wanted.items()
-            if kernel.exists(f"/sys/dev/block/{place[1]}")
+            if kernel_files.exists(f"/sys/dev/block/{place[1]}")
         }
         places = adjustments.places()
         governed = {disk for file, disk in (*wanted, *places) if file in COST_FILES}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from vm_iopolicy.engine.qos import governor_status, steered_datastores
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.service.adjustment_writer import AdjustmentWriter
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.state import capped_domains
@@ -13,8 +13,8 @@ from vm_iopolicy.util.threads import in_background
 
 
 def remove_adjustments(paths: Paths) -> None:
-    files.remove(kernel.path(governor_status.REPORT))
-    files.remove(kernel.path(steered_datastores.REPORT))
+    files.remove(kernel_files.path(governor_status.REPORT))
+    files.remove(kernel_files.path(steered_datastores.REPORT))
     # Either removal can take long or fail, which must not keep the other from being done.
     in_qemu = in_background(_remove_caps_in_qemu, paths)
     try:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors.libvirt.daemon import STATUS_FILES
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
@@ -50,7 +50,7 @@ class DiskChanges:
     def _follow(self) -> None:
         watcher = FileWatcher(each_write=False)
         while True:
-            watcher.watch([kernel.path(STATUS_FILES)])
+            watcher.watch([kernel_files.path(STATUS_FILES)])
             watcher.drain()
             self.look()
             select.select([watcher], [], [])
@@ -58,7 +58,7 @@ class DiskChanges:
 
     def look(self) -> None:
         earlier, self._seen = self._seen, {}
-        for name in kernel.entries(STATUS_FILES):
+        for name in kernel_files.entries(STATUS_FILES):
             before = earlier.get(name)
             if name.endswith(".xml") and (now := _read(f"{STATUS_FILES}/{name}", before)):
                 self._seen[name] = now
@@ -68,11 +68,11 @@ class DiskChanges:
 
 def _read(path: str, before: _StatusFile | None) -> _StatusFile | None:
     try:
-        found = os.stat(kernel.path(path))
+        found = os.stat(kernel_files.path(path))
         version = found.st_ino, found.st_mtime_ns
         if before and before.version == version:
             return before
-        xml = kernel.read(path)
+        xml = kernel_files.read(path)
         tags = SOURCE.findall(xml)
         # Each cap that steering writes rewrites the file, and parsing it is slow.
         if before and before.source_tags == tags and before.uuid in xml:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from vm_iopolicy.engine import ledger, ledger_file
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.governor import cycle
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.host.block import disks
 from vm_iopolicy.host.cgroup import jobs
 from vm_iopolicy.monitor import physical_disk_report
@@ -136,7 +136,7 @@ class GovernorThread:
         return ledger_file.stamp(self._paths) == self._ledger_stamp
 
     def _report(self, report: dict[str, Any]) -> None:
-        path = kernel.path(governor_status.REPORT)
+        path = kernel_files.path(governor_status.REPORT)
         if self._targets.is_empty():
             files.remove(path)
         elif report == self._last_report and os.path.exists(path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.service.own_events import OwnEvents
@@ -54,7 +54,7 @@ class Connections:
         """
         if self._without_binding or (self._events and self._events.connection):
             return False
-        return not self._xen or kernel.exists(daemon.STATUS_FILES)
+        return not self._xen or kernel_files.exists(daemon.STATUS_FILES)
 
     def drivers(self) -> list[Driver]:
         if not (self._events and self._events.connection):

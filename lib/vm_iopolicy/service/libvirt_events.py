@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.hypervisors.libvirt.connection import (
     SOCKET,
@@ -48,7 +48,7 @@ class LibvirtEvents:
         if self.connection and not self.connection.handle.isAlive():
             log.emit("disconnected", "lost the connection to libvirtd")
             self._close(self.connection)
-        if self.connection or not kernel.exists(SOCKET):
+        if self.connection or not kernel_files.exists(SOCKET):
             return False
         if not ((may_start and daemon.may_be_started()) or daemon.is_running()):
             return False

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import RUN_DIR
 
@@ -15,18 +15,18 @@ FOLDER = f"{RUN_DIR}/capped"
 
 
 def uuids() -> list[str]:
-    return kernel.entries(FOLDER)
+    return kernel_files.entries(FOLDER)
 
 
 def is_marked(uuid: str) -> bool:
-    return kernel.exists(f"{FOLDER}/{uuid}")
+    return kernel_files.exists(f"{FOLDER}/{uuid}")
 
 
 def mark(uuid: str) -> None:
     if not is_marked(uuid):
-        os.makedirs(kernel.path(FOLDER), exist_ok=True)
-        os.close(os.open(kernel.path(f"{FOLDER}/{uuid}"), os.O_WRONLY | os.O_CREAT, 0o644))
+        os.makedirs(kernel_files.path(FOLDER), exist_ok=True)
+        os.close(os.open(kernel_files.path(f"{FOLDER}/{uuid}"), os.O_WRONLY | os.O_CREAT, 0o644))
 
 
 def unmark(uuid: str) -> None:
-    files.remove(kernel.path(f"{FOLDER}/{uuid}"))
+    files.remove(kernel_files.path(f"{FOLDER}/{uuid}"))

@@ -24,7 +24,7 @@ def reason(paths: Paths, name: str) -> str | None:
             return None
     except OSError:
         return None
-    from vm_iopolicy.host import kernel
+    from vm_iopolicy.host import kernel_files
     from vm_iopolicy.host.processes import Process
     from vm_iopolicy.util import files
     from vm_iopolicy.util.errors import Refused
@@ -36,7 +36,7 @@ def reason(paths: Paths, name: str) -> str | None:
     if not record:
         return None
     if record["process"] and not (
-        record["boot"] == kernel.boot_id() and Process(*record["process"]).alive()
+        record["boot"] == kernel_files.boot_id() and Process(*record["process"]).alive()
     ):
         return None
     return str(record["reason"])
@@ -44,11 +44,11 @@ def reason(paths: Paths, name: str) -> str | None:
 
 def add(paths: Paths, name: str, why: str, ends_with_process: bool = False) -> None:
     """Inhibit the domain until `remove`. With `ends_with_process`, it also ends when we exit."""
-    from vm_iopolicy.host import kernel, processes
+    from vm_iopolicy.host import kernel_files, processes
     from vm_iopolicy.util import files
 
     process = processes.find(os.getpid()) if ends_with_process else None
-    record = {"reason": why, "process": process, "boot": kernel.boot_id()}
+    record = {"reason": why, "process": process, "boot": kernel_files.boot_id()}
     files.write_record(paths.record(FOLDER, name), VERSION, record)
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import MIB
 
@@ -27,11 +27,11 @@ class Device:
         self.path = path
         mode = os.O_RDWR if writable else os.O_RDONLY
         try:
-            self._descriptor = os.open(kernel.path(path), mode | os.O_DIRECT)
+            self._descriptor = os.open(kernel_files.path(path), mode | os.O_DIRECT)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self._descriptor = os.open(kernel.path(path), mode)
+            self._descriptor = os.open(kernel_files.path(path), mode)
         self.size = os.lseek(self._descriptor, 0, os.SEEK_END)
         self._buffer = memoryview(mmap.mmap(-1, CHUNK))
 

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.block.disks import BLOCK
 
 # LVM's udev rules do not look into a device of this name, and 0.4.0 knows how to remove it.
@@ -54,9 +54,11 @@ def name_of(group: str, volume: str) -> str:
 
 def devices() -> dict[str, str]:
     """Return the kernel's name, such as dm-3, for the name of each mapping."""
-    names = (entry for entry in kernel.entries(BLOCK) if entry.startswith("dm-"))
+    names = (entry for entry in kernel_files.entries(BLOCK) if entry.startswith("dm-"))
     return {
-        name: entry for entry in names if (name := kernel.read_optional(f"{BLOCK}/{entry}/dm/name"))
+        name: entry
+        for entry in names
+        if (name := kernel_files.read_optional(f"{BLOCK}/{entry}/dm/name"))
     }
 
 
@@ -68,27 +70,27 @@ def of_group(group: str) -> list[str]:
 
 
 def is_suspended(name: str) -> bool:
-    return kernel.read_optional(f"{BLOCK}/{devices().get(name)}/dm/suspended") == "1"
+    return kernel_files.read_optional(f"{BLOCK}/{devices().get(name)}/dm/suspended") == "1"
 
 
 def beneath(name: str) -> list[str]:
     """Return the kernel's names of the devices that the mapping uses."""
-    return kernel.entries(f"{BLOCK}/{devices().get(name)}/slaves")
+    return kernel_files.entries(f"{BLOCK}/{devices().get(name)}/slaves")
 
 
 def number_of(device: str) -> str:
     """Return the major:minor of a device's path."""
-    found = os.stat(kernel.path(device)).st_rdev
+    found = os.stat(kernel_files.path(device)).st_rdev
     return f"{os.major(found)}:{os.minor(found)}"
 
 
 def number(name: str) -> str:
     """Return the major:minor of a mapping."""
-    return kernel.read(f"{BLOCK}/{devices().get(name)}/dev")
+    return kernel_files.read(f"{BLOCK}/{devices().get(name)}/dev")
 
 
 def sectors(name: str) -> int:
-    return int(kernel.read(f"{BLOCK}/{devices().get(name)}/size"))
+    return int(kernel_files.read(f"{BLOCK}/{devices().get(name)}/size"))
 
 
 def mirror(group: str) -> Mirror | None:
@@ -137,4 +139,4 @@ def remove(names: list[str]) -> None:
 
 
 def kernel_name(device: str) -> str:
-    return os.path.basename(os.path.realpath(kernel.path(device)))
+    return os.path.basename(os.path.realpath(kernel_files.path(device)))

@@ -6,7 +6,7 @@ import os
 import time
 from typing import NamedTuple
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, Refused
 
@@ -52,12 +52,12 @@ class Link(NamedTuple):
 
 
 def own_name() -> str:
-    if not kernel.exists(NAME):
+    if not kernel_files.exists(NAME):
         raise Refused("open-iscsi is not installed", "apt install open-iscsi")
-    if "InitiatorName=" not in kernel.read(NAME):
+    if "InitiatorName=" not in kernel_files.read(NAME):
         # Debian generates the name when the daemon first starts.
         commands.run("systemctl", "start", "iscsid.service")
-    for line in kernel.read(NAME).splitlines():
+    for line in kernel_files.read(NAME).splitlines():
         key, _, value = line.strip().partition("=")
         if key == "InitiatorName" and value:
             return value.strip().lower()
@@ -65,8 +65,8 @@ def own_name() -> str:
 
 
 def session(target: str) -> str | None:
-    for name in kernel.entries(SESSIONS):
-        if kernel.read_optional(f"{SESSIONS}/{name}/targetname") == target:
+    for name in kernel_files.entries(SESSIONS):
+        if kernel_files.read_optional(f"{SESSIONS}/{name}/targetname") == target:
             return name
     return None
 
@@ -74,20 +74,20 @@ def session(target: str) -> str | None:
 def has_foreign_record(target: str) -> bool:
     """Whether the target has a node record other than one that we have left."""
     ours = {f"{key} = {value}" for key, value in SETTINGS.items()}
-    texts = (kernel.read(path) for path in _records(target))
+    texts = (kernel_files.read(path) for path in _records(target))
     return any(text and not ours <= set(text.splitlines()) for text in texts)
 
 
 def is_failing(target: str) -> bool:
     name = session(target)
-    return bool(name) and kernel.read_optional(f"{SESSIONS}/{name}/state") != "LOGGED_IN"
+    return bool(name) and kernel_files.read_optional(f"{SESSIONS}/{name}/state") != "LOGGED_IN"
 
 
 def device(link: Link) -> str | None:
     folder = f"{SESSIONS}/{session(link.target)}/device"
-    for target in (entry for entry in kernel.entries(folder) if entry.startswith("target")):
+    for target in (entry for entry in kernel_files.entries(folder) if entry.startswith("target")):
         unit = f"{target.removeprefix('target')}:{link.lun}"
-        for name in kernel.entries(f"{folder}/{target}/{unit}/block"):
+        for name in kernel_files.entries(f"{folder}/{target}/{unit}/block"):
             return f"/dev/{name}"
     return None
 
@@ -100,11 +100,11 @@ def log_in(link: Link) -> str:
         _configure(link)
         _run(*node, "--login")
     name = session(link.target)
-    if kernel.read_optional(f"{SESSIONS}/{name}/recovery_tmo") not in ("off", "-1"):
+    if kernel_files.read_optional(f"{SESSIONS}/{name}/recovery_tmo") not in ("off", "-1"):
         raise Error(f"the session with {link} would fail requests when the link is down")
     if not device(link):
-        host = os.path.realpath(kernel.path(f"{SESSIONS}/{name}/device")).split("/")[-2]
-        kernel.write(f"/sys/class/scsi_host/{host}/scan", f"- - {link.lun}")
+        host = os.path.realpath(kernel_files.path(f"{SESSIONS}/{name}/device")).split("/")[-2]
+        kernel_files.write(f"/sys/class/scsi_host/{host}/scan", f"- - {link.lun}")
     give_up = time.monotonic() + TIMEOUT
     while not ((found := device(link)) and _opens(found)):
         if time.monotonic() > give_up:
@@ -130,14 +130,14 @@ def forget(target: str) -> None:
     log_out(target)
     if _records(target):
         _run("--mode=node", f"--targetname={target}", "--op=delete")
-        for folder in filter(kernel.exists, RECORDS):
-            files.flush_folder(kernel.path(folder))
+        for folder in filter(kernel_files.exists, RECORDS):
+            files.flush_folder(kernel_files.path(folder))
 
 
 def _opens(path: str) -> bool:
     """The device node appears a moment before the disk is ready, so try to open it."""
     try:
-        os.close(os.open(kernel.path(path), os.O_RDONLY | os.O_NONBLOCK))
+        os.close(os.open(kernel_files.path(path), os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
         return False
     return True
@@ -151,19 +151,19 @@ def _configure(link: Link) -> None:
     if not (records := _records(link.target)):
         raise Error(f"iscsiadm has left no record of {link.target} in {' or '.join(RECORDS)}")
     for path in records:
-        lines = kernel.read(path).splitlines()
+        lines = kernel_files.read(path).splitlines()
         kept = [line for line in lines if line.partition("=")[0].strip() not in replaced]
         text = [*kept[:-1], *(f"{key} = {value}" for key, value in wanted.items()), kept[-1], ""]
-        files.write_atomically(kernel.path(path), "\n".join(text).encode(), mode=0o600)
+        files.write_atomically(kernel_files.path(path), "\n".join(text).encode(), mode=0o600)
 
 
 def _records(target: str) -> list[str]:
     found = []
     for folder in RECORDS:
-        for portal in kernel.entries(f"{folder}/{target}"):
+        for portal in kernel_files.entries(f"{folder}/{target}"):
             path = f"{folder}/{target}/{portal}"
-            found += [f"{path}/{entry}" for entry in kernel.entries(path)] or [path]
-    return [path for path in found if os.path.isfile(kernel.path(path))]
+            found += [f"{path}/{entry}" for entry in kernel_files.entries(path)] or [path]
+    return [path for path in found if os.path.isfile(kernel_files.path(path))]
 
 
 def _run(*arguments: str) -> None:

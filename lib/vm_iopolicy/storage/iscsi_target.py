@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.storage import block_io, device_mapper
 from vm_iopolicy.storage.iscsi_initiator import BURST, Link
 from vm_iopolicy.util.errors import Error, Refused
@@ -33,11 +33,11 @@ def check_installed() -> None:
 
 
 def is_exported(link: Link) -> bool:
-    return kernel.read_optional(f"{_portal_group(link)}/enable") == "1"
+    return kernel_files.read_optional(f"{_portal_group(link)}/enable") == "1"
 
 
 def has_portal(portal: str) -> bool:
-    return bool(glob.glob(kernel.path(f"{CONFIGFS}/iscsi/*/tpgt_*/np/{glob.escape(portal)}")))
+    return bool(glob.glob(kernel_files.path(f"{CONFIGFS}/iscsi/*/tpgt_*/np/{glob.escape(portal)}")))
 
 
 def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> None:
@@ -79,7 +79,7 @@ def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> Non
 def fence(link: Link) -> None:
     """Disable the target. On return the session has ended, and none of its writes can arrive."""
     if is_exported(link):
-        kernel.write(f"{_portal_group(link)}/enable", "0")
+        kernel_files.write(f"{_portal_group(link)}/enable", "0")
 
 
 def withdraw(name: str, link: Link | None) -> None:
@@ -91,11 +91,12 @@ def withdraw(name: str, link: Link | None) -> None:
 
 
 def _remove_target(name: str, link: Link) -> None:
-    if kernel.exists(f"{CONFIGFS}/iscsi/{link.target}"):
+    if kernel_files.exists(f"{CONFIGFS}/iscsi/{link.target}"):
         with _rtslib() as lio:
             lio.Target(lio.FabricModule("iscsi"), link.target, "lookup").delete()
     if any(
-        kernel.exists(f"{CONFIGFS}/core/{h}/{name}") for h in kernel.entries(f"{CONFIGFS}/core")
+        kernel_files.exists(f"{CONFIGFS}/core/{h}/{name}")
+        for h in kernel_files.entries(f"{CONFIGFS}/core")
     ):
         with _rtslib() as lio:
             lio.BlockStorageObject(name).delete()
@@ -110,7 +111,7 @@ def _rtslib() -> Iterator[Any]:
     check_installed()
     lio: Any = importlib.import_module("rtslib_fb")
     # rtslib fails without this folder, which only targetcli's package makes.
-    os.makedirs(kernel.path(DATABASE), 0o700, exist_ok=True)
+    os.makedirs(kernel_files.path(DATABASE), 0o700, exist_ok=True)
     try:
         yield lio
     except lio.RTSLibError as error:

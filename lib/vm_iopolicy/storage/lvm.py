@@ -10,7 +10,7 @@ import os
 import tempfile
 from typing import NamedTuple
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.block import lvm_report
 from vm_iopolicy.storage import device_mapper
 from vm_iopolicy.storage.lvm_metadata import Layout
@@ -160,7 +160,7 @@ class InnerLvm(Lvm):
     def flush(self) -> None:
         for device in self.devices:
             try:
-                files.flush(kernel.path(device))
+                files.flush(kernel_files.path(device))
             except OSError as error:
                 raise Error(f"cannot flush the copy on {device}: {error.strerror}") from None
 

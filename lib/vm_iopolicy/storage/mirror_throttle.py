@@ -6,7 +6,7 @@ This module adjusts that percentage until the rate is right.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import RUN_DIR
 
@@ -44,15 +44,15 @@ class ThrottleController:
 
 
 def set_percent(percent: int) -> None:
-    if not kernel.exists(SETTING):
+    if not kernel_files.exists(SETTING):
         commands.run("modprobe", "dm_mirror", package="kmod")
-    if not kernel.exists(ORIGINAL):
-        files.write_atomically(kernel.path(ORIGINAL), kernel.read(SETTING).encode())
-    kernel.write(SETTING, str(percent))
+    if not kernel_files.exists(ORIGINAL):
+        files.write_atomically(kernel_files.path(ORIGINAL), kernel_files.read(SETTING).encode())
+    kernel_files.write(SETTING, str(percent))
 
 
 def restore() -> None:
     """Restore the percentage that the host had before the first `set_percent`."""
-    if original := kernel.read_optional(ORIGINAL):
-        kernel.write(SETTING, original)
-        files.remove(kernel.path(ORIGINAL))
+    if original := kernel_files.read_optional(ORIGINAL):
+        kernel_files.write(SETTING, original)
+        files.remove(kernel_files.path(ORIGINAL))

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.storage import device_mapper, lvm
 from vm_iopolicy.storage.lvm import HOST, Volume
 from vm_iopolicy.util.errors import Error, Refused, RolledBack
@@ -287,7 +287,7 @@ def _create_outer(
         raise Refused(f"{domain} has no two-tier volume yet", "say where to make it, with --vg")
     if where.group not in groups:
         raise Refused(f"there is no volume group {where.group}", "vgs lists them")
-    if name in groups or kernel.exists(f"/dev/{name}"):
+    if name in groups or kernel_files.exists(f"/dev/{name}"):
         raise Refused(f"this host already has a volume group or a device called {name}")
     group = groups[where.group]
     beside = {volume.name: volume for volume in volumes if volume.group == group.name}

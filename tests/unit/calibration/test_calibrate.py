@@ -11,7 +11,7 @@ from tests.fakes.lvm import MIB, FakeLvm
 from vm_iopolicy.calibration import counters, fio, idle_check, procedure, signals
 from vm_iopolicy.calibration.counters import Counters
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import cost_models, disks
 from vm_iopolicy.util import files
 from vm_iopolicy.util.paths import Paths
@@ -93,11 +93,11 @@ def simulation(monkeypatch):
 
 
 def calibrate(*arguments):
-    return app.main(["--state-dir", kernel.path("/state"), "calibrate", *arguments])
+    return app.main(["--state-dir", kernel_files.path("/state"), "calibrate", *arguments])
 
 
 def saved(name="sda"):
-    return cost_models.load(Paths(state=kernel.path("/state")), disks.describe(name))
+    return cost_models.load(Paths(state=kernel_files.path("/state")), disks.describe(name))
 
 
 def test_it_saves_a_model_and_prints_it_for_host_yaml(fake, lvm, capsys):
@@ -235,7 +235,7 @@ def test_only_this_hosts_own_leftovers_are_removed(lvm):
 
 
 def test_one_calibration_runs_at_a_time(capsys):
-    with files.Lock(kernel.path(procedure.LOCK)):
+    with files.Lock(kernel_files.path(procedure.LOCK)):
         assert calibrate("sda") == 1
     assert "another calibration is running" in capsys.readouterr().err
 

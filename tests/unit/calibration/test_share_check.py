@@ -9,7 +9,7 @@ import pytest
 from tests.unit.governor.governed_host import MODEL, QOS, GovernedHost
 from vm_iopolicy.calibration import share_check
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host import kernel_files, processes
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.commands import CommandFailed
 from vm_iopolicy.util.errors import Refused
@@ -34,12 +34,12 @@ def run(host):
 
 def assert_nothing_is_left(host):
     assert not ledger.Ledger(host.paths).claims
-    assert "enable=1" not in kernel.read(QOS)
+    assert "enable=1" not in kernel_files.read(QOS)
 
 
 def test_the_jobs_compete_under_iocost_and_give_the_figures(host, monkeypatch):
     def compete(space, each_job, seconds):
-        assert "enable=1" in kernel.read(QOS)
+        assert "enable=1" in kernel_files.read(QOS)
         assert all("--rw=randread" in options for options in each_job)
         return [950, 500, 300, 200]
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes import kvm_host
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 
 kvm = kvm_host.kvm
@@ -47,7 +47,7 @@ def test_others_wait_briefly_for_as_long_as_a_realtime_guest_runs(kvm, scheduler
         "it can keep others on sda waiting for 0.1 s",
     )
     kvm.stop("a")
-    assert kernel.read(wait_file("sda")) == "100"
+    assert kernel_files.read(wait_file("sda")) == "100"
     kvm.stop("b")
     assert not ledger.Ledger(kvm.paths).knobs()
     assert kvm.host.snapshot()[0].items() >= before[0].items()
@@ -59,14 +59,14 @@ def test_without_a_model_the_wait_follows_the_kind_of_disk(kvm, rotational, wait
     kvm.host.drive("sdc")
     kvm.host.set("sdc", "queue/rotational", rotational)
     kvm.boot("db", REALTIME, on=["sdc"])
-    assert kernel.read(wait_file("sdc")) == wait
+    assert kernel_files.read(wait_file("sdc")) == wait
 
 
 def test_an_administrators_shorter_wait_stays(kvm):
     use_deadline(kvm)
-    kernel.write(wait_file("sda"), "40")
+    kernel_files.write(wait_file("sda"), "40")
     kvm.boot("db", REALTIME)
-    assert kernel.read(wait_file("sda")) == "40"
+    assert kernel_files.read(wait_file("sda")) == "40"
 
 
 def test_a_disk_that_is_to_be_left_alone_keeps_its_wait_and_status_reports_it(kvm):
@@ -78,7 +78,7 @@ def test_a_disk_that_is_to_be_left_alone_keeps_its_wait_and_status_reports_it(kv
 
 def test_an_idle_guest_leaves_the_wait_alone(kvm):
     kvm.boot("db", "io: {class: idle}")
-    assert kernel.read(wait_file("sda")) == "10000"
+    assert kernel_files.read(wait_file("sda")) == "10000"
 
 
 def test_the_ledger_has_only_kinds_that_release_0_4_0_knows(kvm):

@@ -6,7 +6,7 @@ import pytest
 
 from vm_iopolicy.engine import expected_shares, ledger
 from vm_iopolicy.engine.ledger_file import LedgerFile
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.state import domain_files
@@ -105,7 +105,7 @@ def test_bfq_gets_the_policys_ratio_despite_systemds_scaling(engine, host, sda):
     before = host.snapshot()
     weight = Target(io_weight.UnitWeight(scope), io_weight.value_of(1000, [sda.number]))
     engine.apply("a", [Target(disk_knobs.Scheduler.of(sda), disk_knobs.FAIR_BFQ), weight], process)
-    assert kernel.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
+    assert kernel_files.read(f"/sys/fs/cgroup{scope}/io.bfq.weight") == "default 181\n240:0 1000"
     engine.apply("a", [], process)
     assert host.snapshot() == before
 

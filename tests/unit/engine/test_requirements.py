@@ -6,7 +6,7 @@ from vm_iopolicy.engine import ledger, requirements
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.guest_images import Cap
-from vm_iopolicy.host import ioprio, kernel
+from vm_iopolicy.host import ioprio, kernel_files
 from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.policy.runtime.resolved import Policy
 
@@ -123,7 +123,7 @@ def test_controller_off_leaves_the_disk_alone_and_counts_the_administrators_own(
 def test_controller_bfq(case, sda, weight, expected):
     case.entry = {"controller": "bfq"}
     assert case.status(io={"weight": weight}) == expected
-    assert kernel.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
+    assert kernel_files.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
 
 
 def test_a_weight_on_nfs_or_network_storage_is_unenforceable(case):
@@ -154,7 +154,7 @@ def test_a_groups_weight_waits_for_the_guest_to_join(case, host):
     case.calibrate()
     host.cgroup("/machine.slice")
     assert case.status(group="acme") == "pending: the guest joins the group at its next start"
-    assert kernel.read("/sys/fs/cgroup/machine.slice/io.weight") == "default 100"
+    assert kernel_files.read("/sys/fs/cgroup/machine.slice/io.weight") == "default 100"
 
 
 def test_a_groups_weight_goes_on_the_slice(case, host):
@@ -163,7 +163,7 @@ def test_a_groups_weight_goes_on_the_slice(case, host):
     host.scope = lambda pid: f"{group}/machine-qemu-{pid}.scope"
     case.joined = "acme"
     assert case.status(group="acme") == "enforced: iocost on sda"
-    assert kernel.read(f"/sys/fs/cgroup{group}/io.weight") == "default 200"
+    assert kernel_files.read(f"/sys/fs/cgroup{group}/io.weight") == "default 200"
 
 
 def test_a_class_reaches_every_thread_and_brings_mq_deadline(case, host, sda):

@@ -8,7 +8,7 @@ import pytest
 from tests.fakes import kvm_host
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import qos_targets, steered_datastores
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.hypervisors.libvirt.guest_description import disks_of
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -74,7 +74,7 @@ def report(kvm, own=(), **fields):
         for each in entries(kvm)
     }
     files.write_record(
-        kernel.path(steered_datastores.REPORT),
+        kernel_files.path(steered_datastores.REPORT),
         steered_datastores.REPORT_VERSION,
         {"datastores": seen},
     )
@@ -94,7 +94,7 @@ def test_a_weight_is_enforced_only_while_the_service_reports_the_guest(kvm, nfs)
     assert kvm.findings("db")["io.weight"][0] == "pending"
     report(kvm)
     assert kvm.findings("db")["io.weight"] == ("enforced", "throttle on san")
-    os.utime(kernel.path(steered_datastores.REPORT), (0, 0))
+    os.utime(kernel_files.path(steered_datastores.REPORT), (0, 0))
     assert "has done nothing for" in kvm.findings("db")["io.weight"][1]
     for trouble in ({"trouble": "it hangs"}, {"own": {"trouble": "it hangs"}}):
         report(kvm, **trouble)
@@ -154,7 +154,7 @@ def test_a_disk_moves_from_iocost_to_throttle_and_back_beside_one_that_stays(kvm
     assert kvm.findings("db")["io.weight"] == ("enforced", "iocost on sda, throttle on sdb")
     assert (disk_knobs.iocost_is_on(kvm.sda), disk_knobs.iocost_is_on(kvm.sdb)) == (True, False)
     assert list(kvm.qos_targets(qos_targets.AdaptiveRate)) == ["sda"]
-    number = kernel.read(f"/sys/class/block/{os.path.basename(volume)}/dev")
+    number = kernel_files.read(f"/sys/class/block/{os.path.basename(volume)}/dev")
     assert entries(kvm)[0].participants[0]["disks"] == [
         {"name": "vdb", "weight": None, "device": number, "cgroup": scope}
     ]

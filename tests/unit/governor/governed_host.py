@@ -11,7 +11,7 @@ from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, shared_limits
 from vm_iopolicy.governor import counter_rates
 from vm_iopolicy.governor.rate import controlled_disk
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_weight
 from vm_iopolicy.service.governor_thread import GovernorThread
@@ -99,7 +99,7 @@ class GovernedHost(FakeKernel):
         self._remove_folder(hierarchy.TOP + cgroup)
 
     def unplug(self):
-        os.unlink(kernel.path(f"/sys/dev/block/{self.sda.number}"))
+        os.unlink(kernel_files.path(f"/sys/dev/block/{self.sda.number}"))
 
     def vanish_at_next_write(self, gone):
         """Remove this cgroup, or with "disk" the disk, at the next write."""

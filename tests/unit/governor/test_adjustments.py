@@ -3,7 +3,7 @@ import pytest
 from tests.fakes.host import refuse
 from tests.unit.governor.governed_host import GROUP, MODEL, QOS, A, B
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max, io_weight
 from vm_iopolicy.service.cleanup import remove_adjustments
@@ -63,12 +63,12 @@ def test_an_adjustment_is_not_drift_and_is_removed(host, case):
         assert case.found() == case.lines[n]
     remove_adjustments(host.paths)
     assert case.found() == before
-    assert not kernel.exists(adjustments.RECORD)
+    assert not kernel_files.exists(adjustments.RECORD)
 
 
 def test_an_adjustment_is_not_an_original_and_yields_to_the_policy(host, case):
     if case.file == QOS:
-        kernel.write(QOS, f"{case.device} {CONTROL}")
+        kernel_files.write(QOS, f"{case.device} {CONTROL}")
     original = case.found()
     case.adjust(0)
     host.apply(A, case.targets[1])
@@ -81,7 +81,7 @@ def test_an_adjustment_is_not_an_original_and_yields_to_the_policy(host, case):
 def test_another_writers_line_is_drift_and_is_not_removed(host, case):
     host.apply(A, case.targets[0])
     case.adjust(0)
-    kernel.write(case.file, f"{case.device} {case.lines[2]}")
+    kernel_files.write(case.file, f"{case.device} {case.lines[2]}")
     assert case.knob.read() != case.targets[0].value
     remove_adjustments(host.paths)
     assert (case.found(), adjustments.places()) == (case.lines[2], [])
@@ -89,7 +89,7 @@ def test_another_writers_line_is_drift_and_is_not_removed(host, case):
 
 def test_another_writers_line_is_the_original_of_the_next_adjustment(host, limit):
     limit.adjust(0)
-    kernel.write(limit.file, f"{limit.device} {limit.lines[2]}")
+    kernel_files.write(limit.file, f"{limit.device} {limit.lines[2]}")
     limit.adjust(1)
     remove_adjustments(host.paths)
     assert limit.found() == limit.lines[2]
@@ -131,13 +131,13 @@ def test_what_vanishes_while_it_is_removed_is_forgotten(host, limit, gone):
 
 def test_a_reader_without_the_lock_never_sees_an_adjustment_being_removed(host, limit, monkeypatch):
     limit.adjust(0)
-    read = kernel.read_optional
+    read = kernel_files.read_optional
 
     def read_then_remove(name):
         text = read(name)
-        monkeypatch.setattr(kernel, "read_optional", read)
+        monkeypatch.setattr(kernel_files, "read_optional", read)
         remove_adjustments(host.paths)
         return text
 
-    monkeypatch.setattr(kernel, "read_optional", read_then_remove)
+    monkeypatch.setattr(kernel_files, "read_optional", read_then_remove)
     assert limit.knob.read() == {}

@@ -9,7 +9,7 @@ import pytest
 from tests.unit.governor.governed_host import COSTS, MODEL, QOS, A, B
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.qos import governor_status, qos_targets
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, io_weight
 from vm_iopolicy.service import adjustment_writer, cleanup
@@ -76,7 +76,7 @@ def test_a_limit_and_raised_weights_end_with_their_qos_targets(limited):
 
 
 def test_a_controller_that_someone_turns_off_stays_off(limited):
-    kernel.write(QOS, f"{limited.sda.number} enable=0 ctrl=auto")
+    kernel_files.write(QOS, f"{limited.sda.number} enable=0 ctrl=auto")
     limited.cycles(1, {A: 240})
     assert limited.line(QOS).startswith("enable=0 ctrl=auto")
     assert limited.line(COSTS) == disk_knobs.CostModel.line(MODEL)

@@ -6,7 +6,7 @@ from tests.fakes.host import refuse
 from tests.unit.governor.governed_host import GROUP, A, B
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.engine.qos import governor_status, qos_targets
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.service import adjustment_writer, cleanup
 from vm_iopolicy.util.knob import Target
@@ -28,7 +28,7 @@ def tenant(host):
 def test_without_qos_targets_nothing_is_written(host):
     host.before_write = refuse(lambda name, text: True)
     host.cycles(2, {A: 100})
-    assert not kernel.exists("/run/vm-iopolicy")
+    assert not kernel_files.exists("/run/vm-iopolicy")
 
 
 def test_a_groups_limit_is_divided_and_then_left_alone(tenant):
@@ -57,7 +57,7 @@ def test_caps_end_with_their_qos_targets(tenant):
 
 
 def test_a_cap_that_someone_removes_is_written_again(tenant):
-    kernel.write(f"{hierarchy.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
+    kernel_files.write(f"{hierarchy.TOP}{B}/io.max", f"{tenant.sda.number} riops=max wiops=50")
     tenant.cycles(1, {A: 300, B: 100})
     assert tenant.cap(B) == {"riops": 100, "wiops": 50}
     cleanup.remove_adjustments(tenant.paths)
@@ -120,7 +120,7 @@ def test_a_lasting_failure_is_logged_once_and_removes_every_adjustment(tenant, m
 def test_a_groups_first_and_last_job_are_announced(host):
     host.governor.groups = ["acme"]
     host.cycles(1)
-    kernel.make_folder(f"{hierarchy.TOP}{GROUP}/backup.service")
+    kernel_files.make_folder(f"{hierarchy.TOP}{GROUP}/backup.service")
     host.cycles(2)
     assert host.journal == ["jobs"]
     host.remove(f"{GROUP}/backup.service")
@@ -142,7 +142,7 @@ def test_minimums_shrink_to_fit_a_groups_limit_and_leave_the_others_something(ho
 def test_a_governor_that_has_fallen_silent_keeps_no_limit(tenant):
     targets = tenant.limited(A, 300)
     assert governor_status.shortfall(lambda knob: (), "group.limit", targets) is None
-    os.utime(kernel.path(governor_status.REPORT), (0, 0))
+    os.utime(kernel_files.path(governor_status.REPORT), (0, 0))
     assert "the governor has done nothing" in governor_status.shortfall(
         lambda knob: (), "group.limit", targets
     )

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.util import files
 
 NUMBER = "8:0"
@@ -18,7 +18,7 @@ def disk(tmp_path, monkeypatch):
     (tmp_path / "sys/dev/block").mkdir(parents=True)
     (tmp_path / "sys/dev/block" / NUMBER).symlink_to(disk)
     (tmp_path / "proc").symlink_to("/proc")
-    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
     monkeypatch.setattr(hung_storage, "_answered", {})
     monkeypatch.setattr(hung_storage, "_left_behind", {})
     yield disk

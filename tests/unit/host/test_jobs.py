@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.fakes.systemd import FakeSystemd
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.cgroup import jobs
 from vm_iopolicy.util.errors import Error
 
@@ -31,7 +31,7 @@ def test_joining_asks_systemd_for_a_scope_with_this_process_in_the_groups_slice(
         *("PIDs", "au", "1", str(os.getpid()), "IOAccounting", "b", "true"),
         *("CollectMode", "s", "inactive-or-failed", "0"),
     )
-    assert kernel.read("/proc/self/cgroup") == f"0::/machine.slice/{parent}/{scope}"
+    assert kernel_files.read("/proc/self/cgroup") == f"0::/machine.slice/{parent}/{scope}"
     jobs.join("big-corp", "Another")
     assert len(jobs.of_group("big-corp")) == 2
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import disk_knobs
 
 
@@ -16,7 +16,7 @@ class Hang:
         self.machine, self.child, self.action = machine, None, None
         self.begins_at = None  # A word in the name of a file, at whose write the disk hangs.
         self.is_on = False
-        number, read, write = machine.sda.number, kernel.read, kernel.write
+        number, read, write = machine.sda.number, kernel_files.read, kernel_files.write
 
         def is_of_sda(name, text=""):
             is_own = f"/{number}/" in name or "/sda/" in name
@@ -39,8 +39,8 @@ class Hang:
                 self.child, self.action = machine.host.process("vm-iopolicy"), action
                 raise hung_storage._give_up(device, self.child) from None
 
-        monkeypatch.setattr(kernel, "read", guarded_read)
-        monkeypatch.setattr(kernel, "write", guarded_write)
+        monkeypatch.setattr(kernel_files, "read", guarded_read)
+        monkeypatch.setattr(kernel_files, "write", guarded_write)
         monkeypatch.setattr(hung_storage, "_run_in_child", run)
         monkeypatch.setattr(hung_storage, "TRUSTED", 0)
         monkeypatch.setattr(hung_storage, "_answered", {})

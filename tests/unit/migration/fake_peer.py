@@ -4,7 +4,7 @@ import sys
 from types import SimpleNamespace
 
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import transport
 
@@ -19,9 +19,14 @@ def state(name):
 
 
 if __name__ == "__main__":
-    kernel.ROOT, *protocols = sys.argv[1:]
+    kernel_files.ROOT, *protocols = sys.argv[1:]
     transport.PROTOCOLS[:] = map(int, protocols)
     commands.run = forbidden
     detect.connect_for_migration = lambda paths: SimpleNamespace(state=state)
-    folders = ["--config-dir", f"{kernel.ROOT}/etc", "--state-dir", f"{kernel.ROOT}/state"]
+    folders = [
+        "--config-dir",
+        f"{kernel_files.ROOT}/etc",
+        "--state-dir",
+        f"{kernel_files.ROOT}/state",
+    ]
     sys.exit(app.main([*folders, "peer"]))

@@ -10,7 +10,7 @@ from tests.unit.monitor.monitor_bench import TOP, by_name
 from tests.unit.monitor.test_metrics import values
 from tests.unit.service.steered_host import SteeredHost
 from vm_iopolicy.engine.qos import steered_datastores
-from vm_iopolicy.host import commands, hung_storage, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel_files
 from vm_iopolicy.monitor import datastore_report, top_reports, top_tables
 
 LIMIT = "<total_iops_sec>900</total_iops_sec>"
@@ -94,7 +94,7 @@ def test_status_and_metrics_have_what_the_service_saw(congested):
 
 
 def test_the_last_report_of_a_stuck_service_is_not_shown_as_the_present(congested):
-    os.utime(kernel.path(steered_datastores.REPORT), (0, 0))
+    os.utime(kernel_files.path(steered_datastores.REPORT), (0, 0))
     (store,) = congested.kvm.report("status", "db")["datastores"]
     assert (store["congested"], store["latency_ms"]) == (None, None)
     assert "has done nothing" in store["trouble"]

@@ -5,7 +5,7 @@ import os
 
 from tests.json_facts import facts
 from tests.unit.released.golden import assert_kept
-from vm_iopolicy.host import kernel, log, processes
+from vm_iopolicy.host import kernel_files, log, processes
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision, events, summary
 from vm_iopolicy.migration.decision import Step
 
@@ -22,7 +22,7 @@ def test_the_routes():
 def test_the_events_of_a_worker(tmp_path, monkeypatch):
     process = processes.find(os.getpid())
     monkeypatch.setattr(processes, "find", lambda pid: process)
-    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
     logged = []
     monkeypatch.setattr(log, "emit", lambda event, *_, **__: logged.append(f"logs {event}"))
     reporter = events.Reporter("db")

@@ -13,7 +13,7 @@ import libvirt
 
 from tests.unit.released.golden import released
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 
 QOS = "/sys/fs/cgroup/io.cost.qos"
 METADATA = "urn:vm-iopolicy:originals"
@@ -42,7 +42,7 @@ def replace_state(state, records):
 
 
 def kernel_values(host):
-    qos = kernel.read(QOS).splitlines()
+    qos = kernel_files.read(QOS).splitlines()
     return {"io.cost.qos": qos, "priorities": sorted(host.priorities.items())}
 
 

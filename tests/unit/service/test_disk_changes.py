@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.service.disk_changes import DiskChanges
 
 STATUS = """<domstatus state='{state}'><domain><uuid>uuid-{name}</uuid><devices>
@@ -13,7 +13,7 @@ STATUS = """<domstatus state='{state}'><domain><uuid>uuid-{name}</uuid><devices>
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
     folder = tmp_path / "run/libvirt/qemu"
     folder.mkdir(parents=True)
 

@@ -5,7 +5,7 @@ import pytest
 from tests.fakes import kvm_host
 from tests.fakes.host import refuse
 from vm_iopolicy.engine.qos import governor_status
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import change_detection
@@ -63,7 +63,7 @@ def test_its_end_removes_the_governors_adjustments_and_nothing_else(kvm, paused)
         kvm.run("pause")
     assert kvm.run("service", "--ended")[0] == 0
     assert adjustments.lines(f"{hierarchy.TOP}{scope}/io.weight") == {"default": "400"}
-    assert not (adjustments.places() or kernel.exists(governor_status.REPORT))
+    assert not (adjustments.places() or kernel_files.exists(governor_status.REPORT))
 
 
 def test_an_event_examines_the_policy_files_once_and_still_finds_an_edit(kvm, service, monkeypatch):

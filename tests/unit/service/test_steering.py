@@ -7,7 +7,7 @@ from pytest import approx
 from tests.fakes import kvm_host
 from tests.unit.service.steered_host import CAPACITY, SteeredHost
 from vm_iopolicy.engine.qos import steered_datastores
-from vm_iopolicy.host import datastore_counters, kernel
+from vm_iopolicy.host import datastore_counters, kernel_files
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, connection, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
@@ -54,7 +54,7 @@ def test_shares_follow_the_weights_and_a_guest_without_a_policy_has_100(host, st
     assert not host.foreign_events
     assert host.kvm.run("service", "--ended")[0] == 0
     assert not (
-        host.has_traces() or adjustments.places() or kernel.exists(steered_datastores.REPORT)
+        host.has_traces() or adjustments.places() or kernel_files.exists(steered_datastores.REPORT)
     )
     assert host.run(1)["c"] == approx(CAPACITY / 3, abs=1)
 
@@ -260,7 +260,7 @@ def test_without_a_steered_datastore_nothing_is_steered_or_reported(host):
     host.boot("a", "io: {weight: 400}")
     host.run(3)
     assert not (
-        host.governor._steering or host.qemu.calls or kernel.exists(steered_datastores.REPORT)
+        host.governor._steering or host.qemu.calls or kernel_files.exists(steered_datastores.REPORT)
     )
 
 
@@ -313,7 +313,7 @@ def test_one_field_of_io_max_that_is_set_by_hand_keeps_no_cap_in_the_others(host
     host.boot("low", None, ["raid"])
     host.run(SETTLED)
     ((file, device),) = adjustments.places()
-    kernel.write(file, f"{device} wiops=33")
+    kernel_files.write(file, f"{device} wiops=33")
     host.run(seconds)
     host.kvm.run("service", "--ended")
     assert adjustments.lines(file) == {device: "rbps=max wbps=max riops=max wiops=33"}

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.util.paths import Paths
 
 
@@ -15,7 +15,7 @@ def root(tmp_path, monkeypatch):
     """The folder that replaces the host's /."""
     folder = tmp_path / "root"
     folder.mkdir()
-    monkeypatch.setattr(kernel, "ROOT", str(folder))
+    monkeypatch.setattr(kernel_files, "ROOT", str(folder))
     monkeypatch.setattr(commands, "run", _forbidden)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     return folder

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest
 from vm_iopolicy.hypervisors.xen.migrate.driver import XenMigrationDriver
@@ -33,7 +33,7 @@ class Dom0:
         drives = [Drive("xvda", DISK.path), Drive("xvdb", "/dev/vg0/plain")]
         guest = Manifest("xen", "db", None, OFF, 0, drives, [], {})
         monkeypatch.setattr(os, "geteuid", lambda: 0)
-        monkeypatch.setattr(kernel, "boot_id", lambda: "boot")
+        monkeypatch.setattr(kernel_files, "boot_id", lambda: "boot")
         monkeypatch.setattr(store, "load", store.last_loaded)
         monkeypatch.setattr(XenMigrationDriver, "describe_guest", lambda *_: guest)
         monkeypatch.setattr(lvm.Lvm, "volumes", lambda _: [OUTER, OLD])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.util import files
 
@@ -15,7 +15,7 @@ OURS = "".join(f"{key} = {value}\n" for key, value in iscsi_initiator.SETTINGS.i
 
 @pytest.fixture
 def record(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
     path = tmp_path / "var/lib/iscsi/nodes" / TARGET / "192.0.2.3,3260"
     path.parent.mkdir(parents=True)
     return path

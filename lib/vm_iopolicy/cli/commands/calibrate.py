@@ -12,7 +12,7 @@ from vm_iopolicy.calibration import scratch, share_check, signals
 from vm_iopolicy.calibration.procedure import CalibrationResult, calibrate
 from vm_iopolicy.cli import durations
 from vm_iopolicy.cli.output import print_json, warn
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
@@ -116,8 +116,8 @@ def _report(result: CalibrationResult, trial: share_check.ShareResult | None) ->
 
 
 def _stable_path(disk: Disk) -> str:
-    for link in kernel.entries(BY_ID):
-        target = os.path.basename(os.path.realpath(kernel.path(f"{BY_ID}/{link}")))
+    for link in kernel_files.entries(BY_ID):
+        target = os.path.basename(os.path.realpath(kernel_files.path(f"{BY_ID}/{link}")))
         # An lvm-pv- link names the physical volume and not the disk, so it is not permanent.
         if target == disk.name and not link.startswith("lvm-pv-"):
             return f"{BY_ID}/{link}"

@@ -27,7 +27,7 @@ from vm_iopolicy.doctor.gather import (
     udev,
     xen,
 )
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.xen.hotplug import STOCK_BLOCK_SCRIPT
 from vm_iopolicy.policy import store
@@ -59,7 +59,7 @@ def facts(paths: Paths) -> Facts:
     return Facts(
         is_root=os.geteuid() == 0,
         is_dom0=is_dom0,
-        has_xen=kernel.exists(STOCK_BLOCK_SCRIPT),
+        has_xen=kernel_files.exists(STOCK_BLOCK_SCRIPT),
         hypervisors=hypervisors,
         hooks=attempt(lambda: installation.hooks(drivers)) if uses_libvirt else None,
         loading=attempt(lambda: libvirtd_hooks.loading(drivers)) if uses_libvirt else None,

@@ -6,7 +6,7 @@ import os
 import stat
 
 from vm_iopolicy.doctor.facts import ScriptFile, UnitState
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT
 from vm_iopolicy.util.paths import PROGRAM
@@ -31,7 +31,7 @@ def xen_scripts() -> list[ScriptFile]:
 
 def script(path: str) -> ScriptFile:
     try:
-        mode = os.stat(kernel.path(path)).st_mode
+        mode = os.stat(kernel_files.path(path)).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return ScriptFile(path, False, False)
     return ScriptFile(path, stat.S_ISREG(mode), stat.S_ISREG(mode) and bool(mode & 0o111))
@@ -45,4 +45,4 @@ def unit(name: str) -> UnitState:
 
 def controllers() -> frozenset[str] | None:
     listing = f"{hierarchy.TOP}/cgroup.controllers"
-    return frozenset(kernel.read(listing).split()) if kernel.exists(listing) else None
+    return frozenset(kernel_files.read(listing).split()) if kernel_files.exists(listing) else None

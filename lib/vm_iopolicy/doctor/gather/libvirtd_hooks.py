@@ -10,7 +10,7 @@ import time
 from vm_iopolicy.doctor.facts import Confinement, HookLoading, Unknown
 from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.doctor.gather import installation
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.hypervisors.libvirt import daemon
 
@@ -28,12 +28,12 @@ def loading(drivers: list[str]) -> list[HookLoading]:
 
 def confinement(drivers: list[str]) -> Confinement | None:
     attributes = f"/proc/{_running().pid}/attr"
-    label = kernel.read_optional(f"{attributes}/apparmor/current") or ""
+    label = kernel_files.read_optional(f"{attributes}/apparmor/current") or ""
     profile, _, mode = label.rpartition(" ")
     if mode not in ("(enforce)", "(kill)"):
         return None
     targets = {
-        each.path: os.path.realpath(kernel.path(each.path)).removeprefix(kernel.ROOT)
+        each.path: os.path.realpath(kernel_files.path(each.path)).removeprefix(kernel_files.ROOT)
         for each in installation.hooks(drivers)
         if each.exists
     }
@@ -62,8 +62,11 @@ def _loading(driver: str, started: float) -> HookLoading:
     folder = f"{installation.HOOKS}/{driver}.d"
     if not installation.script(installation.hook_path(driver)).executable:
         raise Unknown("the hook is not installed")
-    paths = [f"{installation.HOOKS}/{driver}", *(f"{folder}/{n}" for n in kernel.entries(folder))]
-    usable = (kernel.path(path) for path in paths if installation.script(path).executable)
+    paths = [
+        f"{installation.HOOKS}/{driver}",
+        *(f"{folder}/{n}" for n in kernel_files.entries(folder)),
+    ]
+    usable = (kernel_files.path(path) for path in paths if installation.script(path).executable)
     # Use the change time, because a move or a chmod sets that too.
     installed = min(max(os.stat(path).st_ctime, os.lstat(path).st_ctime) for path in usable)
     if installed < started:

@@ -17,7 +17,7 @@ from vm_iopolicy.doctor.facts import (
 )
 from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.engine.guest import PageRequirement
-from vm_iopolicy.host import cpus, hugepages, kernel
+from vm_iopolicy.host import cpus, hugepages, kernel_files
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, in_bytes, number
@@ -40,7 +40,7 @@ SOURCES = {
 
 def has_definitions() -> bool:
     try:
-        return any(name.endswith(".xml") for name in kernel.entries("/etc/libvirt/qemu"))
+        return any(name.endswith(".xml") for name in kernel_files.entries("/etc/libvirt/qemu"))
     except PermissionError:
         return True
 

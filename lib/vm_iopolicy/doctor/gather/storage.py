@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from vm_iopolicy.doctor.facts import StorageFacts, ThinPool, VolumeFacts
 from vm_iopolicy.doctor.failed_reads import require_root
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import direct_io, disks, lvm_report, mounts
 
 FIELDS = "vg_name,vg_uuid,vg_extent_size,lv_name,lv_uuid,segtype,pool_lv,chunk_size,zero"
@@ -32,7 +32,7 @@ def backing(path: str) -> StorageFacts:
     name = found.device.name
     is_own = found.kind == "block" and not found.is_partition
     read_ahead = (
-        kernel.read_optional(f"{disks.BLOCK}/{name}/queue/read_ahead_kb") if is_own else None
+        kernel_files.read_optional(f"{disks.BLOCK}/{name}/queue/read_ahead_kb") if is_own else None
     )
     return StorageFacts(
         found.kind,
@@ -65,14 +65,14 @@ def volumes() -> dict[str, VolumeFacts]:
 
 
 def title(device: str) -> str:
-    name = kernel.read_optional(f"{disks.BLOCK}/{device}/dm/name")
+    name = kernel_files.read_optional(f"{disks.BLOCK}/{device}/dm/name")
     return f"/dev/mapper/{name}" if name else device
 
 
 def _volumes_beneath(device: str) -> Iterator[str]:
     """Yield the ids at every level, because the host's LVM cannot see a two-tier volume's top."""
-    uuid = kernel.read_optional(f"{disks.BLOCK}/{device}/dm/uuid") or ""
+    uuid = kernel_files.read_optional(f"{disks.BLOCK}/{device}/dm/uuid") or ""
     if uuid.startswith(LVM):
         yield uuid.removeprefix(LVM)[:ID_LENGTH]
-    for member in kernel.entries(f"{disks.BLOCK}/{device}/slaves"):
+    for member in kernel_files.entries(f"{disks.BLOCK}/{device}/slaves"):
         yield from _volumes_beneath(member)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, ExternalSetting, Unknown
 from vm_iopolicy.doctor.gather import installation, storage
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 
 # Since tuned 2.23, the profiles are in profiles/.
 FOLDERS = ("/etc/tuned/profiles", "/etc/tuned", "/usr/lib/tuned/profiles", "/usr/lib/tuned")
@@ -20,7 +20,7 @@ Section = dict[str, str]
 
 
 def external_settings(devices: list[str]) -> list[ExternalSetting]:
-    active = kernel.read_optional("/etc/tuned/active_profile")
+    active = kernel_files.read_optional("/etc/tuned/active_profile")
     if not active:
         return []
     unit = installation.unit("tuned.service")
@@ -51,7 +51,7 @@ def _sections(names: list[str], seen: list[str]) -> Iterator[tuple[str, Section]
     """
     for name in names:
         paths = [f"{folder}/{name.removeprefix('-')}/tuned.conf" for folder in FOLDERS]
-        paths = [path for path in paths if kernel.exists(path)]
+        paths = [path for path in paths if kernel_files.exists(path)]
         if not paths and not name.startswith("-"):
             raise Unknown(f"tuned's profile {name} cannot be found", "tuned-adm verify shows more")
         if not (path := next((each for each in paths if each not in seen), None)):
@@ -61,7 +61,7 @@ def _sections(names: list[str], seen: list[str]) -> Iterator[tuple[str, Section]
             delimiters=("=",), inline_comment_prefixes=("#",), strict=False
         )
         try:
-            profile.read_string(kernel.read(path), path)
+            profile.read_string(kernel_files.read(path), path)
         except configparser.Error as error:
             raise Unknown(" ".join(str(error).split())) from None
         yield from _sections(_words(profile.get("main", "include", fallback="")), seen)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, ExternalSetting
 from vm_iopolicy.doctor.gather import storage
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks
 
 # If several of these folders have a file of the same name, udev reads only the first.
@@ -59,14 +59,14 @@ def _files() -> list[str]:
     found = {
         name: f"{folder}/{name}"
         for folder in reversed(FOLDERS)
-        for name in kernel.entries(folder)
+        for name in kernel_files.entries(folder)
         if name.endswith(".rules") and not name.startswith(".")
     }
-    return [found[name] for name in sorted(found) if os.path.isfile(kernel.path(found[name]))]
+    return [found[name] for name in sorted(found) if os.path.isfile(kernel_files.path(found[name]))]
 
 
 def _rules(path: str) -> list[Rule]:
-    with open(kernel.path(path), encoding="utf-8", errors="replace") as file:
+    with open(kernel_files.path(path), encoding="utf-8", errors="replace") as file:
         lines = [line.strip() for line in file]
     rules, begun, first = [], "", 0
     for number, line in enumerate(lines, 1):
@@ -114,7 +114,7 @@ def _is_met(field: Field, device: str, action: str, properties: dict[str, str]) 
         found = properties.get(field.attribute, "")
     # Leave a condition on the scheduler or read-ahead undecided: it may match once we change it.
     elif field.key == "ATTR" and not field.attribute.endswith(("scheduler", "read_ahead_kb")):
-        found = kernel.read_optional(f"{disks.BLOCK}/{device}/{field.attribute}")
+        found = kernel_files.read_optional(f"{disks.BLOCK}/{device}/{field.attribute}")
         if found is None:
             return False
     if found is None:
@@ -124,8 +124,8 @@ def _is_met(field: Field, device: str, action: str, properties: dict[str, str]) 
 
 
 def _properties(device: str) -> dict[str, str]:
-    number = kernel.read(f"{disks.BLOCK}/{device}/dev")
-    lines = (kernel.read_optional(f"{disks.BLOCK}/{device}/uevent") or "").splitlines()
-    stored = (kernel.read_optional(f"/run/udev/data/b{number}") or "").splitlines()
+    number = kernel_files.read(f"{disks.BLOCK}/{device}/dev")
+    lines = (kernel_files.read_optional(f"{disks.BLOCK}/{device}/uevent") or "").splitlines()
+    stored = (kernel_files.read_optional(f"/run/udev/data/b{number}") or "").splitlines()
     lines += [line.removeprefix("E:") for line in stored if line.startswith("E:")]
     return {"SUBSYSTEM": "block"} | dict(line.partition("=")[::2] for line in lines)

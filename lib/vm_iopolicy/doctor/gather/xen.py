@@ -19,7 +19,7 @@ from vm_iopolicy.doctor.facts import (
 from vm_iopolicy.doctor.failed_reads import require_root
 from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, qdisk
 from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
@@ -94,7 +94,7 @@ def _sizes() -> dict[int, tuple[int, int]]:
 
 
 def _nic_defaults() -> dict[str, str]:
-    conf = Config(f"{kernel.read_optional(XL_CONF) or ''}\n", XL_CONF)
+    conf = Config(f"{kernel_files.read_optional(XL_CONF) or ''}\n", XL_CONF)
     return {
         "bridge": conf.string("vif.default.bridge")
         or conf.string("defaultbridge")
@@ -189,8 +189,8 @@ def _attachments(nics: list[dict[str, str]]) -> Iterator[Attachment]:
         )
         if bridge.startswith("xenbr"):
             older = f"eth{bridge.removeprefix('xenbr')}"
-            names += [older] if kernel.exists(f"/sys/class/net/{older}/bridge") else []
-        present = (name for name in names if kernel.exists(f"/sys/class/net/{name}"))
+            names += [older] if kernel_files.exists(f"/sys/class/net/{older}/bridge") else []
+        present = (name for name in names if kernel_files.exists(f"/sys/class/net/{name}"))
         yield Attachment("bridge", next(present, bridge))
 
 

@@ -15,7 +15,7 @@ from vm_iopolicy.engine.qos.qos_targets import (
     SharedLimit,
     iops_by_guest,
 )
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Target
@@ -35,7 +35,7 @@ FEWEST_FREE_BLOCKS = 16
 
 def is_governed() -> bool:
     """Return whether the service, and so the governor, is running."""
-    return bool(kernel.read_optional(SERVICE))
+    return bool(kernel_files.read_optional(SERVICE))
 
 
 def report() -> dict[str, Any]:
@@ -43,7 +43,7 @@ def report() -> dict[str, Any]:
 
     The further field `unmet` has, by cgroup, the IOPS that are left for each unmet minimum.
     """
-    found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_governed() else None
+    found = files.read_record(kernel_files.path(REPORT), REPORT_VERSION) if is_governed() else None
     disks: dict[str, Any] = (found or {}).get("disks", {})
     return disks
 
@@ -78,9 +78,9 @@ def trouble(report_file: str = REPORT) -> str | None:
     if not is_governed():
         return None
     try:
-        if os.statvfs(kernel.path(RUN_DIR)).f_bavail < FEWEST_FREE_BLOCKS:
+        if os.statvfs(kernel_files.path(RUN_DIR)).f_bavail < FEWEST_FREE_BLOCKS:
             return f"the filesystem of {RUN_DIR} is full, so the governor cannot work"
-        silence = time.time() - os.path.getmtime(kernel.path(report_file))
+        silence = time.time() - os.path.getmtime(kernel_files.path(report_file))
     except FileNotFoundError:
         return None
     if silence < LONGEST_SILENCE:

@@ -8,7 +8,7 @@ from typing import NamedTuple, NotRequired, Protocol, TypedDict, TypeVar
 from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, State
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.qos.qos_targets import Reservation, Steering
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.knob import Knob, Target, Value
 from vm_iopolicy.util.paths import RUN_DIR
@@ -126,7 +126,7 @@ def datastores(ledger: Requests) -> list[SteeredDatastore]:
 def report() -> dict[str, DatastoreReport]:
     """Return what the service last saw, by the datastore's id."""
     is_running = governor_status.is_governed()
-    found = files.read_record(kernel.path(REPORT), REPORT_VERSION) if is_running else None
+    found = files.read_record(kernel_files.path(REPORT), REPORT_VERSION) if is_running else None
     seen: dict[str, DatastoreReport] = (found or {}).get("datastores", {})
     return seen
 

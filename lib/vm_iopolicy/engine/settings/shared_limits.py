@@ -26,7 +26,7 @@ from vm_iopolicy.engine.settings.guest_storage import (
     may_escape,
 )
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_max
@@ -141,7 +141,9 @@ def _pieces(disk: Disk) -> int:
 
 def _is_volume(device: Disk) -> bool:
     """Return whether it is a mapped device that passes requests on without a queue of its own."""
-    return device.name.startswith("dm-") and not kernel.exists(f"{disks.BLOCK}/{device.name}/mq")
+    return device.name.startswith("dm-") and not kernel_files.exists(
+        f"{disks.BLOCK}/{device.name}/mq"
+    )
 
 
 def _outer_limit(rates: dict[str, int], disk: Disk) -> dict[str, int]:

@@ -16,7 +16,7 @@ from vm_iopolicy.governor.rate.congestion import QUEUE_DEPTH, LatencyTarget
 from vm_iopolicy.governor.rate.controller import RateController
 from vm_iopolicy.governor.rate.disk_meter import DiskMeter, DiskReading
 from vm_iopolicy.governor.rate.performance_report import PerformanceReport
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import blockstat, disk_knobs
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.host.cgroup.adjustments import Place
@@ -114,7 +114,7 @@ class ControlledDisk:
     def _read(self, files: CostFiles) -> DiskReading | None:
         """Read the disk's counters. Return None once the disk has gone."""
         at = time.monotonic()
-        stat = kernel.read_optional(f"/sys/dev/block/{self._number}/stat")
+        stat = kernel_files.read_optional(f"/sys/dev/block/{self._number}/stat")
         model = disk_knobs.CostModel.parse(files.models.get(self._number, ""))
         if not (stat and model):
             return None

@@ -7,7 +7,7 @@ running guests need room under it for their first request and for every disk tha
 
 from __future__ import annotations
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util.knob import Knob, Value
 
 LIMIT_FILE = "/proc/sys/fs/aio-max-nr"
@@ -23,14 +23,14 @@ class RequestLimit(Knob):
         return "the host's limit on native AIO requests (fs.aio-max-nr)"
 
     def exists(self) -> bool:
-        return kernel.exists(LIMIT_FILE)
+        return kernel_files.exists(LIMIT_FILE)
 
     def read(self) -> int:
-        return int(kernel.read(LIMIT_FILE))
+        return int(kernel_files.read(LIMIT_FILE))
 
     def write(self, value: Value) -> None:
         if self.read() < value:
-            kernel.write(LIMIT_FILE, str(value))
+            kernel_files.write(LIMIT_FILE, str(value))
 
     def matches(self, found: Value, wanted: Value) -> bool:
         return bool(found >= wanted)
@@ -41,7 +41,7 @@ class RequestLimit(Knob):
         That is far more than one guest takes, because guests start in parallel, and because QEMU
         reserves some of its requests only when the guest first uses a disk.
         """
-        in_use, limit = int(kernel.read(IN_USE_FILE)), LOWEST_LIMIT
+        in_use, limit = int(kernel_files.read(IN_USE_FILE)), LOWEST_LIMIT
         while limit < 2 * in_use:
             limit *= 2
         return limit

@@ -6,7 +6,7 @@ flight, however idle the rest of the disk is. By default that goes on for 10 sec
 
 from __future__ import annotations
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block.disk_knobs import DiskKnob, Scheduler
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Knob, Value
@@ -39,12 +39,12 @@ class ClassWait(DiskKnob):
         return f"{self.title} on {self.address[0]}"
 
     def exists(self) -> bool:
-        return super().exists() and kernel.exists(self._file)
+        return super().exists() and kernel_files.exists(self._file)
 
     def read(self) -> int:
         """Under another scheduler, this is the value that mq-deadline would start with."""
         hung_storage.check(self.number)
-        return int(kernel.read_optional(self._file) or KERNEL_DEFAULT)
+        return int(kernel_files.read_optional(self._file) or KERNEL_DEFAULT)
 
     def write(self, value: Value) -> None:
         hung_storage.write(self.number, self._file, str(value))
@@ -65,5 +65,5 @@ def suited_to(disk: Disk, model: dict[str, int] | None) -> int:
     if model:
         wait = round_up(REQUESTS_A_WAIT * 1000 // model["rrandiops"], SHORTEST)
         return max(SHORTEST, min(wait, LONGEST))
-    is_ssd = kernel.read_optional(f"/sys/dev/block/{disk.number}/queue/rotational") == "0"
+    is_ssd = kernel_files.read_optional(f"/sys/dev/block/{disk.number}/queue/rotational") == "0"
     return SHORTEST if is_ssd else LONGEST

@@ -6,7 +6,7 @@ import errno
 import os
 import sys
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.util.units import SECTOR, round_up
 
@@ -74,7 +74,7 @@ def _has_checksums(path: str | None) -> bool:
 
 
 def _btrfs_caches_writes() -> bool:
-    series, patch = kernel.release()
+    series, patch = kernel_files.release()
     return series >= FIXED_IN_MAINLINE or patch >= FIXED_IN_STABLE.get(series, sys.maxsize)
 
 

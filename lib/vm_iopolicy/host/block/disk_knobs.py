@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
@@ -41,8 +41,8 @@ class DiskKnob(Knob):
         return f"{self.title} of {self.address[0]}"
 
     def exists(self) -> bool:
-        sequence = kernel.read_optional(f"/sys/dev/block/{self.number}/diskseq") or ""
-        return kernel.exists(self.attribute("")) and sequence == self.address[2]
+        sequence = kernel_files.read_optional(f"/sys/dev/block/{self.number}/diskseq") or ""
+        return kernel_files.exists(self.attribute("")) and sequence == self.address[2]
 
     def check_access(self) -> None:
         hung_storage.check(self.number, with_request=True)
@@ -52,7 +52,7 @@ class DiskKnob(Knob):
 
     def read_attribute(self, name: str) -> str:
         hung_storage.check(self.number)
-        return kernel.read(self.attribute(name))
+        return kernel_files.read(self.attribute(name))
 
     def write_attribute(self, name: str, text: str) -> None:
         hung_storage.write(self.number, self.attribute(name), text)
@@ -108,16 +108,16 @@ class LoopDirect(DiskKnob):
     may_vanish = True
 
     def exists(self) -> bool:
-        return super().exists() and kernel.exists(self._state)
+        return super().exists() and kernel_files.exists(self._state)
 
     def read(self) -> bool:
-        return kernel.read_optional(self._state) == "1"
+        return kernel_files.read_optional(self._state) == "1"
 
     def prepare(self) -> None:
-        files.flush(kernel.path(f"/dev/{self.address[0]}"))
+        files.flush(kernel_files.path(f"/dev/{self.address[0]}"))
 
     def write(self, value: Value) -> None:
-        kernel.control(f"/dev/{self.address[0]}", LOOP_SET_DIRECT_IO, int(value))
+        kernel_files.control(f"/dev/{self.address[0]}", LOOP_SET_DIRECT_IO, int(value))
 
     def format(self, value: Value) -> str:
         return "on" if value else "off"
@@ -184,7 +184,7 @@ class CostControl(CostKnob):
 
 
 def has_iocost() -> bool:
-    return kernel.exists(CostControl.file)
+    return kernel_files.exists(CostControl.file)
 
 
 def iocost_is_on(disk: Disk) -> bool:

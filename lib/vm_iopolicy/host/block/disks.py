@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from vm_iopolicy.host import commands, hung_storage, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel_files
 from vm_iopolicy.host.block.mounts import Mount, hung_mount, mount_of
 from vm_iopolicy.util.light_typing import Literal, NamedTuple
 
@@ -56,7 +56,7 @@ def locate(path: str) -> Storage:
 def locate_device(name: str) -> Storage:
     """Like `locate`, for the kernel's name of a block device."""
     try:
-        is_partition = kernel.exists(f"{BLOCK}/{name}/partition")
+        is_partition = kernel_files.exists(f"{BLOCK}/{name}/partition")
         device = describe(_resolve(f"{BLOCK}/{name}").split("/")[-2] if is_partition else name)
     except FileNotFoundError:
         return Storage("missing", None, False, False, (), f"{name}: no such device")
@@ -66,7 +66,7 @@ def locate_device(name: str) -> Storage:
 
 def describe(name: str) -> Disk:
     """Return the whole block device with this name. Raise FileNotFoundError if it has gone."""
-    number = kernel.read(f"{BLOCK}/{name}/dev")
+    number = kernel_files.read(f"{BLOCK}/{name}/dev")
     sequence = attribute(name, "diskseq")
     return Disk(name, number, sequence, _numa_node(name))
 
@@ -79,11 +79,11 @@ def cached_identity(disk: Disk) -> str:
 def physical() -> list[Disk]:
     """Return every disk of this host on which an I/O controller can work."""
     found: list[Disk] = []
-    for name in kernel.entries(BLOCK):
+    for name in kernel_files.entries(BLOCK):
         if not _has_controller_queue(name):
             continue
         # Requests from a multipath device bypass the queues of its paths.
-        if any(map(_has_controller_queue, kernel.entries(f"{BLOCK}/{name}/holders"))):
+        if any(map(_has_controller_queue, kernel_files.entries(f"{BLOCK}/{name}/holders"))):
             continue
         found += locate_device(name).disks
     return found
@@ -106,7 +106,7 @@ def is_direct_loop(name: str | None) -> bool:
 def btrfs_members(mount: Mount) -> list[str]:
     """Return the names of a btrfs's devices. Any other filesystem has none."""
     folder = _btrfs_folder(mount) if mount.filesystem == "btrfs" else None
-    return kernel.entries(f"{folder}/devices") if folder else []
+    return kernel_files.entries(f"{folder}/devices") if folder else []
 
 
 def _locate_file(path: str, device_number: int) -> Storage:
@@ -130,8 +130,8 @@ def _locate_btrfs(path: str, mount: Mount) -> Storage:
     """btrfs gives its files a device number that belongs to no block device."""
     if not (folder := _btrfs_folder(mount)):
         return Storage("file", None, False, False, (), f"{path} is on a btrfs with unknown devices")
-    disks, obstacle = _merge(kernel.entries(f"{folder}/devices"))
-    for level in kernel.entries(f"{folder}/allocation/data"):
+    disks, obstacle = _merge(kernel_files.entries(f"{folder}/devices"))
+    for level in kernel_files.entries(f"{folder}/allocation/data"):
         obstacle = _parity_obstacle(f"the btrfs at {mount.point}", level) or obstacle
     name = os.path.basename(_resolve(mount.source))
     return locate_device(name)._replace(kind="file", disks=disks, obstacle=obstacle)
@@ -139,8 +139,8 @@ def _locate_btrfs(path: str, mount: Mount) -> Storage:
 
 def _btrfs_folder(mount: Mount) -> str | None:
     name = os.path.basename(_resolve(mount.source))
-    folders = (f"/sys/fs/btrfs/{uuid}" for uuid in kernel.entries("/sys/fs/btrfs"))
-    return next((each for each in folders if name in kernel.entries(f"{each}/devices")), None)
+    folders = (f"/sys/fs/btrfs/{uuid}" for uuid in kernel_files.entries("/sys/fs/btrfs"))
+    return next((each for each in folders if name in kernel_files.entries(f"{each}/devices")), None)
 
 
 def _beneath(device: Disk) -> tuple[tuple[Disk, ...], str | None]:
@@ -151,7 +151,7 @@ def _beneath(device: Disk) -> tuple[tuple[Disk, ...], str | None]:
         return (), f"{name} is a ZFS volume, and ZFS does its I/O from its own threads"
     if _has_controller_queue(name):
         return (device,), None
-    if members := kernel.entries(f"{BLOCK}/{name}/slaves"):
+    if members := kernel_files.entries(f"{BLOCK}/{name}/slaves"):
         disks, obstacle = _merge(members)
         return disks, _raid_obstacle(device, members) or obstacle
     if name.startswith("nvme"):
@@ -199,7 +199,7 @@ def _parity_obstacle(what: str, level: str) -> str | None:
 def _has_controller_queue(name: str) -> bool:
     """Controllers run only on blk-mq queues. Hidden NVMe paths have one, but no device number."""
     return (
-        kernel.exists(f"{BLOCK}/{name}/mq")
+        kernel_files.exists(f"{BLOCK}/{name}/mq")
         and not name.startswith("loop")
         and attribute(name, "hidden") != "1"
     )
@@ -209,21 +209,21 @@ def _identity(name: str, sequence: str, skip: str = "") -> str:
     for source in ("dm/uuid", "md/uuid", "wwid", "device/wwid", "serial", "device/serial"):
         if source != skip and (value := "_".join(attribute(name, source).split())):
             return f"{os.path.basename(source)}:{value}"
-    if kernel.exists(f"{BLOCK}/{name}/device"):
+    if kernel_files.exists(f"{BLOCK}/{name}/device"):
         slot = _resolve(f"{BLOCK}/{name}/device").removeprefix("/sys/devices/")
         # virtio numbers follow the order of probing; the bus address above them does not.
         return f"slot:{slot.partition('/virtio')[0]}:{attribute(name, 'size')}"
     # Another disk may have this name after a reboot, so the identity lasts only for this boot.
-    return f"boot:{kernel.boot_id()}:{name}:{sequence}"
+    return f"boot:{kernel_files.boot_id()}:{name}:{sequence}"
 
 
 def _numa_node(name: str) -> int | None:
-    if members := kernel.entries(f"{BLOCK}/{name}/slaves"):
+    if members := kernel_files.entries(f"{BLOCK}/{name}/slaves"):
         nodes = set(map(_numa_node, members))
         return nodes.pop() if len(nodes) == 1 else None
     folder = _resolve(f"{BLOCK}/{name}")
     while folder.startswith("/sys/devices/"):
-        node = kernel.read_optional(f"{folder}/numa_node")
+        node = kernel_files.read_optional(f"{folder}/numa_node")
         if node and node.isdigit():
             return int(node)
         folder = os.path.dirname(folder)
@@ -232,12 +232,12 @@ def _numa_node(name: str) -> int | None:
 
 def name_of(number: int) -> str | None:
     link = f"/sys/dev/block/{os.major(number)}:{os.minor(number)}"
-    return os.path.basename(_resolve(link)) if kernel.exists(link) else None
+    return os.path.basename(_resolve(link)) if kernel_files.exists(link) else None
 
 
 def attribute(name: str, file: str) -> str:
-    return kernel.read_optional(f"{BLOCK}/{name}/{file}") or ""
+    return kernel_files.read_optional(f"{BLOCK}/{name}/{file}") or ""
 
 
 def _resolve(name: str) -> str:
-    return os.path.realpath(kernel.path(name)).removeprefix(kernel.ROOT)
+    return os.path.realpath(kernel_files.path(name)).removeprefix(kernel_files.ROOT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import stat
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, images
 from vm_iopolicy.util.units import SECTOR
 
@@ -31,4 +31,4 @@ def _of_raw(path: str) -> int | None:
     found = images.stat_of(path)
     if not stat.S_ISBLK(found.st_mode):
         return found.st_size if stat.S_ISREG(found.st_mode) else None
-    return int(kernel.read(f"{disks.BLOCK}/{disks.name_of(found.st_rdev)}/size")) * SECTOR
+    return int(kernel_files.read(f"{disks.BLOCK}/{disks.name_of(found.st_rdev)}/size")) * SECTOR

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.block import blockstat
 from vm_iopolicy.host.block.disks import BLOCK, Disk
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
@@ -77,11 +77,11 @@ def together(readings: Iterable[Reading], part: float = 1) -> Reading:
 
 def of_device(name: str) -> Reading | None:
     """Read a device's counters. `busy` is the seconds in which it had a request in flight."""
-    text = kernel.read_optional(f"{BLOCK}/{name}/stat")
-    number = kernel.read_optional(f"{BLOCK}/{name}/dev") or ""
+    text = kernel_files.read_optional(f"{BLOCK}/{name}/stat")
+    number = kernel_files.read_optional(f"{BLOCK}/{name}/dev") or ""
     # The counters of a hung disk can be read, but the files of its queue cannot.
     switch = f"{BLOCK}/{name}/queue/iostats"
-    if not text or (hung_storage.answers(number) and kernel.read_optional(switch) == "0"):
+    if not text or (hung_storage.answers(number) and kernel_files.read_optional(switch) == "0"):
         return None
     stat = blockstat.parse(text)._asdict()
     counts: Counts = {"busy": stat["busy_time"] / 1000}
@@ -95,7 +95,7 @@ def of_device(name: str) -> Reading | None:
 def of_cgroup(cgroup: str, on: Iterable[Disk]) -> dict[Disk, Reading] | None:
     """Read a cgroup's counters on these disks. Return None if it has no io controller."""
     found = hierarchy.counters(cgroup)
-    if not kernel.exists(f"{hierarchy.TOP}{cgroup}/io.stat"):
+    if not kernel_files.exists(f"{hierarchy.TOP}{cgroup}/io.stat"):
         return None
     return {disk: Reading.now(_counts(found.get(disk.number, {}))) for disk in on}
 

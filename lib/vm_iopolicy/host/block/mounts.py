@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.util.light_typing import NamedTuple
 
 # The starts of the types of filesystem on which any access can wait for a server.
@@ -25,7 +25,7 @@ class Mount(NamedTuple):
 
 
 def table() -> list[Mount]:
-    return list(_parse_mounts(kernel.read_optional("/proc/self/mountinfo") or ""))
+    return list(_parse_mounts(kernel_files.read_optional("/proc/self/mountinfo") or ""))
 
 
 # A hook asks for the mounts several times for each disk, and they seldom change in between.

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.process_knobs import ProcessKnob
 from vm_iopolicy.host.processes import Process
 from vm_iopolicy.util.errors import Error
@@ -32,10 +32,10 @@ SILENT = "QEMU's monitor does not answer"
 def descriptors(qemu: Process, image: str) -> list[bool]:
     """Return, for each descriptor that QEMU has on this file, whether it uses direct I/O."""
     found = []
-    for number in kernel.entries(f"/proc/{qemu.pid}/fd"):
+    for number in kernel_files.entries(f"/proc/{qemu.pid}/fd"):
         try:
-            if os.path.samefile(kernel.path(f"/proc/{qemu.pid}/fd/{number}"), image):
-                info = kernel.read(f"/proc/{qemu.pid}/fdinfo/{number}")
+            if os.path.samefile(kernel_files.path(f"/proc/{qemu.pid}/fd/{number}"), image):
+                info = kernel_files.read(f"/proc/{qemu.pid}/fdinfo/{number}")
                 found.append(bool(int(info.partition("flags:")[2].split()[0], 8) & os.O_DIRECT))
         except OSError:
             continue
@@ -48,7 +48,7 @@ def is_direct(qemu: Process, image: str) -> bool:
 
 def is_confined(qemu: Process) -> bool:
     """Return whether QEMU runs with dm_restrict, under which it cannot open a file again."""
-    arguments = (kernel.read_optional(f"/proc/{qemu.pid}/cmdline") or "").split("\0")
+    arguments = (kernel_files.read_optional(f"/proc/{qemu.pid}/cmdline") or "").split("\0")
     return "-xen-domid-restrict" in arguments
 
 
@@ -72,7 +72,7 @@ def would_stall(qemu: Process) -> bool:
     """
     if time.clock_gettime(time.CLOCK_BOOTTIME) - qemu.started_at() < JUST_STARTED:
         return False
-    lines = (line.split() for line in kernel.read("/proc/meminfo").splitlines())
+    lines = (line.split() for line in kernel_files.read("/proc/meminfo").splitlines())
     unwritten = sum(int(words[1]) for words in lines if words[0] in ("Dirty:", "Writeback:"))
     return unwritten > LITTLE_UNWRITTEN
 
@@ -128,7 +128,7 @@ def monitor(domid: str, timeout: float = COMMAND_TIMEOUT) -> Iterator[Any]:
 
         connection.settimeout(timeout)
         try:
-            connection.connect(kernel.path(MONITOR.format(domid)))
+            connection.connect(kernel_files.path(MONITOR.format(domid)))
             call("qmp_capabilities", {})
             yield call
         except (TimeoutError, ValueError):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterable
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util import files
 from vm_iopolicy.util.light_typing import Any
 from vm_iopolicy.util.paths import RUN_DIR
@@ -27,7 +27,7 @@ _cache: dict[str, Any] = {}
 
 def lines(file: str) -> dict[str, str]:
     """Return the lines that the kernel has now, by their first word."""
-    parts = (line.partition(" ") for line in (kernel.read_optional(file) or "").splitlines())
+    parts = (line.partition(" ") for line in (kernel_files.read_optional(file) or "").splitlines())
     return {device: rest for device, _, rest in parts if rest}
 
 
@@ -104,7 +104,7 @@ def forget(file: str, device: str) -> None:
 
 def write(file: str, device: str, line: str) -> None:
     try:
-        kernel.write(file, f"{device} {line}")
+        kernel_files.write(file, f"{device} {line}")
     except OSError as error:
         # The cgroup or the disk can disappear at any moment.
         if error.errno not in (errno.ENOENT, errno.ENODEV):
@@ -133,7 +133,7 @@ def _without(adjustment: dict[str, Any], found: str | None) -> str | None:
 
 def _of_file(file: str) -> dict[str, Any]:
     """Return a file's adjustments. They are cached, because each cycle asks for every cgroup."""
-    text = kernel.read_optional(RECORD)
+    text = kernel_files.read_optional(RECORD)
     if text != _cache.get("text", ""):
         _cache.update(files=_load(), text=text)
     found: dict[str, Any] = _cache.get("files", {}).get(file, {})
@@ -141,13 +141,15 @@ def _of_file(file: str) -> dict[str, Any]:
 
 
 def _load() -> dict[str, Any]:
-    found: dict[str, Any] = (files.read_record(kernel.path(RECORD), VERSION) or {}).get("files", {})
+    found: dict[str, Any] = (files.read_record(kernel_files.path(RECORD), VERSION) or {}).get(
+        "files", {}
+    )
     return found
 
 
 def _save(record: dict[str, Any]) -> None:
     kept = {file: adjusted for file, adjusted in record.items() if adjusted}
     if kept:
-        files.write_record(kernel.path(RECORD), VERSION, {"files": kept})
+        files.write_record(kernel_files.path(RECORD), VERSION, {"files": kept})
     else:
-        files.remove(kernel.path(RECORD))
+        files.remove(kernel_files.path(RECORD))

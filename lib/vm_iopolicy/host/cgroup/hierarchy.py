@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.process_knobs import ProcessKnob
 from vm_iopolicy.util.knob import Knob, Value
@@ -24,7 +24,7 @@ TRIES = 50
 
 
 def has_io() -> bool:
-    return "io" in (kernel.read_optional(f"{TOP}/cgroup.controllers") or "").split()
+    return "io" in (kernel_files.read_optional(f"{TOP}/cgroup.controllers") or "").split()
 
 
 def slice_of(group: str | None) -> str:
@@ -45,7 +45,7 @@ def title_of(cgroup: str) -> str:
 
 def children(cgroup: str) -> list[str]:
     try:
-        with os.scandir(kernel.path(TOP + cgroup)) as entries:
+        with os.scandir(kernel_files.path(TOP + cgroup)) as entries:
             return sorted(f"{cgroup}/{each.name}" for each in entries if each.is_dir())
     except FileNotFoundError:
         return []
@@ -84,7 +84,7 @@ class Cgroup(Knob):
         return True
 
     def read(self) -> str:
-        if not kernel.exists(TOP + self.address[0]):
+        if not kernel_files.exists(TOP + self.address[0]):
             return ABSENT
         return BRANCH if _has_io_for_children(self.address[0]) else LEAF
 
@@ -94,9 +94,9 @@ class Cgroup(Knob):
             _retry(lambda: _remove(cgroup), errno.EBUSY)
             return
         parent = cgroup.rpartition("/")[0]
-        if parent.endswith(".slice") and not kernel.exists(TOP + parent):
+        if parent.endswith(".slice") and not kernel_files.exists(TOP + parent):
             commands.run("systemctl", "start", "--", parent.rpartition("/")[2])
-        kernel.make_folder(TOP + cgroup)
+        kernel_files.make_folder(TOP + cgroup)
         if value == BRANCH:
             # Until the last level is enabled, systemd may turn a higher level off again.
             _retry(lambda: _enable_io(cgroup), errno.ENOENT)
@@ -114,7 +114,7 @@ class Membership(ProcessKnob):
         return self.process.cgroup()
 
     def write(self, value: Value) -> None:
-        cgroup = value if kernel.exists(TOP + value) else ""
+        cgroup = value if kernel_files.exists(TOP + value) else ""
         if self.exists():
             # A kernel thread cannot be moved until it has first run.
             _retry(lambda: _move(self.process.pid, cgroup), errno.EINVAL)
@@ -122,32 +122,34 @@ class Membership(ProcessKnob):
     def matches(self, found: Value, wanted: Value) -> bool:
         """Accept the root cgroup in place of a login session that has ended since."""
         if found == "/" and wanted and not wanted.startswith(MACHINES):
-            return wanted == "/" or not kernel.exists(TOP + wanted)
+            return wanted == "/" or not kernel_files.exists(TOP + wanted)
         return bool(found == wanted)
 
 
 def _has_io_for_children(cgroup: str) -> bool:
-    return "io" in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.subtree_control") or "").split()
+    return (
+        "io" in (kernel_files.read_optional(f"{TOP}{cgroup}/cgroup.subtree_control") or "").split()
+    )
 
 
 def _enable_io(cgroup: str) -> None:
     parts = cgroup.split("/")
     for depth in range(1, len(parts) + 1):
         if not _has_io_for_children(level := "/".join(parts[:depth])):
-            kernel.write(f"{TOP}{level}/cgroup.subtree_control", "+io")
+            kernel_files.write(f"{TOP}{level}/cgroup.subtree_control", "+io")
 
 
 def _move(pid: int, cgroup: str) -> None:
-    kernel.write(f"{TOP}{cgroup.rstrip('/')}/cgroup.procs", str(pid))
+    kernel_files.write(f"{TOP}{cgroup.rstrip('/')}/cgroup.procs", str(pid))
 
 
 def _remove(cgroup: str) -> None:
     """Remove a cgroup, after moving any processes that are still in it to the root cgroup."""
-    for pid in (kernel.read_optional(f"{TOP}{cgroup}/cgroup.procs") or "").split():
+    for pid in (kernel_files.read_optional(f"{TOP}{cgroup}/cgroup.procs") or "").split():
         with suppress(ProcessLookupError):
             _move(int(pid), "")
     with suppress(FileNotFoundError):
-        kernel.remove_folder(TOP + cgroup)
+        kernel_files.remove_folder(TOP + cgroup)
 
 
 def _retry(step: Callable[[], None], temporary_errno: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from vm_iopolicy.host import hung_storage, kernel
+from vm_iopolicy.host import hung_storage, kernel_files
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.host.cgroup.hierarchy import TOP, title_of
 from vm_iopolicy.util.knob import Knob, Value
@@ -28,10 +28,10 @@ def limits_in(line: str) -> dict[str, int]:
 
 def iops_step(device: str) -> int:
     """Return the step to which the kernel rounds IOPS limits on the device with this number."""
-    series, patch = kernel.release()
+    series, patch = kernel_files.release()
     if not COARSE_SINCE <= series < COARSE_UNTIL or patch >= FINE_AGAIN.get(series, patch + 1):
         return IOPS_STEP
-    is_ssd = kernel.read_optional(f"/sys/dev/block/{device}/queue/rotational") == "0"
+    is_ssd = kernel_files.read_optional(f"/sys/dev/block/{device}/queue/rotational") == "0"
     return COARSE_IOPS_STEP if is_ssd else IOPS_STEP
 
 
@@ -67,8 +67,8 @@ class IoMax(Knob):
     def exists(self) -> bool:
         cgroup, _, number, sequence = self.address
         device = f"/sys/dev/block/{number}"
-        same = (kernel.read_optional(f"{device}/diskseq") or "") == sequence
-        return same and kernel.exists(device) and kernel.exists(TOP + cgroup)
+        same = (kernel_files.read_optional(f"{device}/diskseq") or "") == sequence
+        return same and kernel_files.exists(device) and kernel_files.exists(TOP + cgroup)
 
     def check_access(self) -> None:
         hung_storage.check(self.address[2], with_request=True)

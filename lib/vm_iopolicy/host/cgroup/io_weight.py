@@ -7,7 +7,7 @@ does not report a write that failed.
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, hung_storage, kernel
+from vm_iopolicy.host import commands, hung_storage, kernel_files
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.util.knob import Knob, Value
 
@@ -50,7 +50,7 @@ def _has_one_path(number: str) -> bool:
 
     systemd would then set the weight on the lower device, where it has no effect.
     """
-    return len(kernel.entries(f"/sys/dev/block/{number}/slaves")) == 1
+    return len(kernel_files.entries(f"/sys/dev/block/{number}/slaves")) == 1
 
 
 class UnitWeight(Knob):
@@ -66,7 +66,7 @@ class UnitWeight(Knob):
         return f"the weight of {hierarchy.title_of(self.address[0])}"
 
     def exists(self) -> bool:
-        return kernel.exists(self._file(""))
+        return kernel_files.exists(self._file(""))
 
     def read(self) -> Value:
         bfq, iocost = self._lines("io.bfq.weight"), self._lines("io.weight")
@@ -101,7 +101,7 @@ class UnitWeight(Knob):
             # It also leaves a default weight that it no longer needs, if a child keeps the files
             # there.
             if not weight and self._lines(name).get("default", DEFAULT) != DEFAULT:
-                kernel.write(self._file(name), f"default {DEFAULT}")
+                kernel_files.write(self._file(name), f"default {DEFAULT}")
 
     def format(self, value: Value) -> str:
         parts = [str(value["weight"])]
@@ -135,7 +135,7 @@ class PlainWeight(UnitWeight):
 
     def write(self, value: Value) -> None:
         self._remove_adjustments()
-        kernel.write(self._file("io.weight"), f"default {value['weight']}")
+        kernel_files.write(self._file("io.weight"), f"default {value['weight']}")
         files = {"io.weight": value.get("iocost", {}), "io.bfq.weight": value["bfq"]}
         for name, devices in files.items():
             for number, weight in devices.items():

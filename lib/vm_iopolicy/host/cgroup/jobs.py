@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Target, Value
@@ -30,7 +30,7 @@ class Accounting(Knob):
         return f"the I/O accounting of {self._unit}"
 
     def exists(self) -> bool:
-        return kernel.exists(hierarchy.TOP + self.address[0])
+        return kernel_files.exists(hierarchy.TOP + self.address[0])
 
     def read(self) -> str:
         show = ("systemctl", "show", "--value", "--property=IOAccounting")
@@ -80,7 +80,7 @@ def join(group: str, description: str) -> None:
         package="systemd",
     )
     give_up = time.monotonic() + START_TIMEOUT
-    while not kernel.read("/proc/self/cgroup").endswith(f"{parent}/{scope}"):
+    while not kernel_files.read("/proc/self/cgroup").endswith(f"{parent}/{scope}"):
         if time.monotonic() > give_up:
             raise Error(f"systemd has not started {scope}", f"see: journalctl -u {scope}")
         time.sleep(0.02)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.net import shaping
 from vm_iopolicy.util.knob import Value
 
@@ -10,7 +10,7 @@ DATABASE = "/run/openvswitch/db.sock"
 
 
 def has_port(device: str) -> bool:
-    return kernel.exists(f"/sys/class/net/{device}/upper_ovs-system")
+    return kernel_files.exists(f"/sys/class/net/{device}/upper_ovs-system")
 
 
 class PortFromGuest(shaping.RateKnob):
@@ -34,7 +34,7 @@ class PortToGuest(shaping.RateKnob):
     direction = "to"
 
     def exists(self) -> bool:
-        return super().exists() or kernel.exists(DATABASE)
+        return super().exists() or kernel_files.exists(DATABASE)
 
     def obstacle(self) -> str | None:
         used = _vsctl("--if-exists", "get", "port", self.device, "qos").strip("[]\n")
@@ -70,7 +70,7 @@ class PortToGuest(shaping.RateKnob):
 
     @property
     def _mark(self) -> str:
-        return f"external-ids:vm-iopolicy={kernel.boot_id()}-{self.address[1]}"
+        return f"external-ids:vm-iopolicy={kernel_files.boot_id()}-{self.address[1]}"
 
     def _find(self, table: str, column: str) -> list[str]:
         return _vsctl("--bare", f"--columns={column}", "find", table, self._mark).split()

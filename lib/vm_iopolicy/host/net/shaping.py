@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.util import units
 from vm_iopolicy.util.knob import Knob, Value
 
@@ -51,7 +51,9 @@ class RateKnob(Knob):
         return f"the rate {self.direction} the guest on {self.device}"
 
     def exists(self) -> bool:
-        return kernel.read_optional(f"/sys/class/net/{self.device}/ifindex") == self.address[1]
+        return (
+            kernel_files.read_optional(f"/sys/class/net/{self.device}/ifindex") == self.address[1]
+        )
 
     def obstacle(self) -> str | None:
         """Return why the rate cannot be set without destroying someone else's setting."""

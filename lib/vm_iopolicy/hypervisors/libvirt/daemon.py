@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host import kernel_files, processes
 from vm_iopolicy.host.dom0 import is_dom0
 from vm_iopolicy.host.processes import Process
 
@@ -25,5 +25,5 @@ def may_be_started() -> bool:
 
 def has_qemu_domains() -> bool:
     """Whether libvirt has stored the definition or the status of any QEMU domain."""
-    names = kernel.entries(DEFINITIONS) + kernel.entries(STATUS_FILES)
+    names = kernel_files.entries(DEFINITIONS) + kernel_files.entries(STATUS_FILES)
     return any(name.endswith(".xml") for name in names)

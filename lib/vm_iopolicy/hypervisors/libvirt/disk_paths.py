@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import daemon, volumes
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -23,9 +23,9 @@ def of_all_domains() -> Iterator[tuple[str, str]]:
     """Yield a domain's name with each path that its disks use. Raise if a file is unreadable."""
     for folder in FOLDERS:
         for path in (
-            f"{folder}/{name}" for name in kernel.entries(folder) if name.endswith(".xml")
+            f"{folder}/{name}" for name in kernel_files.entries(folder) if name.endswith(".xml")
         ):
-            definition = Definition(kernel.read(path), path)
+            definition = Definition(kernel_files.read(path), path)
             yield from ((definition.name, found) for found in paths_in(definition))
 
 
@@ -42,7 +42,7 @@ def _path_in_pool(source: Element) -> str | None:
     if path := volumes.path_of(source):
         return path
     file, volume = f"{POOLS}/{source.get('pool')}.xml", source.get("volume")
-    if not volume or not (xml := kernel.read_optional(file)):
+    if not volume or not (xml := kernel_files.read_optional(file)):
         return None
     folder = text(child(tree.parse(xml, file), "pool", "target", "path"))
     return os.path.join(folder, volume) if folder else None

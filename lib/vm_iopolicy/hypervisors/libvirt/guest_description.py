@@ -8,7 +8,7 @@ from __future__ import annotations
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import Guest, GuestDisk, Layer
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host import kernel_files, processes
 from vm_iopolicy.hypervisors.libvirt import non_disk_storage, volumes
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
@@ -26,7 +26,7 @@ def guest_of(definition: Definition, running: bool) -> Guest:
     pid_file = f"/run/libvirt/qemu/{definition.name.translate(IN_PID_FILE)}.pid"
     process = processes.from_pid_file(pid_file) if running else None
     if process and definition.uuid not in (
-        kernel.read_optional(f"/proc/{process.pid}/cmdline") or ""
+        kernel_files.read_optional(f"/proc/{process.pid}/cmdline") or ""
     ):
         process = None
     partition = definition.get("partition") or ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.net import shaping
 from vm_iopolicy.hypervisors.libvirt import guest_description, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
@@ -34,7 +34,7 @@ def as_entries(value: Value) -> Originals:
 
 def run_of(guest: Guest) -> str:
     """Return a name for this run of the guest, so that no undo record applies to a later run."""
-    return " ".join([kernel.boot_id(), *map(str, guest.process or ())])
+    return " ".join([kernel_files.boot_id(), *map(str, guest.process or ())])
 
 
 class DomainKnob(Knob):

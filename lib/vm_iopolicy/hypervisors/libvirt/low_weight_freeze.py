@@ -9,7 +9,7 @@ monitor and the vCPUs stop.
 from __future__ import annotations
 
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -42,11 +42,13 @@ def can_freeze(live: Definition) -> bool:
 
 def _iothreads_hold_a_lock() -> bool:
     """Ask the installed QEMU for its version. Never run the XML's <emulator>: it is untrusted."""
-    programs = [name for name in kernel.entries("/usr/bin") if name.startswith("qemu-system-")]
+    programs = [
+        name for name in kernel_files.entries("/usr/bin") if name.startswith("qemu-system-")
+    ]
     if not programs:
         return True
     try:
-        banner = commands.run(kernel.path(f"/usr/bin/{programs[0]}"), "--version")
+        banner = commands.run(kernel_files.path(f"/usr/bin/{programs[0]}"), "--version")
         return int(banner.partition("version ")[2].partition(".")[0]) < FIRST_WITHOUT_LOCK
     except (commands.CommandFailed, ValueError):
         return True

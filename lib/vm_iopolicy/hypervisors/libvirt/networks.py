@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children
 from vm_iopolicy.util.errors import Refused
@@ -51,7 +51,7 @@ def _network_definitions(nic: Element) -> list[Element]:
     found: list[Element] = []
     for path in (f"{folder}/{name}.xml" for folder in FOLDERS):
         try:
-            found += tree.parse(kernel.read(path), path).iter("network")
+            found += tree.parse(kernel_files.read(path), path).iter("network")
         except (OSError, Refused):
             continue
     return found

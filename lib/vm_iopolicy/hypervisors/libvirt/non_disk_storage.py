@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from vm_iopolicy.engine.guest import Bypass
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, pci_address
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, children, text
@@ -69,6 +69,6 @@ def _in_devices(definition: Definition) -> Iterator[Bypass]:
             yield Bypass("a SCSI <hostdev>")
         elif device.get("type") == "pci" and address is not None:
             slot = pci_address(address)
-            kind = kernel.read_optional(f"/sys/bus/pci/devices/{slot}/class") or ""
+            kind = kernel_files.read_optional(f"/sys/bus/pci/devices/{slot}/class") or ""
             if kind.startswith(PCI_STORAGE_CLASSES):
                 yield Bypass(f"the storage controller {slot}")

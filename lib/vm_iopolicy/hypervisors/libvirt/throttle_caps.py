@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.engine.qos import steered_datastores
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, direct_calls
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT, DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
@@ -121,7 +121,9 @@ def start_without_caps(
 
     A cap cannot be changed during a migration, and a host with release 0.4.0 would keep it.
     """
-    if not (kernel.exists(steered_datastores.REPORT) or capped_domains.is_marked(domain.uuid)):
+    if not (
+        kernel_files.exists(steered_datastores.REPORT) or capped_domains.is_marked(domain.uuid)
+    ):
         return start()
     with domain_files.lock(paths, domain.uuid):
         remove(domain)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import mounts
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import pci_address
@@ -32,7 +32,7 @@ def path_of(source: Element | None) -> str | None:
     elif kind == "scsi":
         path = _scsi_disk(_adapter_host(child(pool, "source", "adapter")), volume)
     elif kind == "mpath":
-        path = kernel.path(f"/dev/{volume}")
+        path = kernel_files.path(f"/dev/{volume}")
     else:
         folder = text(child(pool, "target", "path"))
         path = os.path.join(folder, volume) if folder else None
@@ -57,7 +57,7 @@ def server_of(protocol: str, source: Element) -> str | None:
 
 
 def _running_pool(name: str | None) -> Element | None:
-    state = kernel.read_optional(f"/run/libvirt/storage/{name}.xml")
+    state = kernel_files.read_optional(f"/run/libvirt/storage/{name}.xml")
     return next(tree.parse(state, f"pool {name}").iter("pool"), None) if state else None
 
 
@@ -66,14 +66,14 @@ def _scsi_disk(host: str | None, volume: str) -> str | None:
     if not host:
         return None
     address = f"{host.removeprefix('host')}:{volume.removeprefix('unit:')}"
-    names = kernel.entries(f"/sys/bus/scsi/devices/{address}/block")
-    return kernel.path(f"/dev/{names[0]}") if names else None
+    names = kernel_files.entries(f"/sys/bus/scsi/devices/{address}/block")
+    return kernel_files.path(f"/dev/{names[0]}") if names else None
 
 
 def _iscsi_host(target: str | None) -> str | None:
     """Return the SCSI host of the target's oldest session, which is the one that libvirt uses."""
-    for session in sorted(kernel.entries(SESSIONS), key=lambda name: (len(name), name)):
-        if target and kernel.read_optional(f"{SESSIONS}/{session}/targetname") == target:
+    for session in sorted(kernel_files.entries(SESSIONS), key=lambda name: (len(name), name)):
+        if target and kernel_files.read_optional(f"{SESSIONS}/{session}/targetname") == target:
             return _real_path(f"{SESSIONS}/{session}/device").split("/")[-2]
     return None
 
@@ -96,9 +96,11 @@ def _adapter_host(adapter: Element | None) -> str | None:
 
 
 def _hosts_with(folder: str, name: str, value: str) -> list[str]:
-    hosts = kernel.entries(folder)
-    return [host for host in hosts if kernel.read_optional(f"{folder}/{host}/{name}") == value]
+    hosts = kernel_files.entries(folder)
+    return [
+        host for host in hosts if kernel_files.read_optional(f"{folder}/{host}/{name}") == value
+    ]
 
 
 def _real_path(name: str) -> str:
-    return os.path.realpath(kernel.path(name))
+    return os.path.realpath(kernel_files.path(name))

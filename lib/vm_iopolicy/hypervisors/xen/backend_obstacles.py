@@ -10,7 +10,7 @@ import re
 import stat
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.hung_storage import Hung
 from vm_iopolicy.util.units import SECTOR
@@ -26,7 +26,7 @@ ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 def qdisk_obstacle(disk: XenDisk, here: bool) -> str | None:
     """Return why QEMU could not serve a disk that blkback serves now, or None if it could."""
-    if here and not any(map(kernel.exists, QEMUS)):
+    if here and not any(map(kernel_files.exists, QEMUS)):
         return "tap needs QEMU; run: apt install qemu-system-xen"
     if not QEMU_VDEV.fullmatch(disk.name):
         return f"QEMU does not take the vdev {disk.name}; write it as a name such as xvda"
@@ -50,7 +50,9 @@ def blkback_obstacle(disk: XenDisk, here: bool) -> str | None:
 
 
 def sector_size(device: str | None) -> int:
-    return int(kernel.read_optional(f"{disks.BLOCK}/{device}/queue/logical_block_size") or SECTOR)
+    return int(
+        kernel_files.read_optional(f"{disks.BLOCK}/{device}/queue/logical_block_size") or SECTOR
+    )
 
 
 def _config_obstacle(config: Config, here: bool) -> str | None:
@@ -93,7 +95,7 @@ def _mount_point(disk: XenDisk) -> str | None:
     for mount in mounts.table():
         if (
             mount.source.startswith("/dev/")
-            and os.path.realpath(kernel.path(mount.source)) == target
+            and os.path.realpath(kernel_files.path(mount.source)) == target
         ):
             return f"dom0's {mount.point}"
     return None

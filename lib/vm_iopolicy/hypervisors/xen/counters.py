@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, io_counters, qdisk
 from vm_iopolicy.host.block.io_counters import Counts, Reading, Served
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
@@ -124,7 +124,7 @@ class BackendCounters:
         counts: Counts = {}
         for direction, prefix in (("read", "rd"), ("write", "wr")):
             requests, sectors = (
-                kernel.read_optional(f"{folder}/{prefix}_{what}") for what in ("req", "sect")
+                kernel_files.read_optional(f"{folder}/{prefix}_{what}") for what in ("req", "sect")
             )
             if not (requests and sectors):
                 return None

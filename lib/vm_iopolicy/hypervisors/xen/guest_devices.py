@@ -10,7 +10,7 @@ import stat
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import loop_image
 from vm_iopolicy.host.block.mounts import hung_mount
 from vm_iopolicy.host.processes import Process
@@ -136,7 +136,7 @@ def _path_of(disk: XenDisk) -> str | None:
         image = loop_image(disk.device)
         if image and not image.endswith(" (deleted)"):
             return image
-        return kernel.path(f"/dev/{disk.device}")
+        return kernel_files.path(f"/dev/{disk.device}")
     return disk.target if disk.target.startswith("/") else None
 
 

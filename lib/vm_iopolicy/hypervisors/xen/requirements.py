@@ -14,7 +14,7 @@ from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, shared_limits
 from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.engine.settings.requirement import Requirement
-from vm_iopolicy.host import cpus, kernel
+from vm_iopolicy.host import cpus, kernel_files
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.block import disk_knobs, disks
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
@@ -310,7 +310,7 @@ class Requirements:
 
 
 def _rate_knob(device: str, direction: str) -> shaping.RateKnob:
-    index = kernel.read_optional(f"/sys/class/net/{device}/ifindex") or ""
+    index = kernel_files.read_optional(f"/sys/class/net/{device}/ifindex") or ""
     if open_vswitch.has_port(device):
         return (open_vswitch.PortToGuest if direction == "ingress" else open_vswitch.PortFromGuest)(
             device, index

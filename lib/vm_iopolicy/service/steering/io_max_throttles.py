@@ -7,7 +7,7 @@ from collections import defaultdict
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.divider import NEARLY
 from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
-from vm_iopolicy.host import datastore_counters, kernel
+from vm_iopolicy.host import datastore_counters, kernel_files
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
 from vm_iopolicy.service.steering.throttle_types import Flow, Place
@@ -37,7 +37,7 @@ class IoMaxThrottles:
         return Reading.now(found)
 
     def trouble(self, place: Place) -> str | None:
-        has_controller = kernel.exists(_file(place[0]))
+        has_controller = kernel_files.exists(_file(place[0]))
         return None if has_controller else "its cgroup has no io controller"
 
     def flows(self, used: dict[Place, Counts]) -> dict[Flow, Rate]:

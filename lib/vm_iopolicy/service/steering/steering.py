@@ -13,7 +13,7 @@ from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.qos.steered_datastores import DatastoreReport, SteeredDatastore
 from vm_iopolicy.governor.cycle import Cycle, SteeredMember
 from vm_iopolicy.governor.steering.controller_types import Rate
-from vm_iopolicy.host import datastore_counters, kernel
+from vm_iopolicy.host import datastore_counters, kernel_files
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.service.own_events import OwnEvents
@@ -139,7 +139,7 @@ class Steering:
             )
 
     def report(self) -> None:
-        path = kernel.path(steered_datastores.REPORT)
+        path = kernel_files.path(steered_datastores.REPORT)
         if not self._entries:
             files.remove(path)
             return

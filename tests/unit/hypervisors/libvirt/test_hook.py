@@ -10,7 +10,7 @@ import pytest
 from tests.fakes.host import FakeHost, refuse
 from vm_iopolicy.__main__ import main
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import cost_models, disk_knobs
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.policy import store
@@ -67,7 +67,7 @@ class Site:
         self.process = self.host.spawn("db", UUID)
 
     def weight(self):
-        return kernel.read(f"/sys/fs/cgroup{self.host.scope(self.process.pid)}/io.weight")
+        return kernel_files.read(f"/sys/fs/cgroup{self.host.scope(self.process.pid)}/io.weight")
 
     def incidents(self):
         return [(each["phase"], each["refused"]) for each in domain_files.incidents(self.paths)]

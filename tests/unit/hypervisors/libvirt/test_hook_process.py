@@ -19,8 +19,8 @@ def record_and_exit(status):
     real_exit(status)
 os._exit = record_and_exit
 sys.path.insert(0, {library!r})
-from vm_iopolicy.host import kernel
-kernel.ROOT = {root!r}
+from vm_iopolicy.host import kernel_files
+kernel_files.ROOT = {root!r}
 from vm_iopolicy.__main__ import run
 run()
 """

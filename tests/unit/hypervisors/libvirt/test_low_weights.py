@@ -1,7 +1,7 @@
 import pytest
 
 from tests.unit.hypervisors.libvirt.xml_bench import Bench, at, disk, domain
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.hypervisors.libvirt import low_weight_freeze
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
@@ -14,9 +14,11 @@ def bench(tmp_path, monkeypatch):
 
 
 def install_qemu(monkeypatch, version):
-    entries = kernel.entries
+    entries = kernel_files.entries
     monkeypatch.setattr(
-        kernel, "entries", lambda name: ["qemu-system-x"] if name == "/usr/bin" else entries(name)
+        kernel_files,
+        "entries",
+        lambda name: ["qemu-system-x"] if name == "/usr/bin" else entries(name),
     )
     monkeypatch.setattr(commands, "run", lambda *_: f"QEMU emulator version {version} (Debian)")
 

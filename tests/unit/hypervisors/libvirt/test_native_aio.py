@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes import kvm_host
 from tests.fakes.host import refuse
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import aio
 
 kvm = kvm_host.kvm
@@ -17,7 +17,7 @@ def set_aio(kvm, limit, in_use):
 
 
 def limit():
-    return int(kernel.read(aio.LIMIT_FILE))
+    return int(kernel_files.read(aio.LIMIT_FILE))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import libvirt
 import pytest
 
 from vm_iopolicy.cli import app
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.hypervisors.libvirt import connection, knobs
 
@@ -62,7 +62,7 @@ def site(tmp_path, capsys, monkeypatch):
     boot = tmp_path / "proc/sys/kernel/random/boot_id"
     boot.parent.mkdir(parents=True)
     boot.write_text("one")
-    monkeypatch.setattr(kernel, "ROOT", str(tmp_path))
+    monkeypatch.setattr(kernel_files, "ROOT", str(tmp_path))
     monkeypatch.setattr(connection.Connection.__init__, "__defaults__", ("test:///default",))
     site = Site(tmp_path, capsys)
     yield site

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lxml import etree
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.render import STORED
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -22,7 +22,7 @@ class Bench:
         self.root = root
         self.paths = Paths(str(root / "etc"), str(root / "state"))
         self.host = {}
-        monkeypatch.setattr(kernel, "ROOT", str(root))
+        monkeypatch.setattr(kernel_files, "ROOT", str(root))
         monkeypatch.setattr(worker, "call", _in_this_process)
         self.write("sys/devices/system/cpu/online", "0-7")
         self.write("sys/devices/system/node/node0/cpulist", "0-3")

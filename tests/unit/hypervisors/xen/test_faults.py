@@ -9,7 +9,7 @@ from tests.fakes.dom0_kernel import SESSION, failure
 from tests.fakes.host import refuse
 from tests.fakes.xen_host import LIMIT, WEIGHT
 from tests.fakes.xl import STOCK, Disk, Domain
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.cgroup import hierarchy
 
 EVERYTHING = """
@@ -159,6 +159,6 @@ def test_qemu_goes_back_to_its_session_if_that_is_still_there(site, logged_out):
     site.apply()
     assert db.weight() == 400
     if logged_out:
-        kernel.remove_folder(hierarchy.TOP + SESSION)
+        kernel_files.remove_folder(hierarchy.TOP + SESSION)
     assert site.run("revert")[0] == 0
     assert (site.host.cgroup_of[db.qemu], site.host.traces()) == ("" if logged_out else SESSION, [])

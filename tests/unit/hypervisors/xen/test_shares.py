@@ -4,7 +4,7 @@ import pytest
 
 from tests.fakes.xen_host import LIMIT, WEIGHT
 from tests.fakes.xl import Disk
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 
 ACME, BIG_CORP = "/machine.slice/machine-acme.slice", r"/machine.slice/machine-big\x2dcorp.slice"
 
@@ -70,7 +70,7 @@ def test_a_disk_without_a_model_has_no_weights_and_adopts_no_other_guest(site):
 def test_weights_on_bfq(site):
     site.file("host.yaml", f"disks: {{{site.host.node('sda')}: {{controller: bfq}}}}\n")
     db = running(site, WEIGHT)
-    lines = kernel.read(f"/sys/fs/cgroup{db.cgroup()}/io.bfq.weight").splitlines()
+    lines = kernel_files.read(f"/sys/fs/cgroup{db.cgroup()}/io.bfq.weight").splitlines()
     assert f"{site.sda.number} 400" in lines
     assert site.findings() == {"io.weight": ("enforced", "bfq on sda")}
     db.destroy()
@@ -170,7 +170,7 @@ def test_a_class_holds_only_past_dom0s_cache(site, target, qdisk, settings, stat
     policy = f"io: {{class: idle}}\ndisks: {{xvda: {{{settings}}}}}\n"
     running(site, policy, Disk(getattr(site, target), qdisk=qdisk))
     assert site.states()["io.class"] == state
-    assert "[mq-deadline]" in kernel.read("/sys/class/block/sda/queue/scheduler")
+    assert "[mq-deadline]" in kernel_files.read("/sys/class/block/sda/queue/scheduler")
 
 
 def test_without_the_io_controller_nothing_that_needs_it_is_enforced(site):

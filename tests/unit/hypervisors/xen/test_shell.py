@@ -33,7 +33,7 @@ before = set(sys.modules)
 atexit.register(lambda: print(*sys.modules.keys() - before))
 root, library, name = sys.argv[1:4]
 sys.path.insert(0, library)
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 
 class Store:
@@ -42,7 +42,7 @@ class Store:
     __enter__ = lambda self: self
     __exit__ = lambda *_: None
 
-kernel.ROOT, xenstore.connect = root, Store
+kernel_files.ROOT, xenstore.connect = root, Store
 del sys.argv[1:4]
 from vm_iopolicy.__main__ import main
 sys.exit(main())

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
 
-from vm_iopolicy.host import cpus, hugepages, kernel
+from vm_iopolicy.host import cpus, hugepages, kernel_files
 from vm_iopolicy.hypervisors.libvirt.connection import api
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.hypervisors.libvirt.settings import render
@@ -147,7 +147,7 @@ def _networks(handle: Any, definition: Definition) -> Iterator[str]:
                 yield f"the network {name} is missing or not started"
         elif kind in ("bridge", "direct"):
             name = attribute(nic, "source", "bridge" if kind == "bridge" else "dev")
-            if name not in kernel.entries("/sys/class/net"):
+            if name not in kernel_files.entries("/sys/class/net"):
                 yield f"the {'bridge' if kind == 'bridge' else 'interface'} {name} is missing"
 
 

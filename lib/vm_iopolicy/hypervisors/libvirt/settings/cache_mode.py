@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import direct_io, disks, images
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
 
@@ -24,7 +24,7 @@ def cached_obstacle(element: Element, disk: GuestDisk) -> str | None:
     if child(element, "shareable") is not None:
         return "a host cache would corrupt a disk that is shared"
     device = disks.locate(disk.path).device if disk.path and disk.kind == "block" else None
-    zoned = device and kernel.read_optional(f"{disks.BLOCK}/{device.name}/queue/zoned")
+    zoned = device and kernel_files.read_optional(f"{disks.BLOCK}/{device.name}/queue/zoned")
     if zoned not in (None, "none"):
         return "QEMU opens a zoned device only with direct I/O"
     return None

@@ -11,7 +11,7 @@ from vm_iopolicy.engine.findings import (
     State,
 )
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, GuestDisk
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description, low_weight_freeze, networks
 from vm_iopolicy.hypervisors.libvirt.guest_description import DIRECT
@@ -183,6 +183,7 @@ def _cache_obstacle(base: Definition, disk: GuestDisk, cache: str, aio: str | No
 def _io_uring_is_disabled() -> bool:
     """With the sysctl at 1, only privileged processes and one group's members may use io_uring."""
     disabled, group = (
-        kernel.read_optional(f"/proc/sys/kernel/io_uring_{name}") for name in ("disabled", "group")
+        kernel_files.read_optional(f"/proc/sys/kernel/io_uring_{name}")
+        for name in ("disabled", "group")
     )
     return disabled == "2" or (disabled == "1" and group == "-1")

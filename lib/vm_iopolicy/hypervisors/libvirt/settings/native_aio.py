@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.transaction import Change, log_changes
-from vm_iopolicy.host import kernel, log
+from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.host.block import aio
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.errors import Error, cause
@@ -78,7 +78,7 @@ def _fallbacks(name: str) -> dict[str, str]:
 
 def _end_of(path: str) -> bytes:
     try:
-        with open(kernel.path(path), "rb") as file:
+        with open(kernel_files.path(path), "rb") as file:
             file.seek(max(0, file.seek(0, 2) - LONGEST_LOG))
             return file.read()
     except OSError:

@@ -5,7 +5,7 @@ blkback has one kernel thread for each ring, which is a request queue of one dis
 
 from __future__ import annotations
 
-from vm_iopolicy.host import kernel, processes
+from vm_iopolicy.host import kernel_files, processes
 from vm_iopolicy.host.processes import Process
 
 KTHREADD = 2
@@ -30,9 +30,9 @@ def rings(rescan: bool = False) -> dict[str, list[Process]]:
     """
     global _known  # noqa: PLW0603
     children = (
-        None if rescan else kernel.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
+        None if rescan else kernel_files.read_optional(f"/proc/{KTHREADD}/task/{KTHREADD}/children")
     )
-    pids = children.split() if children else filter(str.isdigit, kernel.entries("/proc"))
+    pids = children.split() if children else filter(str.isdigit, kernel_files.entries("/proc"))
     earlier = _known
     known: dict[str, tuple[str, Process] | None] = {}
     # The kernel's list can skip a thread while others end, so known rings are always looked up.
@@ -53,7 +53,7 @@ def rings(rescan: bool = False) -> dict[str, list[Process]]:
 def qemu_of(domid: int, pid: str | None) -> Process | None:
     """Return the domain's QEMU. `pid` comes from xenstore, which keeps it after QEMU has died."""
     process = processes.find(int(pid)) if pid and pid.isdigit() else None
-    arguments = kernel.read_optional(f"/proc/{pid}/cmdline") if process else None
+    arguments = kernel_files.read_optional(f"/proc/{pid}/cmdline") if process else None
     return process if f"\0-xen-domid\0{domid}\0" in (arguments or "") else None
 
 
@@ -62,7 +62,7 @@ def _kernel_thread(pid: str) -> tuple[str, Process] | None:
 
     This checks the kernel thread flag, because any process can give itself any name.
     """
-    name, _, rest = (kernel.read_optional(f"/proc/{pid}/stat") or "").rpartition(")")
+    name, _, rest = (kernel_files.read_optional(f"/proc/{pid}/stat") or "").rpartition(")")
     fields = rest.split()
     if not fields or fields[0] in "ZX" or int(fields[1]) != KTHREADD:
         return None

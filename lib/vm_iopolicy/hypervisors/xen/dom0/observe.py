@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, mounts
 from vm_iopolicy.host.net import open_vswitch
 from vm_iopolicy.hypervisors.xen import guest_devices
@@ -196,14 +196,14 @@ def _nic(store: Store, domid: int, node: str) -> XenNic:
     if node.startswith("/"):
         return XenNic(names, remote=True)
     # Find the interface through sysfs, because one of the host's own may have the same name.
-    devices = kernel.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
+    devices = kernel_files.entries(f"/sys/bus/xen-backend/devices/vif-{domid}-{devid}/net")
     name = store.read(f"{node}/vifname") or f"vif{domid}.{devid}"
-    switches = bridge and kernel.exists("/sys/class/net/ovs-system")
-    joins_switch = switches and not kernel.exists(f"/sys/class/net/{bridge}/bridge")
+    switches = bridge and kernel_files.exists("/sys/class/net/ovs-system")
+    joins_switch = switches and not kernel_files.exists(f"/sys/class/net/{bridge}/bridge")
     # The vif script may be about to rename it, or to give it to a switch that clears its settings.
     unfinished = devices != [name] or (joins_switch and not open_vswitch.has_port(name))
     if unfinished and store.read(f"{node}/hotplug-status") != "connected":
         return XenNic(names, devid=devid)
-    if devices and kernel.exists(f"/sys/class/net/{name}-emu/tun_flags"):
+    if devices and kernel_files.exists(f"/sys/class/net/{name}-emu/tun_flags"):
         devices.append(f"{name}-emu")
     return XenNic(names, tuple(devices), own_rate=bool(store.read(f"{node}/rate")), devid=devid)

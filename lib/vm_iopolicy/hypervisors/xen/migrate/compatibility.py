@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.util.units import MIB, round_size
@@ -19,7 +19,7 @@ def obstacles(guest: Manifest, suspend: bool) -> Iterator[str]:
         yield "is paused, and cannot answer Xen's request to suspend; unpause it"
     if details["passthrough"]:
         yield "has a host device passed through; detach it"
-    if f"{guest.name}.xml" in kernel.entries("/run/libvirt/libxl"):
+    if f"{guest.name}.xml" in kernel_files.entries("/run/libvirt/libxl"):
         yield "belongs to libvirt's libxl driver, and only guests that xl starts can be moved"
     can_log_writes = "shadow" in details["host"]["virt_caps"].split()
     if details["type"] == "pv" and not (suspend or can_log_writes):
@@ -33,7 +33,9 @@ def incompatibilities(guest: Manifest, host: dict[str, str]) -> Iterator[str]:
     """Yield each reason why this host could not run the guest. `host` is from `xl info`."""
     details = guest.details
     for bridge in details["bridges"]:
-        if not {*guest_devices.nic_names("", None, bridge)} & {*kernel.entries("/sys/class/net")}:
+        if not {*guest_devices.nic_names("", None, bridge)} & {
+            *kernel_files.entries("/sys/class/net")
+        }:
             yield f"the bridge {bridge} is missing"
     yield from (f"{path} is missing" for path in details["boot"] if not os.path.exists(path))
     if guest.state == OFF:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, GuestDevices, XenDisk
@@ -47,7 +47,9 @@ def describe_guest(
         state,
         built.get("b_info", {}).get("target_memkb", 0) << 10,
         list(drives.values()),
-        ["has a saved image; restore it"] if name in kernel.entries(SAVED) and not live else [],
+        ["has a saved image; restore it"]
+        if name in kernel_files.entries(SAVED) and not live
+        else [],
         {
             "configs": {config.origin: config.text for config in configs},
             "modes": {config.origin: os.stat(config.origin).st_mode & 0o644 for config in configs},

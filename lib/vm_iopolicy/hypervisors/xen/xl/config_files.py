@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.host import kernel
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.xen.xl import file_replacement
 from vm_iopolicy.hypervisors.xen.xl.config import Config, decode, encode
 from vm_iopolicy.util.errors import Refused
@@ -49,7 +49,7 @@ _cache: dict[str, tuple[tuple[int, ...], _ReadResult]] = {}
 
 def folders_of(host: HostSettings) -> list[str]:
     """Return the folders that host.yaml names for configs, or else the default ones."""
-    return host.get("xen", {}).get("configs", [*map(kernel.path, DEFAULT)])
+    return host.get("xen", {}).get("configs", [*map(kernel_files.path, DEFAULT)])
 
 
 def scan(folders: list[str]) -> Found:

@@ -8,7 +8,7 @@ import json
 import os
 from typing import Any
 
-from vm_iopolicy.host import commands, kernel
+from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.util.errors import Error
 
 LIBRARIES = "/usr/lib/*-linux-gnu*/"
@@ -43,7 +43,9 @@ def configuration(domid: int) -> dict[str, Any]:
 
 def cancel_suspend(domid: int) -> None:
     """Resume a suspended domain, as xl does after a failed migration unless it was killed."""
-    version = ".".join(kernel.read(f"/sys/hypervisor/version/{n}") for n in ("major", "minor"))
+    version = ".".join(
+        kernel_files.read(f"/sys/hypervisor/version/{n}") for n in ("major", "minor")
+    )
     names = glob.glob(f"{LIBRARIES}libxenlight.so.{version}*")
     if not names:
         raise Error(f"libxenlight {version} is not installed")

@@ -1,4 +1,4 @@
-"""Access to the running kernel: its files in /sys, /proc and /dev, its release and its boot id."""
+"""Reads and writes the kernel's files in /sys, /proc and /dev."""
 
 from __future__ import annotations
 
