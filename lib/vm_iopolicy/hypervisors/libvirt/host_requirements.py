@@ -26,8 +26,8 @@ def requirements_on_host(
         by_qemu = limits.qemu_enforces_io_limit(definition, policy)
 
     def find_cap(image: Image, device: Disk | None) -> Cap:
-        from vm_iopolicy.hypervisors.libvirt.settings import limits
+        from vm_iopolicy.hypervisors.libvirt import cap_placement
 
-        return limits.find_cap(definition, by_qemu, image, device)
+        return cap_placement.find_cap(definition, by_qemu, image, device)
 
     return requirements.assess(guest, policy, host, find_cap, enforce_io_limit=not by_qemu)

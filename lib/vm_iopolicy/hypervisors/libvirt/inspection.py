@@ -26,7 +26,7 @@ from vm_iopolicy.hypervisors.libvirt import (
 )
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
-from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render
+from vm_iopolicy.hypervisors.libvirt.settings import native_aio, render, slot_text, verification
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.render import Revision
 from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals
@@ -141,7 +141,7 @@ class Inspection:
                     slot: self._comparable_value(slot, value)
                     for slot, value in setting.slots.items()
                 }
-                finding = render.verify(setting, values, running=True)
+                finding = verification.verify(setting, values, running=True)
                 later = on_restart.get(setting.key)
                 if later and later.state == DRIFTED and finding.state in (ENFORCED, PENDING):
                     finding = later._replace(found=finding.found)
@@ -162,7 +162,7 @@ class Inspection:
             for slot in sorted(
                 originals.read(definition).keys() - revision.required.slots().keys()
             ):
-                shown = render.format_whole_slot(slot, definition.get(slot))
+                shown = slot_text.format_whole_slot(slot, definition.get(slot))
                 if slot in revision.changes(definition):
                     found[slot] = Finding(slot, "-", DRIFTED, f"{shown} is not removed yet", shown)
                 elif definition is self.live and not render.is_live(slot):
@@ -228,7 +228,7 @@ class Inspection:
         if not (stored and self.next_start):
             return []
         return [
-            render.verify(
+            verification.verify(
                 setting, {slot: stored.get(slot) for slot in setting.slots}, running=False
             )
             for setting in self.next_start.required.settings
@@ -301,7 +301,7 @@ def steps_of(changes: list[Change], when: str = NOW) -> list[PlanStep]:
         if isinstance(knob, knobs.Stored):
             for slot, value in after["slots"].items():
                 old, new = (
-                    render.format_whole_slot(slot, v) for v in (before["slots"][slot], value)
+                    slot_text.format_whole_slot(slot, v) for v in (before["slots"][slot], value)
                 )
                 steps.append(PlanStep(NEXT_START, slot, old, new))
         elif not isinstance(knob, knobs.Metadata):

@@ -9,7 +9,7 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.net import shaping
 from vm_iopolicy.hypervisors.libvirt import guest_description, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
-from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.settings import slot_text
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import THROTTLE, call_parameters
 from vm_iopolicy.hypervisors.libvirt.settings.limits import GROUP, is_in_our_group
@@ -109,7 +109,7 @@ class Running(DomainKnob):
         raise NotImplementedError
 
     def format(self, value: Value) -> str:
-        return render.format_whole_slot(self.slot, value)
+        return slot_text.format_whole_slot(self.slot, value)
 
     def fetch(self) -> Definition:
         xml = self.domain.live_xml()

@@ -44,13 +44,13 @@ class QemuStart:
         if not self._revision:
             # Whether a setting is pending depends only on the definition.
             return [finding for finding in findings if finding.state != PENDING]
-        from vm_iopolicy.hypervisors.libvirt.settings import render
+        from vm_iopolicy.hypervisors.libvirt.settings import verification
 
         for setting in self._revision.required.settings:
             found = {slot: self._definition.get(slot) for slot in setting.slots}
             if setting.follows_size and all(found.values()):
                 continue
-            finding = render.verify(setting, found, running=True)
+            finding = verification.verify(setting, found, running=True)
             if finding.state in (PENDING, DRIFTED):
                 reason = f"the definition has {finding.found}, not {finding.wanted}"
                 finding = finding.with_state(PENDING, reason)

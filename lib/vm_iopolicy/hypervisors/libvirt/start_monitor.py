@@ -71,12 +71,12 @@ def _log_migration(name: str, edits: list[str]) -> None:
 
 def _edits(xml: bytes) -> list[str]:
     """Describe our edits of the definition, as `plan` and the log do."""
-    from vm_iopolicy.hypervisors.libvirt.settings import render
+    from vm_iopolicy.hypervisors.libvirt.settings import render, slot_text
     from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
     return [
-        f"{slot}: {render.format_whole_slot(slot, original)} "
-        f"-> {render.format_whole_slot(slot, written)}"
+        f"{slot}: {slot_text.format_whole_slot(slot, original)} "
+        f"-> {slot_text.format_whole_slot(slot, written)}"
         for slot, (original, written) in sorted(render.still_ours(Definition(xml)).items())
     ]
 

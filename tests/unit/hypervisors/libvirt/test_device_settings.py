@@ -14,7 +14,7 @@ from tests.unit.hypervisors.libvirt.xml_bench import (
     nic,
 )
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
-from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.settings import render, verification
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def test_a_setting_is_compared_with_what_is_found(bench, setting, found, running
     (requirement,) = bench.revise(
         domain(disk()), f"disks: {{vda: {{{setting}}}}}"
     ).required.settings
-    finding = render.verify(requirement, dict.fromkeys(requirement.slots, found), running)
+    finding = verification.verify(requirement, dict.fromkeys(requirement.slots, found), running)
     assert (finding.state, finding.found) == (state, shown)
 
 
@@ -204,5 +204,5 @@ def test_a_drift_shows_what_differs(bench, policy, key, change, has):
     settings = bench.revise(domain(disk() + nic("01")), policy).required.settings
     (setting,) = (each for each in settings if each.key == key)
     found = {slot: value | change for slot, value in setting.slots.items()}
-    finding = render.verify(setting, found, running=True)
+    finding = verification.verify(setting, found, running=True)
     assert (finding.state, finding.reason) == (DRIFTED, f"the guest has {has}")

@@ -15,7 +15,7 @@ from tests.unit.hypervisors.libvirt.xml_oracle import (
 )
 from tests.unit.hypervisors.libvirt.xml_random import random_domain, random_policy
 from vm_iopolicy.engine.findings import PENDING
-from vm_iopolicy.hypervisors.libvirt.settings import render
+from vm_iopolicy.hypervisors.libvirt.settings import render, verification
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
 pytestmark = pytest.mark.parametrize("seed", range(25))
@@ -60,7 +60,7 @@ def assert_stable(bench, xml, policy):
     assert not again.alters(Definition(dumped))
     for setting in again.required.settings:
         found = {slot: Definition(dumped).get(slot) for slot in setting.slots}
-        assert not found or render.verify(setting, found, running=False).state == PENDING
+        assert not found or verification.verify(setting, found, running=False).state == PENDING
     return dumped
 
 

@@ -1,7 +1,6 @@
 """Translates a policy's limits and bursts into <iotune> elements.
 
 Each disk gets its own limit, or all the disks share one throttle group that enforces `io.limit`.
-`find_cap` chooses where steering caps a disk, which depends on those throttles.
 """
 
 from __future__ import annotations
@@ -9,7 +8,6 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, UNENFORCEABLE
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.engine.settings.guest_images import Cap, Image
 from vm_iopolicy.hypervisors.libvirt import guest_description, non_disk_storage
 from vm_iopolicy.hypervisors.libvirt.settings import iotune
 from vm_iopolicy.hypervisors.libvirt.settings.burst_length import QemuBurst, common_seconds
@@ -33,7 +31,6 @@ from vm_iopolicy.util.knob import Value
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vm_iopolicy.host.block.disks import Disk
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.setting_types import DiskSettings, Io
 
@@ -84,23 +81,6 @@ def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
     return _shared_throttle(definition, policy) is not None
 
 
-def find_cap(definition: Definition, has_io_limit: bool, image: Image, device: Disk | None) -> Cap:
-    """Choose where steering caps a disk. `has_io_limit` says that all disks share one throttle.
-
-    io.max needs no call to libvirt, so it comes first where it counts exactly the disk's requests.
-    """
-    disk, storage = image.disk, image.storage
-    is_own_device = storage and storage.kind == "block" and not storage.is_partition
-    is_exact = is_own_device and disk.direct and disk.format == "raw" and not disk.backing
-    obstacle = _obstacle(definition, disk)
-    if device and not disk.passthrough and (is_exact or obstacle):
-        return Cap(device)
-    if obstacle:
-        return Cap(obstacle=obstacle)
-    sharing = [disk.name, *definition.throttle_group(disk.name)]
-    return Cap(throttle=GROUP if has_io_limit else min(sharing))
-
-
 def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
     """Return one throttle that enforces `io.limit` and the disks' own limits, if that is possible.
 
@@ -111,7 +91,7 @@ def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
     if not policy.settings.get("io", {}).get("limit"):
         return None
     disks = shared_limits.counted(guest_description.disks_of(definition))
-    if not disks or any(_obstacle(definition, disk) for disk in disks):
+    if not disks or any(throttle_obstacle(definition, disk) for disk in disks):
         return None
     io_limit = _iotune("io", policy.settings["io"], disks, XmlRequirements())
     own = [_own_limit(definition, policy, disk) for disk in disks]
@@ -131,7 +111,9 @@ def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:
 def _why_not_shared(definition: Definition, policy: Policy) -> str:
     """Return what keeps the disks from sharing one throttle."""
     disks = shared_limits.counted(guest_description.disks_of(definition))
-    causes = [f"{disk.name}: {why}" for disk in disks if (why := _obstacle(definition, disk))]
+    causes = [
+        f"{disk.name}: {why}" for disk in disks if (why := throttle_obstacle(definition, disk))
+    ]
     if limited := ", ".join(disk.name for disk in disks if _own_limit(definition, policy, disk)):
         causes.append(
             f"QEMU cannot combine it with the limit of {limited}; "
@@ -204,7 +186,7 @@ def _require_own_limit(
     group = before.get("group_name")
     if iotune and group:
         iotune["group_name"] = group
-    obstacle = _obstacle(base, disk)
+    obstacle = throttle_obstacle(base, disk)
     if not obstacle and base.throttle_group(disk.name):
         obstacle = f"the disk shares the throttle group {group} with others"
     for setting in _limit_and_burst(f"disks.{disk.name}", settings, iotune, {slot: iotune or None}):
@@ -267,7 +249,7 @@ def _iotune(
     return iotune
 
 
-def _obstacle(base: Definition, disk: GuestDisk) -> str | None:
+def throttle_obstacle(base: Definition, disk: GuestDisk) -> str | None:
     """Return why QEMU cannot limit this disk, or None if it can."""
     element = base.disks[disk.name]
     if disk.kind in KINDS_OUTSIDE_QEMU:

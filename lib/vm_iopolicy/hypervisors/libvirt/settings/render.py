@@ -1,4 +1,4 @@
-"""Works out what a domain's XML should contain under a policy, and compares and formats it.
+"""Works out what a domain's XML should contain under a policy.
 
 Our earlier changes are undone first, so the result depends only on the administrator's own
 definition and on today's policy. Rendering twice therefore changes nothing more, and removing a key
@@ -9,43 +9,30 @@ In this package, `current` is the XML as it is, and `base` is that XML without o
 
 from __future__ import annotations
 
-from vm_iopolicy.engine.findings import (
-    AT_NEXT_START,
-    DRIFTED,
-    ENFORCED,
-    PENDING,
-    Finding,
-    ReasonCode,
-)
 from vm_iopolicy.host import hugepages
 from vm_iopolicy.hypervisors import unhandled_keys
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings.devices import (
-    BITS_PER_UNIT,
     require_for_disks,
     require_for_nics,
 )
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import (
     conflict_with_hugepages,
-    format_hugepages,
     require_hugepages,
 )
 from vm_iopolicy.hypervisors.libvirt.settings.iothreads import require_iothreads, threads_in_use
 from vm_iopolicy.hypervisors.libvirt.settings.limits import (
     edited,
-    format_limit,
     is_in_our_group,
     require_limits,
 )
 from vm_iopolicy.hypervisors.libvirt.settings.slot_requirements import (
-    SlotRequirement,
     XmlRequirements,
 )
 from vm_iopolicy.hypervisors.libvirt.xml import guest_memory, originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child
-from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime.setting_table import SLOTS, Slot
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
@@ -169,67 +156,6 @@ def is_live(slot: str) -> bool:
 def _in_table(slot: str) -> Slot:
     kind, _, field = split(slot)
     return SLOTS[kind, field]
-
-
-def verify(setting: SlotRequirement, found: dict[str, Value], running: bool) -> Finding:
-    """Compare a requirement with the values `found` in a running guest or a stored definition."""
-    key, wanted, slots = setting.key, setting.wanted, setting.slots
-    if not slots:
-        return setting.expectation()
-    wrong = [slot for slot, value in slots.items() if found[slot] != value]
-    first = next(iter(wrong or slots))
-    shown = format_slot(first, found[first], key.endswith(".burst"))
-    if not wrong:
-        if running or setting.state != ENFORCED:
-            return setting.expectation()._replace(found=shown)
-        return Finding(key, wanted, PENDING, AT_NEXT_START, shown, ReasonCode.NOT_RUNNING)
-    if shown == format_slot(first, slots[first], key.endswith(".burst")):
-        shown += _differences(found[first], slots[first])
-    if len(slots) > 1 and first not in ("iothreads", "hugepages"):
-        shown = f"{first}={shown}"
-    if not running:
-        return Finding(key, wanted, DRIFTED, f"the definition has {shown}", shown)
-    if all(map(is_live, wrong)):
-        return Finding(key, wanted, DRIFTED, f"the guest has {shown}", shown)
-    why = f"the guest has {shown}; {AT_NEXT_START}"
-    return Finding(key, wanted, PENDING, why, shown, ReasonCode.NEEDS_RESTART)
-
-
-def _differences(found: Value, wanted: Value) -> str:
-    """Name the XML's fields that differ, for two values that look the same in a policy's words.
-
-    For example, a limit and its burst share one <iotune>, and a change to either affects both.
-    """
-    if isinstance(found, str) or isinstance(wanted, str):
-        return ""
-    found, wanted = found or {}, wanted or {}
-    fields = [
-        f"{field} {found.get(field, 'unset')} instead of {wanted.get(field, 'unset')}"
-        for field in sorted(found.keys() | wanted.keys())
-        if field and found.get(field) != wanted.get(field)
-    ]
-    return f" with {' and '.join(fields)}" if fields else ""
-
-
-def format_slot(slot: str, value: Value, burst: bool = False) -> str:
-    """Format a slot's value in a policy's words. Of an <iotune>, show the limit or the burst."""
-    kind, _, field = split(slot)
-    if field == "iotune":
-        return format_limit(value, burst)
-    if kind == "hugepages":
-        return format_hugepages(value)
-    if kind == "nic":
-        average = number((value or {}).get("average"))
-        return spelling.rate(average * BITS_PER_UNIT) if average else "no limit"
-    if field == "cache" and value is None:
-        return "the default"
-    return "unset" if value is None else str(value)
-
-
-def format_whole_slot(slot: str, value: Value) -> str:
-    """Format a slot's value. Of an <iotune>, show both the limit and the burst."""
-    burst = format_slot(slot, value, burst=True) if split(slot)[2] == "iotune" else "none"
-    return format_slot(slot, value) + ("" if burst == "none" else f", burst {burst}")
 
 
 def _requirements(
