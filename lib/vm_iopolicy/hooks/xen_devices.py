@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.actions.admit import Admission
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.host import commands, kernel_files, log
-from vm_iopolicy.hypervisors.xen import enforce, guest_devices, hotplug
+from vm_iopolicy.hypervisors.xen import enforce, guest_devices, hotplug_protocol
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
@@ -35,7 +35,10 @@ def remove_device(store: Store, paths: Paths, domain: Identity | None, node: str
     """Release what is held for the device, or for the whole domain if it has no other device."""
     from vm_iopolicy.policy import store as policy_store
 
-    with suppress(hotplug.OutOfTime), hotplug.deadline(time.monotonic() + hotplug.OWN_TIMEOUT):
+    with (
+        suppress(hotplug_protocol.OutOfTime),
+        hotplug_protocol.deadline(time.monotonic() + hotplug_protocol.OWN_TIMEOUT),
+    ):
         if domain and observe.has_online_device(store, domain.domid):
             policies = policy_store.load(paths)
             policy = enforce.policy_of(domain, policies, paths)
@@ -82,22 +85,26 @@ class AddDevice:
             # A block device is set up before the guest gets it. For an image file, the stock
             # script has to create the loop device first.
             if self._is_disk and guest_devices.is_file(self._read("params") or ""):
-                with hotplug.deadline(self._began + hotplug.OWN_TIMEOUT):
+                with hotplug_protocol.deadline(self._began + hotplug_protocol.OWN_TIMEOUT):
                     machine = observe.observe(store, domain)
                     self._check(Requirements(machine, policy, host, paths, False))
                 self._run_stock_script()
-            timeout = hotplug.STOCK_TIMEOUT if self._ran_stock_script else hotplug.OWN_TIMEOUT
-            with hotplug.deadline(self._began + timeout):
+            timeout = (
+                hotplug_protocol.STOCK_TIMEOUT
+                if self._ran_stock_script
+                else hotplug_protocol.OWN_TIMEOUT
+            )
+            with hotplug_protocol.deadline(self._began + timeout):
                 enforce.apply(store, domain, policy, host, paths, self._check)
         except _StockScriptFailed:
             return 1
-        except (Exception, hotplug.OutOfTime) as error:
+        except (Exception, hotplug_protocol.OutOfTime) as error:
             message = admission.report(error)
             if self._guard.is_armed:
                 self._refuse(message)
             return int(self._guard.is_armed)
         # Another script of this same start may just have refused the guest.
-        admission.succeeded(keep_recent=hotplug.STOCK_TIMEOUT)
+        admission.succeeded(keep_recent=hotplug_protocol.STOCK_TIMEOUT)
         return 0
 
     def _read(self, key: str) -> str | None:
@@ -111,16 +118,16 @@ class AddDevice:
 
     def _run_stock_script(self) -> None:
         """We must hold no lock here: the stock script waits for its own lock without a timeout."""
-        stock = kernel_files.path(hotplug.STOCK_BLOCK_SCRIPT)
+        stock = kernel_files.path(hotplug_protocol.STOCK_BLOCK_SCRIPT)
         child = os.posix_spawn(
             stock, [stock, "add"], os.environ, setpgroup=0, setsigdef=IGNORED_BY_PYTHON
         )
         self._ran_stock_script = True
         self._guard.tell_stub("S")  # The stub must not run the stock script again.
         try:
-            with hotplug.deadline(self._began + hotplug.STOCK_TIMEOUT):
+            with hotplug_protocol.deadline(self._began + hotplug_protocol.STOCK_TIMEOUT):
                 status = os.waitpid(child, 0)[1]
-        except hotplug.OutOfTime:
+        except hotplug_protocol.OutOfTime:
             with suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)
             self._guard.arm()
@@ -130,7 +137,7 @@ class AddDevice:
             raise _StockScriptFailed
 
     def _refuse(self, message: str) -> None:
-        hotplug.report_error(self._store, self._node, f"{self._domain.name}: {message}")
+        hotplug_protocol.report_error(self._store, self._node, f"{self._domain.name}: {message}")
         # The stub runs the stock script first when it expects the service to do our work.
         if self._ran_stock_script or self._read("physical-device"):
             self._detach()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from vm_iopolicy.hooks.early_checks import Guard, may_hold_resources
-from vm_iopolicy.hypervisors.xen import hotplug
+from vm_iopolicy.hypervisors.xen import hotplug_protocol
 from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
 from vm_iopolicy.util.paths import Paths
 
@@ -20,7 +20,7 @@ def main(paths: Paths, kind: str, command: str) -> int:
     """`kind` is the kind of script: block or vif."""
     if command not in ADDING + REMOVING:
         return 0
-    guard, began = Guard(), hotplug.script_start_time()
+    guard, began = Guard(), hotplug_protocol.script_start_time()
     try:
         with xenstore.connect() as store:
             return _run(store, paths, kind, command, guard, began)
@@ -41,24 +41,24 @@ def _run(
             remove_device(store, paths, domain, node)
         return 0
     if kind == "block":
-        if problem := hotplug.target_problem(store, node):
+        if problem := hotplug_protocol.target_problem(store, node):
             guard.arm()
-            hotplug.report_error(store, node, problem)
+            hotplug_protocol.report_error(store, node, problem)
             return 1
         guard.tell_stub("T")  # The target exists.
     if not domain:
         return 0
     if reason := guard.check_inhibit(paths, domain.name):
         message = f"{domain.name} can neither start nor get a device here: {reason}"
-        hotplug.report_error(store, node, message)
+        hotplug_protocol.report_error(store, node, message)
         return 1
 
     from vm_iopolicy.policy import store as policy_store
 
     try:
-        with hotplug.deadline(began + hotplug.OWN_TIMEOUT):
+        with hotplug_protocol.deadline(began + hotplug_protocol.OWN_TIMEOUT):
             policies = policy_store.load(paths)
-    except hotplug.OutOfTime:
+    except hotplug_protocol.OutOfTime:
         policies = policy_store.last_loaded(paths)
     if not policies.concerns(domain.name, domain.uuid):
         return 0

@@ -12,7 +12,7 @@ from vm_iopolicy.hypervisors.migration_driver import OFF, Drive, Manifest, Migra
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
-from vm_iopolicy.migration.preflight_destination import Reasons
+from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.migration.transport import PeerConnection
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records

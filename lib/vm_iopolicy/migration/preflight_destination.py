@@ -5,8 +5,6 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE
@@ -14,26 +12,15 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.policy import store
 from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes
 from vm_iopolicy.storage.iscsi_initiator import Link
-from vm_iopolicy.util.errors import Error, Refused, cause
+from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.units import round_size
 
 PORTS = range(3260, 3270)
-
-
-class Reasons(list[str]):
-    """The reasons to refuse a migration."""
-
-    @contextmanager
-    def collecting_errors(self) -> Iterator[None]:
-        """Add an error in the block to the reasons, so that the later checks still run."""
-        try:
-            yield
-        except (Error, OSError) as error:
-            self.append(cause(error).replace("\nhint: ", "; "))
 
 
 def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:

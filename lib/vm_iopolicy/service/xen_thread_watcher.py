@@ -14,7 +14,7 @@ from contextlib import suppress
 from vm_iopolicy.actions import admit
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.xen import enforce, hotplug, start_handover
+from vm_iopolicy.hypervisors.xen import enforce, hotplug_protocol, start_handover
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.start_check import XenStart
@@ -137,7 +137,7 @@ class ThreadWatcher:
         if waiting and requirements and admit.would_admit(XenStart(requirements), self._paths):
             # A script of this same start may just have refused the guest.
             key = enforce.key_of(requirements.machine.name)
-            admit.clear_incident(self._paths, key, keep_recent=hotplug.STOCK_TIMEOUT)
+            admit.clear_incident(self._paths, key, keep_recent=hotplug_protocol.STOCK_TIMEOUT)
             with suppress(Refused):
                 return start_handover.confirm(
                     store, waiting, requirements.machine, requirements.is_strict

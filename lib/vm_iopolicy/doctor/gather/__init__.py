@@ -29,7 +29,7 @@ from vm_iopolicy.doctor.gather import (
 )
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors import detect
-from vm_iopolicy.hypervisors.xen.hotplug import STOCK_BLOCK_SCRIPT
+from vm_iopolicy.hypervisors.xen.hotplug_protocol import STOCK_BLOCK_SCRIPT
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.store import PolicySet
 from vm_iopolicy.state import pause

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Partial, UpdateJournal
-from vm_iopolicy.hypervisors.xen import enforce, render_config
+from vm_iopolicy.hypervisors.xen import config_knob, enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
@@ -134,7 +134,7 @@ class XenDomain:
     def _reread(self, config: Config) -> list[Config]:
         """Return the config as it is now, or nothing if it is no longer this domain's."""
         try:
-            text = render_config.ConfigFile(config).read()
+            text = config_knob.ConfigFile(config).read()
         except FileNotFoundError:
             return []
         fresh = config if text == config.text else Config(text, config.origin)

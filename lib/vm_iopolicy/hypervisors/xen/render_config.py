@@ -1,4 +1,4 @@
-"""Works out what an xl config should contain under a policy, and has the knob that writes it."""
+"""Works out what an xl config should contain under a policy."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from vm_iopolicy.engine.change_text import NEXT_START, PlanStep
 from vm_iopolicy.hypervisors import redact
 from vm_iopolicy.hypervisors.xen import disk_requirements, guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, TAP
-from vm_iopolicy.hypervisors.xen.xl import config_files, editing, file_replacement
-from vm_iopolicy.hypervisors.xen.xl.config import Config, decode
+from vm_iopolicy.hypervisors.xen.xl import editing, file_replacement
+from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.util.errors import Refused
-from vm_iopolicy.util.knob import Knob, Value
 
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.xl.disk_spec import DiskSpec
@@ -88,35 +87,3 @@ class Revision:
 
 def _shown(spec: DiskSpec) -> str:
     return spec.text.replace(spec.target, redact.disk_target(spec.target))
-
-
-class ConfigFile(Knob):
-    """Address: the path. Value: the text, which has its own undo comment and needs no journal."""
-
-    kind = "xl-config"
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config.origin)
-        self._expected = config.text
-
-    def describe(self) -> str:
-        return self.address[0]
-
-    def exists(self) -> bool:
-        try:
-            # If someone else has rewritten the file meanwhile, it must be left alone.
-            return self.read() == self._expected
-        except FileNotFoundError:
-            return False
-
-    def read(self) -> str:
-        with open(self.address[0], "rb") as file:
-            return decode(file.read())
-
-    def write(self, value: Value) -> None:
-        config_files.rewrite(self.address[0], self._expected, value)
-        self._expected = value
-
-    def format(self, value: Value) -> str:
-        """Describe the text without showing it, because it may hold a password."""
-        return f"a text of {len(value)} characters"

@@ -22,6 +22,7 @@ from vm_iopolicy.host.net import open_vswitch, shaping
 from vm_iopolicy.hypervisors import redact, unhandled_keys
 from vm_iopolicy.hypervisors.xen import disk_requirements
 from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups
+from vm_iopolicy.hypervisors.xen.dom0.disk_limits import DiskLimits
 from vm_iopolicy.hypervisors.xen.guest_devices import (
     LOOP,
     PHY,
@@ -77,7 +78,7 @@ class Requirements:
         shared = self._shared_with_libvirt(policy)
         self._shared_targets = requirements.targets_of(shared)
         if policy:
-            limits = self._placement.limits(policy, self._direct)
+            limits = DiskLimits(machine, self._placement).requirements(policy, self._direct)
             self.settings += shared + limits + self._domain(policy, host)
             limited = any(each.targets for each in self.settings if each.key.endswith(".limit"))
             for disk in machine.disks:

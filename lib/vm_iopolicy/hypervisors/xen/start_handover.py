@@ -8,7 +8,7 @@ any failure.
 
 from __future__ import annotations
 
-from vm_iopolicy.hypervisors.xen import hotplug
+from vm_iopolicy.hypervisors.xen import hotplug_protocol
 from vm_iopolicy.hypervisors.xen.dom0 import observe
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
 from vm_iopolicy.hypervisors.xen.guest_devices import LOOP, GuestDevices
@@ -33,7 +33,7 @@ def announce(store: Store, domid: int) -> dict[str, bool]:
             continue
         answer = store.read(f"{node}/{KEY}")
         if not answer and is_starting and state in observe.WAITING:
-            if is_disk and hotplug.target_problem(store, node):
+            if is_disk and hotplug_protocol.target_problem(store, node):
                 continue
             answer = WORKING if store.write_into(node, KEY, WORKING) else None
         if answer == WORKING and store.read(f"{node}/hotplug-status") not in observe.FAILED:

@@ -9,7 +9,7 @@ from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.xen import enforce, render_config
+from vm_iopolicy.hypervisors.xen import config_knob, enforce, render_config
 from vm_iopolicy.hypervisors.xen.dom0 import xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
@@ -48,7 +48,7 @@ class XenUpdate:
             if revision.alters() and _is_included(revision, partial)
         ]
         self.changes = [
-            Change(render_config.ConfigFile(edit.config), edit.config.text, edit.text)
+            Change(config_knob.ConfigFile(edit.config), edit.config.text, edit.text)
             for edit in self._edits
         ]
         self.edits_definition = bool(self._edits)

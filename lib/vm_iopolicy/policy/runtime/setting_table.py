@@ -121,7 +121,7 @@ _SHARED_LIMITS = "engine.settings.shared_limits"
 _LIBVIRT = "hypervisors.libvirt.settings"
 _XEN = "hypervisors.xen.requirements"
 _XEN_BACKING = "hypervisors.xen.disk_requirements"
-_XEN_CGROUPS = "hypervisors.xen.dom0.guest_cgroups"
+_XEN_LIMITS = "hypervisors.xen.dom0.disk_limits"
 
 _FIXED_LIMIT = (*RATES, "request_size")
 _LIMIT = (*_FIXED_LIMIT, *(f"{part}.{rate}" for part in ("per_gib", "floor") for rate in RATES))
@@ -211,8 +211,8 @@ ROWS: dict[str, Row] = {
         libvirt=HandledBy("engine.requirements", CHECKED_ONLY),
         xen=HandledBy(_XEN_BACKING, NEXT_START),
     ),
-    "disks.DISK.limit": Row(_IOTUNE, HandledBy(_XEN_CGROUPS, LIVE), _LIMIT),
-    "disks.DISK.burst": Row(_IOTUNE, HandledBy(_XEN_CGROUPS, NOT_APPLICABLE), _BURST),
+    "disks.DISK.limit": Row(_IOTUNE, HandledBy(_XEN_LIMITS, LIVE), _LIMIT),
+    "disks.DISK.burst": Row(_IOTUNE, HandledBy(_XEN_LIMITS, NOT_APPLICABLE), _BURST),
     "network.NIC.egress": Row(
         libvirt=HandledBy(f"{_LIBVIRT}.devices", LIVE, (_live_slot("nic", "outbound", "mapping"),)),
         xen=HandledBy(_XEN, LIVE),

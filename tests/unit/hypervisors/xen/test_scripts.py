@@ -11,7 +11,7 @@ from tests.fakes.host import refuse
 from tests.fakes.xen_host import IMPOSSIBLE, LIMIT, WEIGHT
 from tests.fakes.xl import STOCK, Disk, Domain
 from vm_iopolicy.engine import ledger
-from vm_iopolicy.hypervisors.xen import hotplug
+from vm_iopolicy.hypervisors.xen import hotplug_protocol
 from vm_iopolicy.util.errors import Unreachable
 
 DIRECT = "disks: {'*': {cache: none}}\n"
@@ -230,7 +230,7 @@ def test_the_deadline_rolls_back_before_xl_kills_the_script(site, on_failure):
 def test_the_deadline_ends_a_wait_for_our_lock(site, monkeypatch):
     site.policy(WEIGHT)
     site.apply()
-    monkeypatch.setattr(hotplug, "OWN_TIMEOUT", 0.3)
+    monkeypatch.setattr(hotplug_protocol, "OWN_TIMEOUT", 0.3)
     db = Domain(site, "db", 7)
     with ledger.locked(site.paths):
         db.plug(Disk(site.volume))
@@ -241,7 +241,7 @@ def test_the_deadline_ends_a_wait_for_our_lock(site, monkeypatch):
 def test_a_stock_script_that_hangs_is_killed(site, monkeypatch):
     site.policy(WEIGHT + "on_failure: start\n")
     site.stock_command = "exec sleep 60"
-    site.during_stock = lambda: monkeypatch.setattr(hotplug, "STOCK_TIMEOUT", 0)
+    site.during_stock = lambda: monkeypatch.setattr(hotplug_protocol, "STOCK_TIMEOUT", 0)
     db = Domain(site, "db", 7)
     assert not db.plug(Disk(site.image))
     assert os.waitpid(site.stock_children[0], 0)[1] == signal.SIGKILL
