@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine import requirement_checks, requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.ledger import Ledger, locked
@@ -94,7 +94,7 @@ def apply(policies: PolicySet, paths: Paths, reverted: bool | None = None) -> li
 def findings(policies: PolicySet, paths: Paths) -> list[tuple[str, Finding]]:
     ledger, found = Ledger(paths), []
     for subject, setting in assess(policies, paths):
-        finding = requirements.verify(setting, CLAIMANT, ledger)
+        finding = requirement_checks.verify(setting, CLAIMANT, ledger)
         if finding.state == DRIFTED and domain_files.is_reverted(paths, domain_files.HOST):
             finding = finding.with_state(PENDING, "reverted until the next apply")
         found.append((subject, finding))

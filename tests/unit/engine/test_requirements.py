@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from vm_iopolicy.engine import ledger, requirements
+from vm_iopolicy.engine import ledger, requirement_checks, requirements
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.guest_images import Cap
@@ -48,7 +48,7 @@ class Case:
         return requirements.assess(self.guest, policy, host, lambda *_: Cap(throttle="vda"))
 
     def verify(self, setting):
-        finding = requirements.verify(setting, self.guest, ledger.Ledger(self.engine.paths))
+        finding = requirement_checks.verify(setting, self.guest, ledger.Ledger(self.engine.paths))
         return f"{finding.state}: {finding.reason}"
 
     def status(self, **policy):

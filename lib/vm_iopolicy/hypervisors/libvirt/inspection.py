@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine import requirement_checks, requirements
 from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
 from vm_iopolicy.engine.guest import GuestDisk
@@ -148,7 +148,7 @@ class Inspection:
                 found[setting.key] = finding
         # A guest without a policy may be steered, but has no setting to report.
         reported = self.host_requirements if self.policy else []
-        on_host = [requirements.verify(setting, self.guest, ledger) for setting in reported]
+        on_host = [requirement_checks.verify(setting, self.guest, ledger) for setting in reported]
         findings = in_order([*on_host, *found.values()])
         if self.live:
             findings = native_aio.check_in_use(self.live.name, findings)
@@ -169,7 +169,10 @@ class Inspection:
                     found[slot] = Finding(
                         slot, "-", PENDING, f"{shown} stays until it stops", shown
                     )
-        return [*found.values(), *requirements.leftovers(self.guest, self.host_targets(), ledger)]
+        return [
+            *found.values(),
+            *requirement_checks.leftovers(self.guest, self.host_targets(), ledger),
+        ]
 
     def plan_changes(self, ledger: Ledger) -> DomainPlan:
         steps = steps_of(self.live_changes() + self.stored_changes())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import requirements
+from vm_iopolicy.engine import requirement_checks
 from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import (
     DRIFTED,
@@ -81,7 +81,7 @@ class Inspection:
     def findings(self, ledger: Ledger) -> list[Finding]:
         found = []
         for setting in self._requirements.settings:
-            finding = requirements.verify(setting, self.guest, ledger)
+            finding = requirement_checks.verify(setting, self.guest, ledger)
             needs_threads = self._requirements.is_of_threads(setting)
             if finding.state == ENFORCED and needs_threads and not self.guest.workers:
                 finding = finding.with_state(PENDING, "no disk is connected yet")
@@ -98,7 +98,7 @@ class Inspection:
         return in_order(found) + self._default_weight_drift(ledger)
 
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
-        leftovers = requirements.leftovers(self.guest, self.host_targets(), ledger)
+        leftovers = requirement_checks.leftovers(self.guest, self.host_targets(), ledger)
         return leftovers + [
             Finding(revision.config.origin, "-", DRIFTED, "our edits are not taken back yet")
             for revision in self.revisions
@@ -163,7 +163,7 @@ class Inspection:
         if self.policy and self.policy.is_weighted:
             return []
         setting = Requirement("io.weight", "100", self._requirements.placed())
-        finding = requirements.verify(setting, self.guest, ledger)
+        finding = requirement_checks.verify(setting, self.guest, ledger)
         return [finding] if finding.state == DRIFTED else []
 
     def _runs_no_script(self) -> bool:
