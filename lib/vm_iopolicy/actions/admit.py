@@ -1,6 +1,6 @@
 """Decides whether a guest that has a policy may start. Every hook and script uses this module.
 
-A hook first checks that the domain is not inhibited (see `hooks.early_checks`). It then creates an
+A hook first checks that the domain is not inhibited (see `hooks.guard`). It then creates an
 `Admission`, calls `resolve` and `check`, applies the policy, and passes any error to `report`.
 
 A failure stops the guest in these cases, and never during a pause:

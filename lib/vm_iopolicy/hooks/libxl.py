@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 
-from vm_iopolicy.hooks.early_checks import Guard, uuid_in
+from vm_iopolicy.hooks.early_checks import uuid_in
+from vm_iopolicy.hooks.guard import Guard
 from vm_iopolicy.util.paths import Paths
 
 TYPE_CHECKING = False

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.hooks.early_checks import Guard, may_hold_resources, uuid_in
+from vm_iopolicy.hooks.early_checks import may_hold_resources, uuid_in
+from vm_iopolicy.hooks.guard import Guard
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE
 from vm_iopolicy.util.paths import RUN_DIR, Paths

@@ -21,7 +21,7 @@ from vm_iopolicy.hypervisors.xen.start_check import NO_SERVICE, XenStart, lacks_
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hooks.early_checks import Guard
+    from vm_iopolicy.hooks.guard import Guard
     from vm_iopolicy.policy.store import PolicySet
 
 IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)

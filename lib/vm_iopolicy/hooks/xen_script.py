@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 
-from vm_iopolicy.hooks.early_checks import Guard, may_hold_resources
+from vm_iopolicy.hooks.early_checks import may_hold_resources
+from vm_iopolicy.hooks.guard import Guard
 from vm_iopolicy.hypervisors.xen import hotplug_protocol
 from vm_iopolicy.hypervisors.xen.dom0 import identity, xenstore
 from vm_iopolicy.util.paths import Paths
