@@ -49,6 +49,8 @@ def test_three_guests_get_their_shares(host, figures):
         found = host.measure(guests, seconds, settle)
         figures(label, found)
         assert found.idle > 3, "the emulated CPU is the bottleneck, not the disk"
+        if workload in ("read", "write"):
+            assert found.bps / found.iops > 0.99 * 2**20, "a guest has split its large requests"
         return found
 
     unmanaged = {

@@ -39,6 +39,7 @@ enum { SINK_PORT = 9, SOURCE_PORT = 19 };
 #define BRIDGE_ADDRESS "198.18.0.1"
 
 static struct device *devices;
+static char *large_buffer;
 
 static int file_ends_with(const char *path, const char *suffix)
 {
@@ -89,11 +90,14 @@ static int wait_for_disk(const char *name)
 	return disk;
 }
 
-/* One huge page where possible, so that no layer below has to split a large request. */
+/*
+ * One huge page where possible, so that no layer below has to split a large request. All workers
+ * share it: the guest has only one, and a worker that has just been killed may still hold it.
+ */
 static char *contiguous_buffer(void)
 {
 	char *buffer = mmap(NULL, 2 * LARGE, PROT_READ | PROT_WRITE,
-			    MAP_PRIVATE | MAP_ANONYMOUS | MAP_HUGETLB, -1, 0);
+			    MAP_SHARED | MAP_ANONYMOUS | MAP_HUGETLB, -1, 0);
 
 	return buffer == MAP_FAILED ? aligned_alloc(SMALL, LARGE) : buffer;
 }
@@ -103,7 +107,7 @@ static void use_disk(struct device *device, const char *workload, int depth)
 	int disk, scattered = !strncmp(workload, "rand", 4), writing = !!strstr(workload, "write");
 	int mixed = !!strstr(workload, "mixed");
 	long size = scattered ? SMALL : LARGE, blocks, next = 0, free_slots = depth;
-	char *buffer = scattered ? aligned_alloc(SMALL, SMALL) : contiguous_buffer();
+	char *buffer = scattered ? aligned_alloc(SMALL, SMALL) : large_buffer;
 	struct io_event events[MAX_DEPTH];
 	struct iocb requests[MAX_DEPTH], *batch[MAX_DEPTH];
 	aio_context_t context = 0;
@@ -316,6 +320,7 @@ int main(int argc, char **argv)
 	boot = random();
 	devices = mmap(NULL, MAX_DEVICES * sizeof *devices, PROT_READ | PROT_WRITE,
 		       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	large_buffer = contiguous_buffer();
 	load_modules("pci");
 	/* Even an idle Xen guest connects its devices, as a real one would. */
 	load_modules("xen");
