@@ -23,9 +23,9 @@ class IoMaxThrottles:
         self.fields: dict[adjustments.Place, dict[str, int]] = {}
         self._dithers: dict[int, Dither] = defaultdict(Dither)  # By the kernel's step.
         self._steps: dict[str, int] = {}  # By device.
-        # For each capped flow, the IOPS that it is to get, and the rounded IOPS that it has.
-        self._iops: dict[Flow, tuple[float, int]] = {}
-        self._used: dict[Flow, float] = {}
+        # For each capped place, the IOPS that each direction is to get, and the rounded IOPS.
+        self._iops: dict[Place, tuple[float, int]] = {}
+        self._used: dict[Place, float] = {}  # In the busier direction, if that filled its cap.
 
     def reading(self, place: Place) -> Reading | None:
         cgroup, device = place
@@ -41,15 +41,17 @@ class IoMaxThrottles:
         return None if has_controller else "its cgroup has no io controller"
 
     def flows(self, used: dict[Place, Counts]) -> dict[Flow, Rate]:
-        """A flow that fills a rounded cap is shown with what it would use under the exact cap."""
+        """A place that fills a rounded cap is shown with what it would use under the exact cap."""
         found = {}
-        for (cgroup, device), counts in used.items():
+        for place, counts in used.items():
+            most, scale = max(counts.get("reads", 0), counts.get("writes", 0)), 1.0
+            if place in self._iops and most >= NEARLY * min(self._iops[place]):
+                self._used[place], scale = most, self._iops[place][0] / most
             for direction in ("read", "write"):
-                flow = Flow(cgroup, (device,), direction)
-                iops, scale = counts.get(f"{direction}s", 0), 1.0
-                if flow in self._iops and iops >= NEARLY * min(self._iops[flow]):
-                    self._used[flow], scale = iops, self._iops[flow][0] / iops
-                found[flow] = Rate(scale * iops, scale * counts.get(f"{direction}_bytes", 0))
+                found[Flow(place[0], (place[1],), direction)] = Rate(
+                    scale * counts.get(f"{direction}s", 0),
+                    scale * counts.get(f"{direction}_bytes", 0),
+                )
         return found
 
     def limit(self, flow: Flow) -> Rate:
@@ -61,30 +63,34 @@ class IoMaxThrottles:
         return {KEYS[field]: cap for field, cap in fields.items()}
 
     def set_caps(self, caps: dict[Flow, Rate]) -> None:
+        """Reads and writes wait in one queue of the guest's, so they are rounded the same way."""
+        exact: dict[Place, float] = {}
+        for flow, cap in caps.items():
+            exact[flow.places[0]] = max(cap.iops, exact.get(flow.places[0], 0))
         self._steps = {
             device: self._steps.get(device) or io_max.iops_step(device)
-            for device in {flow.names[0] for flow in caps}
+            for device in {device for _, device in exact}
         }
-        rounded: dict[Flow, int] = {}
+        rounded: dict[Place, int] = {}
         for step in set(self._steps.values()):
             rounded |= self._round(
-                {f: cap.iops for f, cap in caps.items() if self._steps[f.names[0]] == step}, step
+                {place: cap for place, cap in exact.items() if self._steps[place[1]] == step}, step
             )
-        self._iops = {flow: (cap.iops, rounded[flow]) for flow, cap in caps.items()}
+        self._iops = {place: (cap, rounded[place]) for place, cap in exact.items()}
         self._used, self.fields = {}, {}
         for flow, cap in caps.items():
             fields = self.fields.setdefault((_file(flow.owner), flow.names[0]), {})
-            fields[f"{flow.direction[0]}iops"] = max(io_max.LOWEST_LIMIT, rounded[flow])
+            fields[f"{flow.direction[0]}iops"] = max(io_max.LOWEST_LIMIT, rounded[flow.places[0]])
             fields[f"{flow.direction[0]}bps"] = max(io_max.LOWEST_LIMIT, round(cap.bps))
 
-    def _round(self, caps: dict[Flow, float], step: int) -> dict[Flow, int]:
-        dither, names = self._dithers[step], {flow: str(flow) for flow in caps}
+    def _round(self, caps: dict[Place, float], step: int) -> dict[Place, int]:
+        dither, names = self._dithers[step], {place: str(place) for place in caps}
         busy = caps.keys() & self._used.keys()
-        for flow in busy:
-            dither.make_up(names[flow], self._iops[flow][1] - self._used[flow])
-        by_name = {names[flow]: cap for flow, cap in caps.items()}
-        rounded = dither.round(by_name, {names[flow] for flow in busy}, step)
-        return {flow: rounded[name] for flow, name in names.items()}
+        for place in busy:
+            dither.make_up(names[place], self._iops[place][1] - self._used[place])
+        by_name = {names[place]: cap for place, cap in caps.items()}
+        rounded = dither.round(by_name, {names[place] for place in busy}, step)
+        return {place: rounded[name] for place, name in names.items()}
 
 
 def _file(cgroup: str) -> str:
