@@ -10,6 +10,7 @@ import pytest
 
 from tests.fakes.kvm_host import kvm  # noqa: F401
 from vm_iopolicy.host.block import io_counters
+from vm_iopolicy.hypervisors.libvirt import direct_calls
 from vm_iopolicy.monitor import sampler, top_reports
 
 TOP = Path(__file__).resolve().parents[3]
@@ -71,6 +72,7 @@ class Watched(Traffic):
         self.asked = Counter()
         self.before_answer = lambda name: None
         monkeypatch.setattr(site.libvirt, "domainListGetStats", self._answer)
+        monkeypatch.setattr(direct_calls, "_get", self._answer_for_disk)
 
     def boot(self, name, policy=None, on=("sda",), group=None):
         if policy is None:
@@ -97,6 +99,12 @@ class Watched(Traffic):
 
     def top(self, *words):
         return self.site.report("top", "--once", *words)
+
+    def _answer_for_disk(self, _function, domain, disk):
+        fields = {"operations": "reqs", "bytes": "bytes", "total_times": "times"}
+        counts = self.reads[domain.name(), disk]
+        reads = {f"rd_{field}": counts[name] for field, name in fields.items()}
+        return reads | {f"wr_{field}": 0 for field in fields}
 
     def _answer(self, domains, *_):
         (name,) = (each.name() for each in domains)

@@ -3,6 +3,7 @@
 import os
 from types import SimpleNamespace
 
+import libvirt
 import pytest
 
 from tests.unit.engine.test_steering import NBD, block, boot, image
@@ -40,6 +41,13 @@ def congested(host):
 
 def cap_of(host):
     return host.report("web")["caps"]["vda"]["iops"]
+
+
+def test_top_makes_no_qemu_examine_its_images_on_nfs(host, monkeypatch):
+    host.boot("db", None, ["nfs", "nfs"])
+    monkeypatch.delattr(libvirt.virConnect, "domainListGetStats")
+    (guest,) = host.kvm.report("top", "--once")["guests"]
+    assert ([disk["iops"] for disk in guest["disks"]], guest["trouble"]) == ([500, 500], None)
 
 
 def test_top_tells_a_cap_from_a_limit_and_the_storages_latency_from_the_guests(congested):

@@ -73,6 +73,12 @@ def mount_of(path: str) -> Mount | None:
     return max(reversed(above), key=lambda mount: len(mount.point), default=None)
 
 
+def is_served(path: str) -> bool:
+    """Return whether the path is on a network filesystem."""
+    mount = mount_of(path)
+    return bool(mount and mount.filesystem.startswith(SERVED_FILESYSTEMS))
+
+
 def unescape(field: str) -> str:
     for code, character in (("040", " "), ("011", "\t"), ("012", "\n"), ("134", "\\")):
         field = field.replace("\\" + code, character)

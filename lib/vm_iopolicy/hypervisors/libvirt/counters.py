@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
-from vm_iopolicy.host.block import io_counters
+from vm_iopolicy.host.block import io_counters, mounts
 from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
-from vm_iopolicy.hypervisors.libvirt import guest_description
+from vm_iopolicy.hypervisors.libvirt import direct_calls, guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     SILENT,
@@ -74,9 +75,11 @@ class QemuCounters:
             raise Gone(f"{self.name} has stopped")
         self._live = Definition(xml)
         guest = guest_description.guest_of(self._live, running=True)
-        self._has_counts = any(
-            not (d.removable or d.kind in KINDS_OUTSIDE_QEMU) for d in guest.disks
-        )
+        in_qemu = [disk for disk in guest.disks if disk.kind not in KINDS_OUTSIDE_QEMU]
+        self._has_counts = any(not disk.removable for disk in in_qemu)
+        # libvirt has no counters for an empty drive.
+        self._disks = [d.name for d in in_qemu if not d.removable or d.path or d.is_remote]
+        self._is_on_network = any(map(_is_on_network, in_qemu))
         return guest
 
     def read(self) -> dict[str, Served]:
@@ -88,17 +91,30 @@ class QemuCounters:
         return {name: self._served(name, readings) for name in self._live.disks}
 
     def _ask_qemu(self) -> dict[str, Reading]:
-        """Without NOWAIT, libvirt would wait for up to 30 s while another call has the monitor."""
-        no_wait = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
-        ask = self._domain.connection.handle.domainListGetStats
         for _ in range(TRIES):
             with self._open_calls, translated():
-                answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, no_wait)
-            readings = _readings(answers[0][1]) if answers else {}
+                readings = self._ask_each_disk() if self._is_on_network else self._ask_all_disks()
             if readings or not self._has_counts:
                 return readings
             time.sleep(RETRY_DELAY)
         raise Busy("libvirt has no counters for it at the moment")
+
+    def _ask_all_disks(self) -> dict[str, Reading]:
+        """Without NOWAIT, libvirt would wait for up to 30 s while another call has the monitor."""
+        no_wait = api.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
+        ask = self._domain.connection.handle.domainListGetStats
+        answers = ask([self._domain.handle], api.VIR_DOMAIN_STATS_BLOCK, no_wait)
+        return _readings(answers[0][1]) if answers else {}
+
+    def _ask_each_disk(self) -> dict[str, Reading]:
+        """The call for all disks examines every image, which stops the guest on a busy server."""
+        readings = {}
+        # This call has no NOWAIT.
+        for disk in () if self._domain.is_stuck() else self._disks:
+            # The disk may have been detached since the guest was described.
+            with suppress(api.libvirtError):
+                readings[disk] = direct_calls.read_counters(self._domain.handle, disk)
+        return readings
 
     def _served(self, name: str, readings: dict[str, Reading]) -> Served:
         iotune = self._live.iotune_in_force(name)
@@ -116,6 +132,14 @@ class QemuCounters:
                 max_rates[key] = MaxRate(used.at, count, rate, bursts.get(key, 0))
         own_limit = rates_in(self._live.get(f"disk/{name}/iotune") or {})
         return Served(readings.get(name), own_limit, max_rates)
+
+
+def _is_on_network(disk: GuestDisk) -> bool:
+    layers = (disk.data, *disk.backing)
+    return any(
+        each.kind == "network" or each.uri or (each.path and mounts.is_served(each.path))
+        for each in layers
+    )
 
 
 def _readings(stats: dict[str, Any]) -> dict[str, Reading]:

@@ -1,4 +1,4 @@
-"""Steering's two frequent calls, made directly in libvirt's C library.
+"""Reads a disk's counters and sets its throttle, directly in libvirt's C library.
 
 Before it sets a throttle, the Python binding asks for the present one. That makes QEMU examine
 every image, and so do libvirt's statistics for many domains at once. The guest stands still
