@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections import Counter, defaultdict
+from concurrent import futures
 
 import libvirt
 
@@ -10,6 +11,7 @@ from tests.fakes.kvm_host import DOMAIN
 from tests.fakes.qemu_throttle import FakeThrottles
 from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.engine.qos.fair_share import Party, level
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, daemon
 from vm_iopolicy.hypervisors.libvirt.connection import Connection
 from vm_iopolicy.hypervisors.libvirt.driver import Libvirt
@@ -30,6 +32,7 @@ class SteeredHost:
         self.kvm, self.now = kvm, time.monotonic()
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(daemon, "is_running", lambda: self.has_libvirtd)
+        monkeypatch.setattr(hung_storage, "check_mount", self._check_mount)
         self.has_libvirtd, self.capacity = True, CAPACITY
         self.qemu = FakeThrottles(monkeypatch.setattr)
         self.qemu.on_event = self._on_event
@@ -109,7 +112,13 @@ class SteeredHost:
             self._cycles += 1
             if (steering := self.governor._steering) and steering._qemu:
                 steering._qemu.wait(0.02 if self.qemu._frozen else 5)
+                checks = [guest._check for guest in steering._qemu._guests.values()]
+                futures.wait(filter(None, checks), 5)
         return total
+
+    def _check_mount(self, point):
+        if not self.capacity:
+            raise hung_storage.Hung(f"{point} does not answer")
 
     def _serve(self):
         for is_array in (False, True):

@@ -138,7 +138,7 @@ def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host):
     host.run(3)
     assert host.throttle("low")
     host.has_libvirtd = True
-    host.run(3)
+    host.run(5)
     assert (host.throttle("low"), host.has_traces(), host.governor._steering) == ({}, False, None)
 
 

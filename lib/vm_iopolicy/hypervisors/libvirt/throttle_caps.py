@@ -13,7 +13,12 @@ from typing import Any
 
 from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.host import kernel_files
-from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, direct_calls
+from vm_iopolicy.hypervisors.libvirt import (
+    CAPS_NAMESPACE,
+    direct_calls,
+    guest_description,
+    storage_check,
+)
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT, DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import Iotune, call_parameters
 from vm_iopolicy.hypervisors.libvirt.xml import cap_record
@@ -90,22 +95,26 @@ def write(
         _record(domain, {})
 
 
-def out_of_reach(live: Definition) -> dict[str, Iotune]:
-    """Return the values for `write` that end all caps without turning any throttle off."""
+def only_capped(live: Definition) -> set[str]:
+    """Return the throttles that have a cap and no limit. Removing their caps turns them off."""
     return {
-        throttle: OUT_OF_REACH
+        throttle
         for disk, throttle in throttles(live).items()
         if disk in live.caps and not limit_of(live, disk)
     }
 
 
 def remove(domain: DomainHandle) -> None:
-    """Remove any caps from the running guest."""
+    """Remove any caps from the running guest. Raise Busy if its storage is found to be dead."""
     if CAPS_NAMESPACE not in (domain.live_xml() or ""):
         return
     refuse_if_busy(domain)
     if xml := domain.live_xml():
-        write(domain, Definition(xml), {})
+        live = Definition(xml)
+        for disk in guest_description.disks_of(live):
+            if disk.name in only_capped(live):
+                storage_check.ask_storage(disk)
+        write(domain, live, {})
 
 
 def remove_from_stored(domain: DomainHandle) -> None:

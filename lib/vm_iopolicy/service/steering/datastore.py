@@ -21,9 +21,10 @@ from vm_iopolicy.governor.steering.controller_types import (
     Report,
     Tenant,
 )
-from vm_iopolicy.host import datastore_counters
+from vm_iopolicy.host import datastore_counters, log
 from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
+from vm_iopolicy.service import error_text
 from vm_iopolicy.service.steering.rate_sums import added, total_of
 from vm_iopolicy.service.steering.throttle_types import Flow, Place, Throttles
 
@@ -59,6 +60,7 @@ class Datastore:
         self._looked: tuple[float, datastore_counters.Reading] = time.monotonic(), {}
         self._observed = self._looked
         self._is_quiet = False
+        self._failure: str | None = None
 
     def update(self, entry: SteeredDatastore, io_max: Throttles, qemu: Throttles | None) -> None:
         """Take the participants and the settings from the ledger's entry."""
@@ -94,12 +96,28 @@ class Datastore:
             )
 
     def is_due(self) -> bool:
+        # A throttle must not be turned off in the belief that the datastore is still active.
+        if self.is_silent and self.is_active:
+            return True
         if not self._is_quiet or len(self.entry.participants) <= FEW_PARTICIPANTS:
             return True
         return self._looked[0] - self._observed[0] >= QUIET_INTERVAL
 
     def steer(self, parts: dict[str, dict[str, float]]) -> None:
-        """Decide the caps. `parts` has each cgroup's present part of a shared limit."""
+        """Decide the caps. `parts` has each cgroup's present part of a shared limit.
+
+        An error ends this datastore's caps, and leaves those of the others alone.
+        """
+        try:
+            self._steer(parts)
+            self._failure = None
+        except Exception as error:
+            if (message := error_text.describe(error)) != self._failure:
+                log.emit("failed", f"cannot steer {self.entry.name}: {message}", log.ERROR)
+            self._failure, self.caps, self.is_active = message, {}, False
+            self._controller, self._decision = Controller(), Decision({}, Report())
+
+    def _steer(self, parts: dict[str, dict[str, float]]) -> None:
         (then, before), self._observed = self._observed, self._looked
         now, counters = self._looked
         done = datastore_counters.between(before, counters, self._sources())
@@ -130,7 +148,7 @@ class Datastore:
             self.caps |= dict.fromkeys(flows[name], Rate(*scaled))
 
     def report(self, trouble: str | None = None) -> DatastoreReport:
-        seen = self._decision.report
+        seen, trouble = self._decision.report, trouble or self._failure
         if self._troubles and not self._consumers:
             trouble = trouble or next(iter(self._troubles.values()))
         unmet = {

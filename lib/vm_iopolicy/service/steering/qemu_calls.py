@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
 
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt import daemon
@@ -19,7 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest
-from vm_iopolicy.util.errors import Error, Refused, Unreachable
+from vm_iopolicy.util.errors import Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 
@@ -96,6 +95,7 @@ class QemuCalls:
         due = [guest for guest in self.guests if guest.is_due() or guest.is_being_changed]
         for guest in set(self.guests).difference(due):
             guest.due_since = None
+            guest.check_storage()
         for guest in due:
             guest.due_since = guest.due_since or now
         ready = [guest for guest in due if now >= guest.retry_at and not guest.is_being_changed]
@@ -104,9 +104,10 @@ class QemuCalls:
     def _read(self, guest: QemuGuest) -> None:
         guest.is_being_read = True
         try:
-            # A guest that stays unanswered is reported, and is no longer steered.
-            with suppress(Error):
-                guest.read_counters(self._connect())
+            guest.read_counters(self._connect())
+        except Exception:
+            # It may have lost a disk. If it stays unanswered, it is reported and no longer steered.
+            guest.is_stale = True
         finally:
             guest.is_being_read = False
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from concurrent import futures
 
 from vm_iopolicy.governor.limit_usage import counted_towards
 from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
 from vm_iopolicy.host import log
+from vm_iopolicy.host.block import io_counters
 from vm_iopolicy.host.block.io_counters import Counts, Reading
 from vm_iopolicy.hypervisors.libvirt import daemon
 from vm_iopolicy.hypervisors.libvirt.connection import SILENT
-from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
+from vm_iopolicy.hypervisors.libvirt.settings.iotune import rates_in
 from vm_iopolicy.service.own_events import OwnEvents
+from vm_iopolicy.service.steering.burst_debt import qemu_factor
 from vm_iopolicy.service.steering.qemu_calls import QemuCalls
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest, Request, ThrottleCap
 from vm_iopolicy.service.steering.rate_sums import added, total_of
@@ -25,10 +27,17 @@ from vm_iopolicy.util.paths import Paths
 
 # A cap that would change by less than this fraction is kept. Each write restarts QEMU's count.
 SLACK = 0.02
+# A share of this much of the limit needs no cap. After each write QEMU lets a tenth of a second's
+# requests through at once, so a changing cap that is any higher could exceed the limit.
+NEAR_LIMIT = 0.95
 # The disks that only share a throttle group with a capped disk keep this many times their use.
 ROOM_FOR_OTHERS = 1.25
 # In seconds, for each of the two passes of `remove_all`. systemd allows a service 90 to stop.
 LONGEST_PASS, TIME_PER_GUEST, INTERVAL = 5.0, 0.1, 0.1
+LEFT_OUT_OF_REACH = (
+    "its storage may not answer, so its throttle stays on, at a rate that no disk reaches, "
+    "until vm-iopolicy.service runs again"
+)
 
 
 class QemuThrottles:
@@ -90,18 +99,25 @@ class QemuThrottles:
     def remove_all(self) -> None:
         """Remove all caps, and wait for that. One that stays keeps its mark, for the next run."""
         capped = [guest for guest in self._guests.values() if guest.is_throttled]
+        active = {guest for guest in capped if guest.wanted.may_turn_off}
         # Turning a throttle off can hang, so every cap is first raised out of reach.
-        for may_turn_off in (False, True):
+        for is_last in (False, True):
             for guest in self._guests.values():
-                guest.wanted = Request({}, may_turn_off)
+                guest.wanted = Request({}, is_last and guest in active)
             give_up = time.monotonic() + LONGEST_PASS + TIME_PER_GUEST * len(capped)
             while daemon.is_running() and time.monotonic() < give_up:
-                if not any(guest.is_due() or guest.is_being_changed for guest in capped):
+                if not any(
+                    guest.is_due() or guest.is_being_changed or (is_last and guest.out_of_reach)
+                    for guest in capped
+                ):
                     break
                 for calls in self._calls.values():
                     calls.write_caps()
                 time.sleep(INTERVAL)
         for guest in (guest for guest in capped if capped_domains.is_marked(guest.uuid)):
+            if guest.out_of_reach and not guest.is_due():
+                log.emit("failed", LEFT_OUT_OF_REACH, log.WARNING, guest.name)
+                continue
             why = (guest.failure or SILENT) if daemon.is_running() else "libvirtd is not running"
             message = f"it may keep a cap until vm-iopolicy.service runs again: {why}"
             log.emit("failed", message, log.ERROR, guest.name)
@@ -127,7 +143,7 @@ class QemuThrottles:
     def limit(self, flow: Flow) -> Rate:
         if not (iotune := self._guests[flow.owner].layout.limits.get(flow.names[0])):
             return UNLIMITED
-        most = rates_in(iotune) | rates_in(iotune, "_max")
+        most = rates_in(iotune)
         return Rate(most.get("iops", math.inf), most.get("bandwidth", math.inf))
 
     def cap_in_force(self, place: Place) -> dict[str, int]:
@@ -135,21 +151,36 @@ class QemuThrottles:
         cap = guest.in_force.get(guest.layout.throttles.get(place[1], ""))
         return cap.rates if cap else {}
 
-    def set_caps(self, sources: Iterable[dict[Flow, Cap]], unsure: Collection[str] = ()) -> None:
-        """Begin to write the lowest of the caps from these sources, and to remove all others.
+    def set_caps(
+        self, shares: dict[Flow, Cap], parts: dict[Flow, Cap], active: Collection[str]
+    ) -> None:
+        """Begin to write the lower of each share and each part of a shared limit, and no other cap.
 
-        `unsure` has the datastores that have completed nothing lately, and so may be dead.
+        `active` has the datastores that have completed requests lately. Any other may be dead.
         """
         wanted: dict[str, dict[str, Cap]] = defaultdict(dict)
-        for caps in sources:
-            for (uuid, throttle), cap in self._by_throttle(caps).items():
-                lowest = wanted[uuid].setdefault(throttle, {})
-                lowest |= {key: min(rate, lowest.get(key, rate)) for key, rate in cap.items()}
+        for (uuid, throttle), cap in self._by_throttle(shares).items():
+            if within := _within_limit(self._guests[uuid], throttle, cap):
+                wanted[uuid][throttle] = within
+        # A part above the disk's limit is still needed, because a burst counts for the tenant too.
+        for (uuid, throttle), cap in self._by_throttle(parts).items():
+            lowest = wanted[uuid].setdefault(throttle, {})
+            lowest |= {key: min(rate, lowest.get(key, rate)) for key, rate in cap.items()}
         for ids, calls in self._calls.items():
-            may_turn_off = ids.isdisjoint(unsure)
             for guest in calls.guests:
                 own = wanted.get(guest.uuid, {}).items()
-                guest.wanted = Request({t: _steady(guest, t, cap) for t, cap in own}, may_turn_off)
+                guest.wanted = Request(
+                    {throttle: _steady(guest, throttle, cap) for throttle, cap in own},
+                    bool(ids) and ids.issubset(active),
+                    guest.debt.in_debt(*guest.layout, guest.readings if ids else {}),
+                )
+            calls.write_caps()
+
+    def lift_caps(self) -> None:
+        """Begin to give every disk its own limit and burst again."""
+        for calls in self._calls.values():
+            for guest in calls.guests:
+                guest.wanted = Request({})
             calls.write_caps()
 
     def _by_throttle(self, caps: dict[Flow, Cap]) -> dict[Place, Cap]:
@@ -175,18 +206,39 @@ class QemuThrottles:
         return found
 
 
+def _use_of(guest: QemuGuest, throttle: str) -> Counts:
+    throttles = guest.layout.throttles
+    own = [Reading(0, used) for disk, used in guest.used.items() if throttles.get(disk) == throttle]
+    return io_counters.together(own).counts if own else {}
+
+
+def _within_limit(guest: QemuGuest, throttle: str, share: Cap) -> Cap:
+    """Return the cap for a share. It is empty if the limit already keeps the disk to its share."""
+    if not (iotune := guest.layout.limits.get(throttle)):
+        return share
+    used = _use_of(guest, throttle)
+    limit = {
+        key: rate / qemu_factor(iotune, used, key)
+        for key, rate in rates_in(iotune).items()
+        if key in share
+    }
+
+    def filled(rates: Cap) -> float:
+        return max((counted_towards(used, key) / max(1, n) for key, n in rates.items()), default=0)
+
+    if limit and NEAR_LIMIT * filled(share) <= filled(limit):
+        return {}
+    return {key: min(rate, limit.get(key, rate)) for key, rate in share.items()}
+
+
 def _steady(guest: QemuGuest, throttle: str, cap: Cap) -> ThrottleCap:
     """Return the cap in QEMU's terms, or the guest's present cap if that is nearly the same."""
-    limit, read_part = guest.layout.limits.get(throttle), 0.5
+    limit, read_part = guest.layout.limits.get(throttle, {}), 0.5
     if limit or any("_" in key for key in cap):
-        counts = [guest.used.get(d, {}) for d, t in guest.layout.throttles.items() if t == throttle]
-        used = added(list(map(total_of, counts)))
-        if used.iops and any("_" in key for key in (*cap, *rates_in(limit or {}))):
-            read_part = round(sum(each.get("reads", 0) for each in counts) / used.iops, 1)
-        if used.iops and limit and REQUEST_SIZE in limit:
-            # QEMU counts a larger request as several.
-            scale = max(1, used.bps / used.iops / int(limit[REQUEST_SIZE]))
-            cap = {key: rate * (scale if "iops" in key else 1) for key, rate in cap.items()}
+        used = _use_of(guest, throttle)
+        if (iops := total_of(used).iops) and any("_" in key for key in (*cap, *rates_in(limit))):
+            read_part = round(used.get("reads", 0) / iops, 1)
+        cap = {key: rate * qemu_factor(limit, used, key) for key, rate in cap.items()}
     new = ThrottleCap({key: max(1, round(rate)) for key, rate in cap.items()}, read_part)
     old = guest.wanted.caps.get(throttle)
     if not old or (old.rates.keys(), old.read_part) != (cap.keys(), read_part):

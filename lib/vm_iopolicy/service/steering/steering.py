@@ -131,12 +131,13 @@ class Steering:
                 caps[flow] = Rate(*map(min, cap, caps[flow])) if flow in caps else cap
         self.io_max.set_caps(in_kernel)
         if self._qemu:
-            steered_caps = {f: {"iops": c.iops, "bandwidth": c.bps} for f, c in in_qemu.items()}
-            unsure = {id_ for id_, datastore in self._datastores.items() if not datastore.is_active}
+            shares = {f: {"iops": c.iops, "bandwidth": c.bps} for f, c in in_qemu.items()}
+            active = {id_ for id_, datastore in self._datastores.items() if datastore.is_active}
             self._qemu.follow(self._in_qemu)
-            self._qemu.set_caps(
-                [steered_caps, self._shared_limit_caps(cycle)], () if self._is_paused else unsure
-            )
+            if self._is_paused:
+                self._qemu.lift_caps()
+            else:
+                self._qemu.set_caps(shares, self._shared_limit_caps(cycle), active)
 
     def report(self) -> None:
         path = kernel_files.path(steered_datastores.REPORT)
@@ -158,7 +159,7 @@ class Steering:
         """End all caps, and forget what has been learnt."""
         self.io_max = IoMaxThrottles()
         if self._qemu:
-            self._qemu.set_caps([], self._datastores.keys())
+            self._qemu.lift_caps()
         self._start_afresh()
 
     def remove_caps_in_qemu(self) -> None:

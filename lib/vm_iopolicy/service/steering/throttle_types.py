@@ -45,7 +45,7 @@ class Throttles(Protocol):
         """Divide what one consumer has used among the throttles that hold it."""
 
     def limit(self, flow: Flow) -> Rate:
-        """Return the most that the administrator's limit lets through, as far as it is known."""
+        """Return the administrator's limit without its burst, as far as it is known."""
 
     def cap_in_force(self, place: Place) -> dict[str, int]:
         """Return the service's cap, by the policy's keys."""

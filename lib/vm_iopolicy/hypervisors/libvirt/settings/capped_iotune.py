@@ -41,6 +41,10 @@ def capped(limit: Iotune, cap: Mapping[str, float], read_part: float = 0.5) -> I
     return found
 
 
+def without_bursts(iotune: Iotune) -> Iotune:
+    return {field: value for field, value in iotune.items() if "_max" not in field}
+
+
 def _lowest(
     keys: tuple[str, str, str], caps: dict[str, int], limits: dict[str, int], read_part: float
 ) -> dict[str, int]:
