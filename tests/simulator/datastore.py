@@ -44,15 +44,19 @@ class StallingBucket(TokenBucket):
         self.clock.after(self._stall[1] - now if now >= self._stall[0] else 0, done)
 
 
-def like_the_lab(guests, path="nfs", seed=1, **options):
+def like_the_lab(guests, path="nfs", seed=1, device="bucket", **options):
     """Return a simulation whose counts are as noisy as those of real guests in the lab."""
     for guest in guests:
-        guest.batch = 1 if guest.pace else 8
+        guest.batch = 1 if guest.pace else guest.depth // 2
 
-    def device(clock):
-        return StallingBucket(clock, random.Random(seed))
+    def slow_device(clock):
+        if device == "bucket":
+            return StallingBucket(clock, random.Random(seed))
+        model = MODELS[device](clock)
+        model.slowdown = 3
+        return model
 
-    simulation = Simulation(guests, device, path, seed, **options)
+    simulation = Simulation(guests, slow_device, path, seed, **options)
     simulation.stale = 0 if path == "block" else 0.3
     return simulation
 
@@ -120,6 +124,8 @@ class Simulation:
         self.stale = (
             0  # How often a guest's counters are late, so that its last rates are repeated.
         )
+        self.network = {}  # The seconds that a host's network adds to each request.
+        self.starts = {}  # When a host begins to steer, if not at once.
         self._counted, self._consumers = {}, {}
         for host in sorted({guest.host for guest in guests} - {None}):
             self._cycle_later(host, Controller(), Dither(), 1 + self.random.random())
@@ -177,8 +183,12 @@ class Simulation:
             guest.time_in_all += self.clock.now - issued
             self._issue(guest)
 
+        def answer():
+            self.clock.after(self.network[guest.host], done)
+
         offset = int(self.random.random() * self.device.size / 4) // guest.size * guest.size
-        self.device.submit(Request("read", offset, guest.size, done))
+        then = answer if guest.host in self.network else done
+        self.device.submit(Request("read", offset, guest.size, then))
 
     def _cycle_later(self, host, controller, dither, seconds):
         self.clock.after(seconds, lambda: self._cycle(host, controller, dither, seconds))
@@ -199,6 +209,8 @@ class Simulation:
                     **guest.policy,
                 )
             consumers[name] = self._consumers[name]
+        if self.clock.now < self.starts.get(host, 0):
+            consumers = {}
         latency = time / requests if requests and self.path != "nbd" else None
         caps, self.reports[host] = controller.step(
             Observation(seconds, consumers, latency, **self.stated)

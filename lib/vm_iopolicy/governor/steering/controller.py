@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from vm_iopolicy.governor.steering.budget import Budget
+from vm_iopolicy.governor.steering.cap_sum import corrected
 from vm_iopolicy.governor.steering.congestion_threshold import Threshold
 from vm_iopolicy.governor.steering.controller_types import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.demand import Demand, Sample
@@ -36,11 +37,14 @@ TOLERANCE = 0.05
 # A stated latency counts as missed when the host's consumers have kept TOO_MANY times as many
 # requests waiting beyond it as their weights allow, for TOO_LONG seconds.
 TOO_MANY, TOO_LONG = 2.0, 30.0
+# The level that the hosts have agreed on outlasts so many seconds without observations.
+LONGEST_PAUSE = 10.0
 
 
 class Controller:
     def __init__(self) -> None:
-        self._now = 0.0
+        self._now = self._decided_at = 0.0
+        self._latency_level = LatencyLevel()
         self._cycles: list[Observation] = []
         self._threshold = Threshold()
         self._request_bytes: float = REQUEST_BYTES
@@ -73,14 +77,15 @@ class Controller:
         self._cycles = []
         self._caps: dict[str, float] = {}
         self._demands: dict[str, Demand] = {}
-        self._latency_level = LatencyLevel()
+        if self._now - self._decided_at > LONGEST_PAUSE:
+            self._latency_level = LatencyLevel()
         self._budget = Budget()
         self._least_iops = self._too_slow_for = 0.0
         self._exceeded: set[str] = set()
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
     def _decide(self, period: Period) -> None:
-        self._request_bytes = period.request_bytes
+        self._decided_at, self._request_bytes = self._now, period.request_bytes
         self._threshold.observe(period.latency, period.total.iops)
         regained = self._judge_room(period)
         threshold = period.stated_latency or self._threshold.at(self._now)
@@ -98,7 +103,7 @@ class Controller:
         allowed = shares.at(min(fair, for_latency))
         # The noise is that of the budget, and does not affect the level for the latency.
         noise = self._budget.noise if fair < for_latency else 0
-        self._set_caps(allowed, period.used, noise)
+        self._set_caps(allowed, period.used, noise, holds_latency=for_latency < math.inf)
         dropped = DROPPED - 2 * noise
         self._least_iops = dropped * period.total.iops if self._caps and fair < for_latency else 0
         for name in waiting if self._caps else ():
@@ -143,14 +148,15 @@ class Controller:
             self._latency_level = LatencyLevel()
             return math.inf
         present = shares.level_for(FILLED * period.delivered)
-        return self._latency_level.follow(
-            period.delay, period.seconds, period.delivered, present, is_lone
-        )
+        return self._latency_level.follow(period, present, is_lone)
 
-    def _set_caps(self, allowed: dict[str, float], used: dict[str, float], noise: float) -> None:
+    def _set_caps(
+        self, allowed: dict[str, float], used: dict[str, float], noise: float, holds_latency: bool
+    ) -> None:
+        parts = {name: max(LOWEST_LIMIT, rate) for name, rate in allowed.items()}
         caps, exceeded, tolerated = {}, set(), max(WORTH_WRITING, noise / 3)
-        for name, rate in allowed.items():
-            part, cap = max(LOWEST_LIMIT, rate), self._caps.get(name)
+        for name, part in parts.items():
+            cap = self._caps.get(name)
             if cap is None:
                 if used[name] > (EXCEEDED + noise) * part:
                     exceeded.add(name)
@@ -159,6 +165,9 @@ class Controller:
                         caps[name] = part
             elif part < math.inf and used[name] >= UNUSED * min(part, cap):
                 caps[name] = part if abs(part - cap) > tolerated * cap else cap
+        if holds_latency:
+            written = {name: self._caps.get(name, round(cap)) for name, cap in caps.items()}
+            caps = corrected(written, parts)
         self._caps, self._exceeded = caps, exceeded
 
 

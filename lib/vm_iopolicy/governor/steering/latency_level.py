@@ -1,52 +1,67 @@
 """Finds the level that a stated latency allows, which is the same on every host.
 
 A weight of 100 may keep one request waiting beyond the stated latency. By Little's law its rate is
-then one divided by the delay beyond that latency. Hosts that share storage see the same delay, so
-they arrive at the same level without talking. FAST TCP and PARDA share in the same way.
+then one divided by the delay beyond that latency. Each host divides by its moving average of that
+delay. Hosts that share storage average the same delay, so they arrive at the same level without
+talking. FAST TCP and PARDA have the same balance.
+
+They set a number of requests in flight, however, and a cap is a rate. An error in a rate adds up in
+the storage's queue, which swings unless the average moves slowly. But hosts whose averages differ
+agree only as fast as it moves. So it moves fast after a change of load, and slowly from then on.
 """
 
 from __future__ import annotations
 
 import math
+from collections import deque
+from statistics import fmean, median
+
+from vm_iopolicy.governor.steering.period import Period
 
 WAITING_PER_WEIGHT = 1 / 100
-# The gain is the fraction by which the level rises in a second without delay. A cap is a rate, so
-# an error in it adds up in the storage's queue, and a high gain makes that queue swing. The gain is
-# high only at first, while the hosts' levels still differ.
-FIRST_GAIN, LAST_GAIN, GAIN_DECAY = 0.09, 0.006, 0.95
-# It is high again when twice the allowed requests have waited for so many periods: load has come.
-OVERLOADED = 3
-# The level falls at most this many times as fast as it rises.
-FASTEST_FALL = 8.0
-# After CALM periods without delay, room has become free, and the gain grows by HASTE in each
-# further one. All hosts see that at the same time, so it favours none of them.
-CALM, HASTE, HIGHEST_GAIN = 4, 0.02, 0.15
-# Against swings, the level is also lowered by this fraction for each second of the present delay.
-DAMPING, LONGEST_DAMPED = 0.25, 0.5
-# A lone consumer's rate counts as the same within SAME_RATE, and as its best from BEST of that.
-SAME_RATE, BEST = 0.12, 0.96
-# Other hosts need this many seconds to take up the room that it leaves.
-SHORTEST_SEARCH = 20.0
+# The level is also lowered by this fraction for each second of the present latency, up to one
+# second. That damps the queue. Much more would overshoot, because caps take a period to follow.
+DAMPING = 0.35
+# The gain is the fraction of its distance from the delay that the average moves in a second. It may
+# stay higher for a longer average, which the same swing changes by less. It is steady at STEADY
+# times the square of the average, up to half of FAST.
+STEADY = 1.5
+# The gain is FAST for AGREEING seconds, and then halves in each HALF_LIFE until it is steady.
+# A lone consumer joins later and is further from the others' level, so its gain falls slowly.
+FAST, AGREEING, HALF_LIFE, LONE_HALF_LIFE = 0.08, 25.0, 9.0, 30.0
+# The load has changed if the delay stays FAR times above or below the average for more seconds than
+# it does in a swing. The gain then grows by HASTE in each further second, up to FASTEST.
+FAR, LONGEST_SWING, HASTE, FASTEST = 1.5, 20.0, 0.04, 0.16
+# A host whose consumers compete waits for PATIENCE seconds of delay, and then begins at this much
+# of its level. A lone consumer on another host has by then a known rate, which rises noticeably.
+PATIENCE, FIRST_LEVEL = 7.0, 0.75
+# A level can fall fast but rises slowly, so a host that began lower than this would stay behind.
+LOWEST_FIRST_LEVEL = 0.1
+# A lone consumer's rate has changed if its RECENT periods have RISEN or FALLEN against the earlier
+# ones of the last REMEMBERED. The rate counts as its best from BEST of that.
+RECENT, REMEMBERED, RISEN, FALLEN, BEST = 4, 30, 1.18, 0.75, 0.96
 
 
 class _Search:
-    def __init__(self, level: float) -> None:
-        self.level = self._undamped = level
-        self.age = 0.0
-        self._gain = FIRST_GAIN
-        self._overloaded = self._calm = 0
+    def __init__(self, level: float, half_life: float) -> None:
+        self.level = max(level, LOWEST_FIRST_LEVEL)
+        self.age = self._above_for = self._below_for = 0.0
+        self._average = WAITING_PER_WEIGHT / self.level
+        self._gain, self._half_life = FAST, half_life
 
-    def follow(self, delay: float, seconds: float) -> None:
+    def follow(self, period: Period) -> None:
+        seconds, delay = period.seconds, period.delay
         self.age += seconds
-        excess = min(FASTEST_FALL, self.level * delay / WAITING_PER_WEIGHT - 1)
-        self._overloaded = self._overloaded + 1 if excess > 1 else 0
-        self._calm = 0 if delay else self._calm + 1
-        self._gain = max(LAST_GAIN, GAIN_DECAY * self._gain)
-        if self._overloaded > OVERLOADED:
-            self._gain = FIRST_GAIN
-        gain = min(HIGHEST_GAIN, self._gain + HASTE * max(0, self._calm - CALM))
-        self._undamped /= 1 + gain * min(seconds, 2) * excess
-        self.level = self._undamped / (1 + DAMPING * min(delay, LONGEST_DAMPED))
+        self._above_for = self._above_for + seconds if delay > FAR * self._average else 0
+        self._below_for = self._below_for + seconds if delay < self._average / FAR else 0
+        if self.age > AGREEING:
+            self._gain *= 0.5 ** (seconds / self._half_life)
+        haste = HASTE * (max(self._above_for, self._below_for) - LONGEST_SWING)
+        self._gain = max(self._gain, min(FASTEST, haste))
+        gain = max(self._gain, min(FAST / 2, STEADY * self._average**2))
+        self._average += min(0.5, gain * seconds) * (delay - self._average)
+        damping = 1 + DAMPING * min(1, period.latency or 0)
+        self.level = WAITING_PER_WEIGHT / self._average / damping
 
 
 class LatencyLevel:
@@ -58,28 +73,31 @@ class LatencyLevel:
 
     def __init__(self) -> None:
         self._search: _Search | None = None
-        self._rate = 0.0  # The host's best during a search, and otherwise its steady rate.
-        self._had_delay = False
+        self._delayed_for = self._best = 0.0
+        self._rates: deque[float] = deque(maxlen=REMEMBERED)
 
-    def follow(
-        self, delay: float, seconds: float, delivered: float, present: float, is_lone: bool
-    ) -> float:
+    def follow(self, period: Period, present: float, is_lone: bool) -> float:
         """Return the level. `present` is the level at which the host would keep what it gets."""
-        is_new, self._had_delay = not self._had_delay, delay > 0
+        is_new = not self._delayed_for
+        self._delayed_for = self._delayed_for + period.seconds if period.delay else 0
+        self._rates.append(period.delivered)
+        rates = list(self._rates)
+        earlier, recent = rates[:-RECENT], fmean(rates[-RECENT:])
         if search := self._search:
-            search.follow(delay, seconds)
-            self._rate = max(self._rate, delivered)
-            is_own_queue = delay and is_new and delivered >= BEST * self._rate
-            is_needless = not delay and search.level > 2 * present
-            if is_needless or (is_lone and is_own_queue and search.age >= SHORTEST_SEARCH):
+            # After a pause of the storage, a period can have more than the level allows.
+            rate = period.delivered * (search.level / present if search.level < present else 1)
+            self._best = max(self._best, recent)
+            is_own_queue = period.delay and is_new and rate >= BEST * self._best
+            search.follow(period)
+            is_needless = not period.delay and search.level > 2 * present
+            if is_needless or (is_lone and is_own_queue and search.age >= AGREEING):
                 self._search = None
-        elif delay and not is_lone:
-            self._search, self._rate = _Search(present), delivered
-        elif not delay or is_new:
+                self._rates.clear()
+        elif not period.delay or is_new:
             # The first period with a delay does not count, because the load began during it.
-            self._rate = 0
-        elif not self._rate:
-            self._rate = delivered
-        elif abs(delivered / self._rate - 1) > SAME_RATE:
-            self._search, self._rate = _Search(present), delivered
+            self._rates.clear()
+        elif not is_lone and self._delayed_for >= PATIENCE:
+            self._search, self._best = _Search(FIRST_LEVEL * present, HALF_LIFE), recent
+        elif is_lone and len(earlier) > 1 and not FALLEN < recent / median(earlier) < RISEN:
+            self._search, self._best = _Search(present, LONE_HALF_LIFE), recent
         return self._search.level if self._search else math.inf
