@@ -36,6 +36,8 @@ def command(hardware: Hardware, xen: bool) -> list[str]:
 def disk_server(name: str) -> list[str]:
     """The command that serves a modelled disk, and ends when the emulator disconnects."""
     return [
+        # nbdkit stops when its parent ends, and a kept host outlives the process that booted it.
+        *("sh", "-c", '"$@"; exit', "sh"),
         *("env", f"PYTHONPATH={PROJECT}", "PYTHONDONTWRITEBYTECODE=1", "PATH=/usr/bin"),
         *("nbdkit", "--foreground", "--filter=exitlast", "--unix", f"{name}.nbd"),
         *("--pidfile", f"{name}.pid", "python", f"{PROJECT}/tests/devices/nbdkit_plugin.py"),
