@@ -21,7 +21,7 @@ from vm_iopolicy.governor.steering.period import Period
 WAITING_PER_WEIGHT = 1 / 100
 # The level is also lowered by this fraction for each second of the present latency, up to one
 # second. That damps the queue. Much more would overshoot, because caps take a period to follow.
-DAMPING = 0.35
+DAMPING = 0.5
 # The gain is the fraction of its distance from the delay that the average moves in a second. It may
 # stay higher for a longer average, which the same swing changes by less. It is steady at STEADY
 # times the square of the average, up to half of FAST.
