@@ -32,6 +32,10 @@ FAST, AGREEING, HALF_LIFE, LONE_HALF_LIFE = 0.08, 25.0, 9.0, 30.0
 # The load has changed if the delay stays FAR times above or below the average for more seconds than
 # it does in a swing. The gain then grows by HASTE in each further second, up to FASTEST.
 FAR, LONGEST_SWING, HASTE, FASTEST = 1.5, 20.0, 0.04, 0.16
+# On fast storage the average is SHORT, and a delay that a small cut would end is many times longer.
+# The level then falls in a second by at most these fractions, for each second of the delay and of
+# its duration. A lone consumer that has just joined has further to fall, and may do so by LONE_CUT.
+SHORT, CUT_FOR_DELAY, CUT_FOR_DURATION, LONE_CUT = 0.015, 0.4, 0.005, 0.2
 # A host whose consumers compete waits for PATIENCE seconds of delay, and then begins at this much
 # of its level. A lone consumer on another host has by then a known rate, which rises noticeably.
 PATIENCE, FIRST_LEVEL = 7.0, 0.75
@@ -43,23 +47,30 @@ RECENT, REMEMBERED, RISEN, FALLEN, BEST = 4, 30, 1.18, 0.75, 0.96
 
 
 class _Search:
-    def __init__(self, level: float, half_life: float) -> None:
+    def __init__(self, level: float, is_lone: bool) -> None:
         self.level = max(level, LOWEST_FIRST_LEVEL)
         self.age = self._above_for = self._below_for = 0.0
         self._average = WAITING_PER_WEIGHT / self.level
-        self._gain, self._half_life = FAST, half_life
+        self._gain, self._began_lone = FAST, is_lone
 
-    def follow(self, period: Period) -> None:
+    def follow(self, period: Period, delayed_for: float) -> None:
+        """`delayed_for` is how long the delay had lasted before this period."""
         seconds, delay = period.seconds, period.delay
         self.age += seconds
         self._above_for = self._above_for + seconds if delay > FAR * self._average else 0
         self._below_for = self._below_for + seconds if delay < self._average / FAR else 0
         if self.age > AGREEING:
-            self._gain *= 0.5 ** (seconds / self._half_life)
+            self._gain *= 0.5 ** (seconds / (LONE_HALF_LIFE if self._began_lone else HALF_LIFE))
         haste = HASTE * (max(self._above_for, self._below_for) - LONGEST_SWING)
         self._gain = max(self._gain, min(FASTEST, haste))
         gain = max(self._gain, min(FAST / 2, STEADY * self._average**2))
-        self._average += min(0.5, gain * seconds) * (delay - self._average)
+        step = min(0.5, gain * seconds) * (delay - self._average)
+        if self._average < SHORT:
+            cut = CUT_FOR_DELAY * delay + CUT_FOR_DURATION * min(delayed_for, self.age - seconds)
+            if self._began_lone and self.age < 2 * AGREEING:
+                cut = max(cut, LONE_CUT)
+            step = min(step, cut * seconds * self._average)
+        self._average += step
         damping = 1 + DAMPING * min(1, period.latency or 0)
         self.level = WAITING_PER_WEIGHT / self._average / damping
 
@@ -78,8 +89,8 @@ class LatencyLevel:
 
     def follow(self, period: Period, present: float, is_lone: bool) -> float:
         """Return the level. `present` is the level at which the host would keep what it gets."""
-        is_new = not self._delayed_for
-        self._delayed_for = self._delayed_for + period.seconds if period.delay else 0
+        before = self._delayed_for if period.delay else 0
+        self._delayed_for = before + period.seconds if period.delay else 0
         self._rates.append(period.delivered)
         rates = list(self._rates)
         earlier, recent = rates[:-RECENT], fmean(rates[-RECENT:])
@@ -87,17 +98,17 @@ class LatencyLevel:
             # After a pause of the storage, a period can have more than the level allows.
             rate = period.delivered * (search.level / present if search.level < present else 1)
             self._best = max(self._best, recent)
-            is_own_queue = period.delay and is_new and rate >= BEST * self._best
-            search.follow(period)
+            is_own_queue = period.delay and not before and rate >= BEST * self._best
+            search.follow(period, before)
             is_needless = not period.delay and search.level > 2 * present
             if is_needless or (is_lone and is_own_queue and search.age >= AGREEING):
                 self._search = None
                 self._rates.clear()
-        elif not period.delay or is_new:
+        elif not before:
             # The first period with a delay does not count, because the load began during it.
             self._rates.clear()
         elif not is_lone and self._delayed_for >= PATIENCE:
-            self._search, self._best = _Search(FIRST_LEVEL * present, HALF_LIFE), recent
+            self._search, self._best = _Search(FIRST_LEVEL * present, is_lone), recent
         elif is_lone and len(earlier) > 1 and not FALLEN < recent / median(earlier) < RISEN:
-            self._search, self._best = _Search(present, LONE_HALF_LIFE), recent
+            self._search, self._best = _Search(present, is_lone), recent
         return self._search.level if self._search else math.inf
