@@ -67,9 +67,10 @@ def make_plan(
     host_changes = ledger.plan(host_wide.CLAIMANT, host_wide.targets(policies, paths)).changes
     effects += map(_describe_effect, host_changes)
 
-    host = disk_controllers.HostDisks(policies.host, paths)
+    targets = (target for each in inspections.values() for target in each.host_targets())
+    host = disk_controllers.HostDisks(policies.host, paths, qos_targets.steered_ids(targets))
     selected = [inspections[domain] for domain in chosen if domain in inspections]
-    stores = host.datastores or HostDatastores({})
+    stores = host.datastores
     by_datastore = _guests_by_datastore(list(inspections.values()), stores)
     unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
@@ -81,7 +82,9 @@ def make_plan(
         every_disk = (disk for each in inspections.values() for disk in each.guest.disks)
         unmatched += [
             f"host.yaml: datastores.{entry}: no guest's disk is on {source}"
-            for entry, source in (stores.unmatched(every_disk) if host.datastores else ())
+            for entry, source in (
+                stores.unmatched(every_disk) if host.has_datastore_entries else ()
+            )
         ]
     return {
         "domains": list(reports.values()),

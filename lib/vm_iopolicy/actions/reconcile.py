@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.actions.override_base import policy_beneath_overrides
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
-from vm_iopolicy.engine.settings.disk_controllers import may_steer
+from vm_iopolicy.engine.ledger import steered_ids
+from vm_iopolicy.engine.settings.disk_controllers import names_throttle
 from vm_iopolicy.engine.transaction import Change, run_transaction
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Domain, Inspection, Partial
@@ -43,7 +44,11 @@ def reconcile(
     expired = remove_ended_overrides(domain, policies, paths).steps
     with domain.access():
         # On a steered datastore, a guest without a policy takes part with the default weight.
-        is_concerned = policies.concerns(domain.name, domain.uuid) or may_steer(policies.host)
+        is_concerned = (
+            policies.concerns(domain.name, domain.uuid)
+            or names_throttle(policies.host)
+            or (steered_ids(paths) and domain.is_running())
+        )
         if not is_concerned and domain.is_untouched(paths):
             if reverted is False:
                 domain_files.set_reverted(paths, domain.key, False)

@@ -12,7 +12,7 @@ from vm_iopolicy.engine.ledger import Ledger, locked
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, SharedStorage
-from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, STEER, Beneath
+from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, Beneath
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host import hung_storage
@@ -133,7 +133,7 @@ def _datastore_latencies(
                 setting = setting.with_state(UNENFORCEABLE, NOT_STEERED)
             yield datastore.name, setting
         elif datastore.obstacle:
-            why = f"{datastore.obstacle}; add {STEER} to its entry in host.yaml"
+            why = f"{datastore.obstacle}, and host.yaml does not let the service steer it"
             yield datastore.name, setting.with_state(UNENFORCEABLE, why)
 
 

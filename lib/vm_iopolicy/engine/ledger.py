@@ -12,7 +12,7 @@ import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from vm_iopolicy.engine import transaction
+from vm_iopolicy.engine import ledger_file, transaction
 from vm_iopolicy.engine.guest import Guest, PageRequirement
 from vm_iopolicy.engine.ledger_entries import Claim, Entries, Holding, Pages, PoolHolding
 from vm_iopolicy.engine.ledger_file import LedgerFile
@@ -56,6 +56,13 @@ def locked(paths: Paths) -> Iterator[Ledger]:
         ledger = Ledger(paths)
         ledger.recover()
         yield ledger
+
+
+def steered_ids(paths: Paths, without: str = "") -> set[str]:
+    """Like `Ledger.steered_ids`, but do not parse the ledger of a host that steers nothing."""
+    if not ledger_file.contains(paths, f'"{qos_targets.DATASTORE}'):
+        return set()
+    return Ledger(paths).steered_ids(without)
 
 
 class Ledger:
@@ -198,6 +205,16 @@ class Ledger:
         kinds = (UnitWeight.kind, PlainWeight.kind, disk_knobs.CostControl.kind)
         holdings = self._entries.holdings.values()
         return any(holding.kind in kinds and holding.requested for holding in holdings)
+
+    def steered_ids(self, without: str = "") -> set[str]:
+        """Return the ids of the datastores that are steered for any claim but `without`."""
+        return qos_targets.steered_ids(
+            Target(holding.knob, value)
+            for holding in self._entries.holdings.values()
+            if holding.kind == qos_targets.Steering.kind
+            for claim, value in holding.requested.items()
+            if claim != without
+        )
 
     def value_for(self, knob: Knob, uuid: str) -> Value:
         """Return the domain's target value for the knob, or None."""

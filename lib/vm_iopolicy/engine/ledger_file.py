@@ -29,6 +29,13 @@ def stamp(paths: Paths) -> tuple[int, int] | None:
     return None
 
 
+def contains(paths: Paths, text: str) -> bool:
+    """Return whether the file has this text. That is much faster than parsing it."""
+    with suppress(OSError), open(disk_full_fallback.locate(paths.in_state(LEDGER)), "rb") as file:
+        return text.encode() in file.read()
+    return False
+
+
 class LedgerFile:
     """The file's entries and journal.
 

@@ -38,6 +38,9 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
         knob, value = target
         if isinstance(knob, qos_targets.QosTarget):
             recorded = ledger.value_for(knob, guest.uuid)
+            # The service adds a guest without a weight once it has seen a neighbour's weight.
+            if recorded is None and qos_targets.is_passive(target):
+                continue
             if state != UNENFORCEABLE and not knob.is_recorded(recorded, value):
                 return Finding(key, wanted, DRIFTED, f"{knob.describe()} has not been applied")
             continue
@@ -69,6 +72,7 @@ def leftovers(guest: Guest, targets: Sequence[Target], ledger: Ledger) -> list[F
     keys = {target.knob.key for target in targets}
     return [
         Finding(knob.describe(), "-", DRIFTED, "its original value has not been restored yet")
-        for knob, _ in (ledger.targets_of(guest.uuid) if guest.running else ())
+        for knob, value in (ledger.targets_of(guest.uuid) if guest.running else ())
         if knob.key not in keys and not knob.host_wide and knob.exists()
+        if not qos_targets.is_passive(Target(knob, value))
     ]

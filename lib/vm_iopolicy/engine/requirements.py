@@ -45,11 +45,10 @@ def assess(
     A hypervisor that chooses a disk's backing itself passes `check_backing=False`. One that
     enforces `io.limit` itself passes `enforce_io_limit=False`.
     """
-    if not (policy or host.datastores):
-        return []
-    storage = GuestStorage(guest, policy, host, find_cap)
     if not policy:
-        return weights.by_default(storage)
+        return weights.by_default(GuestStorage(guest, None, host, find_cap))
+    has_io_limit = enforce_io_limit and policy.settings.get("io", {}).get("limit")
+    storage = GuestStorage(guest, policy, host, find_cap, bool(has_io_limit or policy.group_limit))
     settings = weights.assess(storage, policy) if policy.is_weighted else []
     if policy.settings.get("io", {}).get("minimum"):
         from vm_iopolicy.engine.settings import minimums

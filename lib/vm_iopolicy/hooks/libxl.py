@@ -66,7 +66,7 @@ def _admit(
         if admission.is_reverted and not policy:
             return 0
         if phase in BEFORE_START:
-            check(Requirements(libxl_xml.devices_of(xml), policy, policies.host, paths, False))
+            check(Requirements(libxl_xml.devices_of(xml), policy, policies.host, paths))
             return 0
         # The guest runs by now, so only a strict policy needs the checks of a start again.
         recheck = check if admission.is_strict else None

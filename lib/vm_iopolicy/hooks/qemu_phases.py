@@ -121,6 +121,7 @@ def _checked_revision(admission: Admission, definition: Definition, use: str) ->
 def _host_requirements(
     admission: Admission, definition: Definition, guest: Guest
 ) -> list[Requirement]:
+    # The service, and not the hook, adds a guest to the steering that its neighbours need.
     host = HostDisks(admission.policies.host if admission.policy else {}, admission.paths)
     return requirements_on_host(definition, guest, admission.policy, host)
 

@@ -87,7 +87,7 @@ class AddDevice:
             if self._is_disk and guest_devices.is_file(self._read("params") or ""):
                 with hotplug_protocol.deadline(self._began + hotplug_protocol.OWN_TIMEOUT):
                     machine = observe.observe(store, domain)
-                    self._check(Requirements(machine, policy, host, paths, False))
+                    self._check(Requirements(machine, policy, host, paths))
                 self._run_stock_script()
             timeout = (
                 hotplug_protocol.STOCK_TIMEOUT

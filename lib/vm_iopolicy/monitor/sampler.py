@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from vm_iopolicy.engine import expected_shares, host_wide
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums, shared_limits
 from vm_iopolicy.engine.settings.host_datastores import HostDatastores
@@ -96,8 +96,8 @@ class Sampler:
 
     def take(self) -> Sample:
         policies = store.load(self._paths)
-        host = disk_controllers.HostDisks(policies.host, self._paths)
-        describe = partial(self._describe, policies, host, host.datastores or HostDatastores({}))
+        host = disk_controllers.HostDisks(policies.host, self._paths, steered_ids(self._paths))
+        describe = partial(self._describe, policies, host, host.datastores)
         readers, failures = self._running()
         described = self._descriptions.run(
             {reader.instance: partial(describe, reader) for reader in readers}

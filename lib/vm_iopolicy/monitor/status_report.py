@@ -10,11 +10,10 @@ from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import images_of
-from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 from vm_iopolicy.host import hung_storage
 from vm_iopolicy.migration import journal, worker_unit
 from vm_iopolicy.monitor import datastore_report, physical_disk_report
@@ -148,9 +147,9 @@ def _datastores(
     examined: list[Examined], policies: store.PolicySet, paths: Paths, has_names: bool
 ) -> list[dict[str, Any]]:
     try:
-        host = HostDisks(policies.host, paths)
+        host = HostDisks(policies.host, paths, steered_ids(paths))
         disks = (disk for each in examined for disk in each.disks_in_use if not _is_hung(disk))
-        used = [*(host.datastores or HostDatastores({})).of_disks(disks)]
+        used = [*host.datastores.of_disks(disks)]
         used += [] if has_names else filter(host.is_steered, host.named_datastores)
         names = [each.report["name"] for each in examined] if has_names else []
         return datastore_report.rows(used, host, Ledger(paths), names)

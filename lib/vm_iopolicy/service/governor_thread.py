@@ -34,12 +34,13 @@ CYCLE = 1.0
 
 
 class GovernorThread:
-    def __init__(self, paths: Paths, on_jobs: Callable[[], None]) -> None:
-        """`on_jobs` is called when a host job has joined or left a group."""
+    def __init__(self, paths: Paths, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a host job joins or leaves, and when `steered_ids` changes."""
+        self.steered_ids: set[str] = set()
         self.groups: list[str] = []
         self.events = OwnEvents()
         self._paths = paths
-        self._on_jobs = on_jobs
+        self._on_change = on_change
         self._jobs: list[tuple[str, str]] = []
         self._cycle = cycle.Cycle()
         self._writer = AdjustmentWriter(paths)
@@ -116,7 +117,7 @@ class GovernorThread:
         found = [(group, job) for group in self.groups for job in jobs.of_group(group)]
         if found != self._jobs:
             self._jobs = found
-            self._on_jobs()
+            self._on_change()
 
     def _refresh(self) -> bool:
         """Read the QoS targets again if the ledger has changed, and return whether it has."""
@@ -129,6 +130,9 @@ class GovernorThread:
             self._steering, self.events.is_steering = Steering(self._paths, self.events), True
         if self._steering:
             self._steering.update(list(self._targets.datastores), self._targets.limited_cgroups())
+        if (steered_ids := {each.id for each in self._targets.datastores}) != self.steered_ids:
+            self.steered_ids = steered_ids
+            self._on_change()
         self._ledger_stamp, self._last_report = stamp, None
         return True
 

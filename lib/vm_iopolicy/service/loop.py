@@ -59,6 +59,7 @@ class Service:
         self._to_tidy: store.PolicySet | None = None
         self._to_log: tuple[store.PolicySet, bool] | None = None
         self._next_sweep = 0.0
+        self._steered_ids: set[str] = set()
         # Besides the policy files, we watch the records of calibrate, revert, override and pause.
         folders = (cost_models.FOLDER, domain_files.REVERTED, records.FOLDER, pause.FOLDER)
         self._state_folders = [paths.in_state(name) for name in folders]
@@ -140,6 +141,9 @@ class Service:
         sweep = (
             files_changed or connected or (now >= self._next_sweep and self._scheduler.is_idle())
         )
+        # Guests without a weight take part in steering only while a neighbour has one.
+        if (steered_ids := self._governor.steered_ids) != self._steered_ids:
+            self._steered_ids, sweep = steered_ids, True
         if self._connections.drivers():
             due |= {key for key, at in self._retries().items() if at <= now}
         if self._stopping or not (sweep or due):

@@ -42,8 +42,8 @@ IO_MAX = "grep --recursive --no-messages --include=io.max . /sys/fs/cgroup || tr
 
 
 def host_settings(match: Sequence[str], **stated: object) -> str:
-    """Return a host.yaml under which the service steers the datastore."""
-    entry = {"match": list(match), "controller": "throttle", **stated}
+    """Return a host.yaml that states the datastore's latency or capacity."""
+    entry = {"match": list(match), **stated}
     return json.dumps({"datastores": {"store": entry}})
 
 
@@ -100,8 +100,8 @@ class Rig:
     def manage(self, stated: dict | None = None, **files: str) -> None:
         """Drop the same files on every host. `files` add to, or replace, the three weights."""
         weights = {name: f"io: {{weight: {weight}}}" for name, weight in WEIGHTS.items()}
-        settings = host_settings(self.datastore.match, **stated or {})
-        on_each(self.hosts, lambda host: configure(host, settings=settings, **weights | files))
+        settings = {"settings": host_settings(self.datastore.match, **stated)} if stated else {}
+        on_each(self.hosts, lambda host: configure(host, **settings | weights | files))
 
     def unmanage(self) -> None:
         for guest in self.guests:

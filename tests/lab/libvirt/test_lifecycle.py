@@ -129,7 +129,9 @@ def test_starts_that_must_be_refused_are_and_no_others(host):
     disk = host.disk()
     guests = {name: host.guest(name, disks=[disk]) for name in policies}
     untouched = observe.host_state(host)
-    configure(host, **{name: text for name, (text, _) in policies.items()})
+    # Without steering, nothing enforces a weight on the uncalibrated disk.
+    files = {name: text for name, (text, _) in policies.items()}
+    configure(host, settings="steering: off", **files)
     for name, (_, cause) in policies.items():
         result = guests[name].virsh("start", check=False)
         if cause:

@@ -36,7 +36,9 @@ def test_a_refused_start_gives_the_cause_and_leaves_nothing(xen):
     assert "/dev/lab/typo: No such file" in refusal(typo)
     assert "plain" in [each["domain"] for each in observe.status(xen)["refused"]]
 
-    configure(xen, plain="strict: true\nio: {weight: 50}", named="iothreads: {cpus: 9}")
+    # Without steering, nothing enforces a weight on the uncalibrated disk.
+    strict = "strict: true\nio: {weight: 50}"
+    configure(xen, plain=strict, named="iothreads: {cpus: 9}", settings="steering: off")
     assert "vm-iopolicy calibrate vdb" in refusal(plain)
     assert "CPU 9" in refusal(named)
     configure(xen, named="iothreads: {cpus: 9}\non_failure: start")

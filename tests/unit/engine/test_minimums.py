@@ -73,7 +73,7 @@ def test_the_governors_report_makes_a_minimum_unmet_while_the_service_runs(kvm):
     ("entry", "why"),
     [
         (
-            "{}",
+            "{controller: iocost}",
             "sdc has no I/O controller; run: vm-iopolicy calibrate sdc; "
             "or add to host.yaml: disks: {/dev/sdc: {controller: throttle}}",
         ),

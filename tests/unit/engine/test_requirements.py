@@ -1,9 +1,11 @@
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from vm_iopolicy.engine import ledger, requirement_checks, requirements
 from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.settings.guest_images import Cap
 from vm_iopolicy.host import ioprio, kernel_files
@@ -19,6 +21,7 @@ class Case:
         self.engine, self.host, self.sda = engine, engine.host, sda
         self.process = self.host.spawn("db")
         self.entry = {}
+        self.steering = "auto"
         self.joined = None
         self.exposed = False
         self.put_on(self.host.node("sda"))
@@ -36,14 +39,16 @@ class Case:
 
     def assess(self, io=None, disk=None, group=None):
         settings = {"io": io or {}} | ({"group": group} if group else {})
-        shares = {"group_weight": 200, "group_limit": {}, "disk_weights": []}
+        shares = {"group_weight": group and 200, "group_limit": {}, "disk_weights": []}
         policy = SimpleNamespace(settings=settings, disk=lambda *_: disk or {}, **shares)
         policy.is_weighted = Policy.is_weighted.fget(policy)
+        policy.has_weight_for = partial(Policy.has_weight_for, policy)
         self.guest = self.engine.guest("db", self.process)._replace(
             disks=[self.disk], group=self.joined, sleeps_with_requests=lambda: self.exposed
         )
         host = disk_controllers.HostDisks(
-            {"disks": {self.host.node("sda"): self.entry}}, self.engine.paths
+            {"disks": {self.host.node("sda"): self.entry}, "steering": self.steering},
+            self.engine.paths,
         )
         return requirements.assess(self.guest, policy, host, lambda *_: Cap(throttle="vda"))
 
@@ -63,10 +68,11 @@ def case(engine, sda):
     return Case(engine, sda)
 
 
-def test_a_weight_without_a_model_is_unenforceable_and_no_rate_is_fixed(case, sda):
+def test_a_weight_without_a_model_or_steering_is_unenforceable_and_no_rate_is_fixed(case, sda):
+    case.steering = "off"
     assert case.status(io=WEIGHT) == (
         "unenforceable: sda has no I/O controller; run: vm-iopolicy calibrate sda; "
-        "or add to host.yaml: disks: {/dev/sda: {controller: throttle}}"
+        "to have the service steer it, remove from host.yaml: steering: off"
     )
     assert not disk_knobs.iocost_is_on(sda)
 
@@ -102,6 +108,8 @@ def test_a_shut_off_guests_weight_is_pending(case):
 def test_a_kernel_without_iocost(case, host):
     case.calibrate()
     (host.root / "sys/fs/cgroup/io.cost.qos").unlink()
+    assert isinstance(case.assess(io=WEIGHT)[0].targets[0].knob, qos_targets.Steering)
+    case.steering = "off"
     assert case.status(io=WEIGHT).startswith("unenforceable: this kernel has no iocost")
 
 
@@ -126,7 +134,8 @@ def test_controller_bfq(case, sda, weight, expected):
     assert kernel_files.read("/sys/class/block/sda/queue/iosched/low_latency") == "0"
 
 
-def test_a_weight_on_nfs_or_network_storage_is_unenforceable(case):
+def test_a_weight_on_nfs_or_network_storage_is_unenforceable_without_steering(case):
+    case.steering = "off"
     case.calibrate()
     case.put_on(case.image_on("nfs4"))
     assert case.status(io=WEIGHT).startswith(f"unenforceable: vda: {case.disk.path} is on nfs4")

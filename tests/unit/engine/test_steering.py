@@ -187,7 +187,9 @@ def test_a_disk_that_nothing_can_cap_is_unenforceable(kvm):
 
 
 def test_the_line_that_the_reason_suggests_turns_steering_on(kvm):
-    boot(kvm, "db", WEIGHT, image(kvm.host.nfs() / "db"))
+    folder = kvm.host.nfs()
+    kvm.file("host.yaml", f"datastores: {{a: {{match: [{folder}], controller: iocost}}}}")
+    boot(kvm, "db", WEIGHT, image(folder / "db"))
     state, reason = kvm.findings("db")["io.weight"]
     assert (state, entries(kvm)) == ("unenforceable", [])
     kvm.file("host.yaml", reason.partition("add to host.yaml: ")[2].replace("NAME", "filer"))
@@ -224,9 +226,10 @@ def test_a_learnt_capacity_refuses_minimums_and_is_not_drift(kvm, nfs):
 
 
 def test_a_latency_target_needs_steering_and_is_checked_against_the_report(kvm, nfs):
-    kvm.file("host.yaml", f"datastores: {{san: {{match: [{nfs}], latency: 5ms}}}}")
-    assert "add controller: throttle" in kvm.host_findings()["san", "latency"][1]
-    steer(kvm, nfs, "latency: 5ms")
+    entry = f"datastores: {{san: {{match: [{nfs}], latency: 5ms}}}}"
+    kvm.file("host.yaml", f"steering: off\n{entry}")
+    assert kvm.host_findings()["san", "latency"][0] == "unenforceable"
+    kvm.file("host.yaml", entry)
     kvm.apply()
     report(kvm)
     assert kvm.host_findings() == {("san", "latency"): ("enforced", "throttle on san")}

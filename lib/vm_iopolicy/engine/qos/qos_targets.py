@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.util.knob import Knob, Target, Value
@@ -80,6 +80,17 @@ class Steering(QosTarget):
     @property
     def id(self) -> str:
         return self.scope.removeprefix(DATASTORE)
+
+
+def is_passive(target: Target) -> bool:
+    """Return whether the target has a guest take part in steering that it does not need itself."""
+    return isinstance(target.knob, Steering) and bool(target.value.get("is_passive"))
+
+
+def steered_ids(targets: Iterable[Target]) -> set[str]:
+    """Return the ids of the datastores that these targets need to have steered."""
+    active = (target.knob for target in targets if not is_passive(target))
+    return {knob.id for knob in active if isinstance(knob, Steering)}
 
 
 class SharedLimit(QosTarget):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.block import cost_models, disk_knobs, disks
 from vm_iopolicy.host.block.disks import Disk
-from vm_iopolicy.host.cgroup import io_weight
+from vm_iopolicy.host.cgroup import hierarchy, io_weight
+from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy.util.paths import Paths
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.setting_types import HostDatastore, HostDisk, HostSettings
 
 IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
+IN_MEMORY = ("tmpfs", "ramfs")  # Guests on these filesystems compete for no storage.
 
 
 class Control(NamedTuple):
@@ -33,35 +36,94 @@ class Control(NamedTuple):
 class HostDisks:
     """The settings in host.yaml and the stored models, matched to this host's disks."""
 
-    def __init__(self, settings: HostSettings, paths: Paths) -> None:
+    def __init__(
+        self, settings: HostSettings, paths: Paths, steered_ids: Collection[str] = ()
+    ) -> None:
+        """`steered_ids` are the datastores that are steered for the sake of some guest."""
         self._paths = paths
+        self.allows_steering = settings.get("steering", "auto") != "off"
+        self.steered_ids = steered_ids if self.allows_steering else ()
+        self._models: dict[Disk, dict[str, int] | None] = {}
         self._named: dict[Disk, HostDisk] = {}
         self.unmatched: list[str] = []
-        for path, entry in settings.get("disks", {}).items():
-            beneath = disks.locate(os.path.join("/dev", path)).disks
-            if not beneath:
+        self._settings = settings = settings.copy()
+        entries = settings.get("disks", {})
+        beneath = {path: disks.locate(os.path.join("/dev", path)).disks for path in entries}
+        for path, entry in entries.items():
+            if not beneath[path]:
                 self.unmatched.append(path)
-            for disk in beneath:
+            for disk in beneath[path]:
                 self._named[disk] = {**self._named.get(disk, {}), **entry}
-        # Hooks need not look for datastores on a host where none can be named or steered.
-        self.datastores: HostDatastores | None = None
+        # Only steering can keep the latency target of an uncalibrated disk.
+        for path, entry in entries.items():
+            if "latency" in entry and self._are_uncalibrated(beneath[path]):
+                settings["disks"] = {**settings["disks"], path: {**entry, "controller": "throttle"}}
+                for disk in beneath[path]:
+                    self._named[disk]["controller"] = "throttle"
+        # Without such entries, a hook looks for datastores only if its guest may be steered.
+        self.has_datastore_entries = bool(settings.get("datastores")) or names_throttle(settings)
         self.named_datastores: tuple[Datastore, ...] = ()
-        if settings.get("datastores") or may_steer(settings):
+        if self.has_datastore_entries:
             self._find_datastores(settings)
 
+    @functools.cached_property
+    def datastores(self) -> HostDatastores:
+        from vm_iopolicy.engine.settings.host_datastores import HostDatastores
+
+        return HostDatastores(self._settings, self.steered_ids)
+
     def is_steered(self, datastore: Datastore) -> bool:
-        """Return whether the service holds the weights on it. `auto` leaves them to iocost."""
-        return self.datastore_settings(datastore).get("controller") == THROTTLE
+        """Return whether the service holds the weights on it, for host.yaml or for some guest."""
+        return datastore.id in self.steered_ids or self.is_always_steered(datastore)
+
+    def is_always_steered(self, datastore: Datastore) -> bool:
+        """Return whether host.yaml has it steered, whatever its guests' policies are."""
+        has_target = "latency" in self.datastore_settings(datastore)
+        return self.says_throttle(datastore) or (has_target and self.suits_steering(datastore))
+
+    def says_throttle(self, datastore: Datastore) -> bool:
+        chosen = self.datastore_settings(datastore).get("controller")
+        return self.allows_steering and chosen == THROTTLE
+
+    def suits_steering(self, datastore: Datastore) -> bool:
+        """Return whether `auto` steers it once something there needs weights."""
+        is_auto = self.datastore_settings(datastore).get("controller", "auto") == "auto"
+        if not is_auto or datastore.kind in IN_MEMORY:
+            return False
+        return self.lacks_controller(datastore.disks, bool(datastore.obstacle))
+
+    def lacks_controller(self, beneath: Sequence[Disk], has_obstacle: bool = False) -> bool:
+        """Return whether `auto` has only steering for the storage on these physical disks.
+
+        One calibrated disk keeps iocost. A migration adds an uncalibrated LUN to a volume.
+        """
+        if has_obstacle:
+            return self.allows_steering and all(self.choice(disk) != "off" for disk in beneath)
+        return self._are_uncalibrated(beneath)
+
+    def _are_uncalibrated(self, beneath: Sequence[Disk]) -> bool:
+        if not (self.allows_steering and beneath and hierarchy.has_io()):
+            return False
+        return all(
+            self.choice(disk) == "auto" and not (disk_knobs.has_iocost() and self._has_model(disk))
+            for disk in beneath
+        )
+
+    def _has_model(self, disk: Disk) -> bool:
+        """A damaged model or a hung disk is reported by the settings that need the model."""
+        try:
+            return bool(self.model(disk))
+        except Error:
+            return True
 
     def datastore_settings(self, datastore: Datastore) -> HostDatastore:
-        return self.datastores.settings(datastore) if self.datastores else {}
+        return self.datastores.settings(datastore) if self.has_datastore_entries else {}
 
     def _find_datastores(self, settings: HostSettings) -> None:
         """Find what host.yaml names, and pass each entry on to the physical disks beneath it."""
-        from vm_iopolicy.engine.settings.host_datastores import HostDatastores
         from vm_iopolicy.host import datastores
 
-        found = self.datastores = HostDatastores(settings)
+        found = self.datastores
         named = [*found.matched()]
         for name in settings.get("datastores", {}):
             for source in (name,) if ":" in name else (f"/dev/{name}", f"/dev/mapper/{name}"):
@@ -71,7 +133,7 @@ class HostDisks:
                 named += found.locate(os.path.join("/dev", path)).datastores
         self.named_datastores = datastores.merged(named)
         for datastore in self.named_datastores:
-            if self.is_steered(datastore) or datastore.obstacle:
+            if self.is_always_steered(datastore) or datastore.obstacle:
                 continue
             own = found.settings(datastore)
             for disk in datastore.disks:
@@ -83,10 +145,14 @@ class HostDisks:
 
     def choice(self, disk: Disk) -> str:
         """Return the disk's `controller` in host.yaml."""
-        return self._named.get(disk, {}).get("controller", "auto")
+        chosen = self._named.get(disk, {}).get("controller", "auto")
+        return "auto" if chosen == THROTTLE and not self.allows_steering else chosen
 
     def model(self, disk: Disk) -> dict[str, int] | None:
-        return self._named.get(disk, {}).get("model") or cost_models.load(self._paths, disk)
+        if disk not in self._models:
+            stated = self._named.get(disk, {}).get("model")
+            self._models[disk] = stated or cost_models.load(self._paths, disk)
+        return self._models[disk]
 
     def latencies(self) -> dict[Disk, int]:
         """Return the latency targets of the disks that are not steered."""
@@ -163,8 +229,8 @@ def iocost(
     ]
 
 
-def may_steer(settings: HostSettings) -> bool:
-    """Return whether `HostDisks.is_steered` can be true, without finding any datastore."""
+def names_throttle(settings: HostSettings) -> bool:
+    """Return whether any entry of host.yaml says `controller: throttle`."""
     entries = [*settings.get("disks", {}).values(), *settings.get("datastores", {}).values()]
     return any(entry.get("controller") == THROTTLE for entry in entries)
 

@@ -10,7 +10,7 @@ from vm_iopolicy.host.block.disks import Disk, Storage
 from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from vm_iopolicy.engine.settings.disk_controllers import SharedStorage
+    from vm_iopolicy.engine.settings.disk_controllers import HostDisks, SharedStorage
     from vm_iopolicy.host.datastores import Datastore
 
 
@@ -49,6 +49,13 @@ class Image(NamedTuple):
         # An image's header can name a path with any bytes in it.
         cause = "".join(c if c.isprintable() else "?" for c in self.storage.obstacle or "")
         return f"{self.title}: {cause}" if cause else None
+
+    def lacks_controller(self, host: HostDisks) -> bool:
+        """Return whether `controller: auto` has only steering for it. This finds no datastore."""
+        if self.disk.passthrough or (self.storage and self.storage.kind == "missing"):
+            return False
+        beneath = self.storage.disks if self.storage else ()
+        return host.lacks_controller(beneath, bool(self.obstacle))
 
 
 def images_of(guest_disks: Sequence[GuestDisk]) -> list[Image]:

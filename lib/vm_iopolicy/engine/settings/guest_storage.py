@@ -54,8 +54,15 @@ class GuestStorage:
     """Matches one guest's images to the storage beneath them, and to its controllers."""
 
     def __init__(
-        self, guest: Guest, policy: Policy | None, host: HostDisks, find_cap: CapFinder
+        self,
+        guest: Guest,
+        policy: Policy | None,
+        host: HostDisks,
+        find_cap: CapFinder,
+        has_shared_limit: bool = False,
     ) -> None:
+        """`has_shared_limit` says that the host, and not QEMU, is to enforce a limit."""
+        self._has_shared_limit = has_shared_limit
         self.guest = guest
         self.host = host
         self._policy = policy
@@ -65,13 +72,28 @@ class GuestStorage:
     def images(self) -> list[Image]:
         """Finding them can read the images' headers, which most policies do not need."""
         found = images_of(self.guest.disks)
-        if not self.host.datastores:
+        if not self.host.has_datastore_entries and not any(
+            (self.host.steered_ids or self._needs_steering(image))
+            and image.lacks_controller(self.host)
+            for image in found
+            if not image.depth
+        ):
             return found
         from vm_iopolicy.engine.settings import steering_participants
 
         return steering_participants.steer(
-            found, self.guest, self._policy, self.host, self._find_cap
+            found, self.guest, self._policy, self.host, self._find_cap, self._needs_steering
         )
+
+    def _needs_steering(self, image: Image) -> bool:
+        """Return whether the policy has a setting that needs steering if no controller works."""
+        if not self._policy:
+            return False
+        if self._policy.has_weight_for(image.disk.name):
+            return True
+        # On a block device, io.max holds a limit without steering.
+        has_device = image.storage and image.storage.device
+        return self._has_shared_limit and not (has_device or image.depth)
 
     def beneath(self, disk: GuestDisk | None = None) -> Beneath:
         """Return what one disk competes for, or all the guest's disks."""
@@ -122,7 +144,8 @@ class GuestStorage:
 
     def steered(self) -> Beneath:
         """Return the steered datastores on which the guest can be capped."""
-        images = self.images if self.host.datastores else ()
+        may_join = self.host.has_datastore_entries or self.host.steered_ids
+        images = self.images if may_join or self._has_shared_limit else ()
         on = (image.steering for image in images if image.steering)
         found = {each.name: each for at in on if not at.cap.obstacle for each in at.shared}
         return Beneath([*found.values()], [], [])
@@ -133,6 +156,10 @@ class GuestStorage:
         if image.steering or not source or (storage and storage.kind == "missing"):
             return None
         if self._find_cap(image, storage and storage.device).obstacle:
+            return None
+        if not self.host.allows_steering:
+            return "to have the service steer it, remove from host.yaml: steering: off"
+        if image.lacks_controller(self.host) and not self._needs_steering(image):
             return None
         if storage and not image.obstacle:
             if any(self.host.choice(disk) == "off" for disk in storage.disks):

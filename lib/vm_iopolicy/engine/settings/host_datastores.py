@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.host import datastores
@@ -21,7 +21,8 @@ NAMED = "datastore:"
 class HostDatastores:
     """Finds datastores as host.yaml names and merges them. It does not notice later mounts."""
 
-    def __init__(self, settings: HostSettings) -> None:
+    def __init__(self, settings: HostSettings, steered_ids: Collection[str] = ()) -> None:
+        self._steered_ids = steered_ids
         self._entries = settings.get("datastores", {})
         self._matches = {
             (name, source): datastores.locate(source).datastores
@@ -107,12 +108,22 @@ class HostDatastores:
         name = self._entry_for(found)
         if name is not None:
             return found._replace(id=NAMED + name, name=name, aliases=(found.id, *found.aliases))
-        # A thin pool and a plain LV on one disk must be steered together.
-        if found.kind in (datastores.CRYPT, datastores.THIN_POOL, datastores.VDO):
-            if len(found.disks) == 1 and self._of_throttled.get(found.disks[0]):
-                disk = self._of_throttled[found.disks[0]][0]
-                return disk._replace(obstacle=found.obstacle, caveat=found.caveat)
+        disk = as_its_disk(found)
+        if disk and (found.disks[0] in self._throttled_disks or disk.id in self._steered_ids):
+            return disk
         return found
+
+
+def as_its_disk(found: Datastore) -> Datastore | None:
+    """Return the one disk beneath a pool or an encrypted device that host.yaml does not name.
+
+    A thin pool and a plain LV on one disk must be steered together.
+    """
+    is_layer = found.kind in (datastores.CRYPT, datastores.THIN_POOL, datastores.VDO)
+    if not is_layer or len(found.disks) != 1 or found.id.startswith(NAMED):
+        return None
+    beneath = datastores.of_device(found.disks[0].name)
+    return beneath[0]._replace(obstacle=found.obstacle, caveat=found.caveat) if beneath else None
 
 
 def _disks_of(path: str) -> tuple[disks.Disk, ...]:

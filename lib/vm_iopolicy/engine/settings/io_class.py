@@ -41,7 +41,9 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
     beneath, obstacles = physical_disks(guest, with_backing=False) if is_ranked else ([], [])
     setting = Requirement("io.class", io_class)
     of_priority = "set on every thread, but it has no effect between guests"
-    if by_weight := [disk.name for disk in beneath if _has_weights(disk, policy, host)]:
+    has_weight = any(policy.has_weight_for(d.name) for d in guest.disks if not d.removable)
+    is_steered = has_weight and host.lacks_controller(beneath)
+    if by_weight := [d.name for d in beneath if is_steered or _has_weights(d, policy, host)]:
         # mq-deadline obeys classes even beneath iocost, and would keep guests from their shares.
         on_threads = []
         why = of_priority = f"not set, because weights rank the guests on {', '.join(by_weight)}"

@@ -213,7 +213,9 @@ def _setting(
         # The service finds the disks that it counts in QEMU among those that it steers.
         targets = [*storage.steered().targets(), *targets] if throttled else targets
         setting = setting._replace(targets=targets)
-    if throttled and not governor_status.is_governed():
+    # A disk on a block device keeps its outer limit while the service is not running.
+    unbounded = [i for i in storage.images if i.disk.name in throttled and not _own_device(i)]
+    if any(not image.depth for image in unbounded) and not governor_status.is_governed():
         obstacles.append(NOT_STEERED)
     if guest.process and not guest.scope:
         obstacles.append(NO_SCOPE)

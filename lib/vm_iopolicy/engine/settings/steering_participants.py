@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.qos.steered_datastores import (
@@ -10,6 +12,7 @@ from vm_iopolicy.engine.qos.steered_datastores import (
     Participant,
     SteeringValue,
 )
+from vm_iopolicy.engine.settings import host_datastores
 from vm_iopolicy.engine.settings.disk_controllers import (
     THROTTLE,
     Control,
@@ -19,7 +22,7 @@ from vm_iopolicy.engine.settings.disk_controllers import (
 from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
 from vm_iopolicy.host import datastores
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
-from vm_iopolicy.host.datastores import Datastore
+from vm_iopolicy.host.datastores import Datastore, Location
 from vm_iopolicy.policy.runtime import limit_rates
 from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.light_typing import TYPE_CHECKING
@@ -31,22 +34,41 @@ if TYPE_CHECKING:
 
 
 def steer(
-    images: list[Image], guest: Guest, policy: Policy | None, host: HostDisks, find_cap: CapFinder
+    images: list[Image],
+    guest: Guest,
+    policy: Policy | None,
+    host: HostDisks,
+    find_cap: CapFinder,
+    needs_steering: Callable[[Image], bool],
 ) -> list[Image]:
     """Return the images, with `steering` set for those that are on a steered datastore."""
-    found, caps = {}, {}
-    for image in images:
-        if host.datastores and image.layer.source:
-            location = found[image] = host.datastores.locate(image.layer.source)
-            if any(map(host.is_steered, location.datastores)):
-                caps[image] = find_cap(image, location.device)
+    found = {
+        image: _locate(image.layer.source, image, host) for image in images if image.layer.source
+    }
+    # A guest's cap covers all of a disk's requests, so a backing image alone is no reason for one.
+    tops = [image for image in found if not image.depth and image.lacks_controller(host)]
+    by_auto = [
+        image
+        for image in found
+        if image.lacks_controller(host) and any(top.disk is image.disk for top in tops)
+    ]
+    needed = {
+        each.id for image in by_auto if needs_steering(image) for each in found[image].datastores
+    }
+
+    def is_steered(image: Image, datastore: Datastore) -> bool:
+        if host.says_throttle(datastore):
+            return True
+        is_wanted = datastore.id in needed or host.is_steered(datastore)
+        return is_wanted and image in by_auto and host.suits_steering(datastore)
+
+    steered = {at: [each for each in found[at].datastores if is_steered(at, each)] for at in found}
+    caps = {image: find_cap(image, found[image].device) for image in found if steered[image]}
     shared = {}
-    for datastore in datastores.merged(each for at in caps for each in found[at].datastores):
-        if not host.is_steered(datastore):
-            continue
+    for datastore in datastores.merged(each for image in caps for each in steered[image]):
         listed: list[DiskValue] = []
         for image, cap in caps.items():
-            is_here = any(each.id == datastore.id for each in found[image].datastores)
+            is_here = any(each.id == datastore.id for each in steered[image])
             disk: DiskValue = {
                 "name": image.disk.name,
                 "weight": policy.disk(image.disk.name, False).get("weight") if policy else None,
@@ -56,7 +78,10 @@ def steer(
             if is_here and (cap.throttle or disk["cgroup"]) and disk not in listed:
                 listed.append(disk)
         members = [_participant(guest, policy, listed)] if guest.running and listed else []
-        shared[datastore.id] = _shared(datastore, host, members, not _needs_steering(policy))
+        is_active = datastore.id in needed or (
+            host.says_throttle(datastore) and _has_weight_or_limit(policy)
+        )
+        shared[datastore.id] = _shared(datastore, host, members, not is_active)
 
     def steering_of(image: Image) -> SteeredImage:
         beneath = found[image].datastores
@@ -71,7 +96,7 @@ def of_host(
 ) -> dict[Datastore, SharedStorage]:
     """Return the steered datastores that host.yaml names, with these groups' jobs taking part."""
     found = {}
-    for datastore in filter(host.is_steered, host.named_datastores):
+    for datastore in filter(host.is_always_steered, host.named_datastores):
         members: list[Participant] = []
         for group in groups if datastore.devices else ():
             io = policies.group(group)
@@ -96,7 +121,15 @@ def of_host(
     return found
 
 
-def _needs_steering(policy: Policy | None) -> bool:
+def _locate(source: str, image: Image, host: HostDisks) -> Location:
+    found = host.datastores.locate(source)
+    if not (image.storage and host.lacks_controller(image.storage.disks)):
+        return found
+    on_disks = (host_datastores.as_its_disk(each) or each for each in found.datastores)
+    return found._replace(datastores=datastores.merged(on_disks))
+
+
+def _has_weight_or_limit(policy: Policy | None) -> bool:
     """An io.limit counts too, because the service may have to divide it among the disks."""
     return bool(policy and (policy.is_weighted or policy.settings.get("io", {}).get("limit")))
 

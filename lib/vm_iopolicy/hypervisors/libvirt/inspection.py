@@ -13,7 +13,7 @@ from vm_iopolicy.engine import requirement_checks, requirements
 from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
 from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import cpus
@@ -76,7 +76,7 @@ class Inspection:
         )
         self.revisions = [revision for revision in (self.now, self.next_start) if revision]
         self.guest = self.guest._replace(disks=list(map(self._with_next_cache, self.guest.disks)))
-        self.host = disk_controllers.HostDisks(host, paths)
+        self.host = disk_controllers.HostDisks(host, paths, steered_ids(paths, self.guest.uuid))
         self.host_requirements = requirements_on_host(definition, self.guest, policy, self.host)
 
     def check(self) -> None:

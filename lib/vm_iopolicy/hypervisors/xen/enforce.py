@@ -66,7 +66,7 @@ def apply(
         if not _exists(store, domain.claim):
             return Applied(locked.release(domain.claim))
         machine = observe.observe(store, domain, leaving)
-        requirements = Requirements(machine, policy, host, paths, locked.has_weights())
+        requirements = Requirements(machine, policy, host, paths, locked)
         is_paused = pause.current(paths) is not None
         if check:
             check(requirements)
@@ -106,7 +106,7 @@ def keep_current_settings(store: Store, domain: Identity, host: HostSettings, pa
         if not _exists(store, domain.claim):
             return
         machine = observe.observe(store, domain)
-        default = Requirements(machine, None, host, paths, locked.has_weights())
+        default = Requirements(machine, None, host, paths, locked)
         held = locked.targets_of(domain.claim)
         top_cgroup = [knob.address[0] for knob, value in held if value == hierarchy.BRANCH]
         settings = [

@@ -52,9 +52,7 @@ class Inspection:
         if not (live or configs):
             raise Gone("the domain has gone")
         self._machine = live or self.revisions[0].base
-        self._requirements = Requirements(
-            self._machine, policy, host, paths, Ledger(paths).has_weights()
-        )
+        self._requirements = Requirements(self._machine, policy, host, paths, Ledger(paths))
         self.guest = self._requirements.guest
 
     def check(self) -> None:

@@ -39,6 +39,7 @@ from vm_iopolicy.util.knob import Knob, Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.engine.ledger import Ledger
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
@@ -55,8 +56,9 @@ class Requirements:
         policy: Policy | None,
         host: HostSettings,
         paths: Paths,
-        host_has_weights: bool,
+        ledger: Ledger | None = None,
     ) -> None:
+        """Without the `ledger`, the weights of other guests are not considered."""
         self.machine = machine
         self.paths = paths
         self.policy = policy
@@ -67,7 +69,8 @@ class Requirements:
         # What the running guest has instead, for each key that needs a new backend.
         self.current_backends: dict[str, str] = {}
         self.refusal: str | None = None  # Set if the policy names CPUs that dom0 does not have.
-        self._host = disk_controllers.HostDisks(host, paths)
+        steered_ids = ledger.steered_ids(machine.claim) if ledger else ()
+        self._host = disk_controllers.HostDisks(host, paths, steered_ids)
         group = policy.settings.get("group") if policy else None
         self._placement = guest_cgroups.CgroupPlacement(
             machine, guest_cgroups.cgroup_of(machine, group)
@@ -93,7 +96,7 @@ class Requirements:
             or any(isinstance(knob, qos_targets.Steering) for knob, _ in self._shared_targets)
             or bool(policy and policy.is_weighted)
             or (
-                host_has_weights
+                bool(ledger and ledger.has_weights())
                 and any(
                     map(self._host.shares_by_weight, guest_images.physical_disks(self.guest)[0])
                 )

@@ -86,6 +86,13 @@ class Policy:
             "weight" in io or io.get("minimum") or self.disk_weights or "group" in self.settings
         )
 
+    def has_weight_for(self, disk: str) -> bool:
+        """Return whether a stated weight or minimum applies to the disk. A group is not enough."""
+        io = self.settings.get("io", {})
+        if "weight" in io or io.get("minimum") or self.group_weight:
+            return True
+        return bool(self.disk_weights) and "weight" in self.disk(disk, removable=False)
+
     def with_manual_limits(self, manual_limits: ManualLimits) -> Policy:
         """Return a copy of the policy for a domain whose devices have these limits set by hand."""
         import copy

@@ -82,6 +82,7 @@ class Migration(TypedDict, total=False):
 
 class HostSettings(TypedDict, total=False):
     apply: Literal["auto", "manual"]
+    steering: Literal["auto", "off"]
     io_cpus: list[int]
     disks: dict[str, HostDisk]
     datastores: dict[str, HostDatastore]

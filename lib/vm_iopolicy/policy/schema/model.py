@@ -291,7 +291,7 @@ class HostDisk(Section):
             "The I/O controller that enforces weights. dm-band shares by the number of requests, "
             "whatever their size. With throttle, the service caps guests while the disk is "
             "congested, which needs no calibration. off never changes the disk's scheduler or "
-            "controller. Default: auto."
+            "controller. Default: auto, which is iocost on a calibrated disk, and else throttle."
         ),
     ] = None
     latency: Annotated[
@@ -333,7 +333,8 @@ class HostDatastore(Section):
         values.DatastoreController | None,
         Doc(
             "What enforces weights. With throttle, the service caps guests while the datastore is "
-            "congested, which works on any storage and needs no calibration. Default: auto."
+            "congested, which works on any storage and needs no calibration. Default: auto, "
+            "which is iocost where that works and the disks are calibrated, and otherwise throttle."
         ),
     ] = None
     latency: Annotated[
@@ -374,6 +375,13 @@ class Host(Versioned):
         Doc(
             "With manual, edited files take effect only when you run vm-iopolicy apply. Default: "
             "auto."
+        ),
+    ] = None
+    steering: Annotated[
+        values.Steering | None,
+        Doc(
+            "With off, the service caps no guest to enforce weights, whatever the entries under "
+            "disks and datastores say. Default: auto."
         ),
     ] = None
     io_cpus: Annotated[Cpus | None, Doc("The CPUs from which iothreads.cpus: auto chooses.")] = None

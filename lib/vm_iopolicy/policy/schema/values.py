@@ -99,6 +99,11 @@ class Apply(Choice):
     words = ("auto", "manual")
 
 
+class Steering(Choice):
+    words = ("auto", "off")
+    meanings: ClassVar = dict.fromkeys(OFF, "off")
+
+
 class Controller(Choice):
     words: ClassVar[tuple[str, ...]] = ("auto", "iocost", "bfq", "dm-band", "throttle", "off")
     meanings: ClassVar = dict.fromkeys(OFF, "off")

@@ -171,9 +171,7 @@ class XenMigrationDriver:
             machine = guest_devices.of_config(Config(text, path))
             disks = [d if d.removable else d._replace(target=device) for d in machine.disks]
             host = policy_store.load(self._paths).host
-            requirements = Requirements(
-                machine._replace(disks=disks), policy, host, self._paths, False
-            )
+            requirements = Requirements(machine._replace(disks=disks), policy, host, self._paths)
             requirements.check()
             found += [setting.expectation() for setting in requirements.settings]
         return found
