@@ -77,6 +77,7 @@ class GuestFacts(NamedTuple):
     autostart: bool = False
     is_strict: bool = False
     has_io_priority: bool = False  # It has a minimum, or more than the default weight.
+    has_weight: bool = False  # Whether its policy states a weight or a minimum.
     pages_1g: tuple[PageRequirement, ...] = ()  # The 1 GiB pages that its next start asks for.
 
     @property
@@ -106,16 +107,7 @@ class StorageFacts(NamedTuple):
     reaches_its_disks: bool = True  # Whether the controllers of `devices` see the guest's I/O.
 
 
-class UnsteeredDatastore(NamedTuple):
-    """A datastore on which only steering could hold weights, and host.yaml names no controller."""
-
-    name: str
-    match: str | None  # A path or URI for a new entry in host.yaml. None if it has an entry.
-    guests: list[str]  # Those with a disk there that can be capped.
-
-
 class DatastoreFacts(NamedTuple):
-    unsteered: list[UnsteeredDatastore]
     unmatched: list[tuple[str, str]]  # An entry's name, and a path or URI that no guest uses.
     overlaps: list[tuple[str, str, str]]  # Two entries' names, and a datastore that both match.
 

@@ -19,14 +19,12 @@ def uncalibrated(kvm):
 def test_a_weight_on_an_uncalibrated_disk_is_answered_with_calibrate(uncalibrated):
     assert uncalibrated.doctor().cases == {}
     uncalibrated.policy("db", WEIGHT)
+    uncalibrated.apply()
     seen = uncalibrated.doctor()
-    assert (seen.status, seen.cases) == (
-        0,
-        {"uncalibrated": ["db: io.weight has no effect on sdc"]},
-    )
+    assert (seen.status, seen.cases) == (0, {"uncalibrated": ["db: sdc has no model"]})
     output = uncalibrated.run("doctor")[1]
     assert "`vm-iopolicy calibrate sdc`" in output
-    assert "2 guests: 1 warning;" in output
+    assert "2 guests: 1 note;" in output
     assert uncalibrated.doctor("web").cases == {}
 
 
@@ -74,25 +72,21 @@ def test_an_edit_that_nothing_has_read_yet_is_not_drift_if_it_must_wait(kvm, hol
     assert kvm.doctor().results["not-enforced"] == "passed"
 
 
-def test_an_uncalibrated_disk_can_be_steered_instead(uncalibrated):
+def test_calibrate_is_not_suggested_for_a_disk_that_is_to_stay_steered(uncalibrated):
     uncalibrated.policy("db", WEIGHT)
-    edit = uncalibrated.doctor().finding("uncalibrated")["remedy"].split("`")[5]
-    uncalibrated.file("host.yaml", edit.replace("/dev/sdc", uncalibrated.host.node("sdc")))
+    uncalibrated.disks(sdc="{controller: throttle}")
     uncalibrated.apply()
     assert uncalibrated.doctor().cases == {}
 
 
 @pytest.mark.parametrize("storage", ["nfs", "raid5"])
-def test_following_the_advice_for_shared_storage_leaves_the_check_ok(kvm, storage):
+def test_a_weight_on_shared_storage_leaves_the_check_ok(kvm, storage):
     place = getattr(kvm.host, storage)()
     for name in ("db", "web"):
         if storage == "nfs":
             (place / name).touch()
         kvm.guest(name, disk(place / name if storage == "nfs" else kvm.volume_on(name, "md0")))
     kvm.policy("db", WEIGHT)
-    seen = kvm.doctor()
-    assert set(seen.cases) == {"not-enforced", "unsteered"}
-    kvm.file("host.yaml", seen.finding("unsteered")["remedy"].split("`")[1])
     kvm.apply()
     assert kvm.doctor().cases == {}
     assert kvm.run("status", "--check")[0] == 0

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-
 from vm_iopolicy.doctor.checks.base import (
     NOTE,
     WARNING,
@@ -13,25 +11,24 @@ from vm_iopolicy.doctor.checks.base import (
     Unchecked,
     unknown_guests,
 )
-from vm_iopolicy.doctor.facts import Facts, StorageFacts, Unknown, UnmetSetting, known
-
-STEER = "controller: throttle"
+from vm_iopolicy.doctor.facts import Facts, StorageFacts, Unknown, known
 
 CHECKS = Checks()
 
 
-@CHECKS.add("uncalibrated", WARNING, "weights and minimums do not work on an uncalibrated disk")
+@CHECKS.add("uncalibrated", NOTE, "calibrating a steered disk makes its shares finer and faster")
 def uncalibrated(facts: Facts) -> Results:
     yield from unknown_guests(facts)
-    for setting in known(facts.unmet_settings):
-        for disk in _disks_to_calibrate(facts, setting):
+    for guest in facts.guests:
+        stores = [facts.backings.get(disk.path or "") for disk in guest.configs[0].disks]
+        usable = [s for s in stores if isinstance(s, StorageFacts) and s.reaches_its_disks]
+        devices = {name for each in usable for name in each.devices}
+        for disk in sorted(devices & known(facts.uncalibrated)) if guest.has_weight else ():
             remedy = (
                 f"Run `vm-iopolicy calibrate {disk}`, with `--online` if guests are using the "
-                f"disk. Or add `disks: {{/dev/{disk}: {{{STEER}}}}}` to host.yaml, which needs no "
-                "calibration; a path in /dev/disk/by-id is safer across reboots. "
-                "Then run `vm-iopolicy apply`."
+                "disk. The kernel then enforces the weights there, and no guest needs a restart."
             )
-            yield Case(f"{setting.key} has no effect on {disk}", remedy, setting.domain)
+            yield Case(f"{disk} has no model", remedy, guest.name)
 
 
 @CHECKS.add("not-enforced", WARNING, "a setting in the policy is not in force")
@@ -42,7 +39,7 @@ def not_enforced(facts: Facts) -> Results:
     for setting in known(facts.unmet_settings):
         if setting.is_unknown:
             yield Unchecked(Unknown(f"{setting.domain}: {setting.description}"), setting.domain)
-        elif not _disks_to_calibrate(facts, setting):
+        else:
             yield Case(
                 setting.description, repair if setting.is_drifted else correct, setting.domain
             )
@@ -64,36 +61,3 @@ def datastore_entry(facts: Facts) -> Results:
     )
     for name, source in found.unmatched:
         yield Case(f"{name}: no guest's disk is on {source}", remedy)
-
-
-@CHECKS.add("unsteered", NOTE, "guests share storage on which weights work only with steering")
-def unsteered(facts: Facts) -> Results:
-    yield from unknown_guests(facts)
-    for name, match, guests in known(facts.datastores).unsteered:
-        if match:
-            entry = f"{{match: [{json.dumps(match, ensure_ascii=False)}], {STEER}}}"
-            edit = f"add `datastores: {{NAME: {entry}}}` to host.yaml, with a name of your choice"
-        else:
-            edit = f"add `{STEER}` to the entry {name} in host.yaml"
-        remedy = (
-            f"Before you give these guests a weight, a minimum or a shipped profile, {edit}. "
-            "See /usr/share/doc/vm-iopolicy/datastores.md."
-        )
-        yield from (Case(name, remedy, guest) for guest in guests if len(guests) > 1)
-
-
-def _disks_to_calibrate(facts: Facts, setting: UnmetSetting) -> list[str]:
-    """Return the disks beneath the setting's guest that lack a model which the setting needs."""
-    if setting.is_drifted or not setting.key.endswith((".weight", ".minimum")):
-        return []
-    disks = [
-        disk
-        for guest in facts.guests
-        if guest.name == setting.domain
-        for disk in guest.configs[0].disks
-        if not setting.key.startswith("disks.") or setting.key == f"disks.{disk.name}.weight"
-    ]
-    stores = [facts.backings.get(disk.path or "") for disk in disks]
-    usable = [each for each in stores if isinstance(each, StorageFacts) and each.reaches_its_disks]
-    devices = {name for each in usable for name in each.devices}
-    return sorted(devices & known(facts.uncalibrated))

@@ -43,6 +43,7 @@ def with_policy(guest: GuestFacts, policy: Policy | None) -> GuestFacts:
     return guest._replace(
         is_strict=policy.settings.get("strict", False),
         has_io_priority=io.get("weight", 0) > io_weight.DEFAULT or bool(io.get("minimum")),
+        has_weight=any(policy.has_weight_for(disk.name) for disk in guest.configs[0].disks),
     )
 
 
@@ -86,16 +87,15 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
 
 
 def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
-    """Return the names of the physical disks that would use iocost if they had a model."""
+    """Return the names of the physical disks that `auto` steers only for want of a model."""
     host = disk_controllers.HostDisks(files.host, paths)
     steered = {
-        disk for each in filter(host.is_steered, host.named_datastores) for disk in each.disks
+        disk for each in filter(host.says_throttle, host.named_datastores) for disk in each.disks
     }
     return frozenset(
         disk.name
         for disk in (disks.physical() if disk_knobs.has_iocost() else ())
-        if host.choice(disk) not in (disk_controllers.BFQ, "off") and not host.model(disk)
-        if disk not in steered
+        if host.lacks_controller([disk]) and disk not in steered
     )
 
 
