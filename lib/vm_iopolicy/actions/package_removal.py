@@ -31,7 +31,7 @@ def _revert_libvirt(paths: Paths) -> Iterator[str]:
         """Unlike the command `revert`, this leaves no revert mark."""
         if not domain.is_untouched(paths):
             with domain_files.lock(paths, domain.key):
-                apply_policy(domain, None, {}, paths)
+                apply_policy(domain, None, {"steering": "off"}, paths)
 
     if detect.Hypervisor.LIBVIRT in detect.with_domains():
         from vm_iopolicy.hypervisors.libvirt.package_removal import revert_all

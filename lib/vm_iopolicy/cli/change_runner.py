@@ -12,7 +12,7 @@ from vm_iopolicy.actions.warnings import all_warnings
 from vm_iopolicy.cli.output import print_json, printable, warn
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.change_text import PlanStep, without_repeats
-from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE
+from vm_iopolicy.engine.findings import PENDING, UNENFORCEABLE, unmet
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.state import domain_files
 from vm_iopolicy.util.errors import Busy, Error, Gone, cause
@@ -156,9 +156,9 @@ class ChangeRunner:
             self._has_unmet = True
             return [f"the result could not be checked: {cause(error)}"]
         states = (UNENFORCEABLE, PENDING) if after.running else (UNENFORCEABLE,)
-        unmet = [finding.describe() for finding in findings if finding.state in states]
-        self._has_unmet |= bool(unmet)
-        return unmet + all_warnings(after)
+        described = [finding.describe() for finding in unmet(findings) if finding.state in states]
+        self._has_unmet |= bool(described)
+        return described + all_warnings(after)
 
 
 def _order(domain: Domain, policies: PolicySet) -> int:

@@ -26,6 +26,7 @@ class ReasonCode(Enum):
     NOT_RUNNING = auto()  # The guest is shut off, and gets the setting when it starts.
     NEEDS_RESTART = auto()  # The guest runs, and gets the setting only when it starts again.
     NEEDS_NEW_BACKEND = auto()  # A Xen disk keeps its backend until xl creates the domain again.
+    NEXT_CYCLE = auto()  # The service begins to steer the guest within seconds.
     NOT_SET = auto()  # The policy does not have the setting, and a default is in force.
 
 
@@ -66,7 +67,11 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
 def unmet(findings: Iterable[Finding]) -> list[Finding]:
     """Return the findings that a strict policy does not accept."""
-    return [finding for finding in findings if finding.state in (PENDING, UNENFORCEABLE)]
+    return [
+        finding
+        for finding in findings
+        if finding.state in (PENDING, UNENFORCEABLE) and finding.code != ReasonCode.NEXT_CYCLE
+    ]
 
 
 def refuse_unless_met(findings: Iterable[Finding], hint_if_pending: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vm_iopolicy.engine import requirement_checks, requirements
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import Guest
-from vm_iopolicy.engine.ledger import Ledger, locked
+from vm_iopolicy.engine.ledger import Ledger, locked, steered_ids
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.engine.settings import shared_limits, weights
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks, SharedStorage
@@ -51,11 +51,12 @@ def groups_with_jobs(policies: PolicySet) -> list[str]:
 
 def assess(policies: PolicySet, paths: Paths) -> list[tuple[str, Requirement]]:
     """Return the requirements, each with the name of the disk or group that it is about."""
-    host = HostDisks(policies.host, paths)
-    found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     groups = groups_with_jobs(policies)
+    joined = steered_ids(paths, domain_files.HOST) if groups else ()
+    host = HostDisks(policies.host, paths, joined)
+    found = [(disk.name, _latency(disk, each, host)) for disk, each in host.latencies().items()]
     steered: dict[Datastore, SharedStorage] = {}
-    if host.named_datastores:
+    if host.named_datastores or joined:
         from vm_iopolicy.engine.settings import steering_participants
 
         steered = steering_participants.of_host(

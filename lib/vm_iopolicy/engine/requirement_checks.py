@@ -61,6 +61,7 @@ def verify(setting: Requirement, guest: Guest, ledger: Ledger) -> Finding:
         from vm_iopolicy.engine.qos import steered_datastores
 
         state, reason = steered_datastores.shortfall(key, targets) or (state, reason)
+        code = ReasonCode.NEXT_CYCLE if state == PENDING else code
     if state == ENFORCED and key.endswith(".weight"):
         # They are added here and not in `assess`, so that a guest's start need not look for them.
         reason = "; ".join([reason, *weights.stack_caveats(guest, setting)])

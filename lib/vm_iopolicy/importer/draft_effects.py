@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine.findings import DRIFTED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.policy.compile.assembly import Assembly
 from vm_iopolicy.policy.compile.file_assignments import translate
 from vm_iopolicy.policy.runtime import config_files
@@ -102,6 +103,8 @@ class Trial:
         clearest = []
         if disks := " and ".join(dict.fromkeys(shared.values())):
             clearest.append(("", f"it would put all users of {disks} under an I/O controller"))
+        if qos_targets.steered_ids(inspection.host_targets()):
+            clearest.append(("", "it would have the service cap the guests that share its storage"))
         clearest += [
             (step.when, f"it would change {step.what} from {step.before} to {step.after}")
             for step in steps

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vm_iopolicy.host import kernel_files
+from vm_iopolicy.host.block.remote_devices import MIGRATION_TARGET
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
 from vm_iopolicy.migration import journal as journals
@@ -26,8 +27,6 @@ from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import RUN_DIR
-
-TARGET = "iqn.2026-12.invalid.vm-iopolicy"
 
 
 class Destination(Endpoint):
@@ -88,7 +87,7 @@ class Destination(Endpoint):
             raise Error(f"{self.name} has been handed over")
         if not self._exported():
             names = {key: secrets.token_urlsafe(24) for key in iscsi_initiator.SECRETS}
-            link = Link(address, port, f"{TARGET}:{secrets.token_hex(12)}", 0, names)
+            link = Link(address, port, f"{MIGRATION_TARGET}:{secrets.token_hex(12)}", 0, names)
             data = json.dumps([link, client, {"fua": False}]).encode()
             files.write_atomically(kernel_files.path(self._export_file), data, 0o600)
         self.revive()

@@ -12,8 +12,8 @@ from tests.lab.harness import observe, process
 from tests.lab.harness.product import CONFIG
 
 EXAMPLE = Path(__file__).parents[3] / "examples/ansible"
-# No disk is calibrated, so the weight cannot hold.
-POLICY = "group: acme\nio: {weight: 400}\ndisks: {vda: {limit: {iops: %d}}}\n"
+# The guest's disk is a block device and not a file, so `backing` cannot hold.
+POLICY = "group: acme\nio: {weight: 400}\ndisks: {vda: {backing: tap, limit: {iops: %d}}}\n"
 
 
 def reached_as_the_lab_does(host):
@@ -74,7 +74,7 @@ def test_the_role_distributes_policy_and_reports_truthfully(cluster, tmp_path, f
     # On host1, which has `apply: manual` and the guest, apply is the third change.
     assert first[:2] == ({"host1": (3, 0), "host2": (2, 0)}, 30)
     assert second[:2] == ({"host1": (0, 0), "host2": (0, 0)}, 30)
-    assert re.search(r"io\.weight.*unenforceable", second[2])
+    assert re.search(r"disks\.vda\.backing.*unenforceable", second[2])
     assert (*rehearsal[:2], rehearsed) == ({"host1": (2, 0)}, 30, POLICY % 30)
     assert last[:2] == ({"host1": (2, 0), "host2": (0, 1)}, 60)
     assert "domains.d/db1.yaml:1:6: unknown key 'wieght'" in last[2]

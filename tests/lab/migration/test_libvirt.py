@@ -114,7 +114,8 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     nic = "<interface type='bridge'><source bridge='br9'/><model type='virtio'/></interface>"
     guest = source.guest("mover", disks=[cached, source.disk("vdb")], devices=nic)
     guest.virsh("start", "--paused")
-    configure(destination, mover="strict: true\nio: {weight: 300}\nhugepages: 2M")
+    strict = "strict: true\nio: {weight: 300}\nhugepages: 2M"
+    configure(destination, mover=strict, settings="steering: off")
     cli(source, "override", "mover", "disks.vda.limit.iops=50", "--for=1h")
     destination.run(["lvcreate", "--yes", "--name=filler", "--extents=100%FREE", "lab"])
     name = "/etc/iscsi/initiatorname.iscsi"

@@ -27,7 +27,7 @@ def test_a_guest_arrives_with_the_destinations_policy_or_stays(lab):
     )
     before = guest.start().progress()
 
-    configure(destination, mover=THERE)
+    configure(destination, mover=THERE, settings="steering: off")
     refused = guest.migrate(destination, check=False)
     assert refused.returncode and "vm-iopolicy calibrate vdb" in refused.stderr
     assert observe.is_same_run(guest, before)

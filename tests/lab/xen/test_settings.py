@@ -188,7 +188,7 @@ def test_libvirts_libxl_domains_get_their_policy(xen):
     xen.run(["rm", guest.config_path])
     xen.run([*virsh, "define", "/dev/stdin"], stdin=xml)
 
-    configure(xen, managed="strict: true\nio: {weight: 300}")
+    configure(xen, managed="strict: true\nio: {weight: 300}", settings="steering: off")
     refusal = xen.run([*virsh, "start", "managed"], check=False)
     assert refusal.returncode and "vm-iopolicy calibrate vdb" in refusal.stderr
     xen_observe.wait_until_clean(xen)

@@ -62,6 +62,7 @@ def test_apply_says_why_it_changed_nothing(kvm):
     kvm.apply()
     assert kvm.run("apply")[1] == "the policy is already in force\n"
     kvm.host.drive("sdc")
+    kvm.file("host.yaml", "steering: off")
     kvm.boot("web", "io: {weight: 200}", on=("sdc",))
     kvm.apply()
     _, output, errors = kvm.run("apply")
@@ -81,6 +82,7 @@ def test_status_summarises_a_large_host(large):
 
 def test_the_summary_keeps_what_needs_attention(large):
     large.host.drive("sdc")
+    large.file("host.yaml", "steering: off")
     for number in range(5):
         large.boot(f"new{number}", "io: {weight: 200}", on=("sdc",))
     large.policy("db", "io: {weight: 8000}")
@@ -112,6 +114,7 @@ def test_plan_gives_equal_shares_one_line(large):
 
 def test_plan_prints_a_warning_that_many_domains_share_once(kvm):
     kvm.host.drive("sdc")
+    kvm.file("host.yaml", "steering: off")
     for name in SMALL:
         kvm.define(name, "io: {weight: 10}", on=("sdc",))
     output = kvm.run("plan")[1]

@@ -76,7 +76,7 @@ def test_a_weight_on_an_uncalibrated_disk_costs_the_guest_nothing_else(kvm):
     kvm.host.drive("sdc")
     scope = kvm.boot("db", "disks: {vda: {weight: 300}, vdb: {weight: 50}}", on=["sda", "sdc"])
     assert kvm.host.weights(scope) == {"default": 100, "sda": 300}
-    assert kvm.findings("db")["disks.vdb.weight"][0] == "unenforceable"
+    assert kvm.findings("db")["disks.vdb.weight"] == ("pending", "the service has not seen sdc yet")
 
 
 def test_io_weight_says_when_a_disks_weight_has_taken_its_only_physical_disk(kvm):

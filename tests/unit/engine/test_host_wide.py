@@ -51,7 +51,10 @@ def test_removing_the_package_restores_everything(kvm):
 @pytest.mark.parametrize(
     ("entry", "why"),
     [
-        ("{latency: 2ms}", "sdc has no I/O controller; run: vm-iopolicy calibrate sdc"),
+        (
+            "{latency: 2ms, controller: iocost}",
+            "sdc has no I/O controller; run: vm-iopolicy calibrate sdc",
+        ),
         (
             "{latency: 2ms, controller: bfq}",
             "a latency target needs iocost, but host.yaml says controller: bfq",

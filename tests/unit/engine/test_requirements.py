@@ -108,6 +108,7 @@ def test_a_shut_off_guests_weight_is_pending(case):
 def test_a_kernel_without_iocost(case, host):
     case.calibrate()
     (host.root / "sys/fs/cgroup/io.cost.qos").unlink()
+    host.write("sys/fs/cgroup/cgroup.controllers", "io")
     assert isinstance(case.assess(io=WEIGHT)[0].targets[0].knob, qos_targets.Steering)
     case.steering = "off"
     assert case.status(io=WEIGHT).startswith("unenforceable: this kernel has no iocost")

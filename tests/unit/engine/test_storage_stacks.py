@@ -33,6 +33,7 @@ def test_a_strict_member_on_parity_raid_or_a_zvol_is_limited_on_its_own_device(k
 
 def test_only_a_weight_that_the_group_sets_is_a_fault_on_an_uncalibrated_disk(kvm):
     kvm.host.drive("sdc")
+    kvm.file("host.yaml", "steering: off")
     kvm.boot("db", "", "acme", on=["sdc"])
     assert kvm.run("status", "--check")[0] == 0
     kvm.file("groups.d/acme.yaml", "io: {weight: 100}")

@@ -158,10 +158,10 @@ def test_a_rate_with_a_peak_is_left_out(kvm):
     )
 
 
-def test_a_weight_is_left_out_where_a_calibration_would_wake_it(kvm, monkeypatch):
+def test_a_weight_is_left_out_where_it_would_turn_steering_on(kvm, monkeypatch):
     monkeypatch.setattr(cost_models, "load", lambda *_: None)
     define(kvm, "", head=WEIGHT)
-    assert "vm-iopolicy calibrate sda" in outcome(kvm)[1]["io.weight"]
+    assert "the service cap the guests" in outcome(kvm)[1]["io.weight"]
 
 
 def test_a_weight_is_left_out_where_it_would_outlast_another_guests_controller(kvm):

@@ -95,7 +95,7 @@ class HostDisks:
     def lacks_controller(self, beneath: Sequence[Disk], has_obstacle: bool = False) -> bool:
         """Return whether `auto` has only steering for the storage on these physical disks.
 
-        One calibrated disk keeps iocost. A migration adds an uncalibrated LUN to a volume.
+        One calibrated disk is enough to keep iocost, because a migration adds a LUN to a volume.
         """
         if has_obstacle:
             return self.allows_steering and all(self.choice(disk) != "off" for disk in beneath)
@@ -104,10 +104,15 @@ class HostDisks:
     def _are_uncalibrated(self, beneath: Sequence[Disk]) -> bool:
         if not (self.allows_steering and beneath and hierarchy.has_io()):
             return False
-        return all(
-            self.choice(disk) == "auto" and not (disk_knobs.has_iocost() and self._has_model(disk))
+        if any(
+            self.choice(disk) != "auto" or (disk_knobs.has_iocost() and self._has_model(disk))
             for disk in beneath
-        )
+        ):
+            return False
+        from vm_iopolicy.host.block import remote_devices
+
+        # A guest has a migration's LUN to itself, and caps there would only slow it down.
+        return not all(remote_devices.is_migration_export(disk.name) for disk in beneath)
 
     def _has_model(self, disk: Disk) -> bool:
         """A damaged model or a hung disk is reported by the settings that need the model."""

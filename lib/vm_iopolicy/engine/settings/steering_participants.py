@@ -20,7 +20,8 @@ from vm_iopolicy.engine.settings.disk_controllers import (
     SharedStorage,
 )
 from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
-from vm_iopolicy.host import datastores
+from vm_iopolicy.host import datastores, kernel_files
+from vm_iopolicy.host.block.disks import BLOCK
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
 from vm_iopolicy.host.datastores import Datastore, Location
 from vm_iopolicy.policy.runtime import limit_rates
@@ -94,9 +95,13 @@ def steer(
 def of_host(
     policies: PolicySet, groups: list[str], host: HostDisks
 ) -> dict[Datastore, SharedStorage]:
-    """Return the steered datastores that host.yaml names, with these groups' jobs taking part."""
+    """Return the steered datastores that are named or local, with these groups' jobs in them."""
+    devices = kernel_files.entries(BLOCK) if host.steered_ids else ()
+    local = (each for name in devices for each in datastores.of_device(name))
+    steered = [*filter(host.is_steered, host.named_datastores)]
+    steered += [each for each in local if each.id in host.steered_ids]
     found = {}
-    for datastore in filter(host.is_always_steered, host.named_datastores):
+    for datastore in datastores.merged(steered):
         members: list[Participant] = []
         for group in groups if datastore.devices else ():
             io = policies.group(group)
@@ -117,7 +122,7 @@ def of_host(
                         ],
                     )
                 )
-        found[datastore] = _shared(datastore, host, members, False)
+        found[datastore] = _shared(datastore, host, members, not host.is_always_steered(datastore))
     return found
 
 

@@ -8,6 +8,15 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.disks import BLOCK, attribute
 from vm_iopolicy.util import datastore_uris
 
+# The start of the name of each iSCSI target by which a migration's destination exports its volume.
+MIGRATION_TARGET = "iqn.2026-12.invalid.vm-iopolicy"
+
+
+def is_migration_export(name: str) -> bool:
+    session = _iscsi_session(name)
+    file = f"/sys/class/iscsi_session/session{session}/targetname"
+    return bool(session and (kernel_files.read_optional(file) or "").startswith(MIGRATION_TARGET))
+
 
 def servers(name: str) -> list[str]:
     """Return the server's id for each path to the device, sorted. A local device has none."""
@@ -25,13 +34,18 @@ def servers(name: str) -> list[str]:
 
 
 def _iscsi(name: str) -> list[str]:
+    # `address` changes when the target redirects the session, and is gone with the link.
+    session = _iscsi_session(name)
+    file = f"/sys/class/iscsi_connection/connection{session}:0/persistent_address"
+    address = session and kernel_files.read_optional(file)
+    return [datastore_uris.of_server("iscsi", address)] if address else []
+
+
+def _iscsi_session(name: str) -> str | None:
     for part in os.path.realpath(kernel_files.path(f"{BLOCK}/{name}")).split("/"):
         if part.startswith("session") and (number := part.removeprefix("session")).isdigit():
-            # `address` changes when the target redirects the session, and is gone with the link.
-            file = f"/sys/class/iscsi_connection/connection{number}:0/persistent_address"
-            address = kernel_files.read_optional(file)
-            return [datastore_uris.of_server("iscsi", address)] if address else []
-    return []
+            return number
+    return None
 
 
 def _nvme(name: str) -> list[str]:

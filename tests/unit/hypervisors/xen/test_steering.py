@@ -39,6 +39,21 @@ def test_guests_with_and_without_a_policy_are_capped_on_their_own_volumes(dom0):
     assert dom0.leftovers() == []
 
 
+def test_by_default_a_guest_is_capped_only_beside_one_with_a_weight(dom0):
+    dom0.host.raid5()
+    web = dom0.create(Disk(dom0.add_volume("dm-2", "md0")), name="web", domid=8)
+    dom0.apply()
+    assert Ledger(dom0.paths).is_empty()
+    dom0.policy("strict: true\n" + WEIGHT)
+    db = dom0.create(Disk(dom0.add_volume("dm-1", "md0")))
+    dom0.apply()
+    assert caps(dom0)["web"] == (100, [(disks.describe("dm-2").number, web.cgroup())])
+    db.destroy()
+    dom0.apply()
+    dom0.apply()
+    assert Ledger(dom0.paths).is_empty()
+
+
 def test_an_image_on_nfs_is_capped_on_its_loop_device(dom0):
     image = dom0.host.nfs() / "db.img"
     image.touch()
