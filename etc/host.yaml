@@ -4,6 +4,10 @@
 # With manual, edited files wait for `vm-iopolicy apply`.
 #apply: auto
 
+# With auto, the service enforces weights on network storage and uncalibrated disks with caps.
+# With off, it never caps a guest for that.
+#steering: auto
+
 # The CPUs on which `cpus: auto` may place iothreads.
 #io_cpus: 0-3
 
@@ -14,11 +18,11 @@
 #    controller: auto
 
 # Storage that guests compete for, such as an NFS server, an RBD pool or a RAID 5 array.
-# With throttle, the service holds weights there by capping guests while it is congested.
+# It is found without an entry. An entry merges several, or states a latency or a capacity.
 #datastores:
 #  san:
 #    match: [/mnt/vms, "rbd:vms"]
-#    controller: throttle
+#    controller: auto
 #    latency: 30ms
 #    capacity: {iops: 20000}
 

@@ -301,6 +301,10 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 	With manual, edited files take effect only when you run vm-iopolicy apply. Default: auto.
 	Value: auto or manual.
 
+*steering*
+	With off, the service caps no guest to enforce weights, whatever the entries under disks
+	and datastores say. Default: auto. Value: auto or off.
+
 *io\_cpus*
 	The CPUs from which iothreads.cpus: auto chooses. Value: CPUs such as 2-3,8.
 
@@ -311,7 +315,8 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 	The I/O controller that enforces weights. dm-band shares by the number of requests,
 	whatever their size. With throttle, the service caps guests while the disk is congested,
 	which needs no calibration. off never changes the disk's scheduler or controller. Default:
-	auto. Value: auto, iocost, bfq, dm-band, throttle or off.
+	auto, which is iocost on a calibrated disk, and else throttle. Value: auto, iocost, bfq,
+	dm-band, throttle or off.
 
 *disks.PATH.latency*
 	The time that nine in ten requests may spend in the disk. To keep to it, the requests of
@@ -355,8 +360,9 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 
 *datastores.NAME.controller*
 	What enforces weights. With throttle, the service caps guests while the datastore is
-	congested, which works on any storage and needs no calibration. Default: auto. Value:
-	auto, iocost, throttle or off.
+	congested, which works on any storage and needs no calibration. Default: auto, which is
+	iocost where that works and the disks are calibrated, and otherwise throttle. Value: auto,
+	iocost, throttle or off.
 
 *datastores.NAME.latency*
 	The latency above which the datastore is congested. Hosts that share it should state the

@@ -149,9 +149,9 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 ## Sharing a disk
 
-Weights need a calibrated local disk, or *controller: throttle* in _host.yaml_. With
-that, the service caps guests while their storage is congested, which also works
-on NFS, network disks and parity RAID. See _/usr/share/doc/vm-iopolicy/datastores.md_.
+On a calibrated local disk, the kernel enforces weights. On any other storage, the
+service caps guests while that storage is congested, unless _host.yaml_ says
+*steering: off*. See _/usr/share/doc/vm-iopolicy/datastores.md_.
 
 *calibrate* _DISK_ [*--seconds* _N_] [*--size* _SIZE_] [*--online*] [*--no-trial*]
 	Measure each physical disk beneath _DISK_ with *fio*(1), and save its model, so
