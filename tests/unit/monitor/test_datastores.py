@@ -120,7 +120,7 @@ def test_a_cap_in_io_max_is_not_taken_for_a_limit_on_the_guests_other_disk(host)
 
 
 def test_datastores_that_are_not_steered_are_measured_too(host):
-    host.kvm.file("host.yaml", "")
+    host.kvm.file("host.yaml", "steering: off")
     for name, storage in (("a", "nfs"), ("b", "nfs"), ("c", "raid")):
         host.boot(name, "io: {weight: 100}", [storage])
     host.demands["a", "vda"] = 250
@@ -190,7 +190,7 @@ def test_plan_divides_each_steered_datastore_and_explains_the_others(kvm):
     kvm.file(
         "host.yaml",
         f"datastores:\n san: {{match: [{disk}], controller: throttle, capacity: {{iops: 1020}}}}"
-        "\n typo: {match: ['rbd:vsm']}",
+        "\n typo: {match: ['rbd:vsm']}\n filer: {match: ['nfs://filer'], controller: off}",
     )
     boot(kvm, "a", "io: {weight: 400}", block(disk) + image(folder / "a", "b"))
     boot(kvm, "b", "io: {minimum: {iops: 500}}", block(disk))
@@ -200,7 +200,7 @@ def test_plan_divides_each_steered_datastore_and_explains_the_others(kvm):
     assert (san["controller"], nfs["controller"], report["shares"]) == ("throttle", None, [])
     assert report["unmatched"] == ["host.yaml: datastores.typo: no guest's disk is on rbd:vsm"]
     lines = kvm.run("plan")[1].splitlines()
-    assert "weights have no effect on datastore nfs://filer" in lines
+    assert "weights have no effect on datastore filer" in lines
     assert "shares of datastore san, when all are busy" in lines
 
 

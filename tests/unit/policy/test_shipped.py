@@ -162,7 +162,15 @@ def test_the_installed_configuration_changes_nothing(site, checkout):
     assert (site.load().host, site.resolve("README")) == ({}, None)
     text = (site.config / "host.yaml").read_text()
     site.write("host.yaml", re.sub(r"^#(?! [A-Z])", "", text, flags=re.MULTILINE))
-    assert set(site.load().host) == {"apply", "io_cpus", "disks", "datastores", "xen", "migration"}
+    assert set(site.load().host) == {
+        "apply",
+        "steering",
+        "io_cpus",
+        "disks",
+        "datastores",
+        "xen",
+        "migration",
+    }
 
 
 def test_the_examples_are_valid(site, checkout):

@@ -112,7 +112,7 @@ def test_a_stop_on_dead_storage_leaves_the_throttle_for_the_next_run(host, stop,
     host.run(0 if is_killed else 1)
     stop(is_killed)
     assert (host.throttle("low"), host.has_traces()) == (OUT_OF_REACH, True)
-    host.kvm.file("host.yaml", "{}")
+    host.kvm.file("host.yaml", "steering: off")
     host.kvm.apply()
     host.restart_service()
     host.run(5)

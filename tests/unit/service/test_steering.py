@@ -132,7 +132,7 @@ def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host):
     contend(host)
     host.has_libvirtd = False
     host.kvm.run("service", "--ended")
-    host.kvm.file("host.yaml", "{}")
+    host.kvm.file("host.yaml", "steering: off")
     host.kvm.apply()
     host.restart_service()
     host.run(3)
@@ -146,7 +146,7 @@ def test_a_cap_that_could_not_be_removed_is_removed_by_the_next_run(host):
 @pytest.mark.parametrize("policy", [None, "io: {weight: 100}"])
 def test_a_guest_arrives_without_its_cap(host, phase, policy):
     contend(host, policy, iotune=OWN_LIMIT)
-    host.kvm.file("host.yaml", "{}")
+    host.kvm.file("host.yaml", "steering: off")
     host.kvm.capsys.readouterr()
     assert host.kvm.hook("low", phase) == 0
     xml = host.kvm.capsys.readouterr().out
@@ -256,7 +256,7 @@ def test_an_error_in_a_cycle_ends_the_caps(host, monkeypatch):
 
 
 def test_without_a_steered_datastore_nothing_is_steered_or_reported(host):
-    host.kvm.file("host.yaml", "{}")
+    host.kvm.file("host.yaml", "steering: off")
     host.boot("a", "io: {weight: 400}")
     host.run(3)
     assert not (
@@ -287,7 +287,7 @@ def test_a_guest_is_followed_while_its_first_cap_waits_to_be_written(host):
     throttles, uuid = host.governor._steering._qemu, host.domain("low").UUIDString()
     guest = throttles._guests[uuid]
     guest.wanted = Request({"vda": ThrottleCap({"iops": 7})})
-    host.kvm.file("host.yaml", "{}")
+    host.kvm.file("host.yaml", "steering: off")
     host.kvm.apply()
     throttles.follow({})
     guest.carry_out(connection.Connection(), host.kvm.paths, host.governor.events)

@@ -57,7 +57,8 @@ def test_the_commands_adopt_and_free_other_guests_without_the_service(site):
     assert site.host.traces() == []
 
 
-def test_a_disk_without_a_model_has_no_weights_and_adopts_no_other_guest(site):
+def test_a_disk_without_a_model_or_steering_has_no_weights_and_adopts_no_other_guest(site):
+    site.file("host.yaml", "steering: off")
     site.host.drive("sdb")
     volume = site.add_volume("dm-1", "sdb")
     plain = site.create(Disk(volume), name="plain", domid=1)
