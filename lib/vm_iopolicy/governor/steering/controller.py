@@ -14,6 +14,7 @@ from vm_iopolicy.governor.steering.congestion_threshold import Threshold
 from vm_iopolicy.governor.steering.controller_types import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
+from vm_iopolicy.governor.steering.least_throughput import LeastThroughput
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
 from vm_iopolicy.governor.steering.shares import Shares
 from vm_iopolicy.host.cgroup.io_max import LOWEST_LIMIT
@@ -80,6 +81,7 @@ class Controller:
         if self._now - self._decided_at > LONGEST_PAUSE:
             self._latency_level = LatencyLevel()
         self._budget = Budget()
+        self._least_throughput = LeastThroughput()
         self._least_iops = self._too_slow_for = 0.0
         self._exceeded: set[str] = set()
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
@@ -99,6 +101,8 @@ class Controller:
         shares = Shares(period, demands, self._budget.noise)
         budget = max(regained, self._budget.follow(period, waiting))
         fair = math.inf if is_lone else shares.level_for(budget)
+        short = {name for name, part in shares.at(fair).items() if period.used[name] < part}
+        fair = max(fair, self._least_throughput.level(period, demands, short - set(self._caps)))
         for_latency = self._level_for_latency(period, shares, is_lone)
         allowed = shares.at(min(fair, for_latency))
         # The noise is that of the budget, and does not affect the level for the latency.
