@@ -100,7 +100,9 @@ class LatencyLevel:
             self._best = max(self._best, recent)
             is_own_queue = period.delay and not before and rate >= BEST * self._best
             search.follow(period, before)
-            is_needless = not period.delay and search.level > 2 * present
+            # A period in which the storage paused has a low rate, and may have no delay yet.
+            needed = present * max(rates[-RECENT:]) / period.delivered
+            is_needless = not period.delay and search.level > 2 * needed
             if is_needless or (is_lone and is_own_queue and search.age >= AGREEING):
                 self._search = None
                 self._rates.clear()
