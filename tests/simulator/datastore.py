@@ -47,7 +47,7 @@ class StallingBucket(TokenBucket):
 def like_the_lab(guests, path="nfs", seed=1, device="bucket", **options):
     """Return a simulation whose counts are as noisy as those of real guests in the lab."""
     for guest in guests:
-        guest.batch = 1 if guest.pace else guest.depth // 2
+        guest.batch = 1 if guest.pace else max(1, guest.depth // 2)
 
     def slow_device(clock):
         if device == "bucket":
@@ -106,6 +106,7 @@ class Guest:
         self.host = host  # None is a machine that nobody manages.
         self.policy = policy
         self.batch = 1  # It sends more only when it can send this many.
+        self.think = 0  # The seconds that it needs before each request.
         self.cap = self.throttle = None
         self.history = []  # Its requests in each second.
         self.in_flight = self.completed = 0
@@ -156,6 +157,8 @@ class Simulation:
             if guest.pace:
                 guest.next_at = max(self.clock.now, guest.next_at + 1 / guest.pace)
                 self.clock.after(guest.next_at - self.clock.now, lambda: self._arrive(guest))
+            elif guest.think:
+                self.clock.after(guest.think, lambda: self._arrive(guest))
             else:
                 self._arrive(guest)
 

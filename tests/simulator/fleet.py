@@ -10,13 +10,14 @@ IOPS_EACH = 20  # The server's speed for each guest.
 
 
 class Result(NamedTuple):
-    """All figures but the last are percentages."""
+    """The first four figures are percentages."""
 
     throughput: float
     worst_host: float  # How far its rate is from its share, of that share.
     worst_guest: float
     swing: float  # The standard deviation of the total in each second, for the worst host.
     writes: float  # Of caps, for each host and second.
+    latency_swing: float  # The standard deviation of the latency in each second, in seconds.
 
 
 def fleet(seed, hosts=16, guests=500):
@@ -56,4 +57,5 @@ def measure(simulation, seconds):
         100 * max(error([guest]) for guest in busy),
         100 * max(map(swing, hosts)),
         (simulation.writes - writes) / seconds / len(hosts),
+        pstdev(simulation.latencies[-seconds:]),
     )

@@ -7,8 +7,10 @@ from statistics import median
 import pytest
 
 from tests.devices.models import KIB, MIB, Device
+from tests.simulator import two_hosts as lab
 from tests.simulator.datastore import Guest, Simulation, TokenBucket, like_the_lab
 from tests.simulator.fleet import fleet, measure
+from vm_iopolicy.governor.steering.cap_sum import corrected
 from vm_iopolicy.governor.steering.controller import Controller
 from vm_iopolicy.governor.steering.controller_types import (
     UNLIMITED,
@@ -123,6 +125,41 @@ def test_an_uneven_latency_is_not_taken_for_a_queue(seed):
 def test_a_guest_that_asks_for_little_wastes_nothing(path):
     guests = [Guest(400, pace=10), Guest(200), Guest(100)]
     assert Simulation(guests, path=path).run(20).rates(30) == pytest.approx([10, 60, 30], abs=3)
+
+
+def beside_deep_queues(depth, device, **options):
+    return Simulation([Guest(400, depth), Guest(200, 16), Guest(100, 16)], device, **options)
+
+
+def far_bucket(clock):
+    """One request at a time gets only a third of its rate."""
+    return TokenBucket(clock, 54, base=0.055)
+
+
+@PATHS
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_a_guest_with_one_request_in_flight_gains_and_wastes_nothing(path, seed):
+    simulation = beside_deep_queues(1, far_bucket, path=path, seed=seed)
+    simulation.guests[1].batch = simulation.guests[2].batch = 8
+    light, *others = simulation.run(30).rates(30)
+    assert light + sum(others) >= 0.95 * 54
+    assert light >= 3 * 54 / 33
+    assert_shares(others, [2, 1])
+
+
+@pytest.mark.parametrize("device", ["ssd", "spindle"])
+@pytest.mark.parametrize("depth", [1, 2, 4])
+def test_few_requests_in_flight_do_not_idle_storage_that_needs_a_queue(device, depth):
+    unmanaged = beside_deep_queues(depth, device, steered=False).run(2).rates(10)
+    rates = beside_deep_queues(depth, device).run(15).rates(20)
+    assert sum(rates) >= 0.9 * sum(unmanaged)
+    assert rates[0] > unmanaged[0]
+
+
+def test_faster_storage_is_noticed_beside_a_guest_with_one_request_in_flight():
+    simulation = beside_deep_queues(1, far_bucket).run(40)
+    simulation.device.slowdown = 0.5
+    assert sum(simulation.run(60).rates(30)) >= 0.9 * 108
 
 
 @PATHS
@@ -255,11 +292,59 @@ def test_a_latency_is_missed_only_beyond_what_the_weights_allow(path, minimum, i
         assert simulation.run(2).reports[0].misses_latency_target == is_missed
 
 
-def test_a_small_fleet_settles():
-    result = measure(fleet(1, hosts=4, guests=40).run(60), 30)
+@pytest.mark.parametrize("seed", [1, 21, 22, 23])
+def test_a_small_fleet_settles(seed):
+    simulation = fleet(seed, hosts=4, guests=40).run(60)
+    result = measure(simulation, 30)
     assert result.throughput >= 95
     assert result.worst_host <= 10
     assert result.swing <= 10
+    result = measure(simulation.run(30), 40)
+    assert result.throughput >= 99
+    assert result.swing <= 3
+    assert result.latency_swing <= 0.025
+
+
+@pytest.mark.parametrize("device", ["bucket", "spindle"])
+def test_two_hosts_share_slow_storage_though_the_counts_are_noisy(device):
+    results = [lab.measure(lab.in_the_lab(seed, device)) for seed in range(21, 26)]
+    for errors in ([each.error for each in results], [each.migrated_error for each in results]):
+        assert median(errors) <= 5
+        assert max(errors) <= 8
+
+
+@pytest.mark.parametrize("seed", [21, 22])
+def test_a_stated_latency_wastes_little_when_the_weights_allow_only_a_short_delay(seed):
+    guests = [Guest(weight, 32) for weight in (40, 20, 10)]
+    simulation = Simulation(guests, lambda c: TokenBucket(c, 300), seed=seed, stated_latency=0.03)
+    assert sum(simulation.run(10).rates(80)) >= 0.92 * 300
+
+
+def test_noisy_counts_seldom_cost_a_lone_guest_anything():
+    def kept(seed):
+        steered, unmanaged = (
+            like_the_lab([Guest(depth=16)], seed=seed, steered=each, stated_latency=0.1)
+            for each in (True, False)
+        )
+        return steered.rates(90)[0] / unmanaged.rates(90)[0]
+
+    assert median(map(kept, range(21, 28))) >= 0.98
+
+
+def test_the_level_outlasts_a_short_pause_of_the_storage():
+    simulation = two_hosts().run(60)
+    simulation.guests[2].depth = 0
+    assert not simulation.run(4).guests[2].cap
+    simulation.guests[2].depth = 8
+    assert simulation.run(6).guests[2].cap.iops < 25
+
+
+def test_few_caps_are_written_to_correct_their_sum():
+    caps = dict.fromkeys("abcdefghij", 100)
+    found = corrected(caps, dict.fromkeys(caps, 98))
+    assert sum(found.values()) == pytest.approx(980, abs=2)
+    assert sum(cap != 100 for cap in found.values()) <= 4
+    assert corrected(found, dict.fromkeys(caps, 98)) == found
 
 
 def test_caps_are_finite_and_within_limits_whatever_is_observed():
