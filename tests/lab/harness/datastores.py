@@ -10,7 +10,8 @@ BUCKET = "bucket"
 MODELLED = "spindle"
 # With a faster device, the emulated CPU would be the bottleneck of three nested guests.
 IOPS = 60
-SLOWDOWN = 4
+# The volumes are small, so the modelled spindle has short seeks and does 600 IOPS at full speed.
+SLOWDOWN = 10
 
 NUMBERS = (1, 2, 3)
 EXPORT = "/srv/store"
