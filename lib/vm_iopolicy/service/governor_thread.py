@@ -38,6 +38,8 @@ class GovernorThread:
         """`on_change` is called when a host job joins or leaves, and when `steered_ids` changes."""
         self.steered_ids: set[str] = set()
         self.groups: list[str] = []
+        # The ledger keeps the entries of a guest whose policy is refused or has to wait.
+        self.allows_steering = True
         self.events = OwnEvents()
         self._paths = paths
         self._on_change = on_change
@@ -48,6 +50,7 @@ class GovernorThread:
         self._steering: Steering | None = None
         self._warned: set[str] = set()
         self._ledger_stamp: tuple[int, int] | None = (0, 0)
+        self._allowed_steering = True  # At the last refresh.
         self._last_report: dict[str, Any] | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -120,10 +123,13 @@ class GovernorThread:
             self._on_change()
 
     def _refresh(self) -> bool:
-        """Read the QoS targets again if the ledger has changed, and return whether it has."""
-        if (stamp := ledger_file.stamp(self._paths)) == self._ledger_stamp:
+        """Read the QoS targets again if they may have changed, and return True if so."""
+        stamp, allows_steering = ledger_file.stamp(self._paths), self.allows_steering
+        if (stamp, allows_steering) == (self._ledger_stamp, self._allowed_steering):
             return False
         self._targets = cycle.QosTargets.of(ledger.Ledger(self._paths))
+        if not allows_steering:
+            self._targets = self._targets._replace(datastores=())
         if not self._steering and (self._targets.datastores or capped_domains.uuids()):
             from vm_iopolicy.service.steering.steering import Steering
 
@@ -133,7 +139,7 @@ class GovernorThread:
         if (steered_ids := {each.id for each in self._targets.datastores}) != self.steered_ids:
             self.steered_ids = steered_ids
             self._on_change()
-        self._ledger_stamp, self._last_report = stamp, None
+        self._ledger_stamp, self._allowed_steering, self._last_report = stamp, allows_steering, None
         return True
 
     def _is_current(self) -> bool:

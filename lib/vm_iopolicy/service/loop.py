@@ -196,6 +196,7 @@ class Service:
 
     def _repair_host(self, policies: store.PolicySet) -> None:
         self._governor.groups = list(policies.compiled["groups"])
+        self._governor.allows_steering = policies.host.get("steering") != "off"
         try:
             # During a pause, only set up again what a reboot has removed.
             if not (pause.current(self._paths) and domain_files.HOST in Ledger(self._paths).claims):
