@@ -46,6 +46,7 @@ class HostDisks:
         self._models: dict[Disk, dict[str, int] | None] = {}
         self._named: dict[Disk, HostDisk] = {}
         self.unmatched: list[str] = []
+        self._as_written = settings
         self._settings = settings = settings.copy()
         entries = settings.get("disks", {})
         beneath = {path: disks.locate(os.path.join("/dev", path)).disks for path in entries}
@@ -84,6 +85,14 @@ class HostDisks:
     def says_throttle(self, datastore: Datastore) -> bool:
         chosen = self.datastore_settings(datastore).get("controller")
         return self.allows_steering and chosen == THROTTLE
+
+    def is_steered_by_request(self, datastore: Datastore) -> bool:
+        """Like `says_throttle`, but a latency target on an uncalibrated disk does not count."""
+        from vm_iopolicy.engine.settings.host_datastores import HostDatastores
+
+        if not self.says_throttle(datastore):
+            return False
+        return HostDatastores(self._as_written).settings(datastore).get("controller") == THROTTLE
 
     def suits_steering(self, datastore: Datastore) -> bool:
         """Return whether `auto` steers it once something there needs weights."""

@@ -39,7 +39,7 @@ def capacity_of(datastore: Datastore, host: HostDisks) -> float | None:
     if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
         return stated
     # An estimate must not refuse a start on a host whose administrator has not asked for steering.
-    if not host.says_throttle(datastore):
+    if not host.is_steered_by_request(datastore):
         return None
     if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
         return cost_models.small_requests(model)
