@@ -28,6 +28,7 @@ class ReasonCode(Enum):
     NEEDS_NEW_BACKEND = auto()  # A Xen disk keeps its backend until xl creates the domain again.
     NEXT_CYCLE = auto()  # The service begins to steer the guest within seconds.
     NOT_SET = auto()  # The policy does not have the setting, and a default is in force.
+    OUTWEIGHED = auto()  # The I/O class is set, but the guest is steered for the sake of others.
 
 
 class Finding(NamedTuple):
@@ -67,10 +68,12 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
 def unmet(findings: Iterable[Finding]) -> list[Finding]:
     """Return the findings that a strict policy does not accept."""
+    # Whether a guest starts must not depend on the weights of its neighbours.
+    accepted = (ReasonCode.NEXT_CYCLE, ReasonCode.OUTWEIGHED)
     return [
         finding
         for finding in findings
-        if finding.state in (PENDING, UNENFORCEABLE) and finding.code != ReasonCode.NEXT_CYCLE
+        if finding.state in (PENDING, UNENFORCEABLE) and finding.code not in accepted
     ]
 
 

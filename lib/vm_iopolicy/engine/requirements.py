@@ -61,7 +61,7 @@ def assess(
     if policy.settings.get("io", {}).keys() & {"io_class", "priority"}:
         from vm_iopolicy.engine.settings import io_class
 
-        settings += io_class.assess(guest, policy, host)
+        settings += io_class.assess(storage, policy)
     for disk in guest.disks:
         disk_settings = policy.disk(disk.name, disk.removable)
         local = disks.locate(disk.data.path) if disk.data.path else None

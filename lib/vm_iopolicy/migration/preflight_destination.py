@@ -7,7 +7,7 @@ import os
 import socket
 from typing import Any
 
-from vm_iopolicy.engine.findings import UNENFORCEABLE
+from vm_iopolicy.engine.findings import UNENFORCEABLE, unmet
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
@@ -64,13 +64,10 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
         expected = driver.expected_findings(guest, policy, device) if policy and device else []
         # The disks do not exist yet, and `device` does not tell their size.
         expected = [finding for finding in expected if not finding.key.endswith(".per_gib")]
-        unenforceable = [
-            finding.describe() for finding in expected if finding.state == UNENFORCEABLE
-        ]
-        if policy and policy.settings.get("strict"):
-            reasons += [f"the policy is strict, and {problem}" for problem in unenforceable]
-        else:
-            found["warnings"] = unenforceable
+        unenforceable = [finding for finding in expected if finding.state == UNENFORCEABLE]
+        blocking = unmet(unenforceable) if policy and policy.settings.get("strict") else []
+        reasons += [f"the policy is strict, and {finding.describe()}" for finding in blocking]
+        found["warnings"] = [each.describe() for each in unenforceable if each not in blocking]
     with reasons.collecting_errors():
         remote = driver.network_disks(guest) if policy and guest.state != OFF else []
         if policy and (device or remote):

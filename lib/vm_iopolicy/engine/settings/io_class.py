@@ -14,6 +14,7 @@ from vm_iopolicy.engine.findings import (
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
 from vm_iopolicy.engine.settings.guest_images import physical_disks
+from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host import ioprio
 from vm_iopolicy.host.block import deadline_aging, disk_knobs
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 ORDINARY = "best-effort"
 
 
-def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
-    io = policy.settings["io"]
+def assess(storage: GuestStorage, policy: Policy) -> list[Requirement]:
+    guest, host, io = storage.guest, storage.host, policy.settings["io"]
     io_class = io.get("io_class", ORDINARY)
     if not ioprio.supported():
         why = f"there is no support for I/O classes on {ioprio.ARCHITECTURE}"
@@ -58,6 +59,8 @@ def assess(guest: Guest, policy: Policy, host: HostDisks) -> list[Requirement]:
         setting = setting.with_state(UNENFORCEABLE, "; ".join(obstacles))
     elif setting.state == ENFORCED and is_ranked:
         setting = _unless_cached(setting, guest)
+        if setting.state == ENFORCED:
+            setting = _unless_steered(setting, storage)
 
     settings = [setting] if "io_class" in io else []
     if "priority" in io:
@@ -77,6 +80,18 @@ def _unless_cached(setting: Requirement, guest: Guest) -> Requirement:
     if cached and guest.running:
         why = f"the guest's writes are cached by the host; {AT_NEXT_START}"
         return setting.with_state(PENDING, why, ReasonCode.NEEDS_RESTART)
+    return setting
+
+
+def _unless_steered(setting: Requirement, storage: GuestStorage) -> Requirement:
+    """The class stays set, because it still ranks the guests while none of them has a cap."""
+    shared, steered_ids = storage.steered().shared, storage.host.steered_ids
+    if names := [each.name for each in shared if each.steered and each.steered.id in steered_ids]:
+        why = (
+            f"it is set, but weights rank the guests on {', '.join(names)} during congestion;"
+            " give this guest an io.weight"
+        )
+        return setting.with_state(UNENFORCEABLE, why, ReasonCode.OUTWEIGHED)
     return setting
 
 
