@@ -90,9 +90,23 @@ def _steered(chosen: list[Datastore], host: HostDisks, ledger: Ledger) -> dict[s
     for each in chosen:
         entry, report = entries.get(each.id), reports.get(each.id)
         why = report["trouble"] if report else trouble if entry else None
+        if entry and report and not why:
+            why = _guests_not_steered(entry, report)
         capacity = round(capacities[each.id] or 0) or None
         found[each.id] = DatastoreView(each, THROTTLE, capacity, entry, report, why)
     return found
+
+
+def _guests_not_steered(
+    entry: steered_datastores.SteeredDatastore, report: steered_datastores.DatastoreReport
+) -> str | None:
+    """A guest without a policy has no setting of its own that could report this."""
+    causes = [
+        f"{each['name']} is not being steered: {seen['trouble']}"
+        for each in entry.participants
+        if (seen := report["participants"].get(each["key"])) and seen["trouble"]
+    ]
+    return "; ".join(causes) or None
 
 
 def read_counters(shown: Iterable[DatastoreView]) -> datastore_counters.Reading:

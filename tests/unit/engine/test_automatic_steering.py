@@ -18,6 +18,8 @@ from tests.unit.engine.test_steering import (
 from vm_iopolicy.actions import package_removal
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.host.block import cost_models, disk_knobs, remote_devices
+from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
+from vm_iopolicy.policy import store
 from vm_iopolicy.service import loop
 
 kvm = kvm_host.kvm
@@ -103,6 +105,51 @@ def test_the_service_looks_at_every_guest_when_steering_begins_or_ends(kvm, monk
     assert sweeps == [None] * 3
 
 
+@pytest.mark.parametrize(
+    ("before", "edits", "is_steered"),
+    [
+        ("{}", ["steering: off"], False),
+        ("{}", ["steering: off", "{}"], True),
+        ("{}", ["steering: off", "steering: ["], False),
+        ("apply: manual", ["apply: manual\nsteering: off"], True),
+    ],
+)
+def test_the_service_obeys_steering_off_whatever_the_ledger_has(
+    kvm, sdc, before, edits, is_steered
+):
+    kvm.file("host.yaml", before)
+    define(kvm, "db", WEIGHT, volume(kvm, "db"))
+    kvm.apply()
+    assert kvm.start("db") is None
+    service = loop.Service(kvm.paths)
+    for text in (before, *edits):
+        kvm.file("host.yaml", text)
+        service._repair_host(store.load(kvm.paths))
+        service._governor.run_cycle()
+    assert participants(kvm) == {"sdc": {"db": 400}}
+    assert bool(service._governor._steering) == is_steered
+
+
+def test_a_busy_neighbour_joins_and_leaves_without_waiting(kvm, sdc, monkeypatch):
+    boot(kvm, "web", None, volume(kvm, "web"))
+    boot(kvm, "db", WEIGHT, volume(kvm, "db"))
+    jobs = {"web": "has a job running"}
+    monkeypatch.setattr(DomainHandle, "why_busy", lambda domain: jobs.get(domain.name))
+    assert kvm.apply() == ""
+    assert participants(kvm) == {"sdc": {"db": 400, "web": 100}}
+    kvm.stop("db")
+    kvm.apply()
+    assert kvm.qos_targets(qos_targets.Steering) == {}
+
+
+def test_status_names_a_neighbour_that_cannot_be_capped(kvm):
+    boot(kvm, "db", WEIGHT, NBD)
+    boot(kvm, "web", None, NBD)
+    kvm.apply()
+    report(kvm, {"trouble": "the domain has a job running"})
+    assert "web is not being steered: the domain has a job running" in kvm.run("status")[1]
+
+
 def test_a_model_moves_running_guests_to_iocost_and_its_removal_moves_them_back(kvm, sdc):
     boot(kvm, "db", WEIGHT, volume(kvm, "db"))
     boot(kvm, "web", None, volume(kvm, "web"))
@@ -161,6 +208,17 @@ def test_a_learnt_capacity_refuses_no_start(kvm):
     assert entries(kvm)[0].minimums == {"a": 600, "b": 600}
 
 
+@pytest.mark.parametrize(
+    ("entry", "starts"), [("{latency: 5ms}", True), ("{controller: throttle}", False)]
+)
+def test_a_latency_target_does_not_let_a_learnt_capacity_refuse_a_start(kvm, sdc, entry, starts):
+    kvm.disks(sdc=entry)
+    boot(kvm, "a", "io: {minimum: {iops: 600}}", volume(kvm, "a"))
+    report(kvm, capacity=1000)
+    define(kvm, "b", "io: {minimum: {iops: 600}}", volume(kvm, "b"))
+    assert (kvm.start("b") is None) == starts
+
+
 def test_a_strict_member_with_only_a_limit_starts_before_the_service(kvm, sdc):
     kvm.disks(sdc="{latency: 5ms}")
     kvm.file("groups.d/acme.yaml", "io: {limit: {iops: 700}}")
@@ -181,6 +239,15 @@ def test_a_groups_limit_has_network_storage_steered(kvm):
 def test_a_steered_weight_replaces_the_guests_class(kvm, sdc):
     boot(kvm, "db", "io: {weight: 400, class: realtime}", volume(kvm, "db"))
     assert kvm.findings("db")["io.class"][0] == "not-applicable"
+
+
+def test_a_class_is_unenforceable_beside_a_weight_but_a_strict_guest_starts(kvm, sdc):
+    boot(kvm, "db", WEIGHT, volume(kvm, "db"))
+    boot(kvm, "web", "strict: true\nio: {class: realtime}", volume(kvm, "web"))
+    state, reason = kvm.findings("web")["io.class"]
+    assert (state, reason.endswith("give this guest an io.weight")) == ("unenforceable", True)
+    kvm.stop("db")
+    assert kvm.findings("web")["io.class"][0] == "enforced"
 
 
 def test_removing_the_package_leaves_nothing(kvm, sdc):
