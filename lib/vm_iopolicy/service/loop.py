@@ -16,6 +16,7 @@ from functools import partial
 from vm_iopolicy.actions import override_expiry
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host import log
 from vm_iopolicy.host.block import cost_models
 from vm_iopolicy.hypervisors.base import Domain
@@ -196,7 +197,7 @@ class Service:
 
     def _repair_host(self, policies: store.PolicySet) -> None:
         self._governor.groups = list(policies.compiled["groups"])
-        self._governor.allows_steering = policies.host.get("steering") != "off"
+        self._governor.allows_steering = disk_controllers.allows_steering(policies.host)
         try:
             # During a pause, only set up again what a reboot has removed.
             if not (pause.current(self._paths) and domain_files.HOST in Ledger(self._paths).claims):

@@ -89,9 +89,7 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
 def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
     """Return the names of the physical disks that `auto` steers only for want of a model."""
     host = disk_controllers.HostDisks(files.host, paths)
-    steered = {
-        disk for each in filter(host.says_throttle, host.named_datastores) for disk in each.disks
-    }
+    steered = host.disks_always_steered()
     return frozenset(
         disk.name
         for disk in (disks.physical() if disk_knobs.has_iocost() else ())

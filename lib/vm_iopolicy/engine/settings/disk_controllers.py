@@ -13,7 +13,7 @@ from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.cgroup import hierarchy, io_weight
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Target
-from vm_iopolicy.util.light_typing import TYPE_CHECKING, NamedTuple
+from vm_iopolicy.util.light_typing import TYPE_CHECKING, Final, Literal, NamedTuple
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -23,6 +23,14 @@ if TYPE_CHECKING:
 
 IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
 IN_MEMORY = ("tmpfs", "ramfs")  # Guests on these filesystems compete for no storage.
+
+# When the service steers a datastore.
+WhenSteered = Literal["by-request", "for-latency", "when-needed", "never"]
+BY_REQUEST: Final = "by-request"  # Always, because host.yaml says `controller: throttle`.
+FOR_LATENCY: Final = "for-latency"  # Always, because only steering can keep its latency target.
+WHEN_NEEDED: Final = "when-needed"  # While a running guest has a setting that needs it.
+NEVER: Final = "never"
+ALWAYS = (BY_REQUEST, FOR_LATENCY)
 
 
 class Control(NamedTuple):
@@ -41,13 +49,12 @@ class HostDisks:
     ) -> None:
         """`steered_ids` are the datastores that are steered for the sake of some guest."""
         self._paths = paths
-        self.allows_steering = settings.get("steering", "auto") != "off"
+        self.allows_steering = allows_steering(settings)
         self.steered_ids = steered_ids if self.allows_steering else ()
         self._models: dict[Disk, dict[str, int] | None] = {}
         self._named: dict[Disk, HostDisk] = {}
         self.unmatched: list[str] = []
-        self._as_written = settings
-        self._settings = settings = settings.copy()
+        self._settings = settings
         entries = settings.get("disks", {})
         beneath = {path: disks.locate(os.path.join("/dev", path)).disks for path in entries}
         for path, entry in entries.items():
@@ -55,14 +62,16 @@ class HostDisks:
                 self.unmatched.append(path)
             for disk in beneath[path]:
                 self._named[disk] = {**self._named.get(disk, {}), **entry}
-        # Only steering can keep the latency target of an uncalibrated disk.
-        for path, entry in entries.items():
-            if "latency" in entry and self._are_uncalibrated(beneath[path]):
-                settings["disks"] = {**settings["disks"], path: {**entry, "controller": "throttle"}}
-                for disk in beneath[path]:
-                    self._named[disk]["controller"] = "throttle"
+        # The entries of `disks` that have their disks steered. No other controller keeps the
+        # latency target of an uncalibrated disk.
+        self._steered_paths = [
+            path
+            for path, entry in entries.items()
+            if entry.get("controller") == THROTTLE
+            or ("latency" in entry and self.lacks_controller(beneath[path]))
+        ]
         # Without such entries, a hook looks for datastores only if its guest may be steered.
-        self.has_datastore_entries = bool(settings.get("datastores")) or names_throttle(settings)
+        self.has_datastore_entries = bool(settings.get("datastores") or self._steered_paths)
         self.named_datastores: tuple[Datastore, ...] = ()
         if self.has_datastore_entries:
             self._find_datastores(settings)
@@ -71,35 +80,23 @@ class HostDisks:
     def datastores(self) -> HostDatastores:
         from vm_iopolicy.engine.settings.host_datastores import HostDatastores
 
-        return HostDatastores(self._settings, self.steered_ids)
+        return HostDatastores(self._settings, self.steered_ids, self._steered_paths)
+
+    def when_steered(self, datastore: Datastore) -> WhenSteered:
+        """Choose between steering and the controllers of the datastore's physical disks."""
+        entry = self.datastore_settings(datastore)
+        chosen = entry.get("controller", "auto")
+        if chosen == THROTTLE and self.allows_steering:
+            return BY_REQUEST
+        if chosen != "auto" or datastore.kind in IN_MEMORY:
+            return NEVER
+        if self.lacks_controller(datastore.disks, bool(datastore.obstacle)):
+            return FOR_LATENCY if "latency" in entry else WHEN_NEEDED
+        return NEVER
 
     def is_steered(self, datastore: Datastore) -> bool:
         """Return whether the service holds the weights on it, for host.yaml or for some guest."""
-        return datastore.id in self.steered_ids or self.is_always_steered(datastore)
-
-    def is_always_steered(self, datastore: Datastore) -> bool:
-        """Return whether host.yaml has it steered, whatever its guests' policies are."""
-        has_target = "latency" in self.datastore_settings(datastore)
-        return self.says_throttle(datastore) or (has_target and self.suits_steering(datastore))
-
-    def says_throttle(self, datastore: Datastore) -> bool:
-        chosen = self.datastore_settings(datastore).get("controller")
-        return self.allows_steering and chosen == THROTTLE
-
-    def is_steered_by_request(self, datastore: Datastore) -> bool:
-        """Like `says_throttle`, but a latency target on an uncalibrated disk does not count."""
-        from vm_iopolicy.engine.settings.host_datastores import HostDatastores
-
-        if not self.says_throttle(datastore):
-            return False
-        return HostDatastores(self._as_written).settings(datastore).get("controller") == THROTTLE
-
-    def suits_steering(self, datastore: Datastore) -> bool:
-        """Return whether `auto` steers it once something there needs weights."""
-        is_auto = self.datastore_settings(datastore).get("controller", "auto") == "auto"
-        if not is_auto or datastore.kind in IN_MEMORY:
-            return False
-        return self.lacks_controller(datastore.disks, bool(datastore.obstacle))
+        return datastore.id in self.steered_ids or self.when_steered(datastore) in ALWAYS
 
     def lacks_controller(self, beneath: Sequence[Disk], has_obstacle: bool = False) -> bool:
         """Return whether `auto` has only steering for the storage on these physical disks.
@@ -108,9 +105,6 @@ class HostDisks:
         """
         if has_obstacle:
             return self.allows_steering and all(self.choice(disk) != "off" for disk in beneath)
-        return self._are_uncalibrated(beneath)
-
-    def _are_uncalibrated(self, beneath: Sequence[Disk]) -> bool:
         if not (self.allows_steering and beneath and hierarchy.has_io()):
             return False
         if any(
@@ -142,12 +136,11 @@ class HostDisks:
         for name in settings.get("datastores", {}):
             for source in (name,) if ":" in name else (f"/dev/{name}", f"/dev/mapper/{name}"):
                 named += [each for each in found.locate(source).datastores if each.name == name]
-        for path, entry in settings.get("disks", {}).items():
-            if entry.get("controller") == THROTTLE:
-                named += found.locate(os.path.join("/dev", path)).datastores
+        for path in self._steered_paths:
+            named += found.locate(os.path.join("/dev", path)).datastores
         self.named_datastores = datastores.merged(named)
         for datastore in self.named_datastores:
-            if self.is_always_steered(datastore) or datastore.obstacle:
+            if self.when_steered(datastore) in ALWAYS or datastore.obstacle:
                 continue
             own = found.settings(datastore)
             for disk in datastore.disks:
@@ -168,12 +161,18 @@ class HostDisks:
             self._models[disk] = stated or cost_models.load(self._paths, disk)
         return self._models[disk]
 
+    def disks_always_steered(self) -> set[Disk]:
+        always = (each for each in self.named_datastores if self.when_steered(each) in ALWAYS)
+        return {disk for each in always for disk in each.disks}
+
     def latencies(self) -> dict[Disk, int]:
         """Return the latency targets of the disks that are not steered."""
+        steered = self.disks_always_steered()
         return {
             disk: entry["latency"]
             for disk, entry in self._named.items()
             if "latency" in entry and self.choice(disk) != THROTTLE
+            if not (disk in steered and self.lacks_controller([disk]))
         }
 
     def on_bfq(self, cgroup: str | None) -> list[Disk]:
@@ -241,6 +240,10 @@ def iocost(
         Target(qos_targets.AdaptiveRate.of(disk), settings._asdict()),
         Target(disk_knobs.CostControl.of(disk), qos_line),
     ]
+
+
+def allows_steering(settings: HostSettings) -> bool:
+    return settings.get("steering") != "off"
 
 
 def names_throttle(settings: HostSettings) -> bool:

@@ -21,7 +21,13 @@ NAMED = "datastore:"
 class HostDatastores:
     """Finds datastores as host.yaml names and merges them. It does not notice later mounts."""
 
-    def __init__(self, settings: HostSettings, steered_ids: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        settings: HostSettings,
+        steered_ids: Collection[str] = (),
+        steered_paths: Collection[str] = (),
+    ) -> None:
+        """`steered_paths` are entries of `disks` that are steered even without `throttle`."""
         self._steered_ids = steered_ids
         self._entries = settings.get("datastores", {})
         self._matches = {
@@ -32,7 +38,7 @@ class HostDatastores:
         self._throttled_disks = {
             disk: entry
             for path, entry in settings.get("disks", {}).items()
-            if entry.get("controller") == "throttle"
+            if entry.get("controller") == "throttle" or path in steered_paths
             for disk in _disks_of(os.path.join("/dev", path))
         }
         self._of_throttled = {d: datastores.of_device(d.name) for d in self._throttled_disks}
@@ -57,12 +63,13 @@ class HostDatastores:
         return datastores.merged(map(self._named, found))
 
     def settings(self, datastore: Datastore) -> HostDatastore:
-        """Return its entry in `datastores`, over what `disks` says for a disk with `throttle`."""
+        """Return its entry in `datastores`, over what `disks` says for a steered disk."""
         found: HostDatastore = {}
         for disk, entry in self._throttled_disks.items():
             # One LUN stands for its whole server, so that all guests there are treated alike.
             if any(_covers(each, datastore) for each in self._of_throttled[disk]):
-                found["controller"] = "throttle"
+                if entry.get("controller") == "throttle":
+                    found["controller"] = "throttle"
                 if "latency" in entry:
                     found["latency"] = entry["latency"]
         if datastore.id.startswith(NAMED):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, HostDisks
+from vm_iopolicy.engine.settings.disk_controllers import BFQ, BY_REQUEST, HostDisks
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
@@ -39,7 +39,7 @@ def capacity_of(datastore: Datastore, host: HostDisks) -> float | None:
     if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
         return stated
     # An estimate must not refuse a start on a host whose administrator has not asked for steering.
-    if not host.is_steered_by_request(datastore):
+    if host.when_steered(datastore) != BY_REQUEST:
         return None
     if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
         return cost_models.small_requests(model)

@@ -14,6 +14,9 @@ from vm_iopolicy.engine.qos.steered_datastores import (
 )
 from vm_iopolicy.engine.settings import host_datastores
 from vm_iopolicy.engine.settings.disk_controllers import (
+    ALWAYS,
+    BY_REQUEST,
+    NEVER,
     THROTTLE,
     Control,
     HostDisks,
@@ -58,10 +61,11 @@ def steer(
     }
 
     def is_steered(image: Image, datastore: Datastore) -> bool:
-        if host.says_throttle(datastore):
+        when = host.when_steered(datastore)
+        if when == BY_REQUEST:
             return True
         is_wanted = datastore.id in needed or host.is_steered(datastore)
-        return is_wanted and image in by_auto and host.suits_steering(datastore)
+        return is_wanted and image in by_auto and when != NEVER
 
     steered = {at: [each for each in found[at].datastores if is_steered(at, each)] for at in found}
     caps = {image: find_cap(image, found[image].device) for image in found if steered[image]}
@@ -80,7 +84,7 @@ def steer(
                 listed.append(disk)
         members = [_participant(guest, policy, listed)] if guest.running and listed else []
         is_active = datastore.id in needed or (
-            host.says_throttle(datastore) and _has_weight_or_limit(policy)
+            host.when_steered(datastore) == BY_REQUEST and _has_weight_or_limit(policy)
         )
         shared[datastore.id] = _shared(datastore, host, members, not is_active)
 
@@ -122,7 +126,8 @@ def of_host(
                         ],
                     )
                 )
-        found[datastore] = _shared(datastore, host, members, not host.is_always_steered(datastore))
+        is_passive = host.when_steered(datastore) not in ALWAYS
+        found[datastore] = _shared(datastore, host, members, is_passive)
     return found
 
 
