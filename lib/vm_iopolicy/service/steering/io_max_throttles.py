@@ -1,19 +1,46 @@
-"""Counts a guest's I/O in its cgroup's io.stat, and computes its caps as fields of io.max."""
+"""Counts a guest's I/O in its cgroup's io.stat, and computes its caps as fields of io.max.
+
+The kernel does not deliver a low cap on requests exactly. It rounds the cap to a step, each write
+costs about one request, and a full queue of reads holds up the writes. So the requests that a busy
+place really got are compared with its cap, and the difference is added to its next cap.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from typing import NamedTuple
 
 from vm_iopolicy.governor.dither import Dither
-from vm_iopolicy.governor.divider import NEARLY
 from vm_iopolicy.governor.steering.controller_types import UNLIMITED, Rate
 from vm_iopolicy.host import datastore_counters, kernel_files
 from vm_iopolicy.host.block.io_counters import AMOUNTS, Counts, Reading
 from vm_iopolicy.host.cgroup import adjustments, hierarchy, io_max
+from vm_iopolicy.service.steering.rate_sums import total_of
 from vm_iopolicy.service.steering.throttle_types import Flow, Place
 
 KEYS = {"riops": "read_iops", "wiops": "write_iops"}
 KEYS |= {"rbps": "read_bandwidth", "wbps": "write_bandwidth"}
+# A place is busy if it uses this much of its cap, apart from the one request that a write costs.
+BUSY = 0.7
+# A place can be ahead of its cap or behind it by one of the kernel's steps, and by this much of the
+# cap. Any further shortfall is taken to be requests that the guest did not want.
+MOST_OWED = 0.1
+# A few requests say little about the mix of reads and writes, and a wrong mix makes the next cap
+# wrong. So the earlier mix counts for as much as this many requests.
+EARLIER_MIX = 50
+
+
+class _Cap(NamedTuple):
+    """The cap on requests of one place, per second."""
+
+    exact: float  # For each direction.
+    written: int
+    read_part: float
+    owed: float  # The requests of both directions by which it is behind the exact cap.
+
+    @property
+    def total(self) -> float:
+        """What the exact cap allows in both directions together."""
+        return self.exact / max(self.read_part, 1 - self.read_part)
 
 
 class IoMaxThrottles:
@@ -21,11 +48,11 @@ class IoMaxThrottles:
 
     def __init__(self) -> None:
         self.fields: dict[adjustments.Place, dict[str, int]] = {}
-        self._dithers: dict[int, Dither] = defaultdict(Dither)  # By the kernel's step.
         self._steps: dict[str, int] = {}  # By device.
-        # For each capped place, the IOPS that each direction is to get, and the rounded IOPS.
-        self._iops: dict[Place, tuple[float, int]] = {}
-        self._used: dict[Place, float] = {}  # In the busier direction, if that filled its cap.
+        self._caps: dict[Place, _Cap] = {}
+        # What has been seen since the caps were set.
+        self._read_parts: dict[Place, float] = {}
+        self._owed: dict[Place, float] = {}  # To the busy places.
 
     def reading(self, place: Place) -> Reading | None:
         cgroup, device = place
@@ -41,17 +68,23 @@ class IoMaxThrottles:
         return None if has_controller else "its cgroup has no io controller"
 
     def flows(self, used: dict[Place, Counts]) -> dict[Flow, Rate]:
-        """A place that fills a rounded cap is shown with what it would use under the exact cap."""
+        """What a busy place is still owed counts as used, so it is seen to fill its exact cap.
+
+        That amount is bounded. A shortfall that the next caps do not make up for therefore shows.
+        """
         found = {}
         for place, counts in used.items():
-            most, scale = max(counts.get("reads", 0), counts.get("writes", 0)), 1.0
-            if place in self._iops and most >= NEARLY * min(self._iops[place]):
-                self._used[place], scale = most, self._iops[place][0] / most
-            for direction in ("read", "write"):
-                found[Flow(place[0], (place[1],), direction)] = Rate(
-                    scale * counts.get(f"{direction}s", 0),
-                    scale * counts.get(f"{direction}_bytes", 0),
-                )
+            total, reads = total_of(counts).iops, counts.get("reads", 0)
+            read_part, shown = reads / total if total else 0.5, total
+            if (cap := self._caps.get(place)) and total:
+                read_part = (reads + EARLIER_MIX * cap.read_part) / (total + EARLIER_MIX)
+                if max(reads, total - reads) + 1 >= BUSY * min(cap.exact, cap.written):
+                    self._owed[place] = _owed_after(cap, total, self._steps[place[1]])
+                    shown += self._owed[place] - cap.owed
+            self._read_parts[place] = read_part
+            for direction, part in (("read", read_part), ("write", 1 - read_part)):
+                size = counts.get(f"{direction}_bytes", 0) * (shown / total if total else 1)
+                found[Flow(place[0], (place[1],), direction)] = Rate(part * shown, size)
         return found
 
     def limit(self, flow: Flow) -> Rate:
@@ -71,26 +104,34 @@ class IoMaxThrottles:
             device: self._steps.get(device) or io_max.iops_step(device)
             for device in {device for _, device in exact}
         }
-        rounded: dict[Place, int] = {}
+        earlier, self._caps = self._caps, {}
+        for place, cap in exact.items():
+            owed = self._owed.get(place, earlier[place].owed if place in earlier else 0)
+            self._caps[place] = _Cap(cap, 0, self._read_parts.get(place, 0.5), owed)
         for step in set(self._steps.values()):
-            rounded |= self._round(
-                {place: cap for place, cap in exact.items() if self._steps[place[1]] == step}, step
-            )
-        self._iops = {place: (cap, rounded[place]) for place, cap in exact.items()}
-        self._used, self.fields = {}, {}
+            self._round(step)
+        self._read_parts, self._owed, self.fields = {}, {}, {}
         for flow, cap in caps.items():
             fields = self.fields.setdefault((_file(flow.owner), flow.names[0]), {})
-            fields[f"{flow.direction[0]}iops"] = max(io_max.LOWEST_LIMIT, rounded[flow.places[0]])
+            fields[f"{flow.direction[0]}iops"] = self._caps[flow.places[0]].written
             fields[f"{flow.direction[0]}bps"] = max(io_max.LOWEST_LIMIT, round(cap.bps))
 
-    def _round(self, caps: dict[Place, float], step: int) -> dict[Place, int]:
-        dither, names = self._dithers[step], {place: str(place) for place in caps}
-        busy = caps.keys() & self._used.keys()
-        for place in busy:
-            dither.make_up(names[place], self._iops[place][1] - self._used[place])
-        by_name = {names[place]: cap for place, cap in caps.items()}
-        rounded = dither.round(by_name, {names[place] for place in busy}, step)
-        return {place: rounded[name] for place, name in names.items()}
+    def _round(self, step: int) -> None:
+        """Choose the values to write on the devices that have this step."""
+        caps = {place: cap for place, cap in self._caps.items() if self._steps[place[1]] == step}
+        due = {
+            str(place): max(io_max.LOWEST_LIMIT, cap.exact * (1 + cap.owed / cap.total))
+            for place, cap in caps.items()
+        }
+        # What is owed includes the errors of earlier rounding, so the dither must not keep them.
+        rounded = Dither().round(due, set(map(str, self._owed)), step)
+        self._caps |= {at: cap._replace(written=rounded[str(at)]) for at, cap in caps.items()}
+
+
+def _owed_after(cap: _Cap, used: float, step: int) -> float:
+    """An amount that is beyond the bound of a new cap can only shrink."""
+    bound = cap.total * (step / cap.exact + MOST_OWED)
+    return max(min(cap.owed, -bound), min(max(cap.owed, bound), cap.owed + cap.total - used))
 
 
 def _file(cgroup: str) -> str:
