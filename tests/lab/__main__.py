@@ -13,6 +13,7 @@ from tests.lab.benchmarks import (
     kvm_tuning,
     migration_speed,
     modelled_disks,
+    stacks,
     steering,
     storage_qos,
     xen_overhead,
@@ -117,6 +118,16 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
     rig.close()
 
 
+def compare_stacks(lab: Lab, options: argparse.Namespace) -> None:
+    """Compare iocost with steering on LUKS, a thin pool and other stacks that mislead iocost."""
+    host = lab.kept_host(False) if options.kept else lab.host()
+    if not host.installed():
+        host.install()
+    rig = Rig([host] * 3)
+    stacks.bench(rig, options.only or list(stacks.STACKS), ["iocost", "throttle"], options.runs)
+    rig.close()
+
+
 def tuning(lab: Lab, options: argparse.Namespace) -> None:
     """Measure the published KVM tuning, one setting at a time."""
     if options.here:
@@ -196,13 +207,14 @@ def _parser() -> argparse.ArgumentParser:
     actions = {"image": build_image, "shell": shell, "demo": run_demo, "up": up}
     actions |= {"ssh": ssh, "install": install, "down": down, "bench": bench}
     actions |= {"qos": qos, "devices": devices, "datastores": datastores, "tuning": tuning}
+    actions |= {"stacks": compare_stacks}
     for name, action in actions.items():
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
         command.add_argument(
             "--release", type=int, choices=bootstrap.SUITES, default=argparse.SUPPRESS
         )
-        if action not in (run_demo, devices, tuning):
+        if action not in (run_demo, devices, tuning, compare_stacks):
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
         if action in (up, ssh, install, down, bench):
             command.add_argument(
@@ -210,9 +222,9 @@ def _parser() -> argparse.ArgumentParser:
             )
         if action in (ssh, install):
             command.add_argument("--host", type=int, choices=NUMBERS, help="one host of a cluster")
-        if action in (qos, tuning, datastores):
+        if action in (qos, tuning, datastores, compare_stacks):
             command.add_argument("--kept", action="store_true", help="on the host from `up`")
-        if action in (qos, devices, datastores):
+        if action in (qos, devices, datastores, compare_stacks):
             command.add_argument("--runs", type=int, default=3)
         if action is qos:
             command.add_argument("--only", action="append", choices=storage_qos.SECTIONS)
@@ -225,6 +237,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--device", action="append", choices=(BUCKET, MODELLED))
             command.add_argument("--only", action="append", choices=steering.CASES)
             command.add_argument("--two-hosts", action="store_true", help="on one NFS server")
+        elif action is compare_stacks:
+            command.add_argument("--only", action="append", choices=stacks.STACKS)
         elif action is tuning:
             command.add_argument("--here", metavar="VG", help="on this machine's own libvirt")
         elif action in (shell, up):

@@ -29,6 +29,7 @@ class ReasonCode(Enum):
     NEXT_CYCLE = auto()  # The service begins to steer the guest within seconds.
     NOT_SET = auto()  # The policy does not have the setting, and a default is in force.
     OUTWEIGHED = auto()  # The I/O class is set, but the guest is steered for the sake of others.
+    CALIBRATED = auto()  # The weight does not hold now, although its disks are calibrated.
 
 
 class Finding(NamedTuple):
@@ -68,8 +69,9 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
 def unmet(findings: Iterable[Finding]) -> list[Finding]:
     """Return the findings that a strict policy does not accept."""
-    # Whether a guest starts must not depend on the weights of its neighbours.
-    accepted = (ReasonCode.NEXT_CYCLE, ReasonCode.OUTWEIGHED)
+    # Whether a guest starts must not depend on the weights of its neighbours. A weight on a
+    # calibrated disk has never refused a start, and an upgrade must not change that.
+    accepted = (ReasonCode.NEXT_CYCLE, ReasonCode.OUTWEIGHED, ReasonCode.CALIBRATED)
     return [
         finding
         for finding in findings

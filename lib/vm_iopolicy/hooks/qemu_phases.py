@@ -121,9 +121,12 @@ def _checked_revision(admission: Admission, definition: Definition, use: str) ->
 def _host_requirements(
     admission: Admission, definition: Definition, guest: Guest
 ) -> list[Requirement]:
-    # The service, and not the hook, adds a guest to the steering that its neighbours need.
-    host = HostDisks(admission.policies.host if admission.policy else {}, admission.paths)
-    return requirements_on_host(definition, guest, admission.policy, host)
+    # The service, and not the hook, adds a guest without a weight to its neighbours' steering. One
+    # with a weight would meanwhile turn iocost on for a calibrated disk that is being steered.
+    policy, paths = admission.policy, admission.paths
+    steered = ledger.steered_ids(paths, guest.uuid) if policy and policy.is_weighted else ()
+    host = HostDisks(admission.policies.host if policy else {}, paths, steered)
+    return requirements_on_host(definition, guest, policy, host)
 
 
 def _apply(

@@ -37,6 +37,8 @@ class Datastore(NamedTuple):
     obstacle: str | None = None  # Why iocost cannot share it.
     caveat: str | None = None  # Why iocost shares it only in part.
     aliases: tuple[str, ...] = ()  # The ids that its server's other names and addresses would give.
+    # Whether one kernel thread writes for all guests. iocost cannot weigh those writes.
+    has_one_writer: bool = False
 
 
 class Location(NamedTuple):
@@ -79,6 +81,7 @@ def merged(found: Iterable[Datastore]) -> tuple[Datastore, ...]:
             obstacle=first.obstacle or each.obstacle,
             caveat=first.caveat or each.caveat,
             aliases=tuple(dict.fromkeys(first.aliases + each.aliases)),
+            has_one_writer=first.has_one_writer or each.has_one_writer,
         )
     return tuple(by_id.values())
 
@@ -171,10 +174,14 @@ def of_device(name: str, is_shared: bool = True) -> tuple[Datastore, ...]:
         storage.obstacle or obstacle or next(filter(None, (d.obstacle for d in beneath)), None)
     )
     caveat = caveat or next(filter(None, (each.caveat for each in beneath)), None)
+    has_one_writer = kind in (CRYPT, THIN_POOL) or any(each.has_one_writer for each in beneath)
     # A layer on an array or a server competes with everything else on that array or server.
     if kind == MD or (kind and all(each.kind == DISK for each in beneath)):
-        return (own._replace(id=f"{kind}:{identity}", kind=kind, obstacle=obstacle, caveat=caveat),)
-    return tuple(each._replace(obstacle=obstacle, caveat=caveat) for each in beneath)
+        beneath = (own._replace(id=f"{kind}:{identity}", kind=kind),)
+    return tuple(
+        each._replace(obstacle=obstacle, caveat=caveat, has_one_writer=has_one_writer)
+        for each in beneath
+    )
 
 
 def _layer(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.actions.reconcile import reconcile
 from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
-from vm_iopolicy.engine.ledger import Ledger
+from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.inventory import Inventory
@@ -41,7 +41,7 @@ def overbooking(
     """Return why the guest's minimum does not fit on this device or for these network disks."""
     copied = [GuestDisk("", device, "block", removable=False, direct=True)] if device else []
     guest = Guest(name, "", [*copied, *remote])
-    host = disk_controllers.HostDisks(store.load(paths).host, paths)
+    host = disk_controllers.HostDisks(store.load(paths).host, paths, steered_ids(paths))
     storage = GuestStorage(guest, policy, host, lambda image, _: guest_images.Cap())
     settings = minimums.assess(storage, policy)
     return Ledger(paths).overbooking(requirements.targets_of(settings))

@@ -80,9 +80,9 @@ def test_every_local_layout(fresh_host, figures):
     with host.unthrottled():
         host.run(BUILD, timeout=900)
     real = [["realpath", *(f"/srv/{name}-{each}" for each in LAYOUTS)] for name in WEIGHTS]
-    guests = start(
-        host, {n: host.run(c).stdout.split() for n, c in zip(WEIGHTS, real, strict=True)}
-    )
+    sources = {n: host.run(c).stdout.split() for n, c in zip(WEIGHTS, real, strict=True)}
+    # Because of the thin LVs, `auto` would steer the whole disk.
+    guests = start(host, sources, HOST_WITH_MODEL + "    controller: iocost\n")
     found = {
         layout: heavy_share(host, guests, f"vd{letter}")
         for layout, letter in zip(LAYOUTS, "abcdef", strict=True)

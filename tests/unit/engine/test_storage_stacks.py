@@ -4,10 +4,12 @@ import pytest
 
 from tests.fakes import kvm_host
 from tests.fakes.kvm_host import ACME
-from tests.unit.engine.test_steering import WEIGHT, block, boot, image
+from tests.unit.engine.test_automatic_steering import participants
+from tests.unit.engine.test_steering import WEIGHT, block, boot, define, entries, image, report
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.qos import governor_status
 from vm_iopolicy.governor.cycle import Cycle, QosTargets
+from vm_iopolicy.host.block import cost_models, disk_knobs, disks
 from vm_iopolicy.host.cgroup import hierarchy, io_max
 
 kvm = kvm_host.kvm
@@ -63,9 +65,88 @@ def test_a_limit_holds_for_a_partition_beside_volumes_on_a_disk_that_splits_requ
     assert kvm.host.io_max(ACME) == {"sda": HELD}
 
 
-def test_a_weight_says_that_one_thread_writes_for_all_guests_on_luks(kvm):
-    volume = kvm.host.logical_volume("vg-db", kvm.host.luks("vault", "sda"))
-    boot(kvm, "db", "strict: true\n" + WEIGHT, block(volume))
+def on_luks(kvm, device="sda"):
+    return block(kvm.host.logical_volume("vg-db", kvm.host.luks("vault", device)))
+
+
+def on_thin_pool(kvm, *members):
+    parts = [
+        kvm.host.mapped(f"vg-p_{n}", members or ["sda"], f"LVM-{n}") for n in ("tmeta", "tdata")
+    ]
+    return block(kvm.host.logical_volume("vg-db", kvm.host.mapped("vg-p-tpool", parts, "LVM-p")))
+
+
+def plain(kvm, name="web", device="sda"):
+    return block(kvm.host.logical_volume(f"vg-{name}", device))
+
+
+def has_iocost(kvm):
+    return disk_knobs.iocost_is_on(disks.describe("sda"))
+
+
+@pytest.mark.parametrize("stack", [on_luks, on_thin_pool])
+def test_a_calibrated_disk_is_steered_as_a_whole_while_a_weight_needs_that(kvm, stack):
+    boot(kvm, "web", "io: {weight: 200}", plain(kvm))
+    boot(kvm, "bare", None, plain(kvm, "bare"))
+    boot(kvm, "db", WEIGHT, stack(kvm))
+    kvm.apply()
+    report(kvm)
+    assert participants(kvm) == {"sda": {"db": 400, "web": 200, "bare": 100}}
+    for name in ("db", "web"):
+        assert kvm.findings(name) == {"io.weight": ("enforced", "throttle on sda")}
+    plan = kvm.report("plan")
+    assert (plan["shares"], plan["datastore_shares"][0]["controller"]) == ([], "throttle")
+    assert not has_iocost(kvm)
+    kvm.stop("db")
+    kvm.apply()
+    assert kvm.findings("web") == {"io.weight": ("enforced", "iocost on sda")}
+    assert has_iocost(kvm) and not participants(kvm)
+
+
+def test_an_array_beneath_luks_is_steered_with_its_plain_volumes(kvm):
+    kvm.host.virtual("md1", ["sda"], {"md/level": "raid1", "md/uuid": "mirror"})
+    boot(kvm, "db", WEIGHT, on_luks(kvm, "md1"))
+    boot(kvm, "web", "io: {weight: 200}", plain(kvm, device="md1"))
+    assert participants(kvm) == {"md1": {"db": 400, "web": 200}}
+    assert not has_iocost(kvm)
+
+
+def test_a_pool_on_two_disks_keeps_iocost(kvm):
+    cost_models.save(kvm.paths, kvm.host.drive("sdc"), kvm_host.MODEL)
+    boot(kvm, "db", WEIGHT, on_thin_pool(kvm, "sda", "sdc"))
+    assert "one thread" in kvm.findings("db")["io.weight"][1]
+    assert has_iocost(kvm) and not participants(kvm)
+
+
+def test_the_same_minimums_fit_after_a_disk_has_left_iocost(kvm):
+    most = int(0.9 * cost_models.small_requests(kvm_host.MODEL))
+    kvm.file("host.yaml", "steering: off")
+    boot(kvm, "db", f"io: {{minimum: {{iops: {most - 10}}}}}", on_luks(kvm))
+    boot(kvm, "web", "io: {minimum: {iops: 5}}", plain(kvm))
+    kvm.file("host.yaml", "{}")
+    kvm.apply()
+    report(kvm, capacity=10)
+    boot(kvm, "fits", "strict: true\nio: {minimum: {iops: 5}}", plain(kvm, "fits"))
+    assert entries(kvm)[0].minimums == {"db": most - 10, "web": 5, "fits": 5}
+    define(kvm, "more", "io: {minimum: {iops: 5}}", plain(kvm, "more"))
+    assert kvm.start("more") is not None
+
+
+def test_a_strict_weight_on_a_calibrated_disk_starts_before_the_service(kvm):
+    define(kvm, "db", "strict: true\n" + WEIGHT, on_luks(kvm))
+    kvm.apply()
+    kvm.host.stop_service()
+    assert kvm.start("db") is None
+    assert kvm.findings("db")["io.weight"][0] == "unenforceable"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["steering: off", "disks: {SDA: {controller: iocost}}", "disks: {SDA: {latency: 5ms}}"],
+)
+def test_a_weight_that_stays_on_iocost_says_that_one_thread_writes_for_all(kvm, settings):
+    kvm.file("host.yaml", settings.replace("SDA", kvm.host.node("sda")))
+    boot(kvm, "db", "strict: true\n" + WEIGHT, on_luks(kvm))
     state, reason = kvm.findings("db")["io.weight"]
     assert state == "enforced" and reason.startswith("iocost on sda; ") and "vault" in reason
     kvm.disks(sda="{controller: bfq}")

@@ -23,12 +23,15 @@ if TYPE_CHECKING:
 
 IOCOST, BFQ, BAND, THROTTLE = "iocost", "bfq", "dm-band", "throttle"
 IN_MEMORY = ("tmpfs", "ramfs")  # Guests on these filesystems compete for no storage.
+WHOLE_DEVICES = ("disk", "md")  # The kinds of datastore that include every volume on a device.
 
 # When the service steers a datastore.
-WhenSteered = Literal["by-request", "for-latency", "when-needed", "never"]
+WhenSteered = Literal["by-request", "for-latency", "when-needed", "instead-of-iocost", "never"]
 BY_REQUEST: Final = "by-request"  # Always, because host.yaml says `controller: throttle`.
 FOR_LATENCY: Final = "for-latency"  # Always, because only steering can keep its latency target.
 WHEN_NEEDED: Final = "when-needed"  # While a running guest has a setting that needs it.
+# It has iocost, except while a running guest with a weight writes through LUKS or a thin pool.
+INSTEAD_OF_IOCOST: Final = "instead-of-iocost"
 NEVER: Final = "never"
 ALWAYS = (BY_REQUEST, FOR_LATENCY)
 
@@ -92,7 +95,9 @@ class HostDisks:
             return NEVER
         if self.lacks_controller(datastore.disks, bool(datastore.obstacle)):
             return FOR_LATENCY if "latency" in entry else WHEN_NEEDED
-        return NEVER
+        # Steering a pool on several disks would leave iocost on for the plain volumes beside it.
+        is_whole = datastore.kind in WHOLE_DEVICES and not datastore.obstacle
+        return INSTEAD_OF_IOCOST if is_whole and self.may_leave_iocost(datastore.disks) else NEVER
 
     def is_steered(self, datastore: Datastore) -> bool:
         """Return whether the service holds the weights on it, for host.yaml or for some guest."""
@@ -116,6 +121,15 @@ class HostDisks:
 
         # A guest has a migration's LUN to itself, and caps there would only slow it down.
         return not all(remote_devices.is_migration_export(disk.name) for disk in beneath)
+
+    def may_leave_iocost(self, beneath: Sequence[Disk]) -> bool:
+        """Return whether these disks are calibrated, and nothing in host.yaml needs iocost."""
+        return bool(self.allows_steering and beneath and disk_knobs.has_iocost()) and all(
+            self.choice(disk) == "auto"
+            and "latency" not in self._named.get(disk, {})
+            and self._has_model(disk)
+            for disk in beneath
+        )
 
     def _has_model(self, disk: Disk) -> bool:
         """A damaged model or a hung disk is reported by the settings that need the model."""

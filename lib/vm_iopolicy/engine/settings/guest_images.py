@@ -57,6 +57,21 @@ class Image(NamedTuple):
         beneath = self.storage.disks if self.storage else ()
         return host.lacks_controller(beneath, bool(self.obstacle))
 
+    def may_leave_iocost(self, host: HostDisks, has_weight: bool) -> bool:
+        """Return whether it may be steered on a calibrated disk. This finds no datastore.
+
+        That is for its own weight on LUKS or a thin pool, or for that of a neighbour.
+        """
+        if self.obstacle or not (self.storage and self.storage.device):
+            return False
+        beneath, ids = self.storage.disks, host.steered_ids
+        has_cause = (
+            any(each.startswith("md:") for each in ids)
+            or (ids and any(f"disk:{disks.cached_identity(disk)}" in ids for disk in beneath))
+            or (has_weight and disks.is_encrypted_or_thin(self.storage.device.name))
+        )
+        return bool(has_cause) and host.may_leave_iocost(beneath)
+
 
 def images_of(guest_disks: Sequence[GuestDisk]) -> list[Image]:
     return [

@@ -7,9 +7,16 @@ import json
 import os
 from collections.abc import Sequence
 
+from vm_iopolicy.engine.findings import ReasonCode
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.qos import governor_status
-from vm_iopolicy.engine.settings.disk_controllers import THROTTLE, Control, HostDisks, SharedStorage
+from vm_iopolicy.engine.settings.disk_controllers import (
+    INSTEAD_OF_IOCOST,
+    THROTTLE,
+    Control,
+    HostDisks,
+    SharedStorage,
+)
 from vm_iopolicy.engine.settings.guest_images import Cap, CapFinder, Image, images_of
 from vm_iopolicy.host.block import disk_knobs
 from vm_iopolicy.host.block.disks import Disk
@@ -34,6 +41,7 @@ class Beneath(NamedTuple):
     # What only backing images are on. Many guests may read one image, so weights apply there where
     # they can, but nothing is reserved there, and nothing there makes a setting unenforceable.
     backing: Sequence[SharedStorage] = ()
+    code: ReasonCode = ReasonCode.OTHER  # That of the obstacles.
 
     @property
     def disks(self) -> list[Disk]:
@@ -72,18 +80,20 @@ class GuestStorage:
     def images(self) -> list[Image]:
         """Finding them can read the images' headers, which most policies do not need."""
         found = images_of(self.guest.disks)
-        if not self.host.has_datastore_entries and not any(
-            (self.host.steered_ids or self._needs_steering(image))
-            and image.lacks_controller(self.host)
-            for image in found
-            if not image.depth
-        ):
+        tops = (image for image in found if not image.depth)
+        if not self.host.has_datastore_entries and not any(map(self._may_be_steered, tops)):
             return found
         from vm_iopolicy.engine.settings import steering_participants
 
         return steering_participants.steer(
             found, self.guest, self._policy, self.host, self._find_cap, self._needs_steering
         )
+
+    def _may_be_steered(self, image: Image) -> bool:
+        is_needed = self._needs_steering(image)
+        if (self.host.steered_ids or is_needed) and image.lacks_controller(self.host):
+            return True
+        return image.may_leave_iocost(self.host, is_needed)
 
     def _needs_steering(self, image: Image) -> bool:
         """Return whether the policy has a setting that needs steering if no controller works."""
@@ -120,14 +130,18 @@ class GuestStorage:
                 else:
                     backing[each.reservations.key] = each._replace(control=control)
             caveats += [f"reads from {image.title} are not weighted: {why}" for why in causes[:1]]
-        is_steered = any(each.steered for each in (shared | backing).values())
-        if is_steered and not governor_status.is_governed():
+        steered = [each.steered for each in (shared | backing).values() if each.steered]
+        if steered and not governor_status.is_governed():
             obstacles.append(NOT_STEERED)
         obstacles += filter(None, remedies[:1])
         if self.guest.process and not self.guest.scope:
             obstacles.append(NO_SCOPE)
         obstacles, caveats = [*dict.fromkeys(obstacles)], [*dict.fromkeys(caveats)]
-        return Beneath([*shared.values()], obstacles, caveats, [*backing.values()])
+        has_left_iocost = obstacles == [NOT_STEERED] and all(
+            self.host.when_steered(each) == INSTEAD_OF_IOCOST for each in steered
+        )
+        code = ReasonCode.CALIBRATED if has_left_iocost else ReasonCode.OTHER
+        return Beneath([*shared.values()], obstacles, caveats, [*backing.values()], code)
 
     def _control_for_backing(self, shared: SharedStorage) -> Control:
         """Do not turn iocost on unasked, which would end the I/O classes of the disk's guests."""

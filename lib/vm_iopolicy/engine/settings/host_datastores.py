@@ -130,7 +130,11 @@ def as_its_disk(found: Datastore) -> Datastore | None:
     if not is_layer or len(found.disks) != 1 or found.id.startswith(NAMED):
         return None
     beneath = datastores.of_device(found.disks[0].name)
-    return beneath[0]._replace(obstacle=found.obstacle, caveat=found.caveat) if beneath else None
+    if not beneath:
+        return None
+    return beneath[0]._replace(
+        obstacle=found.obstacle, caveat=found.caveat, has_one_writer=found.has_one_writer
+    )
 
 
 def _disks_of(path: str) -> tuple[disks.Disk, ...]:

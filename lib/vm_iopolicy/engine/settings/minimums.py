@@ -5,7 +5,12 @@ from __future__ import annotations
 from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, UNENFORCEABLE
 from vm_iopolicy.engine.qos import governor_status, qos_targets
 from vm_iopolicy.engine.qos.qos_targets import ReservationValue
-from vm_iopolicy.engine.settings.disk_controllers import BFQ, BY_REQUEST, HostDisks
+from vm_iopolicy.engine.settings.disk_controllers import (
+    BFQ,
+    BY_REQUEST,
+    INSTEAD_OF_IOCOST,
+    HostDisks,
+)
 from vm_iopolicy.engine.settings.guest_storage import NOT_STEERED, GuestStorage
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.host.block import cost_models
@@ -38,8 +43,13 @@ def capacity_of(datastore: Datastore, host: HostDisks) -> float | None:
 
     if stated := host.datastore_settings(datastore).get("capacity", {}).get("iops"):
         return stated
+    when = host.when_steered(datastore)
+    if when == INSTEAD_OF_IOCOST:
+        # The same minimums fit as under iocost, which reserves each on every disk.
+        models = filter(None, map(host.model, datastore.disks))
+        return min(map(cost_models.small_requests, models))
     # An estimate must not refuse a start on a host whose administrator has not asked for steering.
-    if host.when_steered(datastore) != BY_REQUEST:
+    if when != BY_REQUEST:
         return None
     if len(datastore.disks) == 1 and (model := host.model(datastore.disks[0])):
         return cost_models.small_requests(model)

@@ -16,6 +16,7 @@ from vm_iopolicy.engine.settings import host_datastores
 from vm_iopolicy.engine.settings.disk_controllers import (
     ALWAYS,
     BY_REQUEST,
+    INSTEAD_OF_IOCOST,
     NEVER,
     THROTTLE,
     Control,
@@ -49,15 +50,32 @@ def steer(
     found = {
         image: _locate(image.layer.source, image, host) for image in images if image.layer.source
     }
-    # A guest's cap covers all of a disk's requests, so a backing image alone is no reason for one.
-    tops = [image for image in found if not image.depth and image.lacks_controller(host)]
-    by_auto = [
-        image
+    # Only the top of a backing chain is written.
+    misleading = {
+        each.id
         for image in found
-        if image.lacks_controller(host) and any(top.disk is image.disk for top in tops)
-    ]
-    needed = {
-        each.id for image in by_auto if needs_steering(image) for each in found[image].datastores
+        if not (image.depth or image.obstacle) and needs_steering(image)
+        for each in found[image].datastores
+        if each.has_one_writer and host.when_steered(each) == INSTEAD_OF_IOCOST
+    }
+
+    def has_only_steering(image: Image) -> bool:
+        """Every guest on a disk leaves iocost with the first, so that it has one controller."""
+        return image.lacks_controller(host) or any(
+            (each.id in misleading or each.id in host.steered_ids)
+            and host.when_steered(each) == INSTEAD_OF_IOCOST
+            for each in (() if image.obstacle else found[image].datastores)
+        )
+
+    # A guest's cap covers all of a disk's requests, so a backing image alone is no reason for one.
+    suited = list(filter(has_only_steering, found))
+    tops = [image for image in suited if not image.depth]
+    by_auto = [image for image in suited if any(top.disk is image.disk for top in tops)]
+    needed = misleading | {
+        each.id
+        for image in by_auto
+        if needs_steering(image) and image.lacks_controller(host)
+        for each in found[image].datastores
     }
 
     def is_steered(image: Image, datastore: Datastore) -> bool:
@@ -133,7 +151,10 @@ def of_host(
 
 def _locate(source: str, image: Image, host: HostDisks) -> Location:
     found = host.datastores.locate(source)
-    if not (image.storage and host.lacks_controller(image.storage.disks)):
+    beneath = image.storage.disks if image.storage else ()
+    if not (
+        host.lacks_controller(beneath) or (not image.obstacle and host.may_leave_iocost(beneath))
+    ):
         return found
     on_disks = (host_datastores.as_its_disk(each) or each for each in found.datastores)
     return found._replace(datastores=datastores.merged(on_disks))

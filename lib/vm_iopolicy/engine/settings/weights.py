@@ -174,7 +174,8 @@ def _setting(
         # On a steered datastore this weight still divides a group's limit among its members.
         targets.append(Target(io_weight.of(cgroup), value))
     if obstacles:
-        return Requirement(key, str(weight), targets, UNENFORCEABLE, "; ".join(obstacles))
+        why = "; ".join(obstacles)
+        return Requirement(key, str(weight), targets, UNENFORCEABLE, why, code=beneath.code)
     if not beneath.shared:
         return Requirement(key, str(weight), targets, NOT_APPLICABLE, "the guest has no disk")
     return Requirement(key, str(weight), targets, ENFORCED, beneath.describe())

@@ -64,6 +64,21 @@ def locate_device(name: str) -> Storage:
     return Storage("block", device, is_partition, device.name.startswith("loop"), disks, obstacle)
 
 
+def is_encrypted_or_thin(name: str) -> bool:
+    """Return whether this device, or one beneath it, is dm-crypt or the data of a thin pool."""
+    if name.startswith("loop"):
+        image = loop_image(name)
+        device = locate(image).device if image else None
+        return bool(device and is_encrypted_or_thin(device.name))
+    if not name.startswith(("dm-", "md")):
+        return False
+    if attribute(name, "dm/uuid").startswith("CRYPT-") or attribute(name, "dm/name").endswith(
+        "_tdata"
+    ):
+        return True
+    return any(map(is_encrypted_or_thin, kernel_files.entries(f"{BLOCK}/{name}/slaves")))
+
+
 def describe(name: str) -> Disk:
     """Return the whole block device with this name. Raise FileNotFoundError if it has gone."""
     number = kernel_files.read(f"{BLOCK}/{name}/dev")
