@@ -132,7 +132,10 @@ class Domain(Protocol):
         """Remove the caps that came with the domain's definition, and are not this service's."""
 
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
-        """Make sure that the guest keeps the settings it has, after its policy failed to apply."""
+        """Make sure that the guest keeps the settings it has, after its policy failed to apply.
+
+        It also takes part in the steering that its neighbours need.
+        """
 
 
 class Driver(Protocol):

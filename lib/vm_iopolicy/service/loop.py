@@ -145,6 +145,7 @@ class Service:
         # Guests without a weight take part in steering only while a neighbour has one.
         if (steered_ids := self._governor.steered_ids) != self._steered_ids:
             self._steered_ids, sweep = steered_ids, True
+            self._reconciler.reset_retries()
         if self._connections.drivers():
             due |= {key for key, at in self._retries().items() if at <= now}
         if self._stopping or not (sweep or due):

@@ -261,3 +261,16 @@ def test_a_groups_total_counts_each_disk_once_in_qemu_or_on_its_device(kvm, nfs)
     assert kvm.qos_targets(qos_targets.SharedLimit)["acme"][0]["devices"] == [kvm.sda.number]
     kvm.host.stop_service()
     assert kvm.findings("db")["group.limit"][0] == "unenforceable"
+
+
+@pytest.mark.parametrize(("earlier", "weight"), [(None, 100), ("io: {weight: 300}", 300)])
+def test_a_guest_whose_policy_is_refused_is_steered_beside_its_neighbour(kvm, earlier, weight):
+    folder = kvm.host.nfs()
+    boot(kvm, "web", earlier, image(folder / "web"))
+    for name, value in (("one", 200), ("other", 500)):
+        kvm.file(f"domains.d/{name}.yaml", f"match: ['w*']\nio: {{weight: {value}}}")
+    boot(kvm, "db", WEIGHT, image(folder / "db"))
+    assert kvm.run("apply", "web")[0]
+    (datastore,) = entries(kvm)
+    weights = {each["name"]: each["weight"] for each in datastore.participants}
+    assert weights == {"db": 400, "web": weight}

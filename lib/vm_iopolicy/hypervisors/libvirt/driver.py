@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, throttle_caps
+from vm_iopolicy.hypervisors.libvirt import NAMESPACE, steering_membership, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     Connection,
@@ -18,6 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.inspection import Inspection
 from vm_iopolicy.hypervisors.libvirt.journal import QemuJournal
 from vm_iopolicy.hypervisors.libvirt.update import QemuUpdate
 from vm_iopolicy.state import capped_domains, domain_files
+from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -111,4 +112,6 @@ class QemuDomain:
                     throttle_caps.remove(domain)
 
     def keep_current_settings(self, host: HostSettings, paths: Paths) -> None:
-        """There is nothing to do: QEMU's new threads inherit the cgroup and its settings."""
+        """QEMU's new threads inherit the cgroup and its settings, so only steering is left."""
+        with suppress(Error, OSError), translated():
+            steering_membership.join_by_default(self._domain, host, paths)

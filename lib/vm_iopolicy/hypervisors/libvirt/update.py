@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger, manual_changes
 from vm_iopolicy.engine.change_text import PlanStep
-from vm_iopolicy.engine.qos.qos_targets import Steering
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.hypervisors.base import Partial
+from vm_iopolicy.hypervisors.libvirt import steering_membership
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection, steps_of
 from vm_iopolicy.util.errors import Busy
@@ -49,7 +49,8 @@ class QemuUpdate:
 
     def apply_on_host(self) -> list[Change]:
         if self.inspection.busy:
-            self._update_steering()
+            if not self._partial:
+                steering_membership.update(self._guest, self._targets, self._paths)
             return []
         with ledger.locked(self._paths) as locked:
             if not self._guest.process:
@@ -65,25 +66,6 @@ class QemuUpdate:
 
     def has_guest_stopped(self) -> bool:
         return bool(self._guest.process and not self._guest.process.alive())
-
-    def _update_steering(self) -> None:
-        """Let a busy guest join or leave steering, which changes only the ledger.
-
-        A backup can last for hours, and meanwhile the guest would take what the others give up.
-        """
-        guest, current = self._guest, ledger.Ledger(self._paths)
-        wanted = [each for each in self._targets if isinstance(each.knob, Steering)]
-        has_joined = any(isinstance(knob, Steering) for knob, _ in current.targets_of(guest.uuid))
-        if self._partial or not (wanted or has_joined):
-            return
-        with ledger.locked(self._paths) as locked:
-            # The hooks of a guest that is starting have not finished with its claim.
-            if (claim := locked.claims.get(guest.uuid)) and claim.process != guest.process:
-                return
-            held = locked.targets_of(guest.uuid)
-            targets = [each for each in held if not isinstance(each.knob, Steering)] + wanted
-            if not locked.plan(guest, targets).changes:
-                locked.apply(guest, targets)
 
     def _is_known_to_be_in_line(self) -> bool:
         if self.changes or not self._guest.process:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from vm_iopolicy.engine import ledger, manual_changes
+from vm_iopolicy.engine.qos.qos_targets import Steering
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.host.affinity import Affinity
 from vm_iopolicy.host.cgroup import hierarchy
@@ -114,11 +115,11 @@ def keep_current_settings(store: Store, domain: Identity, host: HostSettings, pa
             for target in held
             if not isinstance(target.knob, hierarchy.Cgroup | hierarchy.Membership)
         ]
-        targets = (
-            CgroupPlacement(machine, top_cgroup[0]).targets()
-            if top_cgroup and settings
-            else default.targets()
-        )
+        targets = default.targets()
+        if top_cgroup and settings:
+            # Where the guest is steered already, what it holds comes later and replaces these.
+            steering = [target for target in targets if isinstance(target.knob, Steering)]
+            targets = CgroupPlacement(machine, top_cgroup[0]).targets() + steering
         targets += _carried_over(settings, default)
         if pause.current(paths):
             targets = manual_changes.keep(locked, targets)

@@ -85,3 +85,16 @@ def test_a_qdisk_that_is_steered_may_have_a_weight_that_iocost_would_stall(dom0)
     dom0.apply()
     assert caps(dom0) == {"db": (10, [(dom0.sda.number, db.cgroup())])}
     assert dom0.states() == {"io.weight": "pending"}
+
+
+def test_a_guest_whose_policy_is_refused_keeps_its_limit_and_joins_its_neighbour(dom0):
+    dom0.host.raid5()
+    dom0.policy("disks: {xvda: {limit: {read_iops: 500}}}", "web")
+    web = dom0.create(Disk(dom0.add_volume("dm-2", "md0")), name="web", domid=8)
+    dom0.apply()
+    dom0.policy("iothreads: {cpus: 9}", "web")
+    dom0.policy(WEIGHT)
+    dom0.create(Disk(dom0.add_volume("dm-1", "md0")))
+    assert dom0.run("apply", "web")[0]
+    assert caps(dom0)["web"] == (100, [(disks.describe("dm-2").number, web.cgroup())])
+    assert web.limit("dm-2") == {"riops": 500}
