@@ -12,7 +12,7 @@ from tests.unit.service import test_steering
 from tests.unit.service.steered_host import CAPACITY
 from tests.unit.service.test_steering import SETTLED, contend
 from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.host import hung_storage
+from vm_iopolicy.host import hung_storage, log
 from vm_iopolicy.host.block.io_counters import Reading
 from vm_iopolicy.hypervisors.libvirt import connection, direct_calls
 from vm_iopolicy.hypervisors.libvirt.storage_check import StorageCheck
@@ -181,11 +181,14 @@ def test_a_guest_whose_counters_cannot_be_read_keeps_no_other_from_being_read(ho
     def read(handle, disk, real=direct_calls.read_counters):
         return {}["rd_operations"] if handle.name() == "broken" else real(handle, disk)
 
+    logged = []
+    monkeypatch.setattr(log, "emit", lambda _, message, *__, **___: logged.append(message))
     monkeypatch.setattr(direct_calls, "read_counters", read)
     host.boot("broken", "io: {weight: 100}")
     host.demands["broken", "vda"] = 0
     contend(host)
-    assert host.report("broken")["trouble"] == connection.SILENT
+    assert "rd_operations" in host.report("broken")["trouble"]
+    assert sum("cannot read its counters" in message for message in logged) == 1
 
 
 def test_a_disk_that_is_detached_without_an_event_does_not_end_the_steering(host, monkeypatch):

@@ -18,7 +18,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import MOST_OPEN, Connection
 from vm_iopolicy.service import error_text
 from vm_iopolicy.service.own_events import OwnEvents
 from vm_iopolicy.service.steering.qemu_guest import QemuGuest
-from vm_iopolicy.util.errors import Refused, Unreachable
+from vm_iopolicy.util.errors import Error, Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.util.threads import in_background
 
@@ -105,9 +105,16 @@ class QemuCalls:
         guest.is_being_read = True
         try:
             guest.read_counters(self._connect())
-        except Exception:
+            guest.read_failure = guest.logged_failure = None
+        except Exception as error:
             # It may have lost a disk. If it stays unanswered, it is reported and no longer steered.
-            guest.is_stale = True
+            message, guest.is_stale = error_text.describe(error), True
+            # libvirt fails once for each guest that has just stopped, which is not worth a line.
+            is_fault = message == guest.read_failure or not isinstance(error, Error)
+            if is_fault and message != guest.logged_failure and not isinstance(error, Unreachable):
+                log.emit("failed", f"cannot read its counters: {message}", log.ERROR, guest.name)
+                guest.logged_failure = message
+            guest.read_failure = message
         finally:
             guest.is_being_read = False
 

@@ -71,7 +71,10 @@ class QemuGuest:
         self.is_stale = True  # Whether someone else may have changed the guest.
         self.is_being_read = self.is_being_changed = False
         self.due_since: float | None = None
-        self.failure: str | None = None
+        self.failure: str | None = None  # Of the last change.
+        # Why the last reading failed, and the last such cause that was logged.
+        self.read_failure: str | None = None
+        self.logged_failure: str | None = None
         self.retry_at = 0.0
         self._read_at = 0.0
         self._without_bursts: frozenset[str] = frozenset()
@@ -95,7 +98,9 @@ class QemuGuest:
     def trouble(self) -> str | None:
         if self.failure and _is_overdue(self.due_since):
             return self.failure
-        return SILENT if any(map(_is_overdue, (self.unanswered_since, self.due_since))) else None
+        if _is_overdue(self.unanswered_since):
+            return self.read_failure or SILENT
+        return SILENT if _is_overdue(self.due_since) else None
 
     def read_counters(self, connection: Connection) -> None:
         """Read the steered disks, and those that share a throttle with one. This can hang."""
