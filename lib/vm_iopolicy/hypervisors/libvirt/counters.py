@@ -135,10 +135,9 @@ class QemuCounters:
 
 
 def _is_on_network(disk: GuestDisk) -> bool:
-    layers = (disk.data, *disk.backing)
     return any(
         each.kind == "network" or each.uri or (each.path and mounts.is_served(each.path))
-        for each in layers
+        for each in disk.layers()
     )
 
 

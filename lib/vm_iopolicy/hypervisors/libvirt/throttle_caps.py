@@ -111,8 +111,9 @@ def remove(domain: DomainHandle) -> None:
     refuse_if_busy(domain)
     if xml := domain.live_xml():
         live = Definition(xml)
+        turned_off = only_capped(live)
         for disk in guest_description.disks_of(live):
-            if disk.name in only_capped(live):
+            if disk.name in turned_off:
                 storage_check.ask_storage(disk)
         write(domain, live, {})
 
