@@ -136,8 +136,10 @@ def test_the_entry_has_all_that_the_service_needs(kvm, nfs):
     assert {state for state, _ in kvm.findings("db").values()} == {"enforced"}
 
 
-def test_disks_in_one_throttle_cannot_have_two_weights(kvm, nfs):
-    policy = "io: {limit: {iops: 900}}\ndisks: {vda: {weight: 30}, vdb: {weight: 60}}"
+@pytest.mark.parametrize(("of_guest", "of_vdb"), [(100, "weight: 60"), (60, "")])
+def test_disks_in_one_throttle_cannot_have_two_weights(kvm, nfs, of_guest, of_vdb):
+    policy = f"io: {{weight: {of_guest}, limit: {{iops: 900}}}}\n"
+    policy += f"disks: {{vda: {{weight: 30}}, vdb: {{{of_vdb}}}}}"
     boot(kvm, "db", policy, image(nfs / "a") + image(nfs / "b", "b"))
     assert kvm.findings("db")["disks.vda.weight"] == (
         "unenforceable",

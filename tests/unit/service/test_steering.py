@@ -5,6 +5,7 @@ import pytest
 from pytest import approx
 
 from tests.fakes import kvm_host
+from tests.unit.service import steered_host
 from tests.unit.service.steered_host import CAPACITY, SteeredHost
 from vm_iopolicy.engine.qos import steered_datastores
 from vm_iopolicy.host import datastore_counters, kernel_files
@@ -326,3 +327,31 @@ def test_the_removal_of_the_package_does_not_wait_for_a_stalled_qemu(host, monke
     monkeypatch.setattr(connection.DomainHandle, "live_xml", lambda _: asked.append(True))
     assert connection.SILENT in "".join(host.kvm.run("revert", "--for-removal")[1:])
     assert not asked
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        ("{vda: {weight: 50}, vdb: {weight: 100}}", 200),
+        ("{vda: {weight: 100}, vdb: {weight: 100}}", 200),
+        ("{vdb: {weight: 100}}", 200),
+        ("{vdb: {weight: 20}}", 111),
+    ],
+)
+def test_disks_in_one_throttle_compete_with_the_highest_of_their_weights(host, weights, expected):
+    host.boot("high", "io: {weight: 400}")
+    host.boot("low", f"io: {{weight: 50, limit: {{iops: 5000}}}}\ndisks: {weights}", ["nfs"] * 2)
+    host.run(SETTLED)
+    assert host.run(2)["low"] == approx(expected, abs=25)
+
+
+def test_network_disks_are_steered_while_the_nfs_server_in_their_entry_is_idle(host, monkeypatch):
+    entry = f"{{match: [{host.folder}, 'rbd:vms'], controller: throttle}}"
+    host.kvm.file("host.yaml", f"datastores: {{nfs: {entry}}}")
+    host.boot("idle", "io: {weight: 100}")
+    host.demands["idle", "vda"] = 0
+    host.kvm.host.complete_on_nfs(1, 1)
+    monkeypatch.setattr(host.kvm.host, "complete_on_nfs", lambda *_: None)
+    on_rbd = "<disk type='network'><source protocol='rbd' name='vms/a'/><target dev='vda'/></disk>"
+    monkeypatch.setattr(steered_host, "DISK", on_rbd)
+    contend(host)

@@ -23,6 +23,8 @@ class DatastoreValue(TypedDict):
     nfs_servers: list[str]  # The NFS servers whose counters show its latency.
     latency: int | None  # The stated latency target, in microseconds.
     capacity: dict[str, int]  # The stated capacity, by the policy's keys, such as `iops`.
+    # Whether those counters miss some of its disks, such as QEMU's own network disks.
+    has_unseen_disks: NotRequired[bool]
 
 
 class DiskValue(TypedDict):
@@ -34,6 +36,8 @@ class DiskValue(TypedDict):
     # Both are None if QEMU's throttle does that. Several disks can have the same pair.
     device: str | None
     cgroup: str | None
+    # For a disk with an own weight, the name of an earlier disk whose cap it shares.
+    competes_as: NotRequired[str]
 
 
 class GroupValue(TypedDict):
@@ -117,6 +121,8 @@ def datastores(ledger: Requests) -> list[SteeredDatastore]:
         settings = values[-1]["datastore"].copy()
         for source in ("devices", "nfs_servers"):
             settings[source] = sorted({n for value in values for n in value["datastore"][source]})
+        if any(value["datastore"].get("has_unseen_disks") for value in values):
+            settings["has_unseen_disks"] = True
         participants = [each for value in values for each in value["participants"]]
         minimums = {each["name"]: each["iops"] for each in reservations.get(knob.scope, ())}
         found.append(SteeredDatastore(knob.id, knob.name, settings, participants, minimums))

@@ -154,7 +154,8 @@ class GuestStorage:
 
     def caps(self, disk: GuestDisk) -> set[Cap]:
         """Return the caps with which a disk is steered."""
-        return {each.steering.cap for each in self.images if each.steering and each.disk is disk}
+        found = {each.steering.cap for each in self.images if each.steering and each.disk is disk}
+        return {cap for cap in found if cap.device or cap.throttle}
 
     def steered(self) -> Beneath:
         """Return the steered datastores on which the guest can be capped."""

@@ -23,7 +23,7 @@ from vm_iopolicy.engine.settings.disk_controllers import (
     HostDisks,
     SharedStorage,
 )
-from vm_iopolicy.engine.settings.guest_images import CapFinder, Image, SteeredImage
+from vm_iopolicy.engine.settings.guest_images import Cap, CapFinder, Image, SteeredImage
 from vm_iopolicy.host import datastores, kernel_files
 from vm_iopolicy.host.block.disks import BLOCK
 from vm_iopolicy.host.cgroup import hierarchy, io_weight, jobs
@@ -90,21 +90,19 @@ def steer(
     shared = {}
     for datastore in datastores.merged(each for image in caps for each in steered[image]):
         listed: list[DiskValue] = []
+        has_unseen_disks = False
         for image, cap in caps.items():
-            is_here = any(each.id == datastore.id for each in steered[image])
-            disk: DiskValue = {
-                "name": image.disk.name,
-                "weight": policy.disk(image.disk.name, False).get("weight") if policy else None,
-                "device": cap.device and cap.device.number,
-                "cgroup": cap.device and guest.scope,
-            }
-            if is_here and (cap.throttle or disk["cgroup"]) and disk not in listed:
-                listed.append(disk)
+            here = [each for each in steered[image] if each.id == datastore.id]
+            sharing = [other.disk.name for other in caps if caps[other] == cap]
+            disk = _disk(image.disk.name, sharing, cap, guest, policy)
+            if here and (cap.throttle or disk["cgroup"]):
+                has_unseen_disks |= not any(each.devices or each.nfs_servers for each in here)
+                listed += [] if disk in listed else [disk]
         members = [_participant(guest, policy, listed)] if guest.running and listed else []
         is_active = datastore.id in needed or (
             host.when_steered(datastore) == BY_REQUEST and _has_weight_or_limit(policy)
         )
-        shared[datastore.id] = _shared(datastore, host, members, not is_active)
+        shared[datastore.id] = _shared(datastore, host, members, not is_active, has_unseen_disks)
 
     def steering_of(image: Image) -> SteeredImage:
         beneath = found[image].datastores
@@ -165,10 +163,33 @@ def _has_weight_or_limit(policy: Policy | None) -> bool:
     return bool(policy and (policy.is_weighted or policy.settings.get("io", {}).get("limit")))
 
 
+def _disk(
+    name: str, sharing: list[str], cap: Cap, guest: Guest, policy: Policy | None
+) -> DiskValue:
+    """`sharing` names the disks that have this cap. They all get the highest of their weights."""
+    weight = None
+    if policy:
+        own = (policy.disk(each, False).get("weight") for each in sharing)
+        weight = max(own, key=lambda each: each or _weight_of(policy))
+    disk: DiskValue = {
+        "name": name,
+        "weight": weight,
+        "device": cap.device and cap.device.number,
+        "cgroup": cap.device and guest.scope,
+    }
+    if weight and sharing[0] != name:
+        disk["competes_as"] = sharing[0]
+    return disk
+
+
+def _weight_of(policy: Policy) -> int:
+    return policy.settings.get("io", {}).get("weight", io_weight.DEFAULT)
+
+
 def _participant(guest: Guest, policy: Policy | None, disks: list[DiskValue]) -> Participant:
     weight, group = io_weight.DEFAULT, None
     if policy:
-        weight = policy.settings.get("io", {}).get("weight", weight)
+        weight = _weight_of(policy)
         if guest.group and guest.group == policy.settings.get("group"):
             group = _group(guest.group, policy.group_weight, policy.group_limit)
     return Participant(
@@ -182,7 +203,11 @@ def _group(name: str, weight: int | None, limit: Limit) -> GroupValue:
 
 
 def _shared(
-    datastore: Datastore, host: HostDisks, participants: list[Participant], is_passive: bool
+    datastore: Datastore,
+    host: HostDisks,
+    participants: list[Participant],
+    is_passive: bool,
+    has_unseen_disks: bool = False,
 ) -> SharedStorage:
     settings = host.datastore_settings(datastore)
     value: SteeringValue = {
@@ -195,6 +220,8 @@ def _shared(
         "participants": participants,
         "is_passive": is_passive,
     }
+    if has_unseen_disks:
+        value["datastore"]["has_unseen_disks"] = True
     address = datastore.name, qos_targets.DATASTORE + datastore.id
     control = Control(THROTTLE, [Target(qos_targets.Steering(*address), value)])
     return SharedStorage(

@@ -138,6 +138,8 @@ def _own(
         state: State = ENFORCED if len(usable) < len(whole.with_backing) else NOT_APPLICABLE
         settings[0] = settings[0].with_state(state, "; ".join(replaced + whole.caveats))
     of_disks = _of_disks(guest, policy)
+    all_weights = {each.name: own or io_weight.DEFAULT for each in guest.disks}
+    all_weights |= {each.name: weight for each, weight in of_disks}
     for disk, weight in of_disks:
         beneath = storage.beneath(disk)
         # On a backing image's physical disk, the guest's other weights apply.
@@ -155,8 +157,9 @@ def _own(
         ]
         causes += [
             f"it shares its cap with {other.name}, whose weight {higher} applies"
-            for other, higher in of_disks
-            if higher > weight and storage.caps(other) & storage.caps(disk)
+            for other in guest.disks
+            if (higher := all_weights[other.name]) > weight
+            and storage.caps(other) & storage.caps(disk)
         ]
         if causes and found.state != UNENFORCEABLE:
             found = found.with_state(UNENFORCEABLE, "; ".join(causes))

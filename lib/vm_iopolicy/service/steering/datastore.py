@@ -76,7 +76,7 @@ class Datastore:
                 self._places[key, disk["name"]] = place, throttles
                 if place not in taken:
                     taken.add(place)
-                    name = f"{key} {disk['name']}" if own_weight else key
+                    name = f"{key} {disk.get('competes_as', disk['name'])}" if own_weight else key
                     group = DiskGroup(participant, own_weight or participant["weight"], {})
                     self._groups.setdefault(name, group).places[place] = throttles
         self._used = {place: used for place, used in self._used.items() if place in taken}
@@ -85,7 +85,7 @@ class Datastore:
     def look(self, counters: datastore_counters.Reading) -> None:
         """Find out from the kernel's counters alone whether the datastore is silent or quiet."""
         (then, before), self._looked = self._looked, (time.monotonic(), counters)
-        done = datastore_counters.between(before, counters, self._sources())
+        done = self._done(before, counters)
         self.is_silent = bool(done and not done.requests)
         self._is_quiet = False
         if done and not self.caps and not self._decision.report.is_congested:
@@ -120,7 +120,7 @@ class Datastore:
     def _steer(self, parts: dict[str, dict[str, float]]) -> None:
         (then, before), self._observed = self._observed, self._looked
         now, counters = self._looked
-        done = datastore_counters.between(before, counters, self._sources())
+        done = self._done(before, counters)
         self._consumers, self._troubles, flows = {}, {}, {}
         for name, group in self._groups.items():
             if trouble := next(filter(None, (t.trouble(p) for p, t in group.places.items())), None):
@@ -205,17 +205,17 @@ class Datastore:
             )
         tenant = participant["group"]
         # A minimum is the guest's. It goes to the disks that have the guest's weight, if any do.
-        has_minimum = name == participant["key"] or participant["key"] not in self._groups
-        minimum = self.entry.minimums.get(participant["name"], 0) if has_minimum else 0
+        minimum: float = self.entry.minimums.get(participant["name"], 0)
+        if minimum and name != participant["key"]:
+            groups = sum(each.participant is participant for each in self._groups.values())
+            minimum = 0 if participant["key"] in self._groups else minimum / groups
         consumer = Consumer(
             added(list(flows.values())),
             group.weight,
             io_counters.latency([each for counts in used.values() for each in counts.values()]),
             latency_includes_cap=not all(flow.direction for flow in flows),
             tenant=Tenant(tenant["name"], tenant["weight"]) if tenant else None,
-            minimum=Rate(
-                minimum / (1 if name == participant["key"] else len(participant["disks"]))
-            ),
+            minimum=Rate(minimum),
             limit=limit,
         )
         return consumer, flows
@@ -228,8 +228,13 @@ class Datastore:
             self._used[place] = reading, rates
         return rates
 
-    def _sources(self) -> list[str]:
-        return self.entry.settings["devices"] + self.entry.settings["nfs_servers"]
+    def _done(
+        self, before: datastore_counters.Reading, after: datastore_counters.Reading
+    ) -> datastore_counters.Counters | None:
+        """Return what the kernel saw it complete, or None if only the guests' counters can tell."""
+        stated = self.entry.settings
+        done = datastore_counters.between(before, after, stated["devices"] + stated["nfs_servers"])
+        return None if done and not done.requests and stated.get("has_unseen_disks") else done
 
 
 def _microseconds(seconds: float | None) -> int | None:
