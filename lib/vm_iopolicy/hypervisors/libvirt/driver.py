@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.engine import ledger
+from vm_iopolicy.engine import ledger, ledger_file
 from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE, steering_membership, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import (
@@ -82,8 +82,10 @@ class QemuDomain:
     def is_untouched(self, paths: Paths) -> bool:
         domain = self._domain
         domain.refuse_if_stalled()
+        # Most domains without a policy are not in the ledger, which is slow to parse.
+        may_be_claimed = ledger_file.contains(paths, domain.uuid)
         return (
-            domain.uuid not in ledger.Ledger(paths).claims
+            not (may_be_claimed and domain.uuid in ledger.Ledger(paths).claims)
             and not self.journal(paths).is_open()
             and not any(
                 NAMESPACE in (xml or "") for xml in (domain.stored_xml(), domain.live_xml())
