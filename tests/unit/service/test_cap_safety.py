@@ -1,5 +1,6 @@
 """A cap lets no disk exceed its limit, and its end stops no guest."""
 
+import json
 import time
 from types import SimpleNamespace
 
@@ -8,11 +9,11 @@ import pytest
 from pytest import approx
 
 from tests.fakes import kvm_host
-from tests.unit.service import test_steering
+from tests.unit.service import steered_host, test_steering
 from tests.unit.service.steered_host import CAPACITY
 from tests.unit.service.test_steering import SETTLED, contend
-from vm_iopolicy.engine.guest import GuestDisk
-from vm_iopolicy.host import hung_storage, log
+from vm_iopolicy.engine.guest import GuestDisk, Layer
+from vm_iopolicy.host import commands, hung_storage, log
 from vm_iopolicy.host.block.io_counters import Reading
 from vm_iopolicy.hypervisors.libvirt import connection, direct_calls
 from vm_iopolicy.hypervisors.libvirt.storage_check import StorageCheck
@@ -204,3 +205,39 @@ def test_a_disk_that_is_detached_without_an_event_does_not_end_the_steering(host
     guest.layout = guest.layout._replace(throttles={"vda": "vda", "vdz": "vda"})
     host.run(10)
     assert (host.report("a")["trouble"], host.report("a")["iops"]) == (None, CAPACITY)
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_an_idle_nbd_disk_loses_its_throttle_if_its_export_can_be_read(host, monkeypatch, answers):
+    def run(*argv, **_):
+        probes.append(argv)
+        if not answers:
+            raise commands.CommandFailed("qemu-io did not finish within 2 s")
+
+    probes = []
+    source = "<source protocol='nbd' name='a b'><host name='filer' port='99'/></source>"
+    disk = f"<disk type='network'>{source}<target dev='vda'/></disk>"
+    monkeypatch.setattr(steered_host, "DISK", disk)
+    contend(host)
+    monkeypatch.setattr(commands, "run", run)
+    host.demands |= dict.fromkeys(host.demands, 0)
+    for _ in range(3):
+        host.run(2)
+        host.governor._steering._qemu.notice_change(host.domain("low").UUIDString())
+    assert host.throttle("low") == ({} if answers else OUT_OF_REACH)
+    ((*_, export),) = probes
+    server = {"type": "inet", "host": "filer", "port": "99"}
+    expected = {"driver": "nbd", "server": server, "export": "a b"}
+    assert json.loads(export.removeprefix("json:")) == expected
+
+
+def test_an_idle_image_on_zfs_is_safe_when_its_pool_has_synced(host, monkeypatch):
+    host.boot("a", None)
+    domain = connection.DomainHandle(connection.Connection(), host.domain("a"))
+    image, probes = host.kvm.host.mount("tank/vms", "zfs", "tank/vms", "rw") / "a.img", []
+    image.touch()
+    monkeypatch.setattr(commands, "run", lambda *argv, **_: probes.append(argv))
+    disk = GuestDisk("vda", str(image), "file", False, True)
+    assert not StorageCheck(disk._replace(backing=(Layer(None, "network"),))).is_safe(domain)
+    assert StorageCheck(disk).is_safe(domain)
+    assert probes == [("zpool", "sync", "tank")]

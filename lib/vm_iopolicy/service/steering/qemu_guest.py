@@ -178,7 +178,12 @@ class QemuGuest:
             capped_domains.mark(self.uuid)
         throttle_caps.write(domain, live, values, lambda *call: events.expect(self.uuid, *call))
         disks = guest_description.disks_of(live) if waiting else []
-        self.out_of_reach = {d.name: StorageCheck(d) for d in disks if d.name in waiting}
+        failed = {name for name, check in self.out_of_reach.items() if not check.may_probe}
+        self.out_of_reach = {
+            disk.name: StorageCheck(disk, live.disks[disk.name], disk.name not in failed)
+            for disk in disks
+            if disk.name in waiting
+        }
         self._without_bursts, self._safe_until = frozenset(withheld), {}
         if not values:
             self.is_throttled = False
