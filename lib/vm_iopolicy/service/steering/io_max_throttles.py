@@ -105,9 +105,9 @@ class IoMaxThrottles:
             for device in {device for _, device in exact}
         }
         earlier, self._caps = self._caps, {}
-        for place, cap in exact.items():
+        for place, iops in exact.items():
             owed = self._owed.get(place, earlier[place].owed if place in earlier else 0)
-            self._caps[place] = _Cap(cap, 0, self._read_parts.get(place, 0.5), owed)
+            self._caps[place] = _Cap(iops, 0, self._read_parts.get(place, 0.5), owed)
         for step in set(self._steps.values()):
             self._round(step)
         self._read_parts, self._owed, self.fields = {}, {}, {}
