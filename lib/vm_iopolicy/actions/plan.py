@@ -25,6 +25,7 @@ from vm_iopolicy.util.errors import Error, Gone, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.engine.qos.steered_datastores import Participant
     from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.hypervisors.inventory import Inventory
     from vm_iopolicy.policy.store import PolicySet
@@ -243,12 +244,21 @@ def _datastore_shares(
         control = Control(THROTTLE) if is_steered else Control(None, (), datastore.obstacle or "")
         capacity = minimums.capacity_of(datastore, host) if is_steered else None
         competitors = {
-            user: expected_shares.on_datastore(user.guest.name, user.policy, disks, capacity)
+            user: expected_shares.on_datastore(
+                user.guest.name, user.policy, disks, capacity, _participants(user, datastore)
+            )
             for user, disks in users.items()
         }
         named = {"datastore": datastore.name, "id": datastore.id, "kind": datastore.kind}
         report.append(named | _divided(control, competitors))
     return report
+
+
+def _participants(user: Inspection, datastore: Datastore) -> Iterator[Participant]:
+    """Yield the guest as the service would steer it on this datastore, if it is running."""
+    for knob, value in user.host_targets():
+        if isinstance(knob, qos_targets.Steering) and knob.id == datastore.id:
+            yield from value["participants"]
 
 
 def _is_of_interest(guests: list[Inspection], chosen: list[Inspection]) -> bool:

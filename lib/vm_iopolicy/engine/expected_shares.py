@@ -47,15 +47,23 @@ def competitor(
 
 
 def on_datastore(
-    name: str, policy: Policy | None, disks: Iterable[str], capacity: float | None
+    name: str,
+    policy: Policy | None,
+    disks: Iterable[str],
+    capacity: float | None,
+    participants: Iterable[Participant] = (),
 ) -> Competitor:
-    """`disks` names the guest's disks on the datastore, and `capacity` is the datastore's IOPS."""
+    """`disks` names the guest's disks on the datastore, and `capacity` is the datastore's IOPS.
+
+    Unless the guest is among the `participants` of steering, its highest weight there counts.
+    """
     if not policy:
         return Competitor(name, io_weight.DEFAULT)
     own = policy.settings.get("io", {}).get("weight", io_weight.DEFAULT)
+    highest = max(policy.disk(disk, False).get("weight", own) for disk in disks)
     return Competitor(
         name,
-        max(policy.disk(disk, False).get("weight", own) for disk in disks),
+        next((_steered_weight(each) for each in participants if each["name"] == name), highest),
         policy.settings.get("group"),
         policy.group_weight or io_weight.DEFAULT,
         minimums.iops_of(policy) / capacity if capacity else 0,
@@ -66,14 +74,23 @@ def of_participant(
     participant: Participant, datastore: SteeredDatastore, capacity: float | None
 ) -> Competitor:
     """Like `on_datastore`, from what the ledger has told the service."""
-    name, own, group = participant["name"], participant["weight"], participant["group"]
+    name, group = participant["name"], participant["group"]
     return Competitor(
         name,
-        max((disk["weight"] or own for disk in participant["disks"]), default=own),
+        _steered_weight(participant),
         group["name"] if group else None,
         group["weight"] if group else 0,
         datastore.minimums.get(name, 0) / capacity if capacity else 0,
     )
+
+
+def _steered_weight(participant: Participant) -> int:
+    """Each cap with a weight of its own competes beside the guest's other disks."""
+    by_cap = {
+        disk.get("competes_as", disk["name"]) if disk["weight"] else None: disk["weight"]
+        for disk in participant["disks"]
+    }
+    return sum(weight or participant["weight"] for weight in by_cap.values())
 
 
 def divide(competitors: list[Competitor]) -> list[float]:

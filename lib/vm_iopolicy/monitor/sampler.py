@@ -270,8 +270,9 @@ def _with_datastores(known: _Described, views: dict[str, DatastoreView]) -> _Des
     on_datastores, on_disks = {}, dict(known.consumer.competitors)
     for key, names in drives.items():
         view = views[key]
+        participants = view.entry.participants if view.entry else ()
         on_datastores[key] = expected_shares.on_datastore(
-            known.guest.name, known.policy, names, view.capacity
+            known.guest.name, known.policy, names, view.capacity, participants
         )
         # On a steered disk, a minimum is a part of the datastore's capacity, and not of a model.
         if view.is_steered:

@@ -213,3 +213,16 @@ def test_metrics_and_the_plugin_do_not_wait_to_measure_a_datastore(host):
     assert host.now == began
     host.kvm.run("status")
     assert host.now > began
+
+
+@pytest.mark.parametrize(("limit", "percent"), [("", 75), (", limit: {iops: 5000}", 66.7)])
+def test_the_wanted_share_counts_each_cap_with_a_weight_of_its_own(host, limit, percent):
+    host.boot("db", f"io: {{weight: 200{limit}}}\ndisks: {{vdb: {{weight: 100}}}}", ["nfs"] * 2)
+    host.boot("web", None)
+    host.run(16)
+    assert host.run(2)["db"] == pytest.approx(10 * percent, abs=30)
+    (planned,) = host.kvm.report("plan")["datastore_shares"]
+    (watched,) = by_name(host.kvm.report("top", "--once"))["db"]["datastore_shares"]
+    (store,) = (each for each in host.kvm.report("status")["datastores"] if each["guests"])
+    shown = planned["guests"][0]["percent"], watched["wanted_percent"]
+    assert (*shown, store["guests"][0]["wanted_percent"]) == pytest.approx([percent] * 3, abs=0.1)
