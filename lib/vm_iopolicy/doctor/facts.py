@@ -105,6 +105,7 @@ class StorageFacts(NamedTuple):
     direct_writes_are_safe: bool = True  # False on btrfs with checksums, on older kernels.
     has_direct_io: bool = True
     reaches_its_disks: bool = True  # Whether the controllers of `devices` see the guest's I/O.
+    has_one_writer: bool = False  # True on shared LUKS and thin pools, where iocost does not help.
 
 
 class DatastoreFacts(NamedTuple):

@@ -33,9 +33,11 @@ def thin(rig):
     return _writing(rig, "thin", requests_each=1)
 
 
-@contextmanager
 def cached(rig):
-    """The guests write to files through a page cache that is too small to hide the disk."""
+    """The guests write to files through a page cache that is too small to hide the disk.
+
+    Debian 12's kernel cannot limit the cache of one device.
+    """
     (host,) = rig.hosts
     rig.use("local")
     rig.in_use = None
@@ -44,13 +46,11 @@ def cached(rig):
     for guest, number in zip(rig.guests, NUMBERS, strict=True):
         guest.detach_disk(guest.disks[0], "--config")
         guest.attach_disk(Disk("vda", f"{EXPORT}/guest{number}", "cache='writeback'"), "--config")
-    ratio = host.read("/proc/sys/vm/dirty_ratio")
-    host.write("/proc/sys/vm/dirty_bytes", str(2 << 20))
-    try:
-        with _working(rig, "randwrite", requests_each=1) as iops:
-            yield iops
-    finally:
-        host.write("/proc/sys/vm/dirty_ratio", ratio)
+    # A limit for the whole host would also stall the service's own writes.
+    cache = f"/sys/class/bdi/{host.run(['mountpoint', '--fs-devno', EXPORT]).stdout.strip()}"
+    host.write(f"{cache}/strict_limit", "1")
+    host.write(f"{cache}/max_bytes", str(1 << 20))
+    return _working(rig, "randwrite", requests_each=1)
 
 
 @contextmanager

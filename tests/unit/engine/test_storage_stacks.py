@@ -111,6 +111,13 @@ def test_an_array_beneath_luks_is_steered_with_its_plain_volumes(kvm):
     assert not has_iocost(kvm)
 
 
+@pytest.mark.parametrize(("stack", "is_advised"), [(on_luks, False), (plain, True)])
+def test_doctor_advises_calibration_only_where_iocost_would_be_used(kvm, stack, is_advised):
+    kvm.host.drive("sdc")
+    boot(kvm, "db", WEIGHT, stack(kvm, device="sdc"))
+    assert ("calibrate sdc" in kvm.run("doctor")[1]) == is_advised
+
+
 def test_a_pool_on_two_disks_keeps_iocost(kvm):
     cost_models.save(kvm.paths, kvm.host.drive("sdc"), kvm_host.MODEL)
     boot(kvm, "db", WEIGHT, on_thin_pool(kvm, "sda", "sdc"))

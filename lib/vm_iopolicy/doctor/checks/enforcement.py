@@ -19,10 +19,17 @@ CHECKS = Checks()
 @CHECKS.add("uncalibrated", NOTE, "calibrating a steered disk makes its shares finer and faster")
 def uncalibrated(facts: Facts) -> Results:
     yield from unknown_guests(facts)
+    # These disks would still be steered if they had a model.
+    beneath_one_writer = {
+        name
+        for each in facts.backings.values()
+        if isinstance(each, StorageFacts) and each.has_one_writer
+        for name in each.devices
+    }
     for guest in facts.guests:
         stores = [facts.backings.get(disk.path or "") for disk in guest.configs[0].disks]
         usable = [s for s in stores if isinstance(s, StorageFacts) and s.reaches_its_disks]
-        devices = {name for each in usable for name in each.devices}
+        devices = {name for each in usable for name in each.devices} - beneath_one_writer
         for disk in sorted(devices & known(facts.uncalibrated)) if guest.has_weight else ():
             remedy = (
                 f"Run `vm-iopolicy calibrate {disk}`, with `--online` if guests are using the "

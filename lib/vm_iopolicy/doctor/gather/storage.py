@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from vm_iopolicy.doctor.facts import StorageFacts, ThinPool, VolumeFacts
 from vm_iopolicy.doctor.failed_reads import require_root
-from vm_iopolicy.host import kernel_files
+from vm_iopolicy.host import datastores, kernel_files
 from vm_iopolicy.host.block import direct_io, disks, lvm_report, mounts
 
 FIELDS = "vg_name,vg_uuid,vg_extent_size,lv_name,lv_uuid,segtype,pool_lv,chunk_size,zero"
@@ -42,6 +42,7 @@ def backing(path: str) -> StorageFacts:
         direct_writes_are_safe=is_safe,
         has_direct_io=is_direct,
         reaches_its_disks=not found.obstacle,
+        has_one_writer=any(each.has_one_writer for each in datastores.locate(path).datastores),
     )
 
 
