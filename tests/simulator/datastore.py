@@ -5,7 +5,7 @@ import random
 from collections import deque
 
 from tests.devices.clock import Clock, Request
-from tests.devices.models import KIB, MODELS, Device
+from tests.devices.models import KIB, MIB, MODELS, Device
 from vm_iopolicy.governor.dither import Dither
 from vm_iopolicy.governor.steering.controller import Controller
 from vm_iopolicy.governor.steering.controller_types import Consumer, Observation, Rate
@@ -26,22 +26,60 @@ class TokenBucket(Device):
         self.clock.after(wait + self._base, request.done)
 
 
-class StallingBucket(TokenBucket):
-    """A slow token bucket whose answers are held up now and then, as on the lab's busy machine."""
+class Stalls:
+    """Holds answers up now and then, as the lab's busy machine does."""
 
-    def __init__(self, clock, chance):
-        super().__init__(clock, iops=55, burst=0.5)
-        self._chance, self._stall = chance, (0.0, 0.0)
+    def __init__(self, clock, chance, longest):
+        self.clock, self._chance, self._longest, self._stall = clock, chance, longest, (0.0, 0.0)
 
-    def submit(self, request):
-        super().submit(request._replace(done=lambda: self._answer(request.done)))
-
-    def _answer(self, done):
+    def answer(self, done):
         now = self.clock.now
         while self._stall[1] < now:
             start = self._stall[1] + self._chance.expovariate(1.5)
-            self._stall = start, start + self._chance.uniform(0.05, 0.6)
+            self._stall = start, start + self._chance.uniform(0.05, self._longest)
         self.clock.after(self._stall[1] - now if now >= self._stall[0] else 0, done)
+
+
+class StallingBucket(TokenBucket):
+    def __init__(self, clock, chance):
+        super().__init__(clock, iops=55, burst=0.5)
+        self._stalls = Stalls(clock, chance, longest=0.6)
+
+    def submit(self, request):
+        super().submit(request._replace(done=lambda: self._stalls.answer(request.done)))
+
+
+class FileServer(Device):
+    """Makes every second request a stable write, which also waits for a write of the inode.
+
+    The writes that wait at the same time share that one, so the server needs a queue for its full
+    speed. It has one slow spindle, and it pauses now and then.
+    """
+
+    size = 256 * MIB
+
+    def __init__(self, clock, chance):
+        super().__init__(clock)
+        self._disk, self._chance, self._waiting = MODELS["spindle"](clock), chance, []
+        self._disk.slowdown = 10
+        self._stalls = Stalls(clock, chance, longest=0.4)
+
+    def submit(self, request):
+        def answer():
+            self._stalls.answer(request.done)
+
+        then = answer if self._chance.random() < 0.5 else lambda: self._write_inode(answer)
+        self._disk.submit(request._replace(offset=4 * request.offset, done=then))
+
+    def _write_inode(self, done):
+        self._waiting.append(done)
+        if len(self._waiting) == 1:
+            self._disk.submit(Request("write", 0, 4 * KIB, self._answer_waiting))
+
+    def _answer_waiting(self):
+        waiting, self._waiting = self._waiting, []
+        for done in waiting:
+            done()
 
 
 def like_the_lab(guests, path="nfs", seed=1, device="bucket", **options):
@@ -52,6 +90,8 @@ def like_the_lab(guests, path="nfs", seed=1, device="bucket", **options):
     def slow_device(clock):
         if device == "bucket":
             return StallingBucket(clock, random.Random(seed))
+        if device == "server":
+            return FileServer(clock, random.Random(seed))
         model = MODELS[device](clock)
         model.slowdown = 3
         return model
@@ -122,9 +162,8 @@ class Simulation:
         self.clock, self.random = Clock(), random.Random(seed)
         self.device = DEVICES.get(device, device)(self.clock)
         self.writes, self.reports, self.latencies = 0, {}, []
-        self.stale = (
-            0  # How often a guest's counters are late, so that its last rates are repeated.
-        )
+        # How often a guest's counters are late, so that its last rates are repeated.
+        self.stale = 0
         self.network = {}  # The seconds that a host's network adds to each request.
         self.starts = {}  # When a host begins to steer, if not at once.
         self._counted, self._consumers = {}, {}

@@ -62,6 +62,20 @@ def test_weights_hold_though_the_counts_are_noisy(path):
     assert max(errors) <= 8
 
 
+def test_one_guest_keeps_uneven_storage_busy_and_noise_does_not_end_the_caps():
+    for seed in range(12):
+        simulation = like_the_lab(three(16), seed=seed, device="server").run(16)
+        for _ in range(15):
+            assert 1 <= sum(bool(guest.cap) for guest in simulation.run(2).guests) <= 2
+
+
+def test_a_guest_without_a_cap_gets_one_when_it_crowds_out_the_others():
+    simulation = Simulation([Guest(400, 16), Guest(100, 16)]).run(20)
+    for guest, weight, depth in zip(simulation.guests, (100, 400), (64, 8), strict=True):
+        guest.weight, guest.depth = weight, depth
+    assert_shares(simulation.run(16).rates(10), [1, 4])
+
+
 def test_a_steady_load_needs_no_further_writes():
     simulation = Simulation(three()).run(20)
     writes = simulation.writes
@@ -149,9 +163,13 @@ def test_a_guest_with_one_request_in_flight_gains_and_wastes_nothing(path, seed)
 
 @pytest.mark.parametrize("device", ["ssd", "spindle"])
 @pytest.mark.parametrize("depth", [1, 2, 4])
-def test_few_requests_in_flight_do_not_idle_storage_that_needs_a_queue(device, depth):
+@pytest.mark.parametrize("quiet_for", [0, 8])
+def test_few_requests_in_flight_do_not_idle_storage_that_needs_a_queue(device, depth, quiet_for):
     unmanaged = beside_deep_queues(depth, device, steered=False).run(2).rates(10)
-    rates = beside_deep_queues(depth, device).run(15).rates(20)
+    simulation = Simulation([Guest(400, 1), Guest(200, 0), Guest(100, 0)], device).run(quiet_for)
+    for guest, busy in zip(simulation.guests, (depth, 16, 16), strict=True):
+        guest.depth = busy
+    rates = simulation.run(15).rates(40)
     assert sum(rates) >= 0.9 * sum(unmanaged)
     assert rates[0] > unmanaged[0]
 

@@ -8,7 +8,7 @@ from vm_iopolicy.governor.steering.period import Period
 
 # More is divided than was delivered, so that the storage stays busy: MARGIN of the use of the
 # waiting consumers. While none waits it is GROWTH of the total, doubled in each further period.
-MARGIN, GROWTH, FASTEST_GROWTH = 0.02, 0.03, 0.5
+MARGIN, GROWTH, FASTEST_GROWTH = 0.01, 0.03, 0.5
 # The estimate is the mean of the periods since the last real change, or of about the last MEMORY.
 # Noise of NOISY doubles that number.
 MEMORY, NOISY = 3.0, 0.1
@@ -22,7 +22,7 @@ class Budget:
     def __init__(self) -> None:
         self.noise = 0.0  # By what fraction a period's throughput usually differs from the mean.
         self._estimate = 0.0
-        self._periods = 0
+        self._periods = 0.0
         self._last_change = 0.0
         self._growth = GROWTH
 
@@ -31,7 +31,8 @@ class Budget:
         if not self._estimate:
             # Until the noise has been measured, it is assumed to be that of random arrivals.
             self.noise = min(NOISY, 1 / math.sqrt(period.total.iops * period.seconds))
-            self._estimate = period.delivered
+            # The first period counts half, because the load may have begun during it.
+            self._estimate, self._periods = period.delivered, 0.5
         elif waiting or (self._growth == GROWTH and period.delivered > self._estimate):
             self._average(period.delivered)
         else:

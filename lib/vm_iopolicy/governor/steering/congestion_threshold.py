@@ -21,6 +21,7 @@ class Threshold:
     def __init__(self) -> None:
         self._quiet = 0.0
         self._last_if_quiet: float | None = None
+        self._without_caps: float | None = None
         self._harmless = 0.0
         self._harmless_until = 0.0
         self._trust = FIRST_TRUST
@@ -30,16 +31,20 @@ class Threshold:
         harmless = self._harmless if now < self._harmless_until else 0
         return CONGESTED * max(self._quiet, harmless) or None
 
-    def observe(self, latency: float | None, iops: float) -> None:
+    def observe(self, latency: float | None, iops: float, has_caps: bool) -> None:
+        if not has_caps:
+            self._without_caps = latency
         last = self._last_if_quiet
         self._last_if_quiet = latency if latency and latency * iops < QUIET_DEPTH else None
         # One such period is not enough, because a heavy load may have begun or ended in it.
         if last and self._last_if_quiet:
             self._quiet = min(last, self._last_if_quiet, QUIET_RISE * (self._quiet or math.inf))
 
-    def is_harmless(self, now: float, before: float | None, after: float | None) -> bool:
-        """Judge the latencies before and after a cut. One that stays the same is not a queue."""
-        if not before or not after or not 1 / SAME < after / before < SAME:
+    def is_harmless(self, now: float, after: float, loss: float) -> bool:
+        """Judge the latency after a cut. The storage has no queue if the cut cost `loss` of the
+        throughput, and the latency is about the same as without caps."""
+        before = self._without_caps
+        if not before or not max(1 / SAME, 1 - loss / 2) < after / before < SAME:
             return False
         self._harmless, self._harmless_until = before, now + self._trust
         self._trust = min(LONGEST_TRUST, 2 * self._trust)

@@ -9,15 +9,14 @@ from __future__ import annotations
 import math
 
 from vm_iopolicy.governor.steering.budget import Budget
-from vm_iopolicy.governor.steering.cap_sum import corrected
+from vm_iopolicy.governor.steering.cap_choice import CapChoice
 from vm_iopolicy.governor.steering.congestion_threshold import Threshold
 from vm_iopolicy.governor.steering.controller_types import Decision, Observation, Rate, Report
 from vm_iopolicy.governor.steering.demand import Demand, Sample
 from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, LatencyLevel
 from vm_iopolicy.governor.steering.least_throughput import LeastThroughput
-from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period
+from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period, cost
 from vm_iopolicy.governor.steering.shares import Shares
-from vm_iopolicy.host.cgroup.io_max import LOWEST_LIMIT
 
 # Caps are decided when this many seconds have been observed: after two cycles of about one second.
 PERIOD = 1.6
@@ -27,12 +26,6 @@ DROPPED = 0.75
 WAITING = 0.75
 # A consumer is the only busy one when it has this much of the host's use, and no other wants more.
 LONE = 0.9
-# A consumer gets a cap when it uses EXCEEDED times its part, and loses it below UNUSED of it.
-EXCEEDED, UNUSED = 1.05, 0.3
-# It has to do so in two periods in a row, or to use this many times its part.
-FAR_EXCEEDED = 1.5
-# A cap is written again when it is wrong by this fraction, and by a third of the noise.
-WORTH_WRITING = 0.025
 # A minimum counts as missed when it is missed by more than this fraction.
 TOLERANCE = 0.05
 # A stated latency counts as missed when the host's consumers have kept TOO_MANY times as many
@@ -48,7 +41,6 @@ class Controller:
         self._latency_level = LatencyLevel()
         self._cycles: list[Observation] = []
         self._threshold = Threshold()
-        self._request_bytes: float = REQUEST_BYTES
         self._report = Report()
         self._lapse()
 
@@ -66,29 +58,30 @@ class Controller:
                 period, self._cycles = Period(self._cycles, self._caps), []
                 self._decide(period)
         caps = {
-            name: Rate(
-                min(cap, consumer.limit.iops), min(cap * self._request_bytes, consumer.limit.bps)
-            )
+            name: Rate(min(cap, consumer.limit.iops), min(cap * REQUEST_BYTES, consumer.limit.bps))
             for name, cap in self._caps.items()
             if (consumer := seen.consumers.get(name))
         }
         return Decision(caps, self._report)
 
+    @property
+    def _caps(self) -> dict[str, float]:
+        return self._choice.caps
+
     def _lapse(self) -> None:
         self._cycles = []
-        self._caps: dict[str, float] = {}
+        self._choice = CapChoice()
         self._demands: dict[str, Demand] = {}
         if self._now - self._decided_at > LONGEST_PAUSE:
             self._latency_level = LatencyLevel()
         self._budget = Budget()
         self._least_throughput = LeastThroughput()
         self._least_iops = self._too_slow_for = 0.0
-        self._exceeded: set[str] = set()
         self._report = Report(threshold=self._report.threshold, capacity=self._report.capacity)
 
     def _decide(self, period: Period) -> None:
-        self._decided_at, self._request_bytes = self._now, period.request_bytes
-        self._threshold.observe(period.latency, period.total.iops)
+        self._decided_at = self._now
+        self._threshold.observe(period.latency, period.total.iops, bool(self._caps))
         regained = self._judge_room(period)
         threshold = period.stated_latency or self._threshold.at(self._now)
         is_slow = (period.latency or 0) > (threshold or 0)
@@ -100,22 +93,27 @@ class Controller:
 
         shares = Shares(period, demands, self._budget.noise)
         budget = max(regained, self._budget.follow(period, waiting))
-        fair = math.inf if is_lone else shares.level_for(budget)
-        short = {name for name, part in shares.at(fair).items() if period.used[name] < part}
-        fair = max(fair, self._least_throughput.level(period, demands, short - set(self._caps)))
+        busy = self._least_throughput.level(self._now, period, demands, budget, self._budget.noise)
+        fair = math.inf if is_lone else max(busy, shares.level_for(budget))
         for_latency = self._level_for_latency(period, shares, is_lone)
         allowed = shares.at(min(fair, for_latency))
         # The noise is that of the budget, and does not affect the level for the latency.
         noise = self._budget.noise if fair < for_latency else 0
-        self._set_caps(allowed, period.used, noise, holds_latency=for_latency < math.inf)
+        keeps_queue_short = self._least_throughput.keeps_queue_short
+        self._choice.choose(period, allowed, noise, is_strict=keeps_queue_short)
+        if for_latency < math.inf:
+            self._choice.make_sum_exact()
+        elif not keeps_queue_short:
+            self._choice.leave_one_uncapped(wanting - self._least_throughput.shallow)
         dropped = DROPPED - 2 * noise
         self._least_iops = dropped * period.total.iops if self._caps and fair < for_latency else 0
         for name in waiting if self._caps else ():
-            self._demands[name].expect_gain(self._now, _sample(period, name), allowed[name])
+            before = _sample(period, name)._replace(delivered=min(period.delivered, budget))
+            self._demands[name].expect_gain(self._now, before, allowed[name])
 
+        is_congested = bool(self._caps) or (is_slow and threshold is not None)
         is_too_slow = not is_lone and _keeps_too_many_waiting(period)
         self._too_slow_for = self._too_slow_for + period.seconds if is_too_slow else 0
-        is_congested = bool(self._caps) or (is_slow and threshold is not None)
         self._report = Report(
             is_congested,
             period.latency,
@@ -130,9 +128,9 @@ class Controller:
         self._demands = {name: self._demands.get(name) or Demand() for name in period.used}
         regained = 0.0
         for name, demand in self._demands.items():
-            if before := demand.judge(self._now, _sample(period, name)):
-                regained = max(regained, before.delivered)
-                if self._threshold.is_harmless(self._now, before.latency, period.latency):
+            if vain := demand.judge(self._now, _sample(period, name), self._budget.noise):
+                regained = max(regained, vain.delivered_before)
+                if self._threshold.is_harmless(self._now, vain.latency, vain.loss):
                     # The storage has no queue, so there is nothing to divide.
                     regained = math.inf
         return regained
@@ -154,26 +152,6 @@ class Controller:
         present = shares.level_for(FILLED * period.delivered)
         return self._latency_level.follow(period, present, is_lone)
 
-    def _set_caps(
-        self, allowed: dict[str, float], used: dict[str, float], noise: float, holds_latency: bool
-    ) -> None:
-        parts = {name: max(LOWEST_LIMIT, rate) for name, rate in allowed.items()}
-        caps, exceeded, tolerated = {}, set(), max(WORTH_WRITING, noise / 3)
-        for name, part in parts.items():
-            cap = self._caps.get(name)
-            if cap is None:
-                if used[name] > (EXCEEDED + noise) * part:
-                    exceeded.add(name)
-                    # A short burst is left alone, unless it is large and others are already capped.
-                    if name in self._exceeded or (self._caps and used[name] > FAR_EXCEEDED * part):
-                        caps[name] = part
-            elif part < math.inf and used[name] >= UNUSED * min(part, cap):
-                caps[name] = part if abs(part - cap) > tolerated * cap else cap
-        if holds_latency:
-            written = {name: self._caps.get(name, round(cap)) for name, cap in caps.items()}
-            caps = corrected(written, parts)
-        self._caps, self._exceeded = caps, exceeded
-
 
 def _sample(period: Period, name: str) -> Sample:
     return Sample(period.used[name], period.delivered, period.latency, bool(period.held))
@@ -186,4 +164,4 @@ def _keeps_too_many_waiting(period: Period) -> bool:
 
 
 def _misses_minimum(period: Period, name: str) -> bool:
-    return period.used[name] < (1 - TOLERANCE) * period.cost(period.consumers[name].minimum)
+    return period.used[name] < (1 - TOLERANCE) * cost(period.consumers[name].minimum)

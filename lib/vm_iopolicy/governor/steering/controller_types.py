@@ -49,7 +49,6 @@ class Observation(NamedTuple):
     # cap. It is None if the kernel does not see them, or if none completed.
     latency: float | None = None
     stated_latency: float | None = None
-    stated_capacity: Rate = Rate()  # Zero means that it is not stated.
 
 
 class Report(NamedTuple):

@@ -15,6 +15,8 @@ SHORT = 0.88
 # Room was made in vain if the datastore lost more than LOST of its throughput, and the consumer
 # gained less than GAINED of that, each as a fraction of what it had, on average over PERIODS.
 LOST, GAINED, PERIODS = 0.1, 0.5, 3
+# The loss must be larger by this many times the noise of the counts.
+NOISES = 1.5
 # One period is enough if the consumer's use and the latency both stayed the same within STEADY.
 # Below a use of COUNTABLE, two counts are too often the same by chance.
 STEADY, COUNTABLE = 0.03, 50
@@ -35,6 +37,12 @@ class Sample(NamedTuple):
     has_held: bool  # Whether any consumer was held. If none was, no room was made.
 
 
+class InVain(NamedTuple):
+    delivered_before: float
+    loss: float  # The fraction of that which was lost.
+    latency: float  # While room was made.
+
+
 class Demand:
     def __init__(self) -> None:
         self.found = math.inf
@@ -52,8 +60,8 @@ class Demand:
             self._before, self._expected_until = sample, now + PATIENCE
             self._since = []
 
-    def judge(self, now: float, sample: Sample) -> Sample | None:
-        """Return how things were before room was made for the consumer, if that was in vain."""
+    def judge(self, now: float, sample: Sample, noise: float) -> InVain | None:
+        """Say whether the room that was made for the consumer has turned out to be in vain."""
         if sample.used > CHANGED * self.found + 1:
             self.found, self._trust = math.inf, FIRST_TRUST
         elif now >= self._found_until:
@@ -65,20 +73,22 @@ class Demand:
             self._before = None
         elif sample.has_held:
             self._since.append(sample)
-            if _was_in_vain(before, self._since):
+            if found := _in_vain(before, self._since, noise):
                 self.found, self._found_until = max(sample.used, before.used), now + self._trust
                 self._before, self._trust = None, min(LONGEST_TRUST, 2 * self._trust)
-                return before
+                return found
         return None
 
 
-def _was_in_vain(before: Sample, since: list[Sample]) -> bool:
+def _in_vain(before: Sample, since: list[Sample], noise: float) -> InVain | None:
     last = since[-1]
-    latency = last.latency / before.latency if last.latency and before.latency else math.inf
-    if latency < EASED:
-        return True
-    is_steady = max(abs(latency - 1), abs(last.used / before.used - 1)) < STEADY
-    needed = 1 if is_steady and last.used >= COUNTABLE else PERIODS
-    gain = fmean(each.used for each in since[-needed:]) / before.used - 1
-    loss = 1 - fmean(each.delivered for each in since[-needed:]) / before.delivered
-    return len(since) >= needed and loss > LOST and gain < GAINED * loss
+    ratio = last.latency / before.latency if last.latency and before.latency else math.inf
+    is_steady = max(abs(ratio - 1), abs(last.used / before.used - 1)) < STEADY
+    needed = 1 if ratio < EASED or (is_steady and last.used >= COUNTABLE) else PERIODS
+    recent = since[-needed:]
+    gain = fmean(each.used for each in recent) / before.used - 1
+    loss = 1 - fmean(each.delivered for each in recent) / before.delivered
+    is_lost = len(since) >= needed and loss > LOST + NOISES * noise and gain < GAINED * loss
+    if ratio < EASED or is_lost:
+        return InVain(before.delivered, loss, fmean(each.latency or 0 for each in recent))
+    return None

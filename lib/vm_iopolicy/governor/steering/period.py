@@ -1,6 +1,6 @@
 """Measures a period of a few cycles, because one cycle's counts are too noisy to act on.
 
-Rates are costs: a request counts as one, or by its size if it is larger than `request_bytes`.
+Rates are costs: a request counts as one, or by its size if it is larger than REQUEST_BYTES.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from vm_iopolicy.governor.steering.controller_types import Consumer, Observation, Rate
 
-# So many bytes cost as much as one request, unless the stated capacity has both figures.
+# So many bytes cost as much as one request.
 REQUEST_BYTES = 128 * 1024
 # A consumer is held by a cap or a limit when it uses this much of it.
 FILLED = 0.95
@@ -26,8 +26,6 @@ class Period:
         last = cycles[-1]
         self.seconds = sum(cycle.seconds for cycle in cycles)
         self.stated_latency = last.stated_latency
-        stated = last.stated_capacity
-        self.request_bytes = stated.bps / stated.iops if all(stated) else REQUEST_BYTES
         self.consumers = {
             name: mean for name in last.consumers if (mean := _mean(name, cycles)).used.iops
         }
@@ -35,7 +33,7 @@ class Period:
             sum(each.used.iops for each in self.consumers.values()),
             sum(each.used.bps for each in self.consumers.values()),
         )
-        self.used = {name: self.cost(each.used) for name, each in self.consumers.items()}
+        self.used = {name: cost(each.used) for name, each in self.consumers.items()}
         self.delivered = sum(self.used.values())
         self.limits = {name: self.used[name] * _room(c) for name, c in self.consumers.items()}
         in_kernel = _mean_latency((cycle.latency, cycle.seconds) for cycle in cycles)
@@ -43,6 +41,7 @@ class Period:
             is_near = name not in caps and used >= NEAR * self.limits[name]
             if is_near and _is_throttled(self.consumers[name], in_kernel):
                 self.limits[name] = used
+        self.uncapped = self.used.keys() - caps.keys()
         self.held = {
             name
             for name, used in self.used.items()
@@ -60,12 +59,13 @@ class Period:
         # How far it was above the stated latency.
         self.delay = max(0, (self.latency or 0) - (self.stated_latency or math.inf))
 
-    def cost(self, rate: Rate) -> float:
-        return max(rate.iops, rate.bps / self.request_bytes)
-
     def depth(self, name: str) -> float:
         """Return how many requests the consumer had in the storage on average, by Little's law."""
         return self.consumers[name].used.iops * (self._latencies.get(name) or self.latency or 0)
+
+
+def cost(rate: Rate) -> float:
+    return max(rate.iops, rate.bps / REQUEST_BYTES)
 
 
 def _is_throttled(consumer: Consumer, in_kernel: float | None) -> bool:

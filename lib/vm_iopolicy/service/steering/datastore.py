@@ -134,7 +134,6 @@ class Datastore:
                 self._consumers,
                 done.time / 1000 / done.requests if done and done.requests else None,
                 stated["latency"] / 1e6 if stated["latency"] else None,
-                Rate(stated["capacity"].get("iops", 0), stated["capacity"].get("bandwidth", 0)),
             )
         )
         is_used = any(consumer.used.iops for consumer in self._consumers.values())
