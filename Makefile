@@ -107,7 +107,8 @@ bench-devices: need-lab deb
 # Every case on NFS, and the shares on every kind of storage.
 bench-datastores: need-lab deb
 	$(LAB_PYTHON) -m tests.lab datastores --storage nfs
-	$(LAB_PYTHON) -m tests.lab datastores --only shares
+	$(LAB_PYTHON) -m tests.lab datastores --only shares --storage nbd
+	$(LAB_PYTHON) -m tests.lab datastores --only shares $(addprefix --storage ,local raid5 luks overlays)
 	$(LAB_PYTHON) -m tests.lab datastores --only shares --xen --storage raid5 --storage iscsi
 	$(LAB_PYTHON) -m tests.lab datastores --two-hosts
 

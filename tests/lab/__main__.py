@@ -15,6 +15,7 @@ from tests.lab.benchmarks import (
     modelled_disks,
     stacks,
     steering,
+    steering_runs,
     storage_qos,
     xen_overhead,
 )
@@ -96,8 +97,11 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
     """Measure steering on NFS, NBD, RAID and other storage, beside an unmanaged host."""
     if options.two_hosts and options.xen:
         raise LabError("--two-hosts needs libvirt hosts; leave out --xen")
+    kinds = options.storage or list(XEN_KINDS if options.xen else KINDS)
     if options.kept:
         first, second, *_ = lab.kept_cluster(options.xen)
+    elif not options.two_hosts and not any(KINDS[kind].is_remote for kind in kinds):
+        first, second = (lab.xen_host if options.xen else lab.host)(modelled=[MODELLED]), None
     else:
         first, second = lab.cluster(2 if options.two_hosts else 1, options.xen, modelled=[MODELLED])
     for host in (first, second) if options.two_hosts else (first,):
@@ -107,10 +111,9 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
         rig, kinds, cases = Rig.on_two_hosts(first, second), ["nfs"], [steering.two_hosts]
     else:
         rig = Rig([first] * 3, server=second)
-        kinds = options.storage or list(XEN_KINDS if options.xen else KINDS)
         cases = [steering.CASES[name] for name in options.only or steering.CASES]
     try:
-        steering.bench(rig, kinds, options.device or [BUCKET, MODELLED], cases, options.runs)
+        steering_runs.bench(rig, kinds, options.device or [BUCKET, MODELLED], cases, options.runs)
     except LabError:
         lab.save_logs(product.LOGS, "datastores")
         process.progress(f"the hosts' logs are in {product.LOGS}")

@@ -6,13 +6,10 @@ cases. Errors of shares are in percentage points, and `kept` is a percentage of 
 
 import math
 import time
-from collections import defaultdict
 from contextlib import contextmanager
 
-from tests.lab.benchmarks.summary import summarise
-from tests.lab.harness import debs
 from tests.lab.harness.datastore_rig import STEP, WEIGHTS
-from tests.lab.harness.datastores import KINDS
+from tests.lab.harness.datastores import BUCKET, KINDS
 from tests.lab.harness.volumes_probe import between
 
 SHARES = list(WEIGHTS.values())
@@ -47,7 +44,7 @@ def shares(rig):
 def lone(rig):
     unmanaged = _unmanaged(rig, "idle", "idle", "busy")
     rig.manage()
-    return _compare(rig.rates(30, settle=6), unmanaged)
+    return _compare(rig.rates(30, settle=6), unmanaged) | {"caps": len(rig.caps())}
 
 
 def uncongested(rig):
@@ -86,11 +83,11 @@ def tenant(rig):
     files = {each.name: f"group: acme\nio: {{weight: {WEIGHTS[each.name]}}}" for each in members}
     rig.work("idle", "idle", "idle")
     rig.manage(group_acme=f"io: {{weight: 400, limit: {{iops: {limit}}}}}", **files)
-    _restart(rig, members)
+    if not rig.is_xen:
+        # A libvirt guest joins its group's cgroup only when it starts.
+        _restart(rig, [guest for guest in members if "acme" not in guest.cgroup()])
     rig.work(*BUSY)
     found = rig.rates(30, SETTLE)
-    rig.unmanage()
-    _restart(rig, members)
     return _compare(found, unmanaged) | {
         "limit_error": 100 * abs(sum(found.iops[:2]) / limit - 1),
         "error": found._replace(iops=found.iops[:2]).error(SHARES[:2]),
@@ -173,16 +170,15 @@ def _seconds_until_uncapped(rig):
 
 
 def _restart(rig, guests):
-    """A libvirt guest joins or leaves its group's cgroup only when it starts."""
-    if not rig.is_xen:
-        for guest in guests:
-            guest.destroy()
-        rig.hosts[0].start_guests(guests)
+    for guest in guests:
+        guest.destroy()
+    rig.hosts[0].start_guests(guests)
 
 
 def _unmanaged(rig, *workloads):
     rig.work(*workloads)
-    return rig.rates(20, settle=4)
+    # A spinning disk is too uneven for a shorter sample.
+    return rig.rates(20 if rig.device.name == BUCKET else 30, settle=4)
 
 
 def _compare(found, unmanaged):
@@ -197,7 +193,7 @@ def _compare(found, unmanaged):
 
 CASES = {
     each.__name__: each
-    for each in (shares, lone, uncongested, light, minimum, tenant, killed, frozen, cut_link)
+    for each in (shares, lone, uncongested, light, minimum, killed, frozen, cut_link, tenant)
 }
 
 
@@ -206,17 +202,3 @@ def applies(case, kind):
         # Their workload writes, which would move the guests' data off a base image.
         return KINDS[kind].workload != "randread"
     return KINDS[kind].is_remote or case is not cut_link
-
-
-def bench(rig, kinds, devices, cases, runs):
-    figures = defaultdict(list)
-    plans = [(kind, device, case) for kind in kinds for device in devices for case in cases]
-    for kind, device, case in plans:
-        for _ in range(runs if applies(case, kind) else 0):
-            print(f"{case.__name__}, {kind} on {device}:", flush=True)
-            rig.use(kind, device)
-            found = case(rig)
-            print("  " + ", ".join(f"{name} {value:.1f}" for name, value in found.items()))
-            for name, value in found.items():
-                figures[case.__name__, kind, device, name].append(value)
-    summarise(figures, debs.BUILD / f"datastores-{time.strftime('%Y%m%d-%H%M%S')}.txt")

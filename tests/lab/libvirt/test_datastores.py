@@ -46,7 +46,8 @@ def test_dropped_files_give_three_guests_their_shares(rig, figures, kind, device
 @pytest.mark.parametrize("kind", BOTH_CAPS)
 class TestBothKindsOfCap:
     def test_a_lone_guest_loses_nothing(self, rig, figures, kind):
-        assert run(rig, figures, steering.lone, kind)["kept"] >= 98
+        found = run(rig, figures, steering.lone, kind)
+        assert found["kept"] >= 98 and not found["caps"]
 
     def test_nothing_is_capped_without_congestion(self, rig, figures, kind):
         found = run(rig, figures, steering.uncongested, kind)

@@ -1,11 +1,13 @@
-"""Two hosts divide one NFS server by their guests' weights."""
+"""One or two hosts divide an NFS server by their guests' weights, and leave no cap behind."""
+
+from contextlib import closing
 
 import pytest
 
 from tests.lab.benchmarks import steering
 from tests.lab.harness.datastore_rig import Rig
 from tests.lab.harness.faults import service_stopped
-from tests.lab.libvirt.test_datastores import capped, run
+from tests.lab.libvirt.test_datastores import capped, check_shares, run
 
 
 @pytest.fixture
@@ -13,6 +15,16 @@ def rig(cluster):
     rig = Rig.on_two_hosts(*cluster)
     yield rig
     rig.close()
+
+
+@pytest.mark.release
+def test_shares_hold_on_nfs_and_no_cap_outlasts_the_service(cluster, figures):
+    """It is one test, because starting the guests takes as long as either step."""
+    host, server = cluster
+    with service_stopped(server), closing(Rig([host] * 3, server)) as rig:
+        check_shares(run(rig, figures, steering.shares, "nfs"))
+        found = run(rig, figures, steering.killed, "nfs")
+        assert found["seconds"] < 60 and not found["failed"]
 
 
 def test_shares_hold_across_hosts_and_after_a_migration(rig, figures):
