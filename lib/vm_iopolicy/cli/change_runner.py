@@ -131,11 +131,12 @@ class ChangeRunner:
         self, name: str, report: dict[str, Any], steps: list[PlanStep], warnings: list[str]
     ) -> None:
         report["changes"] += [step._asdict() for step in steps]
+        unseen = [warning for warning in warnings if warning not in report["warnings"]]
         report["warnings"] = warnings
         if not self.as_json:
             for step in without_repeats(steps):
                 print(printable(f"{name}: {step.describe()}"), flush=True)
-            for warning in warnings:
+            for warning in unseen:
                 warn(f"{name}: warning: {warning}")
 
     def _report(self, domain: Domain) -> dict[str, Any]:

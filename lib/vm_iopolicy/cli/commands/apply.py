@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from vm_iopolicy.cli.change_runner import ChangeRunner
+    from vm_iopolicy.engine.ledger import steered_ids
     from vm_iopolicy.hypervisors.inventory import Inventory
 
     inventory = Inventory.connect()
@@ -39,12 +40,15 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     runner = ChangeRunner(paths, args.json)
     inventory.tidy(policies, paths, clear_marks=not args.domains)
     # If the files change meanwhile, we may have overwritten the service's newer policy with our
-    # older one. Apply again in that case.
+    # older one. Apply again in that case, and also when steering has begun or ended, which changes
+    # the controller of the guests that came earlier.
     for _ in range(MOST_PASSES):
+        steered = steered_ids(paths)
         runner.change_host(policies, reverted=None if args.domains else False)
         runner.change(domains, policies, reverted=False)
         applied, policies = policies, store.load(paths)
-        if policies.generation == applied.generation or runner.status:
+        is_settled = policies.generation == applied.generation and steered == steered_ids(paths)
+        if is_settled or runner.status:
             break
     inventory.tidy(policies, paths)
     if policies.problems:
