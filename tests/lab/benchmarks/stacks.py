@@ -34,9 +34,11 @@ def thin(rig):
 
 
 def cached(rig):
-    """The guests write to files through a page cache that is too small to hide the disk.
+    """The guests write to files through the host's page cache.
 
-    Debian 12's kernel cannot limit the cache of one device.
+    The kernel applies the cache's limit only after about 50 s, and then stops all guests until the
+    cache is written out, with any controller or none. So the figures do not rank the controllers.
+    Debian 12's kernel has no such limit.
     """
     (host,) = rig.hosts
     rig.use("local")

@@ -118,6 +118,16 @@ def test_doctor_advises_calibration_only_where_iocost_would_be_used(kvm, stack, 
     assert ("calibrate sdc" in kvm.run("doctor")[1]) == is_advised
 
 
+def test_guests_with_weights_do_not_keep_each_other_steered_on_a_disk_that_gets_a_model(kvm):
+    sdc = kvm.host.drive("sdc")
+    for name in ("db", "web"):
+        boot(kvm, name, WEIGHT, plain(kvm, name, "sdc"))
+    cost_models.save(kvm.paths, sdc, kvm_host.MODEL)
+    kvm.apply()
+    for name in ("db", "web"):
+        assert kvm.findings(name) == {"io.weight": ("enforced", "iocost on sdc")}
+
+
 def test_a_pool_on_two_disks_keeps_iocost(kvm):
     cost_models.save(kvm.paths, kvm.host.drive("sdc"), kvm_host.MODEL)
     boot(kvm, "db", WEIGHT, on_thin_pool(kvm, "sda", "sdc"))
@@ -180,5 +190,6 @@ def test_a_weight_and_a_limit_say_that_cached_writes_may_escape(kvm):
     cached = image(kvm.host.mount("srv", "ext4", "sda") / "a", cache="writeback")
     boot(kvm, "db", WEIGHT, cached, "acme")
     found = kvm.findings("db")
+    assert "weights do not hold its writes" in found["io.weight"][1]
     for key in ("io.weight", "group.limit"):
         assert "may charge its writes to another cgroup" in found[key][1]

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 STEER = f"controller: {THROTTLE}"
 NO_SCOPE = "the guest has no systemd scope; run: apt install systemd-container"
 CACHED_WRITES = "the host may charge its writes to another cgroup; cache: none prevents that"
+UNWEIGHTED_WRITES = "weights do not hold its writes while the page cache has room"
 NOT_STEERED = "vm-iopolicy.service is not running, and only it steers a datastore"
 
 
@@ -120,7 +121,7 @@ class GuestStorage:
                 obstacles += causes
                 remedies.append(self.how_to_steer(image))
             if may_escape(image):
-                caveats.append(f"{image.title} is cached: {CACHED_WRITES}")
+                caveats.append(f"{image.title} is cached: {UNWEIGHTED_WRITES}, and {CACHED_WRITES}")
         for image in (each for each in images if each.depth):
             found, causes = self._sharing(image)
             for each in (each for each in found if each.reservations.key not in shared):
