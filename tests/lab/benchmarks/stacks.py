@@ -18,6 +18,7 @@ from tests.lab.harness.domain import Disk
 SHARES = list(WEIGHTS.values())
 # The seconds that each controller gets before it is measured.
 SETTLE = {"iocost": 6, "throttle": 20, "auto": 20}
+BANDWIDTH = 12 * 10**6  # Of the disk beneath the page cache.
 LARGEST_REQUEST = "/sys/block/vdb/queue/max_sectors_kb"
 
 
@@ -33,13 +34,9 @@ def thin(rig):
     return _writing(rig, "thin", requests_each=1)
 
 
+@contextmanager
 def cached(rig):
-    """The guests write to files through the host's page cache.
-
-    The kernel applies the cache's limit only after about 50 s, and then stops all guests until the
-    cache is written out, with any controller or none. So the figures do not rank the controllers.
-    Debian 12's kernel has no such limit.
-    """
+    """The guests write to files through the host's page cache, which is smaller than the files."""
     (host,) = rig.hosts
     rig.use("local")
     rig.in_use = None
@@ -48,11 +45,15 @@ def cached(rig):
     for guest, number in zip(rig.guests, NUMBERS, strict=True):
         guest.detach_disk(guest.disks[0], "--config")
         guest.attach_disk(Disk("vda", f"{EXPORT}/guest{number}", "cache='writeback'"), "--config")
-    # A limit for the whole host would also stall the service's own writes.
-    cache = f"/sys/class/bdi/{host.run(['mountpoint', '--fs-devno', EXPORT]).stdout.strip()}"
-    host.write(f"{cache}/strict_limit", "1")
-    host.write(f"{cache}/max_bytes", str(1 << 20))
-    return _working(rig, "randwrite", requests_each=1)
+    host.run("sysctl vm.dirty_background_bytes=4194304 vm.dirty_bytes=16777216")
+    host.throttle(bps=BANDWIDTH)
+    try:
+        with _working(rig, "write", _model(10**5, BANDWIDTH)) as model:
+            # The kernel learns only slowly how fast each guest's pages are written.
+            time.sleep(20)
+            yield model
+    finally:
+        host.run("sysctl vm.dirty_background_ratio=10 vm.dirty_ratio=20")
 
 
 @contextmanager
@@ -63,8 +64,8 @@ def split(rig):
     before = host.read(LARGEST_REQUEST)
     host.write(LARGEST_REQUEST, "128")
     try:
-        with _working(rig, "read", requests_each=2) as iops:
-            yield iops
+        with _working(rig, "read", _slowed(rig, requests_each=2)) as model:
+            yield model
     finally:
         host.write(LARGEST_REQUEST, before)
 
@@ -74,30 +75,37 @@ STACKS = {each.__name__: each for each in (luks, bitmap, thin, cached, split)}
 
 def _writing(rig, kind, requests_each):
     rig.use(kind)
-    return _working(rig, "randwrite", requests_each)
+    return _working(rig, "randwrite", _slowed(rig, requests_each))
+
+
+def _slowed(rig, requests_each):
+    rig.device.slow_down(requests_each)
+    return _model(IOPS * requests_each, 10**9)
+
+
+def _model(iops, bps):
+    """Return the model that calibration would find for the disk."""
+    counts = dict.fromkeys(("rseqiops", "rrandiops", "wseqiops", "wrandiops"), round(0.96 * iops))
+    return counts | dict.fromkeys(("rbps", "wbps"), round(0.96 * bps))
 
 
 @contextmanager
-def _working(rig, workload, requests_each):
-    """Keep all guests busy, and yield the IOPS of the disk."""
-    rig.device.slow_down(requests_each)
+def _working(rig, workload, model):
+    """Keep all guests busy, and yield the disk's model."""
     rig.work(*[workload] * 3)
     try:
-        yield IOPS * requests_each
+        yield model
     finally:
         rig.device.speed_up()
         rig.unmanage()
 
 
-def host_settings(controller, iops):
-    """Return a host.yaml with the model that calibration would find for the disk."""
-    counts = dict.fromkeys(("rseqiops", "rrandiops", "wseqiops", "wrandiops"), round(0.96 * iops))
-    model = {"rbps": 10**9, "wbps": 10**9, **counts}
+def host_settings(controller, model):
     return json.dumps({"disks": {"/dev/vdb": {"controller": controller, "model": model}}})
 
 
-def measure(rig, controller, iops, unmanaged):
-    rig.manage(settings=host_settings(controller, iops))
+def measure(rig, controller, model, unmanaged):
+    rig.manage(settings=host_settings(controller, model))
     found = rig.rates(20, SETTLE[controller])
     print(f"  {controller}: {found}", flush=True)
     return {
@@ -111,10 +119,10 @@ def bench(rig, names, controllers, runs):
     figures = defaultdict(list)
     for name in [name for name in names for _ in range(runs)]:
         print(f"{name}:", flush=True)
-        with STACKS[name](rig) as iops:
+        with STACKS[name](rig) as model:
             unmanaged = rig.rates(12, settle=4)
             print(f"  unmanaged: {unmanaged}", flush=True)
             for controller in controllers:
-                for figure, value in measure(rig, controller, iops, unmanaged).items():
+                for figure, value in measure(rig, controller, model, unmanaged).items():
                     figures["shares", name, controller, figure].append(value)
     summarise(figures, debs.BUILD / f"stacks-{time.strftime('%Y%m%d-%H%M%S')}.txt")

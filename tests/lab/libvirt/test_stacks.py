@@ -20,11 +20,11 @@ def has_iocost(host):
 
 @pytest.mark.parametrize("stack", [stacks.luks, stacks.thin])
 def test_running_guests_move_from_iocost_to_steering(host, rig, figures, stack):
-    with stack(rig) as iops:
+    with stack(rig) as model:
         unmanaged = rig.rates(12, settle=4)
-        rig.manage(settings=stacks.host_settings("iocost", iops))
+        rig.manage(settings=stacks.host_settings("iocost", model))
         host.wait_until(lambda: has_iocost(host), "iocost", 60)
-        found = stacks.measure(rig, "auto", iops, unmanaged)
+        found = stacks.measure(rig, "auto", model, unmanaged)
         figures(stack.__name__, found)
         rows = [row for each in status(host)["domains"] for row in each["settings"]]
         assert [(row["state"], row["reason"]) for row in rows] == [
