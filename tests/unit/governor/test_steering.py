@@ -11,6 +11,7 @@ from tests.simulator import two_hosts as lab
 from tests.simulator.datastore import Guest, Simulation, TokenBucket, like_the_lab
 from tests.simulator.fleet import fleet, measure
 from vm_iopolicy.governor.steering.cap_sum import corrected
+from vm_iopolicy.governor.steering.congestion_threshold import Threshold
 from vm_iopolicy.governor.steering.controller import Controller
 from vm_iopolicy.governor.steering.controller_types import (
     UNLIMITED,
@@ -119,6 +120,28 @@ def test_slow_storage_without_a_queue_loses_its_caps_after_one_test(path):
     simulation = Simulation(three(), "uncongested", path)
     assert min(simulation.rates(60)) >= 0.98 * 8 / 0.05
     assert not any(guest.cap for guest in simulation.guests)
+
+
+def test_guests_that_start_and_stop_lose_little_on_storage_without_a_queue():
+    def delivered(steered):
+        chance, depths = random.Random(6), [1, 1, 2, 4, 4, 4, 8, 8]
+        guests = [Guest(weight, 1) for weight in (400, 200, 400, 100, 50, 100, 50, 100)]
+        simulation = Simulation(guests, "uncongested", steered=steered)
+        for _ in range(60):
+            for guest, depth in zip(guests[1:], depths[1:], strict=True):
+                if chance.random() < 0.2:
+                    guest.depth = 0 if guest.depth else depth
+            simulation.run(1)
+        return sum(sum(guest.history[20:]) for guest in guests)
+
+    assert delivered(True) >= 0.98 * delivered(False)
+
+
+def test_single_pauses_of_full_storage_do_not_make_its_latency_harmless():
+    threshold = Threshold()
+    for period, iops in enumerate([275, 153, 335, 136, 344, 275, 275, 121, 350]):
+        threshold.observe(2 * period, 0.09, iops, has_caps=True)
+    assert threshold.at(18) is None
 
 
 class UnevenStorage(Device):
