@@ -157,6 +157,16 @@ def test_a_strict_weight_on_a_calibrated_disk_starts_before_the_service(kvm):
     assert kvm.findings("db")["io.weight"][0] == "unenforceable"
 
 
+def test_a_strict_disk_weight_starts_though_a_neighbour_has_its_disk_steered(kvm):
+    boot(kvm, "db", WEIGHT, on_luks(kvm))
+    folder = kvm.host.mount("srv", "ext4", "sda")
+    policy = "strict: true\nio: {limit: {iops: 900}}\ndisks: {vda: {weight: 50}}"
+    define(kvm, "web", policy, image(folder / "a") + image(folder / "b", "b"))
+    kvm.apply()
+    assert kvm.start("web") is None
+    assert "shares its cap" in kvm.findings("web")["disks.vda.weight"][1]
+
+
 @pytest.mark.parametrize(
     "settings",
     ["steering: off", "disks: {SDA: {controller: iocost}}", "disks: {SDA: {latency: 5ms}}"],

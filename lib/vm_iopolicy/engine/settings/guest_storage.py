@@ -42,7 +42,7 @@ class Beneath(NamedTuple):
     # What only backing images are on. Many guests may read one image, so weights apply there where
     # they can, but nothing is reserved there, and nothing there makes a setting unenforceable.
     backing: Sequence[SharedStorage] = ()
-    code: ReasonCode = ReasonCode.OTHER  # That of the obstacles.
+    code: ReasonCode = ReasonCode.OTHER  # That of a weight that does not hold here.
 
     @property
     def disks(self) -> list[Disk]:
@@ -138,8 +138,10 @@ class GuestStorage:
         if self.guest.process and not self.guest.scope:
             obstacles.append(NO_SCOPE)
         obstacles, caveats = [*dict.fromkeys(obstacles)], [*dict.fromkeys(caveats)]
-        has_left_iocost = obstacles == [NOT_STEERED] and all(
-            self.host.when_steered(each) == INSTEAD_OF_IOCOST for each in steered
+        has_left_iocost = (
+            steered
+            and set(obstacles) <= {NOT_STEERED}
+            and all(self.host.when_steered(each) == INSTEAD_OF_IOCOST for each in steered)
         )
         code = ReasonCode.CALIBRATED if has_left_iocost else ReasonCode.OTHER
         return Beneath([*shared.values()], obstacles, caveats, [*backing.values()], code)

@@ -162,7 +162,7 @@ def _own(
             and storage.caps(other) & storage.caps(disk)
         ]
         if causes and found.state != UNENFORCEABLE:
-            found = found.with_state(UNENFORCEABLE, "; ".join(causes))
+            found = found.with_state(UNENFORCEABLE, "; ".join(causes), beneath.code)
         settings.append(found)
     return settings
 
