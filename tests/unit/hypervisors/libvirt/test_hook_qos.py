@@ -78,3 +78,6 @@ def test_the_size_of_a_network_disk_is_asked_of_libvirt_and_survives_a_restart(k
     kvm.apply()
     assert kvm.start("db") is None
     assert "<total_iops_sec>300<" in domain.XMLDesc(0)
+    monkeypatch.setattr(type(domain), "jobInfo", lambda _: [2])
+    state, reason = kvm.findings("db")["disks.vda.limit.per_gib"]
+    assert state == "pending" and "backup" in reason

@@ -16,7 +16,10 @@ from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.util.knob import Value
 
-NOT_KNOWN_YET = "a network disk's size is known only while the guest runs; the service then sets it"
+NOT_KNOWN_YET = (
+    "a network disk's size is known only while the guest runs and has no job, such as a backup; "
+    "until then the disk keeps its last limit, or has the ceiling"
+)
 
 
 def keep(current: Definition, required: XmlRequirements) -> None:
