@@ -254,8 +254,9 @@ class Simulation:
         if self.clock.now < self.starts.get(host, 0):
             consumers = {}
         latency = time / requests if requests and self.path != "nbd" else None
+        kernel_iops = requests / seconds if latency else 0
         caps, self.reports[host] = controller.step(
-            Observation(seconds, consumers, latency, **self.stated)
+            Observation(seconds, consumers, latency, kernel_iops=kernel_iops, **self.stated)
         )
         if self.path == "block":
             for name in caps:

@@ -20,6 +20,7 @@ from vm_iopolicy.governor.steering.controller_types import (
     Rate,
     Tenant,
 )
+from vm_iopolicy.governor.steering.period import Period
 
 PATHS = pytest.mark.parametrize("path", ["nfs", "nbd", "block"])
 
@@ -140,7 +141,8 @@ def test_guests_that_start_and_stop_lose_little_on_storage_without_a_queue():
 def test_single_pauses_of_full_storage_do_not_make_its_latency_harmless():
     threshold = Threshold()
     for period, iops in enumerate([275, 153, 335, 136, 344, 275, 275, 121, 350]):
-        threshold.observe(2 * period, 0.09, iops, has_caps=True)
+        seen = Observation(2, {"a": Consumer(Rate(iops))}, 0.09)
+        threshold.observe(2 * period, Period([seen], {}), has_caps=True)
     assert threshold.at(18) is None
 
 
@@ -287,6 +289,22 @@ def test_no_room_is_made_for_a_guest_that_waits_for_its_own_limit(latency, is_ca
     for _ in range(20):
         caps = controller.step(Observation(2, consumers, 0.4)).caps
     assert ("other" in caps and caps["other"].iops < 38) == is_capped
+
+
+@pytest.mark.parametrize("kernel", [{"latency": 0.6, "kernel_iops": 60}, {}])
+def test_busy_guests_that_join_one_by_one_do_not_hide_the_queue(kernel):
+    controller, busy = Controller(), Consumer(Rate(20), latency=0.6)
+    for consumers in ({"a": busy}, {"a": busy, "b": busy, "c": busy._replace(weight=400)}):
+        for _ in range(5):
+            decision = controller.step(Observation(2, consumers, **kernel))
+    assert set(decision.caps) == {"a", "b"}
+
+
+def test_storage_is_not_quiet_while_the_host_keeps_it_busy():
+    controller, light = Controller(), {"a": Consumer(Rate(1), latency=0.6)}
+    for _ in range(5):
+        decision = controller.step(Observation(2, light, 0.6, kernel_iops=60))
+    assert decision.report.threshold is None
 
 
 @pytest.mark.parametrize("blind", [Consumer(Rate()), Consumer(Rate(50, 50 * 4096))])

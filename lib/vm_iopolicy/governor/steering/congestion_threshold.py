@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 
+from vm_iopolicy.governor.steering.period import Period
+
 # The storage is quiet while it has fewer than this many requests on average.
 QUIET_DEPTH = 1.5
 # It is congested at this multiple of its quiet latency.
@@ -32,13 +34,15 @@ class Threshold:
         self._harmless_until = 0.0
         self._trust = FIRST_TRUST
         self._alike: deque[tuple[float, float]] = deque(maxlen=REMEMBERED)  # Latency and IOPS.
+        self._members: set[str] = set()
 
     def at(self, now: float) -> float | None:
         """Return None if nothing is known yet, in which case any latency may be congestion."""
         harmless = self._harmless if now < self._harmless_until else 0
         return CONGESTED * max(self._quiet, harmless) or None
 
-    def observe(self, now: float, latency: float | None, iops: float, has_caps: bool) -> None:
+    def observe(self, now: float, period: Period, has_caps: bool) -> None:
+        latency, iops = period.latency, period.load
         if not has_caps:
             self._without_caps = latency
         last = self._last_if_quiet
@@ -46,7 +50,11 @@ class Threshold:
         # One such period is not enough, because a heavy load may have begun or ended in it.
         if last and self._last_if_quiet:
             self._quiet = min(last, self._last_if_quiet, QUIET_RISE * (self._quiet or math.inf))
-        if latency and self._is_unaffected_by_load(latency, iops):
+        if period.members != self._members:
+            # A guest that has just joined was busy before, so the load has not really varied.
+            self._members = period.members
+            self._alike.clear()
+        elif latency and self._is_unaffected_by_load(latency, iops):
             self._harmless = latency
             self._harmless_until = max(self._harmless_until, now + FIRST_TRUST)
 

@@ -81,7 +81,7 @@ class Controller:
 
     def _decide(self, period: Period) -> None:
         self._decided_at = self._now
-        self._threshold.observe(self._now, period.latency, period.total.iops, bool(self._caps))
+        self._threshold.observe(self._now, period, bool(self._caps))
         regained = self._judge_room(period)
         threshold = period.stated_latency or self._threshold.at(self._now)
         is_slow = (period.latency or 0) > (threshold or 0)

@@ -49,6 +49,8 @@ class Observation(NamedTuple):
     # cap. It is None if the kernel does not see them, or if none completed.
     latency: float | None = None
     stated_latency: float | None = None
+    # The requests that the kernel counts, which include those of the host and of other guests.
+    kernel_iops: float = 0
 
 
 class Report(NamedTuple):

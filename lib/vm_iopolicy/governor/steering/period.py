@@ -33,6 +33,9 @@ class Period:
             sum(each.used.iops for each in self.consumers.values()),
             sum(each.used.bps for each in self.consumers.values()),
         )
+        in_all = sum(cycle.kernel_iops * cycle.seconds for cycle in cycles) / self.seconds
+        # All the requests that are known to be behind the latency, and whose they may be.
+        self.load, self.members = max(self.total.iops, in_all), set(last.consumers)
         self.used = {name: cost(each.used) for name, each in self.consumers.items()}
         self.delivered = sum(self.used.values())
         self.limits = {name: self.used[name] * _room(c) for name, c in self.consumers.items()}

@@ -134,6 +134,7 @@ class Datastore:
                 self._consumers,
                 done.time / 1000 / done.requests if done and done.requests else None,
                 stated["latency"] / 1e6 if stated["latency"] else None,
+                done.requests / (now - then) if done and now > then else 0,
             )
         )
         is_used = any(consumer.used.iops for consumer in self._consumers.values())
