@@ -157,7 +157,7 @@ def of_device(name: str, is_shared: bool = True) -> tuple[Datastore, ...]:
         path = os.path.dirname(image) if image.endswith(" (deleted)") else image
         return locate(path).datastores if path else ()
     if name.startswith("zd"):
-        return (_zpool(_zvol_name(name))._replace(devices=(device,)),)
+        return (_zpool(_zvol_name(name)),)
     identity, title = disks.cached_identity(device), attribute(name, "dm/name") or name
     own = Datastore(
         f"{DISK}:{identity}", title, DISK, (device,), (), storage.disks, storage.obstacle
@@ -214,6 +214,7 @@ def _layer(
 
 
 def _zpool(dataset: str) -> Datastore:
+    """A pool has no `devices`, because its volumes' counters miss all I/O to its files."""
     pool = dataset.partition("/")[0]
     obstacle = f"{pool} is a ZFS pool, and ZFS does its I/O from its own threads"
     return Datastore(f"{ZPOOL}:{pool}", pool, ZPOOL, obstacle=obstacle)
