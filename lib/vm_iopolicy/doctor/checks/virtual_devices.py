@@ -143,7 +143,7 @@ def no_iothread(facts: Facts) -> Results:
 
     remedy = (
         "Put `iothreads: {count: 1}` in the guest's policy. `profile: general` has it too, but "
-        "also has a weight, which needs a calibrated disk or `controller: throttle` in host.yaml. "
+        "also has a weight, which makes the service steer any storage that is not calibrated. "
         f"{NEXT_START}"
     )
     return check_each_guest(facts, examine, remedy, only=LIBVIRT)
