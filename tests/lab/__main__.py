@@ -23,7 +23,7 @@ from tests.lab.benchmarks.demo import demo
 from tests.lab.benchmarks.libvirt_overhead import overhead
 from tests.lab.harness import bootstrap, cluster, debs, migration, process, product, workspace
 from tests.lab.harness.datastore_rig import Rig
-from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, XEN_KINDS
+from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, USUAL_KINDS, XEN_KINDS
 from tests.lab.harness.errors import LabError
 from tests.lab.harness.hardware import NUMBERS
 from tests.lab.harness.image import image
@@ -97,7 +97,7 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
     """Measure steering on NFS, NBD, RAID and other storage, beside an unmanaged host."""
     if options.two_hosts and options.xen:
         raise LabError("--two-hosts needs libvirt hosts; leave out --xen")
-    kinds = options.storage or list(XEN_KINDS if options.xen else KINDS)
+    kinds = options.storage or (XEN_KINDS if options.xen else USUAL_KINDS)
     if options.kept:
         first, second, *_ = lab.kept_cluster(options.xen)
     elif not options.two_hosts and not any(KINDS[kind].is_remote for kind in kinds):
@@ -236,7 +236,9 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--disk", action="append", choices=MODELS, help="default: all")
             command.add_argument("--kernel", action="store_true", help="also iocost's own control")
         elif action is datastores:
-            command.add_argument("--storage", action="append", choices=KINDS, help="default: all")
+            command.add_argument(
+                "--storage", action="append", choices=KINDS, help="default: all but ZFS and RBD"
+            )
             command.add_argument("--device", action="append", choices=(BUCKET, MODELLED))
             command.add_argument("--only", action="append", choices=steering.CASES)
             command.add_argument("--two-hosts", action="store_true", help="on one NFS server")

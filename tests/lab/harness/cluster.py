@@ -21,7 +21,7 @@ def create(
     hypervisor = {"pvh": xen and size > 1} | usual | hardware
     kind = XenHost if xen else Host
     plans = [(kind, image(release, xen), Hardware(number=n, **hypervisor)) for n in (1, 2)]
-    server = Hardware(number=3, memory=512, modelled=hardware.get("modelled", ()), **usual)
+    server = Hardware(number=3, memory=1024, modelled=hardware.get("modelled", ()), **usual)
     plans.append((Host, image(release), server))
     return [
         kind.create(directory / f"host{machine.number}", source, machine, kept)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tests.lab.harness import ceph, extras
 from tests.lab.harness.storage import Storage
 
 BUCKET = "bucket"
@@ -17,6 +18,7 @@ NUMBERS = (1, 2, 3)
 EXPORT = "/srv/store"
 MOUNT = "/mnt/vms"
 OVERLAYS = "/var/lib/libvirt/overlays"
+POOL = "tank"
 TARGET = "iqn.2026-12.invalid.lab:store"
 LUN = "/dev/disk/by-path/ip-192.0.2.{}:3260-iscsi-" + TARGET + "-lun-0"
 
@@ -40,8 +42,9 @@ if mountpoint -q {MOUNT}; then umount {MOUNT}; fi
 systemctl stop 'lab-store-*'
 if systemctl --quiet is-active nfs-server; then systemctl stop nfs-server; fi
 if mountpoint -q {EXPORT}; then umount {EXPORT}; fi
-rm -rf {OVERLAYS}
+rm -rf {OVERLAYS} {ceph.DATA}
 udevadm settle
+if [ -d /proc/spl/kstat/zfs/{POOL} ]; then zpool destroy {POOL}; fi
 if [ -d /dev/store ]; then vgremove --yes --force store; fi
 if [ -e /dev/md0 ]; then mdadm --stop /dev/md0; fi
 if [ -e /dev/mapper/store-crypt ]; then cryptsetup close store-crypt; fi
@@ -174,6 +177,15 @@ def overlays(device: Device, _: Sequence[Storage]) -> Datastore:
     return Datastore([f"{OVERLAYS}/guest{n}" for n in NUMBERS], [device.path], "qcow2")
 
 
+def zvols(device: Device, _: Sequence[Storage]) -> Datastore:
+    create = f"zfs create -V 64m -o volblocksize=4k {POOL}/guest$n; udevadm settle"
+    return _zpool(device, f"/dev/zvol/{POOL}", create)
+
+
+def zfs_files(device: Device, _: Sequence[Storage]) -> Datastore:
+    return _zpool(device, MOUNT, ":")
+
+
 def nfs(device: Device, hosts: Sequence[Storage]) -> Datastore:
     return _nfs(device, hosts, "raw", f"fill {EXPORT}/guest$n")
 
@@ -210,6 +222,14 @@ def iscsi(device: Device, hosts: Sequence[Storage]) -> Datastore:
     return Datastore(_guest_volumes(), [lun])
 
 
+def rbd(device: Device, _: Sequence[Storage]) -> Datastore:
+    device.run("part osd 4096")
+    ceph.start(device.host, f"/dev/{device.group}/store-osd", "vms")
+    device.run("for n in 1 2 3; do rbd create --thick-provision --size=64 vms/guest$n; done")
+    sources = [f"rbd://{device.host.name}:{ceph.PORT}/vms/guest{n}" for n in NUMBERS]
+    return Datastore(sources, ["rbd:vms"])
+
+
 class Kind(NamedTuple):
     build: Callable[[Device, Sequence[Storage]], Datastore]
     is_remote: bool = False  # The device is the storage server's.
@@ -230,7 +250,12 @@ KINDS = {
     "thin": Kind(thin, workload="randwrite"),
     # A write would move its cluster from the base to the overlay.
     "overlays": Kind(overlays, workload="randread"),
+    "zvols": Kind(zvols),
+    "zfs-files": Kind(zfs_files),
+    "rbd": Kind(rbd, is_remote=True, requests_each=2),
 }
+# ZFS and Ceph are not in the host image, and are used only when they are asked for by name.
+USUAL_KINDS = [name for name in KINDS if name not in ("zvols", "zfs-files", "rbd")]
 # Those whose disks are block devices, which blkback serves.
 XEN_KINDS = ["iscsi", "local", "raid5", "raid1", "luks", "thin"]
 
@@ -254,6 +279,19 @@ def _array(device: Device, members: int, options: str) -> Datastore:
         guest_volumes /dev/md0
     """)
     return Datastore(_guest_volumes(), ["/dev/md0"])
+
+
+def _zpool(device: Device, folder: str, create: str) -> Datastore:
+    extras.install_zfs(device.host)
+    # Without these settings, reads would be answered by the ARC, or by a hole in place of zeros.
+    device.run(f"""
+        part zfs 1024
+        zpool create -f -m {MOUNT} -o ashift=12 -o cachefile=none -O primarycache=metadata \\
+            -O compression=off -O recordsize=4k -O atime=off {POOL} /dev/$group/store-zfs
+        for n in 1 2 3; do {create}; fill {folder}/guest$n; done
+        zpool sync
+    """)
+    return Datastore([f"{folder}/guest{n}" for n in NUMBERS], [MOUNT])
 
 
 def _nfs(device: Device, hosts: Sequence[Storage], format: str, create: str) -> Datastore:

@@ -22,7 +22,7 @@ KERNEL_ARGUMENTS = (
 class Disk:
     """`target` chooses the bus: vdX is virtio-blk and sdX is virtio-scsi.
 
-    `source` is a path, or an address such as nbd://host3:10809.
+    `source` is a path, or an address such as nbd://host3:10809 or rbd://host3:6789/POOL/IMAGE.
     """
 
     target: str
@@ -37,7 +37,8 @@ class Disk:
         source = f"<source {key}={quoteattr(self.source)}/>"
         if (address := urlsplit(self.source)).scheme:
             server = f"<host name='{address.hostname}' port='{address.port}'/>"
-            kind, source = "network", f"<source protocol='{address.scheme}'>{server}</source>"
+            name = f" name={quoteattr(address.path[1:])}" if address.path else ""
+            kind, source = "network", f"<source protocol='{address.scheme}'{name}>{server}</source>"
         bus = "scsi" if self.target.startswith("sd") else "virtio"
         return f"""
             <disk type='{kind}' device='disk'>

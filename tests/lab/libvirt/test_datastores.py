@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.lab.benchmarks import steering
-from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED
+from tests.lab.harness.datastores import BUCKET, MODELLED, USUAL_KINDS
 from tests.lab.harness.faults import service_stopped
 from tests.lab.harness.observe import cli, states
 
@@ -35,7 +35,7 @@ def check_shares(found):
 
 
 @pytest.mark.parametrize("device", [BUCKET, MODELLED])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", USUAL_KINDS)
 def test_dropped_files_give_three_guests_their_shares(rig, figures, kind, device):
     check_shares(run(rig, figures, steering.shares, kind, device))
     assert states(rig.guests[0]) == {"io.weight": "enforced"}
