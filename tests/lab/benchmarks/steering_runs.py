@@ -16,11 +16,10 @@ RESULTS = debs.BUILD / "datastores"
 
 
 def bench(rig, kinds, devices, cases, runs):
-    host = rig.hosts[0]
-    commit = host.read("/usr/share/doc/vm-iopolicy/commit").strip()
+    commit = debs.commit_of(debs.under_test())
     # Only a clean commit says what was measured, so no other run can be resumed.
     name = commit if commit.isalnum() else f"{commit}-{time.time_ns()}"
-    release = host.read("/etc/debian_version").split(".")[0]
+    release = rig.hosts[0].read("/etc/debian_version").split(".")[0]
     path = RESULTS / f"{name}-debian{release}.jsonl"
     RESULTS.mkdir(parents=True, exist_ok=True)
     path.touch()
