@@ -112,6 +112,7 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
     else:
         rig = Rig([first] * 3, server=second)
         cases = [steering.CASES[name] for name in options.only or steering.CASES]
+    rig.depth = options.depth
     try:
         steering_runs.bench(rig, kinds, options.device or [BUCKET, MODELLED], cases, options.runs)
     except LabError:
@@ -242,6 +243,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--device", action="append", choices=(BUCKET, MODELLED))
             command.add_argument("--only", action="append", choices=steering.CASES)
             command.add_argument("--two-hosts", action="store_true", help="on one NFS server")
+            command.add_argument("--depth", type=int, default=0, help="each guest's queue depth")
         elif action is compare_stacks:
             command.add_argument("--only", action="append", choices=stacks.STACKS)
         elif action is tuning:

@@ -9,12 +9,14 @@ import time
 from contextlib import contextmanager
 
 from tests.lab.harness.datastore_rig import STEP, WEIGHTS
-from tests.lab.harness.datastores import BUCKET, KINDS
+from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED
 from tests.lab.harness.volumes_probe import between
 
 SHARES = list(WEIGHTS.values())
 BUSY = ("busy", "busy", "busy")
 SETTLE = 30
+# A few times the latency of the idle NFS server.
+LATENCIES = {BUCKET: "100ms", MODELLED: "300ms"}
 NO_RESTART = "/run/systemd/system/vm-iopolicy.service.d/lab.conf"
 
 
@@ -120,7 +122,7 @@ def two_hosts(rig):
     """The guest of weight 200 migrates to the host of the guest of weight 100, and later back."""
     unmanaged = _unmanaged(rig, *BUSY)
     # Hosts divide a datastore fairly only if they all count the same latency as congestion.
-    rig.manage({"latency": "100ms"})
+    rig.manage({"latency": LATENCIES[rig.device.name]})
     found = rig.rates(30, settle=60)
     rig.guests[1].migrate(rig.hosts[1], "--persistent", "--undefinesource")
     migrated = rig.rates(30, settle=60)

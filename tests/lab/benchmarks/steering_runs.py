@@ -24,8 +24,9 @@ def bench(rig, kinds, devices, cases, runs):
     RESULTS.mkdir(parents=True, exist_ok=True)
     path.touch()
     done = Counter(tuple(run["of"]) for run in _read(path))
+    depth = f" at a depth of {rig.depth}" if rig.depth else ""
     for kind, device, case in product(kinds, devices, cases):
-        key = (case.__name__, f"Xen {kind}" if rig.is_xen else kind, device)
+        key = (case.__name__, f"Xen {kind}" if rig.is_xen else kind, device + depth)
         for _ in range(runs - done[key] if steering.applies(case, kind) else 0):
             print("{}, {} on {}:".format(*key), flush=True)
             rig.use(kind, device)

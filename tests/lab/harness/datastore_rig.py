@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from tests.lab.harness import datastores, volumes_probe
-from tests.lab.harness.datastores import BUCKET, KINDS, Device
+from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, Device
 from tests.lab.harness.domain import Disk
 from tests.lab.harness.guest import Guest
 from tests.lab.harness.migration import on_each
@@ -22,6 +22,9 @@ from tests.lab.harness.xen_host import XenHost
 WEIGHTS = {"gold": 400, "silver": 200, "bronze": 100}
 # The seconds between two samples. Asking QEMU more often would take much of the emulated CPU.
 STEP = 2
+# A busy guest keeps between half of this many requests in flight and all. The spindle is slower
+# with a short queue, so there one guest must be able to fill the device's queue of 16.
+DEPTHS = {BUCKET: 16, MODELLED: 32}
 
 # It prints the same samples as volumes_probe, from QEMU's count of each guest's own requests.
 SAMPLE_QEMU = f"""
@@ -49,6 +52,8 @@ def host_settings(match: Sequence[str], **stated: object) -> str:
 
 class Rig:
     """`homes` has the host of each guest. `server` serves the datastores on the network."""
+
+    depth = 0  # It replaces DEPTHS.
 
     def __init__(self, homes: Sequence[Storage], server: Storage | None = None) -> None:
         self.hosts = list(dict.fromkeys(homes))
@@ -85,7 +90,7 @@ class Rig:
                 else:
                     guest.attach_disk(Disk("vda", source, format=self.datastore.format), "--config")
             self.in_use = kind, device
-        self.device.slow_down(self.kind.requests_each)
+        self.device.slow_down(self.kind.requests_each, self.kind.seeks_each)
 
     def close(self) -> None:
         self.unmanage()
@@ -95,7 +100,10 @@ class Rig:
     def work(self, *workloads: str) -> None:
         """Give each guest a workload. "busy" is the one that suits the datastore."""
         for guest, workload in zip(self.guests, workloads, strict=True):
-            guest.work(self.kind.workload if workload == "busy" else workload)
+            if workload == "busy":
+                guest.work(self.kind.workload, depth=self.depth or DEPTHS[self.device.name])
+            else:
+                guest.work(workload)
 
     def manage(self, stated: dict | None = None, **files: str) -> None:
         """Drop the same files on every host. `files` add to, or replace, the three weights."""

@@ -104,12 +104,12 @@ class Device:
         create = f"vgs $group >/dev/null 2>&1 || vgcreate $group {self.path}"
         self.host.run(f"group={self.group}\n{FUNCTIONS}\n{create}\n{script}", timeout=900)
 
-    def slow_down(self, requests_each: float) -> None:
-        """Make the device the bottleneck, if a guest's request costs it `requests_each`."""
+    def slow_down(self, requests_each: float, seeks_each: float = 0) -> None:
+        """Make the device the bottleneck, if a guest's request costs it so much."""
         if self.name == BUCKET:
             self.host.throttle(round(IOPS * requests_each))
         else:
-            self._set_slowdown(SLOWDOWN / requests_each)
+            self._set_slowdown(SLOWDOWN / (seeks_each or requests_each))
 
     def speed_up(self) -> None:
         if self.name == BUCKET:
@@ -236,11 +236,12 @@ class Kind(NamedTuple):
     workload: str = "randmixed"
     # How many of the device's requests one request of that workload takes, roughly.
     requests_each: float = 1
+    seeks_each: float = 0  # The same on the spindle, if it differs.
 
 
 KINDS = {
-    "nfs": Kind(nfs, is_remote=True),
-    "nfs-qcow2": Kind(nfs_qcow2, is_remote=True),
+    "nfs": Kind(nfs, is_remote=True, seeks_each=1.7),
+    "nfs-qcow2": Kind(nfs_qcow2, is_remote=True, seeks_each=1.7),
     "nbd": Kind(nbd, is_remote=True),
     "iscsi": Kind(iscsi, is_remote=True),
     "local": Kind(local),
