@@ -308,12 +308,13 @@ def test_storage_is_not_quiet_while_the_host_keeps_it_busy():
 
 
 @pytest.mark.parametrize("blind", [Consumer(Rate()), Consumer(Rate(50, 50 * 4096))])
-def test_caps_lapse_in_the_first_cycle_without_completions_or_latency(blind):
+def test_caps_outlast_a_pause_but_lapse_after_three_seconds_without_latency(blind):
     controller, busy = Controller(), Consumer(Rate(50, 50 * 4096), latency=0.2)
     for _ in range(4):
         decision = controller.step(Observation(1, {"a": busy._replace(weight=400), "b": busy}))
     assert set(decision.caps) == {"b"}
-    assert controller.step(Observation(1, {"a": blind, "b": blind})).caps == {}
+    caps = [controller.step(Observation(1, {"a": blind, "b": blind})).caps for _ in range(3)]
+    assert caps == [decision.caps, decision.caps, {}]
 
 
 @pytest.mark.parametrize("path", ["nfs", "block"])
@@ -393,7 +394,7 @@ def test_noisy_counts_seldom_cost_a_lone_guest_anything():
 def test_the_level_outlasts_a_short_pause_of_the_storage():
     simulation = two_hosts().run(60)
     simulation.guests[2].depth = 0
-    assert not simulation.run(4).guests[2].cap
+    assert not simulation.run(6).guests[2].cap
     simulation.guests[2].depth = 8
     assert simulation.run(6).guests[2].cap.iops < 25
 

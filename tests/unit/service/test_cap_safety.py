@@ -142,8 +142,19 @@ def test_the_removal_of_the_package_turns_no_throttle_off_on_dead_storage(host, 
 def test_idle_guests_on_storage_that_answers_keep_no_throttle(host):
     contend(host)
     host.demands |= dict.fromkeys(host.demands, 0)
-    host.run(4)
+    host.run(6)
     assert (host.throttle("low"), host.has_traces()) == ({}, False)
+
+
+def test_a_cap_outlasts_a_short_pause_of_the_storage(host):
+    contend(host)
+    capacity, cap = host.capacity, host.throttle("low")
+    host.capacity = 0
+    host.run(2)
+    assert host.throttle("low") == cap != {}
+    host.capacity = capacity
+    host.run(1)
+    assert 0 < host.throttle("low")["total_iops_sec"] <= cap["total_iops_sec"]
 
 
 def test_a_network_disk_is_safe_when_it_completes_requests_or_its_guest_is_paused(host):

@@ -31,13 +31,14 @@ TOLERANCE = 0.05
 # A stated latency counts as missed when the host's consumers have kept TOO_MANY times as many
 # requests waiting beyond it as their weights allow, for TOO_LONG seconds.
 TOO_MANY, TOO_LONG = 2.0, 30.0
-# The level that the hosts have agreed on outlasts so many seconds without observations.
-LONGEST_PAUSE = 10.0
+# Storage can pause for a second or two, for example to commit writes. So the caps outlast
+# SHORT_PAUSE seconds without observations, and the level that the hosts agreed on LONGEST_PAUSE.
+SHORT_PAUSE, LONGEST_PAUSE = 2.5, 10.0
 
 
 class Controller:
     def __init__(self) -> None:
-        self._now = self._decided_at = 0.0
+        self._now = self._seen_at = self._decided_at = 0.0
         self._latency_level = LatencyLevel()
         self._cycles: list[Observation] = []
         self._threshold = Threshold()
@@ -48,8 +49,12 @@ class Controller:
         self._now += seen.seconds
         active = [consumer for consumer in seen.consumers.values() if consumer.used.iops]
         if not active or (seen.latency is None and all(c.latency is None for c in active)):
-            self._lapse()
+            if self._caps and self._now - self._seen_at < SHORT_PAUSE:
+                self._cycles.append(seen)
+            else:
+                self._lapse()
         else:
+            self._seen_at = self._now
             self._cycles.append(seen)
             has_dropped = sum(consumer.used.iops for consumer in active) < self._least_iops
             if has_dropped:

@@ -12,7 +12,7 @@ from vm_iopolicy.engine.qos.steered_datastores import (
     ParticipantReport,
     SteeredDatastore,
 )
-from vm_iopolicy.governor.steering.controller import Controller
+from vm_iopolicy.governor.steering.controller import SHORT_PAUSE, Controller
 from vm_iopolicy.governor.steering.controller_types import (
     Consumer,
     Decision,
@@ -48,6 +48,7 @@ class Datastore:
         self.caps: dict[Flow, Rate] = {}
         self.is_silent = False  # Whether the kernel has seen it complete nothing in this cycle.
         self.is_active = False  # Whether anything is known to have completed lately.
+        self._active_at = 0.0
         self._controller = Controller()
         self._decision = Decision({}, Report())
         self._groups: dict[str, DiskGroup] = {}
@@ -139,6 +140,10 @@ class Datastore:
         )
         is_used = any(consumer.used.iops for consumer in self._consumers.values())
         self.is_active = bool(done.requests) if done else is_used
+        if self.is_active:
+            self._active_at = now
+        elif self._decision.caps and now - self._active_at < SHORT_PAUSE:
+            return
         self.caps = {}
         for name, cap in self._decision.caps.items() if self.is_active else ():
             # Capping the busiest flow at its part holds the total, and leaves the others room.
