@@ -15,8 +15,8 @@ from tests.lab.harness.volumes_probe import between
 SHARES = list(WEIGHTS.values())
 BUSY = ("busy", "busy", "busy")
 SETTLE = 30
-# The spindle needs a long queue for its speed, and reaches 300 ms at a third of that.
-LATENCIES = {BUCKET: "100ms", MODELLED: "600ms"}
+# A few times the latency of the idle NFS server.
+LATENCIES = {BUCKET: "100ms", MODELLED: "300ms"}
 NO_RESTART = "/run/systemd/system/vm-iopolicy.service.d/lab.conf"
 
 
