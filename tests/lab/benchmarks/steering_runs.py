@@ -4,21 +4,19 @@ All cases take hours, so a later command makes only the runs that are still miss
 """
 
 import json
-import time
 from collections import Counter, defaultdict
 from itertools import product
 
 from tests.lab.benchmarks import steering
 from tests.lab.benchmarks.summary import summarise
 from tests.lab.harness import debs
+from tests.lab.release_suite import results_folder
 
 RESULTS = debs.BUILD / "datastores"
 
 
 def bench(rig, kinds, devices, cases, runs):
-    commit = debs.commit_of(debs.under_test())
-    # Only a clean commit says what was measured, so no other run can be resumed.
-    name = commit if commit.isalnum() else f"{commit}-{time.time_ns()}"
+    name = results_folder(debs.commit_of(debs.under_test())).name
     release = rig.hosts[0].read("/etc/debian_version").split(".")[0]
     path = RESULTS / f"{name}-debian{release}.jsonl"
     RESULTS.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,7 @@ def host_settings(match: Sequence[str], **stated: object) -> str:
 class Rig:
     """`homes` has the host of each guest. `server` serves the datastores on the network."""
 
-    depth = 0  # It replaces DEPTHS.
+    depth = 0  # A busy guest's queue depth. With zero, DEPTHS gives it for each device.
 
     def __init__(self, homes: Sequence[Storage], server: Storage | None = None) -> None:
         self.hosts = list(dict.fromkeys(homes))
