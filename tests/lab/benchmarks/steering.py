@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from tests.lab.harness.datastore_rig import STEP, WEIGHTS
 from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED
-from tests.lab.harness.volumes_probe import between
+from tests.lab.harness.volumes_probe import Rates, between
 
 SHARES = list(WEIGHTS.values())
 BUSY = ("busy", "busy", "busy")
@@ -44,16 +44,15 @@ def shares(rig):
 
 
 def lone(rig):
-    unmanaged = _unmanaged(rig, "idle", "idle", "busy")
-    rig.manage()
-    return _compare(rig.rates(30, settle=6), unmanaged) | {"caps": len(rig.caps())}
+    rig.work("idle", "idle", "busy")
+    return _between_unmanaged(rig)
 
 
 def uncongested(rig):
+    """A third guest with this workload would leave the emulated CPU no idle time."""
     rig.device.speed_up()
-    unmanaged = _unmanaged(rig, "journal", "journal", "journal")
-    rig.manage()
-    return _compare(rig.rates(30, settle=6), unmanaged) | {"caps": len(rig.caps())}
+    rig.work("journal", "idle", "journal")
+    return _between_unmanaged(rig)
 
 
 def light(rig):
@@ -181,6 +180,22 @@ def _unmanaged(rig, *workloads):
     rig.work(*workloads)
     # A spinning disk is too uneven for a shorter sample.
     return rig.rates(20 if rig.device.name == BUCKET else 30, settle=4)
+
+
+def _between_unmanaged(rig):
+    """Measure the unmanaged host before and after, and give their difference as `drift`.
+
+    The unmanaged rate changes by more than the 2% that these cases may lose.
+    """
+    before = rig.rates(30, settle=4)
+    rig.manage()
+    found, caps = rig.rates(60, settle=6), len(rig.caps())
+    rig.remove_policies()
+    after = rig.rates(30, settle=6)
+    iops = [(one + other) / 2 for one, other in zip(before.iops, after.iops, strict=True)]
+    unmanaged = Rates(iops, min(before.idle, after.idle))
+    drift = 100 * abs(after.total / before.total - 1)
+    return _compare(found, unmanaged) | {"caps": caps, "drift": drift}
 
 
 def _compare(found, unmanaged):

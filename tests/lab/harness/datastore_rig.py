@@ -114,6 +114,9 @@ class Rig:
     def unmanage(self) -> None:
         for guest in self.guests:
             guest.work("idle")
+        self.remove_policies()
+
+    def remove_policies(self) -> None:
         on_each(self.hosts, lambda host: host.remove_all_policies())
 
     def series(self, host: Storage, seconds: int) -> list:
