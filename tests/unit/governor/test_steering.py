@@ -267,6 +267,17 @@ def test_a_minimum_holds_though_the_counts_are_noisy(path):
     assert median(map(rate, range(9))) >= 27
 
 
+def test_a_minimum_holds_though_the_others_get_more_than_their_caps():
+    controller, caps, received = Controller(), {}, []
+    for _ in range(30):
+        others = {name: 1.15 * caps[name].iops if name in caps else 20 for name in ("a", "b")}
+        received.append(60 - sum(others.values()))
+        consumers = {name: Consumer(Rate(iops), 400, 0.8) for name, iops in others.items()}
+        consumers["promised"] = Consumer(Rate(received[-1]), 100, 0.8, minimum=Rate(30))
+        caps = controller.step(Observation(2, consumers, 0.8)).caps
+    assert sum(received[-15:]) / 15 == pytest.approx(30, rel=0.02)
+
+
 def test_a_minimum_beyond_the_capacity_is_reported_and_stops_nobody():
     simulation = Simulation([Guest(400), Guest(minimum=Rate(500))]).run(20)
     assert simulation.rates(10) == pytest.approx([10, 90], abs=5)

@@ -17,6 +17,7 @@ from vm_iopolicy.governor.steering.latency_level import WAITING_PER_WEIGHT, Late
 from vm_iopolicy.governor.steering.least_throughput import LeastThroughput
 from vm_iopolicy.governor.steering.period import FILLED, REQUEST_BYTES, Period, cost
 from vm_iopolicy.governor.steering.shares import Shares
+from vm_iopolicy.governor.steering.shortfalls import Shortfalls
 
 # Caps are decided when this many seconds have been observed: after two cycles of about one second.
 PERIOD = 1.6
@@ -42,6 +43,7 @@ class Controller:
         self._latency_level = LatencyLevel()
         self._cycles: list[Observation] = []
         self._threshold = Threshold()
+        self._shortfalls = Shortfalls()
         self._report = Report()
         self._lapse()
 
@@ -96,7 +98,8 @@ class Controller:
         busiest = max(period.used, key=period.used.__getitem__)
         is_lone = wanting <= {busiest} and period.used[busiest] >= LONE * period.delivered
 
-        shares = Shares(period, demands, self._budget.noise)
+        self._shortfalls.follow(period, wanting)
+        shares = Shares(period, demands, self._shortfalls)
         budget = max(regained, self._budget.follow(period, waiting))
         busy = self._least_throughput.level(self._now, period, demands, budget, self._budget.noise)
         fair = math.inf if is_lone else max(busy, shares.level_for(budget))

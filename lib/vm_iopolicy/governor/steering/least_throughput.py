@@ -72,7 +72,7 @@ class LeastThroughput:
             self._rate, self._lost, self._short_until = KEPT * self._full, 0, now + SHORT_FOR
         if not self.shallow:
             return 0
-        return Shares(period, demands | taken, 0).level_for(self._rate or budget)
+        return Shares(period, demands | taken).level_for(self._rate or budget)
 
     def _correct(self, now: float, period: Period, noise: float) -> None:
         corrected = self._rate + CORRECTION * (KEPT * self._full - period.delivered)
@@ -93,7 +93,7 @@ def _shallow_use(period: Period, demands: dict[str, float], budget: float) -> di
     """Return what the consumers use that are furthest below their share, while they are too few."""
     taken: dict[str, float] = {}
     while period.latency:
-        shares = Shares(period, demands | taken, 0)
+        shares = Shares(period, demands | taken)
         parts = shares.at(shares.level_for(budget))
         short = {name for name in period.uncapped if period.used[name] < parts[name]}
         # A minimum is worth a loss of throughput.

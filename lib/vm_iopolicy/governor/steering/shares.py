@@ -9,22 +9,25 @@ from collections import defaultdict
 
 from vm_iopolicy.engine.qos.fair_share import Party, level
 from vm_iopolicy.governor.steering.period import Period, cost
+from vm_iopolicy.governor.steering.shortfalls import Shortfalls
 
 # Minimums may take this much of what is divided, so that the other consumers never stop.
 RESERVABLE = 0.9
 # A consumer that is not capped gets a little less than its part, so minimums are raised by this.
-# They are raised by a part of the noise too, because an uneven load gets less than its cap.
 MINIMUM_MARGIN = 1.02
 
 
 class Shares:
-    def __init__(self, period: Period, demands: dict[str, float], noise: float) -> None:
-        margin = MINIMUM_MARGIN + noise / 4
+    def __init__(
+        self, period: Period, demands: dict[str, float], shortfalls: Shortfalls | None = None
+    ) -> None:
+        missed = shortfalls or Shortfalls()
         self._alone: dict[str, Party] = {}
         self._members: dict[str, dict[str, Party]] = defaultdict(dict)
         tenants = {}
         for name, each in period.consumers.items():
-            party = Party(each.weight, demands[name], margin * cost(each.minimum))
+            floor = (MINIMUM_MARGIN + missed.of_consumers.get(name, 0)) * cost(each.minimum)
+            party = Party(each.weight, demands[name], floor)
             if each.tenant:
                 tenants[each.tenant.name] = each.tenant
                 self._members[each.tenant.name][name] = party
@@ -33,7 +36,8 @@ class Shares:
         self._tenants = {}
         for name, tenant in tenants.items():
             members = self._members[name].values()
-            floor = max(margin * cost(tenant.minimum), sum(map(_reserved, members)))
+            own = (MINIMUM_MARGIN + missed.of_tenants.get(name, 0)) * cost(tenant.minimum)
+            floor = max(own, sum(map(_reserved, members)))
             self._tenants[name] = Party(tenant.weight, sum(each.demand for each in members), floor)
 
     def level_for(self, total: float) -> float:
