@@ -45,14 +45,15 @@ def shares(rig):
 
 def lone(rig):
     rig.work("idle", "idle", "busy")
-    return _between_unmanaged(rig)
+    # On the spindle, two samples of a minute often differ by more than the 2% that may be lost.
+    return _between_unmanaged(rig, 60 if rig.device.name == BUCKET else 180)
 
 
 def uncongested(rig):
     """A third guest with this workload would leave the emulated CPU no idle time."""
     rig.device.speed_up()
     rig.work("journal", "idle", "journal")
-    return _between_unmanaged(rig)
+    return _between_unmanaged(rig, 60)
 
 
 def light(rig):
@@ -182,16 +183,16 @@ def _unmanaged(rig, *workloads):
     return rig.rates(20 if rig.device.name == BUCKET else 30, settle=4)
 
 
-def _between_unmanaged(rig):
+def _between_unmanaged(rig, seconds):
     """Measure the unmanaged host before and after, and give their difference as `drift`.
 
     The unmanaged rate changes by more than the 2% that these cases may lose.
     """
-    before = rig.rates(30, settle=4)
+    before = rig.rates(seconds // 2, settle=4)
     rig.manage()
-    found, caps = rig.rates(60, settle=6), len(rig.caps())
+    found, caps = rig.rates(seconds, settle=6), len(rig.caps())
     rig.remove_policies()
-    after = rig.rates(30, settle=6)
+    after = rig.rates(seconds // 2, settle=6)
     iops = [(one + other) / 2 for one, other in zip(before.iops, after.iops, strict=True)]
     unmanaged = Rates(iops, min(before.idle, after.idle))
     drift = 100 * abs(after.total / before.total - 1)
