@@ -6,6 +6,7 @@ cases. Errors of shares are in percentage points, and `kept` is a percentage of 
 
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from tests.lab.harness.datastore_rig import STEP, WEIGHTS
@@ -15,6 +16,9 @@ from tests.lab.harness.volumes_probe import Rates, between
 SHARES = list(WEIGHTS.values())
 BUSY = ("busy", "busy", "busy")
 SETTLE = 30
+WARM_UP = 4
+# The seconds that the sampler needs to start on a busy host.
+SAMPLER_START = 6
 # A few times the latency of the idle NFS server.
 LATENCIES = {BUCKET: "100ms", MODELLED: "300ms"}
 NO_RESTART = "/run/systemd/system/vm-iopolicy.service.d/lab.conf"
@@ -23,10 +27,19 @@ NO_RESTART = "/run/systemd/system/vm-iopolicy.service.d/lab.conf"
 def shares(rig):
     """`seconds` runs from dropping the files to the first 10 s within 3 points, at 90%."""
     (host,) = rig.hosts
-    unmanaged = _unmanaged(rig, *BUSY)
-    dropped = float(host.read("/proc/uptime").split()[0])
-    rig.manage()
-    seen = rig.series(host, 2 * SETTLE)
+    rig.work(*BUSY)
+    time.sleep(WARM_UP)
+    # Starting the sampler after the drop, or polling the journal until the policy is loaded, would
+    # take the emulated CPU from the service while it is being timed.
+    before = _unmanaged_seconds(rig) + SAMPLER_START
+    with ThreadPoolExecutor() as pool:
+        sampling = pool.submit(rig.series, host, before + 2 * SETTLE)
+        time.sleep(before)
+        dropped = float(host.read("/proc/uptime").split()[0])
+        rig.manage(wait=False)
+    earlier = [each for each in sampling.result() if each[0] < dropped]
+    seen = sampling.result()[len(earlier) :]
+    unmanaged = between(earlier[0], earlier[-1])
     pairs = zip(seen, seen[10 // STEP :], strict=False)
     windows = {first[0] - dropped: between(first, last) for first, last in pairs}
     good = [
@@ -179,8 +192,12 @@ def _restart(rig, guests):
 
 def _unmanaged(rig, *workloads):
     rig.work(*workloads)
+    return rig.rates(_unmanaged_seconds(rig), settle=WARM_UP)
+
+
+def _unmanaged_seconds(rig):
     # A spinning disk is too uneven for a shorter sample.
-    return rig.rates(20 if rig.device.name == BUCKET else 30, settle=4)
+    return 20 if rig.device.name == BUCKET else 30
 
 
 def _between_unmanaged(rig, seconds):

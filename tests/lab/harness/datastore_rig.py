@@ -105,11 +105,11 @@ class Rig:
             else:
                 guest.work(workload)
 
-    def manage(self, stated: dict | None = None, **files: str) -> None:
+    def manage(self, stated: dict | None = None, wait: bool = True, **files: str) -> None:
         """Drop the same files on every host. `files` add to, or replace, the three weights."""
         weights = {name: f"io: {{weight: {weight}}}" for name, weight in WEIGHTS.items()}
         settings = {"settings": host_settings(self.datastore.match, **stated)} if stated else {}
-        on_each(self.hosts, lambda host: configure(host, **settings | weights | files))
+        on_each(self.hosts, lambda host: configure(host, wait, **settings | weights | files))
 
     def unmanage(self) -> None:
         for guest in self.guests:
