@@ -1,6 +1,9 @@
 """Writes policy files, runs the command, and reads the real state from the kernel and QEMU."""
 
 import json
+import shlex
+from contextlib import nullcontext
+from os.path import dirname
 from xml.etree import ElementTree
 
 from tests.lab.harness.product import CONFIG
@@ -19,18 +22,16 @@ disks:
 
 def configure(host, wait=True, **files):
     """Write files together: `settings` is host.yaml, `group_NAME` a group, the rest domains."""
-
-    def write():
-        for name, text in files.items():
-            kind, _, group = name.partition("_")
-            path = f"groups.d/{group}" if kind == "group" else f"domains.d/{name}"
-            host.write(f"{CONFIG}/{'host' if name == 'settings' else path}.yaml", text)
-
-    if wait:
-        with host.policy_change():
-            write()
-    else:
-        write()
+    folders, script = {CONFIG}, []
+    for name, text in files.items():
+        kind, _, group = name.partition("_")
+        path = f"groups.d/{group}" if kind == "group" else f"domains.d/{name}"
+        path = f"{CONFIG}/{'host' if name == 'settings' else path}.yaml"
+        folders.add(dirname(path))
+        script.append(f"printf %s {shlex.quote(text)} >{shlex.quote(path)}")
+    # With a command for each file, the service would load the first before the last had arrived.
+    with host.policy_change() if wait else nullcontext():
+        host.run("\n".join([shlex.join(["mkdir", "-p", *folders]), *script]))
 
 
 def cli(host, *arguments, expect=0):
