@@ -22,7 +22,7 @@ from tests.lab.benchmarks import (
 from tests.lab.benchmarks.demo import demo
 from tests.lab.benchmarks.libvirt_overhead import overhead
 from tests.lab.harness import bootstrap, cluster, debs, migration, process, product, workspace
-from tests.lab.harness.datastore_rig import Rig
+from tests.lab.harness.datastore_rig import CPUS, Rig
 from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, USUAL_KINDS, XEN_KINDS
 from tests.lab.harness.errors import LabError
 from tests.lab.harness.hardware import NUMBERS
@@ -100,10 +100,13 @@ def datastores(lab: Lab, options: argparse.Namespace) -> None:
     kinds = options.storage or (XEN_KINDS if options.xen else USUAL_KINDS)
     if options.kept:
         first, second, *_ = lab.kept_cluster(options.xen)
-    elif not options.two_hosts and not any(KINDS[kind].is_remote for kind in kinds):
-        first, second = (lab.xen_host if options.xen else lab.host)(modelled=[MODELLED]), None
+    elif options.two_hosts:
+        first, second = lab.cluster(modelled=[MODELLED])
+    elif any(KINDS[kind].is_remote for kind in kinds):
+        first, second = lab.cluster(1, options.xen, cpus=CPUS, modelled=[MODELLED])
     else:
-        first, second = lab.cluster(2 if options.two_hosts else 1, options.xen, modelled=[MODELLED])
+        boot = lab.xen_host if options.xen else lab.host
+        first, second = boot(cpus=CPUS, modelled=[MODELLED]), None
     for host in (first, second) if options.two_hosts else (first,):
         if not host.installed():
             host.install()

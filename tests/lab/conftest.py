@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lab.harness import bootstrap, product
-from tests.lab.harness.datastore_rig import Rig
+from tests.lab.harness.datastore_rig import CPUS, Rig
 from tests.lab.harness.datastores import MODELLED
 from tests.lab.harness.errors import EmulatorError
 from tests.lab.harness.host import Host
@@ -138,7 +138,7 @@ def datastore_rig(
         if pytestconfig.getoption("kept"):
             host, *_, server = module_lab.kept_cluster(xen)
         else:
-            host, server = module_lab.cluster(1, xen, modelled=[MODELLED])
+            host, server = module_lab.cluster(1, xen, cpus=CPUS, modelled=[MODELLED])
         if not host.installed():
             host.install()
         rigs.append(Rig([host] * 3, server))

@@ -25,8 +25,12 @@ STEP = 2
 # A busy guest keeps between half of this many requests in flight and all. The spindle is slower
 # with a short queue, so there one guest must be able to fill the device's queue of 16.
 DEPTHS = {BUCKET: 16, MODELLED: 32}
+# Three busy guests take three quarters of an emulated CPU. With no second one, the time until they
+# have their shares is mostly the time that the service waits for the CPU.
+CPUS = 2
 
-# It prints the same samples as volumes_probe, from QEMU's count of each guest's own requests.
+# It prints the same samples as volumes_probe, from QEMU's count of each guest's own requests. The
+# idle time is that of the last CPU, on which the guests run.
 SAMPLE_QEMU = f"""
 import libvirt, os, sys, time
 
@@ -37,7 +41,7 @@ series, began = [], time.monotonic()
 for second in range(0, int(seconds) + 1, {STEP}):
     time.sleep(max(0, began + second - time.monotonic()))
     counts = [sum(each.blockStats("vda")[0:3:2]) for each in domains]
-    idle = sum(map(int, open("/proc/stat").read().split()[4:6])) / os.cpu_count()
+    idle = sum(map(int, open("/proc/stat").readlines()[os.cpu_count()].split()[4:6]))
     series.append((time.monotonic(), idle, counts))
 print(series)
 """
@@ -48,6 +52,12 @@ def host_settings(match: Sequence[str], **stated: object) -> str:
     """Return a host.yaml that states the datastore's latency or capacity."""
     entry = {"match": list(match), **stated}
     return json.dumps({"datastores": {"store": entry}})
+
+
+def _keep_guests_on_last_cpu(host: Storage) -> None:
+    """Busy KVM guests that may move between emulated CPUs have reset themselves."""
+    if last := host.hardware.cpus - 1:
+        host.run(["systemctl", "set-property", "--runtime", "machine.slice", f"AllowedCPUs={last}"])
 
 
 class Rig:
@@ -62,6 +72,8 @@ class Rig:
         self.in_use: tuple[str, str] | None = None
         on_each(self.hosts, lambda host: host.reset())
         self._remove_datastore()
+        if not self.is_xen:
+            on_each(self.hosts, _keep_guests_on_last_cpu)
         self.guests = [
             host.guest(name, disks=[]) for host, name in zip(homes, WEIGHTS, strict=True)
         ]

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from tests.lab.benchmarks import steering
-from tests.lab.harness.datastore_rig import Rig
+from tests.lab.harness.datastore_rig import CPUS, Rig
 from tests.lab.harness.faults import service_stopped
 from tests.lab.libvirt.test_datastores import capped, check_shares, run
 
@@ -18,10 +18,12 @@ def rig(cluster):
 
 
 @pytest.mark.release
-def test_shares_hold_on_nfs_and_no_cap_outlasts_the_service(cluster, figures):
+def test_shares_hold_on_nfs_and_no_cap_outlasts_the_service(lab, shared_host, figures):
     """It is one test, because starting the guests takes as long as either step."""
-    host, server = cluster
-    with service_stopped(server), closing(Rig([host] * 3, server)) as rig:
+    shared_host.end()
+    host, server = lab.cluster(1, cpus=CPUS)
+    host.install()
+    with closing(Rig([host] * 3, server)) as rig:
         check_shares(run(rig, figures, steering.shares, "nfs"))
         found = run(rig, figures, steering.killed, "nfs")
         assert found["seconds"] < 60 and not found["failed"]
