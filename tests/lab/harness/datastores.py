@@ -46,7 +46,11 @@ rm -rf {OVERLAYS} {ceph.DATA}
 udevadm settle
 if [ -d /proc/spl/kstat/zfs/{POOL} ]; then zpool destroy {POOL}; fi
 if [ -d /dev/store ]; then vgremove --yes --force store; fi
-if [ -e /dev/md0 ]; then mdadm --stop /dev/md0; fi
+if [ -e /dev/md0 ]; then
+    mdadm --stop /dev/md0
+    # Otherwise udev would put the next LV that gets a member's extents into an array.
+    mdadm --zero-superblock /dev/mapper/*-store--*
+fi
 if [ -e /dev/mapper/store-crypt ]; then cryptsetup close store-crypt; fi
 if [ -n "$(ls /sys/class/iscsi_session 2>/dev/null)" ]; then iscsiadm --mode=session --logout; fi
 if [ -d /sys/kernel/config/target/iscsi ]; then
