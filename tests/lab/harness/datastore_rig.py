@@ -25,8 +25,8 @@ STEP = 2
 # A busy guest keeps between half of this many requests in flight and all. The spindle is slower
 # with a short queue, so there one guest must be able to fill the device's queue of 16.
 DEPTHS = {BUCKET: 16, MODELLED: 32}
-# Three busy guests take three quarters of an emulated CPU. With no second one, the time until they
-# have their shares is mostly the time that the service waits for the CPU.
+# The CPUs of a host that runs all three guests, which can take three quarters of one. With no
+# second CPU, most of the time until they have their shares is the service's wait for the first.
 CPUS = 2
 
 # It prints the same samples as volumes_probe, from QEMU's count of each guest's own requests. The

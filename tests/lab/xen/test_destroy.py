@@ -24,7 +24,7 @@ def limited(fresh_xen):
 
 
 def last_call_at_destroy(guest):
-    """Return which of the two functions one of the kernel's own threads called last."""
+    """Destroy the guest, and return whether a kernel thread called RELEASE or UNBIND last."""
     host = guest.host
     host.run(f"mountpoint -q {TRACING} || mount -t tracefs tracefs {TRACING}")
     for name in (RELEASE, UNBIND):
