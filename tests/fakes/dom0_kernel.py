@@ -32,6 +32,7 @@ class FakeKernel(FakeHost):
         self.controllers = {}  # Each cgroup's cgroup.subtree_control. The root is "".
         self.limits = {}  # The io.max values, by cgroup and device number.
         self.loops = {}  # The file of each attached loop device.
+        self.states = {}  # The State column of `xl list`, by domid.
         self._kernel_threads = []
         self.write("proc/xen/capabilities", "control_d")
         self.write("sys/fs/cgroup/cgroup.controllers", "cpuset cpu io memory pids")
@@ -253,6 +254,9 @@ class FakeKernel(FakeHost):
         """The product must never stop a slice, because that would kill its guests."""
         if argv[0] in ("tc", "ovs-vsctl"):
             return self.network.run(argv, feed)
+        if argv == ("xl", "list"):
+            rows = [f"a guest {domid} 160 1 {flags} 1.5" for domid, flags in self.states.items()]
+            return "\n".join(["Name ID Mem VCPUs State Time(s)", *rows])
         if argv[0] == "losetup":
             self.detach_loop(argv[-1].removeprefix("/dev/"))
         elif argv[:2] == ("systemctl", "start"):

@@ -1,7 +1,8 @@
 """Watches xenstore, and gives each new blkback thread and QEMU the policy of its guest.
 
 This is called adopting them. Until it is done they run without limits, so this work has a thread of
-its own and never waits for a sweep.
+its own and never waits for a sweep. The same thread drains the queues of guests that have stopped,
+which is just as urgent.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from vm_iopolicy.actions import admit
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.xen import enforce, hotplug_protocol, start_handover
-from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
+from vm_iopolicy.hypervisors.xen.dom0 import drain, identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.start_check import XenStart
 from vm_iopolicy.policy import store as policy_store
 from vm_iopolicy.service import error_text
-from vm_iopolicy.util.errors import Refused, Unreachable
+from vm_iopolicy.util.errors import Error, Refused, Unreachable
 from vm_iopolicy.util.paths import Paths
 
 WATCHED = ("backend", "device-model", "@releaseDomain")
@@ -68,8 +69,9 @@ class ThreadWatcher:
     def _run_once(self, store: xenstore.Store) -> None:
         if self._due:
             time.sleep(POLL_INTERVAL)
-        changed = store.changes(wait=not self._due)
-        for domid in {domid for path in set(changed) if (domid := _affected_domid(store, path))}:
+        changed = set(store.changes(wait=not self._due))
+        self._drain(store, changed)
+        for domid in {domid for path in changed if (domid := _affected_domid(store, path))}:
             self._due[domid] = 0, 0
         now = time.monotonic()
         due_now = [domid for domid, (when, _) in self._due.items() if when <= now]
@@ -88,6 +90,18 @@ class ThreadWatcher:
             for domain in identity.running_domains(store):
                 if domain.domid not in due_now:
                     self._due.setdefault(domain.domid, (0, SINGLE_CHECK))
+
+    def _drain(self, store: xenstore.Store, changed: set[str]) -> None:
+        try:
+            with self._working:
+                if domids := drain.domains_losing_disks(store, changed):
+                    drain.drain(domids, self._paths)
+                if "@releaseDomain" in changed and (domids := drain.shut_down_domains()):
+                    drain.drain(domids, self._paths)
+        except Unreachable:
+            raise
+        except (Error, OSError) as error:
+            self._log_once(0, None, error)
 
     def _check_domain(self, store: xenstore.Store, domid: int) -> None:
         checks = self._due.pop(domid)[1]

@@ -1,52 +1,75 @@
-"""`xl destroy` must not make blkback use a device that the kernel has freed.
+"""The requests that a limit holds back must not outlast their Xen guest.
 
 blkback puts off unbinding a disk's interrupt while requests are in flight. Unbinding writes to the
-xenbus device, which is freed without waiting for that. Each test has its own dom0, which may panic.
+xenbus device, which Linux frees without waiting for that.
 """
 
+import re
 import time
 
 import pytest
 
-from tests.lab.harness.observe import configure
+from tests.lab.harness.observe import cli, configure
+from tests.lab.harness.volumes_probe import rates, series
+from tests.lab.harness.xen_guest import SAVED
 from tests.lab.harness.xen_observe import wait_for
 
 TRACING = "/sys/kernel/tracing"
-RELEASE, UNBIND = "xenbus_dev_release", "unbind_from_irqhandler"
+PROBES = (
+    "p:destroy/freed xenbus_dev_release device=+0(+0($arg1)):string",
+    "p:destroy/unbound unbind_from_irqhandler",
+)
+LIMITS = {
+    "disk": {"limited": "disks: {'*': {limit: {iops: 10}}}"},
+    "guest": {"limited": "io: {limit: {iops: 10}}"},
+    "group": {"limited": "group: acme", "group_acme": "io: {limit: {iops: 10}}"},
+}
 
 
 @pytest.fixture
-def limited(fresh_xen):
-    guest = fresh_xen.guest("limited", "randread")
-    configure(fresh_xen, limited="disks: {'*': {limit: {iops: 30}}}")
-    wait_for(guest.start(), limit="riops=30 wiops=30")
-    return guest
+def traced(xen):
+    xen.run(f"mountpoint -q {TRACING} || mount -t tracefs tracefs {TRACING}")
+    xen.write(f"{TRACING}/kprobe_events", "\n".join(PROBES) + "\n")
+    xen.write(f"{TRACING}/events/destroy/enable", "1")
+    yield xen
+    xen.write(f"{TRACING}/events/destroy/enable", "0")
 
 
-def last_call_at_destroy(guest):
-    """Destroy the guest, and return whether a kernel thread called RELEASE or UNBIND last."""
-    host = guest.host
-    host.run(f"mountpoint -q {TRACING} || mount -t tracefs tracefs {TRACING}")
-    for name in (RELEASE, UNBIND):
-        host.run(f"echo 'p:destroy/{name} {name}' >>{TRACING}/kprobe_events")
-    host.write(f"{TRACING}/events/destroy/enable", "1")
-    guest.destroy()
+def margin_at(host, stop):
+    """Call `stop`, and return how many milliseconds before it was freed the disk was unbound."""
+    host.run(f": >{TRACING}/trace")
+    stop()
     time.sleep(3)
-    lines = host.run(["grep", "-E", "^ *(xenwatch|kworker)", f"{TRACING}/trace"]).stdout
-    calls = [name for line in lines.splitlines() for name in (RELEASE, UNBIND) if name in line]
-    if set(calls) != {RELEASE, UNBIND}:
-        pytest.fail(f"the trace lacks a call:\n{lines}")
-    return calls[-1]
+    trace = host.read(f"{TRACING}/trace")
+    (freed,) = re.findall(r'([\d.]+): freed: .*"vbd-', trace)
+    (unbound,) = re.findall(r"(?:xenwatch|kworker).* ([\d.]+): unbound:", trace)
+    return round((float(freed) - float(unbound)) * 1000)
 
 
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="the limit holds requests until the device is freed"
-)
-def test_a_guest_that_is_at_its_limit_can_be_destroyed(limited):
-    assert last_call_at_destroy(limited) == RELEASE
+@pytest.mark.release
+@pytest.mark.parametrize("level", LIMITS)
+def test_a_guest_that_is_at_its_limit_can_be_destroyed(traced, figures, level):
+    guest = traced.guest("limited", "randread")
+    configure(traced, **LIMITS[level])
+    guest.start()
+    assert rates(traced, [guest], 4, settle=4).total == pytest.approx(10, rel=0.3)
+    margin = margin_at(traced, guest.destroy)
+    figures(f"milliseconds from unbinding to freeing, at the {level}'s limit", margin)
+    assert margin > 0
 
 
-def test_it_can_be_destroyed_after_a_pause(limited):
-    limited.xl("pause")
-    time.sleep(5)
-    assert last_call_at_destroy(limited) == RELEASE
+@pytest.mark.release
+def test_no_write_is_left_once_a_guest_has_been_suspended(xen):
+    def completed():
+        return series(xen, [guest], 1)[-1][2]
+
+    guest = xen.guest("limited", "randwrite").start()
+    # At this rate, the guest's requests would take more than half a minute.
+    configure(xen, limited="disks: {'*': {limit: {write_bandwidth: 1kB/s}}}")
+    wait_for(guest, limit="wbps=1000")
+    xen.run(["mkdir", "-p", SAVED])
+    xen.run(["xl", "save", "-p", guest.name, f"{SAVED}/{guest.name}"])
+    wait_for(guest, limit="wbps=1000")
+    before = completed()
+    cli(xen, "revert", guest.name)
+    assert completed() == before

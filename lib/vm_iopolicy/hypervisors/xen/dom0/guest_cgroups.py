@@ -5,6 +5,8 @@ The guest's cgroup has one child for each disk that blkback serves, and one for 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from vm_iopolicy.host.cgroup import hierarchy
 from vm_iopolicy.hypervisors.xen.guest_devices import (
     LOOP,
@@ -19,6 +21,15 @@ def cgroup_of(guest: GuestDevices, group: str | None) -> str | None:
     """Return the guest's cgroup, or None if it is not running or there is no io controller."""
     running = guest.domid is not None and hierarchy.has_io()
     return f"{hierarchy.slice_of(group)}/xen-{guest.domid}" if running else None
+
+
+def existing(parent: str = hierarchy.MACHINES) -> Iterator[tuple[int, str]]:
+    """Yield the domid and cgroup of each guest that has a cgroup now."""
+    for cgroup in hierarchy.children(parent):
+        if cgroup.endswith(".slice"):
+            yield from existing(cgroup)
+        elif (domid := cgroup.removeprefix(f"{parent}/xen-")).isdecimal():
+            yield int(domid), cgroup
 
 
 class CgroupPlacement:

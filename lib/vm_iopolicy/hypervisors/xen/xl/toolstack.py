@@ -29,11 +29,12 @@ def flags(domid: int) -> str:
 
     In that column, p means paused and ss means suspended.
     """
-    for line in xl("list").splitlines()[1:]:
-        words = line.split()
-        if words[-5:-4] == [str(domid)]:
-            return words[-2]
-    return ""
+    return _flags_by_domid().get(domid, "")
+
+
+def shut_down_domids() -> set[int]:
+    """Return the domains that still exist, but have powered off, crashed or been suspended."""
+    return {domid for domid, state in _flags_by_domid().items() if "s" in state}
 
 
 def configuration(domid: int) -> dict[str, Any]:
@@ -61,3 +62,9 @@ def cancel_suspend(domid: int) -> None:
             raise Error(f"libxl cannot resume the domain {domid}: error {status}")
     finally:
         library.libxl_ctx_free(context)
+
+
+def _flags_by_domid() -> dict[int, str]:
+    # A name may contain spaces, so the columns are counted from the end.
+    rows = (line.split()[-5:] for line in xl("list").splitlines()[1:])
+    return {int(row[0]): row[3] for row in rows if row and row[0].isdecimal()}
