@@ -98,8 +98,6 @@ class ThreadWatcher:
                     drain.drain(domids, self._paths)
                 if "@releaseDomain" in changed and (domids := drain.shut_down_domains()):
                     drain.drain(domids, self._paths)
-        except Unreachable:
-            raise
         except (Error, OSError) as error:
             self._log_once(0, None, error)
 

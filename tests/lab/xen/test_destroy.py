@@ -1,7 +1,8 @@
-"""The requests that a limit holds back must not outlast their Xen guest.
+"""The requests that a limit holds back do not outlast their Xen guest.
 
 blkback puts off unbinding a disk's interrupt while requests are in flight. Unbinding writes to the
-xenbus device, which Linux frees without waiting for that.
+xenbus device, which Linux frees without waiting for that. These tests report the time between the
+two, during which the memory may be reused.
 """
 
 import re
@@ -19,10 +20,12 @@ PROBES = (
     "p:destroy/freed xenbus_dev_release device=+0(+0($arg1)):string",
     "p:destroy/unbound unbind_from_irqhandler",
 )
-LIMITS = {
-    "disk": {"limited": "disks: {'*': {limit: {iops: 10}}}"},
-    "guest": {"limited": "io: {limit: {iops: 10}}"},
-    "group": {"limited": "group: acme", "group_acme": "io: {limit: {iops: 10}}"},
+# At this rate, a busy guest's requests would take more than half a minute.
+LIMIT = "{limit: {write_bandwidth: 1kB/s}}"
+POLICIES = {
+    "disk": {"limited": f"disks: {{'*': {LIMIT}}}"},
+    "guest": {"limited": f"io: {LIMIT}"},
+    "group": {"group_acme": f"io: {LIMIT}"},
 }
 
 
@@ -35,27 +38,30 @@ def traced(xen):
     xen.write(f"{TRACING}/events/destroy/enable", "0")
 
 
-def margin_at(host, stop):
-    """Call `stop`, and return how many milliseconds before it was freed the disk was unbound."""
-    host.run(f": >{TRACING}/trace")
-    stop()
+def destroy(guest):
+    """Return when the disk's device was freed, and the times at which interrupts were unbound."""
+    guest.host.run(f": >{TRACING}/trace")
+    guest.destroy()
     time.sleep(3)
-    trace = host.read(f"{TRACING}/trace")
+    trace = guest.host.read(f"{TRACING}/trace")
     (freed,) = re.findall(r'([\d.]+): freed: .*"vbd-', trace)
-    (unbound,) = re.findall(r"(?:xenwatch|kworker).* ([\d.]+): unbound:", trace)
-    return round((float(freed) - float(unbound)) * 1000)
+    unbound = re.findall(r"(?:xenwatch|kworker).* ([\d.]+): unbound:", trace)
+    return float(freed), [float(each) for each in unbound]
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("level", LIMITS)
-def test_a_guest_that_is_at_its_limit_can_be_destroyed(traced, figures, level):
-    guest = traced.guest("limited", "randread")
-    configure(traced, **LIMITS[level])
-    guest.start()
-    assert rates(traced, [guest], 4, settle=4).total == pytest.approx(10, rel=0.3)
-    margin = margin_at(traced, guest.destroy)
-    figures(f"milliseconds from unbinding to freeing, at the {level}'s limit", margin)
-    assert margin > 0
+@pytest.mark.parametrize(
+    "level", ["disk", "guest", pytest.param("group", marks=pytest.mark.release)]
+)
+def test_no_request_is_left_once_a_guest_has_been_destroyed(traced, figures, level):
+    # The other member keeps the group's limit in force.
+    configure(traced, members="match: '*'\ngroup: acme", group_acme="{}")
+    traced.guest("other").start()
+    guest = traced.guest("limited", "randwrite").start()
+    configure(traced, **POLICIES[level])
+    assert rates(traced, [guest], 4, settle=2).total < 1
+    freed, unbound = destroy(guest)
+    assert len(unbound) == 1, "blkback is still waiting for requests"
+    figures("milliseconds from freeing to unbinding", round((unbound[0] - freed) * 1000))
 
 
 @pytest.mark.release
@@ -64,8 +70,7 @@ def test_no_write_is_left_once_a_guest_has_been_suspended(xen):
         return series(xen, [guest], 1)[-1][2]
 
     guest = xen.guest("limited", "randwrite").start()
-    # At this rate, the guest's requests would take more than half a minute.
-    configure(xen, limited="disks: {'*': {limit: {write_bandwidth: 1kB/s}}}")
+    configure(xen, **POLICIES["disk"])
     wait_for(guest, limit="wbps=1000")
     xen.run(["mkdir", "-p", SAVED])
     xen.run(["xl", "save", "-p", guest.name, f"{SAVED}/{guest.name}"])

@@ -9,10 +9,11 @@ from tests.fakes.host import refuse
 from tests.fakes.xen_host import LIMIT
 from tests.fakes.xl import STOCK, Disk
 from tests.unit.hypervisors.xen import weighted_dom0
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.cgroup import adjustments
 from vm_iopolicy.hypervisors.xen.dom0 import drain
 from vm_iopolicy.hypervisors.xen.xl import toolstack
-from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.errors import Unreachable
 
 dom0 = weighted_dom0.dom0
 WEB_DISK = "/machine.slice/xen-71/disk-51712"
@@ -81,6 +82,12 @@ def test_a_guest_cannot_get_a_drain_by_reconnecting(dom0, db, drains):
     assert drains == []
 
 
+def test_the_limits_on_a_hung_disk_are_not_touched(dom0, db, drains, monkeypatch):
+    monkeypatch.setattr(hung_storage, "is_hung", lambda number: number == dom0.sda.number)
+    drain.drain([db.domid], dom0.paths)
+    assert drains == [{WEB_DISK, db.cgroup(), "/machine.slice/machine-acme.slice"}]
+
+
 def test_a_write_that_fails_leaves_every_limit_in_place(dom0, db):
     before = copy.deepcopy(dom0.host.limits)
     dom0.host.before_write = refuse(
@@ -94,7 +101,7 @@ def test_a_write_that_fails_leaves_every_limit_in_place(dom0, db):
 
 def test_new_threads_are_adopted_even_if_xl_fails(dom0, db, monkeypatch):
     def fail(*_):
-        raise Error("xl failed")
+        raise Unreachable("xl failed")
 
     monkeypatch.setattr(toolstack, "xl", fail)
     db.reconnect()

@@ -4,7 +4,8 @@ io.max queues requests in dom0, where they can outlast their guest. That is dang
 
 - If blkback has requests in flight when a disk is removed, it writes to the disk's xenbus device
   after they have completed. Linux has freed that device by then, and the longer the requests take,
-  the more likely it is that the memory has been reused.
+  the more likely it is that the memory has been reused. Nothing announces the removal beforehand,
+  so draining only shortens that time.
 - A guest that has migrated sends its unanswered requests again on the new host. A write that the
   old host still holds could then overwrite newer data on shared storage.
 """
@@ -17,6 +18,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 
 from vm_iopolicy.engine import ledger
+from vm_iopolicy.host import hung_storage
 from vm_iopolicy.host.cgroup import adjustments, hierarchy
 from vm_iopolicy.hypervisors.xen.dom0 import guest_cgroups
 from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
@@ -55,8 +57,10 @@ def drain(domids: Collection[int], paths: Paths) -> None:
     with ledger.lock(paths), ExitStack() as lifted:
         limits = {limit for cgroup in cgroups for limit in _limits(cgroup)}
         for file, device, line in limits:
-            lifted.callback(adjustments.write, file, device, line)
-            adjustments.write(file, device, adjustments.BLANK["io.max"])
+            # The write could wait for ever on a hung disk, and the lock with it.
+            if not hung_storage.is_hung(device):
+                lifted.callback(adjustments.write, file, device, line)
+                adjustments.write(file, device, adjustments.BLANK["io.max"])
         if limits:
             time.sleep(DURATION)
 
