@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.lab.harness.observe import cli, configure
+from tests.lab.harness.observe import configure
 from tests.lab.harness.volumes_probe import rates, series
 from tests.lab.harness.xen_guest import SAVED
 from tests.lab.harness.xen_observe import wait_for
@@ -76,5 +76,6 @@ def test_no_write_is_left_once_a_guest_has_been_suspended(xen):
     xen.run(["xl", "save", "-p", guest.name, f"{SAVED}/{guest.name}"])
     wait_for(guest, limit="wbps=1000")
     before = completed()
-    cli(xen, "revert", guest.name)
+    xen.remove_all_policies()
+    wait_for(guest, cgroup="/")
     assert completed() == before
