@@ -86,7 +86,7 @@ class Destination(Endpoint):
         if self.journal.taken:
             raise Error(f"{self.name} has been handed over")
         if not self._exported():
-            names = {key: secrets.token_urlsafe(24) for key in iscsi_initiator.SECRETS}
+            names = iscsi_target.new_secrets()
             link = Link(address, port, f"{MIGRATION_TARGET}:{secrets.token_hex(12)}", 0, names)
             data = json.dumps([link, client, {"fua": False}]).encode()
             files.write_atomically(kernel_files.path(self._export_file), data, 0o600)

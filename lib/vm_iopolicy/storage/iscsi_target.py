@@ -5,13 +5,14 @@ from __future__ import annotations
 import glob
 import importlib.util
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.storage import block_io, device_mapper
-from vm_iopolicy.storage.iscsi_initiator import BURST, Link
+from vm_iopolicy.storage.iscsi_initiator import BURST, SECRETS, Link
 from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.units import SECTOR
 
@@ -30,6 +31,14 @@ MODULES = ("configfs", "target_core_iblock", "iscsi_target_mod")
 def check_installed() -> None:
     if not importlib.util.find_spec("rtslib_fb"):
         raise Refused("rtslib is not installed", "apt install python3-rtslib-fb")
+
+
+def new_secrets() -> dict[str, str]:
+    """Return random CHAP names and passwords.
+
+    Each begins with a letter, because LIO takes a name that begins with 0x or 0b for a number.
+    """
+    return {key: f"s{secrets.token_hex(16)}" for key in SECRETS}
 
 
 def is_exported(link: Link) -> bool:
