@@ -22,8 +22,8 @@ BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptool
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
 	python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
-UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-lxml python3-markdown-it \
-	python3-pyte python3-pytest python3-pytest-xdist
+UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-libnbd python3-lxml \
+	python3-markdown-it python3-pyte python3-pytest python3-pytest-xdist qemu-utils
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
 SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash
@@ -32,7 +32,7 @@ SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests 
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke \
 	test-release test-lab test-matrix \
 	bench bench-native bench-xen bench-migration bench-qos bench-devices bench-datastores bench-tuning \
-	clean need-test need-lab
+	bench-copier clean need-test need-lab
 
 deb:
 	@$(NEED) $(BUILD_PACKAGES)
@@ -83,11 +83,17 @@ test-lab: need-lab deb
 test-matrix: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab -m matrix
 
-bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-xen bench-migration
+bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-copier bench-xen bench-migration
 
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
 	$(PYTHON) -m tests.bench
+
+# sshd needs root, and the folder that its service would make.
+bench-copier:
+	@$(NEED) $(RUN_PACKAGES) openssh-server
+	mkdir -p build /run/sshd
+	PYTHONPATH=lib $(PYTHON) -B -m tests.bench.copier
 
 bench-xen: need-lab deb
 	$(LAB_PYTHON) -m tests.lab bench --xen

@@ -50,6 +50,7 @@ _vm_iopolicy() {
         case ${COMP_WORDS[at]} in
         --config-dir) config=${COMP_WORDS[++at]} ;;
         --state-dir | --vg | --extent-size | --read-ahead | --thin | --via | --via-secrets | \
+            --map | --parallel | --max-downtime | --timeout | \
             --bandwidth | --link-timeout | --group | --user | --for | --reason) ((++at)) ;;
         -*) ;;
         *) operands+=("${COMP_WORDS[at]}") ;;
@@ -70,6 +71,7 @@ _vm_iopolicy() {
         ;;
     --via-secrets | --output) _vm_iopolicy_paths -f "$typed" && return ;;
     --seconds | --size | --uuid | --vg | --extent-size | --read-ahead | --thin | --via | \
+        --map | --parallel | --max-downtime | \
         --bandwidth | --link-timeout | --for | --reason | --interval | --rounds | --timeout) return ;;
     esac
 
@@ -101,8 +103,10 @@ _vm_iopolicy() {
             ;;
         migrate)
             flags=(--all --resume --abort --dry-run --via --via-secrets --vg --bandwidth --suspend
-                --keep-source --link-timeout --peer-lost --json)
+                --keep-source --link-timeout --peer-lost --json --map --parallel --max-downtime
+                --timeout --trim --no-encryption --wipe-source)
             ;;
+        peer) flags=(--channel) ;;
         *) flags=() ;;
         esac
         _vm_iopolicy_offer "$typed" --help "${flags[@]}"
@@ -136,8 +140,8 @@ _vm_iopolicy() {
         ;;
     migrate)
         case "${#operands[@]} ${COMP_WORDS[*]} " in
-        2*' --all '* | 2*' --resume '* | 2*' --abort '*) ;;
-        1*' --all '* | 2*) _vm_iopolicy_hosts "$typed" ;;
+        2*' --resume '* | 2*' --abort '*) ;;
+        *' --all '* | 2*) _vm_iopolicy_hosts "$typed" ;;
         1*) _vm_iopolicy_domains "$typed" "$config" ;;
         esac
         ;;

@@ -11,13 +11,22 @@ from pathlib import Path
 
 from vm_iopolicy.host import commands
 from vm_iopolicy.host.commands import CommandFailed
-from vm_iopolicy.storage import block_io, device_mapper, iscsi_initiator, iscsi_target, lvm, volumes
+from vm_iopolicy.storage import (
+    block_io,
+    device_mapper,
+    iscsi_initiator,
+    iscsi_target,
+    lvm,
+    volumes,
+    wireguard,
+)
 from vm_iopolicy.storage.lvm_metadata import Layout
 from vm_iopolicy.util.errors import Error
 
 BLOCK, SECTOR = 4096, 512
 LABEL, METADATA = 0, BLOCK  # Their offsets on a physical volume.
 PHYSICAL = 'pv%d {\nid = "%s"\npe_start = 8192\npe_count = 64\n}\n'
+OLD_LEG, NEW_LEG = -6, -4  # Their columns in the table of a mirror.
 NUMBERS = itertools.count()
 PARSE_ONCE = staticmethod(functools.lru_cache(Layout.parse))  # It saves a tenth of the time.
 
@@ -33,6 +42,7 @@ class Failed(Exception):
 class Disk:
     def __init__(self):
         self.blocks, self.durable = {}, {}
+        self.fails = None  # Every "read", "write" or "flush" can fail.
 
     def read(self, at):
         return self.blocks.get(at, b"")
@@ -45,6 +55,35 @@ class Disk:
 
     def lose_cache(self):
         self.blocks = dict(self.durable)
+
+
+class FileDisk:
+    """A real file, with the methods of a Disk. It has no volatile cache."""
+
+    fails = None
+
+    def __init__(self, path):
+        self.path = path
+
+    @property
+    def blocks(self):
+        return {at: self.read(at) for at in range(0, self.path.stat().st_size, BLOCK)}
+
+    @blocks.setter
+    def blocks(self, blocks):
+        for at, data in blocks.items():
+            self.write(at, data)
+
+    def read(self, at):
+        return self.path.read_bytes()[at : at + BLOCK].rstrip(b"\0")
+
+    def write(self, at, data):
+        with self.path.open("r+b") as file:
+            file.seek(at)
+            file.write(data.ljust(BLOCK, b"\0"))
+
+    def flush(self):
+        pass
 
 
 @dataclass
@@ -72,6 +111,9 @@ class Mapping:
     synced: int = 0
     health: str = "AA"
 
+    def __post_init__(self):
+        self.synced = self.blocks if "nosync" in self.table[0] else 0
+
     @property
     def is_mirror(self):
         return self.table[0][2] == "mirror"
@@ -82,7 +124,7 @@ class Mapping:
 
     @property
     def devices(self):
-        columns = {"linear": [3], "delay": [3, 6, 9], "mirror": [7, 9]}
+        columns = {"linear": [3], "delay": [3, 6, 9], "mirror": [OLD_LEG, NEW_LEG]}
         return sorted({row[column] for row in self.table for column in columns[row[2]]})
 
 
@@ -92,10 +134,10 @@ class BlockStack:
     def __init__(self, cluster, held_by_guest):
         self.cluster, self._held_by_guest = cluster, held_by_guest
         self.volumes, self.node_records = {}, set()
-        self.mappings, self.sessions, self.exports = {}, {}, {}
+        self.mappings, self.sessions, self.exports, self.tunnels = {}, {}, {}, set()
 
     def lose_power(self):
-        self.mappings, self.sessions, self.exports = {}, {}, {}
+        self.mappings, self.sessions, self.exports, self.tunnels = {}, {}, {}, set()
         for volume in self.volumes.values():
             volume.disk.lose_cache()
 
@@ -106,7 +148,7 @@ class BlockStack:
                 self._activate([f"/dev/{full_name}"])
 
     def leftovers(self):
-        found = [*self.sessions, *self.node_records, *self.exports]
+        found = [*self.sessions, *self.node_records, *self.exports, *self.tunnels]
         found += [name for name in self.mappings if "pvmove" in name]
         return found + [tag for v in self.volumes.values() for tag in v.tags - {volumes.OWNED}]
 
@@ -123,10 +165,12 @@ class BlockStack:
         if not mapping.is_mirror:
             column = 3 + (3 * ("read", "write", "flush").index(request) if row[2] == "delay" else 0)
             return self.disks_for(row[column], at + int(row[column + 1]) * SECTOR, request)
-        found = self.disks_for(row[7], at, request)
+        found = self.disks_for(row[OLD_LEG], at, request)
         if request == "write" and at < mapping.synced * BLOCK:
             try:
-                found += self.disks_for(row[9], at, request)
+                found += self.disks_for(row[NEW_LEG], at, request)
+                if found[-1][0].fails == "write":
+                    raise Failed
             except Failed:
                 mapping.health = "AD"
                 raise Blocked from None
@@ -135,10 +179,11 @@ class BlockStack:
     def sync_mirrors(self):
         """Copy half of each mirror's blocks."""
         for mirror in (each for each in self.mappings.values() if each.is_mirror):
+            old_leg, new_leg = mirror.table[0][OLD_LEG], mirror.table[0][NEW_LEG]
             for block in range(mirror.synced, mirror.blocks)[: mirror.blocks // 2]:
                 try:
-                    ((old, old_at),) = self.disks_for(mirror.table[0][7], block * BLOCK, "read")
-                    ((new, new_at),) = self.disks_for(mirror.table[0][9], block * BLOCK, "write")
+                    ((old, old_at),) = self.disks_for(old_leg, block * BLOCK, "read")
+                    ((new, new_at),) = self.disks_for(new_leg, block * BLOCK, "write")
                 except Failed:
                     mirror.health = "AD"
                     break
@@ -164,6 +209,8 @@ class BlockStack:
         return self.volumes[name].uuid if name in self.volumes else name
 
     def _disk(self, device):
+        if device.startswith("/"):
+            return FileDisk(Path(device))
         for volume in self.volumes.values():
             if volume.uuid == device:
                 return volume.disk
@@ -350,18 +397,38 @@ class BlockStack:
         self.cluster.event("withdraw")
         self.exports.pop(link and link.target, None)
 
+    # WireGuard.
+
+    def create_tunnel(self, name, listens):
+        self.cluster.event("create the tunnel")
+        self.tunnels.add(name)
+        return wireguard.End("key", 1)
+
+    def remove_tunnel(self, name):
+        if name in self.tunnels:
+            self.cluster.event("remove the tunnel")
+            self.tunnels.remove(name)
+
 
 class Device:
     """Replaces block_io.Device."""
 
-    size = 1 << 30
-
     def __init__(self, stack, path):
         self._stack, self._path = stack, path
+        volume = stack.volumes.get(path.removeprefix("/dev/"))
+        self.size = volume.size if volume else 1 << 30
+
+    def is_hole(self, offset, length):
+        return not any(offset <= at < offset + length for at in self._stack.open(self._path).blocks)
+
+    def write(self, offset, data):
+        disk = self._disk("write")
+        for at in range(0, len(data), BLOCK):
+            disk.write(offset + at, bytes(data[at : at + BLOCK]).rstrip(b"\0"))
 
     def read(self, offset, length):
         data = bytearray(length)
-        for at, block in self._stack.open(self._path).blocks.items():
+        for at, block in self._disk("read" if offset else "read the label").blocks.items():
             if offset <= at < offset + length:
                 data[at - offset : at - offset + len(block)] = block
         return memoryview(data)
@@ -373,13 +440,19 @@ class Device:
 
     def flush(self):
         self._stack.cluster.event("flush")
-        self._stack.open(self._path).flush()
+        self._disk("flush").flush()
 
     def sector(self):
         return SECTOR
 
     def close(self):
         pass
+
+    def _disk(self, request):
+        disk = self._stack.open(self._path)
+        if disk.fails == request:
+            raise Error(f"cannot {request} {self._path}: Input/output error")
+        return disk
 
 
 def label(disk, uuid):
@@ -401,12 +474,15 @@ def replacements(stack):
 
         return call
 
+    def device(path, writable=False, real=block_io.Device):
+        return Device(stack(), path) if path.startswith("/dev/") else real(path, writable)
+
     return {
         commands: {"run": method("run")},
         lvm.Lvm: {"report": lambda view, kind, *_: stack().report(view, kind)},
         lvm.InnerLvm: {"flush": lambda view: [Device(stack(), d).flush() for d in view.devices]},
         block_io: {
-            "Device": lambda path, writable: Device(stack(), path),
+            "Device": device,
             "first_data": lambda path, *_: min(stack().open(path).blocks, default=None),
         },
         Layout: {"parse": PARSE_ONCE},
@@ -424,6 +500,12 @@ def replacements(stack):
             "device": method("device_of"),
             "session": method("session"),
             "own_name": lambda: f"iqn.{id(stack())}",
+        },
+        wireguard: {
+            "create": method("create_tunnel"),
+            "remove": method("remove_tunnel"),
+            "addresses_in_use": list,
+            **dict.fromkeys(("connect", "check_installed"), lambda *_: None),
         },
         iscsi_target: {
             **{name: method(name) for name in ("export", "fence", "withdraw")},

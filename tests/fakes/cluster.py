@@ -4,17 +4,29 @@ Each change to a host is an event. Before every event the guest writes to its di
 rules are checked, and a test's fault can strike. Time passes only while the product waits.
 """
 
+import io
 import json
 import math
 import shutil
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.fakes import block_stack
-from tests.fakes.block_stack import BLOCK, Blocked, BlockStack, Disk, Export, Failed, Volume
+from tests.fakes.block_stack import (
+    BLOCK,
+    Blocked,
+    BlockStack,
+    Disk,
+    Export,
+    Failed,
+    FileDisk,
+    Volume,
+)
 from tests.unit.storage.metadata import OLD, linear
 from vm_iopolicy.host import kernel_files, log
 from vm_iopolicy.hypervisors import detect
@@ -28,11 +40,16 @@ from vm_iopolicy.hypervisors.migration_driver import (
     SendResult,
 )
 from vm_iopolicy.migration import (
+    DIRECT,
     PLAIN,
     VIA,
+    channel,
     decision,
     endpoint,
+    guest_transfer,
+    handover,
     journal,
+    locks,
     peer_lost,
     peer_server,
     preflight_destination,
@@ -41,6 +58,8 @@ from vm_iopolicy.migration import (
     summary,
     transport,
 )
+from vm_iopolicy.migration.copier import copier, receiver, session, stream
+from vm_iopolicy.migration.copier.disks import Disk as CopiedDisk
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.policy import store
 from vm_iopolicy.state import inhibit
@@ -52,6 +71,9 @@ from vm_iopolicy.util.paths import RUN_DIR, Paths
 NAME, DISKS = "db", ("vda", "vdb")
 BLOCKS = [(disk, at) for at in (0, BLOCK) for disk in DISKS]
 LUN = ["192.0.2.9", 3260, "iqn.2026-12.invalid.test:lun", 0, {}]
+# DIRECT and PLAIN are the routes to a destination with release 0.4.0. These three use the copier.
+TWO_TIER, VOLUMES, FILES = "two-tier", "volumes", "files"
+MODES = {TWO_TIER: DIRECT, VOLUMES: PLAIN, FILES: PLAIN}
 OUTAGE = 35  # Seconds for which a link or a host stays down.
 LONGEST = 300  # A worker that needs more seconds than this is stuck.
 
@@ -72,6 +94,12 @@ class Host:
         self.boots, self.is_on = 0, True
         self.is_defined, self.guest, self.memory = False, OFF, None
         self.has_migrated = False
+        self.folder = Path(self.root, "images")
+        self.folder.mkdir(parents=True)
+
+    def disks(self):
+        files = map(FileDisk, self.folder.iterdir())
+        return [*(volume.disk for volume in self.stack.volumes.values()), *files]
 
     def lose_power(self):
         self.is_on, self.guest, self.has_migrated = False, OFF, False
@@ -89,10 +117,13 @@ class Host:
     def leftovers(self):
         found = self.stack.leftovers() + kernel_files.entries(RUN_DIR)
         found += [*self.paths.records(journal.FOLDER), *self.paths.records(inhibit.FOLDER)]
+        found += self.folder.glob(".*")
         return [each for each in found if each != "claims"]
 
     def device(self, disk):
-        if self.cluster.route == PLAIN:
+        if self.cluster.route == FILES:
+            return f"{self.folder}/db-{disk}"
+        if self.cluster.mode == PLAIN:
             return self.stack.number_of(f"/dev/vg0/db-{disk}")
         return f"vm--db-{disk}"
 
@@ -104,6 +135,7 @@ class Host:
         if why := inhibit.reason(self.paths, NAME):
             raise Refused(why)
         present = {*self.stack.mappings, *(each.uuid for each in self.stack.volumes.values())}
+        present.update(map(str, self.folder.iterdir()))
         if not present.issuperset(map(self.device, DISKS)):
             raise Error("a disk is missing")
 
@@ -112,8 +144,9 @@ class Host:
     def describe_guest(self, name):
         if not self.is_defined and self.guest == OFF:
             raise Gone(f"there is no domain {name}")
-        prefix = "/dev/vg0/db-" if self.cluster.route == PLAIN else "/dev/vm-db/"
-        drives = [Drive(disk, prefix + disk) for disk in DISKS]
+        prefix = "/dev/vg0/db-" if self.cluster.mode == PLAIN else "/dev/vm-db/"
+        prefix = f"{self.folder}/db-" if self.cluster.route == FILES else prefix
+        drives = [Drive(disk, prefix + disk, is_live=self.guest != OFF) for disk in DISKS]
         return Manifest(self.hypervisor, NAME, None, self.guest, 1 << 30, drives, [], {})
 
     def state(self, name):
@@ -128,21 +161,36 @@ class Host:
             if not cluster.is_connected() or peer.boots != boots:
                 raise Error("the connection to the destination has failed")
 
+        def copy_disks():
+            for disk in options.copied:
+                theirs = peer.stack.disks_for(peer.device(disk), 0, "write")[0][0]
+                theirs.blocks = dict(
+                    self.stack.disks_for(self.device(disk), 0, "read")[0][0].blocks
+                )
+                theirs.flush()
+
         boots = peer.boots
         phase("prepare the guest")
         peer._check_start()
         peer.guest = IN_TRANSIT
         try:
+            copy_disks()
+            if options.handover:
+                options.handover.before_memory()
             phase("send the memory")
+            if cluster.memory_seconds:
+                cluster.sleep(cluster.memory_seconds)
             if not watch(None):
                 raise Error("the job was cancelled")
+            # QEMU stops a guest only when its requests have ended.
+            while cluster.is_guest_waiting and options.handover:
+                cluster.sleep(1)
             self.guest = IN_TRANSIT
             phase("send the last pages")
-            for full_name in (f"vg0/db-{disk}" for disk in options.copied):
-                peer.stack.volumes[full_name].disk.blocks = dict(
-                    self.stack.volumes[full_name].disk.blocks
-                )
-                peer.stack.volumes[full_name].disk.flush()
+            copy_disks()
+            if options.handover:
+                options.handover.when_stopped()
+                phase("ask the destination to finish")
             peer.guest, peer.memory = PAUSED, self.memory
             phase("receive the destination's answer")
         except Error:
@@ -152,6 +200,8 @@ class Host:
         finally:
             if peer.guest == IN_TRANSIT and cluster.is_connected():
                 peer.guest = OFF
+        if options.handover:
+            options.handover.when_released()
         cluster.run_background_calls()
         cluster.event("confirm")
         self.guest, self.has_migrated = OFF, True
@@ -192,11 +242,15 @@ class Host:
     def spare_memory(self):
         return 1 << 40
 
+    def renamed(self, guest, renames):
+        return guest
+
     def _nothing(self, *_):
         return []
 
     named_disks = obstacles = incompatibilities = may_have_resumed = _nothing
-    hide_config = unhide_config = prepare_to_receive = _nothing
+    hide_config = unhide_config = prepare_to_receive = stop_receiving = _nothing
+    names_on_host = pool_folder = _nothing
 
 
 class Ssh:
@@ -240,6 +294,57 @@ class Ssh:
         return 255
 
 
+class Channel:
+    """Replaces a stream's channel. The guest writes between the copier's read and its write."""
+
+    def __init__(self, cluster, route):
+        self._cluster, self._route, self._boots = cluster, route, cluster.destination.boots
+        self._requests = bytearray()
+
+    def open(self, disks):
+        self._disks = [CopiedDisk(*disk) for disk in disks]
+        self._check()
+
+    def write(self, data):
+        self._requests += data
+
+    def flush(self):
+        pass
+
+    def read_answer(self):
+        cluster, answer = self._cluster, io.BytesIO()
+        requests, self._requests = io.BytesIO(self._requests), bytearray()
+        cluster.event("batch")
+        self._check()
+        with suppress(Killed), cluster.running_on(cluster.destination, self._boots):
+            assert locks.is_current(NAME, self._route.token)
+            receiver.serve(self._disks, requests, answer)
+        self._check()
+        fields = json.loads(answer.getvalue())
+        if "error" in fields:
+            raise Error(fields["error"])
+        return fields["result"]
+
+    def interrupt(self):
+        self._boots = None
+
+    def _check(self):
+        cluster = self._cluster
+        if not cluster.is_connected() or cluster.destination.boots != self._boots:
+            cluster.sleep(10)
+            raise transport.PeerUnreachable("the channel has ended")
+
+
+def at_once(function, *arguments):
+    """Replaces a thread with a call."""
+    future = Future()
+    try:
+        future.set_result(function(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
 class BackgroundCall:
     """Replaces a thread. It runs when the guest has arrived, or when its result is needed."""
 
@@ -262,11 +367,11 @@ class BackgroundCall:
 
 class Cluster:
     def __init__(self, folder, monkeypatch, route, is_running=True):
-        self.route, self.lun = route, Disk()
+        self.route, self.mode, self.lun = route, MODES.get(route, route), Disk()
         self.source, self.destination = (Host(self, name, folder) for name in ("host1", "host2"))
         self.hosts = self.source, self.destination
         self.now, self.outage_ends, self.is_cut = 1000, 0, False
-        self.worker = None
+        self.worker, self.is_guest_waiting, self.memory_seconds = None, False, 0
         self.is_killed = self._is_watching = False
         self.current, self._current_boot = self.source, None
         self.background, self.events, self.step_name, self.faults = [], [], None, {}
@@ -280,6 +385,8 @@ class Cluster:
     def migrate(self, **options):
         """Return the worker's result, or None if the worker has died."""
         via = LUN if self.route == VIA else None
+        if self.route == FILES:
+            options["mappings"] = {str(self.source.folder): str(self.destination.folder)}
         return self._work(lambda: self.worker.start(Options("host2", via=via, **options)))
 
     def recover(self, abort):
@@ -302,7 +409,10 @@ class Cluster:
         return bool(self.source.paths.records(journal.FOLDER))
 
     def strike(self, fault):
-        """Cause one of the faults of tests/lab/migration/crashes.py, or "abort"."""
+        """Cause one of the faults of tests/lab/migration/crashes.py, "abort", or a function's."""
+        if callable(fault):
+            fault(self)
+            return
         self.outage_ends = self.now + OUTAGE
         self.is_cut |= "cut" in fault
         self.is_killed |= "kill" in fault or fault == "source-off"
@@ -332,9 +442,8 @@ class Cluster:
         running = [host for host in self.hosts if host.guest == RUNNING]
         if len(running) > 1:
             pytest.fail("the guest runs on both hosts")
-        disks = [self.lun, *(v.disk for h in self.hosts for v in h.stack.volumes.values())]
         newest = set(self.flushed.values())
-        copies = [disks[:1], *([v.disk for v in h.stack.volumes.values()] for h in self.hosts)]
+        copies = [[self.lun], *(host.disks() for host in self.hosts)]
         if not any(newest <= {b for disk in copy for b in disk.blocks.values()} for copy in copies):
             pytest.fail("no copy has the guest's newest data")
         return bool(running) and self._write(running[0], *BLOCKS[self.writes % len(BLOCKS)])
@@ -348,7 +457,9 @@ class Cluster:
                 for request in ("read", "write", "flush")
             )
         except (Blocked, Failed):
+            self.is_guest_waiting = True
             return False
+        self.is_guest_waiting = False
         if reads[0][0].read(reads[0][1]) != self.flushed.get((name, at), b""):
             pytest.fail("the guest has read old data")
         host.memory = self.writes = self.writes + 1
@@ -361,7 +472,10 @@ class Cluster:
 
     def _install_guest(self, is_running):
         stack = self.source.stack
-        if self.route == PLAIN:
+        if self.route == FILES:
+            for disk in DISKS:
+                Path(self.source.device(disk)).write_bytes(bytes(2 * BLOCK))
+        elif self.mode == PLAIN:
             stack.volumes = {f"vg0/db-{disk}": Volume(2 * BLOCK, set()) for disk in DISKS}
         else:
             outer = stack.volumes["vg0/vm-db"] = Volume(1 << 24, {volumes.OWNED})
@@ -478,14 +592,22 @@ class Cluster:
         policies = store.last_loaded(self.source.paths)
         patches = block_stack.replacements(lambda: self.current.stack) | {
             kernel_files: {
-                "path": lambda name: self.current.root + name,
+                "path": lambda name: name if "/images/" in name else self.current.root + name,
                 "boot_id": lambda: f"{self.current.name}-{self.current.boots}",
             },
             files: {name: announced(getattr(files, name)) for name in ("write_record", "remove")},
             log: {"emit": emit},
             store: {"load": lambda paths: policies},
             detect: {"connect_for_migration": lambda paths: self.current},
-            transport: {"subprocess": processes},
+            transport: {
+                "subprocess": processes,
+                "PROTOCOLS": [1] if self.route in (DIRECT, PLAIN) else transport.PROTOCOLS,
+            },
+            channel: {"Channel": partial(Channel, self)},
+            session: {"MOST_WRITERS": 1},
+            **{module: {"in_background": at_once} for module in (copier, stream)},
+            handover: {"time": clock, "in_background": at_once},
+            guest_transfer: {"time": clock, "in_background": partial(BackgroundCall, self)},
             peer_lost: {"in_background": lambda *_: None},
             peer_server: {"in_background": lambda *_: None},
             preflight_destination: {"_port": lambda address, needed: 3260},

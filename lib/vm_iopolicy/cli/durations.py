@@ -9,6 +9,7 @@ from fractions import Fraction
 from vm_iopolicy.util.times import UNITS
 
 SHORTEST_WAIT, LONGEST_WAIT = 0.5, 3600
+LONGEST_DOWNTIME = 2000  # QEMU's limit.
 LONGEST = 366 * UNITS["d"]
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,3})?) ?(d|h|min|m|s) ?"
 
@@ -22,6 +23,15 @@ def period(text: str) -> int:
     if not 1 <= seconds <= LONGEST:
         raise argparse.ArgumentTypeError(f"{text} is outside the range 1s to 366d")
     return seconds
+
+
+def short_period(text: str) -> float:
+    """Parse a time such as 300ms or 2s into seconds."""
+    found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]{1,3})?) ?(ms|s)", text.lower())
+    value = float(found[1]) / (1000 if found[2] == "ms" else 1) if found else 0
+    if not 0.001 <= value <= LONGEST_DOWNTIME:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time from 1ms to {LONGEST_DOWNTIME}s")
+    return value
 
 
 def seconds(text: str) -> float:

@@ -19,6 +19,7 @@ STEPS: dict[str, str] = {
     Step.EXPORT: "exporting the destination's volume",
     Step.ATTACH: "logging in to the LUN",
     Step.EXTEND: "adding the new volume to the guest's group",
+    Step.MIRROR: "mirroring the guest's writes",
     Step.COPY: "copying the disks",
     Step.VERIFY: "comparing the two copies",
     Step.COMMIT: "switching to the new copy",
@@ -51,9 +52,10 @@ def describe(step: str) -> str:
 class Meter:
     """Prints the percentage, the rate and the remaining time."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
+        self._prefix = f"{name}: " if name else "  "
         self._seen: deque[tuple[float, int]] = deque(maxlen=RATE_OVER)
-        self._in_place = sys.stderr.isatty()
+        self._in_place = sys.stderr.isatty() and not name
         self._due = 0.0
 
     def show(self, event: events.Event) -> None:
@@ -61,7 +63,7 @@ class Meter:
         self._seen.append((now, done))
         then, before = self._seen[0]
         rate = (done - before) / (now - then) if now > then else 0
-        line = f"  {100 * done // total}% of {round_size(total)}"
+        line = f"{self._prefix}{100 * done // total}% of {round_size(total)}"
         if rate > 0:
             minutes, seconds = divmod(round((total - done) / rate), 60)
             line += f", {rate / 1e6:.1f} MB/s, {minutes}:{seconds:02} left"

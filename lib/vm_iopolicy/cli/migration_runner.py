@@ -16,19 +16,22 @@ INTERRUPTED = 130
 
 
 def migrate(
-    paths: Paths, name: str, options: Options | None, abort: bool = False
+    paths: Paths, name: str, options: Options | None, abort: bool = False, is_alone: bool = True
 ) -> dict[str, Any]:
     """Start a worker, follow it, and return its result."""
     try:
         worker_unit.launch(paths, name, options._asdict() if options else None, abort)
     except KeyboardInterrupt:
-        return _left_running(name)
-    return follow(paths, name)
+        return left_running(name)
+    return follow(paths, name, is_alone)
 
 
-def follow(paths: Paths, name: str) -> dict[str, Any]:
-    """Print the worker's events, and return its result."""
-    meter, printed = Meter(), set()
+def follow(paths: Paths, name: str, is_alone: bool = True) -> dict[str, Any]:
+    """Print the worker's events, and return its result.
+
+    Unless `is_alone`, other migrations print too, so each line of progress names the guest.
+    """
+    meter, printed = Meter(None if is_alone else name), set()
     try:
         for event in events.follow(name):
             if event["kind"] == "progress":
@@ -47,7 +50,7 @@ def follow(paths: Paths, name: str) -> dict[str, Any]:
                         warn(f"{name}: warning: {warning}")
                 return result
     except KeyboardInterrupt:
-        return _left_running(name)
+        return left_running(name)
     finally:
         meter.clear()
     lines = [
@@ -58,7 +61,7 @@ def follow(paths: Paths, name: str) -> dict[str, Any]:
     return summary.result(name, summary.UNRESOLVED, NeedsAdministrator.status, "\n".join(lines))
 
 
-def _left_running(name: str) -> dict[str, Any]:
+def left_running(name: str) -> dict[str, Any]:
     message = (
         f"the migration of {name} goes on in the background\n"
         f"to follow it: vm-iopolicy migrate --resume {name}\n"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.engine.guest import GuestDisk
     from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.util.byte_streams import Duplex
 
 OFF, RUNNING, PAUSED = "off", "running", "paused"
 # The state of a guest that an unfinished migration has stopped, on the source or the destination.
@@ -28,6 +29,11 @@ class Drive(NamedTuple):
     shared: bool = False
     # Why another host could not take over the same blocks while the guest runs.
     unsafe: str | None = None
+    is_live: bool = True  # False if only the stored definition has it.
+    # The path and the format of each image beneath it, from the top down. The path is empty for an
+    # image on a server, and the format is empty if nothing records it.
+    backing: Sequence[Sequence[str]] = ()
+    pool: str | None = None  # The libvirt storage pool in which it is a volume.
 
     @property
     def is_local(self) -> bool:
@@ -56,12 +62,44 @@ class Manifest(NamedTuple):
         return cls(**{**known_fields(cls, record), "drives": drives})
 
 
+class Renames(NamedTuple):
+    """What has another name on the destination. Each mapping goes from the old to the new name."""
+
+    paths: Mapping[str, str]
+    names: Mapping[str, str]  # Of storage pools, bridges and networks.
+
+
+class Handover(Protocol):
+    """Connects the hypervisor to the destination, and checks the disks at the right moments."""
+
+    def carry_memory(self, qemu: Duplex, socket: str) -> None:
+        """Join this connection to a UNIX socket on the destination, until it ends."""
+
+    def carry_disk(self, qemu: Duplex, socket: str, exports: Mapping[str, str]) -> None:
+        """Do the same for NBD. `exports` has the guest's disk for the name of each export."""
+
+    def run(self, *command: str) -> Duplex:
+        """Start a command on the destination, and return its input and output."""
+
+    def before_memory(self) -> None:
+        """Called once the hypervisor has copied its disks. If this raises, the guest stays."""
+
+    def when_stopped(self) -> None:
+        """Called once all memory is sent. If this raises, the guest resumes on the source."""
+
+    def when_released(self) -> None:
+        """Called once the guest will not resume on the source, if it is on the destination."""
+
+
 class SendOptions(NamedTuple):
     host: str  # For ssh.
     address: str  # For the guest's memory, where the hypervisor has a stream of its own for it.
     bandwidth: int | None
     suspend: bool
     copied: list[str]  # Disks for the hypervisor to copy.
+    handover: Handover | None = None  # None for a destination with release 0.4.0.
+    renames: Renames = Renames({}, {})
+    max_downtime: float | None = None  # Seconds.
 
 
 class Traffic(NamedTuple):
@@ -101,6 +139,15 @@ class MigrationDriver(Protocol):
     def obstacles(self, guest: Manifest, suspend: bool, copying: bool) -> list[str]:
         """Return why the guest cannot be sent, as phrases that follow its name."""
 
+    def names_on_host(self, guest: Manifest) -> set[str]:
+        """Return the names of the storage pools, bridges and networks that can be renamed."""
+
+    def renamed(self, guest: Manifest, renames: Renames) -> Manifest:
+        """Return the manifest as the destination is to have it."""
+
+    def trim(self, name: str) -> None:
+        """Ask the running guest to discard the free space of its filesystems."""
+
     def send(
         self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
@@ -134,8 +181,14 @@ class MigrationDriver(Protocol):
     def network_disks(self, guest: Manifest) -> list[GuestDisk]:
         """Return the disks that stay on their servers, and on which this host can steer it."""
 
+    def pool_folder(self, pool: str) -> str | None:
+        """Return the folder of a storage pool's volumes, or None if the pool is not started."""
+
     def prepare_to_receive(self, guest: Manifest) -> None:
         """Prepare this host, just before the guest is sent."""
+
+    def stop_receiving(self, guest: Manifest) -> None:
+        """Remove what `prepare_to_receive` has made."""
 
     def await_change(self, name: str, seconds: float) -> None:
         """Wait for this long, or until the domain's state may have changed."""

@@ -26,6 +26,7 @@ class Step(StrEnum):
     DETACH = "detach"  # Log out of the LUN on the source.
     OWN = "own"  # Give the destination the volumes and the definition.
     CLEAN = "clean"  # Delete the source's copy and its journal.
+    MIRROR = "mirror"  # Send the guest's writes to the LUN too, while our copier does the rest.
     # With --via, the destination copies the disks from the LUN to its own volume.
     EXTEND_THERE = "extend-there"
     COPY_THERE = "copy-there"
@@ -92,6 +93,9 @@ class Observation(NamedTuple):
     owned: bool = False  # The destination has no journal, and owns the disks.
     has_rebooted: bool = False  # The destination has rebooted since it exported its volume.
     is_on_own_disk: bool = False  # The data is on the destination's own disk.
+    uses_copier: bool = False
+    was_off: bool = False  # The guest was shut off at the preflight.
+    is_mirrored: bool = False  # The migration mirrors a running guest's two-tier volume.
 
 
 class Plan(NamedTuple):
@@ -99,8 +103,12 @@ class Plan(NamedTuple):
     outcome: str
 
 
-def route(mode: str) -> tuple[Step, ...]:
+def route(mode: str, uses_copier: bool = False, is_mirrored: bool = False) -> tuple[Step, ...]:
     """Return the steps of a migration in which nothing fails."""
+    if uses_copier:
+        mirroring = (*_connect(DIRECT), Step.MIRROR) if is_mirrored else ()
+        moving = (Step.COPY, Step.ACTIVATE, Step.HANDOVER, *_detach(mode))
+        return Step.PREPARE, Step.ALLOCATE, *mirroring, *moving, *FINISH
     if mode == PLAIN:
         return Step.PREPARE, Step.ALLOCATE, Step.HANDOVER, *FINISH
     start = (Step.PREPARE, Step.ALLOCATE, *_connect(mode), *COPY, Step.ACTIVATE)
@@ -108,6 +116,8 @@ def route(mode: str) -> tuple[Step, ...]:
 
 
 def decide(observed: Observation, goal: str) -> Plan:
+    if observed.uses_copier:
+        return _with_copier(observed, goal)
     if not (observed.committed or observed.offered or observed.taken):
         return _before_the_commit(observed, goal)
     if observed.destination_state is None:
@@ -116,6 +126,41 @@ def decide(observed: Observation, goal: str) -> Plan:
         may_be_held = observed.mode == VIA and not observed.offered and observed.source_state != OFF
         return Plan((Step.SETTLE,) if may_be_held else (), WAIT)
     return _of_plain(observed, goal) if observed.mode == PLAIN else _of_two_tier(observed, goal)
+
+
+def _with_copier(observed: Observation, goal: str) -> Plan:
+    """The source's disks are complete until its journal says `taken`, which is the commit.
+
+    The destination never runs the guest before that. A guest arrives there only after the last
+    check of the disks has passed, so one that has arrived and has left the source can be taken.
+    """
+    leave = (Step.EVICT, *_detach(observed.mode))
+    undo: tuple[Step, ...] = () if observed.released else (Step.RESTORE, Step.WAKE, Step.REINSTATE)
+    if observed.destination_state is None:
+        # If the guest has left the source, its memory may be waiting on the destination.
+        if observed.taken or observed.sent:
+            return Plan((), WAIT)
+        return Plan(undo, STAYED_WITH_LEFTOVERS)
+    if not observed.has_journal:
+        # Unless the destination has the disks, `own` makes the source keep its copies.
+        if observed.taken:
+            return Plan((*leave, *FINISH), MOVED)
+        # With shared storage, only the guest's state shows that the destination has taken it.
+        if observed.owned or observed.destination_state != OFF:
+            return Plan((), CONFLICT)
+        return Plan((*undo, *CLEAR), AGAIN if goal == FORWARD else STAYED)
+    if not observed.taken and observed.destination_state == observed.source_state == RUNNING:
+        return Plan((), CONFLICT)
+    if observed.taken or _has_arrived(observed):
+        if goal == HOLD:
+            return Plan((Step.EVICT, Step.TAKE), HELD)
+        return Plan((Step.EVICT, Step.TAKE, *leave[1:], Step.ACTIVATE, *FINISH), MOVED)
+    # The mirror must end before the destination closes its export, and the destination's instance
+    # of the guest before this one is resumed.
+    undo = (*undo[:1], Step.RECALL, *undo[1:])
+    if goal == FORWARD and observed.was_off == (observed.source_state == OFF):
+        return Plan((*undo, *route(observed.mode, True, observed.is_mirrored)), MOVED)
+    return Plan((*undo, *CLEAR), AGAIN if goal == FORWARD else STAYED)
 
 
 def _before_the_commit(observed: Observation, goal: str) -> Plan:
@@ -196,3 +241,7 @@ def _remaining_steps(observed: Observation) -> tuple[Step, ...]:
 
 def _connect(mode: str) -> tuple[Step, ...]:
     return (Step.EXPORT, Step.ATTACH) if mode == DIRECT else (Step.ATTACH,)
+
+
+def _detach(mode: str) -> tuple[Step, ...]:
+    return () if mode == PLAIN else (Step.DETACH,)

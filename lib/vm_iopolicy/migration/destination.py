@@ -9,20 +9,23 @@ from __future__ import annotations
 import json
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.remote_devices import MIGRATION_TARGET
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
-from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy, locks
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.endpoint import Endpoint, operation
+from vm_iopolicy.migration.image import BY_QEMU, WITH_MEMORY
+from vm_iopolicy.migration.images import incoming
 from vm_iopolicy.migration.journal import DESTINATION, Journal
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
-from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes
+from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes, wireguard
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, cause
@@ -40,9 +43,11 @@ class Destination(Endpoint):
         options: dict[str, Any],
         volumes: dict[str, dict[str, Any]],
         policy: dict[str, str] | None,
+        images: list[dict[str, Any]] | None = None,
     ) -> None:
         """Write this host's journal, inhibit the guest's start, and store its policy files."""
         journal = Journal(id, DESTINATION, peer, mode, guest, options, volumes, link=options["via"])
+        journal.images = images
         journals.begin(self.paths, journal)
         self.record = journal
         inhibit.add(self.paths, self.name, journal.describe())
@@ -54,7 +59,7 @@ class Destination(Endpoint):
             store.load(self.paths).resolve(self.name, journal.manifest.uuid)
 
     @operation
-    def look(self, volumes: list[str]) -> dict[str, Any]:
+    def look(self, volumes: list[str], files: Sequence[str] = ()) -> dict[str, Any]:
         """Report this host's state, from which the source decides how to recover."""
         seen = {
             "boot": kernel_files.boot_id(),
@@ -62,7 +67,7 @@ class Destination(Endpoint):
             "known": self.record is not None,
         }
         if not self.record:
-            return seen | {"owned": bool(volumes) and _are_owned(volumes)}
+            return seen | {"owned": bool(volumes or files) and _are_owned(volumes, files)}
         return seen | {
             "taken": self.journal.taken,
             "landed": self.journal.place == LOCAL,
@@ -70,12 +75,51 @@ class Destination(Endpoint):
         }
 
     @operation
-    def allocate(self) -> None:
-        """Create the LVs for the disks, with a tag that marks them as incomplete."""
-        tags = [self._tag, *([] if self.journal.mode == PLAIN else [volumes.MOVING])]
-        for full_name, volume in self.journal.volumes.items():
-            options = [f"--addtag={tag}" for tag in tags]
-            lvm.HOST.create(*full_name.split("/"), f"--size={volume['size']}b", *options)
+    def allocate(self) -> list[str]:
+        """Create the LVs and files for the disks, marked as incomplete, unless they exist.
+
+        Return the disks that QEMU is to copy, and that read as zeros. Those are always made anew.
+        """
+        journal = self.journal
+        locks.wait_for_channels(self.name)
+        present = lvm.HOST.volumes() if journal.volumes else []
+        by_qemu = [image for image in journal.image_list if image.method == BY_QEMU]
+        zeroed = set()
+        for full_name, volume in journal.volumes.items():
+            if any(each.full_name == full_name and self._tag in each.tags for each in present):
+                if full_name not in (image.target_volume for image in by_qemu):
+                    continue
+                lvm.HOST.run("lvremove", "--yes", full_name)
+            tags = [self._tag, *([volumes.MOVING] if full_name == journal.outer else [])]
+            (group, name), options = full_name.split("/"), [f"--addtag={tag}" for tag in tags]
+            if pool := volumes.thin_pool(f"{group}/{volume.get('pool')}", present):
+                lvm.HOST.create_thin(group, name, pool.name, volume["size"], *options)
+                zeroed |= {full_name} if pool.zeroes_new_blocks else set()
+            else:
+                lvm.HOST.create(group, name, f"--size={volume['size']}b", *options)
+        incoming.create(journal.image_list, journal.id)
+        return [
+            image.disk
+            for image in by_qemu
+            if image.disk and not image.backing
+            if image.is_file or image.virtual_size or image.target_volume in zeroed
+        ]
+
+    @operation
+    def open_tunnel(self, key: str, taken: list[str]) -> dict[str, Any]:
+        """Make this end of a WireGuard link. `taken` has the source's addresses."""
+        own, other = wireguard.choose_addresses([*taken, *wireguard.addresses_in_use()])
+        end = wireguard.create(self.tunnel, listens=True)
+        wireguard.connect(self.tunnel, own, other, key, None)
+        return {**end._asdict(), "destination": own, "source": other}
+
+    @operation
+    def publish(self, layout: str | None) -> None:
+        """Make the copier's complete copies usable. `layout` is that of a two-tier volume."""
+        incoming.publish(self.journal.image_list, self.journal.id)
+        if layout:
+            self.activate(layout, repair=False)
+        self.update_journal(step=Step.ACTIVATE)
 
     @operation
     def export(self, address: str, port: int, client: str) -> dict[str, Any]:
@@ -163,22 +207,28 @@ class Destination(Endpoint):
         inhibit.add(self.paths, self.name, self.journal.describe())
         if self.journal.offered:
             self.driver.destroy(self.name)
+            self.driver.stop_receiving(self.journal.manifest)
+        if self.journal.uses_copier:
+            self._withdraw()
         if self.journal.layout:
             self.deactivate()
         if self.journal.link:
             iscsi_initiator.forget(self.link.target)
-        self.update_journal(offered=False, place=None, layout=None)
+        self.update_journal(offered=False, place=None, layout=None, step=Step.PREPARE)
 
     @operation
-    def own(self, volumes: list[str], start: bool, guest: dict[str, Any]) -> dict[str, Any]:
+    def own(
+        self, volumes: list[str], start: bool, guest: dict[str, Any], files: Sequence[str] = ()
+    ) -> dict[str, Any]:
         """Finish the migration here. The source deletes its copy only if `owned` is true."""
         warnings = []
         if self.record:
             self.update_journal(guest=guest)
             manifest = self.journal.manifest
+            has_state = any(i.is_state and i.method != WITH_MEMORY for i in self.journal.image_list)
             warnings += self._keep()
             is_off = self.driver.state(self.name) == OFF
-            if is_off and (stranded := manifest.details.get("stranded")):
+            if is_off and not has_state and (stranded := manifest.details.get("stranded")):
                 warnings.append(f"the guest had {stranded} on the source; copy that first")
             elif is_off and start:
                 try:
@@ -186,7 +236,7 @@ class Destination(Endpoint):
                 except Error as error:
                     warnings.append(f"the guest could not be started: {cause(error)}")
             warnings += incoming_policy.apply_policy(self.paths, self.name, manifest.uuid)
-        owned, state = _are_owned(volumes), self.driver.state(self.name)
+        owned, state = _are_owned(volumes, files), self.driver.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 
     @operation
@@ -195,8 +245,10 @@ class Destination(Endpoint):
         if not self.record:
             return
         self.recall()
-        iscsi_target.withdraw(self._export_mapping, self._exported())
-        for volume in lvm.HOST.volumes():
+        self._withdraw()
+        locks.wait_for_channels(self.name)
+        incoming.discard(self.journal.image_list, self.journal.id)
+        for volume in lvm.HOST.volumes() if self.journal.volumes else []:
             if self._tag in volume.tags:
                 lvm.HOST.run("lvremove", "--yes", volume.full_name)
         migrated_files.discard(self.paths, self.name)
@@ -209,22 +261,27 @@ class Destination(Endpoint):
         if not self.journal.taken or (journal.mode != PLAIN and journal.place != LOCAL):
             raise Error(f"{self.name} has not arrived")
         if journal.mode == DIRECT:
-            iscsi_target.withdraw(self._export_mapping, self._exported())
+            self._withdraw()
         left = self.leave_lun()
-        if journal.mode != PLAIN:
-            volumes.retag(*journal.volumes, volumes.OWNED, f"--deltag={self._tag}")
-        elif journal.volumes:
-            lvm.HOST.run("lvchange", f"--deltag={self._tag}", *journal.volumes)
+        if journal.outer:
+            volumes.retag(journal.outer, volumes.OWNED, f"--deltag={self._tag}")
+        if plain := [full_name for full_name in journal.volumes if full_name != journal.outer]:
+            lvm.HOST.run("lvchange", f"--deltag={self._tag}", *plain)
+        incoming.keep(journal.image_list, journal.id)
+        self.driver.stop_receiving(journal.manifest)
         self.driver.install(journal.manifest)
         self._close()
         return [left] if left else []
 
+    def _withdraw(self) -> None:
+        iscsi_target.withdraw(self._export_mapping, self._exported())
+        files.remove(kernel_files.path(self._export_file))
+        wireguard.remove(self.tunnel)
+
     def _close(self) -> None:
-        export = kernel_files.path(self._export_file)
         inhibit.remove(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
-        files.remove(export)
 
     def _exported(self) -> Link | None:
         text = kernel_files.read_optional(self._export_file)
@@ -242,15 +299,15 @@ class Destination(Endpoint):
 
     @property
     def _tag(self) -> str:
-        return f"{volumes.TAG}incoming.{self.journal.id}"
+        return volumes.INCOMING + self.journal.id
 
 
-def _are_owned(full_names: list[str]) -> bool:
-    """Whether all of these LVs exist, and none is tagged as part of a migration."""
-    unfinished = (f"{volumes.TAG}incoming.", volumes.MOVING)
+def _are_owned(full_names: list[str], paths: Sequence[str]) -> bool:
+    """Whether all of these LVs and files exist, and none is marked as part of a migration."""
+    unfinished = (volumes.INCOMING, volumes.MOVING)
     finished = {
         volume.full_name
         for volume in (lvm.HOST.volumes() if full_names else [])
         if not any(tag.startswith(unfinished) for tag in volume.tags)
     }
-    return finished.issuperset(full_names)
+    return finished.issuperset(full_names) and incoming.are_complete(paths)

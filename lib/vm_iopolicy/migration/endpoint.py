@@ -28,6 +28,7 @@ from vm_iopolicy.storage import (
     mirror_throttle,
     mirror_verify,
     volumes,
+    wireguard,
 )
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.storage.lvm_metadata import CopiedRange, Layout
@@ -94,7 +95,7 @@ class Endpoint:
             if found := iscsi_initiator.device(self.link):
                 return found
             raise Error(f"there is no session with {self.link}")
-        (full_name,) = self.journal.volumes
+        full_name = self.journal.outer
         if not kernel_files.exists(f"/dev/{full_name}"):
             lvm.HOST.run("lvchange", "--activate=y", full_name)
         return f"/dev/{full_name}"
@@ -105,6 +106,11 @@ class Endpoint:
 
     def deactivate(self) -> None:
         device_mapper.remove(device_mapper.of_group(volumes.group_name(self.name)))
+
+    @property
+    def tunnel(self) -> str:
+        """The name of the WireGuard device that carries iSCSI."""
+        return wireguard.name_of(self.journal.id)
 
     def leave_lun(self) -> str | None:
         """Wipe the LUN of --via, and log out. Return a warning if the wipe has failed.

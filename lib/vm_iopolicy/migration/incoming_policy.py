@@ -10,12 +10,14 @@ from vm_iopolicy.actions.reconcile import reconcile
 from vm_iopolicy.engine import findings, requirements
 from vm_iopolicy.engine.guest import Guest, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger, steered_ids
+from vm_iopolicy.engine.qos.qos_targets import Reservation, iops_by_guest
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums
 from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.util.errors import Error, cause
+from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -39,12 +41,32 @@ def overbooking(
     paths: Paths, name: str, policy: Policy, device: str | None, remote: Sequence[GuestDisk] = ()
 ) -> str | None:
     """Return why the guest's minimum does not fit on this device or for these network disks."""
+    return Ledger(paths).overbooking(_minimum_targets(paths, name, policy, device, remote))
+
+
+def minimums_with_room(
+    paths: Paths, name: str, policy: Policy, device: str | None, remote: Sequence[GuestDisk]
+) -> dict[str, tuple[int, int]]:
+    """Return, for each place where the guest would reserve IOPS, how many and how many are free."""
+    ledger = Ledger(paths)
+    return {
+        knob.name: (
+            value["iops"],
+            value["of"] - sum(iops_by_guest(ledger.requested(knob)).values()),
+        )
+        for knob, value in _minimum_targets(paths, name, policy, device, remote)
+        if isinstance(knob, Reservation)
+    }
+
+
+def _minimum_targets(
+    paths: Paths, name: str, policy: Policy, device: str | None, remote: Sequence[GuestDisk]
+) -> list[Target]:
     copied = [GuestDisk("", device, "block", removable=False, direct=True)] if device else []
     guest = Guest(name, "", [*copied, *remote])
     host = disk_controllers.HostDisks(store.load(paths).host, paths, steered_ids(paths))
     storage = GuestStorage(guest, policy, host, lambda image, _: guest_images.Cap())
-    settings = minimums.assess(storage, policy)
-    return Ledger(paths).overbooking(requirements.targets_of(settings))
+    return requirements.targets_of(minimums.assess(storage, policy))
 
 
 def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:

@@ -6,20 +6,23 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from vm_iopolicy.hypervisors.migration_driver import Manifest
+from vm_iopolicy.hypervisors.migration_driver import Manifest, Renames
+from vm_iopolicy.migration import PLAIN
+from vm_iopolicy.migration.image import MIRRORED, Image
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
-VERSION = 1
+# Version 2 adds `images`. A journal without them is written as version 1, which 0.4.0 can read.
+VERSION = 2
 FOLDER = "migrations"
 SOURCE, DESTINATION = "source", "destination"
 
 
 @dataclass
 class Journal:
-    """The field names are a stored format. Release 0.4.0 cannot read additional fields."""
+    """The field names are a stored format."""
 
     id: str
     role: str
@@ -27,10 +30,10 @@ class Journal:
     mode: str
     guest: dict[str, Any]  # A Manifest.
     options: dict[str, Any]
-    # This host's outer LV or plain LVs, by VG/LV. Each has a size, and on the source a uuid.
+    # This host's outer LV and then its plain LVs, by VG/LV, with a size and on the source a uuid.
     volumes: dict[str, dict[str, Any]]
     # On the source, the results of the preflight: the destination's volumes, address and port,
-    # this host's initiator name, and the disks that the hypervisor is to copy.
+    # this host's initiator name, the disks that the hypervisor is to copy, and the Renames.
     terms: dict[str, Any] = field(default_factory=dict)
     step: str = "prepare"
     link: list[Any] | None = None  # An iscsi_initiator.Link.
@@ -51,6 +54,30 @@ class Journal:
     surrendered: bool = False  # The destination may have begun to wipe the LUN.
     evicted: bool = False  # We ended a guest that was meant to be running.
     released: bool = False  # The guest stays, and only the destination needs cleaning up.
+
+    # Each is an Image. It is None for a migration without our copier, as in version 1.
+    images: list[dict[str, Any]] | None = None
+
+    @property
+    def uses_copier(self) -> bool:
+        return self.images is not None
+
+    @property
+    def image_list(self) -> list[Image]:
+        return [Image.of(record) for record in self.images or []]
+
+    @property
+    def is_mirrored(self) -> bool:
+        return any(image.method == MIRRORED for image in self.image_list)
+
+    @property
+    def renames(self) -> Renames:
+        return Renames(*self.terms.get("renames", ({}, {})))
+
+    @property
+    def outer(self) -> str:
+        """The VG/LV of the two-tier volume. It is empty if the guest has none."""
+        return "" if self.mode == PLAIN else next(iter(self.volumes))
 
     @property
     def manifest(self) -> Manifest:
@@ -98,7 +125,11 @@ def save(paths: Paths, journal: Journal) -> None:
     # Only root may read it: it holds the definition, with any passwords, and the LUN's secrets.
     path = paths.record(FOLDER, journal.name)
     is_first = not os.path.isdir(os.path.dirname(path))
-    files.write_record(path, VERSION, vars(journal), mode=0o600)
+    record, version = dict(vars(journal)), VERSION
+    if not journal.uses_copier:
+        del record["images"]
+        version = 1
+    files.write_record(path, version, record, mode=0o600)
     if is_first:
         files.flush_folder(paths.state)
 
@@ -108,5 +139,5 @@ def delete(paths: Paths, name: str) -> None:
 
 
 def _read(path: str) -> Journal | None:
-    record = files.read_record(path, VERSION)
+    record = files.read_record(path, VERSION, oldest=1)
     return Journal(**record) if record else None

@@ -5,6 +5,7 @@ On the destination, a claim also lets a newer connection take a migration over f
 
 from __future__ import annotations
 
+import fcntl
 import os
 
 from vm_iopolicy.host import kernel_files
@@ -25,6 +26,23 @@ def claim(name: str) -> str:
 
 def is_current(name: str, token: str | None) -> bool:
     return token is not None and kernel_files.read_optional(_path(name)) == token
+
+
+def hold_as_channel(name: str) -> None:
+    """Make `wait_for_channels` wait until this process has ended."""
+    path = _channels_path(name)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    fcntl.flock(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+
+
+def wait_for_channels(name: str) -> None:
+    """Wait until no channel can write to the domain's disks. They end soon after a new claim."""
+    with files.Lock(_channels_path(name)):
+        pass
+
+
+def _channels_path(name: str) -> str:
+    return kernel_files.path(f"{_path(name)}.channels")
 
 
 def _path(name: str) -> str:

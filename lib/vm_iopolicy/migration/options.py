@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
 
 LINK_TIMEOUT = 20
+TIMEOUT = 3600
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _LUN = re.compile(
     rf"iscsi://(?:({_NAME})|\[([0-9A-Fa-f:.]+)\])(?::([0-9]{{1,5}}))?"
@@ -26,6 +28,12 @@ class Options(NamedTuple):
     suspend: bool = False
     keep_source: bool = False
     link_timeout: int = LINK_TIMEOUT
+    mappings: dict[str, str] | None = None
+    max_downtime: float | None = None
+    timeout: int = TIMEOUT  # The seconds that the transfer of the memory may take.
+    trim: bool = False
+    wipe_source: bool = False
+    encrypt: bool = True
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> Options:
@@ -40,6 +48,19 @@ def host_of(text: str) -> str:
             "a port, a key or a jump host goes into root's ~/.ssh/config",
         )
     return text
+
+
+def mappings_of(texts: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for text in texts:
+        old, new = (os.path.normpath(p) if p else "" for p in text.partition("=")[::2])
+        if not (old and new):
+            raise Refused(f"--map takes FROM=TO, and not {text!r}")
+        if os.path.isabs(old) != os.path.isabs(new):
+            raise Refused(f"--map {text}: either both or neither must be a path from /")
+        if found.setdefault(old, new) != new:
+            raise Refused(f"--map gives {old} two names: {found[old]} and {new}")
+    return found
 
 
 def lun_of(text: str, secrets_file: str | None) -> Link:

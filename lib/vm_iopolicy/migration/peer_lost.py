@@ -8,7 +8,10 @@ from typing import Any
 from vm_iopolicy.hypervisors import detect, migration_driver
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, locks, summary, worker_unit
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.image import BY_QEMU
+from vm_iopolicy.migration.images import old_copies
 from vm_iopolicy.migration.journal import SOURCE, Journal
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.storage import iscsi_initiator
@@ -46,6 +49,11 @@ def resolve(paths: Paths, journal: Journal, abort: bool) -> dict[str, Any]:
 def _keep_on_source(source: Source) -> dict[str, Any]:
     """Keep the guest on the source, with the newest data that the source can reach."""
     journal, message = source.journal, f"{source.name} stays on this host"
+    if journal.surrendered and source.options.wipe_source:
+        raise Refused(
+            f"this host may have begun to zero its copy of the disks of {source.name}",
+            f"{journal.peer} has the guest; when it is back, use --resume",
+        )
     if journal.taken or (journal.place == LUN and journal.mode == DIRECT):
         source.evict()
         message += ", shut off, and without what it wrote on the other host's disk"
@@ -69,7 +77,7 @@ def _keep_on_source(source: Source) -> dict[str, Any]:
 
 def _keep_partial_copy(source: Source) -> dict[str, Any]:
     """Close the journal of a source whose own copy was partly overwritten by a copy back."""
-    kept = source.delete_or_keep_volumes(keep=True)
+    kept = old_copies.remove_volumes(source.journal, keep=True, wipe=False)
     source.driver.unhide_config(source.journal.manifest)
     source.close()
     message = (
@@ -95,7 +103,8 @@ def _discard_on_destination(destination: Destination) -> str:
 
 def _may_be_complete(journal: Journal) -> bool:
     """Whether the destination's copy may be complete, and so may be the only complete one."""
-    return bool(journal.taken or journal.offered or journal.fallback)
+    is_copied = journal.fallback or journal.step == Step.ACTIVATE
+    return bool(journal.taken or journal.offered or is_copied)
 
 
 def _keep_on_destination(destination: Destination) -> str:
@@ -110,11 +119,19 @@ def _keep_on_destination(destination: Destination) -> str:
         not journal.taken
         and (state := destination.driver.state(destination.name)) != migration_driver.RUNNING
     ):
-        if journal.mode == PLAIN and state != migration_driver.PAUSED:
+        by_qemu = any(image.method == BY_QEMU for image in journal.image_list)
+        if (by_qemu or journal.mode == PLAIN) and state != migration_driver.PAUSED:
             lines.append("QEMU may not have finished copying its disks: check them")
-        destination.recall()
+        if journal.uses_copier:
+            lines.append("the guest may have run on the source since its disks were compared")
+            # A recall would erase the record that the copy is complete.
+            destination.driver.destroy(destination.name)
+        else:
+            destination.recall()
     destination.take()
-    if journal.mode != PLAIN:
+    if journal.uses_copier:
+        destination.publish(journal.layout)
+    elif journal.mode != PLAIN:
         destination.activate(journal.layout or journal.fallback or "", repair=True)
         if destination.journal.place == LUN:
             destination.fetch()

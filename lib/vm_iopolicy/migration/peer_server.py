@@ -21,6 +21,8 @@ from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import locks, preflight_destination
 from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.endpoint import OPERATIONS
+from vm_iopolicy.migration.image import Image
+from vm_iopolicy.migration.images import incoming, sameness
 from vm_iopolicy.migration.transport import PROTOCOLS
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
@@ -82,9 +84,15 @@ class PeerServer:
         name, arguments = request["domain"], request["arguments"]
         if operation == "examine":
             return preflight_destination.examine(self._paths, self._driver, arguments)
+        if operation == "locate":
+            return incoming.locate(arguments["images"], self._driver.pool_folder)
+        if operation == "sees_mark":
+            return sameness.sees_mark(Image.of(arguments["image"]), arguments["mark"])
+        if operation == "fingerprint":
+            return sameness.fingerprint(arguments["path"])
         if operation == "claim":
             self._tokens[name] = locks.claim(name)
-            return None
+            return self._tokens[name]
         if operation == "revive":
             with locks.of_domain(self._paths, name):
                 destination = self._destination(name, request["id"])

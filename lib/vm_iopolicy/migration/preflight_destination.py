@@ -12,9 +12,11 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.image import MIRRORED, Image
+from vm_iopolicy.migration.images import incoming
 from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.policy import store
-from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes
+from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes, wireguard
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -36,12 +38,29 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
         reasons.append(other.describe())
     device = policy = None
     with reasons.collecting_errors():
-        device = _examine_disks(guest, request, reasons, found["needs"], found["free"])
+        device = _examine_volumes(guest, request, reasons, found)
+    images = [Image.of(record) for record in request.get("images") or []]
     with reasons.collecting_errors():
-        found["port"] = _port(address, needed=mode == DIRECT)
-    if mode == DIRECT:
+        for image, filesystem, free in incoming.space_needed(images):
+            _need(found, filesystem, image.allocated, free)
+            if not image.is_own:
+                found.setdefault("bases", {})[image.target] = filesystem, image.allocated
+    device = device or next(filter(None, map(_nearest_path, images)), None)
+    reasons += [
+        f"{round_size(size)} is needed, and {name} has {round_size(found['free'][name])} free"
+        for name, size in found["needs"].items()
+        if size > found["free"][name]
+    ]
+    is_mirrored = any(image.method == MIRRORED for image in images)
+    exports = is_mirrored or (mode == DIRECT and not images)
+    with reasons.collecting_errors():
+        found["port"] = _port(address, needed=exports)
+    if exports:
         with reasons.collecting_errors():
             iscsi_target.check_installed()
+    if is_mirrored and request["encrypt"]:
+        with reasons.collecting_errors():
+            wireguard.check_installed()
     if mode == VIA:
         with reasons.collecting_errors():
             found["initiator"] = iscsi_initiator.own_name()
@@ -67,23 +86,34 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
         unenforceable = [finding for finding in expected if finding.state == UNENFORCEABLE]
         blocking = unmet(unenforceable) if policy and policy.settings.get("strict") else []
         reasons += [f"the policy is strict, and {finding.describe()}" for finding in blocking]
-        found["warnings"] = [each.describe() for each in unenforceable if each not in blocking]
+        found["warnings"] += [each.describe() for each in unenforceable if each not in blocking]
     with reasons.collecting_errors():
         remote = driver.network_disks(guest) if policy and guest.state != OFF else []
         if policy and (device or remote):
             why = incoming_policy.overbooking(paths, guest.name, policy, device, remote)
             reasons += [why] if why else []
+            found["minimums"] = incoming_policy.minimums_with_room(
+                paths, guest.name, policy, device, remote
+            )
     return found
 
 
-def _examine_disks(
-    guest: Manifest,
-    request: dict[str, Any],
-    reasons: Reasons,
-    needs: dict[str, int],
-    free: dict[str, int],
+def _need(found: dict[str, Any], place: str, size: int, free: int) -> None:
+    """Record that bytes are needed in a volume group, a thin pool or a filesystem."""
+    found["needs"][place] = found["needs"].get(place, 0) + size
+    found["free"][place] = free
+
+
+def _nearest_path(image: Image) -> str | None:
+    """Return a path on the storage that a disk would be on."""
+    paths = (image.target, os.path.dirname(image.target)) if image.disk else ()
+    return next((path for path in paths if os.path.exists(path)), None)
+
+
+def _examine_volumes(
+    guest: Manifest, request: dict[str, Any], reasons: Reasons, found: dict[str, Any]
 ) -> str | None:
-    """Fill in `needs` and `free`, in bytes by volume group. Return a PV that would be used."""
+    """Check the LVs that are to be created. Return a PV that would be used."""
     for path in request["media"]:
         if not os.path.exists(path):
             reasons.append(f"{path}, which the guest reads, is missing; copy it, or eject it")
@@ -101,27 +131,37 @@ def _examine_disks(
         ):
             reasons.append(f"there already is a volume group {name}")
     device = None
-    for full_name, volume in request["volumes"].items():
+    for position, (full_name, volume) in enumerate(request["volumes"].items()):
+        is_outer = request["mode"] != PLAIN and not position
         if not (group := groups.get(full_name.partition("/")[0])):
-            hint = "" if request["mode"] == PLAIN else "; name another with --vg"
+            hint = f"; name another with {'--vg' if is_outer else '--map'}"
             reasons.append(f"there is no volume group {full_name.partition('/')[0]}{hint}")
             continue
-        device, free[group.name] = group.devices[0], group.free
-        needs[group.name] = needs.get(group.name, 0) + group.rounded(volume["size"])
+        device, pool = group.devices[0], f"{group.name}/{volume.get('pool')}"
+        if thin := volumes.thin_pool(pool, present):
+            size = volume["allocated" if thin.zeroes_new_blocks else "size"]
+            _need(found, pool, size, volumes.free_in_pool(pool))
+            if not thin.zeroes_new_blocks:
+                found["warnings"].append(
+                    f"{pool} does not zero new blocks, so the guest may read another's old data, "
+                    f"and its copy may be fully allocated; run: lvchange --zero y {pool}"
+                )
+        else:
+            _need(found, group.name, group.rounded(volume["size"]), group.free)
+            if volume.get("pool"):
+                found["warnings"].append(
+                    f"there is no thin pool {pool}, so {full_name} will be fully allocated; "
+                    "--map can name another"
+                )
         if any(volume.full_name == full_name for volume in present):
             reasons.append(f"the logical volume {full_name} exists")
-        if request["mode"] == PLAIN and group.rounded(volume["size"]) != volume["size"]:
+        if not is_outer and group.rounded(volume["size"]) != volume["size"]:
             reasons.append(f"the extents of {group.name} cannot make up the size of {full_name}")
         for physical in group.devices:
             if (sector := block_io.sector_size(physical)) != volume["sector"]:
                 reasons.append(
                     f"{physical} has {sector}-byte sectors, and the guest has {volume['sector']}"
                 )
-    for name, size in needs.items():
-        if size > free[name]:
-            reasons.append(
-                f"{round_size(size)} is needed, and {name} has {round_size(free[name])} free"
-            )
     return device
 
 

@@ -9,21 +9,24 @@ from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, PAUSED, MigrationDriver
+from vm_iopolicy.hypervisors.migration_driver import IN_TRANSIT, OFF, PAUSED, MigrationDriver
 from vm_iopolicy.migration import DIRECT, LUN, decision, preflight
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.decision import BACK, FORWARD, HOLD, Observation, Plan, Step
 from vm_iopolicy.migration.events import Reporter
+from vm_iopolicy.migration.handover import Cancelled
 from vm_iopolicy.migration.journal import SOURCE, Journal
 from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.migration.source import Source
-from vm_iopolicy.migration.steps import Cancelled, Steps
+from vm_iopolicy.migration.steps import Steps
 from vm_iopolicy.migration.transport import PeerConnection, PeerUnreachable
 from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.util.errors import Error, NeedsAdministrator, Refused, cause
 from vm_iopolicy.util.paths import Paths
 
 RETRY = 3.0  # Seconds between attempts to reach the destination.
+INTERRUPTIONS = 3  # How often a copy goes on by itself after its connection has broken.
 STUCK = "stuck"  # The outcome when a failure needs the administrator.
 
 
@@ -56,14 +59,16 @@ class Runner:
         proposal = preflight.propose(
             source.paths, source.driver, steps.connection, source.name, options
         )
+        preflight.refuse_unused_mappings([proposal])
         if proposal.reasons:
             raise proposal.refusal()
         for warning in proposal.warnings:
             self._report.warning(warning)
-        steps.policy, self.failure = proposal.policy, None
+        steps.policy, steps.is_resumed, self.failure = proposal.policy, False, None
         self.last = _journal(proposal)
         source.begin(self.last)
-        return self._run_plan(Plan(decision.route(proposal.mode), decision.MOVED))
+        route = decision.route(proposal.mode, proposal.uses_copier, proposal.is_mirrored)
+        return self._run_plan(Plan(route, decision.MOVED))
 
     def resolve(self) -> str:
         """Finish or undo the migration in the journal, and return its outcome."""
@@ -107,10 +112,11 @@ class Runner:
         A failure before the commit starts a rollback. After the commit, the runner tries once more,
         and then only keeps the guest running.
         """
-        tries = 0
+        tries = interruptions = 0
         while True:
             try:
                 self._current_goal = self.goal if plan is None else FORWARD
+                self.steps.is_resumed |= plan is None
                 plan = plan or decision.decide(self._observe(), self._current_goal)
                 for step in plan.steps:
                     self.steps.perform(step)
@@ -134,7 +140,10 @@ class Runner:
                     tries += not isinstance(error, PeerUnreachable)
                     if tries > 2 or (self.goal == HOLD and not isinstance(error, PeerUnreachable)):
                         return STUCK
-                    self._choose_goal(tries)
+                    interruptions += isinstance(error, PeerUnreachable)
+                    may_go_on = self.source.journal.uses_copier and interruptions <= INTERRUPTIONS
+                    if not (may_go_on and isinstance(error, PeerUnreachable)):
+                        self._choose_goal(tries)
             plan = None
 
     def _choose_goal(self, tries: int) -> None:
@@ -157,7 +166,7 @@ class Runner:
         remote: dict[str, Any] = {}
         # Ask the destination first. Once it has answered, no earlier request can still act there.
         with suppress(PeerUnreachable):
-            remote = self.steps.destination.look(volumes=[*journal.terms["volumes"]])
+            remote = self.steps.destination.look(**self.steps.new_disks)
         destination_state = remote.get("state")
         if destination_state == PAUSED and source.options.suspend and not journal.sent:
             destination_state = IN_TRANSIT
@@ -178,10 +187,13 @@ class Runner:
             owned=remote.get("owned", False),
             has_rebooted=journal.peer_boot not in (None, remote.get("boot")),
             is_on_own_disk=remote.get("landed", False),
+            uses_copier=journal.uses_copier,
+            was_off=journal.manifest.state == OFF,
+            is_mirrored=journal.is_mirrored,
         )
 
 
-def _journal(proposal: preflight.Proposal) -> Journal:
+def _journal(proposal: Proposal) -> Journal:
     """Return the source's first journal for this migration."""
     options = proposal.options
     return Journal(
@@ -198,6 +210,8 @@ def _journal(proposal: preflight.Proposal) -> Journal:
             "port": proposal.reply["port"],
             "initiator": proposal.initiator,
             "copied": proposal.copied,
+            "renames": proposal.renames,
         },
         link=options.via,
+        images=proposal.image_records,
     )

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING, Manifest
-from vm_iopolicy.migration import DIRECT, LOCAL, PLAIN
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Endpoint
+from vm_iopolicy.migration.images import old_copies, outgoing
 from vm_iopolicy.migration.journal import Journal
 from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
-from vm_iopolicy.storage import device_mapper, iscsi_initiator, lvm, mirror_throttle, volumes
-from vm_iopolicy.storage.lvm_metadata import Layout
+from vm_iopolicy.storage import (
+    device_mapper,
+    iscsi_initiator,
+    lvm,
+    mirror,
+    mirror_throttle,
+    volumes,
+    wireguard,
+)
 from vm_iopolicy.util.errors import Error, Gone
 
 
@@ -24,11 +33,15 @@ class Source(Endpoint):
 
     def prepare(self) -> None:
         """Inhibit the guest's start, tag its volume as moving, and record the volume's layout."""
+        self.update_journal(released=False)
         journal = self.journal
         inhibit.add(self.paths, self.name, journal.describe())
+        if journal.uses_copier:
+            now = self.driver.describe_guest(self.name)
+            outgoing.check_unchanged(journal.manifest, now, journal.image_list)
         self.driver.hide_config(journal.manifest)
         if journal.mode != PLAIN:
-            volumes.retag(*journal.volumes, volumes.MOVING)
+            volumes.retag(journal.outer, volumes.MOVING)
             # The layout is read after the tag is set, so that `volume` cannot change it any more.
             group = lvm.InnerLvm(self.device(LOCAL), moving=True)
             name = volumes.group_name(self.name)
@@ -44,6 +57,26 @@ class Source(Endpoint):
             iscsi_initiator.forget(self.link.target)
         self.update_journal(link=link, peer_boot=peer_boot)
 
+    def duplicate_writes(self) -> None:
+        """Mirror the guest's writes to the LUN. The copier sends everything else."""
+        self._mirror_fault = None
+        self.update_journal(hop={"to": LUN, "uuid": None, "moved": self.journal.layout})
+        mirror.duplicate_writes(self.layout, *self._legs)
+
+    def drain_writes(self) -> None:
+        if self.journal.hop:
+            mirror.drain(self.layout)
+
+    def check_writes(self, thoroughly: bool) -> None:
+        """Raise Error if one of the guest's writes may have missed the destination.
+
+        The quick check has only what the threads that watch the link and the mirror have found.
+        """
+        self._check_copy()
+        if thoroughly and self.journal.hop:
+            if self.progress(None) < 1 or not mirror.is_live(self.layout):
+                raise Error("a write has not reached the new copy")
+
     def record_offer(self) -> None:
         """Record that the guest is about to be sent. It may have changed during the copy."""
         before, now = self.journal.manifest, self.driver.describe_guest(self.name)
@@ -51,6 +84,8 @@ class Source(Endpoint):
             raise Error(f"{self.name} has been given the disk {min(new)} since the preflight")
         if now.state not in (RUNNING, PAUSED):
             raise Error(f"{self.name} is {now.state}")
+        if self.journal.uses_copier:
+            outgoing.check_unchanged(before, now, self.journal.image_list)
         guest = _updated(before, now)._replace(state=now.state)
         self.update_journal(guest=guest.as_record(), offered=True, sent=False)
 
@@ -67,9 +102,12 @@ class Source(Endpoint):
         its copy.
         """
         journal = self.journal
+        if not (journal.offered and journal.manifest.state == RUNNING):
+            return
         try:
-            if journal.offered and journal.manifest.state == RUNNING:
-                self.driver.describe_guest(self.name)
+            state = self.driver.describe_guest(self.name).state
+            if journal.uses_copier and state == OFF and self.driver.has_left(self.name):
+                self.update_journal(evicted=True)
         except Gone:
             self.update_journal(evicted=True)
 
@@ -85,7 +123,7 @@ class Source(Endpoint):
         if self.driver.state(self.name) == OFF:
             return
         self.update_journal(evicted=self.journal.manifest.state == RUNNING)
-        if self.journal.mode == DIRECT:
+        if self.journal.mode == DIRECT and self.journal.link:
             # The guest's process cannot exit while it has requests that wait for the LUN.
             iscsi_initiator.log_out(self.link.target)
             self.end_mirror()
@@ -100,14 +138,21 @@ class Source(Endpoint):
             raise Error(f"{self.name} still runs here")
         mirror_throttle.restore()
         # Log out first. udev may have a disk open, with a request that would wait for ever.
-        iscsi_initiator.forget(self.link.target)
-        self.deactivate()
+        if self.journal.link:
+            iscsi_initiator.forget(self.link.target)
+        wireguard.remove(self.tunnel)
+        if self.journal.outer:
+            self.end_mirror()
+            self.update_journal(hop=None)
+            self.deactivate()
 
     def restore(self) -> str | None:
         """Put the disks back on this host's volume alone. Return a warning, or None."""
         if self.journal.layout:
             self.settle()
-        return self.leave_lun()
+        warning = self.leave_lun()
+        wireguard.remove(self.tunnel)
+        return warning
 
     def reinstate(self) -> None:
         """Undo `prepare`, so that the guest can be started and changed on this host again."""
@@ -116,38 +161,23 @@ class Source(Endpoint):
         had_layout = self.journal.layout is not None
         self.update_journal(link=None, place=None, layout=None)
         if self.journal.mode != PLAIN:
-            volumes.retag(*self.journal.volumes, volumes.OWNED)
+            volumes.retag(self.journal.outer, volumes.OWNED)
             if not had_layout:
                 lvm.InnerLvm(self.device(LOCAL)).activate(volumes.group_name(self.name))
         self.driver.unhide_config(self.journal.manifest)
         inhibit.remove(self.paths, self.name)
         self.update_journal(released=True)
 
-    def remove_guest(self, keep: bool) -> list[str]:
-        """Delete the guest's definition, policy and volumes here. Return the LVs that are kept."""
+    def remove_guest(self, keep: bool, has_run: bool) -> list[str]:
+        """Delete the guest's definition, policy and disks here. Return the disks that are kept."""
         self.driver.remove(self.journal.manifest)
         migrated_files.discard(self.paths, self.name)
-        return self.delete_or_keep_volumes(keep)
-
-    def delete_or_keep_volumes(self, keep: bool) -> list[str]:
-        """Delete the guest's LVs, or rename those that must be kept. Return their new names."""
-        uuids = {volume["uuid"]: full_name for full_name, volume in self.journal.volumes.items()}
-        kept, present = [], lvm.HOST.volumes()
-        for volume in present:
-            if volume.uuid not in uuids:
-                continue
-            if not (keep or volume.is_open or volumes.snapshots(volume, present)):
-                lvm.HOST.run("lvremove", "--yes", volume.full_name)
-                continue
-            if self.journal.fallback:
-                lvm.InnerLvm(volume.path, moving=True).restore(Layout.parse(self.journal.fallback))
-            old = f"{uuids[volume.uuid]}.old-{self.journal.id[:8]}"
-            if volume.full_name != old:
-                lvm.HOST.run("lvrename", volume.full_name, old)
-            if self.journal.mode != PLAIN:
-                volumes.retag(old, volumes.OLD)
-            kept.append(old)
-        return kept
+        wipe = self.options.wipe_source
+        # Another guest may have been given one of the disks as its base since the preflight.
+        others = (path for name, path in self.driver.named_disks() if name != self.name)
+        in_use = set(map(os.path.realpath, others))
+        kept = old_copies.remove_volumes(self.journal, keep, wipe, in_use)
+        return kept + old_copies.remove_files(self.journal, keep, wipe, has_run, in_use)
 
     def close(self) -> None:
         inhibit.remove(self.paths, self.name)

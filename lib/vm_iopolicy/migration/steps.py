@@ -8,15 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from vm_iopolicy.hypervisors.migration_driver import OFF, SendOptions, Traffic
-from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
+from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Manifest, Traffic
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, guest_transfer
+from vm_iopolicy.migration.channel import Route
 from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.destination import Destination
+from vm_iopolicy.migration.disk_copy import DiskCopy
 from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.events import Reporter
+from vm_iopolicy.migration.handover import Cancelled
+from vm_iopolicy.migration.image import BY_QEMU, CREATED, WITH_MEMORY
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.migration.transport import PeerConnection, RemoteDestination
-from vm_iopolicy.storage import block_io, mirror_throttle
+from vm_iopolicy.storage import block_io, mirror_throttle, wireguard
 from vm_iopolicy.storage.lvm_metadata import CopiedRange
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.threads import in_background
@@ -26,15 +30,12 @@ BATCH = 64 * MIB  # The copies are compared in pieces of this size.
 POLL = 1.0  # The most seconds between two checks of a copy's progress.
 
 
-class Cancelled(Error):
-    """The administrator has aborted the migration, or the host is shutting down."""
-
-
 @dataclass
 class RunStatistics:
     """The figures and warnings that one run of the worker collects for its summary."""
 
     disk_bytes: int = 0
+    sent_bytes: int | None = None  # The data that our copier has sent, without zeros.
     memory_bytes: int | None = None
     downtime: float | None = None
     state: str | None = None  # The guest's state on the destination, once it has moved.
@@ -50,16 +51,21 @@ class Steps:
         self.policy: dict[str, str] | None = None
         self._report = report
         self._is_cancelled = is_cancelled
+        self.is_resumed = False  # The destination may have part of a copy.
         self._is_claimed = False
+        self._token = ""
+        self._empty_disks: list[str] = []
+        self._disk_copy: DiskCopy | None = None
         self._destination_owns_disks = False
         # The lambdas delay the use of `self.destination`, which connects to the other host.
         self.actions: dict[Step, Callable[[], object]] = {
             Step.PREPARE: self._prepare,
-            Step.ALLOCATE: lambda: self.destination.allocate(),  # noqa: PLW0108
+            Step.ALLOCATE: self._allocate,
             Step.EXPORT: self._export,
-            Step.ATTACH: source.attach,
+            Step.ATTACH: self._attach,
             Step.EXTEND: lambda: source.extend(to=LUN),
-            Step.COPY: lambda: self._copy(source),
+            Step.MIRROR: source.duplicate_writes,
+            Step.COPY: lambda: self._run_copier() if self._uses_copier else self._copy(source),
             Step.VERIFY: lambda: self._verify(source),
             Step.COMMIT: self._commit,
             Step.ACTIVATE: lambda: self._activate(repair=False),
@@ -79,7 +85,7 @@ class Steps:
             Step.SETTLE: source.settle,
             Step.WAKE: source.wake,
             Step.EVICT: source.evict,
-            Step.TAKE: self._take,
+            Step.TAKE: lambda: guest_transfer.take(source, self.destination),
             Step.REPAIR: lambda: self._activate(repair=True),
             Step.RESTORE: self._restore,
             Step.REINSTATE: self._reinstate,
@@ -93,11 +99,19 @@ class Steps:
         self.connection = self.connection or PeerConnection(self.source.journal.peer)
         remote = RemoteDestination(self.connection, self.source.name, self.source.journal.id)
         if not self._is_claimed:
-            remote.claim()
+            self._token = remote.claim()
             self._is_claimed = True
         return cast(Destination, remote)
 
+    @property
+    def new_disks(self) -> dict[str, list[str]]:
+        """The LVs and files that the destination creates, as arguments of `look` and `own`."""
+        created = (each for each in self.source.journal.image_list if each.method in CREATED)
+        files = [image.target for image in created if image.is_file]
+        return {"volumes": [*self._agreed["volumes"]], "files": files}
+
     def disconnect(self) -> None:
+        self._end_copy()
         if self.connection:
             self.connection.close()
         self.connection, self._is_claimed = None, False
@@ -113,6 +127,19 @@ class Steps:
         """The results of the preflight, as the journal has them."""
         return self.source.journal.terms
 
+    @property
+    def _uses_copier(self) -> bool:
+        return self.source.journal.uses_copier
+
+    def _for_destination(self, guest: Manifest) -> dict[str, Any]:
+        return self.source.driver.renamed(guest, self.source.journal.renames).as_record()
+
+    def _route(self) -> Route:
+        """Return the route for channels. The destination must have been asked something before."""
+        options = self.source.options
+        address = None if options.encrypt else self._agreed["address"]
+        return Route(options.host, self.source.name, self._token, address)
+
     def _raise_if_cancelled(self) -> None:
         if self._is_cancelled():
             raise Cancelled("the migration was aborted")
@@ -120,22 +147,71 @@ class Steps:
     def _prepare(self) -> None:
         self.source.prepare()
         journal = self.source.journal
+        if self.is_resumed:
+            return
+        if self.source.options.trim and journal.manifest.state == RUNNING:
+            try:
+                self.source.driver.trim(journal.name)
+            except Error as error:
+                self._report.warning(f"the guest has not discarded its free space: {cause(error)}")
         self.destination.begin(
             id=journal.id,
             peer=socket.gethostname(),
             mode=journal.mode,
-            guest=journal.guest,
+            guest=self._for_destination(journal.manifest),
             options=journal.options,
             volumes=self._agreed["volumes"],
             policy=self.policy,
+            images=journal.images,
         )
 
+    def _allocate(self) -> None:
+        # Release 0.4.0 returns nothing.
+        self._empty_disks = self.destination.allocate() or []
+
     def _export(self) -> None:
-        agreed = self._agreed
+        agreed, address = self._agreed, self._agreed["address"]
+        if self._uses_copier and self.source.options.encrypt:
+            address = self._open_tunnel(address)
         found = self.destination.export(
-            address=agreed["address"], port=agreed["port"], client=agreed["initiator"]
+            address=address, port=agreed["port"], client=agreed["initiator"]
         )
         self.source.record_link(found["link"], found["boot"])
+
+    def _attach(self) -> None:
+        try:
+            self.source.attach()
+        except Error as error:
+            if self._uses_copier and self.source.options.encrypt:
+                ports = f"{wireguard.PORTS[-1]} to {wireguard.PORTS[0]}"
+                error.hint = f"the destination's firewall must let in UDP to the ports {ports}"
+            raise
+
+    def _open_tunnel(self, address: str) -> str:
+        """Make a WireGuard link to this address, and return the destination's address inside it."""
+        name = self.source.tunnel
+        key = wireguard.create(name, listens=False).key
+        far = self.destination.open_tunnel(key=key, taken=wireguard.addresses_in_use())
+        inner: str = far["destination"]
+        wireguard.connect(name, far["source"], inner, far["key"], (address, far["port"]))
+        return inner
+
+    def _run_copier(self) -> None:
+        def watch(done: int, total: int) -> None:
+            self._raise_if_cancelled()
+            if total:
+                self._report.progress(done, total)
+
+        self._disk_copy = DiskCopy(self.source, self._route(), self._empty_disks, watch)
+        self._disk_copy.copy(self.is_resumed)
+        created = (each for each in self.source.journal.image_list if each.method in CREATED)
+        self.statistics.disk_bytes = sum(image.virtual_size or image.size for image in created)
+
+    def _end_copy(self) -> None:
+        if copy := self._disk_copy:
+            self._disk_copy = None
+            copy.close()
+            self.statistics.sent_bytes = (self.statistics.sent_bytes or 0) + copy.sent
 
     def _copy(self, endpoint: Endpoint) -> None:
         throttle = mirror_throttle.ThrottleController(self.source.options.bandwidth)
@@ -184,67 +260,53 @@ class Steps:
         self.source.commit()
 
     def _activate(self, repair: bool) -> None:
-        self.destination.activate(layout=self.source.journal.layout or "", repair=repair)
+        layout = self.source.journal.layout
+        if self._uses_copier:
+            self.destination.publish(layout=layout)
+        else:
+            self.destination.activate(layout=layout or "", repair=repair)
 
     def _handover(self) -> None:
-        source, mode, options = self.source, self.source.journal.mode, self.source.options
+        source, journal = self.source, self.source.journal
         if source.driver.state(source.name) == OFF:
-            if mode == PLAIN and source.journal.volumes:
-                raise Error(f"{source.name} has shut down, so QEMU cannot copy its disks")
-            if mode != PLAIN:
-                source.detach()
-            self._take()
+            self._hand_over_disks()
             return
         source.record_offer()
-        self.destination.expect(guest=source.journal.guest)
-        # Only the destination's own export can be closed to this host's writes. In the other cases,
-        # the guest must stop here before it runs there.
-        is_fenced = mode == DIRECT and not options.suspend
-        arriving = in_background(self._take_on_arrival, self.destination) if is_fenced else None
-        copied = self._agreed["copied"]
-        send_options = SendOptions(
-            options.host, self._agreed["address"], options.bandwidth, options.suspend, copied
+        self.destination.expect(guest=self._for_destination(source.journal.manifest))
+        sender = guest_transfer.GuestTransfer(
+            source, self.destination, self.disconnect, self._report_traffic
         )
-        transfer = source.driver.send(source.journal.manifest, send_options, self._report_traffic)
-        source.update_journal(sent=True)
-        if arriving:
-            resumed_at = arriving.result()
-            source.update_journal(taken=True)
+        assert self.connection
+        if self.connection.has_channels and (self._uses_copier or journal.mode == VIA):
+            transfer, resumed_at = sender.through_channels(self._route(), self._disk_copy)
         else:
-            source.driver.destroy(source.name)
-            resumed_at = self._take()
-        if mode == PLAIN:
-            self.statistics.disk_bytes = sum(v["size"] for v in source.journal.volumes.values())
+            transfer, resumed_at = sender.directly()
+        self._end_copy()
+        if journal.mode == PLAIN and not self._uses_copier:
+            self.statistics.disk_bytes = sum(v["size"] for v in journal.volumes.values())
         if transfer.stopped_at:
             self.statistics.downtime = resumed_at - transfer.stopped_at
         if transfer.sent:
             self.statistics.memory_bytes = transfer.sent
+
+    def _hand_over_disks(self) -> None:
+        """Give the destination a guest that is shut off."""
+        source, journal = self.source, self.source.journal
+        methods = {image.method for image in journal.image_list}
+        if self._agreed["copied"] or not methods.isdisjoint((BY_QEMU, WITH_MEMORY)):
+            raise Error(f"{source.name} has shut down, so QEMU cannot copy its disks")
+        if self._disk_copy:
+            self._disk_copy.finish()
+            self._end_copy()
+        elif journal.mode != PLAIN:
+            source.detach()
+        guest_transfer.take(source, self.destination)
 
     def _report_traffic(self, traffic: Traffic | None) -> bool:
         """Report the hypervisor's progress, and return whether it should continue."""
         if traffic and traffic.total:
             self._report.progress(*traffic)
         return not self._is_cancelled()
-
-    def _take_on_arrival(self, destination: Any) -> float:
-        """Resume the guest on the destination as soon as it arrives, and return the time.
-
-        This runs in parallel with the hypervisor's last steps, which would otherwise add downtime.
-        """
-        destination.arrive()
-        # The export is now closed to this host. If the guest has not resumed here by now, it cannot
-        # change the disks any more.
-        if self.source.driver.may_have_resumed(self.source.name):
-            raise Error(f"{self.source.name} may have resumed on this host during the handover")
-        since: float = destination.take()
-        return time.monotonic() - since
-
-    def _take(self) -> float:
-        """Give the guest to the destination, and return the time at which it resumed."""
-        since = self.destination.take()
-        resumed_at = time.monotonic() - since
-        self.source.update_journal(taken=True)
-        return resumed_at
 
     def _recall(self) -> None:
         self.source.record_if_guest_is_gone()
@@ -254,9 +316,9 @@ class Steps:
     def _own(self) -> None:
         self.source.update_journal(surrendered=True)
         found = self.destination.own(
-            volumes=[*self._agreed["volumes"]],
+            **self.new_disks,
             start=self.source.journal.evicted,
-            guest=self.source.latest_manifest().as_record(),
+            guest=self._for_destination(self.source.latest_manifest()),
         )
         self._destination_owns_disks, self.statistics.state = found["owned"], found["state"]
         self.statistics.warnings += [
@@ -265,7 +327,8 @@ class Steps:
 
     def _clean(self) -> None:
         self.statistics.kept = self.source.remove_guest(
-            self.source.options.keep_source or not self._destination_owns_disks
+            keep=self.source.options.keep_source or not self._destination_owns_disks,
+            has_run=self.statistics.state == RUNNING,
         )
         self.source.close()
 

@@ -22,6 +22,7 @@ NONE = "none"  # There was nothing to resolve.
 def result(name: str, outcome: str, status: int, message: str, **more: Any) -> dict[str, Any]:
     """Return a result with every field of --json. `status` is the command's exit status."""
     unknown = dict.fromkeys(("host", "mode", "state", "seconds", "downtime", "memory_bytes"))
+    unknown["sent_bytes"] = None
     rest = {**unknown, "disk_bytes": 0, "steps": {}, "kept": [], "warnings": [], **more}
     return {"domain": name, "outcome": outcome, "status": status, "message": message, **rest}
 
@@ -58,6 +59,7 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
             lines.append(
                 f"{host} does not answer, and may have an unfinished copy; "
                 f"when it is back, run: vm-iopolicy migrate --abort {name}"
+                + (f", or to go on with that copy, --resume {name}" if journal.uses_copier else "")
             )
     else:
         word, status = UNRESOLVED, NeedsAdministrator.status
@@ -73,6 +75,7 @@ def of_run(runner: Runner, outcome: str, report: Reporter) -> dict[str, Any]:
         seconds=round(seconds, 2),
         downtime=None if statistics.downtime is None else round(statistics.downtime, 3),
         disk_bytes=statistics.disk_bytes,
+        sent_bytes=statistics.sent_bytes,
         memory_bytes=statistics.memory_bytes,
         steps={step: round(spent, 2) for step, spent in report.seconds.items()},
         kept=statistics.kept,

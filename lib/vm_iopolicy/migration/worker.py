@@ -7,12 +7,13 @@ import signal
 from typing import Any
 
 from vm_iopolicy.hypervisors import detect
+from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import locks, summary
 from vm_iopolicy.migration.decision import BACK
 from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.runner import Runner
-from vm_iopolicy.migration.transport import PeerConnection
+from vm_iopolicy.migration.transport import PeerConnection, set_link_timeout
 from vm_iopolicy.migration.worker_unit import ABORT
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, Refused, cause
@@ -43,6 +44,9 @@ def work(request_path: str) -> int:
 
 def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> dict[str, Any]:
     options = Options.of(request["options"]) if request["options"] else None
+    journal = journals.load(paths, name)
+    if known := options or (journal and Options.of(journal.options)):
+        set_link_timeout(known.link_timeout)
     connection = PeerConnection(options.host) if options else None
     runner = Runner(paths, detect.connect_for_migration(paths), name, report)
 

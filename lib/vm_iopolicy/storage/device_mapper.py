@@ -31,7 +31,7 @@ class Mirror(NamedTuple):
             return "a request has failed on the original: check that disk"
         if self.health[1] != "A":
             return "a request has failed on the new copy"
-        if self.events and self.synced < self.regions:
+        if self.events > (self.synced == self.regions):
             # The kernel resets the letters when the copy ends, even if a write has just failed.
             return "a write has failed on the original or on the new copy"
         if not self.holds_failures:

@@ -25,6 +25,8 @@ BULK = {
     "MaxXmitDataSegmentLength": str(BURST),
     "InitialR2T": "No",
 }
+# Only the one initiator may log in, and a discovery does not list the target to any other.
+ACCESS = {"authentication": "1", "generate_node_acls": "0", "demo_mode_discovery": "0"}
 MODULES = ("configfs", "target_core_iblock", "iscsi_target_mod")
 
 
@@ -71,7 +73,7 @@ def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> Non
         store = lio.BlockStorageObject(name, dev=f"/dev/mapper/{name}", wwn=name[-32:])
         store.set_attribute("emulate_fua_write", str(int(fua)))
         group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
-        for attribute, value in (("authentication", "1"), ("generate_node_acls", "0")):
+        for attribute, value in ACCESS.items():
             group.set_attribute(attribute, value)
         for parameter, value in BULK.items():
             group.set_parameter(parameter, value)

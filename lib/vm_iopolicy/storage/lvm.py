@@ -59,10 +59,28 @@ class Volume(NamedTuple):
     def is_open(self) -> bool:
         return self.attributes[5] == "o"
 
+    @property
+    def is_redundant(self) -> bool:
+        return self.attributes[0] in "rRmM"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is linear or striped, and has no snapshot. The kernel then keeps no state."""
+        return self.attributes[0] == "-" and self.attributes[6:7] in ("-", "")
+
+    @property
+    def zeroes_new_blocks(self) -> bool:
+        """For a thin pool, whether a new block is cleared of what a deleted volume has left."""
+        return self.attributes[7] == "z"
+
+    @property
+    def paths(self) -> tuple[str, str]:
+        """The two paths that the volume has on any host."""
+        return self.path, f"/dev/mapper/{device_mapper.name_of(self.group, self.name)}"
+
     def is_named_by(self, path: str) -> bool:
         """Whether `path` leads to this volume, or would if the volume were active."""
-        names = (self.path, f"/dev/mapper/{device_mapper.name_of(self.group, self.name)}")
-        return os.path.realpath(path) in map(os.path.realpath, names)
+        return os.path.realpath(path) in map(os.path.realpath, self.paths)
 
 
 class VolumeGroup(NamedTuple):
@@ -118,6 +136,10 @@ class Lvm:
         self.run(
             "lvcreate", "--yes", "--zero=y", "--wipesignatures=y", f"--name={name}", *options, group
         )
+
+    def create_thin(self, group: str, name: str, pool: str, size: int, *options: str) -> None:
+        thin = (f"--virtualsize={size}b", f"--thinpool={pool}")
+        self.run("lvcreate", "--yes", f"--name={name}", *thin, *options, group)
 
     def scans_volumes(self) -> bool:
         setting = self.run("config", "--typeconfig=full", "devices/scan_lvs")

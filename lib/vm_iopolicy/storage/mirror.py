@@ -39,13 +39,31 @@ def start(layout: Layout, old: str, new: str, uuid: str, throttled: bool) -> Lay
         layout, original, device_mapper.create_hidden(name, f"0 {length} linear {original} 0\n")
     )
 
-    # A region must be a power of two, and no larger than the mirror.
-    largest = 1 << (length.bit_length() - 1)
-    region = min((THROTTLED_REGION if throttled else REGION) // SECTOR, largest)
+    region = _region(THROTTLED_REGION if throttled else REGION, length)
     table = f"0 {length} mirror core 1 {region} 2 {original} 0 {copy} 0 1 handle_errors\n"
     device_mapper.load(name, table, writable=True)
     device_mapper.resume([name])
     return moved
+
+
+def duplicate_writes(layout: Layout, old: str, new: str) -> None:
+    """Send each of the guest's writes to the same place on `new` too. Nothing is copied."""
+    original = device_mapper.create_hidden(_leg(layout, 0), _leg_table(layout, old))
+    copy = device_mapper.create_hidden(_leg(layout, 1), _leg_table(layout, new))
+    name, length = device_mapper.name_of(layout.name, device_mapper.MIRROR), layout.used // SECTOR
+    log = f"core 2 {_region(REGION, length)} nosync"
+    table = f"0 {length} mirror {log} 2 {original} 0 {copy} 0 1 handle_errors\n"
+    _redirect(layout, original, device_mapper.create_hidden(name, table))
+
+
+def drain(layout: Layout) -> None:
+    """Wait until the guest's writes in flight have reached both legs.
+
+    Loading the same tables again does that within one call to the kernel. With a suspend and a
+    resume, the guest's disks would stay frozen if this process were killed between the two.
+    """
+    mirror = device_mapper.name_of(layout.name, device_mapper.MIRROR)
+    _redirect(layout, device_mapper.number(_leg(layout, 0)), device_mapper.number(mirror))
 
 
 def is_live(layout: Layout) -> bool:
@@ -112,6 +130,11 @@ def map_directly(layout: Layout, device: str) -> None:
     group.restore(layout)
     if len(names) < len(layout.names):
         group.activate(layout.name)
+
+
+def _region(size: int, sectors: int) -> int:
+    """Return a region's sectors. They must be a power of two, and no more than the mirror has."""
+    return min(size // SECTOR, 1 << (sectors.bit_length() - 1))
 
 
 def _leg(layout: Layout, index: int) -> str:

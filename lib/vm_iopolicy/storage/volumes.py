@@ -23,6 +23,8 @@ LONGEST = 64
 # The outer LV's tags, with the format's version. Only an owned volume is activated at boot.
 TAG = "vm-iopolicy."
 OWNED, MOVING, OLD = (f"{TAG}1.{state}" for state in ("owned", "moving", "old"))
+# A volume that a migration is still filling has this tag, with the migration's id after it.
+INCOMING = f"{TAG}incoming."
 # Unused space after the last extent. Without it, a signature at the end of a guest's disk would
 # also be at the end of the outer LV.
 TAIL = 4 * MIB
@@ -162,12 +164,35 @@ def check_pool(domain: str, where: VolumePlacement, size: int) -> None:
     outer = find(domain, present)
     full_name = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
     if full_name in (volume.full_name for volume in present):
+        _check_space(full_name, free_in_pool(full_name), outer_size(size))
+
+
+def thin_pool(full_name: str, present: list[Volume]) -> Volume | None:
+    return next((v for v in present if (v.full_name, v.attributes[0]) == (full_name, "t")), None)
+
+
+def free_in_pool(full_name: str) -> int:
+    size, used = _thin_usage(full_name)
+    return size - used
+
+
+def allocated(volume: Volume) -> int:
+    """Return the bytes that the volume takes up. Only a thin one can take less than its size."""
+    return _thin_usage(volume.full_name)[1] if volume.pool else volume.size
+
+
+def is_incoming(volume: Volume) -> bool:
+    return any(tag.startswith(INCOMING) for tag in volume.tags)
+
+
+def _thin_usage(full_name: str) -> tuple[int, int]:
+    """Return the size of a thin pool or volume, and the bytes that are in use."""
+    (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
+    if not row["data_percent"]:
+        HOST.run("lvchange", "--activate=y", full_name)
         (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
-        if not row["data_percent"]:
-            HOST.run("lvchange", "--activate=y", full_name)
-            (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
-        used = float(row["data_percent"].replace(",", ".") or 0)
-        _check_space(full_name, int(row["lv_size"]) * (1 - used / 100), outer_size(size))
+    size = int(row["lv_size"])
+    return size, round(size * float(row["data_percent"].replace(",", ".") or 0) / 100)
 
 
 def create(
@@ -303,8 +328,7 @@ def _create_outer(
         if where.pool not in beside:
             pool = (f"--chunksize={THIN_CHUNK}b", f"--size={pool_size}b")
             HOST.run("lvcreate", "--type=thin-pool", *pool, f"--name={where.pool}", group.name)
-        thin = (f"--virtualsize={size}b", f"--thinpool={where.pool}", f"--addtag={OWNED}")
-        HOST.run("lvcreate", "--yes", f"--name={name}", *thin, group.name)
+        HOST.create_thin(group.name, name, where.pool, size, f"--addtag={OWNED}")
     return owned(domain)
 
 

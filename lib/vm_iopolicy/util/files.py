@@ -92,8 +92,8 @@ def encode_record(version: int, record: dict[str, Any]) -> bytes:
     return json.dumps({"version": version, **record}).encode() + b"\n"
 
 
-def read_record(path: str, version: int) -> dict[str, Any] | None:
-    """Return the JSON record at `path`, or None if there is none."""
+def read_record(path: str, version: int, oldest: int = 0) -> dict[str, Any] | None:
+    """Return the JSON record at `path`, or None. With `oldest`, earlier versions are read too."""
     import json
 
     try:
@@ -104,7 +104,7 @@ def read_record(path: str, version: int) -> dict[str, Any] | None:
     except ValueError as error:
         raise Refused(f"{path} is damaged: {error}", "move the file away") from error
     found = record.pop("version", None) if isinstance(record, dict) else None
-    if found != version:
+    if found not in range(oldest or version, version + 1):
         raise Refused(
             f"{path} has format version {found}, and this release reads version {version}",
             "install the release that wrote it, or move the file away",

@@ -11,7 +11,7 @@ SUITES = {13: "trixie", 12: "bookworm"}
 
 MIGRATION_PACKAGES = [
     *("open-iscsi", "python3-rtslib-fb", "thin-provisioning-tools"),
-    *("openssh-client", "netcat-openbsd"),
+    *("openssh-client", "netcat-openbsd", "python3-libnbd", "wireguard-tools"),
 ]
 STORAGE_PACKAGES = ["mdadm", "cryptsetup-bin", "nfs-common", "nfs-kernel-server"]
 # Lab hosts have no package archive, so they come with all that ours depends on.

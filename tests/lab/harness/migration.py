@@ -21,6 +21,7 @@ ls -d /var/lib/vm-iopolicy/migrations/* /var/lib/vm-iopolicy/barred/* \
     /run/vm-iopolicy/export-* /run/vm-iopolicy/mirror-throttle \
     /sys/class/iscsi_session/* /sys/kernel/config/target/iscsi/iqn* \
     /sys/kernel/config/target/core/*/vm* /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* \
+    /sys/class/net/vmio* /run/libvirt/vm-iopolicy-* \
     /etc/xen/.*.migrating 2>/dev/null || true
 grep -h -e pvmove -e vmiopolicy /sys/block/dm-*/dm/name 2>/dev/null || true
 """
@@ -49,6 +50,8 @@ for round in 1 2 3; do
         dmsetup remove "$name" 2>/dev/null || true
     done
 done
+for link in $(ls /sys/class/net | grep ^vmio); do ip link delete "$link"; done
+rm -rf /run/libvirt/vm-iopolicy-*
 for folder in migrations barred travelled; do rm -rf /var/lib/vm-iopolicy/$folder; done
 rm -rf /run/vm-iopolicy /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* /etc/xen/.*.migrating
 lvremove --yes --force --autobackup=n --select 'lv_name!~^files-' lab

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fakes.cluster import BLOCKS, LUN, Cluster
+from tests.fakes.cluster import BLOCKS, FILES, LUN, MODES, TWO_TIER, VOLUMES, Cluster
 from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision, via_lun
 from vm_iopolicy.migration.destination import Destination
@@ -21,17 +21,20 @@ from vm_iopolicy.migration.source import Source
 from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage.iscsi_initiator import Link
 
-ROUTES = (DIRECT, VIA, PLAIN)
+ROUTES = (TWO_TIER, VOLUMES, FILES, DIRECT, VIA, PLAIN)
 FAULTS = ("kill", "cut", "kill+cut", "source-off", "destination-off", "abort")
 EVERY_EVENT = bool(os.environ.get("EVERY_EVENT"))
 
 
 @contextmanager
 def new_cluster(route, **options):
-    folder = Path(tempfile.mkdtemp(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None))
+    # The product takes any path under /dev for a device.
+    is_in_memory = route != FILES and os.access("/dev/shm", os.W_OK)
+    folder = Path(tempfile.mkdtemp(dir="/dev/shm" if is_in_memory else None))
     try:
         with pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setattr(tempfile, "tempdir", str(folder))
+            monkeypatch.setattr(os, "fdatasync", do_nothing)
             yield Cluster(folder, monkeypatch, route, **options)
     finally:
         shutil.rmtree(folder)
@@ -69,7 +72,7 @@ def recover(cluster, abort):
 
 def check_resolved(cluster):
     """Check that one host has the guest and every flushed write, and return that host."""
-    owner, *others = [host for host in cluster.hosts if host.stack.volumes]
+    owner, *others = [host for host in cluster.hosts if host.disks()]
     assert not others, "both hosts have a copy"
     for host in cluster.hosts:
         with cluster.running_on(host):
@@ -128,7 +131,10 @@ def test_without_a_fault_the_guest_moves_along_its_route(route):
         result = cluster.migrate()
         assert result["outcome"] == "moved", result["message"]
         taken = [step for step, name in cluster.events if name == "begin"]
-        assert taken == ["preflight", *decision.route(route)]
+        assert taken == [
+            "preflight",
+            *decision.route(cluster.mode, route in MODES, route == TWO_TIER),
+        ]
         assert check_resolved(cluster) is cluster.destination
         assert cluster.starts == 1
 
@@ -140,13 +146,18 @@ def test_one_host_has_the_guest_and_every_flushed_write(route, fault):
 
 
 @pytest.mark.parametrize("fault", ["kill+cut", "destination-off"])
-def test_the_same_holds_for_a_guest_that_is_shut_off(fault):
-    run_row(DIRECT, fault, is_running=False)
+@pytest.mark.parametrize("route", [TWO_TIER, VOLUMES, FILES, DIRECT])
+def test_the_same_holds_for_a_guest_that_is_shut_off(route, fault):
+    run_row(route, fault, is_running=False)
 
 
 @pytest.mark.parametrize(
     ("route", "steps", "survivor"),
     [
+        (TWO_TIER, "detach own", "destination"),
+        (FILES, "own", "destination"),
+        (TWO_TIER, "allocate export attach mirror copy activate", "source"),
+        (FILES, "allocate copy activate", "source"),
         (DIRECT, "activate detach own", "destination"),
         (VIA, "activate detach extend-there copy-there verify-there", "destination"),
         (DIRECT, "allocate export attach extend copy verify", "source"),
@@ -171,7 +182,8 @@ def test_keep_source_renames_the_old_copy(route):
     with new_cluster(route) as cluster:
         kept = cluster.migrate(keep_source=True)["kept"]
         assert kept and all(".old-" in name for name in kept)
-        assert sorted(cluster.source.stack.volumes) == sorted(kept)
+        present = [*cluster.source.stack.volumes, *map(str, cluster.source.folder.iterdir())]
+        assert sorted(present) == sorted(kept)
         check_survives_a_reboot(cluster, cluster.destination)
 
 

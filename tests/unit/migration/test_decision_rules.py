@@ -1,4 +1,4 @@
-"""Rules that every plan must keep, for every possible state of the two hosts."""
+"""Rules that every plan must keep, for every state of the two hosts, without the copier."""
 
 import itertools
 
@@ -32,7 +32,7 @@ def is_possible(observed):
 
 @pytest.fixture(scope="module")
 def cases():
-    flags = [(False, True)] * len(Observation._field_defaults)
+    flags = [(False, True)] * list(Observation._field_defaults).index("uses_copier")
     every = itertools.starmap(
         Observation, itertools.product(MODES, STATES, (*STATES, None), *flags)
     )
@@ -160,6 +160,6 @@ def test_a_destination_without_its_journal_is_asked_for_nothing_that_needs_one(c
 
 def test_every_step_can_be_performed_and_described(cases, paths):
     planned = {step for _, _, plan in cases for step in plan.steps}
-    planned = planned.union(*map(decision.route, MODES))
+    planned = planned.union(*map(decision.route, MODES), decision.route(DIRECT, True, True))
     assert planned == set(Steps(Source(paths, None, "db"), None, None).actions)
     assert planned | {Step.PREFLIGHT, Step.WAIT} == set(Step) == set(migration_progress.STEPS)

@@ -44,6 +44,15 @@ def test_version_1_is_understood(paths, stored):
     ]
 
 
+def test_only_a_journal_with_images_has_version_2(paths, stored):
+    journal = journals.load(paths, "db")
+    journals.save(paths, journal)
+    assert json.loads(stored.read_text()).keys() == json.loads(SAMPLE).keys()
+    journals.save(paths, dataclasses.replace(journal, images=[]))
+    assert json.loads(stored.read_text())["version"] == 2
+    assert journals.load(paths, "db").uses_copier
+
+
 def test_only_root_can_read_its_secrets(paths, stored):
     umask = os.umask(0)
     try:
@@ -56,7 +65,7 @@ def test_only_root_can_read_its_secrets(paths, stored):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [(SAMPLE.replace('"version": 1', '"version": 2'), "version 2"), (SAMPLE[:99], "damaged")],
+    [(SAMPLE.replace('"version": 1', '"version": 3'), "version 3"), (SAMPLE[:99], "damaged")],
     ids=["later", "cut short"],
 )
 def test_an_unreadable_journal_is_not_treated_as_missing(paths, stored, text, cause):

@@ -49,7 +49,7 @@ def test_what_is_read_can_be_written_elsewhere(root):
     (root / "new").write_bytes(bytes(3 * 4096))
     with block_io.opened("/old") as old, block_io.opened("/new", writable=True) as new:
         new.write(4096, old.read(0, 4096))
-        with pytest.raises(OSError, match="Bad file descriptor"):
+        with pytest.raises(Error, match="cannot write /old at byte 0: Bad file descriptor"):
             old.write(0, new.read(0, 4096))
     assert (root / "new").read_bytes() == bytes(4096) + DATA[:4096] + bytes(4096)
 

@@ -57,7 +57,11 @@ def test_a_rate_that_is_ambiguous_or_too_low(text):
     [
         ("migrate db", "expected DOMAIN HOST"),
         ("migrate db web host2.invalid", "expected DOMAIN HOST"),
-        ("migrate --all db host2.invalid", "expected HOST"),
+        ("migrate --all", "expected HOST"),
+        ("migrate --parallel 2 db host2.invalid", "--parallel goes only with --all"),
+        ("migrate --keep-source --wipe-source db host2.invalid", "not allowed with"),
+        ("migrate --max-downtime 300 db host2.invalid", "from 1ms to 2000s"),
+        ("migrate --resume --map a=b db", "--map does not go with"),
         ("migrate --resume db host2.invalid", "expected DOMAIN\n"),
         ("migrate --resume --abort db", "not allowed with"),
         ("migrate --abort --all db", "not allowed with"),

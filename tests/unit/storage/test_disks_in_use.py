@@ -1,6 +1,7 @@
 """On a Xen dom0, no command deletes or converts a disk that a shut-off libvirt domain uses."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -130,8 +131,9 @@ def test_a_migration_is_refused_even_if_the_libvirt_domain_has_the_same_name(dom
 
     dom0.define("libxl", BLOCK % DISK.path, name="db")
     monkeypatch.setattr(XenMigrationDriver, "obstacles", refuse)
-    monkeypatch.setattr(preflight, "_inspect_two_tier", refuse)
+    monkeypatch.setattr(preflight.preflight_disks, "_inspect_two_tier", refuse)
     monkeypatch.setattr(preflight, "_ask_destination", refuse)
     driver = detect.connect_for_migration(dom0.paths)
-    found = preflight.propose(dom0.paths, driver, None, "db", Options("host2"))
+    connection = SimpleNamespace(has_channels=True)
+    found = preflight.propose(dom0.paths, driver, connection, "db", Options("host2"))
     assert f"{DISK.path} is also a disk of libvirt's domain db" in found.reasons

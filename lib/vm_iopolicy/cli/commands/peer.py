@@ -10,13 +10,19 @@ from vm_iopolicy.util.paths import Paths
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """The command has no arguments. It reads its requests from standard input."""
+    """The command reads its requests from standard input."""
+    parser.add_argument("--channel", action="store_true", help="carry disks or memory")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     if sys.stdin.isatty():
         raise Refused("peer is for other hosts to run", "see: vm-iopolicy migrate --help")
-    from vm_iopolicy.migration import peer_server
+    if args.channel:
+        from vm_iopolicy.migration import channel_server
 
-    peer_server.serve(paths)
+        channel_server.serve()
+    else:
+        from vm_iopolicy.migration import peer_server
+
+        peer_server.serve(paths)
     return 0

@@ -57,6 +57,18 @@ def chain(path: str | None, image_format: str | None) -> list[tuple[str, str | N
     return list(found.values())
 
 
+def beneath(path: str | None, image_format: str | None) -> list[list[str]]:
+    """Return the path and the format of each backing image that the headers name.
+
+    The path is empty for an image on a server, and the format is empty if no header records it.
+    """
+    found: list[list[str]] = []
+    while len(found) < LONGEST_CHAIN and (named := header(path, image_format)).backing_file:
+        path, image_format = named.backing_file, named.backing_format
+        found.append([os.path.normpath(path) if is_local(path) else "", image_format or ""])
+    return found
+
+
 def is_local(name: str) -> bool:
     """As in QEMU, a name with a colon before its first slash is a URI."""
     return ":" not in name.partition("/")[0]

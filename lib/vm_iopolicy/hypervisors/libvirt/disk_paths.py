@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from vm_iopolicy.host import kernel_files
+from vm_iopolicy.host.block import images
 from vm_iopolicy.hypervisors.libvirt import daemon, volumes
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.libvirt.xml.tree import child, text
+from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child, text
 
 FOLDERS = (daemon.DEFINITIONS, "/etc/libvirt/libxl")
 POOLS = "/etc/libvirt/storage"
@@ -30,11 +31,14 @@ def of_all_domains() -> Iterator[tuple[str, str]]:
 
 
 def paths_in(definition: Definition) -> Iterator[str]:
-    """Yield the path of each disk, and of the backing images that the definition lists."""
+    """Yield the path of each disk, and of the backing images beneath it."""
     for disk in definition.disks.values():
         for source in disk.iter("source"):
             if path := source.get("dev") or source.get("file") or _path_in_pool(source):
                 yield path
+                # A stored definition seldom lists the backing images.
+                if source is child(disk, "source"):
+                    yield from images.backing_files(path, attribute(disk, "driver", "type"))
 
 
 def _path_in_pool(source: Element) -> str | None:

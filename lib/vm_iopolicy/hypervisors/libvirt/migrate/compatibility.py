@@ -39,6 +39,7 @@ def incompatibilities(
     for definition in definitions:
         yield from _machine(ours, definition)
         yield from _networks(handle, definition)
+        yield from _secrets_and_filters(handle, definition)
         for pool in pools(definition):
             if pool not in handle.listStoragePools():
                 yield f"the storage pool {pool} is missing or not started"
@@ -149,6 +150,21 @@ def _networks(handle: Any, definition: Definition) -> Iterator[str]:
             name = attribute(nic, "source", "bridge" if kind == "bridge" else "dev")
             if name not in kernel_files.entries("/sys/class/net"):
                 yield f"the {'bridge' if kind == 'bridge' else 'interface'} {name} is missing"
+
+
+def _secrets_and_filters(handle: Any, definition: Definition) -> Iterator[str]:
+    secrets = [*definition.root.iter("secret")]
+    wanted = {each.get("uuid") or each.get("usage") for each in secrets}
+    wanted |= {each.get("secret") for each in definition.root.iter("encryption")}
+    if wanted := wanted - {None}:
+        known = handle.listAllSecrets()
+        for name in wanted - {
+            name for each in known for name in (each.UUIDString(), each.usageID())
+        }:
+            yield f"libvirt's secret {name} is missing"
+    if filters := {each.get("filter") for each in definition.root.iter("filterref")}:
+        for name in filters - set(handle.listNWFilters()):
+            yield f"the network filter {name} is missing"
 
 
 def _pins(definition: Definition) -> Iterator[str]:

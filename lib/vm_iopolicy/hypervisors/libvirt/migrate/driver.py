@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -23,9 +23,10 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
     translated,
 )
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
-from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest
+from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest, sockets
+from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
-from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children
+from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
     OFF,
@@ -33,6 +34,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
     RUNNING,
     SSH,
     Manifest,
+    Renames,
     SendOptions,
     SendResult,
     Traffic,
@@ -82,9 +84,9 @@ class QemuMigrationDriver:
         found = []
         for domain in self._local().domains():
             with suppress(Gone), translated():
-                if xml := domain.stored_xml() or domain.live_xml():
+                for xml in filter(None, [domain.stored_xml(), domain.live_xml()]):
                     found += [(domain.name, p) for p in disk_paths.paths_in(Definition(xml))]
-        return found
+        return list(dict.fromkeys(found))
 
     def set_disk_device(self, name: str, disk: str, device: str) -> None:
         with self._domain(name) as domain, domain_files.lock(self._paths, domain.uuid):
@@ -114,14 +116,34 @@ class QemuMigrationDriver:
         if suspend:
             found.append("can move live; --suspend is for Xen")
         with self._domain(guest.name) as domain:
+            if guest.state != OFF:
+                disks = (drive.name for drive in guest.drives if drive.is_live)
+                busy = filter(domain.handle.blockJobInfo, disks)
+                found += [f"has a block job on {disk}; virsh blockjob shows it" for disk in busy]
+                found += sockets.obstacles(guest)
             return found + list(filter(None, [domain.why_busy()]))
+
+    def names_on_host(self, guest: Manifest) -> set[str]:
+        return manifest.names_on_host(guest)
+
+    def renamed(self, guest: Manifest, renames: Renames) -> Manifest:
+        return manifest.renamed(guest, renames)
+
+    def trim(self, name: str) -> None:
+        with self._domain(name) as domain:
+            domain.handle.fSTrim(None, 0)
 
     def send(
         self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
         self._stopped_at.pop(guest.name, None)
-        with self._domain(guest.name) as domain, self._connect_to(options.host) as remote:
-            parameters, flags = _parameters(options)
+        relay = sockets.Relay(guest, options.handover) if options.handover else None
+        relaying: AbstractContextManager[object] = relay or nullcontext()
+        uri = relay.uri if relay else _ssh_uri(options.host)
+        with relaying, self._domain(guest.name) as domain, self._connect_to(uri) as remote:
+            parameters, flags = _parameters(guest, options)
+            if options.max_downtime:
+                domain.handle.migrateSetMaxDowntime(round(1000 * options.max_downtime))
             start = partial(in_background, domain.handle.migrate3, remote, parameters, flags)
             job: Future[Any] = throttle_caps.start_without_caps(domain, self._paths, start)
             while not job.done():
@@ -192,11 +214,20 @@ class QemuMigrationDriver:
         found = guest_description.disks_of(manifest.definitions(guest)[0])
         return [disk for disk in found if disk.uri]
 
-    def prepare_to_receive(self, guest: Manifest) -> None:
-        """Refresh the storage pools, which do not notice an LV that was created outside libvirt."""
+    def pool_folder(self, pool: str) -> str | None:
         with translated():
-            for pool in compatibility.pools(manifest.definitions(guest)[0]):
-                self._local().handle.storagePoolLookupByName(pool).refresh()
+            if pool not in (handle := self._local().handle).listStoragePools():
+                return None
+            xml = handle.storagePoolLookupByName(pool).XMLDesc()
+        return text(child(tree.parse(xml, f"the pool {pool}"), "pool", "target", "path"))
+
+    def prepare_to_receive(self, guest: Manifest) -> None:
+        self._refresh_pools(guest)
+        with translated():
+            sockets.create_folder_for_qemu(guest, self._local().handle.getCapabilities())
+
+    def stop_receiving(self, guest: Manifest) -> None:
+        sockets.remove_folder(guest)
 
     def await_change(self, name: str, seconds: float) -> None:
         self._changed.wait(seconds)
@@ -222,6 +253,8 @@ class QemuMigrationDriver:
 
     def install(self, guest: Manifest) -> None:
         if stored := guest.details["stored"]:
+            if self.state(guest.name) == OFF:
+                self._refresh_pools(guest)
             with translated(), domain_files.lock(self._paths, guest.uuid or ""):
                 self._local().handle.defineXML(stored).setAutostart(guest.details["autostart"])
             # libvirt does not flush the folder, and the source is about to delete its definition.
@@ -235,6 +268,13 @@ class QemuMigrationDriver:
         except Error:
             if self.state(name) != OFF:
                 raise
+
+    def _refresh_pools(self, guest: Manifest) -> None:
+        """A storage pool does not notice a volume that was created outside libvirt."""
+        pools = {p for each in manifest.definitions(guest) for p in compatibility.pools(each)}
+        with translated():
+            for pool in pools:
+                self._local().handle.storagePoolLookupByName(pool).refresh()
 
     def _connect(self) -> Connection:
         connection = Connection()
@@ -253,8 +293,8 @@ class QemuMigrationDriver:
         self._changed.set()
 
     @contextmanager
-    def _connect_to(self, host: str) -> Iterator[Any]:
-        remote = api.open(f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}")
+    def _connect_to(self, uri: str) -> Iterator[Any]:
+        remote = api.open(uri)
         self._remote_handle, self._has_sent = remote, False
         try:
             remote.setKeepAlive(5, 5)
@@ -284,19 +324,32 @@ def _bracketed(host: str) -> str:
     return f"{user}{at}[{name}]" if ":" in name else host
 
 
-def _parameters(options: SendOptions) -> tuple[dict[str, Any], int]:
-    parameters: dict[str, Any] = {
-        "migrate_uri": f"tcp://{_bracketed(options.address)}",
+def _ssh_uri(host: str) -> str:
+    return f"qemu+ssh://{_bracketed(host)}/system?no_tty=1&command={quote(SSH)}"
+
+
+def _parameters(guest: Manifest, options: SendOptions) -> tuple[dict[str, Any], int]:
+    parameters: dict[str, Any] = {}
+    if options.handover:
+        parameters["migrate_uri"] = sockets.uri(guest, sockets.MEMORY)
+        if options.copied:
+            parameters["disks_uri"] = sockets.uri(guest, sockets.DISKS)
+    else:
+        parameters["migrate_uri"] = f"tcp://{_bracketed(options.address)}"
         # QEMU would otherwise accept the memory and the disks from anybody, on every address.
-        "listen_address": options.address,
-    }
+        parameters["listen_address"] = options.address
+    if any(options.renames):
+        parameters["destination_xml"] = manifest.renamed(guest, options.renames).details["live"]
     if options.bandwidth:
         parameters["bandwidth"] = max(1, options.bandwidth >> 20)
     flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
     flags |= api.VIR_MIGRATE_PAUSED
     if options.copied:
         parameters["migrate_disks"] = options.copied
-        flags |= api.VIR_MIGRATE_NON_SHARED_DISK | api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
+        # Only the top image of a disk is copied. The destination already has those beneath it.
+        has_backing = any(drive.backing for drive in guest.drives if drive.name in options.copied)
+        flags |= api.VIR_MIGRATE_NON_SHARED_INC if has_backing else api.VIR_MIGRATE_NON_SHARED_DISK
+        flags |= api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
     return parameters, flags
 
 

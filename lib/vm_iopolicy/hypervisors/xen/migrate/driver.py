@@ -8,9 +8,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO, TYPE_CHECKING
 
+from vm_iopolicy.host.block import images
 from vm_iopolicy.hypervisors.libvirt import disk_paths
 from vm_iopolicy.hypervisors.migration_driver import (
     IN_TRANSIT,
@@ -19,6 +20,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
     RUNNING,
     SSH,
     Manifest,
+    Renames,
     SendOptions,
     SendResult,
     Traffic,
@@ -26,7 +28,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
 from vm_iopolicy.hypervisors.xen import enforce, guest_devices
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
-from vm_iopolicy.hypervisors.xen.migrate import compatibility, manifest
+from vm_iopolicy.hypervisors.xen.migrate import compatibility, handshake, manifest
 from vm_iopolicy.hypervisors.xen.requirements import Requirements
 from vm_iopolicy.hypervisors.xen.xl import config_files, editing, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config, encode
@@ -80,7 +82,12 @@ class XenMigrationDriver:
 
     def named_disks(self) -> list[tuple[str, str]]:
         configs, broken = config_files.scan(self._folders())
-        found = [(c.name or "", d.target) for c in configs for d in c.disks if d.target]
+        disks = [(c.name or "", d) for c in configs for d in guest_devices.of_config(c).disks]
+        found = [
+            (name, path)
+            for name, disk in disks
+            for path in filter(None, [disk.target, *images.backing_files(disk.target, disk.format)])
+        ]
         # Any path in a config that cannot be parsed may be a disk.
         for origin, _ in broken:
             with suppress(OSError), open(origin, errors="replace", encoding="utf-8") as file:
@@ -105,19 +112,39 @@ class XenMigrationDriver:
         found = list(compatibility.obstacles(guest, suspend))
         if copying:
             found.append(
-                "has no two-tier volume, and xl cannot copy disks; "
-                f"stop it, and run: vm-iopolicy volume adopt {guest.name} --vg VG"
+                "has local disks outside a two-tier volume, which xl cannot copy; stop it, "
+                f"and then migrate it or run: vm-iopolicy volume adopt {guest.name} --vg VG"
             )
         return found + (["is being migrated or saved"] if guest.state == IN_TRANSIT else [])
+
+    def names_on_host(self, guest: Manifest) -> set[str]:
+        """Return none, because xl sends the config of the running guest as it is."""
+        return set()
+
+    def renamed(self, guest: Manifest, renames: Renames) -> Manifest:
+        if any(renames):
+            raise Refused(
+                "under Xen, --map can only choose where a two-tier volume goes",
+                "give the destination the same names for everything else",
+            )
+        return guest
+
+    def trim(self, name: str) -> None:
+        raise Refused("Xen has no guest agent", "run fstrim -a in the guest")
 
     def send(
         self, guest: Manifest, options: SendOptions, watch: Callable[[Traffic | None], bool]
     ) -> SendResult:
         domid, stopped_at = _domains_named(guest.name)[0].domid, None
-        with tempfile.TemporaryFile() as output, xenstore.connect() as store:
+        with tempfile.TemporaryFile() as output, xenstore.connect() as store, ExitStack() as stack:
+            ssh = SSH
+            if options.handover:
+                options.handover.before_memory()
+                if not options.suspend:
+                    ssh = stack.enter_context(handshake.relayed(options.handover))
             store.watch(f"/local/domain/{domid}/control/shutdown")
             store.changes(wait=True)  # A new watch always fires once.
-            children = _launch(domid, options, output)
+            children = _launch(domid, options, ssh, output)
             while None in [child.poll() for child in children]:
                 time.sleep(POLL if stopped_at is None else 0.1)
                 if stopped_at is None and store.changes(wait=False):
@@ -180,8 +207,14 @@ class XenMigrationDriver:
         """Return none, because Xen can cap only a disk that a device of dom0 serves."""
         return []
 
+    def pool_folder(self, pool: str) -> str | None:
+        return None
+
     def prepare_to_receive(self, guest: Manifest) -> None:
         """Do nothing, because xl needs no preparation."""
+
+    def stop_receiving(self, guest: Manifest) -> None:
+        """Do nothing, because nothing was prepared."""
 
     def await_change(self, name: str, seconds: float) -> None:
         give_up, before = time.monotonic() + seconds, _domids_and_transit(name)
@@ -244,11 +277,13 @@ class XenMigrationDriver:
         ]
 
 
-def _launch(domid: int, options: SendOptions, output: IO[bytes]) -> list[subprocess.Popen[bytes]]:
+def _launch(
+    domid: int, options: SendOptions, ssh: str, output: IO[bytes]
+) -> list[subprocess.Popen[bytes]]:
     """Start the processes that send the guest. They leave it paused on the destination."""
     quiet = subprocess.DEVNULL
     if not options.suspend:
-        argv = ["xl", "migrate", "-p", "-s", SSH, str(domid), options.host]
+        argv = ["xl", "migrate", "-p", "-s", ssh, str(domid), options.host]
         return [subprocess.Popen(argv, stdin=quiet, stdout=output, stderr=output)]
     # With -p the guest stays here too, until it is known to have arrived.
     save = ["xl", "save", "-p", str(domid), "/dev/stdout"]

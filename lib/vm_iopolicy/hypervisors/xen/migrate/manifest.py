@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from vm_iopolicy.host import kernel_files
+from vm_iopolicy.host.block import images
 from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
 from vm_iopolicy.hypervisors.xen import guest_devices
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, GuestDevices, XenDisk
@@ -84,4 +85,6 @@ def _drive(disk: XenDisk, machine: GuestDevices) -> Drive:
         disk.removable,
         disk.writable,
         unsafe=unsafe,
+        is_live=bool(machine.domid),
+        backing=[] if is_foreign else images.beneath(disk.target, disk.format),
     )

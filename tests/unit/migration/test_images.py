@@ -1,0 +1,200 @@
+"""The preflight and the life of a guest's files, with real images in two folders."""
+
+import os
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from vm_iopolicy.host import commands, kernel_files
+from vm_iopolicy.host.block import images as headers
+from vm_iopolicy.hypervisors.libvirt import disk_paths
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Drive, Manifest
+from vm_iopolicy.migration import PLAIN, preflight_disks
+from vm_iopolicy.migration.image import Image
+from vm_iopolicy.migration.images import incoming, old_copies, sameness
+from vm_iopolicy.migration.journal import Journal
+from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.proposal import Proposal
+from vm_iopolicy.util.errors import Refused
+
+ID = "0123456789"
+RUN = commands.run
+
+
+@pytest.fixture(autouse=True)
+def real_files(root, monkeypatch):
+    monkeypatch.setattr(kernel_files, "ROOT", "")
+    monkeypatch.setattr(
+        commands, "run", lambda name, *rest, **more: RUN({"qemu-img": name}[name], *rest, **more)
+    )
+
+
+@pytest.fixture
+def here(tmp_path):
+    folder = tmp_path / "here"
+    folder.mkdir()
+    qemu_img("create", "-q", "-f", "qcow2", folder / "base", "8M")
+    options = ("-o", "cluster_size=128k,lazy_refcounts=on", "-b", folder / "base", "-F", "qcow2")
+    qemu_img("create", "-q", "-f", "qcow2", *options, folder / "top")
+    (folder / "seed.iso").write_bytes(b"cloud-init")
+    (folder / "vars").write_bytes(b"UEFI")
+    return folder
+
+
+@pytest.fixture
+def there(tmp_path):
+    (tmp_path / "there").mkdir()
+    return tmp_path / "there"
+
+
+def qemu_img(*arguments):
+    return subprocess.run(["qemu-img", *arguments], check=True, capture_output=True).stdout.decode()
+
+
+def ask(operation, **arguments):
+    if operation == "locate":
+        return incoming.locate(arguments["images"], lambda pool: None)
+    if operation == "sees_mark":
+        return sameness.sees_mark(Image.of(arguments["image"]), arguments["mark"])
+    return sameness.fingerprint(arguments["path"])
+
+
+def propose(here, there, state=RUNNING):
+    is_live, chain = state != OFF, [[f"{here}/base", "qcow2"]]
+    drives = [
+        Drive("vda", f"{here}/top", "qcow2", is_live=is_live, backing=chain),
+        Drive("sda", f"{here}/seed.iso", removable=True, writable=False, is_live=is_live),
+    ]
+    guest = Manifest("qemu", "db", None, state, 1, drives, [], {"state_files": [f"{here}/vars"]})
+    proposal = Proposal(guest, Options("host2", mappings={str(here): str(there)}))
+    preflight_disks.inspect(proposal, SimpleNamespace(names_on_host=lambda guest: set()), ask)
+    return proposal
+
+
+def methods(proposal):
+    assert not proposal.reasons
+    return {os.path.basename(image.source): image.method for image in proposal.images}
+
+
+def copy(images):
+    incoming.create(images, ID)
+    for image in (each for each in images if each.method == "copied"):
+        shutil.copyfile(image.source, image.incoming_path(ID))
+    incoming.publish(images, ID)
+
+
+def journal_of(proposal):
+    return Journal(ID, "source", "host2", PLAIN, {}, {}, {}, images=proposal.image_records)
+
+
+def test_qemu_copies_only_what_a_running_guest_writes(here, there):
+    proposal = propose(here, there)
+    assert methods(proposal) == {
+        "top": "qemu",
+        "base": "copied",
+        "seed.iso": "copied",
+        "vars": "memory",
+    }
+    assert proposal.copied == ["vda"]
+    assert proposal.renames.paths[f"{here}/base"] == f"{there}/base"
+    copy(proposal.images)
+    info = qemu_img("info", there / "top")
+    for line in ("cluster_size: 131072", "lazy refcounts: true", f"backing file: {there}/base"):
+        assert line in info
+
+
+def test_a_copied_chain_uses_the_destinations_base(here, there):
+    proposal = propose(here, there, OFF)
+    assert set(methods(proposal).values()) == {"copied"}
+    copy(proposal.images)
+    assert headers.header(f"{there}/top", "qcow2").backing_file == f"{there}/base"
+    targets = [image.target for image in proposal.images]
+    assert not incoming.are_complete(targets)
+    incoming.keep(proposal.images, ID)
+    assert incoming.are_complete(targets)
+    assert sorted(os.listdir(there)) == sorted(os.listdir(here))
+
+
+def test_a_base_with_the_same_content_is_not_sent(here, there):
+    shutil.copy(here / "base", there)
+    assert methods(propose(here, there))["base"] == "present"
+
+
+def test_every_file_in_the_way_is_a_reason(here, there):
+    for name in ("top", "base", "seed.iso"):
+        (there / name).write_bytes(b"other")
+    top, base, seed = propose(here, there).reasons
+    assert "exists, and is not on storage that both hosts share" in top
+    assert "differs from the image" in base and "differs from the image" in seed
+
+
+def test_shared_files_are_neither_copied_nor_deleted(here, tmp_path):
+    before = sorted(os.listdir(here))
+    (tmp_path / "mount").symlink_to(here)
+    proposal = propose(here, tmp_path / "mount")
+    assert set(methods(proposal).values()) == {"shared"}
+    copy(proposal.images)
+    incoming.discard(proposal.images, ID)
+    old_copies.remove_files(journal_of(proposal), keep=False, wipe=True, has_run=True)
+    assert sorted(os.listdir(here)) == before
+
+
+def test_internal_snapshots_move_only_with_the_whole_file(here, there):
+    qemu_img("snapshot", "-c", "monday", here / "top")
+    (reason,) = propose(here, there).reasons
+    assert "internal snapshots" in reason
+    assert methods(propose(here, there, OFF))["top"] == "copied"
+
+
+def test_a_base_that_another_migration_is_copying_is_not_used(here, there):
+    copy(propose(here, there).images)
+    assert f"another migration is copying {there}/base" in "".join(propose(here, there).reasons)
+
+
+def test_a_rollback_deletes_only_our_files(here, there):
+    images = propose(here, there, OFF).images
+    incoming.create(images, ID)
+    (there / "seed.iso").write_bytes(b"somebody else's")
+    with pytest.raises(FileExistsError):
+        copy(images)
+    incoming.discard(images, ID)
+    assert os.listdir(there) == ["seed.iso"]
+
+
+def test_a_missing_folder_is_refused(here, there):
+    with pytest.raises(Refused, match="there is no folder"):
+        list(incoming.space_needed(propose(here, there / "unmounted").images))
+
+
+def test_the_source_keeps_what_other_guests_may_read(here, there):
+    journal = journal_of(propose(here, there))
+    with open(here / "top", "rb") as deleted:
+        assert old_copies.remove_files(journal, keep=False, wipe=True, has_run=True) == []
+        assert not any(deleted.read())
+    assert sorted(os.listdir(here)) == ["base", "seed.iso"]
+
+
+def test_uefi_variables_are_kept_until_the_guest_has_run_there(here, there):
+    journal = journal_of(propose(here, there))
+    for _ in range(2):
+        kept = old_copies.remove_files(journal, keep=False, wipe=False, has_run=False)
+        assert kept == [f"{here}/vars.old-01234567"]
+
+
+def test_a_disk_that_is_another_guests_base_is_left_in_place(here, there):
+    overlay = f"<disk><driver type='qcow2'/><source file='{here}/top'/><target dev='vda'/></disk>"
+    clone = Definition(f"<domain><name>clone</name><devices>{overlay}</devices></domain>")
+    assert list(disk_paths.paths_in(clone)) == [f"{here}/top", f"{here}/base"]
+    journal, in_use = journal_of(propose(here, there)), {f"{here}/top"}
+    assert old_copies.remove_files(journal, False, True, True, in_use) == [f"{here}/top"]
+    assert headers.header(f"{here}/top", "qcow2").backing_file
+
+
+def test_a_file_that_has_been_replaced_is_not_deleted(here, there):
+    journal = journal_of(propose(here, there))
+    (here / "base").rename(here / "top")
+    old_copies.remove_files(journal, keep=False, wipe=False, has_run=True)
+    assert (here / "top").exists()
