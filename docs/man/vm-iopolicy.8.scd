@@ -204,9 +204,9 @@ _/usr/share/doc/vm-iopolicy/volumes.md_.
 *volume release* _DOMAIN_ [_DISK_...] [*--vg* _VG_]
 	The reverse of *volume adopt*: copy two-tier disks into plain logical volumes.
 
-*migrate* [_OPTION_...] _DOMAIN_|*--all* _HOST_
+*migrate* [_OPTION_...] _DOMAIN_ _HOST_|*--all* _HOST_...
 	Move a guest to _HOST_, with its local disks, its definition and its policy.
-	*--all* moves every guest, one at a time, and can be run again to continue.
+	*--all* places every guest on one of the hosts, and can be run again to continue.
 	Root must be able to *ssh*(1) to _HOST_ without any prompt. Ctrl-C stops only
 	the display of progress. See _/usr/share/doc/vm-iopolicy/migration.md_.
 
@@ -221,6 +221,28 @@ _/usr/share/doc/vm-iopolicy/volumes.md_.
 	*--vg* _VG_
 		The destination's volume group. The default is the group with the same name
 		as on this host.
+
+	*--map* _FROM_*=*_TO_
+		A volume group, thin pool, folder, storage pool or bridge has another name on
+		the destination. The option can be repeated.
+
+	*--parallel* _N_
+		With *--all*, move up to _N_ guests at once.
+
+	*--max-downtime* _TIME_
+		How long QEMU may stop the guest, such as *500ms*.
+
+	*--timeout* _TIME_
+		Give up if the guest's memory takes longer than this. The default is *1h*.
+
+	*--trim*
+		First ask the guest agent to discard free space.
+
+	*--no-encryption*
+		Send the disks and QEMU's memory in the clear, on a private link.
+
+	*--wipe-source*
+		Zero this host's copy of the disks before deleting it.
 
 	*--bandwidth* _RATE_
 		Limit the copy to a rate such as *100MB/s* or *1Gbit/s*.
@@ -266,7 +288,7 @@ The package runs these commands itself.
 	Run by *migrate* in a transient systemd unit, so that the migration continues if
 	the command ends.
 
-*peer*
+*peer* [*--channel*]
 	Run by *migrate* on the other host, through *ssh*(1).
 
 # EXIT STATUS
