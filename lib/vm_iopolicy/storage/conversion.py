@@ -42,7 +42,7 @@ def adopt(
         room = sum(size + (where.extent or volumes.EXTENT) for size in sizes)
         volumes.check_pool(domain, where, room)
         for drive, size in zip(drives, sizes, strict=True):
-            made = volumes.create(domain, drive.name, size, where, read_ahead, room)
+            made = volumes.create(domain, drive.name, size, where, read_ahead, room, zeroed=False)
             try:
                 _transfer(driver, domain, drive, made.path, report)
             except BaseException:

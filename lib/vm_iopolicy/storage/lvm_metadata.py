@@ -98,6 +98,17 @@ class Layout:
             for segment in _segments(self._logical[name])
         ]
 
+    def unused(self) -> Iterator[tuple[int, int]]:
+        """Yield the offset and length of each range of the PV that no volume has, in bytes."""
+        (physical,) = self._physical.values()
+        at = physical["pe_start"] * SECTOR
+        end = at + physical["pe_count"] * self.extent
+        used = sorted((s.offset, s.length) for name in self.names for s in self.spans(name))
+        for offset, length in [*used, (end, 0)]:
+            if offset > at:
+                yield at, offset - at
+            at = offset + length
+
     def table(self, name: str, device: str, at: int = 0) -> str:
         """Return a device-mapper table from byte `at`. `device` is the PV's major:minor."""
         return "".join(

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vm_iopolicy.host import kernel_files
-from vm_iopolicy.storage import device_mapper, lvm
+from vm_iopolicy.storage import block_io, device_mapper, lvm
 from vm_iopolicy.storage.lvm import HOST, Volume
 from vm_iopolicy.util.errors import Error, Refused, RolledBack
 from vm_iopolicy.util.units import MIB, round_size, round_up
@@ -30,6 +30,8 @@ INCOMING = f"{TAG}incoming."
 TAIL = 4 * MIB
 EXTENT = 4 * MIB
 THIN_CHUNK = 4 * MIB
+# A request to zero cannot be interrupted, and other guests wait behind it.
+ZEROED_AT_ONCE = 16 * MIB
 # What LVM refuses after an underscore in a volume's name.
 RESERVED = "[ctv]data|[cirt]meta|w?corig|cpool|cvol|iorig|[mr]image|mlog|pmspare|vorigin"
 SCANNING = (
@@ -196,9 +198,18 @@ def _thin_usage(full_name: str) -> tuple[int, int]:
 
 
 def create(
-    domain: str, name: str, size: int, where: VolumePlacement, read_ahead: int | None, room: int = 0
+    domain: str,
+    name: str,
+    size: int,
+    where: VolumePlacement,
+    read_ahead: int | None,
+    room: int = 0,
+    zeroed: bool = True,
 ) -> Volume:
-    """Create a disk. A new thin pool holds `room` bytes, if that is more than the disk needs."""
+    """Create a disk. A new thin pool holds `room` bytes, if that is more than the disk needs.
+
+    Without `zeroed`, the caller must overwrite the whole disk before a guest gets it.
+    """
     _check_name(domain, name)
     if HOST.scans_volumes():
         raise Refused(SCANNING, STOP_SCANNING)
@@ -219,6 +230,8 @@ def create(
             extent = f"--physicalextentsize={where.extent or EXTENT}b"
             inner(outer).run("vgcreate", "--setautoactivation=n", extent, outer.name, outer.path)
         size = round_up(size, inner(outer).groups()[outer.name].extent)
+        if zeroed:
+            _zero_unused(outer)
         inner(outer).create(outer.name, name, "--type=linear", f"--size={size}b", *ahead)
         inner(outer).flush()
     except BaseException as error:
@@ -243,6 +256,7 @@ def grow(outer: Volume, volume: Volume, size: int) -> Volume:
     size = round_up(size, inner(outer).groups()[outer.name].extent)
     if size > volume.size:
         _make_room(outer, size - volume.size)
+        _zero_unused(outer)
         inner(outer).run("lvextend", f"--size={size}b", volume.full_name)
         inner(outer).flush()
     return volume._replace(size=size)
@@ -343,6 +357,23 @@ def _make_room(outer: Volume, more: int) -> None:
         HOST.run("lvextend", f"--size={size}b", outer.full_name)
     # Always resize the PV, because an earlier run may have been interrupted after lvextend.
     inner(outer).run("pvresize", outer.path)
+
+
+def _zero_unused(outer: Volume) -> None:
+    """Erase what deleted volumes have left in the extents that a disk is about to get.
+
+    A thin pool does that by itself, and writing zeros would fill it.
+    """
+    if outer.pool:
+        return
+    layout = inner(outer).layout(outer.name)
+    if obstacles := layout.obstacles():
+        raise Refused(obstacles[0], "vm-iopolicy cannot tell which of its extents to zero")
+    with block_io.opened(outer.path, writable=True) as device:
+        for unused in layout.unused():
+            for chunk in block_io.chunks(*unused, ZEROED_AT_ONCE):
+                device.zero(*chunk)
+        device.flush()
 
 
 def _check_space(name: str, free: float, size: int) -> None:

@@ -134,3 +134,14 @@ def test_the_pairs_cover_every_byte_once():
             for name in truth[OLD]
             for old, new in zip(truth[OLD][name], truth[NEW][name], strict=True)
         ), seed
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_unused_ranges_are_exactly_the_extents_that_no_disk_has(seed):
+    rng = random.Random(seed)
+    used = scatter(rng, rng.randint(0, 60))
+    parts = [part for part in (used[:20], used[20:]) if part]
+    disks = [linear(f"disk{n}", runs(rng, "pv0", part)) for n, part in enumerate(parts)]
+    unused = Layout.parse(group({"pv0": OLD}, disks)).unused()
+    found = [at for offset, length in unused for at in range(offset, offset + length, EXTENT)]
+    assert found == [HEADS[OLD] + n * EXTENT for n in range(500) if n not in used]
