@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := debhelper dh-python pybuild-plugin-pyproject python3-setuptools scdoc
 RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client python3-pydantic \
-	python3-rich python3-yaml
+	python3-pyroute2 python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
 UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-libnbd python3-lxml \
 	python3-markdown-it python3-pyte python3-pytest python3-pytest-xdist qemu-utils

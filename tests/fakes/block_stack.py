@@ -505,7 +505,7 @@ def replacements(stack):
             "create": method("create_tunnel"),
             "remove": method("remove_tunnel"),
             "addresses_in_use": list,
-            **dict.fromkeys(("connect", "check_installed"), lambda *_: None),
+            **dict.fromkeys(("connect", "check_available"), lambda *_: None),
         },
         iscsi_target: {
             **{name: method(name) for name in ("export", "fence", "withdraw")},

@@ -68,7 +68,7 @@ def propose(
     sector = next((volume["sector"] for volume in proposal.destination_volumes.values()), 0)
     if proposal.is_mirrored and options.encrypt:
         with reasons.collecting_errors():
-            wireguard.check_installed()
+            wireguard.check_available()
     if proposal.is_mirrored or (proposal.mode != PLAIN and not proposal.uses_copier):
         with reasons.collecting_errors():
             proposal.initiator = iscsi_initiator.own_name()

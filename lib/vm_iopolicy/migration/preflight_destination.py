@@ -60,7 +60,7 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
             iscsi_target.check_installed()
     if is_mirrored and request["encrypt"]:
         with reasons.collecting_errors():
-            wireguard.check_installed()
+            wireguard.check_available()
     if mode == VIA:
         with reasons.collecting_errors():
             found["initiator"] = iscsi_initiator.own_name()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import base64
+import importlib
 import ipaddress
-import json
 import os
 import secrets
-import shutil
-from typing import NamedTuple
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
-from vm_iopolicy.host import commands, kernel_files
+from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util.errors import Error, Refused
 
 PORTS = range(49215, 49151, -1)
@@ -18,6 +20,7 @@ PORTS = range(49215, 49151, -1)
 ADDRESSES = ipaddress.IPv4Network("169.254.192.0/19")
 # A packet with WireGuard's header then fits a network that is itself inside a VXLAN.
 MTU = 1360
+SCOPE_LINK = 253
 
 
 class End(NamedTuple):
@@ -27,12 +30,16 @@ class End(NamedTuple):
     port: int
 
 
-def check_installed() -> None:
-    if not shutil.which("wg"):
+def check_available() -> None:
+    """Opening the socket makes the kernel load its module."""
+    try:
+        with _netlink("WireGuard"):
+            pass
+    except Error:
         raise Refused(
-            "wireguard-tools is not installed, and the guest's writes need it to be encrypted",
-            "apt install wireguard-tools; on a private link, you can use --no-encryption",
-        )
+            "the kernel has no WireGuard, which encrypts the guest's writes",
+            "on a private link, you can use --no-encryption",
+        ) from None
 
 
 def name_of(migration_id: str) -> str:
@@ -44,9 +51,9 @@ def exists(name: str) -> bool:
 
 
 def addresses_in_use() -> list[str]:
-    devices = json.loads(_ip("-json", "-4", "address"))
-    entries = (entry for device in devices for entry in device["addr_info"])
-    return [entry[key] for entry in entries for key in ("local", "address") if key in entry]
+    with _netlink("IPRoute") as links:
+        entries = links.get_addr(family=socket.AF_INET)
+        return [entry.get_attr(key) for entry in entries for key in ("IFA_LOCAL", "IFA_ADDRESS")]
 
 
 def choose_addresses(taken: list[str]) -> tuple[str, str]:
@@ -59,41 +66,46 @@ def choose_addresses(taken: list[str]) -> tuple[str, str]:
 def create(name: str, listens: bool) -> End:
     """Create the device with a new key, which never leaves the kernel again."""
     remove(name)
-    _ip("link", "add", name, "mtu", str(MTU), "type", "wireguard")
-    _wg("set", name, "private-key", "/dev/stdin", feed=base64.b64encode(os.urandom(32)).decode())
-    _ip("link", "set", name, "up")
-    port = _listen(name) if listens else 0
-    return End(_wg("show", name, "public-key").strip(), port)
+    with _netlink("IPRoute") as links:
+        links.link("add", ifname=name, kind="wireguard", mtu=MTU, state="up")
+    with _netlink("WireGuard") as wireguard:
+        wireguard.set(name, private_key=base64.b64encode(os.urandom(32)).decode())
+        key = wireguard.info(name)[0].get_attr("WGDEVICE_A_PUBLIC_KEY").decode()
+    return End(key, _listen(name) if listens else 0)
 
 
 def connect(name: str, own: str, other: str, key: str, endpoint: tuple[str, int] | None) -> None:
     """Give the device its address, and admit the other host, which has this public key."""
-    options = []
+    peer: dict[str, Any] = {"public_key": key, "allowed_ips": [f"{other}/32"]}
     if endpoint:
-        address, port = endpoint
-        options = ["endpoint", f"[{address}]:{port}" if ":" in address else f"{address}:{port}"]
-    _wg("set", name, "peer", key, "allowed-ips", f"{other}/32", *options)
-    _ip("address", "add", own, "peer", other, "scope", "link", "dev", name)
+        peer["endpoint_addr"], peer["endpoint_port"] = endpoint
+    with _netlink("WireGuard") as wireguard:
+        wireguard.set(name, peer=peer)
+    with _netlink("IPRoute") as links:
+        index = socket.if_nametoindex(name)
+        links.addr("add", index=index, local=own, address=other, prefixlen=32, scope=SCOPE_LINK)
 
 
 def remove(name: str) -> None:
     if exists(name):
-        _ip("link", "delete", name)
+        with _netlink("IPRoute") as links:
+            links.link("del", index=socket.if_nametoindex(name))
 
 
 def _listen(name: str) -> int:
     for port in PORTS:
-        try:
-            _wg("set", name, "listen-port", str(port))
-        except commands.CommandFailed:
-            continue
-        return port
+        with suppress(Error), _netlink("WireGuard") as wireguard:
+            wireguard.set(name, listen_port=port)
+            return port
     raise Error(f"the UDP ports {PORTS[-1]} to {PORTS[0]} are all in use")
 
 
-def _ip(*arguments: str) -> str:
-    return commands.run("ip", *arguments, package="iproute2")
-
-
-def _wg(*arguments: str, feed: str = "") -> str:
-    return commands.run("wg", *arguments, package="wireguard-tools", feed=feed)
+@contextmanager
+def _netlink(kind: str) -> Iterator[Any]:
+    """Open one of pyroute2's sockets. The import is slow, and most migrations do not need it."""
+    pyroute2 = importlib.import_module("pyroute2")
+    try:
+        with getattr(pyroute2, kind)() as opened:
+            yield opened
+    except pyroute2.NetlinkError as error:
+        raise Error(f"cannot configure WireGuard: {os.strerror(error.code)}") from None
