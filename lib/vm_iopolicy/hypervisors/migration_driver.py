@@ -100,6 +100,7 @@ class SendOptions(NamedTuple):
     handover: Handover | None = None  # None for a destination with release 0.4.0.
     renames: Renames = Renames({}, {})
     max_downtime: float | None = None  # Seconds.
+    link_timeout: int = 0  # The destination may be silent for at least this many seconds.
 
 
 class Traffic(NamedTuple):

@@ -129,6 +129,7 @@ class GuestTransfer:
             handover,
             journal.renames,
             options.max_downtime,
+            options.link_timeout,
         )
         return self._source.driver.send(journal.manifest, send_options, watch)
 

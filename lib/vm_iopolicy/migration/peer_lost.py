@@ -123,7 +123,10 @@ def _keep_on_destination(destination: Destination) -> str:
         if (by_qemu or journal.mode == PLAIN) and state != migration_driver.PAUSED:
             lines.append("QEMU may not have finished copying its disks: check them")
         if journal.uses_copier:
-            lines.append("the guest may have run on the source since its disks were compared")
+            lines.append(
+                "the guest may have run on the source since its disks were compared, and blocks "
+                "that it was rewriting may be older than the rest: check its data"
+            )
             # A recall would erase the record that the copy is complete.
             destination.driver.destroy(destination.name)
         else:

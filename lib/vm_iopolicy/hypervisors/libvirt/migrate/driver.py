@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 MIGRATING = (api.VIR_DOMAIN_PAUSED_MIGRATION, api.VIR_DOMAIN_PAUSED_STARTING_UP)
 MIGRATED = api.VIR_DOMAIN_SHUTOFF, api.VIR_DOMAIN_SHUTOFF_MIGRATED
 JOB_TIMEOUT = 60.0
+KEEPALIVE_INTERVAL, FEWEST_KEEPALIVES = 5, 5
 
 
 class QemuMigrationDriver:
@@ -140,15 +142,19 @@ class QemuMigrationDriver:
         relay = sockets.Relay(guest, options.handover) if options.handover else None
         relaying: AbstractContextManager[object] = relay or nullcontext()
         uri = relay.uri if relay else _ssh_uri(options.host)
-        with relaying, self._domain(guest.name) as domain, self._connect_to(uri) as remote:
+        connecting = self._connect_to(uri, options.link_timeout)
+        with relaying, self._domain(guest.name) as domain, connecting as remote:
             parameters, flags = _parameters(guest, options)
             if options.max_downtime:
                 domain.handle.migrateSetMaxDowntime(round(1000 * options.max_downtime))
             start = partial(in_background, domain.handle.migrate3, remote, parameters, flags)
             job: Future[Any] = throttle_caps.start_without_caps(domain, self._paths, start)
+            is_divided = len(options.copied) > 1
             while not job.done():
                 with suppress(api.libvirtError, TimeoutError):
                     job.exception(0.5)
+                if options.bandwidth and is_divided:
+                    is_divided = not _give_memory_all_of(options.bandwidth, domain)
                 if not job.done() and not watch(_traffic(domain)):
                     with suppress(api.libvirtError):
                         domain.handle.abortJob()
@@ -293,11 +299,12 @@ class QemuMigrationDriver:
         self._changed.set()
 
     @contextmanager
-    def _connect_to(self, uri: str) -> Iterator[Any]:
+    def _connect_to(self, uri: str, timeout: int) -> Iterator[Any]:
         remote = api.open(uri)
         self._remote_handle, self._has_sent = remote, False
         try:
-            remote.setKeepAlive(5, 5)
+            count = max(FEWEST_KEEPALIVES, math.ceil(timeout / KEEPALIVE_INTERVAL))
+            remote.setKeepAlive(KEEPALIVE_INTERVAL, count)
             yield remote
         finally:
             with self._sending:
@@ -341,7 +348,8 @@ def _parameters(guest: Manifest, options: SendOptions) -> tuple[dict[str, Any], 
     if any(options.renames):
         parameters["destination_xml"] = manifest.renamed(guest, options.renames).details["live"]
     if options.bandwidth:
-        parameters["bandwidth"] = max(1, options.bandwidth >> 20)
+        # libvirt allows this many MiB a second to each disk, and then to the memory.
+        parameters["bandwidth"] = max(1, options.bandwidth // max(1, len(options.copied)) >> 20)
     flags = api.VIR_MIGRATE_LIVE | api.VIR_MIGRATE_AUTO_CONVERGE | api.VIR_MIGRATE_ABORT_ON_ERROR
     flags |= api.VIR_MIGRATE_PAUSED
     if options.copied:
@@ -351,6 +359,15 @@ def _parameters(guest: Manifest, options: SendOptions) -> tuple[dict[str, Any], 
         flags |= api.VIR_MIGRATE_NON_SHARED_INC if has_backing else api.VIR_MIGRATE_NON_SHARED_DISK
         flags |= api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
     return parameters, flags
+
+
+def _give_memory_all_of(bandwidth: int, domain: DomainHandle) -> bool:
+    """Return whether that was done. It must wait until the disks are copied."""
+    with suppress(api.libvirtError):
+        if domain.handle.jobStats().get("memory_total"):
+            domain.handle.migrateSetMaxSpeed(max(1, bandwidth >> 20))
+            return True
+    return False
 
 
 def _traffic(domain: DomainHandle) -> Traffic | None:
