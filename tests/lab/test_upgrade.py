@@ -91,7 +91,7 @@ def migrate_and_check(writer):
 @pytest.mark.release
 def test_a_guest_survives_the_upgrade_and_migrates_between_the_releases(old_cluster, figures):
     upgraded, old = old_cluster
-    writer = WritingGuest(old_cluster, disks=2, size=16)
+    writer = WritingGuest(old_cluster, kinds=["two-tier"] * 2, size=16)
     guest = writer.guest
     definition, untouched = guest.dumpxml(inactive=True), observe.host_state(upgraded)
     configure(upgraded, mover=POLICY)
@@ -141,7 +141,7 @@ def check_that_an_upgrade_is_refused(host):
 
 @pytest.mark.release
 def test_upgrades_of_the_source_and_the_destination_wait_for_a_running_migration(old_cluster):
-    writer = WritingGuest(old_cluster, disks=2, size=16)
+    writer = WritingGuest(old_cluster, kinds=["two-tier"] * 2, size=16)
     configure(writer.host, mover=POLICY)
     writer.start()
     # At an early step, the worker and its peer have not yet imported all that they need.

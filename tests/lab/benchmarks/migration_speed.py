@@ -6,10 +6,20 @@ import threading
 import time
 from contextlib import contextmanager
 
-from tests.lab.harness import migration
+from tests.lab.harness import guest_storage, migration
 from tests.lab.harness.migration import WritingGuest
 
-SIZE = 1280  # MiB.
+SIZE, JOURNAL = 1280, 16  # MiB.
+# Of every ten runs of 4 MiB, it leaves only so many with data.
+ZERO = """
+import os, sys
+path, size, tenths = sys.argv[1], *map(int, sys.argv[2:])
+with open(path, "r+b", buffering=0) as disk:
+    for run in range(size // 4):
+        if run % 10 >= tenths:
+            os.pwrite(disk.fileno(), bytes(4 << 20), run << 22)
+    os.fsync(disk.fileno())
+"""
 SLOW_LINK = "200mbit"
 # The peak of each of our processes that is alive, every two seconds.
 PEAKS = """
@@ -38,40 +48,53 @@ while True:
 
 
 def bench(lab, hosts):
-    server = lab.storage_server(hosts)
     # So that no run pays for loading modules, or for the emulator's first translation.
-    _run(hosts, "warming up", 32, _with_virsh, plain=True)
-    small = _run(hosts, "vm-iopolicy", SIZE // 10, _with_ours)
-    peer = _run(hosts, "virsh", SIZE, _with_virsh, plain=True)
-    ours = _run(hosts, "vm-iopolicy", SIZE, _with_ours)
-    migration.export_lun(server, hosts, SIZE + 64)
-    via = _run(hosts, "vm-iopolicy --via", SIZE, lambda each: _with_ours(each, *migration.VIA))
-    print(f"time beside virsh: {ours['seconds'] / peer['seconds']:.2f}")
-    print(f"downtime beside virsh: {ours['downtime'] / peer['downtime']:.2f}")
-    print(f"bytes beside virsh: {ours['bytes'] / peer['bytes']:.2f}")
-    print(f"bytes beside --via: {ours['bytes'] / via['bytes']:.2f}")
+    _run(hosts, "warming up virsh", 32, _with_virsh, "lv")
+    _run(hosts, "warming up vm-iopolicy", 32, _with_ours)
+    with _slow_link(hosts[0]):
+        for tenths in (3, 10):
+            _beside_virsh(hosts, f"at {SLOW_LINK}/s, {tenths}0% used", tenths, _with_ours)
+
+    def in_the_clear(writer):
+        return _with_ours(writer, "--no-encryption")
+
+    ours = _beside_virsh(hosts, "on the fast link, full, not encrypted", 10, in_the_clear)
+    small = _run(hosts, "vm-iopolicy, not encrypted", SIZE // 10, in_the_clear)
     print(f"memory at ten times the disk: {ours['peak'] / small['peak']:.2f}")
-    on_a_slow_link(hosts)
+    migration.export_lun(lab.storage_server(hosts), hosts, SIZE + 64)
+    via = _run(hosts, "vm-iopolicy --via", SIZE, lambda each: _with_ours(each, *migration.VIA))
+    print(f"bytes beside --via: {ours['bytes'] / via['bytes']:.2f}")
 
 
-def on_a_slow_link(hosts):
-    """Slow the link down, so that it is the bottleneck, as it is between real hosts."""
+def _beside_virsh(hosts, label, tenths, migrate):
+    peer = _run(hosts, f"virsh {label}", SIZE, _with_virsh, "lv", tenths)
+    ours = _run(hosts, f"vm-iopolicy {label}", SIZE, migrate, "two-tier", tenths)
+    for figure in ("seconds", "downtime", "bytes"):
+        print(f"{figure} beside virsh: {ours[figure] / peer[figure]:.2f}")
+    return ours
+
+
+@contextmanager
+def _slow_link(host):
+    """Make the link the bottleneck, as it is between real hosts."""
     shape = ["tc", "qdisc", "add", "dev", "eth1", "root", "tbf", "rate", SLOW_LINK]
-    hosts[0].run([*shape, "burst", "1m", "latency", "100ms"])
+    host.run([*shape, "burst", "1m", "latency", "100ms"])
     try:
-        peer = _run(hosts, f"virsh at {SLOW_LINK}/s", SIZE, _with_virsh, plain=True)
-        ours = _run(hosts, f"vm-iopolicy at {SLOW_LINK}/s", SIZE, _with_ours)
+        yield
     finally:
-        hosts[0].run(["tc", "qdisc", "del", "dev", "eth1", "root"])
-    print(f"time beside virsh: {ours['seconds'] / peer['seconds']:.2f}")
-    print(f"downtime beside virsh: {ours['downtime'] / peer['downtime']:.2f}")
+        host.run(["tc", "qdisc", "del", "dev", "eth1", "root"])
 
 
-def _run(hosts, label, size, migrate, plain=False):
+def _run(hosts, label, size, migrate, kind="two-tier", tenths=10):
+    """The guest writes to a small disk. It also has one of `size` MiB, with `tenths` of it used."""
     migration.on_each(hosts, lambda host: (migration.scrub(host), host.reset()))
-    writer = WritingGuest(hosts, size=size, plain=plain).start()
-    if plain:
-        hosts[1].disk(size=size, name="mover-vda")
+    data = guest_storage.create(kind, hosts, "mover", "vdz", size)
+    hosts[0].run(["python3", "-Ic", ZERO, data.source, size, tenths])
+    checksum = hosts[0].run(["cksum", data.source]).stdout
+    writer = WritingGuest(hosts, kinds=[kind], size=JOURNAL, others=[data]).start()
+    if kind == "lv":
+        hosts[1].disk(size=JOURNAL, name="mover-vda")
+        hosts[1].disk(size=size, name="mover-vdz")
     before, peaks = _bytes(hosts), []
     with _sampling(hosts, peaks), _events(hosts[0]) as here, _events(hosts[1]) as there:
         began = time.monotonic()
@@ -79,6 +102,7 @@ def _run(hosts, label, size, migrate, plain=False):
         found["seconds"] = time.monotonic() - began
     found["downtime"] = there["resumed"] - here["suspended"]
     found |= {"bytes": _bytes(hosts) - before, "peak": max(peaks, default=0)}
+    assert writer.host.run(["cksum", data.source]).stdout == checksum
     longest = writer.check().devices["vda"].longest_ms
     print(
         f"{label}, {size} MiB: {found['seconds']:.1f} s, {found['bytes'] >> 20} MiB on the wire, "

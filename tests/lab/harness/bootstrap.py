@@ -11,13 +11,13 @@ SUITES = {13: "trixie", 12: "bookworm"}
 
 MIGRATION_PACKAGES = [
     *("open-iscsi", "python3-rtslib-fb", "thin-provisioning-tools"),
-    *("openssh-client", "netcat-openbsd", "python3-libnbd", "wireguard-tools"),
+    *("openssh-client", "netcat-openbsd", "python3-libnbd"),
 ]
 STORAGE_PACKAGES = ["mdadm", "cryptsetup-bin", "nfs-common", "nfs-kernel-server"]
 # Lab hosts have no package archive, so they come with all that ours depends on.
 DEPENDENCIES = [
     *("python3-pydantic", "python3-yaml", "python3-jsonschema", "python3-libvirt"),
-    *("python3-rich", "python3-prometheus-client"),
+    *("python3-rich", "python3-prometheus-client", "python3-pyroute2"),
 ]
 
 PACKAGES = [
@@ -25,6 +25,7 @@ PACKAGES = [
     *("openssh-server", "iproute2", "procps", "lvm2", "e2fsprogs", "fio", "util-linux"),
     *("libvirt-daemon-system", "libvirt-clients", "systemd-container", "virtinst"),
     *("qemu-system-x86", "qemu-utils", "qemu-block-extra", "xfsprogs", "fdisk", "autopkgtest"),
+    *("ovmf", "swtpm-tools"),
     *DEPENDENCIES,
     *MIGRATION_PACKAGES,
     *STORAGE_PACKAGES,

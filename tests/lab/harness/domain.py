@@ -30,6 +30,7 @@ class Disk:
     driver: str = "cache='none'"
     extra: str = ""
     format: str = "raw"
+    pool: str = ""  # With a storage pool, the XML names the file as a volume of that pool.
 
     @property
     def xml(self) -> str:
@@ -39,6 +40,9 @@ class Disk:
             server = f"<host name='{address.hostname}' port='{address.port}'/>"
             name = f" name={quoteattr(address.path[1:])}" if address.path else ""
             kind, source = "network", f"<source protocol='{address.scheme}'{name}>{server}</source>"
+        if self.pool:
+            volume = quoteattr(self.source.rpartition("/")[2])
+            kind, source = "volume", f"<source pool='{self.pool}' volume={volume}/>"
         bus = "scsi" if self.target.startswith("sd") else "virtio"
         return f"""
             <disk type='{kind}' device='disk'>

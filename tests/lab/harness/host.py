@@ -12,7 +12,7 @@ FILES = "/var/lib/libvirt/images"
 
 REMOVE_GUESTS = f"""
 # Suspending all of them first frees the CPU for the rest.
-for step in suspend destroy 'undefine --managed-save --snapshots-metadata'; do
+for step in suspend destroy 'undefine --managed-save --snapshots-metadata --nvram'; do
     for domain in $(virsh list --all --uuid); do echo "$step $domain"; done | virsh || true
 done
 test -z "$(virsh list --all --uuid)"

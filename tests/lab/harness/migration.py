@@ -1,10 +1,10 @@
-"""A guest that writes numbered blocks to two-tier disks, and what its migrations leave behind."""
+"""A guest that writes numbered blocks to its disks, and what its migrations leave behind."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from string import ascii_lowercase
 
-from tests.lab.harness.domain import Disk
-from tests.lab.harness.observe import cli
+from tests.lab.harness import guest_storage
 from tests.lab.harness.storage import Audit
 from tests.lab.harness.xen_config import XenDisk
 from tests.lab.harness.xen_host import XenHost
@@ -22,6 +22,7 @@ ls -d /var/lib/vm-iopolicy/migrations/* /var/lib/vm-iopolicy/barred/* \
     /sys/class/iscsi_session/* /sys/kernel/config/target/iscsi/iqn* \
     /sys/kernel/config/target/core/*/vm* /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* \
     /sys/class/net/vmio* /run/libvirt/vm-iopolicy-* \
+    /srv/images/.[!.]* /srv/export/.[!.]* \
     /etc/xen/.*.migrating 2>/dev/null || true
 grep -h -e pvmove -e vmiopolicy /sys/block/dm-*/dm/name 2>/dev/null || true
 """
@@ -29,6 +30,7 @@ GUEST_DATA = """
 lvs --noheadings --options lv_name --select 'lv_name!~^files-' lab
 cat /sys/block/dm-*/dm/name 2>/dev/null | grep -v ^lab-files || true
 ls /etc/libvirt/qemu/*.xml /etc/xen/*.cfg /etc/xen/auto/* /var/lib/vm-iopolicy/travelled/* \
+    /srv/images/mover* /var/lib/libvirt/qemu/nvram/* /var/lib/libvirt/swtpm/*/*/* \
     2>/dev/null || true
 """
 
@@ -51,7 +53,8 @@ for round in 1 2 3; do
     done
 done
 for link in $(ls /sys/class/net | grep ^vmio); do ip link delete "$link"; done
-rm -rf /run/libvirt/vm-iopolicy-*
+rm -rf /run/libvirt/vm-iopolicy-* /var/lib/libvirt/qemu/nvram/* /var/lib/libvirt/swtpm/*
+find /srv/images -mindepth 1 -delete 2>/dev/null || true
 for folder in migrations barred travelled; do rm -rf /var/lib/vm-iopolicy/$folder; done
 rm -rf /run/vm-iopolicy /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* /etc/xen/.*.migrating
 lvremove --yes --force --autobackup=n --select 'lv_name!~^files-' lab
@@ -81,7 +84,7 @@ def leftovers(host):
 
 
 def guest_data(host):
-    """List the volumes, definitions and migrated policies of the host's guests."""
+    """List the volumes, images, definitions and migrated policies of the host's guests."""
     return host.run(GUEST_DATA).stdout.split()
 
 
@@ -103,27 +106,21 @@ def export_lun(server, hosts, size=512):
         host.write(SECRETS, f"{auth}username = lab\n{auth}password = {PASSWORD}\n", 0o600)
 
 
-def two_tier(host, domain, name, size, *options):
-    made = cli(host, "volume", "create", domain, name, f"{size}M", "--vg", "lab", *options)
-    return made.stdout.splitlines()[-1]
-
-
 class WritingGuest:
     """A guest that runs the `journal` workload. `host` is where it is now."""
 
-    def __init__(self, hosts, name="mover", disks=1, size=32, plain=False, **options):
+    def __init__(self, hosts, name="mover", kinds=("two-tier",), size=32, others=(), **options):
+        """It has a disk of each of the `kinds` in guest_storage.py. It leaves `others` alone."""
         self.hosts, self.name, host = hosts, name, hosts[0]
         is_xen = isinstance(host, XenHost)
-        self.paths = {
-            target: host.disk(target, size=size, name=f"{name}-{target}").source
-            if plain
-            else two_tier(host, name, target, size)
-            for target in (f"{'xvd' if is_xen else 'vd'}{letter}" for letter in "ab"[:disks])
+        targets = (f"{'xvd' if is_xen else 'vd'}{letter}" for letter in ascii_lowercase)
+        self.disks = {
+            target: guest_storage.create(kind, hosts, name, target, size)
+            for kind, target in zip(kinds, targets, strict=False)
         }
-        for path in self.paths.values():
-            host.stamp(path)
-        made = [(XenDisk if is_xen else Disk)(*pair) for pair in self.paths.items()]
-        self.guest = host.guest(name, disks=made, **options)
+        self.paths = {target: disk.source for target, disk in self.disks.items()}
+        made = [XenDisk(*pair) for pair in self.paths.items()] if is_xen else self.disks.values()
+        self.guest = host.guest(name, disks=[*made, *others], **options)
         self.boot = None
         self.errors = 0  # The failed requests that the guest is known to have seen.
 
@@ -155,14 +152,17 @@ class WritingGuest:
             self.guest.host = self.other
         return result
 
+    def audit(self, target):
+        return guest_storage.audit(self.guest, self.disks[target])
+
     def check(self):
         """Stop the writes. Check for a reboot, a new I/O error, and a lost or damaged write."""
         self.guest.wait_for_progress()
         for target in self.paths:
             self.guest.work("idle", target)
         now = self.guest.progress()
-        for target, path in self.paths.items():
-            assert self.host.audit(path) == Audit(now.devices[target].requests, [])
+        for target in self.paths:
+            assert self.audit(target) == Audit(now.devices[target].requests, [])
         assert (now.boot, now.errors) == (self.boot, self.errors)
         return now
 

@@ -176,8 +176,8 @@ def _check_data(writer, before):
     if survived:
         writer.check()
     else:
-        for target, path in writer.paths.items():
-            found = guest.host.audit(path)
+        for target in writer.paths:
+            found = writer.audit(target)
             assert found.bad == [] and found.highest >= before.devices[target].flushed
     writer.write()
     return survived

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 
 import pytest
 
@@ -46,45 +47,53 @@ def test_a_damaged_copy_is_refused_with_the_guest_whole(cluster, bad_group, figu
     writer = WritingGuest(cluster).start()
     result = writer.migrate("--vg", bad_group, expect=4)
     figures("said", result["message"])
-    assert "commit" not in result["steps"] and result["state"] == "running"
-    assert re.search("copy|cannot read", result["message"].splitlines()[0])
+    assert "own" not in result["steps"] and result["state"] == "running"
+    assert re.search("copy|cannot (read|write|flush)", result["message"].splitlines()[0])
     writer.check()
     assert migration.on_each(cluster, migration.leftovers) == [[], []]
     assert cluster[1].run(["lvs", "--noheadings", bad_group]).stdout == ""
 
 
-def test_a_guest_that_is_refused_after_the_commit_runs_on_and_can_come_back(cluster):
-    source, destination = cluster
-    writer = WritingGuest(cluster).start()
+@contextmanager
+def refusing(host):
     hook = "/etc/libvirt/hooks/qemu.d/refuse"
-    destination.write(hook, '#!/bin/sh\n[ "$2" != migrate ] || ! echo not today >&2\n', 0o755)
+    host.write(hook, '#!/bin/sh\n[ "$2" != migrate ] || ! echo not today >&2\n', 0o755)
     try:
-        result = writer.migrate(expect=5)
+        yield
     finally:
-        destination.run(["rm", hook])
-    assert "not today" in result["message"] and "migrate --resume mover" in result["message"]
-    writer.guest.wait_for_progress()
-    assert "unresolved" in cli(source, "volume", "grow", "mover", "vda", "+4M", expect=1).stderr
-    assert "host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
+        host.run(["rm", hook])
 
-    # As an upgrade of rtslib does.
-    destination.run(["python3", "-c", migration.CLEAR])
-    cli(source, "migrate", "--abort", "mover")
+
+def test_a_guest_that_libvirt_refuses_at_the_handover_stays_on_its_own_disks(cluster):
+    writer = WritingGuest(cluster, kinds=["two-tier", "qcow2"]).start()
+    with refusing(cluster[1]):
+        result = writer.migrate(expect=4)
+    assert "not today" in result["message"]
     writer.check()
     writer.check_tidy()
 
 
-def halt_at(writer, step):
-    cgroup = crashes.freeze_at(writer, step)
-    flushed = writer.guest.progress().devices["vda"].flushed
-    return cgroup, flushed
+def test_a_guest_that_is_refused_while_on_a_lun_runs_on_and_can_come_back(cluster, storage_server):
+    source, destination = cluster
+    migration.export_lun(storage_server, cluster)
+    writer = WritingGuest(cluster).start()
+    with refusing(destination):
+        result = writer.migrate(*migration.VIA, expect=5)
+    assert "not today" in result["message"] and "migrate --resume mover" in result["message"]
+    writer.guest.wait_for_progress()
+    assert "unresolved" in cli(source, "volume", "grow", "mover", "vda", "+4M", expect=1).stderr
+    assert "host1" in cli(destination, "migrate", "--abort", "mover", expect=1).stderr
+    cli(source, "migrate", "--abort", "mover")
+    writer.check()
+    writer.check_tidy()
 
 
 @pytest.mark.release
 def test_a_destination_takes_the_guest_of_a_source_that_is_lost(cluster):
     source, destination = cluster
     writer = WritingGuest(cluster).start()
-    _, flushed = halt_at(writer, "activate")
+    crashes.freeze_at(writer, "handover")
+    flushed = writer.guest.progress().devices["vda"].flushed
     source.stop()
     refusal = cli(destination, "migrate", "--abort", "--peer-lost", "mover", expect=1)
     assert "may have the only copy" in refusal.stderr
@@ -105,7 +114,7 @@ def test_a_source_falls_back_on_its_copy_when_the_destination_is_lost(cluster):
     source, destination = cluster
     writer = WritingGuest(cluster).start()
     copied = writer.guest.progress().devices["vda"].flushed
-    cgroup, _ = halt_at(writer, "activate")
+    cgroup = crashes.freeze_at(writer, "detach")
     destination.stop()
     source.run(f"echo 0 >{cgroup}/cgroup.freeze")
     assert (

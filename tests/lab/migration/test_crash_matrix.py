@@ -9,6 +9,13 @@ from vm_iopolicy.migration import DIRECT, PLAIN, VIA, decision
 pytestmark = pytest.mark.matrix
 
 ANSWERS = ("--resume", "--abort")
+ROUTES = {
+    "two-tier": decision.route(DIRECT, uses_copier=True, is_mirrored=True),
+    "files": decision.route(PLAIN, uses_copier=True),
+    "via": decision.route(VIA),
+}
+# The copier sends the base of the overlay, and QEMU sends the overlay and the raw file.
+KINDS = {"two-tier": ["two-tier"], "files": ["overlay", "raw"], "via": ["two-tier"]}
 
 
 def cells(mode, faults=crashes.FAULTS):
@@ -19,7 +26,7 @@ def cells(mode, faults=crashes.FAULTS):
     return [
         pytest.param(mode, step, fault, answer, id=f"{mode}-{step}-{fault}{answer[1:]}")
         for column, fault in enumerate(faults)
-        for row, step in reversed([*enumerate(decision.route(mode))])
+        for row, step in reversed([*enumerate(ROUTES[mode])])
         for answer in [ANSWERS[(row + column) % 2]]
     ]
 
@@ -30,19 +37,19 @@ def kept():
 
 
 @pytest.mark.parametrize(
-    ("mode", "step", "fault", "answer"), [*cells(DIRECT), *cells(VIA), *cells(PLAIN)]
+    ("mode", "step", "fault", "answer"), [cell for mode in ROUTES for cell in cells(mode)]
 )
 def test_one_host_has_the_guest_and_every_flushed_write(
     shared_host, kept, figures, mode, step, fault, answer
 ):
-    flags = migration.VIA if mode == VIA else ()
+    flags = migration.VIA if mode == "via" else ()
     writer, seconds = kept.pop(mode, (None, {}))
     kept.clear()
     if not writer:
         hosts = shared_host.take_cluster()
-        if mode == VIA:
+        if mode == "via":
             migration.export_lun(shared_host.take_storage_server(), hosts)
-        writer = migration.WritingGuest(hosts, plain=mode == PLAIN).start()
+        writer = migration.WritingGuest(hosts, kinds=KINDS[mode]).start()
     # The step can be over sooner than it was, and the fault then strikes the next one.
     for known in (seconds, {}):
         cell = crashes.strike(writer, step, known, fault, answer, flags)

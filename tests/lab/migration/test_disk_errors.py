@@ -1,4 +1,7 @@
-"""Disks that fail requests in the middle of a migration. No acknowledged write may be lost."""
+"""Disks that fail in the middle of a migration. The guest must end up whole on one host.
+
+The guest's disk is so small that it rewrites every MiB five times a second.
+"""
 
 import json
 import time
@@ -7,35 +10,34 @@ from contextlib import contextmanager
 import pytest
 
 from tests.lab.harness import migration
+from tests.lab.harness.guest_storage import THIN_POOL
 from tests.lab.harness.observe import cli
-from tests.lab.migration.crashes import EVENTS, finish, freeze_at, thaw
+from tests.lab.migration.crashes import finish, freeze_at, thaw
 
-OUTER, MIRROR = "lab-vm--mover", "vm--mover-pvmove0"
-# In sectors of the outer LV: where the unused first volume and then vda begin, and their size.
-SPARE, VDA, SIZE = 8192, 73728, 65536
-
-
-@pytest.fixture(scope="module")
-def kept():
-    return []
-
-
-@pytest.fixture
-def writer(shared_host, kept, request):
-    """One guest goes from test to test, and is replaced only after a failure."""
-    failures = request.session.testsfailed
-    if kept:
-        found = kept.pop().write()
-    else:
-        hosts = shared_host.take_cluster()
-        migration.two_tier(hosts[0], "mover", "spare", 32)
-        found = migration.WritingGuest(hosts, disks=2).start()
-    yield found
-    if request.session.testsfailed == failures:
-        kept.append(found)
+SIZE = 4  # MiB.
+MIRROR = "vm--mover-pvmove0"
+# For each kind of storage, the host's LV, and the sector at which the guest's disk begins in it.
+VOLUMES = {"two-tier": ("lab-vm--mover", 8192), "lv": ("lab-mover--vda", 0)}
+# The early fault begins before anything is copied. The late one begins just before the handover:
+# by then a two-tier volume has been compared, and QEMU is about to copy a plain LV.
+STEPS = {"early": "copy", "late": "handover"}
 
 
-def failing_flushes(length, device, offset):
+def replacing(target):
+    """Return a fault that puts the first MiB of the guest's disk behind this target."""
+
+    def table(length, device, offset, start):
+        end = start + 2048
+        return [
+            *([f"0 {start} linear {device} {offset}"] if start else []),
+            f"{start} 2048 {target.format(f'{device} {offset + start}')}",
+            f"{end} {length - end} linear {device} {offset + end}",
+        ]
+
+    return table
+
+
+def failing_flushes(length, device, offset, _):
     """A flush goes to every target of a table, and no other request reaches the added one."""
     return [
         f"0 {length} linear {device} {offset}",
@@ -43,132 +45,174 @@ def failing_flushes(length, device, offset):
     ]
 
 
-def bad_sectors(start, count):
-    def table(length, device, offset):
-        end = start + count
-        return [
-            f"0 {start} linear {device} {offset}",
-            f"{start} {count} error",
-            f"{end} {length - end} linear {device} {offset + end}",
-        ]
+FAULTS = {
+    "writes": replacing("flakey {} 0 1000 1 error_writes"),
+    "flushes": failing_flushes,
+    "sectors": replacing("error"),
+}
 
-    return table
+
+@pytest.fixture(scope="module")
+def kept():
+    return {}
+
+
+@pytest.fixture
+def writer(shared_host, kept, request, kind):
+    """One guest goes from test to test, and is replaced after a failure or for another kind."""
+    failures, found = request.session.testsfailed, kept.pop(kind, None)
+    kept.clear()
+    if found:
+        found.write()
+    else:
+        found = migration.WritingGuest(shared_host.take_cluster(), kinds=[kind], size=SIZE).start()
+    yield found
+    if request.session.testsfailed == failures:
+        kept[kind] = found
 
 
 @contextmanager
-def damaged(host, fault, name=OUTER):
-    """Replaces the table of a linear LV for the time of the block."""
+def damaged(host, fault, kind):
+    """Replace the table of the host's LV for the time of the block, unless the LV is deleted."""
+    name, start = VOLUMES[kind]
     script = f"dmsetup load {name}; dmsetup resume --nolockfs --noudevsync {name}"
     original = host.run(["dmsetup", "table", name]).stdout
     _, length, _, device, offset = original.split()
-    host.run(script, stdin="\n".join(fault(int(length), device, int(offset))))
+    host.run(script, stdin="\n".join(fault(int(length), device, int(offset), start)))
     try:
         yield
     finally:
-        host.run(script, stdin=original)
+        host.run(f"dmsetup info {name} >/dev/null || exit 0; {script}", stdin=original)
 
 
-def await_health(host, letters):
-    host.wait_until(f"dmsetup status --noflush {MIRROR} | grep -q ' 1 {letters} '", timeout=20)
-
-
-def await_warning(host):
-    host.wait_until(f"grep -q '\"warning\"' {EVENTS}", timeout=60)
-
-
-def check_whole(writer, figures):
+def check_whole(writer, result, figures, may_see_errors=False):
+    """A guest gets the errors of its own disk, as it would without a migration."""
+    figures(result["outcome"], result["message"])
+    assert (result["outcome"], result["state"]) in (("moved", "running"), ("stayed", "running"))
+    if may_see_errors:
+        writer.errors = writer.guest.wait_for_progress().errors
     figures("acknowledged writes", writer.check().devices["vda"].requests)
     writer.check_tidy()
 
 
-def check_rolled_back(writer, result, cause, figures):
-    figures("said", result["message"])
-    check_whole(writer, figures)
-    assert (result["status"], result["state"]) == (4, "running")
-    assert cause in result["message"]
-
-
-def test_an_unreadable_sector_in_free_space_fails_no_request_of_the_guest(writer, figures):
-    guest = writer.guest
-    guest.work("randread", "vdb", depth=1)
-    with damaged(writer.host, bad_sectors(SPARE + 2048, 8)):
-        result = writer.migrate(expect=4)
-    figures("longest write in ms", guest.progress().devices["vda"].longest_ms)
-    writer.write()
-    check_rolled_back(writer, result, "failed on the original", figures)
-
-
-@pytest.mark.release
-def test_a_destination_that_fails_flushes_for_a_while_after_the_comparison(writer, figures):
-    """Under pvmove's mirror, the guest's later writes reached only the original."""
-    cgroup = freeze_at(writer, "commit")
-    with damaged(writer.other, failing_flushes):
-        time.sleep(2)
-    time.sleep(5)
-    result = finish(writer, cgroup)
-    figures("seconds, downtime", (result["seconds"], result["downtime"]))
-    check_whole(writer, figures)
-    assert (result["outcome"], result["warnings"]) == ("moved", [])
-
-
-@pytest.mark.release
-def test_a_destination_that_fails_the_last_flush_before_the_commit(writer, figures):
-    source = writer.host
-    cgroup = freeze_at(writer, "commit")
-    # The commit waits for the guest's requests, after one flush and before the other.
-    source.run(["dmsetup", "suspend", "--nolockfs", f"{MIRROR}_mimage_0"])
-    thaw(source, cgroup)
-    source.wait_until("dmsetup table --inactive vm--mover-vda | grep -q linear", timeout=60)
-    with damaged(writer.other, failing_flushes):
-        source.run(["dmsetup", "resume", "--noudevsync", f"{MIRROR}_mimage_0"])
-        await_warning(source)
-    check_rolled_back(writer, finish(writer, cgroup), "cannot flush the copy", figures)
-
-
-@pytest.mark.release
-def test_a_source_that_fails_one_write(writer, figures):
-    cgroup = freeze_at(writer, "commit")
-    with damaged(writer.host, bad_sectors(VDA, SIZE)):
-        await_health(writer.host, "DA")
-    time.sleep(3)
-    check_rolled_back(writer, finish(writer, cgroup), "failed on the original", figures)
-
-
-def test_a_source_that_goes_on_failing_writes_tells_the_guest(writer, figures):
-    source, guest = writer.host, writer.guest
-    cgroup = freeze_at(writer, "commit")
-    with damaged(source, bad_sectors(VDA, SIZE)):
-        await_health(source, "DA")
-        thaw(source, cgroup)
-        source.wait_until(lambda: guest.progress().errors > writer.errors, "an error", 60)
-    result = finish(writer, cgroup)
-    writer.errors = guest.progress().errors
-    check_rolled_back(writer, result, "failed on the original", figures)
-
-
-def test_a_copy_that_fails_while_the_worker_is_dead_starts_again(writer, figures):
-    source, destination = writer.host, writer.other
-    cgroup = freeze_at(writer, "commit")
-    source.run(f"echo 1 >{cgroup}/cgroup.kill")
-    with damaged(destination, bad_sectors(VDA, SIZE)):
-        await_health(source, "AD")
-    (result,) = json.loads(cli(source, "migrate", "--resume", "--json", "mover").stdout)[
-        "migrations"
+def cases(faults):
+    in_release = {("two-tier", "source", "writes"), ("two-tier", "destination", "flushes")}
+    return [
+        pytest.param(
+            *(kind, side, fault, when),
+            marks=[pytest.mark.release] * ((kind, side, fault) in in_release and when == "late"),
+        )
+        for kind in VOLUMES
+        for side in ("source", "destination")
+        for fault in faults
+        for when in STEPS
     ]
-    assert result["outcome"] == "moved" and {"restore", "extend"} <= set(result["steps"])
+
+
+@pytest.mark.parametrize(("kind", "side", "fault", "when"), cases(FAULTS))
+def test_a_disk_that_fails_requests(writer, figures, kind, side, fault, when):
+    cgroup = freeze_at(writer, STEPS[when])
+    with damaged(writer.host if side == "source" else writer.other, FAULTS[fault], kind):
+        time.sleep(2)
+        result = finish(writer, cgroup)
+    if side == "destination":
+        assert result["outcome"] == "stayed"
+    check_whole(writer, result, figures, may_see_errors=side == "source")
+
+
+@pytest.mark.parametrize("kind", ["two-tier"])
+@pytest.mark.parametrize("side", ["source", "destination"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_that_has_passed_before_the_worker_sees_it(writer, figures, kind, side, fault):
+    """The kernel forgets a failed flush, and 0.4.0 then lost the guest's later writes."""
+    cgroup = freeze_at(writer, "handover")
+    with damaged(writer.host if side == "source" else writer.other, FAULTS[fault], kind):
+        time.sleep(3)
+    time.sleep(5)
+    check_whole(writer, finish(writer, cgroup), figures, may_see_errors=side == "source")
+
+
+@pytest.mark.parametrize("kind", VOLUMES)
+def test_a_destination_that_alters_what_is_written(writer, figures, kind):
+    altering = replacing("flakey {} 0 1000 5 corrupt_bio_byte 100 w 255 0")
+    cgroup = freeze_at(writer, "copy")
+    with damaged(writer.other, altering, kind):
+        result = finish(writer, cgroup)
+    check_whole(writer, result, figures)
+
+
+@pytest.mark.parametrize("kind", VOLUMES)
+@pytest.mark.parametrize("when", STEPS)
+def test_a_source_that_alters_some_of_what_is_read(writer, release, figures, kind, when):
+    if release == 12:
+        pytest.skip("this kernel's dm-flakey cannot alter requests at random")
+    cgroup = freeze_at(writer, STEPS[when])
+    # The probability is in billionths.
+    altering = replacing("flakey {} 0 1000 2 random_read_corrupt 300000000")
+    with damaged(writer.host, altering, kind):
+        result = finish(writer, cgroup)
+    check_whole(writer, result, figures)
+
+
+@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
+@pytest.mark.parametrize("when", STEPS)
+def test_a_thin_pool_that_fills_on_the_destination(writer, figures, when):
+    destination = writer.other
+    cgroup = freeze_at(writer, STEPS[when])
+    destination.run(f"""
+        lvchange --errorwhenfull y {THIN_POOL}
+        lvcreate --yes --virtualsize=1g --name=filler {THIN_POOL}
+        ! dd if=/dev/zero of=/dev/lab/filler bs=1M oflag=direct
+    """)
+    source = writer.host
+    thaw(source, cgroup)
+    source.run(f"while [ -d {cgroup} ]; do sleep 1; done")
+    destination.run(["lvremove", "--yes", "lab/filler"])
+    check_whole(writer, finish(writer, cgroup), figures)
+
+
+@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
+@pytest.mark.parametrize("when", STEPS)
+def test_a_thin_pool_that_fills_on_the_source(writer, figures, when):
+    source = writer.host
+    volume = "lab/vm-mover" if "vm-mover" in migration.guest_data(source) else "lab/mover-vda"
+    cgroup = freeze_at(writer, STEPS[when])
+    # With a snapshot, each of the guest's writes needs a new block.
+    source.run(f"""
+        lvchange --errorwhenfull y {THIN_POOL}
+        lvcreate --yes --virtualsize=1g --name=filler {THIN_POOL}
+        dd if=/dev/zero of=/dev/lab/filler bs=1M oflag=direct || true
+        lvcreate --snapshot --name=held {volume}
+    """)
+    thaw(source, cgroup)
+    source.wait_until(lambda: writer.guest.progress().errors > writer.errors, "an error", 120)
+    source.run(["lvremove", "--yes", "lab/filler", "lab/held"])
+    check_whole(writer, finish(writer, cgroup), figures, may_see_errors=True)
+
+
+@pytest.mark.parametrize("kind", ["two-tier"])
+def test_a_copy_that_fails_while_the_worker_is_dead_goes_on(writer, figures, kind):
+    source, destination = writer.host, writer.other
+    cgroup = freeze_at(writer, "activate")
+    source.run(f"echo 1 >{cgroup}/cgroup.kill")
+    with damaged(destination, FAULTS["sectors"], kind):
+        source.wait_until(f"dmsetup status --noflush {MIRROR} | grep -q ' 1 AD '", timeout=20)
+    resumed = cli(source, "migrate", "--resume", "--json", "mover")
+    (result,) = json.loads(resumed.stdout)["migrations"]
+    assert result["outcome"] == "moved" and {"restore", "mirror"} <= set(result["steps"])
     writer.guest.host = destination
-    check_whole(writer, figures)
+    check_whole(writer, result, figures)
 
 
-def test_a_destination_that_fails_a_write_while_it_copies_from_a_lun(writer, shared_host, figures):
+@pytest.mark.parametrize("kind", ["two-tier"])
+def test_a_destination_that_fails_while_it_copies_from_a_lun(writer, shared_host, figures, kind):
     destination = writer.other
     migration.export_lun(shared_host.take_storage_server(), writer.hosts, size=128)
     cgroup = freeze_at(writer, "verify-there", *migration.VIA)
-    with damaged(destination, bad_sectors(VDA, SIZE)):
+    with damaged(destination, FAULTS["sectors"], kind):
         # The destination frees the guest's writes by itself, since the source is frozen.
         destination.wait_until(f"dmsetup table {MIRROR} | grep -q linear", timeout=20)
     result = finish(writer, cgroup)
-    figures("warnings", result["warnings"])
     assert result["outcome"] == "moved"
     assert "a request has failed on the new copy" in result["warnings"][0]
-    check_whole(writer, figures)
+    check_whole(writer, result, figures)

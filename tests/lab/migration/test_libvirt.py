@@ -6,6 +6,8 @@ import time
 import pytest
 
 from tests.lab.harness import migration, observe
+from tests.lab.harness.domain import Disk
+from tests.lab.harness.guest_storage import shared_folder, two_tier
 from tests.lab.harness.migration import VIA, WritingGuest
 from tests.lab.harness.observe import cli, configure
 
@@ -52,22 +54,41 @@ def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     writer.check_tidy()
 
 
-def test_there_and_back_with_two_disks(cluster, figures):
-    there_and_back(WritingGuest(cluster, disks=2), figures)
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        pytest.param(["two-tier"] * 2, marks=pytest.mark.debian12),
+        pytest.param(["qcow2"], marks=[pytest.mark.release, pytest.mark.debian12]),
+        *([kind] for kind in ("raw", "overlay", "pool", "lv", "thin", "two-tier-thin")),
+        pytest.param(["two-tier", "overlay", "lv"], marks=pytest.mark.release),
+    ],
+    ids="+".join,
+)
+def test_there_and_back(cluster, figures, kinds):
+    there_and_back(WritingGuest(cluster, kinds=kinds), figures)
+
+
+def test_there_and_back_under_apparmor(cluster, figures):
+    there_and_back(WritingGuest(cluster, kinds=["two-tier", "overlay"], confined=True), figures)
+
+
+@pytest.mark.parametrize("kinds", [["shared"], ["shared", "qcow2"]], ids="+".join)
+def test_there_and_back_with_shared_storage(cluster, figures, kinds):
+    with shared_folder(cluster):
+        writer = WritingGuest(cluster, kinds=kinds)
+        inode = ["stat", "--format=%i", writer.paths["vda"]]
+        before = cluster[0].run(inode).stdout
+        there_and_back(writer, figures)
+        assert cluster[0].run(inode).stdout == before
 
 
 @pytest.mark.release
 def test_there_and_back_through_a_third_machine(cluster, storage_server, figures):
     migration.export_lun(storage_server, cluster)
-    there_and_back(WritingGuest(cluster, disks=2), figures, *VIA)
+    there_and_back(WritingGuest(cluster, kinds=["two-tier"] * 2), figures, *VIA)
     storage_server.run(["cmp", "--bytes=512M", migration.LUN, "/dev/zero"])
     for host in cluster:
         assert migration.PASSWORD not in host.run("journalctl --all --output=export").stdout
-
-
-@pytest.mark.release
-def test_there_and_back_on_plain_volumes(cluster, figures):
-    there_and_back(WritingGuest(cluster, plain=True), figures)
 
 
 def test_a_destination_keeps_its_own_policy_and_the_source_its_copy(cluster):
@@ -87,7 +108,7 @@ def test_a_destination_keeps_its_own_policy_and_the_source_its_copy(cluster):
 
 def test_all_guests_leave_and_a_second_run_finds_none(cluster):
     source, destination = cluster
-    running = WritingGuest(cluster, "one", plain=True).start()
+    running = WritingGuest(cluster, "one", kinds=["lv"]).start()
     stopped = WritingGuest(cluster, "two")
     destination.run(
         "lvcreate --yes --name=filler --extents=100%FREE lab; lvreduce -f -L-48m lab/filler"
@@ -108,8 +129,8 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
     migration.export_lun(storage_server, cluster)
     storage_server.run(["mkswap", migration.LUN], check=False)
     storage_server.run(f"echo data | dd of={migration.LUN} bs=1M seek=2 conv=fsync")
-    volume = migration.two_tier(source, "mover", "vda", 32)
-    cached = migration.Disk("vda", volume, "cache='writeback'")
+    volume = two_tier(source, "mover", "vda", 32)
+    cached = Disk("vda", volume, "cache='writeback'")
     source.run("ip link add br9 type bridge; lvcreate -s -L8m -n snap lab/vm-mover", check=False)
     nic = "<interface type='bridge'><source bridge='br9'/><model type='virtio'/></interface>"
     guest = source.guest("mover", disks=[cached, source.disk("vdb")], devices=nic)
@@ -145,7 +166,7 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
 def test_a_shared_disk_is_refused_and_a_late_snapshot_is_kept(cluster):
     source = cluster[0]
     writer = WritingGuest(cluster).start()
-    twin = source.guest("twin", disks=[migration.Disk("vda", writer.paths["vda"])])
+    twin = source.guest("twin", disks=[Disk("vda", writer.paths["vda"])])
     assert "also a disk of twin" in cli(source, "migrate", "mover", "host2", expect=1).stderr
     twin.virsh("undefine")
     script = """
@@ -185,9 +206,7 @@ def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     assert (unresolved["peer"], unresolved["running"]) == ("host2", True)
 
     def copied():
-        words = source.run(["dmsetup", "status", "vm--mover-pvmove0"]).stdout.split()
-        done, regions = map(int, words[6].split("/"))
-        return time.monotonic(), done / regions * (256 << 20)
+        return time.monotonic(), int(source.read("/sys/class/net/eth1/statistics/tx_bytes"))
 
     time.sleep(10)
     then, before = copied()
@@ -198,5 +217,4 @@ def test_a_bandwidth_holds_and_ctrl_c_leaves_the_copy_running(cluster, figures):
     assert aborted["migrations"][0]["outcome"] == "stayed"
     writer.check()
     writer.check_tidy()
-    assert source.read("/sys/module/dm_mirror/parameters/raid1_resync_throttle").strip() == "100"
     assert rate == pytest.approx(4, rel=0.2)

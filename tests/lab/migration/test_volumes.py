@@ -6,7 +6,8 @@ import pytest
 
 from tests.lab.harness import migration
 from tests.lab.harness.domain import Disk
-from tests.lab.harness.migration import WritingGuest, two_tier
+from tests.lab.harness.guest_storage import two_tier
+from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli
 
 # On the other host, which has no /dev/lab to stop vgcreate.
@@ -50,9 +51,23 @@ def test_options_take_effect_and_the_last_disk_takes_the_outer_volume_along(clus
     assert migration.guest_data(host) == []
 
 
+def test_a_new_disk_has_nothing_of_a_deleted_one_and_growing_it_loses_nothing(cluster):
+    host = cluster[0]
+    host.stamp(deleted := host.disk(size=96).source)
+    host.run(["lvremove", "--yes", deleted])
+    first = two_tier(host, "tenant", "root", 16)
+    host.run(["cmp", "--bytes=16M", first, "/dev/zero"])
+    host.stamp(first)
+    host.stamp(second := two_tier(host, "tenant", "data", 16))
+    before = host.run(f"head --bytes=16M {first} {second} | cksum").stdout
+    cli(host, "volume", "grow", "tenant", "root", "+32M")
+    host.run(["cmp", "--ignore-initial=16M", "--bytes=32M", first, "/dev/zero"])
+    assert host.run(f"head --bytes=16M {first} {second} | cksum").stdout == before
+
+
 def test_a_running_guests_disk_grows_and_then_moves_in_pieces(cluster):
     host = cluster[0]
-    writer = WritingGuest(cluster, disks=2, size=16)
+    writer = WritingGuest(cluster, kinds=["two-tier"] * 2, size=16)
     # Behind the second disk, so that the copy has the extents in another order.
     cli(host, "volume", "grow", "mover", "vda", "+16M")
     host.stamp(writer.paths["vda"])

@@ -19,7 +19,7 @@ def test_there_and_back(xen_cluster, shared_host, figures, kind, flags):
     if flags == migration.VIA:
         migration.export_lun(shared_host.take_storage_server(), xen_cluster)
     configure(xen_cluster[0], mover="disks: {'*': {limit: {iops: 70}}}")
-    writer = WritingGuest(xen_cluster, disks=2, type=kind)
+    writer = WritingGuest(xen_cluster, kinds=["two-tier"] * 2, type=kind)
     guest = writer.guest
     guest.autostart()
     writer.start()
