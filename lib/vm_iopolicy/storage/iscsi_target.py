@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from vm_iopolicy.host import commands, kernel_files
+from vm_iopolicy.host.block import disks
 from vm_iopolicy.storage import block_io, device_mapper
 from vm_iopolicy.storage.iscsi_initiator import BURST, SECRETS, Link
 from vm_iopolicy.util.errors import Error, Refused
@@ -72,6 +73,9 @@ def export(name: str, volume: str, link: Link, initiator: str, fua: bool) -> Non
         # targetcli saves this configuration, its path no longer exists after a reboot.
         store = lio.BlockStorageObject(name, dev=f"/dev/mapper/{name}", wwn=name[-32:])
         store.set_attribute("emulate_fua_write", str(int(fua)))
+        # A mirror takes discards only if both legs do. After one refusal, QEMU sends no more.
+        if int(disks.attribute(device_mapper.kernel_name(volume), "queue/discard_max_bytes") or 0):
+            store.set_attribute("emulate_tpu", "1")
         group = lio.TPG(lio.Target(lio.FabricModule("iscsi"), link.target, "create"), 1, "create")
         for attribute, value in ACCESS.items():
             group.set_attribute(attribute, value)
