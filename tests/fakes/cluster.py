@@ -377,6 +377,7 @@ class Cluster:
         self.background, self.events, self.step_name, self.faults = [], [], None, {}
         self.flushed, self.writes, self.starts = {}, 0, 0
         self.warnings, self.seconds, self.began = [], {}, 0
+        self.reported = {}  # The last progress of each step, from 0 to 1.
         self._patch(monkeypatch)
         self._install_guest(is_running)
 
@@ -570,7 +571,7 @@ class Cluster:
         self.event("begin")
 
     def progress(self, done, total):
-        pass
+        self.reported[self.step_name] = done / total
 
     def warning(self, message):
         self.warnings.append(message)

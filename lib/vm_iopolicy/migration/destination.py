@@ -9,7 +9,8 @@ from __future__ import annotations
 import json
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.host import kernel_files
@@ -33,6 +34,8 @@ from vm_iopolicy.util.paths import RUN_DIR
 
 
 class Destination(Endpoint):
+    _wiping: Iterator[tuple[int, int]] | None = None
+
     @operation
     def begin(
         self,
@@ -215,6 +218,18 @@ class Destination(Endpoint):
         if self.journal.link:
             iscsi_initiator.forget(self.link.target)
         self.update_journal(offered=False, place=None, layout=None, step=Step.PREPARE)
+
+    @operation
+    def wipe_next_part(self) -> tuple[int, int] | None:
+        """Wipe a part of the LUN of --via. Return the bytes done and the total, or None at the end.
+
+        This lets the source show progress. `own` does whatever is left, and warns of a failure.
+        """
+        if self.record and self.journal.taken and self.journal.place == LOCAL:
+            self._wiping = self._wiping or self._wipe_lun()
+            with suppress(Error, OSError):
+                return next(self._wiping, None)
+        return None
 
     @operation
     def own(

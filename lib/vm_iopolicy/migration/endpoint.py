@@ -9,7 +9,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from vm_iopolicy.host import kernel_files, log
@@ -61,6 +61,8 @@ class Endpoint:
         self._failing_since: float | None = None
         self._mirror_lock = threading.RLock()
         self._mirror_fault: str | None = None
+        # It takes the bytes that are done and the total, while a LUN is checked or wiped.
+        self.report_progress: Callable[[int, int], None] = lambda *_: None
 
     @property
     def journal(self) -> Journal:
@@ -120,16 +122,20 @@ class Endpoint:
         if not self.journal.link:
             return None
         try:
-            if self.journal.mode == VIA and self.journal.labels:
-                if self._given_up:
-                    raise Error("its target does not answer")
-                self.attach()
-                via_lun.wipe(self.device(LUN), self.journal.labels, self.layout.used)
+            for done, total in self._wipe_lun():
+                self.report_progress(done, total)
         except (Error, OSError) as error:
             return f"{self.link} may still hold a copy of the guest's disks: {error}"
         finally:
             iscsi_initiator.forget(self.link.target)
         return None
+
+    def _wipe_lun(self) -> Iterator[tuple[int, int]]:
+        if self.journal.mode == VIA and self.journal.labels:
+            if self._given_up:
+                raise Error("its target does not answer")
+            self.attach()
+            yield from via_lun.wipe(self.device(LUN), self.journal.labels, self.layout.used)
 
     def check_link(self) -> None:
         """End a dead iSCSI session that blocks the guest's writes. Another thread calls this.
@@ -205,10 +211,8 @@ class Endpoint:
         """Add the device at the place `to` to the inner group, as the target of a copy."""
         old, new, uuid = self.device(self.journal.place), self.device(to), lvm.new_uuid()
         if to == LUN and self.journal.mode == VIA:
-            # The quick check comes last, because another host may have started to use the LUN
-            # during the thorough check.
-            for thoroughly in (True, False):
-                via_lun.check(new, self.layout.used, block_io.sector_size(old), thoroughly)
+            sector = block_io.sector_size(old)
+            via_lun.check_all(new, self.layout.used, sector, self.report_progress)
             self.update_journal(labels=[*self.journal.labels, uuid])
         self._mirror_fault = None
         self.update_journal(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)

@@ -50,6 +50,7 @@ class Steps:
         self.connection: PeerConnection | None = None
         self.policy: dict[str, str] | None = None
         self._report = report
+        source.report_progress = report.progress
         self._is_cancelled = is_cancelled
         self.is_resumed = False  # The destination may have part of a copy.
         self._is_claimed = False
@@ -315,7 +316,12 @@ class Steps:
 
     def _own(self) -> None:
         self.source.update_journal(surrendered=True)
-        found = self.destination.own(
+        destination = self.destination
+        assert self.connection
+        if self.source.journal.mode == VIA and self.connection.has_channels:
+            while progress := destination.wipe_next_part():
+                self._report.progress(*progress)
+        found = destination.own(
             **self.new_disks,
             start=self.source.journal.evicted,
             guest=self._for_destination(self.source.latest_manifest()),

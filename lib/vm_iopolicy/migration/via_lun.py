@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vm_iopolicy.host import commands, kernel_files
@@ -40,18 +41,18 @@ def examine(paths: Paths, via: list[Any], used: int, sector: int) -> None:
             )
         if has_session:
             # A killed preflight has left the session. It stays if somebody has filled the LUN.
-            check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
+            check(iscsi_initiator.log_in(link), used, sector)
             iscsi_initiator.forget(target)
         files.write_atomically(marker, b"")
         try:
-            check(iscsi_initiator.log_in(link), used, sector, thoroughly=False)
+            check(iscsi_initiator.log_in(link), used, sector)
         finally:
             iscsi_initiator.forget(target)
             files.remove(marker)
 
 
-def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
-    """Refuse a LUN that is unsuitable or holds data. `thoroughly` reads all that we would write."""
+def check(device: str, used: int, sector: int) -> None:
+    """Refuse a LUN that is unsuitable, or that has a signature or data at its start."""
     with block_io.opened(device) as lun:
         size, its_sector = lun.size, lun.sector()
     if size < (needed := volumes.outer_size(used)):
@@ -61,17 +62,35 @@ def check(device: str, used: int, sector: int, thoroughly: bool) -> None:
     listing = commands.run("wipefs", "--noheadings", "--output=TYPE", device, timeout=None)
     if kinds := sorted(set(listing.split())):
         raise Refused(f"the LUN holds data: {', '.join(kinds)}", EMPTY_IT)
-    if (at := block_io.first_data(device, 0, lvm.HEAD + (used if thoroughly else 0))) is not None:
-        raise Refused(f"the LUN holds data, near byte {at}", EMPTY_IT)
+    _refuse_data(device, 0, lvm.HEAD)
 
 
-def wipe(device: str, labels: list[str], used: int) -> None:
-    """Zero the LUN if it has one of our PV labels. The label is zeroed last, so a retry works."""
+def check_all(device: str, used: int, sector: int, report: Callable[[int, int], None]) -> None:
+    """Also read all that we would write. `report` takes the bytes that are done and the total."""
+    check(device, used, sector)
+    for offset, length in block_io.chunks(0, used, STRIDE):
+        _refuse_data(device, lvm.HEAD + offset, length)
+        report(offset + length, used)
+    # Another host may have started to use the LUN meanwhile.
+    check(device, used, sector)
+
+
+def wipe(device: str, labels: list[str], used: int) -> Iterator[tuple[int, int]]:
+    """Zero the LUN if it has one of our PV labels, and yield the bytes done and the total.
+
+    The label is zeroed last, so a retry works.
+    """
     if lvm_label.physical_uuid(device) not in [label.replace("-", "") for label in labels]:
         return
     with block_io.opened(device, writable=True) as lun:
-        for chunk in block_io.chunks(MIB, lvm.HEAD + used - MIB, STRIDE):
-            lun.zero(*chunk)
+        for offset, length in block_io.chunks(MIB, lvm.HEAD + used - MIB, STRIDE):
+            lun.zero(offset, length)
+            yield offset + length, lvm.HEAD + used
         lun.flush()
         lun.zero(0, MIB)
         lun.flush()
+
+
+def _refuse_data(device: str, offset: int, length: int) -> None:
+    if (at := block_io.first_data(device, offset, length)) is not None:
+        raise Refused(f"the LUN holds data, near byte {at}", EMPTY_IT)

@@ -222,7 +222,7 @@ def forget_the_commit(observed, goal, decide=decision.decide):
         (Destination, "discard", do_nothing, DIRECT, "kill", "copy", "both hosts have a copy"),
         (Source, "wake", do_nothing, VIA, "kill", "handover", "cannot write"),
         (inhibit, "add", do_nothing, PLAIN, "source-off", "own", "runs on both hosts"),
-        (via_lun, "wipe", do_nothing, VIA, "kill", "own", "LUN is not empty"),
+        (via_lun, "wipe", lambda *_: [], VIA, "kill", "own", "LUN is not empty"),
     ],
 )
 def test_the_matrix_notices_a_defect(monkeypatch, owner, name, defect, route, fault, step, report):
