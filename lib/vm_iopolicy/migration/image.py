@@ -48,6 +48,11 @@ class Image(NamedTuple):
     def is_file(self) -> bool:
         return bool(self.owner)
 
+    @property
+    def is_written(self) -> bool:
+        """Whether the migration writes to the target."""
+        return self.method not in (PRESENT, SHARED)
+
     def incoming_path(self, migration_id: str) -> str:
         """Return where the copy is written. A file gets its real name only when it is complete."""
         if not self.is_file:

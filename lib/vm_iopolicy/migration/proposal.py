@@ -16,6 +16,13 @@ from vm_iopolicy.util.errors import Refused
 Volumes = dict[str, dict[str, Any]]
 
 
+def same_target(first: str, second: str, target: str) -> Refused:
+    return Refused(
+        f"{first} and {second} would both become {target}",
+        "choose another place for one of them with --map",
+    )
+
+
 @dataclass
 class Proposal:
     guest: Manifest
@@ -32,6 +39,7 @@ class Proposal:
     # The LVs to delete here at the end, and those to create there. A two-tier volume comes first.
     source_volumes: Volumes = field(default_factory=dict)
     destination_volumes: Volumes = field(default_factory=dict)
+    volume_origins: dict[str, str] = field(default_factory=dict)  # The path here of each new LV.
     used: int = 0  # Bytes to copy.
     plain_disks: list[str] = field(default_factory=list)  # What QEMU copies without `images`.
     initiator: str | None = None
@@ -66,10 +74,13 @@ class Proposal:
         is_own: bool = True,
     ) -> None:
         """Add an LV to copy into this group, and into this thin pool if one is given."""
+        target = f"{group}/{volume.name}"
+        if (first := self.volume_origins.setdefault(target, volume.path)) != volume.path:
+            raise same_target(first, volume.path, f"/dev/{target}")
         wanted: dict[str, Any] = {"size": volume.size, "sector": block_io.sector_size(volume.path)}
         if pool:
             wanted |= {"pool": pool, "allocated": volumes.allocated(volume)}
-        self.destination_volumes[f"{group}/{volume.name}"] = wanted
+        self.destination_volumes[target] = wanted
         if volume.is_redundant:
             self.warnings.append(
                 f"{volume.full_name} is a RAID volume, and its copy will be linear"

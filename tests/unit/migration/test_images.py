@@ -18,6 +18,7 @@ from vm_iopolicy.migration.images import incoming, old_copies, sameness
 from vm_iopolicy.migration.journal import Journal
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
+from vm_iopolicy.storage import block_io, lvm
 from vm_iopolicy.util.errors import Refused
 
 ID = "0123456789"
@@ -68,8 +69,13 @@ def propose(here, there, state=RUNNING):
         Drive("vda", f"{here}/top", "qcow2", is_live=is_live, backing=chain),
         Drive("sda", f"{here}/seed.iso", removable=True, writable=False, is_live=is_live),
     ]
-    guest = Manifest("qemu", "db", None, state, 1, drives, [], {"state_files": [f"{here}/vars"]})
-    proposal = Proposal(guest, Options("host2", mappings={str(here): str(there)}))
+    return inspect(drives, {here: there}, state, {"state_files": [f"{here}/vars"]})
+
+
+def inspect(drives, mappings, state=OFF, details=None, ask=ask):
+    guest = Manifest("qemu", "db", None, state, 1, drives, [], details or {})
+    mappings = {str(old): str(new) for old, new in mappings.items()}
+    proposal = Proposal(guest, Options("host2", mappings=mappings))
     preflight_disks.inspect(proposal, SimpleNamespace(names_on_host=lambda guest: set()), ask)
     return proposal
 
@@ -198,3 +204,21 @@ def test_a_file_that_has_been_replaced_is_not_deleted(here, there):
     (here / "base").rename(here / "top")
     old_copies.remove_files(journal, keep=False, wipe=False, has_run=True)
     assert (here / "top").exists()
+
+
+@pytest.mark.parametrize("second", ["there", "link"])
+def test_two_images_cannot_become_one_file(here, there, tmp_path, second):
+    (tmp_path / "link").symlink_to(there)
+    shutil.copytree(here, hdd := tmp_path / "hdd")
+    drives = [Drive(folder.name, f"{folder}/vars", is_live=False) for folder in (here, hdd)]
+    (reason,) = inspect(drives, {here: there, hdd: tmp_path / second}).reasons
+    assert reason.startswith(f"{here}/vars and {hdd}/vars would both become {there}/vars;")
+
+
+def test_two_logical_volumes_cannot_become_one(here, there, monkeypatch):
+    monkeypatch.setattr(block_io, "sector_size", lambda _: 512)
+    proposal = propose(here, there)
+    ssd, hdd = (lvm.Volume(group, "db", group, 1, [], "-wi-a-", "", "") for group in ("ssd", "hdd"))
+    proposal.add_volume(ssd, "data", None, [])
+    with pytest.raises(Refused, match="/dev/ssd/db and /dev/hdd/db would both become /dev/data/db"):
+        proposal.add_volume(hdd, "data", None, [])

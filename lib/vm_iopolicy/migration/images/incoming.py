@@ -41,7 +41,8 @@ def locate(wanted: list[list[Any]], pool_folder: Callable[[str], str | None]) ->
         identity = volume.uuid if volume else sameness.wwid(path) if exists else ""
         if _hidden_names(path) or (volume and volumes.is_incoming(volume)):
             problem = f"another migration is copying {path}"
-        found.append({"target": path, "exists": exists, "identity": identity, "problem": problem})
+        place = {"target": path, "real": os.path.realpath(path), "exists": exists}
+        found.append(place | {"identity": identity, "problem": problem})
     return found
 
 

@@ -22,7 +22,7 @@ from vm_iopolicy.migration.image import (
 )
 from vm_iopolicy.migration.images import sameness
 from vm_iopolicy.migration.images.name_map import NameMap
-from vm_iopolicy.migration.proposal import Proposal
+from vm_iopolicy.migration.proposal import Proposal, same_target
 from vm_iopolicy.storage import block_io, lvm, qcow2_images, qcow2_reader
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.threads import in_background
@@ -51,9 +51,11 @@ def add_images(
             candidates.setdefault(listed[0].source, _describe(*listed, present, names))
     if not candidates:
         return
-    places = ask("locate", images=[[c.image.target, c.pool] for c in candidates.values()])
-    targets = {source: place["target"] for source, place in zip(candidates, places, strict=True)}
-    for candidate, place in zip(candidates.values(), places, strict=True):
+    wanted = [[c.image.target, c.pool] for c in candidates.values()]
+    places = dict(zip(candidates, ask("locate", images=wanted), strict=True))
+    targets = {source: place["target"] for source, place in places.items()}
+    first_at: dict[str, Image] = {}
+    for candidate, place in zip(candidates.values(), places.values(), strict=True):
         with proposal.reasons.collecting_errors():
             image = candidate.image._replace(target=place["target"], target_exists=place["exists"])
             if place["problem"]:
@@ -65,6 +67,9 @@ def add_images(
                 image = _as_present(image, proposal.options.host, ask)
             else:
                 image = _as_copy(candidate._replace(image=image), targets, proposal, present, names)
+            first = first_at.setdefault(place["real"], image)
+            if first is not image and (first.is_written or image.is_written):
+                raise same_target(first.source, image.source, place["real"])
             proposal.images.append(image)
 
 
