@@ -34,10 +34,18 @@ class Drive(NamedTuple):
     # image on a server, and the format is empty if nothing records it.
     backing: Sequence[Sequence[str]] = ()
     pool: str | None = None  # The libvirt storage pool in which it is a volume.
+    backing_pools: Sequence[str | None] = ()  # The same for the first images of `backing`.
 
     @property
     def is_local(self) -> bool:
         return bool(self.path)
+
+    @property
+    def pools(self) -> dict[str, str]:
+        """The storage pool for the path of each of its images that is given as a pool's volume."""
+        paths = [self.path, *(path for path, _ in self.backing)]
+        pairs = zip(paths, [self.pool, *self.backing_pools], strict=False)
+        return {path: pool for path, pool in pairs if pool}
 
 
 class Manifest(NamedTuple):

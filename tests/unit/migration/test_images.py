@@ -10,6 +10,7 @@ import pytest
 from vm_iopolicy.host import commands, kernel_files
 from vm_iopolicy.host.block import images as headers
 from vm_iopolicy.hypervisors.libvirt import disk_paths
+from vm_iopolicy.hypervisors.libvirt.migrate import manifest
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Drive, Manifest
 from vm_iopolicy.migration import PLAIN, preflight_disks
@@ -222,3 +223,25 @@ def test_two_logical_volumes_cannot_become_one(here, there, monkeypatch):
     proposal.add_volume(ssd, "data", None, [])
     with pytest.raises(Refused, match="/dev/ssd/db and /dev/hdd/db would both become /dev/data/db"):
         proposal.add_volume(hdd, "data", None, [])
+
+
+def test_a_pools_volumes_have_their_new_names_in_the_definition(here, there, monkeypatch):
+    def ask_with_pool(operation, **arguments):
+        if operation == "locate":
+            return incoming.locate(arguments["images"], {"p": str(there)}.get)
+        return ask(operation, **arguments)
+
+    monkeypatch.setattr(manifest.volumes, "path_of", lambda s: f"{here}/{s.get('volume')}")
+    xml = """<domain><name>db</name><devices><disk type='volume'><driver type='qcow2'/>
+        <source pool='p' volume='top'/><target dev='vda'/><backingStore type='volume'>
+        <format type='qcow2'/><source pool='p' volume='base'/></backingStore></disk>
+        </devices></domain>"""
+    drives = list(manifest._drives(Definition(xml), is_live=False))
+    (there / "top").write_bytes(b"another guest's")
+    (reason,) = inspect(drives, {}, ask=ask_with_pool).reasons
+    assert f"--map {here}/top={there}/NAME" in reason
+    mappings = {here / "top": there / "top2", here / "base": here / "base2"}
+    proposal = inspect(drives, mappings, details={"stored": xml}, ask=ask_with_pool)
+    assert [image.target for image in proposal.images] == [f"{there}/top2", f"{there}/base2"]
+    root = Definition(manifest.renamed(proposal.guest, proposal.renames).details["stored"]).root
+    assert [source.get("volume") for source in root.iter("source")] == ["top2", "base2"]

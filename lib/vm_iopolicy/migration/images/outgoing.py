@@ -64,7 +64,7 @@ def add_images(
                 _check_sharing(candidate, proposal.guest)
                 image = image._replace(method=SHARED, is_own=False)
             elif image.target_exists and image.method != WITH_MEMORY:
-                image = _as_present(image, proposal.options.host, ask)
+                image = _as_present(candidate._replace(image=image), proposal, ask)
             else:
                 image = _as_copy(candidate._replace(image=image), targets, proposal, present, names)
             first = first_at.setdefault(place["real"], image)
@@ -105,7 +105,7 @@ def _images(
             if not depth:
                 method = BY_QEMU if drive.writable and drive.is_live else COPIED
                 image = image._replace(method=method, is_own=drive.writable, disk=drive.name)
-            yield image, None if depth else drive.pool, next(iter(chain[depth + 1 :]), None)
+            yield image, drive.pools.get(path), next(iter(chain[depth + 1 :]), None)
     method = COPIED if guest.state == OFF else WITH_MEMORY
     for path in guest.details.get("state_files", []):
         yield blank._replace(source=path, method=method, is_own=True, is_state=True), None, None
@@ -189,17 +189,30 @@ def _check_sharing(candidate: Candidate, guest: Manifest) -> None:
                 raise Refused(f"its disk {drive.name} {drive.unsafe}")
 
 
-def _as_present(image: Image, host: str, ask: Ask) -> Image:
+def _another_place(candidate: Candidate) -> str:
+    """Return the --map that gives the image another target."""
+    image = candidate.image
+    if candidate.volume and candidate.pool:
+        return f"--map {candidate.volume.group}=GROUP, and --map for its storage pool"
+    if candidate.volume:
+        return f"--map {candidate.volume.group}=GROUP"
+    if candidate.pool:
+        return f"--map {image.source}={os.path.dirname(image.target)}/NAME"
+    return f"--map {image.source}=PATH"
+
+
+def _as_present(candidate: Candidate, proposal: Proposal, ask: Ask) -> Image:
+    image, host = candidate.image, proposal.options.host
     if image.is_own:
         raise Refused(
             f"on {host}: {image.target} exists, and is not on storage that both hosts share",
-            "remove it, or choose another place with --map",
+            f"remove it, or choose another place with {_another_place(candidate)}",
         )
     ours = in_background(sameness.fingerprint, image.source)
     if ask("fingerprint", path=image.target) != ours.result():
         raise Refused(
             f"on {host}: {image.target} differs from the image that the guest reads here",
-            f"to copy this one, give it another name there: --map {image.source}=PATH",
+            f"to copy this one, choose another place with {_another_place(candidate)}",
         )
     return image._replace(method=PRESENT)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -103,12 +104,22 @@ def renamed(guest: Manifest, renames: Renames) -> Manifest:
     if not any(renames):
         return guest
     xmls = {key: guest.details.get(key) for key in ("live", "stored", "running")}
-    details = {key: _renamed_xml(xml, renames) for key, xml in xmls.items() if xml}
+    new_volumes = {
+        (pool, os.path.basename(path)): os.path.basename(renames.paths[path])
+        for drive in guest.drives
+        for path, pool in drive.pools.items()
+        if path in renames.paths
+    }
+    details = {key: _renamed_xml(xml, renames, new_volumes) for key, xml in xmls.items() if xml}
     return guest._replace(details=guest.details | details)
 
 
-def _renamed_xml(xml: str, renames: Renames) -> str:
+def _renamed_xml(xml: str, renames: Renames, new_volumes: dict[tuple[str, str], str]) -> str:
+    """`new_volumes` has the new name for the old pool and the old name of a volume."""
     definition = Definition(xml)
+    for source in (each for disk in definition.disks.values() for each in disk.iter("source")):
+        if name := new_volumes.get((source.get("pool", ""), source.get("volume", ""))):
+            source.set("volume", name)
     for element, key in list(_host_names(definition)):
         if name := renames.names.get(element.attrib[key]):
             element.set(key, name)
@@ -166,7 +177,13 @@ def _drives(definition: Definition, is_live: bool) -> Iterator[Drive]:
             is_live,
             list(_backing(disk, seen.path, seen.format)),
             attribute(disk, "source", "pool"),
+            [attribute(below, "source", "pool") for below in _listed_backing(disk)],
         )
+
+
+def _listed_backing(image: Element) -> Iterator[Element]:
+    while (below := child(image, "backingStore")) is not None:
+        yield (image := below)
 
 
 def _backing(image: Element, path: str | None, image_format: str) -> Iterator[list[str]]:
