@@ -139,13 +139,9 @@ def _examine_volumes(
             continue
         device, pool = group.devices[0], f"{group.name}/{volume.get('pool')}"
         if thin := volumes.thin_pool(pool, present):
-            size = volume["allocated" if thin.zeroes_new_blocks else "size"]
-            _need(found, pool, size, volumes.free_in_pool(pool))
-            if not thin.zeroes_new_blocks:
-                found["warnings"].append(
-                    f"{pool} does not zero new blocks, so the guest may read another's old data, "
-                    f"and its copy may be fully allocated; run: lvchange --zero y {pool}"
-                )
+            _need(found, pool, volume["allocated"], volumes.free_in_pool(pool))
+            # Zeros that the copy skips would turn into old data when their chunk is first written.
+            reasons += filter(None, [volumes.zeroing_problem(thin)])
         else:
             _need(found, group.name, group.rounded(volume["size"]), group.free)
             if volume.get("pool"):

@@ -173,6 +173,23 @@ def thin_pool(full_name: str, present: list[Volume]) -> Volume | None:
     return next((v for v in present if (v.full_name, v.attributes[0]) == (full_name, "t")), None)
 
 
+def zeroing_problem(pool: Volume) -> str | None:
+    if pool.zeroes_new_blocks:
+        return None
+    return (
+        f"the thin pool {pool.full_name} does not zero new blocks, so the guest may read old data "
+        f"in place of zeros; run: lvchange --zero y {pool.full_name}"
+    )
+
+
+def pool_warning(domain: str) -> str | None:
+    """Return a warning if the domain's disks are in a thin pool that does not zero new blocks."""
+    present = HOST.volumes()
+    outer = find(domain, present)
+    pool = thin_pool(f"{outer.group}/{outer.pool}", present) if outer else None
+    return zeroing_problem(pool) if pool else None
+
+
 def free_in_pool(full_name: str) -> int:
     size, used = _thin_usage(full_name)
     return size - used
@@ -362,7 +379,7 @@ def _make_room(outer: Volume, more: int) -> None:
 def _zero_unused(outer: Volume) -> None:
     """Erase what deleted volumes have left in the extents that a disk is about to get.
 
-    A thin pool does that by itself, and writing zeros would fill it.
+    Writing zeros would fill a thin pool, so that is left to the pool. See `pool_warning`.
     """
     if outer.pool:
         return

@@ -65,6 +65,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     actions = {"create": _create, "grow": _grow, "remove": _remove}
     with _locked(paths, args.domain):
         actions.get(args.action, _convert)(args, paths)
+    if args.action in ("create", "grow", "adopt") and (text := volumes.pool_warning(args.domain)):
+        warn(text)
     return 0
 
 
