@@ -13,6 +13,7 @@ from vm_iopolicy.cli import migration_progress
 from vm_iopolicy.cli.output import print_json, printable
 from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import PLAIN, decision, image, placement, preflight
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.migration.transport import PeerConnection
@@ -54,8 +55,9 @@ def propose(
             for connection, _ in peers:
                 connection.hello()
             names = [name for name in driver.names() if name not in done]
+        users = DiskUsers(driver)
         placed = placement.place(
-            [[preflight.propose(paths, driver, c, name, o) for c, o in peers] for name in names]
+            [[preflight.propose(paths, driver, c, n, o, users) for c, o in peers] for n in names]
         )
     # An earlier run may have moved the guests that used a mapping.
     if not done:

@@ -11,6 +11,7 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, preflight_disks, via_lun
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.migration.transport import PeerConnection
@@ -30,9 +31,17 @@ OLDER_RISKS = {
 
 
 def propose(
-    paths: Paths, driver: MigrationDriver, connection: PeerConnection, name: str, options: Options
+    paths: Paths,
+    driver: MigrationDriver,
+    connection: PeerConnection,
+    name: str,
+    options: Options,
+    users: DiskUsers | None = None,
 ) -> Proposal:
-    """Run the preflight. The migration may start only if the result has no `reasons`."""
+    """Run the preflight. The migration may start only if the result has no `reasons`.
+
+    A plan for several guests passes the same `users` for all of them.
+    """
     if journal := journals.load(paths, name):
         raise Refused(f"{name}: {journal.describe()}")
     guest = driver.describe_guest(name)
@@ -49,12 +58,7 @@ def propose(
     with reasons.collecting_errors():
         preflight_disks.inspect(proposal, driver, ask)
     with reasons.collecting_errors():
-        own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
-        own |= {os.path.realpath(image.source) for image in proposal.images if image.is_own}
-        for other, path in driver.named_disks():
-            is_two_tier = proposal.mode != PLAIN and volumes.holds(name, path)
-            if other != name and (is_two_tier or os.path.realpath(path) in own):
-                reasons.append(f"{path} is also a disk of {other}")
+        _check_other_guests(proposal, users or DiskUsers(driver))
     with reasons.collecting_errors():
         problems = [*guest.ties, *driver.obstacles(guest, options.suspend, bool(proposal.copied))]
         reasons += [f"it {problem}" for problem in problems]
@@ -93,6 +97,17 @@ def refuse_unused_mappings(proposals: list[Proposal]) -> None:
             for name in proposal.options.mappings or {}
             if name not in used
         ]
+
+
+def _check_other_guests(proposal: Proposal, users: DiskUsers) -> None:
+    name = proposal.guest.name
+    own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
+    own |= {os.path.realpath(image.source) for image in proposal.images if image.is_own}
+    for real_path, named in users.by_real_path.items():
+        for other, path in named:
+            is_two_tier = proposal.mode != PLAIN and volumes.holds(name, path)
+            if other != name and (is_two_tier or real_path in own):
+                proposal.reasons.append(f"{path} is also a disk of {other}")
 
 
 def _check_is_another_host(connection: PeerConnection) -> None:

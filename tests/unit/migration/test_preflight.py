@@ -1,10 +1,16 @@
 """What the preflight finds out about thin pools, and about the other guests of both hosts."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from vm_iopolicy.cli import migration_plan
+from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
-from vm_iopolicy.migration import PLAIN, preflight_destination
+from vm_iopolicy.migration import PLAIN, preflight, preflight_destination
+from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.refusal_reasons import Reasons
+from vm_iopolicy.policy import store
 from vm_iopolicy.storage import block_io, lvm, volumes
 
 
@@ -25,3 +31,15 @@ def test_a_thin_pool_must_zero_new_blocks(monkeypatch, attributes, is_refused):
     preflight_destination._examine_volumes(guest(), request, reasons, {"needs": {}, "free": {}})
     remedies = [reason.partition("; ")[2] for reason in reasons]
     assert remedies == ["run: lvchange --zero y vg0/pool"] * is_refused
+
+
+def test_a_plan_reads_the_domains_once(root, paths, monkeypatch):
+    driver = Mock(names=lambda: ["a", "b"], describe_guest=guest, obstacles=lambda *_: [])
+    driver.named_disks.return_value = driver.names_on_host.return_value = []
+    monkeypatch.setattr(store, "load", store.last_loaded)
+    monkeypatch.setattr(detect, "connect_for_migration", lambda _: driver)
+    monkeypatch.setattr(migration_plan, "PeerConnection", lambda _: Mock())
+    monkeypatch.setattr(preflight, "_ask_destination", lambda _, p, *rest: p.reasons.append("no"))
+    placed = migration_plan.propose(paths, None, [Options("host2"), Options("host3")], set())
+    assert [proposal.reasons for proposal in placed.proposals] == [["no", "no"]] * 2
+    assert driver.named_disks.call_count == 1
