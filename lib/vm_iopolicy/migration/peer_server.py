@@ -23,6 +23,7 @@ from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.endpoint import OPERATIONS
 from vm_iopolicy.migration.image import Image
 from vm_iopolicy.migration.images import incoming, sameness
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.transport import PROTOCOLS
 from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
@@ -72,6 +73,11 @@ class PeerServer:
     def _driver(self) -> migration_driver.MigrationDriver:
         return detect.connect_for_migration(self._paths)
 
+    @cached_property
+    def _users(self) -> DiskUsers:
+        """A connection serves one plan, or the preflight of one migration."""
+        return DiskUsers(self._driver)
+
     def _perform(self, request: dict[str, Any]) -> Any:
         operation = request["operation"]
         if operation == "hello":
@@ -83,7 +89,7 @@ class PeerServer:
             }
         name, arguments = request["domain"], request["arguments"]
         if operation == "examine":
-            return preflight_destination.examine(self._paths, self._driver, arguments)
+            return preflight_destination.examine(self._paths, self._driver, self._users, arguments)
         if operation == "locate":
             return incoming.locate(arguments["images"], self._driver.pool_folder)
         if operation == "sees_mark":

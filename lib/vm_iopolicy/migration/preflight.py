@@ -101,13 +101,15 @@ def refuse_unused_mappings(proposals: list[Proposal]) -> None:
 
 def _check_other_guests(proposal: Proposal, users: DiskUsers) -> None:
     name = proposal.guest.name
+    state_files = set(map(os.path.realpath, proposal.guest.details.get("state_files", [])))
     own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
     own |= {os.path.realpath(image.source) for image in proposal.images if image.is_own}
     for real_path, named in users.by_real_path.items():
         for other, path in named:
             is_two_tier = proposal.mode != PLAIN and volumes.holds(name, path)
             if other != name and (is_two_tier or real_path in own):
-                proposal.reasons.append(f"{path} is also a disk of {other}")
+                use = "used by" if real_path in state_files else "a disk of"
+                proposal.reasons.append(f"{path} is also {use} {other}")
 
 
 def _check_is_another_host(connection: PeerConnection) -> None:

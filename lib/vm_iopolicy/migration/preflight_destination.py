@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vm_iopolicy.engine.findings import UNENFORCEABLE, unmet
@@ -14,9 +15,18 @@ from vm_iopolicy.migration import DIRECT, PLAIN, VIA, incoming_policy, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.image import MIRRORED, Image
 from vm_iopolicy.migration.images import incoming
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.policy import store
-from vm_iopolicy.storage import block_io, iscsi_initiator, iscsi_target, lvm, volumes, wireguard
+from vm_iopolicy.storage import (
+    block_io,
+    device_mapper,
+    iscsi_initiator,
+    iscsi_target,
+    lvm,
+    volumes,
+    wireguard,
+)
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -25,7 +35,9 @@ from vm_iopolicy.util.units import round_size
 PORTS = range(3260, 3270)
 
 
-def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> dict[str, Any]:
+def examine(
+    paths: Paths, driver: MigrationDriver, users: DiskUsers, request: dict[str, Any]
+) -> dict[str, Any]:
     """Return the reasons to refuse the guest, and what the source must know about this host."""
     guest, mode, reasons = Manifest.of(request["guest"]), request["mode"], Reasons()
     policies = store.load(paths)
@@ -45,6 +57,8 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
             _need(found, filesystem, image.allocated, free)
             if not image.is_own:
                 found.setdefault("bases", {})[image.target] = filesystem, image.allocated
+    with reasons.collecting_errors():
+        reasons += _targets_in_use(guest, images, request["volumes"], users)
     device = device or next(filter(None, map(_nearest_path, images)), None)
     reasons += [
         f"{round_size(size)} is needed, and {name} has {round_size(found['free'][name])} free"
@@ -96,6 +110,20 @@ def examine(paths: Paths, driver: MigrationDriver, request: dict[str, Any]) -> d
                 paths, guest.name, policy, device, remote
             )
     return found
+
+
+def _targets_in_use(
+    guest: Manifest, images: list[Image], new_volumes: Iterable[str], users: DiskUsers
+) -> Iterator[str]:
+    """A definition counts even if its file is missing, since it would then get the guest's."""
+    targets = [image.target for image in images if image.is_written]
+    for group, _, name in (full_name.partition("/") for full_name in new_volumes):
+        targets += [f"/dev/{group}/{name}", f"/dev/mapper/{device_mapper.name_of(group, name)}"]
+    if not images and guest.state != OFF:
+        targets += guest.details.get("state_files", [])
+    for target in dict.fromkeys(targets):
+        for other in users.others(guest.name, target):
+            yield f"{target} would be written, and {other} uses that path"
 
 
 def _need(found: dict[str, Any], place: str, size: int, free: int) -> None:

@@ -6,9 +6,14 @@ import pytest
 
 from vm_iopolicy.cli import migration_plan
 from vm_iopolicy.hypervisors import detect
-from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest
+from vm_iopolicy.hypervisors.libvirt import disk_paths
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Manifest
 from vm_iopolicy.migration import PLAIN, preflight, preflight_destination
+from vm_iopolicy.migration.image import COPIED, PRESENT, SHARED, WITH_MEMORY, Image
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.options import Options
+from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.policy import store
 from vm_iopolicy.storage import block_io, lvm, volumes
@@ -16,6 +21,14 @@ from vm_iopolicy.storage import block_io, lvm, volumes
 
 def guest(name="db", state=OFF, drives=(), **details):
     return Manifest("qemu", name, None, state, 1, list(drives), [], details)
+
+
+def image(path, method=COPIED, is_own=True, **more):
+    return Image(path, path, method, 1, 1, "1", is_own, **more)
+
+
+def users(*named):
+    return DiskUsers(Mock(named_disks=lambda: named))
 
 
 @pytest.mark.parametrize(("attributes", "is_refused"), [("twi-aotz", False), ("twi-aot-", True)])
@@ -43,3 +56,35 @@ def test_a_plan_reads_the_domains_once(root, paths, monkeypatch):
     placed = migration_plan.propose(paths, None, [Options("host2"), Options("host3")], set())
     assert [proposal.reasons for proposal in placed.proposals] == [["no", "no"]] * 2
     assert driver.named_disks.call_count == 1
+
+
+@pytest.mark.parametrize("nvram", ["/vars", "\n  <source file='/vars'/>\n"])
+def test_a_definition_uses_its_uefi_variables(nvram):
+    xml = f"<domain><name>web</name><os><nvram>{nvram}</nvram></os><devices/></domain>"
+    assert list(disk_paths.paths_in(Definition(xml))) == ["/vars"]
+
+
+def test_uefi_variables_that_another_guest_uses_cannot_leave():
+    proposal = Proposal(guest(state_files=["/vars"]), Options("host2"), images=[image("/vars")])
+    preflight._check_other_guests(proposal, users(("db", "/vars"), ("web", "/vars")))
+    assert proposal.reasons == ["/vars is also used by web"]
+
+
+@pytest.mark.parametrize(
+    ("images", "new_volumes", "written"),
+    [
+        ([image("/vars", WITH_MEMORY)], [], ["/vars"]),
+        ([image("/vars", COPIED)], [], ["/vars"]),
+        ([image("/vars", PRESENT), image("/own")], [], []),
+        ([image("/vars", SHARED)], ["vg0/db"], ["/dev/mapper/vg0-db"]),
+        ([], [], ["/vars"]),
+    ],
+)
+def test_nothing_is_written_where_a_domain_of_the_destination_has_a_file(
+    images, new_volumes, written
+):
+    there = users(("web", "/vars"), ("web", "/dev/mapper/vg0-db"), ("db", "/own"))
+    running = guest(state=RUNNING, state_files=["/vars"])
+    assert list(preflight_destination._targets_in_use(running, images, new_volumes, there)) == [
+        f"{path} would be written, and web uses that path" for path in written
+    ]

@@ -31,7 +31,10 @@ def of_all_domains() -> Iterator[tuple[str, str]]:
 
 
 def paths_in(definition: Definition) -> Iterator[str]:
-    """Yield the path of each disk, and of the backing images beneath it."""
+    """Yield the path of the UEFI variables, of each disk, and of the backing images beneath it."""
+    nvram = child(definition.root, "os", "nvram")
+    in_source = attribute(nvram, "source", "file") or attribute(nvram, "source", "dev")
+    yield from filter(None, [in_source or text(nvram)])
     for disk in definition.disks.values():
         for source in disk.iter("source"):
             if path := source.get("dev") or source.get("file") or _path_in_pool(source):
