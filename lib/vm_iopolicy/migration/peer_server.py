@@ -95,7 +95,7 @@ class PeerServer:
         if operation == "sees_mark":
             return sameness.sees_mark(Image.of(arguments["image"]), arguments["mark"])
         if operation == "fingerprint":
-            return sameness.fingerprint(arguments["path"])
+            return sameness.fingerprint(arguments["path"], arguments["is_overlay"])
         if operation == "claim":
             self._tokens[name] = locks.claim(name)
             return self._tokens[name]

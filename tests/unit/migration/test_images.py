@@ -61,7 +61,7 @@ def ask(operation, **arguments):
         return incoming.locate(arguments["images"], lambda pool: None)
     if operation == "sees_mark":
         return sameness.sees_mark(Image.of(arguments["image"]), arguments["mark"])
-    return sameness.fingerprint(arguments["path"])
+    return sameness.fingerprint(arguments["path"], arguments["is_overlay"])
 
 
 def propose(here, there, state=RUNNING):
@@ -245,3 +245,42 @@ def test_a_pools_volumes_have_their_new_names_in_the_definition(here, there, mon
     assert [image.target for image in proposal.images] == [f"{there}/top2", f"{there}/base2"]
     root = Definition(manifest.renamed(proposal.guest, proposal.renames).details["stored"]).root
     assert [source.get("volume") for source in root.iter("source")] == ["top2", "base2"]
+
+
+def clone(here, name, *options):
+    """Return the drive of a linked clone, whose two lower layers other clones have too."""
+    for path, below in ((here / "middle", "base"), (here / name, "middle")):
+        if not path.exists():
+            qemu_img("create", "-q", "-f", "qcow2", *options, "-b", here / below, "-Fqcow2", path)
+    chain = [[f"{here}/middle", "qcow2"], [f"{here}/base", "qcow2"]]
+    return Drive("vda", f"{here}/{name}", "qcow2", is_live=False, backing=chain)
+
+
+@pytest.mark.parametrize("option", ["compat=0.10", "cluster_size=512", "cluster_size=2M"])
+def test_a_second_clone_uses_the_layers_that_the_first_has_brought(here, there, option):
+    first = inspect([clone(here, "one", "-o", option)], {here: there})
+    copy(first.images)
+    incoming.keep(first.images, ID)
+    second = [clone(here, "two")]
+    found = methods(inspect(second, {here: there}))
+    assert found == {"two": "copied", "middle": "present", "base": "present"}
+    with open(there / "middle", "r+b") as middle:
+        middle.seek(-1, os.SEEK_END)
+        middle.write(b"x")
+    sameness.fingerprint.cache_clear()
+    (reason,) = inspect(second, {here: there}).reasons
+    assert f"{there}/middle differs" in reason
+
+
+@pytest.mark.parametrize(("folder", "base_format"), [("here", "qcow2"), ("there", "raw")])
+def test_a_present_layer_must_lead_to_the_mapped_base(here, there, tmp_path, folder, base_format):
+    drive, base = clone(here, "one"), tmp_path / folder / "base"
+    shutil.copy(here / "middle", there)
+    qemu_img("rebase", "-u", "-b", base, "-F", base_format, there / "middle")
+    (reason,) = inspect([drive], {here: there}).reasons
+    assert f"backing image {base} ({base_format}), and the guest needs {there}/base" in reason
+
+
+def test_a_shared_layer_must_lead_to_the_mapped_base(here, there):
+    (reason,) = inspect([clone(here, "one")], {here / "base": there / "base"}).reasons
+    assert f"{here}/middle has the backing image {here}/base" in reason

@@ -27,10 +27,10 @@ STATE_FOLDERS = 2
 
 
 def locate(wanted: list[list[Any]], pool_folder: Callable[[str], str | None]) -> list[Any]:
-    """For each path and storage pool, return the image's path here and what is there now."""
-    has_devices = any(path.startswith("/dev/") for path, _ in wanted)
+    """For each path, pool and format, return the image's path here and what is there now."""
+    has_devices = any(path.startswith("/dev/") for path, *_ in wanted)
     present, found = lvm.HOST.volumes() if has_devices else [], []
-    for proposed, pool in wanted:
+    for proposed, pool, image_format in wanted:
         path, problem = proposed, None
         if pool and (folder := pool_folder(pool)):
             path = os.path.join(folder, os.path.basename(path))
@@ -41,7 +41,11 @@ def locate(wanted: list[list[Any]], pool_folder: Callable[[str], str | None]) ->
         identity = volume.uuid if volume else sameness.wwid(path) if exists else ""
         if _hidden_names(path) or (volume and volumes.is_incoming(volume)):
             problem = f"another migration is copying {path}"
-        place = {"target": path, "real": os.path.realpath(path), "exists": exists}
+        place: dict[str, Any] = {"target": path, "real": os.path.realpath(path), "exists": exists}
+        if (named := headers.header(path, image_format)).backing_file:
+            below = named.backing_file
+            real = os.path.realpath(below) if headers.is_local(below) else below
+            place["backing"] = [real, named.backing_format]
         found.append(place | {"identity": identity, "problem": problem})
     return found
 

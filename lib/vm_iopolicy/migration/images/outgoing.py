@@ -51,7 +51,7 @@ def add_images(
             candidates.setdefault(listed[0].source, _describe(*listed, present, names))
     if not candidates:
         return
-    wanted = [[c.image.target, c.pool] for c in candidates.values()]
+    wanted = [[c.image.target, c.pool, c.image.format] for c in candidates.values()]
     places = dict(zip(candidates, ask("locate", images=wanted), strict=True))
     targets = {source: place["target"] for source, place in places.items()}
     first_at: dict[str, Image] = {}
@@ -67,6 +67,8 @@ def add_images(
                 image = _as_present(candidate._replace(image=image), proposal, ask)
             else:
                 image = _as_copy(candidate._replace(image=image), targets, proposal, present, names)
+            if not image.is_written and candidate.beneath and candidate.beneath[0] in places:
+                _check_backing(candidate._replace(image=image), places, proposal.options.host)
             first = first_at.setdefault(place["real"], image)
             if first is not image and (first.is_written or image.is_written):
                 raise same_target(first.source, image.source, place["real"])
@@ -208,13 +210,45 @@ def _as_present(candidate: Candidate, proposal: Proposal, ask: Ask) -> Image:
             f"on {host}: {image.target} exists, and is not on storage that both hosts share",
             f"remove it, or choose another place with {_another_place(candidate)}",
         )
-    ours = in_background(sameness.fingerprint, image.source)
-    if ask("fingerprint", path=image.target) != ours.result():
+    _check_has_no_data_file(image)
+    # A copy has had its backing name changed. `_check_backing` checks that name.
+    is_overlay = image.format == "qcow2" and bool(candidate.beneath and candidate.beneath[0])
+    ours = in_background(sameness.fingerprint, image.source, is_overlay)
+    if ask("fingerprint", path=image.target, is_overlay=is_overlay) != ours.result():
         raise Refused(
             f"on {host}: {image.target} differs from the image that the guest reads here",
             f"to copy this one, choose another place with {_another_place(candidate)}",
         )
     return image._replace(method=PRESENT)
+
+
+def _check_has_no_data_file(image: Image) -> None:
+    if headers.header(image.source, image.format).data_file:
+        raise Refused(f"{image.source} keeps its data in another file, which cannot be copied")
+
+
+def _check_backing(candidate: Candidate, places: dict[str, Any], host: str) -> None:
+    """An image that the destination already has must lead to the base that is checked or copied."""
+    image = candidate.image
+    ours = headers.header(image.source, image.format)
+    # Without a name in the header, the guest's definition lists the backing image.
+    if not (ours.backing_file and candidate.beneath):
+        return
+    (base, base_format), found = candidate.beneath, places[image.source].get("backing")
+    # A shared LV cannot be read there while it is inactive.
+    if not found and image.method == SHARED:
+        found = ours.backing_file, ours.backing_format
+    path, found_format = found or (None, None)
+    wanted = places[base]["target"]
+    is_right = path in (wanted, places[base]["real"])
+    if is_right and found_format in (base_format, ours.backing_format):
+        return
+    has = f"the backing image {path} ({found_format or 'unknown'})" if path else "no backing image"
+    hint = f"to copy this one, choose another place with {_another_place(candidate)}"
+    raise Refused(
+        f"on {host}: {image.target} has {has}, and the guest needs {wanted} ({base_format})",
+        f"let {base} have the path {path} there" if image.method == SHARED else hint,
+    )
 
 
 def _as_copy(
@@ -234,8 +268,7 @@ def _as_copy(
         raise Refused(f"nothing records the format of {path}", "see -F in: man qemu-img")
     if image.format not in FORMATS:
         raise Refused(f"{path} has the format {image.format}, and only raw and qcow2 are copied")
-    if headers.header(path, image.format).data_file:
-        raise Refused(f"{path} keeps its data in another file, which cannot be copied")
+    _check_has_no_data_file(image)
     if beneath and beneath[0] in targets:
         image = image._replace(backing=[targets[beneath[0]], beneath[1]])
     elif beneath and not beneath[0] and image.method == BY_QEMU:
