@@ -11,6 +11,7 @@ from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDriver
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, preflight_disks, via_lun
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.image import SHARED
 from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
@@ -58,7 +59,9 @@ def propose(
     with reasons.collecting_errors():
         preflight_disks.inspect(proposal, driver, ask)
     with reasons.collecting_errors():
-        _check_other_guests(proposal, users or DiskUsers(driver))
+        users = users or DiskUsers(driver)
+        _check_other_guests(proposal, users)
+        _name_leftovers(proposal, users)
     with reasons.collecting_errors():
         problems = [*guest.ties, *driver.obstacles(guest, options.suspend, bool(proposal.copied))]
         reasons += [f"it {problem}" for problem in problems]
@@ -110,6 +113,16 @@ def _check_other_guests(proposal: Proposal, users: DiskUsers) -> None:
             if other != name and (is_two_tier or real_path in own):
                 use = "used by" if real_path in state_files else "a disk of"
                 proposal.reasons.append(f"{path} is also {use} {other}")
+
+
+def _name_leftovers(proposal: Proposal, users: DiskUsers) -> None:
+    """Read-only images are never deleted, since another host or a later guest may need them."""
+    name = proposal.guest.name
+    proposal.warnings += [
+        f"{image.source} is not deleted here, although only {name} uses it on this host"
+        for image in proposal.images
+        if not (image.is_own or image.method == SHARED or users.others(name, image.source))
+    ]
 
 
 def _check_is_another_host(connection: PeerConnection) -> None:

@@ -88,3 +88,11 @@ def test_nothing_is_written_where_a_domain_of_the_destination_has_a_file(
     assert list(preflight_destination._targets_in_use(running, images, new_volumes, there)) == [
         f"{path} would be written, and web uses that path" for path in written
     ]
+
+
+def test_what_stays_behind_unused_is_named():
+    methods = {"/seed": COPIED, "/layer": PRESENT, "/base": COPIED, "/nfs": SHARED}
+    images = [image("/top"), *(image(path, method, False) for path, method in methods.items())]
+    proposal = Proposal(guest(), Options("host2"), images=images)
+    preflight._name_leftovers(proposal, users(("db", "/seed"), ("web", "/base")))
+    assert [warning.split()[0] for warning in proposal.warnings] == ["/seed", "/layer"]
