@@ -12,6 +12,7 @@ from vm_iopolicy.hypervisors.migration_driver import OFF, Manifest, MigrationDri
 from vm_iopolicy.migration import DIRECT, PLAIN, VIA, preflight_disks, via_lun
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.image import SHARED
+from vm_iopolicy.migration.images import outgoing
 from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
@@ -107,12 +108,14 @@ def _check_other_guests(proposal: Proposal, users: DiskUsers) -> None:
     state_files = set(map(os.path.realpath, proposal.guest.details.get("state_files", [])))
     own = {os.path.realpath(f"/dev/{full_name}") for full_name in proposal.source_volumes}
     own |= {os.path.realpath(image.source) for image in proposal.images if image.is_own}
+    templates = (i for i in proposal.images if outgoing.may_be_template(i, proposal.guest))
+    hints = {os.path.realpath(image.source): f"; {outgoing.TEMPLATE_HINT}" for image in templates}
     for real_path, named in users.by_real_path.items():
         for other, path in named:
             is_two_tier = proposal.mode != PLAIN and volumes.holds(name, path)
             if other != name and (is_two_tier or real_path in own):
                 use = "used by" if real_path in state_files else "a disk of"
-                proposal.reasons.append(f"{path} is also {use} {other}")
+                proposal.reasons.append(f"{path} is also {use} {other}{hints.get(real_path, '')}")
 
 
 def _name_leftovers(proposal: Proposal, users: DiskUsers) -> None:

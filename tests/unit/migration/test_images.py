@@ -284,3 +284,11 @@ def test_a_present_layer_must_lead_to_the_mapped_base(here, there, tmp_path, fol
 def test_a_shared_layer_must_lead_to_the_mapped_base(here, there):
     (reason,) = inspect([clone(here, "one")], {here / "base": there / "base"}).reasons
     assert f"{here}/middle has the backing image {here}/base" in reason
+
+
+def test_a_template_with_a_read_only_disk_follows_its_clones(here, there):
+    shutil.copy(here / "base", there)
+    disk = Drive("vda", f"{here}/base", "qcow2", is_live=False)
+    (reason,) = inspect([disk], {here: there}).reasons
+    assert reason.endswith("make this disk read-only")
+    assert methods(inspect([disk._replace(writable=False)], {here: there})) == {"base": "present"}

@@ -96,3 +96,12 @@ def test_what_stays_behind_unused_is_named():
     proposal = Proposal(guest(), Options("host2"), images=images)
     preflight._name_leftovers(proposal, users(("db", "/seed"), ("web", "/base")))
     assert [warning.split()[0] for warning in proposal.warnings] == ["/seed", "/layer"]
+
+
+@pytest.mark.parametrize(("state", "has_hint"), [(OFF, True), (RUNNING, False)])
+def test_a_template_is_told_how_to_leave(state, has_hint):
+    proposal = Proposal(guest(state=state), Options("host2"), images=[image("/base", disk="vda")])
+    preflight._check_other_guests(proposal, users(("clone", "/base")))
+    (reason,) = proposal.reasons
+    assert reason.startswith("/base is also a disk of clone")
+    assert reason.endswith("make this disk read-only") == has_hint

@@ -29,6 +29,7 @@ from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import SECTOR
 
 FORMATS = ("raw", "qcow2")
+TEMPLATE_HINT = "if the guest is a template for linked clones, make this disk read-only"
 Ask = Callable[..., Any]  # It takes an operation of the destination, and its arguments.
 
 
@@ -93,6 +94,11 @@ def check_unchanged(before: Manifest, now: Manifest, images: list[Image]) -> Non
         with block_io.opened(image.source) as device:
             if device.size != image.size:
                 raise Error(f"the size of {image.source} has changed meanwhile", hint)
+
+
+def may_be_template(image: Image, guest: Manifest) -> bool:
+    """Whether this writable disk could be the base of linked clones."""
+    return guest.state == OFF and image.is_own and bool(image.disk)
 
 
 def _images(
@@ -206,9 +212,10 @@ def _another_place(candidate: Candidate) -> str:
 def _as_present(candidate: Candidate, proposal: Proposal, ask: Ask) -> Image:
     image, host = candidate.image, proposal.options.host
     if image.is_own:
+        hint = f"remove it if no guest uses it, or use {_another_place(candidate)}"
         raise Refused(
             f"on {host}: {image.target} exists, and is not on storage that both hosts share",
-            f"remove it, or choose another place with {_another_place(candidate)}",
+            f"{hint}; {TEMPLATE_HINT}" if may_be_template(image, proposal.guest) else hint,
         )
     _check_has_no_data_file(image)
     # A copy has had its backing name changed. `_check_backing` checks that name.
