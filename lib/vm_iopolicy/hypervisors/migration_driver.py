@@ -35,6 +35,7 @@ class Drive(NamedTuple):
     backing: Sequence[Sequence[str]] = ()
     pool: str | None = None  # The libvirt storage pool in which it is a volume.
     backing_pools: Sequence[str | None] = ()  # The same for the first images of `backing`.
+    is_encrypted: bool = False  # The hypervisor decrypts it for the guest.
 
     @property
     def is_local(self) -> bool:

@@ -29,8 +29,10 @@ def inspect(proposal: Proposal, driver: MigrationDriver, ask: outgoing.Ask) -> N
         reasons.append("--via and --vg are for guests on two-tier volumes")
     if not proposal.uses_copier:
         _inspect_without_copier(proposal, [drive for drive in drives if drive.writable], present)
+        _refuse_encrypted(proposal)
         return
     outgoing.add_images(proposal, drives, present, names, ask)
+    _refuse_encrypted(proposal)
     copies = [image for image in proposal.images if image.method in CREATED]
     proposal.used = sum(image.virtual_size or image.size for image in copies)
     reasons += [
@@ -52,6 +54,18 @@ def is_two_tier(drive: Drive, guest: Manifest) -> bool:
         return volumes.holds(guest.name, drive.path)
     except Refused:
         return False
+
+
+def _refuse_encrypted(proposal: Proposal) -> None:
+    """QEMU cannot open a new, empty image as an encrypted one, because it has no LUKS header."""
+    remedy = "shut the guest down, and migrate it then"
+    if not proposal.uses_copier:
+        remedy += ", without --via, to a host with this release"
+    proposal.reasons += [
+        f"its disk {drive.name} is encrypted, and cannot be copied while the guest runs; {remedy}"
+        for drive in proposal.guest.drives
+        if drive.is_encrypted and drive.is_live and drive.name in proposal.copied
+    ]
 
 
 def _is_outer(image: Image, proposal: Proposal) -> bool:

@@ -292,3 +292,14 @@ def test_a_template_with_a_read_only_disk_follows_its_clones(here, there):
     (reason,) = inspect([disk], {here: there}).reasons
     assert reason.endswith("make this disk read-only")
     assert methods(inspect([disk._replace(writable=False)], {here: there})) == {"base": "present"}
+
+
+@pytest.mark.parametrize("inside", ["<encryption/></source>", "</source><encryption/>"])
+def test_an_encrypted_disk_is_copied_only_while_its_guest_is_off(here, there, inside):
+    disk = f"<disk type='file'><source file='{here}/vars'>{inside}<target dev='vda'/></disk>"
+    definition = Definition(f"<domain><name>db</name><devices>{disk}</devices></domain>")
+    live, stored = (list(manifest._drives(definition, is_live)) for is_live in (True, False))
+    (reason,) = inspect(live, {here: there}, RUNNING).reasons
+    assert "vda is encrypted" in reason and "shut the guest down" in reason
+    assert methods(inspect(live, {}, RUNNING)) == {"vars": "shared"}
+    assert methods(inspect(stored, {here: there})) == {"vars": "copied"}

@@ -178,6 +178,7 @@ def _drives(definition: Definition, is_live: bool) -> Iterator[Drive]:
             list(_backing(disk, seen.path, seen.format)),
             attribute(disk, "source", "pool"),
             [attribute(below, "source", "pool") for below in _listed_backing(disk)],
+            any(child(each, "encryption") is not None for each in (disk, child(disk, "source"))),
         )
 
 
