@@ -18,7 +18,7 @@ def create(
 ) -> list[Host | XenHost]:
     """Create all three hosts, without booting them."""
     usual = {"own_disk": True, "disk_iops": 0}
-    hypervisor = {"pvh": xen and size > 1} | usual | hardware
+    hypervisor = {"pvh": xen and size > 1, "aes": size > 1} | usual | hardware
     kind = XenHost if xen else Host
     plans = [(kind, image(release, xen), Hardware(number=n, **hypervisor)) for n in (1, 2)]
     server = Hardware(number=3, memory=1024, modelled=hardware.get("modelled", ()), **usual)

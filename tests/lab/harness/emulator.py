@@ -8,6 +8,7 @@ from tests.lab.harness.hardware import Hardware
 PROJECT = Path(__file__).resolve().parents[3]
 # The emulated cost of a packet hardly depends on its size.
 LINK_MTU = 32000
+CPU, AES = "qemu64,+svm,+npt,+pdpe1gb,+rdrand", ",+aes,+pclmulqdq,+ssse3,+sse4.1,+sse4.2,+popcnt"
 
 Options = list[tuple[str, object]]
 
@@ -16,7 +17,7 @@ def command(hardware: Hardware, xen: bool) -> list[str]:
     cpus = hardware.cpus + hardware.pvh
     options = [
         ("-accel", "tcg,tb-size=1024"),
-        ("-cpu", "qemu64,+svm,+npt,+pdpe1gb,+rdrand"),
+        ("-cpu", CPU + AES * hardware.aes),
         ("-smp", f"{cpus},sockets={cpus}"),
         ("-m", hardware.memory),
         ("-uuid", hardware.uuid),
@@ -29,7 +30,7 @@ def command(hardware: Hardware, xen: bool) -> list[str]:
         *_numa(hardware),
     ]
     words = [str(word) for option in options for word in option]
-    program = _debian_13_qemu() if hardware.pvh else ["qemu-system-x86_64"]
+    program = _debian_13_qemu() if hardware.pvh or hardware.aes else ["qemu-system-x86_64"]
     return [*program, "-nodefaults", "-no-reboot", *words]
 
 
@@ -50,7 +51,7 @@ def link_name(peer: int) -> str:
 
 
 def _debian_13_qemu() -> list[str]:
-    """Use Debian 13's QEMU, since a PVH guest triple-faults at once under QEMU 7.2."""
+    """Under QEMU 7.2, a PVH guest triple-faults at once, and AES-GCM is computed bit by bit."""
     usr = bootstrap.tree(13) / "usr"
     libraries = usr / "lib/x86_64-linux-gnu"
     return [

@@ -18,6 +18,8 @@ class Hardware:
     own_disk: bool = False
     # What Xen's PVH guests need: a newer emulator, and one more CPU, which dom0 keeps off.
     pvh: bool = False
+    # The CPU has instructions for AES-GCM, as every server's has. Without them, ssh sends 8 MB/s.
+    aes: bool = False
     # Names from tests/devices/models.py. Each is a further disk, with that name as its serial.
     modelled: Sequence[str] = ()
     number: int = 1
