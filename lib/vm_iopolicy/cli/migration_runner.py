@@ -7,7 +7,6 @@ from typing import Any
 from vm_iopolicy.cli.migration_progress import Meter, describe
 from vm_iopolicy.cli.output import warn
 from vm_iopolicy.migration import events, summary, worker_unit
-from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.util.errors import NeedsAdministrator
 from vm_iopolicy.util.paths import Paths
@@ -53,6 +52,8 @@ def follow(paths: Paths, name: str, is_alone: bool = True) -> dict[str, Any]:
         return left_running(name)
     finally:
         meter.clear()
+    from vm_iopolicy.migration import journal as journals  # It is slow to import.
+
     lines = [
         "the migration's worker has ended without a result; journalctl -t vm-iopolicy may say why"
     ]

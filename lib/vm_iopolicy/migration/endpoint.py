@@ -61,6 +61,7 @@ class Endpoint:
         self._failing_since: float | None = None
         self._mirror_lock = threading.RLock()
         self._mirror_fault: str | None = None
+        self._checked_events: int | None = None
         # It takes the bytes that are done and the total, while a LUN is checked or wiped.
         self.report_progress: Callable[[int, int], None] = lambda *_: None
 
@@ -182,10 +183,16 @@ class Endpoint:
         """End a copy that has failed, which releases the writes that the mirror holds."""
         with self._mirror_lock:
             if self.record and self.record.hop:
-                state = device_mapper.mirror(self.layout.name)
+                group = volumes.group_name(self.name)
+                # The kernel raises an event for every failure.
+                events = device_mapper.events(device_mapper.name_of(group, device_mapper.MIRROR))
+                if events is not None and events == self._checked_events:
+                    return
+                state = device_mapper.mirror(group)
                 if state and state.fault:
                     self._mirror_fault = state.fault
                     self.end_mirror()
+                self._checked_events = events if state else None
 
     def end_mirror(self) -> None:
         with self._mirror_lock:
@@ -214,7 +221,7 @@ class Endpoint:
             sector = block_io.sector_size(old)
             via_lun.check_all(new, self.layout.used, sector, self.report_progress)
             self.update_journal(labels=[*self.journal.labels, uuid])
-        self._mirror_fault = None
+        self._mirror_fault = self._checked_events = None
         self.update_journal(hop={"to": to, "uuid": uuid, "moved": None}, fallback=None)
         lvm.InnerLvm(new, moving=True).label(new, uuid)
         mirror.extend(self.layout, old, new)

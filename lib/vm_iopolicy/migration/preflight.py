@@ -24,6 +24,7 @@ from vm_iopolicy.state import inhibit
 from vm_iopolicy.storage import iscsi_initiator, volumes, wireguard
 from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
 
 # When a destination with release 0.4.0 can lose writes.
 OLDER_RISKS = {
@@ -74,9 +75,9 @@ def propose(
     if given := records.in_force(records.read(paths, name)):
         proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")
     sector = next((volume["sector"] for volume in proposal.destination_volumes.values()), 0)
-    if proposal.is_mirrored and options.encrypt:
-        with reasons.collecting_errors():
-            wireguard.check_available()
+    # Both hosts take a while to load the library for WireGuard, so they do it at the same time.
+    needs_wireguard = proposal.is_mirrored and options.encrypt
+    checking = in_background(wireguard.check_available) if needs_wireguard else None
     if proposal.is_mirrored or (proposal.mode != PLAIN and not proposal.uses_copier):
         with reasons.collecting_errors():
             proposal.initiator = iscsi_initiator.own_name()
@@ -86,6 +87,9 @@ def propose(
         _ask_destination(
             connection, proposal, driver.renamed(guest, proposal.renames), sector, document
         )
+    if checking:
+        with reasons.collecting_errors():
+            checking.result()
     return proposal
 
 

@@ -6,13 +6,11 @@ import json
 import signal
 from typing import Any
 
-from vm_iopolicy.hypervisors import detect
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import locks, summary
 from vm_iopolicy.migration.decision import BACK
 from vm_iopolicy.migration.events import Reporter
 from vm_iopolicy.migration.options import Options
-from vm_iopolicy.migration.runner import Runner
 from vm_iopolicy.migration.transport import PeerConnection, set_link_timeout
 from vm_iopolicy.migration.worker_unit import ABORT
 from vm_iopolicy.util import files
@@ -48,6 +46,10 @@ def _run(paths: Paths, name: str, request: dict[str, Any], report: Reporter) -> 
     if known := options or (journal and Options.of(journal.options)):
         set_link_timeout(known.link_timeout)
     connection = PeerConnection(options.host) if options else None
+    # These imports take as long as the destination needs to answer, so ssh is started first.
+    from vm_iopolicy.hypervisors import detect
+    from vm_iopolicy.migration.runner import Runner
+
     runner = Runner(paths, detect.connect_for_migration(paths), name, report)
 
     def abort(*_: object) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
+import struct
 from typing import NamedTuple
 
 from vm_iopolicy.host import commands, kernel_files
@@ -13,6 +15,11 @@ from vm_iopolicy.host.block.disks import BLOCK
 MIRROR = "pvmove0"
 # LVM does not scan a device whose UUID has its own prefix.
 UUID_PREFIX = "LVM-vm-iopolicy-"
+CONTROL, DM_DEV_STATUS = "/dev/mapper/control", 0xC138FD07
+# The kernel's struct dm_ioctl, with only its version, size, event number and name.
+DM_IOCTL = struct.Struct("=3II16xI12x128s136x")
+
+_known: dict[str, str] = {}  # An earlier result of `devices`.
 
 
 class Mirror(NamedTuple):
@@ -70,12 +77,12 @@ def of_group(group: str) -> list[str]:
 
 
 def is_suspended(name: str) -> bool:
-    return kernel_files.read_optional(f"{BLOCK}/{devices().get(name)}/dm/suspended") == "1"
+    return kernel_files.read_optional(f"{_folder(name)}/dm/suspended") == "1"
 
 
 def beneath(name: str) -> list[str]:
     """Return the kernel's names of the devices that the mapping uses."""
-    return kernel_files.entries(f"{BLOCK}/{devices().get(name)}/slaves")
+    return kernel_files.entries(f"{_folder(name)}/slaves")
 
 
 def number_of(device: str) -> str:
@@ -86,11 +93,11 @@ def number_of(device: str) -> str:
 
 def number(name: str) -> str:
     """Return the major:minor of a mapping."""
-    return kernel_files.read(f"{BLOCK}/{devices().get(name)}/dev")
+    return kernel_files.read(f"{_folder(name)}/dev")
 
 
 def sectors(name: str) -> int:
-    return int(kernel_files.read(f"{BLOCK}/{devices().get(name)}/size"))
+    return int(kernel_files.read(f"{_folder(name)}/size"))
 
 
 def mirror(group: str) -> Mirror | None:
@@ -105,9 +112,20 @@ def mirror(group: str) -> Mirror | None:
     return Mirror(int(status[1]), int(status[2]), status[3], is_ours, int(events))
 
 
+def events(name: str) -> int | None:
+    """Return the mapping's count of events, or None. This is far cheaper than running dmsetup."""
+    request = DM_IOCTL.pack(4, 0, 0, DM_IOCTL.size, 0, name.encode())
+    try:
+        with open(kernel_files.path(CONTROL), "rb", buffering=0) as control:
+            return int(DM_IOCTL.unpack(fcntl.ioctl(control, DM_DEV_STATUS, request))[4])
+    except OSError:
+        return None
+
+
 def create_hidden(name: str, table: str) -> str:
-    """Create a device that LVM does not scan, and return its major:minor."""
-    run("create", f"--uuid={UUID_PREFIX}{os.urandom(8).hex()}", "--", name, feed=table)
+    """Create a device that LVM does not scan, and return its major:minor. It needs no node."""
+    uuid = f"{UUID_PREFIX}{os.urandom(8).hex()}"
+    run("create", "--noudevsync", f"--uuid={uuid}", "--", name, feed=table)
     return number(name)
 
 
@@ -140,3 +158,12 @@ def remove(names: list[str]) -> None:
 
 def kernel_name(device: str) -> str:
     return os.path.basename(os.path.realpath(kernel_files.path(device)))
+
+
+def _folder(name: str) -> str:
+    """Return the mapping's folder in sysfs. A search of every device would add to the downtime."""
+    folder = f"{BLOCK}/{_known.get(name)}"
+    if kernel_files.read_optional(f"{folder}/dm/name") == name:
+        return folder
+    _known.update(found := devices())
+    return f"{BLOCK}/{found.get(name)}"

@@ -8,7 +8,6 @@ from typing import Any
 
 from vm_iopolicy.cli import durations, migration_runner, quantities
 from vm_iopolicy.cli.output import print_json, printable, warn
-from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration import options, summary, worker_unit
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -91,6 +90,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _resolve(args: argparse.Namespace, paths: Paths, name: str) -> dict[str, Any]:
+    from vm_iopolicy.migration import journal as journals
+
     journal = journals.load(paths, name)
     if journal and args.peer_lost:
         from vm_iopolicy.migration import peer_lost
