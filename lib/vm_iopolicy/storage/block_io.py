@@ -29,11 +29,13 @@ class Device:
     def __init__(self, path: str, writable: bool = False) -> None:
         self.path = path
         mode = os.O_RDWR if writable else os.O_RDONLY
+        self.is_direct = True  # Not every filesystem allows that.
         try:
             self._descriptor = os.open(kernel_files.path(path), mode | os.O_DIRECT)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
+            self.is_direct = False
             self._descriptor = os.open(kernel_files.path(path), mode)
         self.size = os.lseek(self._descriptor, 0, os.SEEK_END)
         self._is_file = stat.S_ISREG(os.fstat(self._descriptor).st_mode)

@@ -37,7 +37,9 @@ class Reader:
         self._buffer = block_io.new_buffer()
         # In this form, no character of the path has a special meaning.
         image = "json:" + json.dumps({"force-share": True, "file": {"filename": path}})
-        argv = ["qemu-nbd", "--read-only", "--format=qcow2", image]
+        with block_io.opened(path) as device:
+            cache = "none" if device.is_direct else "writeback"
+        argv = ["qemu-nbd", "--read-only", "--format=qcow2", f"--cache={cache}", image]
         with self._reading():
             self._handle.add_meta_context(self._nbd.CONTEXT_BASE_ALLOCATION)
             self._handle.connect_systemd_socket_activation(argv)
