@@ -19,6 +19,7 @@ from tests.fakes.ssh import LIB, SERVER
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.migration import channel, locks, transport
 from vm_iopolicy.migration.copier import session
+from vm_iopolicy.migration.copier.copier import Copier
 from vm_iopolicy.migration.copier.disks import Disk
 from vm_iopolicy.migration.copier.stream import Bandwidth
 from vm_iopolicy.util.units import MIB
@@ -45,8 +46,9 @@ def set_up_ssh(folder):
 
 def with_copier(original, copy, size):
     route = channel.Route("here", "db", locks.claim("db"), None)
-    disks = ([Disk(str(path), size)] for path in (original, copy))
-    with session.open_copier(route, *disks, Bandwidth(None), lambda: 0, lambda *_: 0) as copier:
+    sources, targets = ([Disk(str(path), size)] for path in (original, copy))
+    with session.open_pools(session.log_in(route), sources, targets, Bandwidth(None)) as pools:
+        copier = Copier(sources, *pools, lambda: 0, lambda *_: 0)
         copier.copy([0], is_resumed=False)
         copier.finish()
 

@@ -19,6 +19,7 @@ from vm_iopolicy.storage import (
     lvm,
     volumes,
     wireguard,
+    write_trace,
 )
 from vm_iopolicy.storage.lvm_metadata import Layout
 from vm_iopolicy.util.errors import Error
@@ -135,9 +136,11 @@ class BlockStack:
         self.cluster, self._held_by_guest = cluster, held_by_guest
         self.volumes, self.node_records = {}, set()
         self.mappings, self.sessions, self.exports, self.tunnels = {}, {}, {}, set()
+        self.traces = set()
 
     def lose_power(self):
         self.mappings, self.sessions, self.exports, self.tunnels = {}, {}, {}, set()
+        self.traces = set()
         for volume in self.volumes.values():
             volume.disk.lose_cache()
 
@@ -148,7 +151,7 @@ class BlockStack:
                 self._activate([f"/dev/{full_name}"])
 
     def leftovers(self):
-        found = [*self.sessions, *self.node_records, *self.exports, *self.tunnels]
+        found = [*self.sessions, *self.node_records, *self.exports, *self.tunnels, *self.traces]
         found += [name for name in self.mappings if "pvmove" in name]
         return found + [tag for v in self.volumes.values() for tag in v.tags - {volumes.OWNED}]
 
@@ -506,6 +509,10 @@ def replacements(stack):
             "remove": method("remove_tunnel"),
             "addresses_in_use": list,
             **dict.fromkeys(("connect", "check_available"), lambda *_: None),
+        },
+        write_trace: {
+            "start": lambda name, device: stack().traces.add(name),
+            "stop": lambda name: stack().traces.difference_update([name]),
         },
         iscsi_target: {
             **{name: method(name) for name in ("export", "fence", "withdraw")},

@@ -63,6 +63,8 @@ class GuestTransfer:
                 with suppress(Error), handover.keeping_errors():
                     check()
                     self._check_deadline(handover.memory_since)
+                    if copy:
+                        copy.compare_writes()
             return self._report(traffic) and not handover.error
 
         # QEMU has one socket for the memory and one for each disk. xl uses ssh by itself.

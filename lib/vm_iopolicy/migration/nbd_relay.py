@@ -13,6 +13,7 @@ import itertools
 import struct
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ REQUEST_MAGIC, REPLY_MAGIC = 0x25609513, 0x67446698
 WRITE, FLUSH, TRIM, WRITE_ZEROES = 1, 3, 4, 6
 # A disk that has to write zeros out must still answer well within the link timeout.
 LONGEST_ZEROES = 32 * MIB
+WRITES_KEPT = 1024
 Part = tuple[int, int, int, bytes | memoryview]  # A command, its offset and length, and its data.
 
 
@@ -61,13 +63,22 @@ class Granules:
 
 
 class MirroredDisk:
-    """What the relay knows about the destination's image. An empty one reads as zeros."""
+    """What the relay knows about the destination's image. An empty one reads as zeros.
 
-    def __init__(self, size: int, is_empty: bool) -> None:
+    With `has_old_data`, it is a new LV that still holds what a deleted one has left.
+    """
+
+    def __init__(self, size: int, is_empty: bool, has_old_data: bool = False) -> None:
         self.empty = Granules(size, is_empty)
+        self.overwritten = Granules(size, not has_old_data)
+        self.writes: deque[tuple[int, int]] = deque(maxlen=WRITES_KEPT)
         # The guest has discarded these, so the two hosts may rightly differ there.
         self.discarded = Granules(size)
         self.sent = 0
+
+    def take_writes(self) -> list[tuple[int, int]]:
+        """Return the offset and length of the latest writes, and forget them."""
+        return [self.writes.popleft() for _ in range(len(self.writes))]
 
 
 @dataclass
@@ -195,9 +206,15 @@ class Relay:
 def _parts(
     disk: MirroredDisk, command: int, offset: int, length: int, data: memoryview
 ) -> Iterator[Part]:
+    if command == TRIM:
+        # QEMU does not copy what the guest has discarded, and a disk may ignore the discard.
+        for old in list(disk.overwritten.outside(offset, length)):
+            yield from _parts(disk, WRITE_ZEROES, *old, data)
     if command in (FLUSH, TRIM):
         yield command, offset, length, b""
         return
+    disk.overwritten.put(offset, length, True)
+    disk.writes.append((offset, length))
     for start, size, is_zero in runs(data) if command == WRITE else [(0, length, True)]:
         if is_zero:
             for written in disk.empty.outside(offset + start, size):

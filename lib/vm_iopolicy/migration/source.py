@@ -9,6 +9,7 @@ from typing import Any
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING, Manifest
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN
 from vm_iopolicy.migration import journal as journals
+from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.images import old_copies, outgoing
 from vm_iopolicy.migration.journal import Journal
@@ -22,6 +23,7 @@ from vm_iopolicy.storage import (
     mirror_throttle,
     volumes,
     wireguard,
+    write_trace,
 )
 from vm_iopolicy.util.errors import Error, Gone
 
@@ -37,8 +39,7 @@ class Source(Endpoint):
         journal = self.journal
         inhibit.add(self.paths, self.name, journal.describe())
         if journal.uses_copier:
-            now = self.driver.describe_guest(self.name)
-            outgoing.check_unchanged(journal.manifest, now, journal.image_list)
+            self.check_unchanged()
         self.driver.hide_config(journal.manifest)
         if journal.mode != PLAIN:
             volumes.retag(journal.outer, volumes.MOVING)
@@ -52,6 +53,17 @@ class Source(Endpoint):
                 group.activate(name)
             self.update_journal(place=LOCAL, layout=layout.text())
 
+    def check_unchanged(self) -> None:
+        """Raise Error if the guest has changed since the preflight. A hidden config has not."""
+        journal = self.journal
+        try:
+            now = self.driver.describe_guest(self.name)
+        except Gone:
+            if journal.step == Step.PREPARE:
+                raise
+            now = journal.manifest
+        outgoing.check_unchanged(journal.manifest, now, journal.image_list)
+
     def record_link(self, link: list[Any], peer_boot: str) -> None:
         if self.journal.link and self.journal.link != link:
             iscsi_initiator.forget(self.link.target)
@@ -59,9 +71,16 @@ class Source(Endpoint):
 
     def duplicate_writes(self) -> None:
         """Mirror the guest's writes to the LUN. The copier sends everything else."""
-        self._mirror_fault = None
+        self._mirror_fault = self._checked_events = None
         self.update_journal(hop={"to": LUN, "uuid": None, "moved": self.journal.layout})
         mirror.duplicate_writes(self.layout, *self._legs)
+
+    def trace_writes(self) -> None:
+        write_trace.start(self._trace, self.device(LUN))
+
+    def take_writes(self) -> list[tuple[int, int]]:
+        """Return the offset and length of the latest writes that were mirrored."""
+        return write_trace.take(self._trace)
 
     def drain_writes(self) -> None:
         if self.journal.hop:
@@ -141,6 +160,7 @@ class Source(Endpoint):
         if self.journal.link:
             iscsi_initiator.forget(self.link.target)
         wireguard.remove(self.tunnel)
+        write_trace.stop(self._trace)
         if self.journal.outer:
             self.end_mirror()
             self.update_journal(hop=None)
@@ -152,6 +172,7 @@ class Source(Endpoint):
             self.settle()
         warning = self.leave_lun()
         wireguard.remove(self.tunnel)
+        write_trace.stop(self._trace)
         return warning
 
     def reinstate(self) -> None:
@@ -183,6 +204,10 @@ class Source(Endpoint):
         inhibit.remove(self.paths, self.name)
         journals.delete(self.paths, self.name)
         self.record = None
+
+    @property
+    def _trace(self) -> str:
+        return f"vm-iopolicy-{self.journal.id}"
 
 
 def _updated(before: Manifest, now: Manifest) -> Manifest:

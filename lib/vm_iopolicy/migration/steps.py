@@ -6,13 +6,12 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Manifest, Traffic
 from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, guest_transfer
 from vm_iopolicy.migration.channel import Route
 from vm_iopolicy.migration.decision import Step
-from vm_iopolicy.migration.destination import Destination
 from vm_iopolicy.migration.disk_copy import DiskCopy
 from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.events import Reporter
@@ -25,6 +24,9 @@ from vm_iopolicy.storage.lvm_metadata import CopiedRange
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import MIB
+
+if TYPE_CHECKING:
+    from vm_iopolicy.migration.destination import Destination
 
 BATCH = 64 * MIB  # The copies are compared in pieces of this size.
 POLL = 1.0  # The most seconds between two checks of a copy's progress.
@@ -65,7 +67,7 @@ class Steps:
             Step.EXPORT: self._export,
             Step.ATTACH: self._attach,
             Step.EXTEND: lambda: source.extend(to=LUN),
-            Step.MIRROR: source.duplicate_writes,
+            Step.MIRROR: self._mirror,
             Step.COPY: lambda: self._run_copier() if self._uses_copier else self._copy(source),
             Step.VERIFY: lambda: self._verify(source),
             Step.COMMIT: self._commit,
@@ -102,7 +104,7 @@ class Steps:
         if not self._is_claimed:
             self._token = remote.claim()
             self._is_claimed = True
-        return cast(Destination, remote)
+        return cast("Destination", remote)
 
     @property
     def new_disks(self) -> dict[str, list[str]]:
@@ -169,6 +171,8 @@ class Steps:
     def _allocate(self) -> None:
         # Release 0.4.0 returns nothing.
         self._empty_disks = self.destination.allocate() or []
+        if self._uses_copier:
+            self._disk_copy = DiskCopy(self.source, self._route(), self._report_copy)
 
     def _export(self) -> None:
         agreed, address = self._agreed, self._agreed["address"]
@@ -197,16 +201,26 @@ class Steps:
         wireguard.connect(name, far["source"], inner, far["key"], (address, far["port"]))
         return inner
 
-    def _run_copier(self) -> None:
-        def watch(done: int, total: int) -> None:
-            self._raise_if_cancelled()
-            if total:
-                self._report.progress(done, total)
+    def _mirror(self) -> None:
+        self.source.duplicate_writes()
+        try:
+            self.source.trace_writes()
+        except OSError as error:
+            self._report.warning(
+                "what the guest writes after the comparison is not compared, because the kernel's "
+                f"tracing cannot be used: {cause(error)}"
+            )
 
-        self._disk_copy = DiskCopy(self.source, self._route(), self._empty_disks, watch)
-        self._disk_copy.copy(self.is_resumed)
+    def _run_copier(self) -> None:
+        assert self._disk_copy
+        self._disk_copy.copy(self._empty_disks, self.is_resumed)
         created = (each for each in self.source.journal.image_list if each.method in CREATED)
         self.statistics.disk_bytes = sum(image.virtual_size or image.size for image in created)
+
+    def _report_copy(self, done: int, total: int) -> None:
+        self._raise_if_cancelled()
+        if total:
+            self._report.progress(done, total)
 
     def _end_copy(self) -> None:
         if copy := self._disk_copy:
@@ -297,6 +311,7 @@ class Steps:
         if self._agreed["copied"] or not methods.isdisjoint((BY_QEMU, WITH_MEMORY)):
             raise Error(f"{source.name} has shut down, so QEMU cannot copy its disks")
         if self._disk_copy:
+            source.check_unchanged()
             self._disk_copy.finish()
             self._end_copy()
         elif journal.mode != PLAIN:

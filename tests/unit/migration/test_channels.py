@@ -12,7 +12,7 @@ from tests.fakes.ssh import route_to_here
 from vm_iopolicy.migration import locks
 from vm_iopolicy.migration.channel import Channel
 from vm_iopolicy.migration.copier import session
-from vm_iopolicy.migration.copier.copier import Differs
+from vm_iopolicy.migration.copier.copier import Copier, Differs
 from vm_iopolicy.migration.copier.disks import GRANULE, Disk
 from vm_iopolicy.migration.copier.stream import Bandwidth
 from vm_iopolicy.migration.transport import PeerUnreachable
@@ -54,9 +54,9 @@ def original(tmp_path):
 @contextmanager
 def copier_of(route, original, copy, size=SIZE, image_format="raw"):
     bandwidth = Bandwidth(None)
-    disks = ([Disk(str(path), size, image_format)] for path in (original, copy))
-    with session.open_copier(route, *disks, bandwidth, lambda: None, lambda *_: None) as copier:
-        yield copier, bandwidth
+    sources, targets = ([Disk(str(path), size, image_format)] for path in (original, copy))
+    with session.open_pools(session.log_in(route), sources, targets, bandwidth) as pools:
+        yield Copier(sources, *pools, lambda: None, lambda *_: None), bandwidth
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.1"], ids=["ssh", "tcp"])

@@ -7,7 +7,7 @@ import pytest
 from tests.fakes.cluster import at_once
 from vm_iopolicy.migration.copier import copier, stream
 from vm_iopolicy.migration.copier.copier import Copier, Differs
-from vm_iopolicy.migration.copier.disks import Disk, runs
+from vm_iopolicy.migration.copier.disks import Disk, Piece, runs
 from vm_iopolicy.storage import block_io
 from vm_iopolicy.storage.block_io import BLOCK
 
@@ -22,6 +22,7 @@ class Hosts:
         self.source, self.destination = list(range(1, BLOCKS + 1)), [0] * BLOCKS
         self.in_flight = {}  # The value of each block's write, and the disks that it has to reach.
         self.writes_left = self.random.randrange(12)
+        self.written = []
 
     def run_guest(self):
         while self.random.random() < 0.6:
@@ -32,6 +33,11 @@ class Hosts:
                 self.writes_left -= 1
                 disks = self.random.sample([self.source, self.destination], 2)
                 self.in_flight[block] = 100 + self.writes_left, disks
+                self.written.append(Piece(0, block * BLOCK, BLOCK))
+
+    def take_writes(self):
+        taken, self.written = self.written, []
+        return taken
 
     def drain(self):
         while self.in_flight:
@@ -76,10 +82,13 @@ def in_one_thread(monkeypatch):
         monkeypatch.setattr(module, "in_background", at_once)
 
 
-def migrate(hosts):
+def migrate(hosts, meanwhile=lambda: None):
     pool = stream.Pool([hosts])
-    running = Copier([Disk("/disk", BLOCKS * BLOCK)], pool, pool, hosts.barrier, lambda *_: None)
+    disks = [Disk("/disk", BLOCKS * BLOCK)]
+    running = Copier(disks, pool, pool, hosts.barrier, lambda *_: None, hosts.take_writes)
     running.copy([0], is_resumed=False)
+    meanwhile()
+    running.compare_writes()
     hosts.writes_left = 0
     hosts.drain()
     running.finish()
@@ -97,6 +106,21 @@ def test_without_the_barrier_the_same_model_finds_wrong_copies():
 def test_a_block_that_the_destination_keeps_altering_is_named():
     with pytest.raises(Differs, match=f"/disk differs from the original at byte {5 * BLOCK}$"):
         migrate(Hosts(0, stuck=5))
+
+
+@pytest.mark.parametrize("is_lasting", [False, True])
+def test_a_write_that_is_altered_after_the_comparison_is_repaired_or_named(is_lasting):
+    hosts = Hosts(0)
+
+    def write_and_alter():
+        hosts.source[5], hosts.destination[5], hosts.stuck = 99, -1, 5 if is_lasting else None
+        hosts.written.append(Piece(0, 5 * BLOCK + 512, 512))
+
+    if is_lasting:
+        with pytest.raises(Differs, match=f"at byte {5 * BLOCK}$"):
+            migrate(hosts, write_and_alter)
+    else:
+        assert migrate(hosts, write_and_alter)
 
 
 def test_a_copy_of_which_much_keeps_differing_ends_before_the_guest_is_stopped(monkeypatch):

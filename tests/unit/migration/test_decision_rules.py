@@ -1,6 +1,7 @@
 """Rules that every plan must keep, for every state of the two hosts, without the copier."""
 
 import itertools
+from unittest.mock import Mock
 
 import pytest
 
@@ -161,5 +162,5 @@ def test_a_destination_without_its_journal_is_asked_for_nothing_that_needs_one(c
 def test_every_step_can_be_performed_and_described(cases, paths):
     planned = {step for _, _, plan in cases for step in plan.steps}
     planned = planned.union(*map(decision.route, MODES), decision.route(DIRECT, True, True))
-    assert planned == set(Steps(Source(paths, None, "db"), None, None).actions)
+    assert planned == set(Steps(Source(paths, None, "db"), Mock(), None).actions)
     assert planned | {Step.PREFLIGHT, Step.WAIT} == set(Step) == set(migration_progress.STEPS)

@@ -91,6 +91,14 @@ def test_what_is_discarded_is_remembered_until_it_is_written(target):
     assert list(disk.discarded.outside(0, 3 * MIB)) == [(0, MIB + GRANULE), (2 * MIB, MIB)]
 
 
+def test_a_discard_leaves_nothing_of_a_deleted_volume(target):
+    """This qemu-nbd ignores discards, as many disks do."""
+    target.write_bytes(b"\7" * SIZE)
+    with relayed(target, MirroredDisk(SIZE, is_empty=False, has_old_data=True)):
+        subprocess.run(qemu_io("write -q -P 9 0 1M", "discard -q 0 2M"), check=True)
+    assert target.read_bytes()[: 3 * MIB] == b"\11" * MIB + bytes(MIB) + b"\7" * MIB
+
+
 def test_a_silent_destination_is_noticed_and_an_interrupt_frees_the_writer(target):
     with relayed(target, disk := MirroredDisk(SIZE, is_empty=True)) as (server, relays):
         with subprocess.Popen(qemu_io(), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
