@@ -20,15 +20,17 @@ with open(path, "r+b", buffering=0) as disk:
             os.pwrite(disk.fileno(), bytes(4 << 20), run << 22)
     os.fsync(disk.fileno())
 """
-SLOW_LINK = "200mbit"
-# The peak of each of our processes that is alive, every two seconds.
+# Beside the guest, the emulated CPU can encrypt and compare about 70 Mbit/s. Only on the first link
+# does it have idle time.
+SLOW_LINKS = ("50mbit", "200mbit")
+# The peak of each of our processes that is alive, every ten seconds. More often would slow it.
 PEAKS = """
 set +e
 while :; do
     for pid in $(pgrep --full 'vm-iopolicy ([w]orker|[p]eer)'); do
         grep -s VmHWM /proc/$pid/status
     done
-    sleep 2
+    sleep 10
 done >/run/peaks 2>&1 </dev/null &
 echo $!
 """
@@ -51,9 +53,10 @@ def bench(lab, hosts):
     # So that no run pays for loading modules, or for the emulator's first translation.
     _run(hosts, "warming up virsh", 32, _with_virsh, "lv")
     _run(hosts, "warming up vm-iopolicy", 32, _with_ours)
-    with _slow_link(hosts[0]):
-        for tenths in (3, 10):
-            _beside_virsh(hosts, f"at {SLOW_LINK}/s, {tenths}0% used", tenths, _with_ours)
+    for rate in SLOW_LINKS:
+        with _slow_link(hosts[0], rate):
+            for tenths in (3, 10):
+                _beside_virsh(hosts, f"at {rate}/s, {tenths}0% used", tenths, _with_ours)
 
     def in_the_clear(writer):
         return _with_ours(writer, "--no-encryption")
@@ -61,9 +64,8 @@ def bench(lab, hosts):
     ours = _beside_virsh(hosts, "on the fast link, full, not encrypted", 10, in_the_clear)
     small = _run(hosts, "vm-iopolicy, not encrypted", SIZE // 10, in_the_clear)
     print(f"memory at ten times the disk: {ours['peak'] / small['peak']:.2f}")
-    migration.export_lun(lab.storage_server(hosts), hosts, SIZE + 64)
-    via = _run(hosts, "vm-iopolicy --via", SIZE, lambda each: _with_ours(each, *migration.VIA))
-    print(f"bytes beside --via: {ours['bytes'] / via['bytes']:.2f}")
+    fixed = ours["seconds"] - ours["steps"]["copy"] - ours["steps"]["handover"]
+    print(f"fixed cost, which is all but the copy and the handover: {fixed:.1f} s")
 
 
 def _beside_virsh(hosts, label, tenths, migrate):
@@ -75,9 +77,9 @@ def _beside_virsh(hosts, label, tenths, migrate):
 
 
 @contextmanager
-def _slow_link(host):
+def _slow_link(host, rate):
     """Make the link the bottleneck, as it is between real hosts."""
-    shape = ["tc", "qdisc", "add", "dev", "eth1", "root", "tbf", "rate", SLOW_LINK]
+    shape = ["tc", "qdisc", "add", "dev", "eth1", "root", "tbf", "rate", rate]
     host.run([*shape, "burst", "1m", "latency", "100ms"])
     try:
         yield
@@ -97,16 +99,18 @@ def _run(hosts, label, size, migrate, kind="two-tier", tenths=10):
         hosts[1].disk(size=size, name="mover-vdz")
     before, peaks = _bytes(hosts), []
     with _sampling(hosts, peaks), _events(hosts[0]) as here, _events(hosts[1]) as there:
-        began = time.monotonic()
+        idle_before, began = _idle_seconds(hosts), time.monotonic()
         found = migrate(writer)
         found["seconds"] = time.monotonic() - began
+        idle = min(b - a for a, b in zip(idle_before, _idle_seconds(hosts), strict=True))
     found["downtime"] = there["resumed"] - here["suspended"]
     found |= {"bytes": _bytes(hosts) - before, "peak": max(peaks, default=0)}
     assert writer.host.run(["cksum", data.source]).stdout == checksum
     longest = writer.check().devices["vda"].longest_ms
     print(
         f"{label}, {size} MiB: {found['seconds']:.1f} s, {found['bytes'] >> 20} MiB on the wire, "
-        f"{found['downtime']:.2f} s of downtime, the slowest write {longest / 1000:.2f} s"
+        f"{found['downtime']:.2f} s of downtime, the slowest write {longest / 1000:.2f} s, "
+        f"the busier host {idle / found['seconds']:.0%} idle"
     )
     if "steps" in found:
         print(f"  peak memory {found['peak'] / 1024:.1f} MiB; seconds a step: {found['steps']}")
@@ -123,10 +127,12 @@ def _with_virsh(writer):
     return {}
 
 
+def _idle_seconds(hosts):
+    return [float(host.read("/proc/uptime").split()[1]) for host in hosts]
+
+
 def _bytes(hosts):
-    """Return the bytes that the two hosts have sent, plus those that the storage server sent."""
-    script = "cd /sys/class/net; cat eth[12]/statistics/tx_bytes eth2/statistics/rx_bytes"
-    return sum(int(count) for host in hosts for count in host.run(script).stdout.split())
+    return sum(int(host.read("/sys/class/net/eth1/statistics/tx_bytes")) for host in hosts)
 
 
 @contextmanager

@@ -24,7 +24,7 @@ MASKED = [
     *("systemd-update-utmp.service", "systemd-update-utmp-runlevel.service"),
     *("systemd-user-sessions.service", "sshd-keygen.service", "ldconfig.service"),
     *(f"modprobe@{name}.service" for name in ("drm", "efi_pstore", "fuse")),
-    *(f"sys-kernel-{name}.mount" for name in ("debug", "tracing")),
+    "sys-kernel-debug.mount",
     *("sys-fs-fuse-connections.mount", "dev-mqueue.mount", "tmp.mount"),
 ]
 REMOVED = [

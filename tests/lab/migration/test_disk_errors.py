@@ -133,9 +133,10 @@ def test_a_fault_that_has_passed_before_the_worker_sees_it(writer, figures, kind
 
 
 @pytest.mark.parametrize("kind", VOLUMES)
-def test_a_destination_that_alters_what_is_written(writer, figures, kind):
+@pytest.mark.parametrize("when", STEPS)
+def test_a_destination_that_alters_what_is_written(writer, figures, kind, when):
     altering = replacing("flakey {} 0 1000 5 corrupt_bio_byte 100 w 255 0")
-    cgroup = freeze_at(writer, "copy")
+    cgroup = freeze_at(writer, STEPS[when])
     with damaged(writer.other, altering, kind):
         result = finish(writer, cgroup)
     check_whole(writer, result, figures)

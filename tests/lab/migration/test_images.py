@@ -8,6 +8,7 @@ from tests.lab.harness.guest_storage import IMAGES, THIN_POOL
 from tests.lab.harness.image import GUEST_KERNEL
 from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli
+from tests.lab.migration.crashes import finish, freeze_at
 
 KINDS = ["two-tier", "qcow2", "raw", "overlay", "pool", "lv", "thin"]
 SEED, VARIABLES = f"{IMAGES}/seed.iso", "/var/lib/libvirt/qemu/nvram/mover.fd"
@@ -35,6 +36,16 @@ def test_a_guest_that_is_shut_off_moves_with_every_kind_of_disk(cluster):
         assert [writer.audit(target) for target in writer.paths] == before
         writer.check_tidy()
     writer.start().check()
+
+
+@pytest.mark.parametrize("kind", ["raw", "lv"])
+def test_a_guest_that_is_shut_off_stays_if_its_disk_is_written_to(cluster, kind):
+    writer = WritingGuest(cluster, kinds=[kind], size=8)
+    cgroup = freeze_at(writer, "activate")
+    writer.host.stamp(writer.paths["vda"])
+    result = finish(writer, cgroup)
+    assert result["outcome"] == "stayed" and "has written to" in result["message"]
+    writer.check_tidy()
 
 
 @pytest.mark.parametrize("is_running", [True, False], ids=["running", "off"])
@@ -68,10 +79,10 @@ def test_a_base_that_the_destination_has_is_compared_and_not_sent(cluster):
     source, destination = cluster
     writer = WritingGuest(cluster, kinds=["overlay"], size=64).start()
     base = f"{IMAGES}/base-mover-vda"
-    source.run(["scp", base, f"host2:{base}"])
+    source.run(["scp", "-O", base, f"host2:{base}"])
     destination.run(f"printf other | dd of={base} bs=1M seek=40 conv=notrunc,fsync")
     assert "differs" in cli(source, "migrate", "mover", "host2", expect=1).stderr
-    source.run(["scp", base, f"host2:{base}"])
+    source.run(["scp", "-O", base, f"host2:{base}"])
     # The guest's scattered writes soon fill its overlay, so its size says what must be sent.
     sent = writer.migrate()["sent_bytes"]
     overlay = int(destination.run(["stat", "--format=%s", writer.paths["vda"]]).stdout)
@@ -104,4 +115,24 @@ def test_uefi_variables_a_tpm_and_a_seed_image_move(cluster, release):
     writer.migrate()
     writer.check_tidy()
     assert checksums(home, *state) == before
+    writer.start().check()
+
+
+def test_disks_go_to_mapped_places_and_the_old_copies_are_wiped(cluster):
+    source, destination = cluster
+    writer = WritingGuest(cluster, kinds=["overlay", "lv"], size=8).start()
+    destination.run(guest_storage.MAKE_THIN_POOL + f"mkdir -p {IMAGES}/new")
+    _, sectors, _, _, start = source.run("dmsetup table lab-mover--vdb").stdout.split()
+    maps = (f"--map={IMAGES}={IMAGES}/new", f"--map=lab={THIN_POOL}")
+    writer.migrate(*maps, "--wipe-source")
+    overlay = f"{IMAGES}/new/mover-vda.qcow2"
+    writer.disks["vda"] = Disk("vda", overlay, format="qcow2")
+    writer.check()
+    writer.check_tidy()
+    assert overlay in writer.guest.virsh("dumpxml", "--inactive").stdout
+    pool = destination.run("lvs --noheadings --options=pool_lv lab/mover-vdb").stdout
+    assert pool.split() == ["files-thin"]
+    old = f"dd if=/dev/vdb iflag=direct skip={start} count={sectors} status=none"
+    assert source.run(f"{old} | tr -d '\\0' | wc --bytes").stdout.strip() == "0"
+    writer.guest.destroy()
     writer.start().check()

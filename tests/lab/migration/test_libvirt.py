@@ -115,7 +115,7 @@ def test_all_guests_leave_and_a_second_run_finds_none(cluster):
     )
     assert "cannot take all" in cli(source, "migrate", "--all", "host2", expect=1).stderr
     destination.run(["lvremove", "--yes", "lab/filler"])
-    cli(source, "migrate", "--all", "host2")
+    cli(source, "migrate", "--all", "--parallel=2", "host2")
     running.guest.host = stopped.guest.host = destination
     running.check()
     assert destination.audit(stopped.paths["vda"]).bad == []
