@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import ExitStack
 
 from vm_iopolicy.host.block import disks
@@ -16,9 +17,11 @@ from vm_iopolicy.migration.copier.disks import Piece
 from vm_iopolicy.migration.copier.stream import Bandwidth
 from vm_iopolicy.migration.image import BY_QEMU, COPIED, CREATED, MIRRORED, Image
 from vm_iopolicy.migration.nbd_relay import MirroredDisk, Relay
+from vm_iopolicy.migration.options import LINK_TIMEOUT
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.storage import device_mapper
 from vm_iopolicy.util.errors import Error
+from vm_iopolicy.util.threads import in_background
 
 SECTORS_WRITTEN = 6  # Its column in a block device's statistics.
 
@@ -93,6 +96,14 @@ class DiskCopy:
         for path, version in self._current_versions().items():
             if version != self._versions[path]:
                 raise Error(f"something has written to {path} during the copy", "run migrate again")
+
+    def finish_in_time(self) -> None:
+        """Do the same for a guest that is waiting, and that a hung disk must not hold for ever."""
+        finishing, seconds = in_background(self.finish), max(self.link_timeout, LINK_TIMEOUT)
+        if not futures.wait([finishing], seconds).done:
+            hint = "check the destination's disk, or raise --link-timeout"
+            raise Error(f"the last check of the copies has taken more than {seconds} s", hint)
+        finishing.result()
 
     def close(self) -> None:
         if self._channels:

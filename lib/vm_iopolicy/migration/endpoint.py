@@ -59,6 +59,7 @@ class Endpoint:
         self._journal_lock = threading.RLock()
         self._given_up = False
         self._failing_since: float | None = None
+        self._requests_done: str | None = None
         self._mirror_lock = threading.RLock()
         self._mirror_fault: str | None = None
         self._checked_events: int | None = None
@@ -147,7 +148,7 @@ class Endpoint:
             record = self.record
             if not (record and record.link and record.place != LUN):
                 return
-            if not iscsi_initiator.is_failing(self.link.target):
+            if not (iscsi_initiator.is_failing(self.link.target) or self._has_stalled()):
                 self._failing_since = None
                 return
             self._failing_since = self._failing_since or time.monotonic()
@@ -306,9 +307,12 @@ class Endpoint:
             iscsi_initiator.log_out(self.link.target)
         self.end_mirror()
         device, layout = self.device(place), self.layout
-        if lvm_label.physical_uuid(device) != layout.physical_uuids[0].replace("-", ""):
+        # The copier never changes the metadata, so its rollback works on a disk that is failing.
+        writes_metadata = not self.journal.uses_copier
+        uuid = layout.physical_uuids[0].replace("-", "")
+        if writes_metadata and lvm_label.physical_uuid(device) != uuid:
             raise Error(f"{device} is not the volume that holds the disks of {self.name}")
-        mirror.map_directly(layout, device)
+        mirror.map_directly(layout, device, writes_metadata)
         self._check_for_missed_writes()
 
     @property
@@ -344,9 +348,21 @@ class Endpoint:
         self._check_copy()
         return self.device(self.journal.place), self.device(self._hop["to"])
 
+    def _has_stalled(self) -> bool:
+        """Whether no request has ended since the last call, as behind a full thin pool.
+
+        Without the copier, the LUN also gets flushes, which may rightly take long.
+        """
+        before, self._requests_done = (
+            self._requests_done,
+            iscsi_initiator.done_while_busy(self.link),
+        )
+        return self.journal.uses_copier and before is not None and before == self._requests_done
+
     def _check_copy(self) -> None:
         if self._given_up:
-            raise Error(f"{self.link.portal} did not answer for {self.options.link_timeout} s")
+            silent = self.journal.peer if self.journal.uses_copier else self.link.portal
+            raise Error(f"{silent} did not answer for {self.options.link_timeout} s")
         if self._mirror_fault:
             raise Error(self._mirror_fault)
 

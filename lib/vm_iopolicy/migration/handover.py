@@ -87,7 +87,7 @@ class Handover:
         with self._unless_closed(), self.keeping_errors():
             self._check()
             if self._copy:
-                self._copy.finish()
+                self._copy.finish_in_time()
         self.is_checked = True
 
     def when_released(self) -> None:

@@ -92,6 +92,15 @@ def device(link: Link) -> str | None:
     return None
 
 
+def done_while_busy(link: Link) -> str | None:
+    """Return the LUN's count of completed requests, or None if no request is in flight."""
+    folder = f"/sys/block/{os.path.basename(device(link) or '')}"
+    in_flight = (kernel_files.read_optional(f"{folder}/inflight") or "").split()
+    if not any(map(int, in_flight)):
+        return None
+    return kernel_files.read_optional(f"{folder}/device/iodone_cnt")
+
+
 def log_in(link: Link) -> str:
     """Log in unless there is a session, and return the path of the LUN's device."""
     if not session(link.target):

@@ -107,8 +107,8 @@ def switch(layout: Layout, moved: Layout, new: str, commit: Callable[[], None]) 
     device_mapper.resume(names)
 
 
-def map_directly(layout: Layout, device: str) -> None:
-    """Map the group's volumes directly to this device, and write its metadata.
+def map_directly(layout: Layout, device: str, writes_metadata: bool = True) -> None:
+    """Map the group's volumes directly to this device.
 
     If a mirror is running, call `bypass` first.
     """
@@ -127,7 +127,8 @@ def map_directly(layout: Layout, device: str) -> None:
         device_mapper.resume(names)
     device_mapper.remove(helpers)
     group = lvm.InnerLvm(device, moving=True)
-    group.restore(layout)
+    if writes_metadata:
+        group.restore(layout)
     if len(names) < len(layout.names):
         group.activate(layout.name)
 

@@ -46,6 +46,13 @@ def test_a_failing_destination_costs_the_guest_nothing(route, kind):
             assert cluster.starts == 1
 
 
+def test_a_source_that_fails_flushes_can_still_roll_back():
+    first = during(TWO_TIER, "copy")[0]
+    with new_cluster(TWO_TIER) as cluster:
+        cluster.faults = {first: failing("source", "flush"), first + 1: "abort"}
+        assert cluster.migrate()["outcome"] == "stayed"
+
+
 def test_an_unreadable_source_is_named_and_keeps_the_guest():
     number = during(TWO_TIER, "copy")[0]
     with new_cluster(TWO_TIER) as cluster:
