@@ -39,6 +39,9 @@ SCRUB = r"""
 systemctl kill --signal=KILL 'vm-iopolicy-migrate-*' || true
 pkill --signal KILL --full 'vm-iopolicy [p]eer' || true
 if [ -n "$(ls /sys/class/iscsi_session 2>/dev/null)" ]; then iscsiadm --mode=session --logout; fi
+for name in $(cat /sys/block/dm-*/dm/name 2>/dev/null | grep 'pvmove0$'); do
+    dmsetup wipe_table --force --noflush --nolockfs "$name"
+done
 for name in $(dmsetup info -c --noheadings -o name --select suspended=Suspended); do
     dmsetup resume "$name" || true
 done

@@ -12,10 +12,11 @@ import pytest
 from tests.lab.harness import migration
 from tests.lab.harness.guest_storage import THIN_POOL
 from tests.lab.harness.observe import cli
-from tests.lab.migration.crashes import finish, freeze_at, thaw
+from tests.lab.migration.crashes import finish, freeze_at
 
 SIZE = 4  # MiB.
 MIRROR = "vm--mover-pvmove0"
+FAILING = "bad-flushes"
 # For each kind of storage, the host's LV, and the sector at which the guest's disk begins in it.
 VOLUMES = {"two-tier": ("lab-vm--mover", 8192), "lv": ("lab-mover--vda", 0)}
 # The early fault begins before anything is copied. The late one begins just before the handover:
@@ -38,11 +39,8 @@ def replacing(target):
 
 
 def failing_flushes(length, device, offset, _):
-    """A flush goes to every target of a table, and no other request reaches the added one."""
-    return [
-        f"0 {length} linear {device} {offset}",
-        f"{length} 8 flakey {device} {offset} 0 1000 1 error_writes",
-    ]
+    """dm-delay takes one device for reads, one for writes and one for flushes."""
+    return [f"0 {length} delay {device} {offset} 0 {device} {offset} 0 /dev/mapper/{FAILING} 0 0"]
 
 
 FAULTS = {
@@ -78,11 +76,14 @@ def damaged(host, fault, kind):
     script = f"dmsetup load {name}; dmsetup resume --nolockfs --noudevsync {name}"
     original = host.run(["dmsetup", "table", name]).stdout
     _, length, _, device, offset = original.split()
+    failing = f"0 {length} flakey {device} {offset} 0 1000 1 error_writes"
+    host.run(["dmsetup", "create", FAILING], stdin=failing)
     host.run(script, stdin="\n".join(fault(int(length), device, int(offset), start)))
     try:
         yield
     finally:
         host.run(f"dmsetup info {name} >/dev/null || exit 0; {script}", stdin=original)
+        host.run(["dmsetup", "remove", "--retry", FAILING])
 
 
 def check_whole(writer, result, figures, may_see_errors=False):
@@ -155,40 +156,44 @@ def test_a_source_that_alters_some_of_what_is_read(writer, release, figures, kin
     check_whole(writer, result, figures)
 
 
-@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
-@pytest.mark.parametrize("when", STEPS)
-def test_a_thin_pool_that_fills_on_the_destination(writer, figures, when):
-    destination = writer.other
-    cgroup = freeze_at(writer, STEPS[when])
-    destination.run(f"""
-        lvchange --errorwhenfull y {THIN_POOL}
-        lvcreate --yes --virtualsize=1g --name=filler {THIN_POOL}
-        ! dd if=/dev/zero of=/dev/lab/filler bs=1M oflag=direct
-    """)
-    source = writer.host
-    thaw(source, cgroup)
-    source.run(f"while [ -d {cgroup} ]; do sleep 1; done")
-    destination.run(["lvremove", "--yes", "lab/filler"])
-    check_whole(writer, finish(writer, cgroup), figures)
-
-
-@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
-@pytest.mark.parametrize("when", STEPS)
-def test_a_thin_pool_that_fills_on_the_source(writer, figures, when):
-    source = writer.host
-    volume = "lab/vm-mover" if "vm-mover" in migration.guest_data(source) else "lab/mover-vda"
-    cgroup = freeze_at(writer, STEPS[when])
-    # With a snapshot, each of the guest's writes needs a new block.
-    source.run(f"""
-        lvchange --errorwhenfull y {THIN_POOL}
+@contextmanager
+def full_pool(host, kind):
+    """As by default, writes wait for a minute before they fail. Each needs a new block."""
+    host.run(f"""
+        lvchange --errorwhenfull y {THIN_POOL} || true
         lvcreate --yes --virtualsize=1g --name=filler {THIN_POOL}
         dd if=/dev/zero of=/dev/lab/filler bs=1M oflag=direct || true
-        lvcreate --snapshot --name=held {volume}
+        lvchange --errorwhenfull n {THIN_POOL}
+        lvcreate --snapshot --name=held lab/{"mover-vda" if kind == "thin" else "vm-mover"}
     """)
-    thaw(source, cgroup)
-    source.wait_until(lambda: writer.guest.progress().errors > writer.errors, "an error", 120)
-    source.run(["lvremove", "--yes", "lab/filler", "lab/held"])
-    check_whole(writer, finish(writer, cgroup), figures, may_see_errors=True)
+    try:
+        yield
+    finally:
+        host.run(["lvremove", "--yes", "lab/filler", "lab/held"])
+
+
+@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
+@pytest.mark.parametrize("when", STEPS)
+def test_a_thin_pool_that_fills_on_the_destination(writer, figures, kind, when):
+    cgroup = freeze_at(writer, STEPS[when])
+    with full_pool(writer.other, kind):
+        result = finish(writer, cgroup)
+    figures("the longest write in ms", writer.guest.progress().devices["vda"].longest_ms)
+    assert result["outcome"] == "stayed"
+    check_whole(writer, result, figures)
+
+
+@pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
+@pytest.mark.parametrize("when", STEPS)
+def test_a_thin_pool_that_fills_on_the_source(writer, figures, kind, when):
+    """QEMU pauses a guest whose disk is full, as it would without a migration."""
+    cgroup = freeze_at(writer, STEPS[when])
+    with full_pool(writer.host, kind):
+        result = finish(writer, cgroup)
+        writer.host.wait_until(lambda: writer.guest.state() == "paused", "the pause", 120)
+    writer.guest.virsh("resume")
+    assert result["outcome"] == "stayed"
+    check_whole(writer, result | {"state": writer.guest.state()}, figures)
 
 
 @pytest.mark.parametrize("kind", ["two-tier"])
