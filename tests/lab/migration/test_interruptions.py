@@ -1,9 +1,11 @@
 """Migrations that are aborted, that run out of time, or whose link pauses."""
 
+import json
 import time
 
 import pytest
 
+from tests.lab.harness import guest_storage
 from tests.lab.harness.migration import WritingGuest
 from tests.lab.harness.observe import cli
 from tests.lab.migration.crashes import EVENTS, finish, freeze_at, thaw
@@ -30,19 +32,37 @@ def test_an_abort_while_the_memory_moves_costs_nothing(cluster):
     writer.check_tidy()
 
 
-@pytest.mark.parametrize(("timeout", "restarts"), [(120, False), (10, True)])
-def test_a_copy_outlasts_a_link_that_pauses(cluster, figures, timeout, restarts):
-    """If the pause is longer than --link-timeout, the copy goes on from what has arrived."""
-    source, destination = cluster
-    writer = WritingGuest(cluster, size=96).start()
-    cgroup = freeze_at(writer, "copy", "--bandwidth=6MB/s", f"--link-timeout={timeout}")
+def cut_during_the_copy(writer, link_timeout):
+    source = writer.host
+    cgroup = freeze_at(writer, "copy", "--bandwidth=6MB/s", f"--link-timeout={link_timeout}")
     thaw(source, cgroup)
     source.wait_until(f"grep -Eq '\"done\": [0-9]{{8}}' {EVENTS}", timeout=120)
-    with source.link_cut(destination):
+    with source.link_cut(writer.other):
         time.sleep(25)
-    result = finish(writer, cgroup)
-    figures("MiB sent", result["sent_bytes"] >> 20)
-    assert result["outcome"] == "moved", result["message"]
-    assert ("restore" in result["steps"]) == restarts
+    return finish(writer, cgroup)
+
+
+def test_a_copy_outlasts_a_pause_that_is_shorter_than_the_link_timeout(cluster):
+    writer = WritingGuest(cluster, size=96).start()
+    result = cut_during_the_copy(writer, 120)
+    assert result["outcome"] == "moved" and "restore" not in result["steps"]
+    writer.check()
+    writer.check_tidy()
+
+
+def test_after_a_longer_pause_the_copy_goes_on_from_what_has_arrived(cluster, figures):
+    """The guest writes to another disk, or it would soon have changed every MiB."""
+    source, destination = cluster
+    data = guest_storage.create("two-tier", cluster, "mover", "vdz", 96)
+    checksum = source.run(["cksum", data.source]).stdout
+    writer = WritingGuest(cluster, size=4, others=[data]).start()
+    assert cut_during_the_copy(writer, 5)["outcome"] == "stayed"
+    writer.guest.wait_for_progress()
+    resumed = cli(source, "migrate", "--resume", "--json", "mover")
+    (result,) = json.loads(resumed.stdout)["migrations"]
+    figures("MiB sent", sent := result["sent_bytes"] >> 20)
+    assert result["outcome"] == "moved" and sent < 90
+    writer.guest.host = destination
+    assert destination.run(["cksum", data.source]).stdout == checksum
     writer.check()
     writer.check_tidy()
