@@ -14,6 +14,8 @@ FAULTS = ("kill", "cut", "kill+cut", "source-off", "destination-off")
 LINK_TIMEOUT = 5
 EVENTS = "/run/vm-iopolicy/events/mover"
 JOURNAL = "/var/lib/vm-iopolicy/migrations/mover.json"
+# This is not a step. It is the moment in the handover at which the guest has stopped on the source.
+STOPPED = "stopped"
 # Long enough for iSCSI to be given up, and for ssh to notice.
 OUTAGE = 35
 
@@ -42,6 +44,10 @@ while True:
         began.setdefault(step, time.monotonic())
         if step == wanted and not due:
             due = time.monotonic() + float(delay)
+    if (wanted, step) == ("stopped", "handover"):
+        if "<domstatus state='paused'" in open("/run/libvirt/qemu/mover.xml").read():
+            step = wanted
+            break
     if due and (time.monotonic() >= due or step != wanted):
         break
     time.sleep(0.03)

@@ -10,8 +10,8 @@ pytestmark = pytest.mark.matrix
 
 ANSWERS = ("--resume", "--abort")
 ROUTES = {
-    "two-tier": decision.route(DIRECT, uses_copier=True, is_mirrored=True),
-    "files": decision.route(PLAIN, uses_copier=True),
+    "two-tier": (*decision.route(DIRECT, uses_copier=True, is_mirrored=True), crashes.STOPPED),
+    "files": (*decision.route(PLAIN, uses_copier=True), crashes.STOPPED),
     "via": decision.route(VIA),
 }
 # The copier sends the base of the overlay, and QEMU sends the overlay and the raw file.
