@@ -159,7 +159,10 @@ class Endpoint:
         log.emit(
             "migration", f"logging out of {link}, which does not answer", log.WARNING, self.name
         )
-        iscsi_initiator.log_out(link.target)
+        try:
+            iscsi_initiator.break_connection(link)
+        finally:
+            iscsi_initiator.log_out(link.target)
 
     def watch(
         self, what: str, check: Callable[[], None], is_current: Callable[[], bool] = lambda: True

@@ -15,7 +15,7 @@ NAME = "/etc/iscsi/initiatorname.iscsi"
 RECORDS = ("/var/lib/iscsi/nodes", "/etc/iscsi/nodes")
 AUTH = "node.session.auth."
 SECRETS = ("username", "password", "username_in", "password_in")
-TIMEOUT = 60.0
+TIMEOUT, NOTICE_TIMEOUT = 60.0, 10.0
 BURST = 1 << 20
 SETTINGS = {
     "node.session.iscsi.FirstBurstLength": str(BURST),
@@ -132,6 +132,19 @@ def log_out(target: str) -> None:
             if session(target) and time.monotonic() > give_up:
                 raise
             time.sleep(0.5)
+
+
+def break_connection(link: Link) -> None:
+    """Make a working session fail, since its logout would wait for the requests in flight.
+
+    Any other session with the same portal connects again by itself.
+    """
+    if not session(link.target) or is_failing(link.target):
+        return
+    commands.run("ss", "--kill", "--tcp", "dst", link.portal, package="iproute2")
+    give_up = time.monotonic() + NOTICE_TIMEOUT
+    while not is_failing(link.target) and time.monotonic() < give_up:
+        time.sleep(0.1)
 
 
 def forget(target: str) -> None:

@@ -177,6 +177,7 @@ class QemuMigrationDriver:
         return False
 
     def wake(self, guest: Manifest) -> None:
+        sockets.remove_folder(guest)  # A worker that was killed has left it.
         give_up = time.monotonic() + JOB_TIMEOUT
         with suppress(Gone), self._domain(guest.name) as domain:
             while domain.handle.isActive() and domain.why_busy():
@@ -189,6 +190,7 @@ class QemuMigrationDriver:
                 domain.handle.resume()
 
     def remove(self, guest: Manifest) -> None:
+        sockets.remove_folder(guest)
         keep = api.VIR_DOMAIN_UNDEFINE_KEEP_NVRAM | api.VIR_DOMAIN_UNDEFINE_KEEP_TPM
         with suppress(Gone), self._domain(guest.name) as domain:
             if domain.handle.isPersistent() and domain.uuid == guest.uuid:
