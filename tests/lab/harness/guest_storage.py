@@ -55,6 +55,9 @@ def create(kind, hosts, domain, target, size):
             return Disk(target, f"{path}.qcow2", format="qcow2")
         case "overlay":
             base = f"{IMAGES}/base-{name}"
+            # A migration never deletes a base, so an earlier test may have left one.
+            for each in hosts:
+                each.run(["rm", "-f", base])
             host.run(f"mv {path} {base}; qemu-img create -f qcow2 -F raw -b {base} {path}.qcow2")
             return Disk(target, f"{path}.qcow2", format="qcow2")
         case "pool":

@@ -172,5 +172,5 @@ class WritingGuest:
 
     def check_tidy(self):
         """Check that the migration has left nothing, and that the other host has no copy."""
-        assert on_each(self.hosts, leftovers) == [[], []]
-        assert guest_data(self.other) == []
+        left, data = on_each(self.hosts, leftovers), guest_data(self.other)
+        assert (left, data) == ([[], []], []), (left, data)

@@ -178,9 +178,11 @@ def test_a_thin_pool_that_fills_on_the_destination(writer, figures, kind, when):
     cgroup = freeze_at(writer, STEPS[when])
     with full_pool(writer.other, kind):
         result = finish(writer, cgroup)
-    figures("the longest write in ms", writer.guest.progress().devices["vda"].longest_ms)
+    figures("the longest write in ms", longest := writer.guest.progress().devices["vda"].longest_ms)
     assert result["outcome"] == "stayed"
     check_whole(writer, result, figures)
+    # The link timeout has freed the guest's writes, and not the pool's own.
+    assert longest < 50_000
 
 
 @pytest.mark.parametrize("kind", ["two-tier-thin", "thin"])
