@@ -34,9 +34,9 @@ PARTS = [
     Part("xen", 13, False, 32),
     Part("libvirt", 12, False, 6),
     Part("xen", 12, False, 2),
-    Part("migration", 13, True, 19),
+    Part("migration", 13, True, 30),
     Part("test_upgrade.py", 13, True, 10),
-    Part("migration", 12, True, 1),
+    Part("migration", 12, True, 5),
 ]
 
 
