@@ -20,8 +20,7 @@ with open(path, "r+b", buffering=0) as disk:
             os.pwrite(disk.fileno(), bytes(4 << 20), run << 22)
     os.fsync(disk.fileno())
 """
-# Beside the guest, the emulated CPU can encrypt and compare about 70 Mbit/s. Only on the first link
-# does it have idle time.
+# At 100 Mbit/s the emulated CPU is already the limit, since it also encrypts and runs the guest.
 SLOW_LINKS = ("50mbit", "200mbit")
 # The peak of each of our processes that is alive, every ten seconds. More often would slow it.
 PEAKS = """
