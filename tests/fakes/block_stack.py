@@ -402,7 +402,7 @@ class BlockStack:
 
     # WireGuard.
 
-    def create_tunnel(self, name, listens):
+    def create_tunnel(self, name, ports=()):
         self.cluster.event("create the tunnel")
         self.tunnels.add(name)
         return wireguard.End("key", 1)

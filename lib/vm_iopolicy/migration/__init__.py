@@ -10,3 +10,7 @@ and `steps` performs them with a `Source` and a `Destination`. The `Destination`
 DIRECT, VIA, PLAIN = "direct", "via", "plain"
 # The places where a host can have the inner volume group: its own outer LV, or an iSCSI disk.
 LOCAL, LUN = "local", "lun"
+
+# libvirt's ports for migration, which a firewall between hypervisors usually lets through. They
+# are tried from the last, because libvirt takes them from the first.
+PORTS = range(49215, 49151, -1)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any, cast
 
-from vm_iopolicy.migration import locks
+from vm_iopolicy.migration import PORTS, locks
 from vm_iopolicy.migration.copier import receiver
 from vm_iopolicy.migration.copier.disks import Disk
 from vm_iopolicy.util import byte_streams
@@ -23,8 +23,6 @@ from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import MIB
 
-# libvirt's ports for migration, which a firewall between hypervisors usually lets through.
-PORTS = range(49215, 49151, -1)
 SECRET_TIMEOUT = 5
 CLAIM_INTERVAL = 0.1
 

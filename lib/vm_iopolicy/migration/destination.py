@@ -16,7 +16,7 @@ from typing import Any
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block.remote_devices import MIGRATION_TARGET
 from vm_iopolicy.hypervisors.migration_driver import OFF, PAUSED, RUNNING
-from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, incoming_policy, locks
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, PORTS, VIA, incoming_policy, locks
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.endpoint import Endpoint, operation
@@ -26,7 +26,7 @@ from vm_iopolicy.migration.journal import DESTINATION, Journal
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
-from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, volumes, wireguard
+from vm_iopolicy.storage import iscsi_initiator, iscsi_target, lvm, thin_pools, volumes, wireguard
 from vm_iopolicy.storage.iscsi_initiator import Link
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Error, cause
@@ -95,7 +95,7 @@ class Destination(Endpoint):
                 lvm.HOST.run("lvremove", "--yes", full_name)
             tags = [self._tag, *([volumes.MOVING] if full_name == journal.outer else [])]
             (group, name), options = full_name.split("/"), [f"--addtag={tag}" for tag in tags]
-            if pool := volumes.thin_pool(f"{group}/{volume.get('pool')}", present):
+            if pool := thin_pools.find(f"{group}/{volume.get('pool')}", present):
                 lvm.HOST.create_thin(group, name, pool.name, volume["size"], *options)
                 zeroed |= {full_name} if pool.zeroes_new_blocks else set()
             else:
@@ -112,7 +112,7 @@ class Destination(Endpoint):
     def open_tunnel(self, key: str, taken: list[str]) -> dict[str, Any]:
         """Make this end of a WireGuard link. `taken` has the source's addresses."""
         own, other = wireguard.choose_addresses([*taken, *wireguard.addresses_in_use()])
-        end = wireguard.create(self.tunnel, listens=True)
+        end = wireguard.create(self.tunnel, PORTS)
         wireguard.connect(self.tunnel, own, other, key, None)
         return {**end._asdict(), "destination": own, "source": other}
 

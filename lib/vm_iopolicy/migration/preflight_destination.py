@@ -24,6 +24,7 @@ from vm_iopolicy.storage import (
     iscsi_initiator,
     iscsi_target,
     lvm,
+    thin_pools,
     volumes,
     wireguard,
 )
@@ -166,10 +167,10 @@ def _examine_volumes(
             reasons.append(f"there is no volume group {full_name.partition('/')[0]}{hint}")
             continue
         device, pool = group.devices[0], f"{group.name}/{volume.get('pool')}"
-        if thin := volumes.thin_pool(pool, present):
-            _need(found, pool, volume["allocated"], volumes.free_in_pool(pool))
+        if thin := thin_pools.find(pool, present):
+            _need(found, pool, volume["allocated"], thin_pools.free(pool))
             # Zeros that the copy skips would turn into old data when their chunk is first written.
-            reasons += filter(None, [volumes.zeroing_problem(thin)])
+            reasons += filter(None, [thin_pools.zeroing_problem(thin)])
         else:
             _need(found, group.name, group.rounded(volume["size"]), group.free)
             if volume.get("pool"):

@@ -10,7 +10,7 @@ from vm_iopolicy.migration import PLAIN
 from vm_iopolicy.migration.image import BY_QEMU, MIRRORED, Image
 from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.refusal_reasons import Reasons
-from vm_iopolicy.storage import block_io, lvm, volumes
+from vm_iopolicy.storage import block_io, lvm, thin_pools, volumes
 from vm_iopolicy.util.errors import Refused
 
 Volumes = dict[str, dict[str, Any]]
@@ -79,7 +79,7 @@ class Proposal:
             raise same_target(first, volume.path, f"/dev/{target}")
         wanted: dict[str, Any] = {"size": volume.size, "sector": block_io.sector_size(volume.path)}
         if pool:
-            wanted |= {"pool": pool, "allocated": volumes.allocated(volume)}
+            wanted |= {"pool": pool, "allocated": thin_pools.allocated(volume)}
         self.destination_volumes[target] = wanted
         if volume.is_redundant:
             self.warnings.append(

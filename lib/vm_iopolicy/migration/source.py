@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +11,7 @@ from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.endpoint import Endpoint
 from vm_iopolicy.migration.images import old_copies, outgoing
+from vm_iopolicy.migration.images.disk_users import DiskUsers
 from vm_iopolicy.migration.journal import Journal
 from vm_iopolicy.policy.runtime import migrated_files
 from vm_iopolicy.state import inhibit
@@ -195,8 +195,7 @@ class Source(Endpoint):
         migrated_files.discard(self.paths, self.name)
         wipe = self.options.wipe_source
         # Another guest may have been given one of the disks as its base since the preflight.
-        others = (path for name, path in self.driver.named_disks() if name != self.name)
-        in_use = set(map(os.path.realpath, others))
+        in_use = DiskUsers(self.driver).paths_of_others(self.name)
         kept = old_copies.remove_volumes(self.journal, keep, wipe, in_use)
         return kept + old_copies.remove_files(self.journal, keep, wipe, has_run, in_use)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from vm_iopolicy.hypervisors.migration_driver import OFF, RUNNING, Manifest, Traffic
-from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, VIA, guest_transfer
+from vm_iopolicy.migration import DIRECT, LOCAL, LUN, PLAIN, PORTS, VIA, guest_transfer
 from vm_iopolicy.migration.channel import Route
 from vm_iopolicy.migration.decision import Step
 from vm_iopolicy.migration.disk_copy import DiskCopy
@@ -188,14 +188,14 @@ class Steps:
             self.source.attach()
         except Error as error:
             if self._uses_copier and self.source.options.encrypt:
-                ports = f"{wireguard.PORTS[-1]} to {wireguard.PORTS[0]}"
+                ports = f"{PORTS[-1]} to {PORTS[0]}"
                 error.hint = f"the destination's firewall must let in UDP to the ports {ports}"
             raise
 
     def _open_tunnel(self, address: str) -> str:
         """Make a WireGuard link to this address, and return the destination's address inside it."""
         name = self.source.tunnel
-        key = wireguard.create(name, listens=False).key
+        key = wireguard.create(name).key
         far = self.destination.open_tunnel(key=key, taken=wireguard.addresses_in_use())
         inner: str = far["destination"]
         wireguard.connect(name, far["source"], inner, far["key"], (address, far["port"]))

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vm_iopolicy.host import kernel_files
-from vm_iopolicy.storage import block_io, device_mapper, lvm
+from vm_iopolicy.storage import block_io, device_mapper, lvm, thin_pools
 from vm_iopolicy.storage.lvm import HOST, Volume
 from vm_iopolicy.util.errors import Error, Refused, RolledBack
 from vm_iopolicy.util.units import MIB, round_size, round_up
@@ -166,52 +166,19 @@ def check_pool(domain: str, where: VolumePlacement, size: int) -> None:
     outer = find(domain, present)
     full_name = f"{outer.group}/{outer.pool}" if outer else f"{where.group}/{where.pool}"
     if full_name in (volume.full_name for volume in present):
-        _check_space(full_name, free_in_pool(full_name), outer_size(size))
-
-
-def thin_pool(full_name: str, present: list[Volume]) -> Volume | None:
-    return next((v for v in present if (v.full_name, v.attributes[0]) == (full_name, "t")), None)
-
-
-def zeroing_problem(pool: Volume) -> str | None:
-    if pool.zeroes_new_blocks:
-        return None
-    return (
-        f"the thin pool {pool.full_name} does not zero new blocks, so the guest may read old data "
-        f"in place of zeros; run: lvchange --zero y {pool.full_name}"
-    )
+        _check_space(full_name, thin_pools.free(full_name), outer_size(size))
 
 
 def pool_warning(domain: str) -> str | None:
     """Return a warning if the domain's disks are in a thin pool that does not zero new blocks."""
     present = HOST.volumes()
     outer = find(domain, present)
-    pool = thin_pool(f"{outer.group}/{outer.pool}", present) if outer else None
-    return zeroing_problem(pool) if pool else None
-
-
-def free_in_pool(full_name: str) -> int:
-    size, used = _thin_usage(full_name)
-    return size - used
-
-
-def allocated(volume: Volume) -> int:
-    """Return the bytes that the volume takes up. Only a thin one can take less than its size."""
-    return _thin_usage(volume.full_name)[1] if volume.pool else volume.size
+    pool = thin_pools.find(f"{outer.group}/{outer.pool}", present) if outer else None
+    return thin_pools.zeroing_problem(pool) if pool else None
 
 
 def is_incoming(volume: Volume) -> bool:
     return any(tag.startswith(INCOMING) for tag in volume.tags)
-
-
-def _thin_usage(full_name: str) -> tuple[int, int]:
-    """Return the size of a thin pool or volume, and the bytes that are in use."""
-    (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
-    if not row["data_percent"]:
-        HOST.run("lvchange", "--activate=y", full_name)
-        (row,) = HOST.report("lv", "lv_size,data_percent", full_name)
-    size = int(row["lv_size"])
-    return size, round(size * float(row["data_percent"].replace(",", ".") or 0) / 100)
 
 
 def create(

@@ -8,14 +8,13 @@ import ipaddress
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.util.errors import Error, Refused
 
-PORTS = range(49215, 49151, -1)
 # A part of the link-local range that the clouds' metadata services and BMCs do not use.
 ADDRESSES = ipaddress.IPv4Network("169.254.192.0/19")
 # A packet with WireGuard's header then fits a network that is itself inside a VXLAN.
@@ -63,15 +62,15 @@ def choose_addresses(taken: list[str]) -> tuple[str, str]:
             return str(first), str(first + 1)
 
 
-def create(name: str, listens: bool) -> End:
-    """Create the device with a new key, which never leaves the kernel again."""
+def create(name: str, ports: Sequence[int] = ()) -> End:
+    """Create the device with a new key, and listen on the first of the ports that is free."""
     remove(name)
     with _netlink("IPRoute") as links:
         links.link("add", ifname=name, kind="wireguard", mtu=MTU, state="up")
     with _netlink("WireGuard") as wireguard:
         wireguard.set(name, private_key=base64.b64encode(os.urandom(32)).decode())
         key = wireguard.info(name)[0].get_attr("WGDEVICE_A_PUBLIC_KEY").decode()
-    return End(key, _listen(name) if listens else 0)
+    return End(key, _listen(name, ports) if ports else 0)
 
 
 def connect(name: str, own: str, other: str, key: str, endpoint: tuple[str, int] | None) -> None:
@@ -92,12 +91,12 @@ def remove(name: str) -> None:
             links.link("del", index=socket.if_nametoindex(name))
 
 
-def _listen(name: str) -> int:
-    for port in PORTS:
+def _listen(name: str, ports: Sequence[int]) -> int:
+    for port in ports:
         with suppress(Error), _netlink("WireGuard") as wireguard:
             wireguard.set(name, listen_port=port)
             return port
-    raise Error(f"the UDP ports {PORTS[-1]} to {PORTS[0]} are all in use")
+    raise Error(f"the UDP ports {min(ports)} to {max(ports)} are all in use")
 
 
 @contextmanager

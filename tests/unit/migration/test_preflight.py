@@ -16,7 +16,7 @@ from vm_iopolicy.migration.options import Options
 from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.migration.refusal_reasons import Reasons
 from vm_iopolicy.policy import store
-from vm_iopolicy.storage import block_io, lvm, volumes
+from vm_iopolicy.storage import block_io, lvm, thin_pools
 
 
 def guest(name="db", state=OFF, drives=(), **details):
@@ -37,7 +37,7 @@ def test_a_thin_pool_must_zero_new_blocks(monkeypatch, attributes, is_refused):
     group = lvm.VolumeGroup("vg0", 8, 1, ["/dev/sda"])
     monkeypatch.setattr(lvm.Lvm, "volumes", lambda _: [pool])
     monkeypatch.setattr(lvm.Lvm, "groups", lambda _: {"vg0": group})
-    monkeypatch.setattr(volumes, "free_in_pool", lambda _: 8)
+    monkeypatch.setattr(thin_pools, "free", lambda _: 8)
     monkeypatch.setattr(block_io, "sector_size", lambda _: 512)
     wanted = {"size": 4, "sector": 512, "pool": "pool", "allocated": 1}
     request, reasons = {"media": [], "mode": PLAIN, "volumes": {"vg0/db": wanted}}, Reasons()

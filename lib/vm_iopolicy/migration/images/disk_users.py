@@ -26,3 +26,7 @@ class DiskUsers:
         """Return the domains that use this path, apart from the guest."""
         users = self.by_real_path.get(os.path.realpath(path), [])
         return sorted({name for name, _ in users} - {guest})
+
+    def paths_of_others(self, guest: str) -> set[str]:
+        """Return the real paths that any domain but the guest uses."""
+        return {path for path in self.by_real_path if self.others(guest, path)}

@@ -192,12 +192,11 @@ def _backing(image: Element, path: str | None, image_format: str) -> Iterator[li
 
     A running guest's XML has the whole chain. Where the XML ends, the images' headers go on.
     """
-    while path and (below := child(image, "backingStore")) is not None:
-        if not below.get("type"):
+    for below in _listed_backing(image):
+        if not (path and below.get("type")):
             return
-        image, source = below, child(below, "source")
         path = attribute(below, "source", "file") or attribute(below, "source", "dev")
-        path = path or volumes.path_of(source)
+        path = path or volumes.path_of(child(below, "source"))
         image_format = attribute(below, "format", "type") or ""
         yield [path or "", image_format]
     yield from images.beneath(path, image_format)
