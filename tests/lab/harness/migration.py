@@ -21,7 +21,7 @@ ls -d /var/lib/vm-iopolicy/migrations/* /var/lib/vm-iopolicy/barred/* \
     /run/vm-iopolicy/export-* /run/vm-iopolicy/mirror-throttle \
     /sys/class/iscsi_session/* /sys/kernel/config/target/iscsi/iqn* \
     /sys/kernel/config/target/core/*/vm* /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* \
-    /sys/class/net/vmio* /run/libvirt/vm-iopolicy-* /sys/kernel/tracing/instances/* \
+    /sys/class/net/vmio* /run/libvirt/vmio-* /sys/kernel/tracing/instances/* \
     /srv/images/.[!.]* /srv/export/.[!.]* \
     /etc/xen/.*.migrating 2>/dev/null || true
 grep -h -e pvmove -e vmiopolicy /sys/block/dm-*/dm/name 2>/dev/null || true
@@ -57,7 +57,7 @@ for round in 1 2 3; do
 done
 for link in $(ls /sys/class/net | grep ^vmio); do ip link delete "$link"; done
 rmdir /sys/kernel/tracing/instances/* 2>/dev/null || true
-rm -rf /run/libvirt/vm-iopolicy-* /var/lib/libvirt/qemu/nvram/* /var/lib/libvirt/swtpm/*
+rm -rf /run/libvirt/vmio-* /var/lib/libvirt/qemu/nvram/* /var/lib/libvirt/swtpm/*
 find /srv/images -mindepth 1 -delete 2>/dev/null || true
 for folder in migrations barred travelled; do rm -rf /var/lib/vm-iopolicy/$folder; done
 rm -rf /run/vm-iopolicy /var/lib/iscsi/nodes/* /etc/iscsi/nodes/* /etc/xen/.*.migrating

@@ -72,6 +72,14 @@ def test_there_and_back_under_apparmor(cluster, figures):
     there_and_back(WritingGuest(cluster, kinds=["two-tier", "overlay"], confined=True), figures)
 
 
+@pytest.mark.parametrize(("length", "confined"), [(59, True), (80, False)])
+def test_a_guest_with_a_long_name_moves(cluster, length, confined):
+    writer = WritingGuest(cluster, "mover".ljust(length, "x"), ["qcow2"], confined=confined)
+    writer.start().migrate()
+    writer.check()
+    writer.check_tidy()
+
+
 @pytest.mark.parametrize("kinds", [["shared"], ["shared", "qcow2"]], ids="+".join)
 def test_there_and_back_with_shared_storage(cluster, figures, kinds):
     with shared_folder(cluster):

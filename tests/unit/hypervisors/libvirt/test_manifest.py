@@ -1,5 +1,9 @@
 """What a migration reads from a domain's XML, and how --map changes that XML."""
 
+import os
+
+import pytest
+
 from vm_iopolicy.hypervisors.libvirt.migrate import manifest, sockets
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.migration_driver import RUNNING, Manifest, Renames
@@ -52,6 +56,19 @@ def test_what_libvirt_would_refuse_is_an_obstacle():
     assert "transient disk vda" in transient and "invtsc" in clock
 
 
-def test_a_name_stays_text_in_a_sockets_uri_and_must_fit_its_path():
+def test_a_name_stays_text_in_a_sockets_uri():
     assert sockets.uri(guest(name="a b?c"), sockets.DISKS).endswith(".dest.a%20b%3Fc")
-    assert [bool(sockets.obstacles(guest(name="x" * n))) for n in (48, 49)] == [False, True]
+
+
+@pytest.mark.parametrize("length", [59, 60, 200])
+@pytest.mark.parametrize("model", ["dac", "apparmor"])
+def test_only_apparmor_limits_the_length_of_a_name(length, model):
+    xml = XML.replace("<os>", f"<seclabel type='dynamic' model='{model}'/><os>")
+    named = guest(xml, "x" * length)
+    assert len(sockets.path(named, sockets.MEMORY)) <= 107
+    assert bool(sockets.obstacles(named)) == (model == "apparmor" and length > 59)
+
+
+def test_guests_with_similar_uuids_have_folders_of_their_own():
+    one, other = (sockets.path(guest(name=name), sockets.MEMORY) for name in "ab")
+    assert os.path.dirname(one) != os.path.dirname(other)

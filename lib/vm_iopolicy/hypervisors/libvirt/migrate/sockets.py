@@ -6,6 +6,7 @@ we do, and pass the bytes on.
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import socket
@@ -15,6 +16,7 @@ from urllib.parse import quote
 
 from vm_iopolicy.hypervisors.libvirt.migrate import handshake, manifest
 from vm_iopolicy.hypervisors.libvirt.xml import tree
+from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.hypervisors.migration_driver import Handover, Manifest
 from vm_iopolicy.util import byte_streams
@@ -23,14 +25,18 @@ from vm_iopolicy.util.threads import in_background
 
 RUN = "/run/libvirt"
 MEMORY, DISKS, CALLS = "m", "d", "c"
-LONGEST_PATH = 107
+LONGEST_NAME = 59  # With it, a path has the 107 bytes that a socket allows.
 # libvirt's own command for reaching its daemon through ssh.
 HELPER = ("virt-ssh-helper", "qemu:///system")
 
 
 def path(guest: Manifest, kind: str) -> str:
-    """libvirt's AppArmor profile lets a guest's QEMU use a socket whose name ends like this."""
-    return f"{_folder(guest)}/{kind}.tunnelmigrate.dest.{guest.name}"
+    """libvirt's AppArmor profile lets a guest's QEMU use a socket whose name ends like this.
+
+    A name that is too long for that is left out, which works only without such a profile.
+    """
+    ending = f".tunnelmigrate.dest.{guest.name}" if _name_fits(guest) else ""
+    return f"{_folder(guest)}/{kind}{ending}"
 
 
 def uri(guest: Manifest, kind: str) -> str:
@@ -38,8 +44,14 @@ def uri(guest: Manifest, kind: str) -> str:
 
 
 def obstacles(guest: Manifest) -> list[str]:
-    excess = len(os.fsencode(path(guest, MEMORY))) - LONGEST_PATH
-    return [f"has a name that is {excess} bytes too long for a socket's path"] if excess > 0 else []
+    labels = children(Definition(guest.details["running"]).root, "seclabel")
+    is_confined = any(e.get("model") == "apparmor" and e.get("type") != "none" for e in labels)
+    if _name_fits(guest) or not is_confined:
+        return []
+    return [
+        f"has a name of more than {LONGEST_NAME} bytes, for which AppArmor allows QEMU no socket "
+        "to migrate through; shut it down, and then migrate it or use virsh domrename"
+    ]
 
 
 def create_folder_for_qemu(guest: Manifest, capabilities: str) -> None:
@@ -63,7 +75,12 @@ def _create_folder(guest: Manifest, mode: int) -> None:
 
 
 def _folder(guest: Manifest) -> str:
-    return f"{RUN}/vm-iopolicy-{(guest.uuid or '')[-12:]}"
+    """No part of a UUID would do, since those that are made from the time share most digits."""
+    return f"{RUN}/vmio-{hashlib.sha256(os.fsencode(guest.name)).hexdigest()[:8]}"
+
+
+def _name_fits(guest: Manifest) -> bool:
+    return len(os.fsencode(guest.name)) <= LONGEST_NAME
 
 
 class Relay:
