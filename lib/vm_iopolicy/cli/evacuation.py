@@ -59,12 +59,15 @@ def evacuate(
 def _move(
     paths: Paths, waiting: list[Proposal], parallel: int, report: Callable[[Result], bool]
 ) -> None:
-    """Two guests that would both copy the same base image do not move at the same time."""
+    """Two guests that would write to the same path, such as a common base, move one at a time.
+
+    The second one's preflight then sees what the first has written.
+    """
     running: dict[futures.Future[Result], Proposal] = {}
     try:
         while waiting or running:
-            busy = {base for each in running.values() for base in placement.new_bases(each)}
-            ready = next((each for each in waiting if not busy & placement.new_bases(each)), None)
+            busy = {target for each in running.values() for target in placement.targets(each)}
+            ready = next((each for each in waiting if not busy & placement.targets(each)), None)
             if ready and len(running) < parallel:
                 waiting.remove(ready)
                 # The worker's own preflight would refuse a --map that is meant for other guests.
@@ -80,13 +83,16 @@ def _move(
                 if not report(result := ended.result()):
                     waiting.clear()
                 if result["outcome"] == summary.MOVED:
-                    _forget_bases(waiting, placement.new_bases(proposal))
+                    _forget_bases(waiting, placement.targets(proposal))
     except KeyboardInterrupt:
         for proposal in running.values():
             report(migration_runner.left_running(proposal.guest.name))
 
 
 def _forget_bases(waiting: list[Proposal], copied: set[tuple[str, str]]) -> None:
+    """A base that has arrived is only read from now on, so its other guests can move together."""
     for proposal in waiting:
         host = proposal.options.host
-        proposal.images = [each for each in proposal.images if (host, each.target) not in copied]
+        proposal.images = [
+            each for each in proposal.images if each.is_own or (host, each.target) not in copied
+        ]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vm_iopolicy.hypervisors.migration_driver import OFF
-from vm_iopolicy.migration.image import CREATED
 from vm_iopolicy.migration.proposal import Proposal
 from vm_iopolicy.util.units import round_size
 
@@ -40,10 +39,9 @@ def place(choices: Sequence[Sequence[Proposal]]) -> Placement:
     return Placement([placed[each[0].guest.name] for each in choices], shortages)
 
 
-def new_bases(proposal: Proposal) -> set[tuple[str, str]]:
-    """Return the host and path of each read-only image that the migration would copy."""
-    copies = (image for image in proposal.images if image.method in CREATED and not image.is_own)
-    return {(proposal.options.host, image.target) for image in copies}
+def targets(proposal: Proposal) -> set[tuple[str, str]]:
+    """Return the host and path of each image that the migration would write."""
+    return {(proposal.options.host, image.target) for image in proposal.images if image.is_written}
 
 
 class Demand(NamedTuple):
