@@ -27,7 +27,7 @@ class FakeStorage:
         self.events, self.before = [], {}
         self.mirror = device_mapper.Mirror(8, 8, "AA")
         self.beneath, self.is_suspended, self.is_failing = MIRROR, False, False
-        self._mappings, self._loaded, self._now = [DISK, MIRROR], None, 1000
+        self._mappings, self._loaded, self.now = [DISK, MIRROR], None, 1000
         for each, uuid in UUIDS.items():
             self.label(each, uuid)
         self.endpoint = endpoint.Endpoint(paths, None, "db")
@@ -68,7 +68,7 @@ class FakeStorage:
                 "is_failing": lambda target: self.is_failing,
                 "log_out": lambda target: self._do("log out"),
             },
-            endpoint: {"time": SimpleNamespace(monotonic=lambda: self._now)},
+            endpoint: {"time": SimpleNamespace(monotonic=lambda: self.now)},
             log: {"emit": lambda *_: None},
         }
         for owner, members in fakes.items():
@@ -87,7 +87,7 @@ class FakeStorage:
     def silence(self, seconds):
         self.is_failing = True
         self.endpoint.check_link()
-        self._now += seconds
+        self.now += seconds
         self.endpoint.check_link()
 
     def fail_once(self, event):

@@ -356,11 +356,11 @@ class Endpoint:
 
         Without the copier, the LUN also gets flushes, which may rightly take long.
         """
-        before, self._requests_done = (
-            self._requests_done,
-            iscsi_initiator.done_while_busy(self.link),
-        )
-        return self.journal.uses_copier and before is not None and before == self._requests_done
+        if not self.journal.uses_copier:
+            return False
+        before = self._requests_done
+        self._requests_done = iscsi_initiator.done_while_busy(self.link)
+        return before is not None and before == self._requests_done
 
     def _check_copy(self) -> None:
         if self._given_up:

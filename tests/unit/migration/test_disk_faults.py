@@ -1,14 +1,18 @@
 """Disks that fail at any moment of a migration with the copier, on the fake hosts."""
 
+import os
+from concurrent.futures import Future
+
 import pytest
 
-from tests.fakes.cluster import TWO_TIER, VOLUMES
+from tests.fakes.cluster import FILES, TWO_TIER, VOLUMES
 from tests.unit.migration.test_crash_matrix import (
     check_resolved,
     check_survives_a_reboot,
     events_of,
     new_cluster,
 )
+from vm_iopolicy.migration import disk_copy
 
 
 def failing(host, request):
@@ -86,3 +90,25 @@ def test_a_killed_copy_goes_on_without_sending_anything_again():
         assert cluster.worker.steps._disk_copy.sent > 0
         result = cluster.recover(abort=False)
         assert (result["outcome"], result["sent_bytes"]) == ("moved", 0)
+
+
+def test_a_guest_that_is_shut_off_stays_if_its_file_is_written_to_after_the_copy():
+    def write(cluster):
+        path = cluster.source.device("vdb")
+        os.utime(path, ns=(0, os.stat(path).st_mtime_ns + 1))
+
+    number = next(n for n, step, _ in events_of(FILES, is_running=False) if step == "activate")
+    with new_cluster(FILES, is_running=False) as cluster:
+        cluster.faults = {number: write}
+        result = cluster.migrate()
+        assert result["outcome"] == "stayed" and "has written to" in result["message"]
+        assert check_resolved(cluster) is cluster.source
+
+
+def test_a_last_check_that_hangs_does_not_keep_the_guest_stopped():
+    with new_cluster(TWO_TIER) as cluster, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(disk_copy, "in_background", lambda _: Future())
+        patch.setattr(disk_copy, "LINK_TIMEOUT", 0)
+        result = cluster.migrate(link_timeout=0)
+        assert result["outcome"] == "stayed" and "the last check" in result["message"]
+        assert (check_resolved(cluster), cluster.starts) == (cluster.source, 1)

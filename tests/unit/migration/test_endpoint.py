@@ -11,6 +11,7 @@ from tests.fakes.storage import DEVICES, LAYOUTS, TIMEOUT, FakeStorage
 from vm_iopolicy.migration import LOCAL, LUN
 from vm_iopolicy.migration import journal as journals
 from vm_iopolicy.migration.endpoint import Endpoint
+from vm_iopolicy.storage import iscsi_initiator
 from vm_iopolicy.storage.device_mapper import Mirror
 from vm_iopolicy.util.errors import Error, NeedsAdministrator
 
@@ -127,6 +128,22 @@ def test_short_outages_do_not_add_up(make):
         host.endpoint.check_link()
     host.endpoint.commit()
     assert (host.rests_on(), host.has_logged_out()) == (LUN, False)
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_given_up"), [(["7"] * 3, True), (["7", "8", "9"], False), ([None] * 3, False)]
+)
+def test_a_working_link_is_given_up_if_its_disk_completes_nothing(
+    make, monkeypatch, counts, is_given_up
+):
+    host, broken = make(), []
+    host.endpoint.update_journal(images=[])
+    monkeypatch.setattr(iscsi_initiator, "break_connection", broken.append)
+    for count in counts:
+        monkeypatch.setattr(iscsi_initiator, "done_while_busy", lambda _, count=count: count)
+        host.endpoint.check_link()
+        host.now += TIMEOUT
+    assert (bool(broken), host.has_logged_out()) == (is_given_up, is_given_up)
 
 
 def test_a_link_that_dies_just_after_the_commit_is_kept(make):
