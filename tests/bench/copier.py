@@ -6,6 +6,7 @@ end with a flush. ssh starts its own sshd through a pipe, so no port is opened.
 
 import getpass
 import os
+import re
 import resource
 import shlex
 import statistics
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from tests.fakes.ssh import LIB, SERVER
@@ -26,6 +28,7 @@ from vm_iopolicy.util.units import MIB
 
 RUNS, SIZE, TARGET = 3, 4000 * MIB, 0.8
 CIPHER = "aes128-gcm@openssh.com"
+RECEIVER_PEAKS = {}  # MiB, for each size of the copy.
 
 
 def set_up_ssh(folder):
@@ -51,6 +54,14 @@ def with_copier(original, copy, size):
         copier = Copier(sources, *pools, lambda: 0, lambda *_: 0)
         copier.copy([0], is_resumed=False)
         copier.finish()
+        RECEIVER_PEAKS[size] = max(receiver_peaks_mib(copy.parent))
+
+
+def receiver_peaks_mib(folder):
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if (process / "cmdline").read_text().endswith(f"\0{folder}\0--channel\0"):
+                yield int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) / 1024
 
 
 def with_dd(original, copy, size):
@@ -92,6 +103,8 @@ def main(parent):
     ratio = statistics.median(copier / dd for dd, copier in runs)
     print(f"median {ratio:.2f}, target {TARGET}")
     print(f"the sender's peak RSS: {small:.1f} MiB, and {peak_mib():.1f} MiB at ten times the size")
+    small, large = RECEIVER_PEAKS[SIZE // 10], RECEIVER_PEAKS[SIZE]
+    print(f"a receiver's peak RSS: {small:.1f} MiB, and {large:.1f} MiB at ten times the size")
     return 0 if ratio >= TARGET else 1
 
 
