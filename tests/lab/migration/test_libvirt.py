@@ -158,7 +158,12 @@ def test_preflight_lists_every_reason_and_changes_nothing(cluster, storage_serve
         cli(source, "override", "--end", "mover")
     assert "its override stays on this host: disks.vda.limit.iops=50" in said
     for reason in (
-        *("uses writeback", "outside the volume group", "the snapshot snap", "the LUN holds data"),
+        *(
+            "uses writeback",
+            "outside the two-tier volume",
+            "the snapshot snap",
+            "the LUN holds data",
+        ),
         *(
             "bridge br9 is missing",
             "lab has 0 KiB free",
