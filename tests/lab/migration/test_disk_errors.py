@@ -222,5 +222,5 @@ def test_a_destination_that_fails_while_it_copies_from_a_lun(writer, shared_host
         destination.wait_until(f"dmsetup table {MIRROR} | grep -q linear", timeout=20)
     result = finish(writer, cgroup)
     assert result["outcome"] == "moved"
-    assert "a request has failed on the new copy" in result["warnings"][0]
+    assert "a request has failed on the new copy" in result["warnings"][-1]
     check_whole(writer, result, figures)
