@@ -233,7 +233,9 @@ _/usr/share/doc/vm-iopolicy/volumes.md_.
 		How long QEMU may stop the guest, such as *500ms*.
 
 	*--timeout* _TIME_
-		Give up if the guest's memory takes longer than this. The default is *1h*.
+		Give up if the guest's memory takes longer than this, or if QEMU copies
+		the guest's new writes for this long after its first pass over the
+		disks. The default is *1h*.
 
 	*--trim*
 		First ask the guest agent to discard free space.

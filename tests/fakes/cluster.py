@@ -38,6 +38,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
     Drive,
     Manifest,
     SendResult,
+    Traffic,
 )
 from vm_iopolicy.migration import (
     DIRECT,
@@ -176,6 +177,10 @@ class Host:
         peer.guest = IN_TRANSIT
         try:
             copy_disks()
+            for _ in range(cluster.disk_seconds):
+                cluster.sleep(1)
+                if not watch(Traffic(1 << 30, 1 << 31)):
+                    raise Error("the job was cancelled")
             if options.handover:
                 options.handover.before_memory()
             phase("send the memory")
@@ -373,6 +378,7 @@ class Cluster:
         self.hosts = self.source, self.destination
         self.now, self.outage_ends, self.is_cut = 1000, 0, False
         self.worker, self.is_guest_waiting, self.memory_seconds = None, False, 0
+        self.disk_seconds = 0  # For how long QEMU chases the writes of the guest.
         self.is_killed = self._is_watching = False
         self.current, self._current_boot = self.source, None
         self.background, self.events, self.step_name, self.faults = [], [], None, {}

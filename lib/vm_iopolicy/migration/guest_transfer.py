@@ -13,6 +13,7 @@ from vm_iopolicy.migration import DIRECT
 from vm_iopolicy.migration.channel import Route
 from vm_iopolicy.migration.disk_copy import DiskCopy
 from vm_iopolicy.migration.handover import Cancelled, Handover
+from vm_iopolicy.migration.image import BY_QEMU
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
@@ -45,6 +46,7 @@ class GuestTransfer:
     ) -> None:
         self._source, self._destination = source, destination
         self._disconnect, self._report = disconnect, report
+        self._first_pass_ended: float | None = None
 
     def through_channels(self, route: Route, copy: DiskCopy | None) -> tuple[SendResult, float]:
         source = self._source
@@ -62,7 +64,8 @@ class GuestTransfer:
             if not handover.is_checked:
                 with suppress(Error), handover.keeping_errors():
                     check()
-                    self._check_deadline(handover.memory_since)
+                    if not handover.is_comparing:
+                        self._check_deadline(handover.memory_since or self._copied_at(traffic))
                     if copy:
                         copy.compare_writes()
             return self._report(traffic) and not handover.error
@@ -98,7 +101,7 @@ class GuestTransfer:
 
         def watch(traffic: Traffic | None) -> bool:
             try:
-                self._check_deadline(began)
+                self._check_deadline(began or self._copied_at(traffic))
             except Error as error:
                 late.append(error)
             return self._report(traffic) and not late
@@ -152,10 +155,25 @@ class GuestTransfer:
         since: float = self._destination.take()
         return time.monotonic() - since
 
+    def _copied_at(self, traffic: Traffic | None) -> float | None:
+        """Return when QEMU had sent as many bytes as its disks have.
+
+        From then on it only chases the guest's writes, which may come faster than it sends them.
+        """
+        if traffic and not self._first_pass_ended:
+            journal = self._source.journal
+            sizes = [i.virtual_size or i.size for i in journal.image_list if i.method == BY_QEMU]
+            if not journal.uses_copier:
+                sizes = [volume["size"] for volume in journal.volumes.values()]
+            if journal.terms["copied"] and traffic.done >= sum(sizes):
+                self._first_pass_ended = time.monotonic()
+        return self._first_pass_ended
+
     def _check_deadline(self, since: float | None) -> None:
         timeout = self._source.options.timeout
         if since is not None and time.monotonic() - since > timeout:
             raise Error(
-                f"the memory of {self._source.name} has not moved within {timeout} s",
-                "if the guest changes it faster than the link carries it, raise --max-downtime",
+                f"{self._source.name} has not moved within {timeout} s",
+                "if it changes its memory faster than the link carries it, raise --max-downtime; "
+                "if it writes to its disks that fast, limit that with vm-iopolicy override",
             )

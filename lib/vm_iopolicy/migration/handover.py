@@ -48,6 +48,7 @@ class Handover:
         self._lock = threading.Lock()
         self._is_closed = False
         self.error: Exception | None = None
+        self.is_comparing = False
         self.memory_since: float | None = None
         self.is_checked = False
         self.taking: futures.Future[float] | None = None  # Its result is the time of the resume.
@@ -78,10 +79,11 @@ class Handover:
         return ssh
 
     def before_memory(self) -> None:
+        self.is_comparing = True
         with self._unless_closed(), self.keeping_errors():
             if self._copy:
                 self._copy.compare()
-        self.memory_since = time.monotonic()
+        self.memory_since, self.is_comparing = time.monotonic(), False
 
     def when_stopped(self) -> None:
         with self._unless_closed(), self.keeping_errors():

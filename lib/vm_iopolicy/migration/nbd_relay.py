@@ -2,7 +2,7 @@
 
 QEMU sends every zero of a block device, and the destination would allocate room for it. The relay
 sends zeros as a short request, or not at all where the new image is still empty. It also notices a
-destination that has stopped answering, since the guest's writes wait for those answers.
+destination that has stopped answering, for which QEMU would wait for ever.
 
 One of QEMU's requests becomes any number of ours, and is answered when all of those are.
 """
@@ -117,7 +117,7 @@ class Relay:
             self.interrupt()
 
     def interrupt(self) -> None:
-        """End the mirror. The guest's writes then go on without the destination."""
+        """End the mirror."""
         self._qemu.interrupt()
         self._target.interrupt()
 

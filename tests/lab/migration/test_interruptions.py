@@ -23,11 +23,22 @@ def test_a_guest_whose_memory_does_not_move_in_time_stays(cluster):
 def test_an_abort_while_the_memory_moves_costs_nothing(cluster):
     source = cluster[0]
     writer = WritingGuest(cluster, kinds=["two-tier", "qcow2"], size=8).start()
-    cgroup = freeze_at(writer, "handover", "--bandwidth=2MB/s")
+    cgroup = freeze_at(writer, "handover", "--bandwidth=4MB/s")
     thaw(source, cgroup)
     source.wait_until("virsh domjobinfo mover | grep -q 'Memory processed: .*MiB'", timeout=200)
     cli(source, "migrate", "--abort", "mover")
     assert finish(writer, cgroup)["outcome"] == "stayed"
+    writer.check()
+    writer.check_tidy()
+
+
+def test_a_guest_that_writes_faster_than_the_link_stays(cluster):
+    """Each cancellation meets writes in flight, which crashed QEMU with synchronous writes."""
+    writer = WritingGuest(cluster, kinds=["raw"], size=4, others=[cluster[0].disk("vdb", size=8)])
+    writer.start().guest.work("randwrite", "vdb")
+    for _ in range(3):
+        result = writer.migrate("--bandwidth=2MB/s", "--timeout=5s", expect=4)
+        assert "has not moved within 5 s" in result["message"]
     writer.check()
     writer.check_tidy()
 

@@ -12,7 +12,7 @@ from tests.unit.migration.test_crash_matrix import (
     events_of,
     new_cluster,
 )
-from vm_iopolicy.migration import disk_copy
+from vm_iopolicy.migration import PLAIN, disk_copy
 
 
 def failing(host, request):
@@ -78,6 +78,14 @@ def test_a_block_that_is_altered_during_the_copy_is_repaired():
 def test_a_guest_whose_memory_does_not_converge_stays(route):
     with new_cluster(route) as cluster:
         cluster.memory_seconds = 61
+        assert "has not moved within 60 s" in cluster.migrate(timeout=60)["message"]
+        assert (check_resolved(cluster), cluster.starts) == (cluster.source, 1)
+
+
+@pytest.mark.parametrize("route", [VOLUMES, FILES, PLAIN])
+def test_a_guest_whose_disks_do_not_converge_stays(route):
+    with new_cluster(route) as cluster:
+        cluster.disk_seconds = 100
         assert "has not moved within 60 s" in cluster.migrate(timeout=60)["message"]
         assert (check_resolved(cluster), cluster.starts) == (cluster.source, 1)
 

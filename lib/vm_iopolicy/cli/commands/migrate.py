@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=durations.period,
         metavar="TIME",
-        help="give up if the memory takes longer than this (default: 1h)",
+        help="give up on a guest that changes faster than it is copied (default: 1h)",
     )
     add("--trim", action="store_true", help="first ask the guest agent to discard free space")
     add("--no-encryption", action="store_true", help="for a private link")

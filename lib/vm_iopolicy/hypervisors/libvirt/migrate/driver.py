@@ -359,7 +359,8 @@ def _parameters(guest: Manifest, options: SendOptions) -> tuple[dict[str, Any], 
         # Only the top image of a disk is copied. The destination already has those beneath it.
         has_backing = any(drive.backing for drive in guest.drives if drive.name in options.copied)
         flags |= api.VIR_MIGRATE_NON_SHARED_INC if has_backing else api.VIR_MIGRATE_NON_SHARED_DISK
-        flags |= api.VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES
+        # Never add VIR_MIGRATE_NON_SHARED_SYNCHRONOUS_WRITES. When such a mirror fails or is
+        # cancelled, QEMU frees a bitmap that the guest's writes in flight still use, and can crash.
     return parameters, flags
 
 
