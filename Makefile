@@ -23,7 +23,8 @@ RUN_PACKAGES := python3-jsonschema python3-libvirt python3-prometheus-client pyt
 	python3-pyroute2 python3-rich python3-yaml
 # python3-libvirt brings libvirt's RelaxNG schemas with it.
 UNIT_PACKAGES := $(RUN_PACKAGES) ansible-core libxen-dev python3-libnbd python3-lxml \
-	python3-markdown-it python3-pyte python3-pytest python3-pytest-xdist qemu-utils
+	python3-markdown-it python3-pyte python3-pytest python3-pytest-xdist qemu-system-x86 \
+	qemu-utils
 LAB_PACKAGES = $(shell sed 's/\#.*//' tests/lab/packages)
 
 SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests tools) completion/vm-iopolicy.bash

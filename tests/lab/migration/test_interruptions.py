@@ -32,13 +32,27 @@ def test_an_abort_while_the_memory_moves_costs_nothing(cluster):
     writer.check_tidy()
 
 
-def test_a_guest_that_writes_faster_than_the_link_stays(cluster):
-    """Each cancellation meets writes in flight, which crashed QEMU with synchronous writes."""
-    writer = WritingGuest(cluster, kinds=["raw"], size=4, others=[cluster[0].disk("vdb", size=8)])
+def test_a_guest_that_writes_faster_than_the_link_is_slowed_until_it_has_moved(cluster, figures):
+    """The kill meets writes in flight, which crashed QEMU with synchronous writes."""
+    source, destination = cluster
+    writer = WritingGuest(cluster, kinds=["raw"], size=4, others=[source.disk("vdb", size=8)])
     writer.start().guest.work("randwrite", "vdb")
-    for _ in range(3):
-        result = writer.migrate("--bandwidth=2MB/s", "--timeout=5s", expect=4)
-        assert "has not moved within 5 s" in result["message"]
+    source.run("virsh blkdeviotune mover vdb --live --total-iops-sec 900 --total-iops-sec-max 990")
+    throttles = "virsh blkdeviotune mover vda; virsh blkdeviotune mover vdb"
+    # QEMU reports a burst's length and a group even where there is no limit.
+    limits = f"({throttles}) | grep -E '_sec(_max)? *:'"
+    before = source.run(limits).stdout
+
+    cgroup = freeze_at(writer, "handover", "--bandwidth=2MB/s")
+    thaw(source, cgroup)
+    source.wait_until(f"({throttles}) | grep -q 'write_iops_sec *: [1-9]'", timeout=120)
+    source.run(f"echo 1 >{cgroup}/cgroup.kill")
+    source.wait_until("! pgrep -f 'write_[t]hrottle'", timeout=60)
+    assert source.run(limits).stdout == before
+    cli(source, "migrate", "--abort", "mover")
+
+    figures("result", writer.migrate("--bandwidth=4MB/s"))
+    assert destination.run(limits).stdout == before
     writer.check()
     writer.check_tidy()
 

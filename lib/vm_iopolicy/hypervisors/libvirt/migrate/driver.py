@@ -25,6 +25,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
 )
 from vm_iopolicy.hypervisors.libvirt.host_requirements import requirements_on_host
 from vm_iopolicy.hypervisors.libvirt.migrate import compatibility, manifest, sockets
+from vm_iopolicy.hypervisors.libvirt.migrate.write_throttle import WriteThrottle
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
@@ -150,14 +151,16 @@ class QemuMigrationDriver:
             start = partial(in_background, domain.handle.migrate3, remote, parameters, flags)
             job: Future[Any] = throttle_caps.start_without_caps(domain, self._paths, start)
             is_divided = len(options.copied) > 1
-            while not job.done():
-                with suppress(api.libvirtError, TimeoutError):
-                    job.exception(0.5)
-                if options.bandwidth and is_divided:
-                    is_divided = not _give_memory_all_of(options.bandwidth, domain)
-                if not job.done() and not watch(_traffic(domain)):
-                    with suppress(api.libvirtError):
-                        domain.handle.abortJob()
+            with WriteThrottle(domain, options.copied) as throttle:
+                while not job.done():
+                    with suppress(api.libvirtError, TimeoutError):
+                        job.exception(0.5)
+                    if options.bandwidth and is_divided:
+                        is_divided = not _give_memory_all_of(options.bandwidth, domain)
+                    throttle.adjust()
+                    if not job.done() and not watch(_traffic(domain)):
+                        with suppress(api.libvirtError):
+                            domain.handle.abortJob()
             arrived, self._has_sent = job.result(), True
             done: dict[str, int] = {}
             with suppress(api.libvirtError):
