@@ -177,9 +177,9 @@ class Host:
         peer.guest = IN_TRANSIT
         try:
             copy_disks()
-            for _ in range(cluster.disk_seconds):
+            for second in range(cluster.disk_seconds):
                 cluster.sleep(1)
-                if not watch(Traffic(1 << 30, 1 << 31)):
+                if not watch(Traffic((1 << 30) + second * cluster.disk_gain, 1 << 31)):
                     raise Error("the job was cancelled")
             if options.handover:
                 options.handover.before_memory()
@@ -379,6 +379,7 @@ class Cluster:
         self.now, self.outage_ends, self.is_cut = 1000, 0, False
         self.worker, self.is_guest_waiting, self.memory_seconds = None, False, 0
         self.disk_seconds = 0  # For how long QEMU chases the writes of the guest.
+        self.disk_gain = 0  # The bytes by which it comes closer in each of those seconds.
         self.is_killed = self._is_watching = False
         self.current, self._current_boot = self.source, None
         self.background, self.events, self.step_name, self.faults = [], [], None, {}

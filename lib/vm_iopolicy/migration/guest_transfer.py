@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -46,7 +47,8 @@ class GuestTransfer:
     ) -> None:
         self._source, self._destination = source, destination
         self._disconnect, self._report = disconnect, report
-        self._first_pass_ended: float | None = None
+        self._gained_at: float | None = None
+        self._least_left = math.inf
 
     def through_channels(self, route: Route, copy: DiskCopy | None) -> tuple[SendResult, float]:
         source = self._source
@@ -65,7 +67,7 @@ class GuestTransfer:
                 with suppress(Error), handover.keeping_errors():
                     check()
                     if not handover.is_comparing:
-                        self._check_deadline(handover.memory_since or self._copied_at(traffic))
+                        self._check_deadline(handover.memory_since or self._last_gain(traffic))
                     if copy:
                         copy.compare_writes()
             return self._report(traffic) and not handover.error
@@ -101,7 +103,7 @@ class GuestTransfer:
 
         def watch(traffic: Traffic | None) -> bool:
             try:
-                self._check_deadline(began or self._copied_at(traffic))
+                self._check_deadline(began or self._last_gain(traffic))
             except Error as error:
                 late.append(error)
             return self._report(traffic) and not late
@@ -155,19 +157,19 @@ class GuestTransfer:
         since: float = self._destination.take()
         return time.monotonic() - since
 
-    def _copied_at(self, traffic: Traffic | None) -> float | None:
-        """Return when QEMU had sent as many bytes as its disks have.
+    def _last_gain(self, traffic: Traffic | None) -> float | None:
+        """Return when QEMU last gained on the guest's writes, or None during its first pass.
 
-        From then on it only chases the guest's writes, which may come faster than it sends them.
+        The first pass is over when QEMU has sent as many bytes as its disks have.
         """
-        if traffic and not self._first_pass_ended:
+        if traffic and traffic.total - traffic.done < self._least_left:
             journal = self._source.journal
             sizes = [i.virtual_size or i.size for i in journal.image_list if i.method == BY_QEMU]
             if not journal.uses_copier:
                 sizes = [volume["size"] for volume in journal.volumes.values()]
             if journal.terms["copied"] and traffic.done >= sum(sizes):
-                self._first_pass_ended = time.monotonic()
-        return self._first_pass_ended
+                self._gained_at, self._least_left = time.monotonic(), traffic.total - traffic.done
+        return self._gained_at
 
     def _check_deadline(self, since: float | None) -> None:
         timeout = self._source.options.timeout

@@ -90,6 +90,13 @@ def test_a_guest_whose_disks_do_not_converge_stays(route):
         assert (check_resolved(cluster), cluster.starts) == (cluster.source, 1)
 
 
+def test_a_copy_that_gains_on_the_guest_may_take_longer_than_the_timeout():
+    with new_cluster(FILES) as cluster:
+        cluster.disk_seconds, cluster.disk_gain = 100, 1000
+        cluster.migrate(timeout=60)
+        assert check_resolved(cluster) == cluster.destination
+
+
 def test_a_killed_copy_goes_on_without_sending_anything_again():
     number = next(n for n, step, _ in events_of(VOLUMES, is_running=False) if step == "activate")
     with new_cluster(VOLUMES, is_running=False) as cluster:

@@ -56,6 +56,15 @@ def test_a_stalled_link_limits_nobody():
     assert pacing.limit is None
 
 
+def test_a_backlog_from_discards_leaves_the_guest_enough_writes():
+    pacing, limits = Pacing(lambda: False), []
+    for step in range(20):
+        total = 100 if step < 6 else 100_000
+        pacing.observe(Progress(step, min(100 * step, total), total, {"vda": 0}))
+        limits.append(pacing.limit)
+    assert min(filter(None, limits)) == 16 and limits[-1] > 10_000
+
+
 def inserted_after(own, *throttles):
     """Ask a real QEMU about a virtio and a SCSI disk, after giving the first these throttles."""
     commands = [("qmp_capabilities", {})]

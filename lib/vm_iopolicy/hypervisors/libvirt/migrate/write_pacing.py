@@ -14,7 +14,9 @@ INTERVAL = 2.0  # Seconds between two decisions.
 FREE_PASSES = 2
 # Once the mirror has caught up, it may be this many seconds behind. The guest is stopped for those.
 MOST_BEHIND = 1.0
-HIGHEST_LIMIT = 1_000_000
+# Writes a second. A guest's requests must not time out, so it gets the lower figure only for the
+# moment that QEMU needs when it has almost nothing left to copy.
+LOWEST_LIMIT, LOWEST_WHEN_CLOSE, HIGHEST_LIMIT = 16, 2, 1_000_000
 
 
 class Progress(NamedTuple):
@@ -42,11 +44,13 @@ class Pacing:
             return
         assert last
         seconds, copied, added = now.at - last.at, now.done - last.done, now.total - last.total
-        if not copied and now.done < now.total:
-            return  # The link has stalled, and slowing the guest would not help.
         is_close = now.total - now.done <= MOST_BEHIND * copied / seconds
-        if is_close and (not added or self._has_caught_up()):
-            self.limit = self.limit and min(2 * self.limit, HIGHEST_LIMIT)
-        elif added > copied / 2:
+        has_room = (not added or self._has_caught_up()) if is_close else added <= copied / 4
+        limit = self.limit
+        if has_room:
+            limit = limit and 2 * limit
+        elif copied and added > copied / 2:  # Slowing the guest would not help a stalled link.
             rate = max(now.writes[disk] - last.writes[disk] for disk in now.writes) / seconds
-            self.limit = max(1, int(min(rate, self.limit or rate) / 2))
+            limit = max(1, int(min(rate, limit or rate) / 2))
+        lowest = LOWEST_WHEN_CLOSE if is_close else LOWEST_LIMIT
+        self.limit = limit and min(max(limit, lowest), HIGHEST_LIMIT)
