@@ -51,7 +51,8 @@ _vm_iopolicy() {
         --config-dir) config=${COMP_WORDS[++at]} ;;
         --state-dir | --vg | --extent-size | --read-ahead | --thin | --via | --via-secrets | \
             --map | --parallel | --max-downtime | --timeout | \
-            --bandwidth | --link-timeout | --group | --user | --for | --reason) ((++at)) ;;
+            --bandwidth | --link-timeout | --group | --user | --for | --reason | \
+            --tag | --since | --until | --add | --by) ((++at)) ;;
         -*) ;;
         *) operands+=("${COMP_WORDS[at]}") ;;
         esac
@@ -69,9 +70,10 @@ _vm_iopolicy() {
         groups=("${groups[@]##*/}")
         _vm_iopolicy_offer "$typed" "${groups[@]%.*}" && return
         ;;
+    --by) _vm_iopolicy_offer "$typed" guest group && return ;;
     --via-secrets | --output) _vm_iopolicy_paths -f "$typed" && return ;;
     --seconds | --size | --uuid | --vg | --extent-size | --read-ahead | --thin | --via | \
-        --map | --parallel | --max-downtime | \
+        --map | --parallel | --max-downtime | --tag | --since | --until | --add | \
         --bandwidth | --link-timeout | --for | --reason | --interval | --rounds | --timeout) return ;;
     esac
 
@@ -83,14 +85,17 @@ _vm_iopolicy() {
         run) flags=(--group --user) ;;
         service) flags=(--ended) ;;
         revert) flags=(--for-removal --json) ;;
-        explain) flags=(--uuid --json) ;;
+        explain) flags=(--uuid --tag --json) ;;
         apply | doctor | resume) flags=(--json) ;;
         plan) flags=(--all --json) ;;
-        status) flags=(--all --check --json) ;;
+        status) flags=(--all --summary --check --json) ;;
         import) flags=(--dry-run --json) ;;
-        override) flags=(--for --end --list --json) ;;
+        override) flags=(--for --end --list --group --reason --json) ;;
+        tag) ((${#operands[@]} < 2)) || flags=(--json) ;;
+        history) flags=(--since --until --csv --json) ;;
+        capacity) flags=(--add --json) ;;
         pause) flags=(--for --reason --json) ;;
-        top) flags=(--interval --rounds --once --json) ;;
+        top) flags=(--by --interval --rounds --once --json) ;;
         metrics) flags=(--output --timeout --json) ;;
         volume)
             case ${operands[1]-} in
@@ -116,15 +121,21 @@ _vm_iopolicy() {
     case $verb in
     '')
         _vm_iopolicy_offer "$typed" check render explain plan apply revert status calibrate \
-            top metrics doctor import override pause resume run volume migrate
+            top history capacity metrics doctor import tag override pause resume run volume migrate
         ;;
     run) _vm_iopolicy_paths -c "$typed" ;;
     check | render) _vm_iopolicy_paths -f "$typed" ;;
-    explain | plan | apply | revert | status | doctor | import)
+    explain | plan | apply | revert | status | doctor | import | top | history)
         _vm_iopolicy_domains "$typed" "$config"
         ;;
     override) ((${#operands[@]} > 1)) || _vm_iopolicy_domains "$typed" "$config" ;;
-    calibrate)
+    tag)
+        case ${#operands[@]} in
+        1) _vm_iopolicy_offer "$typed" add remove set list ;;
+        2) _vm_iopolicy_domains "$typed" "$config" ;;
+        esac
+        ;;
+    calibrate | capacity)
         if [[ $typed == [./]* ]]; then
             _vm_iopolicy_paths -f "$typed"
         else

@@ -8,6 +8,12 @@
 # With off, it never caps a guest for that.
 #steering: auto
 
+# With false, the service does not record what `vm-iopolicy history` shows.
+#history: true
+
+# With ignore, there is no warning about a policy file or a device's name that matches nothing.
+#unmatched: warn
+
 # The CPUs on which `cpus: auto` may place iothreads.
 #io_cpus: 0-3
 

@@ -47,7 +47,8 @@ means bytes. Keys and names are case-sensitive.
 ; Start of generated values
 
 *Count*
-	5000 = "5000" = 5k. k is a thousand and M a million. Separators, as in 5,000, are refused.
+	5000 = "5000" = 5k = 5\_000. k is a thousand and M a million. Commas and points, as in
+	5,000, are refused.
 
 *Bandwidth*
 	200MB/s = 200 MB/s = 200mb = 0.2GB/s = 1600Mbit/s. kB, MB and GB are powers of 1000; KiB,
@@ -117,15 +118,18 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 ## Domains and profiles
 
 *match*
-	The domains that get this policy. Default: the file's name. Value: a name, glob or UUID,
-	or a list of them.
+	The domains that get this policy. Default: the file's name. Value: a name, glob or UUID, a
+	list of them, or {tag: TAG}.
 
 *version*
 	The version of the file format. Value: 1.
 
+*description*
+	What the file is for. explain shows it. Value: a text.
+
 *profile*
-	A profile to inherit settings from. This file's own settings take precedence. Value: a
-	profile's name.
+	The profiles to inherit settings from. A later one takes precedence over an earlier one,
+	and this file's own settings over all of them. Value: a profile's name, or a list of them.
 
 *group* (libvirt: next start; Xen: live)
 	The group in groups.d that the domain belongs to. Its members share the group's weight and
@@ -193,8 +197,17 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 
 *iothreads.cpus* (live)
 	The host CPUs on which the iothreads run. auto chooses CPUs on the disk's NUMA node, and
-	avoids those of pinned vCPUs. On Xen it pins blkback's threads and the domain's QEMU.
-	Value: auto or CPUs such as 2-3,8.
+	avoids those of pinned vCPUs. emulator takes those of the definition's emulatorpin. On Xen
+	it pins blkback's threads and the domain's QEMU. Value: auto, emulator or CPUs such as
+	2-3,8.
+
+*jobs*
+	QEMU's own jobs on the disks: push backups, copies, commits and pulls.
+
+*jobs.bandwidth* (libvirt: live; Xen: not applicable)
+	A limit for all of them together, whoever starts them. A job that was started with a lower
+	bandwidth keeps that. The client of a pull backup sets its own pace. Value: a bandwidth
+	such as 200MB/s.
 
 *hugepages* (libvirt: next start; Xen: not applicable)
 	The page size of the guest's memory. The pages are reserved when the guest starts, and
@@ -225,6 +238,17 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 	zero the blocks instead of sending the data. With unmap, the storage may also free them;
 	that needs discard: unmap. The search costs CPU time. Value: off, on or unmap.
 
+*disks.DISK.queues* (libvirt: next start; Xen: not applicable)
+	How many queues a virtio disk or its controller has. auto leaves the number to the
+	definition, or to QEMU, which gives one to each vCPU. The queues are spread over all
+	iothreads, where QEMU and libvirt can do that. Value: auto or a whole number from 1 to
+	1024.
+
+*disks.DISK.on\_error* (libvirt: next start; Xen: unenforceable)
+	What QEMU does when the storage fails a request. stop pauses the guest, report gives it
+	the error, enospace pauses it only if the storage is full, and ignore loses the request.
+	Value: stop, report, enospace or ignore.
+
 *disks.DISK.read\_ahead* (live)
 	The host's read-ahead on the disk's block device. Value: 0 or a size such as 128K.
 
@@ -253,6 +277,14 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 *network.NIC.ingress* (live)
 	The highest rate at which the guest may receive. Value: a rate such as 100Mbit/s.
 
+*network.NIC.burst* (live)
+	How much a quiet guest may send or receive at once, above egress and ingress. Value: a
+	size such as 10M.
+
+*network.NIC.peak* (libvirt: live; Xen: unenforceable)
+	The highest rate at which the guest receives a burst. Default: 10Gbit/s. Value: a rate
+	such as 100Mbit/s.
+
 ## Rates
 
 *iops*
@@ -277,6 +309,9 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 
 *version*
 	The version of the file format. Value: 1.
+
+*description*
+	What the file is for. explain shows it. Value: a text.
 
 *io*
 	The share and the limit of the group as a whole.
@@ -304,6 +339,14 @@ value is "rates", the key can contain any of the keys listed under *Rates*.
 *steering*
 	With off, the service caps no guest to enforce weights, whatever the entries under disks
 	and datastores say. Default: auto. Value: auto or off.
+
+*history*
+	Whether the service records what vm-iopolicy history shows. Default: true. Value: true or
+	false.
+
+*unmatched*
+	With ignore, status --check and doctor do not warn of files and device names that match
+	nothing. Use it if all hosts get the same files. Default: warn. Value: warn or ignore.
 
 *io\_cpus*
 	The CPUs from which iothreads.cpus: auto chooses. Value: CPUs such as 2-3,8.
@@ -401,8 +444,8 @@ The package ships these profiles. Their disk settings apply to every disk.
 	io.weight: 25, iothreads.count: 1, cache: none, aio: native, discard: unmap
 
 *database*
-	io.weight: 400, iothreads.count: 2, cache: none, aio: native, discard: unmap, read\_ahead:
-	0
+	io.weight: 400, iothreads.count: 2, cache: none, aio: native, discard: unmap, queues:
+	auto, read\_ahead: 0
 
 *general*
 	io.weight: 100, iothreads.count: 1, cache: none, aio: native, discard: unmap

@@ -59,9 +59,10 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 	Print the libvirt domain XML or the xl config in _FILE_, with the policy
 	applied. If _FILE_ is *-*, read it from standard input.
 
-*explain* _DOMAIN_ [*--uuid* _UUID_]
+*explain* _DOMAIN_ [*--uuid* _UUID_] [*--tag* _TAG_]...
 	Show the domain's resolved policy, with the file and line that set each value.
-	Give _UUID_ if a file matches the domain by its UUID.
+	Give _UUID_ if a file matches the domain by its UUID. With *--tag*, use these
+	tags instead of asking the hypervisor for the domain's own.
 
 *import* [_DOMAIN_...] [*--dry-run*]
 	Write a policy file for each domain that has none of its own. The settings
@@ -76,11 +77,12 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 *plan* [_DOMAIN_...] [*--all*]
 	Show what *apply* would change, now or at the next start. Change nothing. Also
 	show each guest's share of each disk and datastore when all are busy. A list
-	of more than ten guests' shares, or of more than ten domains with no
-	changes, is summarised unless *--all* is given.
+	of more than ten guests' shares, or of more than ten domains, is
+	summarised unless *--all* is given. The domains that would change come first.
 
 *apply* [_DOMAIN_...]
-	Apply the policy, in one transaction for each domain.
+	Apply the policy, in one transaction for each domain. Naming a domain also ends
+	the warning that it has lost its policy.
 
 *revert* [_DOMAIN_...]
 	Restore the domain's original settings, and end its overrides. The domain stays
@@ -90,12 +92,29 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 	Revert everything that can be reverted, and list what remains. No guest is
 	stopped. Removing the package runs this command.
 
-*override* _DOMAIN_ _KEY_*=*_VALUE_... *--for* _TIME_
+*tag add* _DOMAIN_ _TAG_...
+	Give a domain tags, and apply the policy files that match them. The tags are
+	stored with the domain, and follow a rename, a clone and a migration.
+
+*tag remove* _DOMAIN_ _TAG_...
+	Take these tags away.
+
+*tag set* _DOMAIN_ _TAG_...
+	Replace all of the domain's tags in one step.
+
+*tag list* [_DOMAIN_...]
+	Show each domain's tags.
+
+*override* _DOMAIN_ _KEY_*=*_VALUE_... *--for* _TIME_ [*--reason* _TEXT_]
 	Give a domain settings that take precedence over its files for _TIME_. _KEY_ is
 	a key of a policy file, joined with dots, such as *io.limit.iops* or
-	*disks.vda.cache*. Setting one key inside a limit keeps the rest of that limit.
+	*disks.vda.cache*, or *profile*. Setting one key inside a limit keeps the rest of that limit.
 	An override that cannot be enforced is not stored. An override stays on this
 	host when its guest migrates. See _/usr/share/doc/vm-iopolicy/overrides.md_.
+
+*override* *--group* _NAME_ _KEY_*=*_VALUE_... *--for* _TIME_ [*--reason* _TEXT_]
+	The same for a group's *io.weight* or *io.limit*. *--end* and *--list* take
+	*--group* too.
 
 *override* *--end* _DOMAIN_ [_KEY_...]
 	End the domain's overrides now. With _KEY_, end only those keys.
@@ -112,26 +131,40 @@ written like *512M* or *20G*, in powers of 1024. A _TIME_ is written like *30m* 
 
 ## Observing a host
 
-*status* [_DOMAIN_...] [*--all*] [*--check*]
+*status* [_DOMAIN_...] [*--all* | *--summary*] [*--check*]
 	Compare each setting with what the kernel and the hypervisor have. Each setting
 	is *enforced*, *pending*, *drifted*, *unenforceable* or *not-applicable*, and
 	the reason is shown. A pause and overrides are shown first. Each datastore other
 	than a plain disk is shown with its latency and, if it is steered, with each
 	guest's share and cap. A report of more
 	than 30 lines is reduced to what needs attention and a count of the settings,
-	unless *--all* is given or domains are named. With *--check*, act
+	unless *--all* is given or domains are named. *--summary* prints one line for
+	each guest. With *--check*, act
 	as a monitoring plugin: print one line with a summary and performance data, and
 	then the details.
 
-*top* [*--interval* _SECONDS_] [*--once* | *--rounds* _N_]
+*top* [_DOMAIN_...] [*--by* *guest*|*group*] [*--interval* _SECONDS_] [*--once* | *--rounds* _N_]
 	Show each running guest's requests, bandwidth and latency, its actual and
 	configured share of each physical disk or datastore, any cap, and how long it was
 	throttled. Also show the load and latency of each disk and datastore. The
-	noisiest guest comes first. No policy and no calibration are needed.
+	noisiest guest comes first. No policy and no calibration are needed. _DOMAIN_
+	can be a glob. *--by group* shows one line for each group.
 
 	In a terminal, *top* uses the whole screen: *q* quits, and *j* and *k* scroll.
 	Each report covers _SECONDS_, which is 2 by default. *--once* prints one report
 	and *--rounds* prints _N_ reports. In JSON, each report is one line.
+
+*history* [_DOMAIN_] [*--since* _WHEN_] [*--until* _WHEN_] [*--csv*]
+	Chart a guest's past rates, latency and time held back. List the periods in
+	which it was slow, who else was busy then, and the events. Without _DOMAIN_,
+	chart the datastores. _WHEN_ is a time as *journalctl*(1) takes it, or a _TIME_
+	before now. The default is the last hour. *--csv* prints a row for each minute
+	or hour. See _/usr/share/doc/vm-iopolicy/history.md_.
+
+*capacity* [_DATASTORE_] [*--add* _PROFILE_]...
+	Show what each datastore can do, what is reserved and sold, its peak, and each
+	tier's worst case. Show how many more guests with each tag can start, or with
+	the tag or profile _PROFILE_. _DATASTORE_ is a name, or a path on it.
 
 *metrics* [*--output* _FILE_] [*--timeout* _SECONDS_]
 	Print the guests' I/O counters and the states of the settings, in Prometheus's
@@ -233,9 +266,9 @@ _/usr/share/doc/vm-iopolicy/volumes.md_.
 		How long QEMU may stop the guest, such as *500ms*.
 
 	*--timeout* _TIME_
-		Give up if the guest's memory takes longer than this, or if QEMU copies
-		the guest's new writes for this long after its first pass over the
-		disks. The default is *1h*.
+		Give up if the guest's memory takes longer than this, or if QEMU, after
+		its first pass over the disks, does not gain on the guest's writes for
+		this long. The default is *1h*.
 
 	*--trim*
 		First ask the guest agent to discard free space.

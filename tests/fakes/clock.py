@@ -1,4 +1,4 @@
-"""A fake time of day that a test can advance."""
+"""A fake time of day and uptime, which a test can advance."""
 
 import time
 
@@ -7,6 +7,7 @@ import pytest
 
 @pytest.fixture
 def later(monkeypatch):
-    real, moved = time.time, []
+    real, read, moved = time.time, time.clock_gettime, []
+    monkeypatch.setattr(time, "clock_gettime", lambda clock: read(clock) + sum(moved))
     monkeypatch.setattr(time, "time", lambda: real() + sum(moved))
     return moved.append

@@ -6,7 +6,7 @@ import shutil
 from vm_iopolicy.host.commands import CommandFailed
 
 FILTER = "filter parent ffff: protocol all pref 1 matchall chain 0"
-POLICE = "\taction order 1:  police 0x1 rate {} burst 128Kb mtu 1Mb action drop/continue"
+POLICE = "\taction order 1:  police 0x1 rate {} burst {}b mtu 1Mb action drop/continue"
 
 
 def printed(bits):
@@ -24,6 +24,7 @@ class Device:
         self.root = "mq 0:"
         self.has_ingress = False
         self.to_guest = self.from_guest = None
+        self.bursts = {"qdisc": 128 << 10, "filter": 128 << 10}
         self.on_switch = False
         self.qos = ""
 
@@ -95,11 +96,14 @@ class FakeNetwork:
                 device.from_guest = None
             case _:
                 raise CommandFailed(f"tc failed: Invalid argument: {line}")
+        if burst := re.search(r"burst (\d+)", line):
+            device.bursts[what] = int(burst[1])
         self.host.after_write("tc", line)
         return ""
 
     def _show(self, device, what, rest):
-        rate = f" rate {printed(device.to_guest)} burst 128Kb" if device.to_guest else ""
+        burst = device.bursts["qdisc"]
+        rate = f" rate {printed(device.to_guest)} burst {burst}b" if device.to_guest else ""
         if what == "qdisc":
             yield f"qdisc {device.root} root refcnt 2{rate}"
             if device.has_ingress and not rest:
@@ -109,7 +113,7 @@ class FakeNetwork:
         elif what == "filter" and device.from_guest:
             handle = "0x1" if device.on_switch else "0x10f0"
             yield from (f"{FILTER} ", f"{FILTER} handle {handle} ", "  not_in_hw")
-            yield POLICE.format(printed(device.from_guest))
+            yield POLICE.format(printed(device.from_guest), device.bursts["filter"])
 
     def _vsctl(self, line):
         if found := re.fullmatch(r"--if-exists get port (\S+) qos", line):

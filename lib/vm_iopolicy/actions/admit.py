@@ -28,6 +28,7 @@ from vm_iopolicy.util.paths import Paths
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from vm_iopolicy.policy.runtime.domain_id import DomainId
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.store import PolicySet
 
@@ -65,8 +66,7 @@ class Admission:
         paths: Paths,
         policies: PolicySet,
         guard: Guard,
-        name: str,
-        uuid: str | None,
+        domain: DomainId,
         key: str,
         phase: str,
     ) -> None:
@@ -74,8 +74,8 @@ class Admission:
         self.paths = paths
         self.policies = policies
         self.guard = guard
-        self.name = name
-        self.uuid = uuid
+        self.domain = domain
+        self.name = domain.name
         self.key = key
         self.phase = phase
         self.policy: Policy | None = None
@@ -100,7 +100,7 @@ class Admission:
             self._may_refuse = False
         is_refusable = self._may_refuse and not is_running
         try:
-            self.policy = self.policies.resolve(self.name, self.uuid, self.is_reverted)
+            self.policy = self.policies.resolve(self.domain, self.is_reverted)
         except Refused as error:
             if is_refusable:
                 self.guard.arm()
@@ -108,7 +108,7 @@ class Admission:
                 raise
             self.report(error)
             self._has_fallen_back = True
-            self.policy = self.policies.resolve_best_effort(self.name, self.uuid)
+            self.policy = self.policies.resolve_best_effort(self.domain)
         if self.is_strict or (is_refusable and _refuses_on_failure(self.policy)):
             self.guard.arm()
         if self.phase == PREPARE:

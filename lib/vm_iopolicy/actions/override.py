@@ -17,7 +17,6 @@ from vm_iopolicy.hypervisors.base import Partial
 from vm_iopolicy.policy.compile import override_arguments
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.state import domain_files, pause
-from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Busy, Error, NeedsAdministrator, Refused, RolledBack, cause
 from vm_iopolicy.util.paths import Paths
 
@@ -40,8 +39,7 @@ class Result(NamedTuple):
 def give(domain: Domain, new: list[Override], policies: PolicySet, paths: Paths) -> Result:
     with domain_files.lock(paths, domain.key), domain.access():
         result = _NewOverride(domain, new, policies, paths).run()
-    given = " ".join(map(str, new))
-    log.emit("overridden", f"{given} until {times.timestamp(new[0].until)}", domain=domain.name)
+    log.emit("overridden", records.describe(new), domain=domain.name)
     return result
 
 

@@ -22,18 +22,16 @@ def policy_beneath_overrides(domain: Domain, policies: PolicySet, paths: Paths) 
     if domain_files.is_reverted(paths, domain.key):
         return None
     try:
-        return policies.resolve_files(domain.name, domain.uuid)
+        return policies.resolve_files(domain.id)
     except Refused as error:
         problem = error.message.partition("\n")[0]
-    base = policies.resolve_valid_part(domain.name, domain.uuid)
+    base = policies.resolve_valid_part(domain.id)
     recorded = records.read(paths, domain.name)
     inspection = domain.inspect(policies.overlay(base, recorded), policies.host, paths)
     ledger = Ledger(paths)
     findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)
     drifted = [finding.key for finding in findings if finding.state == DRIFTED]
-    if keys := drifted or policies.keys_over_invalid_files(
-        domain.name, domain.uuid, base, recorded
-    ):
+    if keys := drifted or policies.keys_over_invalid_files(domain.id, base, recorded):
         raise Refused(
             f"its files are at fault, and without them {', '.join(keys)} would change: {problem}",
             "correct the files first; vm-iopolicy check names every problem",

@@ -51,7 +51,7 @@ def make_plan(
         try:
             with domain.access():
                 report["running"] = domain.is_running()
-                policy = policies.resolve(domain.name, domain.uuid)
+                policy = policies.resolve(domain.id)
                 # Every domain competes for the disks, so all are inspected.
                 inspections[domain] = domain.inspect(policy, policies.host, paths)
                 if domain in chosen:
@@ -72,12 +72,10 @@ def make_plan(
     host = disk_controllers.HostDisks(policies.host, paths, qos_targets.steered_ids(targets))
     selected = [inspections[domain] for domain in chosen if domain in inspections]
     stores = host.datastores
-    by_datastore = _guests_by_datastore(list(inspections.values()), stores)
+    by_datastore = guests_by_datastore(list(inspections.values()), stores)
     unmatched = [line for inspection in selected for line in _unmatched(inspection)]
     if not names:
-        unused_patterns = policies.unmatched(
-            [(domain.name, domain.uuid or "") for domain in domains]
-        )
+        unused_patterns = policies.unmatched([domain.id for domain in domains])
         unmatched += [f"{path}: no domain is {pattern}" for path, pattern in unused_patterns]
         unmatched += [f"host.yaml: no disk is {path}" for path in host.unmatched]
         every_disk = (disk for each in inspections.values() for disk in each.guest.disks)
@@ -195,7 +193,7 @@ def _unmatched(inspection: Inspection) -> list[str]:
     return [f"{inspection.guest.name} has no {key}" for key in keys]
 
 
-def _guests_by_datastore(inspections: list[Inspection], stores: HostDatastores) -> _ByDatastore:
+def guests_by_datastore(inspections: list[Inspection], stores: HostDatastores) -> _ByDatastore:
     found: dict[str, tuple[Datastore, dict[Inspection, list[str]]]] = {}
     for inspection in (each for each in inspections if each.running or each.policy):
         for disk in inspection.guest.disks:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from vm_iopolicy.actions import lost_policies
 from vm_iopolicy.actions.override_base import policy_beneath_overrides
-from vm_iopolicy.engine.change_text import PlanStep, without_repeats
+from vm_iopolicy.engine.change_text import NEXT_START, PlanStep, without_repeats
 from vm_iopolicy.engine.ledger import steered_ids
 from vm_iopolicy.engine.settings.disk_controllers import names_throttle
 from vm_iopolicy.engine.transaction import Change, run_transaction
@@ -45,26 +46,30 @@ def reconcile(
     with domain.access():
         # On a steered datastore, a guest without a policy takes part with the default weight.
         is_concerned = (
-            policies.concerns(domain.name, domain.uuid)
+            policies.concerns(domain.id)
             or names_throttle(policies.host)
             or (steered_ids(paths) and domain.is_running())
         )
         if not is_concerned and domain.is_untouched(paths):
             if reverted is False:
                 domain_files.set_reverted(paths, domain.key, False)
+            lost_policies.note(domain, policies, paths)
             return Outcome(expired)
         with domain_files.lock(paths, domain.key):
             if reverted is None:
                 reverted = domain_files.is_reverted(paths, domain.key)
-            elif not policies.has_files(domain.name, domain.uuid):
+            elif not policies.has_files(domain.id):
                 reverted = False  # A mark would silently keep a later file from being applied.
             try:
-                policy = policies.resolve(domain.name, domain.uuid, reverted)
+                is_new_copy = lost_policies.is_new_copy(domain, policies, paths)
+                policy = policies.resolve(domain.id, reverted)
                 with domain_files.marked_as_reverted(paths, domain.key, reverted):
                     steps, inspection = apply_policy(domain, policy, policies.host, paths)
             except Error:
                 domain.keep_current_settings(policies.host, paths)
                 raise
+            is_changed = any(step.when == NEXT_START for step in steps) and not reverted
+            lost_policies.note(domain, policies, paths, is_new_copy and is_changed)
     return Outcome(expired + steps, inspection)
 
 

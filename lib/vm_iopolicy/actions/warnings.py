@@ -10,7 +10,13 @@ if TYPE_CHECKING:
 
 def all_warnings(inspection: Inspection) -> list[str]:
     """Include the devices that the policy names and the domain lacks. `plan` lists those apart."""
-    unmatched = (
-        inspection.policy.device_warnings(*inspection.devices()) if inspection.policy else []
-    )
-    return inspection.warnings() + unmatched
+    return inspection.warnings() + unmatched_devices(inspection) + dropped_rates(inspection)
+
+
+def unmatched_devices(inspection: Inspection) -> list[str]:
+    return inspection.policy.device_warnings(*inspection.devices()) if inspection.policy else []
+
+
+def dropped_rates(inspection: Inspection) -> list[str]:
+    found = inspection.policy.dropped_rates() if inspection.policy else []
+    return [f"{each.path}:{each.line}: {each.cause}; {each.hint}" for each in found]

@@ -28,10 +28,13 @@ VERBS = {
     "revert": "restore the original settings, until the next apply",
     "status": "show whether each setting is in force",
     "top": "watch each guest's I/O, with the busiest guest first",
+    "history": "chart a guest's past I/O, and show who else was busy",
+    "capacity": "show what each datastore can do, and how many more guests fit",
     "metrics": "print I/O counters and the state of the settings for Prometheus",
     "doctor": "check the installation, and give advice on each guest",
     "import": "write policy files from the settings that guests have now",
-    "override": "change a domain's settings for a limited time",
+    "tag": "change or list the tags by which policy files match domains",
+    "override": "change the settings of a domain or a group for a limited time",
     "pause": "stop repairing drift and refusing starts; settings stay in force",
     "resume": "end a pause",
     "calibrate": "measure a disk, so that weights and minimums work on it",
@@ -70,12 +73,18 @@ def _import_command(verb: str) -> Command:
             from vm_iopolicy.cli.commands import status as command
         case "top":
             from vm_iopolicy.cli.commands import top as command
+        case "history":
+            from vm_iopolicy.cli.commands import history as command
+        case "capacity":
+            from vm_iopolicy.cli.commands import capacity as command
         case "metrics":
             from vm_iopolicy.cli.commands import metrics as command
         case "doctor":
             from vm_iopolicy.cli.commands import doctor as command
         case "import":
             from vm_iopolicy.cli.commands import import_ as command
+        case "tag":
+            from vm_iopolicy.cli.commands import tag as command
         case "override":
             from vm_iopolicy.cli.commands import override as command
         case "pause":

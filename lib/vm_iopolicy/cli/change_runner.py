@@ -166,6 +166,6 @@ def _order(domain: Domain, policies: PolicySet) -> int:
     """Return a sort key: running guests first, then shut-off domains, then stuck guests."""
     with suppress(Error), domain.access():
         if domain.is_running():
-            is_stuck = policies.concerns(domain.name, domain.uuid) and not domain.answers()
+            is_stuck = policies.concerns(domain.id) and not domain.answers()
             return 2 if is_stuck else 0
     return 1

@@ -27,11 +27,15 @@ def lines(report: dict[str, Any], has_names: bool, show_all: bool) -> Iterator[s
     domains = report["domains"]
     unchanged = [domain for domain in domains if not domain["changes"]]
     folds_domains = len(unchanged) > MOST_LISTED and not (has_names or show_all)
-    # Domains that have no changes, and the same warnings, share one entry.
+    # Domains that have the same changes and warnings share one entry.
     alike = defaultdict(list)
-    for domain in domains:
+    changed = [domain for domain in domains if domain["changes"]]
+    folds_changes = len(changed) > MOST_LISTED and not (has_names or show_all)
+    if folds_domains or folds_changes:
+        yield f"{len(changed)} of {wording.count(len(domains), 'domain')} would change"
+    for domain in changed + unchanged:
         rows = _domain_rows(domain) or [("nothing to change", "")]
-        if folds_domains and not domain["changes"]:
+        if folds_changes if domain["changes"] else folds_domains:
             alike[tuple(rows)].append(domain["name"])
         else:
             yield domain["name"] + ("" if domain["running"] else " (shut off)")
@@ -62,7 +66,7 @@ def lines(report: dict[str, Any], has_names: bool, show_all: bool) -> Iterator[s
             yield from (INDENT + line for line in report[key])
     if not (domains or report["host_effects"]):
         yield "nothing to change"
-    if folds_domains or folds_shares:
+    if folds_domains or folds_changes or folds_shares:
         yield "to list every guest, add --all"
 
 

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from vm_iopolicy.actions import lost_policies
 from vm_iopolicy.cli import pause_and_override_text
 from vm_iopolicy.cli.output import columns
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE
@@ -38,9 +39,6 @@ def summary(report: dict[str, Any]) -> list[str]:
     pending = [row for row in rows if row["state"] == PENDING]
     listed += [row for row in pending if row["name"] not in shut_off_names]
 
-    states = Counter(row["state"] for row in rows)
-    order = (ENFORCED, PENDING, NOT_APPLICABLE, DRIFTED, UNENFORCEABLE)
-    counts = ", ".join(f"{states[state]} {state}" for state in order if states[state])
     running = sum(domain["running"] for domain in report["domains"])
     return [
         *pause_and_override_text.lines(report),
@@ -48,9 +46,27 @@ def summary(report: dict[str, Any]) -> list[str]:
         *(line for each in report["datastores"] for line in _datastore(each, with_guests=False)),
         *_remarks(report, abbreviated=True),
         f"{wording.count(len(report['domains']), 'domain')} with a policy, {running} running; "
-        f"settings: {counts or 'none'}",
+        f"settings: {_counts(rows)}",
         "to see every setting, run: vm-iopolicy status --all, or: vm-iopolicy status DOMAIN",
     ]
+
+
+def by_guest(report: dict[str, Any]) -> list[str]:
+    """Return one line for each guest, followed by the remarks."""
+    rows = [("GUEST", "STATE", "TAGS", "GROUP", "SETTINGS")]
+    for domain in report["domains"]:
+        group = next((each["wanted"] for each in domain["settings"] if each["key"] == "group"), "-")
+        state = "running" if domain["running"] else "shut off"
+        tags = ",".join(domain["tags"]) or "-"
+        rows.append((domain["name"], state, tags, group, _counts(domain["settings"])))
+    table = columns(rows) if report["domains"] else []
+    return pause_and_override_text.lines(report) + table + _remarks(report, abbreviated=True)
+
+
+def _counts(rows: list[dict[str, Any]]) -> str:
+    states = Counter(row["state"] for row in rows)
+    order = (ENFORCED, PENDING, NOT_APPLICABLE, DRIFTED, UNENFORCEABLE)
+    return ", ".join(f"{states[state]} {state}" for state in order if states[state]) or "none"
 
 
 def check_details(report: dict[str, Any]) -> list[str]:
@@ -117,12 +133,24 @@ def _by_name(messages: Iterable[tuple[str, str]], abbreviated: bool) -> list[str
     return [f"{wording.abbreviate(names[message])}: {message}" for message in names]
 
 
+def _unmatched_files(files: list[dict[str, Any]], abbreviated: bool) -> list[str]:
+    if abbreviated and len(files) > 1:
+        return [f"warning: no domain matches {wording.abbreviate(each['path'] for each in files)}"]
+    return [
+        f"warning: {each['path']}: no domain is {' or '.join(each['patterns'])}" for each in files
+    ]
+
+
 def _remarks(report: dict[str, Any], abbreviated: bool) -> list[str]:
     """Return the lines about everything other than the state of a setting."""
     domains = report["domains"]
     notes = [(d["name"], f"warning: {warning}") for d in domains for warning in d["warnings"]]
     notes += [(d["name"], "its policy sets nothing") for d in domains if not d["settings"]]
+    notes += [(each["domain"], f"warning: {each['message']}") for each in report["lost_policies"]]
     lines = _by_name(notes, abbreviated)
+    if report["lost_policies"]:
+        lines.append(f"hint: {lost_policies.HINT}")
+    lines += _unmatched_files(report["unmatched_files"], abbreviated)
     lines += [line for disk in report["disks"] for line in physical_disk_report.remarks(disk)]
     if report["governor_trouble"]:
         lines.append(f"warning: {report['governor_trouble']}")

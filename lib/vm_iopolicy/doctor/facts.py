@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from vm_iopolicy.engine.guest import GuestDisk, PageRequirement
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 T = TypeVar("T")
 
@@ -56,6 +57,15 @@ class Attachment(NamedTuple):
     name: str
 
 
+class MatchFacts(NamedTuple):
+    """Where the policy files and the guests no longer fit together."""
+
+    lost: tuple[tuple[str, str], ...] = ()  # A domain, and what it has lost.
+    unmatched: tuple[
+        tuple[str | None, str], ...
+    ] = ()  # A domain or None, and what matches nothing.
+
+
 class GuestConfig(NamedTuple):
     """A guest's configuration: either the live one, or the one for its next start."""
 
@@ -79,6 +89,7 @@ class GuestFacts(NamedTuple):
     has_io_priority: bool = False  # It has a minimum, or more than the default weight.
     has_weight: bool = False  # Whether its policy states a weight or a minimum.
     pages_1g: tuple[PageRequirement, ...] = ()  # The 1 GiB pages that its next start asks for.
+    id: DomainId | None = None
 
     @property
     def configs(self) -> list[GuestConfig]:
@@ -218,6 +229,7 @@ class Facts:
     interfaces: Interfaces | Unknown
     memory: MemoryFacts | Unknown
     mitigations: dict[str, str] | Unknown  # By vulnerability.
+    matches: MatchFacts | Unknown
 
     @property
     def guests(self) -> list[GuestFacts]:

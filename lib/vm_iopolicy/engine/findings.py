@@ -60,7 +60,7 @@ class Finding(NamedTuple):
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """Sort the findings by the section of the policy, and then by key."""
-    sections = ("group", "io", "iothreads", "hugepages", "disks", "network")
+    sections = ("group", "io", "iothreads", "jobs", "hugepages", "disks", "network")
     rank = {section: position for position, section in enumerate(sections)}
     return sorted(
         findings, key=lambda each: (rank.get(each.key.partition(".")[0], len(rank)), each.key)

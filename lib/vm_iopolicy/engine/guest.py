@@ -81,6 +81,15 @@ class Bypass(NamedTuple):
     path: str | None = None
 
 
+class BlockJob(NamedTuple):
+    """Work that the hypervisor itself does on one of a running guest's disks."""
+
+    disk: str
+    kind: str  # backup, pull backup, copy, commit or pull.
+    bandwidth: int  # Its limit in bytes a second, or 0.
+    done: int  # Bytes.
+
+
 class PageRequirement(NamedTuple):
     """The hugepages that a guest needs. `size` is the page size in bytes."""
 

@@ -7,9 +7,12 @@ hook adds a check before the domain is built, and covers guests that run no scri
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 
-from vm_iopolicy.hooks.early_checks import uuid_in
+from vm_iopolicy.hooks.early_checks import tags_in, uuid_in
 from vm_iopolicy.hooks.guard import Guard
+from vm_iopolicy.policy.runtime.domain_id import DomainId
+from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
 TYPE_CHECKING = False
@@ -38,17 +41,23 @@ def main(paths: Paths, name: str, phase: str) -> int:
             return 1
         from vm_iopolicy.policy import store as policy_store
 
-        uuid = uuid_in(xml)
+        domain = DomainId(name, uuid_in(xml), lambda: tags_in(xml))
+        if phase in BEFORE_START:
+            from vm_iopolicy.hypervisors.xen import tags as xen_tags
+
+            # The service finds Xen's guests without libvirt, and so cannot read their XML.
+            with suppress(Refused, OSError):
+                xen_tags.remember(domain.uuid, domain.tags())
         policies = policy_store.load(paths)
-        if not policies.concerns(name, uuid):
+        if not policies.concerns(domain):
             return 0
-        return _admit(paths, policies, guard, name, uuid, phase, xml)
+        return _admit(paths, policies, guard, domain, phase, xml)
     except Exception as error:
         return guard.crashed(error)
 
 
 def _admit(
-    paths: Paths, policies: PolicySet, guard: Guard, name: str, uuid: str, phase: str, xml: bytes
+    paths: Paths, policies: PolicySet, guard: Guard, domain: DomainId, phase: str, xml: bytes
 ) -> int:
     from vm_iopolicy.actions.admit import Admission
     from vm_iopolicy.hypervisors.xen import enforce, libxl_xml
@@ -56,7 +65,7 @@ def _admit(
     from vm_iopolicy.hypervisors.xen.requirements import Requirements
     from vm_iopolicy.hypervisors.xen.start_check import XenStart
 
-    admission = Admission(paths, policies, guard, name, uuid, enforce.key_of(name), phase)
+    admission = Admission(paths, policies, guard, domain, enforce.key_of(domain.name), phase)
 
     def check(requirements: Requirements) -> None:
         admission.check(XenStart(requirements))
@@ -71,9 +80,9 @@ def _admit(
         # The guest runs by now, so only a strict policy needs the checks of a start again.
         recheck = check if admission.is_strict else None
         with xenstore.connect() as store:
-            for domain in identity.running_domains(store):
-                if domain.uuid == uuid:
-                    enforce.apply(store, domain, policy, policies.host, paths, recheck)
+            for running in identity.running_domains(store):
+                if running.uuid == domain.uuid:
+                    enforce.apply(store, running, policy, policies.host, paths, recheck)
     except Exception as error:
         admission.report(error)
         return int(guard.is_armed)

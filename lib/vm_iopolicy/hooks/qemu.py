@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
-from vm_iopolicy.hooks.early_checks import may_hold_resources, uuid_in
+from vm_iopolicy.hooks.early_checks import may_hold_resources, tags_in, uuid_in
 from vm_iopolicy.hooks.guard import Guard
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, NAMESPACE
@@ -38,9 +38,10 @@ def main(paths: Paths, name: str, phase: str) -> int:
                 release(paths, name, uuid)
             return 0
         from vm_iopolicy.policy import store
+        from vm_iopolicy.policy.runtime.domain_id import DomainId
 
-        policies = store.load(paths)
-        if not (policies.concerns(name, uuid) or is_edited or CAPS_NAMESPACE.encode() in xml):
+        policies, domain = store.load(paths), DomainId(name, uuid, lambda: tags_in(xml))
+        if not (policies.concerns(domain) or is_edited or CAPS_NAMESPACE.encode() in xml):
             if phase == "prepare":
                 _mark_as_unmanaged(name)
             return 0
@@ -49,7 +50,7 @@ def main(paths: Paths, name: str, phase: str) -> int:
         from vm_iopolicy.actions.admit import Admission
         from vm_iopolicy.hooks.qemu_phases import run
 
-        return run(Admission(paths, policies, guard, name, uuid, uuid, phase), xml)
+        return run(Admission(paths, policies, guard, domain, uuid, phase), xml)
     except Exception as error:
         return guard.crashed(error)
 

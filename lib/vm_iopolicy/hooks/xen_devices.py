@@ -62,8 +62,8 @@ class AddDevice:
         guard: Guard,
         began: float,
     ) -> None:
-        key = enforce.key_of(domain.name)
-        self._admission = Admission(paths, policies, guard, domain.name, domain.uuid, key, kind)
+        key, domain_id = enforce.key_of(domain.name), domain.domain_id(policies.host)
+        self._admission = Admission(paths, policies, guard, domain_id, key, kind)
         self._store = store
         self._domain = domain
         self._node = node

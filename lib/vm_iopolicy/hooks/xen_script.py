@@ -61,7 +61,7 @@ def _run(
             policies = policy_store.load(paths)
     except hotplug_protocol.OutOfTime:
         policies = policy_store.last_loaded(paths)
-    if not policies.concerns(domain.name, domain.uuid):
+    if not policies.concerns(domain.domain_id(policies.host)):
         return 0
     from vm_iopolicy.hooks.xen_devices import AddDevice
 

@@ -10,9 +10,10 @@ if TYPE_CHECKING:
 
     from vm_iopolicy.engine.change_text import PlanStep
     from vm_iopolicy.engine.findings import Finding
-    from vm_iopolicy.engine.guest import Guest
+    from vm_iopolicy.engine.guest import BlockJob, Guest
     from vm_iopolicy.engine.ledger import Ledger
     from vm_iopolicy.engine.transaction import Change, Stuck
+    from vm_iopolicy.policy.runtime.domain_id import DomainId
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.setting_types import HostSettings
     from vm_iopolicy.policy.store import PolicySet
@@ -33,6 +34,7 @@ class Inspection(Protocol):
     guest: Guest
     running: bool
     busy: str | None  # Why the domain cannot be changed now, such as "is starting".
+    jobs: list[BlockJob]
 
     def check(self) -> None:
         """Raise Refused if the domain could not start with its policy."""
@@ -104,6 +106,13 @@ class Domain(Protocol):
     name: str
     uuid: str | None
     key: str  # Names the domain's records in the state directory, whether or not it runs.
+    id: DomainId
+
+    def set_tags(self, tags: Sequence[str]) -> None:
+        """Replace the domain's tags. The caller holds the domain's lock."""
+
+    def has_edited_definition(self) -> bool:
+        """Whether its stored definition has a record of our edits."""
 
     def access(self) -> AbstractContextManager[None]:
         """Turn the hypervisor's errors into ours. Use the domain and its inspections inside it."""

@@ -53,6 +53,12 @@ class Inventory:
             chosen |= {domain.key: domain for domain in found}
         return list(chosen.values()) if names else domains
 
+    def select_one(self, domains: list[Domain], name: str) -> Domain:
+        domain, *others = self.select(domains, [name])
+        if others:
+            raise Refused(f"both Xen and libvirt have a domain {name!r}", "rename one of them")
+        return domain
+
     def warnings(self, policies: PolicySet) -> list[str]:
         return [warning for driver in self.drivers for warning in driver.warnings(policies)]
 

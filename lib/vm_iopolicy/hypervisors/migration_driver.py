@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from vm_iopolicy.policy.runtime.domain_id import DomainId
+
 if TYPE_CHECKING:
     from vm_iopolicy.engine.findings import Finding
     from vm_iopolicy.engine.guest import GuestDisk
@@ -60,7 +62,11 @@ class Manifest(NamedTuple):
     drives: list[Drive]  # The drives of the running guest and of its stored definition.
     # Why the guest cannot leave this host, as phrases that follow its name: "has snapshots".
     ties: list[str]
-    details: dict[str, Any]  # Only the hypervisor's driver knows these keys.
+    details: dict[str, Any]  # Only the hypervisor's driver knows its keys, apart from "tags".
+
+    @property
+    def id(self) -> DomainId:
+        return DomainId(self.name, self.uuid, lambda: self.details.get("tags", []))
 
     def as_record(self) -> dict[str, Any]:
         return {**self._asdict(), "drives": [drive._asdict() for drive in self.drives]}

@@ -31,7 +31,7 @@ def of_domain(hypervisor: Hypervisor, policy: Policy, nics: list[list[str]]) -> 
     if group := policy.settings.get("group"):
         values = {
             key.removeprefix("io."): value
-            for _, _, key, value, _ in policy.group_file(group)["assignments"]
+            for _, _, key, value, _ in policy.group_layers(group)[0]["assignments"]
             if value is not None
         }
         yield from _check(hypervisor, "group.", "group.", values)

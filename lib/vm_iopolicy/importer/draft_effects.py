@@ -29,6 +29,8 @@ Effect = tuple[str, str]
 
 def unless_busy(inspection: Inspection) -> Inspection:
     """Raise Busy for a busy domain, because its real values cannot be read back."""
+    if inspection.jobs:
+        raise Busy(f"the domain has a {inspection.jobs[0].kind} running", "import it afterwards")
     if inspection.busy:
         hint = "run it as root" if os.geteuid() else "import it when that is over"
         raise Busy(f"the domain {inspection.busy}", hint)
@@ -62,7 +64,7 @@ class Trial:
         domain = self._domain
         try:
             policies = self.beside_others(path, text, with_rules=False)
-            policy = policies.resolve(domain.name, domain.uuid)
+            policy = policies.resolve(domain.id)
             inspection = unless_busy(domain.inspect(policy, self._policies.host, self._paths))
             inspection.check()
             ranked = self._effects(inspection)
@@ -84,7 +86,7 @@ class Trial:
         policies = self._policies
         kinds = (config_files.PROFILES, config_files.GROUPS, *[config_files.RULES] * with_rules)
         others = [each for each in policies.compiled["files"] if config_files.kind(each) in kinds]
-        others += policies.matching(self._domain.name, self._domain.uuid)
+        others += policies.matching(self._domain.id)
         files = {each: policies.file(each) for each in others}
         return Assembly(files | {path: translate(path, text)})
 

@@ -14,8 +14,9 @@ from vm_iopolicy.hypervisors.libvirt.settings import render
 from vm_iopolicy.hypervisors.libvirt.settings.burst_length import common_seconds
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT, DIRECTIONS
 from vm_iopolicy.hypervisors.libvirt.settings.hugepages import format_hugepages
+from vm_iopolicy.hypervisors.libvirt.settings.iothreads import main_loop_cpus
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import IOTUNE, REQUEST_SIZE, bursts_in
-from vm_iopolicy.hypervisors.libvirt.xml import originals
+from vm_iopolicy.hypervisors.libvirt.xml import iothread_devices, originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number
 from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
 from vm_iopolicy.importer.current_settings import (
@@ -119,6 +120,8 @@ def _iothreads(definition: Definition) -> Iterator[ImportedSetting]:
     if len(set(pins.values())) > 1:
         found = "; ".join(f"thread {thread} on {cpus or 'any'}" for thread, cpus in pins.items())
         yield ImportedSetting(("iothreads",), {"cpus": found}, "a policy pins all iothreads alike")
+    elif any(pins.values()) and members(pins[threads[0]]) == main_loop_cpus(definition, False):
+        yield ImportedSetting(("iothreads",), {"cpus": "emulator"})
     elif any(pins.values()):
         yield ImportedSetting(("iothreads",), {"cpus": members(pins[threads[0]])})
 
@@ -141,6 +144,11 @@ def _disk(definition: Definition, name: str) -> Iterator[ImportedSetting]:
     for key, row in DRIVER_ATTRIBUTES.items():
         if value := definition.get(f"disk/{name}/{row.attribute}"):
             yield ImportedSetting(route, {key: value})
+    device = (iothread_devices.of_disk(definition, name) or "").rpartition("/")[0]
+    if device and (queues := number(definition.get(f"{device}/queues"))):
+        yield ImportedSetting(route, {"queues": queues})
+    elif device and definition.get(f"{device}/iothreads"):
+        yield ImportedSetting(route, {"queues": "auto"})
     yield from _limit(route, definition.get(f"disk/{name}/iotune") or {})
     if (filters := child(definition.disks[name], "throttlefilters")) is not None:
         groups = ", ".join(each.get("group", "") for each in children(filters))
@@ -189,12 +197,23 @@ def _request_size_obstacle(size: int, limit: dict[str, int]) -> str | None:
 
 
 def _rates(definition: Definition, slot: str, selector: str) -> Iterator[ImportedSetting]:
-    for key, field in DIRECTIONS.items():
-        found = definition.get(f"nic/{slot}/{field}") or {}
-        if "average" in found:
-            setting = ImportedSetting(
-                (NETWORK, selector), {key: int(found["average"]) * BITS_PER_UNIT}
-            )
-            if lost := [f"{name}={found[name]}" for name in ("peak", "burst") if name in found]:
-                setting = setting.with_obstacle(f"it would lose its {' and '.join(lost)}")
-            yield setting
+    """A policy has one burst for both directions, and a peak only for what the guest receives."""
+    found = {key: definition.get(f"nic/{slot}/{field}") or {} for key, field in DIRECTIONS.items()}
+    found = {key: fields for key, fields in found.items() if "average" in fields}
+    bursts = {number(fields.get("burst")) << 10 for fields in found.values()}
+    together: dict[str, Any] = {}
+    for key, fields in found.items():
+        values = {key: int(fields["average"]) * BITS_PER_UNIT}
+        kept = ["burst"] if len(bursts) == 1 else []
+        kept += ["peak"] if key == "ingress" else []
+        if lost := [f"{n}={fields[n]}" for n in ("peak", "burst") if n in fields and n not in kept]:
+            why = f"it would lose its {' and '.join(lost)}"
+            yield ImportedSetting((NETWORK, selector), values, why)
+            continue
+        values |= {"peak": int(fields["peak"]) * BITS_PER_UNIT} if "peak" in fields else {}
+        if "burst" in fields:
+            together |= values | {"burst": max(bursts)}
+        else:
+            yield ImportedSetting((NETWORK, selector), values)
+    if together:
+        yield ImportedSetting((NETWORK, selector), together)

@@ -55,7 +55,7 @@ class Importer:
         A file that matches the domain only by a glob does not count.
         """
         policies = self._policies
-        matching = policies.matching(domain.name, domain.uuid)
+        matching = policies.matching(domain.id)
         if not matching and (brought := migrated_files.find(self._paths, domain.name)):
             return [brought.config]
         return [
@@ -71,7 +71,7 @@ class Importer:
             raise Busy("an override hides the domain's own settings", "import it once that ends")
         path, match = self._namer.place(domain.name)
         with domain.access():
-            inherited = self._policies.resolve(domain.name, domain.uuid)
+            inherited = self._policies.resolve(domain.id)
             inspection = unless_busy(domain.inspect(inherited, self._policies.host, self._paths))
             inspection.check()
             current = self._read(domain, inspection)
@@ -91,7 +91,7 @@ class Importer:
                 if not text:
                     raise Busy("the domain has changed meanwhile", "import it again")
         try:
-            trial.beside_others(path, text, with_rules=True).resolve(domain.name, domain.uuid)
+            trial.beside_others(path, text, with_rules=True).resolve(domain.id)
         except Invalid as error:
             raise Refused(error.problems[0].cause, error.problems[0].hint) from None
         return Draft(path, text, settings)
@@ -105,7 +105,7 @@ class Importer:
         """Raise Refused unless the file matches this domain and no other."""
         try:
             policies = trial.beside_others(path, text, with_rules=False)
-            matched = [d for d in self._domains if path in policies.matching(d.name, d.uuid)]
+            matched = [d for d in self._domains if path in policies.matching(d.id)]
         except Invalid:
             matched = []
         if domain not in matched:

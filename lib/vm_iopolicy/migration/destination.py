@@ -59,7 +59,7 @@ class Destination(Endpoint):
         if policy:
             migrated_files.receive(self.paths, self.name, policy)
             # Compile the policy now, so that no hook has to do it while the guest waits.
-            store.load(self.paths).resolve(self.name, journal.manifest.uuid)
+            store.load(self.paths).resolve(journal.manifest.id)
 
     @operation
     def look(self, volumes: list[str], files: Sequence[str] = ()) -> dict[str, Any]:
@@ -250,7 +250,7 @@ class Destination(Endpoint):
                     self.driver.start(manifest)
                 except Error as error:
                     warnings.append(f"the guest could not be started: {cause(error)}")
-            warnings += incoming_policy.apply_policy(self.paths, self.name, manifest.uuid)
+            warnings += incoming_policy.apply_policy(self.paths, manifest.id)
         owned, state = _are_owned(volumes, files), self.driver.state(self.name)
         return {"owned": owned, "state": state, "warnings": warnings}
 

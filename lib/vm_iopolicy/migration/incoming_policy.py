@@ -21,12 +21,11 @@ from vm_iopolicy.util.knob import Target
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.domain_id import DomainId
     from vm_iopolicy.policy.runtime.resolved import Policy
 
 
-def preview_policy(
-    paths: Paths, name: str, uuid: str | None, texts: dict[str, str]
-) -> Policy | None:
+def preview_policy(paths: Paths, domain: DomainId, texts: dict[str, str]) -> Policy | None:
     """Return the policy that these files would give the guest here. Raise Error if invalid."""
     with tempfile.TemporaryDirectory(prefix="vm-iopolicy-") as folder:
         trial = Paths(f"{folder}/config", f"{folder}/state")
@@ -34,7 +33,7 @@ def preview_policy(
         policies = store.preview(trial)
         if policies.problems:
             raise Error("\n".join(map(str, policies.problems)).replace(f"{trial.config}/", ""))
-        return policies.resolve(name, uuid)
+        return policies.resolve(domain)
 
 
 def overbooking(
@@ -69,17 +68,19 @@ def _minimum_targets(
     return requirements.targets_of(minimums.assess(storage, policy))
 
 
-def apply_policy(paths: Paths, name: str, uuid: str | None) -> list[str]:
+def apply_policy(paths: Paths, guest: DomainId) -> list[str]:
     """Apply the policy to the stored definition and to disks that have changed devices.
 
     Return a warning for each setting that is not enforced.
     """
     try:
         policies, found = store.load(paths), []
-        if not policies.concerns(name, uuid):
+        if not policies.concerns(guest):
             return []
         for domain in Inventory.connect().domains(policies.host):
-            if domain.name == name and (before := reconcile(domain, policies, paths).inspection):
+            if domain.name == guest.name and (
+                before := reconcile(domain, policies, paths).inspection
+            ):
                 with domain.access():
                     after = domain.inspect(before.policy, policies.host, paths)
                     found += findings.unmet(after.findings(Ledger(paths))) if after.running else []

@@ -70,7 +70,7 @@ def propose(
     if options.max_downtime and guest.hypervisor != "qemu":
         reasons.append("--max-downtime is for QEMU; xl stops a guest after five passes at most")
     with reasons.collecting_errors():
-        if policy := store.load(paths).resolve_files(name, guest.uuid):
+        if policy := store.load(paths).resolve_files(guest.id):
             proposal.policy, document = migrated_files.pack(policy), policy.document()
     if given := records.in_force(records.read(paths, name)):
         proposal.warnings.append(f"its override stays on this host: {' '.join(map(str, given))}")

@@ -46,7 +46,7 @@ def examine(
     found: dict[str, Any] = {"reasons": reasons, "address": address, "warnings": []}
     found |= {"port": None, "initiator": None, "policy": None, "memory": 0, "free": {}, "needs": {}}
     found["keeps_writes"] = True  # 0.4.0 does not say so, and the source then warns.
-    found["own_policy"] = policies.has_local_files(guest.name, guest.uuid)
+    found["own_policy"] = policies.has_local_files(guest.id)
     if other := journals.load(paths, guest.name):
         reasons.append(other.describe())
     device = policy = None
@@ -85,11 +85,9 @@ def examine(
         return found
     with reasons.collecting_errors():
         if found["own_policy"]:
-            policy = policies.resolve(guest.name, guest.uuid)
+            policy = policies.resolve(guest.id)
         elif request["policy"]:
-            policy = incoming_policy.preview_policy(
-                paths, guest.name, guest.uuid, request["policy"]
-            )
+            policy = incoming_policy.preview_policy(paths, guest.id, request["policy"])
         found["policy"] = policy and policy.document()
     with reasons.collecting_errors():
         found["memory"] = driver.spare_memory()

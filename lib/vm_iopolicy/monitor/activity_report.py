@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vm_iopolicy.host.block.io_counters import Counts, rates
-from vm_iopolicy.monitor import io_figures
+from vm_iopolicy.monitor import io_figures, job_activity
 from vm_iopolicy.monitor.datastore_activity import DatastoreShares
 from vm_iopolicy.monitor.disk_activity import DiskShares
 from vm_iopolicy.monitor.sample import (
@@ -80,6 +80,9 @@ def between(before: Sample, after: Sample, timers: Mapping[str, LimitTimer]) -> 
                 "stalled_percent": io_figures.percent(stalled),
                 "trouble": consumer.trouble,
                 "disks": drives,
+                "job": job_activity.row(
+                    previous, consumer, served[consumer.instance].values(), after.at - before.at
+                ),
                 "shares": [_share_row(each, consumer) for each in on],
                 "datastore_shares": [each.share_row(consumer) for each in datastores],
             }
@@ -208,5 +211,6 @@ def _figures(found: Counts | None) -> dict[str, float | None]:
     return {
         "iops": round(io_figures.requests(counts), 1) if "reads" in counts else None,
         **{name: round(counts[key], 1) if key in counts else None for name, key in FIGURES.items()},
+        "flushes": round(counts["flushes"], 1) if "flushes" in counts else None,
         "latency_ms": io_figures.latency_ms([counts]),
     }

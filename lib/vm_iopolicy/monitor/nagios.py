@@ -72,6 +72,12 @@ def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     for key, what in (("wrong_model", "wrong model"), ("shares_unmet", "shares not met")):
         yield from about(WARNING, what, [disk["name"] for disk in report["disks"] if disk[key]])
     yield from about(WARNING, "broken", [each["path"] for each in report["problems"]])
+    yield from about(WARNING, "policy lost", domains("lost_policies"))
+    unmatched = [each["path"] for each in report["unmatched_files"]]
+    yield from about(WARNING, "matches no domain", unmatched)
+    yield from about(
+        WARNING, "no such device", [d["name"] for d in report["domains"] if d["unmatched"]]
+    )
     yield from about(WARNING, "a change failed", domains("failures"))
     yield from about(WARNING, "ended override still in effect", domains("unlifted"))
     yield from about(WARNING, "reverted", [d["name"] for d in report["domains"] if d["reverted"]])
@@ -79,3 +85,4 @@ def _remarks(report: dict[str, Any]) -> Iterator[Remark]:
     if report["waiting"]:
         yield Remark(WARNING, "edited files are waiting")
     yield from about(OK, "overridden", domains("overrides"))
+    yield from about(OK, "group overridden", [each["group"] for each in report["group_overrides"]])

@@ -12,7 +12,7 @@ from prometheus_client.metrics_core import Metric
 
 from vm_iopolicy.engine import findings
 from vm_iopolicy.host.block.io_counters import Reading
-from vm_iopolicy.monitor import status_report
+from vm_iopolicy.monitor import held_back, status_report
 from vm_iopolicy.monitor.datastore_state import DatastoreView
 from vm_iopolicy.monitor.sample import GUEST, JOBS, Consumer, Sample, expected_percentages
 
@@ -22,6 +22,7 @@ GAUGES = {
     "collection_success": "1 if this part (counters or settings) could be collected.",
     "service_up": "1 if vm-iopolicy.service is running and its governor is working.",
     "guest_info": "A running guest, its group, and whether it has a policy.",
+    "guest_job_info": "A backup or a block job that is open on a guest's disk.",
     "guest_responsive": "1 if a running guest's counters could be read.",
     "disk_info": "A guest's disk, and a physical device beneath it.",
     "disk_limit_iops": "The limit in force on a guest's disk, in requests a second.",
@@ -58,10 +59,15 @@ GAUGES = {
     "files_waiting": "1 if edited policy files are waiting for apply or resume.",
     "paused": "1 during a pause, in which drift is not repaired and no start is refused.",
     "override_end_timestamp_seconds": "When the last of a domain's overrides ends.",
+    "group_override_end_timestamp_seconds": "When the last of a group's overrides ends.",
+    "policy_lost": "1 for a domain that has lost its policy, as after a rename or a clone.",
 }
 COUNTERS = {
     "disk_requests": "Requests to a guest's disk.",
     "disk_bytes": "Bytes to and from a guest's disk.",
+    "disk_flushes": "Flushes of a guest's disk.",
+    "guest_held_back_seconds": "Time for which a guest was held back: by limit, cap or weight.",
+    "guest_minimum_missed_seconds": "Time in which a busy guest got less than its minimum.",
     "guest_device_requests": "A guest's requests that went to a physical device.",
     "guest_device_bytes": "A guest's bytes that went to and from a physical device.",
     "guest_device_charged_seconds": "A physical device's time that iocost has charged to a guest.",
@@ -139,6 +145,10 @@ def add_sample(out: Exposition, sample: Sample) -> None:
         elif consumer.kind == JOBS:
             for disk, reading in consumer.uses.items():
                 _add_amounts(out, "jobs_device", reading, group=consumer.name, device=disk.name)
+    for name, held in held_back.read().items():
+        for why in held_back.CAUSES:
+            out.add("guest_held_back_seconds", held["seconds"][why], domain=name, by=why)
+        out.add("guest_minimum_missed_seconds", held["seconds"]["missed"], domain=name)
     for view in sample.datastores.values():
         _add_datastore(out, view, sample)
     for group, limit in sample.group_limits.items():
@@ -172,6 +182,12 @@ def add_status(out: Exposition, report: dict[str, Any]) -> None:
     out.add("paused", bool(report["paused"]))
     for each in sorted(report["overrides"], key=lambda each: -_seconds(each["until"])):
         out.add("override_end_timestamp_seconds", _seconds(each["until"]), domain=each["domain"])
+    for each in sorted(report["group_overrides"], key=lambda each: -_seconds(each["until"])):
+        out.add(
+            "group_override_end_timestamp_seconds", _seconds(each["until"]), group=each["group"]
+        )
+    for each in report["lost_policies"]:
+        out.add("policy_lost", 1, domain=each["domain"])
 
 
 def _add_datastore(out: Exposition, view: DatastoreView, sample: Sample) -> None:
@@ -213,6 +229,8 @@ def _add_guest(out: Exposition, consumer: Consumer) -> None:
         managed=_boolean_label(consumer.managed),
     )
     out.add("guest_responsive", not consumer.trouble, domain=domain)
+    for job in consumer.jobs:
+        out.add("guest_job_info", 1, domain=domain, disk=job.disk, kind=job.kind)
     for drive in consumer.drives:
         labels = {"domain": domain, "disk": drive.name}
         for disk in drive.beneath:
@@ -221,6 +239,7 @@ def _add_guest(out: Exposition, consumer: Consumer) -> None:
         _add_rates(out, "disk_cap", drive.cap, **labels)
         if reading := drive.served.reading:
             _add_amounts(out, "disk", reading, **labels)
+            out.add("disk_flushes", reading.counts.get("flushes", 0), **labels)
             for direction in (each for each in DIRECTIONS if f"{each}_time" in reading.counts):
                 for suffix, key in (
                     ("_sum", f"{direction}_time"),

@@ -7,10 +7,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from vm_iopolicy.engine import expected_shares
+from vm_iopolicy.engine.guest import BlockJob
 from vm_iopolicy.host.block.disks import Disk
 from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
 from vm_iopolicy.host.datastore_counters import Reading as DatastoreReading
+from vm_iopolicy.host.datastores import Datastore
 from vm_iopolicy.monitor.datastore_state import DatastoreView
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 GUEST, JOBS, HOST = "guest", "jobs", "host"
 # Whose limit holds a guest's disk.
@@ -57,6 +60,10 @@ class Consumer(NamedTuple):
     minimum: int = 0
     pressure: Reading | None = None
     trouble: str | None = None  # Why some of its counters are missing.
+    id: DomainId | None = None  # This and the next three are only for a guest.
+    key: str = ""  # Its key in the state directory.
+    jobs: Sequence[BlockJob] = ()
+    stored_on: Mapping[str, Sequence[Datastore]] = NOTHING  # By its disks' names.
 
     def competitors_on(self, place: Disk | str) -> Sequence[expected_shares.Competitor]:
         """`place` is a physical disk, or a datastore's id."""

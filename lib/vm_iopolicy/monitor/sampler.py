@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from vm_iopolicy.engine import expected_shares, host_wide
-from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.guest import BlockJob, Guest
 from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, minimums, shared_limits
@@ -41,7 +41,9 @@ from vm_iopolicy.util.errors import Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
+    from vm_iopolicy.policy.runtime.domain_id import DomainId
     from vm_iopolicy.policy.runtime.resolved import Policy
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 # Timeouts in seconds. A hypervisor gets longer, because its daemon may have to start first.
 GUEST_TIMEOUT, HYPERVISOR_TIMEOUT = 3.0, 15.0
@@ -52,10 +54,11 @@ class CounterReader(Protocol):
     """Reads the counters of one running guest. Either method may hang."""
 
     name: str
-    uuid: str | None
+    id: DomainId
     key: str  # The domain's key in the state directory.
     instance: str
     trouble: str | None  # Why a disk has no reading.
+    jobs: list[BlockJob]  # As `read` has found them.
 
     def describe(self) -> Guest:
         """Return the guest and its disks. Call this before `read`.
@@ -71,7 +74,7 @@ class CounterSource(Protocol):
 
     title: str
 
-    def running(self) -> Sequence[CounterReader]: ...
+    def running(self, host: HostSettings) -> Sequence[CounterReader]: ...
 
 
 class _Described(NamedTuple):
@@ -98,7 +101,7 @@ class Sampler:
         policies = store.load(self._paths)
         host = disk_controllers.HostDisks(policies.host, self._paths, steered_ids(self._paths))
         describe = partial(self._describe, policies, host, host.datastores)
-        readers, failures = self._running()
+        readers, failures = self._running(policies.host)
         described = self._descriptions.run(
             {reader.instance: partial(describe, reader) for reader in readers}
         )
@@ -144,7 +147,9 @@ class Sampler:
                     self._limited[reader.instance] = partial(
                         _reread, reader, known[reader.instance].guest
                     )
-            guests.append(consumer._replace(trouble=trouble))
+            guests.append(
+                consumer._replace(trouble=trouble, id=reader.id, key=reader.key, jobs=reader.jobs)
+            )
         groups = {
             name: policies.group(name).get("limit", {}) for name in policies.compiled["groups"]
         }
@@ -160,10 +165,12 @@ class Sampler:
             if isinstance(max_rates, dict)
         }
 
-    def _running(self) -> tuple[list[CounterReader], list[BaseException]]:
+    def _running(self, host: HostSettings) -> tuple[list[CounterReader], list[BaseException]]:
         readers: list[CounterReader] = []
         failures: list[BaseException] = []
-        found = self._listings.run({each.title: each.running for each in self._sources})
+        found = self._listings.run(
+            {each.title: partial(each.running, host) for each in self._sources}
+        )
         for position, (title, answer) in enumerate(found.items()):
             if not isinstance(answer, BaseException):
                 readers += answer
@@ -188,12 +195,12 @@ class Sampler:
             if disk.path or not disk.removable
         }
         on = {disk.name: stores.of_disks([disk]) for disk in guest.disks}
-        known = _Described(Consumer(GUEST, reader.name, reader.instance), guest, beneath, on)
+        known = _Described(
+            Consumer(GUEST, reader.name, reader.instance, stored_on=on), guest, beneath, on
+        )
         try:
             reverted = domain_files.is_reverted(self._paths, reader.key)
-            return _with_policy(
-                known, None if reverted else policies.resolve(reader.name, reader.uuid), host
-            )
+            return _with_policy(known, None if reverted else policies.resolve(reader.id), host)
         except (Error, OSError):
             # `status` reports the error in the policy. The guest's I/O must still be counted.
             return _with_policy(known, None, host)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from vm_iopolicy.actions.warnings import all_warnings
+from vm_iopolicy.actions import lost_policies
+from vm_iopolicy.actions.warnings import all_warnings, unmatched_devices
 from vm_iopolicy.engine import host_wide
-from vm_iopolicy.engine.findings import DRIFTED, PENDING, UNENFORCEABLE, Finding
+from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, UNENFORCEABLE, Finding
 from vm_iopolicy.engine.guest import GuestDisk
 from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.qos import governor_status
@@ -16,17 +19,23 @@ from vm_iopolicy.engine.settings.disk_controllers import HostDisks
 from vm_iopolicy.engine.settings.guest_images import images_of
 from vm_iopolicy.host import hung_storage
 from vm_iopolicy.migration import journal, worker_unit
-from vm_iopolicy.monitor import datastore_report, physical_disk_report
+from vm_iopolicy.monitor import datastore_report, held_back, physical_disk_report
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.overrides import records
+from vm_iopolicy.policy.runtime import patterns
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.policy.runtime.problems import Problem
 from vm_iopolicy.state import disk_full_fallback, domain_files, pause
+from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
-    from vm_iopolicy.hypervisors.base import Domain
+    from vm_iopolicy.hypervisors.base import Domain, Inspection
     from vm_iopolicy.hypervisors.inventory import Inventory
+
+
+RECENT_SECONDS = 3600
 
 
 class Examined(NamedTuple):
@@ -47,11 +56,11 @@ def report(
     examined = [each for domain in domains if (each := examine(domain, policies, paths))]
     reports = [each.report for each in examined]
     chosen = {domain.key for domain in domains}
-    # A failed start matters only while the domain is there to be started again.
     incidents = [
         each
         for each in domain_files.incidents(paths)
-        if domain_files.key_of(each) in chosen or not (names or each["phase"] == domain_files.START)
+        if domain_files.key_of(each) in chosen
+        or (not names and _outlasts_its_domain(each, policies))
     ]
     of_host = [] if names else host_settings(policies, paths)
     return {
@@ -72,10 +81,24 @@ def report(
             for each in [*policies.problems, *_unreadable_overrides(paths), *_host_faults(paths)]
         ],
         "migrations": list(_migrations(paths, names)),
+        "lost_policies": lost_policies.report(domains, policies, paths),
+        "unmatched_files": [] if names else unmatched_files(domains, policies),
         "waiting": policies.waiting,
         "leftovers": [knob.describe() for knob in Ledger(paths).leftovers()],
         "warnings": [] if names else inventory.warnings(policies),
     }
+
+
+def _outlasts_its_domain(incident: dict[str, Any], policies: store.PolicySet) -> bool:
+    """A transient guest that was refused does not exist, but will be tried again.
+
+    After a while it counts as deleted, unless it has a file of its own.
+    """
+    if incident["phase"] == domain_files.START:
+        return False
+    ranks = policies.matching(DomainId(incident["domain"], incident["uuid"])).values()
+    is_recent = incident["time"] > times.timestamp(time.time() - RECENT_SECONDS)
+    return is_recent or any(rank[0] > patterns.GLOB for rank in ranks)
 
 
 def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any]:
@@ -86,7 +109,17 @@ def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any
         if names is None or name in names:
             in_force += records.report(name, records.in_force(overrides))
             unlifted += records.report(name, [each for each in overrides if each.has_ended()])
-    return {"paused": paused and paused.report(), "overrides": in_force, "unlifted": unlifted}
+    groups = records.read_all(paths, records.GROUPS)[0]
+    return {
+        "paused": paused and paused.report(),
+        "overrides": in_force,
+        "unlifted": unlifted,
+        "group_overrides": [
+            row
+            for group, overrides in groups.items()
+            for row in records.report(group, records.in_force(overrides), "group")
+        ],
+    }
 
 
 def settings(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -99,20 +132,23 @@ def examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> Examined
     """Return one domain's part of the report, or None if the domain no longer exists."""
     reverted = domain_files.is_reverted(paths, domain.key)
     findings: list[Finding] = []
-    warnings = []
+    warnings, unmatched = [], []
     disks: Sequence[GuestDisk] = ()
+    tags: Sequence[str] = ()
     running = unseen = False
     try:
         with domain.access():
             running = domain.is_running()
+            tags = domain.id.tags() if policies.compiled["tags"] else ()
             only_overrides = reverted and records.in_force(records.read(paths, domain.name))
-            policy = policies.resolve(domain.name, domain.uuid, bool(only_overrides))
+            policy = policies.resolve(domain.id, bool(only_overrides))
             if policy or not domain.is_untouched(paths):
                 inspection = domain.inspect(policy, policies.host, paths)
-                warnings = all_warnings(inspection)
+                warnings, unmatched = all_warnings(inspection), unmatched_devices(inspection)
                 inspection.check()
                 ledger = Ledger(paths)
                 findings = inspection.findings(ledger) + inspection.leftover_settings(ledger)
+                findings = [_during_job(each, inspection) for each in findings]
                 disks = inspection.guest.disks if running else ()
                 if inspection.busy:
                     warnings.append(f"changes wait while the domain {inspection.busy}")
@@ -133,14 +169,46 @@ def examine(domain: Domain, policies: store.PolicySet, paths: Paths) -> Examined
     found = {
         "name": domain.name,
         "uuid": domain.uuid,
+        "tags": list(tags),
         "running": running,
         "managed": bool(policy or findings),
         "reverted": reverted,
         "unseen": unseen,
         "settings": [finding.as_json() for finding in findings],
         "warnings": warnings,
+        "unmatched": [] if policies.host.get("unmatched") == "ignore" else unmatched,
     }
     return Examined(found, disks)
+
+
+def _during_job(finding: Finding, inspection: Inspection) -> Finding:
+    """The kernel sees a job's requests as the guest's own, in its minimum and its group's limit."""
+    if not (inspection.jobs and finding.state == ENFORCED):
+        return finding
+    counted = f"the host counts the requests of its {inspection.jobs[0].kind} as the guest's"
+    seen = held_back.read().get(inspection.guest.name)
+    if finding.key == "io.minimum" and seen and seen["missed_with"] is not None:
+        why = f"unmet: the guest got {seen['missed_with']:.0f} IOPS; {counted}"
+        return finding.with_state(UNENFORCEABLE, why)
+    if finding.key in ("io.minimum", "group.limit"):
+        return finding.with_state(ENFORCED, "; ".join(filter(None, [finding.reason, counted])))
+    return finding
+
+
+def unmatched_files(domains: list[Domain], policies: store.PolicySet) -> list[dict[str, Any]]:
+    """Return the files that match no domain, each with the patterns of its `match`."""
+    if policies.host.get("unmatched") == "ignore":
+        return []
+    unused: dict[str, list[str]] = {}
+    # A domain whose tags cannot be read is reported by itself, and might match any file.
+    with suppress(Refused):
+        for path, pattern in policies.unmatched([domain.id for domain in domains]):
+            unused.setdefault(path, []).append(pattern)
+    return [
+        {"path": path, "patterns": found}
+        for path, found in unused.items()
+        if len(found) == len(policies.file(path)["patterns"])
+    ]
 
 
 def _datastores(
@@ -167,7 +235,11 @@ def _is_hung(disk: GuestDisk) -> bool:
 def _unreadable_overrides(paths: Paths) -> list[Problem]:
     cause = "these overrides cannot be read, and are ignored"
     hint = "install the release that wrote the file, or remove it"
-    return [Problem.of_file(path, cause, hint) for path in records.read_all(paths)[1]]
+    return [
+        Problem.of_file(path, cause, hint)
+        for folder in (records.FOLDER, records.GROUPS)
+        for path in records.read_all(paths, folder)[1]
+    ]
 
 
 def _host_faults(paths: Paths) -> list[Problem]:

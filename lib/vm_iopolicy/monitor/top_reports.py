@@ -50,6 +50,14 @@ def _reports_after(sampler: Sampler, before: Sample, interval: float) -> Iterato
         before = after
 
 
+def timers_between(before: Sample, after: Sample) -> dict[str, LimitTimer]:
+    """Judge the use of each limit by the whole time between two samples."""
+    timers: dict[str, LimitTimer] = defaultdict(LimitTimer)
+    for consumer in (*before.consumers, *after.consumers):
+        timers[consumer.instance].observe(consumer.max_rates, _drive_names(consumer))
+    return timers
+
+
 def _drive_names(consumer: Consumer) -> list[str]:
     """Host jobs have no disks of their own. The empty name stands for all of their I/O."""
     return [drive.name for drive in consumer.drives] or [""]

@@ -47,17 +47,17 @@ class ScrollView:
     def lines(self, width: int, height: int) -> list[Text]:
         if not self.tables:
             return [Text("measuring; q quits")]
-        disks, datastores, guests, notes = self.tables
+        disks, datastores, guests, notes, titles = self.tables
         # In a terminal with few lines, the guests get at least half of them.
         quarter = height // 4
         above: list[Text] = []
         room = height // 6 - 1 if disks and datastores else quarter - 1
-        for titles, listed in ((top_tables.DISKS, disks), (top_tables.DATASTORES, datastores)):
+        for heads, listed in ((top_tables.DISKS, disks), (top_tables.DATASTORES, datastores)):
             if listed and room > 0:
-                above += [*top_tables.fitted(titles, listed[:room], width), Text()]
+                above += [*top_tables.fitted(heads, listed[:room], width), Text()]
         if len(notes) > (most := max(1, quarter - 1)):
             notes = [*notes[: most - 1], f"({len(notes) - most} more) {notes[most - 1]}"]
-        heading, *rows = top_tables.fitted(top_tables.GUESTS, guests, width) or [Text()]
+        heading, *rows = top_tables.fitted(titles, guests, width) or [Text()]
         self._page = max(1, height - len(above) - len(notes) - 2)
         self._first = max(0, min(self._first, len(rows) - self._page))
         shown = rows[self._first : self._first + self._page]

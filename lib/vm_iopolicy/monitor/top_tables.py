@@ -15,6 +15,8 @@ from vm_iopolicy.monitor.sample import GUEST, HOST, OF_DISK
 
 GUESTS = ["GUEST", "DISK", "ON", "IOPS", "R-IOPS", "W-IOPS", "BYTES/S", "READ/S", "WRITE/S"]
 GUESTS += ["LATENCY", "SHARE", "WANTED", "THROTTLED", "CAP", "STALLED", "WEIGHT", "GROUP", "LIMIT"]
+GROUPS = ["GROUP", "GUESTS", "IOPS", "BYTES/S", "READ/S", "WRITE/S", "LATENCY", "THROTTLED"]
+GROUPS += ["BUSIEST"]
 DISKS = ["PHYSICAL", "IOPS", "READ/S", "WRITE/S", "LATENCY", "BUSY", "CONTROLLER"]
 DATASTORES = ["DATASTORE", "KIND", "IOPS", "BYTES/S", "LATENCY", "THRESHOLD", "CONGESTED"]
 DATASTORES += ["CONTROLLER"]
@@ -22,10 +24,11 @@ DATASTORES += ["CONTROLLER"]
 OPTIONAL = {"CAP"}
 # In a narrow terminal, columns are dropped in this order.
 DROP_ORDER = ["R-IOPS W-IOPS", "LIMIT", "GROUP", "STALLED", "WEIGHT", "READ/S WRITE/S", "ON"]
+DROP_ORDER += ["BUSIEST"]
 DROP_ORDER += ["KIND", "THRESHOLD", "CONTROLLER", "DISK", "WANTED", "CAP", "LATENCY", "BYTES/S"]
 DROP_ORDER += ["THROTTLED", "BUSY CONGESTED"]
 LEFT_ALIGNED = {"GUEST", "DISK", "ON", "GROUP", "LIMIT", "PHYSICAL", "CONTROLLER"}
-LEFT_ALIGNED |= {"DATASTORE", "KIND", "CONGESTED"}
+LEFT_ALIGNED |= {"DATASTORE", "KIND", "CONGESTED", "BUSIEST"}
 SHORT_TITLES = {"THROTTLED": "THR", "LATENCY": "LAT", "BYTES/S": "B/S", "WANTED": "WANT"}
 NARROW = 70
 # A name is shortened to this width before any column is dropped.
@@ -44,6 +47,7 @@ class Tables(NamedTuple):
     datastores: list[TableRow]
     guests: list[TableRow]
     notes: list[str]
+    titles: Sequence[str] = GUESTS  # Of the last table, which can also list groups.
 
 
 def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
@@ -82,7 +86,14 @@ def tables(report: dict[str, Any], printable: Callable[[str], str]) -> Tables:
         for each in report["datastores"] + consumers
         if each["trouble"]
     ]
-    notes += [] if report["guests"] or report["errors"] else ["no guest is running"]
+    notes += [f"no running guest is {glob}" for glob in report.get("unmatched", ())]
+    if not (report["guests"] or report["errors"] or "unmatched" in report):
+        notes.append("no guest is running")
+    if "groups" in report:
+        rows = [
+            TableRow({t: safe(cell) for t, cell in _group(g).items()}) for g in report["groups"]
+        ]
+        return Tables(disks, datastores, rows, list(map(safe, notes)), GROUPS)
     return Tables(disks, datastores, rows, list(map(safe, notes)))
 
 
@@ -169,6 +180,16 @@ def _datastore(datastore: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _group(group: dict[str, Any]) -> dict[str, str]:
+    return {
+        "GROUP": group["name"] or "(none)",
+        "GUESTS": str(group["guests"]),
+        **_rates(group),
+        "THROTTLED": _throttled(group),
+        "BUSIEST": group["busiest"],
+    }
+
+
 def _places(disk: dict[str, Any], beneath: dict[str, list[str]]) -> list[str]:
     """Return the physical disks beneath a guest's disk, and the datastores that hide theirs.
 
@@ -210,6 +231,11 @@ def _rows_of(
         elif any(each["disk"] in on for each in every_share):
             cells |= dict.fromkeys(("SHARE", "WANTED", "WEIGHT"), '"')
         yield cells
+    if job := consumer["job"]:
+        rates = _rates({"read_iops": None, "write_iops": None, "latency_ms": None, **job})
+        limit = job["bandwidth_limit"] and _rate("bandwidth", job["bandwidth_limit"])
+        named = {"GUEST": f"({job['kind'].replace(' ', '-')}:{name})", "GROUP": own["GROUP"]}
+        yield named | rates | {"DISK": "+".join(job["disks"]), "LIMIT": limit or ABSENT}
 
 
 def _style(consumer: dict[str, Any], is_first: bool) -> str:

@@ -33,8 +33,8 @@ KINDS = [
     ValueKind(
         "Count",
         values.Iops,
-        ("5000", '"5000"', "5k"),
-        "k is a thousand and M a million. Separators, as in 5,000, are refused.",
+        ("5000", '"5000"', "5k", "5_000"),
+        "k is a thousand and M a million. Commas and points, as in 5,000, are refused.",
     ),
     ValueKind(
         "Bandwidth",

@@ -26,11 +26,11 @@ def setting(key: str, value: Any) -> str:
         return cpulist.to_text(value)
     if name.endswith("bandwidth"):
         return bandwidth(value)
-    if name in ("egress", "ingress"):
+    if name in ("egress", "ingress", "peak"):
         return rate(value)
     if name == "hugepages":
         return size(value) if value else "off"
-    if name in ("read_ahead", "request_size"):
+    if name in ("read_ahead", "request_size", "burst"):
         return size(value)
     if name == "latency":
         return f"{value}us" if value % 1000 else f"{value // 1000}ms"

@@ -86,7 +86,13 @@ def _policy_set(compiled: Compiled, paths: Paths, read: Callable[[Paths], Policy
         own_paths = migrated_files.find(paths, name)
         return PolicySet(read(own_paths).compiled, _check_rules) if own_paths else None
 
-    return PolicySet(compiled, _check_rules, find_migrated, lambda name: records.read(paths, name))
+    return PolicySet(
+        compiled,
+        _check_rules,
+        find_migrated,
+        lambda name: records.read(paths, name),
+        lambda group: records.in_force(records.read(paths, group, records.GROUPS)),
+    )
 
 
 def _check_rules(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:

@@ -1,7 +1,4 @@
-"""Tells the service when the next override or the pause ends.
-
-These are times of the wall clock, because they outlast a reboot.
-"""
+"""Tells the service when the next override or the pause ends, even if the clock is set."""
 
 from __future__ import annotations
 
@@ -23,12 +20,17 @@ class ExpiryTimer:
         paused = pause.current(self._paths)
         ends = [paused.until] if paused and paused.until else []
         with suppress(OSError):
-            for recorded in records.read_all(self._paths)[0].values():
-                ends += [override.until for override in records.in_force(recorded)]
-        self._at = min(ends, default=None)
+            for folder in (records.FOLDER, records.GROUPS):
+                for recorded in records.read_all(self._paths, folder)[0].values():
+                    ends += [override.until for override in records.in_force(recorded)]
+        self._at = _uptime() + min(ends) - time.time() if ends else None
 
     def seconds_left(self) -> float | None:
-        return None if self._at is None else self._at - time.time()
+        return None if self._at is None else self._at - _uptime()
 
     def has_expired(self) -> bool:
-        return self._at is not None and time.time() >= self._at
+        return self._at is not None and _uptime() >= self._at
+
+
+def _uptime() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vm_iopolicy.host import kernel_files, log
-from vm_iopolicy.hypervisors.libvirt import daemon
+from vm_iopolicy.hypervisors.libvirt import TAGS_NAMESPACE, daemon, job_events
 from vm_iopolicy.hypervisors.libvirt.connection import (
     SOCKET,
     Connection,
@@ -35,6 +35,7 @@ class LibvirtEvents:
         self._own_events = own_events
         self.connection: Connection | None = None
         self._callbacks: list[int] = []
+        self._job_callback: int | None = None
         self._last_error = ""
         pump_events()
         in_background(DiskChanges(queue.put).follow)
@@ -56,11 +57,16 @@ class LibvirtEvents:
             connection = Connection()
             with translated():
                 handle = connection.handle
+                self._job_callback = job_events.register(handle, self._queue.put)
                 handle.registerCloseCallback(lambda *_: self._queue.wake(), None)
                 self._callbacks = [
                     handle.domainEventRegisterAny(None, event, self._on_event, None)
                     for event in EVENTS
                 ]
+                metadata = api.VIR_DOMAIN_EVENT_ID_METADATA_CHANGE
+                self._callbacks.append(
+                    handle.domainEventRegisterAny(None, metadata, self._on_metadata, None)
+                )
         except Error as error:
             if error.message != self._last_error:
                 log.emit("disconnected", error.message, log.WARNING)
@@ -74,12 +80,21 @@ class LibvirtEvents:
         """Deregister the callbacks, which would keep the connection and its memory."""
         self.connection = None
         handle = connection.handle
-        calls = [(handle.domainEventDeregisterAny, (callback,)) for callback in self._callbacks]
+        calls: list[tuple[Any, tuple[Any, ...]]] = [
+            (handle.domainEventDeregisterAny, (callback,)) for callback in self._callbacks
+        ]
+        calls.append((job_events.deregister, (handle, self._job_callback)))
         for call, arguments in (*calls, (handle.unregisterCloseCallback, ())):
             try:
                 call(*arguments)
             except api.libvirtError:
                 continue  # The daemon has gone, and its registration with it.
+
+    def _on_metadata(
+        self, _connection: Any, domain: Any, _kind: int, namespace: str | None, _: Any
+    ) -> None:
+        if namespace == TAGS_NAMESPACE:
+            self._queue.put(domain.UUIDString())
 
     def _on_event(self, _connection: Any, domain: Any, detail: object, *_: Any) -> None:
         if not self._own_events.is_own(uuid := domain.UUIDString(), detail):

@@ -10,10 +10,11 @@ import select
 import signal
 import threading
 import time
+from concurrent import futures
 from contextlib import suppress
 from functools import partial
 
-from vm_iopolicy.actions import override_expiry
+from vm_iopolicy.actions import group_override, override_expiry
 from vm_iopolicy.engine import host_wide
 from vm_iopolicy.engine.ledger import Ledger
 from vm_iopolicy.engine.settings import disk_controllers
@@ -33,6 +34,7 @@ from vm_iopolicy.service.work_queue import WorkQueue
 from vm_iopolicy.state import disk_full_fallback, domain_files, pause
 from vm_iopolicy.util.errors import Error, cause
 from vm_iopolicy.util.paths import Paths
+from vm_iopolicy.util.threads import in_background
 
 # In seconds.
 SWEEP_INTERVAL = 60.0
@@ -40,6 +42,7 @@ QUIET_TIME = 0.25  # Files are read once they have been unchanged for this long,
 LONGEST_QUIET_WAIT = 5.0  # or after this long anyway.
 RECONNECT_INTERVAL = 1.0
 READY_TIMEOUT = 60.0
+RECORDER_TIMEOUT = 3.0
 
 
 class Service:
@@ -62,7 +65,8 @@ class Service:
         self._next_sweep = 0.0
         self._steered_ids: set[str] = set()
         # Besides the policy files, we watch the records of calibrate, revert, override and pause.
-        folders = (cost_models.FOLDER, domain_files.REVERTED, records.FOLDER, pause.FOLDER)
+        folders = [cost_models.FOLDER, domain_files.REVERTED, pause.FOLDER]
+        folders += [records.FOLDER, records.GROUPS]
         self._state_folders = [paths.in_state(name) for name in folders]
         self._state_folders += list(map(disk_full_fallback.copy_of, self._state_folders))
 
@@ -80,9 +84,13 @@ class Service:
             self._run_once(self._wait())
         ready_timer.cancel()
         notify(READY)
+        stop_recording = threading.Event()
+        recording = in_background(_record_history, self._paths, stop_recording)
         while not self._stopping:
             self._run_once(self._wait())
+        stop_recording.set()
         self._governor.stop()
+        futures.wait([recording], RECORDER_TIMEOUT)
         self._connections.stop()
         self._scheduler.wait()
 
@@ -226,6 +234,11 @@ class Service:
                 self._reconciler.reset_retries()
                 is_complete = False
         if is_complete:
+            for group in group_override.with_ended(self._paths):
+                overrides = group_override.GroupOverrides(group, known, policies, self._paths)
+                work = partial(_remove_ended, overrides)
+                key = group_override.LOCK_PREFIX + group
+                self._scheduler.add(key, domain_scheduler.OVERRIDE_ENDED, work)
             self._reconciler.keep_only({domain.key for domain in known})
             with suppress(OSError):
                 override_expiry.forget_others(self._paths, {domain.name for domain in known})
@@ -237,6 +250,20 @@ class Service:
             if domain.is_running():
                 return domain_scheduler.RUNNING
         return domain_scheduler.SHUT_OFF
+
+
+def _record_history(paths: Paths, stop: threading.Event) -> None:
+    """The import is slow, so it comes after the guests that wait for the service."""
+    from vm_iopolicy.history.recorder import Recorder
+
+    Recorder(paths).run(stop)
+
+
+def _remove_ended(overrides: group_override.GroupOverrides) -> None:
+    try:
+        overrides.remove_ended()
+    except (Error, OSError) as error:
+        log.emit("failed", cause(error), log.ERROR)
 
 
 def _log_loaded(policies: store.PolicySet, paused: bool) -> None:

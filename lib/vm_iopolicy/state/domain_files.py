@@ -2,8 +2,8 @@
 
 An incident is a refused start, or a failure to apply the domain's policy. `status` shows it.
 
-Other modules write a domain's journal and the record of its last start. Their folders are named
-here, because `remove_stale_records` removes all the files of a domain that no longer exists.
+Other modules write a domain's journal, and the records of its last start and its matches. Their
+folders are named here, because `remove_stale_records` removes all the files of a deleted domain.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ VERSION = 1
 REVERTED = "reverted"
 INCIDENTS = "incidents"
 JOURNALS = "journals"
+MATCHES = "matches"
 LOCKS = "locks/domains"
 STARTED = "started"
 # The records of a domain that no longer exists are kept for this many seconds.
@@ -49,7 +50,7 @@ def remove_stale_records(paths: Paths, known: list[str], xen: bool, clear_marks:
     reverted marks of such domains are removed at once.
     """
     kept = set(map(file_name, [*known, HOST]))
-    ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED), KEEP_SECONDS)
+    ages = dict.fromkeys((JOURNALS, LOCKS, INCIDENTS, STARTED, MATCHES), KEEP_SECONDS)
     for name, age in (ages | ({REVERTED: 0} if clear_marks else {})).items():
         for path in disk_full_fallback.records(paths, name):
             stem = os.path.basename(path).removesuffix(".json")

@@ -42,7 +42,10 @@ def current(paths: Paths) -> Pause | None:
         record = disk_full_fallback.read_record(_path(paths), VERSION)
         if record is None:
             return None
-        found = Pause(record["since"], record["until"], record["reason"])
+        from vm_iopolicy.state import clock_steps
+
+        until = record["until"] and record["until"] + clock_steps.since(record.get("clock"))
+        found = Pause(record["since"], until, record["reason"])
     except (Refused, OSError, LookupError, TypeError, ValueError):
         return Pause(written, None, f"{_path(paths)} cannot be read")
     return found if found.until is None or time.time() < found.until else None
@@ -50,10 +53,14 @@ def current(paths: Paths) -> Pause | None:
 
 def begin(paths: Paths, seconds: int | None, reason: str | None) -> Pause:
     """Start a pause. An existing pause gets the new end, and keeps its reason if none is given."""
+    from vm_iopolicy.state import clock_steps
+
     now = time.time()
     earlier = current(paths) or Pause(now, None, None)
     begun = Pause(earlier.since, now + seconds if seconds else None, reason or earlier.reason)
-    disk_full_fallback.write_record(_path(paths), VERSION, vars(begun))
+    disk_full_fallback.write_record(
+        _path(paths), VERSION, vars(begun) | {"clock": clock_steps.stamp()}
+    )
     return begun
 
 

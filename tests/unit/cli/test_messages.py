@@ -118,7 +118,7 @@ def test_plan_prints_a_warning_that_many_domains_share_once(kvm):
     for name in SMALL:
         kvm.define(name, "io: {weight: 10}", on=("sdc",))
     output = kvm.run("plan")[1]
-    assert output.startswith("web00, web01, web02 and 13 more\n")
+    assert output.startswith("0 of 16 domains would change\nweb00, web01, web02 and 13 more\n")
     assert output.count("io.weight is unenforceable") == 1
     assert output.endswith("to list every guest, add --all\n")
 

@@ -5,6 +5,7 @@ import pytest
 from tests.fakes import kvm_host
 from vm_iopolicy.migration import incoming_policy
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 kvm = kvm_host.kvm
 
@@ -90,7 +91,7 @@ def test_a_disk_without_iocost_reserves_nothing(kvm, entry, why):
 def test_a_migration_is_checked_against_the_guests_that_run_on_its_disk(kvm):
     kvm.boot("a", minimum(3000))
     kvm.policy("arriving", minimum(2000))
-    policy = store.load(kvm.paths).resolve("arriving", None)
+    policy = store.load(kvm.paths).resolve(DomainId("arriving"))
     full, free = (
         incoming_policy.overbooking(kvm.paths, "arriving", policy, kvm.host.node(name))
         for name in ("sda", "sdb")

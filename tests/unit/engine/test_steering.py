@@ -14,6 +14,7 @@ from vm_iopolicy.hypervisors.libvirt.guest_description import disks_of
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.migration import incoming_policy
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util import files
 
 kvm = kvm_host.kvm
@@ -212,7 +213,7 @@ def test_a_migration_is_checked_against_the_minimums_on_its_network_disks(kvm):
     steer(kvm, "'nbd://filer'", "capacity: {iops: 1000}")
     boot(kvm, "a", "io: {minimum: {iops: 600}}", NBD)
     definition = Definition(kvm.libvirt.lookupByName("a").XMLDesc(0))
-    policy, remote = store.load(kvm.paths).resolve("a", None), disks_of(definition)
+    policy, remote = store.load(kvm.paths).resolve(DomainId("a")), disks_of(definition)
     why = incoming_policy.overbooking(kvm.paths, "arriving", policy, None, remote)
     assert why.endswith("it can reserve 900 IOPS in all, and has reserved 600 for a")
 

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import cache
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.state import domain_files
 
 IMPOSSIBLE = 'strict: true\ndisks: {"*": {backing: loop}}\n'
 
 
 def weight(kvm):
-    return store.load(kvm.paths).resolve("db", None).settings["io"]["weight"]
+    return store.load(kvm.paths).resolve(DomainId("db")).settings["io"]["weight"]
 
 
 def zero(path, at, length=4096):

@@ -4,6 +4,7 @@ import pytest
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 
 @pytest.mark.parametrize("mode", ["auto", "manual"])
@@ -62,4 +63,4 @@ def test_a_directory_that_is_away_only_while_it_is_read_is_read_again(kvm, monke
         assert store.load(kvm.paths).problems
     policies = store.load(kvm.paths)
     assert not policies.problems
-    assert policies.resolve("db", None).settings == {"io": {"weight": 500}}
+    assert policies.resolve(DomainId("db")).settings == {"io": {"weight": 500}}

@@ -15,14 +15,14 @@ from vm_iopolicy.hypervisors.xen.xl.config import Config
 from vm_iopolicy.state import domain_files
 
 METADATA = f"""<metadata><p:originals xmlns:p='{NAMESPACE}' version='1'>
-<p:slot name='disk/vda/queues'>{{"original": null, "written": [4]}}</p:slot>
+<p:slot name='disk/vda/colour'>{{"original": null, "written": [4]}}</p:slot>
 <p:trial at='noon'><p:result>good</p:result></p:trial></p:originals></metadata>"""
 LINE = f'{undo_comment.MARK} "xvda" queue-count was unset, now 4\n'
 
 
 def newer_entries(xml):
     ours = f"//*[namespace-uri()='{NAMESPACE}']"
-    slot = at(xml, f"{ours}[@name='disk/vda/queues']/text()")
+    slot = at(xml, f"{ours}[@name='disk/vda/colour']/text()")
     return slot + at(xml, f"{ours}[local-name()='trial'][@at='noon']/*/text()")
 
 

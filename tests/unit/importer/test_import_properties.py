@@ -22,6 +22,12 @@ def keys_in(xml):
     of_disks = {"cache": "driver/@cache", "aio": "driver/@io", "discard": "driver/@discard"}
     for key, path in (of_disks | {"limit": "iotune"}).items():
         keys |= {f"disks.{dev}.{key}" for dev in root.xpath(f"//disk[{path}]/target/@dev")}
+    for disk in root.xpath("//disk[target/@bus='virtio'][driver/@queues]"):
+        keys.add(f"disks.{disk.find('target').get('dev')}.queues")
+    for disk in root.xpath("//disk[target/@bus='scsi']"):
+        index = disk.find("address").get("controller")
+        if root.xpath(f"//controller[@type='scsi'][@index={index}]/driver/@queues"):
+            keys.add(f"disks.{disk.find('target').get('dev')}.queues")
     for key, tag in (("egress", "outbound"), ("ingress", "inbound")):
         macs = root.xpath(f"//interface[bandwidth/{tag}]/mac/@address")
         keys |= {f"network.{mac}.{key}" for mac in macs}

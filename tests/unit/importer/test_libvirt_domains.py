@@ -149,12 +149,22 @@ def test_a_request_size_that_no_file_can_say_stays_beside_the_limit(kvm):
     assert list(left_out) == ["disks.vda.limit.request_size"]
 
 
-def test_a_rate_with_a_peak_is_left_out(kvm):
+def test_a_burst_in_one_direction_only_is_left_out(kvm):
     both = "<inbound average='100' peak='200' burst='64'/><outbound average='128'/>"
     define(kvm, devices=nic("01", rates(both)))
     assert outcome(kvm) == (
         {"network": {"52:54:00:00:00:01": {"egress": "1024kbit/s"}}},
-        {"network.52:54:00:00:00:01.ingress": "it would lose its peak=200 and burst=64"},
+        {"network.52:54:00:00:00:01.ingress": "it would lose its burst=64"},
+    )
+
+
+def test_a_common_burst_and_a_peak_are_imported(kvm):
+    both = "<inbound average='100' peak='200' burst='64'/><outbound average='128' burst='64'/>"
+    define(kvm, devices=nic("01", rates(both)))
+    policy, left_out = outcome(kvm)
+    assert (set(policy["network"]["52:54:00:00:00:01"]), left_out) == (
+        {"egress", "ingress", "peak", "burst"},
+        {},
     )
 
 

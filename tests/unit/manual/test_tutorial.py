@@ -19,12 +19,16 @@ CONFIG = "/etc/vm-iopolicy/"
 
 
 def steps():
-    """Yield each command of the tutorial, with the lines of output shown after it."""
-    for block in pages.everything()["docs/tutorial.md"].blocks:
-        if block.language == "console":
-            for step in re.split(r"^\$ ", block.text, flags=re.MULTILINE)[1:]:
-                command, *shown = step.splitlines()
-                yield command, [line for line in shown if line != "..."]
+    blocks = pages.everything()["docs/tutorial.md"].blocks
+    return [step for block in blocks for step in steps_in(block)]
+
+
+def steps_in(block):
+    """Yield each command of a `console` block, with the lines of output shown after it."""
+    if block.language == "console":
+        for step in re.split(r"^\$ ", block.text, flags=re.MULTILINE)[1:]:
+            command, *shown = step.splitlines()
+            yield command, [line for line in shown if line.strip() != "..."]
 
 
 def run(host, command):
@@ -40,7 +44,9 @@ def run(host, command):
             cost_models.save(host.paths, host.sda, MODEL)
         case ["vm-iopolicy", *words]:
             status, out, err = host.run(*words)
-            assert status == (3 if words[0] == "status" and "unenforceable" in out else 0), err
+            assert status == (3 if words[0] == "status" and "unenforceable" in out else 0), (
+                out + err
+            )
             return out
         case _:
             raise AssertionError(f"this test cannot run: {command}")

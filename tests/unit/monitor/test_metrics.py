@@ -1,5 +1,6 @@
 """`metrics`, its alert rules and its units."""
 
+import json
 import os
 import re
 import subprocess
@@ -175,6 +176,14 @@ def test_every_alert_is_tested_and_documented():
 def test_the_rules_and_the_manual_name_the_metrics_that_there_are():
     assert set(re.findall(r"(?<!:)vm_iopolicy_(\w+)", RULES.read_text())) <= NAMES
     assert NAMES <= set(re.findall(r"`(\w+)`", (TOP / "docs/metrics.md").read_text()))
+
+
+def test_the_dashboard_asks_only_for_metrics_that_there_are():
+    (path,) = (TOP / "examples/grafana").glob("*.json")
+    panels = json.loads(path.read_text())["panels"]
+    queries = " ".join(each["expr"] for panel in panels for each in panel.get("targets", ()))
+    names = set(re.findall(r"vm_iopolicy_(\w+?)(?:_sum|_count)?\b", queries))
+    assert len(names) > 5 and names <= NAMES
 
 
 @pytest.mark.parametrize(

@@ -298,3 +298,18 @@ def test_the_manual_shows_the_columns_that_are_printed(watched):
     shown = headings((TOP / "docs/top.md").read_text())
     # A narrow terminal has no room for them all.
     assert shown == [disks, [each for each in guests if each in shown[1]]]
+
+
+def test_a_filter_and_a_line_for_each_tenant(watched):
+    watched.site.file("groups.d/acme.yaml", "")
+    for name, group, rate in (("a1", "acme", 10), ("a2", "acme", 30), ("b", None, 60)):
+        watched.boot(name, "", group=group)
+        watched.keep_reading(name, rate)
+    report = watched.top("a?", "c")
+    assert (shares(report), report["unmatched"]) == ({"a1": 10, "a2": 30}, ["c"])
+    groups = watched.top("--by=group")["groups"]
+    assert [(g["name"], g["guests"], g["iops"], g["busiest"]) for g in groups] == [
+        (None, 1, 60, "b"),
+        ("acme", 2, 40, "a2"),
+    ]
+    assert "(none)" in watched.site.run("top", "--once", "--by=group")[1]

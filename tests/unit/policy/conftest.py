@@ -6,6 +6,7 @@ import pytest
 from vm_iopolicy.cli import app
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker, worker_main
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.paths import Paths
 
 
@@ -39,7 +40,7 @@ class Site:
         return store.load(self.paths)
 
     def resolve(self, name, uuid=""):
-        return self.load().resolve(name, uuid)
+        return self.load().resolve(DomainId(name, uuid))
 
     def weight(self, name, uuid=""):
         return self.resolve(name, uuid).settings["io"]["weight"]

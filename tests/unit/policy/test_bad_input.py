@@ -5,6 +5,7 @@ import random
 import pytest
 
 from vm_iopolicy.policy.compile import file_assignments, sources
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.policy.runtime.problems import Invalid
 
 DB1 = "domains.d/db1.yaml"
@@ -128,7 +129,7 @@ def test_what_is_not_a_file(site, make, cause):
     status, _, err = site.run("check")
     assert status == 1
     assert err.startswith(f"{DB1}: {cause}")
-    assert site.load().concerns("db1", "")
+    assert site.load().concerns(DomainId("db1"))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.runtime import cache, change_detection
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
 
@@ -28,8 +29,8 @@ def test_a_file_that_was_never_valid_blocks_only_its_namesake(site):
     site.domains(db1="io: {weight: 5}", all='match: "*"\nio: {weight: 0}')
     assert site.problems() == [("all.yaml", False)]
     assert site.weight("db1") == 5
-    assert not site.load().concerns("web", "")
-    assert site.load().concerns("all", "")
+    assert not site.load().concerns(DomainId("web"))
+    assert site.load().concerns(DomainId("all"))
     with pytest.raises(Refused, match=r"all\.yaml:2:14"):
         site.resolve("all")
 
@@ -125,7 +126,7 @@ def test_manual_mode_waits_for_accept(site):
     assert not site.load().waiting
     site.domains(db1="io: {weight: 6}", new="{")
     assert (site.load().waiting, site.weight("db1"), site.problems()) == (True, 5, [])
-    assert store.preview(site.paths).resolve("db1", "").settings == {"io": {"weight": 6}}
+    assert store.preview(site.paths).resolve(DomainId("db1")).settings == {"io": {"weight": 6}}
     assert site.weight("db1") == 5
     assert not store.accept(site.paths).waiting
     assert (site.load().waiting, site.weight("db1")) == (False, 6)
@@ -147,7 +148,10 @@ def test_another_config_directory_leaves_the_last_valid_files_alone(site, tmp_pa
     site.domains(db1="io: {weight: 5}")
     site.load()
     site.domains(db1="{")
-    assert store.load(Paths(str(tmp_path / "other"), site.paths.state)).resolve("db1", "") is None
+    assert (
+        store.load(Paths(str(tmp_path / "other"), site.paths.state)).resolve(DomainId("db1"))
+        is None
+    )
     assert site.weight("db1") == 5
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from vm_iopolicy.policy.compile import check
 from vm_iopolicy.policy.runtime import glob_index, patterns, policy_set
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 PIECES = ["a", "b", "ab", "1", "-", "*", "*", "?", "[ab]", "[!a]", "[0-9]", "[", "]", "[*]"]
 SHAPES = ["*-a{}", "*a{}*", "?x{}*", "[ab]{}*", "*-database-*{}", "t{}-*"]
@@ -40,14 +41,14 @@ def test_a_domain_gets_the_same_files_before_and_after_the_index_is_built(site, 
     assert not indexed.problems
     names = random_names(dice, globs)
     for name in names:
-        assert indexed.matching(name, None) == site.load().matching(name, None)
+        assert indexed.matching(DomainId(name)) == site.load().matching(DomainId(name))
     few = names[:5]
     unused = [
         (path, glob)
         for _, glob, path, _ in indexed.compiled["globs"]
         if glob != "*" and not any(patterns.matches(glob, name) for name in few)
     ]
-    assert indexed.unmatched([(name, "") for name in few]) == sorted(unused)
+    assert indexed.unmatched([DomainId(name) for name in few]) == sorted(unused)
 
 
 def lines_executed(action):
@@ -88,8 +89,8 @@ def test_twice_the_globs_take_twice_the_work(site, shape, monkeypatch):
         def check_compile_and_resolve():
             assert not check.of_directory(str(site.config), [0]).errors
             policies = site.load()
-            assert all(policies.resolve(name, None) for name in names)
-            assert not policies.unmatched([(name, "") for name in names])
+            assert all(policies.resolve(DomainId(name)) for name in names)
+            assert not policies.unmatched([DomainId(name) for name in names])
 
         return lines_executed(check_compile_and_resolve)
 

@@ -6,6 +6,7 @@ import pytest
 
 from vm_iopolicy.migration import incoming_policy
 from vm_iopolicy.policy.runtime import migrated_files
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.errors import Error, Refused
 
 TEXTS = {
@@ -31,7 +32,7 @@ def test_what_is_packed_is_all_that_the_guest_uses_but_the_shipped_profiles(site
 def test_it_applies_only_to_its_guest_and_can_be_migrated_again(site):
     arrive(site)
     assert (site.weight("db1"), site.resolve("db1").group_weight) == (400, 200)
-    assert (site.load().concerns("db1", None), site.resolve("db2")) == (True, None)
+    assert (site.load().concerns(DomainId("db1")), site.resolve("db2")) == (True, None)
     assert migrated_files.pack(site.resolve("db1")) == TEXTS
     assert list(site.config.iterdir()) == []
 

@@ -13,6 +13,7 @@ from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import override_arguments
 from vm_iopolicy.policy.overrides import partial_limits, records
 from vm_iopolicy.policy.runtime import limit_rates, migrated_files
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.state import pause
 from vm_iopolicy.util import times
 from vm_iopolicy.util.errors import Refused
@@ -30,7 +31,7 @@ def give(site, words, seconds=3600):
     policies, new = site.load(), override_arguments.parse(words.split(";"), time.time() + seconds)
     together = records.add(records.read(site.paths, "db"), new)
     override_arguments.check_combined(
-        policies, policies.resolve_valid_part("db", ""), together, new
+        policies, policies.resolve_valid_part(DomainId("db")), together, new
     )
     records.save(site.paths, "db", together)
     return site.load()
@@ -151,7 +152,7 @@ def test_it_is_checked_as_a_file_is(site, words, said):
 def test_a_rule_that_the_files_break_already_hides_no_other_fault(site):
     site.write("rules.d/grouped.json", '{"required": ["group"]}')
     site.write("rules.d/safe.json", json.dumps(NO_UNSAFE))
-    assert give(site, "io.weight=10").resolve("db", "").settings == {"io": {"weight": 10}}
+    assert give(site, "io.weight=10").resolve(DomainId("db")).settings == {"io": {"weight": 10}}
     with pytest.raises(Refused, match="safe"):
         give(site, "disks.vda.cache=unsafe")
 
@@ -199,7 +200,7 @@ def test_explain_names_it_as_the_source(site):
 
 def test_it_is_not_migrated_with_the_files(site):
     site.domains(db="io: {weight: 400}")
-    policy = give(site, "io.weight=10").resolve("db", "")
+    policy = give(site, "io.weight=10").resolve(DomainId("db"))
     assert migrated_files.pack(policy) == {"domains.d/db.yaml": "io: {weight: 400}"}
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.errors import Refused
 
 UUID = "6f1c2a3e-0b4d-4e5f-8a9b-0c1d2e3f4a5b"
@@ -16,7 +17,7 @@ def test_each_kind_of_match_outranks_the_one_before(site):
 
 def test_a_domain_that_no_file_matches_has_no_policy(site):
     site.domains(db1="")
-    assert not site.load().concerns("db2", UUID)
+    assert not site.load().concerns(DomainId("db2", UUID))
     assert site.resolve("db2", UUID) is None
     assert site.resolve("db1").settings == {}
 
@@ -25,7 +26,7 @@ def test_a_domain_that_no_file_matches_has_no_policy(site):
 def test_a_file_name_is_only_data(site, name):
     site.write(f"domains.d/{name}.yaml", "io: {weight: 7}")
     assert site.weight(name) == 7
-    assert not site.load().concerns("db1", "")
+    assert not site.load().concerns(DomainId("db1"))
 
 
 @pytest.mark.parametrize("name", ["101", "010", "1.10", "1:30", "off", "../a/b", "vm [old]", "1e3"])
@@ -124,7 +125,7 @@ def test_what_matches_nothing_is_listed(site):
         db1='disks: {"*": {cache: none}, vda: {aio: threads}, vdz: {aio: threads}}\n'
         "network: {net0: {egress: 1Mbit/s}, br9: {egress: 1Mbit/s}}"
     )
-    assert site.load().unmatched([("db1", UUID)]) == [(listed, "db9"), (listed, "web*")]
+    assert site.load().unmatched([DomainId("db1", UUID)]) == [(listed, "db9"), (listed, "web*")]
     found = site.resolve("db1").unmatched_devices(["vda"], [[MAC, "net0", "br0"]])
     assert found == ["disks.vdz", "network.br9"]
 
@@ -169,8 +170,8 @@ def test_a_contradiction_between_device_globs_is_caught_on_the_disk(site):
 def test_changing_a_result_does_not_change_the_next(site):
     site.domains(db1="disks: {vda: {limit: {iops: 5}}}")
     policies = site.load()
-    policies.resolve("db1", "").disk("vda", False)["limit"].clear()
-    assert policies.resolve("db1", "").disk("vda", False) == {"limit": {"iops": 5}}
+    policies.resolve(DomainId("db1")).disk("vda", False)["limit"].clear()
+    assert policies.resolve(DomainId("db1")).disk("vda", False) == {"limit": {"iops": 5}}
 
 
 def test_host_settings(site):

@@ -10,6 +10,7 @@ import pytest
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import refresh, worker
 from vm_iopolicy.policy.runtime import cache, change_detection, config_files
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util import files
 from vm_iopolicy.util.errors import Refused
 
@@ -19,9 +20,10 @@ sys.path.insert(0, sys.argv[1])
 before = set(sys.modules)
 from vm_iopolicy.util.paths import Paths
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 policies = store.load(Paths(*sys.argv[2:]))
-assert not policies.concerns("web", "")
-assert policies.resolve("db1", "").disk("vda", False)["cache"] == "none"
+assert not policies.concerns(DomainId("web"))
+assert policies.resolve(DomainId("db1")).disk("vda", False)["cache"] == "none"
 print(*{name.partition(".")[0] for name in set(sys.modules) - before})
 """
 
@@ -111,7 +113,7 @@ def test_the_generation_follows_values_and_not_comments(site):
 
 def test_preview_writes_nothing(real_site):
     real_site.domains(db1="io: {weight: 5}")
-    assert store.preview(real_site.paths).resolve("db1", "").settings == {"io": {"weight": 5}}
+    assert store.preview(real_site.paths).resolve(DomainId("db1")).settings == {"io": {"weight": 5}}
     assert not real_site.state.exists()
 
 
@@ -131,11 +133,11 @@ def test_a_crash_of_the_compiler_keeps_the_previous_policy(real_site, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(worker, "_PROGRAM", "import no_such_library")
         policies = real_site.load()
-    assert policies.resolve("db1", "").settings == {"io": {"weight": 5}}
+    assert policies.resolve(DomainId("db1")).settings == {"io": {"weight": 5}}
     assert policies.problems[0].last_valid_in_use
-    assert not policies.concerns("web", "")
+    assert not policies.concerns(DomainId("web"))
     with pytest.raises(Refused, match="no_such_library"):
-        policies.resolve("new", "")
+        policies.resolve(DomainId("new"))
     assert (real_site.weight("db1"), real_site.problems()) == (6, [])
 
 

@@ -27,7 +27,7 @@ from vm_iopolicy.policy.schema.pydantic_compat import BadValue
         (value_forms.Cpus, 3, [3]),
         (value_forms.Cpus, "0-3,^2", [0, 1, 3]),
         (value_forms.Cpus, [5, "1-2"], [1, 2, 5]),
-        (values.CpusOrAuto, "auto", "auto"),
+        (values.IoThreadCpus, "auto", "auto"),
         (values.Weight, "400", 400),
         (values.Weight, "400.0", 400),
         (values.Hugepages, "2M", 2**21),

@@ -6,6 +6,7 @@ import pytest
 from vm_iopolicy.actions import reconcile
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.libvirt.driver import QemuDomain
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.service import reconciler
 from vm_iopolicy.service.file_watcher import FileWatcher
 from vm_iopolicy.state import domain_files, pause
@@ -16,6 +17,7 @@ from vm_iopolicy.util.paths import Paths
 def domain(name, running=True):
     handle = SimpleNamespace(isActive=lambda: running)
     inner = SimpleNamespace(name=name, uuid=name, handle=handle, stored_xml=lambda: "<domain/>")
+    inner.id = DomainId(name, name)
     inner.live_has_caps = inner.stored_has_caps = False
     return QemuDomain(inner)
 

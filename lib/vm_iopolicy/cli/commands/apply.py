@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
+    from vm_iopolicy.actions import lost_policies
     from vm_iopolicy.cli.change_runner import ChangeRunner
     from vm_iopolicy.engine.ledger import steered_ids
     from vm_iopolicy.hypervisors.inventory import Inventory
@@ -51,6 +52,8 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         if is_settled or runner.status:
             break
     inventory.tidy(policies, paths)
+    for domain in domains if args.domains and not runner.status else ():
+        lost_policies.accept(domain, policies, paths)
     if policies.problems:
         runner.status = max(runner.status, 1)
     if_unchanged = runner.why_unchanged(not args.domains and bool(policies.host.get("disks")))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vm_iopolicy.cli import pause_and_override_text
-from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
+from vm_iopolicy.cli.output import print_columns, print_json, print_lines, printable, warn
 from vm_iopolicy.policy import spelling, store
 from vm_iopolicy.policy.overrides import records
 from vm_iopolicy.policy.runtime import layering, patterns
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.policy.runtime.resolved import Policy
-from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.paths import Paths
 
 
@@ -21,17 +23,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--uuid", type=_uuid, help="the domain's UUID, for files that match domains by UUID"
     )
+    parser.add_argument(
+        "--tag",
+        action="append",
+        help="explain the policy with this tag, in place of the domain's own; can be repeated",
+    )
     parser.add_argument("--json", action="store_true", help="print the policy as JSON")
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
     policies = store.preview(paths)
     policy, refusal = None, None
+    tags = functools.cache(lambda: args.tag or _own_tags(args.domain, policies))
     try:
-        policy = policies.resolve(args.domain, args.uuid)
+        policy = policies.resolve(DomainId(args.domain, args.uuid, tags))
     except Refused as error:
         refusal = str(error)
     files = policy.files if policy else []
+    described = (policies.file(path) for path in files if path in policies.compiled["files"])
+    descriptions = {file["path"]: file["description"] for file in described if file["description"]}
     settings = list(_settings(policy)) if policy else []
     overrides = records.report(args.domain, records.in_force(records.read(paths, args.domain)))
     if args.json:
@@ -39,6 +49,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
             {
                 "domain": args.domain,
                 "files": files,
+                "descriptions": descriptions,
                 "policy": policy.document() if policy else None,
                 "settings": settings,
                 "overrides": overrides,
@@ -52,10 +63,24 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
                 warn(f"warning: {problem}")
             if not refusal and problem.last_valid_in_use:
                 warn("note: its last valid version is in use")
+        print_lines(f"{path}: {' '.join(text.split())}" for path, text in descriptions.items())
         _print(args.domain, files, settings, refusal)
         # The table has no row for a key that an override removes, so list the overrides too.
         pause_and_override_text.show({"paused": None, "overrides": overrides, "unlifted": []})
     return 1 if refusal or any(problem.path in files for problem in policies.problems) else 0
+
+
+def _own_tags(name: str, policies: store.PolicySet) -> Sequence[str]:
+    """The files may be meant for another host, so the domain need not exist here."""
+    from vm_iopolicy.hypervisors.inventory import Inventory
+
+    try:
+        inventory = Inventory.connect()
+        domain = inventory.select_one(inventory.domains(policies.host), name)
+    except Error as error:
+        warn(f"warning: its tags are not known, since {error.message}; give them with --tag")
+        return []
+    return domain.id.tags()
 
 
 def _print(domain: str, files: list[str], settings: list[dict[str, Any]], why: str | None) -> None:

@@ -1,4 +1,4 @@
-"""`vm-iopolicy override` sets, lists or ends a domain's temporary settings."""
+"""`vm-iopolicy override` sets, lists or ends temporary settings of a domain or a group."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from vm_iopolicy.cli import durations, pause_and_override_text
+from vm_iopolicy.cli import durations, group_override_command, pause_and_override_text
 from vm_iopolicy.cli.change_runner import BUSY_TIMEOUT, ChangeRunner
 from vm_iopolicy.cli.output import print_columns, print_json, printable, warn
 from vm_iopolicy.engine.change_text import without_repeats
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.actions.override import Result
     from vm_iopolicy.hypervisors.base import Domain
 
-NO_SERVICE = "vm-iopolicy.service is not running, so the override will not end on time"
+LONGEST_REASON = 500
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="KEY=VALUE",
-        help="a policy key and its value, such as io.limit.iops=200",
+        help="a policy key and its value, such as io.limit.iops=200 or profile=gold",
+    )
+    parser.add_argument("--group", metavar="NAME", help="a group in groups.d, in place of DOMAIN")
+    parser.add_argument(
+        "--reason", type=_reason, metavar="TEXT", help="why, for status and history to show"
     )
     what = parser.add_mutually_exclusive_group()
     what.add_argument(
@@ -56,6 +60,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, paths: Paths) -> int:
+    if args.reason and not args.period:
+        args.usage_error("--reason goes only with --for")
+    if args.group is not None:
+        return group_override_command.run(args, paths)
     if args.end:
         if not args.domain:
             args.usage_error("--end needs a DOMAIN")
@@ -68,11 +76,17 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         args.usage_error("an override needs a DOMAIN, KEY=VALUE and a time, as in --for 2h")
     found = status_report.interventions(paths, [args.domain] if args.domain else None)
     if args.json:
-        print_json({"overrides": found["overrides"], "unlifted": found["unlifted"]})
+        print_json({key: found[key] for key in ("overrides", "unlifted", "group_overrides")})
     else:
         lines = pause_and_override_text.lines(found | {"paused": None})
         print(printable("\n".join(lines)) or "no overrides")
     return 0
+
+
+def _reason(text: str) -> str:
+    if len(text) > LONGEST_REASON or not " ".join(text.split()).isprintable():
+        raise argparse.ArgumentTypeError(f"expected at most {LONGEST_REASON} printable characters")
+    return " ".join(text.split())
 
 
 def _set(args: argparse.Namespace, paths: Paths) -> int:
@@ -80,6 +94,9 @@ def _set(args: argparse.Namespace, paths: Paths) -> int:
 
     new = override_arguments.parse(args.names, until=0)
     policies = store.load(paths)
+    override_arguments.expand_profiles(new, policies)
+    for each in new:
+        each.reason = args.reason
     domain = _find(args.domain, policies, Inventory.connect())
     for problem in policies.problems:
         warn(f"warning: {problem}")
@@ -88,7 +105,9 @@ def _set(args: argparse.Namespace, paths: Paths) -> int:
     except Error as error:
         error.message = f"{domain.name}: {error.message}"
         raise
-    warnings = result.warnings + ([] if governor_status.is_governed() else [NO_SERVICE])
+    warnings = result.warnings + (
+        [] if governor_status.is_governed() else [pause_and_override_text.NO_SERVICE]
+    )
     until = times.timestamp(new[0].until)
     if args.json:
         print_json(
@@ -162,7 +181,4 @@ def _end(args: argparse.Namespace, paths: Paths) -> int:
 
 
 def _find(name: str, policies: store.PolicySet, inventory: Inventory) -> Domain:
-    domain, *others = inventory.select(inventory.domains(policies.host), [name])
-    if others:
-        raise Refused(f"both Xen and libvirt have a domain {name!r}", "rename one of them")
-    return domain
+    return inventory.select_one(inventory.domains(policies.host), name)

@@ -9,9 +9,10 @@ from vm_iopolicy.cli.output import warn
 from vm_iopolicy.engine.findings import UNENFORCEABLE
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.settings import limits, render
-from vm_iopolicy.hypervisors.libvirt.xml import validation
+from vm_iopolicy.hypervisors.libvirt.xml import tags, validation
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.policy.runtime.resolved import Policy
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.paths import Paths
@@ -42,13 +43,13 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
 
 def _xl_config(source: bytes, origin: str, paths: Paths) -> bytes:
     from vm_iopolicy.hypervisors.xen import render_config
-    from vm_iopolicy.hypervisors.xen.xl import config
+    from vm_iopolicy.hypervisors.xen.xl import config, tags_comment
 
     found = config.Config(config.decode(source), origin)
     if not found.name:
         raise Refused(f"{origin}: the config has no name=")
     policies = store.preview(paths)
-    policy = policies.resolve(found.name, found.uuid)
+    policy = policies.resolve(DomainId(found.name, found.uuid, lambda: tags_comment.read(found)))
     revision = render_config.Revision(found, policy, here=False)
     if revision.obstacle:
         raise revision.obstacle
@@ -74,7 +75,9 @@ def _xml(source: bytes, origin: str, paths: Paths) -> bytes:
     definition = Definition(source, origin)
     validation.check(definition)
     policies = store.preview(paths)
-    policy = policies.resolve(definition.name, definition.uuid)
+    policy = policies.resolve(
+        DomainId(definition.name, definition.uuid, lambda: tags.in_domain(source))
+    )
     revision = render.revise(definition, policy, policies.host, render.ANYWHERE)
 
     required = revision.required

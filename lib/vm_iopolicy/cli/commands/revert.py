@@ -48,7 +48,7 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
     managed = []
     for domain in domains:
         with domain.access():
-            if policies.has_files(domain.name, domain.uuid) or not (
+            if policies.has_files(domain.id) or not (
                 domain in overridden or domain.is_untouched(paths)
             ):
                 managed.append(domain)

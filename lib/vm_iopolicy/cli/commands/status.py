@@ -19,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "domains", nargs="*", metavar="DOMAIN", help="a name or a UUID (default: all domains)"
     )
-    parser.add_argument(
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--summary", action="store_true", help="print one line for each guest")
+    length.add_argument(
         "--all",
         action="store_true",
         help="list every setting; by default a large host gets a summary",
@@ -41,7 +43,9 @@ def run(args: argparse.Namespace, paths: Paths) -> int:
         print_json(report)
     else:
         lines = status_text.full(report)
-        if len(lines) > status_text.MOST_LINES and not (args.all or args.domains):
+        if args.summary:
+            lines = status_text.by_guest(report)
+        elif len(lines) > status_text.MOST_LINES and not (args.all or args.domains):
             lines = status_text.summary(report)
         if not (report["domains"] or report["unmanaged"]):
             lines.append(f"{inventory.title} has no domains")

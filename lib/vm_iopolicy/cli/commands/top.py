@@ -7,7 +7,8 @@ import io
 import itertools
 import json
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from vm_iopolicy.cli.durations import seconds
 from vm_iopolicy.cli.output import JSON_VERSION, print_columns, printable
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "domains", nargs="*", metavar="DOMAIN", help="a name or a glob (default: all guests)"
+    )
+    parser.add_argument(
+        "--by", choices=("guest", "group"), default="guest", help="with group, one line a tenant"
+    )
     parser.add_argument(
         "--interval",
         type=seconds,
@@ -38,10 +45,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, paths: Paths) -> int:
     from rich.console import Console
 
-    from vm_iopolicy.monitor import top_reports, top_screen, top_tables
+    from vm_iopolicy.monitor import top_reports, top_screen, top_selection, top_tables
     from vm_iopolicy.monitor.sampler import Sampler
 
-    reports = top_reports.reports(Sampler(paths), args.interval)
+    every = top_reports.reports(Sampler(paths), args.interval)
+    reports: Iterator[dict[str, Any]] = (top_selection.only(each, args.domains) for each in every)
+    if args.by == "group":
+        reports = map(top_selection.with_groups, reports)
     # The locale may lack a character of a guest's name. An escape would misalign the columns.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
@@ -73,7 +83,7 @@ def _print(tables: Tables, console: Console | None) -> None:
     for titles, rows in (
         (top_tables.DISKS, tables.disks),
         (top_tables.DATASTORES, tables.datastores),
-        (top_tables.GUESTS, tables.guests),
+        (tables.titles, tables.guests),
     ):
         if console:
             for line in top_tables.fitted(titles, rows, console.width):

@@ -52,6 +52,28 @@ def not_enforced(facts: Facts) -> Results:
             )
 
 
+@CHECKS.add("lost-policy", WARNING, "a guest has lost its policy")
+def lost_policy(facts: Facts) -> Results:
+    remedy = (
+        "Match the guest by a tag, which follows renames and clones: see `vm-iopolicy tag`. To "
+        "accept the guest as it is, run `vm-iopolicy apply DOMAIN`."
+    )
+    yield from unknown_guests(facts)
+    for domain, message in known(facts.matches).lost:
+        yield Case(message, remedy, domain)
+
+
+@CHECKS.add("unmatched", WARNING, "a policy file or a device's name matches nothing")
+def unmatched(facts: Facts) -> Results:
+    remedy = (
+        "Correct the name, or remove it. If all hosts get the same files, write "
+        "`unmatched: ignore` in host.yaml."
+    )
+    yield from unknown_guests(facts)
+    for domain, message in known(facts.matches).unmatched:
+        yield Case(message, remedy, domain)
+
+
 @CHECKS.add("datastore-entry", WARNING, "an entry under `datastores` in host.yaml has no effect")
 def datastore_entry(facts: Facts) -> Results:
     found = known(facts.datastores)

@@ -10,6 +10,7 @@ from vm_iopolicy.doctor.facts import (
     XEN,
     Facts,
     HypervisorFacts,
+    MatchFacts,
     StorageFacts,
     Unknown,
     guests_of,
@@ -84,6 +85,7 @@ def facts(paths: Paths) -> Facts:
         else [],
         interfaces=attempt(cpu_memory_and_network.interfaces),
         memory=attempt(cpu_memory_and_network.memory),
+        matches=attempt(lambda: policies.matches(files, paths)) if is_reachable else MatchFacts(),
         mitigations=attempt(cpu_memory_and_network.mitigations),
     )
 

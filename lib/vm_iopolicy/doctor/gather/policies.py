@@ -5,7 +5,16 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from vm_iopolicy.doctor.facts import READ_AHEAD, SCHEDULER, GuestFacts, PolicySetting, UnmetSetting
+from vm_iopolicy.actions import lost_policies
+from vm_iopolicy.actions.warnings import unmatched_devices
+from vm_iopolicy.doctor.facts import (
+    READ_AHEAD,
+    SCHEDULER,
+    GuestFacts,
+    MatchFacts,
+    PolicySetting,
+    UnmetSetting,
+)
 from vm_iopolicy.engine.findings import DRIFTED, UNENFORCEABLE
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.host.block import disk_knobs, disks
@@ -13,8 +22,9 @@ from vm_iopolicy.host.cgroup import io_weight
 from vm_iopolicy.hypervisors.inventory import Inventory
 from vm_iopolicy.monitor import status_report
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.state import pause
-from vm_iopolicy.util.errors import Gone, Refused
+from vm_iopolicy.util.errors import Error, Gone, Refused
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -25,10 +35,10 @@ if TYPE_CHECKING:
 SETTINGS = {disk_knobs.Scheduler.kind: SCHEDULER, disk_knobs.ReadAhead.kind: READ_AHEAD}
 
 
-def resolve(files: PolicySet, name: str, uuid: str | None) -> Policy | None:
+def resolve(files: PolicySet, domain: DomainId) -> Policy | None:
     """Return the domain's policy. Return None also if its files conflict; see `problems`."""
     with suppress(Refused):
-        return files.resolve(name, uuid)
+        return files.resolve(domain)
     return None
 
 
@@ -52,7 +62,7 @@ def problems(files: PolicySet, guests: list[GuestFacts]) -> list[str]:
     found = [str(each) for each in files.problems]
     for guest in guests:
         try:
-            files.resolve(guest.name, guest.uuid)
+            files.resolve(guest.id or DomainId(guest.name, guest.uuid))
         except Refused as error:
             found.append(error.message)
     return list(dict.fromkeys(each.partition("\n")[0] for each in found))
@@ -68,7 +78,7 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
     rows: list[tuple[str | None, dict[str, Any]]] = []
     rows += [(None, row) for row in status_report.host_settings(in_force, paths)]
     for domain in Inventory.connect().unless_congested().domains(in_force.host):
-        has_policy = resolve(in_force, domain.name, domain.uuid)
+        has_policy = resolve(in_force, domain.id)
         if not (examined := has_policy and status_report.examine(domain, in_force, paths)):
             continue
         report = examined.report
@@ -86,6 +96,22 @@ def unmet_settings(files: PolicySet, paths: Paths) -> list[UnmetSetting]:
     return found
 
 
+def matches(files: PolicySet, paths: Paths) -> MatchFacts:
+    domains = Inventory.connect().unless_congested().domains(files.host)
+    lost = lost_policies.report(domains, files, paths)
+    unmatched: list[tuple[str | None, str]] = [
+        (None, f"{each['path']}: no domain is {' or '.join(each['patterns'])}")
+        for each in status_report.unmatched_files(domains, files)
+    ]
+    for domain in domains if files.host.get("unmatched") != "ignore" else ():
+        policy = resolve(files, domain.id)
+        if policy and policy.unmatched_devices([], []):
+            with suppress(Error), domain.access():
+                found = unmatched_devices(domain.inspect(policy, files.host, paths))
+                unmatched += [(domain.name, warning) for warning in found]
+    return MatchFacts(tuple((each["domain"], each["message"]) for each in lost), tuple(unmatched))
+
+
 def uncalibrated(files: PolicySet, paths: Paths) -> frozenset[str]:
     """Return the names of the physical disks that `auto` steers only for want of a model."""
     host = disk_controllers.HostDisks(files.host, paths)
@@ -101,7 +127,7 @@ def queue_settings(files: PolicySet, paths: Paths) -> list[PolicySetting]:
     """Return the schedulers and read-ahead values that the policies set."""
     found = []
     for domain in Inventory.connect().domains(files.host):
-        if not (policy := resolve(files, domain.name, domain.uuid)):
+        if not (policy := resolve(files, domain.id)):
             continue
         with suppress(Gone), domain.access():
             found += [

@@ -96,7 +96,7 @@ def _guest(domain: DomainHandle, files: PolicySet, bridges: dict[str, str | None
     live, stored = (xml and Definition(xml) for xml in (domain.live_xml(), domain.stored_xml()))
     if not (next_start := stored or live):
         raise Gone(f"{domain.name} has gone")
-    policy = policies.resolve(files, domain.name, domain.uuid)
+    policy = policies.resolve(files, domain.id)
     guest = GuestFacts(
         domain.name,
         domain.uuid,
@@ -105,6 +105,7 @@ def _guest(domain: DomainHandle, files: PolicySet, bridges: dict[str, str | None
         _guest_config(stored, policy, bridges) if stored else None,
         autostart=bool(stored and domain.handle.autostart()),
         pages_1g=pages_1g(next_start, policy),
+        id=domain.id,
     )
     return policies.with_policy(guest, policy)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.doctor.facts import (
@@ -21,7 +22,7 @@ from vm_iopolicy.doctor.gather import policies
 from vm_iopolicy.doctor.gather.installation import VIF_SCRIPT
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, qdisk
-from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices
+from vm_iopolicy.hypervisors.xen import BLOCK_SCRIPT, disk_requirements, guest_devices, tags
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.guest_devices import (
@@ -34,6 +35,7 @@ from vm_iopolicy.hypervisors.xen.guest_devices import (
 from vm_iopolicy.hypervisors.xen.migrate.manifest import DEFAULT_BRIDGE
 from vm_iopolicy.hypervisors.xen.xl import config_files, toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import MIB
 
@@ -69,7 +71,8 @@ def hypervisor(files: PolicySet) -> HypervisorFacts:
         for name in sorted({*running, *configs}):
             domain, config = running.get(name), configs.get(name)
             uuid = domain.uuid if domain else configs[name].uuid
-            policy = policies.resolve(files, name, uuid)
+            domain_id = DomainId(name, uuid, partial(tags.by_name, name, uuid, files.host))
+            policy = policies.resolve(files, domain_id)
             try:
                 live = _live(store, domain, policy, *sizes[domain.domid]) if domain else None
                 stored = _stored(config, policy, defaults, live) if config else None
@@ -78,7 +81,9 @@ def hypervisor(files: PolicySet) -> HypervisorFacts:
                 continue
             autostart = config is not None and config.origin in autostarted
             guests.append(
-                policies.with_policy(GuestFacts(name, uuid, XEN, live, stored, autostart), policy)
+                policies.with_policy(
+                    GuestFacts(name, uuid, XEN, live, stored, autostart, id=domain_id), policy
+                )
             )
     host = toolstack.info()
     # Without dom0_mem, xl shrinks dom0 to make room for a guest.

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, daemon
+from vm_iopolicy.hypervisors.libvirt import CAPS_NAMESPACE, TAGS_NAMESPACE, daemon
+from vm_iopolicy.hypervisors.libvirt.xml import tags as tag_xml
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.errors import Busy, Error, Gone, Refused, Unreachable
 from vm_iopolicy.util.threads import in_background
 
@@ -32,6 +34,7 @@ MOST_OPEN = 4
 # When a QEMU has not answered for this long, other domains go first.
 STUCK_MS = 2000
 SILENT = "its QEMU does not answer"
+HAS_JOB = "has a job running, such as a migration, save or backup"
 
 # The binding prints every error, besides raising it.
 api.registerErrorHandler(lambda *_: None, None)
@@ -87,6 +90,39 @@ class DomainHandle:
         # Whether each definition had a record of the service's caps when it was last read.
         self.stored_has_caps = self.live_has_caps = False
 
+    @property
+    def id(self) -> DomainId:
+        return DomainId(self.name, self.uuid, self.tags)
+
+    def tags(self) -> list[str]:
+        """Return the stored definition's tags, or those of a transient domain."""
+        with translated():
+            try:
+                where = self._definitions()[0]
+                kind = api.VIR_DOMAIN_METADATA_ELEMENT
+                return tag_xml.in_fragment(self.handle.metadata(kind, TAGS_NAMESPACE, where))
+            except api.libvirtError as error:
+                if error.get_error_code() in (
+                    api.VIR_ERR_NO_DOMAIN_METADATA,
+                    api.VIR_ERR_NO_DOMAIN,
+                ):
+                    return []
+                raise
+
+    def set_tags(self, tags: Sequence[str]) -> None:
+        """The running guest gets them too, because a migration sends its XML."""
+        element = tag_xml.fragment(tags), tag_xml.PREFIX, TAGS_NAMESPACE
+        with translated():
+            where = sum(self._definitions())
+            self.handle.setMetadata(api.VIR_DOMAIN_METADATA_ELEMENT, *element, where)
+
+    def _definitions(self) -> list[int]:
+        """Return libvirt's flag for each definition that the domain has, the stored one first."""
+        stored = [api.VIR_DOMAIN_AFFECT_CONFIG] if self.handle.isPersistent() else []
+        return stored + (
+            [api.VIR_DOMAIN_AFFECT_LIVE] if not stored or self.handle.isActive() else []
+        )
+
     def stored_xml(self) -> str | None:
         """Return None for a transient domain. Secrets are included, so `define` keeps them."""
         if not self.handle.isPersistent():
@@ -129,8 +165,19 @@ class DomainHandle:
         if self.is_stuck(STALLED_MS):
             raise Busy(SILENT)
 
+    def why_unchangeable(self) -> str | None:
+        """Return why the running domain cannot be changed now, or None.
+
+        A backup can last for hours, and libvirt allows changes meanwhile.
+        """
+        if (why := self.why_busy()) == HAS_JOB:
+            with suppress(api.libvirtError):
+                if self.handle.jobStats().get("operation") == api.VIR_DOMAIN_JOB_OPERATION_BACKUP:
+                    return None
+        return why
+
     def why_busy(self) -> str | None:
-        """Return why the running domain cannot be changed now, or None."""
+        """Return what keeps the running domain from beginning another job, or None."""
         state, reason = self.handle.state()
         if state == api.VIR_DOMAIN_SHUTOFF:
             return None
@@ -143,4 +190,4 @@ class DomainHandle:
         except api.libvirtError as error:
             # On the destination of a migration libvirt refuses the question itself.
             idle = error.get_error_code() == api.VIR_ERR_NO_SUPPORT
-        return None if idle else "has a job running, such as a migration, save or backup"
+        return None if idle else HAS_JOB

@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from vm_iopolicy.engine.guest import Guest, GuestDisk
+from vm_iopolicy.engine.guest import BlockJob, Guest, GuestDisk
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host.block import io_counters, mounts
 from vm_iopolicy.host.block.io_counters import MaxRate, Reading, Served
-from vm_iopolicy.hypervisors.libvirt import direct_calls, guest_description
+from vm_iopolicy.hypervisors.libvirt import block_jobs, direct_calls, guest_description
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     SILENT,
@@ -23,6 +23,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import (
 from vm_iopolicy.hypervisors.libvirt.settings.iotune import REQUEST_SIZE, rates_in
 from vm_iopolicy.hypervisors.libvirt.settings.limits import KINDS_OUTSIDE_QEMU
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number
+from vm_iopolicy.policy.runtime.setting_types import HostSettings
 from vm_iopolicy.util.errors import Busy, Gone
 
 TRIES, RETRY_DELAY = 10, 0.1
@@ -37,7 +38,7 @@ class GuestList:
         self._connection: Connection | None = None
         self._open_calls = threading.Semaphore(MOST_OPEN)
 
-    def running(self) -> list[QemuCounters]:
+    def running(self, host: HostSettings) -> list[QemuCounters]:
         connection, self._connection = self._connection or Connection(), None
         # ID() is cached, while isActive() would cost a call to libvirtd for each domain.
         domains = [each for each in connection.domains() if each.handle.ID() >= 0]
@@ -58,10 +59,11 @@ class QemuCounters:
         self, domain: DomainHandle, open_calls: threading.Semaphore, obstacle: str | None
     ) -> None:
         self.name = domain.name
-        self.uuid: str | None = domain.uuid
+        self.id = domain.id
         self.key = domain.uuid
         self.instance = f"{domain.uuid}:{domain.handle.ID()}"
         self.trouble = obstacle
+        self.jobs: list[BlockJob] = []
         self._domain = domain
         self._open_calls = open_calls
         self._obstacle = obstacle
@@ -86,6 +88,10 @@ class QemuCounters:
         readings: dict[str, Reading] = {}
         try:
             readings = {} if self._obstacle else self._ask_qemu()
+            if readings and block_jobs.may_have_any(self.name):
+                with self._open_calls, suppress(api.libvirtError):  # The job may just have ended.
+                    is_free = not self._domain.why_unchangeable()
+                    self.jobs = block_jobs.of(self._domain, self._disks) if is_free else []
         except Busy as error:
             self.trouble = error.message
         return {name: self._served(name, readings) for name in self._live.disks}
@@ -151,5 +157,6 @@ def _readings(stats: dict[str, Any]) -> dict[str, Reading]:
             counts[f"{direction}s"] = counts[f"timed_{direction}s"] = stats[f"{prefix}.reqs"]
             counts[f"{direction}_bytes"] = stats[f"{prefix}.bytes"]
             counts[f"{direction}_time"] = stats[f"{prefix}.times"] / 1e9
+        counts["flushes"] = stats.get(f"{block}.fl.reqs", 0)
         found[stats[f"{block}.name"]] = Reading.now(counts)
     return found

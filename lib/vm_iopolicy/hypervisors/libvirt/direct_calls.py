@@ -31,7 +31,7 @@ def read_counters(handle: Any, disk: str) -> Reading:
         counts[f"{direction}s"] = counts[f"timed_{direction}s"] = found[f"{prefix}_operations"]
         counts[f"{direction}_bytes"] = found[f"{prefix}_bytes"]
         counts[f"{direction}_time"] = found[f"{prefix}_total_times"] / 1e9
-    return Reading.now(counts)
+    return Reading.now(counts | {"flushes": found.get("flush_operations", 0)})
 
 
 def set_throttle(handle: Any, disk: str, parameters: Mapping[str, int | str]) -> None:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import ledger, ledger_file
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.libvirt import NAMESPACE, steering_membership, throttle_caps
+from vm_iopolicy.hypervisors.libvirt import (
+    NAMESPACE,
+    block_jobs,
+    steering_membership,
+    throttle_caps,
+)
 from vm_iopolicy.hypervisors.libvirt.connection import (
     MOST_OPEN,
     Connection,
@@ -65,6 +71,13 @@ class QemuDomain:
         self.name = domain.name
         self.uuid: str | None = domain.uuid
         self.key = domain.uuid
+        self.id = domain.id
+
+    def set_tags(self, tags: Sequence[str]) -> None:
+        self._domain.set_tags(tags)
+
+    def has_edited_definition(self) -> bool:
+        return NAMESPACE in (self._domain.stored_xml() or "")
 
     def access(self) -> AbstractContextManager[None]:
         return translated()
@@ -87,6 +100,7 @@ class QemuDomain:
         return (
             not (may_be_claimed and domain.uuid in ledger.Ledger(paths).claims)
             and not self.journal(paths).is_open()
+            and not block_jobs.has_record(domain)
             and not any(
                 NAMESPACE in (xml or "") for xml in (domain.stored_xml(), domain.live_xml())
             )

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING
 from vm_iopolicy.engine import requirement_checks, requirements
 from vm_iopolicy.engine.change_text import NEXT_START, NOW, PlanStep
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, in_order
-from vm_iopolicy.engine.guest import GuestDisk
+from vm_iopolicy.engine.guest import BlockJob, GuestDisk
 from vm_iopolicy.engine.ledger import Ledger, steered_ids
 from vm_iopolicy.engine.settings import disk_controllers
 from vm_iopolicy.engine.transaction import Change
 from vm_iopolicy.host import cpus
 from vm_iopolicy.hypervisors.base import DomainPlan
 from vm_iopolicy.hypervisors.libvirt import (
+    block_jobs,
     definition_trial,
     guest_description,
     knobs,
@@ -47,12 +48,17 @@ RATES = ("iotune", "inbound", "outbound")
 
 class Inspection:
     def __init__(
-        self, domain: DomainHandle, policy: Policy | None, host: HostSettings, paths: Paths
+        self,
+        domain: DomainHandle,
+        policy: Policy | None,
+        host: HostSettings,
+        paths: Paths,
+        with_jobs: bool = True,
     ) -> None:
         self.domain = domain
         self.policy = policy
         domain.refuse_if_stalled()
-        self.busy = domain.why_busy()
+        self.busy = domain.why_unchangeable()
         stored_xml, live_xml = domain.stored_xml(), domain.live_xml()
         self.stored = Definition(stored_xml) if stored_xml else None
         self.live = Definition(live_xml) if live_xml else None
@@ -62,11 +68,19 @@ class Inspection:
         self.definition = definition
         self.running = bool(self.live)
         self.guest = guest_description.guest_of(definition, running=bool(self.live))
+        self.jobs: list[BlockJob] = []
         if self.live and not self.busy:
             if not self.guest.process:
                 self.busy = "is starting or stopping"
-            elif next(self.live.root.iter("mirror"), None) is not None:
-                self.busy = "has a block job running"
+            elif with_jobs and block_jobs.may_have_any(domain.name):
+                self.jobs = block_jobs.of(domain, self.live.disks)
+                self.live.has_jobs = bool(self.jobs)
+        self._job_limit = policy.settings.get("jobs", {}).get("bandwidth") if policy else None
+        self._job_bandwidths = block_jobs.bandwidths(domain, self.jobs, self._job_limit)
+        # Defining the domain could undo the change that a job makes as it ends, and lose its data.
+        self.defers_stored = any(map(block_jobs.may_edit_definition, self.jobs)) or (
+            next(definition.root.iter("mirror"), None) is not None
+        )
         if self.live and policy and not self.busy:
             self._ask_for_sizes(policy)
         self._rejected: dict[str, str] = {}
@@ -122,9 +136,15 @@ class Inspection:
             found = self._live_value(slot)
             if not (knob.matches(asked, target) and knob.matches(found, target)):
                 changes.append(Change(knob, found, target))
+        for job in self.jobs:
+            if (target := self._job_bandwidths.get(job.disk, job.bandwidth)) != job.bandwidth:
+                knob = knobs.JobBandwidth(self.domain, run, f"disk/{job.disk}/job")
+                changes.append(Change(knob, job.bandwidth, target))
         return changes
 
     def stored_changes(self) -> list[Change]:
+        if self.defers_stored:
+            return []
         if not (self.stored and self.next_start and self.next_start.alters(self.stored)):
             return []
         slots = self.next_start.changes(self.stored)
@@ -149,6 +169,8 @@ class Inspection:
         # A guest without a policy may be steered, but has no setting to report.
         reported = self.host_requirements if self.policy else []
         on_host = [requirement_checks.verify(setting, self.guest, ledger) for setting in reported]
+        if limit := self._job_limit:
+            on_host.append(block_jobs.finding(limit, self.jobs, self._job_bandwidths, self.running))
         findings = in_order([*on_host, *found.values()])
         if self.live:
             findings = native_aio.check_in_use(self.live.name, findings)
@@ -157,7 +179,7 @@ class Inspection:
     def leftover_settings(self, ledger: Ledger) -> list[Finding]:
         found = {}
         for definition, revision in ((self.live, self.now), (self.stored, self.next_start)):
-            if not (definition and revision):
+            if not (definition and revision) or (self.defers_stored and definition is self.stored):
                 continue
             for slot in sorted(
                 originals.read(definition).keys() - revision.required.slots().keys()
@@ -228,7 +250,7 @@ class Inspection:
 
     def _stored_findings(self) -> list[Finding]:
         stored = self.stored
-        if not (stored and self.next_start):
+        if self.defers_stored or not (stored and self.next_start):
             return []
         return [
             verification.verify(

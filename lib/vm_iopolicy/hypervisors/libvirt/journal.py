@@ -47,7 +47,7 @@ class QemuJournal(UpdateJournal):
         self._unknown = [step for step in record["journal"] if step not in known]
         if self._unknown and not known:
             return
-        if busy := self._domain.why_busy():
+        if busy := self._domain.why_unchangeable():
             raise Busy(f"the domain {busy}")
         begun = []
         for step in known:

@@ -7,7 +7,7 @@ import json
 from vm_iopolicy.engine.guest import Guest
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.net import shaping
-from vm_iopolicy.hypervisors.libvirt import guest_description, throttle_caps
+from vm_iopolicy.hypervisors.libvirt import block_jobs, guest_description, throttle_caps
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.hypervisors.libvirt.settings import slot_text
 from vm_iopolicy.hypervisors.libvirt.settings.devices import BITS_PER_UNIT
@@ -17,6 +17,7 @@ from vm_iopolicy.hypervisors.libvirt.xml import originals
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, number, split
 from vm_iopolicy.hypervisors.libvirt.xml.originals import Originals, SlotOriginal
 from vm_iopolicy.hypervisors.libvirt.xml.tree import attribute, child
+from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import cpulist
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.knob import Knob, Value
@@ -220,6 +221,28 @@ class Bandwidth(Running):
         self.domain.handle.setInterfaceParameters(name.partition(",")[2], parameters, LIVE)
 
 
+class JobBandwidth(Running):
+    """The slot is disk/DEV/job. The value is in bytes a second, or None if the job has ended."""
+
+    kind = "job-bandwidth"
+
+    def describe(self) -> str:
+        return f"the bandwidth of the job on {split(self.slot)[1]}"
+
+    def read(self) -> Value:
+        job = block_jobs.of_disk(self.domain, split(self.slot)[1])
+        return job and job.bandwidth
+
+    def write(self, value: Value) -> None:
+        block_jobs.set_bandwidth(self.domain, split(self.slot)[1], value)
+
+    def matches(self, found: Value, wanted: Value) -> bool:
+        return found in (None, wanted)
+
+    def format(self, value: Value) -> str:
+        return spelling.bandwidth(value) if value else "no limit"
+
+
 BY_FIELD: dict[str, type[Running]] = {
     "iotune": Throttle,
     "pin": Pin,
@@ -227,7 +250,7 @@ BY_FIELD: dict[str, type[Running]] = {
     "outbound": Bandwidth,
 }
 KNOBS: dict[str, type[DomainKnob]] = {
-    knob.kind: knob for knob in (Stored, Metadata, Throttle, Pin, Bandwidth)
+    knob.kind: knob for knob in (Stored, Metadata, Throttle, Pin, Bandwidth, JobBandwidth)
 }
 
 

@@ -29,6 +29,11 @@ def shaping_obstacle(nic: Element) -> str | None:
     return None
 
 
+def is_on_open_vswitch(nic: Element) -> bool:
+    places = [nic, *_network_definitions(nic)]
+    return any(attribute(each, "virtualport", "type") == "openvswitch" for each in places)
+
+
 def inherited_rates(nic: Element) -> dict[str, dict[str, str]]:
     """Return the rates that the interface inherits from its port group, by direction.
 

@@ -57,11 +57,7 @@ def refuse_if_busy(domain: DomainHandle) -> None:
     """Raise Busy if a change would have to wait long. This waits for one that is under way."""
     if domain.is_stuck():
         raise Busy(SILENT)
-    if why := domain.why_busy():
-        # A backup can last for hours, and libvirt allows changes meanwhile.
-        with suppress(api.libvirtError):
-            if domain.handle.jobStats().get("operation") == api.VIR_DOMAIN_JOB_OPERATION_BACKUP:
-                return
+    if why := domain.why_unchangeable():
         raise Busy(f"the domain {why}")
 
 

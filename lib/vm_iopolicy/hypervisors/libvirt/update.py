@@ -8,7 +8,7 @@ from vm_iopolicy.engine import ledger, manual_changes
 from vm_iopolicy.engine.change_text import PlanStep
 from vm_iopolicy.engine.transaction import Change, log_changes
 from vm_iopolicy.hypervisors.base import Partial
-from vm_iopolicy.hypervisors.libvirt import steering_membership
+from vm_iopolicy.hypervisors.libvirt import block_jobs, steering_membership
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle
 from vm_iopolicy.hypervisors.libvirt.inspection import Inspection, steps_of
 from vm_iopolicy.util.errors import Busy
@@ -33,7 +33,8 @@ class QemuUpdate:
         self._inspected_at = ledger.now()
         self.inspection = inspection = Inspection(domain, policy, host, paths)
         if partial:
-            earlier = Inspection(domain, partial.earlier, host, paths)
+            # A job may have begun since, and QEMU must then take over the kernel's limit.
+            earlier = Inspection(domain, partial.earlier, host, paths, with_jobs=False)
             inspection.keep_only_differences(earlier, partial.repaired)
         inspection.check()
         self._guest, self._targets = inspection.guest, inspection.host_targets()
@@ -52,6 +53,8 @@ class QemuUpdate:
             if not self._partial:
                 steering_membership.update(self._guest, self._targets, self._paths)
             return []
+        if not self.inspection.jobs:
+            block_jobs.forget(self.inspection.domain)
         with ledger.locked(self._paths) as locked:
             if not self._guest.process:
                 changes = locked.release(self._guest.uuid, self._inspected_at)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vm_iopolicy.engine.guest import Guest
+from vm_iopolicy.engine.guest import BlockJob, Guest
 from vm_iopolicy.engine.settings import shared_limits
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import disks, io_counters, qdisk
@@ -20,6 +20,7 @@ from vm_iopolicy.hypervisors.xen.guest_devices import (
     XenDisk,
     as_guest_disk,
 )
+from vm_iopolicy.policy.runtime.setting_types import HostSettings
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.units import SECTOR
 
@@ -30,7 +31,7 @@ QEMU_TIMEOUT = 1.0
 class GuestList:
     title = "Xen"
 
-    def running(self) -> list[BackendCounters]:
+    def running(self, host: HostSettings) -> list[BackendCounters]:
         with xenstore.connect() as store:
             # Two domains can share a name in a migration. Sort the one that stays last, to keep it.
             order = sorted(
@@ -38,17 +39,19 @@ class GuestList:
             )
             named = {domain.name: domain for domain in order}
             return [
-                BackendCounters(domain, observe.observe(store, domain)) for domain in named.values()
+                BackendCounters(domain, observe.observe(store, domain), host)
+                for domain in named.values()
             ]
 
 
 class BackendCounters:
-    def __init__(self, domain: Identity, machine: GuestDevices) -> None:
+    def __init__(self, domain: Identity, machine: GuestDevices, host: HostSettings) -> None:
         self.name = domain.name
-        self.uuid = domain.uuid
+        self.id = domain.domain_id(host)
         self.key = enforce.key_of(domain.name)
         self.instance = domain.claim
         self.trouble: str | None = None
+        self.jobs: list[BlockJob] = []
         self._machine = machine
 
     def describe(self) -> Guest:
@@ -129,6 +132,7 @@ class BackendCounters:
             if not (requests and sectors):
                 return None
             counts |= {f"{direction}s": int(requests), f"{direction}_bytes": int(sectors) * SECTOR}
+        counts["flushes"] = int(kernel_files.read_optional(f"{folder}/f_req") or 0)
         # blkback does not measure latency, so take that from the device beneath it.
         if device := disk.device and io_counters.of_device(disk.device):
             counts |= {key: device.counts[key] for key in io_counters.TIMES}
@@ -141,7 +145,8 @@ class BackendCounters:
         images = {node["node-name"]: node["file"] for node in nodes}
         found: dict[str, list[Reading]] = {}
         for backend in backends:
-            stats, counts = backend["stats"], {}
+            stats = backend["stats"]
+            counts = {"flushes": stats.get("flush_operations", 0)}
             for direction, prefix in (("read", "rd"), ("write", "wr")):
                 counts[f"{direction}s"] = counts[f"timed_{direction}s"] = stats[
                     f"{prefix}_operations"

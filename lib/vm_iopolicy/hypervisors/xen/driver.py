@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.host import log
 from vm_iopolicy.hypervisors.base import Partial, UpdateJournal
-from vm_iopolicy.hypervisors.xen import config_knob, enforce, render_config
+from vm_iopolicy.hypervisors.xen import config_knob, enforce, render_config, tags
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.inspection import Inspection
 from vm_iopolicy.hypervisors.xen.update import XenUpdate
-from vm_iopolicy.hypervisors.xen.xl import config_files, editing
+from vm_iopolicy.hypervisors.xen.xl import config_files, editing, tags_comment
 from vm_iopolicy.hypervisors.xen.xl.config import Config
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.state import domain_files
-from vm_iopolicy.util.errors import Error, cause
+from vm_iopolicy.util.errors import Error, Refused, cause
 from vm_iopolicy.util.paths import Paths
 
 if TYPE_CHECKING:
@@ -55,12 +57,17 @@ class Xen:
         return [error for _, error in found.broken] + [
             f"{config.origin}: {warning}"
             for config in found.configs
-            if not policies.concerns(config.name or "", config.uuid)
+            if not policies.concerns(_id_of(config))
             for warning in render_config.Revision(config, None).warnings
         ]
 
     def tidy(self, policies: PolicySet, paths: Paths, clear_marks: bool = False) -> None:
-        known = [domain.key for domain in self.domains(policies.host)]
+        domains = self.domains(policies.host)
+        for domain in domains:
+            with suppress(Error, OSError):
+                domain.remember_tags()
+        tags.forget_all_but({domain.uuid for domain in domains if domain.is_running()})
+        known = [domain.key for domain in domains]
         domain_files.remove_stale_records(paths, known, xen=True, clear_marks=clear_marks)
         with xenstore.connect() as store:
             enforce.release_vanished(store, paths)
@@ -74,6 +81,10 @@ class Xen:
                         log.emit("failed", cause(error), log.ERROR, instance.name)
 
 
+def _id_of(config: Config) -> DomainId:
+    return DomainId(config.name or "", config.uuid, lambda: tags_comment.read(config))
+
+
 class XenDomain:
     def __init__(self, name: str, instances: list[Identity], configs: list[Config]) -> None:
         self.name = name
@@ -82,6 +93,24 @@ class XenDomain:
         self.uuid = next(filter(None, uuids), None)
         self._instances = instances
         self._configs = configs
+        self.id = DomainId(
+            name, self.uuid, lambda: tags.of_guest(self._current_configs(), self.uuid)
+        )
+
+    def set_tags(self, tags: Sequence[str]) -> None:
+        if not (configs := self._current_configs()):
+            hint = "host.yaml's xen.configs says where configs are; under libvirt, edit the XML"
+            raise Refused("it has no xl config to keep its tags in", hint)
+        for config in configs:
+            config_knob.ConfigFile(config).write(tags_comment.with_tags(config.text, tags))
+        self.remember_tags()
+
+    def remember_tags(self) -> None:
+        for instance in self._instances if self._configs else ():
+            tags.remember(instance.uuid, tags.of_guest(self._current_configs(), None))
+
+    def has_edited_definition(self) -> bool:
+        return any(map(editing.is_edited, self._current_configs()))
 
     def access(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -100,7 +129,7 @@ class XenDomain:
 
     def is_untouched(self, paths: Paths) -> bool:
         """A running domain never is: beside weighted guests we give it the default weight."""
-        return not self._instances and not any(map(editing.is_edited, self._current_configs()))
+        return not self._instances and not self.has_edited_definition()
 
     def inspect(self, policy: Policy | None, host: HostSettings, paths: Paths) -> Inspection:
         configs, live = self._current_configs(), None

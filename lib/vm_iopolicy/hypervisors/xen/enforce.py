@@ -43,7 +43,7 @@ def key_of(name: str) -> str:
 
 def policy_of(domain: Identity, policies: PolicySet, paths: Paths) -> Policy | None:
     is_reverted = domain_files.is_reverted(paths, key_of(domain.name))
-    return policies.resolve(domain.name, domain.uuid, is_reverted)
+    return policies.resolve(domain.domain_id(policies.host), is_reverted)
 
 
 def apply(

@@ -15,6 +15,7 @@ from vm_iopolicy.engine.findings import (
     ReasonCode,
     in_order,
 )
+from vm_iopolicy.engine.guest import BlockJob
 from vm_iopolicy.engine.ledger import HostPlan, Ledger
 from vm_iopolicy.engine.settings.requirement import Requirement
 from vm_iopolicy.hypervisors.base import DomainPlan
@@ -48,6 +49,7 @@ class Inspection:
         self.policy = policy
         self.running = bool(live)
         self.busy: str | None = None
+        self.jobs: list[BlockJob] = []
         self.revisions = [render_config.Revision(config, policy) for config in configs]
         if not (live or configs):
             raise Gone("the domain has gone")

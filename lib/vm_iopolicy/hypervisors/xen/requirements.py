@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from vm_iopolicy.engine import requirements
-from vm_iopolicy.engine.findings import ENFORCED, PENDING, UNENFORCEABLE, ReasonCode
+from vm_iopolicy.engine.findings import ENFORCED, NOT_APPLICABLE, PENDING, UNENFORCEABLE, ReasonCode
 from vm_iopolicy.engine.guest import LOWEST_SAFE_WEIGHT, Guest
 from vm_iopolicy.engine.qos import qos_targets
 from vm_iopolicy.engine.settings import disk_controllers, guest_images, shared_limits
@@ -205,7 +205,10 @@ class Requirements:
                 Requirement(finding.key, finding.wanted, (), finding.state, finding.reason)
             )
         iothreads = policy.settings.get("iothreads", {})
-        if listed := iothreads.get("cpus"):
+        if (listed := iothreads.get("cpus")) == "emulator":
+            why = "Xen has no <emulatorpin>"
+            found.append(Requirement("iothreads.cpus", listed, (), NOT_APPLICABLE, why))
+        elif listed:
             if listed == "auto":
                 beneath = guest_images.physical_disks(self.guest, with_backing=False)[0]
                 nodes = {disk.numa_node for disk in beneath}
@@ -307,10 +310,26 @@ class Requirements:
             if obstacles:
                 found.append(setting._replace(state=UNENFORCEABLE, reason="; ".join(obstacles)))
             else:
-                found.append(setting._replace(targets=[Target(knob, bits) for knob in knobs]))
+                targets = [Target(knob, knob.value_of(bits, rates.get("burst"))) for knob in knobs]
+                found.append(setting._replace(targets=targets))
+        if burst := rates.get("burst"):
+            found.append(_network_burst(f"network.{nic.names[0]}.burst", burst, found))
         if nic.own_rate and "egress" in rates:
             self.warnings.append(f"{nic.names[0]} has xl's rate= as well, and the lower one holds")
         return found
+
+
+def _network_burst(key: str, size: int, rates: list[Requirement]) -> Requirement:
+    """The burst is a part of each rate's value."""
+    targets = [target for rate in rates for target in rate.targets]
+    setting = Requirement(key, spelling.size(size), targets)
+    if not rates:
+        return setting.with_state(NOT_APPLICABLE, "the interface has no egress or ingress")
+    if unmet := [rate for rate in rates if rate.state == UNENFORCEABLE]:
+        return setting.with_state(UNENFORCEABLE, unmet[0].reason)
+    if any(isinstance(value, int) for _, value in targets):
+        return setting.with_state(UNENFORCEABLE, "it is not supported on Open vSwitch")
+    return setting
 
 
 def _rate_knob(device: str, direction: str) -> shaping.RateKnob:

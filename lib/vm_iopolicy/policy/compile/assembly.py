@@ -7,18 +7,21 @@ import itertools
 import json
 import marshal
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from vm_iopolicy.policy.runtime import config_files, patterns, policy_set
 from vm_iopolicy.policy.runtime.compiled_types import Compiled, File, Rank, Violation
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.policy.runtime.policy_set import PolicySet
+from vm_iopolicy.policy.runtime.problems import InvalidCombination, Problem
 
 # At most this many pairs of globs are tested for a domain that matches both.
 MAX_OVERLAPS = 500
 
 
 class SampleDomain(NamedTuple):
-    """A domain that a file names, or a made-up domain that matches a file's glob."""
+    """A domain that a file names, or a made-up domain that matches a file's glob or tag."""
 
     label: str
     name: str
@@ -26,10 +29,11 @@ class SampleDomain(NamedTuple):
     globs_only: bool = False
     # Whether it stands for a name that matches two globs at once. There may be no such domain.
     overlap: bool = False
+    tags: tuple[str, ...] = ()
 
     @property
     def named(self) -> bool:
-        return not self.globs_only and not self.uuid
+        return not (self.globs_only or self.uuid or self.tags)
 
 
 class Assembly(PolicySet):
@@ -49,6 +53,8 @@ class Assembly(PolicySet):
             for pattern, rank in file["patterns"]:
                 if rank[0] <= patterns.GLOB:
                     self.compiled["globs"].append((patterns.prefix(pattern), pattern, path, rank))
+                elif rank[0] == patterns.TAG:
+                    self.compiled["tags"].setdefault(pattern, []).append(path)
                 else:
                     self.compiled["names"].setdefault(pattern, []).append((path, rank))
 
@@ -58,6 +64,8 @@ class Assembly(PolicySet):
                 yield SampleDomain(name, patterns.sample_name("*"), name)
             else:
                 yield SampleDomain(repr(name), name)
+        for tag in self.compiled["tags"]:
+            yield SampleDomain(f"a domain tagged {tag}", patterns.sample_name("*"), tags=(tag,))
         globs = {glob: patterns.sample_name(glob) for _, glob, _, _ in self.compiled["globs"]}
         for glob, name in globs.items():
             yield SampleDomain(f"a domain that matches {glob!r}", name, globs_only=True)
@@ -69,7 +77,48 @@ class Assembly(PolicySet):
                 yield SampleDomain(label, globs[head] + globs[tail], globs_only=True, overlap=True)
 
     def files_of(self, sample: SampleDomain) -> dict[str, Rank]:
-        return self.matching(sample.name, sample.uuid, sample.globs_only)
+        domain = DomainId(sample.name, sample.uuid, lambda: sample.tags)
+        return self.matching(domain, sample.globs_only)
+
+    def with_each_tag(self, sample: SampleDomain) -> Iterator[SampleDomain]:
+        """The files do not tell which tags a domain has, so it is tried with each."""
+        for tag in () if sample.globs_only or sample.tags else self.compiled["tags"]:
+            yield sample._replace(label=f"{sample.label} with the tag {tag}", tags=(tag,))
+
+    def is_valid(self, sample: SampleDomain) -> bool:
+        try:
+            self.combine(self.files_of(sample))
+        except InvalidCombination:
+            return False
+        return True
+
+    def tag_conflicts(self) -> Iterator[Problem]:
+        """Yield a warning for each domain whose own file is valid only with some of the tags."""
+        for sample in (each for each in self.sample_domains() if each.named):
+            variants = [sample, *self.with_each_tag(sample)]
+            for variant in variants if len(variants) > 1 else ():
+                try:
+                    self.combine(self.files_of(variant))
+                except InvalidCombination as error:
+                    problem = error.problems[0].copy()
+                    label = variant.label if variant.tags else f"{variant.label} without a tag"
+                    problem.cause = f"{label} would be refused: {problem.cause}"
+                    yield problem
+                    break
+
+    def dropped_rates(self) -> Iterator[Problem]:
+        """Yield one warning for each rate that a limit takes away from another file's."""
+        seen = set()
+        for sample in (each for each in self.sample_domains() if not each.overlap):
+            for variant in (sample, *self.with_each_tag(sample)):
+                policy = None
+                with suppress(InvalidCombination):
+                    policy = self.combine(self.files_of(variant))
+                for problem in policy.dropped_rates() if policy else ():
+                    if (key := (problem.path, problem.line, problem.hint)) not in seen:
+                        seen.add(key)
+                        problem.cause = f"for {variant.label}, {problem.cause}"
+                        yield problem
 
     def finish(self, blocked: dict[str, str]) -> Compiled:
         """Return the compiled policy. `blocked` has the domains whose file was never valid."""
@@ -112,4 +161,4 @@ def _meaning(file: File) -> list[Any]:
     if config_files.kind(file["path"]) == config_files.RULES:
         return [file["path"], json.loads(file["text"])]
     assignments = sorted((entry[:4] for entry in file["assignments"]), key=lambda entry: entry[0])
-    return [file["path"], file["patterns"], file["profile"] and file["profile"][0], assignments]
+    return [file["path"], file["patterns"], [name for name, _ in file["profiles"]], assignments]

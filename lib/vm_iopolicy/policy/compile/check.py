@@ -33,7 +33,11 @@ def of_directory(config: str, online: list[int]) -> CheckResult:
         raise Refused(f"{config} is not a directory", "name the policy directory with --config-dir")
     current = sources.read_all(config)
     result = Compilation(current, {}, Translator([]), hold_back=False)
-    warnings = [*result.warnings, *_offline_cpus(result.files, online), *_ignored_files(config)]
+    warnings = [
+        *result.all_warnings(),
+        *_offline_cpus(result.files, online),
+        *_ignored_files(config),
+    ]
     return CheckResult(sorted(current), result.problems, warnings)
 
 
@@ -52,7 +56,7 @@ def of_candidate(config: str, path: str, source: str | Problem, online: list[int
     errors = [problem for problem in result.problems if problem.pack() not in known]
     warnings = [problem for problem in result.problems if problem.pack() in known]
     return CheckResult(
-        [path], errors, [*warnings, *result.warnings, *_offline_cpus(result.files, online)]
+        [path], errors, [*warnings, *result.all_warnings(), *_offline_cpus(result.files, online)]
     )
 
 

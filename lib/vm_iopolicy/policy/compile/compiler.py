@@ -69,6 +69,10 @@ class Compilation:
             found += [problem.copy(last_valid_in_use=in_use) for problem in problems]
         return found + self._errors
 
+    def all_warnings(self) -> list[Problem]:
+        """Include those that take long to find, which only `check` needs."""
+        return [*self.warnings, *self._assembly.tag_conflicts(), *self._assembly.dropped_rates()]
+
     def valid_texts(self) -> dict[str, str]:
         return {path: file["text"] for path, file in self.files.items() if not is_shipped(path)}
 
@@ -238,7 +242,9 @@ def _find_errors(assembly: Assembly) -> Iterator[tuple[SampleDomain, InvalidComb
                 assembly.combine(files)
             except InvalidCombination as raised:
                 outcomes[combination] = raised
-        if error := outcomes[combination]:
+        # A domain's own file may need its tier's: for a burst's limit, or a key that a rule asks.
+        error = outcomes[combination]
+        if error and not any(map(assembly.is_valid, assembly.with_each_tag(sample))):
             yield sample, error
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from vm_iopolicy.policy.compile import validation
 from vm_iopolicy.policy.compile.yaml_document import Document, Route
+from vm_iopolicy.policy.overrides.partial_limits import total_of
 from vm_iopolicy.policy.runtime import config_files, contradictions, layering, patterns
 from vm_iopolicy.policy.runtime.compiled_types import Assignment, File, Position, Rank
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
@@ -26,7 +27,7 @@ def translate_document(document: Document) -> File:
     data = validation.validate(document, model.MODELS[kind])
     data.pop("version", None)
     matches = _patterns(document, data) if kind == config_files.DOMAINS else []
-    profile = data.pop("profile", None)
+    profiles, description = data.pop("profile", None) or [], data.pop("description", None) or ""
     if kind == config_files.HOST:
         _check_matches(document, data.get("datastores") or {})
         assignments = [
@@ -37,9 +38,11 @@ def translate_document(document: Document) -> File:
     file: File = {
         "path": document.path,
         "text": document.text,
+        "description": description,
         "patterns": matches,
-        "profile": (profile, document.values["profile",]) if profile else None,
+        "profiles": [(name, document.values["profile",]) for name in profiles],
         "assignments": assignments,
+        "null_rates": list(_null_rates(document, data, ())),
         "warnings": [_blank_warning(document, route).pack() for route in document.blanks[:10]],
     }
     if kind != config_files.HOST:
@@ -68,13 +71,23 @@ def _check_matches(document: Document, datastores: dict[str, Any]) -> None:
                 raise Invalid(document.problem(position, cause, "list it in only one entry"))
 
 
+def _null_rates(
+    document: Document, data: dict[str, Any], route: Route
+) -> Iterator[tuple[Position, str]]:
+    for key, value in data.items():
+        if isinstance(value, dict):
+            yield from _null_rates(document, value, (*route, key))
+        elif value is None and route[-1:] == ("limit",):
+            yield document.keys[route], total_of(key)
+
+
 def _blank_warning(document: Document, route: Route) -> Problem:
     cause = f"{'.'.join(map(str, route))} has no value, so it removes whatever is inherited"
     return document.problem(document.keys[route], cause, "write null to mean that, or remove it")
 
 
 def _patterns(document: Document, data: dict[str, Any]) -> list[tuple[str, Rank]]:
-    """Remove `match` from `data`, and return its names and globs with their ranks."""
+    """Remove `match` from `data`, and return its names, globs or tags with their ranks."""
 
     def literal(name: str, level: int) -> tuple[str, Rank]:
         return name.lower() if patterns.is_uuid(name) else name, (level, 0)
@@ -82,6 +95,8 @@ def _patterns(document: Document, data: dict[str, Any]) -> list[tuple[str, Rank]
     match = data.pop("match", None)
     if match is None:
         return [literal(config_files.stem(document.path), patterns.SINGLE)]
+    if isinstance(match, dict):
+        return [(tag, (patterns.TAG, 0)) for tag in match["tag"]]
     level = patterns.LISTED if isinstance(match, list) else patterns.SINGLE
     return [
         (name, patterns.glob_rank(name)) if patterns.is_glob(name) else literal(name, level)
@@ -119,7 +134,7 @@ def _section_values(
         yield "burst", None, document.keys[*route, "limit"]
     for key, value in data.items():
         setting = _without_nulls(value)
-        if key == "burst" and setting is not None:
+        if key == "burst" and isinstance(setting, dict):
             setting.setdefault("for", 1)
         yield key, setting, document.keys[*route, key]
 

@@ -18,8 +18,8 @@ class Reference(NamedTuple):
 
 
 def of(file: File) -> Iterator[Reference]:
-    if file["profile"]:
-        yield Reference(config_files.PROFILES, *file["profile"])
+    for name, position in file["profiles"]:
+        yield Reference(config_files.PROFILES, name, position)
     for _, _, key, value, position in file["assignments"]:
         if key == "group" and value is not None:
             yield Reference(config_files.GROUPS, value, position)
@@ -40,13 +40,19 @@ def missing(file: File, reference: Reference, known: list[str], broken: str | No
 
 def loop(file: File, files: dict[str, File], profiles: dict[str, str]) -> Problem | None:
     """Return a problem if this profile includes itself, directly or through other profiles."""
-    names: dict[str, None] = {}
-    step = file["profile"]
-    while file["profile"] and step and step[0] in profiles and step[0] not in names:
-        names[step[0]] = None
-        if profiles[step[0]] == file["path"]:
-            cause = f"the profile includes itself: {' -> '.join([step[0], *names])}"
-            hint = "to build on a shipped profile, give yours another name"
-            return Problem.at(file["path"], file["text"], file["profile"][1], cause, hint)
-        step = files[profiles[step[0]]]["profile"] if profiles[step[0]] in files else None
-    return None
+    own = config_files.stem(file["path"])
+    included_by: dict[str, str] = {}
+    stack = [(name, own) for name, _ in file["profiles"]]
+    while stack and own not in included_by:
+        name, parent = stack.pop()
+        if name not in included_by and profiles.get(name) in files:
+            included_by[name] = parent
+            stack += [(each, name) for each, _ in files[profiles[name]]["profiles"]]
+    if own not in included_by:
+        return None
+    names = [own, included_by[own]]
+    while names[-1] != own:
+        names.append(included_by[names[-1]])
+    cause = f"the profile includes itself: {' -> '.join(reversed(names))}"
+    hint = "to build on a shipped profile, give yours another name"
+    return Problem.at(file["path"], file["text"], file["profiles"][0][1], cause, hint)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 from typing import Any
@@ -10,11 +11,14 @@ from urllib.parse import unquote
 
 import jsonschema
 
+from vm_iopolicy.policy.compile.rule_typos import TypoFinder
 from vm_iopolicy.policy.compile.yaml_document import MAX_VALUES, Document, Route
+from vm_iopolicy.policy.runtime import layering
 from vm_iopolicy.policy.runtime.compiled_types import File, Violation
 from vm_iopolicy.policy.runtime.problems import Invalid, Problem
 
 MAX_DEPTH = 64
+MAX_WARNINGS = 10
 
 _DIALECTS = {
     "draft-04": jsonschema.Draft4Validator,
@@ -30,15 +34,10 @@ _MISSING_KEY_KEYWORDS = ("required", "dependentRequired", "minProperties")
 
 def translate(path: str, text: str) -> File:
     """Check that the text is a usable rule. Raises Invalid."""
-    _validator(path, text)
-    return {
-        "path": path,
-        "text": text,
-        "patterns": [],
-        "profile": None,
-        "assignments": [],
-        "warnings": [],
-    }
+    validator, file = _validator(path, text), layering.empty_file(path, text)
+    typos = TypoFinder(Document(path, text), validator.VALIDATORS).walk(validator.schema)
+    file["warnings"] = [problem.pack() for problem in itertools.islice(typos, MAX_WARNINGS)]
+    return file
 
 
 def first_violation(rules: dict[str, str], document: dict[str, Any]) -> list[Violation]:

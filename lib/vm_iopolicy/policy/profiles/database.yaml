@@ -9,4 +9,5 @@ disks:
     cache: none
     aio: native
     discard: unmap
+    queues: auto
     read_ahead: 0

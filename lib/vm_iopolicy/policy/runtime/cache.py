@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from vm_iopolicy.util.paths import Paths
 
 # Increase this with any change to `compiled_types.Compiled`, or to the types that it contains.
-FORMAT = 4
+FORMAT = 5
 CHECKSUM = 4  # The length of the CRC that ends the file, in bytes.
 
 

@@ -25,9 +25,12 @@ class File(TypedDict):
 
     path: str
     text: str
-    patterns: list[tuple[str, Rank]]
-    profile: tuple[str, Position] | None
+    description: str
+    patterns: list[tuple[str, Rank]]  # The rank tells a tag from a name.
+    profiles: list[tuple[str, Position]]  # Lowest precedence first.
     assignments: list[Assignment]  # Lowest precedence first.
+    # The position of each limit that has a rate set to null, with "iops" or "bandwidth".
+    null_rates: list[tuple[Position, str]]
     warnings: list[PackedProblem]
 
 
@@ -37,6 +40,7 @@ class Compiled(TypedDict):
     bodies: bytes | memoryview  # Every File, marshalled, one after the other.
     files: dict[str, tuple[int, int]]  # Where each file starts and ends in `bodies`.
     names: dict[str, list[tuple[str, Rank]]]  # For a name or UUID, the files that match it.
+    tags: dict[str, list[str]]  # For a tag, the paths of the files that match it.
     globs: list[tuple[str, str, str, Rank]]  # The literal prefix, the glob, the path and the rank.
     profiles: dict[str, str]  # Paths by name.
     groups: dict[str, str]  # Paths by name.

@@ -11,6 +11,9 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.entry import Entry
 
+# Seconds. The kernel stores a burst as a time, which overflows at about 275.
+LONGEST_NETWORK_BURST = 240
+
 
 def check(entries: dict[str, Entry], complete: bool = True) -> None:
     """Raise InvalidCombination if the entries of one scope contradict each other.
@@ -37,9 +40,14 @@ def check(entries: dict[str, Entry], complete: bool = True) -> None:
     if limit:
         _check_total_or_directions("limit", limit)
         _check_limit(limit)
-    if burst:
+    if burst and isinstance(burst.value, dict):  # An interface's burst is a size.
         _check_total_or_directions("burst", burst)
         _check_burst(burst, limit, complete)
+    elif burst:
+        for rate in filter(None, map(entries.get, ("egress", "ingress"))):
+            if 8 * burst.value > LONGEST_NETWORK_BURST * rate.value:
+                cause = f"the burst is more than {LONGEST_NETWORK_BURST} seconds of the rate"
+                raise _contradiction(cause, "lower the burst, or raise the rate", burst, rate)
     if limit and (minimum := entries.get("io.minimum")):
         check_minimum(minimum, limit)
 

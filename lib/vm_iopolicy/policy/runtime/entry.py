@@ -10,8 +10,9 @@ if TYPE_CHECKING:
 
     from vm_iopolicy.policy.runtime.compiled_types import File, Position
 
-# Lines and columns in files start at 1, so this position marks a value that an override set.
-OVERRIDE_POSITION = (0, 0)
+# Lines and columns in files start at 1, so these positions mark the values of overrides. Those of
+# the override `profile=NAME` replace lower values, as a file's do. Others are merged with them.
+OVERRIDE_POSITION, PROFILE_POSITION = (0, 0), (0, 1)
 
 
 class Entry:
@@ -22,9 +23,10 @@ class Entry:
         self.file = file
         self.position = position
         self.depth = depth
-        self.is_override = position == OVERRIDE_POSITION
+        self.is_override = position in (OVERRIDE_POSITION, PROFILE_POSITION)
         # If an override changed only a part of a file's value, this is the file's entry.
         self.beneath: Entry | None = None
+        self.replaced: Entry | None = None  # The entry of a lower file that this one replaces.
 
     @property
     def origin(self) -> str:

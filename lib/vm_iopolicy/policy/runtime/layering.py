@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.policy.runtime import patterns
-from vm_iopolicy.policy.runtime.entry import OVERRIDE_POSITION, Entry
+from vm_iopolicy.policy.runtime.entry import OVERRIDE_POSITION, PROFILE_POSITION, Entry
 from vm_iopolicy.policy.runtime.problems import InvalidCombination
 from vm_iopolicy.util import times
 
@@ -44,23 +44,32 @@ def final_entries(
             if item_section != section or selector not in chosen:
                 continue
             entry = Entry(value, file, position, depth)
-            if entry.is_override:
+            if position == OVERRIDE_POSITION:
                 from vm_iopolicy.policy.runtime import override_merge
 
                 override_merge.apply(entries, key, entry, patterns.is_glob(selector), manual or {})
             else:
-                entries[key] = entry
+                entry.replaced, entries[key] = entries.get(key), entry
     return entries
 
 
 def override_layer(override: Override) -> File:
     """Return the override in the form of a file, so that it can be layered like one."""
+    file = empty_file(f"override until {times.timestamp(override.until)}", str(override))
+    position = PROFILE_POSITION if override.is_profile else OVERRIDE_POSITION
+    file["assignments"] = [(*assignment, position) for assignment in override.assignments]
+    return file
+
+
+def empty_file(path: str, text: str) -> File:
     return {
-        "path": f"override until {times.timestamp(override.until)}",
-        "text": str(override),
+        "path": path,
+        "text": text,
+        "description": "",
         "patterns": [],
-        "profile": None,
-        "assignments": [(*assignment, OVERRIDE_POSITION) for assignment in override.assignments],
+        "profiles": [],
+        "assignments": [],
+        "null_rates": [],
         "warnings": [],
     }
 

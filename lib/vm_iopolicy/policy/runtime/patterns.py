@@ -9,8 +9,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.compiled_types import Rank
 
-# How specific a match is, from the least: "*", another glob, a name in a list, a single name.
-EVERYTHING, GLOB, LISTED, SINGLE = range(4)
+# How specific a match is, from the least: "*", a glob, a tag, a listed name, a single name.
+EVERYTHING, GLOB, TAG, LISTED, SINGLE = range(5)
 # No real name contains this character, so only a wildcard matches it.
 UNKNOWN = "\0"
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from vm_iopolicy.policy.overrides.records import Override
     from vm_iopolicy.policy.runtime.compiled_types import Compiled, File, Rank, Violation
+    from vm_iopolicy.policy.runtime.domain_id import DomainId
     from vm_iopolicy.policy.runtime.glob_index import GlobIndex
     from vm_iopolicy.policy.runtime.resolved import Policy
     from vm_iopolicy.policy.runtime.setting_types import GroupIo, HostSettings
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 # A hook looks up only a few names, and for those it is faster to try every glob than to index them.
 SCANS_BEFORE_INDEX = 10
+# In reports, the pattern of a match by tag is the tag with this before it.
+TAGGED = "tagged "
 
 
 def empty() -> Compiled:
@@ -36,6 +39,7 @@ def empty() -> Compiled:
         "bodies": b"",
         "files": {},
         "names": {},
+        "tags": {},
         "globs": [],
         "profiles": {},
         "groups": {},
@@ -62,12 +66,18 @@ class PolicySet:
         check_rules: RuleChecker,
         find_migrated: Callable[[str], PolicySet | None] = lambda _: None,
         overrides_of: Callable[[str], list[Override]] = lambda _: [],
+        group_overrides_of: Callable[[str], list[Override]] = lambda _: [],
     ) -> None:
-        """`find_migrated` returns the policy files that came with a domain from another host."""
+        """`find_migrated` returns the policy files that came with a domain from another host.
+
+        `overrides_of` returns all of a domain's overrides, and `group_overrides_of` those of a
+        group that are in force.
+        """
         self.compiled = compiled
         self._check_rules = check_rules
         self._find_migrated = find_migrated
         self._overrides_of = overrides_of
+        self._group_overrides_of = group_overrides_of
         host: Any = compiled["host"]
         self.host: HostSettings = host
         self.problems = [Problem(*packed) for packed in compiled["problems"]]
@@ -78,25 +88,34 @@ class PolicySet:
         self._index: tuple[GlobIndex, FilesByGlob] | None = None
         self._violations: dict[str, list[Violation]] | None = None
 
-    def concerns(self, name: str, uuid: str | None) -> bool:
+    def concerns(self, domain: DomainId) -> bool:
         """Return whether the domain has a policy file or an override."""
-        return self.has_files(name, uuid) or bool(self._overrides_of(name))
+        try:
+            return self.has_files(domain) or bool(self._overrides_of(domain.name))
+        except Refused:
+            return True  # Its tags cannot be read, which resolving its policy will report.
 
-    def has_files(self, name: str, uuid: str | None) -> bool:
+    def has_files(self, domain: DomainId) -> bool:
         """Return whether a file matches the domain, counting files from a migration."""
-        return self.has_local_files(name, uuid) or self._find_migrated(name) is not None
+        return self.has_local_files(domain) or self._find_migrated(domain.name) is not None
 
-    def has_local_files(self, name: str, uuid: str | None) -> bool:
+    def has_local_files(self, domain: DomainId) -> bool:
         """Return whether a file in this host's config directory matches the domain."""
-        return name in self.compiled["blocked"] or bool(self.matching(name, uuid))
+        return bool(self._never_valid_file(domain) or self.matching(domain))
 
-    def resolve(self, name: str, uuid: str | None, reverted: bool = False) -> Policy | None:
+    def _never_valid_file(self, domain: DomainId) -> str | None:
+        """What such a file matches is unknown, so its name is taken for a domain's or a tag."""
+        blocked = self.compiled["blocked"]
+        names = (domain.name, *domain.tags()) if blocked else ()
+        return next((blocked[name] for name in names if name in blocked), None)
+
+    def resolve(self, domain: DomainId, reverted: bool = False) -> Policy | None:
         """Return the domain's policy, or None if it has neither a file nor an override.
 
         Raises Refused if its files are invalid. On a `reverted` domain, only overrides apply.
         """
-        base = None if reverted else self.resolve_files(name, uuid)
-        return self.overlay(base, in_force(self._overrides_of(name)))
+        base = None if reverted else self.resolve_files(domain)
+        return self.overlay(base, in_force(self._overrides_of(domain.name)))
 
     def overlay(
         self, base: Policy | None, overrides: list[Override], overrides_win: bool = True
@@ -107,32 +126,47 @@ class PolicySet:
         """
         if not overrides:
             return base
-        from vm_iopolicy.policy.runtime import layering
         from vm_iopolicy.policy.runtime.resolved import Policy
 
+        layers = self._override_layers(overrides)
+        if base:
+            return Policy(base.layers, base.group_layers, layers, overrides_win)
+        return Policy([], self._group_layers, layers, overrides_win)
+
+    def _override_layers(self, overrides: list[Override]) -> list[File]:
+        """A profile comes first, so that it does not undo an override of a single key."""
+        from vm_iopolicy.policy.runtime import layering
+
         latest = {override.key: override for override in overrides}
-        layers = [
+        return [
             layering.override_layer(override)
-            for override in overrides
+            for override in sorted(overrides, key=lambda override: not override.is_profile)
             if latest[override.key] is override and not self.lacks_group(override)
         ]
-        if base:
-            return Policy(base.layers, base.group_file, layers, overrides_win)
-        return Policy([], self._group_file, layers, overrides_win)
+
+    def with_group_overrides(self, group: str, overrides: list[Override]) -> PolicySet:
+        """Return a copy in which the group has these overrides, even if they have ended."""
+
+        def of_group(name: str) -> list[Override]:
+            return overrides if name == group else self._group_overrides_of(name)
+
+        return PolicySet(
+            self.compiled, self._check_rules, self._find_migrated, self._overrides_of, of_group
+        )
 
     def lacks_group(self, override: Override) -> bool:
         named = (value for _, _, key, value in override.assignments if key == "group" and value)
         return any(group not in self.compiled["groups"] for group in named)
 
-    def resolve_valid_part(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_valid_part(self, domain: DomainId) -> Policy | None:
         """Return the policy from the domain's files, or as much of it as is valid.
 
         If the files do not combine, the most specific ones are left out until the others do.
         """
         try:
-            return self.resolve_files(name, uuid)
+            return self.resolve_files(domain)
         except Refused:
-            matching = self.matching(name, uuid)
+            matching = self.matching(domain)
         for highest in sorted(set(matching.values()), reverse=True):
             lower = {path: rank for path, rank in matching.items() if rank <= highest}
             try:
@@ -142,13 +176,13 @@ class PolicySet:
         return None
 
     def keys_over_invalid_files(
-        self, name: str, uuid: str | None, valid: Policy | None, overrides: list[Override]
+        self, domain: DomainId, valid: Policy | None, overrides: list[Override]
     ) -> list[str]:
         """Return the keys of the overrides whose setting is also in a file that `valid` omits."""
         from vm_iopolicy.policy.overrides.partial_limits import INSIDE
 
         kept = valid.files if valid else []
-        left_out = (path for path in self.matching(name, uuid) if path not in kept)
+        left_out = (path for path in self.matching(domain) if path not in kept)
         files = (file for path in left_out for file in self.with_profiles(path))
         named = {(item[0], item[2]) for file in files for item in file["assignments"]}
         return [
@@ -160,18 +194,20 @@ class PolicySet:
             )
         ]
 
-    def resolve_best_effort(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_best_effort(self, domain: DomainId) -> Policy | None:
         """Resolve what is valid. During a pause, a domain may start although its files are not."""
-        return self.overlay(self.resolve_valid_part(name, uuid), in_force(self._overrides_of(name)))
+        return self.overlay(
+            self.resolve_valid_part(domain), in_force(self._overrides_of(domain.name))
+        )
 
-    def resolve_files(self, name: str, uuid: str | None) -> Policy | None:
+    def resolve_files(self, domain: DomainId) -> Policy | None:
         """Return the domain's policy without overrides. Raises Refused if a file is invalid."""
-        if path := self.compiled["blocked"].get(name):
+        if path := self._never_valid_file(domain):
             problems = (problem for problem in self.problems if problem.path == path)
             raise Refused("\n".join(map(str, problems)))
-        matching = self.matching(name, uuid)
-        if not matching and (migrated := self._find_migrated(name)):
-            policy = migrated.combine(migrated.matching(name, uuid), groups=self)
+        matching = self.matching(domain)
+        if not matching and (migrated := self._find_migrated(domain.name)):
+            policy = migrated.combine(migrated.matching(domain), groups=self)
             if not policy and migrated.problems:
                 raise Refused("\n".join(map(str, migrated.problems)))
             return policy
@@ -180,27 +216,45 @@ class PolicySet:
     def group(self, name: str) -> GroupIo:
         from vm_iopolicy.policy.runtime.resolved import group_settings
 
-        return group_settings(self._group_file(name))
+        return group_settings(self._group_layers(name))
 
-    def unmatched(self, domains: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        """Return the path and pattern of each `match` that fits none of these names and UUIDs."""
-        keys = {key for name, uuid in domains for key in _lookup_keys(name, uuid)}
-        names = [
-            (path, name)
-            for name, files in self.compiled["names"].items()
-            if name not in keys
-            for path, _ in files
-        ]
-        used = {glob for name, _ in domains for glob, _, _ in self._matching_globs(name)} | {"*"}
-        globs = [(path, glob) for _, glob, path, _ in self.compiled["globs"] if glob not in used]
-        return sorted(names + globs)
+    def check_group(self, name: str) -> None:
+        """Raise Refused if the group's overrides make its settings contradict each other."""
+        from vm_iopolicy.policy.runtime import contradictions, layering
 
-    def matching(self, name: str, uuid: str | None, globs_only: bool = False) -> dict[str, Rank]:
+        entries = layering.scope_entries(self._group_layers(name), layering.DOMAIN)
+        contradictions.check(layering.present(entries))
+
+    def unmatched(self, domains: list[DomainId]) -> list[tuple[str, str]]:
+        """Return the path and the pattern of each `match` that fits none of these domains."""
+        every = {
+            (path, name) for name, files in self.compiled["names"].items() for path, _ in files
+        }
+        every |= {(path, glob) for _, glob, path, _ in self.compiled["globs"] if glob != "*"}
+        tags = self.compiled["tags"]
+        every |= {(path, TAGGED + tag) for tag in tags for path in tags[tag]}
+        used = {(path, pattern) for each in domains for pattern, path, _ in self.matches(each)}
+        return sorted(every - used)
+
+    def has_pattern(self, path: str, pattern: str) -> bool:
+        """Whether the file is in force, and has this pattern as `matches` gives it."""
+        own = self.file(path)["patterns"] if path in self.compiled["files"] else []
+        return any(pattern == TAGGED * (rank[0] == patterns.TAG) + name for name, rank in own)
+
+    def matching(self, domain: DomainId, globs_only: bool = False) -> dict[str, Rank]:
         """Return the path of each matching file, with the rank of its most specific match."""
-        found = [(path, rank) for _, path, rank in self._matching_globs(name)]
-        for key in () if globs_only else _lookup_keys(name, uuid):
-            found += self.compiled["names"].get(key, ())
-        return dict(sorted(found))
+        found = self._matching_globs(domain.name) if globs_only else self.matches(domain)
+        return dict(sorted((path, rank) for _, path, rank in found))
+
+    def matches(self, domain: DomainId) -> list[tuple[str, str, Rank]]:
+        """Return each pattern that the domain matches, with the path of its file and its rank."""
+        name, names, tags = domain.name, self.compiled["names"], self.compiled["tags"]
+        found = self._matching_globs(name)
+        for tag in domain.tags() if tags else ():
+            found += [(TAGGED + tag, path, (patterns.TAG, 0)) for path in tags.get(tag, ())]
+        for key in (name.lower() if patterns.is_uuid(name) else name, (domain.uuid or "").lower()):
+            found += [(key, path, rank) for path, rank in names.get(key, ())]
+        return found
 
     def _matching_globs(self, name: str) -> list[tuple[str, str, Rank]]:
         """Return each glob that matches the name, with the path of its file and its rank."""
@@ -247,14 +301,16 @@ class PolicySet:
                 layering.check_conflicts(equals)
             layers += [file for files in equals for file in files]
 
-        def group_file(group: str) -> File:
+        def group_layers(group: str) -> list[File]:
             owner = groups if groups and group in groups.compiled["groups"] else self
-            return owner._group_file(group)
+            return owner._group_layers(group)
 
-        return Policy(layers, group_file)
+        return Policy(layers, group_layers)
 
-    def _group_file(self, group: str) -> File:
-        return self.file(self.compiled["groups"][group])
+    def _group_layers(self, group: str) -> list[File]:
+        """Return the group's file, and then its overrides."""
+        overrides = self._override_layers(self._group_overrides_of(group))
+        return [self.file(self.compiled["groups"][group]), *overrides]
 
     def file(self, path: str) -> File:
         if path not in self._files:
@@ -263,10 +319,28 @@ class PolicySet:
 
     def with_profiles(self, path: str) -> list[File]:
         """Return the profiles that a file includes, lowest first, and then the file itself."""
-        layers = [self.file(path)]
-        while profile := layers[-1]["profile"]:
-            layers.append(self.file(self.compiled["profiles"][profile[0]]))
-        return layers[::-1]
+        file = self.file(path)
+        return [*self.profile_layers([name for name, _ in file["profiles"]]), file]
+
+    def profile_layers(self, names: list[str]) -> list[File]:
+        """Return these profiles in order, each after those that it includes.
+
+        A profile that several include comes only before the first, so that it undoes none of them.
+        """
+        layers: list[File] = []
+        seen: set[str] = set()
+        for listed in names:
+            seen.discard(listed)
+            stack = [(listed, False)]
+            while stack:
+                name, is_expanded = stack.pop()
+                file = self.file(self.compiled["profiles"][name])
+                if is_expanded:
+                    layers.append(file)
+                elif name not in seen:
+                    seen.add(name)
+                    stack += [(name, True), *((each, False) for each, _ in file["profiles"][::-1])]
+        return layers
 
     @property
     def violations(self) -> dict[str, list[Violation]]:
@@ -298,7 +372,3 @@ class PolicySet:
 def describe(violation: Violation) -> str:
     rule, keys, cause, *_ = violation
     return f"{'.'.join(keys) or 'the policy'} breaks the rule {rule}: {cause}"
-
-
-def _lookup_keys(name: str, uuid: str | None) -> list[str]:
-    return [name.lower() if patterns.is_uuid(name) else name, (uuid or "").lower()]

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from vm_iopolicy.policy.runtime.compiled_types import File
+    from vm_iopolicy.policy.runtime.problems import Problem
     from vm_iopolicy.policy.runtime.setting_types import (
         DiskSettings,
         DomainSettings,
@@ -29,7 +30,7 @@ class Policy:
     def __init__(
         self,
         layers: list[File],
-        group_file: Callable[[str], File],
+        group_layers: Callable[[str], list[File]],
         overrides: Sequence[File] = (),
         overrides_win: bool = False,
     ) -> None:
@@ -38,7 +39,7 @@ class Policy:
         With `overrides_win`, a value that contradicts an override is left out instead.
         """
         self.layers = layers
-        self.group_file = group_file
+        self.group_layers = group_layers
         self.has_overrides = bool(overrides)
         self._layers = [*layers, *overrides]
         self._overrides_win = overrides_win
@@ -48,13 +49,13 @@ class Policy:
             for scope in layering.scopes(self._layers)
         }
         own = self.scopes[DOMAIN]
-        group = [group_file(own["group"].value)] if "group" in own else []
+        group = group_layers(own["group"].value) if "group" in own else []
         self._group_entries = present(layering.scope_entries(group, DOMAIN))
         if "io.minimum" in own and "io.limit" in self._group_entries:
             try:
                 contradictions.check_minimum(own["io.minimum"], self._group_entries["io.limit"])
             except InvalidCombination:
-                if not overrides_win:
+                if not (overrides_win or self._group_entries["io.limit"].is_override):
                     raise
                 del own["io.minimum"]
         shared = _values(self._group_entries).get("io", {})
@@ -63,7 +64,7 @@ class Policy:
         self.disk_weights: list[int] = [
             entries["weight"].value for entries in self.scopes.values() if "weight" in entries
         ]
-        self.texts = {file["path"]: file["text"] for file in layers + group}
+        self.texts = {file["path"]: file["text"] for file in layers + group[:1]}
         self.files = list(self.texts)
         self.settings: DomainSettings = _values(
             {"io.io_class" if key == "io.class" else key: entry for key, entry in own.items()}
@@ -130,6 +131,12 @@ class Policy:
             for key in self.unmatched_devices(disks, nics)
         ]
 
+    def dropped_rates(self) -> list[Problem]:
+        """Warn of each limit that replaces another file's, and lacks one of its kinds of rate."""
+        from vm_iopolicy.policy.runtime import replaced_limits
+
+        return list(replaced_limits.warnings(self.scopes))
+
     def origin(self, key: str) -> str | None:
         """Return the file:line that set a key such as disks.vda.limit or group.weight."""
         section, _, rest = key.partition(".")
@@ -194,8 +201,8 @@ class Policy:
         return entries
 
 
-def group_settings(file: File) -> GroupIo:
-    found: GroupIo = _values(present(layering.scope_entries([file], DOMAIN))).get("io", {})
+def group_settings(layers: list[File]) -> GroupIo:
+    found: GroupIo = _values(present(layering.scope_entries(layers, DOMAIN))).get("io", {})
     return found
 
 

@@ -129,7 +129,7 @@ _BURST = (*RATES, "for")
 _IOTUNE = HandledBy(f"{_LIBVIRT}.limits", LIVE, (_live_slot("disk", "iotune", "mapping"),))
 
 # These keys say which policy applies and what a failure does. They set nothing on a guest.
-CONTROL_KEYS = ("match", "version", "profile", "strict", "on_failure")
+CONTROL_KEYS = ("match", "version", "description", "profile", "strict", "on_failure")
 
 # The keys are named as in findings: a group's io.weight is group.weight.
 ROWS: dict[str, Row] = {
@@ -165,6 +165,10 @@ ROWS: dict[str, Row] = {
     "iothreads.cpus": Row(
         libvirt=HandledBy(f"{_LIBVIRT}.iothreads", LIVE, (_live_slot("iothread", "pin", "cpus"),)),
         xen=HandledBy(_XEN, LIVE),
+    ),
+    "jobs.bandwidth": Row(
+        libvirt=HandledBy("hypervisors.libvirt.block_jobs", LIVE),
+        xen=NotApplicable("Xen has no such jobs; use vm-iopolicy run for a backup"),
     ),
     "hugepages": Row(
         libvirt=HandledBy(
@@ -206,6 +210,21 @@ ROWS: dict[str, Row] = {
             ),
         ),
     ),
+    "disks.DISK.queues": Row(
+        libvirt=HandledBy(
+            f"{_LIBVIRT}.queues",
+            NEXT_START,
+            (
+                *(Slot(kind, "queues", "number") for kind in ("disk", "scsi")),
+                Slot("disk", "iothreads", "cpus", changes_on_arrival=True),
+                Slot("scsi", "iothreads", "cpus", changes_on_arrival=True),
+            ),
+        ),
+        xen=NotApplicable("a Xen guest chooses how many rings it has"),
+    ),
+    "disks.DISK.on_error": Row(
+        libvirt=DriverAttribute("error_policy", changes_on_arrival=True, applies_to_luns=True)
+    ),
     "disks.DISK.read_ahead": _on_the_host("engine.requirements"),
     "disks.DISK.backing": Row(
         libvirt=HandledBy("engine.requirements", CHECKED_ONLY),
@@ -221,6 +240,8 @@ ROWS: dict[str, Row] = {
         libvirt=HandledBy(f"{_LIBVIRT}.devices", LIVE, (_live_slot("nic", "inbound", "mapping"),)),
         xen=HandledBy(_XEN, LIVE),
     ),
+    "network.NIC.burst": Row(HandledBy(f"{_LIBVIRT}.devices", LIVE), HandledBy(_XEN, LIVE)),
+    "network.NIC.peak": Row(libvirt=HandledBy(f"{_LIBVIRT}.devices", LIVE)),
 }
 
 # Every slot, by the first and the last part of its name.

@@ -30,7 +30,7 @@ class GroupIo(TypedDict, total=False):
 
 class IoThreads(TypedDict, total=False):
     count: int
-    cpus: list[int] | Literal["auto"]
+    cpus: list[int] | Literal["auto", "emulator"]
 
 
 class DomainSettings(TypedDict, total=False):
@@ -39,6 +39,7 @@ class DomainSettings(TypedDict, total=False):
     on_failure: Literal["refuse", "start"]
     io: Io
     iothreads: IoThreads
+    jobs: dict[str, int]  # It has at most `bandwidth`.
     hugepages: int  # The page size in bytes; 0 is `off`.
 
 
@@ -46,6 +47,7 @@ class DiskSettings(TypedDict, total=False):
     cache: str
     aio: str
     discard: str
+    queues: int | Literal["auto"]
     read_ahead: int  # Bytes.
     backing: str
     weight: int
@@ -56,6 +58,8 @@ class DiskSettings(TypedDict, total=False):
 class NicSettings(TypedDict, total=False):
     egress: int  # Bits per second that the guest sends.
     ingress: int
+    burst: int  # Bytes.
+    peak: int
 
 
 class HostDisk(TypedDict, total=False):
@@ -83,6 +87,8 @@ class Migration(TypedDict, total=False):
 class HostSettings(TypedDict, total=False):
     apply: Literal["auto", "manual"]
     steering: Literal["auto", "off"]
+    history: bool
+    unmatched: Literal["warn", "ignore"]
     io_cpus: list[int]
     disks: dict[str, HostDisk]
     datastores: dict[str, HostDatastore]

@@ -118,11 +118,11 @@ class IoThreads(Section):
         Doc("How many iothreads serve the virtio-blk and virtio-scsi disks."),
     ] = None
     cpus: Annotated[
-        values.CpusOrAuto | None,
+        values.IoThreadCpus | None,
         Doc(
             "The host CPUs on which the iothreads run. auto chooses CPUs on the disk's NUMA node, "
-            "and avoids those of pinned vCPUs. On Xen it pins blkback's threads and the domain's "
-            "QEMU."
+            "and avoids those of pinned vCPUs. emulator takes those of the definition's "
+            "emulatorpin. On Xen it pins blkback's threads and the domain's QEMU."
         ),
     ] = None
 
@@ -154,6 +154,22 @@ class Disk(Section):
             "also free them; that needs discard: unmap. The search costs CPU time."
         ),
     ] = None
+    queues: Annotated[
+        values.Queues | None,
+        Doc(
+            "How many queues a virtio disk or its controller has. auto leaves the number to the "
+            "definition, or to QEMU, which gives one to each vCPU. The queues are spread over all "
+            "iothreads, where QEMU and libvirt can do that."
+        ),
+    ] = None
+    on_error: Annotated[
+        values.OnError | None,
+        Doc(
+            "What QEMU does when the storage fails a request. stop pauses the guest, report gives "
+            "it the error, enospace pauses it only if the storage is full, and ignore loses the "
+            "request."
+        ),
+    ] = None
     read_ahead: Annotated[
         value_forms.ReadAhead | None, Doc("The host's read-ahead on the disk's block device.")
     ] = None
@@ -183,18 +199,45 @@ class Disk(Section):
 class Nic(Section):
     egress: Annotated[Rate | None, Doc("The highest rate at which the guest may send.")] = None
     ingress: Annotated[Rate | None, Doc("The highest rate at which the guest may receive.")] = None
+    burst: Annotated[
+        value_forms.NetworkBurst | None,
+        Doc("How much a quiet guest may send or receive at once, above egress and ingress."),
+    ] = None
+    peak: Annotated[
+        Rate | None,
+        Doc("The highest rate at which the guest receives a burst. Default: 10Gbit/s."),
+    ] = None
+
+
+class Jobs(Section):
+    bandwidth: Annotated[
+        Bandwidth | None,
+        Doc(
+            "A limit for all of them together, whoever starts them. A job that was started with "
+            "a lower bandwidth keeps that. The client of a pull backup sets its own pace."
+        ),
+    ] = None
 
 
 class Versioned(Section):
     version: Annotated[values.Version | None, Doc("The version of the file format.")] = None
 
 
-class Profile(Versioned):
+class Described(Versioned):
+    description: Annotated[
+        values.Description | None, Doc("What the file is for. explain shows it.")
+    ] = None
+
+
+class Profile(Described):
     """Reusable settings, in profiles.d."""
 
     profile: Annotated[
-        values.ProfileName | None,
-        Doc("A profile to inherit settings from. This file's own settings take precedence."),
+        values.ProfileNames | None,
+        Doc(
+            "The profiles to inherit settings from. A later one takes precedence over an earlier "
+            "one, and this file's own settings over all of them."
+        ),
     ] = None
     group: Annotated[
         values.GroupName | None,
@@ -216,6 +259,9 @@ class Profile(Versioned):
     ] = None
     io: Annotated[Io | None, Doc("The share and the limits of the domain as a whole.")] = None
     iothreads: Annotated[IoThreads | None, Doc("QEMU threads that do only disk I/O.")] = None
+    jobs: Annotated[
+        Jobs | None, Doc("QEMU's own jobs on the disks: push backups, copies, commits and pulls.")
+    ] = None
     hugepages: Annotated[
         values.Hugepages | None,
         Doc(
@@ -263,7 +309,7 @@ class GroupIo(Section):
     ] = None
 
 
-class Group(Versioned):
+class Group(Described):
     """A tenant, in groups.d."""
 
     io: Annotated[GroupIo | None, Doc("The share and the limit of the group as a whole.")] = None
@@ -382,6 +428,17 @@ class Host(Versioned):
         Doc(
             "With off, the service caps no guest to enforce weights, whatever the entries under "
             "disks and datastores say. Default: auto."
+        ),
+    ] = None
+    history: Annotated[
+        values.Flag | None,
+        Doc("Whether the service records what vm-iopolicy history shows. Default: true."),
+    ] = None
+    unmatched: Annotated[
+        values.Unmatched | None,
+        Doc(
+            "With ignore, status --check and doctor do not warn of files and device names that "
+            "match nothing. Use it if all hosts get the same files. Default: warn."
         ),
     ] = None
     io_cpus: Annotated[Cpus | None, Doc("The CPUs from which iothreads.cpus: auto chooses.")] = None

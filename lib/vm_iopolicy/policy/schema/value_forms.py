@@ -21,6 +21,7 @@ from vm_iopolicy.policy.schema.pydantic_compat import BadValue, Scalar
 from vm_iopolicy.util import cpulist
 
 MAX_GLOBS = 32
+MAX_NAMES = 32
 ON, OFF = ("true", "yes", "on"), ("false", "no", "off")
 UNLIMITED = (*OFF, "none", "unlimited", "max")
 
@@ -111,16 +112,19 @@ class Whole(Form):
 
 
 class Count(Whole):
-    """A whole number that may also be written as 5k or 1.5M."""
+    """A whole number that may also be written as 5k, 1.5M or 5_000."""
 
     _SHORT = f"({_NUMBER}) *([kKmM])"
+    _GROUPED = "[1-9][0-9]{0,2}(?:_[0-9]{3}){1,9}"
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
-        return [*super().schemas(), _string(cls._SHORT)]
+        return [*super().schemas(), _string(cls._SHORT), _string(cls._GROUPED)]
 
     @classmethod
     def parse(cls, value: object) -> int:
+        if re.fullmatch(cls._GROUPED, _text(value)):
+            return super().parse(_text(value).replace("_", ""))
         if short := re.fullmatch(cls._SHORT, _text(value)):
             count = Fraction(short[1]) * (10**3 if short[2] in "kK" else 10**6)
             if count.denominator > 1 or not cls.lowest <= count <= cls.highest:
@@ -271,6 +275,13 @@ class RequestSize(Size):
     hint = "write K or M after the number"
 
 
+class NetworkBurst(Size):
+    noun, key = "a size such as 10M", "burst"
+    # libvirt counts it in KiB. A smaller one would drop every large packet.
+    lowest, highest, step = 2**16, 2**28, 1024
+    hint = "write K or M after the number"
+
+
 class Time(Quantity):
     factors: ClassVar[dict[str, int]]
 
@@ -360,20 +371,62 @@ class Pattern(Name):
     hint = "write one line of at most 255 characters"
 
 
+class Tag(Name):
+    noun, pattern = "a tag", "[A-Za-z0-9][A-Za-z0-9_.:=+-]{0,63}"
+    hint = "use up to 64 letters, digits and _ . : = + -, starting with a letter or digit"
+
+
+class Names(Form):
+    """One name, or a list of them. The result is always a list."""
+
+    member: ClassVar[type[Name]]
+
+    @classmethod
+    def expected(cls) -> str:
+        return f"{cls.member.noun}, or a list of them"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        one = cls.member.schemas()
+        return [*one, {"type": "array", "items": {"anyOf": one}, "minItems": 1}]
+
+    @classmethod
+    def parse(cls, value: object) -> list[str]:
+        if value == []:
+            raise BadValue("the list is empty", f"give {cls.member.noun}, or remove the key")
+        members = value if isinstance(value, list) else [value]
+        if len(members) > MAX_NAMES:
+            raise BadValue(f"the list has more than {MAX_NAMES} members", "use fewer")
+        return list(dict.fromkeys(str(cls.member.parse(member)) for member in members))
+
+
+class Tags(Names):
+    member = Tag
+
+
 class Match(Form):
     @classmethod
     def expected(cls) -> str:
-        return "a name, glob or UUID, or a list of them"
+        return "a name, glob or UUID, a list of them, or {tag: TAG}"
 
     @classmethod
     def schemas(cls) -> list[dict[str, Any]]:
         one = Pattern.schemas()
-        return [*one, {"type": "array", "items": {"anyOf": one}, "minItems": 1}]
+        by_tag: dict[str, Any] = {
+            "type": "object",
+            "properties": {"tag": {"anyOf": Tags.schemas()}},
+        }
+        by_tag |= {"required": ["tag"], "additionalProperties": False}
+        return [*one, {"type": "array", "items": {"anyOf": one}, "minItems": 1}, by_tag]
 
     @classmethod
     def parse(cls, value: object) -> object:
         if value == []:
             raise BadValue("the list is empty", "name a domain, or remove the file")
+        if isinstance(value, dict):
+            if list(value) != ["tag"]:
+                raise cls.mismatch(value, "write {tag: gold}, or {tag: [gold, silver]} for either")
+            return {"tag": Tags.parse(value["tag"])}
         if not isinstance(value, list):
             return Pattern.parse(value)
         members = [str(Pattern.parse(member)) for member in value]

@@ -91,12 +91,36 @@ class DetectZeroes(Choice):
     meanings: ClassVar = dict.fromkeys(ON, "on") | dict.fromkeys(OFF, "off")
 
 
+class OnError(Choice):
+    words = ("stop", "report", "enospace", "ignore")
+
+
+class Queues(Whole):
+    highest = 1024
+
+    @classmethod
+    def expected(cls) -> str:
+        return f"auto or {super().expected()}"
+
+    @classmethod
+    def schemas(cls) -> list[dict[str, Any]]:
+        return [*super().schemas(), {"type": "string", "pattern": f"^{units.any_case('auto')}$"}]
+
+    @classmethod
+    def parse(cls, value: object) -> Any:
+        return "auto" if str(value).lower() == "auto" else super().parse(value)
+
+
 class Backing(Choice):
     words = ("phy", "tap", "loop", "auto")
 
 
 class Apply(Choice):
     words = ("auto", "manual")
+
+
+class Unmatched(Choice):
+    words = ("warn", "ignore")
 
 
 class Steering(Choice):
@@ -113,8 +137,8 @@ class DatastoreController(Controller):
     words = ("auto", "iocost", "throttle", "off")
 
 
-class CpusOrAuto(Cpus):
-    words = ("auto",)
+class IoThreadCpus(Cpus):
+    words = ("auto", "emulator")
 
 
 class GroupName(Name):
@@ -125,6 +149,15 @@ class GroupName(Name):
 class ProfileName(Name):
     noun, pattern = "a profile's name", r"[^/\x00\n]{1,250}"
     hint = "name one file in profiles.d, without its folder or suffix"
+
+
+class ProfileNames(value_forms.Names):
+    member = ProfileName
+
+
+class Description(Name):
+    noun, pattern = "a text", r"[^\x00]{0,1000}"
+    hint = "write at most 1000 characters, and put them in quotes if they have a colon"
 
 
 class DiskName(Name):

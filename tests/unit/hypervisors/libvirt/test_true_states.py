@@ -10,6 +10,7 @@ from vm_iopolicy.engine.settings.guest_storage import GuestStorage
 from vm_iopolicy.hypervisors.libvirt import guest_description
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 
 kvm = kvm_host.kvm
 TOTAL = "io: {limit: {iops: 100}}\n"
@@ -86,7 +87,7 @@ def test_the_kernels_limit_counts_other_storage_only_on_the_same_disk(kvm, devic
         "<target", f"<source file='{kvm.host.node('sda')}'/><target"
     )
     guest = guest_description.guest_of(Definition(xml), running=False)
-    policy = store.preview(kvm.paths).resolve("it", "")
+    policy = store.preview(kvm.paths).resolve(DomainId("it"))
     storage = GuestStorage(
         guest, policy, disk_controllers.HostDisks({}, kvm.paths), lambda *_: Cap()
     )

@@ -12,6 +12,7 @@ from vm_iopolicy.hypervisors.libvirt.settings.render import STORED
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 from vm_iopolicy.policy import store
 from vm_iopolicy.policy.compile import worker, worker_main
+from vm_iopolicy.policy.runtime.domain_id import DomainId
 from vm_iopolicy.util.paths import Paths
 
 
@@ -45,7 +46,7 @@ class Bench:
         policies = store.preview(self.paths)
         assert policies.problems == []
         self.host = policies.host
-        return policies.resolve("it", "")
+        return policies.resolve(DomainId("it"))
 
     def revise(self, xml, policy, use=STORED):
         policy = self.policy(policy) if isinstance(policy, str) else policy

@@ -43,6 +43,7 @@ def describe_guest(domain: DomainHandle, state: str) -> Manifest:
             "stored": _without_caps(stored),
             # "live" has the CPU model that was requested, and "running" the actual one.
             "running": _without_caps(domain.live_xml()),
+            "tags": domain.tags(),
             "stranded": _host_local_state(definitions[0]),
             "state_files": _state_files(definitions[0]),
             "autostart": bool(stored and handle.autostart()),

@@ -29,11 +29,12 @@ from vm_iopolicy.util.light_typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vm_iopolicy.policy.runtime.resolved import Policy
-    from vm_iopolicy.policy.runtime.setting_types import DiskSettings
+    from vm_iopolicy.policy.runtime.setting_types import DiskSettings, NicSettings
 
 DIRECTIONS = {"egress": "outbound", "ingress": "inbound"}
 # libvirt counts network rates in units of 1000 bytes per second.
 BITS_PER_UNIT = 8000
+DEFAULT_PEAK = 10**10
 NATIVE_NEEDS_DIRECT = "the disk has native AIO; set aio: threads as well"
 
 # By the name of a disk's key: the state that it gets instead of being written, and the reason.
@@ -53,11 +54,12 @@ def require_for_disks(
 
 
 def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements) -> None:
-    """Add the requirements for `egress` and `ingress` on each interface."""
+    """Add the requirements for the rates and the burst of each interface."""
     for name, nic in base.nics.items():
         names = guest_description.nic_names(name, nic)
         settings = policy.nic(names)
         rates = {"egress": settings.get("egress"), "ingress": settings.get("ingress")}
+        shaped: dict[str, Value] = {}
         for direction, bits in rates.items():
             if bits is None:
                 continue
@@ -68,14 +70,39 @@ def require_for_nics(base: Definition, policy: Policy, required: XmlRequirements
             slot = f"nic/{name}/{DIRECTIONS[direction]}"
             # The old peak and burst are dropped with the old rate. The floor is independent of it.
             kept = {k: v for k, v in (base.get(slot) or {}).items() if k == "floor"}
-            slots: dict[str, Value] = {
-                slot: {"average": str(max(1, bits // BITS_PER_UNIT)), **kept}
-            }
+            # Open vSwitch takes the average as a minimum, and only the peak as a limit.
+            is_switched = networks.is_on_open_vswitch(nic)
+            fields = _bandwidth(direction, bits, {"peak": bits} if is_switched else settings)
+            slots: dict[str, Value] = {slot: fields | kept}
+            shaped |= slots
             inherited = networks.inherited_rates(nic)
             for other, field in DIRECTIONS.items():
                 if rates[other] is None and field in inherited:
                     slots[f"nic/{name}/{field}"] = inherited[field]
             required.require(key, wanted, slots)
+        received = {slot: value for slot, value in shaped.items() if slot.endswith("/inbound")}
+        for part, value, held_in, needed in (
+            ("burst", settings.get("burst"), shaped, "egress or ingress"),
+            ("peak", settings.get("peak"), received, "ingress"),
+        ):
+            if value:
+                key, wanted = f"network.{names[0]}.{part}", spelling.setting(part, value)
+                if networks.is_on_open_vswitch(nic):
+                    why = "it is not supported on Open vSwitch"
+                    required.leave_out(key, wanted, UNENFORCEABLE, why)
+                elif held_in:
+                    required.require(key, wanted, held_in)
+                else:
+                    required.leave_out(key, wanted, NOT_APPLICABLE, f"no {needed} is in force")
+
+
+def _bandwidth(direction: str, bits: int, settings: NicSettings) -> dict[str, str]:
+    """Without a peak, libvirt would let the guest receive a burst only at the average rate."""
+    fields = {"average": max(1, bits // BITS_PER_UNIT), "burst": settings.get("burst", 0) >> 10}
+    peak = settings.get("peak", DEFAULT_PEAK if "burst" in settings else 0)
+    if peak and direction == "ingress":
+        fields["peak"] = max(peak, bits) // BITS_PER_UNIT
+    return {field: str(value) for field, value in fields.items() if value}
 
 
 def _avoid_stall(

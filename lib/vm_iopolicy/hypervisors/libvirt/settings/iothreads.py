@@ -39,15 +39,21 @@ def require_iothreads(
     required: XmlRequirements,
     running: bool,
     for_this_host: bool,
-) -> None:
+) -> list[int]:
+    """Return the ids of the iothreads that the guest will have."""
     settings = policy.settings.get("iothreads", {})
     threads = base.iothread_ids()
+    chosen = settings.get("cpus", [])
+    if chosen == "emulator":
+        listed = main_loop_cpus(base, for_this_host)
+    else:
+        listed = _choose_cpus(base, host) if chosen == "auto" else chosen
     on_main_loop = _devices_on_main_loop(base, required) if policy.is_weighted else []
     if "count" in settings:
         threads = _require_count(
             base, current, settings["count"], _capable_devices(base), required, "", running
         )
-    elif "cpus" in settings and not threads:
+    elif listed and not threads:
         threads = _require_count(
             base, current, 1, _capable_devices(base), required, "for iothreads.cpus"
         )
@@ -59,15 +65,17 @@ def require_iothreads(
             "no disk is given an iothread while iothreads.count cannot hold, "
             "so QEMU pauses when the weight holds one back"
         )
-    if "cpus" in settings:
-        chosen = settings["cpus"]
-        listed = _choose_cpus(base, host) if chosen == "auto" else chosen
+    if chosen == "emulator" and not listed:
+        why = "the definition has no <emulatorpin>"
+        required.leave_out("iothreads.cpus", chosen, NOT_APPLICABLE, why)
+    elif chosen:
         # In a running guest, pin the threads that it has now, whatever its next start will have.
         _require_pins(
             base, (running and current.iothread_ids()) or threads, listed, required, for_this_host
         )
     if added := sorted(set(threads).difference(base.iothread_ids())):
         _follow_main_loop(base, added, required, for_this_host)
+    return threads
 
 
 def main_loop_cpus(definition: Definition, for_this_host: bool = True) -> list[int]:

@@ -39,15 +39,18 @@ KINDS_OUTSIDE_QEMU = ("vhostuser", "vhostvdpa")
 NOT_SERVED_BY_QEMU = "another process serves this disk, not QEMU"
 MERGED_WITH_IO_LIMIT = "in one throttle with io.limit; the lower of the two holds"
 MERGED_WITH_OWN_LIMIT = "in one throttle with the disk's own limit; the lower of the two holds"
+FOR_EACH_DISK = "while a job is open, it applies to each disk separately, and leaves the job out"
 # A finding mentions a burst that QEMU's rounding makes this many times longer than was asked.
 NOTICEABLY_LONGER = 1.1
 
 
 def require_limits(base: Definition, policy: Policy, required: XmlRequirements) -> None:
     disks, throttle = guest_description.disks_of(base), _shared_throttle(base, policy)
-    members = [] if throttle is None else shared_limits.counted(disks)
-    shared = throttle | {"group_name": GROUP} if throttle else None
-    slots = {f"disk/{disk.name}/iotune": shared for disk in members}
+    slots = _separate_throttles(base, policy) if throttle is None else {}
+    members = shared_limits.counted(disks) if slots or throttle is not None else []
+    if throttle is not None:
+        shared = throttle | {"group_name": GROUP} if throttle else None
+        slots = {f"disk/{disk.name}/iotune": shared for disk in members}
     for disk in disks:
         settings = policy.disk(disk.name, disk.removable)
         if "limit" in settings and disk not in members:
@@ -56,14 +59,14 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
             place, slot = f"disks.{disk.name}", f"disk/{disk.name}/iotune"
             own = _iotune(place, settings, [disk], required)
             required.settings += _limit_and_burst(
-                place, settings, own, {slot: shared}, MERGED_WITH_IO_LIMIT
+                place, settings, own, {slot: slots[slot]}, MERGED_WITH_IO_LIMIT
             )
     if members:
         io = policy.settings["io"]
         io_limit = _iotune("io", io, members, required)
-        found = _limit_and_burst(
-            "io", io, io_limit, slots, "" if io_limit == throttle else MERGED_WITH_OWN_LIMIT
-        )
+        note = "" if io_limit == throttle else MERGED_WITH_OWN_LIMIT
+        note = FOR_EACH_DISK if throttle is None else note
+        found = _limit_and_burst("io", io, io_limit, slots, note)
         if io_limit and (escapes := non_disk_storage.of(base)):
             found[0] = found[0]._replace(
                 state=UNENFORCEABLE, reason=shared_limits.escaping(escapes)
@@ -78,7 +81,28 @@ def require_limits(base: Definition, policy: Policy, required: XmlRequirements) 
 
 def qemu_enforces_io_limit(definition: Definition, policy: Policy) -> bool:
     """If this is false, the host's kernel has to enforce `io.limit`."""
-    return _shared_throttle(definition, policy) is not None
+    is_shared = _shared_throttle(definition, policy) is not None
+    return is_shared or bool(_separate_throttles(definition, policy))
+
+
+def _separate_throttles(definition: Definition, policy: Policy) -> dict[str, Value]:
+    """During a job, return a throttle for each disk that has both its own limit and `io.limit`.
+
+    The kernel would count the job's requests against the guest's limit, and QEMU does not. The
+    result is empty if there is no job, or if QEMU cannot do this.
+    """
+    disks = shared_limits.counted(guest_description.disks_of(definition))
+    if not (definition.has_jobs and policy.settings.get("io", {}).get("limit")):
+        return {}
+    io_limit = _iotune("io", policy.settings["io"], disks, XmlRequirements())
+    slots: dict[str, Value] = {}
+    for disk in disks:
+        own = _own_limit(definition, policy, disk)
+        merged = iotune.both(io_limit, own)
+        if not merged or "group_name" in own or throttle_obstacle(definition, disk):
+            return {}
+        slots[f"disk/{disk.name}/iotune"] = merged
+    return slots
 
 
 def _shared_throttle(definition: Definition, policy: Policy) -> Iotune | None:

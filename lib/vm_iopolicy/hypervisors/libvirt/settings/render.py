@@ -173,7 +173,13 @@ def _requirements(
         from vm_iopolicy.hypervisors.libvirt.settings import sized_limits
 
         sized_limits.keep(current, required)
-    require_iothreads(base, current, policy, host, required, use == RUNNING, use != ANYWHERE)
+    threads = require_iothreads(
+        base, current, policy, host, required, use == RUNNING, use != ANYWHERE
+    )
+    if any("queues" in entries for entries in policy.scopes.values()):
+        from vm_iopolicy.hypervisors.libvirt.settings import queues
+
+        queues.require_queues(base, policy, threads, required)
     require_for_nics(base, policy, required)
     nics = [guest_description.nic_names(*nic) for nic in base.nics.items()]
     required.leave_out_all(unhandled_keys.of_domain("libvirt", policy, nics))

@@ -19,7 +19,9 @@ def format_slot(slot: str, value: Value, burst: bool = False) -> str:
         return format_hugepages(value)
     if kind == "nic":
         average = number((value or {}).get("average"))
-        return spelling.rate(average * BITS_PER_UNIT) if average else "no limit"
+        size = number((value or {}).get("burst")) << 10
+        with_burst = f" with a burst of {spelling.size(size)}" if size else ""
+        return spelling.rate(average * BITS_PER_UNIT) + with_burst if average else "no limit"
     if field == "cache" and value is None:
         return "the default"
     return "unset" if value is None else str(value)

@@ -6,7 +6,8 @@ formatted as libvirt prints them, so that they still compare equal after libvirt
 The table of settings lists the slots. Their names have these forms:
 
     disk/DEV/ATTRIBUTE (of its <driver>)  disk/DEV/iotune
-    scsi/INDEX/iothread      iothreads  iothread/ID/pin  iothread/ID/declaration
+    disk/DEV/iothreads (the threads that its queues are spread over)
+    scsi/INDEX/iothread, and so on      iothreads  iothread/ID/pin  iothread/ID/declaration
     nic/POSITION,MAC/inbound  nic/POSITION,MAC/outbound
     hugepages  memory-source  partition
 """
@@ -82,6 +83,7 @@ class Definition:
         self._origin = origin
         self._lines: dict[Element, int] = {}
         self.sizes: dict[str, int] = {}  # Of network disks, in bytes, if libvirt has been asked.
+        self.has_jobs = False  # Whether a backup or a block job is open, if libvirt has been asked.
         self.document = tree.parse(source, origin, self._lines)
         self.root = children(self.document)[0]
         if self.root.tag != "domain":
@@ -143,7 +145,7 @@ class Definition:
 
     def copy(self) -> Definition:
         found = Definition(self.xml())
-        found.sizes = self.sizes
+        found.sizes, found.has_jobs = self.sizes, self.has_jobs
         return found
 
     def iothread_ids(self) -> list[int]:
@@ -199,6 +201,9 @@ class Definition:
             values = {each.tag: text(each) for each in children(child(owner, "iotune"))}
             group = values.pop("group_name", None)
             return _not_zero(values) | ({"group_name": group} if group else {}) or None
+        if field == "iothreads":
+            mapped = children(child(owner, "driver", field), "iothread")
+            return cpulist.to_text(number(each.get("id")) for each in mapped) or None
         if kind in ("disk", "scsi"):
             found = attribute(owner, "driver", field)
             return None if found == "default" else found
@@ -242,6 +247,11 @@ class Definition:
             element = self._emptied(editor.ensure(owner, "iotune"))
             for tag, content in (value or {}).items():
                 editor.add(element, tag).text = content
+        elif field == "iothreads":
+            driver = editor.ensure(owner, "driver", next(iter(owner), None))
+            element = self._emptied(editor.ensure(driver, field))
+            for thread in members(value):
+                editor.add(element, "iothread").set("id", str(thread))
         elif kind in ("disk", "scsi"):
             element = editor.ensure(owner, "driver", next(iter(owner), None))
             _set(element, field, value)

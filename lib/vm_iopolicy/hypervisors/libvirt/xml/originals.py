@@ -17,7 +17,7 @@ from xml.etree.ElementTree import Element
 from vm_iopolicy.hypervisors.libvirt import NAMESPACE
 from vm_iopolicy.hypervisors.libvirt.xml import tree
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition, members, number, split
-from vm_iopolicy.hypervisors.libvirt.xml.tree import child, children, text
+from vm_iopolicy.hypervisors.libvirt.xml.tree import children, text
 from vm_iopolicy.policy.runtime.setting_table import SLOTS
 from vm_iopolicy.util.errors import Refused
 from vm_iopolicy.util.knob import Value
@@ -49,11 +49,14 @@ Originals = dict[str, SlotOriginal]
 def read(definition: Definition) -> Originals:
     """Return the entries for the devices that the domain still has."""
     entries = stored(definition)
-    renamed = _current_nic_names(definition, entries)
+    renamed = {
+        "nic": _current_nic_names(definition, entries),
+        "disk": _current_disk_names(definition, entries),
+    }
     found = {}
     for slot, entry in entries.items():
         kind, name, field = split(slot)
-        current = f"nic/{renamed.get(name)}/{field}" if kind == "nic" else slot
+        current = f"{kind}/{renamed[kind].get(name)}/{field}" if kind in renamed else slot
         if definition.has(current):
             found[current] = entry
     return found
@@ -179,15 +182,7 @@ def _local_name(element: Element) -> str:
 
 
 def _element(definition: Definition, namespace: str) -> Element | None:
-    metadata = child(definition.root, "metadata")
-    if metadata is None:
-        return None
-    for each in children(metadata):
-        prefix, colon, _ = each.tag.partition(":")
-        declared = definition.root.attrib | metadata.attrib | each.attrib
-        if declared.get(f"xmlns:{prefix}" if colon else "xmlns") == namespace:
-            return each
-    return None
+    return tree.in_metadata(definition.root, namespace)
 
 
 def _check(slot: str, value: Value) -> None:
@@ -215,6 +210,24 @@ def _check(slot: str, value: Value) -> None:
             members(content)
         elif holds != "word" and key != "group_name":
             number(content)
+
+
+def _current_disk_names(definition: Definition, entries: Originals) -> dict[str, str]:
+    """Map the disks' names in the entries to their names in the definition today.
+
+    A disk that has moved to another bus has a new name, and is recognised by the limit that we gave
+    it. Its other values are too common to tell it from a disk that we never changed.
+    """
+    recorded = {split(slot)[1] for slot in entries if split(slot)[0] == "disk"}
+    found = {name: name for name in recorded if name in definition.disks}
+    free = [name for name in definition.disks if name not in recorded]
+    for name in sorted(recorded - found.keys()):
+        limit = entries.get(f"disk/{name}/iotune", SlotOriginal(None, None)).written
+        same = (each for each in free if limit and definition.get(f"disk/{each}/iotune") == limit)
+        if new_name := next(same, None):
+            found[name] = new_name
+            free.remove(new_name)
+    return found
 
 
 def _current_nic_names(definition: Definition, entries: Originals) -> dict[str, str]:

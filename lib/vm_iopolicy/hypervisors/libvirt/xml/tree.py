@@ -208,3 +208,16 @@ def _blank(space: str | None) -> str:
     """Return the line break and the indentation at the end of `space`."""
     _, newline, indent = (space or "").rpartition("\n")
     return newline + indent if newline and not indent.strip() else ""
+
+
+def in_metadata(domain: Element | None, namespace: str) -> Element | None:
+    """Return the element of a domain's <metadata> that is in this namespace."""
+    metadata = child(domain, "metadata")
+    if domain is None or metadata is None:
+        return None
+    for each in children(metadata):
+        prefix, colon, _ = each.tag.partition(":")
+        declared = domain.attrib | metadata.attrib | each.attrib
+        if declared.get(f"xmlns:{prefix}" if colon else "xmlns") == namespace:
+            return each
+    return None

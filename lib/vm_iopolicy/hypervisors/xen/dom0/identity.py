@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from vm_iopolicy.policy.runtime.domain_id import DomainId
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from vm_iopolicy.hypervisors.xen.dom0.xenstore import Store
+    from vm_iopolicy.policy.runtime.setting_types import HostSettings
 
 # What xl appends to a name on either side of a migration.
 SUFFIXES = ("--incoming", "--migratedaway")
@@ -22,6 +25,14 @@ class Identity:
         # The key of the domain's entries in the ledger. It includes the domid, because during a
         # migration to the same host two domains have the same name and UUID.
         self.claim = f"{CLAIM}{domid}:{uuid}"
+
+    def domain_id(self, host: HostSettings) -> DomainId:
+        def read_tags() -> list[str]:
+            from vm_iopolicy.hypervisors.xen import tags
+
+            return tags.by_name(self.name, self.uuid, host)
+
+        return DomainId(self.name, self.uuid, read_tags)
 
 
 def identify(store: Store, domid: int) -> Identity | None:

@@ -25,7 +25,7 @@ from vm_iopolicy.hypervisors.migration_driver import (
     SendResult,
     Traffic,
 )
-from vm_iopolicy.hypervisors.xen import enforce, guest_devices
+from vm_iopolicy.hypervisors.xen import enforce, guest_devices, tags
 from vm_iopolicy.hypervisors.xen.dom0 import identity, observe, xenstore
 from vm_iopolicy.hypervisors.xen.dom0.identity import Identity
 from vm_iopolicy.hypervisors.xen.migrate import compatibility, handshake, manifest
@@ -240,6 +240,7 @@ class XenMigrationDriver:
                 raise Error(f"xl create failed: {output.read().decode(errors='replace').strip()}")
 
     def hide_config(self, guest: Manifest) -> None:
+        tags.remember(guest.uuid, guest.id.tags())
         for path in guest.details["configs"]:
             _rename(path, _hidden_path(path))
 

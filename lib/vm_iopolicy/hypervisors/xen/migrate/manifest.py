@@ -8,7 +8,7 @@ from typing import Any
 from vm_iopolicy.host import kernel_files
 from vm_iopolicy.host.block import images
 from vm_iopolicy.hypervisors.migration_driver import Drive, Manifest
-from vm_iopolicy.hypervisors.xen import guest_devices
+from vm_iopolicy.hypervisors.xen import guest_devices, tags
 from vm_iopolicy.hypervisors.xen.guest_devices import ELSEWHERE, PHY, GuestDevices, XenDisk
 from vm_iopolicy.hypervisors.xen.xl import toolstack
 from vm_iopolicy.hypervisors.xen.xl.config import Config
@@ -53,6 +53,7 @@ def describe_guest(
         else [],
         {
             "configs": {config.origin: config.text for config in configs},
+            "tags": tags.of_guest(configs, uuid),
             "modes": {config.origin: os.stat(config.origin).st_mode & 0o644 for config in configs},
             "links": {link: os.path.realpath(link) for link in links},
             "type": built.get("c_info", {}).get("type"),
