@@ -89,6 +89,7 @@ bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
 	$(PYTHON) -m tests.bench
+	PYTHONPATH=lib $(PYTHON) -B -m tests.bench.history
 
 # sshd needs root, and the folder that its service would make.
 bench-copier:

@@ -72,19 +72,24 @@ class Storage:
         _write(self._root / "proc/self/mountstats", f"{heading}\n{counts}\n")
 
 
-def measure(folder):
-    root, paths = folder / "root", Paths(str(folder / "etc"), str(folder / "state"))
+def imitate_guests(root):
     kernel_files.ROOT = str(root)
     _write(root / "proc/sys/kernel/random/boot_id", "bench")
     _write(root / "proc/self/mountinfo", f"30 1 0:99 / /mnt/vms rw - nfs4 filer:/vms addr={SERVER}")
     handle, qemu = libvirt.open("test:///default"), FakeThrottles(setattr)
     libvirt.open, daemon.is_running = lambda _: handle, lambda: True
     domains = {f"guest-{n:03}": _start(handle, n) for n in range(GUESTS)}
+    return domains, qemu, Storage(root, qemu, domains)
+
+
+def measure(folder):
+    paths = Paths(str(folder / "etc"), str(folder / "state"))
+    domains, qemu, storage = imitate_guests(folder / "root")
     with ledger.locked(paths) as locked:
         for n, domain in enumerate(domains.values()):
             guest = Guest(domain.name(), domain.UUIDString(), [])
             locked.apply(guest, [_steering(guest, WEIGHTS[n % len(WEIGHTS)])])
-    storage, governor = Storage(root, qemu, domains), loop.GovernorThread(paths, lambda: None)
+    governor = loop.GovernorThread(paths, lambda: None)
     qemu.on_event = lambda domain, detail: governor.events.is_own(domain.UUIDString(), detail)
     governor.start()
 
