@@ -1,0 +1,130 @@
+"""A hosting company's week: tiers by tag, backups, the history and the capacity."""
+
+import json
+import time
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.lab.harness import domain, guest_storage, observe
+from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
+from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
+
+GOLD = "match: {tag: gold}\nio: {limit: {iops: 30}}\njobs: {bandwidth: 1MiB/s}"
+TUNED = """
+iothreads: {count: 2}
+disks: {vda: {queues: 4, on_error: stop}}
+network: {"*": {ingress: 8Mbit/s, egress: 8Mbit/s, peak: 16Mbit/s, burst: 1M}}
+"""
+TARGET = "/var/lib/libvirt/images/backup"
+DISK = f"<disks><disk name='vda' type='file'><{{}} file='{TARGET}'/></disk></disks>"
+PUSH = f"<domainbackup>{DISK.format('target')}</domainbackup>"
+SOCKET = "/var/lib/libvirt/qemu/backup.sock"
+SERVER = f"<server transport='unix' socket='{SOCKET}'/>"
+PULL = f"<domainbackup mode='pull'>{SERVER}{DISK.format('scratch')}</domainbackup>"
+READ_FOR_EVER = f"""
+import itertools, nbd, time
+client = nbd.NBD()
+client.connect_uri("nbd+unix:///vda?socket={SOCKET}")
+for at in itertools.cycle(range(0, client.get_size(), 1 << 16)):
+    client.pread(1 << 16, at)
+    time.sleep(0.03)
+"""
+
+
+def installed(host, name):
+    """Define a guest as virt-install does, on a qcow2 overlay."""
+    disk = guest_storage.create("overlay", [host], name, "vda", 384)
+    guest = host.guest(name, disks=[disk], define=False)
+    arguments = ElementTree.fromstring(guest.xml).findtext("os/cmdline")
+    options = {
+        "--name": name,
+        "--uuid": guest.uuid,
+        "--memory": "160",
+        "--disk": f"{disk.source},bus=virtio,format=qcow2,serial=vda,cache=none",
+        "--boot": f'kernel={GUEST_KERNEL},initrd={GUEST_INITRD},kernel_args="{arguments}"',
+        "--serial": f"unix,mode=bind,path={domain.console_socket(name)}",
+        "--security": "type=none",
+        "--osinfo": "generic",
+        "--network": "none",
+        "--graphics": "none",
+    }
+    words = [word for pair in options.items() for word in pair]
+    host.run(["virt-install", *words, "--import", "--noreboot", "--noautoconsole"], timeout=600)
+    return guest
+
+
+def speed(guest):
+    return [job["speed"] for job in observe.monitor(guest, "query-block-jobs")]
+
+
+def report(host, *words):
+    return json.loads(cli(host, *words, "--json").stdout)
+
+
+def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, figures):
+    configure(host, gold=GOLD)
+    db = installed(host, "db")
+    cli(host, "tag", "add", "db", "gold")
+    db.start().work("randread")
+    rates = {"alone": host.measure([db], 8, settle=2).iops}
+
+    host.run(["rm", "-f", TARGET])
+    db.virsh("backup-begin", "/dev/stdin", stdin=PUSH)
+    host.wait_until(lambda: speed(db) == [1 << 20], "the job's bandwidth")
+    rates["push"] = host.measure([db], 8, settle=2).iops
+    figures("top", top := "\n" + cli(host, "top", "--once").stdout)
+    began = time.monotonic()
+    cli(host, "override", "db", "io.limit.iops=15", "jobs.bandwidth=2MiB/s", "--for=1h")
+    figures("seconds for an override during the backup", time.monotonic() - began)
+    assert (observe.drives(db)["vda"]["iops"], speed(db)) == (15, [2 << 20])
+    cli(host, "override", "--end", "db")
+    db.virsh("domjobabort", check=False)
+
+    host.run(["rm", "-f", TARGET])
+    db.virsh("backup-begin", "/dev/stdin", stdin=PULL)
+    host.run(["systemd-run", "--collect", "python3", "-c", READ_FOR_EVER])
+    rates["pull"] = host.measure([db], 8, settle=5).iops
+    db.virsh("domjobabort")
+    figures("IOPS at a limit of 30", rates)
+    assert all(27 <= rate <= 33 for rate in rates.values()) and "(backup:db)" in top
+
+    db.work("idle")
+    host.run(["systemctl", "restart", "vm-iopolicy"])
+    figures("history", "\n" + cli(host, "history", "db", "--since", "10m").stdout)
+    found = report(host, "history", "db", "--since", "10m")
+    assert max(step["iops"] for step in found["series"][0]["steps"]) == pytest.approx(25, abs=8)
+    assert {"overridden", "job"} <= {event["kind"] for event in found["events"]}
+
+    db.destroy()
+    clone = ["virt-clone", "--original=db", "--name=copy", "--preserve-data"]
+    host.run([*clone, f"--file={db.disks[0].source}"], timeout=300)
+    db.virsh("domrename", "renamed")
+    for name in ("copy", "renamed"):
+        host.run(["virsh", "start", "--paused", name])
+        assert "total_iops_sec : 30\n" in host.run(["virsh", "blkdeviotune", name, "vda"]).stdout
+        host.run(["virsh", "destroy", name])
+
+
+def test_as_many_guests_start_as_capacity_says(host, figures):
+    gold = "match: {tag: gold}\nio: {minimum: {iops: 35}}"
+    configure(host, gold=gold, settings=HOST_WITH_MODEL)
+    guests = [host.guest(f"gold{number}") for number in range(3)]
+    for guest in guests:
+        cli(host, "tag", "add", guest.name, "gold")
+    figures("capacity", "\n" + cli(host, "capacity").stdout)
+    [fit] = report(host, "capacity", "/dev/vdb")["datastores"][0]["fit"]
+    started = [not guest.virsh("start", "--paused", check=False).returncode for guest in guests]
+    assert (fit["more"], started) == (2, [True, True, False])
+
+
+def test_queues_errors_and_bursts_reach_qemu_and_the_kernel(host, release):
+    guest = host.guest("db", nics=1, extra="<vcpu>2</vcpu>")
+    configure(host, db=TUNED)
+    guest.virsh("start", "--paused")
+    device = observe.argument(guest, driver="virtio-blk-pci")
+    assert (device["num-queues"], device["werror"]) == (4, "stop")
+    assert len(device.get("iothread-vq-mapping", ())) == (2 if release >= 13 else 0)
+    to_guest, from_guest = observe.shaping(guest)
+    assert "ceil 16Mbit" in to_guest and "burst 1Mb" in from_guest
+    assert set(observe.states(guest).values()) == {"enforced"}
