@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.lab.harness import domain, guest_storage, observe
+from tests.lab.harness import domain, observe
 from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
@@ -16,7 +16,7 @@ iothreads: {count: 2}
 disks: {vda: {queues: 4, on_error: stop}}
 network: {"*": {ingress: 8Mbit/s, egress: 8Mbit/s, peak: 16Mbit/s, burst: 1M}}
 """
-TARGET = "/var/lib/libvirt/images/backup"
+TARGET = "/var/lib/libvirt/qemu/backup"
 DISK = f"<disks><disk name='vda' type='file'><{{}} file='{TARGET}'/></disk></disks>"
 PUSH = f"<domainbackup>{DISK.format('target')}</domainbackup>"
 SOCKET = "/var/lib/libvirt/qemu/backup.sock"
@@ -34,7 +34,10 @@ for at in itertools.cycle(range(0, client.get_size(), 1 << 16)):
 
 def installed(host, name):
     """Define a guest as virt-install does, on a qcow2 overlay."""
-    disk = guest_storage.create("overlay", [host], name, "vda", 384)
+    base = host.disk("vda", "file", size=128).source
+    host.stamp(base)
+    host.run(["qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", base, f"{base}.qcow2"])
+    disk = domain.Disk("vda", f"{base}.qcow2", format="qcow2")
     guest = host.guest(name, disks=[disk], define=False)
     arguments = ElementTree.fromstring(guest.xml).findtext("os/cmdline")
     options = {
@@ -66,6 +69,8 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
     configure(host, gold=GOLD)
     db = installed(host, "db")
     cli(host, "tag", "add", "db", "gold")
+    # Without this, the backup would take all of the emulated CPU, and end within seconds.
+    host.throttle(iops=200, bps=4 << 20)
     db.start().work("randread")
     rates = {"alone": host.measure([db], 8, settle=2).iops}
 

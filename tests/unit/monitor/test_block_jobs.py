@@ -4,6 +4,7 @@ import libvirt
 import pytest
 
 from tests.unit.monitor.monitor_bench import by_name
+from vm_iopolicy.hypervisors.libvirt import qemu_monitor
 
 BACKUP, COPY = libvirt.VIR_DOMAIN_BLOCK_JOB_TYPE_BACKUP, libvirt.VIR_DOMAIN_BLOCK_JOB_TYPE_COPY
 MB = 10**6
@@ -28,9 +29,20 @@ def jobs(watched, monkeypatch):
     def has_backup():
         return any(job["type"] == BACKUP for job in found.values())
 
+    def set_speed(_, disk, speed, flags):
+        assert not has_backup(), "libvirt 11 would wait for the backup to end"
+        found[disk].update(bandwidth=speed)
+
+    def ask(_, command, arguments=None):
+        if command == "query-block-jobs":
+            return [{"device": f"backup-{disk}-libvirt-1-format"} for disk in found]
+        found[arguments["device"].split("-")[1]].update(bandwidth=arguments["speed"])
+        return {}
+
+    monkeypatch.setattr(qemu_monitor, "ask", ask)
     for name, fake in {
         "blockJobInfo": lambda _, disk, flags: found.get(disk, {}),
-        "blockJobSetSpeed": lambda _, disk, speed, flags: found[disk].update(bandwidth=speed),
+        "blockJobSetSpeed": set_speed,
         "backupGetXMLDesc": lambda *_: f"<domainbackup mode='{found.mode}'/>",
         "jobInfo": lambda _: [libvirt.VIR_DOMAIN_JOB_UNBOUNDED * has_backup()],
         "jobStats": lambda _: {"operation": libvirt.VIR_DOMAIN_JOB_OPERATION_BACKUP},

@@ -12,10 +12,11 @@ from contextlib import suppress
 from vm_iopolicy.engine.findings import DRIFTED, ENFORCED, PENDING, Finding, ReasonCode
 from vm_iopolicy.engine.guest import BlockJob
 from vm_iopolicy.host import kernel_files
+from vm_iopolicy.hypervisors.libvirt import qemu_monitor
 from vm_iopolicy.hypervisors.libvirt.connection import DomainHandle, api
 from vm_iopolicy.policy import spelling
 from vm_iopolicy.util import files
-from vm_iopolicy.util.errors import Refused
+from vm_iopolicy.util.errors import Error, Refused
 from vm_iopolicy.util.paths import RUN_DIR
 
 VERSION = 1
@@ -76,10 +77,12 @@ def set_bandwidth(domain: DomainHandle, disk: str, bandwidth: int) -> None:
     record[disk] = [_own_bandwidth(job, record), bandwidth]
     files.write_record(_path(domain), VERSION, {"disks": record})
     try:
-        domain.handle.blockJobSetSpeed(
-            disk, bandwidth, api.VIR_DOMAIN_BLOCK_JOB_SPEED_BANDWIDTH_BYTES
-        )
-    except api.libvirtError:
+        if job.kind == BACKUP:
+            _set_speed_of_backup(domain, disk, bandwidth)
+        else:
+            in_bytes = api.VIR_DOMAIN_BLOCK_JOB_SPEED_BANDWIDTH_BYTES
+            domain.handle.blockJobSetSpeed(disk, bandwidth, in_bytes)
+    except (api.libvirtError, Error):
         if of_disk(domain, disk):
             raise
 
@@ -107,6 +110,14 @@ def finding(limit: int, jobs: list[BlockJob], wanted: dict[str, int], running: b
         for job in jobs
     ]
     return Finding(key, shown, ENFORCED, "; ".join(dict.fromkeys(notes)) or "no job is open")
+
+
+def _set_speed_of_backup(domain: DomainHandle, disk: str, bandwidth: int) -> None:
+    """libvirt 11's own call would wait for the backup to end."""
+    for job in qemu_monitor.ask(domain.handle, "query-block-jobs"):
+        if job["device"].startswith(f"backup-{disk}-"):
+            arguments = {"device": job["device"], "speed": bandwidth}
+            qemu_monitor.ask(domain.handle, "block-job-set-speed", arguments)
 
 
 def _own_bandwidth(job: BlockJob, record: dict[str, list[int]]) -> int:

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 from vm_iopolicy.host import log
-from vm_iopolicy.hypervisors.libvirt import direct_calls
+from vm_iopolicy.hypervisors.libvirt import direct_calls, qemu_monitor
 from vm_iopolicy.hypervisors.libvirt.connection import URI, DomainHandle, api, translated
 from vm_iopolicy.hypervisors.libvirt.migrate.write_pacing import INTERVAL, Pacing, Progress
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
@@ -77,7 +77,9 @@ class WriteThrottle:
 
     def _has_caught_up(self) -> bool:
         if not self._is_ready:
-            self._is_ready = all(job["ready"] for job in _ask(self._handle, "query-block-jobs"))
+            self._is_ready = all(
+                job["ready"] for job in qemu_monitor.ask(self._handle, "query-block-jobs")
+            )
         return self._is_ready
 
     def _set(self, limit: int) -> None:
@@ -85,11 +87,11 @@ class WriteThrottle:
             elements = Definition(self._domain.live_xml() or "").disks
             aliases = (child(elements[disk], "alias") for disk in self._disks)
             names = {alias.get("name", "") for alias in aliases if alias is not None}
-            self._own = throttles_of(_ask(self._handle, "query-block"), names)
+            self._own = throttles_of(qemu_monitor.ask(self._handle, "query-block"), names)
             self._guard = _start_guard(self._handle.ID(), self._domain.uuid, self._own)
             log.emit("migration", "slowing its writes for the copy", domain=self._domain.name)
         for own in self._own:
-            _ask(self._handle, "block_set_io_throttle", with_write_limit(own, limit))
+            qemu_monitor.ask(self._handle, "block_set_io_throttle", with_write_limit(own, limit))
         self._limit = limit
 
 
@@ -110,22 +112,12 @@ def with_write_limit(own: Throttle, limit: int) -> Throttle:
     return kept | {"iops": 0, "iops_rd": own["iops_rd"] or own["iops"], "iops_wr": writes}
 
 
-def _ask(handle: Any, command: str, arguments: Throttle | None = None) -> Any:
-    import libvirt_qemu
-
-    request = json.dumps({"execute": command, "arguments": arguments or {}})
-    answer = json.loads(libvirt_qemu.qemuMonitorCommand(handle, request, 0))
-    if "error" in answer:
-        raise Error(f"QEMU: {answer['error']['desc']}")
-    return answer["return"]
-
-
 def _restore(handle: Any, throttles: list[Throttle]) -> None:
     with suppress(Gone), translated():
         for throttle in throttles if handle.isActive() else ():
             # QEMU refuses only for a disk that has been unplugged.
             with suppress(Error):
-                _ask(handle, "block_set_io_throttle", throttle)
+                qemu_monitor.ask(handle, "block_set_io_throttle", throttle)
 
 
 def _start_guard(number: int, uuid: str, throttles: list[Throttle]) -> subprocess.Popen[bytes]:
