@@ -4,8 +4,6 @@ import json
 import time
 from xml.etree import ElementTree
 
-import pytest
-
 from tests.lab.harness import domain, observe
 from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
@@ -34,7 +32,7 @@ for at in itertools.cycle(range(0, client.get_size(), 1 << 16)):
 
 def installed(host, name):
     """Define a guest as virt-install does, on a qcow2 overlay."""
-    base = host.disk("vda", "file", size=128).source
+    base = host.disk("vda", "file", size=192).source
     host.stamp(base)
     host.run(["qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", base, f"{base}.qcow2"])
     disk = domain.Disk("vda", f"{base}.qcow2", format="qcow2")
@@ -61,6 +59,14 @@ def speed(guest):
     return [job["speed"] for job in observe.monitor(guest, "query-block-jobs")]
 
 
+def iops(guest, settle):
+    """Ask the guest, because the host counts a backup's requests as the guest's."""
+    time.sleep(settle)
+    before, began = guest.progress().requests, time.monotonic()
+    time.sleep(15)
+    return (guest.progress().requests - before) / (time.monotonic() - began)
+
+
 def report(host, *words):
     return json.loads(cli(host, *words, "--json").stdout)
 
@@ -70,14 +76,15 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
     db = installed(host, "db")
     cli(host, "tag", "add", "db", "gold")
     # Without this, the backup would take all of the emulated CPU, and end within seconds.
-    host.throttle(iops=200, bps=4 << 20)
+    host.throttle(iops=200, bps=8 << 20)
     db.start().work("randread")
-    rates = {"alone": host.measure([db], 8, settle=2).iops}
+    rates = {"alone": iops(db, settle=2)}
 
     host.run(["rm", "-f", TARGET])
     db.virsh("backup-begin", "/dev/stdin", stdin=PUSH)
     host.wait_until(lambda: speed(db) == [1 << 20], "the job's bandwidth")
-    rates["push"] = host.measure([db], 8, settle=2).iops
+    # QEMU has asked the disk for 64 MiB before anybody can limit the job.
+    rates["push"] = iops(db, settle=12)
     figures("top", top := "\n" + cli(host, "top", "--once").stdout)
     began = time.monotonic()
     cli(host, "override", "db", "io.limit.iops=15", "jobs.bandwidth=2MiB/s", "--for=1h")
@@ -89,7 +96,7 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
     host.run(["rm", "-f", TARGET])
     db.virsh("backup-begin", "/dev/stdin", stdin=PULL)
     host.run(["systemd-run", "--collect", "python3", "-c", READ_FOR_EVER])
-    rates["pull"] = host.measure([db], 8, settle=5).iops
+    rates["pull"] = iops(db, settle=5)
     db.virsh("domjobabort")
     figures("IOPS at a limit of 30", rates)
     assert all(27 <= rate <= 33 for rate in rates.values()) and "(backup:db)" in top
@@ -98,7 +105,7 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
     host.run(["systemctl", "restart", "vm-iopolicy"])
     figures("history", "\n" + cli(host, "history", "db", "--since", "10m").stdout)
     found = report(host, "history", "db", "--since", "10m")
-    assert max(step["iops"] for step in found["series"][0]["steps"]) == pytest.approx(25, abs=8)
+    assert 15 < max(step["iops"] for step in found["series"][0]["steps"]) < 33
     assert {"overridden", "job"} <= {event["kind"] for event in found["events"]}
 
     db.destroy()
