@@ -444,8 +444,8 @@ The package ships these profiles. Their disk settings apply to every disk.
 	io.weight: 25, iothreads.count: 1, cache: none, aio: native, discard: unmap
 
 *database*
-	io.weight: 400, iothreads.count: 2, cache: none, aio: native, discard: unmap, queues:
-	auto, read\_ahead: 0
+	io.weight: 400, iothreads.count: 2, cache: none, aio: native, discard: unmap, read\_ahead:
+	0
 
 *general*
 	io.weight: 100, iothreads.count: 1, cache: none, aio: native, discard: unmap

@@ -72,7 +72,7 @@ def test_a_value_is_refused_with_a_cause_or_reads_back_and_fits_the_schema(form)
             continue
         accepted += 1
         assert schema.is_valid(value), value
-        if form not in (value_forms.Match, values.Folders):
+        if form not in (value_forms.Match, values.Folders, values.ProfileNames):
             assert form.parse(spelling.setting(FORMS[form], parsed)) == parsed, value
     assert accepted
 

@@ -92,13 +92,16 @@ def report(
 def _outlasts_its_domain(incident: dict[str, Any], policies: store.PolicySet) -> bool:
     """A transient guest that was refused does not exist, but will be tried again.
 
-    After a while it counts as deleted, unless it has a file of its own.
+    Its own file shows that. If only a glob or a tag can match it, it may also have been deleted.
     """
     if incident["phase"] == domain_files.START:
         return False
-    ranks = policies.matching(DomainId(incident["domain"], incident["uuid"])).values()
+    domain = DomainId(incident["domain"], incident["uuid"])
+    ranks = policies.matching(domain).values()
+    if (not ranks and policies.has_files(domain)) or any(rank[0] > patterns.GLOB for rank in ranks):
+        return True
     is_recent = incident["time"] > times.timestamp(time.time() - RECENT_SECONDS)
-    return is_recent or any(rank[0] > patterns.GLOB for rank in ranks)
+    return is_recent and bool(ranks or policies.compiled["tags"])
 
 
 def interventions(paths: Paths, names: list[str] | None = None) -> dict[str, Any]:

@@ -38,6 +38,7 @@ def eventful(watched):
     watched.host.write(f"sys/fs/cgroup{scope}/io.pressure", "some avg10=0.00 total=1500000")
     watched.host.governor_saw(site.sda, rate=40, unmet={scope: 800})
     site.policy("typo", "chache: none")
+    site.policy("late", "strict: true")
     domain_files.record_incident(site.paths, "late", "0" * 32, "prepare", "no pages", refused=True)
     return watched
 

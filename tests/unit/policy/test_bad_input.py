@@ -48,7 +48,7 @@ def test_an_error_has_a_place_a_caret_and_a_hint(site):
         ("```yaml\nio: {}\n```", "1:1", "Markdown fence"),
         ("// note\n{\n  io: {}}", "3:5", "// does not start a comment"),
         ("io: {weight: 1.000}", "1:14", "no separator"),
-        ("iothreads: {cpus: '" + "1 , " * 400 + "x'}", "1:19", "expected auto or CPUs"),
+        ("iothreads: {cpus: '" + "1 , " * 400 + "x'}", "1:19", "expected auto, emulator or CPUs"),
         (f"match: {[f'{n}*' for n in range(33)]}", "1:8", "more than 32 globs"),
         (f"disks: { {f'{n}*': {} for n in range(33)} }", "1:1", "32 globs"),
         ("- io", "1:1", "the file must hold keys"),

@@ -84,7 +84,7 @@ def test_so_has_one_that_it_comes_to_know(site):
 def test_a_broken_rule_of_this_host_is_found_before_the_migration(site, texts):
     site.write("rules.d/modest.json", MODEST)
     with pytest.raises(Error, match=r"breaks the rule rules\.d/modest\.json"):
-        incoming_policy.preview_policy(site.paths, "db1", None, texts)
+        incoming_policy.preview_policy(site.paths, DomainId("db1"), texts)
     assert not site.state.exists()
 
 

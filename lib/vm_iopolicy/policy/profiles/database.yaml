@@ -9,5 +9,4 @@ disks:
     cache: none
     aio: native
     discard: unmap
-    queues: auto
     read_ahead: 0

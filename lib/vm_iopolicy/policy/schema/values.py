@@ -156,8 +156,8 @@ class ProfileNames(value_forms.Names):
 
 
 class Description(Name):
-    noun, pattern = "a text", r"[^\x00]{0,1000}"
-    hint = "write at most 1000 characters, and put them in quotes if they have a colon"
+    noun, pattern = "a text", r"[^\x00]{1,1000}"
+    hint = "write 1 to 1000 characters, and put them in quotes if they have a colon"
 
 
 class DiskName(Name):

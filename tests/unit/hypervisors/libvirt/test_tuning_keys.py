@@ -7,6 +7,7 @@ from vm_iopolicy.hypervisors.libvirt.settings import queues, render
 from vm_iopolicy.hypervisors.libvirt.settings.limits import qemu_enforces_io_limit
 from vm_iopolicy.hypervisors.libvirt.xml.definition import Definition
 
+SPREAD = "{profile: database, disks: {'*': {queues: auto}}}"
 SCSI = (
     disk("sda", bus="scsi")
     + disk("sdb", bus="scsi")
@@ -26,20 +27,20 @@ def modern(bench):
     return bench
 
 
-def test_the_database_profile_uses_both_iothreads_for_one_disk_and_can_be_undone(modern):
+def test_queues_use_both_iothreads_for_one_disk_and_can_be_undone(modern):
     xml = domain(disk(), "<vcpu>4</vcpu>")
-    rendered = modern.render(xml, "profile: database")
+    rendered = modern.render(xml, SPREAD)
     assert at(rendered, "//disk/driver/iothreads/iothread/@id") == ["1", "2"]
     assert at(rendered, "//disk/driver/@iothread | //disk/driver/@queues") == []
-    assert modern.render(rendered, "profile: database") == rendered
+    assert modern.render(rendered, SPREAD) == rendered
     assert modern.render(rendered, None) == Definition(xml).xml()
 
 
 def test_queues_stay_on_one_iothread_with_one_vcpu_or_an_older_qemu(bench, request):
     xml = domain(disk(), "<vcpu>4</vcpu>")
-    assert at(bench.render(xml, "profile: database"), "//disk/driver/@iothread") == ["1"]
-    assert "on one iothread" in bench.state_of(xml, "profile: database", "disks.vda.queues")[1]
-    rendered = request.getfixturevalue("modern").render(domain(disk()), "profile: database")
+    assert at(bench.render(xml, SPREAD), "//disk/driver/@iothread") == ["1"]
+    assert "on one iothread" in bench.state_of(xml, SPREAD, "disks.vda.queues")[1]
+    rendered = request.getfixturevalue("modern").render(domain(disk()), SPREAD)
     assert at(rendered, "//disk/driver/@iothread") == ["1"]
 
 
