@@ -110,6 +110,7 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
 
     db.destroy()
     clone = ["virt-clone", "--original=db", "--name=copy", "--preserve-data"]
+    clone.append("--check=path_in_use=off")  # The two never run at the same time.
     host.run([*clone, f"--file={db.disks[0].source}"], timeout=300)
     db.virsh("domrename", "renamed")
     for name in ("copy", "renamed"):
