@@ -49,8 +49,7 @@ class Recorder:
             count = len(self._before.consumers) if self._before else 0
             interval = next(seconds for seconds, most in INTERVALS.items() if count <= most)
             stop.wait(interval - time.time() % interval)
-        with suppress(Exception):
-            self._write()
+        self._write_or_report()
         self._close()
 
     def step(self) -> None:
@@ -78,10 +77,7 @@ class Recorder:
         # A reading belongs to the minute that has its middle.
         middle = now - (self._before.at - before.at) / 2 if before and self._before else now
         if (minute := int(middle) // MINUTE * MINUTE) != self._minute:
-            try:
-                self._write()
-            except Exception as error:  # The metrics still need this reading.
-                self._fail(error)
+            self._write_or_report()  # After a failure, the metrics still need this reading.
             self._minute = minute
         if before and self._before:
             self._note(before, self._before, now)
@@ -114,6 +110,12 @@ class Recorder:
             published[guest.name] = held_back.HeldBack(seconds=seconds, missed_with=got)
         self._missing = missing
         held_back.publish(published)
+
+    def _write_or_report(self) -> None:
+        try:
+            self._write()
+        except Exception as error:
+            self._fail(error)
 
     def _write(self) -> None:
         """Readings that cannot be stored are dropped. Events wait for the next attempt."""

@@ -5,7 +5,6 @@ Listening to QEMU's own event sends QEMU no command, and does not mark the domai
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from vm_iopolicy.hypervisors.libvirt.connection import api
 
 def register(connection: Any, on_start: Callable[[str], None]) -> int | None:
     """`on_start` gets the domain's UUID. Return None if the connection has no such events."""
+    import libvirt_qemu
 
     def on_event(
         _: Any, domain: Any, _name: str, _s: int, _us: int, details: str, *_o: Any
@@ -23,16 +23,16 @@ def register(connection: Any, on_start: Callable[[str], None]) -> int | None:
 
     try:
         return int(
-            _qemu().qemuMonitorEventRegister(connection, None, "JOB_STATUS_CHANGE", on_event, None)
+            libvirt_qemu.qemuMonitorEventRegister(
+                connection, None, "JOB_STATUS_CHANGE", on_event, None
+            )
         )
     except (api.libvirtError, RuntimeError):
         return None
 
 
 def deregister(connection: Any, callback: int | None) -> None:
+    import libvirt_qemu
+
     if callback is not None:
-        _qemu().qemuMonitorEventDeregister(connection, callback)
-
-
-def _qemu() -> Any:
-    return importlib.import_module("libvirt_qemu")
+        libvirt_qemu.qemuMonitorEventDeregister(connection, callback)
