@@ -179,7 +179,7 @@ class Host:
             copy_disks()
             for second in range(cluster.disk_seconds):
                 cluster.sleep(1)
-                if not watch(Traffic((1 << 30) + second * cluster.disk_gain, 1 << 31)):
+                if not watch(Traffic((1 << 30) + second * cluster.disk_gain, 1 << 31, False)):
                     raise Error("the job was cancelled")
             if options.handover:
                 options.handover.before_memory()

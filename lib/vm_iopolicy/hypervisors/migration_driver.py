@@ -123,6 +123,7 @@ class Traffic(NamedTuple):
 
     done: int
     total: int
+    is_first_pass: bool  # Whether it has yet to copy some part of the disks for the first time.
 
 
 class SendResult(NamedTuple):

@@ -14,7 +14,6 @@ from vm_iopolicy.migration import DIRECT
 from vm_iopolicy.migration.channel import Route
 from vm_iopolicy.migration.disk_copy import DiskCopy
 from vm_iopolicy.migration.handover import Cancelled, Handover
-from vm_iopolicy.migration.image import BY_QEMU
 from vm_iopolicy.migration.source import Source
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
@@ -158,17 +157,10 @@ class GuestTransfer:
         return time.monotonic() - since
 
     def _last_gain(self, traffic: Traffic | None) -> float | None:
-        """Return when QEMU last gained on the guest's writes, or None during its first pass.
-
-        The first pass is over when QEMU has sent as many bytes as its disks have.
-        """
-        if traffic and traffic.total - traffic.done < self._least_left:
-            journal = self._source.journal
-            sizes = [i.virtual_size or i.size for i in journal.image_list if i.method == BY_QEMU]
-            if not journal.uses_copier:
-                sizes = [volume["size"] for volume in journal.volumes.values()]
-            if journal.terms["copied"] and traffic.done >= sum(sizes):
-                self._gained_at, self._least_left = time.monotonic(), traffic.total - traffic.done
+        """Return when QEMU last gained on the guest's writes, or None during its first pass."""
+        if traffic and not traffic.is_first_pass:
+            if (left := traffic.total - traffic.done) < self._least_left:
+                self._gained_at, self._least_left = time.monotonic(), left
         return self._gained_at
 
     def _check_deadline(self, since: float | None) -> None:

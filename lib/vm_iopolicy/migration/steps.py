@@ -321,7 +321,7 @@ class Steps:
     def _report_traffic(self, traffic: Traffic | None) -> bool:
         """Report the hypervisor's progress, and return whether it should continue."""
         if traffic and traffic.total:
-            self._report.progress(*traffic)
+            self._report.progress(traffic.done, traffic.total)
         return not self._is_cancelled()
 
     def _recall(self) -> None:

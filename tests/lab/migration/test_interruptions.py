@@ -1,6 +1,8 @@
 """Migrations that are aborted, that run out of time, or whose link pauses."""
 
 import json
+import re
+import statistics
 import time
 
 import pytest
@@ -51,7 +53,13 @@ def test_a_guest_that_writes_faster_than_the_link_is_slowed_until_it_has_moved(c
     assert source.run(limits).stdout == before
     cli(source, "migrate", "--abort", "mover")
 
+    watch = "while virsh blkdeviotune mover vdb >>/run/limits; do sleep 3; done"
+    source.run(["systemd-run", "--collect", "sh", "-c", f"rm -f /run/limits; {watch}"])
     figures("result", writer.migrate("--bandwidth=4MB/s"))
+    # The limit must last through the comparison and the copy of the memory.
+    seen = [int(n) for n in re.findall(r"write_iops_sec *: ([1-9]\d*)", source.read("/run/limits"))]
+    figures("limits on its writes", seen)
+    assert statistics.median(seen[-5:]) < 450
     assert destination.run(limits).stdout == before
     writer.check()
     writer.check_tidy()

@@ -56,10 +56,26 @@ def test_a_stalled_link_limits_nobody():
     assert pacing.limit is None
 
 
+def test_one_burst_limits_nobody():
+    pacing, done = Pacing(lambda: True), 100
+    for step, left in enumerate([0, 0, 0, 0, 0, 5000, 0, 0]):
+        done += 5000 if step == 6 else 100
+        pacing.observe(Progress(step, done, done + left, {"vda": step}))
+        assert pacing.limit is None
+
+
+def test_the_first_pass_ends_with_the_data_that_the_disks_had():
+    pacing, seen = Pacing(lambda: False), []
+    for step, (done, total) in enumerate([(0, 0), (10, 100), (90, 150), (120, 200)]):
+        pacing.observe(Progress(step, done, total, {"vda": step}))
+        seen.append(pacing.is_first_pass)
+    assert seen == [True, True, True, False]
+
+
 def test_a_backlog_from_discards_leaves_the_guest_enough_writes():
     pacing, limits = Pacing(lambda: False), []
     for step in range(20):
-        total = 100 if step < 6 else 100_000
+        total = 100 if step < 6 else 50_000 if step == 6 else 100_000
         pacing.observe(Progress(step, min(100 * step, total), total, {"vda": 0}))
         limits.append(pacing.limit)
     assert min(filter(None, limits)) == 16 and limits[-1] > 10_000

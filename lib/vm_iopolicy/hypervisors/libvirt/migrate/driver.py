@@ -158,7 +158,7 @@ class QemuMigrationDriver:
                     if options.bandwidth and is_divided:
                         is_divided = not _give_memory_all_of(options.bandwidth, domain)
                     throttle.adjust()
-                    if not job.done() and not watch(_traffic(domain)):
+                    if not job.done() and not watch(_traffic(domain, throttle.is_first_pass)):
                         with suppress(api.libvirtError):
                             domain.handle.abortJob()
             arrived, self._has_sent = job.result(), True
@@ -376,8 +376,8 @@ def _give_memory_all_of(bandwidth: int, domain: DomainHandle) -> bool:
     return False
 
 
-def _traffic(domain: DomainHandle) -> Traffic | None:
+def _traffic(domain: DomainHandle, is_first_pass: bool) -> Traffic | None:
     with suppress(api.libvirtError, KeyError):
         job = domain.handle.jobStats()
-        return Traffic(job["data_processed"], job["data_total"])
+        return Traffic(job["data_processed"], job["data_total"], is_first_pass)
     return None

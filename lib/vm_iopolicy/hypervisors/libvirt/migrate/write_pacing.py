@@ -25,6 +25,10 @@ class Progress(NamedTuple):
     total: int  # Those, and the bytes that it has yet to copy.
     writes: dict[str, float]  # The guest's write requests so far, by disk.
 
+    @property
+    def left(self) -> int:
+        return self.total - self.done
+
 
 class Pacing:
     """`has_caught_up` tells whether QEMU has seen that moment on every disk."""
@@ -35,6 +39,10 @@ class Pacing:
         self._passes = self._end_of_pass = 0
         self.limit: int | None = None
 
+    @property
+    def is_first_pass(self) -> bool:
+        return self._passes <= 1
+
     def observe(self, now: Progress) -> None:
         """Call this every `INTERVAL`. It updates `limit`."""
         last, self._last = self._last, now
@@ -44,7 +52,10 @@ class Pacing:
             return
         assert last
         seconds, copied, added = now.at - last.at, now.done - last.done, now.total - last.total
-        is_close = now.total - now.done <= MOST_BEHIND * copied / seconds
+        close = MOST_BEHIND * copied / seconds
+        is_close = now.left <= close
+        if not (is_close or self.limit) and last.left <= close:
+            return  # One burst of writes is no reason to slow a guest.
         has_room = (not added or self._has_caught_up()) if is_close else added <= copied / 4
         limit = self.limit
         if has_room:

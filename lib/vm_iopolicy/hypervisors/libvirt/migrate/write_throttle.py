@@ -27,6 +27,7 @@ from vm_iopolicy.util.errors import Error, Gone
 Throttle = dict[str, Any]  # The arguments of QEMU's command block_set_io_throttle.
 # The guard has a unit of its own, so that it is not killed with the worker's.
 GUARD = ("systemd-run", "--scope", "--quiet", "--collect", "--", sys.executable, "-Im", __name__)
+NOT_BEGUN = 0, 1  # What libvirt reports as the progress and the end of such a block job.
 
 
 class WriteThrottle:
@@ -57,13 +58,9 @@ class WriteThrottle:
     def adjust(self) -> None:
         if not self._disks or time.monotonic() < self._due:
             return
-        # The calls fail when the migration has just ended, and the job then tells how.
+        # The calls fail before the mirrors exist, and when the migration has just ended.
         with suppress(api.libvirtError, KeyError):
-            job = self._handle.jobStats()
-            writes = {
-                d: direct_calls.read_counters(self._handle, d).counts["writes"] for d in self._disks
-            }
-            now = Progress(time.monotonic(), job["disk_processed"], job["disk_total"], writes)
+            now = self._progress()
             try:
                 self._pacing.observe(now)
                 if (limit := self._pacing.limit) and limit != self._limit:
@@ -75,9 +72,24 @@ class WriteThrottle:
                 self._disks = []
         self._due = time.monotonic() + INTERVAL
 
+    @property
+    def is_first_pass(self) -> bool:
+        return self._pacing.is_first_pass
+
+    def _progress(self) -> Progress:
+        """Ask each mirror. The migration's figures for disks stand still once they are ready."""
+        jobs = [self._handle.blockJobInfo(disk) for disk in self._disks]
+        counts = [(job["cur"], job["end"]) for job in jobs]
+        done, total = (0, 0) if NOT_BEGUN in counts else map(sum, zip(*counts, strict=True))
+        writes = {
+            d: direct_calls.read_counters(self._handle, d).counts["writes"] for d in self._disks
+        }
+        return Progress(time.monotonic(), done, total, writes)
+
     def _has_caught_up(self) -> bool:
+        """libvirt has figures for the memory from soon after that, and they taint no domain."""
         if not self._is_ready:
-            self._is_ready = all(
+            self._is_ready = bool(self._handle.jobStats().get("memory_total")) or all(
                 job["ready"] for job in qemu_monitor.ask(self._handle, "query-block-jobs")
             )
         return self._is_ready
