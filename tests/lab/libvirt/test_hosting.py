@@ -9,6 +9,11 @@ from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
 
 GOLD = "match: {tag: gold}\nio: {limit: {iops: 30}}\njobs: {bandwidth: 1MiB/s}"
+TIERS = {
+    "gold": "{weight: 400, minimum: {iops: 35}, limit: {iops: 90}}",
+    "silver": "{weight: 200, minimum: {iops: 15}, limit: {iops: 70}}",
+    "bronze": "{weight: 100, limit: {iops: 50}}",
+}
 TUNED = """
 iothreads: {count: 2}
 disks: {vda: {queues: 4, on_error: stop}}
@@ -117,6 +122,58 @@ def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, fig
         host.run(["virsh", "start", "--paused", name])
         assert "total_iops_sec : 30\n" in host.run(["virsh", "blkdeviotune", name, "vda"]).stdout
         host.run(["virsh", "destroy", name])
+
+
+def test_a_tier_holds_for_every_block_job_and_through_snapshots(host):
+    configure(host, gold=GOLD)
+    db = installed(host, "db")
+    cli(host, "tag", "add", "db", "gold")
+    db.virsh("snapshot-create-as", "before")
+    db.virsh("snapshot-revert", "before")
+    db.virsh("snapshot-delete", "before")
+    host.throttle(iops=200, bps=8 << 20)
+    db.virsh("start", "--paused")
+    db.virsh("snapshot-create-as", "--disk-only", "--no-metadata", "later")
+    copy = ["blockcopy", f"--dest={db.disks[0].source}.copy", "--transient-job"]
+    for job in (["blockpull"], ["blockcommit", "--active", "--shallow"], copy):
+        db.virsh(*job, "--path=vda")
+        host.wait_until(lambda: speed(db) == [1 << 20], f"the bandwidth of {job[0]}")
+        assert "total_iops_sec : 30\n" in db.virsh("blkdeviotune", "vda").stdout
+        db.virsh("blockjob", "vda", "--abort")
+    assert set(observe.states(db).values()) == {"enforced"}
+
+
+def test_three_tiers_share_a_disk_and_the_history_names_who_slowed_a_guest(host, figures):
+    files = {
+        tag: f"match: {{tag: {tag}}}\nprofile: general\nio: {io}" for tag, io in TIERS.items()
+    }
+    configure(host, settings=HOST_WITH_MODEL, **files)
+    db, shop, blog = guests = [installed(host, name) for name in ("db", "shop", "blog")]
+    for guest, tag in zip(guests, TIERS, strict=True):
+        cli(host, "tag", "add", guest.name, tag)
+        guest.start()
+    figures("status", "\n" + cli(host, "status", "--summary").stdout)
+    blog.work("journal")
+    time.sleep(150)
+
+    def clock():
+        return host.run(["date", "--utc", "+%FT%TZ"]).stdout.strip()
+
+    began = clock()
+    for guest in (db, shop):
+        guest.work("randread")
+    rates = [iops(guest, settle=20) for guest in guests]
+    figures("IOPS of gold, silver and bronze", rates)
+    for guest in (db, shop):
+        guest.work("idle")
+    ended = clock()
+    assert rates == sorted(rates, reverse=True) and rates[0] >= 35 and rates[1] >= 15
+
+    host.run(["systemctl", "restart", "vm-iopolicy"])
+    figures("history", "\n" + cli(host, "history", "blog", "--since", "12m").stdout)
+    [series] = report(host, "history", "blog", "--since", "12m")["series"]
+    [slow] = [p for p in series["slow_periods"] if p["since"] < ended and p["until"] > began]
+    assert [each["name"] for each in slow["busiest"][:2]] == ["db", "shop"]
 
 
 def test_as_many_guests_start_as_capacity_says(host, figures):

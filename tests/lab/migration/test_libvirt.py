@@ -43,8 +43,10 @@ def there_and_back(writer, figures, *flags):
 @pytest.mark.debian12
 def test_a_writing_guest_arrives_with_its_data_and_its_limit(cluster, figures):
     source, destination = cluster
-    configure(source, mover="disks: {vda: {limit: {iops: 70}}}")
-    writer = WritingGuest(cluster, size=16).start()
+    configure(source, gold="match: {tag: gold}\ndisks: {vda: {limit: {iops: 70}}}")
+    writer = WritingGuest(cluster, size=16)
+    cli(source, "tag", "add", "mover", "gold")
+    writer.start()
     # A stall of the lab machine must not count as a dead link.
     result = writer.migrate("--link-timeout=120")
     figures("seconds, downtime", (result["seconds"], result["downtime"]))
