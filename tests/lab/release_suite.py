@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 PARTS = [
-    Part("libvirt", 13, False, 29),
+    Part("libvirt", 13, False, 33),
     Part("xen", 13, False, 32),
     Part("libvirt", 12, False, 6),
     Part("xen", 12, False, 2),

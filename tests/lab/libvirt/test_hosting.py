@@ -4,6 +4,8 @@ import json
 import time
 from xml.etree import ElementTree
 
+import pytest
+
 from tests.lab.harness import domain, observe
 from tests.lab.harness.image import GUEST_INITRD, GUEST_KERNEL
 from tests.lab.harness.observe import HOST_WITH_MODEL, cli, configure
@@ -76,6 +78,7 @@ def report(host, *words):
     return json.loads(cli(host, *words, "--json").stdout)
 
 
+@pytest.mark.release
 def test_a_tier_holds_through_backups_and_follows_a_clone_and_a_rename(host, figures):
     configure(host, gold=GOLD)
     db = installed(host, "db")
