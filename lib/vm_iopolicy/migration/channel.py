@@ -5,6 +5,7 @@ The source starts each one as `vm-iopolicy peer --channel` through ssh, and send
     domain, token   The domain, and the source's current claim on its migration.
     disks           The copier's disks, if the channel is a stream of the copier.
     socket          Otherwise, the UNIX socket of QEMU that the channel is to be joined to.
+    is_memory       True if that socket takes the memory. `memory_stream` has the replies' format.
     address         Null, or with --no-encryption the address on which to wait for TCP.
 
 After one line of answer, the bytes go through ssh. With an address, the answer has a port and a
@@ -47,7 +48,7 @@ class Channel(Duplex):
         self._carrier: Duplex = self._ssh
 
     def open(self, **purpose: Any) -> None:
-        """`purpose` is either `disks` or `socket`."""
+        """`purpose` has `disks`, or `socket` and perhaps `is_memory`."""
         _, domain, token, address = self._route
         answer = self._ssh.ask({"domain": domain, "token": token, "address": address, **purpose})
         if address:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import Any, cast
 
-from vm_iopolicy.migration import PORTS, locks
+from vm_iopolicy.migration import PORTS, locks, memory_stream
 from vm_iopolicy.migration.copier import receiver
 from vm_iopolicy.migration.copier.disks import Disk
 from vm_iopolicy.util import byte_streams
@@ -62,7 +62,9 @@ def serve() -> None:
         source = _accept(listener, secret.encode())
     else:
         ssh.answer(result={})
-    if qemu:
+    if qemu and request.get("is_memory"):
+        memory_stream.receive(source, qemu)
+    elif qemu:
         byte_streams.join(source, qemu)
     else:
         receiver.serve([Disk(*disk) for disk in request["disks"]], source.reader, source.writer)

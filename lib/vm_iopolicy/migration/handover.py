@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager, suppress
 
+from vm_iopolicy.migration import memory_stream
 from vm_iopolicy.migration.channel import Channels, Route
 from vm_iopolicy.migration.disk_copy import DiskCopy
 from vm_iopolicy.migration.endpoint import WATCH_INTERVAL
 from vm_iopolicy.migration.nbd_relay import Relay
 from vm_iopolicy.migration.transport import Ssh
-from vm_iopolicy.util import byte_streams
 from vm_iopolicy.util.byte_streams import Duplex
 from vm_iopolicy.util.errors import Error
 from vm_iopolicy.util.threads import in_background
@@ -55,7 +55,7 @@ class Handover:
 
     def carry_memory(self, qemu: Duplex, socket: str) -> None:
         with self.keeping_errors():
-            byte_streams.join(qemu, self._channels.open(socket=socket))
+            memory_stream.send(qemu, self._channels.open(socket=socket, is_memory=True))
 
     def carry_disk(self, qemu: Duplex, socket: str, exports: Mapping[str, str]) -> None:
         copy = self._copy

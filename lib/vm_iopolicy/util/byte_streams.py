@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from io import BufferedIOBase
 from typing import cast
 
 from vm_iopolicy.util.threads import in_background
 from vm_iopolicy.util.units import MIB
+
+Forward = Callable[[BufferedIOBase, BufferedIOBase], None]
 
 
 class Duplex:
@@ -60,17 +63,17 @@ def forward(reader: BufferedIOBase, writer: BufferedIOBase) -> None:
         writer.flush()
 
 
-def join(one: Duplex, other: Duplex) -> None:
+def join(one: Duplex, other: Duplex, forth: Forward = forward, back: Forward = forward) -> None:
     """Pass on bytes in both directions, until both have ended or one has failed."""
 
-    def pass_on(source: Duplex, sink: Duplex) -> None:
+    def pass_on(how: Forward, source: Duplex, sink: Duplex) -> None:
         try:
-            forward(source.reader, sink.writer)
+            how(source.reader, sink.writer)
             sink.end_writing()
         except OSError:
             one.interrupt()
             other.interrupt()
 
-    back = in_background(pass_on, other, one)
-    pass_on(one, other)
-    back.result()
+    returning = in_background(pass_on, back, other, one)
+    pass_on(forth, one, other)
+    returning.result()
