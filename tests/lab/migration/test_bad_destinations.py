@@ -103,9 +103,18 @@ def test_a_destination_takes_the_guest_of_a_source_that_is_lost(cluster):
     writer.guest.host = destination
     writer.start()
 
+    # The source was lost before the commit, so its copy may have writes that the other lacks.
     source.power_on()
-    result = json.loads(cli(source, "migrate", "--abort", "--json", "mover").stdout)
-    assert result["migrations"][0]["outcome"] == "moved"
+    result = json.loads(cli(source, "migrate", "--abort", "--json", "mover", expect=5).stdout)
+    assert "Both hosts have the guest" in result["migrations"][0]["message"]
+    assert source.run(["virsh", "start", "mover"], check=False).returncode != 0
+
+    # These are the manual's steps for keeping the destination's copy.
+    cli(source, "migrate", "--abort", "--peer-lost", "mover")
+    found = source.audit(writer.paths["vda"])
+    assert found.bad == [] and found.highest >= flushed
+    source.run(["virsh", "undefine", "mover"])
+    cli(source, "volume", "remove", "mover", "vda", "--yes")
     writer.check()
     writer.check_tidy()
 
