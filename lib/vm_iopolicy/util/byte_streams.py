@@ -42,6 +42,12 @@ class SocketDuplex(Duplex):
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
+    def close(self) -> None:
+        """Also discard what has not been read. Until then, the other end's socket stays full."""
+        self.interrupt()
+        with suppress(OSError), self._socket, self.reader:
+            self.writer.close()
+
 
 def connect(path: str) -> SocketDuplex:
     connection = socket.socket(socket.AF_UNIX)

@@ -123,9 +123,13 @@ class Relay:
         self._handover.carry_memory(qemu, path(self._guest, MEMORY))
 
 
-def _serve_and_close(serve: Callable[[Duplex], None], local: Duplex) -> None:
-    """After an error, the closed socket makes libvirt give up. The handover keeps the error."""
+def _serve_and_close(serve: Callable[[Duplex], None], local: SocketDuplex) -> None:
+    """After an error, the closed socket makes libvirt give up. The handover keeps the error.
+
+    To shut the socket down is not enough. If it is full, QEMU goes on waiting until it can write,
+    and the guest hangs as soon as libvirt cancels the mirror.
+    """
     try:
         serve(local)
     finally:
-        local.interrupt()
+        local.close()
