@@ -99,3 +99,21 @@ def test_after_a_longer_pause_the_copy_goes_on_from_what_has_arrived(cluster, fi
     assert destination.run(["cksum", data.source]).stdout == checksum
     writer.check()
     writer.check_tidy()
+
+
+@pytest.mark.release
+def test_a_guest_runs_on_when_the_link_fails_while_qemu_copies_its_disk(cluster):
+    """The disk is larger than all buffers, so QEMU is waiting to write when the link times out."""
+    source, destination = cluster
+    data = guest_storage.create("raw", cluster, "mover", "vdz", 96)
+    writer = WritingGuest(cluster, kinds=["qcow2"], size=4, others=[data]).start()
+    cgroup = freeze_at(writer, "handover", "--link-timeout=5")
+    thaw(source, cgroup)
+    source.wait_until("virsh blockjob mover vdz --raw | grep -q 'cur=[1-9]'", timeout=120)
+    with source.link_cut(destination):
+        source.wait_until(f"[ ! -d {cgroup} ]", timeout=120)
+        writer.guest.wait_for_progress()
+    assert finish(writer, cgroup)["outcome"] == "stayed"
+    cli(source, "migrate", "--abort", "mover")
+    writer.check()
+    writer.check_tidy()
