@@ -29,6 +29,10 @@ echo 1024 >/proc/sys/net/unix/max_dgram_qlen
 ip link set lo up && exec "$@"
 """
 
+# When its guest becomes idle, an emulated host can sleep through its timers until a packet arrives.
+# These packets wake it. The count is so high that they never close the connection.
+KEEPALIVE = ["-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=100000"]
+
 Command = str | process.Arguments
 
 
@@ -89,6 +93,7 @@ class Machine:
         (self.directory / "ssh").unlink(missing_ok=True)
         ssh = ["ssh", "-F", Path(__file__).resolve().parent / "overlay/etc/ssh/ssh_config"]
         ssh += ["-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null"]
+        ssh += KEEPALIVE
         ssh += ["-i", "image/key", "-o", "BatchMode=yes", "-M", "-N", "-S", "ssh", "root@127.0.0.1"]
         self._spawn(["nsenter", "--net", "--target", self._pid(), *ssh], "ssh.log")
         while not (self.directory / "ssh").exists():
