@@ -29,8 +29,8 @@ echo 1024 >/proc/sys/net/unix/max_dgram_qlen
 ip link set lo up && exec "$@"
 """
 
-# When its guest becomes idle, an emulated host can sleep through its timers until a packet arrives.
-# These packets wake it. The count is so high that they never close the connection.
+# An emulated host's timers sometimes fire a minute late. These packets give it an interrupt in the
+# meantime. The count is so high that they never close the connection.
 KEEPALIVE = ["-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=100000"]
 
 Command = str | process.Arguments
