@@ -56,12 +56,25 @@ def test_a_guest_that_a_killed_xl_has_left_suspended_runs_again(xen_cluster):
     assert source.read(writer.guest.config_path) == writer.guest.config
 
 
+def test_a_guest_that_is_shut_off_moves_with_a_file_and_an_lv(xen_cluster):
+    writer = WritingGuest(xen_cluster, kinds=["raw", "lv"], size=8)
+    for _ in ("there", "back"):
+        writer.start().check()
+        writer.guest.destroy()
+        before = [writer.audit(target) for target in writer.paths]
+        assert writer.migrate()["state"] == "off"
+        assert [writer.audit(target) for target in writer.paths] == before
+        writer.check_tidy()
+
+
 def test_a_guest_is_adopted_and_released(xen_cluster):
     host = xen_cluster[0]
     image = host.disk("xvda", "file", size=16)
     guest = host.guest("mover", disks=[image])
     host.stamp(image.path)
+    guest.start()
     assert "volume adopt mover" in cli(host, "migrate", "mover", "host2", expect=1).stderr
+    guest.destroy()
     for action, path in (("adopt", "/dev/vm-mover/xvda"), ("release", "/dev/lab/mover-xvda")):
         assert cli(host, "volume", action, "mover", "--vg", "lab").stdout.split() == [path]
         assert f"'phy:{path},xvda,w'" in host.read(guest.config_path)
