@@ -42,7 +42,8 @@ def create(kind, hosts, domain, target, size):
         case "two-tier-thin":
             path = two_tier(host, domain, target, size, "--thin", THIN_POOL.partition("/")[2])
         case "lv":
-            path = host.disk(target, size=size, name=name).source
+            host.disk(target, size=size, name=name)
+            path = f"/dev/lab/{name}"
         case "thin":
             host.run(["lvcreate", "--yes", f"--virtualsize={size}m", f"--name={name}", THIN_POOL])
             path = f"/dev/lab/{name}"
