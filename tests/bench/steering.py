@@ -8,6 +8,7 @@ service's sweep of each minute. They include the time of the imitated calls.
 Run as a program, this prints the CPU percent, the RSS in MiB and the caps written per second.
 """
 
+import atexit
 import os
 import random
 import sys
@@ -77,6 +78,8 @@ def imitate_guests(root):
     _write(root / "proc/sys/kernel/random/boot_id", "bench")
     _write(root / "proc/self/mountinfo", f"30 1 0:99 / /mnt/vms rw - nfs4 filer:/vms addr={SERVER}")
     handle, qemu = libvirt.open("test:///default"), FakeThrottles(setattr)
+    # The binding cannot close a connection once Python has begun to unload it.
+    atexit.register(handle.close)
     libvirt.open, daemon.is_running = lambda _: handle, lambda: True
     domains = {f"guest-{n:03}": _start(handle, n) for n in range(GUESTS)}
     return domains, qemu, Storage(root, qemu, domains)
