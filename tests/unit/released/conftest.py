@@ -11,8 +11,13 @@ NOW = 1_800_000_000.0
 
 @pytest.fixture(autouse=True)
 def _fixed_date(monkeypatch):
-    """Recorded overrides, pauses and refusals would otherwise expire."""
+    """Recorded overrides, pauses and refusals would otherwise expire.
+
+    The uptime stands still too. If it ran on, the clock would seem to have been set back.
+    """
+    uptime = time.clock_gettime(time.CLOCK_BOOTTIME)
     monkeypatch.setattr(time, "time", lambda: NOW)
+    monkeypatch.setattr(time, "clock_gettime", lambda _: uptime)
 
 
 @pytest.fixture
