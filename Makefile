@@ -33,7 +33,7 @@ SCRIPTS = $(shell grep -rlIE '^\#!.*\b(ba)?sh$$' .ci debian hooks libexec tests 
 .PHONY: deb test lint test-unit lintian test-other-pydantic demo lab-shell test-smoke \
 	test-release test-lab test-matrix \
 	bench bench-native bench-xen bench-migration bench-qos bench-devices bench-datastores bench-tuning \
-	bench-copier clean need-test need-lab
+	bench-copier bench-backup clean need-test need-lab
 
 deb:
 	@$(NEED) $(BUILD_PACKAGES)
@@ -84,7 +84,7 @@ test-lab: need-lab deb
 test-matrix: need-lab deb
 	$(LAB_PYTHON) -m pytest tests/lab -m matrix
 
-bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-copier bench-xen bench-migration
+bench: bench-qos bench-devices bench-datastores bench-tuning bench-native bench-copier bench-backup bench-xen bench-migration
 
 bench-native:
 	@$(NEED) $(RUN_PACKAGES)
@@ -96,6 +96,9 @@ bench-copier:
 	@$(NEED) $(RUN_PACKAGES) openssh-server
 	mkdir -p build /run/sshd
 	PYTHONPATH=lib $(PYTHON) -B -m tests.bench.copier
+
+bench-backup: need-lab deb
+	$(LAB_PYTHON) -m tests.lab backup
 
 bench-xen: need-lab deb
 	$(LAB_PYTHON) -m tests.lab bench --xen

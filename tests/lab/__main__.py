@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.devices.models import MODELS
 from tests.lab import release_suite
 from tests.lab.benchmarks import (
+    backup_override,
     kvm_tuning,
     migration_speed,
     modelled_disks,
@@ -22,6 +23,7 @@ from tests.lab.benchmarks import (
 from tests.lab.benchmarks.demo import demo
 from tests.lab.benchmarks.libvirt_overhead import overhead
 from tests.lab.harness import bootstrap, cluster, debs, migration, process, product, workspace
+from tests.lab.harness.container import container
 from tests.lab.harness.datastore_rig import CPUS, Rig
 from tests.lab.harness.datastores import BUCKET, KINDS, MODELLED, USUAL_KINDS, XEN_KINDS
 from tests.lab.harness.errors import LabError
@@ -146,6 +148,12 @@ def tuning(lab: Lab, options: argparse.Namespace) -> None:
         kvm_tuning.in_lab(host)
 
 
+def backup(lab: Lab, _: argparse.Namespace) -> int:
+    """Measure how soon an override limits a guest during a backup, without an emulated host."""
+    with container(lab.release) as host:
+        return backup_override.bench(host)
+
+
 def run_release_tests(_: Lab, options: argparse.Namespace) -> int:
     """Run the release tests on both Debian releases, and skip those that this commit has passed."""
     return release_suite.run(options.shard)
@@ -214,14 +222,14 @@ def _parser() -> argparse.ArgumentParser:
     actions = {"image": build_image, "shell": shell, "demo": run_demo, "up": up}
     actions |= {"ssh": ssh, "install": install, "down": down, "bench": bench}
     actions |= {"qos": qos, "devices": devices, "datastores": datastores, "tuning": tuning}
-    actions |= {"stacks": compare_stacks}
+    actions |= {"stacks": compare_stacks, "backup": backup}
     for name, action in actions.items():
         command = commands.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
         command.add_argument(
             "--release", type=int, choices=bootstrap.SUITES, default=argparse.SUPPRESS
         )
-        if action not in (run_demo, devices, tuning, compare_stacks):
+        if action not in (run_demo, devices, tuning, compare_stacks, backup):
             command.add_argument("--xen", action="store_true", help="a Xen host, not a libvirt one")
         if action in (up, ssh, install, down, bench):
             command.add_argument(
