@@ -61,7 +61,7 @@ class Container(System):
 
 @contextmanager
 def container(release: int) -> Iterator[Container]:
-    """Yield a host with the files of the lab's image, where libvirtd and the service are running."""
+    """Yield a host with the files of the lab's image, where libvirtd and the service run."""
     with workspace.temporary() as directory:
         (root := directory / "root").mkdir()
         process.run(["debugfs", "-R", f"rdump / {root}", image(release) / "root.img"])
